@@ -1,0 +1,17 @@
+#include "core/backend.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+const Kernel *kernel_find(const Kernel *kernels, const char *name) {
+  for (; kernels->name; kernels++) {
+    if (strcmp(kernels->name, name) == 0) return kernels;
+  }
+  return NULL;
+}
+
+Error fault_message(Fault fault, int64_t value, int64_t limit) {
+  if (fault == ZERO_DIVISOR) return fail("integer division by zero");
+  return fail("index %" PRId64 " is outside 1..%" PRId64 "%s", value, limit,
+              value == 0 ? " (neap counts from 1: add 1 to 0-based ids)" : "");
+}

@@ -1,0 +1,61 @@
+// What a kind of device provides: memory, copies and kernels. The CPU's is linked in; CUDA's is a
+// second library, opened on first use.
+#pragma once
+
+#include "core/array.h"
+
+enum { BACKEND_VERSION = 1 };  // changes with anything that a backend sees
+
+// 0 is the CPU, and n is the nth GPU.
+typedef int Device;
+enum { CPU = 0, MAX_DEVICES = 17 };
+
+// One run of a kernel. The op's record in src/ops has checked every operand and names them.
+typedef struct Launch {
+  const char *name;  // the op's
+  int variant;       // tells apart the ops that share a kernel
+  Device device;
+  DType compute;  // FLOAT32, FLOAT64 or INT64
+  int inputs, outputs, attrs;
+  const Array *const *in;  // NULL where an input is absent or a number
+  const double *number;    // of an elementwise op: the inputs that are numbers
+  const Array *out;
+  const double *attr;
+  char *workspace;
+} Launch;
+
+typedef struct Kernel {
+  const char *name;
+  Error (*run)(const Launch *launch);
+  size_t (*workspace)(const Launch *launch);  // scratch bytes needed; NULL for none
+} Kernel;
+
+typedef struct DeviceInfo {
+  char name[256];
+  int capability;  // 90 for sm_90; 0 for a CPU
+  size_t memory;
+} DeviceInfo;
+
+typedef struct Backend {
+  int version;
+  int devices;
+  const Kernel *(*find)(const char *name, DType compute);
+  Error (*open)(Device device, DeviceInfo *info);  // once, before any other use of the device
+  void *(*allocate)(Device device, size_t bytes);  // NULL when full
+  void (*release)(Device device, void *data);
+  // Returns once `from` may be reused, which can be before the data arrives.
+  Error (*upload)(Device device, void *to, const void *from, size_t bytes);
+  // These two wait for the device, and report a fault that a kernel has flagged.
+  Error (*download)(Device device, void *to, const void *from, size_t bytes);
+  Error (*synchronize)(Device device);
+} Backend;
+
+// `kernels` ends with an empty entry.
+const Kernel *kernel_find(const Kernel *kernels, const char *name);
+
+// What a kernel can find wrong in its data. Every backend reports these in the same words.
+typedef enum Fault { NO_FAULT, BAD_INDEX, ZERO_DIVISOR } Fault;
+Error fault_message(Fault fault, int64_t value, int64_t limit);
+
+const Backend *cpu_backend(void);
+int cpu_threads(void);

@@ -1,0 +1,102 @@
+#include "core/device.h"
+
+#include <dlfcn.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const Backend *cuda;
+static char why_no_cuda[512];
+static char cuda_path[PATH_MAX];
+
+static struct {
+  atomic_bool open;
+  char name[16];
+  DeviceInfo info;
+} devices[MAX_DEVICES];
+
+// The CUDA library lies beside this one. The path is fixed at load: the host may change folder.
+__attribute__((constructor)) static void locate_cuda(void) {
+  Dl_info self;
+  char path[PATH_MAX];
+  if (!dladdr(cuda_path, &self) || !realpath(self.dli_fname, path)) return;
+  snprintf(cuda_path, sizeof cuda_path, "%.*s/cuda.so", (int)(strrchr(path, '/') - path), path);
+}
+
+static Error load_cuda(void) {
+  if (access(cuda_path, F_OK) != 0) return fail("this copy of neap was built without CUDA");
+  void *library = dlopen(cuda_path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+  if (!library) return fail("%s", dlerror());
+  Error (*start)(const Backend **) = (Error(*)(const Backend **))dlsym(library, "neap_backend");
+  if (!start) return fail("%s", dlerror());
+  const Backend *backend = NULL;
+  TRY(start(&backend));
+  if (backend->version != BACKEND_VERSION) {
+    return fail("%s is from another version of neap; build it again", cuda_path);
+  }
+  cuda = backend;
+  return NULL;
+}
+
+static void load_cuda_once(void) {
+  Error error = load_cuda();
+  if (error) snprintf(why_no_cuda, sizeof why_no_cuda, "%s", error);
+}
+
+Error cuda_count(int *count) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, load_cuda_once);
+  *count = cuda ? (int)smaller(cuda->devices, MAX_DEVICES - 1) : 0;
+  return cuda ? NULL : why_no_cuda;
+}
+
+static Error parse(const char *name, Device *device) {
+  *device = CPU;
+  if (strcmp(name, "cpu") == 0) return NULL;
+  long number = 1;
+  char *end = NULL;
+  if (strncmp(name, "cuda:", 5) == 0 && name[5] >= '0' && name[5] <= '9') {
+    number = strtol(name + 5, &end, 10);
+  }
+  if (end ? *end != '\0' : strcmp(name, "cuda") != 0) {
+    return fail("unknown device '%.40s'; the devices are cpu, cuda and cuda:N", name);
+  }
+  if (number == 0) return fail("there is no cuda:0 (neap counts from 1: add 1 to 0-based ids)");
+  int count = 0;
+  Error error = cuda_count(&count);
+  if (error) return fail("cannot use %.40s: %s", name, error);
+  if (number > count) return fail("there is no %.40s; this machine has %d GPU(s)", name, count);
+  *device = (Device)number;
+  return NULL;
+}
+
+Error device_open(const char *name, Device *device) {
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  TRY(parse(name, device));
+  Device d = *device;
+  if (devices[d].open) return NULL;
+  pthread_mutex_lock(&lock);
+  Error error = NULL;
+  if (!devices[d].open) {
+    snprintf(devices[d].name, sizeof devices[d].name, "cuda:%d", d);
+    error = device_backend(d)->open(d, &devices[d].info);
+    devices[d].open = !error;
+  }
+  pthread_mutex_unlock(&lock);
+  return error;
+}
+
+bool device_is_open(Device device) { return devices[device].open; }
+
+const char *device_name(Device device) {
+  if (device > 1) return devices[device].name;
+  return device == CPU ? "cpu" : "cuda";
+}
+
+const Backend *device_backend(Device device) { return device == CPU ? cpu_backend() : cuda; }
+
+const DeviceInfo *device_info(Device device) { return &devices[device].info; }

@@ -1,0 +1,65 @@
+#include "core/storage.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "core/clock.h"
+#include "core/device.h"
+
+// Host data up to this size is not worth the allocator's lock. The collector's own pace, set by
+// the size of the handles, is enough for it.
+enum { INLINE_BYTES = 256 };
+
+#define MIB (1024.0 * 1024.0)
+
+// Collects, and sets the next collection a little above the most memory ever found in real use.
+// The margin grows with the time that a collection takes, so a host with a large heap trades some
+// memory for fewer pauses.
+static void collect(Heap *heap, Device device, size_t wanted) {
+  double begin = clock_seconds();
+  heap->collect(heap);
+  // A slow collection counts only once it repeats: the first may be the scheduler's doing.
+  heap->collect_seconds = fmin(clock_seconds() - begin, 4 * heap->collect_seconds + 1e-4);
+  double needed = (double)(allocator_live(device) + wanted);
+  double margin = fmin(fmax(heap->collect_seconds * 64e9, 16 * MIB), 512 * MIB);
+  double budget = needed + fmax(needed / 8, margin);
+  if (budget > (double)heap->budget[device]) heap->budget[device] = (size_t)budget;
+}
+
+static Error take(Heap *heap, Device device, size_t bytes, Block **block) {
+  size_t total = device_info(device)->memory;
+  if (bytes <= total) {
+    if (allocator_live(device) + bytes > heap->budget[device]) collect(heap, device, bytes);
+    *block = allocator_take(device, bytes);
+    if (*block) return NULL;
+    heap->collect(heap);
+    heap->budget[device] = 0;
+    allocator_trim(device);
+    *block = allocator_take(device, bytes);
+    if (*block) return NULL;
+  }
+  return fail("out of memory on %s: %.1f MiB wanted, %.1f MiB in use, %.0f MiB in all",
+              device_name(device), (double)bytes / MIB, (double)allocator_live(device) / MIB,
+              (double)total / MIB);
+}
+
+Error storage_new(Heap *heap, Device device, size_t bytes, Storage **out) {
+  bool is_inline = device == CPU && bytes <= INLINE_BYTES;
+  Block *block = NULL;
+  if (!is_inline) TRY(take(heap, device, bytes, &block));
+  Storage *storage = malloc(sizeof *storage + (is_inline ? bytes : 0));
+  if (!storage) {
+    if (block) allocator_give(device, block);
+    return OUT_OF_HOST_MEMORY;
+  }
+  char *data = block ? block->data : (char *)(storage + 1);
+  *storage = (Storage){1, device, 0, ++heap->serial, data, bytes, block};
+  *out = storage;
+  return NULL;
+}
+
+void storage_release(Storage *storage) {
+  if (!storage || --storage->references > 0) return;
+  if (storage->block) allocator_give(storage->device, storage->block);
+  free(storage);
+}
