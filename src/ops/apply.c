@@ -1,0 +1,188 @@
+// The one road from a call to a kernel.
+#include "core/device.h"
+#include "ops/infer.h"
+
+static Error find_device(Call *call) {
+  const Tensor *first = call->into;
+  for (int i = 0; i < call->inputs; i++) {
+    const Tensor *x = call->in[i];
+    if (!x) continue;
+    if (!first) first = x;
+    if (tensor_device(x) != tensor_device(first)) {
+      return fail("the tensors are on %s and %s; move one with :to(device)",
+                  device_name(tensor_device(first)), device_name(tensor_device(x)));
+    }
+  }
+  call->device = first ? tensor_device(first) : CPU;
+  return NULL;
+}
+
+static Error autocast(Call *call) {
+  for (int i = 0; i < call->inputs; i++) {
+    const Array *a = input(call, i);
+    if (a && (a->dtype == FLOAT32 || dtype_is_half(a->dtype))) {
+      TRY(want_dtype(call, i, call->context->autocast));
+    }
+  }
+  return NULL;
+}
+
+Error check_destination(const Call *call, const Tensor *into) {
+  const Array *result = &call->result[0], *target = &into->array;
+  if (!array_same_shape(result, target)) {
+    return fail("a result of shape %s does not fit a tensor of shape %s", SHAPE(result),
+                SHAPE(target));
+  }
+  if (dtype_kind(result->dtype) > dtype_kind(target->dtype)) {
+    return fail("a %s result cannot be written into a tensor of %s", dtype_name(result->dtype),
+                dtype_name(target->dtype));
+  }
+  if (array_repeats(target)) {
+    return fail("cannot write into a broadcast view, whose elements share memory; clone it first");
+  }
+  return NULL;
+}
+
+// Whether writing `target` element by element could change `a` before it has been read.
+static bool clashes(const Array *a, const Array *target) {
+  const char *a_end = a->data + array_span(a) * dtype_size(a->dtype);
+  const char *target_end = target->data + array_span(target) * dtype_size(target->dtype);
+  if (a_end <= target->data || target_end <= a->data) return false;
+  if (a->data != target->data || a->dtype != target->dtype) return true;
+  for (int back = 1; back <= target->ndim; back++) {
+    if (stride_back(a, back) != stride_back(target, back)) return true;
+  }
+  return false;
+}
+
+static Error use_destination(Call *call) {
+  Tensor *into = call->into;
+  if (!(call->op->flags & ELEMENTWISE)) return fail("this op cannot work in place");
+  TRY(check_destination(call, into));
+  for (int i = 0; i < call->inputs; i++) {
+    const Array *a = input(call, i);
+    if (!a || call->in[i]->storage != into->storage || !clashes(a, &into->array)) continue;
+    Array layout;
+    array_init(&layout, a->dtype, a->ndim, a->shape);
+    TRY(convert_input(call, i, &layout));
+  }
+  into->storage->version++;
+  call->out[0] = tensor_retain(into);
+  return NULL;
+}
+
+static Error make_output(Call *call, int k) {
+  const Array *result = &call->result[k];
+  if (k == 0 && call->into) return use_destination(call);
+  if (!(call->op->flags & VIEW)) {
+    return tensor_new(&call->context->heap, call->device, result, &call->out[k]);
+  }
+  TRY(array_check_size(result));
+  return tensor_alias(call->in[0]->storage, result, &call->out[k]);
+}
+
+static Error find_kernel(const Call *call, const Kernel **kernel) {
+  Op *op = call->op;
+  *kernel = op->kernels[call->device != CPU][call->compute];
+  if (*kernel) return NULL;
+  *kernel = device_backend(call->device)->find(op->kernel ? op->kernel : op->name, call->compute);
+  if (!*kernel) {
+    return fail("there is no %s kernel on %s", dtype_name(call->compute),
+                device_name(call->device));
+  }
+  op->kernels[call->device != CPU][call->compute] = *kernel;
+  return NULL;
+}
+
+static Error launch(Call *call) {
+  bool has_work = call->outputs == 0;
+  for (int k = 0; k < call->outputs; k++) {
+    call->result[k] = call->out[k]->array;
+    has_work = has_work || array_count(&call->result[k]) > 0;
+  }
+  if (!has_work) return NULL;
+  if (call->op->run) return call->op->run(call);
+
+  const Kernel *kernel = NULL;
+  TRY(find_kernel(call, &kernel));
+  const Array *in[MAX_INPUTS];
+  for (int i = 0; i < call->inputs; i++) in[i] = input(call, i);
+  Launch launch = {
+      .name = call->op->name,
+      .variant = call->op->variant,
+      .device = call->device,
+      .compute = call->compute,
+      .inputs = call->inputs,
+      .outputs = call->outputs,
+      .attrs = call->attrs,
+      .in = in,
+      .number = call->number,
+      .out = call->result,
+      .attr = call->attr,
+  };
+  size_t bytes = kernel->workspace ? kernel->workspace(&launch) : 0;
+  Storage *workspace = NULL;
+  if (bytes > 0) {
+    TRY(storage_new(&call->context->heap, call->device, bytes, &workspace));
+    launch.workspace = workspace->data;
+  }
+  Error error = kernel->run(&launch);
+  storage_release(workspace);  // the next user of this memory is queued behind the kernel
+  return error;
+}
+
+static Error execute(Call *call, int *made) {
+  TRY(find_device(call));
+  if ((call->op->flags & AUTOCAST) && call->context->autocast != NO_DTYPE) TRY(autocast(call));
+  call->compute = call->inputs && call->in[0] ? dtype_compute(input(call, 0)->dtype) : FLOAT32;
+  TRY(call->op->infer(call));
+  for (; *made < call->outputs; ++*made) TRY(make_output(call, *made));
+  return call->op->flags & VIEW ? NULL : launch(call);
+}
+
+static Error perform(Call *call, Error (*observe)(Call *)) {
+  int made = 0;
+  call->outputs = 0;
+  for (int i = 0; i < call->inputs; i++) call->in[i] = call->given[i];
+  Error error = execute(call, &made);
+  if (!error && observe) error = observe(call);
+  for (int i = 0; i < call->inputs; i++) {
+    if (call->in[i] != call->given[i]) tensor_release(call->in[i]);
+  }
+  while (error && made > 0) tensor_release(call->out[--made]);
+  return error;
+}
+
+Error apply(Call *call) { return perform(call, call->context->observe); }
+
+Error apply_one(Context *context, Op *op, Tensor *x, int attrs, const double *attr, Tensor **out) {
+  Call call;
+  call_init(&call, context, op);
+  call.given[call.inputs++] = x;
+  for (; call.attrs < attrs; call.attrs++) call.attr[call.attrs] = attr[call.attrs];
+  TRY(apply(&call));
+  *out = call.out[0];
+  return NULL;
+}
+
+Error copy_into(Context *context, Tensor *to, Tensor *from) {
+  Call call;
+  call_init(&call, context, known_ops.copy);
+  call.given[call.inputs++] = from;
+  call.into = to;
+  TRY(perform(&call, NULL));
+  tensor_release(call.out[0]);
+  return NULL;
+}
+
+Error copy_as(Context *context, Tensor *from, const Array *layout, Tensor **out) {
+  Tensor *copy = NULL;
+  TRY(tensor_new(&context->heap, tensor_device(from), layout, &copy));
+  Error error = copy_into(context, copy, from);
+  if (error) {
+    tensor_release(copy);
+  } else {
+    *out = copy;
+  }
+  return error;
+}

@@ -1,0 +1,97 @@
+// An op is a record, and a call is one use of it. Every call goes through `apply`.
+#pragma once
+
+#include "core/tensor.h"
+
+enum { MAX_INPUTS = 256, MAX_OUTPUTS = 64, MAX_ATTRS = MAX_OUTPUTS + 8, MAX_NUMBERS = 3 };
+enum { MAX_OPS = 256 };
+
+typedef struct Call Call;
+
+enum OpFlags {
+  VIEW = 1,         // the outputs show the first input's memory; there is no kernel
+  ELEMENTWISE = 2,  // inputs may be numbers, and the output may be one of them
+  AUTOCAST = 4,     // float inputs take autocast's dtype
+};
+
+typedef struct Op {
+  const char *name;
+  // Names, apart by spaces. "bias?" is an input that may be absent, or an attribute that is a
+  // boolean; "sizes..." is a list, and comes last. Attributes named "dtype" and "device" are those.
+  const char *inputs, *attrs, *outputs;
+  // Checks the operands and describes the outputs. It may convert inputs and normalise attributes.
+  Error (*infer)(Call *call);
+  unsigned flags;
+  const char *kernel;  // if not the op's own name
+  int variant;
+  Error (*run)(Call *call);  // in place of a kernel
+
+  // The rest is derived.
+  int id;
+  struct Signature {
+    int count;
+    bool has_list;
+    unsigned marked;  // a bit for each name with a "?"
+    char names[12][16];
+  } input, attr, output;
+  const Kernel *_Atomic kernels[2][COMPUTE_TYPES];
+} Op;
+
+// All that one interpreter's calls have in common.
+typedef struct Context {
+  Heap heap;
+  DType autocast;                // NO_DTYPE when off
+  Error (*observe)(Call *call);  // told of each call that succeeds
+} Context;
+
+struct Call {
+  // Set by the caller, after `call_init`.
+  Context *context;
+  Op *op;
+  int inputs, attrs;
+  Tensor *given[MAX_INPUTS];  // borrowed; NULL for an absent input or a number
+  double number[MAX_NUMBERS];
+  double attr[MAX_ATTRS];
+  Tensor *into;  // if set, the first output is written here
+
+  // Set by `apply` and the op's `infer`.
+  Device device;
+  DType compute;
+  int outputs;
+  Tensor *in[MAX_INPUTS];  // what the kernel reads: the given tensor, or a converted copy
+  Array result[MAX_OUTPUTS];
+  Tensor *out[MAX_OUTPUTS];  // the caller owns these after a success
+};
+
+static inline void call_init(Call *call, Context *context, Op *op) {
+  call->context = context;
+  call->op = op;
+  call->inputs = call->attrs = 0;
+  call->into = NULL;
+}
+
+// Checks, infers, allocates, launches, and tells the observer.
+Error apply(Call *call);
+
+// Applies an op of one input and one output.
+Error apply_one(Context *context, Op *op, Tensor *x, int attrs, const double *attr, Tensor **out);
+
+// Copies `from` into `to`, with broadcasting and conversion, unseen by the observer.
+Error copy_into(Context *context, Tensor *to, Tensor *from);
+
+// A new tensor of this dtype, shape and strides with the values of `from`, unseen by the observer.
+Error copy_as(Context *context, Tensor *from, const Array *layout, Tensor **out);
+
+// Whether the results of `call` may be stored in `into`, once its outputs are inferred.
+Error check_destination(const Call *call, const Tensor *into);
+
+int op_count(void);
+Op *op_at(int id);
+Op *op_find(const char *name);  // NULL if there is none
+
+// The ops that C code applies by name.
+typedef struct KnownOps {
+  Op *add, *copy, *clone, *cast, *sum, *view, *expand, *full, *rebase, *overwrite, *custom;
+} KnownOps;
+
+extern KnownOps known_ops;  // filled by the first use of any function above

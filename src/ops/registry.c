@@ -1,0 +1,71 @@
+// Gathers the families of op records, and parses their signatures.
+#include <pthread.h>
+#include <string.h>
+
+#include "ops/op.h"
+
+#define FAMILIES(X)                                                                               \
+  X(attention)                                                                                    \
+  X(create) X(elementwise) X(embedding) X(matmul) X(norm) X(optim) X(random) X(reduce) X(softmax) \
+      X(view)
+
+#define DECLARE(family) extern Op family##_ops[];
+FAMILIES(DECLARE)
+#define MENTION(family) family##_ops,
+static Op *const families[] = {FAMILIES(MENTION) NULL};
+
+static Op *ops[MAX_OPS];
+static int count;
+KnownOps known_ops;
+
+static void parse(const char *text, struct Signature *signature) {
+  while (*text) {
+    size_t length = strcspn(text, " ?.");
+    if (text[length] == '?') signature->marked |= 1U << signature->count;
+    signature->has_list = text[length] == '.';
+    memcpy(signature->names[signature->count++], text, length);
+    text += length + strspn(text + length, " ?.");
+  }
+}
+
+static Op *lookup(const char *name) {
+  for (int id = 0; id < count; id++) {
+    if (strcmp(ops[id]->name, name) == 0) return ops[id];
+  }
+  return NULL;
+}
+
+static void gather(void) {
+  for (Op *const *family = families; *family; family++) {
+    for (Op *op = *family; op->name && count < MAX_OPS; op++) {
+      parse(op->inputs, &op->input);
+      parse(op->attrs, &op->attr);
+      parse(op->outputs, &op->output);
+      op->id = count;
+      ops[count++] = op;
+    }
+  }
+  known_ops = (KnownOps){
+      .add = lookup("add"),
+      .copy = lookup("copy"),
+      .clone = lookup("clone"),
+      .cast = lookup("cast"),
+      .sum = lookup("sum"),
+      .view = lookup("view"),
+      .expand = lookup("expand"),
+      .full = lookup("full"),
+      .rebase = lookup("rebase"),
+      .overwrite = lookup("overwrite"),
+      .custom = lookup("custom"),
+  };
+}
+
+int op_count(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, gather);
+  return count;
+}
+
+Op *op_at(int id) { return id < op_count() ? ops[id] : NULL; }
+
+Op *op_find(const char *name) { return op_count() ? lookup(name) : NULL; }
