@@ -1,0 +1,237 @@
+// A backward pass: finds the nodes behind a tensor, and gives each its turn, newest first.
+#include <stdlib.h>
+
+#include "autograd/node.h"
+#include "core/device.h"
+
+typedef struct Stop {
+  Node *node;
+  bool is_target;  // its upstream gradients are results
+  bool leads;      // to a target through its inputs
+  Tensor **upstream;
+} Stop;
+
+typedef struct Pass {
+  Tape *tape;
+  const Backward *goal;
+  Stop *stops;  // oldest first
+  size_t count, capacity, slot_count;
+  Tensor **slots;
+} Pass;
+
+static Error visit(Pass *pass, Node *node) {
+  if (!node || node->visit == pass->tape->visits) return NULL;
+  if (pass->count == pass->capacity) {
+    Stop *stops = realloc(pass->stops, (2 * pass->capacity + 64) * sizeof *stops);
+    if (!stops) return OUT_OF_HOST_MEMORY;
+    pass->stops = stops;
+    pass->capacity = 2 * pass->capacity + 64;
+  }
+  node->visit = pass->tape->visits;
+  node->origin.references++;  // a rule is host code, and could drop the graph
+  pass->stops[pass->count++] = (Stop){.node = node};
+  return NULL;
+}
+
+static int by_age(const void *a, const void *b) {
+  uint64_t first = ((const Stop *)a)->node->sequence, second = ((const Stop *)b)->node->sequence;
+  return (first > second) - (first < second);
+}
+
+static Stop *find_stop(const Pass *pass, Node *node) {
+  return node ? bsearch(&(Stop){.node = node}, pass->stops, pass->count, sizeof(Stop), by_age)
+              : NULL;
+}
+
+static bool is_wanted(const Stop *stop) { return stop && (stop->is_target || stop->leads); }
+
+static Error plan(Pass *pass) {
+  const Backward *goal = pass->goal;
+  size_t slots = 0;
+  pass->tape->visits++;
+  TRY(visit(pass, node_of(goal->root)));
+  for (size_t s = 0; s < pass->count; s++) {
+    const Node *node = pass->stops[s].node;
+    slots += (size_t)node->outputs;
+    for (int i = 0; i < node->inputs; i++) TRY(visit(pass, node->edges[i].node));
+  }
+  if (slots == 0) return fail("the tensor does not depend on any that requires a gradient");
+  qsort(pass->stops, pass->count, sizeof(Stop), by_age);
+  pass->slots = calloc(slots, sizeof(Tensor *));
+  if (!pass->slots) return OUT_OF_HOST_MEMORY;
+  for (int t = 0; t < goal->target_count; t++) {
+    Stop *stop = find_stop(pass, node_of(goal->targets[t]));
+    if (stop) stop->is_target = true;
+  }
+  for (Stop *stop = pass->stops; stop < pass->stops + pass->count; stop++) {
+    stop->upstream = pass->slots + pass->slot_count;
+    pass->slot_count += (size_t)stop->node->outputs;
+    if (!goal->targets && !stop->node->op) stop->is_target = true;
+    for (int i = 0; i < stop->node->inputs && !stop->leads; i++) {
+      stop->leads = is_wanted(find_stop(pass, stop->node->edges[i].node));
+    }
+  }
+  return NULL;
+}
+
+// Replaces `*x` by `op` of it.
+static Error transform(Tape *tape, Op *op, Tensor **x, int attrs, const double *attr) {
+  Tensor *result = NULL;
+  TRY(apply_one(&tape->context, op, *x, attrs, attr, &result));
+  tensor_replace(x, result);
+  return NULL;
+}
+
+// The one place where broadcasting and promotion are undone.
+static Error conform(Tape *tape, const Array *want, Tensor **grad) {
+  double attr[2 + MAX_DIMS] = {true, want->dtype};
+  Array have = (*grad)->array;
+  if (!array_same_shape(&have, want)) {
+    int attrs = 2;
+    bool fits = have.ndim >= want->ndim;
+    for (int back = 1; fits && back <= have.ndim; back++) {
+      if (size_back(&have, back) == size_back(want, back)) continue;
+      fits = size_back(want, back) == 1;
+      attr[attrs++] = -back;
+    }
+    if (!fits)
+      return fail("a gradient of shape %s is for an input of shape %s", SHAPE(&have), SHAPE(want));
+    if (attrs > 2) TRY(transform(tape, known_ops.sum, grad, attrs, attr));
+    for (int d = 0; d < want->ndim; d++) attr[2 + d] = (double)want->shape[d];
+    if (have.ndim != want->ndim) TRY(transform(tape, known_ops.view, grad, want->ndim, attr + 2));
+  }
+  if ((*grad)->array.dtype == want->dtype) return NULL;
+  return transform(tape, known_ops.cast, grad, 1, attr + 1);
+}
+
+// Whether nothing else can see the tensor's memory, all of which it fills.
+static bool is_sole_owner(const Tensor *x) {
+  return x->references == 1 && x->storage->references == 1 && !x->origin &&
+         array_is_dense(&x->array) &&
+         (size_t)(array_count(&x->array) * dtype_size(x->array.dtype)) == x->storage->bytes;
+}
+
+// The sum has the layout of `*total` whether or not it is made in place.
+static Error add_to(Tape *tape, Tensor **total, Tensor *grad, bool in_place) {
+  Call call;
+  call_init(&call, &tape->context, known_ops.add);
+  call.given[call.inputs++] = *total;
+  call.given[call.inputs++] = grad;
+  if (in_place) call.into = *total;
+  TRY(apply(&call));
+  tensor_replace(total, call.out[0]);
+  return NULL;
+}
+
+// Takes `*grad` if it can. A leaf's gradient is contiguous and shares memory with nothing else.
+static Error add_to_leaf(Tape *tape, Node *leaf, Tensor **grad) {
+  if (leaf->grad) return add_to(tape, &leaf->grad, *grad, true);
+  if (!is_sole_owner(*grad) || !array_is_contiguous(&(*grad)->array)) {
+    TRY(transform(tape, known_ops.clone, grad, 0, NULL));
+  }
+  leaf->grad = tensor_retain(*grad);
+  return NULL;
+}
+
+static Error deliver(Pass *pass, const Edge *edge, Tensor **grad) {
+  Tape *tape = pass->tape;
+  if (tensor_device(*grad) != edge->device) {
+    return fail("a gradient on %s is for an input on %s", device_name(tensor_device(*grad)),
+                device_name(edge->device));
+  }
+  TRY(conform(tape, &edge->layout, grad));
+  if (!pass->goal->targets && !edge->node->op) return add_to_leaf(tape, edge->node, grad);
+  Tensor **total = &find_stop(pass, edge->node)->upstream[edge->output];
+  if (*total) return add_to(tape, total, *grad, !tape->recording && is_sole_owner(*total));
+  *total = tensor_retain(*grad);
+  return NULL;
+}
+
+static Error take_turn(Pass *pass, Stop *stop) {
+  Node *node = stop->node;
+  if (pass->tape->rules[node->op->id].kind == RULE_MISSING) {
+    return fail("%s has no gradient rule", node->op->name);
+  }
+  Turn turn;
+  turn.node = node;
+  turn.upstream = stop->upstream;
+  for (int i = 0; i < node->inputs; i++) {
+    turn.wanted[i] = is_wanted(find_stop(pass, node->edges[i].node));
+    turn.grads[i] = NULL;
+  }
+  Error error = pass->tape->host->run_rule(pass->tape, &turn);
+  if (!error && !pass->goal->retain_graph) node_drop_saved(node);
+  for (int k = 0; !stop->is_target && k < node->outputs; k++)
+    tensor_replace(&stop->upstream[k], NULL);
+  for (int i = 0; i < node->inputs; i++) {
+    if (!error && turn.wanted[i] && turn.grads[i])
+      error = deliver(pass, &node->edges[i], &turn.grads[i]);
+    tensor_release(turn.grads[i]);
+  }
+  return error;
+}
+
+static Error ones_like(Tape *tape, const Tensor *x, Tensor **out) {
+  Call call;
+  call_init(&call, &tape->context, known_ops.full);
+  call.given[call.inputs++] = NULL;
+  call.number[0] = 1;
+  call.attr[call.attrs++] = x->array.dtype;
+  call.attr[call.attrs++] = tensor_device(x);
+  for (int d = 0; d < x->array.ndim; d++) call.attr[call.attrs++] = 1;
+  TRY(apply(&call));
+  *out = call.out[0];
+  return NULL;
+}
+
+static Error seed(Pass *pass) {
+  const Tensor *root = pass->goal->root;
+  Tensor *grad = pass->goal->upstream;
+  if (grad ? !array_same_shape(&grad->array, &root->array) : array_count(&root->array) != 1) {
+    return fail("a tensor of shape %s needs an upstream gradient of that shape, and got %s",
+                SHAPE(&root->array), grad ? SHAPE(&grad->array) : "none");
+  }
+  if (!tensor_retain(grad)) TRY(ones_like(pass->tape, root, &grad));
+  Edge edge = {node_of(root), root->output, true, tensor_device(root), 0, root->array};
+  Error error = deliver(pass, &edge, &grad);
+  tensor_release(grad);
+  return error;
+}
+
+static Error run(Pass *pass) {
+  const Backward *goal = pass->goal;
+  TRY(tape_refresh(pass->tape, goal->root));
+  for (int t = 0; t < goal->target_count; t++) {
+    TRY(tape_refresh(pass->tape, goal->targets[t]));
+    if (!goal->targets[t]->origin) return fail("input %d does not require a gradient", t + 1);
+  }
+  TRY(plan(pass));
+  TRY(seed(pass));
+  for (size_t s = pass->count; s-- > 0;) {
+    Stop *stop = &pass->stops[s];
+    bool reached = false;
+    for (int k = 0; k < stop->node->outputs; k++) reached = reached || stop->upstream[k];
+    if (reached && stop->leads) TRY(take_turn(pass, stop));
+  }
+  for (int t = 0; t < goal->target_count; t++) {
+    const Stop *stop = find_stop(pass, node_of(goal->targets[t]));
+    goal->results[t] = stop ? tensor_retain(stop->upstream[goal->targets[t]->output]) : NULL;
+  }
+  return NULL;
+}
+
+Error tape_backward(Tape *tape, const Backward *goal) {
+  bool recording = tape->recording;
+  DType autocast = tape->context.autocast;
+  tape->recording = goal->create_graph;
+  tape->context.autocast = NO_DTYPE;
+  Pass pass = {.tape = tape, .goal = goal};
+  Error error = run(&pass);
+  for (size_t i = 0; i < pass.slot_count; i++) tensor_release(pass.slots[i]);
+  for (size_t s = 0; s < pass.count; s++) node_release(pass.stops[s].node);
+  free(pass.slots);
+  free(pass.stops);
+  tape->recording = recording;
+  tape->context.autocast = autocast;
+  return error;
+}

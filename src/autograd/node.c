@@ -1,0 +1,188 @@
+// The life of a node, and the recording of calls.
+#include "autograd/node.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+void node_drop_saved(Node *node) {
+  if (!node->saves) return;
+  for (int i = 0; i < node->inputs + node->outputs; i++)
+    tensor_replace(&node->saved[i].tensor, NULL);
+  region_release(node->region);
+  node->region = NULL;
+}
+
+// Works through a list, since a graph can be far deeper than the C stack.
+static void destroy(Origin *origin) {
+  Node *dead = (Node *)origin;
+  while (dead) {
+    Node *node = dead;
+    dead = node->next_dead;
+    for (int i = 0; i < node->inputs; i++) {
+      Node *source = node->edges[i].node;
+      if (!source || --source->origin.references > 0) continue;
+      source->next_dead = dead;
+      dead = source;
+    }
+    if (node->op == known_ops.custom)
+      node->tape->host->forget_closure(node->tape, (int)node->attr[0]);
+    node_drop_saved(node);
+    tensor_release(node->grad);
+    free(node);
+  }
+}
+
+void node_release(Node *node) { origin_release((Origin *)node); }
+
+Error node_new(Tape *tape, Op *op, int inputs, Tensor *const *given, int outputs, int attrs,
+               const double *attr, Node **out) {
+  size_t saved_bytes = (size_t)(inputs + outputs) * sizeof(Saved);
+  Node *node = malloc(sizeof *node + (size_t)inputs * sizeof(Edge) + saved_bytes +
+                      (size_t)attrs * sizeof *attr);
+  if (!node) return OUT_OF_HOST_MEMORY;
+  *node = (Node){.origin = {1, destroy},
+                 .tape = tape,
+                 .op = op,
+                 .sequence = ++tape->sequence,
+                 .inputs = inputs,
+                 .outputs = outputs,
+                 .attrs = attrs,
+                 .edges = (Edge *)(node + 1)};
+  node->saved = memset(node->edges + inputs, 0, saved_bytes);
+  node->attr = (double *)(node->saved + inputs + outputs);
+  for (int i = 0; i < attrs; i++) node->attr[i] = attr[i];
+  for (int i = 0; i < inputs; i++) {
+    const Tensor *x = given[i];
+    Edge *edge = &node->edges[i];
+    edge->node = x ? node_of(x) : NULL;
+    edge->is_tensor = x != NULL;
+    if (!x) continue;
+    if (x->origin) x->origin->references++;
+    edge->output = x->output;
+    edge->device = tensor_device(x);
+    edge->layout = x->array;
+  }
+  *out = node;
+  return NULL;
+}
+
+void set_origin(Tensor *x, Node *node, int output) {
+  Origin *old = x->origin;
+  if (node) node->origin.references++;
+  x->origin = (Origin *)node;
+  x->output = output;
+  origin_release(old);
+}
+
+Error tape_set_leaf(Tape *tape, Tensor *x, bool on) {
+  Node *leaf = NULL;
+  if (on) TRY(node_new(tape, NULL, 0, NULL, 1, 0, NULL, &leaf));
+  set_origin(x, leaf, 0);
+  node_release(leaf);
+  tensor_replace(&x->base, NULL);
+  x->history++;
+  return NULL;
+}
+
+static int named_input(const Op *op, int i) { return (int)smaller(i, op->input.count - 1); }
+
+static Error save(Saved *saved, const Tensor *x) {
+  saved->version = x->storage->version;
+  return tensor_alias(x->storage, &x->array, &saved->tensor);
+}
+
+// Saves what the kernel read, so that backward need not convert an input again.
+static Error save_values(Node *node, const Call *call) {
+  bool should_save = true;
+  if (node->tape->region) TRY(region_adopt(node->tape->region, node, &should_save));
+  for (int i = 0; should_save && i < call->inputs; i++) {
+    if (call->in[i] && node->saves >> named_input(call->op, i) & 1) {
+      TRY(save(&node->saved[i], call->in[i]));
+    }
+  }
+  for (int k = 0; should_save && k < smaller(call->outputs, SAVED_OUTPUT); k++) {
+    if (node->saves >> (SAVED_OUTPUT + k) & 1)
+      TRY(save(&node->saved[call->inputs + k], call->out[k]));
+  }
+  return NULL;
+}
+
+// Gradients flow through every output of a list. Of named outputs, they flow through the first;
+// the others are for the rule. Without a rule all are marked, so that none passes for a constant.
+static int flowing_outputs(const Node *node) {
+  bool all = node->op->output.has_list || node->tape->rules[node->op->id].kind == RULE_MISSING;
+  return all ? node->outputs : 1;
+}
+
+static void link_views(const Call *call) {
+  Tensor *x = call->given[0], *base = x->base ? x->base : x;
+  if (call->in[0] != x || call->op == known_ops.custom) return;
+  for (int k = 0; k < call->outputs; k++) {
+    call->out[k]->base = tensor_retain(base);
+    call->out[k]->history = base->history;
+  }
+}
+
+static Error record(Call *call) {
+  Tape *tape = (Tape *)call->context;
+  if (tape->region) TRY(region_watch(tape->region, call));
+  if (!tape->recording || call->into || call->outputs == 0) return NULL;
+  if (call->op->flags & VIEW) link_views(call);
+
+  const Rule *rule = &tape->rules[call->op->id];
+  unsigned saves = 0;
+  bool flows = false;
+  for (int i = 0; i < call->inputs; i++) {
+    Tensor *x = call->given[i];
+    if (x && x->base) TRY(tape_refresh(tape, x));
+    if (!x || !x->origin) continue;
+    flows = true;
+    saves |= rule->saves[named_input(call->op, i)];
+  }
+  if (!flows || rule->kind == RULE_CONSTANT || !dtype_is_float(call->out[0]->array.dtype))
+    return NULL;
+
+  Node *node = NULL;
+  TRY(node_new(tape, call->op, call->inputs, call->given, call->outputs, call->attrs, call->attr,
+               &node));
+  for (int i = 0; call->op->flags & ELEMENTWISE && i < call->inputs; i++) {
+    if (!call->given[i]) node->edges[i].number = call->number[i];
+  }
+  node->saves = saves;
+  Error error = saves ? save_values(node, call) : NULL;
+  for (int k = 0; !error && k < flowing_outputs(node); k++) set_origin(call->out[k], node, k);
+  node_release(node);
+  return error;
+}
+
+Error node_unpack(Node *node, int slot, Tensor **out) {
+  if (node->region) TRY(region_restore(node));
+  const Saved *saved = &node->saved[slot];
+  if (!saved->tensor) {
+    return fail(
+        "the values that %s saved were freed by an earlier pass; give that one "
+        "{ retain_graph = true }",
+        node->op->name);
+  }
+  if (saved->tensor->storage->version != saved->version) {
+    return fail("a %s tensor that %s saved has since been changed in place",
+                SHAPE(&saved->tensor->array), node->op->name);
+  }
+  TRY(tensor_alias(saved->tensor->storage, &saved->tensor->array, out));
+  if (!node->tape->recording) return NULL;
+  if (slot < node->inputs) {
+    set_origin(*out, node->edges[slot].node, node->edges[slot].output);
+  } else if (slot - node->inputs < flowing_outputs(node)) {
+    set_origin(*out, node, slot - node->inputs);
+  }
+  return NULL;
+}
+
+void tape_init(Tape *tape, const Host *host) {
+  op_count();
+  memset(tape, 0, sizeof *tape);
+  tape->context.autocast = NO_DTYPE;
+  tape->context.observe = record;
+  tape->host = host;
+  tape->recording = true;
+}

@@ -1,0 +1,18 @@
+// What the files of autograd share.
+#pragma once
+
+#include "autograd/tape.h"
+
+// A node for `op` that reads `given`, saves nothing, and has one reference.
+Error node_new(Tape *tape, Op *op, int inputs, Tensor *const *given, int outputs, int attrs,
+               const double *attr, Node **out);
+void node_release(Node *node);
+void node_drop_saved(Node *node);
+
+// Makes `x` an output of `node`, or a constant if that is NULL.
+void set_origin(Tensor *x, Node *node, int output);
+
+Error region_watch(Region *region, const Call *call);
+Error region_adopt(Region *region, Node *node, bool *should_save);
+Error region_restore(Node *node);
+void region_release(Region *region);

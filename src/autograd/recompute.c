@@ -1,0 +1,152 @@
+// Regions trade time for memory. The first run records nodes that save nothing. When backward
+// first needs a value, the region runs again, and each node takes the values of its twin.
+#include <stdlib.h>
+
+#include "autograd/node.h"
+
+typedef struct Watch {
+  Storage *storage;
+  uint64_t version;
+} Watch;
+
+struct Region {
+  int references;
+  Tape *tape;
+  Region *outer;  // while it runs
+  int closure;
+  DType autocast;
+  int count, twin_count;
+  Node **twins;  // NULL until the second run
+  // The older storages that it read: a second run is only valid while they stay the same.
+  uint64_t first_serial;
+  Watch *watches;
+  int watch_count;
+};
+
+static void drop_twins(Region *region) {
+  while (region->twin_count > 0) node_release(region->twins[--region->twin_count]);
+  free(region->twins);
+  region->twins = NULL;
+}
+
+void region_release(Region *region) {
+  if (!region || --region->references > 0) return;
+  drop_twins(region);
+  for (int i = 0; i < region->watch_count; i++) storage_release(region->watches[i].storage);
+  free(region->watches);
+  region->tape->host->forget_closure(region->tape, region->closure);
+  free(region);
+}
+
+Error region_begin(Tape *tape, int closure) {
+  Region *region = malloc(sizeof *region);
+  if (!region) {
+    tape->host->forget_closure(tape, closure);
+    return OUT_OF_HOST_MEMORY;
+  }
+  *region = (Region){.references = 1,
+                     .tape = tape,
+                     .outer = tape->region,
+                     .closure = closure,
+                     .autocast = tape->context.autocast,
+                     .first_serial = tape->context.heap.serial + 1};
+  tape->region = region;
+  return NULL;
+}
+
+void region_end(Tape *tape) {
+  Region *region = tape->region;
+  tape->region = region->outer;
+  region_release(region);
+}
+
+static Error watch(Region *region, Storage *storage) {
+  if (region->twins || storage->serial >= region->first_serial) return NULL;
+  for (int i = 0; i < region->watch_count; i++) {
+    if (region->watches[i].storage == storage) return NULL;
+  }
+  Watch *watches = realloc(region->watches, (size_t)(region->watch_count + 1) * sizeof *watches);
+  if (!watches) return OUT_OF_HOST_MEMORY;
+  region->watches = watches;
+  watches[region->watch_count++] = (Watch){storage, storage->version};
+  storage->references++;
+  return NULL;
+}
+
+Error region_watch(Region *region, const Call *call) {
+  for (; region; region = region->outer) {
+    for (int i = 0; i < call->inputs; i++) {
+      if (call->given[i]) TRY(watch(region, call->given[i]->storage));
+    }
+  }
+  return NULL;
+}
+
+#define DIFFERENT "the function given to recompute ran different ops the second time"
+
+Error region_adopt(Region *region, Node *node, bool *should_save) {
+  *should_save = region->twins != NULL;
+  if (!region->twins) {
+    region->references++;
+    node->region = region;
+    node->place = region->count++;
+    return NULL;
+  }
+  if (region->twin_count == region->count) return fail(DIFFERENT);
+  node->origin.references++;
+  region->twins[region->twin_count++] = node;
+  return NULL;
+}
+
+static Error run_again(Region *region) {
+  for (int i = 0; i < region->watch_count; i++) {
+    if (region->watches[i].storage->version == region->watches[i].version) continue;
+    return fail("a tensor read under recompute has since been changed in place");
+  }
+  region->twins = calloc((size_t)region->count, sizeof(Node *));
+  if (!region->twins) return OUT_OF_HOST_MEMORY;
+  Tape *tape = region->tape;
+  bool recording = tape->recording;
+  DType autocast = tape->context.autocast;
+  region->outer = tape->region;
+  tape->region = region;
+  tape->recording = true;
+  tape->context.autocast = region->autocast;
+  Error error = tape->host->run_closure(tape, region->closure);
+  tape->region = region->outer;
+  tape->recording = recording;
+  tape->context.autocast = autocast;
+  if (!error && region->twin_count != region->count) error = fail(DIFFERENT);
+  if (error) drop_twins(region);
+  return error;
+}
+
+static bool are_twins(const Node *a, const Node *b) {
+  if (a->op != b->op || a->inputs != b->inputs || a->outputs != b->outputs ||
+      a->saves != b->saves) {
+    return false;
+  }
+  for (int i = 0; i < a->inputs; i++) {
+    const Edge *first = &a->edges[i], *second = &b->edges[i];
+    if (first->is_tensor != second->is_tensor) return false;
+    if (first->is_tensor && !array_same_shape(&first->layout, &second->layout)) return false;
+  }
+  return true;
+}
+
+Error region_restore(Node *node) {
+  Region *region = node->region;
+  if (region == node->tape->region && !region->twins) {
+    return fail("gradients cannot be taken inside the function given to recompute");
+  }
+  if (!region->twins) TRY(run_again(region));
+  Node *twin = region->twins[node->place];
+  if (!are_twins(node, twin)) return fail(DIFFERENT);
+  for (int i = 0; i < node->inputs + node->outputs; i++) {
+    node->saved[i] = twin->saved[i];
+    twin->saved[i].tensor = NULL;
+  }
+  node->region = NULL;
+  region_release(region);
+  return NULL;
+}

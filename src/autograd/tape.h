@@ -1,0 +1,109 @@
+// The gradient graph. C keeps the nodes, the saved values and the order; the formulas are the
+// host's, and are made of ordinary ops.
+#pragma once
+
+#include "ops/op.h"
+
+typedef struct Tape Tape;
+typedef struct Node Node;
+typedef struct Region Region;
+
+typedef struct Saved {
+  Tensor *tensor;    // an alias with no origin, so that a node never owns itself
+  uint64_t version;  // of its storage, when it was saved
+} Saved;
+
+// One input of a recorded op.
+typedef struct Edge {
+  Node *node;  // where its gradient goes; NULL if nowhere
+  int output;
+  bool is_tensor;
+  Device device;
+  double number;
+  Array layout;  // the dtype and shape that its gradient must have
+} Edge;
+
+struct Node {
+  Origin origin;
+  Tape *tape;
+  Op *op;             // NULL for a leaf
+  uint64_t sequence;  // above that of every node that it reads
+  uint64_t visit;     // the last backward pass that reached it
+  Tensor *grad;       // of a leaf
+  int inputs, outputs, attrs;
+  unsigned saves;  // see `Rule`
+  Edge *edges;
+  Saved *saved;  // the inputs, then the outputs
+  double *attr;
+  Region *region;  // set while its saved values wait to be recomputed
+  int place;       // in the region
+  Node *next_dead;
+};
+
+enum { SAVED_OUTPUT = 16 };
+
+typedef struct Rule {
+  enum { RULE_MISSING, RULE_CONSTANT, RULE_PRESENT } kind;  // constant: no gradient flows
+  // For each named input, what its gradient needs: bit i for named input i, and bit
+  // SAVED_OUTPUT + k for output k.
+  unsigned saves[12];
+} Rule;
+
+// One node's turn in a backward pass.
+typedef struct Turn {
+  Node *node;
+  Tensor *const *upstream;  // one for each output; NULL where none arrived
+  bool wanted[MAX_INPUTS];
+  Tensor *grads[MAX_INPUTS];  // the host fills these; they may need unbroadcasting and a cast
+} Turn;
+
+// Closures are numbers that the host chooses.
+typedef struct Host {
+  Error (*run_rule)(Tape *tape, Turn *turn);
+  Error (*run_closure)(Tape *tape, int closure);
+  void (*forget_closure)(Tape *tape, int closure);
+} Host;
+
+struct Tape {
+  Context context;
+  const Host *host;
+  bool recording;
+  Region *region;  // the innermost one that is running
+  uint64_t sequence, visits;
+  Rule rules[MAX_OPS];
+};
+
+void tape_init(Tape *tape, const Host *host);
+
+// Applies a call that has `into` set, and moves the history of that tensor on.
+Error tape_write(Call *call);
+
+// Brings the origin of a view up to date with writes to its base. Use before reading `origin`.
+Error tape_refresh(Tape *tape, Tensor *x);
+
+static inline Node *node_of(const Tensor *x) { return (Node *)x->origin; }
+static inline bool is_leaf(const Tensor *x) { return x->origin && !node_of(x)->op; }
+
+// Makes `x` a new leaf, or, with `on` false, a constant.
+Error tape_set_leaf(Tape *tape, Tensor *x, bool on);
+
+// Saved value `slot` of a node, with its history if the tape is recording.
+Error node_unpack(Node *node, int slot, Tensor **out);
+
+typedef struct Backward {
+  Tensor *root;
+  Tensor *upstream;  // NULL for ones
+  // With targets, their gradients go to `results` (NULL where the root does not depend on one).
+  // With none, gradients are added to the leaves.
+  int target_count;
+  Tensor *const *targets;
+  Tensor **results;
+  bool create_graph, retain_graph;
+} Backward;
+
+Error tape_backward(Tape *tape, const Backward *pass);
+
+// Until `region_end`, nodes save nothing: backward runs `closure`, which must repeat the same
+// ops, and takes the values from there. The region owns the closure, even after a failure.
+Error region_begin(Tape *tape, int closure);
+void region_end(Tape *tape);

@@ -1,0 +1,93 @@
+// The Lua binding. Its functions check their arguments, push an empty handle for each result, call
+// the core, and only then raise: an error jumps, and any Lua allocation can run finalizers, so no
+// bare resource is held across either.
+#pragma once
+
+#include <lauxlib.h>
+#include <lua.h>
+
+#include "autograd/tape.h"
+
+typedef struct State State;
+
+// The userdata of a tensor.
+typedef struct Handle {
+  State *state;
+  Tensor *tensor;                // NULL once freed
+  struct Handle *older, *newer;  // in the state's list, from which scopes free handles
+  uint64_t serial;
+  const lua_State *thread;  // that made it
+} Handle;
+
+// What neap keeps for one Lua state. It is the first upvalue of every function here.
+struct State {
+  Tape tape;
+  lua_State *thread;  // the coroutine whose modes the tape holds
+  lua_State *store;   // a coroutine whose stack keeps the values below
+  Handle handles;     // the head of a ring
+  uint64_t serial;
+  int metatable;  // a reference in the registry
+  int last_closure;
+  Turn *turn;  // the argument of the next rule
+  struct Formula *formulas[MAX_OPS];
+};
+
+// Places on the stack of `store`.
+enum {
+  KEPT_THREAD = 1,
+  KEPT_MODES,     // coroutine -> its modes, while another one runs
+  KEPT_CLOSURES,  // number -> function
+  KEPT_RULES,     // number -> function
+  KEPT_NAMES,     // public function -> its name
+  KEPT_ROOT,      // how the source names of neap's own Lua files begin
+  KEPT_RUN_RULE,
+  KEPT_ERROR,
+  KEPT_COUNT = KEPT_ERROR
+};
+
+void push_kept(lua_State *L, State *state, int place);
+void pop_kept(lua_State *L, State *state, int place);
+
+void switch_thread(lua_State *L, State *state);
+
+// Every function of the binding starts here.
+static inline State *enter(lua_State *L) {
+  State *state = lua_touserdata(L, lua_upvalueindex(1));
+  if (state->thread != L) switch_thread(L, state);
+  return state;
+}
+
+// Raises `error` at the line of the nearest caller outside neap, under the name of the public
+// function that it called, or else under `name`.
+_Noreturn void raise_error(lua_State *L, State *state, const char *name, Error error);
+
+static inline void check(lua_State *L, State *state, const char *name, Error error) {
+  if (error) raise_error(L, state, name, error);
+}
+
+// Pops a Lua error and returns it as an Error, which `raise_error` turns back into the same value.
+Error catch_error(lua_State *L, State *state);
+
+Handle *push_handle(lua_State *L, State *state);           // holding no tensor yet
+Handle *to_handle(lua_State *L, State *state, int index);  // NULL for any other value
+Tensor *check_tensor(lua_State *L, State *state, int index, const char *name);
+void free_handles(lua_State *L, State *state, uint64_t mark);  // those made since the mark
+void pin_handles(State *state, uint64_t mark);  // puts those beyond the reach of scopes
+void push_shape(lua_State *L, const Array *a);
+
+DType check_dtype(lua_State *L, State *state, int index, const char *name);  // NO_DTYPE for nil
+Device check_device(lua_State *L, State *state, int index, const char *name);
+
+// Stores the function at `index` until the tape forgets it.
+int keep_closure(lua_State *L, State *state, int index);
+
+// Each sets its fields in the table on top of the stack. The state is at index 1.
+void add_functions(lua_State *L, const luaL_Reg *functions);
+void open_handles(lua_State *L, State *state);
+void open_ops(lua_State *L);
+
+extern const luaL_Reg tensor_functions[], value_functions[], gradient_functions[], rule_functions[],
+    error_functions[], device_functions[];
+
+int run_rule_protected(lua_State *L);
+Error run_rule(Tape *tape, Turn *turn);

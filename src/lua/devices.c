@@ -1,0 +1,65 @@
+// Questions about devices.
+#include <unistd.h>
+
+#include "core/clock.h"
+#include "core/device.h"
+#include "lua/binding.h"
+
+// gpus() gives how many there are, and if none, why.
+static int gpus(lua_State *L) {
+  int count = 0;
+  Error error = cuda_count(&count);
+  lua_pushinteger(L, count);
+  lua_pushstring(L, error);
+  return 2;
+}
+
+// describe(device) gives its name as tensors spell it, its model, its capability and its bytes.
+static int describe(lua_State *L) {
+  Device device = check_device(L, enter(L), 1, "device");
+  const DeviceInfo *info = device_info(device);
+  lua_pushstring(L, device_name(device));
+  lua_pushstring(L, info->name);
+  lua_pushinteger(L, info->capability);
+  lua_pushnumber(L, (double)info->memory);
+  return 4;
+}
+
+static int synchronize(lua_State *L) {
+  State *state = enter(L);
+  for (Device device = 1; device < MAX_DEVICES; device++) {
+    if (!device_is_open(device)) continue;
+    check(L, state, "synchronize", device_backend(device)->synchronize(device));
+  }
+  return 0;
+}
+
+// memory(device) gives its live, peak and cached bytes.
+static int memory(lua_State *L) {
+  Memory bytes = allocator_memory(check_device(L, enter(L), 1, "memory"));
+  lua_pushnumber(L, (double)bytes.live);
+  lua_pushnumber(L, (double)bytes.peak);
+  lua_pushnumber(L, (double)bytes.cached);
+  return 3;
+}
+
+static int threads(lua_State *L) {
+  lua_pushinteger(L, cpu_threads());
+  return 1;
+}
+
+static int lua_clock(lua_State *L) {
+  lua_pushnumber(L, clock_seconds());
+  return 1;
+}
+
+// is_terminal(descriptor)
+static int is_terminal(lua_State *L) {
+  lua_pushboolean(L, isatty((int)luaL_checkinteger(L, 1)));
+  return 1;
+}
+
+const luaL_Reg device_functions[] = {
+    {"gpus", gpus},       {"describe", describe}, {"synchronize", synchronize}, {"memory", memory},
+    {"threads", threads}, {"clock", lua_clock},   {"is_terminal", is_terminal}, {NULL, NULL},
+};

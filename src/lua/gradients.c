@@ -1,0 +1,157 @@
+// Autograd's entry points: leaves, backward passes, modes and recomputation.
+#include "core/device.h"
+#include "lua/binding.h"
+
+static Tensor *check_current(lua_State *L, State *state, const char *name) {
+  Tensor *x = check_tensor(L, state, 1, name);
+  check(L, state, name, tape_refresh(&state->tape, x));
+  return x;
+}
+
+static int requires_grad(lua_State *L) {
+  lua_pushboolean(L, check_current(L, enter(L), "requires_grad")->origin != NULL);
+  return 1;
+}
+
+static int lua_is_leaf(lua_State *L) {
+  const Tensor *x = check_current(L, enter(L), "is_leaf");
+  lua_pushboolean(L, !x->origin || is_leaf(x));
+  return 1;
+}
+
+static int set_requires_grad(lua_State *L) {
+  State *state = enter(L);
+  const char *name = "requires_grad";
+  Tensor *x = check_current(L, state, name);
+  bool on = lua_toboolean(L, 2);
+  if (!lua_isboolean(L, 2))
+    raise_error(L, state, name, fail("must be a boolean, not %s", luaL_typename(L, 2)));
+  if (on == (x->origin != NULL)) return 0;
+  if (on && (!dtype_is_float(x->array.dtype) || dtype_is_float8(x->array.dtype))) {
+    raise_error(L, state, name,
+                fail("a tensor of %s cannot have a gradient", dtype_name(x->array.dtype)));
+  }
+  if (!on && !is_leaf(x)) raise_error(L, state, name, "this tensor is not a leaf; use x:detach()");
+  check(L, state, name, tape_set_leaf(&state->tape, x, on));
+  return 0;
+}
+
+static int grad(lua_State *L) {
+  State *state = enter(L);
+  const Tensor *x = check_tensor(L, state, 1, "grad");
+  if (!is_leaf(x) || !node_of(x)->grad) {
+    lua_pushnil(L);
+  } else {
+    Handle *handle = push_handle(L, state);
+    handle->tensor = tensor_retain(is_leaf(x) ? node_of(x)->grad : NULL);
+  }
+  return 1;
+}
+
+static int set_grad(lua_State *L) {
+  State *state = enter(L);
+  const Tensor *x = check_tensor(L, state, 1, "grad");
+  Tensor *alias = NULL;
+  if (!lua_isnoneornil(L, 2)) {
+    const Tensor *g = check_tensor(L, state, 2, "grad");
+    if (!is_leaf(x))
+      raise_error(L, state, "grad", "only a leaf that requires a gradient can hold one");
+    if (!array_same_shape(&g->array, &x->array) || g->array.dtype != x->array.dtype ||
+        tensor_device(g) != tensor_device(x)) {
+      raise_error(
+          L, state, "grad",
+          fail("got %s %s on %s for a tensor that is %s %s on %s", dtype_name(g->array.dtype),
+               SHAPE(&g->array), device_name(tensor_device(g)), dtype_name(x->array.dtype),
+               SHAPE(&x->array), device_name(tensor_device(x))));
+    }
+    check(L, state, "grad", tensor_alias(g->storage, &g->array, &alias));
+  }
+  if (is_leaf(x)) tensor_replace(&node_of(x)->grad, alias);
+  return 0;
+}
+
+// backward(root, upstream, retain_graph, create_graph, targets) gives, if there are targets, a
+// list of their gradients, with false where there is none.
+static int backward(lua_State *L) {
+  State *state = enter(L);
+  bool has_targets = lua_istable(L, 5);
+  const char *name = has_targets ? "gradients" : "backward";
+  int count = has_targets ? (int)lua_objlen(L, 5) : 0;
+  lua_settop(L, 5);
+  Tensor **tensors = lua_newuserdata(L, (2 * (size_t)count + 1) * sizeof(Tensor *));
+  lua_createtable(L, count, 0);
+  for (int t = 0; t < count; t++) {
+    push_handle(L, state);
+    lua_rawseti(L, 7, t + 1);
+    lua_rawgeti(L, 5, t + 1);
+    tensors[t] = check_tensor(L, state, -1, name);
+    lua_pop(L, 1);
+  }
+  Backward pass = {
+      .root = check_tensor(L, state, 1, name),
+      .upstream = lua_isnil(L, 2) ? NULL : check_tensor(L, state, 2, name),
+      .target_count = count,
+      .targets = has_targets ? tensors : NULL,
+      .results = tensors + count,
+      .retain_graph = lua_toboolean(L, 3),
+      .create_graph = has_targets && lua_toboolean(L, 4),
+  };
+  for (int t = 0; t < count; t++) tensor_retain(tensors[t]);  // a user's rule could free them
+  Error error = tape_backward(&state->tape, &pass);
+  for (int t = 0; t < count; t++) tensor_release(tensors[t]);
+  check(L, state, name, error);
+  for (int t = 0; t < count; t++) {
+    lua_rawgeti(L, 7, t + 1);
+    to_handle(L, state, -1)->tensor = pass.results[t];
+    lua_pop(L, 1);
+    if (pass.results[t]) continue;
+    lua_pushboolean(L, false);
+    lua_rawseti(L, 7, t + 1);
+  }
+  return 1;
+}
+
+// modes() gives whether ops are being recorded, and autocast's dtype.
+static int modes(lua_State *L) {
+  const Tape *tape = &enter(L)->tape;
+  lua_pushboolean(L, tape->recording);
+  lua_pushstring(L, tape->context.autocast == NO_DTYPE ? NULL : dtype_name(tape->context.autocast));
+  return 2;
+}
+
+static int set_modes(lua_State *L) {
+  State *state = enter(L);
+  state->tape.context.autocast = check_dtype(L, state, 2, "autocast");
+  state->tape.recording = lua_toboolean(L, 1);
+  return 0;
+}
+
+// recompute(again, fn, ...) gives fn(...), and has backward call again() for the saved values.
+static int recompute(lua_State *L) {
+  State *state = enter(L);
+  luaL_checktype(L, 2, LUA_TFUNCTION);
+  check(L, state, "recompute", region_begin(&state->tape, keep_closure(L, state, 1)));
+  int status = lua_pcall(L, lua_gettop(L) - 2, LUA_MULTRET, 0);
+  region_end(&state->tape);
+  return status ? lua_error(L) : lua_gettop(L) - 1;
+}
+
+// closure(fn) gives the number under which the `custom` op is to keep fn.
+static int closure(lua_State *L) {
+  lua_pushinteger(L, keep_closure(L, enter(L), 1));
+  return 1;
+}
+
+const luaL_Reg gradient_functions[] = {
+    {"requires_grad", requires_grad},
+    {"set_requires_grad", set_requires_grad},
+    {"is_leaf", lua_is_leaf},
+    {"grad", grad},
+    {"set_grad", set_grad},
+    {"backward", backward},
+    {"modes", modes},
+    {"set_modes", set_modes},
+    {"recompute", recompute},
+    {"closure", closure},
+    {NULL, NULL},
+};

@@ -1,0 +1,167 @@
+// Tensor userdata, and the scopes that free it ahead of the collector.
+#include "core/device.h"
+#include "lua/binding.h"
+
+static void unlink_handle(Handle *handle) {
+  handle->older->newer = handle->newer;
+  handle->newer->older = handle->older;
+  handle->older = handle->newer = handle;
+}
+
+static void free_handle(Handle *handle) {
+  unlink_handle(handle);
+  tensor_replace(&handle->tensor, NULL);
+}
+
+Handle *push_handle(lua_State *L, State *state) {
+  Handle *handle = lua_newuserdata(L, sizeof *handle), *head = &state->handles;
+  *handle = (Handle){state, NULL, head->older, head, ++state->serial, L};
+  head->older = head->older->newer = handle;
+  lua_rawgeti(L, LUA_REGISTRYINDEX, state->metatable);
+  lua_setmetatable(L, -2);
+  return handle;
+}
+
+Handle *to_handle(lua_State *L, State *state, int index) {
+  Handle *handle = lua_touserdata(L, index);
+  return handle && lua_objlen(L, index) == sizeof *handle && handle->state == state ? handle : NULL;
+}
+
+Tensor *check_tensor(lua_State *L, State *state, int index, const char *name) {
+  const Handle *handle = to_handle(L, state, index);
+  if (!handle)
+    raise_error(L, state, name, fail("expected a tensor, got %s", luaL_typename(L, index)));
+  if (!handle->tensor) raise_error(L, state, name, "the tensor has been freed");
+  return handle->tensor;
+}
+
+void free_handles(lua_State *L, State *state, uint64_t mark) {
+  for (Handle *handle = state->handles.older, *older; handle->serial > mark; handle = older) {
+    older = handle->older;
+    if (handle->thread == L) free_handle(handle);
+  }
+}
+
+void pin_handles(State *state, uint64_t mark) {
+  while (state->handles.older->serial > mark) unlink_handle(state->handles.older);
+}
+
+// Applies `action` to the handle at `index`, or to those in the tables there, to some depth.
+static void each_handle(lua_State *L, State *state, int index, int depth,
+                        void (*action)(Handle *, const lua_State *)) {
+  Handle *handle = to_handle(L, state, index);
+  if (handle) action(handle, L);
+  if (!lua_istable(L, index) || depth == 0 || !lua_checkstack(L, 3)) return;
+  for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 1)) {
+    each_handle(L, state, lua_gettop(L), depth - 1, action);
+  }
+}
+
+static void hide(Handle *handle, const lua_State *L) {
+  if (handle->thread == L) handle->thread = NULL;
+}
+
+static void show(Handle *handle, const lua_State *L) {
+  if (!handle->thread) handle->thread = L;
+}
+
+// mark() starts a scope.
+static int mark(lua_State *L) {
+  lua_pushnumber(L, (double)enter(L)->serial);
+  return 1;
+}
+
+// keep(mark, ...) frees this coroutine's tensors since the mark, except `...`, which it returns.
+static int keep(lua_State *L) {
+  State *state = enter(L);
+  uint64_t since = (uint64_t)luaL_checknumber(L, 1);
+  int top = lua_gettop(L);
+  for (int i = 2; i <= top; i++) each_handle(L, state, i, 2, hide);
+  free_handles(L, state, since);
+  for (int i = 2; i <= top; i++) each_handle(L, state, i, 2, show);
+  return top - 1;
+}
+
+// spare(mark, ...) puts the tensors made since the mark beyond the reach of scopes, and returns
+// `...`.
+static int spare(lua_State *L) {
+  pin_handles(enter(L), (uint64_t)luaL_checknumber(L, 1));
+  return lua_gettop(L) - 1;
+}
+
+// share(x) gives another handle of the same tensor.
+static int share(lua_State *L) {
+  State *state = enter(L);
+  Handle *handle = push_handle(L, state);
+  handle->tensor = tensor_retain(check_tensor(L, state, 1, "share"));
+  return 1;
+}
+
+// pin(x) puts x beyond the reach of scopes, and returns it.
+static int pin(lua_State *L) {
+  State *state = enter(L);
+  check_tensor(L, state, 1, "pin");
+  unlink_handle(lua_touserdata(L, 1));
+  lua_settop(L, 1);
+  return 1;
+}
+
+static int finalize(lua_State *L) {
+  Handle *handle = to_handle(L, lua_touserdata(L, lua_upvalueindex(1)), 1);
+  if (handle) free_handle(handle);
+  return 0;
+}
+
+static int equal(lua_State *L) {
+  State *state = enter(L);
+  const Handle *a = to_handle(L, state, 1), *b = to_handle(L, state, 2);
+  lua_pushboolean(L, a && b && a->tensor && a->tensor == b->tensor);
+  return 1;
+}
+
+void push_shape(lua_State *L, const Array *a) {
+  Array copy = *a;  // a finalizer could free the tensor
+  lua_createtable(L, copy.ndim, 0);
+  for (int d = 0; d < copy.ndim; d++) {
+    lua_pushnumber(L, (double)copy.shape[d]);
+    lua_rawseti(L, -2, d + 1);
+  }
+}
+
+static const char *check_name(lua_State *L, State *state, int index, const char *name,
+                              const char *what) {
+  if (lua_type(L, index) == LUA_TSTRING) return lua_tostring(L, index);
+  raise_error(L, state, name, fail("a %s is a string, not a %s", what, luaL_typename(L, index)));
+}
+
+DType check_dtype(lua_State *L, State *state, int index, const char *name) {
+  if (lua_isnoneornil(L, index)) return NO_DTYPE;
+  const char *text = check_name(L, state, index, name, "dtype");
+  DType dtype = dtype_parse(text);
+  if (dtype != NO_DTYPE) return dtype;
+  raise_error(L, state, name,
+              fail("unknown dtype '%.40s'; the dtypes are float64, float32, float16, bfloat16, "
+                   "float8_e4m3, float8_e5m2, int64, int32, int16, int8, uint8 and bool",
+                   text));
+}
+
+Device check_device(lua_State *L, State *state, int index, const char *name) {
+  Device device = CPU;
+  if (lua_isnoneornil(L, index)) return device;
+  check(L, state, name, device_open(check_name(L, state, index, name, "device"), &device));
+  return device;
+}
+
+void open_handles(lua_State *L, State *state) {
+  static const luaL_Reg functions[] = {{"mark", mark},   {"keep", keep}, {"spare", spare},
+                                       {"share", share}, {"pin", pin},   {"free", finalize},
+                                       {NULL, NULL}};
+  static const luaL_Reg metamethods[] = {{"__gc", finalize}, {"__eq", equal}, {NULL, NULL}};
+  state->handles.older = state->handles.newer = &state->handles;
+  add_functions(L, functions);
+  lua_newtable(L);
+  add_functions(L, metamethods);
+  lua_pushvalue(L, -1);
+  state->metatable = luaL_ref(L, LUA_REGISTRYINDEX);
+  lua_setfield(L, -2, "metatable");
+}

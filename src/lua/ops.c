@@ -1,0 +1,192 @@
+// Makes a Lua function of every op record. It takes the inputs, then the attributes; a list is a
+// table, or for attributes also separate numbers.
+#include <string.h>
+
+#include "lua/binding.h"
+
+typedef struct Reader {
+  lua_State *L;
+  State *state;
+  Call *call;
+  const char *name;
+  int next;  // the argument to read
+} Reader;
+
+_Noreturn static void refuse(const Reader *r, int index, const char *what, const char *wanted) {
+  raise_error(r->L, r->state, r->name,
+              fail("%s must be %s, not %s", what, wanted, luaL_typename(r->L, index)));
+}
+
+static void read_input(Reader *r, int index, int named) {
+  Call *call = r->call;
+  const Op *op = call->op;
+  const Handle *handle = to_handle(r->L, r->state, index);
+  bool is_listed = op->input.has_list && named == op->input.count - 1;
+  if (handle) {
+    if (!handle->tensor) check_tensor(r->L, r->state, index, r->name);
+  } else if (op->flags & ELEMENTWISE) {
+    int type = lua_type(r->L, index);
+    if (type != LUA_TNUMBER && type != LUA_TBOOLEAN)
+      refuse(r, index, "each operand", "a tensor or a number");
+    call->number[named] =
+        type == LUA_TNUMBER ? lua_tonumber(r->L, index) : lua_toboolean(r->L, index);
+  } else if (lua_toboolean(r->L, index) || !(is_listed || op->input.marked >> named & 1)) {
+    refuse(r, index, is_listed ? "each entry" : op->input.names[named], "a tensor");
+  }
+  call->given[call->inputs++] = handle ? handle->tensor : NULL;
+}
+
+static double read_attr(const Reader *r, int index, int named) {
+  const struct Signature *attr = &r->call->op->attr;
+  const char *name = attr->names[named];
+  if (attr->marked >> named & 1) return lua_toboolean(r->L, index);
+  if (strcmp(name, "dtype") == 0) return check_dtype(r->L, r->state, index, r->name);
+  if (strcmp(name, "device") == 0) return check_device(r->L, r->state, index, r->name);
+  bool is_listed = attr->has_list && named == attr->count - 1;
+  if (lua_type(r->L, index) != LUA_TNUMBER)
+    refuse(r, index, name, is_listed ? "numbers" : "a number");
+  return lua_tonumber(r->L, index);
+}
+
+static void check_room(const Reader *r, int used, size_t more, int limit) {
+  if (more <= (size_t)(limit - used)) return;
+  raise_error(r->L, r->state, r->name,
+              fail("a list of %zu is too long; the limit is %d", more, limit - used));
+}
+
+static void read_inputs(Reader *r) {
+  const struct Signature *input = &r->call->op->input;
+  int fixed = input->count - input->has_list;
+  for (int i = 0; i < fixed; i++) read_input(r, r->next++, i);
+  if (!input->has_list) return;
+  int list = r->next++;
+  if (!lua_istable(r->L, list)) refuse(r, list, input->names[fixed], "a list of tensors");
+  size_t count = lua_objlen(r->L, list);
+  check_room(r, fixed, count, MAX_INPUTS);
+  for (int i = 1; i <= (int)count; i++) {
+    lua_rawgeti(r->L, list, i);
+    read_input(r, -1, fixed);
+    lua_pop(r->L, 1);
+  }
+}
+
+static void read_attrs(Reader *r, int top) {
+  Call *call = r->call;
+  int fixed = call->op->attr.count - call->op->attr.has_list;
+  for (int i = 0; i < fixed; i++) call->attr[call->attrs++] = read_attr(r, r->next++, i);
+  if (!call->op->attr.has_list || (r->next == top && lua_isnil(r->L, top))) return;
+  if (r->next <= top && lua_istable(r->L, r->next)) {
+    size_t count = lua_objlen(r->L, r->next);
+    check_room(r, fixed, count, MAX_ATTRS);
+    for (int i = 1; i <= (int)count; i++) {
+      lua_rawgeti(r->L, r->next, i);
+      call->attr[call->attrs++] = read_attr(r, -1, fixed);
+      lua_pop(r->L, 1);
+    }
+    r->next++;
+    return;
+  }
+  check_room(r, fixed, (size_t)larger(top - r->next + 1, 0), MAX_ATTRS);
+  while (r->next <= top) call->attr[call->attrs++] = read_attr(r, r->next++, fixed);
+}
+
+// Reads the arguments from `first` on. Returns the op's name.
+static const char *read_call(lua_State *L, State *state, Call *call, int first) {
+  call_init(call, &state->tape.context, *(Op **)lua_touserdata(L, lua_upvalueindex(2)));
+  Reader reader = {L, state, call, call->op->name, first};
+  int top = lua_gettop(L);
+  read_inputs(&reader);
+  if (call->op->attr.count) read_attrs(&reader, top);
+  for (int i = reader.next; i <= top; i++) {
+    if (lua_isnil(L, i)) continue;
+    if (lua_istable(L, i) && i == reader.next) {  // {} is "no options"
+      lua_pushnil(L);
+      if (!lua_next(L, i)) continue;
+      if (lua_type(L, -2) == LUA_TSTRING) {
+        raise_error(L, state, reader.name,
+                    fail("unknown option '%.40s'; it takes none", lua_tostring(L, -2)));
+      }
+    }
+    raise_error(L, state, reader.name, fail("argument %d is one too many", i));
+  }
+  return reader.name;
+}
+
+static int call_op(lua_State *L) {
+  State *state = enter(L);
+  Call call;
+  const char *name = read_call(L, state, &call, 1);
+  const struct Signature *output = &call.op->output;
+  // A list of outputs has one for each entry of the list of attributes.
+  int outputs = output->has_list ? call.attrs - call.op->attr.count + 1 : output->count;
+  Handle *handles[MAX_ATTRS];
+  if (outputs > 8) luaL_checkstack(L, outputs + 8, name);
+  for (int k = 0; k < outputs; k++) handles[k] = push_handle(L, state);
+  check(L, state, name, apply(&call));
+  for (int k = 0; k < outputs; k++) handles[k]->tensor = call.out[k];
+  return outputs;
+}
+
+// The first argument is the destination, and but for `copy` also the first input.
+static int call_in_place(lua_State *L) {
+  State *state = enter(L);
+  const Op *op = *(Op **)lua_touserdata(L, lua_upvalueindex(2));
+  Call call;
+  const char *name = read_call(L, state, &call, op == known_ops.copy ? 2 : 1);
+  call.into = check_tensor(L, state, 1, name);
+  check(L, state, name, tape_write(&call));
+  tensor_release(call.out[0]);
+  lua_settop(L, 1);
+  return 1;
+}
+
+// Lua gives unary minus its operand twice.
+static int negate(lua_State *L) {
+  lua_settop(L, 1);
+  return call_op(L);
+}
+
+static void push_op(lua_State *L, Op *op, lua_CFunction function) {
+  lua_pushvalue(L, 1);
+  *(Op **)lua_newuserdata(L, sizeof(Op *)) = op;
+  lua_pushcclosure(L, function, 2);
+}
+
+static void set_names(lua_State *L, const struct Signature *signature, const char *field) {
+  lua_createtable(L, signature->count, 1);
+  for (int i = 0; i < signature->count; i++) {
+    lua_pushstring(L, signature->names[i]);
+    lua_rawseti(L, -2, i + 1);
+  }
+  lua_setfield(L, -2, field);
+}
+
+// record(name) describes an op: the names of its inputs, attributes and outputs.
+static int record(lua_State *L) {
+  const Op *op = op_find(luaL_checkstring(L, 1));
+  if (!op) return 0;
+  lua_createtable(L, 0, 3);
+  set_names(L, &op->input, "inputs");
+  set_names(L, &op->attr, "attrs");
+  set_names(L, &op->output, "outputs");
+  return 1;
+}
+
+void open_ops(lua_State *L) {
+  lua_createtable(L, 0, op_count());
+  lua_newtable(L);
+  for (int id = 0; id < op_count(); id++) {
+    Op *op = op_at(id);
+    push_op(L, op, call_op);
+    lua_setfield(L, -3, op->name);
+    if (!(op->flags & ELEMENTWISE) || op == known_ops.full) continue;
+    push_op(L, op, call_in_place);
+    lua_setfield(L, -2, op->name);
+  }
+  lua_setfield(L, -3, "in_place");
+  lua_setfield(L, -2, "ops");
+  push_op(L, op_find("neg"), negate);
+  lua_setfield(L, -2, "negate");
+  lua_pushcfunction(L, record);
+  lua_setfield(L, -2, "record");
+}

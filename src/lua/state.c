@@ -1,0 +1,141 @@
+// Opens the module `neap.core`, and answers what the core asks of its host.
+#include <limits.h>
+#include <stdlib.h>
+
+#include "core/device.h"
+#include "lua/binding.h"
+
+void push_kept(lua_State *L, State *state, int place) {
+  lua_pushvalue(state->store, place);
+  lua_xmove(state->store, L, 1);
+}
+
+void pop_kept(lua_State *L, State *state, int place) {
+  lua_xmove(L, state->store, 1);
+  lua_replace(state->store, place);
+}
+
+// Each coroutine has its own modes, and starts with the defaults.
+void switch_thread(lua_State *L, State *state) {
+  Tape *tape = &state->tape;
+  push_kept(L, state, KEPT_MODES);
+  push_kept(L, state, KEPT_THREAD);
+  lua_pushinteger(L, 2 * (int)tape->context.autocast + tape->recording);
+  lua_rawset(L, -3);
+  lua_pushthread(L);
+  lua_rawget(L, -2);
+  int modes = lua_isnil(L, -1) ? 2 * NO_DTYPE + 1 : (int)lua_tointeger(L, -1);
+  lua_pop(L, 2);
+  tape->context.autocast = (DType)(modes / 2);
+  tape->recording = modes % 2;
+  lua_pushthread(L);
+  pop_kept(L, state, KEPT_THREAD);
+  state->thread = L;
+}
+
+static int full_collection(lua_State *L) { return lua_gc(L, LUA_GCCOLLECT, 0); }
+
+// The core cannot be jumped through, so an error in someone's finalizer is dropped.
+static void collect(Heap *heap) {
+  State *state = (State *)heap;
+  lua_State *L = state->thread;
+  if (lua_checkstack(L, 8) && lua_cpcall(L, full_collection, NULL)) lua_pop(L, 1);
+  if (state->thread != L) switch_thread(L, state);
+}
+
+int keep_closure(lua_State *L, State *state, int index) {
+  luaL_checktype(L, index, LUA_TFUNCTION);
+  state->last_closure = state->last_closure % INT_MAX + 1;
+  push_kept(L, state, KEPT_CLOSURES);
+  lua_pushvalue(L, index);
+  lua_rawseti(L, -2, state->last_closure);
+  lua_pop(L, 1);
+  return state->last_closure;
+}
+
+static void forget_closure(Tape *tape, int closure) {
+  lua_State *store = ((State *)tape)->store;
+  lua_pushnil(store);
+  lua_rawseti(store, KEPT_CLOSURES, closure);
+}
+
+// The handles that the closure makes are the user's, so the running rule's scope must pass them by.
+static Error run_closure(Tape *tape, int closure) {
+  State *state = (State *)tape;
+  lua_State *L = state->thread;
+  uint64_t mark = state->serial;
+  push_kept(L, state, KEPT_CLOSURES);
+  lua_rawgeti(L, -1, closure);
+  lua_remove(L, -2);
+  Error error = lua_pcall(L, 0, 0, 0) ? catch_error(L, state) : NULL;
+  if (state->thread != L) switch_thread(L, state);
+  pin_handles(state, mark);
+  return error;
+}
+
+static int close_state(lua_State *L) {
+  State *state = lua_touserdata(L, 1);
+  for (int id = 0; id < MAX_OPS; id++) free(state->formulas[id]);
+  return 0;
+}
+
+void add_functions(lua_State *L, const luaL_Reg *functions) {
+  for (; functions->name; functions++) {
+    lua_pushvalue(L, 1);
+    lua_pushcclosure(L, functions->func, 1);
+    lua_setfield(L, -2, functions->name);
+  }
+}
+
+static void push_weak_table(lua_State *L) {
+  lua_newtable(L);
+  lua_newtable(L);
+  lua_pushliteral(L, "k");
+  lua_setfield(L, -2, "__mode");
+  lua_setmetatable(L, -2);
+}
+
+// Leaves the state at index 1. The registry keeps it, and its store, until Lua closes.
+static State *new_state(lua_State *L) {
+  static const Host host = {run_rule, run_closure, forget_closure};
+  lua_settop(L, 0);
+  State *state = lua_newuserdata(L, sizeof *state);
+  *state = (State){.thread = L};
+  tape_init(&state->tape, &host);
+  state->tape.context.heap.collect = collect;
+  lua_newtable(L);
+  lua_pushcfunction(L, close_state);
+  lua_setfield(L, -2, "__gc");
+  lua_setmetatable(L, 1);
+  lua_pushvalue(L, 1);
+  state->store = lua_newthread(L);
+  lua_rawset(L, LUA_REGISTRYINDEX);
+
+  lua_pushthread(L);
+  push_weak_table(L);
+  lua_newtable(L);
+  lua_newtable(L);
+  push_weak_table(L);
+  lua_pushnil(L);
+  lua_pushvalue(L, 1);
+  lua_pushcclosure(L, run_rule_protected, 1);
+  lua_pushnil(L);
+  lua_xmove(L, state->store, KEPT_COUNT);
+  return state;
+}
+
+__attribute__((visibility("default"))) int luaopen_neap_core(lua_State *L) {
+  State *state = new_state(L);
+  Device device = CPU;
+  check(L, state, "neap", device_open("cpu", &device));
+  lua_newtable(L);
+  open_handles(L, state);
+  open_ops(L);
+  add_functions(L, error_functions);
+  add_functions(L, tensor_functions);
+  add_functions(L, value_functions);
+  add_functions(L, gradient_functions);
+  add_functions(L, rule_functions);
+  add_functions(L, device_functions);
+  return 1;
+}
