@@ -1,0 +1,92 @@
+// The CPU's backend. The files of number/ and real/ are compiled once for each compute type and
+// instruction set; this one picks among them by what the processor has.
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/sysinfo.h>
+
+#include "core/backend.h"
+
+#define NUMBER_FAMILIES(X, build) \
+  X(create, build) X(elementwise, build) X(embedding, build) X(matmul, build) X(reduce, build)
+#define REAL_FAMILIES(X, build)                                                               \
+  NUMBER_FAMILIES(X, build)                                                                   \
+  X(attention, build) X(cross_entropy, build) X(norm, build) X(optim, build) X(random, build) \
+      X(rope, build) X(softmax, build)
+
+#define DECLARE(family, build) extern const Kernel family##_kernels_##build[];
+#define MENTION(family, build) family##_kernels_##build,
+#define BUILD(families, build) \
+  families(DECLARE, build) static const Kernel *const build[] = {families(MENTION, build) NULL};
+
+BUILD(REAL_FAMILIES, float_plain)
+BUILD(REAL_FAMILIES, double_plain)
+BUILD(NUMBER_FAMILIES, int64_plain)
+#ifdef __x86_64__
+BUILD(REAL_FAMILIES, float_avx2)
+BUILD(REAL_FAMILIES, double_avx2)
+BUILD(REAL_FAMILIES, float_avx512)
+#endif
+
+static const Kernel *const *builds[COMPUTE_TYPES] = {float_plain, double_plain, int64_plain};
+
+// NEAP_ISA=plain or avx2 holds the choice down.
+static const char *choose_builds(void) {
+  const char *chosen = "plain";
+#ifdef __x86_64__
+  const char *limit = getenv("NEAP_ISA");
+  if (limit && strcmp(limit, "plain") == 0) return chosen;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return chosen;
+  builds[FLOAT32] = float_avx2;
+  builds[FLOAT64] = double_avx2;
+  chosen = "avx2";
+  if (limit && strcmp(limit, "avx2") == 0) return chosen;
+  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq")) {
+    builds[FLOAT32] = float_avx512;
+    chosen = "avx512";
+  }
+#endif
+  return chosen;
+}
+
+static const Kernel *find(const char *name, DType compute) {
+  const Kernel *kernel = NULL;
+  for (const Kernel *const *family = builds[compute]; *family && !kernel; family++) {
+    kernel = kernel_find(*family, name);
+  }
+  return kernel;
+}
+
+static Error open_cpu(Device device, DeviceInfo *info) {
+  (void)device;
+  struct sysinfo system;
+  if (sysinfo(&system) != 0) return fail("cannot read the size of memory");
+  info->memory = ((size_t)system.totalram + system.totalswap) * system.mem_unit;
+  snprintf(info->name, sizeof info->name, "%s", choose_builds());
+  return NULL;
+}
+
+// Segments are whole huge pages, which spares the kernels most misses of the TLB.
+static void *allocate(Device device, size_t bytes) {
+  (void)device;
+  void *data = aligned_alloc(2 << 20, bytes);
+  if (data) madvise(data, bytes, MADV_HUGEPAGE);
+  return data;
+}
+
+static void release(Device device, void *data) {
+  (void)device;
+  free(data);
+}
+
+const Backend *cpu_backend(void) {
+  static const Backend backend = {.version = BACKEND_VERSION,
+                                  .devices = 1,
+                                  .find = find,
+                                  .open = open_cpu,
+                                  .allocate = allocate,
+                                  .release = release};
+  return &backend;
+}

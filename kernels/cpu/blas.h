@@ -1,0 +1,19 @@
+// OpenBLAS, opened at the first product and kept on one thread: our own pool shares out the work.
+#pragma once
+
+#include "core/error.h"
+
+// The values of CBLAS's enumerations.
+enum { BLAS_ROW_MAJOR = 101, BLAS_PLAIN = 111, BLAS_TRANSPOSED = 112 };
+
+typedef struct Blas {
+  void (*sgemm)(int order, int a_form, int b_form, int m, int n, int k, float alpha, const float *a,
+                int a_stride, const float *b, int b_stride, float beta, float *c, int c_stride);
+  void (*dgemm)(int order, int a_form, int b_form, int m, int n, int k, double alpha,
+                const double *a, int a_stride, const double *b, int b_stride, double beta,
+                double *c, int c_stride);
+} Blas;
+
+extern Blas blas;  // usable once `blas_open` has succeeded
+
+Error blas_open(void);

@@ -1,0 +1,58 @@
+// Functions of `real` in forms that the compiler can vectorise.
+#pragma once
+
+#include <tgmath.h>
+
+#include "cpu/tile.h"
+
+// glibc's libmvec has vector forms of these, but declares them only under -ffast-math.
+#if defined(HAVE_LIBMVEC) && defined(__AVX2__) && !defined(__clang__)
+#define VECTORISED(name, ...)                                             \
+  __attribute__((simd("notinbranch"))) double(name)(__VA_ARGS__(double)); \
+  __attribute__((simd("notinbranch"))) float name##f(__VA_ARGS__(float));
+#define ONE(type) type
+#define TWO(type) type, type
+// clang-format off
+VECTORISED(exp, ONE) VECTORISED(expm1, ONE) VECTORISED(log, ONE) VECTORISED(log2, ONE)
+VECTORISED(log10, ONE) VECTORISED(log1p, ONE) VECTORISED(sin, ONE) VECTORISED(cos, ONE)
+VECTORISED(tan, ONE) VECTORISED(asin, ONE) VECTORISED(acos, ONE) VECTORISED(atan, ONE)
+VECTORISED(sinh, ONE) VECTORISED(cosh, ONE) VECTORISED(tanh, ONE) VECTORISED(erf, ONE)
+VECTORISED(pow, TWO) VECTORISED(atan2, TWO)
+// clang-format on
+#endif
+
+#define SCALAR static inline __attribute__((always_inline))
+#define WHOLE static inline
+
+    // e^x = 2^n e^r with |r| <= ln(2) / 2, to about one unit in the last place.
+    SCALAR float exponential_float(float x) {
+  bool vanishes = x < -104;  // skipped, since arithmetic on subnormal numbers is slow
+  float bounded = vanishes ? 0 : x > 89 ? 89 : x;
+  float shifted = bounded * 1.442695041F + 0x1.8p23F, whole = shifted - 0x1.8p23F;
+  int32_t n = (int32_t)(float_bits(shifted) - float_bits(0x1.8p23F));
+  float r = bounded - whole * 0.693145752F - whole * 1.42860677e-6F, series = 1.F / 5040;
+  series = series * r + 1.F / 720;
+  series = series * r + 1.F / 120;
+  series = series * r + 1.F / 24;
+  series = series * r + 1.F / 6;
+  series = series * r + 0.5F;
+  series = (series * r + 1) * r + 1;
+  float first = bits_float((uint32_t)((n >> 1) + 127) << 23);
+  float second = bits_float((uint32_t)(n - (n >> 1) + 127) << 23);
+  return vanishes ? 0 : series * first * second;
+}
+
+SCALAR real exponential(real x) {
+  return COMPUTE == FLOAT32 ? (real)exponential_float((float)x) : (real)exp((double)x);
+}
+
+SCALAR real inverse(real x) { return 1 / x; }
+
+#include "ops/scalar.h"
+
+// Writes e^(x - shift) and returns the sum.
+static inline double exponentials(real *to, const real *x, real shift, int64_t n) {
+#pragma omp simd
+  for (int64_t i = 0; i < n; i++) to[i] = exponential(x[i] - shift);
+  return (double)sum_of(to, n);
+}

@@ -1,0 +1,102 @@
+// Shares a product out among the threads in blocks of the output. Operands that are not `real`
+// are converted a block at a time.
+#include "ops/matmul.h"
+
+#include "cpu/gemm.h"
+
+enum { CONVERTED_SIDE = 384, FLOPS_AN_ELEMENT = 16 };
+
+typedef struct Job {
+  const Launch *launch;
+  Product p;
+  bool converts;
+  int64_t height, width, depth;  // of a block
+  int64_t down, across;          // how many blocks
+  int64_t cost, scratch;
+} Job;
+
+static Job plan(const Launch *launch) {
+  Job job = {launch, product_of(launch), launch->in[0]->dtype != COMPUTE};
+  const Product *p = &job.p;
+  int64_t side = job.converts ? CONVERTED_SIDE : INT32_MAX;
+  int64_t parts = parallel_parts(p->batch * p->m * p->n, ceil_div(p->k, FLOPS_AN_ELEMENT));
+  job.down = ceil_div(p->m, side);
+  job.across = ceil_div(p->n, side);
+  // Cuts the longer side by each factor of the threads that the batch leaves idle.
+  for (int64_t left = parts / (p->batch * job.down * job.across), factor = 2; left > 1;) {
+    if (left % factor != 0) {
+      factor++;
+      continue;
+    }
+    *(p->m / job.down >= p->n / job.across ? &job.down : &job.across) *= factor;
+    left /= factor;
+  }
+  job.height = ceil_div(p->m, job.down);
+  job.width = smaller(p->n, round_up(ceil_div(p->n, job.across), 16));
+  job.down = ceil_div(p->m, job.height);
+  job.across = ceil_div(p->n, job.width);
+  job.depth = larger(1, smaller(p->k, side));
+  job.cost = job.height * job.width * ceil_div(p->k + 1, FLOPS_AN_ELEMENT);
+  job.scratch = job.converts ? job.height * job.width + (job.height + job.width) * job.depth : 0;
+  return job;
+}
+
+// The block of `x` with `rows` by `columns` elements from `offset` on.
+static Operand load_block(real *buffer, const Matrix *x, DType dtype, int64_t offset, int64_t rows,
+                          int64_t columns) {
+  const char *data = x->data + offset * dtype_size(dtype);
+  if (dtype == COMPUTE) return (Operand){(const real *)data, x->row, x->column};
+  bool by_rows = x->column == 1;
+  int64_t lines = by_rows ? rows : columns, length = by_rows ? columns : rows;
+  for (int64_t i = 0; i < lines; i++) {
+    tile_read(buffer + i * length, data + i * (by_rows ? x->row : x->column) * dtype_size(dtype),
+              dtype, 1, length);
+  }
+  return by_rows ? (Operand){buffer, columns, 1} : (Operand){buffer, 1, rows};
+}
+
+static void multiply_block(const Job *job, int64_t item, real *scratch) {
+  const Product *p = &job->p;
+  const Array *out = job->launch->out, *bias = job->launch->in[2];
+  DType dtype = job->launch->in[0]->dtype;
+  int64_t batch = item / (job->down * job->across),
+          top = item / job->across % job->down * job->height;
+  int64_t left = item % job->across * job->width, corner = (batch * p->m + top) * p->n + left;
+  int64_t m = smaller(job->height, p->m - top), n = smaller(job->width, p->n - left);
+  real *c = span_target(scratch, out, corner);
+  int64_t c_row = out->dtype == COMPUTE ? p->n : n;
+  for (int64_t i = 0; i < m; i++) {
+    if (bias) tile_read(c + i * c_row, element_at(bias, left), dtype, 1, n);
+    if (!bias && p->k == 0) memset(c + i * c_row, 0, (size_t)n * sizeof *c);
+  }
+  for (int64_t at = 0; at < p->k; at += job->depth) {
+    int64_t k = smaller(job->depth, p->k - at), b_place = job->converts ? m * (n + k) : 0;
+    Operand a = load_block(scratch + (job->converts ? m * n : 0), &p->a, dtype,
+                           batch * p->a.batch + top * p->a.row + at * p->a.column, m, k);
+    Operand b = load_block(scratch + b_place, &p->b, dtype,
+                           batch * p->b.batch + at * p->b.row + left * p->b.column, k, n);
+    gemm(m, n, k, (real)job->launch->attr[0], a, b, bias || at > 0, c, c_row);
+  }
+  for (int64_t i = 0; i < m; i++) span_store(out, corner + i * p->n, c + i * c_row, n);
+}
+
+static void multiply_range(const void *context, int64_t begin, int64_t end, int part) {
+  const Job *job = context;
+  real none = 0, *scratch = job->converts ? scratch_of(job->launch, part, job->scratch) : &none;
+  for (int64_t item = begin; item < end; item++) multiply_block(job, item, scratch);
+}
+
+static size_t matmul_workspace(const Launch *launch) {
+  if (launch->in[0]->dtype == COMPUTE) return 0;
+  Job job = plan(launch);
+  return scratch_bytes(parallel_parts(job.p.batch * job.down * job.across, job.cost), job.scratch);
+}
+
+static Error matmul(const Launch *launch) {
+  TRY(gemm_open());
+  Job job = plan(launch);
+  parallel_for(job.p.batch * job.down * job.across, job.cost, multiply_range, &job);
+  return NULL;
+}
+
+const Kernel BUILT(matmul_kernels)[] = {{"matmul", matmul, matmul_workspace}, {0}};

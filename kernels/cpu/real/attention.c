@@ -1,0 +1,207 @@
+// Attention in blocks of queries: only one block's scores exist at a time.
+#include "ops/attention.h"
+
+#include "cpu/gemm.h"
+#include "cpu/maths.h"
+#include "ops/random.h"
+
+enum { BLOCK = 64 };
+
+typedef struct Job {
+  const Launch *launch;
+  int64_t B, H, G, T, S, D, E;
+  real scale, gain;
+  uint32_t threshold;  // 0 for no dropout
+  Draw draw;
+  int64_t items, cost, scratch;
+} Job;
+
+// One part's scratch memory.
+typedef struct Buffers {
+  real *q, *g, *y;        // [BLOCK, D or E]
+  real *k, *v, *dk, *dv;  // [S, D or E]
+  real *p, *dp;           // [BLOCK, S]
+  real *keep;             // [S], rounded up to whole tiles
+} Buffers;
+
+static Job plan(const Launch *launch) {
+  const int64_t *q = launch->in[ATTENTION_Q]->shape, *v = launch->in[ATTENTION_V]->shape;
+  double p = launch->attr[ATTENTION_DROPOUT];
+  Job job = {launch,
+             q[0],
+             q[1],
+             v[1],
+             q[2],
+             v[2],
+             q[3],
+             v[3],
+             (real)launch->attr[ATTENTION_SCALE],
+             p < 1 ? (real)(1 / (1 - p)) : 0,
+             attention_threshold(p)};
+  if (p > 0)
+    job.draw = draw_open(launch->in[ATTENTION_KEY]->data, (uint64_t)launch->attr[ATTENTION_DRAW]);
+  job.items = job.B * (launch->inputs > ATTENTION_OUT ? job.G : job.H);
+  job.cost = job.T * job.S * ceil_div(job.D, 4);
+  int64_t width = larger(job.D, job.E);
+  job.scratch = (3 * (int64_t)BLOCK + 4 * job.S) * width + (2 * BLOCK + 1) * job.S + 16;
+  return job;
+}
+
+static Buffers buffers_of(const Job *job, int part) {
+  int64_t block = BLOCK * larger(job->D, job->E), all = job->S * larger(job->D, job->E);
+  real *q = scratch_of(job->launch, part, job->scratch), *k = q + 3 * block, *p = k + 4 * all;
+  return (Buffers){
+      q, q + block,          q + 2 * block,           k, k + all, k + 2 * all, k + 3 * all,
+      p, p + BLOCK * job->S, p + 2 * (BLOCK * job->S)};
+}
+
+static char *head_row(const Array *a, int64_t batch, int64_t head, int64_t row) {
+  return element_at(a, batch * a->stride[0] + head * a->stride[1] + row * a->stride[2]);
+}
+
+static Operand load_rows(real *buffer, const Array *a, int64_t batch, int64_t head, int64_t first,
+                         int64_t count) {
+  int64_t width = a->shape[3];
+  for (int64_t i = 0; i < count; i++) {
+    tile_read(buffer + i * width, head_row(a, batch, head, first + i), a->dtype, 1, width);
+  }
+  return (Operand){buffer, width, 1};
+}
+
+static void store_rows(const Array *a, int64_t batch, int64_t head, int64_t first, int64_t count,
+                       const real *rows) {
+  for (int64_t i = 0; i < count; i++) {
+    tile_write(head_row(a, batch, head, first + i), a->dtype, 1, rows + i * a->shape[3],
+               a->shape[3]);
+  }
+}
+
+// How many keys a query sees.
+static int64_t visible(const Job *job, int64_t query) {
+  return job->launch->attr[ATTENTION_CAUSAL] != 0 ? larger(0, query + 1 + job->S - job->T) : job->S;
+}
+
+// What dropout multiplies each of a query's first `n` probabilities by.
+static void draw_keep(const Job *job, int64_t head, int64_t query, int64_t n, real *keep) {
+  for (int64_t first = 0; first < n; first += 16) {
+    uint64_t tile = attention_tile(head, job->T, job->S, query, first) + (uint64_t)(query % 8 * 4);
+    for (int pair = 0; pair < 4; pair++) {
+      Bits128 bits = philox(job->draw, tile + (uint64_t)pair);
+      for (int i = 0; i < 4; i++) {
+        uint32_t value = bits.word[query % 16 / 8 + (i & 2)] >> (i % 2 * 16) & 0xffff;
+        keep[first + (i / 2 * 8 + 2 * pair + i % 2)] = value >= job->threshold ? job->gain : 0;
+      }
+    }
+  }
+}
+
+// Turns a query's `n` scores into its weights, and returns the log of their normaliser, which is
+// infinite for a query that sees nothing.
+static real weigh(const Job *job, int64_t head, int64_t query, real *p, int64_t n, real *keep) {
+  int64_t seen = visible(job, query);
+  for (int64_t j = seen; j < n; j++) p[j] = -INFINITY;
+  real top = max_of(p, n, -INFINITY);
+  if (top == -INFINITY) top = 0;
+  double sum = exponentials(p, p, top, n);
+  real share = sum == 0 ? 0 : (real)(1 / sum);
+  for (int64_t j = 0; j < n; j++) p[j] *= share;
+  if (job->threshold) draw_keep(job, head, query, seen, keep);
+  for (int64_t j = 0; job->threshold && j < seen; j++) p[j] *= keep[j];
+  return sum == 0 ? INFINITY : top + log((real)sum);
+}
+
+static void forward_heads(const void *context, int64_t begin, int64_t end, int part) {
+  const Job *job = context;
+  const Array *const *in = job->launch->in, *out = job->launch->out;
+  Buffers at = buffers_of(job, part);
+  for (int64_t item = begin; item < end; item++) {
+    int64_t batch = item / job->H, head = item % job->H, group = head / (job->H / job->G);
+    Operand k = load_rows(at.k, in[ATTENTION_K], batch, group, 0, job->S);
+    Operand v = load_rows(at.v, in[ATTENTION_V], batch, group, 0, job->S);
+    real *lse = (real *)out[1].data + item * job->T;
+    for (int64_t first = 0; first < job->T; first += BLOCK) {
+      int64_t m = smaller(BLOCK, job->T - first), n = larger(1, visible(job, first + m - 1));
+      Operand q = load_rows(at.q, in[ATTENTION_Q], batch, head, first, m);
+      gemm(m, n, job->D, job->scale, q, transposed(k), false, at.p, n);
+      for (int64_t i = 0; i < m; i++)
+        lse[first + i] = weigh(job, item, first + i, at.p + i * n, n, at.keep);
+      gemm(m, job->E, n, 1, (Operand){at.p, n, 1}, v, false, at.y, job->E);
+      store_rows(out, batch, head, first, m, at.y);
+    }
+  }
+}
+
+// Turns a query's scores into its weights, and the weights' gradient into the scores'.
+static void unweigh(const Job *job, int64_t head, int64_t query, real *restrict p,
+                    real *restrict dp, int64_t n, real along, real *keep) {
+  real lse = ((const real *)job->launch->in[ATTENTION_LSE]->data)[head * job->T + query];
+  int64_t seen = visible(job, query);
+  for (int64_t j = seen; j < n; j++) p[j] = -INFINITY;
+  if (job->threshold) draw_keep(job, head, query, seen, keep);
+  for (int64_t j = 0; job->threshold && j < seen; j++) dp[j] *= keep[j];
+#pragma omp simd
+  for (int64_t j = 0; j < n; j++) {
+    p[j] = exponential(p[j] - lse);
+    dp[j] = p[j] * (dp[j] - along);
+  }
+  for (int64_t j = 0; job->threshold && j < seen; j++) p[j] *= keep[j];
+}
+
+static void backward_block(const Job *job, const Buffers *at, int64_t batch, int64_t head,
+                           int64_t first) {
+  const Array *const *in = job->launch->in;
+  int64_t m = smaller(BLOCK, job->T - first), n = larger(1, visible(job, first + m - 1));
+  int64_t D = job->D, E = job->E;
+  Operand k = {at->k, D, 1}, v = {at->v, E, 1}, p = {at->p, n, 1}, ds = {at->dp, n, 1};
+  Operand q = load_rows(at->q, in[ATTENTION_Q], batch, head, first, m);
+  Operand g = load_rows(at->g, in[ATTENTION_UPSTREAM], batch, head, first, m);
+  load_rows(at->y, in[ATTENTION_OUT], batch, head, first, m);
+  gemm(m, n, D, job->scale, q, transposed(k), false, at->p, n);
+  gemm(m, n, E, 1, g, transposed(v), false, at->dp, n);
+  for (int64_t i = 0; i < m; i++) {
+    real along = (real)dot(at->g + i * E, at->y + i * E, E);
+    unweigh(job, batch * job->H + head, first + i, at->p + i * n, at->dp + i * n, n, along,
+            at->keep);
+  }
+  gemm(n, E, m, 1, transposed(p), g, true, at->dv, E);
+  gemm(n, D, m, job->scale, transposed(ds), q, true, at->dk, D);
+  gemm(m, D, n, job->scale, ds, k, false, at->y, D);
+  store_rows(job->launch->out, batch, head, first, m, at->y);
+}
+
+static void backward_groups(const void *context, int64_t begin, int64_t end, int part) {
+  const Job *job = context;
+  Buffers at = buffers_of(job, part);
+  for (int64_t item = begin; item < end; item++) {
+    int64_t batch = item / job->G, group = item % job->G, size = job->H / job->G;
+    load_rows(at.k, job->launch->in[ATTENTION_K], batch, group, 0, job->S);
+    load_rows(at.v, job->launch->in[ATTENTION_V], batch, group, 0, job->S);
+    memset(at.dk, 0, (size_t)(job->S * job->D) * sizeof(real));
+    memset(at.dv, 0, (size_t)(job->S * job->E) * sizeof(real));
+    for (int64_t head = group * size; head < (group + 1) * size; head++) {
+      for (int64_t first = 0; first < job->T; first += BLOCK)
+        backward_block(job, &at, batch, head, first);
+    }
+    store_rows(&job->launch->out[1], batch, group, 0, job->S, at.dk);
+    store_rows(&job->launch->out[2], batch, group, 0, job->S, at.dv);
+  }
+}
+
+static size_t attention_workspace(const Launch *launch) {
+  Job job = plan(launch);
+  return scratch_bytes(parallel_parts(job.items, job.cost), job.scratch);
+}
+
+static Error attention(const Launch *launch) {
+  TRY(gemm_open());
+  Job job = plan(launch);
+  parallel_for(job.items, job.cost,
+               launch->inputs > ATTENTION_OUT ? backward_groups : forward_heads, &job);
+  return NULL;
+}
+
+const Kernel BUILT(attention_kernels)[] = {
+    {"attention", attention, attention_workspace},
+    {"attention_backward", attention, attention_workspace},
+    {0},
+};

@@ -1,0 +1,98 @@
+// rms_norm and layer_norm, a row at a time.
+#include "cpu/maths.h"
+#include "ops/variants.h"
+
+enum { BUFFERS = 6 };
+
+// An absent weight or bias is a row of `otherwise`.
+static const real *load_vector(real *buffer, const Array *a, int64_t width, real otherwise) {
+  if (a) return span_load(buffer, a, 0, width);
+  for (int64_t i = 0; i < width; i++) buffer[i] = otherwise;
+  return buffer;
+}
+
+static void forward_rows(const void *job, int64_t begin, int64_t end, int part) {
+  const Launch *launch = job;
+  Rows rows = rows_of(launch->in[0]);
+  int64_t n = rows.width;
+  bool centres = launch->variant == LAYER_NORM;
+  real *scratch = scratch_of(launch, part, BUFFERS * n), *stats = (real *)launch->out[1].data;
+  const real *weight = load_vector(scratch, launch->in[1], n, 1);
+  const real *bias = load_vector(scratch + n, centres ? launch->in[2] : NULL, n, 0);
+  for (int64_t row = begin; row < end; row++) {
+    const real *x = row_load(scratch + 2 * n, &rows, row);
+    real *y = span_target(scratch + 3 * n, launch->out, row * n), mean = 0;
+    if (centres) {
+      // The second pass takes out the first one's rounding, which matters far from zero.
+      real *centred = scratch + 4 * n, guess = (real)(sum_of(x, n) / (double)n);
+      for (int64_t i = 0; i < n; i++) centred[i] = x[i] - guess;
+      real rest = (real)(sum_of(centred, n) / (double)n);
+      for (int64_t i = 0; i < n; i++) centred[i] -= rest;
+      mean = guess + rest;
+      x = centred;
+    }
+    real scale = (real)(1 / sqrt(dot(x, x, n) / (double)n + launch->attr[0]));
+#pragma omp simd
+    for (int64_t i = 0; i < n; i++) y[i] = x[i] * scale * weight[i] + bias[i];
+    span_store(launch->out, row * n, y, n);
+    stats[2 * row] = mean;
+    stats[2 * row + 1] = scale;
+  }
+}
+
+// Leaves the part's sums for the weight and the bias in its first two buffers.
+static void backward_rows(const void *job, int64_t begin, int64_t end, int part) {
+  const Launch *launch = job;
+  Rows rows = rows_of(launch->in[0]), upstream = rows_of(launch->in[1]);
+  int64_t n = rows.width;
+  real *sums = scratch_of(launch, part, BUFFERS * n), *normal = sums + 2 * n,
+       *scaled = sums + 3 * n;
+  const real *weight = load_vector(sums + 4 * n, launch->in[2], n, 1);
+  const real *stats = (const real *)launch->in[3]->data;
+  memset(sums, 0, (size_t)(2 * n) * sizeof *sums);
+  for (int64_t row = begin; row < end; row++) {
+    const real *x = row_load(normal, &rows, row), *g = row_load(scaled, &upstream, row);
+    real mean = stats[2 * row], scale = stats[2 * row + 1];
+#pragma omp simd
+    for (int64_t i = 0; i < n; i++) {
+      real unit = (x[i] - mean) * scale, each = g[i];
+      sums[i] += each * unit;
+      sums[n + i] += each;
+      normal[i] = unit;
+      scaled[i] = each * weight[i];
+    }
+    real along = (real)(dot(scaled, normal, n) / (double)n);
+    real level = launch->variant == LAYER_NORM ? (real)(sum_of(scaled, n) / (double)n) : 0;
+    real *dx = span_target(sums + 5 * n, launch->out, row * n);
+#pragma omp simd
+    for (int64_t i = 0; i < n; i++) dx[i] = (scaled[i] - level - normal[i] * along) * scale;
+    span_store(launch->out, row * n, dx, n);
+  }
+}
+
+static size_t norm_workspace(const Launch *launch) {
+  return row_scratch_bytes(launch, BUFFERS) + 1;
+}
+
+static Error norm(const Launch *launch) {
+  parallel_rows(launch, forward_rows);
+  return NULL;
+}
+
+static Error norm_backward(const Launch *launch) {
+  parallel_rows(launch, backward_rows);
+  Rows rows = rows_of(launch->in[0]);
+  real *sums = (real *)launch->out[1].data;
+  int64_t count = array_count(&launch->out[1]);
+  for (int part = 0; part < parallel_parts(rows.count, ROW_COST * rows.width); part++) {
+    const real *share = scratch_of(launch, part, BUFFERS * rows.width);
+    for (int64_t i = 0; i < count; i++) sums[i] = part == 0 ? share[i] : sums[i] + share[i];
+  }
+  return NULL;
+}
+
+const Kernel BUILT(norm_kernels)[] = {
+    {"norm", norm, norm_workspace},
+    {"norm_backward", norm_backward, norm_workspace},
+    {0},
+};

@@ -1,0 +1,49 @@
+# The C library: core, ops, autograd, the binding and the CPU's kernels.
+
+# Lua 5.1's headers serve as well as LuaJIT's; LuaRocks passes those.
+LUA_INCDIR ?= $(firstword $(wildcard /usr/include/luajit-2.1 /usr/local/include/luajit-2.1) /usr/include/lua5.1)
+CFLAGS ?= -O2
+WARNINGS := -Wall -Wextra -Wno-missing-field-initializers $(if $(WERROR),-Werror)
+INCLUDES := -Isrc -Ikernels -isystem $(LUA_INCDIR) -D_GNU_SOURCE
+COMPILE = $(CC) -std=c11 $(CFLAGS) $(WARNINGS) $(INCLUDES) -fPIC -fvisibility=hidden -pthread -MMD -MP
+
+IS_X86 := $(filter x86_64%,$(shell $(CC) -dumpmachine 2>/dev/null))
+# glibc has had vector forms of all the functions that we use since 2.35.
+LIBMVEC := $(if $(IS_X86),$(shell echo 'void _ZGVdN8v_erff(); int main() { _ZGVdN8v_erff(); }' \
+	| $(CC) -x c - -lmvec -o /dev/null 2>/dev/null && echo -lmvec))
+
+# Kernels are compiled once for each build, which is a compute type and an instruction set.
+KERNEL_BUILDS := float_plain double_plain int64_plain $(if $(IS_X86),float_avx2 double_avx2 float_avx512)
+KERNEL_FLAGS := -O3 -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=fast -fwrapv \
+	$(if $(LIBMVEC),-DHAVE_LIBMVEC)
+FLAGS_float := -DREAL=float
+FLAGS_double := -DREAL=double
+FLAGS_int64 := -DREAL=int64_t -DWHOLE_NUMBERS -Wno-tautological-compare
+FLAGS_avx2 := -mavx2 -mfma
+FLAGS_avx512 := $(FLAGS_avx2) -mavx512f -mavx512vl -mavx512bw -mavx512dq -mprefer-vector-width=512
+
+CORE_OBJECTS := $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard src/*/*.c kernels/cpu/*.c))
+
+define kernel_build
+CORE_OBJECTS += $(patsubst %.c,$(BUILD)/obj/$1/%.o,$(wildcard kernels/cpu/number/*.c \
+	$(if $(filter int64%,$1),,kernels/cpu/real/*.c)))
+$(BUILD)/obj/$1/%.o: %.c
+	@mkdir -p $$(@D)
+	@$$(COMPILE) $$(KERNEL_FLAGS) -DBUILD=$1 $(foreach word,$(subst _, ,$1),$(FLAGS_$(word))) -c $$< -o $$@
+endef
+$(foreach build,$(KERNEL_BUILDS),$(eval $(call kernel_build,$(build))))
+
+$(BUILD)/obj/%.o: %.c
+	@mkdir -p $(@D)
+	@$(COMPILE) -c $< -o $@
+
+core: $(BUILD)/neap/core.so
+	@:
+
+# nodelete: the pool's threads outlive a Lua state that unloads its modules.
+$(BUILD)/neap/core.so: $(CORE_OBJECTS)
+	@mkdir -p $(@D)
+	@$(CC) -shared $(LDFLAGS) -Wl,-z,nodelete -o $@ $^ -pthread -ldl $(LIBMVEC) -lm
+	@echo "built $@"
+
+-include $(CORE_OBJECTS:.o=.d)
