@@ -1,0 +1,144 @@
+-- Trains a character-level GPT on a text file, then lets it write.
+local flags = dofile((arg[0]:gsub("[^/]*$", "flags.lua", 1)))
+local neap = require "neap"
+
+local optim = neap.optim
+
+local RECIPES = {
+  gpu = {
+    layers = 6,
+    heads = 6,
+    width = 384,
+    batch = 64,
+    context = 256,
+    dropout = 0.2,
+    steps = 5000,
+  },
+  cpu = { layers = 4, heads = 4, width = 128, batch = 12, context = 64, dropout = 0, steps = 2000 },
+}
+
+local args = flags.read "--text FILE [--recipe cpu|gpu] [--steps N] [--seed N] [--device NAME]"
+local device = args.device or (args.recipe == "cpu" and "cpu" or neap.best_device())
+local recipe = RECIPES[args.recipe or (device == "cpu" and "cpu" or "gpu")]
+local steps, batch, context = args.steps or recipe.steps, recipe.batch, recipe.context
+local precision = device == "cpu" and "float32" or "bfloat16"
+local device_name = flags.try(neap.device_name, device)
+if steps < 1 then flags.quit "--steps must be at least 1" end
+neap.seed(args.seed or 1)
+
+-- The first nine tenths of the text train, and the last tenth validates.
+local text = flags.try(neap.data.read_text, args.text)
+local tokenizer = neap.tokenizer.characters(text)
+local tokens = tokenizer:encode(text)
+if #tokens < 10 * (context + 1) then
+  flags.quit(
+    "%s is too short: it has %d characters, and this recipe needs %d",
+    args.text,
+    #tokens,
+    10 * (context + 1)
+  )
+end
+local cut = math.floor(0.9 * #tokens)
+local training, validation = tokens:split { cut, #tokens - cut }
+
+local model = neap.models.GPT2 {
+  vocab = tokenizer.size,
+  context = context,
+  layers = recipe.layers,
+  heads = recipe.heads,
+  width = recipe.width,
+  dropout = recipe.dropout,
+  bias = false,
+  device = device,
+}
+
+local parameters, matrices, gains, size = model:parameters(), {}, {}, 0
+for _, parameter in ipairs(parameters) do
+  table.insert(parameter.ndim > 1 and matrices or gains, parameter)
+  size = size + parameter:numel()
+end
+local opt = optim.AdamW(
+  { { params = matrices, weight_decay = 0.1 }, { params = gains, weight_decay = 0 } },
+  { betas = { 0.9, 0.99 } }
+)
+local rate = optim.cosine_schedule(1e-3, steps, { warmup = 100, final = 1e-4 })
+
+---@param ids Tensor [B, T]
+---@param targets Tensor [B, T]
+---@return Tensor
+local function loss_of(ids, targets)
+  return neap.cross_entropy(neap.autocast(precision, model, ids:to(device)), targets:to(device))
+end
+
+---@param ids Tensor
+---@param targets Tensor
+---@return Tensor
+local function train_step(ids, targets)
+  local loss = loss_of(ids, targets)
+  opt:zero_grad()
+  loss:backward()
+  optim.clip_grad_norm(parameters, 1)
+  opt:step()
+  return loss
+end
+
+---The mean loss over every character of the validation text, in windows that do not overlap.
+---@return number
+local function validation_loss()
+  local total, done, count = 0, 0, #validation - 1
+  while done < count do
+    local length = math.min(context, count - done)
+    local n = math.min(64, math.floor((count - done) / length)) * length
+    local ids, targets = validation:narrow(1, done + 1, n), validation:narrow(1, done + 2, n)
+    total, done =
+      total + n * loss_of(ids:view(-1, length), targets:view(-1, length)):item(), done + n
+  end
+  return total / count
+end
+
+---@param count integer
+---@return string
+local function sample(count)
+  local ids = tokens:narrow(1, 1, 1):to(device)
+  for _ = 1, count do
+    local logits = neap.autocast(precision, model, ids[{ { -math.min(#ids, context), -1 } }])[-1]
+    ids = neap.cat { ids, (logits:to "float32" / 0.8):softmax():multinomial(1) }
+  end
+  return tokenizer:decode(ids)
+end
+
+print(
+  ("%.2fM parameters, %d characters of %d kinds, on %s"):format(
+    size / 1e6,
+    #tokens,
+    tokenizer.size,
+    device_name
+  )
+)
+local bar, best, started = neap.progress(steps), math.huge, neap.clock()
+for step = 1, steps do
+  opt.lr = rate(step)
+  local loss = train_step(neap.data.windows(training, batch, context))
+  bar:update(
+    step,
+    function()
+      return ("loss %.4f  %.0f tokens/s"):format(
+        loss:item(),
+        step * batch * context / (neap.clock() - started)
+      )
+    end
+  )
+  if step % 250 == 0 or step == steps then
+    neap.synchronize()
+    local paused = neap.clock()
+    model:eval()
+    local now = neap.no_grad(validation_loss)
+    model:train()
+    best, started = math.min(best, now), started + neap.clock() - paused
+    bar:print(("step %d: validation loss %.4f"):format(step, now))
+  end
+end
+
+model:eval()
+print("\n" .. neap.no_grad(sample, 400):gsub("[%z\1-\8\11-\31\127]", "?") .. "\n")
+print(("best validation loss %.4f"):format(best))

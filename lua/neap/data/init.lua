@@ -1,0 +1,31 @@
+-- Reading and batching data.
+local check = require "neap.check"
+local define = require "neap.define"
+local neap = require "neap"
+
+local data = { read_text = require("neap.data.text").read }
+
+---`count` runs of `length` tokens from random places, and the token that follows each one of
+---them: a batch of inputs and targets for a language model, both [count, length].
+---@type fun(tokens: Tensor, count: integer, length: integer): Tensor, Tensor
+data.windows = define(
+  "windows",
+  "tokens count:size length:size",
+  {},
+  function(tokens, count, length)
+    if tokens.ndim ~= 1 or #tokens <= length then
+      check.fail(
+        "windows",
+        "needs a vector of over %d tokens, not %s",
+        length,
+        check.shape_text(tokens.shape)
+      )
+    end
+    local on = { device = tokens.device }
+    local places = neap.randint(0, #tokens - length - 1, { count, 1 }, on)
+      + neap.arange(1, length, on)
+    return tokens[places], tokens[places + 1]
+  end
+)
+
+return data

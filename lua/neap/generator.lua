@@ -1,0 +1,39 @@
+-- The random state: a seed, and a count of the draws made with it. See src/core/philox.h.
+local core = require "neap.core"
+
+local generator = {}
+
+---@class GeneratorState
+---@field seed integer
+---@field draws integer
+---@field keys table<string, Tensor> the seed, on each device that has drawn
+
+---@type GeneratorState
+local state = { seed = 0, draws = 0, keys = {} }
+
+---@param seed integer
+function generator.seed(seed) state = { seed = seed, draws = 0, keys = {} } end
+
+---Takes the next draw.
+---@param device string
+---@return Tensor key
+---@return integer draw
+function generator.next(device)
+  local key = state.keys[device]
+  if not key then
+    key = core.from_table({ state.seed, 0 }, "int64"):to(device)
+    state.keys[device] = core.pin(key)
+  end
+  state.draws = state.draws + 1
+  return key, state.draws
+end
+
+---@return GeneratorState
+function generator.save() return { seed = state.seed, draws = state.draws, keys = state.keys } end
+
+---@param saved GeneratorState
+function generator.restore(saved)
+  state = { seed = saved.seed, draws = saved.draws, keys = saved.keys }
+end
+
+return generator

@@ -1,0 +1,39 @@
+-- neap: a tensor engine scripted in Lua.
+local core = require "neap.core"
+
+core.set_root((debug.getinfo(1, "S").source:gsub("init%.lua$", "")))
+
+local methods = require "neap.tensor"
+
+---@class neap: neap.create, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.autograd, neap.devices
+local neap = {
+  version = "0.1.0",
+  is_tensor = require("neap.check").is_tensor,
+  gradcheck = require "neap.gradcheck",
+}
+
+-- Every op is a function and a method.
+for family in
+  ("move shape in_place elementwise derivatives reduce matmul network loss attention"):gmatch "%S+"
+do
+  for name, op in pairs(require("neap.ops." .. family)) do
+    neap[name], methods[name] = op, op
+  end
+end
+for _, part in ipairs { "ops.create", "autograd", "devices" } do
+  for name, value in pairs(require("neap." .. part)) do
+    neap[name] = value
+    if name:find "_like$" or name == "backward" then methods[name] = value end
+  end
+end
+
+package.loaded.neap = neap -- what follows is written on the public ops
+
+neap.nn = require "neap.nn"
+neap.optim = require "neap.optim"
+neap.models = require "neap.models"
+neap.data = require "neap.data"
+neap.tokenizer = require "neap.tokenizer"
+neap.progress = require "neap.progress"
+
+return neap

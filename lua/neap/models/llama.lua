@@ -1,0 +1,85 @@
+-- Llama and Qwen3: RMSNorm, rotary positions, SwiGLU and grouped heads. Qwen3 also normalises its
+-- queries and keys.
+local layer = require "neap.nn.layer"
+local module = require "neap.nn.module"
+local neap = require "neap"
+local transformer = require "neap.models.transformer"
+
+local nn = neap.nn
+
+local GatedMLP = nn.module "GatedMLP"
+
+---@param width integer
+---@param hidden integer
+---@param options table
+function GatedMLP:init(width, hidden, options)
+  self.up = nn.Linear(width, 2 * hidden, options)
+  self.down = nn.Linear(hidden, width, options)
+end
+
+---@param x Tensor
+---@return Tensor
+function GatedMLP:forward(x)
+  local gate, value = self.up(x):chunk(2, -1)
+  return self.down(neap.swiglu(gate, value))
+end
+
+---@param self Module
+---@param c table<string, any>
+local function init(self, c)
+  local function norm() return nn.RMSNorm(c.width, layer.placed(c, { eps = c.eps })) end
+  local unbiased = layer.placed(c, { bias = false })
+  self.tokens = nn.Embedding(c.vocab, c.width, layer.placed(c))
+  self.blocks = {}
+  for i = 1, c.layers do
+    local attention = nn.SelfAttention(
+      c.width,
+      c.heads,
+      layer.placed(c, {
+        causal = true,
+        bias = false,
+        dropout = c.dropout,
+        kv_heads = c.kv_heads,
+        head_dim = c.head_dim,
+        rope_base = c.rope_base,
+        qk_norm = c.qk_norm,
+        eps = c.eps,
+      })
+    )
+    self.blocks[i] = transformer.Block(
+      norm,
+      attention,
+      GatedMLP(c.width, c.hidden or 3 * c.width, unbiased),
+      c.dropout
+    )
+  end
+  self.norm = norm()
+  self.head = not c.tied and nn.Linear(c.width, c.vocab, unbiased) or nil
+end
+
+---@param self Module
+---@param ids Tensor [B, T]
+---@return Tensor logits [B, T, V]
+local function forward(self, ids) return transformer.finish(self, self.tokens(ids)) end
+
+module.trust(GatedMLP.forward, true)
+module.trust(forward, true)
+
+---@param name string
+---@param rope_base number
+---@param qk_norm boolean
+---@return Module
+local function family(name, rope_base, qk_norm)
+  local class = transformer.class(name, "vocab layers width heads", {
+    kv_heads = { "size" },
+    head_dim = { "size" },
+    rope_base = rope_base,
+    qk_norm = qk_norm,
+    eps = 1e-6,
+    tied = true,
+  }, init)
+  class.forward = forward
+  return class
+end
+
+return { Llama = family("Llama", 1e4, false), Qwen3 = family("Qwen3", 1e6, true) }

@@ -1,0 +1,14 @@
+-- Neural network modules.
+local module = require "neap.nn.module"
+
+---@class neap.nn: neap.nn.basic, neap.nn.attention
+local nn =
+  { module = module.class, parameter = module.parameter, init = require "neap.nn.initialisers" }
+
+for _, family in ipairs { "basic", "attention" } do
+  for name, class in pairs(require("neap.nn." .. family)) do
+    nn[name] = class
+  end
+end
+
+return nn

@@ -1,0 +1,266 @@
+-- Modules: objects that own tensors and other modules.
+local check = require "neap.check"
+local core = require "neap.core"
+local dtype = require "neap.dtype"
+
+local M = {}
+
+---@class Module
+---@field training boolean
+---@field init function
+---@field forward function
+---@field [string] any
+---@overload fun(...): any
+local Module = { training = true }
+
+---For each module, its keys in the order of assignment.
+---@type table<table, any[]>
+local keys_of = setmetatable({}, { __mode = "k" })
+
+---@type table<Tensor, boolean>
+local is_parameter = setmetatable({}, { __mode = "k" })
+
+---@param value any
+---@return boolean
+function M.is_module(value) return keys_of[value] ~= nil end
+
+---Marks a tensor as something to train. The result shares its memory.
+---@param x Tensor
+---@return Tensor
+function M.parameter(x)
+  local parameter = core.pin(check.argument("parameter", "x", "tensor", x):detach())
+  parameter.requires_grad = true
+  is_parameter[parameter] = true
+  return parameter
+end
+
+---The keys of a module in the order of assignment, then any others: numbers rising, then names.
+---@param owner table
+---@return any[]
+local function ordered_keys(owner)
+  local keys, seen, rest = {}, {}, {}
+  for _, key in ipairs(keys_of[owner] or {}) do
+    if not seen[key] then
+      keys[#keys + 1], seen[key] = key, true
+    end
+  end
+  for key in pairs(owner) do
+    if not seen[key] and (type(key) == "number" or type(key) == "string") then
+      rest[#rest + 1] = key
+    end
+  end
+  table.sort(rest, function(a, b)
+    if type(a) == type(b) then return a < b end
+    return type(a) == "number"
+  end)
+  for _, key in ipairs(rest) do
+    keys[#keys + 1] = key
+  end
+  return keys
+end
+
+---Calls `visit` on every module and tensor under `root`, once for each path that leads to it.
+---@param root Module
+---@param visit fun(name: string, value: any)
+local function walk(root, visit)
+  local open = {} -- the owners above, so that a link back to one ends the path
+  local function descend(owner, prefix)
+    open[owner] = true
+    for _, key in ipairs(ordered_keys(owner)) do
+      local value, name = rawget(owner, key), prefix .. tostring(key)
+      local is_module = M.is_module(value)
+      if check.is_tensor(value) or (is_module and not open[value]) then visit(name, value) end
+      if
+        (is_module or (type(value) == "table" and not getmetatable(value))) and not open[value]
+      then
+        descend(value, name .. ".")
+      end
+    end
+    open[owner] = nil
+  end
+  if not M.is_module(root) then
+    check.fail("module", "call its methods with a colon, as in model:eval()")
+  end
+  descend(root, "")
+end
+
+---@param root Module
+---@param accepts fun(value: any): boolean?
+---@return { [1]: string, [2]: any }[]
+local function distinct(root, accepts)
+  local entries, seen = {}, {}
+  walk(root, function(name, value)
+    if accepts(value) and not seen[value] then
+      entries[#entries + 1], seen[value] = { name, value }, true
+    end
+  end)
+  return entries
+end
+
+---@param entries { [1]: string, [2]: any }[]
+---@return any[]
+local function without_names(entries)
+  for i, entry in ipairs(entries) do
+    entries[i] = entry[2]
+  end
+  return entries
+end
+
+---A list of `{ name, tensor }`, in the order of assignment, with shared parameters once.
+---@return { [1]: string, [2]: Tensor }[]
+function Module:named_parameters()
+  return distinct(self, function(value) return is_parameter[value] end)
+end
+
+---@return Tensor[]
+function Module:parameters() return without_names(self:named_parameters()) end
+
+---This module and all those under it.
+---@return Module[]
+function Module:modules()
+  local modules = without_names(distinct(self, M.is_module))
+  table.insert(modules, 1, self)
+  return modules
+end
+
+---Every parameter and buffer by name. The tensors share the module's memory.
+---@return table<string, Tensor>
+function Module:state_dict()
+  local state = {}
+  walk(self, function(name, value)
+    if check.is_tensor(value) then state[name] = value:detach() end
+  end)
+  return state
+end
+
+---Copies in the values of a `state_dict`. If any name or shape differs, nothing is changed.
+---@param state table<string, Tensor>
+---@return self
+function Module:load_state_dict(state)
+  local own = self:state_dict()
+  for name in pairs(check.argument("load_state_dict", "the state", "table", state)) do
+    if not own[name] then
+      check.fail("load_state_dict", "the module has no %s", check.describe(name))
+    end
+  end
+  for name, x in pairs(own) do
+    local given =
+      check.shape_text(check.argument("load_state_dict", name, "tensor", state[name]).shape)
+    if given ~= check.shape_text(x.shape) then
+      check.fail(
+        "load_state_dict",
+        "%s has shape %s; it must be %s",
+        name,
+        given,
+        check.shape_text(x.shape)
+      )
+    end
+  end
+  for name, x in pairs(own) do
+    x:copy_(state[name]:detach())
+  end
+  return self
+end
+
+---@param x Tensor
+---@param target string
+local function move(x, target)
+  local is_device = target == "cpu" or target:find "^cuda"
+  local source = x:detach()
+  local moved = (is_device or dtype.is_float(x.dtype)) and source:to(target) or source
+  if moved == source then return end
+  local grad = x.grad
+  moved.requires_grad = x.requires_grad
+  moved.grad = grad and grad:to(target)
+  core.set_data(x, moved)
+end
+
+---Moves every tensor to a device, or casts the float ones to a dtype, in place.
+---@param ... string
+---@return self
+function Module:to(...)
+  for i = 1, math.max(select("#", ...), 1) do
+    local target = check.argument("to", "the target", "string", (select(i, ...)))
+    if not dtype.is_float(core.ops.empty(nil, nil, 0):to(target).dtype) then
+      check.fail("to", "a module's dtype must be a float, not %s", target)
+    end
+    for _, entry in ipairs(distinct(self, check.is_tensor)) do
+      core.keep(core.mark(), move(entry[2], target))
+    end
+  end
+  return self
+end
+
+---Sets `training` here and in every module below.
+---@param training boolean? true by default
+---@return self
+function Module:train(training)
+  if training ~= nil then check.argument("train", "training", "boolean", training) end
+  for _, module in ipairs(self:modules()) do
+    module.training = training ~= false
+  end
+  return self
+end
+
+---@return self
+function Module:eval() return self:train(false) end
+
+---Drops the gradients of all parameters.
+function Module:zero_grad()
+  for _, parameter in ipairs(self:parameters()) do
+    parameter.grad = nil
+  end
+end
+
+-- A layer of ours may free what its `forward` made and did not return. A user's module below it
+-- might have stored a tensor, so everything made during that module's call is spared.
+
+---@type table<function, "frees"|"keeps">
+local trusted = setmetatable({}, { __mode = "k" })
+
+---Vouches that `forward` stores no tensor.
+---@param forward function
+---@param frees boolean whether it has temporaries worth freeing
+function M.trust(forward, frees) trusted[forward] = frees and "frees" or "keeps" end
+
+---@param module Module
+---@param ... any
+---@return any ...
+local function call(module, ...)
+  local forward = module.forward
+  local trust = trusted[forward]
+  if trust == "keeps" then return forward(module, ...) end
+  return (trust and core.keep or core.spare)(core.mark(), forward(module, ...))
+end
+
+---Makes a class of modules. Give it `init` and `forward`; calling the class makes a module, and
+---calling a module runs `forward`.
+---@param name string
+---@return Module
+function M.class(name)
+  check.argument("module", "the name", "string", name)
+  local class = {}
+  local instance = {
+    __index = class,
+    __tostring = function() return name end,
+    __newindex = function(self, key, value)
+      table.insert(keys_of[self], key)
+      rawset(self, key, value)
+    end,
+    __call = function(self, ...)
+      if not self.forward then check.fail(name, "the module has no forward method") end
+      return call(self, ...)
+    end,
+  }
+  return setmetatable(class, {
+    __index = Module,
+    __call = function(_, ...)
+      local self = setmetatable({}, instance)
+      keys_of[self] = {}
+      if self.init then self:init(...) end
+      return self
+    end,
+  }) --[[@as Module]]
+end
+
+return M

@@ -1,0 +1,112 @@
+-- Matrix products.
+local check = require "neap.check"
+local core = require "neap.core"
+local define = require "neap.define"
+local rule = require "neap.rule"
+
+local ops = core.ops
+
+---@class neap.matmul
+local M = {}
+
+---@param x Tensor
+---@return Tensor
+local function as_rows(x)
+  local shape, rows = x.shape, 1
+  for d = 1, #shape - 1 do
+    rows = rows * shape[d]
+  end
+  return ops.reshape(x, rows, shape[#shape])
+end
+
+---scale · xᵀ·y, summed over the batch too if it is the gradient of a plain matrix. Under autocast
+---it is written as that matrix's float32, and never rounded to half precision.
+---@param x Tensor
+---@param y Tensor
+---@param scale number
+---@param shape integer[] of the operand whose gradient this is
+---@param dtype string of that operand
+---@return Tensor
+local function crossed(x, y, scale, shape, dtype)
+  if #shape == 2 then
+    x, y = as_rows(x), as_rows(y)
+  end
+  return ops.matmul(ops.transpose(x, -1, -2), y:to(x.dtype), nil, scale, dtype)
+end
+
+---@param g Tensor
+---@return Tensor
+local function pass(g) return g end
+
+rule.each(
+  "matmul",
+  function(g, b, scale, a_dtype) return ops.linear(g:to(b.dtype), b, nil, scale, a_dtype) end,
+  function(g, a, scale, b_shape, b_dtype) return crossed(a, g, scale, b_shape, b_dtype) end,
+  pass
+)
+
+rule.each(
+  "linear",
+  function(g, weight, scale, x_dtype)
+    return ops.matmul(g:to(weight.dtype), weight, nil, scale, x_dtype)
+  end,
+  function(g, x, scale, weight_shape, weight_dtype)
+    return crossed(g:to(x.dtype), x, scale, weight_shape, weight_dtype)
+  end,
+  pass
+)
+
+---@param a Tensor
+---@param b Tensor
+---@param bias Tensor?
+---@return Tensor
+local function multiply(a, b, bias)
+  if b.ndim == 1 then return ops.matmul(a, b:unsqueeze(2), bias, 1):squeeze(-1) end
+  if a.ndim == 1 and b.ndim > 2 then return ops.matmul(a:unsqueeze(1), b, bias, 1):squeeze(-2) end
+  return ops.matmul(a, b, bias, 1)
+end
+
+---The matrix product over the last two dimensions; the others broadcast. Either side may be a vector.
+---@type fun(a: Tensor, b: Tensor): Tensor
+M.matmul = define("matmul", "a b", {}, function(a, b) return multiply(a, b) end)
+
+---a·b + bias, where the bias has one value a column.
+---@type fun(a: Tensor, b: Tensor, bias: Tensor): Tensor
+M.matmul_bias = define("matmul_bias", "a b bias", {}, multiply)
+
+---scale · a·bᵀ.
+---@type fun(a: Tensor, b: Tensor, options: { scale: number? }?): Tensor
+M.matmul_bt = define(
+  "matmul_bt",
+  "a b",
+  { scale = 1 },
+  function(a, b, options) return ops.linear(a, b, nil, options.scale) end
+)
+
+---x·weightᵀ + bias, where the weight is [out, in].
+---@type fun(x: Tensor, weight: Tensor, bias: Tensor?): Tensor
+M.linear = define("linear", "x weight bias?", {}, function(x, weight, bias)
+  if weight.ndim ~= 2 then
+    check.fail(
+      "linear",
+      "weight has shape %s; it must be [out, in]",
+      check.shape_text(weight.shape)
+    )
+  end
+  return ops.linear(x, weight, bias, 1)
+end)
+
+---@type fun(a: Tensor, b: Tensor): Tensor
+M.outer = define("outer", "a b", {}, function(a, b)
+  if a.ndim ~= 1 or b.ndim ~= 1 then
+    check.fail(
+      "outer",
+      "needs two vectors, not %s and %s",
+      check.shape_text(a.shape),
+      check.shape_text(b.shape)
+    )
+  end
+  return a:unsqueeze(2) * b
+end)
+
+return M

@@ -1,0 +1,196 @@
+-- Reductions. Each takes a dimension, a list of them, or none for all.
+local check = require "neap.check"
+local core = require "neap.core"
+local define = require "neap.define"
+local dtype = require "neap.dtype"
+local rule = require "neap.rule"
+
+local ops = core.ops
+
+---@class neap.reduce
+local M = {}
+
+---@alias Dims integer|integer[]
+---@alias Reduction fun(x: Tensor, dims: Dims|{ keepdim: boolean? }?, options: { keepdim: boolean? }?): Tensor
+
+---The result of a reduction, with its reduced dimensions back as size 1.
+---@param y Tensor
+---@param shape integer[] of the input
+---@param dims integer[]
+---@return Tensor
+local function kept(y, shape, dims)
+  local sizes = { unpack(shape) }
+  for _, dim in ipairs(dims) do
+    sizes[dim] = 1
+  end
+  return ops.reshape(y, sizes)
+end
+
+---How many elements go into each result.
+---@param shape integer[]
+---@param dims Dims?
+---@return integer
+local function count_of(shape, dims)
+  local count = 1
+  for _, entry in ipairs(type(dims) == "number" and { dims } or dims or shape) do
+    count = count * (not dims and entry or shape[entry > 0 and entry or #shape + entry + 1] or 1)
+  end
+  return count
+end
+
+---@param name string
+---@return Reduction
+local function accumulation(name)
+  return define(
+    name,
+    "x dims:wholes?",
+    { keepdim = false, dtype = { "string" } },
+    function(x, dims, options)
+      local wanted = options.dtype
+      if wanted and dtype.is_float(wanted) ~= dtype.is_float(x.dtype) then x = x:to(wanted) end
+      return ops[name](x, options.keepdim, wanted, dims)
+    end
+  )
+end
+
+---@param name string
+---@param kind string of its dimensions
+---@return Reduction
+local function selection(name, kind)
+  return define(
+    name,
+    "x dims:" .. kind,
+    { keepdim = false },
+    function(x, dims, options) return ops[name](x, options.keepdim, nil, dims) end
+  )
+end
+
+M.sum, M.mean, M.prod = accumulation "sum", accumulation "mean", accumulation "prod"
+M.max, M.min = selection("max", "wholes?"), selection("min", "wholes?")
+
+---The position of the first of the largest or smallest; with no dimension, in the flattened tensor.
+M.argmax, M.argmin = selection("argmax", "whole?"), selection("argmin", "whole?")
+
+rule.constant "argmax argmin"
+
+rule.each(
+  "sum",
+  function(g, x_shape, x_dtype, dims) return ops.expand(kept(g:to(x_dtype), x_shape, dims), x_shape) end
+)
+
+rule.each(
+  "mean",
+  function(g, x_shape, x_dtype, dims)
+    return ops.expand(kept((g / count_of(x_shape, dims)):to(x_dtype), x_shape, dims), x_shape)
+  end
+)
+
+-- The product of the others, with no division by zero. Zeros are factored out as a polynomial,
+-- so that the second derivative is right at them too.
+rule.each("prod", function(g, x, x_shape, dims)
+  local is_zero = x:eq(0)
+  local rest, zeros = ops.where(is_zero, 1, x), ops.where(is_zero, x, 0)
+  local other_zeros = ops.sum(is_zero, true, nil, dims) - is_zero
+  local lone_zero = ops.where(other_zeros:eq(1), ops.sum(zeros, true, nil, dims) - zeros, 0)
+  local factor = ops.where(other_zeros:eq(0), 1, lone_zero)
+  return kept(g, x_shape, dims) * ops.prod(rest, true, nil, dims) / rest * factor
+end)
+
+---Equal winners share the gradient.
+---@param g Tensor
+---@param x Tensor
+---@param out Tensor
+---@param x_shape integer[]
+---@param dims integer[]
+---@return Tensor
+local function to_winners(g, x, out, x_shape, dims)
+  local wins = x:eq(kept(out, x_shape, dims)):logical_or(x:isnan())
+  return ops.where(wins, kept(g, x_shape, dims) / ops.sum(wins, true, nil, dims), 0)
+end
+
+rule.each("max", to_winners)
+rule.each("min", to_winners)
+
+---@type Reduction
+M.any = define(
+  "any",
+  "x dims:wholes?",
+  { keepdim = false },
+  function(x, dims, options) return ops.sum(x:ne(0), options.keepdim, nil, dims):gt(0) end
+)
+
+---@type Reduction
+M.all = define(
+  "all",
+  "x dims:wholes?",
+  { keepdim = false },
+  function(x, dims, options) return ops.sum(x:eq(0), options.keepdim, nil, dims):eq(0) end
+)
+
+---Defines a reduction of several steps, which is rounded to the dtype of `x` only at the end.
+---@param name string
+---@param options table<string, any>
+---@param formula fun(x: Tensor, dims: Dims?, options: table<string, any>): Tensor
+---@return function
+local function composite(name, options, formula)
+  options.keepdim = false
+  return define(name, "x dims:wholes?", options, function(x, dims, given)
+    if not dtype.is_float(x.dtype) then check.fail(name, "x is %s; it must be a float", x.dtype) end
+    return formula(x:to(dtype.compute(x.dtype)), dims, given):to(x.dtype)
+  end)
+end
+
+---log(sum(exp(x))), without overflow.
+---@type Reduction
+M.logsumexp = composite("logsumexp", {}, function(x, dims, options)
+  if x:numel() == 0 then return ops.sum(x, options.keepdim, nil, dims):log() end
+  local top = ops.max(x:detach(), true, nil, dims)
+  top = ops.where(top:isfinite(), top, 0)
+  local sum = ops.sum((x - top):exp(), options.keepdim, nil, dims)
+  return sum:log() + ops.reshape(top, sum.shape)
+end)
+
+---@param x Tensor
+---@param dims Dims?
+---@param options table<string, any>
+---@return Tensor
+local function variance(x, dims, options)
+  local centred = x - ops.mean(x, true, nil, dims)
+  local freedom = math.max(0, count_of(x.shape, dims) - options.correction)
+  return ops.sum(centred:square(), options.keepdim, nil, dims) / freedom
+end
+
+---x ^ power, with a gradient of 0 and not infinity at 0.
+---@param x Tensor
+---@param power number
+---@return Tensor
+local function root(x, power)
+  local is_zero = x:eq(0)
+  local safe = ops.where(is_zero, 1, x)
+  return ops.where(is_zero, 0, power == 0.5 and safe:sqrt() or safe ^ power)
+end
+
+---@type fun(x: Tensor, dims: Dims|table?, options: { keepdim: boolean?, correction: number? }?): Tensor
+M.var = composite("var", { correction = 1 }, variance)
+
+---@type fun(x: Tensor, dims: Dims|table?, options: { keepdim: boolean?, correction: number? }?): Tensor
+M.std = composite(
+  "std",
+  { correction = 1 },
+  function(x, dims, options) return root(variance(x, dims, options), 0.5) end
+)
+
+---The p-norm of the elements (2); `p` may be `math.huge`.
+---@type fun(x: Tensor, dims: Dims|table?, options: { keepdim: boolean?, p: number? }?): Tensor
+M.norm = composite("norm", { p = 2 }, function(x, dims, options)
+  local p, keepdim = options.p, options.keepdim
+  if p == 0 then return ops.sum(x:ne(0), keepdim, nil, dims) end
+  if p == 1 then return ops.sum(x:abs(), keepdim, nil, dims) end
+  if math.abs(p) == math.huge then
+    return (p > 0 and ops.max or ops.min)(x:abs(), keepdim, nil, dims)
+  end
+  local powers = p == 2 and x:square() or p > 0 and root(x:abs(), p) or x:abs() ^ p
+  return root(ops.sum(powers, keepdim, nil, dims), 1 / p)
+end)
+
+return M

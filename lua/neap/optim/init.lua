@@ -1,0 +1,10 @@
+-- Optimizers, clipping and schedules.
+local optim = {}
+
+for _, part in ipairs { "adam", "gradients", "schedule" } do
+  for name, value in pairs(require("neap.optim." .. part)) do
+    optim[name] = value
+  end
+end
+
+return optim

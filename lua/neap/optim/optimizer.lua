@@ -1,0 +1,254 @@
+-- What all optimizers share: parameter groups, state, and saving it.
+local check = require "neap.check"
+local core = require "neap.core"
+local dtype = require "neap.dtype"
+local neap = require "neap"
+
+---A group's options are its own, or else the optimizer's.
+---@class ParameterGroup
+---@field params Tensor[]
+---@field [string] any
+
+---@class Optimizer
+---@field lr number
+---@field groups ParameterGroup[]
+---@field [string] any
+local Optimizer = {}
+
+---@class Method
+---@field name string
+---@field options table<string, any> see `check.options`
+---@field slots string[] the tensors kept for each parameter; "step" is a count
+---@field check? fun(group: ParameterGroup)
+---@field update fun(group: ParameterGroup, entries: Entry[], rate: fun(device: string): Tensor)
+
+---A parameter that has a gradient.
+---@class Entry
+---@field weight Tensor
+---@field grad Tensor
+---@field state table<string, Tensor> its slots, and for a half-precision weight, `master`
+
+---@class Internals
+---@field method Method
+---@field params Tensor[]
+---@field states table<Tensor, table<string, Tensor>>
+---@field rates table<integer, table<string, { value: number, tensor: Tensor }>> by group and device
+
+local INTERNALS = {} -- a key
+
+---@param opt Optimizer
+---@return Internals
+local function internals_of(opt)
+  local own = type(opt) == "table" and getmetatable(opt) and getmetatable(opt)[INTERNALS]
+  return own or check.fail("optimizer", "call its methods with a colon, as in opt:step()")
+end
+
+---@param method Method
+---@param weight Tensor
+---@return table<string, { [1]: integer[], [2]: string }> the shape and dtype of each slot
+local function slots_for(method, weight)
+  local slots, wide = {}, dtype.compute(weight.dtype)
+  for _, slot in ipairs(method.slots) do
+    slots[slot] = slot == "step" and { {}, "float64" } or { weight.shape, wide }
+  end
+  if dtype.is_half[weight.dtype] then slots.master = { weight.shape, wide } end
+  return slots
+end
+
+---A parameter's state, made if need be, and following the parameter if it has been moved or cast.
+---@param own Internals
+---@param weight Tensor
+---@return table<string, Tensor>
+local function state_of(own, weight)
+  local state, place = own.states[weight], weight.device .. weight.dtype
+  if state and getmetatable(state).place == place then return state end
+  local fresh = setmetatable({}, { place = place })
+  for slot, layout in pairs(slots_for(own.method, weight)) do
+    local x = neap.zeros(layout[1], { dtype = layout[2], device = weight.device })
+    local source = state and state[slot] or slot == "master" and weight
+    fresh[slot] = core.pin(source and x:copy_(source:detach()) or x)
+  end
+  own.states[weight] = fresh
+  return fresh
+end
+
+---The learning rate as a tensor, which is rewritten when the number changes.
+---@param rates table<string, { value: number, tensor: Tensor }>
+---@param lr number
+---@param device string
+---@return Tensor
+local function rate_on(rates, lr, device)
+  rates[device] = rates[device] or { tensor = core.pin(core.ops.empty("float64", device)) }
+  local rate = rates[device]
+  if rate.value ~= lr then rate.tensor:fill_(lr) end
+  rate.value = lr
+  return rate.tensor
+end
+
+---@param method Method
+---@param group ParameterGroup
+local function check_group(method, group)
+  for key, spec in pairs(method.options) do
+    local kind = type(spec) == "table" and spec[1] or type(spec)
+    if group[key] ~= nil or type(spec) ~= "table" or spec[2] ~= nil then
+      check.argument(method.name, key, kind, group[key])
+    end
+  end
+  if method.check then method.check(group) end
+end
+
+---@param opt Optimizer
+local function step(opt)
+  local own = internals_of(opt)
+  for _, group in ipairs(opt.groups) do
+    check_group(own.method, group)
+  end
+  for g, group in ipairs(opt.groups) do
+    local entries = {}
+    for _, weight in ipairs(group.params) do
+      local grad = weight.grad
+      if grad then
+        entries[#entries + 1] = { weight = weight, grad = grad, state = state_of(own, weight) }
+      end
+    end
+    own.rates[g] = own.rates[g] or {}
+    own.method.update(
+      group,
+      entries,
+      function(device) return rate_on(own.rates[g], group.lr, device) end
+    )
+  end
+end
+
+---Updates every parameter that has a gradient.
+function Optimizer:step() core.keep(core.mark(), neap.no_grad(step, self)) end
+
+---Drops the gradients.
+function Optimizer:zero_grad()
+  for _, weight in ipairs(internals_of(self).params) do
+    weight.grad = nil
+  end
+end
+
+---A copy of the state, as tensors named like "3.exp_avg" after each parameter's position, and the
+---learning rates as "lr" and "groups.2.lr".
+---@return table<string, Tensor>
+function Optimizer:state_dict()
+  local own, saved = internals_of(self), {}
+  for i, weight in ipairs(own.params) do
+    for slot, x in pairs(own.states[weight] or {}) do
+      saved[i .. "." .. slot] = x:clone()
+    end
+  end
+  saved.lr = neap.tensor(self.lr, { dtype = "float64" })
+  for g, group in ipairs(self.groups) do
+    local lr = rawget(group, "lr")
+    saved["groups." .. g .. ".lr"] = lr and neap.tensor(lr, { dtype = "float64" })
+  end
+  return saved
+end
+
+---Sorts a saved state by parameter, and raises if any of it does not fit.
+---@param opt Optimizer
+---@param saved table<string, Tensor>
+---@return table<Tensor, table<string, Tensor>> states
+---@return table<table, number> rates by owner
+local function sort_saved(opt, saved)
+  local own, name, states, rates = internals_of(opt), "load_state_dict", {}, {}
+  for key, x in pairs(check.argument(name, "the state", "table", saved)) do
+    check.argument(name, tostring(key), "tensor", x)
+    local owner = key == "lr" and opt
+      or opt.groups[tonumber(tostring(key):match "^groups%.(%d+)%.lr$")]
+    local position, slot = tostring(key):match "^(%d+)%.(.+)$"
+    local weight = own.params[tonumber(position)]
+    local layout = weight
+      and (slot == "master" and { weight.shape } or slots_for(own.method, weight)[slot])
+    if not owner and not layout then
+      check.fail(name, "this optimizer has no %s", check.describe(key))
+    end
+    local wanted, given = check.shape_text(layout and layout[1] or {}), check.shape_text(x.shape)
+    if given ~= wanted then
+      check.fail(name, "%s has shape %s; it must be %s", key, given, wanted)
+    end
+    if owner then
+      rates[owner] = x:item()
+    else
+      states[weight] = states[weight] or {}
+      states[weight][slot] = x
+    end
+  end
+  for i, weight in ipairs(own.params) do
+    for _, slot in ipairs(states[weight] and own.method.slots or {}) do
+      if not states[weight][slot] then check.fail(name, "the state lacks '%d.%s'", i, slot) end
+    end
+  end
+  return states, rates
+end
+
+---Takes up a `state_dict`. If it does not fit, nothing is changed.
+---@param saved table<string, Tensor>
+function Optimizer:load_state_dict(saved)
+  local own = internals_of(self)
+  local states, rates = sort_saved(self, saved)
+  for owner, lr in pairs(rates) do
+    owner.lr = lr
+  end
+  for _, weight in ipairs(own.params) do
+    own.states[weight] = states[weight] and setmetatable(states[weight], {})
+    if states[weight] then state_of(own, weight) end
+  end
+end
+
+---@param opt Optimizer
+---@param read_options fun(given: table?): table<string, any>
+---@param given table a list of tensors under `params`, and options
+local function add_group(opt, read_options, given)
+  local own, group = internals_of(opt), {}
+  local name = own.method.name
+  for key, value in pairs(check.argument(name, "a group", "table", given)) do
+    if key ~= "params" then group[key] = value end
+  end
+  read_options(group)
+  group.params = {}
+  for i, weight in ipairs(check.argument(name, "params", "tensors", given.params)) do
+    if not weight.is_leaf or not dtype.is_float(weight.dtype) then
+      check.fail(
+        name,
+        "parameter %d is not a float leaf; make it with nn.parameter",
+        #own.params + 1
+      )
+    end
+    group.params[i], own.params[#own.params + 1] = weight, weight
+  end
+  table.insert(opt.groups, setmetatable(group, { __index = opt }))
+  check_group(own.method, group)
+end
+
+---Makes the constructor of a kind of optimizer.
+---@param method Method
+---@return fun(parameters: Tensor[]|ParameterGroup[], options: table?): Optimizer
+return function(method)
+  local read = check.signature(method.name, "parameters:table", method.options)
+  local read_options = check.options(method.name, method.options)
+  return function(...)
+    local parameters, options = read(...)
+    local own = { method = method, params = {}, states = {}, rates = {} }
+    local opt = setmetatable({ groups = {} }, { __index = Optimizer, [INTERNALS] = own })
+    for key, value in pairs(options) do
+      opt[key] = value
+    end
+    local is_grouped = type(parameters[1]) == "table"
+    for _, group in ipairs(is_grouped and parameters or { { params = parameters } }) do
+      add_group(opt, read_options, group)
+    end
+    if #own.params == 0 then check.fail(method.name, "got no parameters") end
+    local seen = {}
+    for i, weight in ipairs(own.params) do
+      if seen[weight] then
+        check.fail(method.name, "parameters %d and %d are the same tensor", seen[weight], i)
+      end
+      seen[weight] = i
+    end
+    return opt
+  end
+end

@@ -1,0 +1,69 @@
+-- Text to ids and back.
+local check = require "neap.check"
+local neap = require "neap"
+local text = require "neap.data.text"
+
+local tokenizer = {}
+
+---@param name string
+---@param source any
+---@return fun(): string
+local function characters_of(name, source)
+  local flaw = text.find_flaw(check.argument(name, "the text", "string", source))
+  if flaw then check.fail(name, "the text is not UTF-8 at byte %d", flaw) end
+  return source:gmatch(text.CHARACTER)
+end
+
+---@class Tokenizer
+---@field size integer
+---@field id fun(self: Tokenizer, token: string): integer?
+---@field encode fun(self: Tokenizer, text: string): Tensor
+---@field decode fun(self: Tokenizer, ids: Tensor|integer[]): string
+
+---A tokenizer with one token for each Unicode character in `sample`, in order of code.
+---@param sample string
+---@return Tokenizer
+function tokenizer.characters(sample)
+  local tokens, id_of = {}, {}
+  for character in characters_of("characters", sample) do
+    if not id_of[character] then
+      tokens[#tokens + 1], id_of[character] = character, 0
+    end
+  end
+  table.sort(tokens)
+  for id, token in ipairs(tokens) do
+    id_of[token] = id
+  end
+
+  return {
+    size = #tokens,
+    id = function(_, token) return id_of[token] end,
+    encode = function(_, source)
+      local ids = {}
+      for character in characters_of("encode", source) do
+        ids[#ids + 1] = id_of[character]
+          or check.fail("encode", "'%s' is not in the vocabulary", character)
+      end
+      return neap.tensor(ids, { dtype = "int64" })
+    end,
+    decode = function(_, ids)
+      local parts = {}
+      for i, id in
+        ipairs(
+          check.argument(
+            "decode",
+            "ids",
+            "shape",
+            neap.is_tensor(ids) and ids:reshape(-1):totable() or ids
+          )
+        )
+      do
+        parts[i] = tokens[id]
+          or check.fail("decode", "id %d is outside 1..%d (add 1 to 0-based ids)", id, #tokens)
+      end
+      return table.concat(parts)
+    end,
+  }
+end
+
+return tokenizer
