@@ -1,8 +1,18 @@
 # make          builds into build/, with CUDA if nvcc is found
-# make train    trains a small language model; TEXT=file gives it your own text
-# make test     runs the specs
+# make train    trains a small language model; TEXT=file gives it your own text, STEPS=n its length
+# make test     runs the specs; SPECS=path picks some
+# make lint     checks warnings, style and types
+# make format   formats the C, CUDA and Lua
+# make install  copies the library under PREFIX (/usr/local); `luarocks make` does so for a rock tree
 #
+# train, test, lint and format first install the system packages that they lack.
 # CUDA=0 leaves CUDA out. CUDA_ARCH="80 90" names the cards to compile for; the last also gets PTX.
+
+# LuaRocks passes an empty CUDA_ARCH when it is given none, which would override the default.
+GIVEN_ARCH := $(CUDA_ARCH)
+ifeq ($(GIVEN_ARCH),)
+override undefine CUDA_ARCH
+endif
 
 BUILD ?= build
 NVCC ?= $(shell command -v nvcc || ls /usr/local/cuda/bin/nvcc 2>/dev/null)
@@ -10,7 +20,7 @@ WITH_CUDA := $(if $(filter 0,$(CUDA)),,$(NVCC))
 JOBS := $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 SUBMAKE = $(MAKE) --no-print-directory $(JOBS)
 
-.PHONY: all core cuda train test install clean
+.PHONY: all core cuda clean
 .DELETE_ON_ERROR:
 
 all:

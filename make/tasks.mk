@@ -1,0 +1,71 @@
+# What is done with a build: training, testing, linting and installing.
+
+.PHONY: train test lint format install for-this-machine run-linters
+
+# A file's name reaches the shell through the environment, where make leaves its $ and quotes alone.
+override TEXT := $(value TEXT)
+export TEXT
+export NEAP_BUILD := $(BUILD)
+
+# About half a minute on two cores.
+CPU_STEPS := 600
+
+# The compute capabilities of this machine's cards, such as 90, and those that nvcc can compile for.
+CARDS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+	| grep -E '^[0-9]+\.[0-9]$$' | tr -d . | sort -nu)
+KNOWN_CARDS = $(filter $(patsubst sm_%,%,$(shell $(NVCC) --list-gpu-code)),$(CARDS))
+WITH_GPU = $(and $(WITH_CUDA),$(CARDS))
+
+SETUP = CC='$(CC)' LUA_INCDIR='$(LUA_INCDIR)' sh make/setup.sh
+BUILD_NEEDS = cc luajit lua-headers openblas $(if $(WITH_GPU),g++)
+
+# CUDA is slow to compile, so this builds it only for the cards that are here.
+for-this-machine:
+ifeq ($(CUDA),0)
+	@$(SUBMAKE) all
+else
+	@$(if $(NVCC),,$(if $(CARDS),echo "neap: there is a GPU but no nvcc; install the CUDA toolkit to use it"))
+	@$(SUBMAKE) core $(if $(WITH_GPU),cuda CUDA_ARCH='$(or $(GIVEN_ARCH),$(KNOWN_CARDS))')
+endif
+
+train:
+	@test -z "$$TEXT" || test -r "$$TEXT" || { printf 'neap: cannot read %s\n' "$$TEXT" >&2; exit 1; }
+	@$(SETUP) $(BUILD_NEEDS) $(if $(TEXT),,fortunes)
+	@$(SUBMAKE) for-this-machine $(if $(TEXT),,$(BUILD)/fortunes.txt)
+	@if $(if $(WITH_GPU),luajit make/has_gpu.lua,false); \
+	then set -- --device cuda $(if $(STEPS),--steps '$(STEPS)'); \
+	else set -- --device cpu --steps '$(or $(STEPS),$(CPU_STEPS))'; fi; \
+	luajit examples/train_gpt.lua --text "$${TEXT:-$(BUILD)/fortunes.txt}" "$$@"
+
+$(BUILD)/fortunes.txt: make/fortunes.sh
+	@mkdir -p $(@D)
+	@sh $< >$@
+
+test:
+	@$(SETUP) $(BUILD_NEEDS) busted
+	@$(SUBMAKE) for-this-machine
+	@luajit make/specs.lua $(SPECS)
+
+# The strict build has its own folder, since an object that is up to date shows no warnings.
+lint:
+	@$(SETUP) cc lua-headers clang-format clang-tidy luacheck shellcheck
+	@$(SUBMAKE) core WERROR=1 BUILD=$(BUILD)/strict
+	@$(SUBMAKE) run-linters
+
+run-linters:
+	@BUILD='$(BUILD)' INCLUDES='$(INCLUDES)' sh make/lint.sh check
+
+format:
+	@$(SETUP) clang-format
+	@sh make/lint.sh format
+
+# LuaRocks passes its own folders.
+PREFIX ?= /usr/local
+LUADIR ?= $(PREFIX)/share/lua/5.1
+LIBDIR ?= $(PREFIX)/lib/lua/5.1
+
+install: all
+	@mkdir -p "$(DESTDIR)$(LUADIR)" "$(DESTDIR)$(LIBDIR)/neap"
+	@cp -R lua/neap "$(DESTDIR)$(LUADIR)"
+	@rm -f "$(DESTDIR)$(LIBDIR)/neap/cuda.so"
+	@install $(BUILD)/neap/*.so "$(DESTDIR)$(LIBDIR)/neap"

@@ -1,0 +1,66 @@
+#!/bin/sh
+# usage: setup.sh NEED...
+# Installs the system packages that these needs lack. Whatever works counts, wherever it lies.
+set -eu
+
+compiles() { printf '#include <%s>\n' "$1" | ${CC:-cc} -E -isystem "${LUA_INCDIR:-.}" -x c -; }
+
+is_met() {
+  case $1 in
+    cc) compiles stdio.h ;;
+    lua-headers) test -f "${LUA_INCDIR:-.}/lauxlib.h" || compiles lauxlib.h ;;
+    openblas)
+      luajit -e 'require("ffi").load "libopenblas.so.0"' ||
+        /sbin/ldconfig -p | grep -F libopenblas.so.0
+      ;;
+    busted) luajit -e 'require "busted.runner"' ;;
+    fortunes) sh "$(dirname "$0")/fortunes.sh" --folder ;;
+    *) command -v "$1" ;;
+  esac
+} >/dev/null 2>&1
+
+packages_for() {
+  case $1 in
+    cc) echo gcc libc6-dev ;;
+    lua-headers) echo libluajit-5.1-dev ;;
+    openblas) echo libopenblas0 ;;
+    busted) echo lua-busted ;;
+    luacheck) echo lua-check ;;
+    luarocks) echo luarocks lua5.1 liblua5.1-0-dev ;;
+    *) echo "$1" ;;
+  esac
+}
+
+quit() {
+  echo "neap: $*" >&2
+  exit 1
+}
+
+find_missing() {
+  missing='' packages=''
+  for need; do
+    is_met "$need" || missing="$missing $need" packages="$packages $(packages_for "$need")"
+  done
+}
+
+find_missing "$@"
+[ -n "$missing" ] || exit 0
+
+command -v apt-get >/dev/null ||
+  quit "missing:$missing. Install this system's packages for them; Debian's are:$packages"
+sudo=''
+if [ "$(id -u)" != 0 ]; then
+  command -v sudo >/dev/null || quit "missing:$missing. As root, run: apt-get install$packages"
+  sudo=sudo
+fi
+
+echo "neap: installing system packages${sudo:+ with sudo}:$packages"
+apt_get() { $sudo env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120 "$@"; }
+# One broken source fails the update, and the others may still have what we need.
+apt_get update || true
+# shellcheck disable=SC2086 # a list of words
+apt_get install -y --no-install-recommends $packages >/dev/null ||
+  quit "could not install:$packages"
+
+find_missing "$@"
+[ -z "$missing" ] || quit "still missing after installing:$missing"

@@ -1,0 +1,2 @@
+-- Runs busted under the interpreter that runs this file. The `busted` command may name another.
+require "busted.runner" { standalone = false }

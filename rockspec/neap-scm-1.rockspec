@@ -1,0 +1,34 @@
+rockspec_format = "3.0"
+package = "neap"
+version = "scm-1"
+
+-- `luarocks make` builds the checkout that it is run in, and fetches nothing.
+source = { url = "git+file://." }
+
+description = {
+  summary = "A tensor engine for LuaJIT that trains neural networks on the GPU and the CPU",
+  detailed = [[
+    Tensors, autograd, layers, optimizers and transformer models, on a C core with CUDA kernels.
+    It runs under LuaJIT, and opens OpenBLAS (libopenblas.so.0) at run time. CUDA is built if nvcc
+    is found: CUDA=0 leaves it out, and CUDA_ARCH="80 90" names the cards to compile for.
+  ]],
+  license = "MIT",
+}
+
+supported_platforms = { "linux" }
+
+-- LuaJIT counts as Lua 5.1. To depend on "luajit" would make LuaRocks look for a rock of that name.
+dependencies = { "lua == 5.1" }
+
+build = {
+  type = "make",
+  variables = {
+    BUILD = "build/rock",
+    CFLAGS = "$(CFLAGS)",
+    CUDA = "$(CUDA)",
+    CUDA_ARCH = "$(CUDA_ARCH)",
+    LUA_INCDIR = "$(LUA_INCDIR)",
+  },
+  install_variables = { LUADIR = "$(LUADIR)", LIBDIR = "$(LIBDIR)" },
+  copy_directories = { "examples" },
+}
