@@ -141,6 +141,20 @@ M.randint = define(
   end
 )
 
+---The whole numbers from 1 to `n`, in a random order.
+---@type fun(n: integer, options: MakeOptions?): Tensor
+M.randperm = define("randperm", "n:count", make_options(), function(n, options)
+  local wanted = options.dtype or "int64"
+  -- Once floats lie over 1 apart they are all even, so the last two numbers settle it.
+  for last = math.max(n - 1, 1), n do
+    if core.from_table(last, wanted):item() ~= last then
+      check.fail("randperm", "%.14g does not fit in %s", last, wanted)
+    end
+  end
+  local draws = drawing(ops.rand, 0, 1)("float64", core.describe(options.device), { n })
+  return finish(ops.argsort(draws, 1, false, n):to(wanted), options)
+end)
+
 ---The values that Lua's `for` would take.
 ---@type fun(first: number, last: number, options: MakeOptions|{ step: number? }?): Tensor
 M.arange = define(

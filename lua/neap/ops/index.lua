@@ -1,6 +1,7 @@
 -- x[key] and x[key] = value.
 local check = require "neap.check"
 local core = require "neap.core"
+local places = require "neap.ops.places"
 
 local ops = core.ops
 
@@ -59,26 +60,106 @@ local function view_at(x, key)
     else
       check.fail(
         "index",
-        "entry %d is %s; it must be a number or a range",
+        "entry %d is %s; it must be a number or a range%s",
         i,
-        check.describe(entry)
+        check.describe(entry),
+        check.is_tensor(entry) and " (use index_select or gather)" or ""
       )
     end
   end
   return x
 end
 
+---The shape of x[key]: `front`, then what is left of x after its first `used` dimensions.
+---@param front integer[]
 ---@param x Tensor
----@param ids Tensor
----@return Tensor
-local function rows_at(x, ids)
-  local shape, rest = ids.shape, x.shape
-  local rows, width = table.remove(rest, 1), 1
-  if not rows then check.fail("index", "a tensor of 0 dimensions has no rows") end
-  for _, size in ipairs(rest) do
-    shape[#shape + 1], width = size, width * size
+---@param used integer
+---@return integer[]
+local function with_rest(front, x, used)
+  local shape = x.shape
+  for d = used + 1, #shape do
+    front[#front + 1] = shape[d]
   end
-  return ops.embedding(ids, x:reshape(rows, width)):view(shape)
+  return front
+end
+
+---@param x Tensor
+---@param key Tensor ids, or a mask over the first dimensions of x
+---@return boolean is_mask
+local function check_key(x, key)
+  if key.dtype ~= "bool" then
+    if x.ndim == 0 then check.fail("index", "a tensor of 0 dimensions has no rows") end
+    return false
+  end
+  local shape, mask = x.shape, check.shape_text(key.shape)
+  if mask ~= check.shape_text { unpack(shape, 1, math.min(#shape, key.ndim)) } then
+    check.fail(
+      "index",
+      "a mask of shape %s does not match the first dimensions of %s",
+      mask,
+      check.shape_text(shape)
+    )
+  end
+  return true
+end
+
+---`x` with the dimensions that a mask covers merged into one.
+---@param x Tensor
+---@param mask Tensor
+---@return Tensor
+local function rows_under(x, mask) return ops.reshape(x, with_rest({ mask:numel() }, x, mask.ndim)) end
+
+---@param x Tensor
+---@param key Tensor
+---@return Tensor
+local function pick(x, key)
+  if check_key(x, key) then return ops.gather(places.where_true(key), rows_under(x, key), 1) end
+  return ops.view(ops.gather(key:flatten(), x, 1), with_rest(key.shape, x, 1))
+end
+
+---An assigned value, with the dtype of `x`, broadcast to the shape of what it replaces.
+---@param value Tensor|number|boolean
+---@param x Tensor
+---@param shape integer[]
+---@return Tensor
+local function fitted(value, x, shape)
+  if type(value) ~= "userdata" then return places.filled(value, x, shape) end
+  return core.in_place.copy(ops.empty(x.dtype, x.device, shape), value)
+end
+
+---@param x Tensor
+---@param mask Tensor
+---@param value Tensor|number|boolean
+local function assign_masked(x, mask, value)
+  local row = with_rest({ 1 }, x, mask.ndim)
+  if type(value) == "userdata" and value.ndim >= #row and #value ~= 1 then
+    local ids = places.where_true(mask)
+    row[1] = #ids
+    local written = ops.scatter(ids, fitted(value, x, row), rows_under(x, mask), 1)
+    core.in_place.copy(x, ops.view(written, x.shape))
+    return
+  end
+  -- Every row gets the same, so the host need not know how many there are.
+  value = ops.select(fitted(value, x, row), 1, 1)
+  while mask.ndim < x.ndim do
+    mask = mask:unsqueeze(-1)
+  end
+  core.in_place.copy(x, ops.where(mask, value, x))
+end
+
+---@param x Tensor
+---@param key Tensor
+---@param value Tensor|number|boolean
+local function assign(x, key, value)
+  if check_key(x, key) then return assign_masked(x, key, value) end
+  local source = fitted(value, x, with_rest(key.shape, x, 1))
+  places.write(
+    "scatter",
+    key:flatten(),
+    ops.reshape(source, with_rest({ key:numel() }, x, 1)),
+    x,
+    1
+  )
 end
 
 ---@param x Tensor
@@ -86,7 +167,7 @@ end
 ---@return Tensor
 function index.get(x, key)
   local mark = core.mark()
-  return core.keep(mark, (check.is_tensor(key) and rows_at or view_at)(x, key))
+  return core.keep(mark, (check.is_tensor(key) and pick or view_at)(x, key))
 end
 
 ---@param x Tensor
@@ -94,7 +175,12 @@ end
 ---@param value Tensor|number|boolean
 function index.set(x, key, value)
   local mark = core.mark()
-  core.in_place.copy(view_at(x, key), value)
+  check.argument("index", "the value", "value", value)
+  if check.is_tensor(key) then
+    assign(x, key, value)
+  else
+    core.in_place.copy(view_at(x, key), value)
+  end
   core.keep(mark)
 end
 
