@@ -82,6 +82,10 @@ local kinds = {
     "a whole number or a list of them",
     function(v) return is_whole(v) or is_list(v, is_whole) end,
   },
+  padding = {
+    "a whole number, a list of them, 'same' or 'valid'",
+    function(v) return is_whole(v) or is_list(v, is_whole) or v == "same" or v == "valid" end,
+  },
   ids = {
     "an integer tensor or a list of positions",
     function(v) return check.is_tensor(v) or type(v) == "table" end,

@@ -4,11 +4,12 @@
 
 #include "ops/op.h"
 
-#define FAMILIES(X)                                                                             \
-  X(attention)                                                                                  \
-  X(create)                                                                                     \
-  X(elementwise) X(embedding) X(matmul) X(norm) X(optim) X(random) X(reduce) X(softmax) X(view) \
-      X(scan) X(select) X(sort)
+#define FAMILIES(X)                                                                                \
+  X(attention)                                                                                     \
+  X(create)                                                                                        \
+  X(elementwise)                                                                                   \
+  X(embedding) X(matmul) X(norm) X(optim) X(random) X(reduce) X(softmax) X(view) X(scan) X(select) \
+      X(sort) X(window)
 
 #define DECLARE(family) extern Op family##_ops[];
 FAMILIES(DECLARE)
