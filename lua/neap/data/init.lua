@@ -3,7 +3,7 @@ local check = require "neap.check"
 local define = require "neap.define"
 local neap = require "neap"
 
-local data = { read_text = require("neap.data.text").read }
+local data = { batches = require "neap.data.batches", read_text = require("neap.data.text").read }
 
 ---`count` runs of `length` tokens from random places, and the token that follows each one of
 ---them: a batch of inputs and targets for a language model, both [count, length].

@@ -1,11 +1,11 @@
 -- Neural network modules.
 local module = require "neap.nn.module"
 
----@class neap.nn: neap.nn.basic, neap.nn.attention
+---@class neap.nn: neap.nn.basic, neap.nn.attention, neap.nn.batch_norm, neap.nn.convolution, neap.nn.recurrent
 local nn =
   { module = module.class, parameter = module.parameter, init = require "neap.nn.initialisers" }
 
-for _, family in ipairs { "basic", "attention" } do
+for _, family in ipairs { "basic", "attention", "batch_norm", "convolution", "recurrent" } do
   for name, class in pairs(require("neap.nn." .. family)) do
     nn[name] = class
   end

@@ -1,7 +1,7 @@
 -- Optimizers, clipping and schedules.
 local optim = {}
 
-for _, part in ipairs { "adam", "gradients", "schedule" } do
+for _, part in ipairs { "adam", "gradients", "muon", "rmsprop", "sgd", "schedule" } do
   for name, value in pairs(require("neap.optim." .. part)) do
     optim[name] = value
   end

@@ -19,6 +19,7 @@ local Optimizer = {}
 ---@field name string
 ---@field options table<string, any> see `check.options`
 ---@field slots string[] the tensors kept for each parameter; "step" is a count
+---@field optional_slots? fun(group: table): table<string, boolean> more, and whether a group needs each
 ---@field check? fun(group: ParameterGroup)
 ---@field update fun(group: ParameterGroup, entries: Entry[], rate: fun(device: string): Tensor)
 
@@ -44,32 +45,57 @@ local function internals_of(opt)
 end
 
 ---@param method Method
----@param weight Tensor
----@return table<string, { [1]: integer[], [2]: string }> the shape and dtype of each slot
-local function slots_for(method, weight)
-  local slots, wide = {}, dtype.compute(weight.dtype)
+---@param group table
+---@return table<string, boolean> every slot but `master`, and whether the group needs it
+local function slots_for(method, group)
+  local slots = method.optional_slots and method.optional_slots(group) or {}
   for _, slot in ipairs(method.slots) do
-    slots[slot] = slot == "step" and { {}, "float64" } or { weight.shape, wide }
+    slots[slot] = true
   end
-  if dtype.is_half[weight.dtype] then slots.master = { weight.shape, wide } end
   return slots
+end
+
+---@param slot string
+---@param weight Tensor
+---@return integer[] shape
+---@return string dtype
+local function layout_of(slot, weight)
+  if slot == "step" then return {}, "float64" end
+  return weight.shape, dtype.compute(weight.dtype)
+end
+
+---@param slot string
+---@param weight Tensor
+---@param source Tensor? of its values; zeros otherwise
+---@return Tensor
+local function new_slot(slot, weight, source)
+  local shape, wide = layout_of(slot, weight)
+  local x = neap.zeros(shape, { dtype = wide, device = weight.device })
+  return core.pin(source and x:copy_(source:detach()) or x)
 end
 
 ---A parameter's state, made if need be, and following the parameter if it has been moved or cast.
 ---@param own Internals
 ---@param weight Tensor
+---@param slots table<string, boolean> those that it needs
 ---@return table<string, Tensor>
-local function state_of(own, weight)
+local function state_of(own, weight, slots)
   local state, place = own.states[weight], weight.device .. weight.dtype
-  if state and getmetatable(state).place == place then return state end
-  local fresh = setmetatable({}, { place = place })
-  for slot, layout in pairs(slots_for(own.method, weight)) do
-    local x = neap.zeros(layout[1], { dtype = layout[2], device = weight.device })
-    local source = state and state[slot] or slot == "master" and weight
-    fresh[slot] = core.pin(source and x:copy_(source:detach()) or x)
+  if not state or getmetatable(state).place ~= place then
+    local old = state or {}
+    state = setmetatable({}, { place = place })
+    for slot, x in pairs(old) do
+      if slot ~= "master" then state[slot] = new_slot(slot, weight, x) end
+    end
+    if dtype.is_half[weight.dtype] then
+      state.master = new_slot("master", weight, old.master or weight)
+    end
+    own.states[weight] = state
   end
-  own.states[weight] = fresh
-  return fresh
+  for slot, is_needed in pairs(slots) do
+    if is_needed and not state[slot] then state[slot] = new_slot(slot, weight) end
+  end
+  return state
 end
 
 ---The learning rate as a tensor, which is rewritten when the number changes.
@@ -104,11 +130,12 @@ local function step(opt)
     check_group(own.method, group)
   end
   for g, group in ipairs(opt.groups) do
-    local entries = {}
+    local entries, slots = {}, slots_for(own.method, group)
     for _, weight in ipairs(group.params) do
       local grad = weight.grad
       if grad then
-        entries[#entries + 1] = { weight = weight, grad = grad, state = state_of(own, weight) }
+        local state = state_of(own, weight, slots)
+        entries[#entries + 1] = { weight = weight, grad = grad, state = state }
       end
     end
     own.rates[g] = own.rates[g] or {}
@@ -161,12 +188,12 @@ local function sort_saved(opt, saved)
       or opt.groups[tonumber(tostring(key):match "^groups%.(%d+)%.lr$")]
     local position, slot = tostring(key):match "^(%d+)%.(.+)$"
     local weight = own.params[tonumber(position)]
-    local layout = weight
-      and (slot == "master" and { weight.shape } or slots_for(own.method, weight)[slot])
-    if not owner and not layout then
+    local is_slot = weight and (slot == "master" or slots_for(own.method, opt)[slot] ~= nil)
+    if not owner and not is_slot then
       check.fail(name, "this optimizer has no %s", check.describe(key))
     end
-    local wanted, given = check.shape_text(layout and layout[1] or {}), check.shape_text(x.shape)
+    local wanted = check.shape_text(is_slot and layout_of(slot, weight) or {})
+    local given = check.shape_text(x.shape)
     if given ~= wanted then
       check.fail(name, "%s has shape %s; it must be %s", key, given, wanted)
     end
@@ -195,7 +222,7 @@ function Optimizer:load_state_dict(saved)
   end
   for _, weight in ipairs(own.params) do
     own.states[weight] = states[weight] and setmetatable(states[weight], {})
-    if states[weight] then state_of(own, weight) end
+    if states[weight] then state_of(own, weight, {}) end
   end
 end
 

@@ -1,0 +1,31 @@
+-- Turns a formula for one parameter into an optimizer's `update`.
+local core = require "neap.core"
+local dtype = require "neap.dtype"
+
+---Changes `weight` in place. The three tensors are float32, or float64 for a parameter that is.
+---@alias Formula fun(weight: Tensor, grad: Tensor, lr: Tensor, state: table<string, Tensor>, group: ParameterGroup)
+
+---@param formula Formula
+---@param entry Entry
+---@param lr Tensor
+---@param group ParameterGroup
+local function update(formula, entry, lr, group)
+  local weight, master = entry.weight, entry.state.master
+  local wide = dtype.compute(weight.dtype)
+  if master then -- a weight that no longer rounds from it was changed from outside, and replaces it
+    master:copy_(core.ops.where(master:to(weight.dtype):eq(weight), master, weight))
+  end
+  local working = master or weight:to(wide)
+  formula(working, entry.grad:to(wide), lr:to(wide), entry.state, group)
+  if not rawequal(working, weight) then weight:copy_(working) end
+end
+
+---@param formula Formula
+---@return fun(group: ParameterGroup, entries: Entry[], rate: fun(device: string): Tensor)
+return function(formula)
+  return function(group, entries, rate)
+    for _, entry in ipairs(entries) do
+      core.keep(core.mark(), update(formula, entry, rate(entry.weight.device), group))
+    end
+  end
+end
