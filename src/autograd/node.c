@@ -86,9 +86,17 @@ Error tape_set_leaf(Tape *tape, Tensor *x, bool on) {
 
 static int named_input(const Op *op, int i) { return (int)smaller(i, op->input.count - 1); }
 
-static Error save(Saved *saved, const Tensor *x) {
+// `x` may be a broadcast copy of `like`. Only one repeat of it is saved, since the saved value
+// takes the history of `like` and must have its shape.
+static Error save(Saved *saved, const Tensor *x, const Tensor *like) {
+  Array layout = x->array;
+  layout.ndim = like->array.ndim;
+  for (int d = 0; d < layout.ndim; d++) {
+    layout.shape[d] = like->array.shape[d];
+    layout.stride[d] = x->array.stride[d + x->array.ndim - layout.ndim];
+  }
   saved->version = x->storage->version;
-  return tensor_alias(x->storage, &x->array, &saved->tensor);
+  return tensor_alias(x->storage, &layout, &saved->tensor);
 }
 
 // Saves what the kernel read, so that backward need not convert an input again.
@@ -97,12 +105,12 @@ static Error save_values(Node *node, const Call *call) {
   if (node->tape->region) TRY(region_adopt(node->tape->region, node, &should_save));
   for (int i = 0; should_save && i < call->inputs; i++) {
     if (call->in[i] && node->saves >> named_input(call->op, i) & 1) {
-      TRY(save(&node->saved[i], call->in[i]));
+      TRY(save(&node->saved[i], call->in[i], call->given[i]));
     }
   }
   for (int k = 0; should_save && k < smaller(call->outputs, SAVED_OUTPUT); k++) {
     if (node->saves >> (SAVED_OUTPUT + k) & 1)
-      TRY(save(&node->saved[call->inputs + k], call->out[k]));
+      TRY(save(&node->saved[call->inputs + k], call->out[k], call->out[k]));
   }
   return NULL;
 }
