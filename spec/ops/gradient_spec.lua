@@ -46,7 +46,9 @@ end
 
 local function try_differences(try, case)
   try(case, "first derivatives", function() check_first(case) end)
-  if case.derivatives > 1 then try(case, "second derivatives", function() check_second(case) end) end
+  if case.derivatives > 1 then
+    try(case, "second derivatives", function() check_second(case) end)
+  end
   local call = case:in_place()
   if not call then return end
   local in_place = case:with { call = function(x, ...) return call(x:clone(), ...) end }

@@ -72,7 +72,11 @@ for _, family in ipairs(catalogue.families) do
             for case in Case.each(op, op.samples) do
               local call, wanted = case:in_place()
               for _, name in ipairs(call and case:layouts { "contiguous", "strided" } or {}) do
-                try(case, name, function() check_in_place(case:with { call = call }, name, wanted) end)
+                try(
+                  case,
+                  name,
+                  function() check_in_place(case:with { call = call }, name, wanted) end
+                )
               end
             end
           end)

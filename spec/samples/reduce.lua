@@ -35,7 +35,9 @@ end
 
 local function norm(list, options)
   local p, largest = options.p or 2, 0
-  if p == 0 then return sum(list, function(v) return v ~= 0 and 1 or 0 end) end
+  if p == 0 then
+    return sum(list, function(v) return v ~= 0 and 1 or 0 end)
+  end
   if p < INF then return sum(list, function(v) return math.abs(v) ^ p end) ^ (1 / p) end
   for _, value in ipairs(list) do
     largest = math.max(largest, math.abs(value))

@@ -37,6 +37,7 @@ function Array.build(shape, fn)
   return Array.new(shape, values)
 end
 
+-- The values of a tensor, with its `dtype`.
 function Array.from_tensor(x)
   local values = {}
   local function visit(nested)
@@ -46,7 +47,9 @@ function Array.from_tensor(x)
     end
   end
   visit(x:totable())
-  return Array.new(x.shape, values)
+  local array = Array.new(x.shape, values)
+  array.dtype = x.dtype
+  return array
 end
 
 -- The flat position of an index, which broadcasts: it is read from its end, and sizes of 1 repeat.

@@ -47,9 +47,13 @@ function compare.to_array(what, tensor, wanted, tolerance)
       end
     end
   end
-  judge(what, gap, scale, tolerance, function()
-    return describe_element(wanted.shape, worst, got[worst], wanted[worst])
-  end)
+  judge(
+    what,
+    gap,
+    scale,
+    tolerance,
+    function() return describe_element(wanted.shape, worst, got[worst], wanted[worst]) end
+  )
 end
 
 -- Holds one tensor to another, with the CPU's ops. The tolerance defaults to that of its dtype.

@@ -47,9 +47,11 @@ end
 -- Positions from 1 to `count`, which may repeat; int64 unless `dtype` says otherwise.
 function input.ids(shape, count, options)
   local text = ("ids %s of %d"):format(text_of(shape), count)
-  return new(options, text, function()
-    return neap.randint(1, count, shape):to(options and options.dtype or "int64")
-  end)
+  return new(
+    options,
+    text,
+    function() return neap.randint(1, count, shape):to(options and options.dtype or "int64") end
+  )
 end
 
 -- Booleans, of which a `share` (0.5) are true.

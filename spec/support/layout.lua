@@ -10,7 +10,9 @@ layout.names = { "contiguous", "transposed", "strided", "unaligned" }
 local function swapping(first, second)
   return function(shape)
     local a, b = #shape + first + 1, #shape + second + 1
-    if a < 1 then return shape, function(buffer) return buffer end end
+    if a < 1 then
+      return shape, function(buffer) return buffer end
+    end
     shape[a], shape[b] = shape[b], shape[a]
     return shape, function(buffer) return buffer:transpose(a, b) end
   end

@@ -1,0 +1,52 @@
+-- What only a kernel can find: on the GPU it is raised by the next read.
+local expect = require "spec.support.expect"
+local gpu = require "spec.support.gpu"
+local neap = require "neap"
+
+local function specs(device)
+  local function ones(...) return neap.ones({ ... }, { device = device }) end
+  local function whole(list, dtype)
+    return neap.tensor(list, { dtype = dtype or "int64", device = device })
+  end
+
+  local function raises(name, fn, ...)
+    local pieces = { ... }
+    it(name .. ", and the engine goes on", function()
+      expect.error(function() return fn():totable() end, unpack(pieces))
+      assert.same({ 2, 2 }, (ones(2) + 1):totable())
+    end)
+  end
+
+  local function lookup(list, dtype)
+    return function() return neap.embedding(whole(list, dtype), ones(5, 8)) end
+  end
+
+  local function loss(list, width)
+    return function() return neap.cross_entropy(ones(#list, width), whole(list)) end
+  end
+
+  raises("an id past the table raises", lookup { 1, 6, 2 }, "index 6", "1..5")
+  raises("an id of 0 raises", lookup({ 0 }, "int32"), "index 0", "add 1")
+  raises("a negative id raises", lookup { -3 }, "index -3")
+  raises("a huge id raises", lookup { 2 ^ 40 + 1 }, "index 1099511627777")
+  raises("a label past the classes raises", loss({ 1, 8 }, 7), "8", "1..7")
+  raises("a label past many classes raises", loss({ 5001, 1 }, 5000), "5001", "1..5000")
+  raises("a label of 0 raises", loss({ 0, 1 }, 7), "add 1")
+  raises(
+    "an integer floor_divide by zero raises",
+    function() return whole({ 4, 5 }):floor_divide(whole { 2, 0 }) end,
+    "division by zero"
+  )
+  raises("an integer % by zero raises", function() return 7 % whole { 0 } end, "division by zero")
+  raises("a fault is raised by the read of another tensor", function()
+    lookup { 9 }()
+    return ones(1)
+  end, "index 9")
+end
+
+describe("faults", function() specs "cpu" end)
+
+describe("faults #cuda", function()
+  if not gpu.device then return pending(gpu.absent) end
+  specs(gpu.device)
+end)
