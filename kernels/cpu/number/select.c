@@ -51,9 +51,12 @@ typedef struct Job {
 } Job;
 
 // Takes `n` neighbours of the source, from `at` on, to neighbours from `place` on.
-static inline void put(const Scatter *s, real *sums, int64_t place, int64_t at, int64_t n) {
+static inline __attribute__((always_inline)) void put(const Scatter *s, real *sums, int64_t place,
+                                                      int64_t at, int64_t n) {
   int size = dtype_size(s->dtype);
-  if (sums) {
+  if (sums && n == 1 && s->dtype == COMPUTE) {
+    sums[place] += ((const real *)s->source)[at];
+  } else if (sums) {
     real buffer[COLUMNS];
     const real *x = tile_load(buffer, (char *)s->source + at * size, s->dtype, 1, n);
     for (int64_t c = 0; c < n; c++) sums[place + c] += x[c];
