@@ -42,25 +42,9 @@ typedef struct Range {
   int64_t begin, end;
 } Range;
 
-// The stops at which a tap is not in the padding.
-ANYWHERE Range axis_inside(const Axis *a, int64_t tap) {
-  int64_t start = axis_place(a, 0, tap);
-  int64_t end = smaller(a->stops, ceil_div(larger(0, a->extent - start), a->stride));
-  Range stops = {smaller(end, ceil_div(larger(0, -start), a->stride)), end};
-  return stops;
-}
-
 // The places of the plane that a window with no dilation covers at a stop.
 ANYWHERE Range axis_covered(const Axis *a, int64_t stop) {
   int64_t start = axis_place(a, stop, 0);
   Range places = {larger(0, start), smaller(a->extent, start + a->size)};
   return places;
-}
-
-// The stops at which a place lies between the first tap and the last.
-ANYWHERE Range axis_covering(const Axis *a, int64_t place) {
-  int64_t padded = place + a->padding, reach = a->dilation * (a->size - 1);
-  Range stops = {ceil_div(larger(0, padded - reach), a->stride),
-                 smaller(a->stops, padded / a->stride + 1)};
-  return stops;
 }

@@ -11,6 +11,14 @@ typedef struct Job {
   void (*run)(const struct Job *job, int64_t plane, real *plane_buffer, real *stop_buffer);
 } Job;
 
+// The stops at which a tap is not in the padding.
+static Range axis_inside(const Axis *a, int64_t tap) {
+  int64_t start = axis_place(a, 0, tap);
+  int64_t end = smaller(a->stops, ceil_div(larger(0, a->extent - start), a->stride));
+  Range stops = {smaller(end, ceil_div(larger(0, -start), a->stride)), end};
+  return stops;
+}
+
 // Where, in [C, T, N, Y, X], the stops of one tap on one plane begin.
 static int64_t tap_start(const Job *job, int64_t plane, int64_t tap) {
   int64_t sample = plane / job->channels, channel = plane % job->channels;
