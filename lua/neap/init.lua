@@ -5,7 +5,7 @@ core.set_root((debug.getinfo(1, "S").source:gsub("init%.lua$", "")))
 
 local methods = require "neap.tensor"
 
----@class neap: neap.create, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.einsum, neap.convolution, neap.autograd, neap.devices
+---@class neap: neap.create, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.einsum, neap.convolution, neap.formulas, neap.autograd, neap.devices
 local neap = {
   version = "0.1.0",
   is_tensor = require("neap.check").is_tensor,
@@ -16,7 +16,7 @@ local neap = {
 for family in
   ([[
   move shape in_place elementwise derivatives reduce matmul network loss attention
-  scan select sort sample rearrange einsum convolution
+  scan select sort sample rearrange einsum convolution formulas
 ]]):gmatch "%S+"
 do
   for name, op in pairs(require("neap.ops." .. family)) do

@@ -53,7 +53,7 @@ return {
     samples = {
       { "ij,jk", x { 2, 3 }, x { 3, 4 }, dtypes = "float int64" },
       { "bij,bjk->kbi", x { 2, 2, 3 }, x { 2, 3, 2 } },
-      { "ba", x { 2, 3 } },
+      { "ba", x { 2, 3 }, {} },
       { "ii", x({ 3, 3 }, POSITIVE) },
       { "iji->ji", x { 2, 3, 2 } },
       { "iii->i", x { 2, 2, 2 } },

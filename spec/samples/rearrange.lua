@@ -67,6 +67,7 @@ return {
       { x { 5 }, 2, 1 },
       { x { 2, 4 }, -9, -1 },
       { x { 2, 3 }, 3, 2 },
+      { x { 7 }, 2 ^ 60, 1 },
       { x { 2, 3 }, 1 },
       { x { 3, 4 }, { 1, -1 }, { 1, 2 } },
       { x { 2, 0 }, 1, 2 },
@@ -76,7 +77,12 @@ return {
       local y = dims and a or flat(a)
       for k, dim in ipairs(as_list(dims or 1)) do
         local size = y:size(dim)
-        y = remap(y, dim, size, function(i) return (i - 1 - as_list(shifts)[k]) % size + 1 end)
+        y = remap(
+          y,
+          dim,
+          size,
+          function(i) return (i - 1 - math.fmod(as_list(shifts)[k], size)) % size + 1 end
+        )
       end
       return Array.new(a.shape, y)
     end,

@@ -59,6 +59,12 @@ typedef enum DTypeRule {
   X(cosh,         1, FLOATS,  cosh(a), 0) \
   X(tanh,         1, FLOATS,  tanh(a), 0) \
   X(erf,          1, FLOATS,  erf(a), 0) \
+  X(erfc,         1, FLOATS,  erfc(a), 0) \
+  X(exp2,         1, FLOATS,  exp2(a), 0) \
+  X(asinh,        1, FLOATS,  asinh(a), 0) \
+  X(acosh,        1, FLOATS,  acosh(a), 0) \
+  X(atanh,        1, FLOATS,  atanh(a), 0) \
+  X(hypot,        2, FLOATS,  hypot(a, b), 0) \
   X(sigmoid,      1, FLOATS,  sigmoid(a), 0) \
   X(relu,         1, SIGNED,  a < 0 ? R(0) : a, a < 0 ? 0 : a) \
   X(softplus,     1, FLOATS,  greatest(a, R(0)) + log1p(exponential(-fabs(a))), 0) \

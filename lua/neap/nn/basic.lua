@@ -79,7 +79,7 @@ function M.Dropout:forward(x) return neap.dropout(x, self.training and self.p or
 local function applying(name, op)
   local class = module.class(name)
   function class:init(...) self.arguments = { ... } end
-  function class:forward(x) return op(x, unpack(self.arguments, 1, 3)) end
+  function class:forward(x) return op(x, unpack(self.arguments, 1, table.maxn(self.arguments))) end
   return class
 end
 
@@ -87,7 +87,10 @@ M.Identity = applying("Identity", function(x) return x end)
 M.ReLU, M.LeakyReLU = applying("ReLU", neap.relu), applying("LeakyReLU", neap.leaky_relu)
 M.GELU, M.SiLU = applying("GELU", neap.gelu), applying("SiLU", neap.silu)
 M.Tanh, M.Sigmoid = applying("Tanh", neap.tanh), applying("Sigmoid", neap.sigmoid)
-M.Softmax = applying("Softmax", neap.softmax)
+M.ELU, M.Mish = applying("ELU", neap.elu), applying("Mish", neap.mish)
+M.Softplus, M.Unflatten = applying("Softplus", neap.softplus), applying("Unflatten", neap.unflatten)
+M.Softmax, M.LogSoftmax =
+  applying("Softmax", neap.softmax), applying("LogSoftmax", neap.log_softmax)
 M.Flatten = applying(
   "Flatten",
   function(x, first, last) return neap.flatten(x, first or 2, last) end

@@ -1,6 +1,9 @@
 -- Ways to fill a parameter. Each works in place, records no gradient, and returns the tensor.
 local check = require "neap.check"
+local core = require "neap.core"
+local create = require "neap.ops.create"
 local define = require "neap.define"
+local dtype = require "neap.dtype"
 
 local init = {}
 
@@ -101,5 +104,33 @@ init.kaiming_uniform_, init.kaiming_normal_ = scaled(
     return math.sqrt(2 / (1 + options.a ^ 2) / fan)
   end
 )
+
+---Makes the rows of a float64 matrix orthonormal, by Gram-Schmidt. It has no more rows than columns.
+---@param matrix Tensor
+local function orthonormalise(matrix)
+  local function settle(i)
+    local row, done = matrix[i], matrix:narrow(1, 1, i - 1)
+    for _ = 1, 2 do -- the second pass takes out what rounding left
+      row:sub_(done:matmul(row):matmul(done))
+    end
+    row:div_(row:norm())
+  end
+  for i = 1, #matrix do
+    core.keep(core.mark(), settle(i))
+  end
+end
+
+---A random matrix whose rows are orthonormal, or if it is tall its columns, times `gain`. The
+---dimensions after the first count as one.
+---@type fun(x: Tensor, options: { gain: number? }?): Tensor
+init.orthogonal_ = define("orthogonal_", "x", { gain = 1 }, function(x, options)
+  local columns, rows = fans(x), #x
+  if not dtype.is_float(x.dtype) then check.fail("init", "x is %s; it must be a float", x.dtype) end
+  local shape = { math.min(rows, columns), math.max(rows, columns) }
+  local matrix = create.randn(shape, { dtype = "float64", device = x.device })
+  orthonormalise(matrix)
+  x:detach():copy_((rows > columns and matrix:t() or matrix):reshape(x.shape) * options.gain)
+  return x
+end)
 
 return init

@@ -145,10 +145,10 @@ local function convolve(planes, weight, bias, groups, window)
     :matmul(seen:view(groups, depth, samples * rows * columns))
   y = y:view(outputs, samples, rows, columns):transpose(1, 2):clone()
   if not bias then return y end
-  if lowered(bias).dtype ~= y.dtype then
+  if lowered(bias).dtype ~= y.dtype and bias.dtype ~= planes.dtype then
     check.fail("conv", "x is %s and bias is %s; they must have one dtype", planes.dtype, bias.dtype)
   end
-  return y:add_(bias:view(outputs, 1, 1))
+  return y:add_(bias:to(dtype.is_half[y.dtype] and "float32" or y.dtype):view(outputs, 1, 1))
 end
 
 ---@param directions integer

@@ -110,6 +110,16 @@ rule.each("atan", function(g, a) return g / (1 + a * a) end)
 rule.each("sinh", function(g, a) return g * a:cosh() end)
 rule.each("cosh", function(g, a) return g * a:sinh() end)
 rule.each("erf", function(g, a) return g * (-a * a):exp() * (2 / math.sqrt(math.pi)) end)
+rule.each("erfc", function(g, a) return g * (-a * a):exp() * (-2 / math.sqrt(math.pi)) end)
+rule.each("exp2", function(g, out) return g * out * math.log(2) end)
+rule.each("asinh", function(g, a) return g / a:hypot(1) end)
+rule.each("acosh", function(g, a) return g * (a - 1):rsqrt() * (a + 1):rsqrt() end)
+rule.each("atanh", function(g, a) return g / ((1 - a) * (1 + a)) end)
+rule.each(
+  "hypot",
+  function(g, a, out) return g * (a / where(out:eq(0), 1, out)) end,
+  function(g, b, out) return g * (b / where(out:eq(0), 1, out)) end
+)
 rule.each("softplus", function(g, a) return g * a:sigmoid() end)
 
 rule.each("relu", function(g, out) return ops.relu_backward(g, out) end)

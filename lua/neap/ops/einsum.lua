@@ -185,10 +185,15 @@ end
 ---@return Tensor
 local function evaluate(spec, ...)
   check.argument("einsum", "the spec", "string", spec)
-  for i = 1, select("#", ...) do
-    check.argument("einsum", "operand " .. i, "tensor", (select(i, ...)))
+  local operands = { ... }
+  local count = table.maxn(operands)
+  if type(operands[count]) == "table" and next(operands[count]) == nil then -- no options
+    operands[count], count = nil, count - 1
   end
-  local terms, output = parse(spec, { ... })
+  for i = 1, count do
+    check.argument("einsum", "operand " .. i, "tensor", operands[i])
+  end
+  local terms, output = parse(spec, operands)
   for _, term in ipairs(terms) do
     take_diagonals(term)
   end

@@ -39,7 +39,7 @@ M.roll = define("roll", "x shifts:wholes dims:wholes?", {}, function(x, shifts, 
   if #shifts ~= #dims then check.fail("roll", "got %d shifts for %d dimensions", #shifts, #dims) end
   for i, dim in ipairs(dims) do
     local size = y:size(dim)
-    local shift = size > 0 and shifts[i] % size or 0
+    local shift = size > 0 and math.fmod(shifts[i], size) % size or 0 -- % alone rounds
     local head, tail = ops.split(y, dim, size - shift, shift)
     y = ops.cat({ tail, head }, dim)
   end
