@@ -1,0 +1,58 @@
+local expect = require "spec.support.expect"
+local neap = require "neap"
+local process = require "spec.support.process"
+
+describe("read_text", function()
+  local function read(bytes) return process.with_file(bytes, neap.data.read_text) end
+
+  it("gives UTF-8 with plain line ends, whatever the file's encoding", function()
+    assert.equal("é\na\nb", read "\239\187\191é\r\na\rb")
+    assert.equal("café €", read "caf\233 \128")
+    assert.equal("aé😀", read "\255\254a\0\233\0\61\216\0\222")
+    assert.equal("ab", read "\0a\0b")
+    assert.equal("", read "")
+  end)
+
+  it("refuses a file that is missing, binary or damaged", function()
+    expect.error(function() neap.data.read_text "no/such/file" end, "read_text", "no/such/file")
+    expect.error(function() neap.data.read_text "spec" end, "read_text", "directory")
+    expect.error(function() read "PK\3\4\0\0" end, "not text")
+    expect.error(function() read "é\n\255" end, "line 2")
+    expect.error(function() read "\255\254a\0b" end, "UTF-16")
+  end)
+end)
+
+describe("the character tokenizer", function()
+  local tok = neap.tokenizer.characters "b€aab"
+
+  it("numbers characters from 1, in order of code", function()
+    assert.same({ 3, 1, 3 }, { tok.size, tok:id "a", tok:id "€", tok:id "z" })
+    assert.same({ 3, 1, 2 }, tok:encode("€ab"):totable())
+    assert.equal("int64", tok:encode("").dtype)
+  end)
+
+  it("decodes tensors and lists", function()
+    assert.equal("ba€", tok:decode(tok:encode "ba€"))
+    assert.equal("€a", tok:decode { 3, 1 })
+  end)
+
+  it("refuses what it does not know", function()
+    expect.error(function() tok:encode "z" end, "encode", "'z'")
+    expect.error(function() tok:encode "a\255" end, "encode", "byte 2")
+    expect.error(function() tok:decode { 0 } end, "decode", "add 1")
+  end)
+end)
+
+describe("windows", function()
+  it("gives runs from every place, and the tokens that follow", function()
+    neap.seed(1)
+    local ids, targets = neap.data.windows(neap.arange(1, 10), 200, 4)
+    expect.close(ids[{ {}, { 1, 1 } }] + neap.arange(0, 3), ids)
+    expect.close(ids + 1, targets)
+    assert.same({ { 200, 4 }, 1, 10 }, { ids.shape, ids:min():item(), targets:max():item() })
+  end)
+
+  it("needs more tokens than one run", function()
+    expect.error(function() neap.data.windows(neap.arange(1, 4), 1, 4) end, "windows", "[4]")
+  end)
+end)
