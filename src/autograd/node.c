@@ -86,17 +86,9 @@ Error tape_set_leaf(Tape *tape, Tensor *x, bool on) {
 
 static int named_input(const Op *op, int i) { return (int)smaller(i, op->input.count - 1); }
 
-// `x` may be a broadcast copy of `like`. Only one repeat of it is saved, since the saved value
-// takes the history of `like` and must have its shape.
-static Error save(Saved *saved, const Tensor *x, const Tensor *like) {
-  Array layout = x->array;
-  layout.ndim = like->array.ndim;
-  for (int d = 0; d < layout.ndim; d++) {
-    layout.shape[d] = like->array.shape[d];
-    layout.stride[d] = x->array.stride[d + x->array.ndim - layout.ndim];
-  }
+static Error save(Saved *saved, const Tensor *x) {
   saved->version = x->storage->version;
-  return tensor_alias(x->storage, &layout, &saved->tensor);
+  return tensor_alias(x->storage, &x->array, &saved->tensor);
 }
 
 // Saves what the kernel read, so that backward need not convert an input again.
@@ -105,12 +97,12 @@ static Error save_values(Node *node, const Call *call) {
   if (node->tape->region) TRY(region_adopt(node->tape->region, node, &should_save));
   for (int i = 0; should_save && i < call->inputs; i++) {
     if (call->in[i] && node->saves >> named_input(call->op, i) & 1) {
-      TRY(save(&node->saved[i], call->in[i], call->given[i]));
+      TRY(save(&node->saved[i], call->in[i]));
     }
   }
   for (int k = 0; should_save && k < smaller(call->outputs, SAVED_OUTPUT); k++) {
     if (node->saves >> (SAVED_OUTPUT + k) & 1)
-      TRY(save(&node->saved[call->inputs + k], call->out[k], call->out[k]));
+      TRY(save(&node->saved[call->inputs + k], call->out[k]));
   }
   return NULL;
 }
@@ -163,6 +155,21 @@ static Error record(Call *call) {
   return error;
 }
 
+// Gives a saved input its history. The kernel may have read a cast or broadcast copy, whose
+// gradient must be brought back to the input's own dtype and shape.
+static Error link_input(Tape *tape, const Edge *edge, Tensor *saved) {
+  set_origin(saved, edge->node, edge->output);
+  bool is_same =
+      saved->array.dtype == edge->layout.dtype && array_same_shape(&saved->array, &edge->layout);
+  if (!edge->node || is_same) return NULL;
+  Node *cast = NULL;
+  TRY(node_new(tape, known_ops.cast, 1, &saved, 1, 0, NULL, &cast));
+  cast->edges[0].layout = edge->layout;
+  set_origin(saved, cast, 0);
+  node_release(cast);
+  return NULL;
+}
+
 Error node_unpack(Node *node, int slot, Tensor **out) {
   if (node->region) TRY(region_restore(node));
   const Saved *saved = &node->saved[slot];
@@ -178,11 +185,8 @@ Error node_unpack(Node *node, int slot, Tensor **out) {
   }
   TRY(tensor_alias(saved->tensor->storage, &saved->tensor->array, out));
   if (!node->tape->recording) return NULL;
-  if (slot < node->inputs) {
-    set_origin(*out, node->edges[slot].node, node->edges[slot].output);
-  } else if (slot - node->inputs < flowing_outputs(node)) {
-    set_origin(*out, node, slot - node->inputs);
-  }
+  if (slot < node->inputs) return link_input(node->tape, &node->edges[slot], *out);
+  if (slot - node->inputs < flowing_outputs(node)) set_origin(*out, node, slot - node->inputs);
   return NULL;
 }
 
