@@ -123,7 +123,9 @@ describe("a module", function()
   end)
 
   it("explains a missing colon or forward", function()
-    expect.error(function() Net().parameters() end, "colon")
+    for method in ("parameters state_dict load_state_dict train eval zero_grad to"):gmatch "%S+" do
+      expect.error(function() Net()[method]() end, "colon")
+    end
     expect.error(function() nn.module "Idle"()() end, "Idle", "forward")
   end)
 end)

@@ -24,6 +24,15 @@ local is_parameter = setmetatable({}, { __mode = "k" })
 ---@return boolean
 function M.is_module(value) return keys_of[value] ~= nil end
 
+---@param receiver any of a method
+---@return Module
+local function checked(receiver)
+  if not M.is_module(receiver) then
+    check.fail("module", "call its methods with a colon, as in model:eval()")
+  end
+  return receiver
+end
+
 ---Marks a tensor as something to train. The result shares its memory.
 ---@param x Tensor
 ---@return Tensor
@@ -78,10 +87,7 @@ local function walk(root, visit)
     end
     open[owner] = nil
   end
-  if not M.is_module(root) then
-    check.fail("module", "call its methods with a colon, as in model:eval()")
-  end
-  descend(root, "")
+  descend(checked(root), "")
 end
 
 ---@param root Module
@@ -113,7 +119,7 @@ function Module:named_parameters()
 end
 
 ---@return Tensor[]
-function Module:parameters() return without_names(self:named_parameters()) end
+function Module:parameters() return without_names(checked(self):named_parameters()) end
 
 ---This module and all those under it.
 ---@return Module[]
@@ -137,7 +143,7 @@ end
 ---@param state table<string, Tensor>
 ---@return self
 function Module:load_state_dict(state)
-  local own = self:state_dict()
+  local own = checked(self):state_dict()
   for name in pairs(check.argument("load_state_dict", "the state", "table", state)) do
     if not own[name] then
       check.fail("load_state_dict", "the module has no %s", check.describe(name))
@@ -179,6 +185,7 @@ end
 ---@param ... string
 ---@return self
 function Module:to(...)
+  checked(self)
   for i = 1, math.max(select("#", ...), 1) do
     local target = check.argument("to", "the target", "string", (select(i, ...)))
     if not dtype.is_float(core.ops.empty(nil, nil, 0):to(target).dtype) then
@@ -196,18 +203,18 @@ end
 ---@return self
 function Module:train(training)
   if training ~= nil then check.argument("train", "training", "boolean", training) end
-  for _, module in ipairs(self:modules()) do
+  for _, module in ipairs(checked(self):modules()) do
     module.training = training ~= false
   end
   return self
 end
 
 ---@return self
-function Module:eval() return self:train(false) end
+function Module:eval() return checked(self):train(false) end
 
 ---Drops the gradients of all parameters.
 function Module:zero_grad()
-  for _, parameter in ipairs(self:parameters()) do
+  for _, parameter in ipairs(checked(self):parameters()) do
     parameter.grad = nil
   end
 end
