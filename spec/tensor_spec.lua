@@ -80,11 +80,11 @@ describe("a tensor", function()
   it("is freed with no help from the script", function()
     collectgarbage()
     local before, most = neap.memory().live, 0
-    for _ = 1, 500 do
+    for _ = 1, 1000 do
       neap.empty(2 ^ 20)
       most = math.max(most, neap.memory().live - before)
     end
-    assert.is_true(most >= 2 ^ 22 and most < 2 ^ 29, most .. " bytes were held")
+    assert.is_true(most >= 2 ^ 22 and most < 2 ^ 30, most .. " bytes were held")
   end)
 end)
 
