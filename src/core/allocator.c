@@ -15,7 +15,7 @@ enum {
 };
 
 typedef struct Pool {
-  Block *bins[2][BINS];  // free blocks, large and small, by size
+  Block *bins[MAX_STREAMS][2][BINS];  // free blocks, large and small, by size
   atomic_size_t live;
   size_t peak, reserved;
 } Pool;
@@ -29,7 +29,7 @@ static int bin_of(size_t bytes) {
 }
 
 static void list(Pool *pool, Block *block) {
-  Block **head = &pool->bins[block->is_small][bin_of(block->bytes)];
+  Block **head = &pool->bins[block->stream][block->is_small][bin_of(block->bytes)];
   block->is_free = true;
   block->previous = NULL;
   block->next = *head;
@@ -38,16 +38,16 @@ static void list(Pool *pool, Block *block) {
 }
 
 static void unlist(Pool *pool, Block *block) {
-  Block **head = &pool->bins[block->is_small][bin_of(block->bytes)];
+  Block **head = &pool->bins[block->stream][block->is_small][bin_of(block->bytes)];
   *(block->previous ? &block->previous->next : head) = block->next;
   if (block->next) block->next->previous = block->previous;
   block->is_free = false;
 }
 
 // The tightest fit among the first few blocks of the first bin that has one.
-static Block *take_cached(Pool *pool, size_t bytes) {
+static Block *take_cached(Pool *pool, int stream, size_t bytes) {
   for (int bin = bin_of(bytes); bin < BINS; bin++) {
-    Block *best = NULL, *block = pool->bins[bytes < SMALL][bin];
+    Block *best = NULL, *block = pool->bins[stream][bytes < SMALL][bin];
     for (int seen = 0; block && seen < 64; block = block->next, seen++) {
       if (block->bytes >= bytes && (!best || block->bytes < best->bytes)) best = block;
       if (block->bytes == bytes) break;
@@ -61,8 +61,9 @@ static Block *take_cached(Pool *pool, size_t bytes) {
 }
 
 static void trim(Pool *pool, Device device) {
-  for (int i = 0; i < 2 * BINS; i++) {
-    for (Block *block = pool->bins[i / BINS][i % BINS], *next; block; block = next) {
+  for (int i = 0; i < MAX_STREAMS * 2 * BINS; i++) {
+    Block *block = pool->bins[i / BINS / 2][i / BINS % 2][i % BINS];
+    for (Block *next; block; block = next) {
       next = block->next;
       if (block->before || block->after) continue;
       unlist(pool, block);
@@ -73,11 +74,12 @@ static void trim(Pool *pool, Device device) {
   }
 }
 
-static Block *take_new(Pool *pool, Device device, size_t bytes) {
+static Block *take_new(Pool *pool, Device device, int stream, size_t bytes) {
   // Sizes that keep changing leave segments that fit nothing.
   if (pool->reserved > 2 * pool->peak + SPARE) trim(pool, device);
   Block *block = calloc(1, sizeof *block);
   if (!block) return NULL;
+  block->stream = stream;
   block->is_small = bytes < SMALL;
   block->bytes = (size_t)round_up((int64_t)bytes, PAGE);
   block->data = device_backend(device)->allocate(device, block->bytes);
@@ -110,12 +112,12 @@ static void absorb_next(Block *block) {
   free(gone);
 }
 
-Block *allocator_take(Device device, size_t bytes) {
+Block *allocator_take(Device device, int stream, size_t bytes) {
   Pool *pool = &pools[device];
   bytes = (size_t)round_up(larger((int64_t)bytes, 1), GRAIN);
   pthread_mutex_lock(&lock);
-  Block *block = take_cached(pool, bytes);
-  if (!block) block = take_new(pool, device, bytes);
+  Block *block = take_cached(pool, stream, bytes);
+  if (!block) block = take_new(pool, device, stream, bytes);
   if (block) {
     split(pool, block, bytes);
     size_t live = pool->live += block->bytes;

@@ -4,18 +4,26 @@
 
 #include "core/array.h"
 
-enum { BACKEND_VERSION = 1 };  // changes with anything that a backend sees
+enum { BACKEND_VERSION = 2 };  // changes with anything that a backend sees
 
 // 0 is the CPU, and n is the nth GPU.
 typedef int Device;
 enum { CPU = 0, MAX_DEVICES = 17 };
+
+// A GPU runs the work of each stream in order. Streams are numbered from 0 on every GPU.
+enum { MAX_STREAMS = 16, EVERY_STREAM = -1 };
+
+// How a GPU multiplies matrices.
+enum { ALLOW_TF32 = 1, OWN_GEMM = 2 };
 
 // One run of a kernel. The op's record in src/ops has checked every operand and names them.
 typedef struct Launch {
   const char *name;  // the op's
   int variant;       // tells apart the ops that share a kernel
   Device device;
-  DType compute;  // FLOAT32, FLOAT64 or INT64
+  int stream;
+  unsigned matmul;  // the flags above
+  DType compute;    // FLOAT32, FLOAT64 or INT64
   int inputs, outputs, attrs;
   const Array *const *in;  // NULL where an input is absent or a number
   const double *number;    // of an elementwise op: the inputs that are numbers
@@ -36,6 +44,15 @@ typedef struct DeviceInfo {
   size_t memory;
 } DeviceInfo;
 
+// An event marks a point in a stream's work.
+typedef struct Events {
+  Error (*record)(Device device, int stream, void **event);  // makes the event if it is NULL
+  Error (*await)(Device device, int stream, void *event);    // holds back the stream's later work
+  Error (*reached)(Device device, void *event, bool wait, bool *is_reached);
+  Error (*elapsed)(void *first, void *second, double *seconds);
+  void (*forget)(void *event);
+} Events;
+
 typedef struct Backend {
   int version;
   int devices;
@@ -44,10 +61,11 @@ typedef struct Backend {
   void *(*allocate)(Device device, size_t bytes);  // NULL when full
   void (*release)(Device device, void *data);
   // Returns once `from` may be reused, which can be before the data arrives.
-  Error (*upload)(Device device, void *to, const void *from, size_t bytes);
-  // These two wait for the device, and report a fault that a kernel has flagged.
-  Error (*download)(Device device, void *to, const void *from, size_t bytes);
-  Error (*synchronize)(Device device);
+  Error (*upload)(Device device, int stream, void *to, const void *from, size_t bytes);
+  // These two wait for the stream, and report a fault that a kernel has flagged.
+  Error (*download)(Device device, int stream, void *to, const void *from, size_t bytes);
+  Error (*synchronize)(Device device, int stream);
+  const Events *events;
 } Backend;
 
 // `kernels` ends with an empty entry.

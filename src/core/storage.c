@@ -27,15 +27,16 @@ static void collect(Heap *heap, Device device, size_t wanted) {
 }
 
 static Error take(Heap *heap, Device device, size_t bytes, Block **block) {
+  int stream = device == CPU ? 0 : heap->stream;
   size_t total = device_info(device)->memory;
   if (bytes <= total) {
     if (allocator_live(device) + bytes > heap->budget[device]) collect(heap, device, bytes);
-    *block = allocator_take(device, bytes);
+    *block = allocator_take(device, stream, bytes);
     if (*block) return NULL;
     heap->collect(heap);
     heap->budget[device] = 0;
     allocator_trim(device);
-    *block = allocator_take(device, bytes);
+    *block = allocator_take(device, stream, bytes);
     if (*block) return NULL;
   }
   return fail("out of memory on %s: %.1f MiB wanted, %.1f MiB in use, %.0f MiB in all",
@@ -54,12 +55,43 @@ Error storage_new(Heap *heap, Device device, size_t bytes, Storage **out) {
   }
   char *data = block ? block->data : (char *)(storage + 1);
   *storage = (Storage){1, device, 0, ++heap->serial, data, bytes, block};
+  storage->users = block ? 1U << block->stream : 0;
   *out = storage;
+  return NULL;
+}
+
+// Holds back `stream` until the work now queued on the `others` is done.
+static Error follow(Device device, int stream, unsigned others) {
+  Error error = NULL;
+  for (others &= ~(1U << stream); others && !error; others &= others - 1) {
+    const Events *events = device_backend(device)->events;
+    void *event = NULL;
+    error = events->record(device, __builtin_ctz(others), &event);
+    if (!error) error = events->await(device, stream, event);
+    if (event) events->forget(event);
+  }
+  return error;
+}
+
+Error storage_use(Storage *storage, int stream) {
+  unsigned mine = 1U << stream, users = storage->users;
+  if (storage->version != storage->used_version) {
+    TRY(follow(storage->device, stream, users));
+    storage->used_version = storage->version;
+    storage->users = mine;
+  } else if (!(users & mine)) {
+    TRY(follow(storage->device, stream, users & -users));  // any user is behind the write
+    storage->users |= mine;
+  }
   return NULL;
 }
 
 void storage_release(Storage *storage) {
   if (!storage || --storage->references > 0) return;
-  if (storage->block) allocator_give(storage->device, storage->block);
+  // This fails only on a device that can run nothing more, where the block is best left unused.
+  Block *block = storage->block;
+  if (block && !follow(storage->device, block->stream, storage->users)) {
+    allocator_give(storage->device, block);
+  }
   free(storage);
 }

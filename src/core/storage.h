@@ -12,6 +12,9 @@ typedef struct Storage {
   char *data;
   size_t bytes;
   Block *block;  // NULL when the data lies in the same allocation as this header
+  // On a GPU: a bit for each stream that has used it since it was written, and the version then.
+  unsigned users;
+  uint64_t used_version;
 } Storage;
 
 // The storages of one host interpreter.
@@ -20,8 +23,13 @@ typedef struct Heap {
   size_t budget[MAX_DEVICES];          // live bytes past which a collection is due
   double collect_seconds;
   uint64_t serial;
+  int stream;  // where work on a GPU is queued
 } Heap;
 
 // May run a collection.
 Error storage_new(Heap *heap, Device device, size_t bytes, Storage **out);
 void storage_release(Storage *storage);
+
+// Comes before each use on a GPU. Makes `stream` wait for the storage's last write, and if it is
+// about to write, as a new version shows, for every read since.
+Error storage_use(Storage *storage, int stream);

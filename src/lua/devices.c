@@ -29,7 +29,7 @@ static int synchronize(lua_State *L) {
   State *state = enter(L);
   for (Device device = 1; device < MAX_DEVICES; device++) {
     if (!device_is_open(device)) continue;
-    check(L, state, "synchronize", device_backend(device)->synchronize(device));
+    check(L, state, "synchronize", device_backend(device)->synchronize(device, EVERY_STREAM));
   }
   return 0;
 }

@@ -94,6 +94,14 @@ static Error find_kernel(const Call *call, const Kernel **kernel) {
   return NULL;
 }
 
+static Error order_streams(const Call *call) {
+  for (int i = -call->outputs; i < call->inputs; i++) {
+    const Tensor *x = i < 0 ? call->out[-i - 1] : call->in[i];
+    if (x && tensor_device(x) != CPU) TRY(storage_use(x->storage, call->context->heap.stream));
+  }
+  return NULL;
+}
+
 static Error launch(Call *call) {
   bool has_work = call->outputs == 0;
   for (int k = 0; k < call->outputs; k++) {
@@ -101,6 +109,7 @@ static Error launch(Call *call) {
     has_work = has_work || array_count(&call->result[k]) > 0;
   }
   if (!has_work) return NULL;
+  TRY(order_streams(call));
   if (call->op->run) return call->op->run(call);
 
   const Kernel *kernel = NULL;
@@ -111,6 +120,8 @@ static Error launch(Call *call) {
       .name = call->op->name,
       .variant = call->op->variant,
       .device = call->device,
+      .stream = call->context->heap.stream,
+      .matmul = call->context->matmul,
       .compute = call->compute,
       .inputs = call->inputs,
       .outputs = call->outputs,

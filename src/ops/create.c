@@ -80,8 +80,11 @@ static Error run_transfer(Call *call) {
   const Array *from = input(call, 0), *to = &call->out[0]->array;
   size_t bytes = (size_t)(array_count(from) * dtype_size(from->dtype));
   Device source = tensor_device(call->in[0]), target = call->device;
-  if (source == CPU) return device_backend(target)->upload(target, to->data, from->data, bytes);
-  return device_backend(source)->download(source, to->data, from->data, bytes);
+  int stream = call->context->heap.stream;
+  if (source == CPU) {
+    return device_backend(target)->upload(target, stream, to->data, from->data, bytes);
+  }
+  return device_backend(source)->download(source, stream, to->data, from->data, bytes);
 }
 
 Op create_ops[] = {

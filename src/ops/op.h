@@ -41,6 +41,7 @@ typedef struct Op {
 typedef struct Context {
   Heap heap;
   DType autocast;                // NO_DTYPE when off
+  unsigned matmul;               // ALLOW_TF32 and OWN_GEMM
   Error (*observe)(Call *call);  // told of each call that succeeds
 } Context;
 

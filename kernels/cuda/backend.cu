@@ -1,0 +1,200 @@
+// The CUDA backend: devices, memory, copies, streams, and the list of kernels.
+#include <mutex>
+
+#include "cuda/launch.cuh"
+
+// Each family's file defines NAME_kernels.
+#define FAMILIES(X) \
+  X(elementwise)    \
+  X(create)         \
+  X(reduce)         \
+  X(matmul)         \
+  X(embedding)      \
+  X(norm)           \
+  X(softmax)        \
+  X(cross_entropy)  \
+  X(rope)           \
+  X(attention)      \
+  X(optim)
+
+#define DECLARE(name) extern const Kernel name##_kernels[];
+FAMILIES(DECLARE)
+
+namespace {
+
+// Uploads pass through a ring of pinned slots, so that the host need not wait for the device.
+enum { SLOTS = 64, SLOT_BYTES = 256 << 10 };
+
+struct Card {
+  Gpu gpu;
+  std::mutex lock;
+  std::once_flag made[MAX_STREAMS];
+  cudaStream_t streams[MAX_STREAMS];
+  char *slots;
+  cudaEvent_t emptied[SLOTS];
+  int next_slot;
+};
+
+Card cards[MAX_DEVICES];
+
+#define CUDA(call) TRY(cuda_error(call))
+
+const Kernel *find(const char *name, DType) {
+#define SEARCH(family) \
+  if (const Kernel *kernel = kernel_find(family##_kernels, name)) return kernel;
+  FAMILIES(SEARCH)
+  return nullptr;
+}
+
+__global__ void probe() {}
+
+Error open_device(Device device, DeviceInfo *info) {
+  Card &card = cards[device];
+  cudaDeviceProp properties;
+  CUDA(cudaSetDevice(device - 1));
+  CUDA(cudaGetDeviceProperties(&properties, device - 1));
+  memcpy(info->name, properties.name, sizeof info->name);
+  // Code that was compiled for an older card lacks this one's instructions.
+  cudaFuncAttributes compiled;
+  CUDA(cudaFuncGetAttributes(&compiled, probe));
+  info->capability = card.gpu.capability = compiled.ptxVersion;
+  info->memory = properties.totalGlobalMem;
+  card.gpu.processors = properties.multiProcessorCount;
+  CUDA(cudaMalloc(&card.gpu.alarm.raised, sizeof(int)));
+  CUDA(cudaMemset(card.gpu.alarm.raised, 0, sizeof(int)));
+  CUDA(cudaMallocHost(&card.gpu.alarm.report, sizeof(Report)));
+  *card.gpu.alarm.report = {};
+  CUDA(cudaMallocHost(&card.slots, (size_t)SLOTS * SLOT_BYTES));
+  for (cudaEvent_t &event : card.emptied) {
+    CUDA(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  }
+  return cuda_error(cudaDeviceSynchronize());
+}
+
+void *allocate(Device device, size_t bytes) {
+  void *data = nullptr;
+  cudaSetDevice(device - 1);
+  return cuda_error(cudaMalloc(&data, bytes)) ? nullptr : data;
+}
+
+void release(Device device, void *data) {
+  cudaSetDevice(device - 1);
+  cudaDeviceSynchronize();
+  cudaFree(data);
+}
+
+Error upload(Device device, int stream, void *to, const void *from, size_t bytes) {
+  Card &card = cards[device];
+  cudaStream_t queue = stream_of(device, stream);
+  std::lock_guard<std::mutex> guard(card.lock);
+  for (size_t done = 0; done < bytes; done += SLOT_BYTES) {
+    int slot = card.next_slot = (card.next_slot + 1) % SLOTS;
+    size_t part = smaller(SLOT_BYTES, bytes - done);
+    char *pinned = card.slots + (size_t)slot * SLOT_BYTES;
+    CUDA(cudaEventSynchronize(card.emptied[slot]));
+    memcpy(pinned, (const char *)from + done, part);
+    CUDA(cudaMemcpyAsync((char *)to + done, pinned, part, cudaMemcpyHostToDevice, queue));
+    CUDA(cudaEventRecord(card.emptied[slot], queue));
+  }
+  return nullptr;
+}
+
+Error take_report(Device device) {
+  Alarm &alarm = cards[device].gpu.alarm;
+  if (alarm.report->fault == NO_FAULT) return nullptr;
+  CUDA(cudaDeviceSynchronize());
+  Report report = *alarm.report;
+  *alarm.report = {};
+  CUDA(cudaMemset(alarm.raised, 0, sizeof(int)));
+  CUDA(cudaDeviceSynchronize());
+  return fail("an earlier %s on the GPU failed: %s", report.op,
+              fault_message(report.fault, report.value, report.limit));
+}
+
+Error synchronize(Device device, int stream) {
+  cudaStream_t queue = stream_of(device, stream == EVERY_STREAM ? 0 : stream);
+  CUDA(stream == EVERY_STREAM ? cudaDeviceSynchronize() : cudaStreamSynchronize(queue));
+  return take_report(device);
+}
+
+Error download(Device device, int stream, void *to, const void *from, size_t bytes) {
+  CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream_of(device, stream)));
+  return synchronize(device, stream);
+}
+
+Error record(Device device, int stream, void **event) {
+  cudaStream_t queue = stream_of(device, stream);
+  if (!*event) CUDA(cudaEventCreate((cudaEvent_t *)event));
+  return cuda_error(cudaEventRecord((cudaEvent_t)*event, queue));
+}
+
+Error await(Device device, int stream, void *event) {
+  return cuda_error(cudaStreamWaitEvent(stream_of(device, stream), (cudaEvent_t)event));
+}
+
+Error reached(Device device, void *event, bool wait, bool *is_reached) {
+  cudaSetDevice(device - 1);
+  cudaError_t status = (wait ? cudaEventSynchronize : cudaEventQuery)((cudaEvent_t)event);
+  *is_reached = status == cudaSuccess;
+  if (status == cudaErrorNotReady) return nullptr;
+  CUDA(status);
+  return take_report(device);
+}
+
+Error elapsed(void *first, void *second, double *seconds) {
+  float milliseconds = 0;
+  CUDA(cudaEventElapsedTime(&milliseconds, (cudaEvent_t)first, (cudaEvent_t)second));
+  *seconds = milliseconds / 1e3;
+  return nullptr;
+}
+
+void forget(void *event) { cudaEventDestroy((cudaEvent_t)event); }
+
+}  // namespace
+
+const Gpu &gpu_of(Device device) { return cards[device].gpu; }
+
+cudaStream_t stream_of(Device device, int stream) {
+  Card &card = cards[device];
+  cudaSetDevice(device - 1);
+  std::call_once(card.made[stream],
+                 [&] { cudaStreamCreateWithFlags(&card.streams[stream], cudaStreamNonBlocking); });
+  return card.streams[stream];
+}
+
+Error cuda_error(cudaError_t status) {
+  if (status == cudaSuccess) return nullptr;
+  cudaGetLastError();
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    return fail("neap was not compiled for this GPU; build it with CUDA_ARCH naming the card");
+  }
+  return fail("CUDA: %s", cudaGetErrorString(status));
+}
+
+Error start_kernel(const Launch *launch, const void *kernel, Grid grid, void **arguments) {
+  if (grid.blocks == 0) return nullptr;
+  if (grid.blocks > INT32_MAX) return fail("the tensors are too large for one launch");
+  cudaStream_t queue = stream_of(launch->device, launch->stream);
+  if (grid.shared > 32 << 10) {
+    CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared));
+  }
+  return cuda_error(
+      cudaLaunchKernel(kernel, (unsigned)grid.blocks, grid.threads, arguments, grid.shared, queue));
+}
+
+Error clear_bytes(const Launch *launch, void *data, size_t bytes) {
+  return cuda_error(cudaMemsetAsync(data, 0, bytes, stream_of(launch->device, launch->stream)));
+}
+
+extern "C" __attribute__((visibility("default"))) Error neap_backend(const Backend **out) {
+  static const Events events = {record, await, reached, elapsed, forget};
+  static Backend backend = {BACKEND_VERSION, 0,      find,     open_device, allocate,
+                            release,         upload, download, synchronize, &events};
+  cudaError_t status = cudaGetDeviceCount(&backend.devices);
+  if (status == cudaErrorInsufficientDriver) {
+    return fail("there is no NVIDIA driver for CUDA %d or later", CUDART_VERSION / 1000);
+  }
+  CUDA(status);
+  *out = &backend;
+  return nullptr;
+}

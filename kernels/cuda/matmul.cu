@@ -1,0 +1,177 @@
+// Matrix products: through cuBLASLt, or through neap's own kernels where it has none or they are
+// asked for. cuBLASLt is column-major, so it is given the transposed product: b first, then a.
+#include <cublasLt.h>
+
+#include <mutex>
+#include <string_view>
+#include <unordered_map>
+
+#include "cuda/gemm.cuh"
+
+namespace {
+
+constexpr size_t MOST_WORKSPACE = 32 << 20, MOST_PLANS = 4096;
+
+// All that a plan depends on. It has no padding, and is compared as bytes.
+struct Problem {
+  int64_t device, dtype, out_dtype, uses_tf32, batch, k;
+  struct Operand {
+    int64_t size, stride, batch, is_k_across, alignment;
+  } a, b;
+  int64_t bias_alignment, out_alignment;
+
+  std::string_view bytes() const { return {(const char *)this, sizeof *this}; }
+  bool operator==(const Problem &other) const { return bytes() == other.bytes(); }
+  size_t operator()(const Problem &p) const { return std::hash<std::string_view>()(p.bytes()); }
+};
+
+struct Plan {
+  bool exists;
+  cublasLtMatmulDescOpaque_t product;
+  cublasLtMatrixLayoutOpaque_t a, b, out;
+  cublasLtMatmulHeuristicResult_t choice;
+};
+
+int64_t alignment_of(const void *data, int64_t batch_bytes) {
+  uintptr_t bits = (uintptr_t)data | batch_bytes | 256;
+  return bits & -bits;
+}
+
+Problem problem_of(const Launch *launch, const Gemm &gemm) {
+  auto operand = [&](const Factor &f) {
+    int64_t alignment = alignment_of(f.data, f.batch * dtype_size(gemm.dtype));
+    return Problem::Operand{f.size, f.stride, f.batch, f.is_k_across, alignment};
+  };
+  int64_t out_bytes = gemm.a.size * gemm.b.size * dtype_size(gemm.out.dtype);
+  return {launch->device,
+          gemm.dtype,
+          gemm.out.dtype,
+          gemm.dtype == FLOAT32 && launch->matmul & ALLOW_TF32,
+          gemm.batch,
+          gemm.k,
+          operand(gemm.a),
+          operand(gemm.b),
+          gemm.bias.data ? alignment_of(gemm.bias.data, 0) : 0,
+          alignment_of(gemm.out.data, gemm.batch > 1 ? out_bytes : 0)};
+}
+
+cublasLtHandle_t handle_of(Device device) {
+  static cublasLtHandle_t handles[MAX_DEVICES];
+  static std::once_flag made[MAX_DEVICES];
+  stream_of(device, 0);
+  std::call_once(made[device], [&] { cublasLtCreate(&handles[device]); });
+  return handles[device];
+}
+
+cudaDataType type_of(int64_t dtype) {
+  if (dtype_is_half((DType)dtype)) return dtype == BFLOAT16 ? CUDA_R_16BF : CUDA_R_16F;
+  return dtype == FLOAT64 ? CUDA_R_64F : CUDA_R_32F;
+}
+
+template <typename Set, typename Target, typename Name, typename Value>
+void set(Set setter, Target *target, Name name, Value value) {
+  setter(target, name, &value, sizeof value);
+}
+
+void describe(cublasLtMatrixLayout_t layout, const Problem &p, int64_t dtype, int64_t across,
+              int64_t down, int64_t stride, int64_t batch) {
+  cublasLtMatrixLayoutInit(layout, type_of(dtype), across, down, stride);
+  if (p.batch == 1) return;
+  set(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, (int)p.batch);
+  set(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, batch);
+}
+
+void describe(cublasLtMatrixLayout_t layout, const Problem &p, const Problem::Operand &x) {
+  describe(layout, p, p.dtype, x.is_k_across ? p.k : x.size, x.is_k_across ? x.size : p.k, x.stride,
+           x.batch);
+}
+
+Plan make_plan(const Problem &p) {
+  Plan plan = {};
+  cublasComputeType_t compute = p.dtype == FLOAT64 ? CUBLAS_COMPUTE_64F
+                                : p.uses_tf32      ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                   : CUBLAS_COMPUTE_32F;
+  cublasLtMatmulDescInit(&plan.product, compute, type_of(dtype_compute((DType)p.dtype)));
+  auto attribute = [&](auto name, auto value) {
+    set(cublasLtMatmulDescSetAttribute, &plan.product, name, value);
+  };
+  attribute(CUBLASLT_MATMUL_DESC_TRANSA, p.b.is_k_across ? CUBLAS_OP_T : CUBLAS_OP_N);
+  attribute(CUBLASLT_MATMUL_DESC_TRANSB, p.a.is_k_across ? CUBLAS_OP_N : CUBLAS_OP_T);
+  if (p.bias_alignment) {
+    attribute(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    attribute(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias_alignment);  // read for its alignment
+  }
+  describe(&plan.a, p, p.a);
+  describe(&plan.b, p, p.b);
+  describe(&plan.out, p, p.out_dtype, p.b.size, p.a.size, p.b.size, p.a.size * p.b.size);
+
+  cublasLtMatmulPreferenceOpaque_t wishes;
+  cublasLtMatmulPreferenceInit(&wishes);
+  auto wish = [&](auto name, auto value) {
+    set(cublasLtMatmulPreferenceSetAttribute, &wishes, name, value);
+  };
+  uint32_t out_alignment = smaller(p.out_alignment, p.bias_alignment ? p.bias_alignment : 256);
+  wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, MOST_WORKSPACE);
+  wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, (uint32_t)p.b.alignment);
+  wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, (uint32_t)p.a.alignment);
+  wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, out_alignment);
+  wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, out_alignment);
+  int found = 0;
+  cublasLtMatmulAlgoGetHeuristic(handle_of(p.device), &plan.product, &plan.b, &plan.a, &plan.out,
+                                 &plan.out, &wishes, 1, &plan.choice, &found);
+  plan.exists = found > 0;
+  return plan;
+}
+
+bool has_tensor_cores(const Launch *launch) {
+  return dtype_is_half(launch->in[0]->dtype) && gpu_of(launch->device).capability >= 80;
+}
+
+// Null if the product is for our own kernels.
+Plan *plan_of(const Launch *launch, const Gemm &gemm) {
+  if (launch->matmul & OWN_GEMM || launch->compute == INT64 || gemm.k == 0) return nullptr;
+  // With unaligned rows, cuBLASLt's kernels are slower than ours, if ours can fill the card.
+  bool is_aligned =
+      gemm.a.is_aligned(gemm.dtype) && gemm.b.is_aligned(gemm.dtype) && gemm.b.size % WIDE == 0;
+  if (!is_aligned && has_tensor_cores(launch) && smaller(gemm.a.size, gemm.b.size) >= GEMM_SIDE &&
+      gemm.blocks() >= 2 * gpu_of(launch->device).processors) {
+    return nullptr;
+  }
+  thread_local std::unordered_map<Problem, Plan, Problem> plans;
+  Problem problem = problem_of(launch, gemm);
+  auto known = plans.find(problem);
+  if (known == plans.end()) {
+    if (plans.size() == MOST_PLANS) plans.clear();
+    known = plans.emplace(problem, make_plan(problem)).first;
+  }
+  return known->second.exists ? &known->second : nullptr;
+}
+
+size_t matmul_workspace(const Launch *launch) {
+  if (const Plan *plan = plan_of(launch, Gemm(launch))) return plan->choice.workspaceSize;
+  return has_tensor_cores(launch) ? half_gemm_workspace(launch) : 0;
+}
+
+Error matmul(const Launch *launch) {
+  Gemm gemm(launch);
+  Plan *plan = plan_of(launch, gemm);
+  if (!plan) return has_tensor_cores(launch) ? half_gemm(launch) : plain_gemm(launch);
+  if (gemm.bias.data) {
+    set(cublasLtMatmulDescSetAttribute, &plan->product, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+        gemm.bias.data);
+  }
+  double zero = 0;
+  float scale = (float)gemm.scale;
+  cublasStatus_t status = cublasLtMatmul(
+      handle_of(launch->device), &plan->product,
+      gemm.dtype == FLOAT64 ? (void *)&gemm.scale : &scale, gemm.b.data, &plan->b, gemm.a.data,
+      &plan->a, &zero, gemm.out.data, &plan->out, gemm.out.data, &plan->out, &plan->choice.algo,
+      launch->workspace, plan->choice.workspaceSize, stream_of(launch->device, launch->stream));
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return plain_gemm(launch);
+  return status ? fail("cuBLASLt: %s", cublasLtGetStatusString(status)) : nullptr;
+}
+
+}  // namespace
+
+extern const Kernel matmul_kernels[] = {{"matmul", matmul, matmul_workspace}, {}};

@@ -1,0 +1,197 @@
+// rms_norm and layer_norm, with a team for each row.
+#include "cuda/reduce.cuh"
+#include "cuda/team.cuh"
+#include "ops/variants.h"
+
+namespace {
+
+template <typename A>
+INLINE typename A::Values vector_at(Span vector, int64_t at, float otherwise) {
+  if (!vector.data) return A::Values::of(otherwise);
+  return load<typename A::real, A::N>(vector.data, vector.dtype, at);
+}
+
+struct Forward {
+  RowFinder x;
+  Span weight, bias, out;
+  void *stats;
+  int64_t rows, width;
+  double eps, share;  // 1 / width
+  bool centres;
+};
+
+template <typename A, int K>
+__global__ void __launch_bounds__(LARGEST_TEAM) normalise(const __grid_constant__ Forward job) {
+  using real = typename A::real;
+  using Values = typename A::Values;
+  EACH_ROW(row, job.rows) {
+    Line<A, K> x = {job.x[row]};
+    Sweeps<A, K> sweep(row < job.rows ? job.width : 0);
+    real guess = 0, share = (real)job.share;
+    if (job.centres) {
+      sweep([&](int64_t, Values v) { UNROLL for (real each : v.value) guess += each; }, x);
+      guess = team_sum(guess) * share;
+    }
+    // The second sum takes out the first one's rounding, which matters far from zero.
+    Pack<real, 2> sums = {};
+    sweep(
+        [&](int64_t, Values v) {
+          UNROLL for (real each : v.value) {
+            sums[0] += each - guess;
+            sums[1] += (each - guess) * (each - guess);
+          }
+        },
+        x);
+    sums = team_sum(sums);
+    real rest = job.centres ? sums[0] * share : 0, variance = sums[1] * share - rest * rest;
+    real scale = rsqrt((variance < 0 ? 0 : variance) + (real)job.eps);
+    sweep(
+        [&](int64_t at, Values v) {
+          Values weight = vector_at<A>(job.weight, at, 1), bias = vector_at<A>(job.bias, at, 0);
+          UNROLL for (int i = 0; i < A::N; i++) {
+            v[i] = (v[i] - guess - rest) * scale * weight[i] + bias[i];
+          }
+          store(job.out.data, job.out.dtype, row * job.width + at, v);
+        },
+        x);
+    if (row < job.rows && threadIdx.x == 0) {
+      ((Pack<real, 2> *)job.stats)[row] = {{guess + rest, scale}};
+    }
+  }
+}
+
+Error norm(const Launch *launch) {
+  const Array *x = launch->in[0], *weight = launch->in[1];
+  bool centres = launch->variant == LAYER_NORM;
+  const Array *bias = centres ? launch->in[2] : nullptr;
+  Rows rows = rows_of(x);
+  Forward job = {RowFinder(x),           span_of(weight), span_of(bias), span_of(launch->out),
+                 launch->out[1].data,    rows.count,      rows.width,    launch->attr[0],
+                 1 / (double)rows.width, centres};
+  bool fits = rows_fit(x) && packs_fit(weight) && packs_fit(bias);
+  return with_teams(launch, x, fits, [&](auto access, auto held, Grid grid) {
+    return start(launch, normalise<decltype(access), decltype(held)::value>, grid, job);
+  });
+}
+
+enum { BACKWARD_BLOCK = 512 };
+
+struct Backward {
+  RowFinder x, upstream;
+  Span weight, out;
+  const void *stats;
+  void *partials;  // [blocks, 2, width], or null if the weight and the bias need no gradient
+  int64_t rows, width;
+  double share;
+  bool centres;
+};
+
+// Adds up one pack from each of the block's teams, into `to`.
+template <typename real, int N>
+INLINE void join_teams(Pack<real, N> pack, real *to, int64_t width) {
+  __shared__ real shared[N][BACKWARD_BLOCK];
+  int thread = threadIdx.y * blockDim.x + threadIdx.x;
+  __syncthreads();
+  UNROLL for (int i = 0; i < N; i++) shared[i][thread] = pack[i];
+  __syncthreads();
+  for (int c = thread; c < width; c += blockDim.x * blockDim.y) {
+    real total = 0;
+    for (int team = 0; team < blockDim.y; team++) total += shared[c % N][team * blockDim.x + c / N];
+    to[c] = total;
+  }
+}
+
+// A thread keeps to the same columns in every row, so it also adds up their gradients: in
+// registers if it has one pack, and otherwise in its block's partial sums, which start at zero.
+template <typename A>
+__global__ void __launch_bounds__(BACKWARD_BLOCK, sizeof(typename A::real) == 4 ? 2 : 1)
+    differentiate(const __grid_constant__ Backward job) {
+  using real = typename A::real;
+  using Values = typename A::Values;
+  bool is_narrow = job.width <= blockDim.x * A::N;
+  real *partials = (real *)job.partials + blockIdx.x * 2 * job.width;
+  Values dweight = {}, dbias = {};
+  EACH_ROW(row, job.rows) {
+    Line<A, 1> x = {job.x[row]}, upstream = {job.upstream[row]};
+    Sweeps<A, 1> sweep(row < job.rows ? job.width : 0);
+    Pack<real, 2> stats = ((const Pack<real, 2> *)job.stats)[row < job.rows ? row : 0], sums = {};
+    sweep(
+        [&](int64_t at, Values v, Values g) {
+          Values weight = vector_at<A>(job.weight, at, 1);
+          UNROLL for (int i = 0; i < A::N; i++) {
+            real unit = (v[i] - stats[0]) * stats[1];
+            sums[0] += g[i] * weight[i];
+            sums[1] += g[i] * weight[i] * unit;
+            dweight[i] += g[i] * unit;
+            dbias[i] += g[i];
+          }
+          if (is_narrow || !job.partials) return;
+          UNROLL for (int i = 0; i < A::N; i++) {
+            partials[at + i] += dweight[i];
+            partials[job.width + at + i] += dbias[i];
+          }
+          dweight = dbias = {};
+        },
+        x, upstream);
+    sums = team_sum(sums);
+    real level = job.centres ? sums[0] * (real)job.share : 0, along = sums[1] * (real)job.share;
+    sweep(
+        [&](int64_t at, Values v, Values g) {
+          Values weight = vector_at<A>(job.weight, at, 1);
+          UNROLL for (int i = 0; i < A::N; i++) {
+            v[i] = (g[i] * weight[i] - level - (v[i] - stats[0]) * stats[1] * along) * stats[1];
+          }
+          store(job.out.data, job.out.dtype, row * job.width + at, v);
+        },
+        x, upstream);
+  }
+  if (!is_narrow || !job.partials) return;
+  join_teams(dweight, partials, job.width);
+  join_teams(dbias, partials + job.width, job.width);
+}
+
+bool backward_fits(const Launch *launch) {
+  return launch->compute == FLOAT32 && rows_fit(launch->in[0]) && rows_fit(launch->in[1]) &&
+         packs_fit(launch->in[2]);
+}
+
+Grid backward_grid(const Launch *launch) {
+  Rows rows = rows_of(launch->in[0]);
+  int64_t packs = rows.width / (backward_fits(launch) ? WIDE : 1);
+  Grid grid = teams_for(rows.count, packs, 1, BACKWARD_BLOCK, BLOCK);
+  int64_t resident = 2 * BACKWARD_BLOCK / (grid.threads.x * grid.threads.y);
+  grid.blocks = smaller(grid.blocks, resident * gpu_of(launch->device).processors);
+  return grid;
+}
+
+size_t backward_workspace(const Launch *launch) {
+  return backward_grid(launch).blocks * array_count(&launch->out[1]) * dtype_size(launch->compute);
+}
+
+Error norm_backward(const Launch *launch) {
+  Rows rows = rows_of(launch->in[0]);
+  Backward job = {RowFinder(launch->in[0]),
+                  RowFinder(launch->in[1]),
+                  span_of(launch->in[2]),
+                  span_of(launch->out),
+                  launch->in[3]->data,
+                  launch->workspace,
+                  rows.count,
+                  rows.width,
+                  1 / (double)rows.width,
+                  launch->variant == LAYER_NORM};
+  Grid grid = backward_grid(launch);
+  TRY(with_real_access(launch, backward_fits(launch), [&](auto access) {
+    if (job.partials && job.width > grid.threads.x * access.N) {
+      TRY(clear_bytes(launch, job.partials, backward_workspace(launch)));
+    }
+    return start(launch, differentiate<decltype(access)>, grid, job);
+  }));
+  if (array_count(&launch->out[1]) == 0) return nullptr;
+  return sum_rows(launch, job.partials, grid.blocks, 2 * job.width, launch->out[1].data);
+}
+
+}  // namespace
+
+extern const Kernel norm_kernels[] = {
+    {"norm", norm}, {"norm_backward", norm_backward, backward_workspace}, {}};

@@ -1,0 +1,145 @@
+// Kernels that work a row at a time. A row belongs to a team: the threads of a block that share
+// threadIdx.y. A team is part of a warp for a short row, and up to a whole block for a long one.
+// Each thread keeps K packs in registers, so a row that fits there is read once.
+#pragma once
+
+#include "cuda/pack.cuh"
+
+enum { LARGEST_TEAM = 1024 };
+
+// Rows, with their divisions prepared.
+struct RowFinder {
+  char *data;
+  DType dtype;
+  bool is_flat;
+  Divider size[2];
+  int64_t stride[3];  // in bytes
+
+  explicit RowFinder(const Array *a) {
+    Rows rows = rows_of(a);
+    data = rows.data;
+    dtype = rows.dtype;
+    is_flat = rows.count <= rows.size[0];
+    for (int i = 0; i < 2 && !is_flat; i++) size[i] = Divider(rows.size[i]);
+    for (int i = 0; i < 3; i++) stride[i] = rows.stride[i] * dtype_size(dtype);
+  }
+
+  INLINE Span operator[](int64_t row) const {
+    if (is_flat) return {data + row * stride[0], dtype};
+    int64_t offset = size[0].split(row) * stride[0];
+    offset += size[1].split(row) * stride[1];
+    return {data + offset + row * stride[2], dtype};
+  }
+};
+
+// Whether every row of `a` is whole, aligned packs.
+static inline bool rows_fit(const Array *a) {
+  if (!a) return true;
+  bool fits = packs_fit(a) && size_back(a, 1) % WIDE == 0;
+  for (int back = 2; back <= a->ndim; back++) fits = fits && stride_back(a, back) % WIDE == 0;
+  return fits;
+}
+
+// A team for each of `rows` rows, in which a thread has up to `each` of a row's `packs`.
+static inline Grid teams_for(int64_t rows, int64_t packs, int each, int largest = LARGEST_TEAM,
+                             int block = 128) {
+  int64_t wanted = ceil_div(packs, each);
+  int size = wanted <= WARP ? power_of_two_above(wanted, WARP)
+                            : (int)smaller(round_up(wanted, WARP), largest);
+  int teams = (int)larger(block / size, 1);
+  return {smaller(ceil_div(rows, teams), INT32_MAX), dim3(size, teams)};
+}
+
+// Every thread of a block takes each turn of this loop. `row` passes the end in a team with no
+// work left.
+#define EACH_ROW(row, rows)                                                                      \
+  for (int64_t row = (int64_t)blockIdx.x * blockDim.y + threadIdx.y; row - threadIdx.y < (rows); \
+       row += (int64_t)gridDim.x * blockDim.y)
+
+// Gives each thread the join of its team's values, in a fixed order. `join` must commute, and
+// the whole block must call this.
+template <typename T, typename Join>
+INLINE T team_join(T x, T nothing, Join join) {
+  UNROLL for (int distance = 1; distance < WARP; distance *= 2) {
+    if (distance < blockDim.x) x = join(x, exchange(x, distance));
+  }
+  if (blockDim.x <= WARP) return x;
+  __shared__ T of_warp[LARGEST_TEAM / WARP];
+  unsigned warps = blockDim.x / WARP, lane = threadIdx.x % WARP;
+  __syncthreads();
+  if (lane == 0) of_warp[threadIdx.y * warps + threadIdx.x / WARP] = x;
+  __syncthreads();
+  x = lane < warps ? of_warp[threadIdx.y * warps + lane] : nothing;
+  UNROLL for (int distance = 1; distance < WARP; distance *= 2) x = join(x, exchange(x, distance));
+  return x;
+}
+
+template <typename real>
+INLINE real team_sum(real x) {
+  return team_join(x, real(0), [](real a, real b) { return a + b; });
+}
+
+template <typename real, int N>
+INLINE Pack<real, N> team_sum(Pack<real, N> x) {
+  return team_join(x, Pack<real, N>::of(0), [](Pack<real, N> a, Pack<real, N> b) {
+    UNROLL for (int i = 0; i < N; i++) a[i] += b[i];
+    return a;
+  });
+}
+
+// A thread's share of one row.
+template <typename A, int K>
+struct Line {
+  Span row;
+  Fetched<typename A::real, A::N> held[K];
+};
+
+// Passes over rows of one width. Passes alternate in direction, so each starts on what is still
+// in registers and goes on to what is most likely in cache.
+template <typename A, int K>
+struct Sweeps {
+  int64_t width;  // 0 for a team with no work
+  int64_t first = threadIdx.x * A::N;
+  bool is_loaded = false, is_forward = true;
+
+  INLINE explicit Sweeps(int64_t width) : width(width) {}
+
+  // Calls visit(place, one pack of each line) on this thread's share. Every pass takes the same
+  // lines.
+  template <typename Visit, typename... Lines>
+  INLINE void operator()(Visit visit, Lines &...lines) {
+    int step = blockDim.x * A::N;
+    for (;;) {
+      int count = (int)smaller(width - first, K * step);
+      UNROLL for (int k = 0; k < K; k++) {
+        if (is_loaded || k * step >= count) break;
+        (lines.held[k].fetch(lines.row.data, lines.row.dtype, first + k * step), ...);
+      }
+      UNROLL for (int k = 0; k < K; k++) {
+        if (k * step >= count) break;
+        visit(first + k * step, lines.held[k].decode(lines.row.dtype)...);
+      }
+      int64_t next = is_forward ? first + K * step : first - K * step;
+      is_loaded = next < 0 || next >= width;
+      if (is_loaded) break;
+      first = next;
+    }
+    is_forward = !is_forward;
+  }
+};
+
+template <int K>
+using Count = std::integral_constant<int, K>;
+
+// Calls run(access, packs a thread holds, grid) for a kernel with a team for each row of `a`.
+template <typename Run>
+Error with_teams(const Launch *launch, const Array *a, bool fits, Run run) {
+  Rows rows = rows_of(a);
+  return with_real_access(launch, fits, [&](auto access) {
+    int64_t packs = rows.width / access.N;
+    if constexpr (access.N == WIDE) {
+      if (packs <= 4) return run(access, Count<1>(), teams_for(rows.count, packs, 1));
+    }
+    return run(access, Count<4>(), teams_for(rows.count, packs, 4));
+  });
+}
