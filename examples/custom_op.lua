@@ -26,7 +26,7 @@ print "the gradient matches finite differences"
 
 -- Recovers a gain of 3 from the solutions that it gave.
 local x = neap.linspace(-2, 2, 64, { device = device })
-local target = solve(3 * x)
+local target = solve(x * 3)
 local gain = neap.nn.parameter(neap.ones({}, { device = device }))
 local opt = neap.optim.SGD({ gain }, { lr = 5, momentum = 0.5 })
 for _ = 1, 100 do

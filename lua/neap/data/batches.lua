@@ -22,7 +22,7 @@ end
 ---An iterator that visits every row once. Each turn gives a copy of the same `size` rows of each
 ---tensor; the last may give fewer.
 ---@param ... Tensor[]|integer|{ shuffle: boolean?, drop_last: boolean? } tensors, size, options
----@return fun(): Tensor, Tensor, Tensor
+---@return fun(): ...: Tensor
 return function(...)
   local given, size, options = read(...)
   local tensors, rows, done = { unpack(given) }, count_rows(given), 0
@@ -40,7 +40,7 @@ return function(...)
   end
   return function()
     local count = math.min(size, rows - done)
-    if count < (options.drop_last and size or 1) then return nil end
+    if count < (options.drop_last and size or 1) then return end
     return core.keep(core.mark(), take(count))
   end
 end

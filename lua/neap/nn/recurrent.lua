@@ -94,7 +94,7 @@ end
 local function first_states(self, cell, given, samples)
   local name, passes, width = tostring(self), self.num_layers * self.directions, self.hidden_size
   local shape = samples and { passes, samples, width } or { passes, width }
-  local parts, states = cell.parts == 1 and { given } or given, {}
+  local parts, states = cell.parts == 1 and { given } or given or {}, {}
   if given and cell.parts > 1 and (type(given) ~= "table" or #given ~= cell.parts) then
     check.fail(name, "the state must be { h, c }, not %s", check.describe(given))
   end

@@ -149,7 +149,8 @@ M.addcdiv, M.addcdiv_ = widened(
 M.logaddexp, M.logaddexp_ = widened("logaddexp", "a b", {}, function(a, b)
   local leads = a:ge(b)
   local high, low = where(leads, a, b), where(leads, b, a)
-  return high + where(a:eq(b):logical_and(a:isinf()), 0, low - high):softplus()
+  local gap = where(a:eq(b):logical_and(a:isinf()), 0, low - high)
+  return ops.add(high, ops.softplus(gap))
 end)
 
 ---a · log(b), and 0 where a is 0 and the logarithm has no finite value.
