@@ -10,6 +10,7 @@
   X(reduce)         \
   X(matmul)         \
   X(embedding)      \
+  X(window)         \
   X(norm)           \
   X(softmax)        \
   X(cross_entropy)  \

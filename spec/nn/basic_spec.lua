@@ -43,6 +43,11 @@ describe("layers:", function()
       { nn.Tanh(), x:tanh() },
       { nn.Sigmoid(), x:sigmoid() },
       { nn.Softmax(2), x:softmax(2) },
+      { nn.LogSoftmax(2), x:log_softmax(2) },
+      { nn.ELU { alpha = 0.5 }, x:elu { alpha = 0.5 } },
+      { nn.Mish(), x:mish() },
+      { nn.Softplus(), x:softplus() },
+      { nn.Unflatten(3, 2, 2, 2), x:view(2, 5, 2, 2, 2) },
       { nn.Flatten(), x:view(2, 40) },
     } do
       expect.close(pair[2], pair[1](x), 0)
