@@ -8,6 +8,9 @@
   X(elementwise)    \
   X(create)         \
   X(reduce)         \
+  X(scan)           \
+  X(select)         \
+  X(sort)           \
   X(matmul)         \
   X(embedding)      \
   X(window)         \
