@@ -7,7 +7,7 @@ GENCODE = $(foreach arch,$(patsubst 90,90a,$(CUDA_ARCH)),-gencode=arch=compute_$
 	$(foreach arch,$(lastword $(CUDA_ARCH)),-gencode=arch=compute_$(arch),code=compute_$(arch))
 CUDA_ROOT = $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
 CUDA_LIBDIR = $(firstword $(wildcard $(CUDA_ROOT)/lib64) $(CUDA_ROOT)/lib)
-NVCCFLAGS ?= -O2
+NVCCFLAGS ?= -O2 -Xfatbin=-compress-all
 
 CUDA_OBJECTS := $(patsubst %.cu,$(BUILD)/obj/%.o,$(wildcard kernels/cuda/*.cu))
 CUDA_SHARES := $(patsubst %,$(BUILD)/obj/src/core/%.o,array backend dtype error)

@@ -60,13 +60,13 @@ __global__ void __launch_bounds__(THREADS, HOPPER ? 2 : 1)
   for (int key = 0, stage = 0; key < end; key += SQUARE, stage ^= STAGE) {
     await_copies();
     if (key > job.last_key(mine + SQUARE - 1)) break;  // the block's last turn
-    Sums<SQUARE> s;
-    multiply<F::HALF, D, K_ACROSS, K_ACROSS>(s, queries, keys.moved(stage), false);
     if (key + SQUARE < end) {
       int next = stage ^ STAGE;
       job.fill_keys<D, THREADS>(keys.moved(next), values.moved(next), b, g, key + SQUARE);
       commit_copies();
     }
+    Sums<SQUARE> s;
+    multiply<F::HALF, D, K_ACROSS, K_ACROSS>(s, queries, keys.moved(stage), false);
     finish(s);
     if (key + SQUARE - 1 > job.last_key(mine) || scales_early) {
       EACH_SUM(n, i, SQUARE) {

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(TEAM, 4)
   using real = typename A::real;
   EACH_ROW(row, job.rows) {
     int64_t target = job.target(row);
-    Line<A, HELD> x = {job.logits[row]};
+    Line<A, HELD> x = {A::typed(job.logits[row])};
     Sweeps<A, HELD> sweep(target < 0 ? 0 : job.width);
     Normaliser<real> normaliser;
     real total = 0, smoothing = (real)job.smoothing;
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(TEAM, 4)
   EACH_ROW(item, job.rows * pieces.by) {
     int64_t row = item, length = blockDim.x * HELD * A::N, first = pieces.split(row) * length;
     if (row >= job.rows) continue;
-    Line<A, HELD> x = {job.logits[row]};
+    Line<A, HELD> x = {A::typed(job.logits[row])};
     x.row.data += first * dtype_size(x.row.dtype);
     int64_t target = job.target(row);
     real g = upstream[job.reduction == EACH_LOSS ? row : 0] * stats[2 * job.rows];
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(TEAM, 4)
             UNROLL for (int i = 0; i < A::N; i++) v[i] -= i == place ? (1 - smoothing) * g : 0;
           }
           if (target < 0) v = {};
-          store(out.data, out.dtype, row * job.width + first + at, v);
+          store(out.data, x.row.dtype, row * job.width + first + at, v);
         },
         x);
   }
@@ -120,7 +120,7 @@ size_t loss_workspace(const Launch *launch) {
 
 Error cross_entropy(const Launch *launch) {
   Job job(launch);
-  return with_real_access(launch, rows_fit(launch->in[0]), [&](auto access) {
+  return with_typed_access(launch, rows_fit(launch->in[0]), [&](auto access) {
     using real = typename decltype(access)::real;
     real *out = (real *)launch->out->data, *stats = (real *)launch->out[1].data;
     real *losses = job.reduction == EACH_LOSS ? out : (real *)launch->workspace;
@@ -132,7 +132,7 @@ Error cross_entropy(const Launch *launch) {
 
 Error cross_entropy_backward(const Launch *launch) {
   Job job(launch);
-  return with_real_access(launch, rows_fit(launch->in[0]), [&](auto access) {
+  return with_typed_access(launch, rows_fit(launch->in[0]), [&](auto access) {
     using real = typename decltype(access)::real;
     int64_t packs = job.width / access.N, pieces = ceil_div(packs, TEAM / 2 * HELD);
     Grid grid = teams_for(job.rows * pieces, packs, HELD, TEAM / 2);

@@ -5,6 +5,8 @@
 
 namespace {
 
+enum { NORM_TEAM = 512 };  // at most
+
 template <typename A>
 INLINE typename A::Values vector_at(Span vector, int64_t at, float otherwise) {
   if (!vector.data) return A::Values::of(otherwise);
@@ -21,11 +23,11 @@ struct Forward {
 };
 
 template <typename A, int K>
-__global__ void __launch_bounds__(LARGEST_TEAM) normalise(const __grid_constant__ Forward job) {
+__global__ void __launch_bounds__(NORM_TEAM) normalise(const __grid_constant__ Forward job) {
   using real = typename A::real;
   using Values = typename A::Values;
   EACH_ROW(row, job.rows) {
-    Line<A, K> x = {job.x[row]};
+    Line<A, K> x = {A::typed(job.x[row])};
     Sweeps<A, K> sweep(row < job.rows ? job.width : 0);
     real guess = 0, share = (real)job.share;
     if (job.centres) {
@@ -51,7 +53,7 @@ __global__ void __launch_bounds__(LARGEST_TEAM) normalise(const __grid_constant_
           UNROLL for (int i = 0; i < A::N; i++) {
             v[i] = (v[i] - guess - rest) * scale * weight[i] + bias[i];
           }
-          store(job.out.data, job.out.dtype, row * job.width + at, v);
+          store(job.out.data, x.row.dtype, row * job.width + at, v);
         },
         x);
     if (row < job.rows && threadIdx.x == 0) {
@@ -69,12 +71,12 @@ Error norm(const Launch *launch) {
                  launch->out[1].data,    rows.count,      rows.width,    launch->attr[0],
                  1 / (double)rows.width, centres};
   bool fits = rows_fit(x) && packs_fit(weight) && packs_fit(bias);
-  return with_teams(launch, x, fits, [&](auto access, auto held, Grid grid) {
+  return with_teams(launch, x, fits, NORM_TEAM, [&](auto access, auto held, Grid grid) {
     return start(launch, normalise<decltype(access), decltype(held)::value>, grid, job);
   });
 }
 
-enum { BACKWARD_BLOCK = 512 };
+enum { BACKWARD_REGISTERS = 80 };
 
 struct Backward {
   RowFinder x, upstream;
@@ -89,7 +91,7 @@ struct Backward {
 // Adds up one pack from each of the block's teams, into `to`.
 template <typename real, int N>
 INLINE void join_teams(Pack<real, N> pack, real *to, int64_t width) {
-  __shared__ real shared[N][BACKWARD_BLOCK];
+  __shared__ real shared[N][NORM_TEAM];
   int thread = threadIdx.y * blockDim.x + threadIdx.x;
   __syncthreads();
   UNROLL for (int i = 0; i < N; i++) shared[i][thread] = pack[i];
@@ -104,7 +106,7 @@ INLINE void join_teams(Pack<real, N> pack, real *to, int64_t width) {
 // A thread keeps to the same columns in every row, so it also adds up their gradients: in
 // registers if it has one pack, and otherwise in its block's partial sums, which start at zero.
 template <typename A>
-__global__ void __launch_bounds__(BACKWARD_BLOCK, sizeof(typename A::real) == 4 ? 2 : 1)
+__global__ void __maxnreg__(BACKWARD_REGISTERS)
     differentiate(const __grid_constant__ Backward job) {
   using real = typename A::real;
   using Values = typename A::Values;
@@ -112,7 +114,7 @@ __global__ void __launch_bounds__(BACKWARD_BLOCK, sizeof(typename A::real) == 4 
   real *partials = (real *)job.partials + blockIdx.x * 2 * job.width;
   Values dweight = {}, dbias = {};
   EACH_ROW(row, job.rows) {
-    Line<A, 1> x = {job.x[row]}, upstream = {job.upstream[row]};
+    Line<A, 1> x = {A::typed(job.x[row])}, upstream = {job.upstream[row]};
     Sweeps<A, 1> sweep(row < job.rows ? job.width : 0);
     Pack<real, 2> stats = ((const Pack<real, 2> *)job.stats)[row < job.rows ? row : 0], sums = {};
     sweep(
@@ -141,7 +143,7 @@ __global__ void __launch_bounds__(BACKWARD_BLOCK, sizeof(typename A::real) == 4 
           UNROLL for (int i = 0; i < A::N; i++) {
             v[i] = (g[i] * weight[i] - level - (v[i] - stats[0]) * stats[1] * along) * stats[1];
           }
-          store(job.out.data, job.out.dtype, row * job.width + at, v);
+          store(job.out.data, x.row.dtype, row * job.width + at, v);
         },
         x, upstream);
   }
@@ -158,8 +160,8 @@ bool backward_fits(const Launch *launch) {
 Grid backward_grid(const Launch *launch) {
   Rows rows = rows_of(launch->in[0]);
   int64_t packs = rows.width / (backward_fits(launch) ? WIDE : 1);
-  Grid grid = teams_for(rows.count, packs, 1, BACKWARD_BLOCK, BLOCK);
-  int64_t resident = 2 * BACKWARD_BLOCK / (grid.threads.x * grid.threads.y);
+  Grid grid = teams_for(rows.count, packs, 1, NORM_TEAM, BLOCK);
+  int64_t resident = (64 << 10) / BACKWARD_REGISTERS / (grid.threads.x * grid.threads.y);
   grid.blocks = smaller(grid.blocks, resident * gpu_of(launch->device).processors);
   return grid;
 }
@@ -181,7 +183,7 @@ Error norm_backward(const Launch *launch) {
                   1 / (double)rows.width,
                   launch->variant == LAYER_NORM};
   Grid grid = backward_grid(launch);
-  TRY(with_real_access(launch, backward_fits(launch), [&](auto access) {
+  TRY(with_typed_access(launch, backward_fits(launch), [&](auto access) {
     if (job.partials && job.width > grid.threads.x * access.N) {
       TRY(clear_bytes(launch, job.partials, backward_workspace(launch)));
     }

@@ -193,12 +193,17 @@ struct Span {
 
 static inline Span span_of(const Array *a) { return a ? Span{a->data, a->dtype} : Span{}; }
 
-// How a kernel reads: in which type, and how many elements at once.
-template <typename Real, int WIDTH>
+// How a kernel reads: in which type, how many elements at once, and if known, from which dtype.
+template <typename Real, int WIDTH, DType STORED = NO_DTYPE>
 struct Access {
   using real = Real;
   static constexpr int N = WIDTH;
   using Values = Pack<Real, WIDTH>;
+
+  // Tells the compiler the dtype, which spares registers and branches.
+  static INLINE Span typed(Span span) {
+    return {span.data, STORED == NO_DTYPE ? span.dtype : STORED};
+  }
 };
 
 // Calls `run` with the widest access that the launch allows. Its compute type must be a float one.
@@ -211,4 +216,15 @@ auto with_real_access(const Launch *launch, bool fits, Run run) {
 template <typename Run>
 auto with_access(const Launch *launch, bool fits, Run run) {
   return launch->compute == INT64 ? run(Access<int64_t, 1>()) : with_real_access(launch, fits, run);
+}
+
+// As `with_real_access`, but a wide access also knows the dtype of the first input.
+template <typename Run>
+auto with_typed_access(const Launch *launch, bool fits, Run run) {
+  DType dtype = launch->in[0]->dtype;
+  if (launch->compute == FLOAT64) return run(Access<double, 1, FLOAT64>());
+  if (!fits) return run(Access<float, 1>());
+  if (dtype == FLOAT32) return run(Access<float, WIDE, FLOAT32>());
+  return dtype == FLOAT16 ? run(Access<float, WIDE, FLOAT16>())
+                          : run(Access<float, WIDE, BFLOAT16>());
 }

@@ -5,12 +5,12 @@
 namespace {
 
 template <typename A, int K>
-__global__ void __launch_bounds__(LARGEST_TEAM)
+__global__ void __launch_bounds__(LARGEST_TEAM, 1)
     forward(RowFinder from, Span out, int64_t rows, int64_t width, bool is_log, bool is_masked) {
   using real = typename A::real;
   using Values = typename A::Values;
   EACH_ROW(row, rows) {
-    Line<A, K> x = {from[row]};
+    Line<A, K> x = {A::typed(from[row])};
     Sweeps<A, K> sweep(row < rows ? width : 0);
     Normaliser<real> normaliser;
     sweep([&](int64_t, Values v) { normaliser.add(v); }, x);
@@ -24,14 +24,14 @@ __global__ void __launch_bounds__(LARGEST_TEAM)
           } else {
             UNROLL for (real &each : v.value) each = share_of(each - top) * rest;
           }
-          store(out.data, out.dtype, row * width + at, v);
+          store(out.data, x.row.dtype, row * width + at, v);
         },
         x);
   }
 }
 
 template <typename A, int K>
-__global__ void __launch_bounds__(LARGEST_TEAM)
+__global__ void __launch_bounds__(LARGEST_TEAM, 1)
     backward(RowFinder result, RowFinder gradient, Span out, int64_t rows, int64_t width,
              bool is_log) {
   using real = typename A::real;
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(LARGEST_TEAM)
 Error softmax(const Launch *launch) {
   const Array *x = launch->in[0];
   Rows rows = rows_of(x);
-  return with_teams(launch, x, rows_fit(x), [&](auto access, auto held, Grid grid) {
+  return with_teams(launch, x, rows_fit(x), LARGEST_TEAM, [&](auto access, auto held, Grid grid) {
     return start(launch, forward<decltype(access), decltype(held)::value>, grid, RowFinder(x),
                  span_of(launch->out), rows.count, rows.width, launch->variant == LOG_SOFTMAX,
                  launch->attr[0] != 0);

@@ -133,13 +133,13 @@ using Count = std::integral_constant<int, K>;
 
 // Calls run(access, packs a thread holds, grid) for a kernel with a team for each row of `a`.
 template <typename Run>
-Error with_teams(const Launch *launch, const Array *a, bool fits, Run run) {
+Error with_teams(const Launch *launch, const Array *a, bool fits, int largest, Run run) {
   Rows rows = rows_of(a);
-  return with_real_access(launch, fits, [&](auto access) {
+  return with_typed_access(launch, fits, [&](auto access) {
     int64_t packs = rows.width / access.N;
     if constexpr (access.N == WIDE) {
       if (packs <= 4) return run(access, Count<1>(), teams_for(rows.count, packs, 1));
     }
-    return run(access, Count<4>(), teams_for(rows.count, packs, 4));
+    return run(access, Count<4>(), teams_for(rows.count, packs, 4, largest));
   });
 }

@@ -3,19 +3,7 @@ local core = require "neap.core"
 local define = require "neap.define"
 
 ---@class neap.devices
-local M = { cuda = {} }
-
----Whether there is a GPU to use, and if not, why.
----@return boolean
----@return string? reason
-function M.cuda.available()
-  local count, reason = core.gpus()
-  if count > 0 then return true end
-  return false, reason
-end
-
----@return integer
-function M.cuda.device_count() return (core.gpus()) end
+local M = { cuda = require "neap.cuda" }
 
 ---"cuda" if there is a GPU, and otherwise "cpu".
 ---@return string

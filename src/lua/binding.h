@@ -87,7 +87,7 @@ void open_handles(lua_State *L, State *state);
 void open_ops(lua_State *L);
 
 extern const luaL_Reg tensor_functions[], value_functions[], gradient_functions[], rule_functions[],
-    error_functions[], device_functions[];
+    error_functions[], device_functions[], stream_functions[];
 
 int run_rule_protected(lua_State *L);
 Error run_rule(Tape *tape, Turn *turn);

@@ -20,14 +20,16 @@ void switch_thread(lua_State *L, State *state) {
   Tape *tape = &state->tape;
   push_kept(L, state, KEPT_MODES);
   push_kept(L, state, KEPT_THREAD);
-  lua_pushinteger(L, 2 * (int)tape->context.autocast + tape->recording);
+  lua_pushinteger(L,
+                  tape->context.heap.stream << 8 | tape->context.autocast << 1 | tape->recording);
   lua_rawset(L, -3);
   lua_pushthread(L);
   lua_rawget(L, -2);
-  int modes = lua_isnil(L, -1) ? 2 * NO_DTYPE + 1 : (int)lua_tointeger(L, -1);
+  int modes = lua_isnil(L, -1) ? NO_DTYPE << 1 | 1 : (int)lua_tointeger(L, -1);
   lua_pop(L, 2);
-  tape->context.autocast = (DType)(modes / 2);
-  tape->recording = modes % 2;
+  tape->context.heap.stream = modes >> 8;
+  tape->context.autocast = (DType)(modes >> 1 & 127);
+  tape->recording = modes & 1;
   lua_pushthread(L);
   pop_kept(L, state, KEPT_THREAD);
   state->thread = L;
@@ -137,5 +139,6 @@ __attribute__((visibility("default"))) int luaopen_neap_core(lua_State *L) {
   add_functions(L, gradient_functions);
   add_functions(L, rule_functions);
   add_functions(L, device_functions);
+  add_functions(L, stream_functions);
   return 1;
 }

@@ -19,8 +19,6 @@ local M = {}
 ---@field dropout number? of the weights
 ---@field length integer|Tensor? how many of the keys to use
 
-local FLASH_SIZES = { [32] = true, [64] = true, [128] = true }
-
 ---@param q Tensor
 ---@param k Tensor
 ---@param v Tensor
@@ -72,7 +70,7 @@ local function has_kernel(q, k, v)
   if q.device == "cpu" then return true end
   local _, _, capability = core.describe(q.device)
   local size = q:size(-1)
-  return capability >= 80 and dtype.is_half[q.dtype] and FLASH_SIZES[size] and v:size(-1) == size
+  return capability >= 80 and dtype.is_half[q.dtype] and size % 8 == 0 and size <= 128 and v:size(-1) == size
 end
 
 ---@param q Tensor

@@ -1,0 +1,42 @@
+-- neap.cuda: which GPUs there are, and how they work.
+local check = require "neap.check"
+local core = require "neap.core"
+local streams = require "neap.cuda.streams"
+
+---@class neap.cuda
+local M = { Stream = streams.Stream, current_stream = streams.current, record = streams.record }
+
+---Whether there is a GPU to use, and if not, why.
+---@return boolean
+---@return string? reason
+function M.available()
+  local count, reason = core.gpus()
+  if count > 0 then return true end
+  return false, reason
+end
+
+---@return integer
+function M.device_count() return (core.gpus()) end
+
+---@alias MatmulSettings { kernel: "cublas"|"neap"?, tf32: boolean? }
+
+local read_settings =
+  check.signature("set_matmul", "", { kernel = { "string" }, tf32 = { "boolean" } })
+
+---Changes how GPUs multiply matrices, and returns the settings as they were.
+---@param ... MatmulSettings
+---@return MatmulSettings
+function M.set_matmul(...)
+  local wanted = read_settings(...)
+  local tf32, own = core.matmul_mode()
+  local before = { kernel = own and "neap" or "cublas", tf32 = tf32 }
+  local kernel = wanted.kernel or before.kernel
+  if kernel ~= "cublas" and kernel ~= "neap" then
+    check.fail("set_matmul", "kernel must be 'cublas' or 'neap', not %s", check.describe(kernel))
+  end
+  if wanted.tf32 ~= nil then tf32 = wanted.tf32 end
+  core.matmul_mode(tf32, kernel == "neap")
+  return before
+end
+
+return M

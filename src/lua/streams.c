@@ -1,0 +1,118 @@
+// A GPU's streams and events, and how it multiplies matrices.
+#include "core/device.h"
+#include "lua/binding.h"
+
+#define EVENT "neap.event"
+
+typedef struct Event {
+  Device device;
+  void *handle;
+} Event;
+
+static const Events *events_of(Device device) { return device_backend(device)->events; }
+
+static int check_stream(lua_State *L, int index) {
+  lua_Integer stream = luaL_checkinteger(L, index);
+  luaL_argcheck(L, stream >= 0 && stream < MAX_STREAMS, index, "no such stream");
+  return (int)stream;
+}
+
+static Device check_gpu(lua_State *L, State *state, int index, const char *name) {
+  Device device = check_device(L, state, index, name);
+  if (device == CPU) raise_error(L, state, name, "streams and events are for GPUs, not the cpu");
+  return device;
+}
+
+// use_stream(stream?) gives the current stream, and changes it if one is given.
+static int use_stream(lua_State *L) {
+  Heap *heap = &enter(L)->tape.context.heap;
+  int before = heap->stream;
+  if (!lua_isnoneornil(L, 1)) heap->stream = check_stream(L, 1);
+  lua_pushinteger(L, before);
+  return 1;
+}
+
+// drain(device, stream)
+static int drain(lua_State *L) {
+  State *state = enter(L);
+  Device device = check_gpu(L, state, 1, "synchronize");
+  check(L, state, "synchronize", device_backend(device)->synchronize(device, check_stream(L, 2)));
+  return 0;
+}
+
+static int forget(lua_State *L) {
+  Event *event = lua_touserdata(L, 1);
+  if (event->handle) events_of(event->device)->forget(event->handle);
+  event->handle = NULL;
+  return 0;
+}
+
+// record(device, stream) gives a new event.
+static int record(lua_State *L) {
+  State *state = enter(L);
+  Device device = check_gpu(L, state, 1, "record");
+  int stream = check_stream(L, 2);
+  Event *event = lua_newuserdata(L, sizeof *event);
+  *event = (Event){device, NULL};
+  if (luaL_newmetatable(L, EVENT)) {
+    lua_pushcfunction(L, forget);
+    lua_setfield(L, -2, "__gc");
+  }
+  lua_setmetatable(L, -2);
+  check(L, state, "record", events_of(device)->record(device, stream, &event->handle));
+  return 1;
+}
+
+// await(device, stream, event)
+static int await(lua_State *L) {
+  State *state = enter(L);
+  Device device = check_gpu(L, state, 1, "wait");
+  const Event *event = luaL_checkudata(L, 3, EVENT);
+  check(L, state, "wait", events_of(device)->await(device, check_stream(L, 2), event->handle));
+  return 0;
+}
+
+// reached(event, wait)
+static int reached(lua_State *L) {
+  State *state = enter(L);
+  const Event *event = luaL_checkudata(L, 1, EVENT);
+  bool is_reached = false;
+  const Events *events = events_of(event->device);
+  check(L, state, "event",
+        events->reached(event->device, event->handle, lua_toboolean(L, 2), &is_reached));
+  lua_pushboolean(L, is_reached);
+  return 1;
+}
+
+// elapsed(first, second) gives the seconds between two events that have been reached.
+static int elapsed(lua_State *L) {
+  State *state = enter(L);
+  const Event *first = luaL_checkudata(L, 1, EVENT), *second = luaL_checkudata(L, 2, EVENT);
+  if (first->device != second->device) {
+    raise_error(L, state, "since", "the events are on different GPUs");
+  }
+  double seconds = 0;
+  const Events *events = events_of(first->device);
+  check(L, state, "since", events->elapsed(first->handle, second->handle, &seconds));
+  lua_pushnumber(L, seconds);
+  return 1;
+}
+
+// matmul_mode(tf32?, own?) gives the two settings, and changes them if they are given.
+static int matmul_mode(lua_State *L) {
+  Context *context = &enter(L)->tape.context;
+  unsigned before = context->matmul;
+  if (lua_gettop(L) > 0) {
+    context->matmul = (lua_toboolean(L, 1) ? ALLOW_TF32 : 0) | (lua_toboolean(L, 2) ? OWN_GEMM : 0);
+  }
+  lua_pushboolean(L, (before & ALLOW_TF32) != 0);
+  lua_pushboolean(L, (before & OWN_GEMM) != 0);
+  return 2;
+}
+
+const luaL_Reg stream_functions[] = {
+    {"use_stream", use_stream},   {"drain", drain},
+    {"record", record},           {"await", await},
+    {"reached", reached},         {"elapsed", elapsed},
+    {"matmul_mode", matmul_mode}, {NULL, NULL},
+};
