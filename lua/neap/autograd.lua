@@ -90,6 +90,23 @@ function M.autocast(wanted, fn, ...)
   return restore_modes(recording, autocast, pcall(fn, ...))
 end
 
+---@param detected boolean
+---@param ... any
+---@return any ...
+local function restore_detection(detected, ...)
+  core.detect_nan(detected)
+  return conclude(...)
+end
+
+---Calls `fn(...)`, and raises an error at the first op or gradient in it that gives a NaN.
+---@param fn function
+---@param ... any
+---@return any ...
+function M.detect_nan(fn, ...)
+  check.argument("detect_nan", "fn", "callable", fn)
+  return restore_detection(core.detect_nan(true), pcall(fn, ...))
+end
+
 ---Calls `fn(...)`, saves none of its intermediate values, and calls it again during backward, with
 ---the same random numbers.
 ---@param fn function

@@ -32,6 +32,7 @@ end
 
 package.loaded.neap = neap -- what follows is written on the public ops
 
+neap.scope = require "neap.scope"
 neap.nn = require "neap.nn"
 neap.optim = require "neap.optim"
 neap.models = require "neap.models"

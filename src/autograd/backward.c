@@ -3,6 +3,7 @@
 
 #include "autograd/node.h"
 #include "core/device.h"
+#include "ops/nan.h"
 
 typedef struct Stop {
   Node *node;
@@ -147,6 +148,20 @@ static Error deliver(Pass *pass, const Edge *edge, Tensor **grad) {
   return NULL;
 }
 
+// A rule may make a NaN and then mask it, so only its results are searched.
+static Error run_rule_watched(Tape *tape, Turn *turn) {
+  tape->context.detects_nan = false;
+  Error error = tape->host->run_rule(tape, turn);
+  tape->context.detects_nan = true;
+  TRY(error);
+  for (int i = 0; i < turn->node->inputs; i++) {
+    bool found = false;
+    TRY(has_nan(&tape->context, turn->grads[i], &found));
+    if (found) return fail("a NaN first appears in the gradient of %s", turn->node->op->name);
+  }
+  return NULL;
+}
+
 static Error take_turn(Pass *pass, Stop *stop) {
   Node *node = stop->node;
   if (pass->tape->rules[node->op->id].kind == RULE_MISSING) {
@@ -159,7 +174,8 @@ static Error take_turn(Pass *pass, Stop *stop) {
     turn.wanted[i] = is_wanted(find_stop(pass, node->edges[i].node));
     turn.grads[i] = NULL;
   }
-  Error error = pass->tape->host->run_rule(pass->tape, &turn);
+  Tape *tape = pass->tape;
+  Error error = (tape->context.detects_nan ? run_rule_watched : tape->host->run_rule)(tape, &turn);
   if (!error && !pass->goal->retain_graph) node_drop_saved(node);
   for (int k = 0; !stop->is_target && k < node->outputs; k++)
     tensor_replace(&stop->upstream[k], NULL);

@@ -17,6 +17,8 @@ typedef struct Handle {
   struct Handle *older, *newer;  // in the state's list, from which scopes free handles
   uint64_t serial;
   const lua_State *thread;  // that made it
+  bool is_spared;           // the user may hold it, so only their own `scope` frees it
+  bool is_gradient;         // read from a leaf
 } Handle;
 
 // What neap keeps for one Lua state. It is the first upvalue of every function here.
@@ -72,7 +74,7 @@ Handle *push_handle(lua_State *L, State *state);           // holding no tensor 
 Handle *to_handle(lua_State *L, State *state, int index);  // NULL for any other value
 Tensor *check_tensor(lua_State *L, State *state, int index, const char *name);
 void free_handles(lua_State *L, State *state, uint64_t mark);  // those made since the mark
-void pin_handles(State *state, uint64_t mark);  // puts those beyond the reach of scopes
+void spare_handles(State *state, uint64_t mark);
 void push_shape(lua_State *L, const Array *a);
 
 DType check_dtype(lua_State *L, State *state, int index, const char *name);  // NO_DTYPE for nil

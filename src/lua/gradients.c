@@ -44,6 +44,7 @@ static int grad(lua_State *L) {
   } else {
     Handle *handle = push_handle(L, state);
     handle->tensor = tensor_retain(is_leaf(x) ? node_of(x)->grad : NULL);
+    handle->is_gradient = true;
   }
   return 1;
 }
@@ -126,6 +127,15 @@ static int set_modes(lua_State *L) {
   return 0;
 }
 
+// detect_nan(on) gives the setting that it replaces.
+static int detect_nan(lua_State *L) {
+  Context *context = &enter(L)->tape.context;
+  bool on = lua_toboolean(L, 1);
+  lua_pushboolean(L, context->detects_nan);
+  context->detects_nan = on;
+  return 1;
+}
+
 // recompute(again, fn, ...) gives fn(...), and has backward call again() for the saved values.
 static int recompute(lua_State *L) {
   State *state = enter(L);
@@ -151,6 +161,7 @@ const luaL_Reg gradient_functions[] = {
     {"backward", backward},
     {"modes", modes},
     {"set_modes", set_modes},
+    {"detect_nan", detect_nan},
     {"recompute", recompute},
     {"closure", closure},
     {NULL, NULL},

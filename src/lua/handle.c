@@ -31,19 +31,23 @@ Tensor *check_tensor(lua_State *L, State *state, int index, const char *name) {
   const Handle *handle = to_handle(L, state, index);
   if (!handle)
     raise_error(L, state, name, fail("expected a tensor, got %s", luaL_typename(L, index)));
-  if (!handle->tensor) raise_error(L, state, name, "the tensor has been freed");
+  if (!handle->tensor)
+    raise_error(L, state, name,
+                "the tensor was freed at the end of its scope; return it to keep it");
   return handle->tensor;
 }
 
 void free_handles(lua_State *L, State *state, uint64_t mark) {
   for (Handle *handle = state->handles.older, *older; handle->serial > mark; handle = older) {
     older = handle->older;
-    if (handle->thread == L) free_handle(handle);
+    if (handle->thread == L && !handle->is_spared) free_handle(handle);
   }
 }
 
-void pin_handles(State *state, uint64_t mark) {
-  while (state->handles.older->serial > mark) unlink_handle(state->handles.older);
+void spare_handles(State *state, uint64_t mark) {
+  for (Handle *handle = state->handles.older; handle->serial > mark; handle = handle->older) {
+    handle->is_spared = true;
+  }
 }
 
 // Applies `action` to the handle at `index`, or to those in the tables there, to some depth.
@@ -82,10 +86,25 @@ static int keep(lua_State *L) {
   return top - 1;
 }
 
-// spare(mark, ...) puts the tensors made since the mark beyond the reach of scopes, and returns
+// sweep(mark, list) frees this coroutine's tensors since the mark, spared ones too, except those in
+// the list and gradients that their leaves still hold.
+static int sweep(lua_State *L) {
+  State *state = enter(L);
+  uint64_t since = (uint64_t)luaL_checknumber(L, 1);
+  each_handle(L, state, 2, 1, hide);
+  for (Handle *handle = state->handles.older, *older; handle->serial > since; handle = older) {
+    older = handle->older;
+    bool is_held = handle->is_gradient && handle->tensor && handle->tensor->references > 1;
+    if (handle->thread == L && !is_held) free_handle(handle);
+  }
+  each_handle(L, state, 2, 1, show);
+  return 0;
+}
+
+// spare(mark, ...) puts the tensors made since the mark beyond the reach of `keep`, and returns
 // `...`.
 static int spare(lua_State *L) {
-  pin_handles(enter(L), (uint64_t)luaL_checknumber(L, 1));
+  spare_handles(enter(L), (uint64_t)luaL_checknumber(L, 1));
   return lua_gettop(L) - 1;
 }
 
@@ -153,9 +172,9 @@ Device check_device(lua_State *L, State *state, int index, const char *name) {
 }
 
 void open_handles(lua_State *L, State *state) {
-  static const luaL_Reg functions[] = {{"mark", mark},   {"keep", keep}, {"spare", spare},
-                                       {"share", share}, {"pin", pin},   {"free", finalize},
-                                       {NULL, NULL}};
+  static const luaL_Reg functions[] = {{"mark", mark},     {"keep", keep},   {"spare", spare},
+                                       {"sweep", sweep},   {"share", share}, {"pin", pin},
+                                       {"free", finalize}, {NULL, NULL}};
   static const luaL_Reg metamethods[] = {{"__gc", finalize}, {"__eq", equal}, {NULL, NULL}};
   state->handles.older = state->handles.newer = &state->handles;
   add_functions(L, functions);

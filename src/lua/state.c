@@ -20,15 +20,16 @@ void switch_thread(lua_State *L, State *state) {
   Tape *tape = &state->tape;
   push_kept(L, state, KEPT_MODES);
   push_kept(L, state, KEPT_THREAD);
-  lua_pushinteger(L,
-                  tape->context.heap.stream << 8 | tape->context.autocast << 1 | tape->recording);
+  lua_pushinteger(L, tape->context.heap.stream << 8 | tape->context.autocast << 2 |
+                         tape->context.detects_nan << 1 | tape->recording);
   lua_rawset(L, -3);
   lua_pushthread(L);
   lua_rawget(L, -2);
-  int modes = lua_isnil(L, -1) ? NO_DTYPE << 1 | 1 : (int)lua_tointeger(L, -1);
+  int modes = lua_isnil(L, -1) ? NO_DTYPE << 2 | 1 : (int)lua_tointeger(L, -1);
   lua_pop(L, 2);
   tape->context.heap.stream = modes >> 8;
-  tape->context.autocast = (DType)(modes >> 1 & 127);
+  tape->context.autocast = (DType)(modes >> 2 & 63);
+  tape->context.detects_nan = modes >> 1 & 1;
   tape->recording = modes & 1;
   lua_pushthread(L);
   pop_kept(L, state, KEPT_THREAD);
@@ -71,7 +72,7 @@ static Error run_closure(Tape *tape, int closure) {
   lua_remove(L, -2);
   Error error = lua_pcall(L, 0, 0, 0) ? catch_error(L, state) : NULL;
   if (state->thread != L) switch_thread(L, state);
-  pin_handles(state, mark);
+  spare_handles(state, mark);
   return error;
 }
 

@@ -1,6 +1,7 @@
 // The one road from a call to a kernel.
 #include "core/device.h"
 #include "ops/infer.h"
+#include "ops/nan.h"
 
 static Error find_device(Call *call) {
   const Tensor *first = call->into;
@@ -164,7 +165,21 @@ static Error perform(Call *call, Error (*observe)(Call *)) {
   return error;
 }
 
-Error apply(Call *call) { return perform(call, call->context->observe); }
+// Kept out of line, so that other calls do not pay for its stack.
+static __attribute__((noinline)) Error perform_watched(Call *call) {
+  NanWatch watch;
+  TRY(nan_watch_begin(&watch, call));
+  TRY(perform(call, call->context->observe));
+  Error error = nan_watch_end(&watch, call);
+  for (int k = 0; error && k < call->outputs; k++) tensor_release(call->out[k]);
+  return error;
+}
+
+Error apply(Call *call) {
+  const Context *context = call->context;
+  if (context->detects_nan && context->observe) return perform_watched(call);
+  return perform(call, context->observe);
+}
 
 Error apply_one(Context *context, Op *op, Tensor *x, int attrs, const double *attr, Tensor **out) {
   Call call;

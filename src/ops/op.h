@@ -42,6 +42,7 @@ typedef struct Context {
   Heap heap;
   DType autocast;                // NO_DTYPE when off
   unsigned matmul;               // ALLOW_TF32 and OWN_GEMM
+  bool detects_nan;              // see nan.h
   Error (*observe)(Call *call);  // told of each call that succeeds
 } Context;
 

@@ -33,6 +33,16 @@ local function checked(receiver)
   return receiver
 end
 
+---Every module that has not been collected.
+---@return Module[]
+function M.all()
+  local modules = {}
+  for module in pairs(keys_of) do
+    modules[#modules + 1] = module
+  end
+  return modules
+end
+
 ---Marks a tensor as something to train. The result shares its memory.
 ---@param x Tensor
 ---@return Tensor
