@@ -29,7 +29,7 @@ end
 ---@param ... any the results, or the error
 ---@return any ...
 local function close(mark, ok, ...)
-  local owners = module.all()
+  local owners = module.all() ---@type table[]
   owners[#owners + 1] = { ... }
   core.sweep(mark, tensors_within(owners))
   if not ok then error((...), 0) end

@@ -103,8 +103,8 @@ static Error scatter(const Launch *launch) {
   if (count == 0) return NULL;
   TRY(check_ids(launch->in[0], s.size, NAN));
   size_t bytes = (size_t)(count * dtype_size(s.dtype));
-  if (!s.start) memset(s.to, 0, bytes);
-  if (s.start && s.start != s.to) memcpy(s.to, s.start, bytes);
+  if (launch->outputs && s.start) memcpy(launch->out->data, s.start, bytes);
+  if (launch->outputs && !s.start) memset(launch->out->data, 0, bytes);
   Job job = {s, NULL};
   if (launch->variant == SCATTER_ADD) {
     job.sums = tile_load((real *)launch->workspace, s.to, s.dtype, 1, count);

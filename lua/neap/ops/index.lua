@@ -118,21 +118,21 @@ local function pick(x, key)
 end
 
 ---An assigned value, with the dtype of `x`, broadcast to the shape of what it replaces.
----@param value Tensor|number|boolean
+---@param value any a tensor, a number or a boolean
 ---@param x Tensor
 ---@param shape integer[]
 ---@return Tensor
 local function fitted(value, x, shape)
-  if type(value) ~= "userdata" then return places.filled(value, x, shape) end
+  if not check.is_tensor(value) then return places.filled(value, x, shape) end
   return core.in_place.copy(ops.empty(x.dtype, x.device, shape), value)
 end
 
 ---@param x Tensor
 ---@param mask Tensor
----@param value Tensor|number|boolean
+---@param value any a tensor, a number or a boolean
 local function assign_masked(x, mask, value)
   local row = with_rest({ 1 }, x, mask.ndim)
-  if type(value) == "userdata" and value.ndim >= #row and #value ~= 1 then
+  if check.is_tensor(value) and value.ndim >= #row and #value ~= 1 then
     local ids = places.where_true(mask)
     row[1] = #ids
     local written = ops.scatter(ids, fitted(value, x, row), rows_under(x, mask), 1)

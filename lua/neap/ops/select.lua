@@ -88,15 +88,17 @@ local function corner(what, x, ids, whole)
     fits = fits and (d == whole or size <= shape[d])
     if fits and d ~= whole and size < shape[d] then x = ops.narrow(x, d, 1, size, 1) end
   end
-  if fits then return x end
-  return check.fail(
-    "neap",
-    "ids has shape %s and %s has %s; the ids need as many dimensions, and may not be larger%s",
-    check.shape_text(wanted),
-    what,
-    check.shape_text(shape),
-    whole and (" outside dimension %d"):format(whole) or ""
-  )
+  if not fits then
+    check.fail(
+      "neap",
+      "ids has shape %s and %s has %s; the ids need as many dimensions, and may not be larger%s",
+      check.shape_text(wanted),
+      what,
+      check.shape_text(shape),
+      whole and (" outside dimension %d"):format(whole) or ""
+    )
+  end
+  return x
 end
 
 ---@param x Tensor
@@ -147,21 +149,21 @@ end
 ---@param x Tensor
 ---@param dim integer
 ---@param ids Ids
----@param source Tensor|number|boolean
+---@param source any a tensor, a number or a boolean
 ---@return Tensor ids
 ---@return Tensor source
 ---@return Tensor part
 local function by_element(x, dim, ids, source)
   ids = as_tensor(ids, x)
   local part = corner("the tensor", x, ids, dim)
-  if type(source) ~= "userdata" then return ids, places.filled(source, x, ids.shape), part end
+  if not check.is_tensor(source) then return ids, places.filled(source, x, ids.shape), part end
   return ids, corner("the source", source, ids), part
 end
 
 ---@param x Tensor
 ---@param dim integer
 ---@param ids Ids
----@param source Tensor|number|boolean
+---@param source any a tensor, a number or a boolean
 ---@return Tensor ids
 ---@return Tensor source
 ---@return Tensor part
