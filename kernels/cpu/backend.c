@@ -8,16 +8,27 @@
 
 #include "core/backend.h"
 
-#define NUMBER_FAMILIES(X, build)                                                       \
-  X(create, build)                                                                      \
-  X(elementwise, build)                                                                 \
-  X(embedding, build) X(matmul, build) X(reduce, build) X(scan, build) X(select, build) \
-      X(sort, build) X(window, build)
+// clang-format off
+#define NUMBER_FAMILIES(X, build) \
+  X(create, build) \
+  X(elementwise, build) \
+  X(embedding, build) \
+  X(matmul, build) \
+  X(reduce, build) \
+  X(scan, build) \
+  X(select, build) \
+  X(sort, build) \
+  X(window, build)
 #define REAL_FAMILIES(X, build) \
-  NUMBER_FAMILIES(X, build)     \
-  X(attention, build)           \
-  X(cross_entropy, build)       \
-  X(norm, build) X(optim, build) X(random, build) X(rope, build) X(softmax, build)
+  NUMBER_FAMILIES(X, build) \
+  X(attention, build) \
+  X(cross_entropy, build) \
+  X(norm, build) \
+  X(optim, build) \
+  X(random, build) \
+  X(rope, build) \
+  X(softmax, build)
+// clang-format on
 
 #define DECLARE(family, build) extern const Kernel family##_kernels_##build[];
 #define MENTION(family, build) family##_kernels_##build,

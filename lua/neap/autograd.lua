@@ -133,7 +133,7 @@ local read_custom = check.options("custom", { forward = { "callable" }, backward
 
 ---Makes an op from two functions. `backward(upstream, output, ...)` gets the op's arguments, and
 ---returns one gradient for each.
----@param definition { forward: function, backward: function }
+---@param definition { forward: (fun(...): Tensor), backward: fun(...): ... }
 ---@return fun(...): Tensor
 function M.custom(definition)
   local parts = read_custom(definition)

@@ -9,6 +9,7 @@ local metatable = core.metatable
 ---@param name string
 ---@param format string
 ---@param ... any
+---@return any ... never, but it may stand where a value is needed
 function check.fail(name, format, ...) core.fail(name, format:format(...)) end
 
 ---@param value any

@@ -226,6 +226,7 @@ static Error run(Pass *pass) {
   for (size_t s = pass->count; s-- > 0;) {
     Stop *stop = &pass->stops[s];
     bool reached = false;
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): `plan` gave every stop its slots
     for (int k = 0; k < stop->node->outputs; k++) reached = reached || stop->upstream[k];
     if (reached && stop->leads) TRY(take_turn(pass, stop));
   }

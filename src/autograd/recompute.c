@@ -140,6 +140,7 @@ Error region_restore(Node *node) {
     return fail("gradients cannot be taken inside the function given to recompute");
   }
   if (!region->twins) TRY(run_again(region));
+  // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a run that succeeds leaves twins
   Node *twin = region->twins[node->place];
   if (!are_twins(node, twin)) return fail(DIFFERENT);
   for (int i = 0; i < node->inputs + node->outputs; i++) {

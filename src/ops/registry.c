@@ -4,12 +4,24 @@
 
 #include "ops/op.h"
 
-#define FAMILIES(X)                                                                                \
-  X(attention)                                                                                     \
-  X(create)                                                                                        \
-  X(elementwise)                                                                                   \
-  X(embedding) X(matmul) X(norm) X(optim) X(random) X(reduce) X(softmax) X(view) X(scan) X(select) \
-      X(sort) X(window)
+// clang-format off
+#define FAMILIES(X) \
+  X(attention) \
+  X(create) \
+  X(elementwise) \
+  X(embedding) \
+  X(matmul) \
+  X(norm) \
+  X(optim) \
+  X(random) \
+  X(reduce) \
+  X(softmax) \
+  X(view) \
+  X(scan) \
+  X(select) \
+  X(sort) \
+  X(window)
+// clang-format on
 
 #define DECLARE(family) extern Op family##_ops[];
 FAMILIES(DECLARE)

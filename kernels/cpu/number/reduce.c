@@ -14,7 +14,7 @@ typedef struct Job {
   real divisor;
 } Job;
 
-static real identity(Fold fold) { return fold == PRODUCT; }
+static real identity(Fold fold) { return (real)(fold == PRODUCT); }
 
 // NaN wins.
 static inline bool beats(Fold fold, real x, real best) {

@@ -39,7 +39,7 @@ local GPT2 = transformer.class(
         c.heads,
         layer.placed(c, { causal = true, bias = c.bias, dropout = c.dropout })
       )
-      local mlp = MLP(c.width, c.hidden or 4 * c.width, layer.placed(c, { bias = c.bias }))
+      local mlp = MLP(c.width, c.hidden or (4 * c.width), layer.placed(c, { bias = c.bias }))
       self.blocks[i] = transformer.Block(norm, attention, mlp, c.dropout)
     end
     self.norm = norm()

@@ -49,7 +49,7 @@ local function init(self, c)
     self.blocks[i] = transformer.Block(
       norm,
       attention,
-      GatedMLP(c.width, c.hidden or 3 * c.width, unbiased),
+      GatedMLP(c.width, c.hidden or (3 * c.width), unbiased),
       c.dropout
     )
   end

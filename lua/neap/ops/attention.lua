@@ -101,56 +101,51 @@ end
 
 ---softmax(scale · q·kᵀ)·v for each head. `k` and `v` may have fewer heads than `q`.
 ---@type fun(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions?): Tensor
-M.attention = define(
-  "attention",
-  "q k v",
-  {
-    causal = false,
-    mask = { "tensor" },
-    scale = { "number" },
-    dropout = { "share", 0 },
-    length = { "value" },
-  },
-  function(q, k, v, given)
-    q, k, v = autocast(q), autocast(k), autocast(v)
-    check_operands(q, k, v)
-    local mask, length, keys = given.mask, given.length, k:size(-2)
-    if mask and not (type(length) == "number" and mask.ndim > 0 and mask:size(-1) == length) then
-      check_mask(mask, q, k)
-    end
-    if check.is_tensor(length) then
-      if length:numel() ~= 1 or not dtype.is_integer(length.dtype) then
-        check.fail(
-          "attention",
-          "length must be one integer, not %s %s",
-          length.dtype,
-          check.shape_text(length.shape)
-        )
-      end
-      length = length:view {}
-      ops.embedding(length + 1, ops.empty("uint8", q.device, keys + 1, 1)) -- raises unless in 0..keys
-    elseif length ~= nil then
-      k, v = k:narrow(-2, 1, length), v:narrow(-2, 1, length)
-      if mask and mask.ndim > 0 and mask:size(-1) == keys then mask = mask:narrow(-1, 1, length) end
-      length = nil
-    end
-
-    local options = {
-      causal = given.causal,
-      dropout = given.dropout,
-      scale = given.scale or 1 / math.sqrt(math.max(q:size(-1), 1)),
-      mask = mask,
-      length = length,
-    }
-    local has_heads = q.ndim > 2
-    if not has_heads then
-      q, k, v = q:unsqueeze(1), k:unsqueeze(1), v:unsqueeze(1)
-    end
-    local attend = not mask and not length and has_kernel(q, k, v) and fused or plain.attention
-    local mixed = attend(q, k, v, options)
-    return has_heads and mixed or mixed:squeeze(1)
+M.attention = define("attention", "q k v", {
+  causal = false,
+  mask = { "tensor" },
+  scale = { "number" },
+  dropout = { "share", 0 },
+  length = { "value" },
+}, function(q, k, v, given)
+  q, k, v = autocast(q), autocast(k), autocast(v)
+  check_operands(q, k, v)
+  local mask, length, keys = given.mask, given.length, k:size(-2)
+  if mask and not (type(length) == "number" and mask.ndim > 0 and mask:size(-1) == length) then
+    check_mask(mask, q, k)
   end
-)
+  if check.is_tensor(length) then
+    if length:numel() ~= 1 or not dtype.is_integer(length.dtype) then
+      check.fail(
+        "attention",
+        "length must be one integer, not %s %s",
+        length.dtype,
+        check.shape_text(length.shape)
+      )
+    end
+    length = length:view {}
+    ops.embedding(length + 1, ops.empty("uint8", q.device, keys + 1, 1)) -- raises unless in 0..keys
+  elseif length ~= nil then
+    k, v = k:narrow(-2, 1, length), v:narrow(-2, 1, length)
+    if mask and mask.ndim > 0 and mask:size(-1) == keys then mask = mask:narrow(-1, 1, length) end
+    length = nil
+  end
+
+  local options = {
+    causal = given.causal,
+    dropout = given.dropout,
+    scale = given.scale or (1 / math.sqrt(math.max(q:size(-1), 1))),
+    mask = mask,
+    length = length,
+  }
+  local has_heads = q.ndim > 2
+  if not has_heads then
+    q, k, v = q:unsqueeze(1), k:unsqueeze(1), v:unsqueeze(1)
+  end
+  local attend = not mask and not length and has_kernel(q, k, v) and fused or plain.attention
+  local mixed = attend(q, k, v, options)
+  return has_heads and mixed or mixed:squeeze(1)
+end)
 
 rule.all("attention", function(g, q, k, v, key, out, lse, draw, dropout, causal, scale, wanted)
   if rule.is_recorded() and dropout == 0 then

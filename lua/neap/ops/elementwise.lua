@@ -9,7 +9,7 @@ local ops, in_place = core.ops, core.in_place
 ---@alias Operand Tensor|number|boolean
 
 ---@class neap.elementwise
----@field [string] fun(a: Operand, b: Operand?): Tensor
+---@field [string] fun(...): any the ops that are bound by name below
 local M = {}
 
 for name in

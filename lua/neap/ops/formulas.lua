@@ -101,7 +101,7 @@ M.logsigmoid, M.logsigmoid_ = widened(
   "logsigmoid",
   "x",
   {},
-  function(x) return -(-x):softplus() end
+  function(x) return x:neg():softplus():neg() end
 )
 
 M.logit, M.logit_ = widened("logit", "x", { eps = { "share" } }, function(x, options)

@@ -37,7 +37,7 @@ end
 function plain.cross_entropy(logits, targets, ignore, smoothing)
   local logs = wide(logits):log_softmax()
   local classes = ops.ramp(1, 1, "int64", logits.device, logits:size(-1))
-  local losses = -ops.where(targets:unsqueeze(-1):eq(classes), logs, 0):sum(-1)
+  local losses = -ops.where(targets:unsqueeze(-1):eq(classes), logs, 0):sum(-1) --[[@as Tensor]]
   if smoothing > 0 then losses = (1 - smoothing) * losses - smoothing * logs:mean(-1) end
   return ops.where(targets:eq(ignore), 0, losses)
 end

@@ -32,7 +32,8 @@ end
 ---@return integer
 local function count_of(shape, dims)
   local count = 1
-  for _, entry in ipairs(type(dims) == "number" and { dims } or dims or shape) do
+  local listed = type(dims) == "table" and dims or { dims }
+  for _, entry in ipairs(dims and listed or shape) do
     count = count * (not dims and entry or shape[entry > 0 and entry or #shape + entry + 1] or 1)
   end
   return count

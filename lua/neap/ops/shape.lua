@@ -242,7 +242,7 @@ local function split(x, dim, sizes)
       sizes[i] = math.min(each, total - (i - 1) * each)
     end
   end
-  return unpack(cut(x, dim, sizes, {}))
+  return unpack(cut(x, dim, sizes --[=[@as integer[] ]=], {}))
 end
 
 ---Views of these sizes along a dimension (1). One number is the size of each part.

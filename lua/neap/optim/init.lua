@@ -1,4 +1,5 @@
 -- Optimizers, clipping and schedules.
+---@type table<string, function>
 local optim = {}
 
 for _, part in ipairs { "adam", "gradients", "muon", "rmsprop", "sgd", "schedule" } do
