@@ -7,6 +7,7 @@ local neap = require "neap"
 local compare = {}
 
 local GRADIENT_SLACK = 4 -- a gradient is often several rounded steps
+local LEAST_NORMAL_FLOAT16 = 2 ^ -14 -- below it, the steps between values stop shrinking
 
 local function fail(format, ...) error(format:format(...), 0) end
 
@@ -71,6 +72,7 @@ function compare.tensors(what, got, wanted, tolerance)
     gaps:masked_fill_(a:eq(b):logical_or(a:isnan():logical_and(b:isnan())), 0)
     gap, scale = gaps:max():item(), neap.where(b:isfinite(), b, 0):abs():max():item()
   end
+  if got.dtype == "float16" then scale = math.max(scale, LEAST_NORMAL_FLOAT16) end
   judge(what, gap, scale, tolerance, function()
     local worst, wrong = gaps:argmax():item(), gaps:gt(tolerance * scale):sum():item()
     local element = describe_element(got.shape, worst, a:item(worst), b:item(worst))
