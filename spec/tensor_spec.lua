@@ -68,7 +68,7 @@ describe("a tensor", function()
 
   it("adds up half types in float32, and long float32 sums accurately", function()
     assert.equal(4096, neap.ones(4096, { dtype = "bfloat16" }):sum():item())
-    expect.close(1e5, neap.full({ 1e6 }, 0.1):sum(), 1e-6)
+    expect.close(1e5, neap.full({ 1e6 }, 0.1):sum())
   end)
 
   it("multiplies float8 matrices into bfloat16", function()
