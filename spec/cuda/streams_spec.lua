@@ -42,6 +42,13 @@ describe("streams and events #cuda", function()
     assert.same({ 101, 101 }, range_of(y))
   end)
 
+  it("order the uses of one tensor with no wait", function()
+    local x = slowly(ones())
+    local y = cuda.Stream():run(function() return slowly(ones()) + x end)
+    x:zero_()
+    assert.same({ 102, 102 }, range_of(y))
+  end)
+
   it("keep a collected tensor's memory until every stream is done with it", function()
     local stream, inputs = cuda.Stream(), { ones() }
     stream:wait(cuda.current_stream())

@@ -75,6 +75,9 @@ local function tiles(dropout)
     end
     add(1, 2, 1, 521, 521, D, true)
   end
+  for _, D in ipairs { 8, 40, 80, 120 } do -- heads narrower than the kernel's tile
+    add(2, 4, 2, 77, 90, D, true, { "contiguous", "padded" })
+  end
   return samples
 end
 

@@ -70,7 +70,11 @@ local function has_kernel(q, k, v)
   if q.device == "cpu" then return true end
   local _, _, capability = core.describe(q.device)
   local size = q:size(-1)
-  return capability >= 80 and dtype.is_half[q.dtype] and size % 8 == 0 and size <= 128 and v:size(-1) == size
+  return capability >= 80
+    and dtype.is_half[q.dtype]
+    and size % 8 == 0
+    and size <= 128
+    and v:size(-1) == size
 end
 
 ---@param q Tensor
