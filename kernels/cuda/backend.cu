@@ -160,7 +160,8 @@ const Gpu &gpu_of(Device device) { return cards[device].gpu; }
 
 cudaStream_t stream_of(Device device, int stream) {
   Card &card = cards[device];
-  cudaSetDevice(device - 1);
+  int current = -1;
+  if (cudaGetDevice(&current) || current != device - 1) cudaSetDevice(device - 1);
   std::call_once(card.made[stream],
                  [&] { cudaStreamCreateWithFlags(&card.streams[stream], cudaStreamNonBlocking); });
   return card.streams[stream];

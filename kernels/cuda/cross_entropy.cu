@@ -39,8 +39,8 @@ __global__ void __launch_bounds__(TEAM, 4)
   using real = typename A::real;
   EACH_ROW(row, job.rows) {
     int64_t target = job.target(row);
-    Line<A, HELD> x = {A::typed(job.logits[row])};
-    Sweeps<A, HELD> sweep(target < 0 ? 0 : job.width);
+    Line<A, A::AHEAD> x = {A::typed(job.logits[row])};
+    Sweeps<A, A::AHEAD> sweep(target < 0 ? 0 : job.width);
     Normaliser<real> normaliser;
     real total = 0, smoothing = (real)job.smoothing;
     sweep(
@@ -94,11 +94,12 @@ __global__ void __launch_bounds__(TEAM, 4)
     if (row >= job.rows) continue;
     Line<A, HELD> x = {A::typed(job.logits[row])};
     x.row.data += first * dtype_size(x.row.dtype);
+    Sweeps<A, HELD> sweep(smaller(length, job.width - first));
+    sweep.fetch(x);
     int64_t target = job.target(row);
     real g = upstream[job.reduction == EACH_LOSS ? row : 0] * stats[2 * job.rows];
     real top = stats[2 * row], rest = stats[2 * row + 1], smoothing = (real)job.smoothing;
     real spread = smoothing > 0 ? smoothing / job.width : 0;
-    Sweeps<A, HELD> sweep(smaller(length, job.width - first));
     sweep(
         [&](int64_t at, typename A::Values v) {
           UNROLL for (real &each : v.value) each = (share_of(each - top - rest) - spread) * g;
@@ -124,7 +125,7 @@ Error cross_entropy(const Launch *launch) {
     using real = typename decltype(access)::real;
     real *out = (real *)launch->out->data, *stats = (real *)launch->out[1].data;
     real *losses = job.reduction == EACH_LOSS ? out : (real *)launch->workspace;
-    Grid grid = teams_for(job.rows, job.width / access.N, HELD, TEAM);
+    Grid grid = teams_for(job.rows, job.width / access.N, access.AHEAD, TEAM);
     TRY(start(launch, score_rows<decltype(access)>, grid, job, losses, stats));
     return start(launch, total_losses<real>, {1, LARGEST_TEAM}, job, losses, stats, out);
   });

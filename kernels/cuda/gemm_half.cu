@@ -42,19 +42,15 @@ INLINE void write_out(const Gemm &gemm, Sums<GEMM_SIDE> &sums, Tile spare, int64
     if (!gemm.bias.data || x >= columns) continue;
     sums.value[n][i] += decode_pair(HALF, ((const uint16_t *)gemm.bias.data)[column + x]).x;
   }
-  if (gemm.out.dtype == HALF && gemm.b.size % WIDE == 0 && (uintptr_t)gemm.out.data % 16 == 0) {
-    store_sums<HALF>(sums, spare, gemm.out.data + 2 * corner, 2 * gemm.b.size, rows, columns);
+  if (gemm.out.dtype == HALF) {
+    store_sums<HALF>(sums, spare, gemm.out.data + 2 * corner, 2 * gemm.b.size, rows, columns,
+                     gemm.b.size % WIDE == 0 && (uintptr_t)gemm.out.data % 16 == 0);
     return;
   }
   EACH_SUM(n, i, GEMM_SIDE) {
     int x = 8 * n + my_column() + i % 2, y = my_row() + i / 2 * 8;
     if (x >= columns || y >= rows) continue;
-    int64_t at = corner + y * gemm.b.size + x;
-    if (gemm.out.dtype == HALF) {
-      ((uint16_t *)gemm.out.data)[at] = (uint16_t)encode_pair(HALF, sums.value[n][i], 0);
-    } else {
-      ((float *)gemm.out.data)[at] = sums.value[n][i];
-    }
+    ((float *)gemm.out.data)[corner + y * gemm.b.size + x] = sums.value[n][i];
   }
 }
 

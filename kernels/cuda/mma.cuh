@@ -182,11 +182,11 @@ INLINE void finish(Results &...) {}
 
 #endif
 
-// Writes a group's result to rows `stride` bytes apart, 16 bytes at a time, by way of a tile that
-// is no longer in use.
+// Writes a group's result to rows `stride` bytes apart, by way of a tile that is no longer in use.
+// With `is_aligned`, the rows are whole packs.
 template <DType HALF, int N>
 INLINE void store_sums(const Sums<N> &sums, Tile tile, char *to, int64_t stride, int rows,
-                       int columns) {
+                       int columns, bool is_aligned = true) {
   Halves<N> halves = to_halves<HALF>(sums);
   UNROLL for (int i = 0; i < N / 4; i++) {
     uint32_t at = tile.at(my_row() + i % 2 * 8, i / 2 * 8 + my_column());
@@ -194,8 +194,18 @@ INLINE void store_sums(const Sums<N> &sums, Tile tile, char *to, int64_t stride,
   }
   __syncwarp();
   int lane = threadIdx.x % WARP, column = lane % (N / 8) * 8;
+  int top = threadIdx.x % GROUP / WARP * 16;
+  if (!is_aligned) {
+    for (int row = top; row < min(top + 16, rows); row++) {
+      UNROLL for (int x = 0; x < N; x += WARP) {
+        if (x + lane >= columns) break;
+        ((uint16_t *)(to + row * stride))[x + lane] = shared_at<uint16_t>(tile.at(row, x + lane));
+      }
+    }
+    return;
+  }
   UNROLL for (int y = 0; y < 16; y += WARP * 8 / N) {
-    int row = threadIdx.x % GROUP / WARP * 16 + y + lane / (N / 8);
+    int row = top + y + lane / (N / 8);
     if (row >= rows || column >= columns) continue;
     *(uint4 *)(to + row * stride + 2 * column) = shared_at<uint4>(tile.at(row, column));
   }

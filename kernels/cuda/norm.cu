@@ -23,35 +23,46 @@ struct Forward {
 };
 
 template <typename A, int K>
-__global__ void __launch_bounds__(NORM_TEAM) normalise(const __grid_constant__ Forward job) {
+__global__ void __maxnreg__(A::AHEAD == 8 ? 64 : 96)
+    normalise(const __grid_constant__ Forward job) {
   using real = typename A::real;
   using Values = typename A::Values;
   EACH_ROW(row, job.rows) {
     Line<A, K> x = {A::typed(job.x[row])};
     Sweeps<A, K> sweep(row < job.rows ? job.width : 0);
-    real guess = 0, share = (real)job.share;
-    if (job.centres) {
-      sweep([&](int64_t, Values v) { UNROLL for (real each : v.value) guess += each; }, x);
-      guess = team_sum(guess) * share;
+    // The mean is `guess + rest`. A row far from zero is measured again, from its rough mean.
+    real guess = 0, rest = 0, variance = 0;
+#pragma unroll 1
+    for (int attempt = 0; attempt < 2; attempt++) {
+      Pack<real, 2> sums = {};
+      guess = rest;
+      sweep(
+          [&](int64_t, Values v) {
+            UNROLL for (real each : v.value) {
+              sums[0] += each - guess;
+              sums[1] += (each - guess) * (each - guess);
+            }
+          },
+          x);
+      sums = team_sum(sums);
+      rest = job.centres ? sums[0] * (real)job.share : 0;
+      variance = sums[1] * (real)job.share - rest * rest;
+      if (!job.centres || !any_team(!(rest * rest <= variance) || isinf(variance))) break;
     }
-    // The second sum takes out the first one's rounding, which matters far from zero.
-    Pack<real, 2> sums = {};
-    sweep(
-        [&](int64_t, Values v) {
-          UNROLL for (real each : v.value) {
-            sums[0] += each - guess;
-            sums[1] += (each - guess) * (each - guess);
-          }
-        },
-        x);
-    sums = team_sum(sums);
-    real rest = job.centres ? sums[0] * share : 0, variance = sums[1] * share - rest * rest;
     real scale = rsqrt((variance < 0 ? 0 : variance) + (real)job.eps);
     sweep(
         [&](int64_t at, Values v) {
-          Values weight = vector_at<A>(job.weight, at, 1), bias = vector_at<A>(job.bias, at, 0);
-          UNROLL for (int i = 0; i < A::N; i++) {
-            v[i] = (v[i] - guess - rest) * scale * weight[i] + bias[i];
+          Fetched<real, A::N> weight, bias;
+          if (job.weight.data) weight.fetch(job.weight.data, job.weight.dtype, at);
+          if (job.bias.data) bias.fetch(job.bias.data, job.bias.dtype, at);
+          UNROLL for (real &each : v.value) each = (each - guess - rest) * scale;
+          if (job.weight.data) {
+            Values w = weight.decode(job.weight.dtype);
+            UNROLL for (int i = 0; i < A::N; i++) v[i] *= w[i];
+          }
+          if (job.bias.data) {
+            Values b = bias.decode(job.bias.dtype);
+            UNROLL for (int i = 0; i < A::N; i++) v[i] += b[i];
           }
           store(job.out.data, x.row.dtype, row * job.width + at, v);
         },

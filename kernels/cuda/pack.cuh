@@ -107,6 +107,13 @@ struct Fetched {
     }
   }
 
+  // Keeps the compiler from saving the decoded values too, at a cost in registers.
+  INLINE void keep_encoded(DType dtype) {
+    UNROLL for (int i = 0; i < N / 2; i++) {
+      if (dtype != FLOAT32) asm volatile("" : "+r"(word[i]));
+    }
+  }
+
   template <DType HALF>
   INLINE void widen(Pack<real, N> &pack) const {
     UNROLL for (int i = 0; i < N; i += 2) {
@@ -139,6 +146,7 @@ struct Fetched<real, 1> {
     value = read_as<real>(data, dtype, at);
   }
 
+  INLINE void keep_encoded(DType) {}
   INLINE Pack<real, 1> decode(DType) const { return {value}; }
 };
 
@@ -199,6 +207,8 @@ struct Access {
   using real = Real;
   static constexpr int N = WIDTH;
   using Values = Pack<Real, WIDTH>;
+  // How many packs to have in flight in a kernel that only reads.
+  static constexpr int AHEAD = STORED == BFLOAT16 || STORED == FLOAT16 ? 8 : 4;
 
   // Tells the compiler the dtype, which spares registers and branches.
   static INLINE Span typed(Span span) {

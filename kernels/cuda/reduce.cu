@@ -21,15 +21,15 @@ struct Stage {
 };
 
 // What a sum or a product has seen so far.
-template <typename real>
+template <typename real, bool MULTIPLIES>
 struct Total {
   real value;
 
-  static INLINE Total nothing(Fold fold) { return {real(fold == PRODUCT)}; }
+  static INLINE Total nothing(Fold) { return {MULTIPLIES}; }
   static INLINE Total of(const Stage &, real x, int64_t, int64_t) { return {x}; }
 
-  static INLINE Total join(Fold fold, Total a, Total b) {
-    return {fold == PRODUCT ? a.value * b.value : a.value + b.value};
+  static INLINE Total join(Fold, Total a, Total b) {
+    return {MULTIPLIES ? a.value * b.value : a.value + b.value};
   }
 
   INLINE void write(const Stage &stage, int64_t at) const {
@@ -72,7 +72,8 @@ __global__ void __launch_bounds__(BLOCK) along_rows(const __grid_constant__ Stag
   EACH_ROW(item, items) {
     int64_t row = item, first = stage.chunks.split(row) * stage.chunk;
     int64_t start = row * stage.plan.length + first;
-    Line<A, 4> x = {{stage.from.data + start * dtype_size(stage.from.dtype), stage.from.dtype}};
+    Line<A, 4> x = {A::typed(stage.from)};
+    x.row.data += start * dtype_size(x.row.dtype);
     Sweeps<A, 4> sweep(item < items ? smaller(stage.chunk, stage.plan.length - first) : 0);
     Seen seen = Seen::nothing(stage.fold);
     sweep(
@@ -89,8 +90,10 @@ __global__ void __launch_bounds__(BLOCK) along_rows(const __grid_constant__ Stag
 
 // A block for each chunk of a tile of columns: threadIdx.x picks a pack, and threadIdx.y the rows.
 template <typename A, typename Seen>
-__global__ void __launch_bounds__(BLOCK) down_columns(const __grid_constant__ Stage stage) {
-  constexpr int N = A::N, AHEAD = 4;
+__global__ void __launch_bounds__(BLOCK, A::AHEAD == 8 ? 4 : 2)
+    down_columns(const __grid_constant__ Stage stage) {
+  constexpr int N = A::N, AHEAD = A::AHEAD;
+  Span from = A::typed(stage.from);
   __shared__ Seen shared[N][BLOCK];
   int64_t slot = blockIdx.x, inner = stage.plan.inner;
   int64_t tile = stage.tiles.split(slot) * blockDim.x * N, column = tile + threadIdx.x * N;
@@ -103,12 +106,12 @@ __global__ void __launch_bounds__(BLOCK) down_columns(const __grid_constant__ St
     Fetched<typename A::real, N> fetched[AHEAD];
     UNROLL for (int k = 0; k < AHEAD; k++) {
       int64_t row = top + k * blockDim.y;
-      if (row < end) fetched[k].fetch(stage.from.data, stage.from.dtype, start + row * inner);
+      if (row < end) fetched[k].fetch(from.data, from.dtype, start + row * inner);
     }
     UNROLL for (int k = 0; k < AHEAD; k++) {
       int64_t row = top + k * blockDim.y;
       if (row >= end) break;
-      auto pack = fetched[k].decode(stage.from.dtype);
+      auto pack = fetched[k].decode(from.dtype);
       UNROLL for (int i = 0; i < N; i++) {
         Seen next = Seen::of(stage, pack[i], row, start + row * inner + i);
         seen[i] = Seen::join(stage.fold, seen[i], next);
@@ -160,10 +163,15 @@ Error run_as(const Launch *launch, Stage stage) {
 Error run(const Launch *launch, Stage stage) {
   int64_t width = stage.plan.inner == 1 ? stage.plan.length : stage.plan.inner;
   bool fits = packs_fit(stage.from.data, stage.from.dtype) && width % WIDE == 0;
-  return with_access(launch, fits, [&](auto access) {
+  if (stage.fold <= MEAN && fits && stage.from.dtype == BFLOAT16 && launch->compute == FLOAT32) {
+    return run_as<Access<float, WIDE, BFLOAT16>, Total<float, false>>(launch, stage);
+  }
+  return with_access(launch, fits && stage.fold != PRODUCT, [&](auto access) {
     using A = decltype(access);
-    if (is_search(stage.fold)) return run_as<A, Best<typename A::real>>(launch, stage);
-    return run_as<A, Total<typename A::real>>(launch, stage);
+    using real = typename A::real;
+    if (is_search(stage.fold)) return run_as<A, Best<real>>(launch, stage);
+    if (stage.fold == PRODUCT) return run_as<Access<real, 1>, Total<real, true>>(launch, stage);
+    return run_as<A, Total<real, false>>(launch, stage);
   });
 }
 

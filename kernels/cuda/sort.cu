@@ -109,17 +109,18 @@ Error searchsorted(const Launch *launch) {
                Divider(sorted->ndim == 1 ? count : size_back(values, 1)), launch->attr[0] != 0);
 }
 
-__global__ void raise_unless(const char *usable, int64_t rows, Alarm alarm) {
+__global__ void raise_unless(const char *usable, int64_t rows, int64_t needed, Alarm alarm) {
   EACH_ITEM(row, rows) {
-    if (!usable[row]) alarm.raise(BAD_INDEX, -1, 0);
+    if (!usable[row]) alarm.raise(BAD_WEIGHTS, row + 1, needed);
   }
 }
 
 Error check_weights(const Launch *launch) {
   int64_t rows = array_count(launch->in[0]);
   Alarm alarm = alarm_of(launch);
-  alarm.op = "multinomial, with weights that were negative, not finite or too often 0,";
-  return start(launch, raise_unless, grid_for(rows), launch->in[0]->data, rows, alarm);
+  alarm.op = "multinomial";
+  return start(launch, raise_unless, grid_for(rows), launch->in[0]->data, rows,
+               (int64_t)launch->attr[0], alarm);
 }
 
 }  // namespace

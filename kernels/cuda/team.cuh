@@ -61,7 +61,8 @@ static inline Grid teams_for(int64_t rows, int64_t packs, int each, int largest 
 template <typename T, typename Join>
 INLINE T team_join(T x, T nothing, Join join) {
   UNROLL for (int distance = 1; distance < WARP; distance *= 2) {
-    if (distance < blockDim.x) x = join(x, exchange(x, distance));
+    if (distance >= blockDim.x) return x;
+    x = join(x, exchange(x, distance));
   }
   if (blockDim.x <= WARP) return x;
   __shared__ T of_warp[LARGEST_TEAM / WARP];
@@ -87,6 +88,12 @@ INLINE Pack<real, N> team_sum(Pack<real, N> x) {
   });
 }
 
+// Whether `flag` holds for any of the teams that must take the same branches.
+INLINE bool any_team(bool flag) {
+  if (blockDim.x <= WARP) return __any_sync(~0U, flag);
+  return blockDim.y == 1 ? flag : __syncthreads_or(flag);
+}
+
 // A thread's share of one row.
 template <typename A, int K>
 struct Line {
@@ -104,22 +111,31 @@ struct Sweeps {
 
   INLINE explicit Sweeps(int64_t width) : width(width) {}
 
+  INLINE int step() const { return blockDim.x * A::N; }
+  INLINE int count() const { return (int)smaller(width - first, K * step()); }
+
+  // Starts the loads of the next pass. It does that itself if they have not begun.
+  template <typename... Lines>
+  INLINE void fetch(Lines &...lines) {
+    UNROLL for (int k = 0; k < K; k++) {
+      if (is_loaded || k * step() >= count()) break;
+      (lines.held[k].fetch(lines.row.data, lines.row.dtype, first + k * step()), ...);
+    }
+    is_loaded = true;
+  }
+
   // Calls visit(place, one pack of each line) on this thread's share. Every pass takes the same
   // lines.
   template <typename Visit, typename... Lines>
   INLINE void operator()(Visit visit, Lines &...lines) {
-    int step = blockDim.x * A::N;
     for (;;) {
-      int count = (int)smaller(width - first, K * step);
+      fetch(lines...);
       UNROLL for (int k = 0; k < K; k++) {
-        if (is_loaded || k * step >= count) break;
-        (lines.held[k].fetch(lines.row.data, lines.row.dtype, first + k * step), ...);
+        if (k * step() >= count()) break;
+        (lines.held[k].keep_encoded(lines.row.dtype), ...);
+        visit(first + k * step(), lines.held[k].decode(lines.row.dtype)...);
       }
-      UNROLL for (int k = 0; k < K; k++) {
-        if (k * step >= count) break;
-        visit(first + k * step, lines.held[k].decode(lines.row.dtype)...);
-      }
-      int64_t next = is_forward ? first + K * step : first - K * step;
+      int64_t next = is_forward ? first + K * step() : first - K * step();
       is_loaded = next < 0 || next >= width;
       if (is_loaded) break;
       first = next;
@@ -138,7 +154,7 @@ Error with_teams(const Launch *launch, const Array *a, bool fits, int largest, R
   return with_typed_access(launch, fits, [&](auto access) {
     int64_t packs = rows.width / access.N;
     if constexpr (access.N == WIDE) {
-      if (packs <= 4) return run(access, Count<1>(), teams_for(rows.count, packs, 1));
+      if (packs <= 4) return run(access, Count<2>(), teams_for(rows.count, packs, 2));
     }
     return run(access, Count<4>(), teams_for(rows.count, packs, 4, largest));
   });

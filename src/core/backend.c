@@ -12,6 +12,11 @@ const Kernel *kernel_find(const Kernel *kernels, const char *name) {
 
 Error fault_message(Fault fault, int64_t value, int64_t limit) {
   if (fault == ZERO_DIVISOR) return fail("integer division by zero");
+  if (fault == BAD_WEIGHTS) {
+    return fail("row %" PRId64 " needs finite weights, none below 0 and at least %" PRId64
+                " above 0",
+                value, limit);
+  }
   return fail("index %" PRId64 " is outside 1..%" PRId64 "%s", value, limit,
               value == 0 ? " (neap counts from 1: add 1 to 0-based ids)" : "");
 }

@@ -72,7 +72,7 @@ typedef struct Backend {
 const Kernel *kernel_find(const Kernel *kernels, const char *name);
 
 // What a kernel can find wrong in its data. Every backend reports these in the same words.
-typedef enum Fault { NO_FAULT, BAD_INDEX, ZERO_DIVISOR } Fault;
+typedef enum Fault { NO_FAULT, BAD_INDEX, ZERO_DIVISOR, BAD_WEIGHTS } Fault;
 Error fault_message(Fault fault, int64_t value, int64_t limit);
 
 const Backend *cpu_backend(void);
