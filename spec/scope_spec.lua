@@ -115,6 +115,35 @@ describe("scope", function()
     assert.equal(1, outside:item())
   end)
 
+  it("never lets a freed tensor stand for a newer one", function()
+    local inner
+    neap.scope(function() inner = neap.ones(2) end)
+    local newer = {}
+    for i = 1, 1000 do
+      newer[i] = neap.zeros(2)
+    end
+    assert.is_true(is_freed(inner))
+    inner = nil
+    collectgarbage()
+    for _, x in ipairs(newer) do
+      assert.same({ 0, 0 }, x:totable())
+    end
+  end)
+
+  it("refuses a collected tensor that a finalizer brought back", function()
+    local revived
+    coroutine.wrap(function()
+      local x = neap.ones(2)
+      getmetatable(newproxy(true)).__gc = function() revived = x end
+    end)()
+    for _ = 1, 3 do
+      collectgarbage()
+    end
+    local newer = neap.zeros(2)
+    assert.is_true(is_freed(revived))
+    assert.same({ 0, 0 }, newer:totable())
+  end)
+
   it("needs a function", function()
     assert.error_matches(function() neap.scope(3) end, "scope: fn must be a function, not 3")
   end)

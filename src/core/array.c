@@ -3,18 +3,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-void array_init(Array *a, DType dtype, int ndim, const int64_t *shape) {
-  uint64_t stride = 1;  // may wrap, for a size that array_check_size then refuses
-  a->data = NULL;
-  a->dtype = dtype;
-  a->ndim = ndim;
-  for (int d = ndim - 1; d >= 0; d--) {
-    a->shape[d] = shape[d];
-    a->stride[d] = (int64_t)stride;
-    stride *= (uint64_t)larger(shape[d], 1);
-  }
-}
-
 void array_order(Array *a, const int *order) {
   uint64_t stride = 1;
   for (int i = a->ndim - 1; i >= 0; i--) {
@@ -32,23 +20,6 @@ Error array_check_size(const Array *a) {
     }
   }
   return NULL;
-}
-
-bool array_same_shape(const Array *a, const Array *b) {
-  if (a->ndim != b->ndim) return false;
-  for (int d = 0; d < a->ndim; d++) {
-    if (a->shape[d] != b->shape[d]) return false;
-  }
-  return true;
-}
-
-bool array_is_contiguous(const Array *a) {
-  int64_t stride = 1;
-  for (int d = a->ndim - 1; d >= 0; d--) {
-    if (a->shape[d] != 1 && a->stride[d] != stride) return array_count(a) == 0;
-    stride *= a->shape[d];
-  }
-  return true;
 }
 
 // Lists the dimensions whose size is not 1, by rising stride. Returns how many there are.

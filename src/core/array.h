@@ -39,17 +39,43 @@ static inline int64_t stride_back(const Array *a, int back) {
 }
 
 // Makes `a` a row-major array of this shape, with no data.
-void array_init(Array *a, DType dtype, int ndim, const int64_t *shape);
+static inline void array_init(Array *a, DType dtype, int ndim, const int64_t *shape) {
+  uint64_t stride = 1;  // may wrap, for a size that array_check_size then refuses
+  a->data = NULL;
+  a->dtype = dtype;
+  a->ndim = ndim;
+  for (int d = ndim - 1; d >= 0; d--) {
+    a->shape[d] = shape[d];
+    a->stride[d] = (int64_t)stride;
+    stride *= (uint64_t)larger(shape[d], 1);
+  }
+}
+
+static inline bool array_same_shape(const Array *a, const Array *b) {
+  if (a->ndim != b->ndim) return false;
+  for (int d = 0; d < a->ndim; d++) {
+    if (a->shape[d] != b->shape[d]) return false;
+  }
+  return true;
+}
+
+// Row-major with no gaps.
+static inline bool array_is_contiguous(const Array *a) {
+  int64_t stride = 1;
+  for (int d = a->ndim - 1; d >= 0; d--) {
+    if (a->shape[d] != 1 && a->stride[d] != stride) return array_count(a) == 0;
+    stride *= a->shape[d];
+  }
+  return true;
+}
 
 // Gives `a` gapless strides; `order` lists its dimensions from the slowest to the fastest.
 void array_order(Array *a, const int *order);
 
 Error array_check_size(const Array *a);
-bool array_same_shape(const Array *a, const Array *b);
-bool array_is_contiguous(const Array *a);  // row-major with no gaps
-bool array_is_dense(const Array *a);       // contiguous in some order of its dimensions
-bool array_repeats(const Array *a);        // broadcast: several positions share an element
-int64_t array_span(const Array *a);        // elements from the first to just past the last
+bool array_is_dense(const Array *a);  // contiguous in some order of its dimensions
+bool array_repeats(const Array *a);   // broadcast: several positions share an element
+int64_t array_span(const Array *a);   // elements from the first to just past the last
 
 // Widens the shape of `into` so that `a` broadcasts to it; false if the two do not fit.
 bool array_broadcast(Array *into, const Array *a);

@@ -1,7 +1,6 @@
 #include "core/storage.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 #include "core/clock.h"
 #include "core/device.h"
@@ -9,6 +8,7 @@
 // Host data up to this size is not worth the allocator's lock. The collector's own pace, set by
 // the size of the handles, is enough for it.
 enum { INLINE_BYTES = 256 };
+_Static_assert(sizeof(Storage) + INLINE_BYTES <= SPARE_LARGEST, "a storage must fit a spare");
 
 #define MIB (1024.0 * 1024.0)
 
@@ -48,13 +48,13 @@ Error storage_new(Heap *heap, Device device, size_t bytes, Storage **out) {
   bool is_inline = device == CPU && bytes <= INLINE_BYTES;
   Block *block = NULL;
   if (!is_inline) TRY(take(heap, device, bytes, &block));
-  Storage *storage = malloc(sizeof *storage + (is_inline ? bytes : 0));
+  Storage *storage = spares_take(&heap->spares, sizeof *storage + (is_inline ? bytes : 0));
   if (!storage) {
     if (block) allocator_give(device, block);
     return OUT_OF_HOST_MEMORY;
   }
   char *data = block ? block->data : (char *)(storage + 1);
-  *storage = (Storage){1, device, 0, ++heap->serial, data, bytes, block};
+  *storage = (Storage){1, device, 0, ++heap->serial, data, bytes, block, .spares = &heap->spares};
   storage->users = block ? 1U << block->stream : 0;
   *out = storage;
   return NULL;
@@ -93,5 +93,5 @@ void storage_release(Storage *storage) {
   if (block && !follow(storage->device, block->stream, storage->users)) {
     allocator_give(storage->device, block);
   }
-  free(storage);
+  spares_give(storage->spares, storage, sizeof *storage + (block ? 0 : storage->bytes));
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/allocator.h"
+#include "core/spares.h"
 
 typedef struct Storage {
   int references;
@@ -15,6 +16,7 @@ typedef struct Storage {
   // On a GPU: a bit for each stream that has used it since it was written, and the version then.
   unsigned users;
   uint64_t used_version;
+  Spares *spares;  // where this header and those of its tensors come from
 } Storage;
 
 // The storages of one host interpreter.
@@ -24,6 +26,7 @@ typedef struct Heap {
   double collect_seconds;
   uint64_t serial;
   int stream;  // where work on a GPU is queued
+  Spares spares;
 } Heap;
 
 // May run a collection.

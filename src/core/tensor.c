@@ -1,9 +1,9 @@
 #include "core/tensor.h"
 
-#include <stdlib.h>
+_Static_assert(sizeof(Tensor) <= SPARE_LARGEST, "a tensor must fit a spare");
 
 Error tensor_alias(Storage *storage, const Array *array, Tensor **out) {
-  Tensor *tensor = malloc(sizeof *tensor);
+  Tensor *tensor = spares_take(storage->spares, sizeof *tensor);
   if (!tensor) return OUT_OF_HOST_MEMORY;
   tensor->array = *array;
   tensor->storage = storage;
@@ -32,8 +32,9 @@ void tensor_release(Tensor *tensor) {
   while (tensor && --tensor->references == 0) {
     Tensor *base = tensor->base;
     origin_release(tensor->origin);
-    storage_release(tensor->storage);
-    free(tensor);
+    Storage *storage = tensor->storage;
+    spares_give(storage->spares, tensor, sizeof *tensor);
+    storage_release(storage);
     tensor = base;
   }
 }

@@ -10,16 +10,26 @@
 
 typedef struct State State;
 
-// The userdata of a tensor.
+// What a tensor's userdata stands for.
 typedef struct Handle {
-  State *state;
   Tensor *tensor;                // NULL once freed
   struct Handle *older, *newer;  // in the state's list, from which scopes free handles
-  uint64_t serial;
-  const lua_State *thread;  // that made it
-  bool is_spared;           // the user may hold it, so only their own `scope` frees it
-  bool is_gradient;         // read from a leaf
+  uint64_t serial;               // 0 once freed
+  const lua_State *thread;       // that made it
+  int slot;
+  bool is_spared;    // the user may hold it, so only their own `scope` frees it
+  bool is_gradient;  // read from a leaf
 } Handle;
+
+// Where handles live; see slots.c.
+typedef struct Slots {
+  Handle **pages;
+  size_t count;
+  Handle *vacant;        // a list, through `newer`
+  Handle freed;          // stands for every handle that is gone
+  int tickets, watcher;  // references in the registry
+  bool is_watching;
+} Slots;
 
 // What neap keeps for one Lua state. It is the first upvalue of every function here.
 struct State {
@@ -27,6 +37,7 @@ struct State {
   lua_State *thread;  // the coroutine whose modes the tape holds
   lua_State *store;   // a coroutine whose stack keeps the values below
   Handle handles;     // the head of a ring
+  Slots slots;
   uint64_t serial;
   int metatable;  // a reference in the registry
   int last_closure;
@@ -50,6 +61,7 @@ enum {
 void push_kept(lua_State *L, State *state, int place);
 void pop_kept(lua_State *L, State *state, int place);
 
+void push_weak_table(lua_State *L, const char *mode);
 void switch_thread(lua_State *L, State *state);
 
 // Every function of the binding starts here.
@@ -73,6 +85,8 @@ Error catch_error(lua_State *L, State *state);
 Handle *push_handle(lua_State *L, State *state);           // holding no tensor yet
 Handle *to_handle(lua_State *L, State *state, int index);  // NULL for any other value
 Tensor *check_tensor(lua_State *L, State *state, int index, const char *name);
+void unlink_handle(Handle *handle);  // from the state's list
+void free_handle(State *state, Handle *handle);
 void free_handles(lua_State *L, State *state, uint64_t mark);  // those made since the mark
 void spare_handles(State *state, uint64_t mark);
 void push_shape(lua_State *L, const Array *a);
@@ -87,6 +101,9 @@ int keep_closure(lua_State *L, State *state, int index);
 void add_functions(lua_State *L, const luaL_Reg *functions);
 void open_handles(lua_State *L, State *state);
 void open_ops(lua_State *L);
+
+void open_slots(lua_State *L, State *state);
+void close_slots(State *state);
 
 extern const luaL_Reg tensor_functions[], value_functions[], gradient_functions[], rule_functions[],
     error_functions[], device_functions[], stream_functions[];

@@ -1,31 +1,6 @@
-// Tensor userdata, and the scopes that free it ahead of the collector.
+// Handles of tensors, and the scopes that free them ahead of the collector.
 #include "core/device.h"
 #include "lua/binding.h"
-
-static void unlink_handle(Handle *handle) {
-  handle->older->newer = handle->newer;
-  handle->newer->older = handle->older;
-  handle->older = handle->newer = handle;
-}
-
-static void free_handle(Handle *handle) {
-  unlink_handle(handle);
-  tensor_replace(&handle->tensor, NULL);
-}
-
-Handle *push_handle(lua_State *L, State *state) {
-  Handle *handle = lua_newuserdata(L, sizeof *handle), *head = &state->handles;
-  *handle = (Handle){state, NULL, head->older, head, ++state->serial, L};
-  head->older = head->older->newer = handle;
-  lua_rawgeti(L, LUA_REGISTRYINDEX, state->metatable);
-  lua_setmetatable(L, -2);
-  return handle;
-}
-
-Handle *to_handle(lua_State *L, State *state, int index) {
-  Handle *handle = lua_touserdata(L, index);
-  return handle && lua_objlen(L, index) == sizeof *handle && handle->state == state ? handle : NULL;
-}
 
 Tensor *check_tensor(lua_State *L, State *state, int index, const char *name) {
   const Handle *handle = to_handle(L, state, index);
@@ -40,7 +15,7 @@ Tensor *check_tensor(lua_State *L, State *state, int index, const char *name) {
 void free_handles(lua_State *L, State *state, uint64_t mark) {
   for (Handle *handle = state->handles.older, *older; handle->serial > mark; handle = older) {
     older = handle->older;
-    if (handle->thread == L && !handle->is_spared) free_handle(handle);
+    if (handle->thread == L && !handle->is_spared) free_handle(state, handle);
   }
 }
 
@@ -95,7 +70,7 @@ static int sweep(lua_State *L) {
   for (Handle *handle = state->handles.older, *older; handle->serial > since; handle = older) {
     older = handle->older;
     bool is_held = handle->is_gradient && handle->tensor && handle->tensor->references > 1;
-    if (handle->thread == L && !is_held) free_handle(handle);
+    if (handle->thread == L && !is_held) free_handle(state, handle);
   }
   each_handle(L, state, 2, 1, show);
   return 0;
@@ -120,14 +95,16 @@ static int share(lua_State *L) {
 static int pin(lua_State *L) {
   State *state = enter(L);
   check_tensor(L, state, 1, "pin");
-  unlink_handle(lua_touserdata(L, 1));
+  unlink_handle(to_handle(L, state, 1));
   lua_settop(L, 1);
   return 1;
 }
 
-static int finalize(lua_State *L) {
-  Handle *handle = to_handle(L, lua_touserdata(L, lua_upvalueindex(1)), 1);
-  if (handle) free_handle(handle);
+// free(x) lets go of x's tensor now.
+static int free_now(lua_State *L) {
+  State *state = lua_touserdata(L, lua_upvalueindex(1));
+  Handle *handle = to_handle(L, state, 1);
+  if (handle) free_handle(state, handle);
   return 0;
 }
 
@@ -174,9 +151,9 @@ Device check_device(lua_State *L, State *state, int index, const char *name) {
 void open_handles(lua_State *L, State *state) {
   static const luaL_Reg functions[] = {{"mark", mark},     {"keep", keep},   {"spare", spare},
                                        {"sweep", sweep},   {"share", share}, {"pin", pin},
-                                       {"free", finalize}, {NULL, NULL}};
-  static const luaL_Reg metamethods[] = {{"__gc", finalize}, {"__eq", equal}, {NULL, NULL}};
-  state->handles.older = state->handles.newer = &state->handles;
+                                       {"free", free_now}, {NULL, NULL}};
+  static const luaL_Reg metamethods[] = {{"__eq", equal}, {NULL, NULL}};
+  open_slots(L, state);
   add_functions(L, functions);
   lua_newtable(L);
   add_functions(L, metamethods);

@@ -78,6 +78,8 @@ static Error run_closure(Tape *tape, int closure) {
 
 static int close_state(lua_State *L) {
   State *state = lua_touserdata(L, 1);
+  close_slots(state);
+  spares_close(&state->tape.context.heap.spares);
   for (int id = 0; id < MAX_OPS; id++) free(state->formulas[id]);
   return 0;
 }
@@ -90,10 +92,10 @@ void add_functions(lua_State *L, const luaL_Reg *functions) {
   }
 }
 
-static void push_weak_table(lua_State *L) {
+void push_weak_table(lua_State *L, const char *mode) {
   lua_newtable(L);
   lua_newtable(L);
-  lua_pushliteral(L, "k");
+  lua_pushstring(L, mode);
   lua_setfield(L, -2, "__mode");
   lua_setmetatable(L, -2);
 }
@@ -115,10 +117,10 @@ static State *new_state(lua_State *L) {
   lua_rawset(L, LUA_REGISTRYINDEX);
 
   lua_pushthread(L);
-  push_weak_table(L);
+  push_weak_table(L, "k");
   lua_newtable(L);
   lua_newtable(L);
-  push_weak_table(L);
+  push_weak_table(L, "k");
   lua_pushnil(L);
   lua_pushvalue(L, 1);
   lua_pushcclosure(L, run_rule_protected, 1);

@@ -69,6 +69,7 @@ static Error use_destination(Call *call) {
   }
   into->storage->version++;
   call->out[0] = tensor_retain(into);
+  call->result[0] = into->array;
   return NULL;
 }
 
@@ -106,7 +107,7 @@ static Error order_streams(const Call *call) {
 static Error launch(Call *call) {
   bool has_work = call->outputs == 0;
   for (int k = 0; k < call->outputs; k++) {
-    call->result[k] = call->out[k]->array;
+    call->result[k].data = call->out[k]->array.data;
     has_work = has_work || array_count(&call->result[k]) > 0;
   }
   if (!has_work) return NULL;

@@ -80,8 +80,24 @@ static Error fit_numbers(Call *call, DTypeRule rule, DType dtype) {
   return NULL;
 }
 
+// The usual case, with nothing to promote or broadcast: contiguous floats of one dtype and shape.
+static bool are_alike(const Call *call) {
+  const Array *a = input(call, 0);
+  if (!a || !dtype_is_float(a->dtype) || dtype_is_float8(a->dtype)) return false;
+  for (int i = 1; i < call->inputs; i++) {
+    const Array *b = input(call, i);
+    if (!b || b->dtype != a->dtype || !array_same_shape(a, b)) return false;
+  }
+  return array_is_contiguous(a);
+}
+
 static Error infer_row(Call *call) {
   DTypeRule rule = rules[call->op->variant];
+  if (rule != SELECTS && are_alike(call)) {
+    const Array *a = input(call, 0);
+    add_output(call, rule == TESTS ? BOOL : a->dtype, a->ndim, a->shape);
+    return NULL;
+  }
   bool has_integers = false;
   for (int i = 0; i < call->inputs; i++) {
     const Array *a = input(call, i);

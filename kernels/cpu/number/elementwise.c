@@ -128,9 +128,27 @@ static bool has_zero(const Array *a) {
   return false;
 }
 
+// Whether the op is one thread's work on arrays that its loop can take as they are.
+static bool is_direct(const Launch *launch, int64_t count) {
+  if (count > GRAIN) return false;
+  for (int i = -1; i < launch->inputs; i++) {
+    const Array *a = i < 0 ? launch->out : launch->in[i];
+    if (!a || a->dtype != COMPUTE || array_count(a) != count || !array_is_contiguous(a))
+      return false;
+  }
+  return true;
+}
+
 static Error elementwise(const Launch *launch) {
   if (IS_WHOLE && row_divides(launch->variant) && launch->in[1] && has_zero(launch->in[1])) {
     return fault_message(ZERO_DIVISOR, 0, 0);
+  }
+  int64_t count = array_count(launch->out);
+  if (is_direct(launch, count)) {
+    const real *in[WALK_ARRAYS] = {NULL, NULL, NULL, NULL};
+    for (int i = 0; i < launch->inputs; i++) in[i] = (const real *)launch->in[i]->data;
+    loops[launch->variant](count, (real *)launch->out->data, in[0], in[1], in[2]);
+    return NULL;
   }
   Job job;
   job.launch = launch;
@@ -138,7 +156,6 @@ static Error elementwise(const Launch *launch) {
   job.arrays[0] = launch->out;
   for (int i = 0; i < launch->inputs; i++) job.arrays[i + 1] = launch->in[i];
   walk_plan(&job.walk, job.count, job.arrays);
-  int64_t count = array_count(launch->out);
   if (transposes(&job)) {
     int64_t width = job.walk.shape[0], height = job.walk.shape[1];
     parallel_for(count / (width * height) * ceil_div(height, BAND), BAND * width, run_bands, &job);
