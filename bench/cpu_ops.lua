@@ -3,11 +3,11 @@
 --   luajit bench/cpu_ops.lua [PATTERN]
 --
 -- PATTERN picks rows by name, and NEAP_THREADS sets the number of threads. Each figure is the best
--- of 20 runs on random data of 2048 x 4096. A sample of each result is first compared with float64
+-- of 20 runs on random data of 1024 x 4096. A sample of each result is first compared with float64
 -- arithmetic.
 local neap = require "neap"
 
-local ROWS, WIDTH, RUNS, CALLS = 2048, 4096, 20, 20000
+local ROWS, WIDTH, RUNS, CALLS = 1024, 4096, 20, 20000
 local TOLERANCE = { bfloat16 = 1e-2, float32 = 1e-5, int64 = 0 }
 
 ---@param x Tensor

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-ROWS, WIDTH, RUNS, CALLS = 2048, 4096, 20, 20000
+ROWS, WIDTH, RUNS, CALLS = 1024, 4096, 20, 20000
 PATTERN = sys.argv[1] if len(sys.argv) > 1 else ""
 
 

@@ -27,10 +27,11 @@ VECTORISED(atanh, ONE) VECTORISED(hypot, TWO) VECTORISED(pow, TWO) VECTORISED(at
 
     // e^x = 2^n e^r with |r| <= ln(2) / 2, to about one unit in the last place.
     SCALAR float exponential_float(float x) {
-  bool vanishes = x < -104;  // skipped, since arithmetic on subnormal numbers is slow
-  float bounded = vanishes ? 0 : x > 89 ? 89 : x;
-  float shifted = bounded * 1.442695041F + 0x1.8p23F, whole = shifted - 0x1.8p23F;
-  int32_t n = (int32_t)(float_bits(shifted) - float_bits(0x1.8p23F));
+  // What vanishes is masked out first, since arithmetic on subnormal numbers is slow.
+  uint32_t kept = x < -104 ? 0 : UINT32_MAX;
+  float bounded = bits_float(float_bits(x) & kept);
+  const float anchor = 0x1.8p23F + 2 * 127;  // leaves n, and the bias twice, in the low bits
+  float shifted = bounded * 1.442695041F + anchor, whole = shifted - anchor;
   float r = bounded - whole * 0.693145752F - whole * 1.42860677e-6F, series = 1.F / 5040;
   series = series * r + 1.F / 720;
   series = series * r + 1.F / 120;
@@ -38,9 +39,10 @@ VECTORISED(atanh, ONE) VECTORISED(hypot, TWO) VECTORISED(pow, TWO) VECTORISED(at
   series = series * r + 1.F / 6;
   series = series * r + 0.5F;
   series = (series * r + 1) * r + 1;
-  float first = bits_float((uint32_t)((n >> 1) + 127) << 23);
-  float second = bits_float((uint32_t)(n - (n >> 1) + 127) << 23);
-  return vanishes ? 0 : series * first * second;
+  // 2^n may be out of range, so it comes as two factors.
+  uint32_t first = float_bits(shifted) >> 1 << 23, second = (float_bits(shifted) << 23) - first;
+  float power = series * bits_float(first) * bits_float(second & kept);
+  return x > 89 ? INFINITY : power;
 }
 
 SCALAR real exponential(real x) {

@@ -30,7 +30,29 @@ enum { TILE = 1024 };
 #endif
 
 typedef real Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real)), may_alias));
+typedef __typeof__(_Generic((real)0, float : (int32_t)0, default : (int64_t)0)) Bits;
+typedef Bits Mask __attribute__((vector_size(VECTOR_BYTES)));  // all ones where a test holds
 enum { LANES = VECTOR_BYTES / sizeof(real) };
+
+#define INLINE static inline __attribute__((always_inline))
+
+// Two bfloat16 values side by side. They become floats by a shift and a mask, so the cheapest loops
+// take them as they are stored, not through a tile.
+typedef uint32_t Pair __attribute__((aligned(2), may_alias));
+
+INLINE bool comes_in_pairs(DType dtype) { return COMPUTE == FLOAT32 && dtype == BFLOAT16; }
+INLINE float pair_low(Pair pair) { return bits_float(pair << 16); }
+INLINE float pair_high(Pair pair) { return bits_float(pair & 0xffff0000); }
+
+// Rounds as `bfloat16_encode` does, but leaves the result in the high half.
+INLINE uint32_t round_high(float x) {
+  uint32_t bits = float_bits(x);
+  return x != x ? 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1);
+}
+
+INLINE uint32_t pair_of(float low, float high) {
+  return round_high(low) >> 16 | (round_high(high) & 0xffff0000);
+}
 
 #define tile_read BUILT(tile_read)
 #define tile_write BUILT(tile_write)
@@ -75,48 +97,105 @@ static inline real *row_load(real *buffer, const Rows *rows, int64_t row) {
   return tile_load(buffer, row_at(rows, row), rows->dtype, 1, rows->width);
 }
 
-static inline real lane_sum(Vector v) {
-  real lanes[LANES];
-  memcpy(lanes, &v, sizeof v);
-  for (int half = LANES / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
-  }
-  return lanes[0];
+// A lane of `a` where it is the larger (or else the smaller), and otherwise of `b`.
+INLINE Vector vector_best(Vector a, Vector b, bool largest) {
+#if VECTOR_BYTES == 32
+  typedef float Floats __attribute__((vector_size(32)));
+  if (COMPUTE == FLOAT32 && largest) return (Vector)__builtin_ia32_maxps256((Floats)a, (Floats)b);
+  if (COMPUTE == FLOAT32) return (Vector)__builtin_ia32_minps256((Floats)a, (Floats)b);
+#endif
+  Mask wins = largest ? (Mask)(a > b) : (Mask)(a < b);
+  return (Vector)(((Mask)a & wins) | ((Mask)b & ~wins));
+}
+
+INLINE Mask lane_numbers(void) {
+  static const Bits numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  Mask first;
+  memcpy(&first, numbers, sizeof first);
+  return first;
+}
+
+// Picks lanes by number; those of `b` follow those of `a`.
+INLINE Vector shuffle(Vector a, Vector b, Mask places) {
+#ifdef __clang__
+  Vector picked = {0};
+  for (int i = 0; i < LANES; i++)
+    picked[i] = places[i] < LANES ? a[places[i]] : b[places[i] - LANES];
+  return picked;
+#else
+  return __builtin_shuffle(a, b, places);
+#endif
+}
+
+INLINE Vector swap_lanes(Vector v, int distance) {
+  return shuffle(v, v, lane_numbers() ^ distance);
+}
+
+INLINE real lane_sum(Vector v) {
+#pragma GCC unroll 4
+  for (int half = LANES / 2; half > 0; half /= 2) v += swap_lanes(v, half);
+  return v[0];
+}
+
+INLINE real lane_best(Vector v, bool largest) {
+#pragma GCC unroll 4
+  for (int half = LANES / 2; half > 0; half /= 2) v = vector_best(v, swap_lanes(v, half), largest);
+  return v[0];
+}
+
+// Long folds keep this many lanes apart, so that no step waits for the one before.
+enum { STRANDS = 4, BRAID = STRANDS * LANES };
+
+INLINE Vector product_at(const real *x, const real *y, int64_t i) {
+  Vector product = *(const Vector *)(x + i);
+  if (y) product *= *(const Vector *)(y + i);
+  return product;
 }
 
 // The sum of x[i] y[i], or of x[i] if y is NULL. Each tile is added to a wide total.
-static inline Wide dot(const real *x, const real *y, int64_t n) {
+INLINE Wide dot(const real *x, const real *y, int64_t n) {
   Wide total = 0;
   int64_t i = 0;
-  while (i + 2 * (int64_t)LANES <= n) {
-    Vector even = {0}, odd = {0};
-    for (int64_t end = smaller(n, i + TILE); i + 2 * (int64_t)LANES <= end;
-         i += 2 * (int64_t)LANES) {
-      const Vector *a = (const Vector *)(x + i), *b = (const Vector *)((y ? y : x) + i);
-      if (y) {
-        even += a[0] * b[0];
-        odd += a[1] * b[1];
-      } else {
-        even += a[0];
-        odd += a[1];
-      }
+  while (i + LANES <= n) {
+    Vector sums[STRANDS] = {{0}};
+    int64_t end = smaller(n, i + TILE);
+    for (; i + BRAID <= end; i += BRAID) {
+      for (int s = 0; s < STRANDS; s++) sums[s] += product_at(x, y, i + (int64_t)s * LANES);
     }
-    total += lane_sum(even + odd);
+    for (; i + LANES <= end; i += LANES) sums[0] += product_at(x, y, i);
+    total += lane_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
+  if (i == n) return total;
   real rest = 0;
-#pragma omp simd reduction(+ : rest)
-  for (int64_t j = i; j < n; j++) rest += y ? x[j] * y[j] : x[j];
+  for (; i < n; i++) rest += y ? x[i] * y[i] : x[i];
   return total + rest;
 }
 
 static inline Wide sum_of(const real *x, int64_t n) { return dot(x, NULL, n); }
 
 // The largest of `start` and the values that are not NaN.
-static inline real max_of(const real *x, int64_t n, real start) {
+INLINE real max_of(const real *x, int64_t n, real start) {
   real top = start;
-#pragma omp simd reduction(max : top)
-  for (int64_t i = 0; i < n; i++) top = x[i] > top ? x[i] : top;
+  int64_t i = 0;
+  if (n >= LANES) {
+    Vector tops[STRANDS];
+    for (int s = 0; s < STRANDS; s++) tops[s] = start - (Vector){0};
+    for (; i + BRAID <= n; i += BRAID) {
+      for (int s = 0; s < STRANDS; s++)
+        tops[s] = vector_best(((const Vector *)(x + i))[s], tops[s], true);
+    }
+    for (; i + LANES <= n; i += LANES)
+      tops[0] = vector_best(*(const Vector *)(x + i), tops[0], true);
+    for (int s = 1; s < STRANDS; s++) tops[0] = vector_best(tops[s], tops[0], true);
+    top = lane_best(tops[0], true);
+  }
+  for (; i < n; i++) top = x[i] > top ? x[i] : top;
   return top;
+}
+
+// Asks for memory that is read next, so that it arrives while the present values are worked on.
+INLINE void prefetch(const char *data, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(data + at);
 }
 
 // Scratch memory of `count` reals for each part of a loop. Parts share no cache line.

@@ -25,20 +25,46 @@ ELEMENTWISE_OPS(LOOP)
 #define MENTION(name, ...) loop_##name,
 static const Loop loops[] = {ELEMENTWISE_OPS(MENTION)};
 
+#define PAIR_LOOP(name, sign)                                                                     \
+  static void pairs_##name(int64_t n, Pair *out, const Pair *x, const Pair *y) {                  \
+    _Pragma("omp simd") for (int64_t i = 0; i < n; i++) {                                         \
+      out[i] = pair_of(pair_low(x[i]) sign pair_low(y[i]), pair_high(x[i]) sign pair_high(y[i])); \
+    }                                                                                             \
+  }
+PAIR_LOOP(add, +)
+PAIR_LOOP(sub, -)
+PAIR_LOOP(mul, *)
+
+typedef void (*PairLoop)(int64_t n, Pair *out, const Pair *x, const Pair *y);
+static const PairLoop pair_loops[ROW_COUNT] = {
+    [ROW_add] = pairs_add, [ROW_sub] = pairs_sub, [ROW_mul] = pairs_mul};
+
 typedef struct Job {
   const Launch *launch;
   int count;                         // of arrays
   const Array *arrays[WALK_ARRAYS];  // the output, then the inputs
   Walk walk;
+  PairLoop pairs;  // if every array runs along the first dimension in pairs
+  int turned;      // the array that is read in squares, or 0
 } Job;
 
-// Computes `n` elements along the fastest dimension.
-static void run_tile(const Job *job, const int64_t *offset, int64_t n, real (*buffers)[TILE]) {
+// Computes `n` elements along the fastest dimension. `turned` holds those of the array that is read
+// in squares.
+static void run_tile(const Job *job, const int64_t *offset, int64_t n, real (*buffers)[TILE],
+                     const real *turned) {
+  if (job->pairs && n % 2 == 0) {
+    const Array *const *a = job->arrays;
+    job->pairs(n / 2, (Pair *)element_at(a[0], offset[0]), (Pair *)element_at(a[1], offset[1]),
+               (Pair *)element_at(a[2], offset[2]));
+    return;
+  }
   const real *in[WALK_ARRAYS] = {NULL, NULL, NULL, NULL};
   for (int k = 1; k < job->count; k++) {
     const Array *a = job->arrays[k];
-    in[k] = a ? tile_load(buffers[k], element_at(a, offset[k]), a->dtype, job->walk.stride[k][0], n)
-              : buffers[k];
+    in[k] =
+        k == job->turned ? turned
+        : a ? tile_load(buffers[k], element_at(a, offset[k]), a->dtype, job->walk.stride[k][0], n)
+            : buffers[k];
   }
   const Array *out = job->arrays[0];
   char *data = element_at(out, offset[0]);
@@ -73,7 +99,7 @@ static void run_range(const void *context, int64_t begin, int64_t end, int part)
   }
   while (begin < end) {
     int64_t step = smaller(smaller(TILE, end - begin), walk->shape[0] - index[0]);
-    run_tile(job, offset, step, buffers);
+    run_tile(job, offset, step, buffers, NULL);
     begin += step;
     for (int d = 0; begin < end && d < walk->ndim; d++, step = 1) {  // an odometer
       bool wraps = index[d] + step == walk->shape[d];
@@ -85,37 +111,75 @@ static void run_range(const void *context, int64_t begin, int64_t end, int part)
   }
 }
 
-// When an input runs along the second dimension, a band of that many rows is done a few columns
-// at a time, so that each cache line of the input is used up while it is at hand.
-enum { BAND = 32, BAND_COLUMNS = 64 };
+// An input that runs along the second dimension is read a square at a time, in its own order, so
+// that each of its cache lines is fetched once. An item is one square.
+enum { SIDE = 64, AHEAD = 8 };
 
-static void run_bands(const void *context, int64_t begin, int64_t end, int part) {
-  (void)part;
-  const Job *job = context;
-  const Walk *walk = &job->walk;
-  _Alignas(64) real buffers[WALK_ARRAYS][TILE];
-  int64_t width = walk->shape[0], height = walk->shape[1], bands = ceil_div(height, BAND);
-  fill_numbers(job, BAND_COLUMNS, buffers);
-  for (int64_t band = begin; band < end; band++) {
-    int64_t top = band % bands * BAND, corner[WALK_ARRAYS] = {0}, offset[WALK_ARRAYS] = {0};
-    for (int k = 0; k < job->count; k++)
-      corner[k] = walk_offset(walk, k, (band / bands * height + top) * width);
-    for (int64_t left = 0; left < width; left += BAND_COLUMNS) {
-      for (int64_t row = 0; row < smaller(BAND, height - top); row++) {
-        for (int k = 0; k < job->count; k++) {
-          offset[k] = corner[k] + row * walk->stride[k][1] + left * walk->stride[k][0];
-        }
-        run_tile(job, offset, smaller(BAND_COLUMNS, width - left), buffers);
-      }
+static bool is_turned(const Walk *walk, int k) {
+  return walk->ndim > 1 && walk->stride[k][1] == 1 && walk->stride[k][0] > SIDE / 4;
+}
+
+static void read_square(real (*square)[SIDE], const Array *a, int64_t offset, int64_t stride,
+                        int64_t rows, int64_t columns) {
+  for (int64_t column = 0; column < columns; column++, offset += stride) {
+    if (column + AHEAD < columns) {
+      prefetch(element_at(a, offset + AHEAD * stride), rows * dtype_size(a->dtype));
     }
+    tile_read(square[column], element_at(a, offset), a->dtype, 1, rows);
   }
 }
 
-static bool transposes(const Job *job) {
-  for (int k = 1; job->walk.ndim > 1 && k < job->count; k++) {
-    if (job->walk.stride[k][1] == 1 && job->walk.stride[k][0] > BAND / 2) return true;
+// Gives LANES rows of a square that is stored by columns. Each block is transposed in registers, by
+// exchanging its off-diagonal quarters at every scale.
+static void turn_rows(real (*to)[SIDE], real (*square)[SIDE], int64_t row, int64_t columns) {
+  for (int64_t left = 0; left < columns; left += LANES) {
+    Vector block[LANES];
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++) block[i] = *(const Vector *)&square[left + i][row];
+#pragma GCC unroll 4
+    for (int half = LANES / 2; half > 0; half /= 2) {
+      Mask lanes = lane_numbers(), places = lanes + ((Mask)((lanes & half) != 0) & (LANES - half));
+#pragma GCC unroll 16
+      for (int i = 0; i < LANES; i++) {
+        if (i & half) continue;
+        Vector a = block[i], b = block[i + half];
+        block[i] = shuffle(a, b, places);
+        block[i + half] = shuffle(a, b, places + half);
+      }
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++) *(Vector *)&to[i][left] = block[i];
   }
-  return false;
+}
+
+static void run_squares(const void *context, int64_t begin, int64_t end, int part) {
+  (void)part;
+  const Job *job = context;
+  const Walk *walk = &job->walk;
+  _Alignas(64) real buffers[WALK_ARRAYS][TILE], square[SIDE][SIDE], turned[LANES][SIDE];
+  int64_t width = walk->shape[0], height = walk->shape[1];
+  const Array *out = job->arrays[0];
+  int64_t across = ceil_div(width, SIDE), down = ceil_div(height, SIDE);
+  fill_numbers(job, SIDE, buffers);
+  for (int64_t item = begin; item < end; item++) {
+    int64_t left = item % across * SIDE, top = item / across % down * SIDE,
+            offset[WALK_ARRAYS] = {0};
+    int64_t columns = smaller(SIDE, width - left), rows = smaller(SIDE, height - top);
+    for (int k = 0; k < job->count; k++) {
+      offset[k] = walk_offset(walk, k, (item / across / down * height + top) * width + left);
+    }
+    int k = job->turned;
+    read_square(square, job->arrays[k], offset[k], walk->stride[k][0], rows, columns);
+    for (int64_t row = 0; row < rows; row++) {
+      if (row % LANES == 0) turn_rows(turned, square, row, columns);
+      if (row + AHEAD < rows && walk->stride[0][0] == 1) {
+        prefetch(element_at(out, offset[0] + AHEAD * walk->stride[0][1]),
+                 columns * dtype_size(out->dtype));
+      }
+      run_tile(job, offset, columns, buffers, turned[row % LANES]);
+      for (int j = 0; j < job->count; j++) offset[j] += walk->stride[j][1];
+    }
+  }
 }
 
 // Looked for before anything is written, so that a failed op in place changes nothing.
@@ -156,9 +220,17 @@ static Error elementwise(const Launch *launch) {
   job.arrays[0] = launch->out;
   for (int i = 0; i < launch->inputs; i++) job.arrays[i + 1] = launch->in[i];
   walk_plan(&job.walk, job.count, job.arrays);
-  if (transposes(&job)) {
+  job.pairs = pair_loops[launch->variant];
+  for (int k = 0; k < job.count; k++) {
+    const Array *a = job.arrays[k];
+    if (!a || !comes_in_pairs(a->dtype) || job.walk.stride[k][0] != 1) job.pairs = NULL;
+  }
+  job.turned = job.count - 1;
+  while (job.turned > 0 && !is_turned(&job.walk, job.turned)) job.turned--;
+  if (job.turned) {
     int64_t width = job.walk.shape[0], height = job.walk.shape[1];
-    parallel_for(count / (width * height) * ceil_div(height, BAND), BAND * width, run_bands, &job);
+    int64_t squares = count / (width * height) * ceil_div(height, SIDE) * ceil_div(width, SIDE);
+    parallel_for(squares, count / squares, run_squares, &job);
   } else {
     parallel_for(count, 1, run_range, &job);
   }

@@ -4,7 +4,8 @@
 
 #include "cpu/tile.h"
 
-enum { ROW_CHUNK = 16384, COLUMN_CHUNK = 128 };
+enum { ROW_CHUNK = 16384, COLUMN_CHUNK = 128, LONGEST_RUN = 4096, BYTES_AHEAD = 2048 };
+enum { SEARCH_COLUMNS = 256 };  // a search is not cut into chunks, so its tiles are narrower
 
 typedef struct Job {
   Fold fold;
@@ -18,7 +19,7 @@ static real identity(Fold fold) { return (real)(fold == PRODUCT); }
 
 // NaN wins.
 static inline bool beats(Fold fold, real x, real best) {
-  return best == best && (x != x || (fold == MAX || fold == ARGMAX ? x > best : x < best));
+  return (best == best) & !(fold == MAX || fold == ARGMAX ? x <= best : x >= best);
 }
 
 static void merge(Fold fold, real *restrict total, const real *restrict x, int64_t n) {
@@ -33,8 +34,55 @@ static void merge(Fold fold, real *restrict total, const real *restrict x, int64
   }
 }
 
+// The next BRAID values, in some order.
+INLINE void load_braid(Vector *to, const char *data, DType dtype) {
+  typedef Pair Pairs __attribute__((vector_size(VECTOR_BYTES), aligned(2), may_alias));
+#pragma GCC unroll 4
+  for (int s = 0; s < STRANDS; s++) {
+    if (dtype == COMPUTE) {
+      to[s] = ((const Vector *)data)[s];
+    } else {
+      Pairs pairs = ((const Pairs *)data)[s / 2];
+      to[s] = (Vector)(pairs << (s % 2 ? 0 : 16) & 0xffff0000);
+    }
+  }
+}
+
+INLINE Vector join(Fold fold, Vector a, Vector b) {
+  if (fold == SUM) return a + b;
+  return vector_best(a, b, fold == MAX);
+}
+
+INLINE real fold_braids_of(Fold fold, const char *data, DType dtype, int64_t n) {
+  Vector total[STRANDS], next[STRANDS];
+  Mask nans = {0};
+  load_braid(total, data, dtype);
+  for (int64_t i = fold == SUM ? BRAID : 0; i < n; i += BRAID) {
+    prefetch(data + i * dtype_size(dtype) + BYTES_AHEAD, (int64_t)BRAID * dtype_size(dtype));
+    load_braid(next, data + i * dtype_size(dtype), dtype);
+    for (int s = 0; s < STRANDS; s++) total[s] = join(fold, next[s], total[s]);
+    if (fold == SUM) continue;
+    for (int s = 0; s < STRANDS; s++) nans += (Mask)(next[s] != next[s]);
+  }
+  Vector all = join(fold, join(fold, total[0], total[1]), join(fold, total[2], total[3]));
+  if (fold == SUM) return lane_sum(all);
+  for (int lane = 0; lane < LANES; lane++) {
+    if (nans[lane]) return (real)bits_float(0x7fc00000);
+  }
+  return lane_best(all, fold == MAX);
+}
+
+// Any fold but a product, of values of the compute type or in pairs. BRAID divides `n`.
+static real fold_braids(Fold fold, const char *data, DType dtype, int64_t n) {
+#define FOLD(kind)                                                 \
+  (comes_in_pairs(dtype) ? fold_braids_of(kind, data, BFLOAT16, n) \
+                         : fold_braids_of(kind, data, COMPUTE, n))
+  return fold == MAX ? FOLD(MAX) : fold == MIN ? FOLD(MIN) : FOLD(SUM);
+}
+
 static real fold_tile(Fold fold, const real *x, int64_t n) {
   if (fold <= MEAN) return (real)sum_of(x, n);
+  if (fold != PRODUCT && n % BRAID == 0) return fold_braids(fold, (const char *)x, COMPUTE, n);
   enum { WIDTH = 64 };
   real lanes[WIDTH];
   int64_t width = smaller(n, WIDTH);
@@ -42,6 +90,54 @@ static real fold_tile(Fold fold, const real *x, int64_t n) {
   for (int64_t i = width; i < n; i += WIDTH) merge(fold, lanes, x + i, smaller(WIDTH, n - i));
   for (; width > 1; width -= width / 2) merge(fold, lanes, lanes + width - width / 2, width / 2);
   return lanes[0];
+}
+
+static bool needs_no_tile(DType dtype) { return dtype == COMPUTE || comes_in_pairs(dtype); }
+
+// Folds `count` neighbours, at least one, from element `at` on.
+static real fold_row(const Job *job, int64_t at, int64_t count, real *buffer) {
+  const Array *from = &job->from;
+  real total = 0;
+  for (int64_t done = 0, step; done < count; done += step) {
+    real folded = 0;
+    step = smaller(LONGEST_RUN, count - done) / BRAID * BRAID;
+    if (step > 0 && job->fold != PRODUCT && needs_no_tile(from->dtype)) {
+      folded = fold_braids(job->fold, element_at(from, at + done), from->dtype, step);
+    } else {
+      step = smaller(TILE, count - done);
+      folded = fold_tile(job->fold, span_load(buffer, from, at + done, step), step);
+    }
+    if (done == 0) total = folded;
+    if (done > 0) merge(job->fold, &total, &folded, 1);
+  }
+  return total;
+}
+
+INLINE void add_four_rows(real *restrict total, const char *data, DType dtype, int64_t stride,
+                          int64_t n) {
+#define AT(row)                                              \
+  (dtype == COMPUTE ? ((const real *)data)[(row)*stride + i] \
+                    : (real)bfloat16_decode(((const uint16_t *)data)[(row)*stride + i]))
+#pragma omp simd
+  for (int64_t i = 0; i < n; i++) total[i] += (AT(0) + AT(1)) + (AT(2) + AT(3));
+}
+
+// Folds `count` rows, at least one, of `n` columns from element `at` on.
+static void fold_columns(const Job *job, int64_t at, int64_t count, int64_t n, real *total,
+                         real *buffer) {
+  const Array *from = &job->from;
+  int64_t inner = job->plan.inner, row = 1;
+  tile_read(total, element_at(from, at), from->dtype, 1, n);
+  for (; job->fold <= MEAN && needs_no_tile(from->dtype) && row + 4 <= count; row += 4) {
+    const char *data = element_at(from, at + row * inner);
+    if (comes_in_pairs(from->dtype)) {
+      add_four_rows(total, data, BFLOAT16, inner, n);
+    } else {
+      add_four_rows(total, data, COMPUTE, inner, n);
+    }
+  }
+  for (; row < count; row++)
+    merge(job->fold, total, span_load(buffer, from, at + row * inner, n), n);
 }
 
 // An item is one chunk of one tile of columns.
@@ -55,14 +151,12 @@ static void reduce_range(const void *context, int64_t begin, int64_t end, int pa
     int64_t first = slot % job->chunks * job->chunk, count = smaller(job->chunk, length - first);
     int64_t at = (slot / job->chunks * length + first) * inner + column,
             n = smaller(TILE, inner - column);
-    for (int64_t i = 0; count == 0 && i < n; i++) total[i] = identity(job->fold);
-    for (int64_t done = 0, step; done < count; done += step) {
-      step = inner == 1 ? smaller(TILE, count - done) : 1;
-      const real *x = span_load(buffer, &job->from, at + done * inner, step * n);
-      real folded = inner == 1 ? fold_tile(job->fold, x, step) : 0;
-      if (inner == 1) x = &folded;
-      if (done == 0) memcpy(total, x, (size_t)n * sizeof *x);
-      if (done > 0) merge(job->fold, total, x, n);
+    if (count == 0) {
+      for (int64_t i = 0; i < n; i++) total[i] = identity(job->fold);
+    } else if (inner == 1) {
+      total[0] = fold_row(job, at, count, buffer);
+    } else {
+      fold_columns(job, at, count, n, total, buffer);
     }
     for (int64_t i = 0; job->divisor != 1 && i < n; i++) total[i] /= job->divisor;
     tile_write(element_at(&job->to, slot * inner + column), job->to.dtype, 1, total, n);
@@ -97,17 +191,29 @@ static void find_in_row(const Job *job, int64_t row) {
   write_integer(job->to.data, job->to.dtype, row, place + 1);
 }
 
+INLINE void challenge(Fold fold, real *best, int64_t *place, const real *x, int64_t row,
+                      int64_t n) {
+#pragma omp simd
+  for (int64_t i = 0; i < n; i++) {
+    bool wins = beats(fold, x[i], best[i]);
+    best[i] = wins ? x[i] : best[i];
+    place[i] = wins ? row : place[i];
+  }
+}
+
 static void find_in_columns(const Job *job, int64_t item) {
-  _Alignas(64) real buffer[TILE], best[TILE];
-  int64_t outer = item / job->tiles, column = item % job->tiles * TILE, inner = job->plan.inner;
-  int64_t n = smaller(TILE, inner - column), place[TILE] = {0};
+  _Alignas(64) real buffer[SEARCH_COLUMNS], best[SEARCH_COLUMNS];
+  int64_t outer = item / job->tiles, column = item % job->tiles * SEARCH_COLUMNS,
+          inner = job->plan.inner;
+  int64_t n = smaller(SEARCH_COLUMNS, inner - column), place[SEARCH_COLUMNS] = {0};
   for (int64_t row = 0; row < job->plan.length; row++) {
     const real *x =
         span_load(buffer, &job->from, (outer * job->plan.length + row) * inner + column, n);
-    for (int64_t i = 0; i < n; i++) {
-      if (row > 0 && !beats(job->fold, x[i], best[i])) continue;
-      best[i] = x[i];
-      place[i] = row;
+    if (row == 0) memcpy(best, x, (size_t)n * sizeof *x);
+    if (job->fold == ARGMAX) {
+      challenge(ARGMAX, best, place, x, row, n);
+    } else {
+      challenge(ARGMIN, best, place, x, row, n);
     }
   }
   for (int64_t i = 0; i < n; i++) {
@@ -125,9 +231,10 @@ static void find_range(const void *context, int64_t begin, int64_t end, int part
 
 static Error reduce(const Launch *launch) {
   Job job = {(Fold)launch->variant, reduction_of(launch), *launch->in[0], *launch->out};
-  int64_t length = job.plan.length, outer = job.plan.outer, width = smaller(TILE, job.plan.inner);
+  int64_t length = job.plan.length, outer = job.plan.outer;
+  int64_t width = smaller(job.fold >= ARGMAX ? SEARCH_COLUMNS : TILE, job.plan.inner);
   job.chunk = chunk_of(job.plan);
-  job.tiles = ceil_div(job.plan.inner, TILE);
+  job.tiles = ceil_div(job.plan.inner, larger(width, 1));
   if (job.fold >= ARGMAX) {
     parallel_for(outer * job.tiles, length * width, find_range, &job);
     return NULL;

@@ -1,8 +1,6 @@
 // Conversions between stored elements and tiles.
 #include "cpu/tile.h"
 
-#define INLINE static inline __attribute__((always_inline))
-
 INLINE real read_real(const char *data, DType dtype, int64_t i) {
   if (COMPUTE == FLOAT32) return (real)read_float(data, dtype, i);
   if (IS_WHOLE && !dtype_is_float(dtype)) return (real)read_integer(data, dtype, i);

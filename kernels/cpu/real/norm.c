@@ -11,6 +11,24 @@ static const real *load_vector(real *buffer, const Array *a, int64_t width, real
   return buffer;
 }
 
+// The variance of `n` values whose mean is near `guess`. The mean is `guess + *rest`. Meanwhile
+// it fetches the `next` row, whose elements have this size.
+static double spread(const real *x, int64_t n, real guess, real *rest, const char *next, int size) {
+  enum { RUN = 256 };
+  _Alignas(64) real centred[RUN];
+  double sum = 0, squares = 0;
+  for (int64_t first = 0; first < n; first += RUN) {
+    int64_t count = smaller(RUN, n - first);
+    prefetch(next + first * size, count * size);
+    for (int64_t i = 0; i < count; i++) centred[i] = x[first + i] - guess;
+    sum += sum_of(centred, count);
+    squares += dot(centred, centred, count);
+  }
+  double mean = sum / (double)n, variance = squares / (double)n - mean * mean;
+  *rest = (real)mean;
+  return variance < 0 ? 0 : variance;
+}
+
 static void forward_rows(const void *job, int64_t begin, int64_t end, int part) {
   const Launch *launch = job;
   Rows rows = rows_of(launch->in[0]);
@@ -21,21 +39,21 @@ static void forward_rows(const void *job, int64_t begin, int64_t end, int part) 
   const real *bias = load_vector(scratch + n, centres ? launch->in[2] : NULL, n, 0);
   for (int64_t row = begin; row < end; row++) {
     const real *x = row_load(scratch + 2 * n, &rows, row);
-    real *y = span_target(scratch + 3 * n, launch->out, row * n), mean = 0;
+    real *y = span_target(scratch + 3 * n, launch->out, row * n), guess = 0, rest = 0;
+    double squares = 0;
     if (centres) {
       // The second pass takes out the first one's rounding, which matters far from zero.
-      real *centred = scratch + 4 * n, guess = (real)(sum_of(x, n) / (double)n);
-      for (int64_t i = 0; i < n; i++) centred[i] = x[i] - guess;
-      real rest = (real)(sum_of(centred, n) / (double)n);
-      for (int64_t i = 0; i < n; i++) centred[i] -= rest;
-      mean = guess + rest;
-      x = centred;
+      guess = (real)(sum_of(x, n) / (double)n);
+      squares = spread(x, n, guess, &rest, row_at(&rows, smaller(row + 1, end - 1)),
+                       dtype_size(rows.dtype));
+    } else {
+      squares = dot(x, x, n) / (double)n;
     }
-    real scale = (real)(1 / sqrt(dot(x, x, n) / (double)n + launch->attr[0]));
+    real scale = (real)(1 / sqrt(squares + launch->attr[0]));
 #pragma omp simd
-    for (int64_t i = 0; i < n; i++) y[i] = x[i] * scale * weight[i] + bias[i];
+    for (int64_t i = 0; i < n; i++) y[i] = (x[i] - guess - rest) * scale * weight[i] + bias[i];
     span_store(launch->out, row * n, y, n);
-    stats[2 * row] = mean;
+    stats[2 * row] = guess + rest;
     stats[2 * row + 1] = scale;
   }
 }

@@ -11,24 +11,56 @@ static bool all_hidden(const real *x, int64_t n) {
   return true;
 }
 
+// Short rows are done in groups, a step at a time, so that the work on one overlaps the next's.
+enum { GROUP = 32, RUN = 256 };
+
+static int64_t group_of(int64_t width) {
+  return larger(1, smaller(GROUP, TILE / larger(width, 1)));
+}
+
+static void forward_group(const Launch *launch, const Rows *rows, int64_t first, int64_t count,
+                          real *scratch) {
+  int64_t n = rows->width;
+  real *y = span_target(scratch, launch->out, first * n),
+       *powers = launch->variant == SOFTMAX ? y : scratch + count * n;
+  bool is_empty[GROUP];
+  double sums[GROUP];
+  for (int64_t row = 0; row < count; row++) {
+    const real *x = row_load(y + row * n, rows, first + row);
+    real top = max_of(x, n, -INFINITY);
+    is_empty[row] = launch->attr[0] != 0 && top == -INFINITY && all_hidden(x, n);
+    if (is_empty[row]) top = 0;
+#pragma omp simd
+    for (int64_t i = 0; i < n; i++) y[row * n + i] = x[i] - top;
+  }
+  const char *next = row_at(rows, smaller(first + count, rows->count - 1));
+  for (int64_t at = 0, size = dtype_size(rows->dtype); at < count * n; at += RUN) {
+    int64_t end = smaller(at + RUN, count * n);
+    prefetch(next + at * size, (end - at) * size);
+#pragma omp simd
+    for (int64_t i = at; i < end; i++) powers[i] = exponential(y[i]);
+  }
+  for (int64_t row = 0; row < count; row++) sums[row] = sum_of(powers + row * n, n) + is_empty[row];
+  for (int64_t row = 0; row < count; row++) {
+    double sum = sums[row];
+    if (launch->variant == SOFTMAX) {
+      real share = (real)(1 / sum);
+      for (int64_t i = 0; i < n; i++) y[row * n + i] *= share;
+    } else {
+      real rest = (real)log(sum);
+      for (int64_t i = 0; i < n; i++) y[row * n + i] -= rest;
+    }
+  }
+  span_store(launch->out, first * n, y, count * n);
+}
+
 static void forward_rows(const void *job, int64_t begin, int64_t end, int part) {
   const Launch *launch = job;
   Rows rows = rows_of(launch->in[0]);
-  int64_t n = rows.width;
-  real *scratch = scratch_of(launch, part, BUFFERS * n);
-  for (int64_t row = begin; row < end; row++) {
-    const real *x = row_load(scratch, &rows, row);
-    real *y = span_target(scratch + n, launch->out, row * n), top = max_of(x, n, -INFINITY);
-    bool is_empty = launch->attr[0] != 0 && top == -INFINITY && all_hidden(x, n);
-    double sum = exponentials(y, x, is_empty ? 0 : top, n) + is_empty;
-    if (launch->variant == SOFTMAX) {
-      real share = (real)(1 / sum);
-      for (int64_t i = 0; i < n; i++) y[i] *= share;
-    } else {
-      real rest = (real)log(sum), shift = is_empty ? 0 : top;
-      for (int64_t i = 0; i < n; i++) y[i] = x[i] - shift - rest;
-    }
-    span_store(launch->out, row * n, y, n);
+  int64_t group = group_of(rows.width);
+  real *scratch = scratch_of(launch, part, 2 * group * rows.width);
+  for (int64_t row = begin; row < end; row += group) {
+    forward_group(launch, &rows, row, smaller(group, end - row), scratch);
   }
 }
 
@@ -53,7 +85,13 @@ static void backward_rows(const void *job, int64_t begin, int64_t end, int part)
   }
 }
 
-static size_t softmax_workspace(const Launch *launch) { return row_scratch_bytes(launch, BUFFERS); }
+static size_t softmax_workspace(const Launch *launch) {
+  return row_scratch_bytes(launch, 2 * (int)group_of(size_back(launch->in[0], 1)));
+}
+
+static size_t backward_workspace(const Launch *launch) {
+  return row_scratch_bytes(launch, BUFFERS);
+}
 
 static Error softmax(const Launch *launch) {
   parallel_rows(launch, forward_rows);
@@ -67,6 +105,6 @@ static Error softmax_backward(const Launch *launch) {
 
 const Kernel BUILT(softmax_kernels)[] = {
     {"softmax", softmax, softmax_workspace},
-    {"softmax_backward", softmax_backward, softmax_workspace},
+    {"softmax_backward", softmax_backward, backward_workspace},
     {0},
 };
