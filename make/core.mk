@@ -43,7 +43,7 @@ core: $(BUILD)/neap/core.so
 # nodelete: the pool's threads outlive a Lua state that unloads its modules.
 $(BUILD)/neap/core.so: $(CORE_OBJECTS)
 	@mkdir -p $(@D)
-	@$(CC) -shared $(LDFLAGS) -Wl,-z,nodelete -o $@ $^ -pthread -ldl $(LIBMVEC) -lm
+	@$(CC) -shared $(LDFLAGS) -Wl,-z,nodelete -o $@ $^ -pthread -ldl -ljansson -lz $(LIBMVEC) -lm
 	@echo "built $@"
 
 -include $(CORE_OBJECTS:.o=.d)

@@ -9,6 +9,7 @@ is_met() {
   case $1 in
     cc) compiles stdio.h ;;
     lua-headers) test -f "${LUA_INCDIR:-.}/lauxlib.h" || compiles lauxlib.h ;;
+    jansson | zlib) compiles "$1.h" ;;
     openblas)
       luajit -e 'require("ffi").load "libopenblas.so.0"' ||
         /sbin/ldconfig -p | grep -F libopenblas.so.0
@@ -23,6 +24,8 @@ packages_for() {
   case $1 in
     cc) echo gcc libc6-dev ;;
     lua-headers) echo libluajit-5.1-dev ;;
+    jansson) echo libjansson-dev ;;
+    zlib) echo zlib1g-dev ;;
     openblas) echo libopenblas0 ;;
     busted) echo lua-busted ;;
     luacheck) echo lua-check ;;

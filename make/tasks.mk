@@ -17,7 +17,7 @@ KNOWN_CARDS = $(filter $(patsubst sm_%,%,$(shell $(NVCC) --list-gpu-code)),$(CAR
 WITH_GPU = $(and $(WITH_CUDA),$(CARDS))
 
 SETUP = CC='$(CC)' LUA_INCDIR='$(LUA_INCDIR)' sh make/setup.sh
-BUILD_NEEDS = cc luajit lua-headers openblas $(if $(WITH_GPU),g++)
+BUILD_NEEDS = cc luajit lua-headers jansson zlib openblas $(if $(WITH_GPU),g++)
 
 # CUDA is slow to compile, so this builds it only for the cards that are here.
 for-this-machine:
@@ -48,7 +48,7 @@ test:
 
 # The strict build has its own folder, since an object that is up to date shows no warnings.
 lint:
-	@$(SETUP) cc lua-headers clang-format clang-tidy luacheck shellcheck
+	@$(SETUP) cc lua-headers jansson zlib clang-format clang-tidy luacheck shellcheck
 	@$(SUBMAKE) core WERROR=1 BUILD=$(BUILD)/strict
 	@$(SUBMAKE) run-linters
 

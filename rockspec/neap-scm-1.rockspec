@@ -20,6 +20,11 @@ supported_platforms = { "linux" }
 -- LuaJIT counts as Lua 5.1. To depend on "luajit" would make LuaRocks look for a rock of that name.
 dependencies = { "lua == 5.1" }
 
+external_dependencies = {
+  JANSSON = { library = "jansson" },
+  ZLIB = { library = "z" },
+}
+
 build = {
   type = "make",
   variables = {

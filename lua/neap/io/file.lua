@@ -1,0 +1,146 @@
+-- Files being read and written. Every failure is an error that names the file.
+local check = require "neap.check"
+local core = require "neap.core"
+
+local file = {}
+
+---@class neap.File
+---@field path string
+---@field part string? what is being read or written, for messages
+---@field protected handle userdata
+---@field protected caller string
+
+---Raises an error about this file.
+---@param self neap.File
+---@param format string
+---@param ... any
+---@return any ... never
+local function fail(self, format, ...)
+  local place = self.part and ("%s: %s"):format(self.path, self.part) or self.path
+  check.fail(self.caller, "%s: %s", place, format:format(...))
+end
+
+---@param self neap.File
+---@param result any
+---@param second any the cause, if there is no result
+---@return any, any
+local function must(self, result, second)
+  if not result then fail(self, "%s", second) end
+  return result, second
+end
+
+---@class neap.Reader: neap.File
+---@field size integer
+local Reader = { fail = fail }
+Reader.__index = Reader
+
+---Moves to a range of the file, which is then read in order.
+---@param offset integer from 0
+---@param bytes integer
+---@param is_summing boolean? for `crc`
+---@param is_deflated boolean?
+---@return neap.Reader
+function Reader:range(offset, bytes, is_summing, is_deflated)
+  must(self, core.read_range(self.handle, offset, bytes, is_summing, is_deflated))
+  return self
+end
+
+---@param bytes integer
+---@return string
+function Reader:string(bytes) return (must(self, core.read_string(self.handle, bytes))) end
+
+---@param element neap.Element
+---@param shape integer[]
+---@param is_big_endian boolean?
+---@return Tensor
+function Reader:tensor(element, shape, is_big_endian)
+  local narrow = element.is_widened and element.size or nil
+  return (must(self, core.read_tensor(self.handle, element.dtype, shape, narrow, is_big_endian)))
+end
+
+---@return integer crc of what was read from the range
+function Reader:crc() return (select(2, core.reader_status(self.handle))) end
+
+---@class neap.Writer: neap.File
+local Writer = { fail = fail }
+Writer.__index = Writer
+
+---Ends one range of the file and starts the next.
+---@param is_summing boolean?
+---@param is_deflated boolean?
+---@return integer size of the file
+---@return integer crc of the range that ended, if it was summing
+function Writer:range(is_summing, is_deflated)
+  return must(self, core.write_range(self.handle, is_summing, is_deflated))
+end
+
+---@param bytes string
+---@param offset integer? where to overwrite; the default is to append
+function Writer:string(bytes, offset) must(self, core.write_string(self.handle, bytes, offset)) end
+
+---Appends the elements in row-major order.
+---@param x Tensor
+function Writer:tensor(x)
+  local mark = core.mark()
+  must(self, core.write_tensor(self.handle, x:detach():contiguous():to "cpu"))
+  core.keep(mark)
+end
+
+---@param class table
+---@param caller string
+---@param path string
+---@param open function
+---@return any
+local function start(class, caller, path, open)
+  local self = setmetatable({ caller = caller, path = path }, class)
+  if path:find "%z" then fail(self, "the path holds a zero byte") end
+  self.handle = must(self, open(path))
+  return self
+end
+
+---@param close function
+---@param handle userdata
+---@param ok boolean
+---@param ... any the results, or the error
+---@return any ...
+local function finish(close, handle, ok, ...)
+  close(handle)
+  if not ok then error((...), 0) end
+  return ...
+end
+
+---Calls `fn(reader, ...)` and returns its results.
+---@param caller string the public function at work
+---@param path string
+---@param fn fun(reader: neap.Reader, ...): ...
+---@param ... any
+---@return any ...
+function file.read(caller, path, fn, ...)
+  local reader = start(Reader, caller, path, core.open_reader)
+  reader.size = core.reader_status(reader.handle)
+  return finish(core.close_reader, reader.handle, pcall(fn, reader, ...))
+end
+
+---Calls `fn(writer, ...)`. What it wrote replaces the file only if it returns.
+---@param caller string the public function at work
+---@param path string
+---@param fn fun(writer: neap.Writer, ...)
+---@param ... any
+function file.write(caller, path, fn, ...)
+  local writer = start(Writer, caller, path, core.open_writer)
+  local function write(...)
+    fn(writer, ...)
+    writer.part = nil
+    must(writer, core.commit(writer.handle))
+  end
+  finish(core.close_writer, writer.handle, pcall(write, ...))
+end
+
+---@param path string
+---@return boolean
+function file.exists(path)
+  local stream = io.open(path, "rb")
+  return stream ~= nil and stream:close() == true
+end
+
+return file

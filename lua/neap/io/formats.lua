@@ -1,0 +1,106 @@
+-- Picks the format for `load`, by what a file holds, and for `save`, by its name.
+local check = require "neap.check"
+local core = require "neap.core"
+local file = require "neap.io.file"
+local npy = require "neap.io.npy"
+local npz = require "neap.io.npz"
+local safetensors = require "neap.io.safetensors"
+local shards = require "neap.io.shards"
+local zip = require "neap.io.zip"
+
+local formats = {}
+
+local INDEX = ".safetensors.index.json"
+
+---What the caller of `load` asks of a format.
+---@class neap.Loading
+---@field wants fun(name: string): boolean?
+---@field place fun(read: function, ...): Tensor gives `read(...)` on the right device
+
+---@param reader neap.Reader
+---@param loading neap.Loading
+---@return Tensor|table<string, Tensor>, table<string, string>?
+local function read(reader, loading)
+  if reader.size == 0 then reader:fail "it is empty" end
+  local start = reader:string(math.min(reader.size, 32))
+  if start:sub(1, #npy.SIGNATURE) == npy.SIGNATURE then
+    return loading.place(npy.read, reader:range(0, reader.size), reader.size)
+  elseif zip.begins(start) then
+    return npz.read(reader, loading)
+  elseif start:find "^version https://git%-lfs" then
+    reader:fail "it is a Git LFS pointer; fetch the real file with `git lfs pull`"
+  elseif start:find "^\128[\2-\5]" and start:sub(9, 9) ~= "{" then
+    reader:fail "it is a Python pickle, which neap never runs; convert it to safetensors"
+  end
+  return safetensors.read(reader, loading)
+end
+
+---@param path string
+---@param options { device: string, names: string[]? }
+---@return any ... the tensor or tensors, and any metadata
+function formats.load(path, options)
+  local device, wanted = core.describe(options.device), {}
+  for _, name in pairs(options.names or {}) do
+    wanted[check.argument("load", "each of names", "string", name)] = true
+  end
+  local loading = {
+    wants = function(name) return not options.names or wanted[name] end,
+    place = function(make, ...) return core.keep(core.mark(), make(...):to(device)) end,
+  }
+  local function confirm(tensors, ...)
+    for name in pairs(wanted) do
+      if check.is_tensor(tensors) or not tensors[name] then
+        check.fail("load", "%s: it has no tensor named %s", path, name)
+      end
+    end
+    return tensors, ...
+  end
+  if path:find "%.json$" then return confirm(shards.read(path, loading)) end
+  return confirm(file.read("load", path, read, loading))
+end
+
+---@param value any
+local function check_named(value)
+  if type(value) ~= "table" then
+    check.fail("save", "needs a table of tensors by name, not %s", check.describe(value))
+  elseif type(value.state_dict) == "function" then
+    check.fail("save", "needs a table of tensors by name; pass the result of state_dict()")
+  end
+  for name, x in pairs(value) do
+    check.argument("save", "each name", "string", name)
+    if name:find "%z" then check.fail("save", "the name %q holds a zero byte", name) end
+    check.argument("save", name, "tensor", x)
+  end
+end
+
+-- The options that each ending of a name takes.
+local OPTIONS = {
+  [".npy"] = {},
+  [".npz"] = { compress = true },
+  [".safetensors"] = { metadata = true },
+  [INDEX] = { metadata = true, shard_bytes = true },
+}
+
+---@param path string
+---@param value Tensor|table<string, Tensor>
+---@param options table
+function formats.save(path, value, options)
+  local ending = path:sub(-#INDEX) == INDEX and INDEX or (path:match "%.%a+$" or ""):lower()
+  if not OPTIONS[ending] then
+    check.fail("save", "%s: the name must end in one of %s", path, check.key_list(OPTIONS))
+  end
+  for option in pairs(options) do
+    if not OPTIONS[ending][option] then
+      check.fail("save", "%s takes no option %s", ending, option)
+    end
+  end
+  if ending == ".npy" then
+    check.argument("save", "the value for a .npy file", "tensor", value)
+    return file.write("save", path, npy.write, value)
+  end
+  check_named(value)
+  if ending == INDEX then return shards.write(path, value, options) end
+  file.write("save", path, (ending == ".npz" and npz or safetensors).write, value, options)
+end
+
+return formats

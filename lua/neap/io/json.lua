@@ -1,0 +1,110 @@
+-- JSON. Objects and lists are tables, every number is a Lua number, and null is `json.null`.
+local check = require "neap.check"
+local core = require "neap.core"
+local file = require "neap.io.file"
+local text = require "neap.data.text"
+
+local json = {}
+
+local MOST_BYTES = 2 ^ 26
+local LIST = {}
+
+json.null = setmetatable({}, { __tostring = function() return "null" end })
+
+---Marks a table as a list, which `encode` cannot tell of an empty one. Decoded lists are marked.
+---@generic T
+---@param list T[]
+---@return T[]
+function json.list(list) return setmetatable(list, LIST) end
+
+---@param value any
+---@return boolean
+function json.is_list(value)
+  return type(value) == "table" and (getmetatable(value) == LIST or value[1] ~= nil)
+end
+
+---@param value any
+---@return boolean
+function json.is_object(value)
+  return type(value) == "table" and value ~= json.null and not json.is_list(value)
+end
+
+---@param source string
+---@return any value nil if it is not JSON, or repeats a key
+---@return string? cause
+function json.decode(source) return core.parse_json(source, json.null, LIST) end
+
+---@param object table<string, any>
+---@return string[] keys sorted
+function json.keys(object)
+  local keys = {}
+  for key in pairs(object) do
+    keys[#keys + 1] = check.argument("json", "a key", "string", key)
+  end
+  table.sort(keys)
+  return keys
+end
+
+local ESCAPES = { ['"'] = '\\"', ["\\"] = "\\\\", ["\n"] = "\\n" }
+
+---@param character string
+---@return string
+local function escape(character) return ESCAPES[character] or ("\\u%04x"):format(character:byte()) end
+
+---@param value any
+---@return string
+local function encode_plain(value)
+  if type(value) == "string" then
+    if text.find_flaw(value) then check.fail("json", "%s is not UTF-8", check.describe(value)) end
+    return '"' .. value:gsub('[%z\1-\31"\\]', escape) .. '"'
+  elseif type(value) == "number" and math.abs(value) < math.huge then
+    local short = ("%.15g"):format(value)
+    return tonumber(short) == value and short or ("%.17g"):format(value)
+  elseif type(value) == "boolean" or value == json.null then
+    return tostring(value)
+  end
+  return check.fail("json", "JSON cannot hold %s", check.describe(value))
+end
+
+---@param value any
+---@param margin string? what starts a line at this depth, if there are to be lines
+---@return string
+local function encode(value, margin)
+  if type(value) ~= "table" or value == json.null then return encode_plain(value) end
+  local inner, parts, is_list = margin and margin .. "  ", {}, json.is_list(value)
+  for i, item in ipairs(is_list and value or json.keys(value)) do
+    parts[i] = is_list and encode(item, inner)
+      or encode_plain(item) .. (margin and ": " or ":") .. encode(value[item], inner)
+  end
+  local body = table.concat(parts, "," .. (inner or ""))
+  if margin and #parts > 0 then body = inner .. body .. margin end
+  return is_list and "[" .. body .. "]" or "{" .. body .. "}"
+end
+
+---One line, with keys sorted.
+---@param value any
+---@return string
+function json.encode(value) return encode(value) end
+
+---The value in a file of up to 64 MiB.
+---@param caller string the public function at work
+---@param path string
+---@return any
+function json.read(caller, path)
+  return file.read(caller, path, function(reader)
+    if reader.size > MOST_BYTES then reader:fail "it is over the limit of 64 MiB for JSON" end
+    local value, cause = json.decode((reader:string(reader.size):gsub("^\239\187\191", "")))
+    if value == nil then reader:fail("it is not JSON: %s", cause) end
+    return value
+  end)
+end
+
+---Replaces a file, atomically, with indented JSON.
+---@param caller string the public function at work
+---@param path string
+---@param value any
+function json.write(caller, path, value)
+  file.write(caller, path, function(writer) writer:string(encode(value, "\n") .. "\n") end)
+end
+
+return json

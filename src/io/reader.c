@@ -1,0 +1,130 @@
+#include "io/reader.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <zlib.h>
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read as they lie");
+
+enum { PIECE = 1 << 20 };  // summed while it is still in the cache
+
+#define CUT_SHORT "it is cut short"
+
+typedef struct Inflater {
+  z_stream stream;
+  char input[1 << 16];
+} Inflater;
+
+Error reader_open(Reader *reader, const char *path) {
+  // Without O_NONBLOCK, opening a pipe would wait for a writer.
+  *reader = (Reader){open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
+  struct stat status;
+  if (reader->descriptor < 0 || fstat(reader->descriptor, &status)) {
+    return fail("%s", strerror(errno));
+  }
+  if (S_ISDIR(status.st_mode)) return "it is a folder, not a file";
+  if (!S_ISREG(status.st_mode)) return "it is not a regular file";
+  reader->size = reader->end = status.st_size;
+  return NULL;
+}
+
+static void stop_inflating(Reader *reader) {
+  if (reader->inflater) inflateEnd(&reader->inflater->stream);
+  free(reader->inflater);
+  reader->inflater = NULL;
+}
+
+void reader_close(Reader *reader) {
+  stop_inflating(reader);
+  if (reader->descriptor >= 0) close(reader->descriptor);
+  reader->descriptor = -1;
+}
+
+Error reader_range(Reader *reader, int64_t offset, int64_t bytes, bool is_summing,
+                   bool is_deflated) {
+  stop_inflating(reader);
+  if (offset < 0 || bytes < 0 || bytes > reader->size - offset) return CUT_SHORT;
+  *reader = (Reader){reader->descriptor, reader->size, offset, offset + bytes, is_summing};
+  if (!is_deflated) return NULL;
+  reader->inflater = calloc(1, sizeof(Inflater));
+  if (reader->inflater && inflateInit2(&reader->inflater->stream, -MAX_WBITS) == Z_OK) return NULL;
+  return OUT_OF_HOST_MEMORY;
+}
+
+static Error read_stored(Reader *reader, char *out, int64_t bytes) {
+  if (bytes > reader->end - reader->next) return CUT_SHORT;
+  for (int64_t done = 0; done < bytes;) {
+    ssize_t got = pread(reader->descriptor, out + done, (size_t)(bytes - done), reader->next);
+    if (got < 0 && errno == EINTR) continue;
+    if (got <= 0) return got ? fail("%s", strerror(errno)) : CUT_SHORT;
+    done += got;
+    reader->next += got;
+  }
+  return NULL;
+}
+
+static Error read_deflated(Reader *reader, void *out, int64_t bytes) {
+  z_stream *stream = &reader->inflater->stream;
+  char *input = reader->inflater->input;
+  stream->next_out = out;
+  stream->avail_out = (uInt)bytes;
+  while (stream->avail_out > 0) {
+    if (stream->avail_in == 0) {
+      int64_t count = smaller(sizeof reader->inflater->input, reader->end - reader->next);
+      TRY(read_stored(reader, input, count));
+      stream->next_in = (Bytef *)input;
+      stream->avail_in = (uInt)count;
+    }
+    int status = inflate(stream, Z_NO_FLUSH);
+    if (status == Z_OK || (status == Z_STREAM_END && stream->avail_out == 0)) continue;
+    if (status == Z_MEM_ERROR) return OUT_OF_HOST_MEMORY;
+    return status == Z_DATA_ERROR ? "its compressed data is damaged" : CUT_SHORT;
+  }
+  return NULL;
+}
+
+Error reader_bytes(Reader *reader, char *out, int64_t bytes) {
+  for (int64_t done = 0; done < bytes; done += PIECE) {
+    int64_t count = smaller(PIECE, bytes - done);
+    char *piece = out + done;
+    TRY(reader->inflater ? read_deflated(reader, piece, count) : read_stored(reader, piece, count));
+    if (reader->is_summing) reader->crc = (uint32_t)crc32(reader->crc, (Bytef *)piece, (uInt)count);
+  }
+  return NULL;
+}
+
+static void reverse_each(char *data, int64_t count, int size) {
+  for (char *element = data; element < data + count * size; element += size) {
+    for (int low = 0, high = size - 1; low < high; low++, high--) {
+      char byte = element[low];
+      element[low] = element[high];
+      element[high] = byte;
+    }
+  }
+}
+
+// Works in place, from the last element back.
+static Error widen_unsigned(char *data, int64_t count, int from, int to) {
+  for (int64_t i = count - 1; i >= 0; i--) {
+    uint64_t value = 0;
+    memcpy(&value, data + i * from, (size_t)from);
+    if (value > INT64_MAX) return "it holds a uint64 that does not fit in int64";
+    memcpy(data + i * to, &value, (size_t)to);
+  }
+  return NULL;
+}
+
+Error reader_elements(Reader *reader, const Array *out, Encoding encoding) {
+  int64_t count = array_count(out);
+  TRY(reader_bytes(reader, out->data, count * encoding.size));
+  if (encoding.is_big_endian) reverse_each(out->data, count, encoding.size);
+  if (out->dtype == BOOL) {
+    for (int64_t i = 0; i < count; i++) out->data[i] = (char)(out->data[i] != 0);
+  }
+  if (!encoding.is_unsigned) return NULL;
+  return widen_unsigned(out->data, count, encoding.size, dtype_size(out->dtype));
+}

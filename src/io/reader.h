@@ -1,0 +1,28 @@
+// Reads a range of a file in order, inflating it if it is compressed. It knows no file format.
+#pragma once
+
+#include "core/array.h"
+
+typedef struct Reader {
+  int descriptor;  // -1 when closed
+  int64_t size;    // of the file
+  int64_t next, end;
+  bool is_summing;
+  uint32_t crc;               // of what was read from the range, if it is summing
+  struct Inflater *inflater;  // NULL unless the range is compressed
+} Reader;
+
+// How a file holds the elements of a tensor.
+typedef struct Encoding {
+  int size;  // in bytes; an unsigned integer may be narrower than the tensor's dtype
+  bool is_unsigned, is_big_endian;
+} Encoding;
+
+// The range starts as the whole file. Close the reader even if this fails.
+Error reader_open(Reader *reader, const char *path);
+void reader_close(Reader *reader);
+
+Error reader_range(Reader *reader, int64_t offset, int64_t bytes, bool is_summing,
+                   bool is_deflated);
+Error reader_bytes(Reader *reader, char *out, int64_t bytes);
+Error reader_elements(Reader *reader, const Array *out, Encoding encoding);  // `out` is dense

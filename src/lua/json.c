@@ -1,0 +1,71 @@
+// JSON text into Lua values, by way of Jansson.
+#include <jansson.h>
+
+#include "lua/binding.h"
+
+enum { TEXT = 1, NULL_VALUE, LIST_METATABLE };  // the arguments of `parse_json`
+
+// Jansson limits the depth.
+static void push_json(lua_State *L, json_t *value) {
+  luaL_checkstack(L, 4, "JSON nests too deeply");
+  if (json_is_object(value)) {
+    lua_createtable(L, 0, (int)json_object_size(value));
+    for (void *at = json_object_iter(value); at; at = json_object_iter_next(value, at)) {
+      lua_pushstring(L, json_object_iter_key(at));
+      push_json(L, json_object_iter_value(at));
+      lua_rawset(L, -3);
+    }
+  } else if (json_is_array(value)) {
+    lua_createtable(L, (int)json_array_size(value), 0);
+    for (size_t i = 0; i < json_array_size(value); i++) {
+      push_json(L, json_array_get(value, i));
+      lua_rawseti(L, -2, (int)i + 1);
+    }
+    lua_pushvalue(L, LIST_METATABLE);
+    lua_setmetatable(L, -2);
+  } else if (json_is_string(value)) {
+    lua_pushlstring(L, json_string_value(value), json_string_length(value));
+  } else if (json_is_number(value)) {
+    lua_pushnumber(L, json_number_value(value));
+  } else if (json_is_boolean(value)) {
+    lua_pushboolean(L, json_is_true(value));
+  } else {
+    lua_pushvalue(L, NULL_VALUE);
+  }
+}
+
+static int free_document(lua_State *L) {
+  json_t **document = lua_touserdata(L, 1);
+  json_decref(*document);
+  *document = NULL;
+  return 0;
+}
+
+// parse_json(text, null, list_metatable) gives the value, or nil and the cause.
+static int parse_json(lua_State *L) {
+  size_t length = 0;
+  const char *text = luaL_checklstring(L, TEXT, &length);
+  luaL_checktype(L, LIST_METATABLE, LUA_TTABLE);
+  json_t **document = lua_newuserdata(L, sizeof(json_t *));
+  *document = NULL;
+  lua_newtable(L);
+  lua_pushcfunction(L, free_document);
+  lua_setfield(L, -2, "__gc");
+  lua_setmetatable(L, -2);
+
+  json_error_t error;
+  size_t flags =
+      JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL;
+  *document = json_loadb(text, length, flags, &error);
+  if (!*document) {
+    lua_pushnil(L);
+    lua_pushfstring(L, "%s (line %d, column %d)", error.text, error.line, error.column);
+    return 2;
+  }
+  push_json(L, *document);
+  json_decref(*document);
+  *document = NULL;
+  return 1;
+}
+
+const luaL_Reg json_functions[] = {{"parse_json", parse_json}, {NULL, NULL}};
