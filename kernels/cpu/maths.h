@@ -51,6 +51,22 @@ SCALAR real exponential(real x) {
 
 SCALAR real inverse(real x) { return 1 / x; }
 
+// The normal distribution's tail beyond t is e^(t p(t)) / 2, to within 3e-8. The polynomial p is a
+// minimax fit on [0, 7], and t p(t) keeps falling beyond it.
+SCALAR float normal_cdf_float(float x) {
+  float t = fabsf(x);
+  float high =
+      ((-1.3909859e-08F * t + 4.42899847e-07F) * t - 6.00030353e-06F) * t + 4.38349925e-05F;
+  float middle = (-0.000162859185F * t - 6.30871364e-05F) * t + 0.00489057694F;
+  float low = (-0.0363987535F * t - 0.318292409F) * t - 0.797886193F;
+  float cube = t * t * t,
+        p = (high * cube + middle) * cube + low;  // in parts that run side by side
+  float tail = 0.5F * exponential_float(t * p);
+  return x < 0 ? tail : 1 - tail;
+}
+
+#define FLOAT_NORMAL_CDF normal_cdf_float
+
 #include "ops/scalar.h"
 
 // Writes e^(x - shift) and returns the sum.

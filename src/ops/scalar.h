@@ -16,7 +16,12 @@ SCALAR real silu_slope(real x) {
   return s * (1 + x * (1 - s));
 }
 
-SCALAR real normal_cdf(real x) { return R(0.5) * (1 + erf(x * R(0.70710678118654752))); }
+SCALAR real normal_cdf(real x) {
+#ifdef FLOAT_NORMAL_CDF  // the includer has a faster one
+  if (sizeof x == sizeof(float)) return R(FLOAT_NORMAL_CDF((float)x));
+#endif
+  return R(0.5) * (1 + erf(x * R(0.70710678118654752)));
+}
 
 SCALAR real gelu_slope(real x) {
   return normal_cdf(x) + x * R(0.39894228040143268) * exponential(R(-0.5) * x * x);

@@ -129,29 +129,6 @@ static void read_square(real (*square)[SIDE], const Array *a, int64_t offset, in
   }
 }
 
-// Gives LANES rows of a square that is stored by columns. Each block is transposed in registers, by
-// exchanging its off-diagonal quarters at every scale.
-static void turn_rows(real (*to)[SIDE], real (*square)[SIDE], int64_t row, int64_t columns) {
-  for (int64_t left = 0; left < columns; left += LANES) {
-    Vector block[LANES];
-#pragma GCC unroll 16
-    for (int i = 0; i < LANES; i++) block[i] = *(const Vector *)&square[left + i][row];
-#pragma GCC unroll 4
-    for (int half = LANES / 2; half > 0; half /= 2) {
-      Mask lanes = lane_numbers(), places = lanes + ((Mask)((lanes & half) != 0) & (LANES - half));
-#pragma GCC unroll 16
-      for (int i = 0; i < LANES; i++) {
-        if (i & half) continue;
-        Vector a = block[i], b = block[i + half];
-        block[i] = shuffle(a, b, places);
-        block[i + half] = shuffle(a, b, places + half);
-      }
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < LANES; i++) *(Vector *)&to[i][left] = block[i];
-  }
-}
-
 static void run_squares(const void *context, int64_t begin, int64_t end, int part) {
   (void)part;
   const Job *job = context;
@@ -171,7 +148,9 @@ static void run_squares(const void *context, int64_t begin, int64_t end, int par
     int k = job->turned;
     read_square(square, job->arrays[k], offset[k], walk->stride[k][0], rows, columns);
     for (int64_t row = 0; row < rows; row++) {
-      if (row % LANES == 0) turn_rows(turned, square, row, columns);
+      for (int64_t column = 0; row % LANES == 0 && column < columns; column += LANES) {
+        transpose_block(&turned[0][column], SIDE, &square[column][row], SIDE);
+      }
       if (row + AHEAD < rows && walk->stride[0][0] == 1) {
         prefetch(element_at(out, offset[0] + AHEAD * walk->stride[0][1]),
                  columns * dtype_size(out->dtype));
