@@ -123,7 +123,7 @@ describe("scope", function()
       newer[i] = neap.zeros(2)
     end
     assert.is_true(is_freed(inner))
-    inner = nil
+    inner = nil -- luacheck: ignore 311
     collectgarbage()
     for _, x in ipairs(newer) do
       assert.same({ 0, 0 }, x:totable())
