@@ -105,25 +105,26 @@ function parts.memory()
   moves(name, 4 * logits:numel(), function() return slope(logits, targets) end, wanted)
 end
 
+---@param kernel string
+---@param dtype string
+---@param n integer
+local function multiplies(kernel, dtype, n)
+  local a, b = rand({ n, n }, dtype), rand({ n, n }, dtype)
+  local name = ("matmul %s %d^3%s"):format(dtype, n, kernel == "neap" and ", own kernel" or "")
+  local before = neap.cuda.set_matmul { kernel = kernel }
+  verify(name, last(a:matmul(b):narrow(2, n - 3, 4)), last(a):matmul(last(b:t()):t()), dtype)
+  computes(name, 2 * n ^ 3, function() a:matmul(b) end)
+  neap.cuda.set_matmul(before)
+end
+
 function parts.matmul()
-  for _, case in ipairs {
-    { "bfloat16", 8192 },
-    { "bfloat16", 4096 },
-    { "bfloat16", 4097 },
-    { "float32", 4096 },
-    { "float32", 4097 },
-    { "float64", 4096 },
-  } do
-    local dtype, n = unpack(case)
-    local a, b = rand({ n, n }, dtype), rand({ n, n }, dtype)
-    local wanted = last(a):matmul(last(b:t()):t())
-    for _, kernel in ipairs { "cublas", "neap" } do
-      local before = neap.cuda.set_matmul { kernel = kernel }
-      local name = ("matmul %s %d^3%s"):format(dtype, n, kernel == "neap" and ", own kernel" or "")
-      verify(name, last(a:matmul(b):narrow(2, n - 3, 4)), wanted, dtype)
-      computes(name, 2 * n ^ 3, function() a:matmul(b) end)
-      neap.cuda.set_matmul(before)
-    end
+  for _, kernel in ipairs { "cublas", "neap" } do
+    multiplies(kernel, "bfloat16", 8192)
+    multiplies(kernel, "bfloat16", 4096)
+    multiplies(kernel, "float32", 4096)
+    multiplies(kernel, "float64", 4096)
+    multiplies(kernel, "bfloat16", 4097)
+    multiplies(kernel, "float32", 4097)
   end
 end
 

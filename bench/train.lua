@@ -1,9 +1,10 @@
 -- The time of one training step on four models, as one line of JSON.
 --
---   luajit bench/train.lua MODEL eager [--device cpu]
+--   luajit bench/train.lua MODEL eager|best [--device cpu] [--deterministic] [--profile]
 --
 -- A step is forward, loss, backward, clipping at norm 1 and AdamW. Weights and optimizer state are
--- float32; a GPU computes in bfloat16, a CPU in float32.
+-- float32; a GPU computes in bfloat16, a CPU in float32. `best` compiles the step, and unless
+-- --deterministic is given, lets it time its matrix products.
 local ffi = require "ffi"
 
 ffi.cdef "int clock_gettime(int clock, long *time);"
@@ -31,9 +32,26 @@ local MODELS = {
                                      hidden = 3072, vocab = 151936 } },
 }
 
-local name, mode, device = arg[1], arg[2], arg[3] == "--device" and arg[4] or not arg[3] and "cuda"
-if not MODELS[name] or mode ~= "eager" or not device or arg[5] then
-  io.stderr:write "usage: luajit bench/train.lua tiny|char|gpt2|qwen3 eager [--device cpu]\n"
+local name, mode, device, flags = arg[1], arg[2], "cuda", {}
+local is_understood = MODELS[name] and (mode == "eager" or mode == "best")
+for i = 3, #arg do
+  if arg[i - 1] == "--device" then
+    device = arg[i]
+  elseif
+    arg[i] == "--deterministic"
+    or arg[i] == "--profile"
+    or arg[i] == "--device" and arg[i + 1]
+  then
+    flags[arg[i]] = true
+  else
+    is_understood = false
+  end
+end
+if not is_understood then
+  io.stderr:write(
+    "usage: luajit bench/train.lua tiny|char|gpt2|qwen3 eager|best",
+    " [--device cpu] [--deterministic] [--profile]\n"
+  )
   os.exit(1)
 end
 local usable, device_name = pcall(neap.device_name, device)
@@ -42,7 +60,7 @@ if not usable then
   os.exit(1)
 end
 
-local Model, batch_size, context, config = unpack(MODELS[name])
+local Model, batch_size, context, config = unpack(MODELS[name] --[[@as any[] ]])
 local on_gpu = device ~= "cpu"
 config.device = device
 
@@ -66,6 +84,11 @@ local function step()
   neap.optim.clip_grad_norm(parameters, 1)
   opt:step()
   return loss:detach()
+end
+
+if mode == "best" then
+  neap.deterministic(flags["--deterministic"] or false)
+  step = neap.compile(step)
 end
 
 local first_loss = step():item()
@@ -98,3 +121,5 @@ print(("{%s}"):format(table.concat({
   ('"first_step_s": %.1f, "first_loss": %.3f'):format(first_step_s, first_loss),
   '"peak_gib": ' .. (on_gpu and ("%.2f"):format(neap.memory(device).peak / 2 ^ 30) or "null"),
 }, ", ")))
+
+if flags["--profile"] then neap.profile(step) end

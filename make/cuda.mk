@@ -24,6 +24,10 @@ $(BUILD)/obj/%.o: %.cu $(BUILD)/obj/cuda-targets
 	@$(NVCC) -std=c++17 $(NVCCFLAGS) $(GENCODE) -Isrc -Ikernels $(if $(WERROR),-Werror all-warnings) \
 		$(addprefix -Xcompiler=,$(WARNINGS) -fPIC -fvisibility=hidden) -MMD -MP -c $< -o $@
 
+# The headers that jit.cu holds as text.
+$(BUILD)/obj/kernels/cuda/jit.o: kernels/cuda/fused.cuh src/ops/elementwise.h src/ops/scalar.h \
+	src/core/philox.h
+
 cuda: $(BUILD)/neap/cuda.so
 	@:
 

@@ -1,7 +1,8 @@
 // The CUDA backend: devices, memory, copies, streams, and the list of kernels.
 #include <mutex>
 
-#include "cuda/launch.cuh"
+#include "cuda/graph.cuh"
+#include "cuda/jit.cuh"
 
 // Each family's file defines NAME_kernels.
 #define FAMILIES(X) \
@@ -19,6 +20,7 @@
   X(cross_entropy)  \
   X(rope)           \
   X(attention)      \
+  X(jit)            \
   X(optim)
 
 #define DECLARE(name) extern const Kernel name##_kernels[];
@@ -63,7 +65,7 @@ Error open_device(Device device, DeviceInfo *info) {
   CUDA(cudaFuncGetAttributes(&compiled, probe));
   info->capability = card.gpu.capability = compiled.ptxVersion;
   info->memory = properties.totalGlobalMem;
-  card.gpu.processors = properties.multiProcessorCount;
+  info->processors = card.gpu.processors = properties.multiProcessorCount;
   CUDA(cudaMalloc(&card.gpu.alarm.raised, sizeof(int)));
   CUDA(cudaMemset(card.gpu.alarm.raised, 0, sizeof(int)));
   CUDA(cudaMallocHost(&card.gpu.alarm.report, sizeof(Report)));
@@ -176,15 +178,14 @@ Error cuda_error(cudaError_t status) {
   return fail("CUDA: %s", cudaGetErrorString(status));
 }
 
-Error start_kernel(const Launch *launch, const void *kernel, Grid grid, void **arguments) {
-  if (grid.blocks == 0) return nullptr;
-  if (grid.blocks > INT32_MAX) return fail("the tensors are too large for one launch");
+Error start_kernel(const Launch *launch, const void *kernel, dim3 blocks, dim3 threads,
+                   size_t shared, void **arguments) {
+  if (blocks.x == 0) return nullptr;
   cudaStream_t queue = stream_of(launch->device, launch->stream);
-  if (grid.shared > 32 << 10) {
-    CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared));
+  if (shared > 32 << 10) {
+    CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared));
   }
-  return cuda_error(
-      cudaLaunchKernel(kernel, (unsigned)grid.blocks, grid.threads, arguments, grid.shared, queue));
+  return cuda_error(cudaLaunchKernel(kernel, blocks, threads, arguments, shared, queue));
 }
 
 Error clear_bytes(const Launch *launch, void *data, size_t bytes) {
@@ -193,8 +194,9 @@ Error clear_bytes(const Launch *launch, void *data, size_t bytes) {
 
 extern "C" __attribute__((visibility("default"))) Error neap_backend(const Backend **out) {
   static const Events events = {record, await, reached, elapsed, forget};
-  static Backend backend = {BACKEND_VERSION, 0,      find,     open_device, allocate,
-                            release,         upload, download, synchronize, &events};
+  static Backend backend = {BACKEND_VERSION, 0,       find,    open_device,
+                            allocate,        release, upload,  download,
+                            synchronize,     &events, &graphs, compile_kernels};
   cudaError_t status = cudaGetDeviceCount(&backend.devices);
   if (status == cudaErrorInsufficientDriver) {
     return fail("there is no NVIDIA driver for CUDA %d or later", CUDART_VERSION / 1000);

@@ -33,85 +33,115 @@ struct Job {
   }
 };
 
+// Gives the team its row's largest logit and the log of its sum of exponentials beyond that.
+template <typename A, int K, typename real = typename A::real>
+INLINE Pack<real, 2> score(const Job &job, int64_t row, int64_t target, Line<A, K> &x,
+                           Sweeps<A, K> &sweep, real *losses) {
+  Normaliser<real> normaliser;
+  real total = 0, smoothing = (real)job.smoothing;
+  real chosen = target < 0 || threadIdx.x != 0 ? 0 : read_as<real>(x.row.data, x.row.dtype, target);
+  sweep(
+      [&](int64_t, typename A::Values v) {
+        normaliser.add(v);
+        if (smoothing > 0) {
+          UNROLL for (real each : v.value) total += each;
+        }
+      },
+      x);
+  normaliser.join_team();
+  if (smoothing > 0) total = team_sum(total);
+  real top = normaliser.top, rest = log(normaliser.sum), gap = top - chosen;
+  if (smoothing > 0) gap = (1 - smoothing) * gap + smoothing * (top - total / job.width);
+  if (row < job.rows && threadIdx.x == 0) losses[row] = target < 0 ? 0 : gap + rest;
+  return target < 0 ? Pack<real, 2>() : Pack<real, 2>{{top, rest}};
+}
+
+// `x` and `out` begin at the same column, from which `target` counts.
+template <typename A, int K, typename real = typename A::real>
+INLINE void write_slopes(const Job &job, bool is_counted, int64_t target, Pack<real, 2> stats,
+                         real g, Line<A, K> &x, Sweeps<A, K> &sweep, char *out) {
+  real smoothing = (real)job.smoothing, spread = smoothing > 0 ? smoothing / job.width * g : 0;
+  sweep(
+      [&](int64_t at, typename A::Values v) {
+        UNROLL for (real &each : v.value) each = share_of(each - stats[0] - stats[1]) * g - spread;
+        uint64_t place = target - at;
+        if (place < A::N) {
+          UNROLL for (int i = 0; i < A::N; i++) v[i] -= i == place ? (1 - smoothing) * g : 0;
+        }
+        if (!is_counted) v = {};
+        store(out, x.row.dtype, at, v);
+      },
+      x);
+}
+
 template <typename A>
 __global__ void __launch_bounds__(TEAM, 4)
     score_rows(const __grid_constant__ Job job, typename A::real *losses, void *stats) {
-  using real = typename A::real;
-  EACH_ROW(row, job.rows) {
-    int64_t target = job.target(row);
-    Line<A, A::AHEAD> x = {A::typed(job.logits[row])};
-    Sweeps<A, A::AHEAD> sweep(target < 0 ? 0 : job.width);
-    Normaliser<real> normaliser;
-    real total = 0, smoothing = (real)job.smoothing;
-    sweep(
-        [&](int64_t, typename A::Values v) {
-          normaliser.add(v);
-          if (smoothing > 0) {
-            UNROLL for (real each : v.value) total += each;
-          }
-        },
-        x);
-    normaliser.join_team();
-    if (smoothing > 0) total = team_sum(total);
-    if (row >= job.rows || threadIdx.x != 0) continue;
-    real top = 0, rest = 0, gap = 0;
-    if (target >= 0) {
-      top = normaliser.top;
-      rest = log(normaliser.sum);
-      gap = top - read_as<real>(x.row.data, x.row.dtype, target);
-      if (smoothing > 0) gap = (1 - smoothing) * gap + smoothing * (top - total / job.width);
-    }
-    losses[row] = gap + rest;
-    ((Pack<real, 2> *)stats)[row] = {{top, rest}};
-  }
+  int64_t row = team_row();
+  Line<A, A::AHEAD> x = {A::typed(job.logits[row])};
+  Sweeps<A, A::AHEAD> sweep(row < job.rows ? job.width : 0);
+  sweep.fetch(x);
+  auto found = score(job, row, job.target(row), x, sweep, losses);
+  if (row < job.rows && threadIdx.x == 0) ((decltype(found) *)stats)[row] = found;
 }
 
-// One block.
+// The largest team keeps as much of a row in registers as can be.
+template <typename A>
+__global__ void __launch_bounds__(LARGEST_TEAM, 1)
+    score_and_differentiate(const __grid_constant__ Job job, typename A::real *losses,
+                            const typename A::real *factor, const typename A::real *upstream,
+                            char *out) {
+  int64_t row = team_row();
+  Line<A, A::AHEAD> x = {A::typed(job.logits[row])};
+  Sweeps<A, A::AHEAD> sweep(row < job.rows ? job.width : 0);
+  sweep.fetch(x);
+  int64_t target = job.target(row);
+  auto g = upstream[job.reduction == EACH_LOSS && row < job.rows ? row : 0] * *factor;
+  auto stats = score(job, row, target, x, sweep, losses);
+  __syncwarp();  // the target's logit has been read, and may be overwritten
+  write_slopes(job, target >= 0, target, stats, g, x, sweep,
+               out + row * job.width * dtype_size(x.row.dtype));
+}
+
+// One block. With no losses, it finds only the factor that the reduction gives each.
 template <typename real>
 __global__ void __launch_bounds__(LARGEST_TEAM)
-    total_losses(const __grid_constant__ Job job, const real *losses, real *stats, real *out) {
+    total_losses(const __grid_constant__ Job job, const real *losses, real *factor, real *out) {
   Pack<double, 2> sums = {};
-  for (int64_t row = threadIdx.x; job.reduction != EACH_LOSS && row < job.rows; row += blockDim.x) {
-    sums[0] += losses[row];
-    sums[1] += job.target(row) >= 0;
+  int64_t rows = job.reduction == EACH_LOSS ? 0 : job.rows;
+#pragma unroll 8
+  for (int64_t row = threadIdx.x; row < rows; row += LARGEST_TEAM) {
+    if (losses) sums[0] += losses[row];
+    int64_t id = job.targets.dtype == INT64
+                     ? ((const int64_t *)job.targets.data)[row]
+                     : read_integer(job.targets.data, job.targets.dtype, row);
+    sums[1] += (double)id != job.ignore;
   }
   sums = team_sum(sums);
   if (threadIdx.x != 0) return;
-  double factor = job.reduction == MEAN_LOSS ? 1 / fmax(sums[1], 1.0) : 1;
-  stats[2 * job.rows] = (real)factor;
-  stats[2 * job.rows + 1] = 0;
-  if (job.reduction != EACH_LOSS) *out = (real)(sums[0] * factor);
+  double share = job.reduction == MEAN_LOSS ? 1 / fmax(sums[1], 1.0) : 1;
+  if (factor) *(Pack<real, 2> *)factor = {{(real)share, 0}};
+  if (losses && job.reduction != EACH_LOSS) *out = (real)(sums[0] * share);
 }
 
 // A team does one piece of a row, since no piece depends on another.
 template <typename A>
 __global__ void __launch_bounds__(TEAM, 4)
     differentiate(const __grid_constant__ Job job, Divider pieces, const typename A::real *stats,
-                  const typename A::real *upstream, Span out) {
+                  const typename A::real *upstream, char *out) {
   using real = typename A::real;
-  EACH_ROW(item, job.rows * pieces.by) {
-    int64_t row = item, length = blockDim.x * HELD * A::N, first = pieces.split(row) * length;
-    if (row >= job.rows) continue;
-    Line<A, HELD> x = {A::typed(job.logits[row])};
-    x.row.data += first * dtype_size(x.row.dtype);
-    Sweeps<A, HELD> sweep(smaller(length, job.width - first));
-    sweep.fetch(x);
-    int64_t target = job.target(row);
-    real g = upstream[job.reduction == EACH_LOSS ? row : 0] * stats[2 * job.rows];
-    real top = stats[2 * row], rest = stats[2 * row + 1], smoothing = (real)job.smoothing;
-    real spread = smoothing > 0 ? smoothing / job.width : 0;
-    sweep(
-        [&](int64_t at, typename A::Values v) {
-          UNROLL for (real &each : v.value) each = (share_of(each - top - rest) - spread) * g;
-          uint64_t place = target - first - at;
-          if (place < A::N) {
-            UNROLL for (int i = 0; i < A::N; i++) v[i] -= i == place ? (1 - smoothing) * g : 0;
-          }
-          if (target < 0) v = {};
-          store(out.data, x.row.dtype, row * job.width + first + at, v);
-        },
-        x);
-  }
+  int64_t row = team_row(), length = blockDim.x * HELD * A::N, first = pieces.split(row) * length;
+  if (row >= job.rows) return;
+  Line<A, HELD> x = {A::typed(job.logits[row])};
+  int size = dtype_size(x.row.dtype);
+  x.row.data += first * size;
+  Sweeps<A, HELD> sweep(smaller(length, job.width - first));
+  sweep.fetch(x);
+  real g = upstream[job.reduction == EACH_LOSS ? row : 0] * stats[2 * job.rows];
+  Pack<real, 2> found = ((const Pack<real, 2> *)stats)[row];
+  int64_t target = job.target(row);
+  write_slopes(job, target >= 0, target - first, found, g, x, sweep,
+               out + (row * job.width + first) * size);
 }
 
 size_t loss_workspace(const Launch *launch) {
@@ -127,7 +157,8 @@ Error cross_entropy(const Launch *launch) {
     real *losses = job.reduction == EACH_LOSS ? out : (real *)launch->workspace;
     Grid grid = teams_for(job.rows, job.width / access.N, access.AHEAD, TEAM);
     TRY(start(launch, score_rows<decltype(access)>, grid, job, losses, stats));
-    return start(launch, total_losses<real>, {1, LARGEST_TEAM}, job, losses, stats, out);
+    return start(launch, total_losses<real>, {1, LARGEST_TEAM}, job, losses, stats + 2 * job.rows,
+                 out);
   });
 }
 
@@ -139,12 +170,31 @@ Error cross_entropy_backward(const Launch *launch) {
     Grid grid = teams_for(job.rows * pieces, packs, HELD, TEAM / 2);
     return start(launch, differentiate<decltype(access)>, grid, job, Divider(pieces),
                  (const real *)launch->in[2]->data, (const real *)launch->in[3]->data,
-                 span_of(launch->out));
+                 launch->out->data);
+  });
+}
+
+// The factor and a 0, then the losses.
+size_t both_workspace(const Launch *launch) { return 16 + loss_workspace(launch); }
+
+Error cross_entropy_both(const Launch *launch) {
+  Job job(launch);
+  return with_typed_access(launch, rows_fit(launch->in[0]), [&](auto access) {
+    using real = typename decltype(access)::real;
+    real *out = (real *)launch->out->data, *factor = (real *)launch->workspace;
+    real *losses = job.reduction == EACH_LOSS ? out : factor + 2;
+    TRY(start(launch, total_losses<real>, {1, LARGEST_TEAM}, job, nullptr, factor, nullptr));
+    TRY(start(launch, score_and_differentiate<decltype(access)>,
+              teams_for(job.rows, job.width / access.N, access.AHEAD), job, losses, factor,
+              (const real *)launch->in[2]->data, launch->out[1].data));
+    return start(launch, total_losses<real>, {1, LARGEST_TEAM}, job, losses, nullptr, out);
   });
 }
 
 }  // namespace
 
-extern const Kernel cross_entropy_kernels[] = {{"cross_entropy", cross_entropy, loss_workspace},
-                                               {"cross_entropy_backward", cross_entropy_backward},
-                                               {}};
+extern const Kernel cross_entropy_kernels[] = {
+    {"cross_entropy", cross_entropy, loss_workspace},
+    {"cross_entropy_backward", cross_entropy_backward},
+    {"cross_entropy_both", cross_entropy_both, both_workspace},
+    {}};

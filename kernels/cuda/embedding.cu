@@ -132,17 +132,22 @@ __global__ void sum_pieces(const __grid_constant__ Sums job) {
 }
 
 template <typename A>
-__global__ void sum_table(const __grid_constant__ Sums job, int64_t rows) {
+__global__ void sum_table(const __grid_constant__ Sums job, int64_t rows, bool accumulates) {
   using real = typename A::real;
   EACH_ITEM(item, rows * job.packs.by) {
     int64_t row = item, at = job.packs.split(row) * A::N;
     int2 range = job.ranges[row + 1];
+    if (accumulates && range.x == range.y) continue;
     int64_t piece = range.x / PIECE + 1;
     auto sum = add_uses<A>(job, range.x, smaller(piece * PIECE, range.y), at);
 #pragma unroll 8
     for (int64_t end = ceil_div(range.y, PIECE); piece < end; piece++) {
       auto pack = load<real, A::N>(job.partials, DTYPE<real>, piece * job.width + at);
       UNROLL for (int j = 0; j < A::N; j++) sum[j] += pack[j];
+    }
+    if (accumulates) {
+      auto before = load<real, A::N>(job.out.data, job.out.dtype, row * job.width + at);
+      UNROLL for (int j = 0; j < A::N; j++) sum[j] += before[j];
     }
     store(job.out.data, job.out.dtype, row * job.width + at, sum);
   }
@@ -170,7 +175,7 @@ Error embedding_backward(const Launch *launch) {
   }
   TRY(clear_bytes(launch, ranges, range_bytes(launch)));
   TRY(start(launch, find_ranges, grid_for(count), uses, count, (int2 *)ranges));
-  return with_access(launch, rows_fit(upstream), [&](auto access) {
+  return with_access(launch, rows_fit(upstream) && packs_fit(launch->out), [&](auto access) {
     using A = decltype(access);
     Sums job = {RowFinder(upstream),
                 span_of(launch->out),
@@ -181,7 +186,8 @@ Error embedding_backward(const Launch *launch) {
                 width,
                 Divider(width / A::N)};
     TRY(start(launch, sum_pieces<A>, grid_for(ceil_div(count, PIECE) * job.packs.by), job));
-    return start(launch, sum_table<A>, grid_for(rows * job.packs.by), job, rows);
+    return start(launch, sum_table<A>, grid_for(rows * job.packs.by), job, rows,
+                 launch->accumulates);
   });
 }
 

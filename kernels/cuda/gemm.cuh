@@ -26,6 +26,7 @@ struct Gemm {
   Span bias, out;
   int64_t batch, k;
   double scale;
+  bool accumulates;  // only into the compute type
   int squares_down, squares_across;
 
   explicit Gemm(const Launch *launch) {
@@ -38,6 +39,7 @@ struct Gemm {
     batch = p.batch;
     k = p.k;
     scale = launch->attr[0];
+    accumulates = launch->accumulates;
     squares_down = ceil_div(p.m, GEMM_SIDE);
     squares_across = ceil_div(p.n, GEMM_SIDE);
   }

@@ -50,7 +50,8 @@ INLINE void write_out(const Gemm &gemm, Sums<GEMM_SIDE> &sums, Tile spare, int64
   EACH_SUM(n, i, GEMM_SIDE) {
     int x = 8 * n + my_column() + i % 2, y = my_row() + i / 2 * 8;
     if (x >= columns || y >= rows) continue;
-    ((float *)gemm.out.data)[corner + y * gemm.b.size + x] = sums.value[n][i];
+    float &out = ((float *)gemm.out.data)[corner + y * gemm.b.size + x];
+    out = gemm.accumulates ? out + sums.value[n][i] : sums.value[n][i];
   }
 }
 

@@ -122,6 +122,7 @@ __global__ void __launch_bounds__(BLOCK, sizeof(real) == 4 && !CONVERTS ? 2 : 1)
       if (m >= gemm.a.size) continue;
       real value = sums[i][j] * (real)gemm.scale + bias;
       int64_t at = (item * gemm.a.size + m) * gemm.b.size + n;
+      if (gemm.accumulates) value += ((real *)gemm.out.data)[at];
       if (CONVERTS) {
         convert_back(gemm.out, at, value);
       } else {

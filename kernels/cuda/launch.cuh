@@ -68,7 +68,8 @@ static inline Grid grid_for(int64_t count) { return {smaller(ceil_div(count, BLO
   for (int64_t i = (int64_t)blockIdx.x * blockDim.x + threadIdx.x; i < (count); \
        i += (int64_t)gridDim.x * blockDim.x)
 
-Error start_kernel(const Launch *launch, const void *kernel, Grid grid, void **arguments);
+Error start_kernel(const Launch *launch, const void *kernel, dim3 blocks, dim3 threads,
+                   size_t shared, void **arguments);
 
 template <typename T>
 struct Exactly {
@@ -80,7 +81,9 @@ template <typename... Parameters>
 Error start(const Launch *launch, void (*kernel)(Parameters...), Grid grid,
             typename Exactly<Parameters>::type... arguments) {
   void *addresses[] = {(void *)&arguments...};
-  return start_kernel(launch, (const void *)kernel, grid, addresses);
+  if (grid.blocks > INT32_MAX) return fail("the tensors are too large for one launch");
+  return start_kernel(launch, (const void *)kernel, grid.blocks, grid.threads, grid.shared,
+                      addresses);
 }
 
 Error clear_bytes(const Launch *launch, void *data, size_t bytes);

@@ -5,16 +5,18 @@
 #include <mutex>
 #include <string_view>
 #include <unordered_map>
+#include <vector>
 
 #include "cuda/gemm.cuh"
+#include "cuda/graph.cuh"
 
 namespace {
 
-constexpr size_t MOST_WORKSPACE = 32 << 20, MOST_PLANS = 4096;
+constexpr size_t MOST_WORKSPACE = 32 << 20, MOST_PLANS = 4096, MOST_CHOICES = 16;
 
 // All that a plan depends on. It has no padding, and is compared as bytes.
 struct Problem {
-  int64_t device, dtype, out_dtype, uses_tf32, batch, k;
+  int64_t device, dtype, out_dtype, uses_tf32, is_timed, batch, k;
   struct Operand {
     int64_t size, stride, batch, is_k_across, alignment;
   } a, b;
@@ -26,10 +28,10 @@ struct Problem {
 };
 
 struct Plan {
-  bool exists;
   cublasLtMatmulDescOpaque_t product;
   cublasLtMatrixLayoutOpaque_t a, b, out;
-  cublasLtMatmulHeuristicResult_t choice;
+  std::vector<cublasLtMatmulHeuristicResult_t> choices;  // one, unless they have yet to be timed
+  size_t workspace;
 };
 
 int64_t alignment_of(const void *data, int64_t batch_bytes) {
@@ -47,6 +49,7 @@ Problem problem_of(const Launch *launch, const Gemm &gemm) {
           gemm.dtype,
           gemm.out.dtype,
           gemm.dtype == FLOAT32 && launch->matmul & ALLOW_TF32,
+          launch->matmul & TIMES_ALGORITHMS && !gemm.accumulates,
           gemm.batch,
           gemm.k,
           operand(gemm.a),
@@ -118,9 +121,13 @@ Plan make_plan(const Problem &p) {
   wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, out_alignment);
   wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, out_alignment);
   int found = 0;
+  plan.choices.resize(p.is_timed ? MOST_CHOICES : 1);
   cublasLtMatmulAlgoGetHeuristic(handle_of(p.device), &plan.product, &plan.b, &plan.a, &plan.out,
-                                 &plan.out, &wishes, 1, &plan.choice, &found);
-  plan.exists = found > 0;
+                                 &plan.out, &wishes, plan.choices.size(), plan.choices.data(),
+                                 &found);
+  plan.choices.resize(found);
+  for (const auto &choice : plan.choices)
+    plan.workspace = larger(plan.workspace, choice.workspaceSize);
   return plan;
 }
 
@@ -145,12 +152,57 @@ Plan *plan_of(const Launch *launch, const Gemm &gemm) {
     if (plans.size() == MOST_PLANS) plans.clear();
     known = plans.emplace(problem, make_plan(problem)).first;
   }
-  return known->second.exists ? &known->second : nullptr;
+  return known->second.choices.empty() ? nullptr : &known->second;
 }
 
 size_t matmul_workspace(const Launch *launch) {
-  if (const Plan *plan = plan_of(launch, Gemm(launch))) return plan->choice.workspaceSize;
+  if (const Plan *plan = plan_of(launch, Gemm(launch))) return plan->workspace;
   return has_tensor_cores(launch) ? half_gemm_workspace(launch) : 0;
+}
+
+cublasStatus_t multiply(const Launch *launch, const Gemm &gemm, Plan &plan, size_t choice) {
+  double wide[] = {gemm.scale, (double)gemm.accumulates};
+  float narrow[] = {(float)gemm.scale, (float)gemm.accumulates};
+  auto factor = [&](int i) { return gemm.dtype == FLOAT64 ? (void *)&wide[i] : &narrow[i]; };
+  return cublasLtMatmul(handle_of(launch->device), &plan.product, factor(0), gemm.b.data, &plan.b,
+                        gemm.a.data, &plan.a, factor(1), gemm.out.data, &plan.out, gemm.out.data,
+                        &plan.out, &plan.choices[choice].algo, launch->workspace,
+                        plan.choices[choice].workspaceSize,
+                        stream_of(launch->device, launch->stream));
+}
+
+// The milliseconds of a few runs, from a graph so that the host's pace does not count.
+float time_of(const Launch *launch, const Gemm &gemm, Plan &plan, size_t choice, int runs) {
+  cudaStream_t queue = stream_of(launch->device, launch->stream);
+  void *graph = nullptr;
+  if (multiply(launch, gemm, plan, choice) || graphs.begin(launch->device, launch->stream))
+    return INFINITY;
+  for (int run = 0; run < runs; run++) multiply(launch, gemm, plan, choice);
+  if (graphs.end(launch->device, launch->stream, &graph)) return INFINITY;
+  cudaEvent_t events[2] = {};
+  for (cudaEvent_t &event : events) {
+    graphs.run(launch->device, launch->stream, graph);
+    cudaEventCreate(&event);
+    cudaEventRecord(event, queue);
+  }
+  float milliseconds = INFINITY;
+  cudaEventSynchronize(events[1]);
+  cudaEventElapsedTime(&milliseconds, events[0], events[1]);
+  for (cudaEvent_t event : events) cudaEventDestroy(event);
+  graphs.forget(graph);
+  return milliseconds;
+}
+
+// The card's clock drifts, so the choices are timed in both orders.
+void keep_fastest(const Launch *launch, const Gemm &gemm, Plan &plan) {
+  double operations = 2.0 * gemm.batch * gemm.a.size * gemm.b.size * gemm.k;
+  int runs = (int)fmin(ceil(3e11 / operations), 16);
+  size_t count = plan.choices.size(), best = 0;
+  std::vector<float> times(count);
+  for (size_t i = 0; i < count; i++) times[i] = time_of(launch, gemm, plan, i, runs);
+  for (size_t i = count; i-- > 0;) times[i] += time_of(launch, gemm, plan, i, runs);
+  for (size_t i = 1; i < count; i++) best = times[i] < times[best] ? i : best;
+  plan.choices = {plan.choices[best]};
 }
 
 Error matmul(const Launch *launch) {
@@ -161,13 +213,8 @@ Error matmul(const Launch *launch) {
     set(cublasLtMatmulDescSetAttribute, &plan->product, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
         gemm.bias.data);
   }
-  double zero = 0;
-  float scale = (float)gemm.scale;
-  cublasStatus_t status = cublasLtMatmul(
-      handle_of(launch->device), &plan->product,
-      gemm.dtype == FLOAT64 ? (void *)&gemm.scale : &scale, gemm.b.data, &plan->b, gemm.a.data,
-      &plan->a, &zero, gemm.out.data, &plan->out, gemm.out.data, &plan->out, &plan->choice.algo,
-      launch->workspace, plan->choice.workspaceSize, stream_of(launch->device, launch->stream));
+  if (plan->choices.size() > 1 && !is_capturing(launch)) keep_fastest(launch, gemm, *plan);
+  cublasStatus_t status = multiply(launch, gemm, *plan, 0);
   if (status == CUBLAS_STATUS_NOT_SUPPORTED) return plain_gemm(launch);
   return status ? fail("cuBLASLt: %s", cublasLtGetStatusString(status)) : nullptr;
 }

@@ -22,54 +22,53 @@ struct Forward {
   bool centres;
 };
 
-template <typename A, int K>
-__global__ void __maxnreg__(A::AHEAD == 8 ? 64 : 96)
-    normalise(const __grid_constant__ Forward job) {
+// V is how the weight and the bias are read.
+template <typename A, typename V, int K>
+__global__ void __maxnreg__(96) normalise(const __grid_constant__ Forward job) {
   using real = typename A::real;
   using Values = typename A::Values;
-  EACH_ROW(row, job.rows) {
-    Line<A, K> x = {A::typed(job.x[row])};
-    Sweeps<A, K> sweep(row < job.rows ? job.width : 0);
-    // The mean is `guess + rest`. A row far from zero is measured again, from its rough mean.
-    real guess = 0, rest = 0, variance = 0;
+  int64_t row = team_row();
+  Line<A, K> x = {A::typed(job.x[row])};
+  Sweeps<A, K> sweep(row < job.rows ? job.width : 0);
+  // The mean is `guess + rest`. A row far from zero is measured again, from its rough mean.
+  real guess = 0, rest = 0, variance = 0;
 #pragma unroll 1
-    for (int attempt = 0; attempt < 2; attempt++) {
-      Pack<real, 2> sums = {};
-      guess = rest;
-      sweep(
-          [&](int64_t, Values v) {
-            UNROLL for (real each : v.value) {
-              sums[0] += each - guess;
-              sums[1] += (each - guess) * (each - guess);
-            }
-          },
-          x);
-      sums = team_sum(sums);
-      rest = job.centres ? sums[0] * (real)job.share : 0;
-      variance = sums[1] * (real)job.share - rest * rest;
-      if (!job.centres || !any_team(!(rest * rest <= variance) || isinf(variance))) break;
-    }
-    real scale = rsqrt((variance < 0 ? 0 : variance) + (real)job.eps);
+  for (int attempt = 0; attempt < 2; attempt++) {
+    Pack<real, 2> sums = {};
+    guess = rest;
     sweep(
-        [&](int64_t at, Values v) {
-          Fetched<real, A::N> weight, bias;
-          if (job.weight.data) weight.fetch(job.weight.data, job.weight.dtype, at);
-          if (job.bias.data) bias.fetch(job.bias.data, job.bias.dtype, at);
-          UNROLL for (real &each : v.value) each = (each - guess - rest) * scale;
-          if (job.weight.data) {
-            Values w = weight.decode(job.weight.dtype);
-            UNROLL for (int i = 0; i < A::N; i++) v[i] *= w[i];
+        [&](int64_t, Values v) {
+          UNROLL for (real each : v.value) {
+            sums[0] += each - guess;
+            sums[1] += (each - guess) * (each - guess);
           }
-          if (job.bias.data) {
-            Values b = bias.decode(job.bias.dtype);
-            UNROLL for (int i = 0; i < A::N; i++) v[i] += b[i];
-          }
-          store(job.out.data, x.row.dtype, row * job.width + at, v);
         },
         x);
-    if (row < job.rows && threadIdx.x == 0) {
-      ((Pack<real, 2> *)job.stats)[row] = {{guess + rest, scale}};
-    }
+    sums = team_sum(sums);
+    rest = job.centres ? sums[0] * (real)job.share : 0;
+    variance = sums[1] * (real)job.share - rest * rest;
+    if (!job.centres || !any_team(!(rest * rest <= variance) || isinf(variance))) break;
+  }
+  real scale = rsqrt((variance < 0 ? 0 : variance) + (real)job.eps);
+  sweep(
+      [&](int64_t at, Values v) {
+        Fetched<real, A::N> weight, bias;
+        if (job.weight.data) weight.fetch(job.weight.data, V::typed(job.weight).dtype, at);
+        if (job.bias.data) bias.fetch(job.bias.data, V::typed(job.bias).dtype, at);
+        UNROLL for (real &each : v.value) each = (each - guess - rest) * scale;
+        if (job.weight.data) {
+          Values w = weight.decode(V::typed(job.weight).dtype);
+          UNROLL for (int i = 0; i < A::N; i++) v[i] *= w[i];
+        }
+        if (job.bias.data) {
+          Values b = bias.decode(V::typed(job.bias).dtype);
+          UNROLL for (int i = 0; i < A::N; i++) v[i] += b[i];
+        }
+        store(job.out.data, x.row.dtype, row * job.width + at, v);
+      },
+      x);
+  if (row < job.rows && threadIdx.x == 0) {
+    ((Pack<real, 2> *)job.stats)[row] = {{guess + rest, scale}};
   }
 }
 
@@ -81,9 +80,20 @@ Error norm(const Launch *launch) {
   Forward job = {RowFinder(x),           span_of(weight), span_of(bias), span_of(launch->out),
                  launch->out[1].data,    rows.count,      rows.width,    launch->attr[0],
                  1 / (double)rows.width, centres};
-  bool fits = rows_fit(x) && packs_fit(weight) && packs_fit(bias);
-  return with_teams(launch, x, fits, NORM_TEAM, [&](auto access, auto held, Grid grid) {
-    return start(launch, normalise<decltype(access), decltype(held)::value>, grid, job);
+  DType dtype = weight ? weight->dtype : bias ? bias->dtype : x->dtype;
+  bool fits = rows_fit(x) && packs_fit(weight) && packs_fit(bias) &&
+              (!bias || bias->dtype == dtype) && (dtype == x->dtype || dtype == FLOAT32);
+  return with_teams<8>(launch, x, fits, NORM_TEAM, [&](auto access, auto held, Grid grid) {
+    using A = decltype(access);
+    constexpr int K = decltype(held)::value;
+    if constexpr (A::N == 1) {
+      return start(launch, normalise<A, Access<typename A::real, 1>, K>, grid, job);
+    } else {
+      return start(
+          launch,
+          dtype == FLOAT32 ? normalise<A, Access<float, WIDE, FLOAT32>, K> : normalise<A, A, K>,
+          grid, job);
+    }
   });
 }
 
@@ -124,7 +134,7 @@ __global__ void __maxnreg__(BACKWARD_REGISTERS)
   bool is_narrow = job.width <= blockDim.x * A::N;
   real *partials = (real *)job.partials + blockIdx.x * 2 * job.width;
   Values dweight = {}, dbias = {};
-  EACH_ROW(row, job.rows) {
+  for (int64_t row = team_row(); row - threadIdx.y < job.rows; row += gridDim.x * blockDim.y) {
     Line<A, 1> x = {A::typed(job.x[row])}, upstream = {job.upstream[row]};
     Sweeps<A, 1> sweep(row < job.rows ? job.width : 0);
     Pack<real, 2> stats = ((const Pack<real, 2> *)job.stats)[row < job.rows ? row : 0], sums = {};

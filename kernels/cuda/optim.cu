@@ -16,7 +16,7 @@ struct Groups {
     char *data[TENSORS];
     int64_t count;
     uint32_t first_block;
-    uint8_t dtype[2];  // of the first two
+    uint8_t dtype[TENSORS];
     bool fits;
   } group[MOST];
   int count = 0;
@@ -24,13 +24,13 @@ struct Groups {
 
   // Takes groups from input `next` on, and moves it past them.
   Groups(const Launch *launch, int &next) {
-    for (; next < launch->inputs && count < MOST; next += TENSORS) {
+    for (; next + TENSORS <= launch->inputs && count < MOST; next += TENSORS) {
       Group &g = group[count++] = {{}, array_count(launch->in[next]), blocks, {}, true};
       for (int i = 0; i < TENSORS; i++) {
         const Array *a = launch->in[next + i];
         if (!a) continue;
         g.data[i] = a->data;
-        if (i < 2) g.dtype[i] = a->dtype;
+        g.dtype[i] = a->dtype;
         if (i != ADAM_STEP) g.fits = g.fits && packs_fit(a);
       }
       blocks += ceil_div(g.count, CHUNK);
@@ -66,7 +66,7 @@ struct Groups {
   }
 };
 
-using Parameters = Groups<ADAM_INPUTS, 48>;
+using Parameters = Groups<ADAM_INPUTS, 42>;
 using Tensors = Groups<1, 128>;
 
 __global__ void count_steps(const __grid_constant__ Parameters all, Pack<double, ADAM_ATTRS> attr,
@@ -80,11 +80,13 @@ INLINE float rounded(DType half, float x) { return decode_pair(half, encode_pair
 
 template <typename real>
 __global__ void __launch_bounds__(BLOCK)
-    update(const __grid_constant__ Parameters all, const AdamStep *steps, Alarm alarm) {
+    update(const __grid_constant__ Parameters all, const AdamStep *steps, const float *owed,
+           Alarm alarm) {
   if (*alarm.raised) return;
   int index = all.mine();
   const Parameters::Group &g = all.group[index];
   AdamStep step = steps[index];
+  real factor = owed ? *owed : 1;
   DType dtype = (DType)g.dtype[ADAM_WEIGHT], grad_dtype = (DType)g.dtype[ADAM_GRAD];
   Parameters::each<real>(g, [&](auto access, int64_t at) {
     constexpr int N = decltype(access)::N;
@@ -102,12 +104,12 @@ __global__ void __launch_bounds__(BLOCK)
       }
     }
     UNROLL for (int i = 0; i < N; i++) {
-      weight[i] = adam_update(step, weight[i], grad[i], &mean[i], &square[i]);
+      weight[i] = adam_update(step, weight[i], grad[i] * factor, &mean[i], &square[i]);
     }
     store(g.data[ADAM_MEAN], DTYPE<real>, at, mean);
     store(g.data[ADAM_SQUARE], DTYPE<real>, at, square);
     store(g.data[ADAM_WEIGHT], dtype, at, weight);
-    if (dtype_is_half(dtype)) store(g.data[ADAM_MASTER], DTYPE<real>, at, weight);
+    if (g.data[ADAM_MASTER]) store(g.data[ADAM_MASTER], (DType)g.dtype[ADAM_MASTER], at, weight);
   });
 }
 
@@ -119,12 +121,15 @@ Error adam(const Launch *launch) {
   Pack<double, ADAM_ATTRS> attr;
   memcpy(&attr, launch->attr, sizeof attr);
   AdamStep *steps = (AdamStep *)launch->workspace;
-  for (int next = 1; next < launch->inputs;) {
+  bool is_owed = launch->inputs % ADAM_INPUTS == 2;
+  const float *owed = is_owed ? (const float *)launch->in[launch->inputs - 1]->data : nullptr;
+  for (int next = 1; next + ADAM_INPUTS <= launch->inputs;) {
     Parameters all(launch, next);
     TRY(start(launch, count_steps, {1, 2 * WARP}, all, attr, (const double *)launch->in[0]->data,
               steps, alarm_of(launch)));
     TRY(with_real(launch, [&](auto zero) {
-      return start(launch, update<decltype(zero)>, {all.blocks}, all, steps, alarm_of(launch));
+      return start(launch, update<decltype(zero)>, {all.blocks}, all, steps, owed,
+                   alarm_of(launch));
     }));
   }
   return nullptr;

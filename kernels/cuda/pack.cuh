@@ -93,6 +93,7 @@ struct Fetched {
 
   template <int WORDS>
   INLINE void read(const char *from) {
+    __builtin_assume(__isGlobal(from));
     Words<WORDS> words = *(const Words<WORDS> *)from;
     UNROLL for (int i = 0; i < WORDS; i++) word[i] = words.word[i];
   }
@@ -166,6 +167,7 @@ INLINE void store_halves(void *data, int64_t at, const Pack<float, N> &pack) {
 
 template <typename real, int N>
 INLINE void store(void *data, DType dtype, int64_t at, const Pack<real, N> &pack) {
+  __builtin_assume(__isGlobal(data));
   if constexpr (N == 1) {
     write_as(data, dtype, at, pack[0]);
   } else if (dtype == BFLOAT16) {
@@ -207,8 +209,8 @@ struct Access {
   using real = Real;
   static constexpr int N = WIDTH;
   using Values = Pack<Real, WIDTH>;
-  // How many packs to have in flight in a kernel that only reads.
-  static constexpr int AHEAD = STORED == BFLOAT16 || STORED == FLOAT16 ? 8 : 4;
+  static constexpr bool IS_HALF = STORED == BFLOAT16 || STORED == FLOAT16;
+  static constexpr int AHEAD = IS_HALF ? 8 : 4;  // the packs that make 128 bytes
 
   // Tells the compiler the dtype, which spares registers and branches.
   static INLINE Span typed(Span span) {

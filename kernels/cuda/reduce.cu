@@ -69,28 +69,27 @@ template <typename A, typename Seen>
 __global__ void __launch_bounds__(BLOCK) along_rows(const __grid_constant__ Stage stage) {
   int64_t items = stage.plan.outer * stage.chunks.by;
   auto join = [&](Seen a, Seen b) { return Seen::join(stage.fold, a, b); };
-  EACH_ROW(item, items) {
-    int64_t row = item, first = stage.chunks.split(row) * stage.chunk;
-    int64_t start = row * stage.plan.length + first;
-    Line<A, 4> x = {A::typed(stage.from)};
-    x.row.data += start * dtype_size(x.row.dtype);
-    Sweeps<A, 4> sweep(item < items ? smaller(stage.chunk, stage.plan.length - first) : 0);
-    Seen seen = Seen::nothing(stage.fold);
-    sweep(
-        [&](int64_t at, typename A::Values pack) {
-          UNROLL for (int i = 0; i < A::N; i++) {
-            seen = join(seen, Seen::of(stage, pack[i], first + at + i, start + at + i));
-          }
-        },
-        x);
-    seen = team_join(seen, Seen::nothing(stage.fold), join);
-    if (item < items && threadIdx.x == 0) seen.write(stage, item);
-  }
+  int64_t item = team_row();
+  int64_t row = item, first = stage.chunks.split(row) * stage.chunk;
+  int64_t start = row * stage.plan.length + first;
+  Line<A, 4> x = {A::typed(stage.from)};
+  x.row.data += start * dtype_size(x.row.dtype);
+  Sweeps<A, 4> sweep(item < items ? smaller(stage.chunk, stage.plan.length - first) : 0);
+  Seen seen = Seen::nothing(stage.fold);
+  sweep(
+      [&](int64_t at, typename A::Values pack) {
+        UNROLL for (int i = 0; i < A::N; i++) {
+          seen = join(seen, Seen::of(stage, pack[i], first + at + i, start + at + i));
+        }
+      },
+      x);
+  seen = team_join(seen, Seen::nothing(stage.fold), join);
+  if (item < items && threadIdx.x == 0) seen.write(stage, item);
 }
 
 // A block for each chunk of a tile of columns: threadIdx.x picks a pack, and threadIdx.y the rows.
 template <typename A, typename Seen>
-__global__ void __launch_bounds__(BLOCK, A::AHEAD == 8 ? 4 : 2)
+__global__ void __launch_bounds__(BLOCK, A::IS_HALF ? 4 : 2)
     down_columns(const __grid_constant__ Stage stage) {
   constexpr int N = A::N, AHEAD = A::AHEAD;
   Span from = A::typed(stage.from);

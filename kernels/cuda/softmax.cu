@@ -9,25 +9,24 @@ __global__ void __launch_bounds__(LARGEST_TEAM, 1)
     forward(RowFinder from, Span out, int64_t rows, int64_t width, bool is_log, bool is_masked) {
   using real = typename A::real;
   using Values = typename A::Values;
-  EACH_ROW(row, rows) {
-    Line<A, K> x = {A::typed(from[row])};
-    Sweeps<A, K> sweep(row < rows ? width : 0);
-    Normaliser<real> normaliser;
-    sweep([&](int64_t, Values v) { normaliser.add(v); }, x);
-    normaliser.join_team();
-    if (is_masked && normaliser.sum == 0) normaliser = {0, 1};
-    real top = normaliser.top, rest = is_log ? log(normaliser.sum) : 1 / normaliser.sum;
-    sweep(
-        [&](int64_t at, Values v) {
-          if (is_log) {
-            UNROLL for (real &each : v.value) each = each - top - rest;
-          } else {
-            UNROLL for (real &each : v.value) each = share_of(each - top) * rest;
-          }
-          store(out.data, x.row.dtype, row * width + at, v);
-        },
-        x);
-  }
+  int64_t row = team_row();
+  Line<A, K> x = {A::typed(from[row])};
+  Sweeps<A, K> sweep(row < rows ? width : 0);
+  Normaliser<real> normaliser;
+  sweep([&](int64_t, Values v) { normaliser.add(v); }, x);
+  normaliser.join_team();
+  if (is_masked && normaliser.sum == 0) normaliser = {0, 1};
+  real top = normaliser.top, rest = is_log ? log(normaliser.sum) : 1 / normaliser.sum;
+  sweep(
+      [&](int64_t at, Values v) {
+        if (is_log) {
+          UNROLL for (real &each : v.value) each = each - top - rest;
+        } else {
+          UNROLL for (real &each : v.value) each = share_of(each - top) * rest;
+        }
+        store(out.data, x.row.dtype, row * width + at, v);
+      },
+      x);
 }
 
 template <typename A, int K>
@@ -36,35 +35,35 @@ __global__ void __launch_bounds__(LARGEST_TEAM, 1)
              bool is_log) {
   using real = typename A::real;
   using Values = typename A::Values;
-  EACH_ROW(row, rows) {
-    Line<A, K> y = {result[row]}, upstream = {gradient[row]};
-    Sweeps<A, K> sweep(row < rows ? width : 0);
-    real total = 0;
-    sweep(
-        [&](int64_t, Values v, Values g) {
-          UNROLL for (int i = 0; i < A::N; i++) total += is_log ? g[i] : g[i] * v[i];
-        },
-        y, upstream);
-    total = team_sum(total);
-    sweep(
-        [&](int64_t at, Values v, Values g) {
-          UNROLL for (int i = 0; i < A::N; i++) {
-            v[i] = is_log ? g[i] - share_of(v[i]) * total : v[i] * (g[i] - total);
-          }
-          store(out.data, out.dtype, row * width + at, v);
-        },
-        y, upstream);
-  }
+  int64_t row = team_row();
+  Line<A, K> y = {result[row]}, upstream = {gradient[row]};
+  Sweeps<A, K> sweep(row < rows ? width : 0);
+  real total = 0;
+  sweep(
+      [&](int64_t, Values v, Values g) {
+        UNROLL for (int i = 0; i < A::N; i++) total += is_log ? g[i] : g[i] * v[i];
+      },
+      y, upstream);
+  total = team_sum(total);
+  sweep(
+      [&](int64_t at, Values v, Values g) {
+        UNROLL for (int i = 0; i < A::N; i++) {
+          v[i] = is_log ? g[i] - share_of(v[i]) * total : v[i] * (g[i] - total);
+        }
+        store(out.data, out.dtype, row * width + at, v);
+      },
+      y, upstream);
 }
 
 Error softmax(const Launch *launch) {
   const Array *x = launch->in[0];
   Rows rows = rows_of(x);
-  return with_teams(launch, x, rows_fit(x), LARGEST_TEAM, [&](auto access, auto held, Grid grid) {
-    return start(launch, forward<decltype(access), decltype(held)::value>, grid, RowFinder(x),
-                 span_of(launch->out), rows.count, rows.width, launch->variant == LOG_SOFTMAX,
-                 launch->attr[0] != 0);
-  });
+  return with_teams<4>(
+      launch, x, rows_fit(x), LARGEST_TEAM, [&](auto access, auto held, Grid grid) {
+        return start(launch, forward<decltype(access), decltype(held)::value>, grid, RowFinder(x),
+                     span_of(launch->out), rows.count, rows.width, launch->variant == LOG_SOFTMAX,
+                     launch->attr[0] != 0);
+      });
 }
 
 // With two rows to hold, a thread keeps half as much of each.

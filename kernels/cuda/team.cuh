@@ -47,14 +47,11 @@ static inline Grid teams_for(int64_t rows, int64_t packs, int each, int largest 
   int size = wanted <= WARP ? power_of_two_above(wanted, WARP)
                             : (int)smaller(round_up(wanted, WARP), largest);
   int teams = (int)larger(block / size, 1);
-  return {smaller(ceil_div(rows, teams), INT32_MAX), dim3(size, teams)};
+  return {ceil_div(rows, teams), dim3(size, teams)};
 }
 
-// Every thread of a block takes each turn of this loop. `row` passes the end in a team with no
-// work left.
-#define EACH_ROW(row, rows)                                                                      \
-  for (int64_t row = (int64_t)blockIdx.x * blockDim.y + threadIdx.y; row - threadIdx.y < (rows); \
-       row += (int64_t)gridDim.x * blockDim.y)
+// It passes the end in a team with no work, which must still take part in every join.
+INLINE int64_t team_row() { return (int64_t)blockIdx.x * blockDim.y + threadIdx.y; }
 
 // Gives each thread the join of its team's values, in a fixed order. `join` must commute, and
 // the whole block must call this.
@@ -70,7 +67,9 @@ INLINE T team_join(T x, T nothing, Join join) {
   __syncthreads();
   if (lane == 0) of_warp[threadIdx.y * warps + threadIdx.x / WARP] = x;
   __syncthreads();
-  x = lane < warps ? of_warp[threadIdx.y * warps + lane] : nothing;
+  const T *mine = of_warp + threadIdx.y * warps;
+  if (warps == 2) return join(mine[0], mine[1]);
+  x = lane < warps ? mine[lane] : nothing;
   UNROLL for (int distance = 1; distance < WARP; distance *= 2) x = join(x, exchange(x, distance));
   return x;
 }
@@ -148,14 +147,17 @@ template <int K>
 using Count = std::integral_constant<int, K>;
 
 // Calls run(access, packs a thread holds, grid) for a kernel with a team for each row of `a`.
-template <typename Run>
+// A thread holds four packs, or `HALF_PACKS` of a half-precision dtype.
+template <int HALF_PACKS, typename Run>
 Error with_teams(const Launch *launch, const Array *a, bool fits, int largest, Run run) {
   Rows rows = rows_of(a);
   return with_typed_access(launch, fits, [&](auto access) {
     int64_t packs = rows.width / access.N;
     if constexpr (access.N == WIDE) {
-      if (packs <= 4) return run(access, Count<2>(), teams_for(rows.count, packs, 2));
+      if (packs <= 4)
+        return run(access, Count<1>(), teams_for(rows.count, packs, 1, largest, BLOCK));
     }
-    return run(access, Count<4>(), teams_for(rows.count, packs, 4, largest));
+    constexpr int K = access.IS_HALF ? HALF_PACKS : 4;
+    return run(access, Count<K>(), teams_for(rows.count, packs, K, largest));
   });
 }

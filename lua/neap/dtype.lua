@@ -4,6 +4,14 @@ local dtype = {}
 ---@type table<string, boolean>
 dtype.is_half = { float16 = true, bfloat16 = true }
 
+---The bytes of an element.
+---@type table<string, integer>
+-- stylua: ignore
+dtype.size = {
+  float64 = 8, float32 = 4, float16 = 2, bfloat16 = 2, float8_e4m3 = 1, float8_e5m2 = 1,
+  int64 = 8, int32 = 4, int16 = 2, int8 = 1, uint8 = 1, bool = 1,
+}
+
 ---@param name string
 ---@return boolean
 function dtype.is_float(name) return name:find "float" ~= nil end

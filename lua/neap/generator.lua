@@ -21,7 +21,9 @@ function generator.seed(seed) state = { seed = seed, draws = 0, keys = {} } end
 function generator.next(device)
   local key = state.keys[device]
   if not key then
-    key = core.from_table({ state.seed, 0 }, "int64"):to(device)
+    key = core.untraced(
+      function() return core.from_table({ state.seed, 0 }, "int64"):to(device) end
+    )
     state.keys[device] = core.pin(key)
   end
   state.draws = state.draws + 1

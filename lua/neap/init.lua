@@ -5,7 +5,7 @@ core.set_root((debug.getinfo(1, "S").source:gsub("init%.lua$", "")))
 
 local methods = require "neap.tensor"
 
----@class neap: neap.create, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.einsum, neap.convolution, neap.formulas, neap.autograd, neap.devices, neap.io
+---@class neap: neap.create, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.einsum, neap.convolution, neap.formulas, neap.autograd, neap.devices, neap.compiling, neap.io
 local neap = {
   version = "0.1.0",
   is_tensor = require("neap.check").is_tensor,
@@ -23,7 +23,7 @@ do
     neap[name], methods[name] = op, op
   end
 end
-for _, part in ipairs { "ops.create", "autograd", "devices", "io" } do
+for _, part in ipairs { "ops.create", "autograd", "devices", "io", "compile" } do
   for name, value in pairs(require("neap." .. part)) do
     neap[name] = value
     if name:find "_like$" or name == "backward" then methods[name] = value end
@@ -33,6 +33,7 @@ end
 package.loaded.neap = neap -- what follows is written on the public ops
 
 neap.scope = require "neap.scope"
+neap.profile = require "neap.profile"
 neap.nn = require "neap.nn"
 neap.optim = require "neap.optim"
 neap.models = require "neap.models"

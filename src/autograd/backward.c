@@ -68,6 +68,11 @@ static Error plan(Pass *pass) {
     stop->upstream = pass->slots + pass->slot_count;
     pass->slot_count += (size_t)stop->node->outputs;
     if (!goal->targets && !stop->node->op) stop->is_target = true;
+    if (is_sealed(stop->node) && !(stop->is_target && goal->target_count == 1)) {
+      return fail(
+          "gradients cannot pass into or out of a function given to compile; call backward "
+          "inside it, or detach the tensor that crosses");
+    }
     for (int i = 0; i < stop->node->inputs && !stop->leads; i++) {
       stop->leads = is_wanted(find_stop(pass, stop->node->edges[i].node));
     }
@@ -141,7 +146,10 @@ static Error deliver(Pass *pass, const Edge *edge, Tensor **grad) {
                 device_name(edge->device));
   }
   TRY(conform(tape, &edge->layout, grad));
-  if (!pass->goal->targets && !edge->node->op) return add_to_leaf(tape, edge->node, grad);
+  if (!pass->goal->targets && !edge->node->op) {
+    TRY(leaf_open(tape, edge->node, &edge->layout, edge->device, true));
+    return add_to_leaf(tape, edge->node, grad);
+  }
   Tensor **total = &find_stop(pass, edge->node)->upstream[edge->output];
   if (*total) return add_to(tape, total, *grad, !tape->recording && is_sole_owner(*total));
   *total = tensor_retain(*grad);

@@ -28,6 +28,7 @@ static void destroy(Origin *origin) {
       node->tape->host->forget_closure(node->tape, (int)node->attr[0]);
     node_drop_saved(node);
     tensor_release(node->grad);
+    tensor_release(node->owed);
     free(node);
   }
 }
@@ -81,6 +82,33 @@ Error tape_set_leaf(Tape *tape, Tensor *x, bool on) {
   node_release(leaf);
   tensor_replace(&x->base, NULL);
   x->history++;
+  return NULL;
+}
+
+static Error pay(Tape *tape, Node *leaf) {
+  Call call;
+  call_init(&call, &tape->context, op_find("mul"));
+  call.given[call.inputs++] = call.into = leaf->grad;
+  call.given[call.inputs++] = leaf->owed;
+  TRY(apply(&call));
+  tensor_release(call.out[0]);
+  tensor_replace(&leaf->owed, NULL);
+  return NULL;
+}
+
+Error leaf_open(Tape *tape, Node *leaf, const Array *layout, Device device, bool reads) {
+  if (tape->context.heap.trace) TRY(tape->host->touch_leaf(tape, leaf, layout, device, reads));
+  if (reads) return leaf->owed ? pay(tape, leaf) : NULL;
+  tensor_replace(&leaf->grad, NULL);
+  tensor_replace(&leaf->owed, NULL);
+  return NULL;
+}
+
+Error tape_seal(Tape *tape, Tensor *x) {
+  Node *seal = NULL;
+  TRY(node_new(tape, known_ops.view, 0, NULL, 1, 0, NULL, &seal));
+  set_origin(x, seal, 0);
+  node_release(seal);
   return NULL;
 }
 

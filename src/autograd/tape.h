@@ -29,7 +29,8 @@ struct Node {
   Op *op;             // NULL for a leaf
   uint64_t sequence;  // above that of every node that it reads
   uint64_t visit;     // the last backward pass that reached it
-  Tensor *grad;       // of a leaf
+  Tensor *grad;       // of a leaf; see `leaf_open`
+  Tensor *owed;       // if set, a factor that `grad` has yet to be multiplied by
   int inputs, outputs, attrs;
   unsigned saves;  // see `Rule`
   Edge *edges;
@@ -62,6 +63,8 @@ typedef struct Host {
   Error (*run_rule)(Tape *tape, Turn *turn);
   Error (*run_closure)(Tape *tape, int closure);
   void (*forget_closure)(Tape *tape, int closure);
+  // Told, during a trace, before a leaf's gradient is read or replaced.
+  Error (*touch_leaf)(Tape *tape, Node *leaf, const Array *layout, Device device, bool reads);
 } Host;
 
 struct Tape {
@@ -86,6 +89,14 @@ static inline bool is_leaf(const Tensor *x) { return x->origin && !node_of(x)->o
 
 // Makes `x` a new leaf, or, with `on` false, a constant.
 Error tape_set_leaf(Tape *tape, Tensor *x, bool on);
+
+// Comes before any use of a leaf's gradient. Without `reads`, the gradient is dropped. A compiled
+// step leaves clipping owed, since most gradients are never read again; it is paid here.
+Error leaf_open(Tape *tape, Node *leaf, const Array *layout, Device device, bool reads);
+
+// Gives `x` an origin that a backward pass refuses to enter: its history is in a compiled function.
+Error tape_seal(Tape *tape, Tensor *x);
+static inline bool is_sealed(const Node *node) { return node->op && node->inputs == 0; }
 
 // Saved value `slot` of a node, with its history if the tape is recording.
 Error node_unpack(Node *node, int slot, Tensor **out);

@@ -120,8 +120,8 @@ Block *allocator_take(Device device, int stream, size_t bytes) {
   if (!block) block = take_new(pool, device, stream, bytes);
   if (block) {
     split(pool, block, bytes);
-    size_t live = pool->live += block->bytes;
-    if (live > pool->peak) pool->peak = live;
+    pool->live += block->bytes;
+    if (pool->live > pool->peak) pool->peak = pool->live;
   }
   pthread_mutex_unlock(&lock);
   return block;

@@ -14,7 +14,7 @@ enum { CPU = 0, MAX_DEVICES = 17 };
 enum { MAX_STREAMS = 16, EVERY_STREAM = -1 };
 
 // How a GPU multiplies matrices.
-enum { ALLOW_TF32 = 1, OWN_GEMM = 2 };
+enum { ALLOW_TF32 = 1, OWN_GEMM = 2, TIMES_ALGORITHMS = 4 };
 
 // One run of a kernel. The op's record in src/ops has checked every operand and names them.
 typedef struct Launch {
@@ -30,6 +30,7 @@ typedef struct Launch {
   const Array *out;
   const double *attr;
   char *workspace;
+  bool accumulates;  // a GPU's matmul or embedding_backward is to add to its output
 } Launch;
 
 typedef struct Kernel {
@@ -41,6 +42,7 @@ typedef struct Kernel {
 typedef struct DeviceInfo {
   char name[256];
   int capability;  // 90 for sm_90; 0 for a CPU
+  int processors;  // of a GPU
   size_t memory;
 } DeviceInfo;
 
@@ -52,6 +54,17 @@ typedef struct Events {
   Error (*elapsed)(void *first, void *second, double *seconds);
   void (*forget)(void *event);
 } Events;
+
+// A graph is launches that are queued as one.
+typedef struct Graphs {
+  // Until `end`, launches on the stream are recorded and not run.
+  Error (*begin)(Device device, int stream);
+  // Starts the next step, which waits for these earlier ones alone. Steps count from 0.
+  Error (*step)(Device device, int stream, int count, const int *follows);
+  Error (*end)(Device device, int stream, void **graph);
+  Error (*run)(Device device, int stream, void *graph);
+  void (*forget)(void *graph);
+} Graphs;
 
 typedef struct Backend {
   int version;
@@ -66,6 +79,10 @@ typedef struct Backend {
   Error (*download)(Device device, int stream, void *to, const void *from, size_t bytes);
   Error (*synchronize)(Device device, int stream);
   const Events *events;
+  const Graphs *graphs;
+  // Compiles CUDA source, and gives the number by which the `launch` op knows each named kernel.
+  Error (*compile)(Device device, const char *source, int count, const char *const *names,
+                   int *functions);
 } Backend;
 
 // `kernels` ends with an empty entry.

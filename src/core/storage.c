@@ -45,19 +45,28 @@ static Error take(Heap *heap, Device device, size_t bytes, Block **block) {
 }
 
 Error storage_new(Heap *heap, Device device, size_t bytes, Storage **out) {
-  bool is_inline = device == CPU && bytes <= INLINE_BYTES;
+  bool is_inline = device == CPU && bytes <= INLINE_BYTES && !heap->trace;
   Block *block = NULL;
-  if (!is_inline) TRY(take(heap, device, bytes, &block));
+  if (!is_inline && !heap->trace) TRY(take(heap, device, bytes, &block));
   Storage *storage = spares_take(&heap->spares, sizeof *storage + (is_inline ? bytes : 0));
   if (!storage) {
     if (block) allocator_give(device, block);
     return OUT_OF_HOST_MEMORY;
   }
-  char *data = block ? block->data : (char *)(storage + 1);
+  char *data = block ? block->data : is_inline ? (char *)(storage + 1) : NOWHERE;
   *storage = (Storage){1, device, 0, ++heap->serial, data, bytes, block, .spares = &heap->spares};
+  storage->trace = heap->trace;
   storage->users = block ? 1U << block->stream : 0;
   *out = storage;
   return NULL;
+}
+
+Error storage_check_readable(const Heap *heap, const Storage *storage) {
+  if (heap->trace) {
+    return "a function given to compile cannot read a value on the host: its Lua runs only to be "
+           "recorded, and the value would be frozen. Return the tensor and read it outside";
+  }
+  return storage->trace ? STALE_TENSOR : NULL;
 }
 
 // Holds back `stream` until the work now queued on the `others` is done.
@@ -93,5 +102,6 @@ void storage_release(Storage *storage) {
   if (block && !follow(storage->device, block->stream, storage->users)) {
     allocator_give(storage->device, block);
   }
-  spares_give(storage->spares, storage, sizeof *storage + (block ? 0 : storage->bytes));
+  size_t inline_bytes = block || storage->trace ? 0 : storage->bytes;
+  spares_give(storage->spares, storage, sizeof *storage + inline_bytes);
 }

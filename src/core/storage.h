@@ -5,6 +5,9 @@
 #include "core/allocator.h"
 #include "core/spares.h"
 
+// Where the elements of a storage with no memory seem to lie. It is aligned as real memory is.
+#define NOWHERE ((char *)4096)  // NOLINT(performance-no-int-to-ptr)
+
 typedef struct Storage {
   int references;
   Device device;
@@ -12,7 +15,8 @@ typedef struct Storage {
   uint64_t serial;   // orders storages by age
   char *data;
   size_t bytes;
-  Block *block;  // NULL when the data lies in the same allocation as this header
+  Block *block;    // NULL when the data lies in the same allocation as this header
+  uint64_t trace;  // if not 0, it was made during this trace, and has no memory
   // On a GPU: a bit for each stream that has used it since it was written, and the version then.
   unsigned users;
   uint64_t used_version;
@@ -25,13 +29,21 @@ typedef struct Heap {
   size_t budget[MAX_DEVICES];          // live bytes past which a collection is due
   double collect_seconds;
   uint64_t serial;
-  int stream;  // where work on a GPU is queued
+  int stream;      // where work on a GPU is queued
+  uint64_t trace;  // if not 0, calls are being recorded and not run
   Spares spares;
 } Heap;
 
 // May run a collection.
 Error storage_new(Heap *heap, Device device, size_t bytes, Storage **out);
 void storage_release(Storage *storage);
+
+// Whether the host may read the elements now.
+Error storage_check_readable(const Heap *heap, const Storage *storage);
+
+#define STALE_TENSOR                                                                               \
+  "this tensor was made inside a function given to compile, and has no values; return it to keep " \
+  "it"
 
 // Comes before each use on a GPU. Makes `stream` wait for the storage's last write, and if it is
 // about to write, as a new version shows, for every read since.

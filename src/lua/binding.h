@@ -54,6 +54,7 @@ enum {
   KEPT_NAMES,     // public function -> its name
   KEPT_ROOT,      // how the source names of neap's own Lua files begin
   KEPT_RUN_RULE,
+  KEPT_TRACER,  // the table that is told of a trace
   KEPT_ERROR,
   KEPT_COUNT = KEPT_ERROR
 };
@@ -90,6 +91,17 @@ void free_handle(State *state, Handle *handle);
 void free_handles(lua_State *L, State *state, uint64_t mark);  // those made since the mark
 void spare_handles(State *state, uint64_t mark);
 void push_shape(lua_State *L, const Array *a);
+void read_layout(lua_State *L, Array *a);  // from the dtype, shape and stride of the table on top
+
+static inline void set_number(lua_State *L, const char *key, double value) {
+  lua_pushnumber(L, value);
+  lua_setfield(L, -2, key);
+}
+
+static inline void set_string(lua_State *L, const char *key, const char *value) {
+  lua_pushstring(L, value);
+  lua_setfield(L, -2, key);
+}
 
 DType check_dtype(lua_State *L, State *state, int index, const char *name);  // NO_DTYPE for nil
 Device check_device(lua_State *L, State *state, int index, const char *name);
@@ -106,7 +118,9 @@ void open_slots(lua_State *L, State *state);
 void close_slots(State *state);
 
 extern const luaL_Reg tensor_functions[], value_functions[], gradient_functions[], rule_functions[],
-    error_functions[], device_functions[], stream_functions[];
+    error_functions[], device_functions[], stream_functions[], trace_functions[],
+    storage_functions[], program_functions[], profile_functions[];
 
 int run_rule_protected(lua_State *L);
 Error run_rule(Tape *tape, Turn *turn);
+Error touch_leaf(Tape *tape, Node *leaf, const Array *layout, Device device, bool reads);

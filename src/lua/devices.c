@@ -14,7 +14,8 @@ static int gpus(lua_State *L) {
   return 2;
 }
 
-// describe(device) gives its name as tensors spell it, its model, its capability and its bytes.
+// describe(device) gives its name as tensors spell it, its model, its capability, its bytes and
+// its processors.
 static int describe(lua_State *L) {
   Device device = check_device(L, enter(L), 1, "device");
   const DeviceInfo *info = device_info(device);
@@ -22,7 +23,8 @@ static int describe(lua_State *L) {
   lua_pushstring(L, info->name);
   lua_pushinteger(L, info->capability);
   lua_pushnumber(L, (double)info->memory);
-  return 4;
+  lua_pushinteger(L, info->processors);
+  return 5;
 }
 
 static int synchronize(lua_State *L) {

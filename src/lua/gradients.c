@@ -36,9 +36,14 @@ static int set_requires_grad(lua_State *L) {
   return 0;
 }
 
+static Error open_leaf(State *state, const Tensor *x, bool reads) {
+  return leaf_open(&state->tape, node_of(x), &x->array, tensor_device(x), reads);
+}
+
 static int grad(lua_State *L) {
   State *state = enter(L);
   const Tensor *x = check_tensor(L, state, 1, "grad");
+  if (is_leaf(x)) check(L, state, "grad", open_leaf(state, x, true));
   if (!is_leaf(x) || !node_of(x)->grad) {
     lua_pushnil(L);
   } else {
@@ -49,6 +54,7 @@ static int grad(lua_State *L) {
   return 1;
 }
 
+// set_grad(x, gradient?, owed?)
 static int set_grad(lua_State *L) {
   State *state = enter(L);
   const Tensor *x = check_tensor(L, state, 1, "grad");
@@ -67,7 +73,13 @@ static int set_grad(lua_State *L) {
     }
     check(L, state, "grad", tensor_alias(g->storage, &g->array, &alias));
   }
-  if (is_leaf(x)) tensor_replace(&node_of(x)->grad, alias);
+  if (!is_leaf(x)) return 0;
+  Error error = open_leaf(state, x, false);
+  if (error) tensor_release(alias);
+  check(L, state, "grad", error);
+  node_of(x)->grad = alias;
+  const Handle *owed = alias ? to_handle(L, state, 3) : NULL;
+  node_of(x)->owed = owed ? tensor_retain(owed->tensor) : NULL;
   return 0;
 }
 
@@ -127,10 +139,10 @@ static int set_modes(lua_State *L) {
   return 0;
 }
 
-// detect_nan(on) gives the setting that it replaces.
+// detect_nan(on?) gives the setting, and changes it if a new one is given.
 static int detect_nan(lua_State *L) {
   Context *context = &enter(L)->tape.context;
-  bool on = lua_toboolean(L, 1);
+  bool on = lua_isnone(L, 1) ? context->detects_nan : lua_toboolean(L, 1);
   lua_pushboolean(L, context->detects_nan);
   context->detects_nan = on;
   return 1;

@@ -102,7 +102,7 @@ void push_weak_table(lua_State *L, const char *mode) {
 
 // Leaves the state at index 1. The registry keeps it, and its store, until Lua closes.
 static State *new_state(lua_State *L) {
-  static const Host host = {run_rule, run_closure, forget_closure};
+  static const Host host = {run_rule, run_closure, forget_closure, touch_leaf};
   lua_settop(L, 0);
   State *state = lua_newuserdata(L, sizeof *state);
   *state = (State){.thread = L};
@@ -125,6 +125,7 @@ static State *new_state(lua_State *L) {
   lua_pushvalue(L, 1);
   lua_pushcclosure(L, run_rule_protected, 1);
   lua_pushnil(L);
+  lua_pushnil(L);
   lua_xmove(L, state->store, KEPT_COUNT);
   return state;
 }
@@ -143,5 +144,9 @@ __attribute__((visibility("default"))) int luaopen_neap_core(lua_State *L) {
   add_functions(L, rule_functions);
   add_functions(L, device_functions);
   add_functions(L, stream_functions);
+  add_functions(L, trace_functions);
+  add_functions(L, storage_functions);
+  add_functions(L, program_functions);
+  add_functions(L, profile_functions);
   return 1;
 }

@@ -1,4 +1,4 @@
-// A GPU's streams and events, and how it multiplies matrices.
+// A GPU's streams and events, how it multiplies matrices, and kernels compiled at run time.
 #include "core/device.h"
 #include "lua/binding.h"
 
@@ -98,21 +98,48 @@ static int elapsed(lua_State *L) {
   return 1;
 }
 
-// matmul_mode(tf32?, own?) gives the two settings, and changes them if they are given.
+// matmul_mode(flags?) gives the flags, and changes them if new ones are given.
 static int matmul_mode(lua_State *L) {
   Context *context = &enter(L)->tape.context;
   unsigned before = context->matmul;
-  if (lua_gettop(L) > 0) {
-    context->matmul = (lua_toboolean(L, 1) ? ALLOW_TF32 : 0) | (lua_toboolean(L, 2) ? OWN_GEMM : 0);
+  context->matmul = (unsigned)luaL_optinteger(L, 1, before);
+  lua_pushinteger(L, before);
+  return 1;
+}
+
+// compile(device, source, names) gives a number for each of the named kernels.
+static int compile(lua_State *L) {
+  State *state = enter(L);
+  Device device = check_gpu(L, state, 1, "kernel");
+  const char *source = luaL_checkstring(L, 2);
+  luaL_checktype(L, 3, LUA_TTABLE);
+  int count = (int)lua_objlen(L, 3);
+  const char **names = lua_newuserdata(L, (size_t)count * (sizeof *names + sizeof(int)));
+  int *functions = (int *)(names + count);
+  for (int i = 0; i < count; i++) {
+    lua_rawgeti(L, 3, i + 1);
+    luaL_checktype(L, -1, LUA_TSTRING);
+    names[i] = lua_tostring(L, -1);  // the table keeps it alive
+    lua_pop(L, 1);
   }
-  lua_pushboolean(L, (before & ALLOW_TF32) != 0);
-  lua_pushboolean(L, (before & OWN_GEMM) != 0);
-  return 2;
+  check(L, state, "kernel",
+        device_backend(device)->compile(device, source, count, names, functions));
+  lua_createtable(L, count, 0);
+  for (int i = 0; i < count; i++) {
+    lua_pushinteger(L, functions[i]);
+    lua_rawseti(L, -2, i + 1);
+  }
+  return 1;
 }
 
 const luaL_Reg stream_functions[] = {
-    {"use_stream", use_stream},   {"drain", drain},
-    {"record", record},           {"await", await},
-    {"reached", reached},         {"elapsed", elapsed},
-    {"matmul_mode", matmul_mode}, {NULL, NULL},
+    {"use_stream", use_stream},
+    {"drain", drain},
+    {"record", record},
+    {"await", await},
+    {"reached", reached},
+    {"elapsed", elapsed},
+    {"matmul_mode", matmul_mode},
+    {"compile", compile},
+    {NULL, NULL},
 };

@@ -72,10 +72,20 @@ static int from_table(lua_State *L) {
   measure(L, state, &layout);
   if (dtype != NO_DTYPE) layout.dtype = dtype;
   Handle *handle = push_handle(L, state);
-  check(L, state, "tensor", tensor_new(&state->tape.context.heap, CPU, &layout, &handle->tensor));
+  Context *context = &state->tape.context;
+  uint64_t trace = context->heap.trace;
+  context->heap.trace = 0;
+  Error error = tensor_new(&context->heap, CPU, &layout, &handle->tensor);
+  context->heap.trace = trace;
+  check(L, state, "tensor", error);
   lua_pushvalue(L, 1);
   check(L, state, "tensor", fill(&(Filler){L, state, &handle->tensor->array, 0}, 0));
   lua_pop(L, 1);
+  if (trace) {  // each replay starts from a copy, which it may change
+    Tensor *copy = NULL;
+    check(L, state, "tensor", copy_as(context, handle->tensor, &layout, &copy));
+    tensor_replace(&handle->tensor, copy);
+  }
   return 1;
 }
 
@@ -99,6 +109,7 @@ static void push_values(lua_State *L, const Array *a, int dim, int64_t offset) {
 static int to_table(lua_State *L) {
   State *state = enter(L);
   Tensor *x = check_tensor(L, state, 1, "totable");
+  check(L, state, "totable", storage_check_readable(&state->tape.context.heap, x->storage));
   if (tensor_device(x) != CPU) raise_error(L, state, "totable", "the tensor must be on the CPU");
   for (int d = 0; d < x->array.ndim; d++) {
     if (x->array.shape[d] <= MAX_TABLE) continue;

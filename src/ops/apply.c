@@ -1,7 +1,10 @@
 // The one road from a call to a kernel.
+#include <string.h>
+
 #include "core/device.h"
 #include "ops/infer.h"
 #include "ops/nan.h"
+#include "ops/profile.h"
 
 static Error find_device(Call *call) {
   const Tensor *first = call->into;
@@ -83,23 +86,27 @@ static Error make_output(Call *call, int k) {
   return tensor_alias(call->in[0]->storage, result, &call->out[k]);
 }
 
-static Error find_kernel(const Call *call, const Kernel **kernel) {
-  Op *op = call->op;
-  *kernel = op->kernels[call->device != CPU][call->compute];
+Error find_kernel(Op *op, Device device, DType compute, const Kernel **kernel) {
+  *kernel = op == known_ops.transfer ? &transfer_kernel : op->kernels[device != CPU][compute];
   if (*kernel) return NULL;
-  *kernel = device_backend(call->device)->find(op->kernel ? op->kernel : op->name, call->compute);
-  if (!*kernel) {
-    return fail("there is no %s kernel on %s", dtype_name(call->compute),
-                device_name(call->device));
-  }
-  op->kernels[call->device != CPU][call->compute] = *kernel;
+  *kernel = device_backend(device)->find(op->kernel ? op->kernel : op->name, compute);
+  if (!*kernel)
+    return fail("there is no %s kernel on %s", dtype_name(compute), device_name(device));
+  op->kernels[device != CPU][compute] = *kernel;
   return NULL;
 }
 
-static Error order_streams(const Call *call) {
+Error run_kernel(Context *context, const Kernel *kernel, const Launch *launch) {
+  return context->profile ? profile_launch(context->profile, kernel, launch) : kernel->run(launch);
+}
+
+static Error use_operands(const Call *call) {
+  const Heap *heap = &call->context->heap;
   for (int i = -call->outputs; i < call->inputs; i++) {
     const Tensor *x = i < 0 ? call->out[-i - 1] : call->in[i];
-    if (x && tensor_device(x) != CPU) TRY(storage_use(x->storage, call->context->heap.stream));
+    if (!x) continue;
+    if (x->storage->trace && x->storage->trace != heap->trace) return STALE_TENSOR;
+    if (tensor_device(x) != CPU && !heap->trace) TRY(storage_use(x->storage, heap->stream));
   }
   return NULL;
 }
@@ -111,11 +118,12 @@ static Error launch(Call *call) {
     has_work = has_work || array_count(&call->result[k]) > 0;
   }
   if (!has_work) return NULL;
-  TRY(order_streams(call));
+  TRY(use_operands(call));
   if (call->op->run) return call->op->run(call);
 
   const Kernel *kernel = NULL;
-  TRY(find_kernel(call, &kernel));
+  TRY(find_kernel(call->op, call->device, call->compute, &kernel));
+  if (call->context->heap.trace) return call->context->intercept(call);
   const Array *in[MAX_INPUTS];
   for (int i = 0; i < call->inputs; i++) in[i] = input(call, i);
   Launch launch = {
@@ -139,7 +147,7 @@ static Error launch(Call *call) {
     TRY(storage_new(&call->context->heap, call->device, bytes, &workspace));
     launch.workspace = workspace->data;
   }
-  Error error = kernel->run(&launch);
+  Error error = run_kernel(call->context, kernel, &launch);
   storage_release(workspace);  // the next user of this memory is queued behind the kernel
   return error;
 }
@@ -156,6 +164,7 @@ static Error execute(Call *call, int *made) {
 static Error perform(Call *call, Error (*observe)(Call *)) {
   int made = 0;
   call->outputs = 0;
+  memset(call->writes, 0, sizeof call->writes);
   for (int i = 0; i < call->inputs; i++) call->in[i] = call->given[i];
   Error error = execute(call, &made);
   if (!error && observe) error = observe(call);
@@ -178,7 +187,8 @@ static __attribute__((noinline)) Error perform_watched(Call *call) {
 
 Error apply(Call *call) {
   const Context *context = call->context;
-  if (context->detects_nan && context->observe) return perform_watched(call);
+  if (context->detects_nan && context->observe && !context->heap.trace)
+    return perform_watched(call);
   return perform(call, context->observe);
 }
 

@@ -65,6 +65,7 @@ static Error run_cat(Call *call) {
   return NULL;
 }
 
+// The second attribute is set to the device that it comes from.
 static Error infer_transfer(Call *call) {
   TRY(want_contiguous(call, 0));
   const Array *x = input(call, 0);
@@ -72,25 +73,27 @@ static Error infer_transfer(Call *call) {
   if ((call->device == CPU) == (tensor_device(call->in[0]) == CPU)) {
     return fail("exactly one side must be the CPU");
   }
+  call->attr[call->attrs++] = tensor_device(call->in[0]);
   add_output(call, x->dtype, x->ndim, x->shape);
   return NULL;
 }
 
-static Error run_transfer(Call *call) {
-  const Array *from = input(call, 0), *to = &call->out[0]->array;
+static Error transfer(const Launch *launch) {
+  const Array *from = launch->in[0], *to = launch->out;
   size_t bytes = (size_t)(array_count(from) * dtype_size(from->dtype));
-  Device source = tensor_device(call->in[0]), target = call->device;
-  int stream = call->context->heap.stream;
+  Device source = (Device)launch->attr[1], target = launch->device;
   if (source == CPU) {
-    return device_backend(target)->upload(target, stream, to->data, from->data, bytes);
+    return device_backend(target)->upload(target, launch->stream, to->data, from->data, bytes);
   }
-  return device_backend(source)->download(source, stream, to->data, from->data, bytes);
+  return device_backend(source)->download(source, launch->stream, to->data, from->data, bytes);
 }
+
+const Kernel transfer_kernel = {"transfer", transfer};
 
 Op create_ops[] = {
     {"empty", "", "dtype device shape...", "out", infer_empty, .run = run_nothing},
     {"ramp", "", "first step dtype device shape...", "out", infer_ramp},
     {"cat", "parts...", "dim", "out", infer_cat, .run = run_cat},
-    {"transfer", "x", "device", "out", infer_transfer, .run = run_transfer},
+    {"transfer", "x", "device", "out", infer_transfer},
     {0},
 };

@@ -40,10 +40,12 @@ typedef struct Op {
 // All that one interpreter's calls have in common.
 typedef struct Context {
   Heap heap;
-  DType autocast;                // NO_DTYPE when off
-  unsigned matmul;               // ALLOW_TF32 and OWN_GEMM
-  bool detects_nan;              // see nan.h
-  Error (*observe)(Call *call);  // told of each call that succeeds
+  DType autocast;                  // NO_DTYPE when off
+  unsigned matmul;                 // ALLOW_TF32 and OWN_GEMM
+  bool detects_nan;                // see nan.h
+  Error (*intercept)(Call *call);  // takes the place of each launch while `heap.trace` is set
+  struct Profile *profile;         // if set, launches are timed
+  Error (*observe)(Call *call);    // told of each call that succeeds
 } Context;
 
 struct Call {
@@ -60,7 +62,8 @@ struct Call {
   Device device;
   DType compute;
   int outputs;
-  Tensor *in[MAX_INPUTS];  // what the kernel reads: the given tensor, or a converted copy
+  uint64_t writes[MAX_INPUTS / 64];  // a bit for each input that the kernel changes
+  Tensor *in[MAX_INPUTS];            // what the kernel reads: the given tensor, or a converted copy
   Array result[MAX_OUTPUTS];
   Tensor *out[MAX_OUTPUTS];  // the caller owns these after a success
 };
@@ -74,6 +77,10 @@ static inline void call_init(Call *call, Context *context, Op *op) {
 
 // Checks, infers, allocates, launches, and tells the observer.
 Error apply(Call *call);
+
+// The parts of a launch, for those who keep their own memory.
+Error find_kernel(Op *op, Device device, DType compute, const Kernel **kernel);
+Error run_kernel(Context *context, const Kernel *kernel, const Launch *launch);
 
 // Applies an op of one input and one output.
 Error apply_one(Context *context, Op *op, Tensor *x, int attrs, const double *attr, Tensor **out);
@@ -93,7 +100,9 @@ Op *op_find(const char *name);  // NULL if there is none
 
 // The ops that C code applies by name.
 typedef struct KnownOps {
-  Op *add, *copy, *clone, *cast, *sum, *view, *expand, *full, *rebase, *overwrite, *custom;
+  Op *add, *copy, *clone, *cast, *sum, *view, *expand, *full, *rebase, *overwrite, *custom,
+      *transfer;
 } KnownOps;
 
-extern KnownOps known_ops;  // filled by the first use of any function above
+extern const Kernel transfer_kernel;  // it belongs to no one backend
+extern KnownOps known_ops;            // filled by the first use of any function above

@@ -10,6 +10,7 @@
   X(create) \
   X(elementwise) \
   X(embedding) \
+  X(launch) \
   X(matmul) \
   X(norm) \
   X(optim) \
@@ -71,6 +72,7 @@ static void gather(void) {
       .rebase = lookup("rebase"),
       .overwrite = lookup("overwrite"),
       .custom = lookup("custom"),
+      .transfer = lookup("transfer"),
   };
 }
 

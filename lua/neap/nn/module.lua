@@ -2,6 +2,7 @@
 local check = require "neap.check"
 local core = require "neap.core"
 local dtype = require "neap.dtype"
+local tracing = require "neap.tracing"
 
 local M = {}
 
@@ -244,6 +245,7 @@ function M.trust(forward, frees) trusted[forward] = frees and "frees" or "keeps"
 ---@param ... any
 ---@return any ...
 local function call(module, ...)
+  if tracing.current then tracing.current.modules[module] = true end
   local forward = module.forward
   local trust = trusted[forward]
   if trust == "keeps" then return forward(module, ...) end

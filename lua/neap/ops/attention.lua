@@ -202,7 +202,7 @@ local function cached_angles(x, base, offset)
     if table_count == MOST_TABLES then
       tables, table_count = {}, 0
     end
-    tables[key], table_count = core.pin(angles_for(x, base, offset)), table_count + 1
+    tables[key], table_count = core.pin(core.untraced(angles_for, x, base, offset)), table_count + 1
   end
   return tables[key]
 end

@@ -47,9 +47,7 @@ rule.each(
 
 rule.each(
   "linear",
-  function(g, weight, scale, x_dtype)
-    return ops.matmul(g:to(weight.dtype), weight, nil, scale, x_dtype)
-  end,
+  function(g, weight, scale) return ops.matmul(g:to(weight.dtype), weight, nil, scale) end,
   function(g, x, scale, weight_shape, weight_dtype)
     return crossed(g:to(x.dtype), x, scale, weight_shape, weight_dtype)
   end,

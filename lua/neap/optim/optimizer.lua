@@ -3,6 +3,7 @@ local check = require "neap.check"
 local core = require "neap.core"
 local dtype = require "neap.dtype"
 local neap = require "neap"
+local tracing = require "neap.tracing"
 
 ---A group's options are its own, or else the optimizer's.
 ---@class ParameterGroup
@@ -70,8 +71,10 @@ end
 ---@return Tensor
 local function new_slot(slot, weight, source)
   local shape, wide = layout_of(slot, weight)
-  local x = neap.zeros(shape, { dtype = wide, device = weight.device })
-  return core.pin(source and x:copy_(source:detach()) or x)
+  return core.untraced(function()
+    local x = neap.zeros(shape, { dtype = wide, device = weight.device })
+    return core.pin(source and x:copy_(source:detach()) or x)
+  end)
 end
 
 ---A parameter's state, made if need be, and following the parameter if it has been moved or cast.
@@ -123,9 +126,51 @@ local function check_group(method, group)
   if method.check then method.check(group) end
 end
 
+---Every option but `lr`, which a recording does not hold fixed.
+---@param opt Optimizer
+---@return string
+local function settings_of(opt)
+  local words = {}
+  for _, group in ipairs(opt.groups) do
+    words[#words + 1] = #group.params
+    for key in pairs(internals_of(opt).method.options) do
+      local value = key ~= "lr" and group[key]
+      for _, part in ipairs(type(value) == "table" and value or { value or false }) do
+        words[#words + 1] = type(part) == "number" and ("%a"):format(part) or tostring(part)
+      end
+    end
+  end
+  return table.concat(words, " ")
+end
+
+---Gives a group's learning rate on a device. Under `compile`, each replay then sets it anew.
+---@param own Internals
+---@param g integer
+---@param group ParameterGroup
+---@return fun(device: string): Tensor
+local function rate_reader(own, g, group)
+  own.rates[g] = own.rates[g] or {}
+  local rates, hooks = own.rates[g], tracing.current
+  if hooks then
+    table.insert(hooks.preparations, function()
+      for device in pairs(rates) do
+        rate_on(rates, check.argument(own.method.name, "lr", "amount", group.lr), device)
+      end
+    end)
+  end
+  return function(device) return core.untraced(rate_on, rates, group.lr, device) end
+end
+
 ---@param opt Optimizer
 local function step(opt)
   local own = internals_of(opt)
+  if tracing.current then
+    local states, settings = own.states, settings_of(opt)
+    table.insert(
+      tracing.current.conditions,
+      function() return own.states == states and settings_of(opt) == settings end
+    )
+  end
   for _, group in ipairs(opt.groups) do
     check_group(own.method, group)
   end
@@ -138,12 +183,7 @@ local function step(opt)
         entries[#entries + 1] = { weight = weight, grad = grad, state = state }
       end
     end
-    own.rates[g] = own.rates[g] or {}
-    own.method.update(
-      group,
-      entries,
-      function(device) return rate_on(own.rates[g], group.lr, device) end
-    )
+    own.method.update(group, entries, rate_reader(own, g, group))
   end
 end
 
@@ -220,6 +260,7 @@ function Optimizer:load_state_dict(saved)
   for owner, lr in pairs(rates) do
     owner.lr = lr
   end
+  own.states = {}
   for _, weight in ipairs(own.params) do
     own.states[weight] = states[weight] and setmetatable(states[weight], {})
     if states[weight] then state_of(own, weight, {}) end
@@ -276,6 +317,7 @@ return function(method)
       end
       seen[weight] = i
     end
+    tracing.optimizers[opt] = true
     return opt
   end
 end

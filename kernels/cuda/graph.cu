@@ -1,0 +1,74 @@
+#include <algorithm>
+#include <vector>
+
+#include "cuda/graph.cuh"
+
+namespace {
+
+using Nodes = std::vector<cudaGraphNode_t>;
+
+// For each step so far, the nodes that end it.
+thread_local std::vector<Nodes> ends;
+thread_local bool has_steps;
+
+Error begin(Device device, int stream) {
+  ends.clear();
+  has_steps = false;
+  return cuda_error(
+      cudaStreamBeginCapture(stream_of(device, stream), cudaStreamCaptureModeRelaxed));
+}
+
+Error step(Device device, int stream, int count, const int *follows) {
+  cudaStream_t queue = stream_of(device, stream);
+  cudaStreamCaptureStatus status;
+  const cudaGraphNode_t *last = nullptr;
+  size_t last_count = 0;
+#if CUDART_VERSION >= 13000
+  TRY(cuda_error(
+      cudaStreamGetCaptureInfo(queue, &status, nullptr, nullptr, &last, nullptr, &last_count)));
+#else
+  TRY(cuda_error(cudaStreamGetCaptureInfo(queue, &status, nullptr, nullptr, &last, &last_count)));
+#endif
+  if (has_steps) ends.emplace_back(last, last + last_count);
+  has_steps = true;
+  Nodes before;
+  for (int i = 0; i < count; i++) {
+    before.insert(before.end(), ends[follows[i]].begin(), ends[follows[i]].end());
+  }
+  std::sort(before.begin(), before.end());
+  before.erase(std::unique(before.begin(), before.end()), before.end());
+  return cuda_error(cudaStreamUpdateCaptureDependencies(queue, before.data(),
+#if CUDART_VERSION >= 13000
+                                                        nullptr,
+#endif
+                                                        before.size(),
+                                                        cudaStreamSetCaptureDependencies));
+}
+
+Error end(Device device, int stream, void **out) {
+  // The stream must end behind every step that no other follows; behind all of them will do.
+  std::vector<int> all(ends.size() + has_steps);
+  for (size_t i = 0; i < all.size(); i++) all[i] = (int)i;
+  step(device, stream, (int)all.size(), all.data());
+  cudaGraph_t graph = nullptr;
+  TRY(cuda_error(cudaStreamEndCapture(stream_of(device, stream), &graph)));
+  cudaError_t status = cudaGraphInstantiate((cudaGraphExec_t *)out, graph);
+  cudaGraphDestroy(graph);
+  return cuda_error(status);
+}
+
+Error run(Device device, int stream, void *graph) {
+  return cuda_error(cudaGraphLaunch((cudaGraphExec_t)graph, stream_of(device, stream)));
+}
+
+void forget(void *graph) { cudaGraphExecDestroy((cudaGraphExec_t)graph); }
+
+}  // namespace
+
+const Graphs graphs = {begin, step, end, run, forget};
+
+bool is_capturing(const Launch *launch) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  cudaStreamIsCapturing(stream_of(launch->device, launch->stream), &status);
+  return status != cudaStreamCaptureStatusNone;
+}

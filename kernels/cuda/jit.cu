@@ -1,0 +1,175 @@
+// Compiles CUDA source with NVRTC, which is opened on first use, and keeps the results on disk.
+#include <dlfcn.h>
+#include <nvrtc.h>
+#include <unistd.h>
+
+#include <deque>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <mutex>
+#include <sstream>
+
+#include "cuda/jit.cuh"
+#include "ops/variants.h"
+
+// The headers that a kernel may include lie in the library as text. make/cuda.mk lists them too.
+#define HEADERS(X)                           \
+  X(fused, "kernels", "cuda/fused.cuh")      \
+  X(elementwise, "src", "ops/elementwise.h") \
+  X(scalar, "src", "ops/scalar.h")           \
+  X(philox, "src", "core/philox.h")
+
+#define EMBED(name, folder, path)                                                                \
+  asm(".pushsection .rodata\n.hidden " #name "_text\n" #name "_text: .incbin \"" folder "/" path \
+      "\"\n.byte 0\n.popsection");                                                               \
+  extern "C" const char name##_text[];
+#ifndef __CUDA_ARCH__
+HEADERS(EMBED)
+#else
+#define DECLARE(name, ...) extern "C" const char name##_text[];
+HEADERS(DECLARE)
+#endif
+
+namespace {
+
+#define TEXT(name, ...) name##_text,
+#define PATH(name, folder, path) path,
+// NVRTC has no system headers; fused.cuh declares what these two would.
+const char *const TEXTS[] = {HEADERS(TEXT) "", ""};
+const char *const PATHS[] = {HEADERS(PATH) "stdbool.h", "core/dtype.h"};
+
+void *open_nvrtc() {
+  std::string name = "libnvrtc.so." + std::to_string(CUDART_VERSION / 1000);
+  return dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
+}
+
+#define NVRTC(name) ((decltype(&nvrtc##name))dlsym(library, "nvrtc" #name))
+
+Error translate(const std::string &source, const std::string &target, std::string &code) {
+  static void *library = open_nvrtc();
+  if (!library)
+    return fail("needs NVRTC (libnvrtc.so.%d), from the CUDA toolkit", CUDART_VERSION / 1000);
+  nvrtcProgram program = nullptr;
+  nvrtcResult result =
+      NVRTC(CreateProgram)(&program, source.c_str(), "source", std::size(TEXTS), TEXTS, PATHS);
+  if (result) return fail("NVRTC: %s", NVRTC(GetErrorString)(result));
+  const char *options[] = {target.c_str(), "-std=c++17", "-default-device"};
+  result = NVRTC(CompileProgram)(program, std::size(options), options);
+  size_t size = 0;
+  (result ? NVRTC(GetProgramLogSize) : NVRTC(GetCUBINSize))(program, &size);
+  code.resize(size);
+  (result ? NVRTC(GetProgramLog) : NVRTC(GetCUBIN))(program, code.data());
+  NVRTC(DestroyProgram)(&program);
+  return result ? fail("the source does not compile:\n%s", code.c_str()) : nullptr;
+}
+
+std::string digest(const std::string &text) {
+  uint64_t hash = 0xcbf29ce484222325;  // FNV-1a
+  for (unsigned char byte : text) hash = (hash ^ byte) * 0x100000001b3;
+  char digits[17];
+  snprintf(digits, sizeof digits, "%016llx", (unsigned long long)hash);
+  return digits;
+}
+
+// Empty if there is nowhere to keep kernels.
+std::filesystem::path cache_folder() {
+  auto variable = [](const char *name) { return std::filesystem::path(getenv(name) ?: ""); };
+  if (!variable("NEAP_CACHE").empty()) return variable("NEAP_CACHE") / "kernels";
+  if (!variable("XDG_CACHE_HOME").empty()) return variable("XDG_CACHE_HOME") / "neap/kernels";
+  return variable("HOME").empty() ? "" : variable("HOME") / ".cache/neap/kernels";
+}
+
+// A file holds all that its code was made from, then the code's digest, then the code. One that
+// does not match is made again, and a cache that cannot be written is done without.
+Error cached_code(const std::string &source, const std::string &target, std::string &code) {
+  std::string recipe = target + " " + std::to_string(CUDART_VERSION) + "\n" + source;
+  for (const char *text : TEXTS) recipe += digest(text);
+  std::filesystem::path folder = cache_folder(), path = folder / digest(recipe);
+  if (folder.empty()) return translate(source, target, code);
+  std::ostringstream stored;
+  stored << std::ifstream(path, std::ios::binary).rdbuf();
+  std::string whole = stored.str();
+  code = whole.substr(smaller(recipe.size() + digest("").size(), whole.size()));
+  if (whole == recipe + digest(code) + code) return nullptr;
+
+  TRY(translate(source, target, code));
+  std::error_code ignored;
+  std::filesystem::create_directories(folder, ignored);
+  std::string draft = path.string() + "." + std::to_string(getpid());
+  std::ofstream(draft, std::ios::binary) << recipe << digest(code) << code;
+  std::filesystem::rename(draft, path, ignored);
+  return nullptr;
+}
+
+// Kernels stay loaded until the process ends, and the same source is loaded once.
+std::mutex lock;
+std::map<std::string, cudaLibrary_t> libraries;
+std::deque<cudaKernel_t> functions;
+
+Error load(Device device, const char *source, cudaLibrary_t &library) {
+  int major = 0, minor = 0;
+  stream_of(device, 0);
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device - 1);
+  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device - 1);
+  std::string target = "-arch=sm_" + std::to_string(10 * major + minor), code;
+  cudaLibrary_t &known = libraries[target + source];
+  if (!known) {
+    TRY(cached_code(source, target, code));
+    TRY(cuda_error(
+        cudaLibraryLoadData(&known, code.data(), nullptr, nullptr, 0, nullptr, nullptr, 0)));
+  }
+  library = known;
+  return nullptr;
+}
+
+Error launch_compiled(const Launch *launch) {
+  enum { MOST_PARAMETERS = 32 };
+  const double *attr = launch->attr;
+  union Value {
+    void *data;
+    int32_t as_int32;
+    int64_t as_int64;
+    float as_float;
+    double as_double;
+  } values[MOST_PARAMETERS];
+  void *addresses[MOST_PARAMETERS];
+  for (int at = LAUNCH_PARAMETERS, i = 0; at < launch->attrs; at += 2, i++) {
+    int kind = (int)attr[at];
+    double value = attr[at + 1];
+    if (kind <= WRITTEN_TENSOR) values[i].data = launch->in[(int)value]->data;
+    if (kind == INT32_NUMBER) values[i].as_int32 = (int32_t)(int64_t)value;
+    if (kind == INT64_NUMBER) values[i].as_int64 = (int64_t)value;
+    if (kind == FLOAT32_NUMBER) values[i].as_float = (float)value;
+    if (kind == FLOAT64_NUMBER) values[i].as_double = value;
+    addresses[i] = &values[i];
+  }
+  auto sizes = [&](int at) { return dim3(attr[at], attr[at + 1], attr[at + 2]); };
+  std::unique_lock<std::mutex> guard(lock);
+  cudaKernel_t function = functions[(size_t)attr[LAUNCH_FUNCTION]];
+  guard.unlock();
+  return start_kernel(launch, function, sizes(LAUNCH_BLOCKS), sizes(LAUNCH_THREADS),
+                      (size_t)attr[LAUNCH_SHARED], addresses);
+}
+
+}  // namespace
+
+Error compile_kernels(Device device, const char *source, int count, const char *const *names,
+                      int *numbers) try {
+  std::lock_guard<std::mutex> guard(lock);
+  cudaLibrary_t library;
+  TRY(load(device, source, library));
+  for (int i = 0; i < count; i++) {
+    cudaKernel_t function;
+    if (cuda_error(cudaLibraryGetKernel(&function, library, names[i]))) {
+      return fail("the source has no extern \"C\" __global__ function %.80s", names[i]);
+    }
+    numbers[i] = (int)functions.size();
+    functions.push_back(function);
+  }
+  return nullptr;
+} catch (const std::exception &problem) {
+  return fail("%s", problem.what());
+}
+
+extern const Kernel jit_kernels[] = {{"launch", launch_compiled}, {}};

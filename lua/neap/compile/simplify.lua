@@ -1,0 +1,154 @@
+-- Passes that take away work: dead steps, repeated casts and needless copies.
+local dtype = require "neap.dtype"
+local step = require "neap.compile.step"
+local view = require "neap.compile.view"
+
+local simplify = {}
+
+---Gives a new buffer to each step that overwrites the whole of one, so that most are written once.
+---@param steps Step[]
+function simplify.rename(steps)
+  for buffer, uses in pairs((step.uses(steps))) do
+    -- The last contents are the ones that last, so they keep the name.
+    local name = buffer
+    for i = view.is_outer(buffer) and 0 or #uses, 1, -1 do
+      local use = uses[i]
+      local starts_afresh = not use.reads and view.covers(use.view)
+      use.view.buffer = name
+      if starts_afresh then
+        name = view.new(buffer.device, buffer.dtype, { buffer.count }).buffer
+      end
+    end
+  end
+end
+
+local CHECKS_IDS = { embedding = true } -- an op may use it only for its error
+
+---@param steps Step[]
+---@return Step[]
+function simplify.prune(steps)
+  local is_read, gone = {}, {}
+  for at = #steps, 1, -1 do
+    local s, writes_any, is_needed = steps[at], false, CHECKS_IDS[steps[at].op]
+    step.each_view(s, function(v, _, writes)
+      writes_any = writes_any or writes
+      is_needed = is_needed or writes and (is_read[v.buffer] or not view.is_private(v.buffer))
+    end)
+    gone[s] = writes_any and not is_needed
+    step.each_view(
+      s,
+      function(v, reads) is_read[v.buffer] = is_read[v.buffer] or reads and not gone[s] end
+    )
+  end
+  return step.without(steps, gone)
+end
+
+---@param uses Use[]
+---@return boolean
+local function is_written_once(uses)
+  for i, use in ipairs(uses) do
+    if use.writes ~= (i == 1) then return false end
+  end
+  return view.covers(uses[1].view) and view.is_private(uses[1].view.buffer)
+end
+simplify.is_written_once = is_written_once
+
+---Casts an unchanged tensor once, however often it is asked for.
+---@param steps Step[]
+---@return Step[]
+function simplify.share_casts(steps)
+  local uses, casts, gone = step.uses(steps), {}, {}
+  for _, s in ipairs(steps) do
+    local from, to = s.inputs[1], s.outputs[1]
+    if step.is_copy(s) and from and from.dtype ~= to.dtype and is_written_once(uses[to.buffer]) then
+      casts[from.buffer] = casts[from.buffer] or {}
+      for _, earlier in ipairs(casts[from.buffer]) do
+        local made = earlier.outputs[1]
+        if
+          view.are_same(earlier.inputs[1], from)
+          and made.dtype == to.dtype
+          and view.are_alike(made, to)
+        then
+          for _, use in ipairs(uses[to.buffer]) do
+            use.view.buffer = made.buffer
+          end
+          gone[s] = true
+          break
+        end
+      end
+      if not gone[s] then table.insert(casts[from.buffer], s) end
+    end
+    step.each_view(s, function(v, _, writes)
+      if writes then casts[v.buffer] = nil end
+    end)
+  end
+  return step.without(steps, gone)
+end
+
+---Whether a step's kernel can write to `moved` in place of `out`.
+---@param s Step
+---@param out View
+---@param moved View
+---@return boolean
+local function can_write(s, out, moved)
+  if s.kernel == "attention_backward" and s.device ~= "cpu" then
+    local stride = moved.stride
+    return stride[4] == 1 and moved.offset % 8 + stride[1] % 8 + stride[2] % 8 + stride[3] % 8 == 0
+  end
+  local is_aligned = s.kernel == "reduce" or moved.offset * dtype.size[moved.dtype] % 256 == 0
+  return s.kernel ~= "transfer" and is_aligned and view.are_alike(out, moved)
+end
+
+---The one other use of what a copy reads, if that is a plain write.
+---@param uses Use[]
+---@param copy Step
+---@return Use?
+local function sole_source(uses, copy)
+  local source
+  for _, use in ipairs(uses) do
+    local from = copy.inputs[1] --[[@as View]]
+    if use.step ~= copy and use.view.buffer == from.buffer and view.overlap(use.view, from) then
+      if source or use.reads then return end
+      source = use
+    end
+  end
+  return source
+end
+
+---Has a step write straight to where its output would be copied.
+---@param steps Step[]
+---@return Step[]
+function simplify.skip_copies(steps)
+  local uses, gone = step.uses(steps), {}
+  for at, copy in ipairs(steps) do
+    local from, to = copy.inputs[1], copy.outputs[1]
+    local is_plain = step.is_copy(copy) and from.dtype == to.dtype and from.buffer ~= to.buffer
+    if
+      is_plain
+      and view.is_private(from.buffer)
+      and view.is_dense(from)
+      and #from.shape == #to.shape
+    then
+      local source = view.count(from) == view.count(to) and sole_source(uses[from.buffer], copy)
+      local moved = source and source.at < at and view.moved(source.view, from, to)
+      local is_free = moved and can_write(source.step, source.view, moved)
+      for _, use in ipairs(is_free and uses[to.buffer] or {}) do
+        local is_between = use.step ~= copy and use.at >= source.at and use.at <= at
+        if is_between and (use.view.buffer ~= to.buffer or view.overlap(use.view, to)) then
+          is_free = false
+        end
+      end
+      if is_free then
+        local out = source.view
+        out.buffer, out.offset, out.stride, gone[copy] =
+          moved.buffer, moved.offset, moved.stride, true
+        for i, use in ipairs(uses[to.buffer]) do
+          if use.step == copy then uses[to.buffer][i] = source end
+        end
+      end
+    end
+  end
+  return step.without(steps, gone)
+end
+
+return simplify

@@ -1,0 +1,239 @@
+-- Runs a function's Lua with stand-ins for its inputs, and records its launches without running them.
+local core = require "neap.core"
+local dtype = require "neap.dtype"
+local generator = require "neap.generator"
+local step = require "neap.compile.step"
+local tracing = require "neap.tracing"
+local values = require "neap.compile.values"
+local view = require "neap.compile.view"
+
+---A leaf whose gradient the function reads or sets.
+---@class Leaf
+---@field tensor Tensor shares its gradient while tracing
+---@field argument integer? if it is one, which differs from call to call
+---@field reads boolean the gradient that it had before matters
+---@field layout string|false|nil of that gradient
+---@field held Tensor[] what it had before: the gradient, and what was owed
+---@field after View|false|nil the gradient that it is left with; nil if it keeps the same
+
+---A tensor that each call brings: an argument or a leaf's gradient.
+---@class Input
+---@field name string
+---@field argument integer?
+---@field leaf Leaf?
+---@field buffer Buffer
+---@field is_written boolean?
+---@field is_copied boolean
+
+---@class Trace: Hooks
+---@field steps Step[]
+---@field inputs Input[]
+---@field pinned { name: string, argument: integer?, leaf: Leaf?, identity: string }[] inputs with no stand-in
+---@field leaves Leaf[]
+---@field touched table<integer, boolean> by `core.leaf_number`
+---@field by_storage table<integer, Buffer>
+---@field is_written table<Buffer, boolean>
+---@field buffers Buffer[] that are named outside the steps
+---@field made_results Buffer[]
+---@field results table the returned values, with each tensor's number in `views` as a `Result`
+---@field random { keys: table<string, Tensor>, after: GeneratorState }
+local Trace = {}
+Trace.__index = Trace
+
+local LARGEST_COPIED = 64 * 2 ^ 20 -- bytes
+
+---@param x Tensor
+---@return View
+function Trace:view(x)
+  local storage, offset, _, count, has_memory = core.memory_of(x)
+  local kind = core.dtype(x)
+  if not self.by_storage[storage] then
+    local buffer = { device = core.device(x), dtype = kind, count = count }
+    local start = { dtype = kind, shape = {}, stride = {} }
+    buffer.tensor = has_memory and core.pin(core.view_of(x, -offset * dtype.size[kind], start))
+      or nil
+    self.by_storage[storage] = buffer
+  end
+  local buffer = self.by_storage[storage]
+  return {
+    buffer = buffer,
+    offset = offset,
+    dtype = kind,
+    shape = core.shape(x),
+    stride = core.strides(x),
+  }
+end
+
+---@param s table a step whose operands are still tensors
+function Trace:add_step(s)
+  for _, operands in ipairs { s.inputs, s.outputs } do
+    for i, x in ipairs(operands) do
+      operands[i] = x and self:view(x)
+      if x then core.free(x) end
+    end
+  end
+  for _, i in ipairs(s.written) do
+    s.inputs[i].is_written = true
+  end
+  step.each_view(
+    s,
+    function(v, _, writes) self.is_written[v.buffer] = self.is_written[v.buffer] or writes end
+  )
+  table.insert(self.steps, s)
+end
+
+---Whether kernels can treat it as they do a new tensor.
+---@param x Tensor
+---@return boolean
+local function is_aligned(x)
+  return core.device(x) == "cpu"
+    or select(2, core.memory_of(x)) * dtype.size[core.dtype(x)] % 256 == 0
+end
+
+---@param x Tensor
+---@param input table an Input with its name and source
+---@param pinned table<string, boolean>
+---@return Tensor
+function Trace:stand_in(x, input, pinned)
+  if pinned[input.name] then
+    input.identity = values.identity(x)
+    table.insert(self.pinned, input)
+    return x
+  end
+  local _, _, span = core.memory_of(x)
+  local layout = { dtype = core.dtype(x), shape = core.shape(x), stride = core.strides(x) }
+  local room = core.ops.empty(layout.dtype, core.device(x), span)
+  local stand_in = core.pin(core.view_of(room, 0, layout))
+  input.buffer = self:view(room).buffer
+  core.free(room)
+  input.buffer.is_input, input.is_aligned = true, is_aligned(x)
+  -- Parameters and gradients, like what is written to, tend to stay where they are.
+  input.moves = not input.leaf
+    and not x.requires_grad
+    and span * dtype.size[layout.dtype] <= LARGEST_COPIED
+  table.insert(self.inputs, input)
+  table.insert(self.buffers, input.buffer)
+  if not x.requires_grad then return stand_in end
+  if x.is_leaf then core.set_requires_grad(stand_in, true) end
+  return x.is_leaf and stand_in or core.seal(stand_in)
+end
+
+---@param x Tensor a leaf
+---@param reads boolean
+---@param call { tensors: Tensor[], stand_ins: Tensor[], pinned: table<string, boolean>, newest_leaf: integer }
+function Trace:add_leaf(x, reads, call)
+  local number = core.leaf_number(x)
+  if self.touched[number] then return end
+  self.touched[number] = true
+  local leaf = { tensor = core.pin(x), reads = reads }
+  for i, stand_in in ipairs(number > call.newest_leaf and call.stand_ins or {}) do
+    if core.leaf_number(stand_in) == number then leaf.argument = i end
+  end
+  if number > call.newest_leaf and not leaf.argument then return end
+  local grad = reads and core.untraced(core.grad, call.tensors[leaf.argument] or x)
+  leaf.held, leaf.layout = { core.held_grad(x) }, grad and core.layout(grad) or false
+  for _, each in ipairs(leaf.held) do
+    core.pin(each)
+  end
+  table.insert(self.leaves, leaf)
+  if not grad then return end
+  local name = "gradient " .. (leaf.argument and "of " .. leaf.argument or number)
+  local stand_in = self:stand_in(grad, { name = name, leaf = leaf }, call.pinned)
+  leaf.before = self:view(stand_in)
+  core.set_grad(x, stand_in)
+end
+
+---Notes the gradient that each leaf is left with, and gives it back the one that it had.
+function Trace:close_leaves()
+  for _, leaf in ipairs(self.leaves) do
+    local grad = core.held_grad(leaf.tensor)
+    leaf.after = grad and self:view(grad) or false
+    if leaf.after and leaf.before and view.are_same(leaf.after, leaf.before) then
+      leaf.after = nil
+    end
+    if leaf.after then
+      leaf.after.buffer.is_gradient = not view.is_outer(leaf.after.buffer)
+      table.insert(self.buffers, leaf.after.buffer)
+    end
+    core.set_grad(leaf.tensor, leaf.held[1], leaf.held[2])
+    for _, each in ipairs(leaf.held) do
+      core.free(each)
+    end
+  end
+end
+
+---@class Result
+---@field view View
+---@field is_sealed boolean it had a history
+local Result = {}
+
+---@param x Tensor
+---@return Result
+function Trace:add_result(x)
+  local storage, _, _, _, has_memory = core.memory_of(x)
+  if not has_memory and storage < self.first_storage then core.ops.clone(x) end -- raises
+  local v = self:view(x)
+  if not view.is_outer(v.buffer) and not v.buffer.is_result then
+    v.buffer.is_result = true
+    table.insert(self.made_results, v.buffer)
+  end
+  table.insert(self.buffers, v.buffer)
+  return setmetatable({ view = v, is_sealed = x.requires_grad }, Result)
+end
+
+---@param self Trace
+---@param fn function
+---@param arguments table
+---@param call table see `add_leaf`
+local function run(self, fn, arguments, call)
+  self.first_storage = core.memory_of(core.ops.empty("bool", "cpu"))
+  local given = values.map(arguments, function(x)
+    local i = #call.stand_ins + 1
+    call.stand_ins[i] = self:stand_in(x, { name = "argument " .. i, argument = i }, call.pinned)
+    return call.stand_ins[i]
+  end)
+  local results = values.pack(core.spare(core.mark(), fn(unpack(given, 1, given.n))))
+  self.results = values.map(results, function(x) return self:add_result(x) end)
+end
+
+---@param fn function
+---@param arguments table as `values.pack` makes
+---@param tensors Tensor[] those among them
+---@param pinned table<string, boolean> the names of inputs to use as they are
+---@return Trace
+local function record(fn, arguments, tensors, pinned)
+  local self = setmetatable({}, Trace)
+  for field in
+    ("steps inputs pinned leaves touched by_storage is_written buffers made_results"):gmatch "%S+"
+  do
+    self[field] = {}
+  end
+  local call =
+    { tensors = tensors, stand_ins = {}, pinned = pinned, newest_leaf = core.leaf_number() }
+  local tracer = {
+    launch = function(s) self:add_step(s) end,
+    leaf = function(x, reads) self:add_leaf(x, reads, call) end,
+  }
+  -- Draws count from 0, with keys that each call sets.
+  local random, keys = generator.save(), {}
+  generator.restore { seed = random.seed, draws = 0, keys = keys }
+  local ok, problem = pcall(tracing.run, self, core.trace, tracer, run, self, fn, arguments, call)
+  self.random = { keys = keys, after = generator.save() }
+  generator.restore(random)
+  self:close_leaves()
+  if not ok then error(problem, 0) end
+  for _, input in ipairs(self.inputs) do
+    input.is_written = self.is_written[input.buffer]
+    local is_on_gpu = input.buffer.device ~= "cpu"
+    input.is_copied = is_on_gpu and (not input.is_aligned or input.moves and not input.is_written)
+  end
+  return self
+end
+
+return {
+  record = record,
+  is_aligned = is_aligned,
+  ---@param value any
+  ---@return boolean
+  is_result = function(value) return type(value) == "table" and getmetatable(value) == Result end,
+}

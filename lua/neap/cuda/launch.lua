@@ -1,0 +1,34 @@
+-- The inputs and attributes of the `launch` op; see src/ops/variants.h.
+local launch = {}
+
+---@class LaunchArgument
+---@field kind "read"|"written"|"int32"|"int64"|"float32"|"float64"|string
+---@field value any a number, or for the first two kinds, what stands for a tensor
+
+local KINDS = { read = 0, written = 1, int32 = 2, int64 = 3, float32 = 4, float64 = 5 }
+
+launch.MOST_ARGUMENTS = 32
+
+---@param kernel integer from `core.compile`
+---@param grid { blocks: integer[], threads: integer[], shared: integer? }
+---@param arguments LaunchArgument[]
+---@return any[] inputs
+---@return number[] attrs
+---@return boolean[] is_written for each input
+function launch.encode(kernel, grid, arguments)
+  local inputs, attrs, is_written = {}, { kernel }, {}
+  for axis = 1, 3 do
+    attrs[1 + axis], attrs[4 + axis] = grid.blocks[axis] or 1, grid.threads[axis] or 1
+  end
+  attrs[8] = grid.shared or 0
+  for i, argument in ipairs(arguments) do
+    local kind, value = KINDS[argument.kind], argument.value
+    if kind <= KINDS.written then
+      inputs[#inputs + 1], is_written[#inputs + 1], value = value, kind == KINDS.written, #inputs
+    end
+    attrs[7 + 2 * i], attrs[8 + 2 * i] = kind, value
+  end
+  return inputs, attrs, is_written
+end
+
+return launch

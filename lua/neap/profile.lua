@@ -1,0 +1,104 @@
+-- neap.profile: the time of each kind of kernel, beside what the device can do at best.
+local check = require "neap.check"
+local core = require "neap.core"
+
+local ops = core.ops
+
+---@class ProfileRow
+---@field name string
+---@field device string
+---@field calls integer
+---@field seconds number
+---@field bytes number each operand counted once
+---@field operations number of matrix products and attention
+
+---The best rate of a few launches.
+---@param work function
+---@param field "bytes"|"operations"
+---@return number
+local function best_rate(work, field)
+  local best = 0
+  for _, launch in
+    ipairs(core.profile(function()
+      for _ = 1, 4 do
+        work()
+      end
+    end))
+  do
+    best = math.max(best, launch[field] / launch.seconds)
+  end
+  return best
+end
+
+local ceilings = {} ---@type table<string, number>
+
+---The rate of a large copy, or of a large product in that dtype.
+---@param device string
+---@param dtype string? of a product
+---@return number
+local function ceiling(device, dtype)
+  local key, mark = device .. (dtype or ""), core.mark()
+  if not ceilings[key] then
+    local side = device == "cpu" and (dtype and 768 or 4096) or (dtype and 4096 or 8192)
+    local x = ops.sin(ops.ramp(0, 1, "float32", device, side, side)):to(dtype or "float32")
+    local function work() core.free(dtype and ops.linear(x, x, nil, 1) or ops.clone(x)) end
+    ceilings[key] = best_rate(work, dtype and "operations" or "bytes")
+  end
+  return core.keep(mark, ceilings[key])
+end
+
+---@param row ProfileRow
+---@param is_half boolean
+---@return string
+local function rate_text(row, is_half)
+  local computes = row.operations > 0
+  local rate = (computes and row.operations or row.bytes) / row.seconds
+  local ok, best =
+    pcall(ceiling, row.device, computes and (is_half and "bfloat16" or "float32") or nil)
+  local unit = computes and "GFLOP/s" or "GB/s   "
+  return ("%9.0f %s %4s"):format(
+    rate / 1e9,
+    unit,
+    ok and ("%.0f%%"):format(100 * rate / best) or ""
+  )
+end
+
+---Calls `fn(...)` once, and prints the time of each kind of kernel. Returns the rows.
+---@param fn function
+---@param ... any
+---@return ProfileRow[]
+return function(fn, ...)
+  check.argument("profile", "fn", "callable", fn)
+  local arguments, count = { ... }, select("#", ...)
+  local rows, by_key, is_half, total = {}, {}, {}, 0
+  for _, launch in ipairs(core.profile(function() fn(unpack(arguments, 1, count)) end)) do
+    local key = launch.name .. launch.device .. tostring(launch.operations > 0 and launch.is_half)
+    if not by_key[key] then
+      by_key[key] = {
+        name = launch.name,
+        device = launch.device,
+        calls = 0,
+        seconds = 0,
+        bytes = 0,
+        operations = 0,
+      }
+      rows[#rows + 1], is_half[by_key[key]] = by_key[key], launch.is_half
+    end
+    local row = by_key[key]
+    row.calls, row.seconds, total =
+      row.calls + 1, row.seconds + launch.seconds, total + launch.seconds
+    row.bytes, row.operations = row.bytes + launch.bytes, row.operations + launch.operations
+  end
+  table.sort(rows, function(a, b) return a.seconds > b.seconds end)
+  print "       ms share  calls      rate      of best  kernel"
+  for _, row in ipairs(rows) do
+    local time = ("%9.3f %4.0f%% %6d"):format(
+      row.seconds * 1e3,
+      100 * row.seconds / total,
+      row.calls
+    )
+    print(("%s %s  %s (%s)"):format(time, rate_text(row, is_half[row]), row.name, row.device))
+  end
+  print(("%9.3f in all"):format(total * 1e3))
+  return rows
+end

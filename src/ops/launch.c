@@ -1,0 +1,28 @@
+// Ops that exist for speed alone: a kernel compiled at run time, and what `compile` joins into one.
+#include "ops/infer.h"
+#include "ops/variants.h"
+
+static Error infer_launch(Call *call) {
+  if (call->device == CPU) return fail("a CUDA kernel needs tensors on a GPU");
+  call->compute = FLOAT32;
+  for (int at = LAUNCH_PARAMETERS; at + 1 < call->attrs; at += 2) {
+    double kind = call->attr[at], i = call->attr[at + 1];
+    if (kind != READ_TENSOR && kind != WRITTEN_TENSOR) continue;
+    if (!(i >= 0 && i < call->inputs) || !call->in[(int)i]) return fail("a tensor is missing");
+    TRY(kind == READ_TENSOR ? want_contiguous(call, (int)i) : will_write(call, (int)i));
+  }
+  return NULL;
+}
+
+static Error infer_compiled_only(Call *call) {
+  (void)call;
+  return fail("only compile makes this op");
+}
+
+Op launch_ops[] = {
+    {"launch", "tensors...", "settings...", "", infer_launch},
+    // cross_entropy and its backward in one pass. `dx` may be the logits' own memory.
+    {"cross_entropy_both", "logits targets upstream", "ignore reduction smoothing", "out dx",
+     infer_compiled_only},
+    {0},
+};

@@ -1,0 +1,79 @@
+#include "ops/profile.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/clock.h"
+#include "core/device.h"
+#include "ops/attention.h"
+#include "ops/variants.h"
+
+static double bytes_of(const Array *a) {
+  return a ? (double)smaller(array_count(a), array_span(a)) * dtype_size(a->dtype) : 0;
+}
+
+static void count_work(Timing *timing, const Kernel *kernel, const Launch *launch) {
+  for (int i = 0; i < launch->inputs; i++) {
+    int slot = (i - 1) % ADAM_INPUTS;
+    bool is_rewritten = strcmp(kernel->name, "adam") == 0 && slot != ADAM_GRAD && slot < ADAM_STEP;
+    timing->bytes += bytes_of(launch->in[i]) * (1 + is_rewritten);
+  }
+  for (int k = 0; k < launch->outputs; k++) timing->bytes += bytes_of(&launch->out[k]);
+  const Array *first = launch->inputs ? launch->in[0] : NULL;
+  if (!first) return;
+  timing->is_half = dtype_is_half(first->dtype);
+  if (strcmp(kernel->name, "matmul") == 0) {
+    timing->operations = 2 * (double)array_count(launch->out) * (double)size_back(first, 1);
+  } else if (strncmp(kernel->name, "attention", strlen("attention")) == 0) {
+    double keys = (double)launch->in[ATTENTION_K]->shape[2], queries = (double)first->shape[2];
+    if (launch->attr[ATTENTION_CAUSAL] != 0) keys -= (queries < keys ? queries : keys) / 2;
+    timing->operations = (launch->outputs == 3 ? 10 : 4) * (double)array_count(first) * keys;
+  }
+}
+
+void profile_name_last(Profile *profile, const char *name) {
+  if (profile->count == 0) return;
+  Timing *timing = &profile->timings[profile->count - 1];
+  snprintf(timing->name, sizeof timing->name, "%s", name);
+}
+
+Error profile_launch(Profile *profile, const Kernel *kernel, const Launch *launch) {
+  if (profile->count == profile->capacity) {
+    Timing *timings = realloc(profile->timings, (2 * profile->capacity + 64) * sizeof *timings);
+    if (!timings) return OUT_OF_HOST_MEMORY;
+    profile->timings = timings;
+    profile->capacity = 2 * profile->capacity + 64;
+  }
+  Timing *timing = &profile->timings[profile->count++];
+  *timing = (Timing){.device = launch->device};
+  profile_name_last(profile, launch->name);
+  count_work(timing, kernel, launch);
+  const Events *events = device_backend(launch->device)->events;
+  if (events) TRY(events->record(launch->device, launch->stream, &timing->events[0]));
+  double begin = clock_seconds();
+  TRY(kernel->run(launch));
+  timing->seconds = clock_seconds() - begin;
+  return events ? events->record(launch->device, launch->stream, &timing->events[1]) : NULL;
+}
+
+Error profile_finish(Profile *profile) {
+  for (Timing *timing = profile->timings; timing < profile->timings + profile->count; timing++) {
+    if (!timing->events[1]) continue;
+    const Events *events = device_backend(timing->device)->events;
+    bool is_reached = false;
+    TRY(events->reached(timing->device, timing->events[1], true, &is_reached));
+    TRY(events->elapsed(timing->events[0], timing->events[1], &timing->seconds));
+  }
+  return NULL;
+}
+
+void profile_free(Profile *profile) {
+  for (size_t i = 0; i < 2 * profile->count; i++) {
+    const Timing *timing = &profile->timings[i / 2];
+    void *event = timing->events[i % 2];
+    if (event) device_backend(timing->device)->events->forget(event);
+  }
+  free(profile->timings);
+  *profile = (Profile){0};
+}
