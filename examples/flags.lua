@@ -15,7 +15,7 @@ end
 ---@return any
 function flags.try(fn, ...)
   local ok, result = pcall(fn, ...)
-  if not ok then flags.quit("%s", (tostring(result):gsub("^.-:%d+: [%w_]+: ", ""))) end
+  if not ok then flags.quit("%s", (tostring(result):gsub("^.-:%d+: [%w_.]+: ", ""))) end
   return result
 end
 

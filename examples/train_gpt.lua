@@ -1,4 +1,5 @@
--- Trains a character-level GPT on a text file, then lets it write.
+-- Trains a character-level GPT on a text file, then lets it write. With --out it keeps a checkpoint
+-- in that file, and the same command run again goes on from there.
 local flags = dofile((arg[0]:gsub("[^/]*$", "flags.lua", 1)))
 local neap = require "neap"
 
@@ -17,7 +18,8 @@ local RECIPES = {
   cpu = { layers = 4, heads = 4, width = 128, batch = 12, context = 64, dropout = 0, steps = 2000 },
 }
 
-local args = flags.read "--text FILE [--recipe cpu|gpu] [--steps N] [--seed N] [--device NAME]"
+local args =
+  flags.read "--text FILE [--out FILE] [--recipe cpu|gpu] [--steps N] [--seed N] [--device NAME]"
 local device = args.device or (args.recipe == "cpu" and "cpu" or neap.best_device())
 local recipe = RECIPES[args.recipe or (device == "cpu" and "cpu" or "gpu")]
 local steps, batch, context = args.steps or recipe.steps, recipe.batch, recipe.context
@@ -61,6 +63,22 @@ local opt = optim.AdamW(
   { { params = matrices, weight_decay = 0.1 }, { params = gains, weight_decay = 0 } },
   { betas = { 0.9, 0.99 } }
 )
+
+-- The step stands for the schedule, and the random state for the place in the data.
+local checksum = (tokens * neap.arange(1, #tokens)):sum():item()
+local settings = { recipe = recipe, seed = args.seed or 1, text_checksum = checksum }
+local run = { model = model, optimizer = opt, settings = settings }
+local saved = args.out and flags.try(neap.checkpoint.resume, args.out, run)
+local resumed, best = saved and saved.step or 0, saved and saved.best or math.huge
+steps = args.steps or saved and saved.steps or steps
+
+---@param step integer
+local function save(step)
+  run.step, run.steps, run.best = step, steps, best
+  if args.out then flags.try(neap.checkpoint.save, args.out, run) end
+end
+if not saved then save(0) end -- a path that cannot be written shows now
+
 local rate = optim.cosine_schedule(1e-3, steps, { warmup = 100, final = 1e-4 })
 
 ---@param ids Tensor [B, T]
@@ -115,8 +133,9 @@ print(
     device_name
   )
 )
-local bar, best, started = neap.progress(steps), math.huge, neap.clock()
-for step = 1, steps do
+if saved then print(("resuming %s after step %d"):format(args.out, resumed)) end
+local bar, started = neap.progress(steps, { done = resumed }), neap.clock()
+for step = resumed + 1, steps do
   opt.lr = rate(step)
   local loss = train_step(neap.data.windows(training, batch, context))
   bar:update(
@@ -124,7 +143,7 @@ for step = 1, steps do
     function()
       return ("loss %.4f  %.0f tokens/s"):format(
         loss:item(),
-        step * batch * context / (neap.clock() - started)
+        (step - resumed) * batch * context / (neap.clock() - started)
       )
     end
   )
@@ -134,7 +153,9 @@ for step = 1, steps do
     model:eval()
     local now = neap.no_grad(validation_loss)
     model:train()
-    best, started = math.min(best, now), started + neap.clock() - paused
+    best = math.min(best, now)
+    save(step)
+    started = started + neap.clock() - paused
     bar:print(("step %d: validation loss %.4f"):format(step, now))
   end
 end

@@ -4,6 +4,7 @@ local core = require "neap.core"
 
 ---@class Progress
 ---@field total integer
+---@field skipped integer steps that were finished before it started
 ---@field started number
 ---@field shown number when it was last drawn
 ---@field is_live boolean whether it redraws one line
@@ -23,8 +24,9 @@ function Progress:update(done, describe)
   if not is_due and done < self.total then return end
   local note = describe and describe() or ""
   self.shown = core.clock()
-  local left =
-    math.ceil((self.shown - self.started) * math.max(self.total - done, 0) / math.max(done, 1))
+  local left = math.ceil(
+    (self.shown - self.started) * math.max(self.total - done, 0) / math.max(done - self.skipped, 1)
+  )
   local filled = math.min(WIDTH, math.floor(WIDTH * done / self.total))
   io.write(
     self.is_live and CLEAR or "",
@@ -50,13 +52,19 @@ function Progress:print(line)
   self.shown = 0
 end
 
+local read_options = check.options("progress", { done = { "count", 0 } })
+
 ---@param total integer how many steps there are
+---@param options { done: integer? }? how many are finished already
 ---@return Progress
-return function(total)
+return function(total, options)
   check.argument("progress", "the total", "size", total)
   local is_live = core.is_terminal(1) and os.getenv "TERM" ~= "dumb"
-  return setmetatable(
-    { total = total, started = core.clock(), shown = 0, is_live = is_live },
-    Progress
-  )
+  return setmetatable({
+    total = total,
+    skipped = read_options(options).done,
+    started = core.clock(),
+    shown = 0,
+    is_live = is_live,
+  }, Progress)
 end

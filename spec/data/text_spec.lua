@@ -20,6 +20,18 @@ describe("read_text", function()
     expect.error(function() read "é\n\255" end, "line 2")
     expect.error(function() read "\255\254a\0b" end, "UTF-16")
   end)
+
+  it("tells Latin-1 from damaged UTF-8 by which explains more of the file", function()
+    assert.equal("ß“ für Ähren", read "\223\147 f\252r \196hren")
+    expect.error(function() read "caf\233\ndéjà vu" end, "UTF-8 until line 1")
+    expect.error(function() read "\239\187\191a\n\233 \233" end, "UTF-8 until line 2")
+  end)
+
+  it("names other encodings and kinds of file", function()
+    expect.error(function() read "\207\240\232\226\229\242, \236\232\240" end, "Windows-1251")
+    expect.error(function() read "\255\254\0\0a\0\0\0" end, "UTF-32")
+    expect.error(function() read "\31\139\8\0" end, "gzip")
+  end)
 end)
 
 describe("the character tokenizer", function()

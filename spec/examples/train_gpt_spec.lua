@@ -1,3 +1,4 @@
+local files = require "spec.support.files"
 local process = require "spec.support.process"
 
 local TEXT = ("the quick brown fox jumps over the lazy dog; voilà.\n"):rep(20)
@@ -22,6 +23,30 @@ describe("examples/train_gpt.lua", function()
         output:match "validation loss [%d.]+\n\n(.*)\n\nbest validation loss (%S+)\n$"
       assert.is_true(#sample > 400, output)
       assert.is_true(tonumber(loss) < math.log(31) - 0.3, output)
+    end)
+  end)
+
+  it("resumes from --out to the same bits as a run that never stopped", function()
+    files.with_folder(function(folder)
+      local text, whole, broken = folder .. "text", folder .. "whole", folder .. "broken"
+      files.write(text, TEXT)
+      local function run(out, steps)
+        local output, status = train("--text", text, "--recipe=cpu", "--out", out, "--steps", steps)
+        assert.equal(0, status, output)
+        return output
+      end
+      local expected = run(whole, "6")
+      run(broken, "3") -- the rate is still warming up, so it does not depend on --steps
+      local output = run(broken, "6")
+      assert.matches("after step 3", output)
+      assert.equal(expected:match "step 6: .*", output:match "step 6: .*")
+      assert.is_true(files.read(whole) == files.read(broken))
+
+      refuses("seed = 1, not 2", "--text", text, "--recipe=cpu", "--out", whole, "--seed", "2")
+      refuses("not a safetensors", "--text", text, "--recipe=cpu", "--out", text)
+      refuses("No such file", "--text", text, "--recipe=cpu", "--out", folder .. "no/where")
+      files.write(text, (TEXT:gsub("dog", "god")))
+      refuses("text_checksum", "--text", text, "--recipe=cpu", "--out", whole)
     end)
   end)
 

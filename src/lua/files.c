@@ -1,10 +1,14 @@
 // Readers and writers. A function that fails for the file's sake gives nil and the cause, to which
 // lua/neap/io/file.lua adds the file's name.
-#include "io/reader.h"
+#include <errno.h>
+#include <unistd.h>
+
+#include "io/tokens.h"
 #include "io/writer.h"
 #include "lua/binding.h"
 
 #define READER "neap.reader"
+#define TOKENS "neap.tokens"
 #define WRITER "neap.writer"
 
 // Returns the value on top of the stack, or nil and the error.
@@ -85,6 +89,7 @@ static Error to_layout(lua_State *L, State *state, int index, Array *layout) {
     lua_rawgeti(L, index + 1, d + 1);
     shape[d] = to_size(L, -1);
     lua_pop(L, 1);
+    if (shape[d] < 0) return "its shape is too large; the limit is 2^48 elements";
   }
   array_init(layout, dtype, ndim, shape);
   return array_check_size(layout);
@@ -103,6 +108,57 @@ static int read_tensor(lua_State *L) {
   Handle *handle = push_handle(L, state);
   error = tensor_new(&state->tape.context.heap, CPU, &layout, &handle->tensor);
   return answer(L, error ? error : reader_elements(reader, &handle->tensor->array, encoding));
+}
+
+static int close_tokens(lua_State *L) {
+  tokens_close(luaL_checkudata(L, 1, TOKENS));
+  return 0;
+}
+
+// open_tokens(reader, offset, width)
+static int open_tokens(lua_State *L) {
+  const Reader *reader = luaL_checkudata(L, 1, READER);
+  int64_t offset = to_size(L, 2);
+  int width = luaL_checkint(L, 3);
+  luaL_argcheck(L, offset >= 0 && (width == 2 || width == 4), 2, "not a layout");
+  Tokens *tokens = push_object(L, sizeof(Tokens), TOKENS, close_tokens);
+  return answer(L, tokens_open(tokens, reader, offset, width));
+}
+
+// An entry of the list at index 2, counted from 0.
+static int64_t start_of(lua_State *L, int run) {
+  lua_rawgeti(L, 2, run + 1);
+  int64_t start = to_size(L, -1) - 1;
+  lua_pop(L, 1);
+  return start;
+}
+
+// read_tokens(tokens, starts, length) gives a row for each start.
+static int read_tokens(lua_State *L) {
+  State *state = enter(L);
+  const Tokens *tokens = luaL_checkudata(L, 1, TOKENS);
+  luaL_checktype(L, 2, LUA_TTABLE);
+  int64_t runs = (int64_t)lua_objlen(L, 2), length = to_size(L, 3);
+  Array layout;
+  array_init(&layout, INT64, 2, (int64_t[]){runs, length});
+  Handle *handle = push_handle(L, state);
+  Error error = tensor_new(&state->tape.context.heap, CPU, &layout, &handle->tensor);
+  if (!error) error = tokens_check(tokens);
+  for (int run = 0; run < runs && !error; run++) {
+    int64_t *row = (int64_t *)handle->tensor->array.data + run * length;
+    error = tokens_read(tokens, start_of(L, run), length, row);
+  }
+  return answer(L, error);
+}
+
+// prefetch_tokens(tokens, starts, length)
+static int prefetch_tokens(lua_State *L) {
+  const Tokens *tokens = luaL_checkudata(L, 1, TOKENS);
+  luaL_checktype(L, 2, LUA_TTABLE);
+  for (int run = 0; run < (int)lua_objlen(L, 2); run++) {
+    tokens_prefetch(tokens, start_of(L, run), to_size(L, 3));
+  }
+  return 0;
 }
 
 static int close_writer(lua_State *L) {
@@ -153,7 +209,32 @@ static int commit(lua_State *L) {
   return answer_number(L, writer_commit(luaL_checkudata(L, 1, WRITER)), 0);
 }
 
+// exists(path)
+static int exists(lua_State *L) {
+  lua_pushboolean(L, access(luaL_checkstring(L, 1), F_OK) == 0 || errno != ENOENT);
+  return 1;
+}
+
+// placement(x) gives a string that is the same for tensors that show the same elements.
+static int placement(lua_State *L) {
+  const Tensor *x = check_tensor(L, enter(L), 1, "save");
+  const Array *a = &x->array;
+  int64_t words[3 + 2 * MAX_DIMS] = {(int64_t)x->storage->serial, a->data - x->storage->data,
+                                     a->dtype};
+  for (int d = 0; d < a->ndim; d++) {
+    words[3 + 2 * d] = a->shape[d];
+    words[4 + 2 * d] = a->stride[d];
+  }
+  lua_pushlstring(L, (const char *)words, (size_t)(3 + 2 * a->ndim) * sizeof *words);
+  return 1;
+}
+
 const luaL_Reg file_functions[] = {
+    {"exists", exists},
+    {"placement", placement},
+    {"open_tokens", open_tokens},
+    {"read_tokens", read_tokens},
+    {"prefetch_tokens", prefetch_tokens},
     {"open_reader", open_reader},
     {"close_reader", close_reader},
     {"reader_status", reader_status},

@@ -1,6 +1,7 @@
 -- Passes over a data set that is held in tensors.
 local check = require "neap.check"
 local core = require "neap.core"
+local iterator = require "neap.data.iterator"
 local neap = require "neap"
 
 local read =
@@ -22,7 +23,7 @@ end
 ---An iterator that visits every row once. Each turn gives a copy of the same `size` rows of each
 ---tensor; the last may give fewer.
 ---@param ... Tensor[]|integer|{ shuffle: boolean?, drop_last: boolean? } tensors, size, options
----@return fun(): ...: Tensor
+---@return DataIterator
 return function(...)
   local given, size, options = read(...)
   local tensors, rows, done = { unpack(given) }, count_rows(given), 0
@@ -38,9 +39,19 @@ return function(...)
     done = done + count
     return unpack(batch)
   end
-  return function()
+  local function turn()
     local count = math.min(size, rows - done)
     if count < (options.drop_last and size or 1) then return end
     return core.keep(core.mark(), take(count))
   end
+  local function restore(state)
+    local name = "load_state_dict"
+    check.argument(name, "order", "tensor", check.argument(name, "the state", "table", state).order)
+    if state.order.ndim ~= 1 or #state.order ~= rows then
+      check.fail(name, "the state is of %d rows, not %d", state.order:numel(), rows)
+    end
+    done = check.argument(name, "done", "count", state.done)
+    order:copy_(state.order)
+  end
+  return iterator(turn, function() return { order = order:clone(), done = done } end, restore)
 end

@@ -28,4 +28,13 @@ data.windows = define(
   end
 )
 
+---Maps a file of 0-based token ids, as nanoGPT and llm.c write them.
+---@type fun(path: string, options: { dtype: string? }?): TokenFile
+data.token_file = define(
+  "token_file",
+  "path:string",
+  { dtype = { "string" } },
+  function(path, options) return require "neap.data.token_file"(path, options.dtype) end
+)
+
 return data

@@ -3,6 +3,8 @@ local check = require "neap.check"
 
 local text = {}
 
+local BYTE_ORDER_MARK = "\239\187\191"
+
 ---@param code integer
 ---@return string
 local function utf8_of(code)
@@ -29,18 +31,16 @@ local SEQUENCES = {
 
 ---@param bytes string
 ---@return integer? position of the first byte that is not UTF-8
----@return boolean whether a character of several bytes came before it
 function text.find_flaw(bytes)
-  local at, seen = bytes:find "[\128-\255]", false
+  local at = bytes:find "[\128-\255]"
   while at do
     local after
     for _, sequence in ipairs(SEQUENCES) do
       after = after or bytes:match(sequence, at)
     end
-    if not after then return at, seen end
-    at, seen = bytes:find("[\128-\255]", after), true
+    if not after then return at end
+    at = bytes:find("[\128-\255]", after)
   end
-  return nil, seen
 end
 
 ---@param bytes string
@@ -75,10 +75,44 @@ end
 ---@return string
 local function from_windows(byte) return WINDOWS[byte:byte() - 0x7F] or utf8_of(byte:byte()) end
 
+---Explains why text that is not UTF-8 should not be taken for Latin-1 either.
+---@param bytes string
+---@param flaw integer the first
+---@return string? problem
+local function doubt_latin1(bytes, flaw)
+  local sound, flawed, high, crowded = 0, 0, 0, 0
+  for run in bytes:gmatch "[\128-\255]+" do
+    if text.find_flaw(run) then
+      flawed = flawed + 1
+    else
+      sound = sound + 1
+    end
+    high, crowded = high + #run, crowded + (#run > 3 and #run or 0)
+  end
+  if sound >= flawed or bytes:find("^" .. BYTE_ORDER_MARK) then
+    local _, breaks = bytes:sub(1, flaw):gsub("\n", "")
+    return ("is UTF-8 until line %d, which is not"):format(breaks + 1)
+  end
+  -- Western languages spread their accents among plain letters; other scripts have whole words.
+  if crowded > high / 2 and crowded > #bytes / 10 then
+    return "is not UTF-8, and looks like Shift JIS, GBK or Windows-1251; convert it with iconv"
+  end
+end
+
+local OTHER_FILES = {
+  { "^\255\254%z%z", "in UTF-32; convert it to UTF-8" },
+  { "^%z%z\254\255", "in UTF-32; convert it to UTF-8" },
+  { "^\31\139", "not text but gzip; unpack it first" },
+  { "^%%PDF%-%d", "not text but PDF" },
+}
+
 ---@param bytes string
 ---@return string? text
 ---@return string? problem
 local function decode(bytes)
+  for _, other in ipairs(OTHER_FILES) do
+    if bytes:find(other[1]) then return nil, "is " .. other[2] end
+  end
   local order = ({ ["\255\254"] = "little", ["\254\255"] = "big" })[bytes:sub(1, 2)]
     or bytes:find "^%Z%z%Z%z" and "little"
     or bytes:find "^%z%Z%z%Z" and "big"
@@ -86,14 +120,13 @@ local function decode(bytes)
   if order then decoded = from_utf16(bytes, order == "big") end
   if not decoded then return nil, "begins like UTF-16, but is cut short or damaged" end
   if decoded:find("\0", 1, true) then
-    return nil, "is not text in UTF-8, UTF-16 or Latin-1: it holds zero bytes"
+    return nil, "is not text in UTF-8, Latin-1, or UTF-16 with a byte-order mark: it has zero bytes"
   end
-  local flaw, is_utf8 = text.find_flaw(decoded)
-  if flaw and is_utf8 then
-    local _, breaks = decoded:sub(1, flaw):gsub("\n", "")
-    return nil, ("is UTF-8 until line %d, which is not"):format(breaks + 1)
-  end
-  return flaw and decoded:gsub("[\128-\255]", from_windows) or decoded
+  local flaw = text.find_flaw(decoded)
+  if not flaw then return decoded end
+  local problem = doubt_latin1(decoded, flaw)
+  if problem then return nil, problem end
+  return (decoded:gsub("[\128-\255]", from_windows))
 end
 
 local MOST_BYTES = 2 ^ 26
@@ -114,7 +147,7 @@ function text.read(path)
   local decoded
   decoded, problem = decode(bytes or "")
   if not decoded then return check.fail("read_text", "%s %s", path, problem) end
-  return (decoded:gsub("^\239\187\191", ""):gsub("\r\n?", "\n"))
+  return (decoded:gsub("^" .. BYTE_ORDER_MARK, ""):gsub("\r\n?", "\n"))
 end
 
 return text

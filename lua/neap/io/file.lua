@@ -58,6 +58,21 @@ function Reader:tensor(element, shape, is_big_endian)
   return (must(self, core.read_tensor(self.handle, element.dtype, shape, narrow, is_big_endian)))
 end
 
+---@param offset integer
+---@param width integer
+---@return userdata tokens which outlive the reader
+function Reader:map_tokens(offset, width)
+  return (must(self, core.open_tokens(self.handle, offset, width)))
+end
+
+---@param described integer bytes, by the header
+---@param size integer bytes that there are
+function Reader:expect_size(described, size)
+  if described == size then return end
+  local fault = described > size and "cut short" or "too long"
+  self:fail("it is %s: its header describes %.0f bytes, not %.0f", fault, described, size)
+end
+
 ---@return integer crc of what was read from the range
 function Reader:crc() return (select(2, core.reader_status(self.handle))) end
 
@@ -136,11 +151,9 @@ function file.write(caller, path, fn, ...)
   finish(core.close_writer, writer.handle, pcall(write, ...))
 end
 
+---False only if there is surely no such file.
 ---@param path string
 ---@return boolean
-function file.exists(path)
-  local stream = io.open(path, "rb")
-  return stream ~= nil and stream:close() == true
-end
+function file.exists(path) return core.exists(path) end
 
 return file

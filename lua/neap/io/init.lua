@@ -32,4 +32,51 @@ function M.save(path, value, options, ...)
 end
 core.name_function(M.save, "save")
 
+---Everything that a training run needs in order to go on.
+M.checkpoint = {}
+
+---@param path any
+---@param values any
+---@param surplus any
+local function check_arguments(path, values, surplus)
+  check.argument("checkpoint", "the path, which comes first,", "string", path)
+  if type(values) ~= "table" or getmetatable(values) then
+    check.fail("checkpoint", "needs a table such as { model = model, optimizer = opt }")
+  end
+  if surplus ~= nil then check.fail("checkpoint", "argument 3 is one too many") end
+end
+
+---Replaces the file at `path`, whole or not at all, with these values and the random state.
+---@param path string
+---@param values table<string, any> modules, optimizers, data iterators, tensors and plain values
+---@param ... nil
+function M.checkpoint.save(path, values, ...)
+  check_arguments(path, values, ...)
+  core.keep(core.mark(), require("neap.io.checkpoint").save(path, values))
+end
+
+---Restores the random state and each object in `given`, whose other values must equal those saved.
+---@param path string
+---@param given table<string, any>
+---@param ... nil
+---@return table<string, any>? values the rest of what was saved; nil if there is no such file
+function M.checkpoint.resume(path, given, ...)
+  check_arguments(path, given, ...)
+  return (require("neap.io.checkpoint").resume(path, given))
+end
+
+local read_load = check.signature("checkpoint.load", "path:string", { device = "cpu" })
+
+---What was saved, with each object as its `state_dict`. Nothing is restored.
+---@param ... string|{ device: string? } path, options
+---@return table<string, any>
+function M.checkpoint.load(...)
+  local path, options = read_load(...)
+  return (require("neap.io.checkpoint").load(path, options.device))
+end
+
+for name, fn in pairs(M.checkpoint) do
+  core.name_function(fn, "checkpoint." .. name)
+end
+
 return M

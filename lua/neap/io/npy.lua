@@ -51,7 +51,7 @@ end
 ---@return integer[] shape
 ---@return boolean is_column_major
 local function parse_header(reader, header)
-  header = header:gsub("%s", ""):gsub('"', "'")
+  header = header:gsub("(%d)%s+(%d)", "%1?%2"):gsub("%s", ""):gsub('"', "'")
   if header:find "'descr':[[(]" then
     reader:fail "it holds a structured array, which is no tensor"
   end
@@ -78,8 +78,8 @@ end
 
 ---@param reader neap.Reader at the start of a range
 ---@param size integer the bytes that the range yields
----@return Tensor
-function npy.read(reader, size)
+---@return { element: neap.Element, shape: integer[], start: integer, is_big_endian: boolean, is_column_major: boolean }
+function npy.describe(reader, size)
   local header, start = read_header(reader)
   local descr, shape, is_column_major = parse_header(reader, header)
   local code = descr:match "^[<>|=]?(.*)"
@@ -89,13 +89,24 @@ function npy.read(reader, size)
       KINDS[code:sub(1, 1)] or "a dtype that neap lacks",
       descr
     )
-  local needed = start + elements.bytes(element, shape)
-  if needed ~= size then
-    local fault = needed > size and "cut short" or "too long"
-    reader:fail("it is %s: its header describes %.0f bytes, not %.0f", fault, needed, size)
-  end
-  local is_turned = is_column_major and #shape > 1
-  local x = reader:tensor(element, is_turned and reversed(shape) or shape, descr:sub(1, 1) == ">")
+  reader:expect_size(start + elements.bytes(element, shape), size)
+  return {
+    element = element,
+    shape = shape,
+    start = start,
+    is_big_endian = descr:sub(1, 1) == ">",
+    is_column_major = is_column_major,
+  }
+end
+
+---@param reader neap.Reader at the start of a range
+---@param size integer the bytes that the range yields
+---@return Tensor
+function npy.read(reader, size)
+  local array = npy.describe(reader, size)
+  local is_turned = array.is_column_major and #array.shape > 1
+  local shape = is_turned and reversed(array.shape) or array.shape
+  local x = reader:tensor(array.element, shape, array.is_big_endian)
   if not is_turned then return x end
   local dims = {}
   for d = 1, #shape do

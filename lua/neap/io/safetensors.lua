@@ -81,10 +81,7 @@ local function read_entries(reader, header, start)
     end
     size = size + entry.bytes
   end
-  if size ~= reader.size then
-    local fault = size > reader.size and "cut short" or "too long"
-    reader:fail("it is %s: its header describes %.0f bytes, not %.0f", fault, size, reader.size)
-  end
+  reader:expect_size(size, reader.size)
   return entries
 end
 

@@ -1,0 +1,197 @@
+-- Checkpoints: safetensors files with an outline of their contents and the random state as metadata.
+local check = require "neap.check"
+local contents = require "neap.io.contents"
+local core = require "neap.core"
+local file = require "neap.io.file"
+local formats = require "neap.io.formats"
+local generator = require "neap.generator"
+local json = require "neap.io.json"
+local module = require "neap.nn.module"
+local safetensors = require "neap.io.safetensors"
+
+local checkpoint = {}
+
+local VERSION = 1
+local VERSION_KEY, CONTENTS_KEY, GENERATOR_KEY =
+  "neap.checkpoint", "neap.contents", "neap.generator"
+
+---@param path string
+---@param values table<string, any>
+function checkpoint.save(path, values)
+  local outline, tensors = contents.split(values)
+  local random = generator.save()
+  local metadata = {
+    [VERSION_KEY] = tostring(VERSION),
+    [CONTENTS_KEY] = json.encode(outline),
+    [GENERATOR_KEY] = json.encode { seed = random.seed, draws = random.draws },
+  }
+  file.write("checkpoint", path, safetensors.write, tensors, { metadata = metadata })
+end
+
+---@param value any
+---@return boolean
+local function is_exact(value)
+  return type(value) == "number" and value % 1 == 0 and math.abs(value) <= 2 ^ 53
+end
+
+---@param path string
+---@param device string
+---@return table<string, any> values
+---@return table<string, any> outline
+---@return { seed: integer, draws: integer } random
+local function read(path, device)
+  local function refuse(...) check.fail("checkpoint", "%s: %s", path, string.format(...)) end
+  local tensors, metadata = formats.load(path, { device = device })
+  local version = metadata and metadata[VERSION_KEY]
+  if not version then refuse "it is not a checkpoint; read it with neap.load" end
+  if version ~= tostring(VERSION) then
+    refuse("it has format version %.20s, and this neap reads %d; upgrade neap", version, VERSION)
+  end
+  local outline = json.decode(metadata[CONTENTS_KEY] or "")
+  local random = json.decode(metadata[GENERATOR_KEY] or "")
+  local values = json.is_object(outline) and contents.join({ table = outline }, tensors)
+  if not values then refuse("its %s is damaged", CONTENTS_KEY) end
+  if
+    not (
+      json.is_object(random)
+      and is_exact(random.seed)
+      and is_exact(random.draws)
+      and random.draws >= 0
+    )
+  then
+    refuse("its %s is damaged", GENERATOR_KEY)
+  end
+  return values, --[[@as table]]
+    outline,
+    random
+end
+
+---@param path string
+---@param device string
+---@return table<string, any>
+function checkpoint.load(path, device) return (read(path, device)) end
+
+---@param saved any
+---@param given any
+---@param name string
+---@return string? difference
+local function compare_settings(saved, given, name)
+  if check.is_tensor(given) then
+    check.fail("checkpoint", "%s is a tensor; take it from the result instead", name)
+  end
+  if type(saved) ~= "table" or type(given) ~= "table" then
+    if saved == given then return nil end
+    return ("it has %s = %s, not %s"):format(name, check.describe(saved), check.describe(given))
+  end
+  for _, keys in ipairs { given, saved } do
+    for key in pairs(keys) do
+      local difference = compare_settings(saved[key], given[key], name .. "." .. tostring(key))
+      if difference then return difference end
+    end
+  end
+end
+
+---@param saved table<string, any>
+---@param own table<string, Tensor> a module's state
+---@param name string
+---@return string? difference
+local function compare_module(saved, own, name)
+  for key in pairs(saved) do
+    if not own[key] then return ("it has %s.%s, which the module lacks"):format(name, key) end
+  end
+  local first_at = {}
+  for _, key in ipairs(json.keys(own)) do
+    if not check.is_tensor(saved[key]) then return ("it lacks %s.%s"):format(name, key) end
+    local had, has = check.shape_text(saved[key].shape), check.shape_text(own[key].shape)
+    if had ~= has then return ("its %s.%s has shape %s, not %s"):format(name, key, had, has) end
+    local place = core.placement(own[key])
+    local first = first_at[place] or key
+    if saved[first] ~= saved[key] then
+      return ("%s ties %s to %s, and the saved one did not"):format(name, key, first)
+    end
+    first_at[place] = first
+  end
+end
+
+---@param values table<string, any>
+---@param outline table<string, any>
+---@param given table<string, any>
+---@return string? difference
+local function compare(values, outline, given)
+  local function is_state(name)
+    return type(outline[name]) == "table" and outline[name].state and type(values[name]) == "table"
+  end
+  for _, name in ipairs(json.keys(given)) do
+    local difference = not contents.has_state(given[name])
+      and compare_settings(values[name], given[name], name)
+    if difference then return difference end
+  end
+  for name, object in pairs(given) do
+    if contents.has_state(object) and not is_state(name) then
+      return "it has no state for " .. name
+    end
+    local difference = module.is_module(object)
+      and compare_module(values[name], object:state_dict(), name)
+    if difference then return difference end
+  end
+  for name in pairs(values) do
+    if is_state(name) and not contents.has_state(given[name]) then
+      return ("it has the state of %s, which was not given"):format(name)
+    end
+  end
+end
+
+---A copy that shares no memory with its object.
+---@param state any
+---@return any
+local function snapshot(state)
+  local outline, tensors = contents.split { state = state }
+  for name, x in pairs(tensors) do
+    tensors[name] = x.device == "cpu" and x:detach():clone() or x:detach():to "cpu"
+  end
+  return contents.join(outline.state, tensors)
+end
+
+---Modules are known to fit. Any other object may refuse, so those go first and can be undone.
+---@param path string
+---@param values table<string, any>
+---@param given table<string, any>
+local function restore(path, values, given)
+  local before = {}
+  for _, name in ipairs(json.keys(given)) do
+    local object = given[name]
+    if contents.has_state(object) and not module.is_module(object) then
+      local old = snapshot(object:state_dict())
+      local ok, problem = pcall(object.load_state_dict, object, values[name])
+      if not ok then
+        for i = #before, 1, -1 do
+          before[i].object:load_state_dict(before[i].state)
+        end
+        problem = tostring(problem):gsub("^[^\n]-checkpoint%.resume: ", "")
+        check.fail("checkpoint", "%s: %s does not fit: %s", path, name, problem)
+      end
+      before[#before + 1] = { object = object, state = old }
+    end
+  end
+  for name, object in pairs(given) do
+    if module.is_module(object) then object:load_state_dict(values[name]) end
+  end
+end
+
+---@param path string
+---@param given table<string, any>
+---@return table<string, any>?
+function checkpoint.resume(path, given)
+  if not file.exists(path) then return nil end
+  local values, outline, random = read(path, "cpu")
+  local difference = compare(values, outline, given)
+  if difference then check.fail("checkpoint", "%s is from another run: %s", path, difference) end
+  restore(path, values, given)
+  generator.restore { seed = random.seed, draws = random.draws, keys = {} }
+  for name, object in pairs(given) do
+    if contents.has_state(object) then values[name] = nil end
+  end
+  return values
+end
+
+return checkpoint

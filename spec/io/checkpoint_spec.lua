@@ -1,0 +1,150 @@
+local expect = require "spec.support.expect"
+local files = require "spec.support.files"
+local gpu = require "spec.support.gpu"
+local neap = require "neap"
+local process = require "spec.support.process"
+local small_run = require "spec.support.small_run"
+
+local checkpoint, nn = neap.checkpoint, neap.nn
+
+local function losses(step, first, last)
+  local list = {}
+  for i = first, last do
+    table.insert(list, step(i))
+  end
+  return list
+end
+
+describe("checkpoints", function()
+  local folder, path
+  before_each(function()
+    folder = files.make_folder()
+    path = folder .. "run.safetensors"
+  end)
+  after_each(function() files.remove_folder(folder) end)
+
+  local function save_after_four_steps(device)
+    local run, step = small_run(1, device)
+    losses(step, 1, 4)
+    run.step = 4
+    checkpoint.save(path, run)
+    return losses(step, 5, 12)
+  end
+
+  it("resume to the same losses as a run that never stopped", function()
+    local expected = save_after_four_steps()
+    local run, step = small_run(2)
+    assert.same({ step = 4 }, checkpoint.resume(path, run))
+    assert.same(expected, losses(step, 5, 12))
+  end)
+
+  it("open on another device #cuda", function()
+    if not gpu.device then return pending(gpu.absent) end
+    local expected = neap.tensor(save_after_four_steps(gpu.device))
+    for _, device in ipairs { gpu.device, "cpu" } do
+      local run, step = small_run(2, device)
+      checkpoint.resume(path, run)
+      expect.close(expected, neap.tensor(losses(step, 5, 12)), 1e-4)
+    end
+  end)
+
+  it("of version 1 still open", function()
+    local run, step = small_run(2)
+    run.settings = { name = "é", sizes = { 5, 3 }, is_tied = true }
+    local saved = checkpoint.resume("spec/fixtures/checkpoint_1.safetensors", run)
+    assert.same({ 4, math.huge }, { saved.step, saved.best })
+    expect.close(saved.next_losses, neap.tensor(losses(step, 5, 12)))
+  end)
+
+  it("hold tied weights once, and load them as one tensor", function()
+    save_after_four_steps()
+    assert.is_nil(neap.load(path)["model.head.weight"])
+    local state = checkpoint.load(path).model
+    state["embed.weight"]:fill_(7)
+    assert.equal(7, state["head.weight"]:item(5, 3))
+  end)
+
+  it("keep views of one tensor, and paths that read the same, apart", function()
+    local x = neap.tensor { { 1, 2 }, { 3, 4 } }
+    checkpoint.save(path, { ["a.b"] = x, a = { b = x:t(), c = x[1], d = x[2] } })
+    local saved = checkpoint.load(path)
+    assert.same({ 2, 3 }, { saved["a.b"]:item(1, 2), saved.a.b:item(1, 2) })
+    assert.same({ 1, 3 }, { saved.a.c:item(1), saved.a.d:item(1) })
+  end)
+
+  it("keep plain values exactly, and leave the random state alone unless resuming", function()
+    local values = { 0.1 + 0.2, 2 ^ 53, 5e-324, -math.huge, false, 'é\0"\n', {}, { tensor = "x" } }
+    checkpoint.save(path, { values = values, nan = 0 / 0, zero = -1 / math.huge })
+    local first = neap.rand(1):item()
+    local saved = checkpoint.load(path)
+    assert.same(values, saved.values)
+    assert.is_true(saved.nan ~= saved.nan and 1 / saved.zero < 0)
+    assert.not_equal(first, neap.rand(1):item())
+    checkpoint.resume(path, {})
+    assert.equal(first, neap.rand(1):item())
+  end)
+
+  it("give nil when there is no file, and an error when it is no checkpoint", function()
+    assert.is_nil(checkpoint.resume(path, {}))
+    neap.save(path, { x = neap.ones(1) })
+    expect.error(function() checkpoint.resume(path, {}) end, path, "not a checkpoint")
+    neap.save(path, {}, { metadata = { ["neap.checkpoint"] = "2" } })
+    expect.error(function() checkpoint.load(path) end, path, "version 2")
+    neap.save(path, {}, { metadata = { ["neap.checkpoint"] = "1" } })
+    expect.error(function() checkpoint.load(path) end, path, "damaged")
+  end)
+
+  it("change nothing when they do not fit", function()
+    save_after_four_steps()
+    local expected = losses(select(2, small_run(2)), 1, 3)
+    for piece, edit in pairs {
+      ["optimizer, which was not given"] = function(run) run.optimizer = nil end,
+      ["no state for other"] = function(run) run.other = run.model end,
+      ["step = 4, not 5"] = function(run) run.step = 5 end,
+      ["which the module lacks"] = function(run) run.model = run.model.head end,
+      ["optimizer does not fit"] = function(run)
+        run.optimizer = neap.optim.AdamW { run.model.head.bias }
+      end,
+    } do
+      local run, step = small_run(2)
+      edit(run)
+      expect.error(function() checkpoint.resume(path, run) end, "checkpoint.resume", path, piece)
+      assert.same(expected, losses(step, 1, 3))
+    end
+  end)
+
+  it("refuse to merge weights that were saved apart", function()
+    local model = nn.Sequential { nn.Linear(2, 2), nn.Linear(2, 2) }
+    checkpoint.save(path, { model = model })
+    local layers = model:modules()
+    layers[3].weight = layers[2].weight
+    expect.error(function() checkpoint.resume(path, { model = model }) end, "ties")
+  end)
+
+  it("refuse what they cannot hold, and keep the old file", function()
+    checkpoint.save(path, { step = 1 })
+    local ring = {}
+    ring.next = ring
+    expect.error(function() checkpoint.save(path, { rate = print }) end, "rate is a function")
+    expect.error(function() checkpoint.save(path, { ring = ring }) end, "holds itself")
+    expect.error(function() checkpoint.save(path, { x = { 1, a = 2 } }) end, "neither a list")
+    expect.error(function() checkpoint.save(path, { x = "\255" }) end, "UTF-8")
+    expect.error(function() checkpoint.save(path, nn.Linear(1, 1)) end, "{ model = model")
+    assert.same({ step = 1 }, checkpoint.load(path))
+  end)
+
+  it("survive a process that is killed during a save", function()
+    checkpoint.save(path, { step = 1 })
+    local script = [[
+      local neap, ffi = require "neap", require "ffi"
+      ffi.cdef "int raise(int);"
+      local core = require "neap.core"
+      local write = core.write_tensor
+      function core.write_tensor(...) write(...) ffi.C.raise(9) end
+      neap.checkpoint.save(%q, { step = 2, a = neap.ones(9), b = neap.ones(9) })
+    ]]
+    local output, status = process.run { "-e", script:format(path) }
+    assert.equal(128 + 9, status, output)
+    assert.same({ step = 1 }, checkpoint.load(path))
+  end)
+end)

@@ -1,0 +1,30 @@
+local expect = require "spec.support.expect"
+local json = require "neap.io.json"
+
+describe("JSON", function()
+  it("is written as it was read", function()
+    local text = '{"a":[],"b":{},"c":[null,false,0.1,1e+30,"é\\n\\u0000\\"\\\\"]}'
+    assert.equal(text, json.encode((json.decode(text))))
+  end)
+
+  it(
+    "reads escapes, and integers past 64 bits",
+    function()
+      assert.same(
+        { "😀", 1e30 },
+        (json.decode '["\\ud83d\\ude00", 1000000000000000019884624838656]')
+      )
+    end
+  )
+
+  it("gives the place of a flaw", function()
+    local value, cause = json.decode "[1,\n2,]"
+    assert.is_nil(value)
+    assert.matches("line 2", cause)
+  end)
+
+  it("refuses what it cannot hold", function()
+    expect.error(function() json.encode { math.huge } end, "inf")
+    expect.error(function() json.encode { [2] = 1 } end, "key")
+  end)
+end)
