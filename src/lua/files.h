@@ -3,4 +3,4 @@
 
 #include "lua/binding.h"
 
-extern const luaL_Reg file_functions[], json_functions[];
+extern const luaL_Reg file_functions[], json_functions[], bpe_functions[];

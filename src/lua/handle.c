@@ -158,6 +158,7 @@ void open_handles(lua_State *L, State *state) {
   add_functions(L, functions);
   add_functions(L, file_functions);
   add_functions(L, json_functions);
+  add_functions(L, bpe_functions);
   lua_newtable(L);
   add_functions(L, metamethods);
   lua_pushvalue(L, -1);

@@ -1,4 +1,37 @@
--- Transformer language models. Each maps ids [B, T] to logits [B, T, V].
+-- Transformer language models. Each maps ids [B, T] to logits [B, T, V]. The code that loads, saves
+-- and generates is read on first use.
+local define = require "neap.define"
 local llama = require "neap.models.llama"
 
-return { GPT2 = require "neap.models.gpt2", Llama = llama.Llama, Qwen3 = llama.Qwen3 }
+local models = {
+  GPT2 = require "neap.models.gpt2",
+  Llama = llama.Llama,
+  Qwen2 = llama.Qwen2,
+  Qwen3 = llama.Qwen3,
+}
+
+---A model that Transformers saved, from a folder or by its name on the hub.
+---@type fun(source: string, options: { device: string?, dtype: string?, revision: string?, dropout: number?, recompute: boolean? }?): Module
+models.load = define(
+  "load",
+  "source:string",
+  {
+    device = "cpu",
+    dtype = "float32",
+    revision = { "string" },
+    dropout = { "share", 0 },
+    recompute = false,
+  },
+  function(...) return require("neap.models.folder").load(...) end
+)
+
+---Writes a folder that Transformers loads.
+---@type fun(folder: string, model: Module, options: { tokenizer: BPE?, dtype: string? }?)
+models.save = define(
+  "save",
+  "folder:string model:table",
+  { tokenizer = { "table" }, dtype = { "string" } },
+  function(...) require("neap.models.folder").save(...) end
+)
+
+return models

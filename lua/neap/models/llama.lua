@@ -1,8 +1,9 @@
--- Llama and Qwen3: RMSNorm, rotary positions, SwiGLU and grouped heads. Qwen3 also normalises its
--- queries and keys.
+-- Llama and Qwen: RMSNorm, rotary positions, SwiGLU and grouped heads. Qwen2 adds a bias to its
+-- queries, keys and values, and Qwen3 normalises its queries and keys.
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
 local neap = require "neap"
+local rotary = require "neap.models.rotary"
 local transformer = require "neap.models.transformer"
 
 local nn = neap.nn
@@ -28,6 +29,7 @@ end
 ---@param c table<string, any>
 local function init(self, c)
   local function norm() return nn.RMSNorm(c.width, layer.placed(c, { eps = c.eps })) end
+  c.rope_scaling = c.rope_scaling and rotary.read_scaling(c.rope_scaling)
   local unbiased = layer.placed(c, { bias = false })
   self.tokens = nn.Embedding(c.vocab, c.width, layer.placed(c))
   self.blocks = {}
@@ -37,7 +39,7 @@ local function init(self, c)
       c.heads,
       layer.placed(c, {
         causal = true,
-        bias = false,
+        bias = c.qkv_bias,
         dropout = c.dropout,
         kv_heads = c.kv_heads,
         head_dim = c.head_dim,
@@ -46,6 +48,7 @@ local function init(self, c)
         eps = c.eps,
       })
     )
+    attention.out.bias = nil
     self.blocks[i] = transformer.Block(
       norm,
       attention,
@@ -60,21 +63,25 @@ end
 ---@param self Module
 ---@param ids Tensor [B, T]
 ---@return Tensor logits [B, T, V]
-local function forward(self, ids) return transformer.finish(self, self.tokens(ids)) end
+local function forward(self, ids)
+  local x = self.tokens(ids)
+  return transformer.finish(self, x, self.config.rope_scaling and rotary.attend(self))
+end
 
 module.trust(GatedMLP.forward, true)
 module.trust(forward, true)
 
 ---@param name string
 ---@param rope_base number
----@param qk_norm boolean
 ---@return Module
-local function family(name, rope_base, qk_norm)
+local function family(name, rope_base)
   local class = transformer.class(name, "vocab layers width heads", {
     kv_heads = { "size" },
     head_dim = { "size" },
     rope_base = rope_base,
-    qk_norm = qk_norm,
+    rope_scaling = { "table" },
+    qkv_bias = name == "Qwen2",
+    qk_norm = name == "Qwen3",
     eps = 1e-6,
     tied = true,
   }, init)
@@ -82,4 +89,4 @@ local function family(name, rope_base, qk_norm)
   return class
 end
 
-return { Llama = family("Llama", 1e4, false), Qwen3 = family("Qwen3", 1e6, true) }
+return { Llama = family("Llama", 1e4), Qwen2 = family("Qwen2", 1e6), Qwen3 = family("Qwen3", 1e6) }

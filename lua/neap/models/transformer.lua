@@ -22,13 +22,18 @@ function transformer.Block:init(norm, attention, mlp, dropout)
 end
 
 ---@param x Tensor [B, T, C]
+---@param attend neap.Attend?
 ---@return Tensor
-function transformer.Block:forward(x)
-  x = x + self.dropout(self.attention(self.norm1(x)))
+function transformer.Block:forward(x, attend)
+  x = x + self.dropout(self.attention(self.norm1(x), nil, attend))
   return x + self.dropout(self.mlp(self.norm2(x)))
 end
 
 module.trust(transformer.Block.forward, true)
+
+---@param ... any
+---@return Tensor|Tensor[]
+local function generate(...) return (require "neap.models.generate"(...)) end
 
 ---A class of models made from one table of options.
 ---@param name string
@@ -41,12 +46,14 @@ function transformer.class(name, required, options, init)
     options[key] = { "size" }
   end
   options.hidden, options.dropout, options.recompute = { "size" }, { "share", 0 }, false
-  return layer.class(name, "", options, function(self, config)
+  options.context, options.stop = { "size" }, { "wholes" }
+  local class = layer.class(name, "", options, function(self, config)
     for key in required:gmatch "%S+" do
       check.argument(name, key, "size", config[key])
     end
     self.config = config
     init(self, config)
+    if layer.is_blank then return end
     -- GPT-2's scheme: what is added to the residual stream shrinks with the depth.
     for _, entry in ipairs(self:named_parameters()) do
       local adds = entry[1]:find "%.out%." or entry[1]:find "%.down%."
@@ -57,17 +64,27 @@ function transformer.class(name, required, options, init)
       end
     end
   end)
+  class.generate = generate
+  return class
+end
+
+---@param model Module
+---@param x Tensor [..., C], from the last block
+---@return Tensor logits [..., V]
+function transformer.logits(model, x)
+  return neap.linear(model.norm(x), (model.head or model.tokens).weight)
 end
 
 ---Runs a model's blocks, its last norm and its head.
 ---@param model Module
 ---@param x Tensor [B, T, C]
+---@param attend neap.Attend?
 ---@return Tensor logits [B, T, V]
-function transformer.finish(model, x)
+function transformer.finish(model, x, attend)
   for _, block in ipairs(model.blocks) do
-    x = model.config.recompute and neap.recompute(block, x) or block(x)
+    x = model.config.recompute and neap.recompute(block, x, attend) or block(x, attend)
   end
-  return neap.linear(model.norm(x), (model.head or model.tokens).weight)
+  return transformer.logits(model, x)
 end
 
 return transformer

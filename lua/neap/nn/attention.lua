@@ -35,16 +35,20 @@ M.SelfAttention = layer.class("SelfAttention", "width:size heads:size", {
   end
 end)
 
+---@alias neap.Attend fun(layer: Module, q: Tensor, k: Tensor, v: Tensor): Tensor
+
 ---@param x Tensor [..., T, C]
 ---@param mask Tensor? see `neap.attention`
+---@param attend neap.Attend? private to the models: stands in for rope and attention
 ---@return Tensor
-function M.SelfAttention:forward(x, mask)
+function M.SelfAttention:forward(x, mask, attend)
   local heads = self.qkv(x):unflatten(-1, -1, self.head_dim)
   local q, k, v = heads:split({ self.heads, self.kv_heads, self.kv_heads }, -2)
   if self.q_norm then
     q, k = self.q_norm(q), self.k_norm(k)
   end
   q, k, v = q:transpose(-2, -3), k:transpose(-2, -3), v:transpose(-2, -3)
+  if attend then return self.out(attend(self, q, k, v):transpose(-2, -3):flatten(-2)) end
   if self.rope_base then
     q, k = q:rope { base = self.rope_base }, k:rope { base = self.rope_base }
   end

@@ -27,7 +27,7 @@ M.Embedding = layer.class(
   "count:size width:size",
   {},
   function(self, count, width, options)
-    self.weight = module.parameter(neap.randn({ count, width }, layer.placed(options)))
+    self.weight = layer.parameter({ count, width }, options, neap.randn)
   end
 )
 

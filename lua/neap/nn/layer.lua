@@ -29,13 +29,38 @@ function layer.placed(options, extra)
   return placed
 end
 
+layer.is_blank = false
+
+---Calls `make(...)`, during which parameters have a shape but no memory, and draw no numbers.
+---@param make Module|function
+---@param ... any
+---@return any
+function layer.blank(make, ...)
+  layer.is_blank = true
+  local ok, result = pcall(make, ...)
+  layer.is_blank = false
+  if not ok then error(result, 0) end
+  return result
+end
+
+---@param shape integer[]
+---@param options { device: string?, dtype: string? }
+---@param make fun(shape: integer[], placed: table): Tensor
+---@return Tensor
+function layer.parameter(shape, options, make)
+  local placed = layer.placed(options)
+  if layer.is_blank then return module.parameter(neap.zeros({}, placed):expand(shape)) end
+  return module.parameter(make(shape, placed))
+end
+
 ---A parameter drawn evenly from -bound to bound.
 ---@param shape integer[]
 ---@param bound number
 ---@param options { device: string?, dtype: string? }
 ---@return Tensor
 function layer.uniform(shape, bound, options)
-  return module.parameter(neap.rand(shape, layer.placed(options)):sub_(0.5):mul_(2 * bound))
+  local function draw(...) return neap.rand(...):sub_(0.5):mul_(2 * bound) end
+  return layer.parameter(shape, options, draw)
 end
 
 ---@param shape integer[]
@@ -43,7 +68,7 @@ end
 ---@param options { device: string?, dtype: string? }
 ---@return Tensor
 function layer.constant(shape, value, options)
-  return module.parameter(neap.full(shape, value, layer.placed(options)))
+  return layer.parameter(shape, options, function(_, placed) return neap.full(shape, value, placed) end)
 end
 
 return layer

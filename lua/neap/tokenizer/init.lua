@@ -1,5 +1,6 @@
 -- Text to ids and back.
 local check = require "neap.check"
+local define = require "neap.define"
 local neap = require "neap"
 local text = require "neap.data.text"
 
@@ -65,5 +66,25 @@ function tokenizer.characters(sample)
     end,
   }
 end
+
+---The byte-level BPE in a tokenizer.json, in a model's folder, or under a name on the hub.
+---@type fun(source: string, options: { revision: string? }?): BPE
+tokenizer.load = define(
+  "load",
+  "source:string",
+  { revision = { "string" } },
+  function(source, options) return require("neap.tokenizer.bpe").load(source, options.revision) end
+)
+
+---Learns a byte-level BPE of up to `size` tokens.
+---@type fun(text: string, size: integer, options: { special_tokens: string[]? }?): BPE
+tokenizer.train = define(
+  "train",
+  "text:string size:size",
+  { special_tokens = { "table", {} } },
+  function(sample, size, options)
+    return require "neap.tokenizer.train"(sample, size, options.special_tokens)
+  end
+)
 
 return tokenizer

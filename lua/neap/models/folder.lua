@@ -1,0 +1,127 @@
+-- A model as Transformers keeps it: config.json, safetensors and generation_config.json.
+local bpe = require "neap.tokenizer.bpe"
+local check = require "neap.check"
+local config = require "neap.models.config"
+local dtype = require "neap.dtype"
+local file = require "neap.io.file"
+local hub = require "neap.io.hub"
+local json = require "neap.io.json"
+local layer = require "neap.nn.layer"
+local module = require "neap.nn.module"
+local neap = require "neap"
+local shell = require "neap.io.shell"
+local weights = require "neap.models.weights"
+
+local folder = {}
+
+local WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+---What each loaded model's files said, so that saving keeps the fields that neap does not use.
+---@type table<Module, { config: table, generation: table }>
+local origin_of = setmetatable({}, { __mode = "k" })
+
+---@param path string
+---@return table
+local function read_object(path)
+  local value = json.read("load", path)
+  if not json.is_object(value) then check.fail("load", "%s: it is not a JSON object", path) end
+  return value
+end
+
+---@param caller string
+---@param name string
+local function check_precision(caller, name)
+  if not name:find "^b?float[136][624]$" or not dtype.is_float(neap.zeros(0):to(name).dtype) then
+    check.fail(caller, "dtype must be float32, bfloat16, float16 or float64, not %s", name)
+  end
+end
+
+---@param source string
+---@param find fun(name: string, is_required: boolean?): string?
+---@return string path with every shard beside it
+local function find_weights(source, find)
+  local path = find(WEIGHTS)
+  if path then return path end
+  path = find(INDEX)
+  if not path and hub.is_folder(source) and find "pytorch_model.bin" then
+    local message = "%s has only pytorch_model.bin, a pickle, which neap never runs; save it again"
+    check.fail("load", message .. " with Transformers to get safetensors", source)
+  end
+  if not path then return (assert(find(WEIGHTS, true))) end
+  local shards = read_object(path).weight_map
+  for _, shard in pairs(json.is_object(shards) and shards or {}) do
+    if type(shard) == "string" then find(shard, true) end
+  end
+  return path
+end
+
+---@param source string
+---@param options table see `models.load`
+---@return Module
+function folder.load(source, options)
+  check_precision("load", options.dtype)
+  neap.device_name(options.device)
+  local find = hub.open(source, options.revision, "config.json")
+  local config_path = assert(find "config.json")
+  local published = read_object(config_path)
+  local class, c = config.read(config_path, published)
+  local generation_path = find "generation_config.json"
+  local generation = generation_path and read_object(generation_path) or {}
+  c.stop = config.read_stop(generation_path or "", generation, c.vocab)
+    or config.read_stop(config_path, published, c.vocab)
+  c.device, c.dtype, c.dropout, c.recompute =
+    options.device, options.dtype, options.dropout, options.recompute
+
+  local path = find_weights(source, find)
+  local loaded = neap.load(path)
+  if type(loaded) ~= "table" then check.fail("load", "%s: it is not safetensors", path) end
+  local tensors, is_tied = weights.tidy(loaded)
+  if c.layers > #json.keys(tensors) then
+    check.fail("load", "%s: it has too few tensors for %.14g layers", path, c.layers)
+  elseif class == "GPT2" and not is_tied then
+    check.fail("load", "%s: a GPT-2 whose head is not its embedding is not supported", path)
+  end
+  c.tied = c.tied and is_tied
+  local ok, model = pcall(layer.blank, neap.models[class], c)
+  if not ok then check.fail("load", "%s: %s", config_path, model:gsub("^.-:%d+: [%w_]+: ", "")) end
+  weights.read(path, model, tensors)
+  origin_of[model] = { config = published, generation = generation }
+  return model:eval()
+end
+
+---@param path string ending in a slash
+---@param files table<string, string>
+local function save_tokenizer(path, files)
+  local plain = { ["tokenizer_config.json"] = '{"tokenizer_class": "PreTrainedTokenizerFast"}\n' }
+  for _, name in ipairs { "tokenizer.json", unpack(bpe.COMPANIONS) } do
+    local text = files[name] or plain[name]
+    if text then file.write("save", path .. name, function(writer) writer:string(text) end) end
+  end
+end
+
+---@param path string
+---@param model Module
+---@param options table see `models.save`
+function folder.save(path, model, options)
+  if not (module.is_module(model) and model.config and model.blocks and model.tokens) then
+    check.fail("save", "the model must be one of those in neap.models")
+  elseif options.tokenizer and not bpe.files_of[options.tokenizer] then
+    check.fail("save", "the tokenizer must come from tokenizer.load or tokenizer.train")
+  end
+  local precision = options.dtype or model.tokens.weight.dtype
+  check_precision("save", precision)
+  local tensors = weights.write(model, precision)
+  local origin = origin_of[model] or { config = {}, generation = {} }
+  config.write(model, origin.config)
+  origin.config.dtype, origin.config.torch_dtype = precision, precision
+  origin.generation.eos_token_id = config.write_stop(model)
+
+  shell.make_folder("save", path)
+  path = path:gsub("/*$", "/", 1)
+  neap.save(path .. WEIGHTS, tensors, { metadata = { format = "pt" } })
+  if options.tokenizer then save_tokenizer(path, bpe.files_of[options.tokenizer]) end
+  json.write("save", path .. "generation_config.json", origin.generation)
+  json.write("save", path .. "config.json", origin.config)
+end
+
+return folder

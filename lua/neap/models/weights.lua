@@ -1,0 +1,172 @@
+-- Between the tensors that Transformers saves and a model's parameters.
+local check = require "neap.check"
+local core = require "neap.core"
+local dtype = require "neap.dtype"
+local json = require "neap.io.json"
+local neap = require "neap"
+
+local weights = {}
+
+-- The published names of our layers; # is a block's number. Several names mean that our layer is
+-- those, one above another. GPT-2 keeps its blocks' matrices as [in, out].
+local GPT2 = {
+  prefix = "transformer.",
+  tokens = { "wte" },
+  positions = { "wpe" },
+  norm = { "ln_f" },
+  ["#.norm1"] = { "h.#.ln_1" },
+  ["#.attention.qkv"] = { "h.#.attn.c_attn" },
+  ["#.attention.out"] = { "h.#.attn.c_proj" },
+  ["#.norm2"] = { "h.#.ln_2" },
+  ["#.mlp.up"] = { "h.#.mlp.c_fc" },
+  ["#.mlp.down"] = { "h.#.mlp.c_proj" },
+}
+
+local LLAMA = {
+  prefix = "model.",
+  tokens = { "embed_tokens" },
+  norm = { "norm" },
+  head = { "lm_head" },
+  ["#.norm1"] = { "layers.#.input_layernorm" },
+  ["#.attention.qkv"] = {
+    "layers.#.self_attn.q_proj",
+    "layers.#.self_attn.k_proj",
+    "layers.#.self_attn.v_proj",
+  },
+  ["#.attention.q_norm"] = { "layers.#.self_attn.q_norm" },
+  ["#.attention.k_norm"] = { "layers.#.self_attn.k_norm" },
+  ["#.attention.out"] = { "layers.#.self_attn.o_proj" },
+  ["#.norm2"] = { "layers.#.post_attention_layernorm" },
+  ["#.mlp.up"] = { "layers.#.mlp.gate_proj", "layers.#.mlp.up_proj" },
+  ["#.mlp.down"] = { "layers.#.mlp.down_proj" },
+}
+
+local HEAD = "lm_head.weight"
+
+---@class neap.Link
+---@field names string[] published, without the prefix
+---@field rows integer[] how many each of them has
+---@field is_transposed boolean
+
+---@param model Module
+---@param name string of one of its tensors
+---@param x Tensor
+---@return neap.Link
+local function link_of(model, name, x)
+  local number, rest = name:match "^blocks%.(%d+)(%..*)$"
+  local layer, kind = (number and "#" .. rest or name):match "^(.*)%.(%a+)$"
+  local layers = (model.positions and GPT2 or LLAMA)[layer]
+  if type(layers) ~= "table" or (kind ~= "weight" and kind ~= "bias") then
+    check.fail("save", "Transformers has no place for %s; merge or remove it first", name)
+  end
+  local link = { names = {}, rows = {} }
+  link.is_transposed = model.positions ~= nil and number ~= nil and x.ndim == 2
+  for i, pattern in ipairs(layers) do
+    link.names[i] = pattern:gsub("#", tostring((tonumber(number) or 0) - 1)) .. "." .. kind
+    link.rows[i] = #x / #layers
+  end
+  if #layers == 3 then
+    local attention = model.blocks[tonumber(number)].attention
+    local shared = attention.kv_heads * attention.head_dim
+    link.rows = { attention.heads * attention.head_dim, shared, shared }
+  end
+  return link
+end
+
+---Drops the names' prefix, and the constants that older versions saved.
+---@param tensors table<string, Tensor>
+---@return table<string, Tensor> tensors
+---@return boolean is_tied whether the head is absent or equal to the embedding
+function weights.tidy(tensors)
+  local tidy = {}
+  for name, x in pairs(tensors) do
+    local is_constant = name:find "%.attn%.bias$"
+      or name:find "%.attn%.masked_bias$"
+      or name:find "rotary_emb%.inv_freq$"
+    local short = name:match "^transformer%.(.*)" or name:match "^model%.(.*)" or name
+    if is_constant then core.free(x) else tidy[short] = x end
+  end
+  local head, tokens = tidy[HEAD], tidy["wte.weight"] or tidy["embed_tokens.weight"]
+  if not (head and tokens) then return tidy, true end
+  local is_alike = check.shape_text(head.shape) == check.shape_text(tokens.shape)
+  return tidy, is_alike and head:eq(tokens):all():item()
+end
+
+---@param place string for messages
+---@param link neap.Link
+---@param shape integer[] of the parameter
+---@param tensors table<string, Tensor> from which its parts are removed
+---@return Tensor[] parts
+local function take_parts(place, link, shape, tensors)
+  local parts = {}
+  for i, name in ipairs(link.names) do
+    local x = tensors[name] or check.fail("load", "%s: it lacks %s", place, name)
+    shape[1] = link.rows[i]
+    local wanted = check.shape_text(link.is_transposed and { shape[2], shape[1] } or shape)
+    if check.shape_text(x.shape) ~= wanted then
+      local found = check.shape_text(x.shape)
+      check.fail("load", "%s: %s has shape %s, and config.json needs %s", place, name, found, wanted)
+    elseif not dtype.is_float(x.dtype) or x.dtype:find "^float8" then
+      check.fail("load", "%s: %s is %s; quantized weights are not supported", place, name, x.dtype)
+    end
+    parts[i], tensors[name] = x, nil
+  end
+  return parts
+end
+
+---@param parameter Tensor
+---@param parts Tensor[]
+---@param is_transposed boolean
+local function assign(parameter, parts, is_transposed)
+  local x = (#parts > 1 and neap.cat(parts) or parts[1]):to(parameter.device):to(parameter.dtype)
+  x = (is_transposed and x:t():contiguous() or x):detach()
+  x.requires_grad = true
+  core.set_data(parameter, x)
+  for _, part in ipairs(parts) do
+    core.free(part)
+  end
+end
+
+---Gives a blank model its values. The tensors are used up.
+---@param place string for messages
+---@param model Module
+---@param tensors table<string, Tensor> tidied
+function weights.read(place, model, tensors)
+  if not model.head then
+    local tokens = link_of(model, "tokens.weight", model.tokens.weight).names[1]
+    tensors[tokens], tensors[HEAD] = tensors[tokens] or tensors[HEAD], nil
+  end
+  local jobs = {}
+  for i, entry in ipairs(model:named_parameters()) do
+    local link = link_of(model, entry[1], entry[2])
+    jobs[i] = { entry[2], take_parts(place, link, entry[2].shape, tensors), link.is_transposed }
+  end
+  local extra = json.keys(tensors)[1]
+  if extra then check.fail("load", "%s: config.json has no place for %s", place, extra:sub(1, 200)) end
+  for _, job in ipairs(jobs) do
+    core.keep(core.mark(), assign(unpack(job)))
+  end
+end
+
+---@param model Module
+---@param precision string
+---@return table<string, Tensor> tensors by their published names
+function weights.write(model, precision)
+  local state, tensors = model:state_dict(), {}
+  for _, name in ipairs(model.positions and json.keys(state) or {}) do
+    local layer = name:match "^(blocks%..*)%.weight$" or name:match "^(norm)%.weight$"
+    if layer then -- the published GPT-2 always has biases
+      state[layer .. ".bias"] = state[layer .. ".bias"] or neap.zeros(#state[name])
+    end
+  end
+  for _, name in ipairs(json.keys(state)) do
+    local link = link_of(model, name, state[name])
+    for i, part in ipairs { state[name]:to(precision):split(link.rows, 1) } do
+      local prefix = link.names[i] == HEAD and "" or (model.positions and GPT2 or LLAMA).prefix
+      tensors[prefix .. link.names[i]] = link.is_transposed and part:t() or part
+    end
+  end
+  return tensors
+end
+
+return weights

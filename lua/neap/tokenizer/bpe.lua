@@ -1,0 +1,158 @@
+-- A byte-level BPE tokenizer, as the user holds it.
+local alphabet = require "neap.tokenizer.alphabet"
+local build = require "neap.tokenizer.build"
+local check = require "neap.check"
+local define = require "neap.define"
+local dtype = require "neap.dtype"
+local file = require "neap.io.file"
+local hub = require "neap.io.hub"
+local json = require "neap.io.json"
+local neap = require "neap"
+
+local bpe = {}
+
+-- What Transformers keeps beside a tokenizer.json. neap only carries these along.
+bpe.COMPANIONS = { "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja" }
+
+local INT64 = { dtype = "int64" }
+
+---@class BPE: Tokenizer
+---@field encode fun(self: BPE, text: string, options: { add_special_tokens: boolean?, split_special_tokens: boolean? }?): Tensor
+---@field decode fun(self: BPE, ids: Tensor|integer[]|integer, options: { skip_special_tokens: boolean? }?): string
+---@field stream fun(self: BPE, options: { skip_special_tokens: boolean? }?): fun(ids: Tensor|integer[]|integer?): string
+---@field token fun(self: BPE, id: integer): string?
+---@field save fun(self: BPE, path: string)
+local BPE = {}
+BPE.__index = BPE
+
+---@type table<BPE, neap.Vocabulary>
+local vocabulary_of = setmetatable({}, { __mode = "k" })
+
+---The files that describe each tokenizer, by name.
+---@type table<BPE, table<string, string>>
+bpe.files_of = setmetatable({}, { __mode = "k" })
+
+---@param name string
+---@param signature string
+---@param options table
+---@param body fun(vocabulary: neap.Vocabulary, ...): any
+local function method(name, signature, options, body)
+  local checked = define(name, "vocabulary:table " .. signature, options, body)
+  BPE[name] = function(self, ...)
+    if not vocabulary_of[self] then check.fail(name, "call it with a colon, as in tok:%s", name) end
+    return (checked(vocabulary_of[self], ...))
+  end
+end
+
+method(
+  "encode",
+  "text:string",
+  { add_special_tokens = false, split_special_tokens = false },
+  function(self, text, options)
+    local ids = self.encoder:encode(text, options.split_special_tokens)
+    if not options.add_special_tokens then return ids end
+    return neap.cat { neap.tensor(self.before, INT64), ids, neap.tensor(self.after, INT64) }
+  end
+)
+
+---@param ids any
+---@return Tensor
+local function as_vector(ids)
+  if not check.is_tensor(ids) then
+    ids = neap.tensor(check.argument("decode", "ids", "wholes", ids), INT64)
+  elseif not dtype.is_integer(ids.dtype) then
+    check.fail("decode", "the ids are %s; they must be integers", ids.dtype)
+  end
+  return ids:to("cpu"):to("int64"):reshape(ids:numel())
+end
+
+local DECODING = { skip_special_tokens = false }
+local decode_options = check.options("decode", DECODING)
+
+function BPE:decode(ids, options, ...)
+  local vocabulary = vocabulary_of[self]
+    or check.fail("decode", "call it with a colon, as in tok:decode")
+  if ... ~= nil then check.fail("decode", "argument 3 is one too many") end
+  local skips = decode_options(options).skip_special_tokens
+  return (vocabulary.encoder:decode(as_vector(ids), skips, "", true))
+end
+
+method("stream", "", DECODING, function(self, options)
+  local held = ""
+  return function(ids)
+    local text
+    text, held = self.encoder:decode(as_vector(ids or {}), options.skip_special_tokens, held, not ids)
+    return text
+  end
+end)
+
+method("id", "token:string", {}, function(self, token)
+  local bytes = alphabet.read(token)
+  return self.literal_ids[token] or bytes and self.encoder:find(bytes) or nil
+end)
+
+method("token", "id:whole", {}, function(self, id)
+  if id == 0 then check.fail("token", "there is no id 0 (add 1 to 0-based ids)") end
+  local bytes = id >= 1 and id <= self.size and self.encoder:bytes(id)
+  return self.literals[id] or bytes and alphabet.spell(bytes) or nil
+end)
+
+function BPE:save(path, ...)
+  local files = bpe.files_of[self] or check.fail("save", "call it with a colon, as in tok:save")
+  check.argument("save", "the path", "string", path)
+  if ... ~= nil then check.fail("save", "argument 2 is one too many") end
+  file.write("save", path, function(writer) writer:string(files["tokenizer.json"]) end)
+end
+
+---@param caller string
+---@param place string what to call it in a message
+---@param description any
+---@return neap.Vocabulary
+function bpe.vocabulary(caller, place, description)
+  local ok, result = pcall(build, description)
+  if not ok then
+    check.fail(caller, "%s: %s", place, (tostring(result):gsub("^.-:%d+: [%w_]+: ", "")))
+  end
+  return result
+end
+
+---@param caller string
+---@param place string what to call it in a message
+---@param files table<string, string> tokenizer.json and any companions
+---@return BPE
+function bpe.new(caller, place, files)
+  local description, cause = json.decode(files["tokenizer.json"])
+  if description == nil then check.fail(caller, "%s: it is not JSON: %s", place, cause) end
+  local vocabulary = bpe.vocabulary(caller, place, description)
+  local self = setmetatable({ size = vocabulary.size }, BPE)
+  vocabulary_of[self], bpe.files_of[self] = vocabulary, files
+  return self
+end
+
+---@param reader neap.Reader
+---@return string
+local function read_whole(reader)
+  if reader.size > 2 ^ 26 then reader:fail "it is over the limit of 64 MiB for a tokenizer" end
+  return (reader:string(reader.size):gsub("^\239\187\191", ""))
+end
+
+---@param source string a file, a folder or a name on the hub
+---@param revision string?
+---@return BPE
+function bpe.load(source, revision)
+  local path, files = source, {}
+  if hub.is_folder(source) or not (file.exists(source) or source:find "%.json$") then
+    local find = hub.open(source, revision, "tokenizer.json")
+    path = assert(find "tokenizer.json")
+    for _, name in ipairs(bpe.COMPANIONS) do
+      local found = find(name)
+      files[name] = found and file.read("load", found, read_whole)
+    end
+  elseif revision then
+    check.fail("load", "%s is a file, which has no revision", source)
+  end
+  files["tokenizer.json"] = file.read("load", path, read_whole)
+  return bpe.new("load", path, files)
+end
+
+return bpe

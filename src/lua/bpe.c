@@ -1,0 +1,199 @@
+// A byte-pair encoder as a userdata. Ids count from 1 on Lua's side of these functions.
+#include "io/bpe.h"
+
+#include <inttypes.h>
+
+#include "core/device.h"
+#include "lua/binding.h"
+#include "lua/files.h"
+
+#define BPE "neap.bpe"
+#define NAME "tokenizer"
+
+// The lists hold results until Lua has them, so that an error leaks nothing.
+typedef struct Box {
+  Bpe bpe;
+  Ids ids;
+  Bytes bytes, text;
+  Merges learned;
+} Box;
+
+static Box *check_box(lua_State *L) { return luaL_checkudata(L, 1, BPE); }
+
+static Span check_span(lua_State *L, int index) {
+  Span span = {0};
+  span.data = luaL_checklstring(L, index, &span.length);
+  return span;
+}
+
+static int32_t check_id(lua_State *L, int index) {
+  lua_Number id = luaL_checknumber(L, index);
+  luaL_argcheck(L, id >= 1 && id <= MAX_VOCABULARY, index, "no such id");
+  return (int32_t)id - 1;
+}
+
+static int free_box(lua_State *L) {
+  Box *box = check_box(L);
+  bpe_free(&box->bpe);
+  free(box->ids.at);
+  free(box->bytes.at);
+  free(box->text.at);
+  free(box->learned.at);
+  *box = (Box){box->bpe};
+  return 0;
+}
+
+// add_token(bpe, id, bytes)
+static int add_token(lua_State *L) {
+  check(L, enter(L), NAME, bpe_add_token(&check_box(L)->bpe, check_id(L, 2), check_span(L, 3)));
+  return 0;
+}
+
+// define(bpe, id, text, is_special)
+static int define(lua_State *L) {
+  Bpe *bpe = &check_box(L)->bpe;
+  check(L, enter(L), NAME, bpe_define(bpe, check_id(L, 2), check_span(L, 3), lua_toboolean(L, 4)));
+  return 0;
+}
+
+// add_merge(bpe, left, right, joined)
+static int add_merge(lua_State *L) {
+  Merge merge = {check_id(L, 2), check_id(L, 3), check_id(L, 4)};
+  check(L, enter(L), NAME, bpe_add_merge(&check_box(L)->bpe, merge));
+  return 0;
+}
+
+// add_added(bpe, id, text, is_special, is_normalised, strips_left, strips_right)
+static int add_added(lua_State *L) {
+  Splitter *splitter = &check_box(L)->bpe.splitter;
+  Added token = {check_id(L, 2), lua_toboolean(L, 4), lua_toboolean(L, 5), lua_toboolean(L, 6),
+                 lua_toboolean(L, 7)};
+  check(L, enter(L), NAME, splitter_add_token(splitter, check_span(L, 3), token));
+  return 0;
+}
+
+// add_stage(bpe, pattern?, drops_gaps)
+static int add_stage(lua_State *L) {
+  Splitter *splitter = &check_box(L)->bpe.splitter;
+  Span pattern = lua_isnoneornil(L, 2) ? (Span){0} : check_span(L, 2);
+  check(L, enter(L), NAME, splitter_add_stage(splitter, pattern, lua_toboolean(L, 3)));
+  return 0;
+}
+
+// find(bpe, bytes) gives an id or nothing.
+static int find(lua_State *L) {
+  int32_t id = dictionary_get(&check_box(L)->bpe.ids, check_span(L, 2));
+  lua_pushinteger(L, id + 1);
+  return id != ABSENT;
+}
+
+static const TokenText *token_of(const Bpe *bpe, int64_t id) {
+  bool is_inside = id >= 1 && (size_t)id <= bpe->tokens.count;
+  return is_inside && bpe->tokens.at[id - 1].is_defined ? &bpe->tokens.at[id - 1] : NULL;
+}
+
+// bytes(bpe, id) gives a string or nothing.
+static int bytes(lua_State *L) {
+  const Bpe *bpe = &check_box(L)->bpe;
+  const TokenText *token = token_of(bpe, check_id(L, 2) + 1);
+  if (token) lua_pushlstring(L, bpe->texts.at + token->start, token->length);
+  return token != NULL;
+}
+
+// encode(bpe, text, splits_special)
+static int encode(lua_State *L) {
+  State *state = enter(L);
+  Box *box = check_box(L);
+  Span text = check_span(L, 2);
+  bool splits_special = lua_toboolean(L, 3);
+  Handle *handle = push_handle(L, state);
+  box->ids.count = 0;
+  check(L, state, "encode", bpe_encode(&box->bpe, text, splits_special, &box->ids));
+  Ids ids = box->ids;  // taken out, as a finalizer may run while the tensor is made
+  box->ids = (Ids){0};
+  Array layout;
+  array_init(&layout, INT64, 1, &(int64_t){(int64_t)ids.count});
+  Error error = tensor_new(&state->tape.context.heap, CPU, &layout, &handle->tensor);
+  for (size_t i = 0; !error && i < ids.count; i++) {
+    ((int64_t *)handle->tensor->array.data)[i] = ids.at[i] + 1;
+  }
+  free(ids.at);
+  check(L, state, "encode", error);
+  return 1;
+}
+
+static Error gather_bytes(const Bpe *bpe, const Array *ids, bool skips_special, Bytes *out) {
+  for (int64_t i = 0; i < ids->shape[0]; i++) {
+    int64_t id = ((const int64_t *)ids->data)[i * ids->stride[0]];
+    const TokenText *token = token_of(bpe, id);
+    if (!token) {
+      return fail("no token has id %" PRId64 "; ids are in 1..%zu%s", id, bpe->tokens.count,
+                  id == 0 ? " (add 1 to 0-based ids)" : "");
+    }
+    if (skips_special && token->is_special) continue;
+    TRY(bytes_append(out, (Span){bpe->texts.at + token->start, token->length}));
+  }
+  return NULL;
+}
+
+// decode(bpe, ids, skips_special, held, is_final) gives text, and the bytes that are now held back.
+static int decode(lua_State *L) {
+  State *state = enter(L);
+  Box *box = check_box(L);
+  const Tensor *ids = check_tensor(L, state, 2, "decode");
+  luaL_argcheck(L, tensor_device(ids) == CPU && ids->array.dtype == INT64 && ids->array.ndim == 1,
+                2, "not an int64 vector on the CPU");
+  box->bytes.count = box->text.count = 0;
+  check(L, state, "decode", bytes_append(&box->bytes, check_span(L, 4)));
+  check(L, state, "decode", gather_bytes(&box->bpe, &ids->array, lua_toboolean(L, 3), &box->bytes));
+  Span all = {box->bytes.at, box->bytes.count};
+  size_t held = 0;
+  check(L, state, "decode", utf8_repair(all, lua_toboolean(L, 5), &box->text, &held));
+  lua_pushlstring(L, box->text.at, box->text.count);
+  lua_pushlstring(L, all.data + all.length - held, held);
+  return 2;
+}
+
+// train(bpe, text, size) gives the left and right ids of each merge, in one list.
+static int train(lua_State *L) {
+  Box *box = check_box(L);
+  Merges *learned = &box->learned;
+  learned->count = 0;
+  check(L, enter(L), "train", bpe_train(&box->bpe, check_span(L, 2), check_id(L, 3) + 1, learned));
+  lua_createtable(L, 2 * (int)learned->count, 0);
+  for (int i = 0; i < 2 * (int)learned->count; i++) {
+    lua_pushinteger(L, (i % 2 ? learned->at[i / 2].right : learned->at[i / 2].left) + 1);
+    lua_rawseti(L, -2, i + 1);
+  }
+  return 1;
+}
+
+static const luaL_Reg methods[] = {
+    {"__gc", free_box},       {"add_token", add_token}, {"define", define},
+    {"add_merge", add_merge}, {"add_added", add_added}, {"add_stage", add_stage},
+    {"find", find},           {"bytes", bytes},         {"encode", encode},
+    {"decode", decode},       {"train", train},         {NULL, NULL},
+};
+
+// new_bpe(normal_form?, takes_whole_words)
+static int new_bpe(lua_State *L) {
+  static const char *const forms[] = {"", "NFC", "NFD", "NFKC", "NFKD", NULL};
+  NormalForm form = luaL_checkoption(L, 1, "", forms);
+  bool takes_whole_words = lua_toboolean(L, 2);
+  lua_settop(L, 0);
+  lua_pushvalue(L, lua_upvalueindex(1));
+  Box *box = lua_newuserdata(L, sizeof *box);
+  *box = (Box){0};
+  bpe_init(&box->bpe);
+  box->bpe.splitter.form = form;
+  box->bpe.takes_whole_words = takes_whole_words;
+  if (luaL_newmetatable(L, BPE)) {
+    add_functions(L, methods);
+    lua_pushvalue(L, -1);
+    lua_setfield(L, -2, "__index");
+  }
+  lua_setmetatable(L, -2);
+  return 1;
+}
+
+const luaL_Reg bpe_functions[] = {{"new_bpe", new_bpe}, {NULL, NULL}};
