@@ -14,6 +14,8 @@ is_met() {
       luajit -e 'require("ffi").load "libopenblas.so.0"' ||
         /sbin/ldconfig -p | grep -F libopenblas.so.0
       ;;
+    pcre2) luajit -e 'require("ffi").load "libpcre2-8.so.0"' ;;
+    utf8proc) /sbin/ldconfig -p | grep -F libutf8proc.so. ;;
     busted) luajit -e 'require "busted.runner"' ;;
     fortunes) sh "$(dirname "$0")/fortunes.sh" --folder ;;
     *) command -v "$1" ;;
@@ -27,6 +29,8 @@ packages_for() {
     jansson) echo libjansson-dev ;;
     zlib) echo zlib1g-dev ;;
     openblas) echo libopenblas0 ;;
+    pcre2) echo libpcre2-8-0 ;;
+    utf8proc) echo libutf8proc-dev ;; # the library's own package is named by its version
     busted) echo lua-busted ;;
     luacheck) echo lua-check ;;
     luarocks) echo luarocks lua5.1 liblua5.1-0-dev ;;

@@ -42,7 +42,7 @@ $(BUILD)/fortunes.txt: make/fortunes.sh
 	@sh $< >$@
 
 test:
-	@$(SETUP) $(BUILD_NEEDS) busted
+	@$(SETUP) $(BUILD_NEEDS) busted pcre2 utf8proc curl
 	@$(SUBMAKE) for-this-machine
 	@luajit make/specs.lua $(SPECS)
 

@@ -11,6 +11,7 @@ description = {
     Tensors, autograd, layers, optimizers and transformer models, on a C core with CUDA kernels.
     It runs under LuaJIT, and opens OpenBLAS (libopenblas.so.0) at run time. CUDA is built if nvcc
     is found: CUDA=0 leaves it out, and CUDA_ARCH="80 90" names the cards to compile for.
+    The tokenizer opens PCRE2 and utf8proc when it needs them, and downloads run curl.
   ]],
   license = "MIT",
 }

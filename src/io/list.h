@@ -37,8 +37,8 @@ static inline void *list_grown(void *at, size_t *capacity, size_t needed, size_t
 }
 
 // Makes room for `more` items past the end. Gives an Error.
-#define RESERVE(list, more)                                                                       \
-  ((list)->at =                                                                                   \
+#define RESERVE(list, more)                                                                      \
+  ((list)->at =                                                                                  \
        list_grown((list)->at, &(list)->capacity, (list)->count + (more), sizeof((list)->at[0])), \
    (list)->at && (list)->count + (more) < (list)->capacity ? NULL : OUT_OF_HOST_MEMORY)
 

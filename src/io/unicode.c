@@ -115,7 +115,8 @@ static Error decompose(Span text, int options, Ids *codes, Queue *marks) {
     for (ptrdiff_t i = 0; i < count; i++) {
       int class = utf8proc.property(parts[i])->combining_class;
       if (class == 0) flush_marks(marks, codes);
-      if (class != 0) TRY(queue_add(marks, (Ranked){class, (int64_t)codes->count << 32 | parts[i]}));
+      if (class != 0)
+        TRY(queue_add(marks, (Ranked){class, (int64_t)codes->count << 32 | parts[i]}));
       PUSH(codes, parts[i]);
     }
   }

@@ -13,9 +13,10 @@ local QUIET_BYTES = 2 ^ 20 -- smaller downloads pass without a word
 ---@return string?
 local function setting(name)
   local value = os.getenv(name)
-  return value and value ~= "" and value:gsub("^~/", function()
-    return (os.getenv "HOME" or "~") .. "/"
-  end) or nil
+  return value
+      and value ~= ""
+      and value:gsub("^~/", function() return (os.getenv "HOME" or "~") .. "/" end)
+    or nil
 end
 
 ---@param path string

@@ -133,7 +133,9 @@ function config.read(path, published)
     local field, kind, default = unpack(entry)
     local value = published[field]
     if value == nil then value = default end
-    if value ~= json.null or (option ~= "hidden" and option ~= "kv_heads" and option ~= "head_dim") then
+    if
+      value ~= json.null or (option ~= "hidden" and option ~= "kv_heads" and option ~= "head_dim")
+    then
       options[option] = check.argument("load", path .. ": " .. field, kind, given(value))
     end
   end

@@ -50,7 +50,12 @@ local function read_prompt(prompt, vocab)
   end
   if prompt.ndim ~= 1 or not dtype.is_integer(prompt.dtype) or #prompt == 0 then
     local shape = check.shape_text(prompt.shape)
-    check.fail("generate", "a prompt is %s %s; it must be a vector of one id or more", prompt.dtype, shape)
+    check.fail(
+      "generate",
+      "a prompt is %s %s; it must be a vector of one id or more",
+      prompt.dtype,
+      shape
+    )
   end
   prompt = prompt:to("cpu"):to "int64"
   local low, high = prompt:min():item(), prompt:max():item()

@@ -12,18 +12,13 @@ local models = {
 
 ---A model that Transformers saved, from a folder or by its name on the hub.
 ---@type fun(source: string, options: { device: string?, dtype: string?, revision: string?, dropout: number?, recompute: boolean? }?): Module
-models.load = define(
-  "load",
-  "source:string",
-  {
-    device = "cpu",
-    dtype = "float32",
-    revision = { "string" },
-    dropout = { "share", 0 },
-    recompute = false,
-  },
-  function(...) return require("neap.models.folder").load(...) end
-)
+models.load = define("load", "source:string", {
+  device = "cpu",
+  dtype = "float32",
+  revision = { "string" },
+  dropout = { "share", 0 },
+  recompute = false,
+}, function(...) return require("neap.models.folder").load(...) end)
 
 ---Writes a folder that Transformers loads.
 ---@type fun(folder: string, model: Module, options: { tokenizer: BPE?, dtype: string? }?)

@@ -84,7 +84,11 @@ function weights.tidy(tensors)
       or name:find "%.attn%.masked_bias$"
       or name:find "rotary_emb%.inv_freq$"
     local short = name:match "^transformer%.(.*)" or name:match "^model%.(.*)" or name
-    if is_constant then core.free(x) else tidy[short] = x end
+    if is_constant then
+      core.free(x)
+    else
+      tidy[short] = x
+    end
   end
   local head, tokens = tidy[HEAD], tidy["wte.weight"] or tidy["embed_tokens.weight"]
   if not (head and tokens) then return tidy, true end
@@ -105,7 +109,14 @@ local function take_parts(place, link, shape, tensors)
     local wanted = check.shape_text(link.is_transposed and { shape[2], shape[1] } or shape)
     if check.shape_text(x.shape) ~= wanted then
       local found = check.shape_text(x.shape)
-      check.fail("load", "%s: %s has shape %s, and config.json needs %s", place, name, found, wanted)
+      check.fail(
+        "load",
+        "%s: %s has shape %s, and config.json needs %s",
+        place,
+        name,
+        found,
+        wanted
+      )
     elseif not dtype.is_float(x.dtype) or x.dtype:find "^float8" then
       check.fail("load", "%s: %s is %s; quantized weights are not supported", place, name, x.dtype)
     end
@@ -142,7 +153,9 @@ function weights.read(place, model, tensors)
     jobs[i] = { entry[2], take_parts(place, link, entry[2].shape, tensors), link.is_transposed }
   end
   local extra = json.keys(tensors)[1]
-  if extra then check.fail("load", "%s: config.json has no place for %s", place, extra:sub(1, 200)) end
+  if extra then
+    check.fail("load", "%s: config.json has no place for %s", place, extra:sub(1, 200))
+  end
   for _, job in ipairs(jobs) do
     core.keep(core.mark(), assign(unpack(job)))
   end

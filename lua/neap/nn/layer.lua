@@ -68,7 +68,11 @@ end
 ---@param options { device: string?, dtype: string? }
 ---@return Tensor
 function layer.constant(shape, value, options)
-  return layer.parameter(shape, options, function(_, placed) return neap.full(shape, value, placed) end)
+  return layer.parameter(
+    shape,
+    options,
+    function(_, placed) return neap.full(shape, value, placed) end
+  )
 end
 
 return layer

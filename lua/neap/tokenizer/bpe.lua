@@ -81,7 +81,8 @@ method("stream", "", DECODING, function(self, options)
   local held = ""
   return function(ids)
     local text
-    text, held = self.encoder:decode(as_vector(ids or {}), options.skip_special_tokens, held, not ids)
+    text, held =
+      self.encoder:decode(as_vector(ids or {}), options.skip_special_tokens, held, not ids)
     return text
   end
 end)

@@ -41,7 +41,8 @@ local function untrained(special_tokens)
     pre_tokenizer = BYTE_LEVEL,
     decoder = BYTE_LEVEL,
     model = { type = "BPE", vocab = vocab, merges = json.list {} },
-  }, tokens
+  },
+    tokens
 end
 
 ---@param text string
