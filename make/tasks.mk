@@ -46,6 +46,17 @@ test:
 	@$(SUBMAKE) for-this-machine
 	@luajit make/specs.lua $(SPECS)
 
+# Kernels parse nothing, and are left out of the sanitizers so that they compile quickly.
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+.PHONY: fuzz
+fuzz:
+	@$(SETUP) $(BUILD_NEEDS) busted
+	@$(SUBMAKE) core BUILD=$(BUILD)/fuzz CFLAGS='-O1 -g $(SANITIZERS)' LDFLAGS='$(SANITIZERS)' \
+		KERNEL_FLAGS='-O0 -fopenmp-simd -fwrapv -fno-sanitize=all'
+	@for script in spec/fuzz/*.lua; do \
+		NEAP_BUILD=$(BUILD)/fuzz LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" \
+		ASAN_OPTIONS=detect_leaks=0 luajit "$$script" $(ROUNDS) || exit; done
+
 # The strict build has its own folder, since an object that is up to date shows no warnings.
 lint:
 	@$(SETUP) cc lua-headers jansson zlib clang-format clang-tidy luacheck shellcheck

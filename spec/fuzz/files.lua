@@ -1,0 +1,80 @@
+-- Damages good files at random. Each must then load, or be refused by name, and quickly.
+-- usage: luajit spec/fuzz/files.lua [rounds] [seed]
+local files = require "spec.support.files"
+local neap = require "neap"
+
+local ROUNDS, SEED = tonumber(arg[1]) or 20000, tonumber(arg[2]) or os.time()
+local MOST_SECONDS = 2
+
+local PIECES = { "\0", "\255", "\255\255\255\255", "\0\0\0\0", "0", "9", "-1", "1e300", ".5", "[]", "{}" }
+for piece in ('4294967296 null true " , : ( ) [ ] > u8 True U64 U16 BOOL state tensor'):gmatch "%S+" do
+  table.insert(PIECES, piece)
+end
+
+local function damage(bytes)
+  local at, kind = math.random(math.max(#bytes, 1)), math.random(12)
+  if kind == 1 then return bytes:sub(1, at) end
+  local from = math.random(math.max(#bytes, 1))
+  local piece = kind < 6 and string.char(math.random(0, 255))
+    or kind < 8 and bytes:sub(from, from + math.random(0, 15))
+    or PIECES[math.random(#PIECES)]
+  -- Most damage keeps the length, so that it gets past the checks of size.
+  local removed = math.random(5) == 1 and math.random(0, 8) or #piece
+  return bytes:sub(1, at - 1) .. piece .. bytes:sub(at + removed)
+end
+
+local function load(path)
+  local loaded = neap.load(path)
+  for _, x in pairs(neap.is_tensor(loaded) and { loaded } or loaded) do
+    x:clone()
+  end
+end
+
+local function read_tokens(path)
+  local tokens = neap.data.token_file(path)
+  tokens:read(1, tokens.size)
+end
+
+local run = require "spec.support.small_run"(1)
+local function resume(path) neap.checkpoint.resume(path, run) end
+
+-- Each is a file's name, its bytes, and the function that reads it.
+local function samples(folder)
+  local tensors = { a = neap.randn(2, 3), b = neap.ones(4):gt(0), c = neap.arange(1, 3) }
+  local function saved(name, value, options)
+    neap.save(folder .. name, value, options)
+    return { name, files.read(folder .. name), load }
+  end
+  local llm_c = require("neap.io.binary").pack("444", 20240520, 1, 8) .. ("\0"):rep(1012 + 16)
+  return {
+    saved("x.npy", tensors.a),
+    saved("x.npz", tensors),
+    saved("packed.npz", tensors, { compress = true }),
+    saved("x.safetensors", tensors, { metadata = { format = "pt" } }),
+    saved("x.safetensors.index.json", tensors, { shard_bytes = 30 }),
+    { "streamed.npz", files.read "spec/fixtures/streamed.npz", load },
+    { "run", files.read "spec/fixtures/checkpoint_1.safetensors", resume },
+    { "tokens.bin", llm_c, read_tokens },
+    { "utf8.txt", "\239\187\191déjà 東京\r\n🙂", neap.data.read_text },
+    { "utf16.txt", "\255\254a\0\233\0\61\216\0\222", neap.data.read_text },
+  }
+end
+
+math.randomseed(SEED)
+local folder = files.make_folder()
+local all, refused = samples(folder), 0
+for round = 1, ROUNDS do
+  local name, bytes, read = unpack(all[round % #all + 1])
+  for _ = 1, math.random(3) do
+    bytes = damage(bytes)
+  end
+  local path, started = files.write(folder .. name, bytes), os.clock()
+  local ok, problem = pcall(read, path)
+  local is_clear = ok or tostring(problem):find(folder, 1, true)
+  if not is_clear or os.clock() - started > MOST_SECONDS then
+    error(("seed %d, round %d, %s: %s"):format(SEED, round, path, is_clear and "slow" or problem), 0)
+  end
+  refused = refused + (ok and 0 or 1)
+end
+files.remove_folder(folder)
+print(("files: %d damaged files, of which %d were refused (seed %d)"):format(ROUNDS, refused, SEED))
