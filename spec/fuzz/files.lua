@@ -6,13 +6,15 @@ local neap = require "neap"
 local ROUNDS, SEED = tonumber(arg[1]) or 20000, tonumber(arg[2]) or os.time()
 local MOST_SECONDS = 2
 
-local PIECES = { "\0", "\255", "\255\255\255\255", "\0\0\0\0", "0", "9", "-1", "1e300", ".5", "[]", "{}" }
+local PIECES =
+  { "\0", "\255", "\255\255\255\255", "\0\0\0\0", "0", "9", "-1", "1e300", ".5", "[]", "{}" }
 for piece in ('4294967296 null true " , : ( ) [ ] > u8 True U64 U16 BOOL state tensor'):gmatch "%S+" do
   table.insert(PIECES, piece)
 end
 
 local function damage(bytes)
-  local at, kind = math.random(math.max(#bytes, 1)), math.random(12)
+  local reach = math.random(2) == 1 and math.min(#bytes, 128) or #bytes -- headers come first
+  local at, kind = math.random(math.max(reach, 1)), math.random(12)
   if kind == 1 then return bytes:sub(1, at) end
   local from = math.random(math.max(#bytes, 1))
   local piece = kind < 6 and string.char(math.random(0, 255))
@@ -24,7 +26,7 @@ local function damage(bytes)
 end
 
 local function load(path)
-  local loaded = neap.load(path)
+  local loaded = neap.load(path, { mapped = math.random(2) == 1 })
   for _, x in pairs(neap.is_tensor(loaded) and { loaded } or loaded) do
     x:clone()
   end
@@ -48,6 +50,7 @@ local function samples(folder)
   local llm_c = require("neap.io.binary").pack("444", 20240520, 1, 8) .. ("\0"):rep(1012 + 16)
   return {
     saved("x.npy", tensors.a),
+    saved("large.npy", neap.ones(2 ^ 14)),
     saved("x.npz", tensors),
     saved("packed.npz", tensors, { compress = true }),
     saved("x.safetensors", tensors, { metadata = { format = "pt" } }),
@@ -72,7 +75,10 @@ for round = 1, ROUNDS do
   local ok, problem = pcall(read, path)
   local is_clear = ok or tostring(problem):find(folder, 1, true)
   if not is_clear or os.clock() - started > MOST_SECONDS then
-    error(("seed %d, round %d, %s: %s"):format(SEED, round, path, is_clear and "slow" or problem), 0)
+    error(
+      ("seed %d, round %d, %s: %s"):format(SEED, round, path, is_clear and "slow" or problem),
+      0
+    )
   end
   refused = refused + (ok and 0 or 1)
 end

@@ -48,6 +48,24 @@ describe("checkpoints", function()
     end
   end)
 
+  it("resume a compiled step, also one that was recorded before", function()
+    local model = nn.Sequential { nn.Linear(3, 3), nn.Dropout(0.5) }
+    local opt = neap.optim.AdamW(model:parameters(), { lr = 0.1 })
+    local compiled = neap.compile(function()
+      local loss = model(neap.randn(4, 3)):pow(2):mean()
+      opt:zero_grad()
+      loss:backward()
+      opt:step()
+      return loss
+    end)
+    local function step() return compiled():item() end
+    losses(step, 1, 4)
+    checkpoint.save(path, { model = model, optimizer = opt })
+    local expected = losses(step, 5, 8)
+    checkpoint.resume(path, { model = model, optimizer = opt })
+    assert.same(expected, losses(step, 5, 8))
+  end)
+
   it("of version 1 still open", function()
     local run, step = small_run(2)
     run.settings = { name = "é", sizes = { 5, 3 }, is_tied = true }

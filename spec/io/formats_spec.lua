@@ -208,6 +208,53 @@ describe(".npz", function()
   end)
 end)
 
+describe("a mapped tensor", function()
+  it("has the file's values, takes no memory, and outlives the file", function()
+    local x = neap.randn(100, 1000)
+    for name, value in pairs { ["a.npy"] = x, ["a.safetensors"] = { a = x[1], x = x } } do
+      local bytes, live = saved(name, value), neap.memory().live
+      local loaded = neap.load(folder .. name, { mapped = true })
+      assert.is_true(neap.memory().live < live + 10000)
+      local y = neap.is_tensor(loaded) and loaded or loaded.x
+      y[1]:zero_()
+      assert.is_true(bytes == files.read(folder .. name))
+      neap.save(folder .. name, loaded)
+      os.remove(folder .. name)
+      expect.close(x[{ { 2, -1 } }], y[{ { 2, -1 } }], 0)
+    end
+  end)
+
+  it("is unmapped when it is freed", function()
+    local function is_mapped() return files.read("/proc/self/maps"):find(folder, 1, true) ~= nil end
+    neap.save(folder .. "a.npy", neap.ones(1e5))
+    neap.scope(function()
+      local x = neap.load(folder .. "a.npy", { mapped = true })
+      assert.same({ true, 1e5 }, { is_mapped(), x:sum():item() })
+    end)
+    assert.is_false(is_mapped())
+  end)
+
+  it(
+    "is copied instead when its bytes need converting",
+    function()
+      assert.equal(
+        1e5,
+        load(npy("'>i2'", "False", "(100000,)", ("\0\1"):rep(1e5)), { mapped = true }):sum():item()
+      )
+    end
+  )
+end)
+
+describe("under compile", function()
+  it("saving and loading are errors", function()
+    local path, x = folder .. "a.npy", neap.ones(2)
+    neap.save(path, x)
+    expect.error(neap.compile(function() return neap.load(path) end), "load", "compile")
+    expect.error(neap.compile(function() neap.save(path, x * 2) end), "save", "compile")
+    same(x, neap.load(path))
+  end)
+end)
+
 describe("load", function()
   it("refuses every file that is cut short", function()
     local x = neap.ones(3)

@@ -1,6 +1,10 @@
 #include "core/storage.h"
 
+#include <errno.h>
 #include <math.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "core/clock.h"
 #include "core/device.h"
@@ -61,6 +65,24 @@ Error storage_new(Heap *heap, Device device, size_t bytes, Storage **out) {
   return NULL;
 }
 
+static size_t past_page(uint64_t place) { return place % (size_t)sysconf(_SC_PAGESIZE); }
+
+Error storage_map(Heap *heap, int descriptor, int64_t offset, size_t bytes, Storage **out) {
+  size_t lead = past_page((uint64_t)offset);
+  char *pages = mmap(NULL, lead + bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
+                     descriptor, offset - (int64_t)lead);
+  if (pages == MAP_FAILED) return fail("it cannot be mapped: %s", strerror(errno));
+  Storage *storage = spares_take(&heap->spares, sizeof *storage);
+  if (!storage) {
+    munmap(pages, lead + bytes);
+    return OUT_OF_HOST_MEMORY;
+  }
+  *storage = (Storage){
+      1, CPU, 0, ++heap->serial, pages + lead, bytes, .is_mapped = true, .spares = &heap->spares};
+  *out = storage;
+  return NULL;
+}
+
 Error storage_check_readable(const Heap *heap, const Storage *storage) {
   if (heap->trace) {
     return "a function given to compile cannot read a value on the host: its Lua runs only to be "
@@ -102,6 +124,10 @@ void storage_release(Storage *storage) {
   if (block && !follow(storage->device, block->stream, storage->users)) {
     allocator_give(storage->device, block);
   }
-  size_t inline_bytes = block || storage->trace ? 0 : storage->bytes;
+  if (storage->is_mapped) {
+    size_t lead = past_page((uintptr_t)storage->data);
+    munmap(storage->data - lead, lead + storage->bytes);
+  }
+  size_t inline_bytes = block || storage->trace || storage->is_mapped ? 0 : storage->bytes;
   spares_give(storage->spares, storage, sizeof *storage + inline_bytes);
 }

@@ -15,10 +15,11 @@ typedef struct Storage {
   uint64_t serial;   // orders storages by age
   char *data;
   size_t bytes;
-  Block *block;    // NULL when the data lies in the same allocation as this header
+  Block *block;    // NULL when the data is mapped, or lies in the same allocation as this header
   uint64_t trace;  // if not 0, it was made during this trace, and has no memory
   // On a GPU: a bit for each stream that has used it since it was written, and the version then.
   unsigned users;
+  bool is_mapped;  // the data is a private mapping of a file
   uint64_t used_version;
   Spares *spares;  // where this header and those of its tensors come from
 } Storage;
@@ -36,6 +37,8 @@ typedef struct Heap {
 
 // May run a collection.
 Error storage_new(Heap *heap, Device device, size_t bytes, Storage **out);
+// Shows a range of a file. Pages are read when first used, and writes never reach the file.
+Error storage_map(Heap *heap, int descriptor, int64_t offset, size_t bytes, Storage **out);
 void storage_release(Storage *storage);
 
 // Whether the host may read the elements now.

@@ -10,7 +10,8 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read as they lie");
 
-enum { PIECE = 1 << 20 };  // summed while it is still in the cache
+enum { PIECE = 1 << 20 };         // summed while it is still in the cache
+enum { LEAST_MAPPED = 1 << 16 };  // a process may have only so many mappings
 
 #define CUT_SHORT "it is cut short"
 
@@ -118,7 +119,7 @@ static Error widen_unsigned(char *data, int64_t count, int from, int to) {
   return NULL;
 }
 
-Error reader_elements(Reader *reader, const Array *out, Encoding encoding) {
+static Error read_elements(Reader *reader, const Array *out, Encoding encoding) {
   int64_t count = array_count(out);
   TRY(reader_bytes(reader, out->data, count * encoding.size));
   if (encoding.is_big_endian) reverse_each(out->data, count, encoding.size);
@@ -127,4 +128,28 @@ Error reader_elements(Reader *reader, const Array *out, Encoding encoding) {
   }
   if (!encoding.is_unsigned) return NULL;
   return widen_unsigned(out->data, count, encoding.size, dtype_size(out->dtype));
+}
+
+static Error map_elements(Reader *reader, Heap *heap, Array layout, int64_t bytes, Tensor **out) {
+  if (bytes > reader->end - reader->next) return CUT_SHORT;
+  Storage *storage = NULL;
+  TRY(storage_map(heap, reader->descriptor, reader->next, (size_t)bytes, &storage));
+  reader->next += bytes;
+  layout.data = storage->data;
+  Error error = tensor_alias(storage, &layout, out);
+  storage_release(storage);
+  return error;
+}
+
+Error reader_tensor(Reader *reader, Heap *heap, const Array *layout, Encoding encoding,
+                    bool may_map, Tensor **out) {
+  if (heap->trace) return READ_WHILE_TRACING;
+  int64_t bytes = array_count(layout) * encoding.size;
+  bool is_ready = !reader->is_summing && !reader->inflater && !encoding.is_big_endian &&
+                  !encoding.is_unsigned && layout->dtype != BOOL &&
+                  reader->next % encoding.size == 0;
+  if (may_map && is_ready && bytes >= LEAST_MAPPED)
+    return map_elements(reader, heap, *layout, bytes, out);
+  TRY(tensor_new(heap, CPU, layout, out));
+  return read_elements(reader, &(*out)->array, encoding);
 }

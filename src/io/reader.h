@@ -1,7 +1,7 @@
 // Reads a range of a file in order, inflating it if it is compressed. It knows no file format.
 #pragma once
 
-#include "core/array.h"
+#include "core/tensor.h"
 
 typedef struct Reader {
   int descriptor;  // -1 when closed
@@ -18,6 +18,9 @@ typedef struct Encoding {
   bool is_unsigned, is_big_endian;
 } Encoding;
 
+#define READ_WHILE_TRACING \
+  "a function given to compile cannot read a file, as a replay would not; read it outside"
+
 // The range starts as the whole file. Close the reader even if this fails.
 Error reader_open(Reader *reader, const char *path);
 void reader_close(Reader *reader);
@@ -25,4 +28,7 @@ void reader_close(Reader *reader);
 Error reader_range(Reader *reader, int64_t offset, int64_t bytes, bool is_summing,
                    bool is_deflated);
 Error reader_bytes(Reader *reader, char *out, int64_t bytes);
-Error reader_elements(Reader *reader, const Array *out, Encoding encoding);  // `out` is dense
+
+// With `may_map`, a large tensor whose elements lie in the file as they would in memory is mapped.
+Error reader_tensor(Reader *reader, Heap *heap, const Array *layout, Encoding encoding,
+                    bool may_map, Tensor **out);

@@ -95,7 +95,7 @@ static Error to_layout(lua_State *L, State *state, int index, Array *layout) {
   return array_check_size(layout);
 }
 
-// read_tensor(reader, dtype, shape, unsigned_size or nil, is_big_endian)
+// read_tensor(reader, dtype, shape, unsigned_size or nil, is_big_endian, may_map)
 static int read_tensor(lua_State *L) {
   State *state = enter(L);
   Reader *reader = luaL_checkudata(L, 1, READER);
@@ -105,9 +105,10 @@ static int read_tensor(lua_State *L) {
   int size = dtype_size(layout.dtype);
   Encoding encoding = {luaL_optint(L, 4, size), !lua_isnoneornil(L, 4), lua_toboolean(L, 5)};
   luaL_argcheck(L, encoding.size > 0 && encoding.size <= size, 4, "wider than the dtype");
+  bool may_map = lua_toboolean(L, 6);
   Handle *handle = push_handle(L, state);
-  error = tensor_new(&state->tape.context.heap, CPU, &layout, &handle->tensor);
-  return answer(L, error ? error : reader_elements(reader, &handle->tensor->array, encoding));
+  Heap *heap = &state->tape.context.heap;
+  return answer(L, reader_tensor(reader, heap, &layout, encoding, may_map, &handle->tensor));
 }
 
 static int close_tokens(lua_State *L) {
@@ -138,6 +139,7 @@ static int read_tokens(lua_State *L) {
   State *state = enter(L);
   const Tokens *tokens = luaL_checkudata(L, 1, TOKENS);
   luaL_checktype(L, 2, LUA_TTABLE);
+  if (state->tape.context.heap.trace) return answer(L, READ_WHILE_TRACING);
   int64_t runs = (int64_t)lua_objlen(L, 2), length = to_size(L, 3);
   Array layout;
   array_init(&layout, INT64, 2, (int64_t[]){runs, length});
@@ -198,6 +200,7 @@ static int write_tensor(lua_State *L) {
   State *state = enter(L);
   Writer *writer = luaL_checkudata(L, 1, WRITER);
   const Tensor *x = check_tensor(L, state, 2, "save");
+  check(L, state, "save", storage_check_readable(&state->tape.context.heap, x->storage));
   const Array *a = &x->array;
   luaL_argcheck(L, tensor_device(x) == CPU && array_is_contiguous(a), 2, "not dense on the CPU");
   Error error = writer_bytes(writer, a->data, array_count(a) * dtype_size(a->dtype));
@@ -215,23 +218,8 @@ static int exists(lua_State *L) {
   return 1;
 }
 
-// placement(x) gives a string that is the same for tensors that show the same elements.
-static int placement(lua_State *L) {
-  const Tensor *x = check_tensor(L, enter(L), 1, "save");
-  const Array *a = &x->array;
-  int64_t words[3 + 2 * MAX_DIMS] = {(int64_t)x->storage->serial, a->data - x->storage->data,
-                                     a->dtype};
-  for (int d = 0; d < a->ndim; d++) {
-    words[3 + 2 * d] = a->shape[d];
-    words[4 + 2 * d] = a->stride[d];
-  }
-  lua_pushlstring(L, (const char *)words, (size_t)(3 + 2 * a->ndim) * sizeof *words);
-  return 1;
-}
-
 const luaL_Reg file_functions[] = {
     {"exists", exists},
-    {"placement", placement},
     {"open_tokens", open_tokens},
     {"read_tokens", read_tokens},
     {"prefetch_tokens", prefetch_tokens},

@@ -1,7 +1,6 @@
 -- Checkpoints: safetensors files with an outline of their contents and the random state as metadata.
 local check = require "neap.check"
 local contents = require "neap.io.contents"
-local core = require "neap.core"
 local file = require "neap.io.file"
 local formats = require "neap.io.formats"
 local generator = require "neap.generator"
@@ -41,12 +40,13 @@ end
 ---@return { seed: integer, draws: integer } random
 local function read(path, device)
   local function refuse(...) check.fail("checkpoint", "%s: %s", path, string.format(...)) end
-  local tensors, metadata = formats.load(path, { device = device })
-  local version = metadata and metadata[VERSION_KEY]
+  local _, header = formats.load(path, { device = device, names = {} })
+  local version = header and header[VERSION_KEY]
   if not version then refuse "it is not a checkpoint; read it with neap.load" end
   if version ~= tostring(VERSION) then
     refuse("it has format version %.20s, and this neap reads %d; upgrade neap", version, VERSION)
   end
+  local tensors, metadata = formats.load(path, { device = device })
   local outline = json.decode(metadata[CONTENTS_KEY] or "")
   local random = json.decode(metadata[GENERATOR_KEY] or "")
   local values = json.is_object(outline) and contents.join({ table = outline }, tensors)
@@ -104,7 +104,7 @@ local function compare_module(saved, own, name)
     if not check.is_tensor(saved[key]) then return ("it lacks %s.%s"):format(name, key) end
     local had, has = check.shape_text(saved[key].shape), check.shape_text(own[key].shape)
     if had ~= has then return ("its %s.%s has shape %s, not %s"):format(name, key, had, has) end
-    local place = core.placement(own[key])
+    local place = contents.placement(own[key])
     local first = first_at[place] or key
     if saved[first] ~= saved[key] then
       return ("%s ties %s to %s, and the saved one did not"):format(name, key, first)

@@ -16,6 +16,14 @@ function contents.has_state(value)
   return type(value) == "table" and type(value.state_dict) == "function"
 end
 
+---A string that is the same for tensors that show the same elements.
+---@param x Tensor
+---@return string
+function contents.placement(x)
+  local storage, offset = core.memory_of(x)
+  return ("%d %d "):format(storage, offset) .. core.layout(x:detach())
+end
+
 ---@param value table
 ---@param name string
 ---@return boolean is_list and otherwise its keys are all strings
@@ -38,7 +46,7 @@ end
 function contents.split(values)
   local tensors, name_at = {}, {}
   local function add_tensor(x, name)
-    local place = core.placement(x)
+    local place = contents.placement(x)
     if not name_at[place] then
       while tensors[name] or name == "__metadata__" do
         name = name .. "_"

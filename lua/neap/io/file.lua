@@ -52,10 +52,13 @@ function Reader:string(bytes) return (must(self, core.read_string(self.handle, b
 ---@param element neap.Element
 ---@param shape integer[]
 ---@param is_big_endian boolean?
+---@param may_map boolean?
 ---@return Tensor
-function Reader:tensor(element, shape, is_big_endian)
+function Reader:tensor(element, shape, is_big_endian, may_map)
   local narrow = element.is_widened and element.size or nil
-  return (must(self, core.read_tensor(self.handle, element.dtype, shape, narrow, is_big_endian)))
+  return (
+    must(self, core.read_tensor(self.handle, element.dtype, shape, narrow, is_big_endian, may_map))
+  )
 end
 
 ---@param offset integer

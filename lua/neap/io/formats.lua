@@ -15,6 +15,7 @@ local INDEX = ".safetensors.index.json"
 ---What the caller of `load` asks of a format.
 ---@class neap.Loading
 ---@field wants fun(name: string): boolean?
+---@field may_map boolean?
 ---@field place fun(read: function, ...): Tensor gives `read(...)` on the right device
 
 ---@param reader neap.Reader
@@ -24,7 +25,7 @@ local function read(reader, loading)
   if reader.size == 0 then reader:fail "it is empty" end
   local start = reader:string(math.min(reader.size, 32))
   if start:sub(1, #npy.SIGNATURE) == npy.SIGNATURE then
-    return loading.place(npy.read, reader:range(0, reader.size), reader.size)
+    return loading.place(npy.read, reader:range(0, reader.size), reader.size, loading.may_map)
   elseif zip.begins(start) then
     return npz.read(reader, loading)
   elseif start:find "^version https://git%-lfs" then
@@ -36,7 +37,7 @@ local function read(reader, loading)
 end
 
 ---@param path string
----@param options { device: string, names: string[]? }
+---@param options { device: string, names: string[]?, mapped: boolean? }
 ---@return any ... the tensor or tensors, and any metadata
 function formats.load(path, options)
   local device, wanted = core.describe(options.device), {}
@@ -44,6 +45,7 @@ function formats.load(path, options)
     wanted[check.argument("load", "each of names", "string", name)] = true
   end
   local loading = {
+    may_map = options.mapped,
     wants = function(name) return not options.names or wanted[name] end,
     place = function(make, ...) return core.keep(core.mark(), make(...):to(device)) end,
   }

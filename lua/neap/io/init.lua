@@ -7,11 +7,11 @@ local define = require "neap.define"
 local M = {}
 
 ---The tensor in a .npy file, or the tensors by name in any other. Safetensors also gives metadata.
----@type fun(path: string, options: { device: string?, names: string[]? }?): any, table<string, string>?
+---@type fun(path: string, options: { device: string?, names: string[]?, mapped: boolean? }?): any, table<string, string>?
 M.load = define(
   "load",
   "path:string",
-  { device = "cpu", names = { "table" } },
+  { device = "cpu", names = { "table" }, mapped = false },
   function(path, options) return require("neap.io.formats").load(path, options) end
 )
 

@@ -101,12 +101,13 @@ end
 
 ---@param reader neap.Reader at the start of a range
 ---@param size integer the bytes that the range yields
+---@param may_map boolean?
 ---@return Tensor
-function npy.read(reader, size)
+function npy.read(reader, size, may_map)
   local array = npy.describe(reader, size)
   local is_turned = array.is_column_major and #array.shape > 1
   local shape = is_turned and reversed(array.shape) or array.shape
-  local x = reader:tensor(array.element, shape, array.is_big_endian)
+  local x = reader:tensor(array.element, shape, array.is_big_endian, may_map)
   if not is_turned then return x end
   local dims = {}
   for d = 1, #shape do

@@ -109,7 +109,8 @@ function safetensors.read(reader, loading)
     if loading.wants(entry.name) then
       reader.part = "tensor " .. entry.name:sub(1, 200)
       reader:range(start + entry.first, entry.bytes)
-      tensors[entry.name] = loading.place(reader.tensor, reader, entry.element, entry.shape)
+      tensors[entry.name] =
+        loading.place(reader.tensor, reader, entry.element, entry.shape, false, loading.may_map)
     end
   end
   return tensors, metadata
