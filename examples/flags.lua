@@ -20,7 +20,7 @@ function flags.try(fn, ...)
 end
 
 ---Reads `--name value` or `--name=value` for each flag in `usage`. A value shown as N is a whole
----number, and one shown as a|b is one of those words.
+---number, X any number from 0 up, and one shown as a|b is one of those words.
 ---@param usage string such as "--text FILE [--steps N]"
 ---@return table<string, any>
 function flags.read(usage)
@@ -30,10 +30,10 @@ function flags.read(usage)
       print(("usage: luajit %s %s"):format(arg[0], usage))
       os.exit(0)
     end
-    local name, equals, value = arg[i]:match "^%-%-(%w+)(=?)(.*)$"
+    local name, equals, value = arg[i]:match "^%-%-([%w-]+)(=?)(.*)$"
     local kind = name
       and (equals ~= "" or value == "")
-      and usage:match("%-%-" .. name .. " ([%w|]+)")
+      and usage:match("%-%-" .. name:gsub("%-", "%%-") .. " ([%w|]+)")
     if not kind then flags.quit("unknown argument '%s'; expected %s", arg[i], usage) end
     if equals == "" then
       value, i = arg[i + 1], i + 1
@@ -42,11 +42,15 @@ function flags.read(usage)
     if kind == "N" and not (value:find "^%d+$" and #value < 16) then
       flags.quit("--%s needs a whole number, not '%s'", name, value)
     elseif
+      kind == "X" and not (value:find "^[%d.]" and (tonumber(value) or math.huge) < math.huge)
+    then
+      flags.quit("--%s needs a number, 0 or more, not '%s'", name, value)
+    elseif
       kind:find "|" and not (value:find "^%w+$" and ("|" .. kind .. "|"):find("|" .. value .. "|"))
     then
       flags.quit("--%s must be %s, not '%s'", name, kind:gsub("|", " or "), value)
     end
-    values[name], i = kind == "N" and tonumber(value) or value, i + 1
+    values[name], i = (kind == "N" or kind == "X") and tonumber(value) or value, i + 1
   end
   for name in usage:gsub("%b[]", ""):gmatch "%-%-(%w+)" do
     if not values[name] then flags.quit("--%s is missing; expected %s", name, usage) end

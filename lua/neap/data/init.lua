@@ -37,4 +37,13 @@ data.token_file = define(
   function(path, options) return require "neap.data.token_file"(path, options.dtype) end
 )
 
+---The objects in a file of JSON Lines, as a list of tables.
+---@type fun(path: string): table[]
+data.read_jsonl = define(
+  "read_jsonl",
+  "path:string",
+  {},
+  function(path) return (require "neap.data.jsonl"(path)) end
+)
+
 return data
