@@ -48,6 +48,9 @@ Error tokens_read(const Tokens *tokens, int64_t first, int64_t count, int64_t *o
     }
     out[i] = (int64_t)id + 1;
   }
+  // The pages stay in the system's cache, and the process does not grow to the size of the corpus.
+  int64_t begin = from - tokens->mapping, lead = begin % sysconf(_SC_PAGESIZE);
+  madvise(tokens->mapping + begin - lead, (size_t)(lead + count * tokens->width), MADV_DONTNEED);
   return NULL;
 }
 

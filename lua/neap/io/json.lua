@@ -6,7 +6,7 @@ local text = require "neap.data.text"
 
 local json = {}
 
-local MOST_BYTES = 2 ^ 26
+local MOST_BYTES, MOST_VALUES = 2 ^ 26, 2 ^ 22
 local LIST = {}
 
 json.null = setmetatable({}, { __tostring = function() return "null" end })
@@ -33,6 +33,14 @@ end
 ---@return any value nil if it is not JSON, or repeats a key
 ---@return string? cause
 function json.decode(source) return core.parse_json(source, json.null, LIST) end
+
+---Whether a text may hold over `limit` values, each of which takes far more memory than its bytes.
+---@param source string
+---@param limit integer
+---@return boolean
+function json.is_crowded(source, limit)
+  return #source > limit and select(2, source:gsub("[,[{]", "", limit + 1)) > limit
+end
 
 ---@param object table<string, any>
 ---@return string[] keys sorted
@@ -86,14 +94,18 @@ end
 ---@return string
 function json.encode(value) return encode(value) end
 
----The value in a file of up to 64 MiB.
+---The value in a file of up to 64 MiB and 2^22 values.
 ---@param caller string the public function at work
 ---@param path string
 ---@return any
 function json.read(caller, path)
   return file.read(caller, path, function(reader)
     if reader.size > MOST_BYTES then reader:fail "it is over the limit of 64 MiB for JSON" end
-    local value, cause = json.decode((reader:string(reader.size):gsub("^\239\187\191", "")))
+    local source = reader:string(reader.size):gsub("^\239\187\191", "")
+    if json.is_crowded(source, MOST_VALUES) then
+      reader:fail "it is over the limit of 2^22 values for JSON"
+    end
+    local value, cause = json.decode(source)
     if value == nil then reader:fail("it is not JSON: %s", cause) end
     return value
   end)

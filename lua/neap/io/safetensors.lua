@@ -6,7 +6,8 @@ local json = require "neap.io.json"
 
 local safetensors = {}
 
-local MOST_HEADER_BYTES = 2 ^ 24
+local MOST_HEADER_BYTES, MOST_HEADER_VALUES = 2 ^ 24, 2 ^ 20
+local CROWDED = "its header is over the limit of 2^20 values, about 100,000 tensors"
 local METADATA = "__metadata__"
 
 ---@class neap.SafetensorsEntry
@@ -36,7 +37,9 @@ local function read_header(reader)
   if length > MOST_HEADER_BYTES then
     reader:fail("its header claims %.0f bytes; the limit is 16 MiB", length)
   end
-  local header, cause = json.decode(reader:range(8, length):string(length))
+  local text = reader:range(8, length):string(length)
+  if json.is_crowded(text, MOST_HEADER_VALUES) then reader:fail(CROWDED) end
+  local header, cause = json.decode(text)
   if not header then reader:fail("its header is not JSON: %s", cause) end
   return header, 8 + length
 end
@@ -140,6 +143,7 @@ function safetensors.write(writer, tensors, options)
   local text = json.encode(header)
   text = text .. (" "):rep(-(8 + #text) % 64)
   if #text > MOST_HEADER_BYTES then writer:fail "the header would be over the limit of 16 MiB" end
+  if json.is_crowded(text, MOST_HEADER_VALUES) then writer:fail(CROWDED) end
   writer:string(binary.pack("8", #text) .. text)
   for _, name in ipairs(names) do
     writer:tensor(tensors[name])
