@@ -5,7 +5,6 @@
 
 #include "core/device.h"
 #include "lua/binding.h"
-#include "lua/files.h"
 
 #define BPE "neap.bpe"
 #define NAME "tokenizer"

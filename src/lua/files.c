@@ -99,7 +99,7 @@ static Error to_layout(lua_State *L, State *state, int index, Array *layout) {
 static int read_tensor(lua_State *L) {
   State *state = enter(L);
   Reader *reader = luaL_checkudata(L, 1, READER);
-  Array layout;
+  Array layout = {0};
   Error error = to_layout(L, state, 2, &layout);
   if (error) return answer(L, error);
   int size = dtype_size(layout.dtype);
@@ -214,7 +214,8 @@ static int commit(lua_State *L) {
 
 // exists(path)
 static int exists(lua_State *L) {
-  lua_pushboolean(L, access(luaL_checkstring(L, 1), F_OK) == 0 || errno != ENOENT);
+  lua_pushboolean(
+      L, access(luaL_checkstring(L, 1), F_OK) == 0 || (errno != ENOENT && errno != ENOTDIR));
   return 1;
 }
 

@@ -1,7 +1,6 @@
 // Handles of tensors, and the scopes that free them ahead of the collector.
 #include "core/device.h"
 #include "lua/binding.h"
-#include "lua/files.h"
 
 Tensor *check_tensor(lua_State *L, State *state, int index, const char *name) {
   const Handle *handle = to_handle(L, state, index);
@@ -156,9 +155,6 @@ void open_handles(lua_State *L, State *state) {
   static const luaL_Reg metamethods[] = {{"__eq", equal}, {NULL, NULL}};
   open_slots(L, state);
   add_functions(L, functions);
-  add_functions(L, file_functions);
-  add_functions(L, json_functions);
-  add_functions(L, bpe_functions);
   lua_newtable(L);
   add_functions(L, metamethods);
   lua_pushvalue(L, -1);

@@ -73,8 +73,8 @@ function contents.split(values)
       check.fail("checkpoint", "%s nests too deeply, or holds itself", name)
     end
     local is_list, parts = check_keys(value, name), {}
-    for i, key in ipairs(is_list and value or json.keys(value)) do
-      key = is_list and i or key
+    for i, item in ipairs(is_list and value or json.keys(value)) do
+      local key = is_list and i or item
       parts[key] = outline(value[key], name .. "." .. key, depth + 1)
     end
     return is_list and parts or { table = parts }

@@ -8,7 +8,7 @@ local file = {}
 ---@field path string
 ---@field part string? what is being read or written, for messages
 ---@field protected handle userdata
----@field protected caller string
+---@field caller string the public function at work
 
 ---Raises an error about this file.
 ---@param self neap.File

@@ -61,9 +61,8 @@ local function parse_header(reader, header)
   if not (descr and shape and fields == 3 and (order == "True" or order == "False")) then
     reader:fail "its header is not a dict of descr, fortran_order and shape"
   end
-  return descr,
-    shape, --[[@as integer[] ]]
-    order == "True"
+  ---@cast shape -nil
+  return descr, shape, order == "True"
 end
 
 ---@param list integer[]

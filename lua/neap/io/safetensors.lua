@@ -50,7 +50,7 @@ end
 ---@return neap.SafetensorsEntry
 local function read_entry(reader, name, info)
   reader.part = "tensor " .. name:sub(1, 200)
-  local offsets = json.is_object(info) and info.data_offsets
+  local offsets = json.is_object(info) and info.data_offsets or {}
   if not (is_counts(offsets) and #offsets == 2 and is_counts(info.shape)) then
     reader:fail "it needs a shape and two data_offsets, all whole numbers from 0"
   end
@@ -133,7 +133,10 @@ function safetensors.write(writer, tensors, options)
     local wider = elements.of(tensors[a]).size - elements.of(tensors[b]).size
     return wider > 0 or wider == 0 and a < b
   end)
-  local header, offset = { [METADATA] = options.metadata }, 0
+  local header = {
+    [METADATA] = options.metadata --[[@as any]],
+  }
+  local offset = 0
   for _, name in ipairs(names) do
     local element, shape = elements.of(tensors[name]), json.list(tensors[name].shape)
     local after = offset + elements.bytes(element, shape)

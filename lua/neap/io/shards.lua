@@ -10,7 +10,7 @@ local shards = {}
 local DEFAULT_BYTES = 5e9
 
 ---@param path string
----@return table<string, table<string, true>> contents the tensors' names, by the shard's path
+---@return table<string, table<string, boolean>> contents the tensors' names, by the shard's path
 local function read_index(path)
   local index, folder, contents = json.read("load", path), path:match "^.*/" or "", {}
   if not (json.is_object(index) and json.is_object(index.weight_map)) then
