@@ -1,6 +1,7 @@
 # make          builds into build/, with CUDA if nvcc is found
 # make train    trains a small language model; TEXT=file gives it your own text, STEPS=n its length
 # make test     runs the specs; SPECS=path picks some
+# make test-interop  compares files, tokenizers and real models with Python's; it downloads them
 # make fuzz     gives damaged files to the parsers, under sanitizers; ROUNDS=n sets how many
 # make lint     checks warnings, style and types
 # make format   formats the C, CUDA and Lua

@@ -16,6 +16,7 @@ is_met() {
       ;;
     pcre2) luajit -e 'require("ffi").load "libpcre2-8.so.0"' ;;
     utf8proc) /sbin/ldconfig -p | grep -F libutf8proc.so. ;;
+    python3-venv) python3 -c 'import ensurepip' ;;
     busted) luajit -e 'require "busted.runner"' ;;
     fortunes) sh "$(dirname "$0")/fortunes.sh" --folder ;;
     *) command -v "$1" ;;

@@ -46,6 +46,24 @@ test:
 	@$(SUBMAKE) for-this-machine
 	@luajit make/specs.lua $(SPECS)
 
+# The environment also sees the packages of PYTHON, so a PyTorch that it has is not fetched again.
+PYTHON ?= python3
+INTEROP := $(BUILD)/interop
+$(INTEROP)/ready: spec/interop/requirements.txt
+	@$(if $(filter python3,$(PYTHON)),$(SETUP) python3-venv)
+	@'$(PYTHON)' -m venv --clear $(INTEROP)
+	@'$(PYTHON)' -c 'import site; print(*site.getsitepackages(), sep="\n")' \
+		>"$$(echo $(INTEROP)/lib/python*/site-packages)/inherited.pth"
+	@$(INTEROP)/bin/pip install --quiet --disable-pip-version-check -r $<
+	@touch $@
+
+.PHONY: test-interop
+test-interop: $(INTEROP)/ready
+	@$(SETUP) $(BUILD_NEEDS) pcre2 utf8proc curl $(if $(TEXT),,fortunes)
+	@$(SUBMAKE) for-this-machine $(if $(TEXT),,$(BUILD)/fortunes.txt)
+	@for script in $(or $(SPECS),spec/interop/*.py); do \
+		TEXT="$${TEXT:-$(BUILD)/fortunes.txt}" $(INTEROP)/bin/python -B "$$script" || exit; done
+
 # Kernels parse nothing, and are left out of the sanitizers so that they compile quickly.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 .PHONY: fuzz

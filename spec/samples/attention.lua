@@ -89,6 +89,8 @@ local function large_samples()
     heads(1, 2, 2, 65, 65, 64, { mask = input.mask { 65, 65 } }),
     heads(1, 4, 2, 3, 200, 64, { causal = true, length = 131 }),
     heads(1, 4, 2, 3, 200, 64, { causal = true, length = whole(131) }),
+    heads(2, 4, 2, 1, 200, 64, { length = whole(131) }),
+    heads(2, 4, 2, 1, 200, 128, { length = whole(200), mask = input.mask { 2, 1, 1, 200 } }),
     heads(1, 2, 2, 130, 130, 64, { scale = 2 }, { dtypes = HALVES }), -- a few keys take all the weight
     heads(1, 2, 2, 130, 130, 64, { scale = -0.1, causal = true }, { dtypes = HALVES }),
   } do
@@ -145,6 +147,9 @@ return {
       heads(1, 2, 2, 2, 3, 2, { mask = x { 2, 1, 3 } }),
       heads(1, 2, 1, 2, 5, 2, { causal = true, length = 3 }),
       heads(1, 2, 1, 2, 5, 2, { causal = true, length = whole(3) }),
+      heads(2, 4, 2, 1, 5, 2, { length = whole(3) }),
+      heads(2, 2, 1, 1, 5, 2, { length = whole(4), mask = input.mask { 2, 1, 1, 5 } }),
+      heads(1, 1, 1, 1, 2, 2, { length = whole(0) }),
       heads(1, 1, 1, 0, 3, 2),
     },
     large = large_samples(),

@@ -24,7 +24,7 @@ static void add_heads(Call *call, const Array *like, int64_t width) {
   array_order(add_output(call, like->dtype, 4, shape), (int[]){0, 2, 1, 3});
 }
 
-static Error check_operands(Call *call) {
+static Error check_heads(Call *call) {
   const Array *q = input(call, 0), *k = input(call, 1), *v = input(call, 2);
   TRY(need_float(call, 0));
   if (k->dtype != q->dtype || v->dtype != q->dtype) {
@@ -41,6 +41,11 @@ static Error check_operands(Call *call) {
   if (larger(array_count(q), array_count(k)) / q->shape[3] >= INT32_MAX / 2) {
     return fail("q %s and k %s must each have under 2^30 rows", SHAPE(q), SHAPE(k));
   }
+  return NULL;
+}
+
+static Error check_operands(Call *call) {
+  TRY(check_heads(call));
   double p = call->attr[ATTENTION_DROPOUT];
   if (!(p >= 0 && p <= 1)) return fail("dropout is %.14g; it must be from 0 to 1", p);
   if (p > 0 && !call->in[ATTENTION_KEY]) return fail("dropout needs the generator's key");
@@ -73,6 +78,23 @@ static Error infer_attention_backward(Call *call) {
   return NULL;
 }
 
+// One query for each head, over the first `length` keys of a cache. `mask` is bool [B, H, 1, S].
+static Error infer_attention_step(Call *call) {
+  const Array *q = input(call, 0), *k = input(call, 1);
+  TRY(check_heads(call));
+  Array scores = *q;
+  scores.shape[3] = k->shape[2];
+  if (q->shape[2] != 1) return fail("q %s must have one query for each head", SHAPE(q));
+  if (array_count(input(call, STEP_LENGTH)) != 1) return fail("length must be one integer");
+  TRY(need_integer(call, STEP_LENGTH));
+  TRY(want_dtype(call, STEP_LENGTH, INT64));
+  TRY(need_shape(call, STEP_MASK, &scores));
+  TRY(want_dtype(call, STEP_MASK, BOOL));
+  for (int i = 0; i < 3; i++) TRY(want_heads(call, i));
+  add_heads(call, input(call, 0), input(call, 2)->shape[3]);
+  return NULL;
+}
+
 // `angles` is [T, D]: for each position, the cosines of its D / 2 angles and then the sines.
 static Error infer_rope(Call *call) {
   TRY(need_float(call, 0));
@@ -93,6 +115,7 @@ Op attention_ops[] = {
      .flags = AUTOCAST},
     {"attention_backward", "q k v key? y lse upstream", "draw dropout causal? scale", "dq dk dv",
      infer_attention_backward},
+    {"attention_step", "q k v length mask?", "scale", "out", infer_attention_step},
     {"rope", "x angles", "interleaved? inverse?", "out", infer_rope},
     {0},
 };

@@ -96,6 +96,23 @@ local function fused(q, k, v, options)
   return (ops.attention(q, k, v, key, draw or 0, options.dropout, options.causal, options.scale))
 end
 
+---Whether this is one step of generation, which has a kernel that reads only the used keys.
+---@param q Tensor
+---@param k Tensor
+---@param v Tensor
+---@param options AttentionOptions
+---@return boolean
+local function is_step(q, k, v, options)
+  return check.is_tensor(options.length)
+    and q.ndim == 4
+    and q:size(3) == 1
+    and options.dropout == 0
+    and (not options.mask or options.mask.dtype == "bool")
+    and not (core.modes() and (q.requires_grad or k.requires_grad or v.requires_grad))
+    and q.device == "cpu"
+    and has_kernel(q, k, v)
+end
+
 ---@param x Tensor
 ---@return Tensor
 local function autocast(x)
@@ -114,6 +131,7 @@ M.attention = define("attention", "q k v", {
 }, function(q, k, v, given)
   q, k, v = autocast(q), autocast(k), autocast(v)
   check_operands(q, k, v)
+  local scale = given.scale or (1 / math.sqrt(math.max(q:size(-1), 1)))
   local mask, length, keys = given.mask, given.length, k:size(-2)
   if mask and not (type(length) == "number" and mask.ndim > 0 and mask:size(-1) == length) then
     check_mask(mask, q, k)
@@ -127,6 +145,10 @@ M.attention = define("attention", "q k v", {
         check.shape_text(length.shape)
       )
     end
+    if is_step(q, k, v, given) then
+      mask = mask and mask:expand(q:size(1), q:size(2), 1, keys)
+      return ops.attention_step(q, k, v, length, mask, scale)
+    end
     length = length:view {}
     ops.embedding(length + 1, ops.empty("uint8", q.device, keys + 1, 1)) -- raises unless in 0..keys
   elseif length ~= nil then
@@ -138,7 +160,7 @@ M.attention = define("attention", "q k v", {
   local options = {
     causal = given.causal,
     dropout = given.dropout,
-    scale = given.scale or (1 / math.sqrt(math.max(q:size(-1), 1))),
+    scale = scale,
     mask = mask,
     length = length,
   }
@@ -166,7 +188,7 @@ rule.all("attention", function(g, q, k, v, key, out, lse, draw, dropout, causal,
   return ops.attention_backward(q, k, v, key, out, lse, g, draw, dropout, causal, scale)
 end)
 
-rule.last "attention_backward"
+rule.last "attention_backward attention_step"
 
 ---The [T, D] table of cosines and sines that the primitive takes. Angles are found in float64,
 ---since float32 would be a thousandth of a turn off by position 100,000.
