@@ -108,7 +108,8 @@ def check_finetuning(folder: Path) -> None:
         ids = torch.tensor(AutoTokenizer.from_pretrained(out).encode(TEXT.read_text(), verbose=False))
         rows = ids.unfold(0, context + 1, context)
         rows = rows[-max(1, min(len(rows) // 10, 8 * batch)) :]
-        theirs = float(torch.nn.functional.cross_entropy(load(out)(rows[:, :-1]).logits.mT, rows[:, 1:]))
+        logits = load(out)(rows[:, :-1]).logits
+        theirs = float(torch.nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten()))
         print(f"models: {name} fine-tuning takes the loss from {before} to {after}; Transformers finds {theirs:.5f}")
         assert after < before and abs(after - theirs) < 1e-4
 

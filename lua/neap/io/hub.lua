@@ -42,7 +42,10 @@ local function is_commit(word) return word ~= nil and #word == 40 and not word:f
 
 ---@param path string
 ---@return boolean
-function hub.is_folder(path) return path ~= "" and not path:find "%z" and file.exists(path .. "/.") end
+function hub.is_folder(path)
+  local stream = path ~= "" and not path:find "%z" and io.open(path .. "/.")
+  return stream and stream:close() or false
+end
 
 ---@class neap.Repository
 ---@field name string

@@ -1,0 +1,18 @@
+local expect = require "spec.support.expect"
+local neap = require "neap"
+local process = require "spec.support.process"
+
+local function read(bytes) return process.with_file(bytes, neap.data.read_jsonl) end
+
+describe("read_jsonl", function()
+  it("reads a file with a byte-order mark, CRLF, blank lines and no last newline", function()
+    local records = read '\239\187\191{"a": "é\\n", "b": null}\r\n\r\n{"c": [1, 2]}'
+    assert.same({ { a = "é\n" }, { c = { 1, 2 } } }, records)
+  end)
+
+  it("names the line that is wrong", function()
+    expect.error(function() read "{}\n\n{" end, "line 3 is not JSON")
+    expect.error(function() read "{}\n[1]" end, "line 2 is not a JSON object")
+    expect.error(function() read "null" end, "line 1 is not a JSON object")
+  end)
+end)
