@@ -5,7 +5,7 @@
 -- The models have the shapes of Qwen3-0.6B and GPT-2, and random weights: bfloat16 on a GPU, and
 -- float32 on the CPU. The prompt is 128 tokens and 256 are generated; the time is that of the whole
 -- call, with the prompt and the recording. A step must read the weights and the cache once, and
--- `bandwidth_share` holds that rate to the device's own on a large copy.
+-- `bandwidth_share` holds that rate to the device's own on a large copy or sum, whichever is faster.
 local neap = require "neap"
 
 local PROMPT, NEW, ROUNDS = 128, 256, 4
@@ -37,11 +37,12 @@ local function time(fn)
   return best
 end
 
----@return number bytes read and written in a second
-local function copy_rate()
+---@return number bytes moved in a second
+local function memory_rate()
   local from, to =
     neap.ones({ 2 ^ 27 }, { device = device }), neap.ones({ 2 ^ 27 }, { device = device })
-  return 2 * 4 * #from / time(function() to:copy_(from) end)
+  local copy, sum = time(function() to:copy_(from) end), time(function() from:sum() end)
+  return 4 * #from * math.max(2 / copy, 1 / sum)
 end
 
 local class, config = unpack(MODELS[name])
@@ -65,6 +66,6 @@ print(
     seconds * 1e3,
     start * 1e3,
     bytes / seconds / 1e9,
-    bytes / seconds / copy_rate()
+    bytes / seconds / memory_rate()
   )
 )

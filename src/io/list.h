@@ -61,17 +61,19 @@ typedef struct Ranked {
   int64_t order, tie;
 } Ranked;
 
-typedef LIST(Ranked) Queue;
+typedef LIST(Ranked) Queue;  // a heap
+
+enum { FAN = 4 };  // children of a place in the heap: they share a line of the cache, or two
 
 static inline bool goes_before(Ranked a, Ranked b) {
-  return a.order != b.order ? a.order < b.order : a.tie < b.tie;
+  return (a.order < b.order) | ((a.order == b.order) & (a.tie < b.tie));
 }
 
 static inline Error queue_add(Queue *queue, Ranked item) {
   TRY(RESERVE(queue, 1));
   size_t hole = queue->count++;
-  for (; hole > 0 && goes_before(item, queue->at[(hole - 1) / 2]); hole = (hole - 1) / 2) {
-    queue->at[hole] = queue->at[(hole - 1) / 2];
+  for (; hole > 0 && goes_before(item, queue->at[(hole - 1) / FAN]); hole = (hole - 1) / FAN) {
+    queue->at[hole] = queue->at[(hole - 1) / FAN];
   }
   queue->at[hole] = item;
   return NULL;
@@ -80,8 +82,11 @@ static inline Error queue_add(Queue *queue, Ranked item) {
 static inline Ranked queue_take(Queue *queue) {
   Ranked *at = queue->at, first = at[0], last = at[--queue->count];
   size_t hole = 0;
-  for (size_t child = 1; child < queue->count; hole = child, child = 2 * hole + 1) {
-    if (child + 1 < queue->count && goes_before(at[child + 1], at[child])) child++;
+  for (size_t child = 1; child < queue->count; hole = child, child = FAN * hole + 1) {
+    size_t end = child + FAN < queue->count ? child + FAN : queue->count;
+    for (size_t other = child + 1; other < end; other++) {
+      child = goes_before(at[other], at[child]) ? other : child;
+    }
     if (!goes_before(at[child], last)) break;
     at[hole] = at[child];
   }
