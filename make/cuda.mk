@@ -25,8 +25,8 @@ $(BUILD)/obj/%.o: %.cu $(BUILD)/obj/cuda-targets
 		$(addprefix -Xcompiler=,$(WARNINGS) -fPIC -fvisibility=hidden) -MMD -MP -c $< -o $@
 
 # The headers that jit.cu holds as text.
-$(BUILD)/obj/kernels/cuda/jit.o: kernels/cuda/fused.cuh src/ops/elementwise.h src/ops/scalar.h \
-	src/core/philox.h
+$(BUILD)/obj/kernels/cuda/jit.o: kernels/cuda/fused.cuh kernels/cuda/product.cuh \
+	src/ops/elementwise.h src/ops/scalar.h src/core/philox.h
 
 cuda: $(BUILD)/neap/cuda.so
 	@:

@@ -14,8 +14,24 @@ typedef float real;
 #define UNROLL _Pragma("unroll")
 #define EACH UNROLL for (int i = 0; i < N; i++)
 
+#ifdef FEW_BITS  // the inputs are half precision, so an error of a few parts in a million is lost
+
+INLINE float exponential(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.4426950408889634F));
+  return x;
+}
+
+INLINE float inverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+#else
+
 INLINE float exponential(float x) { return expf(x); }
 INLINE float inverse(float x) { return __fdividef(1, x); }
+
+#endif
 
 #include "core/philox.h"
 #include "ops/elementwise.h"

@@ -1,4 +1,5 @@
 // Compiles CUDA source with NVRTC, which is opened on first use, and keeps the results on disk.
+#include <cuda.h>
 #include <dlfcn.h>
 #include <nvrtc.h>
 #include <unistd.h>
@@ -16,6 +17,7 @@
 // The headers that a kernel may include lie in the library as text. make/cuda.mk lists them too.
 #define HEADERS(X)                           \
   X(fused, "kernels", "cuda/fused.cuh")      \
+  X(product, "kernels", "cuda/product.cuh")  \
   X(elementwise, "src", "ops/elementwise.h") \
   X(scalar, "src", "ops/scalar.h")           \
   X(philox, "src", "core/philox.h")
@@ -113,6 +115,7 @@ Error load(Device device, const char *source, cudaLibrary_t &library) {
   cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device - 1);
   cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device - 1);
   std::string target = "-arch=sm_" + std::to_string(10 * major + minor), code;
+  if (major == 9) target += "a";  // for Hopper's own instructions
   cudaLibrary_t &known = libraries[target + source];
   if (!known) {
     TRY(cached_code(source, target, code));
@@ -123,10 +126,30 @@ Error load(Device device, const char *source, cudaLibrary_t &library) {
   return nullptr;
 }
 
+// Boxes of 64 x 64, which arrive as tile.cuh lays them out, with zeros past the edges.
+Error map_of(const Array *a, CUtensorMap *map) {
+  static auto encode = [] {
+    void *function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return (decltype(&cuTensorMapEncodeTiled))function;
+  }();
+  cuuint64_t sizes[] = {(cuuint64_t)a->shape[1], (cuuint64_t)a->shape[0]},
+             stride = 2 * a->stride[0];
+  cuuint32_t box[] = {64, 64}, steps[] = {1, 1};
+  if (encode && !encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, a->data, sizes, &stride, box, steps,
+                        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) {
+    return nullptr;
+  }
+  return fail("the driver cannot describe a matrix of shape %s to the copy engine", SHAPE(a));
+}
+
 Error launch_compiled(const Launch *launch) {
   enum { MOST_PARAMETERS = 32 };
   const double *attr = launch->attr;
+  stream_of(launch->device, launch->stream);
   union Value {
+    CUtensorMap map;
     void *data;
     int32_t as_int32;
     int64_t as_int64;
@@ -138,6 +161,7 @@ Error launch_compiled(const Launch *launch) {
     int kind = (int)attr[at];
     double value = attr[at + 1];
     if (kind <= WRITTEN_TENSOR) values[i].data = launch->in[(int)value]->data;
+    if (kind == TILED_TENSOR) TRY(map_of(launch->in[(int)value], &values[i].map));
     if (kind == INT32_NUMBER) values[i].as_int32 = (int32_t)(int64_t)value;
     if (kind == INT64_NUMBER) values[i].as_int64 = (int64_t)value;
     if (kind == FLOAT32_NUMBER) values[i].as_float = (float)value;

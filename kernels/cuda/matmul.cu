@@ -115,7 +115,9 @@ Plan make_plan(const Problem &p) {
   };
   uint32_t out_alignment = smaller(p.out_alignment, p.bias_alignment ? p.bias_alignment : 256);
   wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, MOST_WORKSPACE);
-  wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  if (dtype_is_half((DType)p.out_dtype)) {  // partial sums must not be rounded to it
+    wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  }
   wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, (uint32_t)p.b.alignment);
   wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, (uint32_t)p.a.alignment);
   wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, out_alignment);

@@ -7,9 +7,9 @@ static Error infer_launch(Call *call) {
   call->compute = FLOAT32;
   for (int at = LAUNCH_PARAMETERS; at + 1 < call->attrs; at += 2) {
     double kind = call->attr[at], i = call->attr[at + 1];
-    if (kind != READ_TENSOR && kind != WRITTEN_TENSOR) continue;
+    if (kind > WRITTEN_TENSOR) continue;
     if (!(i >= 0 && i < call->inputs) || !call->in[(int)i]) return fail("a tensor is missing");
-    TRY(kind == READ_TENSOR ? want_contiguous(call, (int)i) : will_write(call, (int)i));
+    TRY(kind != WRITTEN_TENSOR ? want_contiguous(call, (int)i) : will_write(call, (int)i));
   }
   return NULL;
 }

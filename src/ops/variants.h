@@ -12,7 +12,16 @@ enum { EACH_LOSS, MEAN_LOSS, SUM_LOSS };
 // `launch` runs a kernel that was compiled at run time. After these attributes come two for each
 // of the kernel's parameters: its kind, and its value or, for a tensor, which input it is.
 enum { LAUNCH_FUNCTION, LAUNCH_BLOCKS, LAUNCH_THREADS = 4, LAUNCH_SHARED = 7, LAUNCH_PARAMETERS };
-enum { READ_TENSOR, WRITTEN_TENSOR, INT32_NUMBER, INT64_NUMBER, FLOAT32_NUMBER, FLOAT64_NUMBER };
+// A tiled tensor is a half-precision matrix for Hopper's copy engine.
+enum {
+  READ_TENSOR,
+  TILED_TENSOR,
+  WRITTEN_TENSOR,
+  INT32_NUMBER,
+  INT64_NUMBER,
+  FLOAT32_NUMBER,
+  FLOAT64_NUMBER
+};
 
 // In a compiled step, a float32 weight may have a half-precision copy in the place of a master,
 // and a last, lone input is a float32 factor for the gradients.

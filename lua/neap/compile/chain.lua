@@ -28,10 +28,10 @@ local chain = {}
 ---@field team integer threads that share a row, or a tile of it
 ---@field teams integer in a block
 ---@field tiles integer across a row
----@field has_sums boolean
+---@field loops boolean a block stays for many rows, keeping its weights and sums in registers
 
 local FITS = { float32 = true, bfloat16 = true, float16 = true, bool = true }
-local MOST_PARAMETERS, WARP = 30, 32
+local MOST_PARAMETERS, WARP = 27, 32 -- a product adds five more
 
 ---The strides of `v`, broadcast to `shape`.
 ---@param v { shape: integer[], stride: integer[] }
@@ -191,9 +191,10 @@ local function common_factor(a, b) return b == 0 and a or common_factor(b, a % b
 
 ---@param members Member[]
 ---@param operands Operand[]
+---@param fixed integer? the only one that will do
 ---@return integer?
-local function width_of(members, operands)
-  local widest, fixed = 0, nil
+local function width_of(members, operands, fixed)
+  local widest = 0
   for _, operand in ipairs(operands) do
     local last = operand.walk[#operand.walk]
     if last.stride > 1 then return end
@@ -206,14 +207,14 @@ local function width_of(members, operands)
     if needed and (needed ~= (fixed or needed) or widest % needed ~= 0) then return end
     fixed = fixed or needed
   end
-  return fixed or widest
+  if not fixed or widest % fixed == 0 then return fixed or widest end
 end
 
 ---@param operands Operand[]
 ---@param width integer
 ---@param pack integer
 ---@return boolean
-local function is_aligned(operands, width, pack)
+function chain.is_aligned(operands, width, pack)
   for _, operand in ipairs(operands) do
     local walk = operand.walk
     if walk[#walk].stride == 1 then
@@ -242,8 +243,9 @@ end
 
 ---How the members, which are arranged, can be one kernel.
 ---@param members Member[]
+---@param wanted integer? its width
 ---@return Layout?
-function chain.layout(members)
+function chain.layout(members, wanted)
   local operands, is_rowwise, has_sums, turns, parameters = {}, false, false, false, 0
   local _, count = view.row_major(members[1].shape)
   for _, member in ipairs(members) do
@@ -261,12 +263,12 @@ function chain.layout(members)
   end
   local width = parameters + #members <= MOST_PARAMETERS
     and is_independent(members, operands)
-    and width_of(members, operands)
+    and width_of(members, operands, wanted)
   local best
   -- With sums to keep beside a row, small packs spare registers.
   for _, pack in ipairs(width and (is_rowwise and has_sums and { 4, 8, 1 } or { 8, 4, 1 }) or {}) do
     local packs = width / pack
-    local team = is_aligned(operands, width, pack) and team_for(packs, is_rowwise, has_sums)
+    local team = chain.is_aligned(operands, width, pack) and team_for(packs, is_rowwise, has_sums)
     local fits = team
       and team <= 1024
       and (not turns or team == packs and team <= WARP and team > 1)
@@ -275,8 +277,8 @@ function chain.layout(members)
       fits
       and (not best or pack > 1 and 1.1 * team * tiles * pack < best.team * best.tiles * best.pack)
     then
-      local teams = team > WARP and is_rowwise and not has_sums and 1
-        or math.max(math.floor((has_sums and 384 or 256) / team), 1)
+      local loops = is_rowwise or has_sums
+      local teams = math.max(math.floor((loops and 384 or 256) / team), 1)
       best = {
         rows = count / width,
         width = width,
@@ -284,7 +286,7 @@ function chain.layout(members)
         team = team,
         teams = teams,
         tiles = tiles,
-        has_sums = has_sums,
+        loops = loops,
       }
     end
   end

@@ -1,8 +1,10 @@
 -- Joins neighbouring steps that pass over the same elements into one GPU kernel: elementwise ops,
--- casts, dropout, norms both ways, rotary positions, and sums down columns.
+-- casts, dropout, norms both ways, rotary positions, and sums down columns. On Hopper, such a
+-- chain can also be the end of a matrix product.
 local chain = require "neap.compile.chain"
 local core = require "neap.core"
 local flow_of = require "neap.compile.flow"
+local product = require "neap.compile.product"
 local step = require "neap.compile.step"
 local view = require "neap.compile.view"
 local write_kernel = require "neap.compile.source"
@@ -85,11 +87,12 @@ local function find_chains(steps, uses)
   return flow, members
 end
 
----Compiles every kernel of a GPU at once, each different source once.
+---Compiles a GPU's kernels of one kind together, each different source once.
 ---@param device string
+---@param header string
 ---@param launches { step: Step, source: string }[]
-local function compile_all(device, launches)
-  local number_of, names, texts = {}, {}, { '#include "cuda/fused.cuh"' }
+local function compile_all(device, header, launches)
+  local number_of, names, texts = {}, {}, { ('#include "cuda/%s.cuh"'):format(header) }
   for _, each in ipairs(launches) do
     if not number_of[each.source] then
       names[#names + 1] = "fused_" .. #names + 1
@@ -103,38 +106,64 @@ local function compile_all(device, launches)
   end
 end
 
+---Joins each matrix product that can take one to the first chain that reads its result.
+---@param steps Step[]
+---@param uses table<Buffer, Use[]>
+---@param flow Flow
+---@param members table<integer, Member>
+---@return table<Node, Tail>
+local function find_tails(steps, uses, flow, members)
+  local tails = {}
+  for at, s in ipairs(steps) do
+    local reader = s.kernel == "matmul" and uses[s.outputs[1].buffer][2]
+    local node = reader
+      and reader.at > at
+      and reader.at - at <= NEAR
+      and members[reader.at]
+      and flow.nodes[reader.at]
+    if node and not tails[node] then
+      local list = members_at(members, node.places)
+      local tail = (#list > 1 or chain.arrange(list[1], #list[1].list)) and product.tail(s, list)
+      if tail and flow:join(node, flow.nodes[at], #steps) then tails[node] = tail end
+    end
+  end
+  return tails
+end
+
 ---@param steps Step[]
 ---@return Step[]
 return function(steps)
   local uses = step.uses(steps)
   local flow, members = find_chains(steps, uses)
-  local fused, launches = {}, {}
+  local tails, fused, launches = find_tails(steps, uses, flow, members), {}, {}
   for _, node in ipairs(flow:order()) do
+    local function is_needed(v)
+      for _, use in ipairs(uses[v.buffer]) do
+        if flow.nodes[use.at] ~= node and view.overlap(use.view, v) then return true end
+      end
+      return not view.is_private(v.buffer)
+    end
     local made = { steps[node.places[1]] }
-    local device = made[1].device
     if #node.places > 1 then
-      local list = members_at(members, node.places)
-      local source
-      made, source = write_kernel(
-        list,
-        assert(chain.layout(list)),
-        select(5, core.describe(device)),
-        function(v)
-          for _, use in ipairs(uses[v.buffer]) do
-            if flow.nodes[use.at] ~= node and view.overlap(use.view, v) then return true end
-          end
-          return not view.is_private(v.buffer)
-        end
-      )
-      launches[device] = launches[device] or {}
-      table.insert(launches[device], { step = made[1], source = source })
+      local device = made[1].device
+      local processors, source = select(5, core.describe(device))
+      if tails[node] then
+        made, source = product.write(tails[node], processors, is_needed)
+      else
+        local list = members_at(members, node.places)
+        made, source = write_kernel(list, assert(chain.layout(list)), processors, is_needed)
+      end
+      local batch = device .. (tails[node] and " product" or " fused")
+      launches[batch] = launches[batch] or {}
+      table.insert(launches[batch], { step = made[1], source = source })
     end
     for _, s in ipairs(made) do
       fused[#fused + 1] = s
     end
   end
-  for device, list in pairs(launches) do
-    compile_all(device, list)
+  for batch, list in pairs(launches) do
+    local device, header = batch:match "(%S+) (%S+)"
+    compile_all(device, header, list)
   end
   return fused
 end

@@ -4,6 +4,7 @@ local dtype = require "neap.dtype"
 local fuse = require "neap.compile.fuse"
 local memory = require "neap.compile.memory"
 local patterns = require "neap.compile.patterns"
+local remake = require "neap.compile.remake"
 local simplify = require "neap.compile.simplify"
 local step = require "neap.compile.step"
 local view = require "neap.compile.view"
@@ -36,7 +37,7 @@ local function optimise(steps, owed)
   steps = simplify.share_casts(simplify.prune(steps))
   steps = patterns.accumulate(patterns.join_loss(simplify.skip_copies(steps)))
   steps, casts = patterns.cast_in_adam(patterns.clip_in_adam(steps, owed))
-  return simplify.skip_copies(fuse(steps)), casts
+  return simplify.skip_copies(fuse(remake(steps))), casts
 end
 
 ---Splits off the steps that can be one graph: those on the only GPU, if nothing comes back from it.
@@ -149,6 +150,14 @@ local function joined(...)
   return all
 end
 
+---@param s Step
+---@return string
+local function product_name(s)
+  local out, a = s.outputs[1], s.inputs[1] --[[@as View]]
+  local n, k = out.shape[#out.shape] or 1, a.shape[#a.shape]
+  return ("%s %d x %d x %d"):format(s.op, view.count(out) / n, k, n)
+end
+
 ---@param trace Trace
 ---@param matmul integer flags to give every product
 ---@return Plan
@@ -163,6 +172,7 @@ return function(trace, matmul)
   end
   for _, s in ipairs(steps) do
     s.matmul = bit.bor(s.matmul or 0, matmul)
+    if s.kernel == "matmul" then s.name = product_name(s) end
     local bytes = core.workspace(s)
     s.workspace = bytes > 0 and view.new(s.device, "uint8", { bytes }) or nil
   end

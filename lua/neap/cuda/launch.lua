@@ -2,10 +2,10 @@
 local launch = {}
 
 ---@class LaunchArgument
----@field kind "read"|"written"|"int32"|"int64"|"float32"|"float64"|string
----@field value any a number, or for the first two kinds, what stands for a tensor
+---@field kind "read"|"tiled"|"written"|"int32"|"int64"|"float32"|"float64"|string
+---@field value any a number, or for the first three kinds, what stands for a tensor
 
-local KINDS = { read = 0, written = 1, int32 = 2, int64 = 3, float32 = 4, float64 = 5 }
+local KINDS = { read = 0, tiled = 1, written = 2, int32 = 3, int64 = 4, float32 = 5, float64 = 6 }
 
 launch.MOST_ARGUMENTS = 32
 

@@ -1,0 +1,249 @@
+// A half-precision matrix product on Hopper, whose result goes on to a fused kernel's arithmetic
+// without a trip through memory. NVRTC reads this file, and nvcc never does.
+//
+// A block stays on its processor and makes tiles of 128 x 256. Its warps have three jobs:
+//   one asks the copy engine for slices of the operands, two turns ahead;
+//   eight multiply them, and leave each finished tile in shared memory;
+//   three take that tile a row at a time, while the next is being made.
+// Blocks work in pairs, one above the other, and each fetches half of the slice that they share.
+#pragma once
+
+#define FEW_BITS
+#include "cuda/fused.cuh"
+
+#define PTX(text, ...) asm volatile(text ::__VA_ARGS__ : "memory")
+
+// Describes a matrix to the copy engine, in boxes of 64 x 64; see `map_of` in jit.cu.
+struct alignas(64) TensorMap {
+  uint64_t words[16];
+};
+
+// A barrier in shared memory. Its phases alternate, and `turn` counts them.
+struct Barrier {
+  uint32_t at;
+
+  INLINE void init(int count) const {
+    PTX("mbarrier.init.shared.b64 [%0], %1;", "r"(at), "r"(count));
+  }
+  INLINE void arrive() const { PTX("mbarrier.arrive.shared.b64 _, [%0];", "r"(at)); }
+
+  INLINE void arrive_in(int block) const {
+    PTX("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, "
+        "[a];}",
+        "r"(at), "r"(block));
+  }
+
+  INLINE void expect(int bytes) const {
+    PTX("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;", "r"(at), "r"(bytes));
+  }
+
+  // Waits for the end of that turn. Turn -1 has ended already.
+  INLINE void await(int turn) const {
+    PTX("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra AGAIN;}",
+        "r"(at), "r"(turn & 1));
+  }
+};
+
+// clang-format off
+#define SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
+#define SUMS_64(i) SUMS_16(i), SUMS_16(i + 16), SUMS_16(i + 32), SUMS_16(i + 48)
+#define TEN(tens) "%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens \
+  "6,%" #tens "7,%" #tens "8,%" #tens "9,"
+#define WGMMA(type) \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %128, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32." \
+               type "." type " {" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) \
+               TEN(10) TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127}, %129, %130, p, 1, 1, 0, %131;}" \
+               : SUMS_64(0), SUMS_64(64) : "r"(adds), "l"(a), "l"(b), "n"(B_IS_DOWN))
+// clang-format on
+
+// The result has PARTS runs of WIDTH columns, and a tile has the same columns of each run. With
+// B_IS_DOWN, b is stored as [DEPTH, columns], and otherwise as [columns, DEPTH].
+template <Type T, int ROWS, int WIDTH, int PARTS, int DEPTH, int B_IS_DOWN>
+struct Product {
+  static constexpr int HEIGHT = 128, SPAN = 256 / PARTS, BOX = 64, BOX_BYTES = 2 * BOX * BOX;
+  static constexpr int STAGES = 3, STAGE_BYTES = 6 * BOX_BYTES, TILE_BYTES = 2 * HEIGHT * 256;
+  static constexpr int DOWN = (ROWS + 2 * HEIGHT - 1) / (2 * HEIGHT),
+                       ACROSS = (WIDTH + SPAN - 1) / SPAN;
+  static constexpr int TILES = DOWN * ACROSS, SLICES = (DEPTH + BOX - 1) / BOX, STRIP = 32;
+  static constexpr int MULTIPLIERS = 256, TAKERS = 96, TEAM = SPAN / 8, TEAMS = TAKERS / TEAM;
+
+  uint32_t stages, tile, barriers;
+
+  INLINE Barrier filled(int stage) const { return {barriers + 8 * stage}; }
+  INLINE Barrier emptied(int stage) const { return {barriers + 8 * (STAGES + stage)}; }
+  INLINE Barrier tile_made() const { return {barriers + 16 * STAGES}; }
+  INLINE Barrier tile_taken() const { return {barriers + 16 * STAGES + 8}; }
+
+  // Calls visit(turn, band, left) on this block's tiles, where `band` counts in HEIGHT rows. Pairs
+  // go down strips of columns, narrow enough for their part of b to stay in cache.
+  template <typename Visit>
+  static INLINE void each_tile(Visit visit) {
+    for (int at = blockIdx.x / 2, turn = 0; at < TILES; at += gridDim.x / 2, turn++) {
+      int first = at / (STRIP * DOWN) * STRIP, place = at - first * DOWN;
+      int across = ACROSS <= STRIP ? ACROSS : min(STRIP, ACROSS - first);
+      visit(turn, place / across * 2 + blockIdx.x % 2, (first + place % across) * SPAN);
+    }
+  }
+
+  INLINE void fetch(const TensorMap &a, const TensorMap &b) const {
+    int stage = 0, round = -1;
+    auto next_stage = [&] {
+      if (++stage == STAGES) stage = 0, round++;
+    };
+    each_tile([&](int, int band, int left) {
+#pragma unroll 1
+      for (int k = 0; k < DEPTH; k += BOX, next_stage()) {
+        emptied(stage).await(round);
+        filled(stage).expect(STAGE_BYTES);
+        uint32_t to = stages + stage * STAGE_BYTES;
+        UNROLL for (int i = 0; i < 2; i++) {
+          int box = blockIdx.x % 2 * 2 + i, n = box * BOX / SPAN * WIDTH + left + box * BOX % SPAN;
+          PTX("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+              " [%0], [%1, {%2, %3}], [%4];",
+              "r"(to + i * BOX_BYTES), "l"(&a), "r"(k), "r"(band * HEIGHT + i * BOX),
+              "r"(filled(stage).at));
+          PTX("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+              ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;",
+              "r"(to + (2 + box) * BOX_BYTES), "l"(&b), "r"(B_IS_DOWN ? n : k),
+              "r"(B_IS_DOWN ? k : n), "r"(filled(stage).at), "h"((unsigned short)3));
+        }
+      }
+    });
+    // The block must outlive the other's last signals to it.
+    for (int i = 0; i < STAGES; i++, next_stage()) emptied(stage).await(round);
+  }
+
+  // The layout is that of tile.cuh.
+  static INLINE uint64_t describe(uint32_t start) {
+    return (uint64_t)(1 << 30 | 1024 >> 4) << 32 | BOX_BYTES >> 4 << 16 | (start & 0x3ffff) >> 4;
+  }
+
+  static INLINE void wgmma(float (&d)[128], uint64_t a, uint64_t b, int adds) {
+    if constexpr (T == bfloat16) WGMMA("bf16");
+    if constexpr (T == float16) WGMMA("f16");
+  }
+
+  // Where 8 columns of a row of the finished tile lie. The shuffle spreads them over the banks.
+  INLINE uint32_t chunk_at(int row, int chunk) const {
+    return tile + row * 512 + (chunk ^ row % 8) * 16;
+  }
+
+  // Lane l has, for each i, the pair of columns from 64 i + 2 l.
+  static INLINE void load_bias(uint32_t (&pairs)[4], const char *bias, int left) {
+    UNROLL for (int i = 0; i < 4; i++) {
+      int column = left + i * BOX % SPAN + threadIdx.x % 32 * 2;
+      const char *at = bias + 2 * (i * BOX / SPAN * WIDTH + column);
+      pairs[i] = bias && column < WIDTH ? *(const uint32_t *)at : 0;
+    }
+  }
+
+  INLINE void leave_tile(const float (&sums)[128], const uint32_t (&pairs)[4],
+                         bool has_bias) const {
+    int lane = threadIdx.x % 32;
+    UNROLL for (int chunk = 0; chunk < 32; chunk += 2) {
+      uint32_t words[4];
+      Stored<T, 4> bias;
+      UNROLL for (int i = 0; i < 4; i++) {
+        const float *two = sums + 4 * chunk + 2 * i;
+        if (has_bias && i % 2 == 0) {
+          bias.words.at[0] = __shfl_sync(~0U, pairs[chunk / 8], (chunk + i / 2) % 8 * 4 + lane % 4);
+        }
+        words[i] = has_bias ? encode_pair<T>(two[0] + bias[0], two[1] + bias[1])
+                            : encode_pair<T>(two[0], two[1]);
+      }
+      PTX("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};",
+          "r"(chunk_at(threadIdx.x / 32 * 16 + lane % 16, chunk + lane / 16)), "r"(words[0]),
+          "r"(words[1]), "r"(words[2]), "r"(words[3]));
+    }
+    __syncwarp();
+    if (lane == 0) tile_made().arrive();
+  }
+
+  INLINE void multiply(int group, const char *bias, bool has_bias) const {
+    int stage = 0, round = 0, previous = 0;
+    auto release = [&] {
+      if (threadIdx.x % 128 < 2) emptied(previous).arrive_in(threadIdx.x % 2);
+    };
+    each_tile([&](int turn, int, int left) {
+      float sums[128];
+      uint32_t pairs[4];
+      if (has_bias) load_bias(pairs, bias, left);
+#pragma unroll 1
+      for (int slice = 0; slice < SLICES; slice++) {
+        uint32_t from = stages + stage * STAGE_BYTES;
+        uint64_t a = describe(from + group * BOX_BYTES), b = describe(from + 2 * BOX_BYTES);
+        filled(stage).await(round);
+        PTX("wgmma.fence.sync.aligned;");
+        UNROLL for (int k = 0; k < BOX; k += 16) {
+          wgmma(sums, a + k * 2 / 16, b + k * (B_IS_DOWN ? 2 * BOX : 2) / 16, slice > 0 || k > 0);
+        }
+        PTX("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;");
+        if (slice > 0) release();
+        previous = stage;
+        if (++stage == STAGES) stage = 0, round++;
+      }
+      PTX("wgmma.wait_group.sync.aligned 0;");
+      UNROLL for (float &sum : sums) asm volatile("" : "+f"(sum)::"memory");
+      release();
+      tile_taken().await(turn - 1);
+      leave_tile(sums, pairs, has_bias);
+    });
+  }
+
+  // For the takers: a thread's team, its first column in a tile, and its pack of a row.
+  static INLINE int team() { return (threadIdx.x - MULTIPLIERS) / TEAM; }
+  static INLINE int column() { return threadIdx.x % TEAM * 8; }
+
+  INLINE Stored<T, 8> read(int row, int part) const {
+    Stored<T, 8> pack;
+    uint32_t at = chunk_at(row, part * TEAM + threadIdx.x % TEAM);
+    pack.words = *(const typename Stored<T, 8>::Words *)__cvta_shared_to_generic(at);
+    return pack;
+  }
+
+  INLINE void give_back() const {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) tile_taken().arrive();
+  }
+
+  // As `Team::write_sums`.
+  static INLINE void write_sums(const Pack<8> &x, float *to, int count) {
+    __shared__ float shared[8][TAKERS];
+    int thread = threadIdx.x - MULTIPLIERS;
+    PTX("bar.sync 1, %0;", "n"(TAKERS));
+    UNROLL for (int i = 0; i < 8; i++) shared[i][thread] = x[i];
+    PTX("bar.sync 1, %0;", "n"(TAKERS));
+    for (int c = thread; c < SPAN && c < count; c += TAKERS) {
+      float total = 0;
+      UNROLL for (int team = 0; team < TEAMS; team++) total += shared[c % 8][team * TEAM + c / 8];
+      to[c] = total;
+    }
+  }
+
+  // The whole block calls this. The takers call take(turn, band, left) on each tile.
+  template <typename Take>
+  INLINE void run(const TensorMap &a, const TensorMap &b, const char *bias, bool has_bias,
+                  Take take) {
+    extern __shared__ char dynamic[];
+    stages = ((uint32_t)__cvta_generic_to_shared(dynamic) + 1023) & ~1023;
+    tile = stages + STAGES * STAGE_BYTES;
+    barriers = tile + TILE_BYTES;
+    if (threadIdx.x == 0) {
+      for (int stage = 0; stage < STAGES; stage++) filled(stage).init(1), emptied(stage).init(4);
+      tile_made().init(MULTIPLIERS / 32);
+      tile_taken().init(TAKERS / 32);
+      PTX("fence.mbarrier_init.release.cluster;");
+    }
+    __syncwarp();
+    PTX("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;");
+    int group = __shfl_sync(~0U, threadIdx.x / 128, 0);
+    if (group < 2) {
+      multiply(group, bias, has_bias);
+    } else if (threadIdx.x < MULTIPLIERS + TAKERS) {
+      each_tile(take);
+    } else if (threadIdx.x == MULTIPLIERS + TAKERS) {
+      fetch(a, b);
+    }
+  }
+};

@@ -1,0 +1,165 @@
+-- Compiled functions against eager ones, on programs that reach each rewrite and kind of kernel.
+local gpu = require "spec.support.gpu"
+local neap = require "neap"
+
+local TOLERANCE = { float32 = 2e-5, bfloat16 = 1.6e-2, float16 = 2e-3 }
+
+local function distance(got, wanted)
+  got, wanted = got:detach():to "float32", wanted:detach():to "float32"
+  return (got - wanted):abs():max():item() / math.max(wanted:abs():max():item(), 1e-30)
+end
+
+---Holds the results of `fn`, and the gradients of the first, to the eager ones.
+local function compare(device, dtype, shapes, fn)
+  local function work(upstream, ...)
+    local results = { fn(...) }
+    for _, grad in ipairs(neap.gradients(results[1], { ... }, { upstream = upstream })) do
+      results[#results + 1] = grad
+    end
+    return results
+  end
+  local compiled = neap.compile(work)
+  for call = 1, 3 do -- the first runs kernel by kernel, and the others as a graph
+    neap.scope(function()
+      local inputs = {}
+      for i, shape in ipairs(shapes) do
+        inputs[i] = neap.randn(shape, { dtype = dtype, device = device })
+        inputs[i].requires_grad = true
+      end
+      local like = fn(unpack(inputs))
+      local upstream = neap.randn(like.shape, { dtype = like.dtype, device = device })
+      neap.seed(call)
+      local wanted = work(upstream, unpack(inputs))
+      neap.seed(call)
+      for i, got in ipairs(compiled(upstream, unpack(inputs))) do
+        assert.same({ wanted[i].shape, wanted[i].dtype }, { got.shape, got.dtype })
+        local off = distance(got, wanted[i])
+        assert(off <= TOLERANCE[dtype], ("result %d of call %d is off by %g"):format(i, call, off))
+      end
+    end)
+  end
+  return compiled
+end
+
+local PROGRAMS = {
+  ["a residual with dropout and a norm"] = function(width)
+    return { { 5, 37, width }, { 5, 37, width }, { width }, { width }, { width } }, function(
+      x,
+      y,
+      bias,
+      gain,
+      shift
+    )
+      local sum = x + neap.dropout(y + bias, 0.25)
+      return neap.layer_norm(sum, gain, shift) * 2 + sum, sum
+    end
+  end,
+  ["broadcasts, masks and a transpose"] = function(width)
+    return { { 33, width }, { 33, 1 }, { width, 33 } }, function(x, column, turned)
+      local mask = x:gt(0.5)
+      return neap.where(mask, x:tanh() * column, (x - 1):square()) + turned:t(),
+        (x * x):sum(1),
+        mask:to(x.dtype)
+    end
+  end,
+  ["a gate on two halves"] = function(width)
+    return { { 70, 2 * width }, { width } }, function(x, gain)
+      return neap.rms_norm(neap.swiglu(x:chunk(2, -1)), gain)
+    end
+  end,
+  ["writes in place"] = function(width)
+    return { { 9, width }, { 9, width } }, function(x, y)
+      local z = x * y
+      z:narrow(1, 2, 3):add_(1):sigmoid_()
+      return z:clone():mul_(0.5) + z:flip { 1 }
+    end
+  end,
+}
+
+local function specs(device, widths)
+  for name, make in pairs(PROGRAMS) do
+    for dtype, list in pairs(widths) do
+      it(("%s in %s"):format(name, dtype), function()
+        for _, width in ipairs(list) do
+          compare(device, dtype, make(width))
+        end
+      end)
+    end
+  end
+
+  it("normalises and turns heads, and attends", function()
+    for _, size in ipairs { 16, 24, 128 } do
+      compare(device, "bfloat16", { { 2, 50, 6, size }, { size } }, function(heads, gain)
+        local q, k, v = heads:split({ 4, 1, 1 }, 3)
+        q, k = q:rms_norm(gain):transpose(2, 3):rope(), k:rms_norm(gain):transpose(2, 3):rope()
+        return neap.attention(q, k, v:transpose(2, 3), { causal = true })
+      end)
+    end
+  end)
+
+  it("finds a loss and its gradient", function()
+    for _, case in ipairs { { 65, "mean", 0 }, { 1000, "none", 0.1 }, { 70008, "sum", 0 } } do
+      local targets = neap.tensor({ 3, -100, 65, 1, 7 }, { dtype = "int64", device = device })
+      compare(
+        device,
+        "float32",
+        { { 5, case[1] } },
+        function(logits)
+          return neap.cross_entropy(
+            logits * 2,
+            targets,
+            { reduction = case[2], smoothing = case[3] }
+          )
+        end
+      )
+    end
+  end)
+
+  it("adds up the gradients of a shared matrix", function()
+    local ids = neap.randint(1, 40, { 6, 9 }, { device = device })
+    compare(
+      device,
+      "float32",
+      { { 40, 32 }, { 32, 32 } },
+      function(table, weight)
+        return neap.linear(neap.embedding(ids, table):matmul(weight):matmul(weight), table)
+      end
+    )
+  end)
+end
+
+describe(
+  "a compiled function on the CPU",
+  function() specs("cpu", { float32 = { 3, 40, 1000 }, bfloat16 = { 40 } }) end
+)
+
+describe("a compiled function #cuda", function()
+  if not gpu.device then return pending(gpu.absent) end
+  specs(gpu.device, { float32 = { 3, 100, 9000 }, bfloat16 = { 384, 4096 }, float16 = { 64 } })
+
+  -- These are large enough for the product to take the chain as its tail on Hopper.
+  it("follows a product with an activation", function()
+    compare(
+      gpu.device,
+      "bfloat16",
+      { { 3, 1500, 136 }, { 1288, 136 }, { 1288 }, { 72, 1288 } },
+      function(x, up, bias, down)
+        return neap.linear(neap.linear(x * 0.1, up, bias):gelu { approximate = "tanh" }, down)
+      end
+    )
+  end)
+
+  it("follows a product with a gate", function()
+    compare(
+      gpu.device,
+      "float16",
+      { { 4700, 64 }, { 64, 2 * 1096 }, { 2 * 1096 }, { 1096, 200 } },
+      function(x, up, bias, down)
+        return neap
+          .swiglu(neap.matmul_bias(x * 0.1, up, bias):chunk(2, -1))
+          :dropout(0.1)
+          :matmul(down * 0.1)
+      end
+    )
+  end)
+end)
