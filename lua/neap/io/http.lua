@@ -21,7 +21,7 @@ local DOWNLOAD = CURL
 url=$2 path=$3 partial=$4 sum=$5 meter=$6
 command exec 9>"$partial.lock" || { echo "cannot write $partial.lock"; exit 1; }
 flock 9 2>&1 || exit
-[ ! -e "$path" ] || exit 0
+[ ! -e "$path" ] || exec rm -f -- "$partial.lock"
 resume() {
   get "$meter" --show-error --fail --speed-time 120 --speed-limit 1 -C - -o "$partial" --url "$url"
 }
@@ -32,7 +32,7 @@ if [ -n "$sum" ] && [ "$(sha256sum <"$partial")" != "$sum  -" ]; then
   echo "its SHA-256 is not the one that the server gave"
   exit 1
 fi
-sync -- "$partial" 2>&1 && mv -f -- "$partial" "$path" 2>&1
+sync -- "$partial" 2>&1 && mv -f -- "$partial" "$path" 2>&1 && rm -f -- "$partial.lock"
 ]]
 
 ---The token goes through a private file, since anyone can read a command line.

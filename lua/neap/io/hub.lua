@@ -67,7 +67,7 @@ end
 ---@param path string
 ---@param text string
 local function write_note(path, text)
-  shell.make_folder("load", path:match "^.*/")
+  shell.make_folder("load", (assert(path:match "^.*/")))
   file.write("load", path, function(writer) writer:string(text) end)
 end
 
@@ -82,7 +82,7 @@ function Repository:pin(revision, required)
     local status, headers = http.head(url, self.token)
     local commit = status and headers["x-repo-commit"]
     if is_commit(commit) then
-      if commit ~= known then write_note(note, commit) end
+      if commit ~= known then write_note(note, commit --[[@as string]]) end
       known = commit
     elseif status == 401 or status == 403 or status == 404 then
       self.offline = ("%s answers %d; if the model is private or gated, set HF_TOKEN"):format(

@@ -30,7 +30,8 @@ function Cache.new(model, lengths, longest, capacity)
   local whole = { dtype = "int64", device = weight.device }
   local placed = { dtype = weight.dtype ~= "float64" and autocast or weight.dtype }
   placed.device = weight.device
-  local self = { model = model, keys = {}, values = {}, length = neap.full({ 1 }, longest, whole) }
+  local self = { model = model, keys = {}, values = {} }
+  self.length = neap.tensor({ longest }, whole)
   for _, block in ipairs(model.blocks) do
     local layer = block.attention
     local shape = { #lengths, layer.kv_heads, capacity, layer.head_dim }

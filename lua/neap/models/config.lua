@@ -71,6 +71,9 @@ local FAMILIES = {
   qwen3 = llama_like("Qwen3", 32768, 32, 128),
 }
 
+-- The options that follow from the others when their field is null.
+local IS_DERIVED = { hidden = true, kv_heads = true, head_dim = true }
+
 ---@param value any
 ---@return any
 local function given(value)
@@ -133,9 +136,7 @@ function config.read(path, published)
     local field, kind, default = unpack(entry)
     local value = published[field]
     if value == nil then value = default end
-    if
-      value ~= json.null or (option ~= "hidden" and option ~= "kv_heads" and option ~= "head_dim")
-    then
+    if value ~= json.null or not IS_DERIVED[option] then
       options[option] = check.argument("load", path .. ": " .. field, kind, given(value))
     end
   end

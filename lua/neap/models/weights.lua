@@ -55,7 +55,7 @@ local HEAD = "lm_head.weight"
 local function link_of(model, name, x)
   local number, rest = name:match "^blocks%.(%d+)(%..*)$"
   local layer, kind = (number and "#" .. rest or name):match "^(.*)%.(%a+)$"
-  local layers = (model.positions and GPT2 or LLAMA)[layer]
+  local layers = (model.positions and GPT2 or LLAMA)[layer] --[[@as string[] ]]
   if type(layers) ~= "table" or (kind ~= "weight" and kind ~= "bias") then
     check.fail("save", "Transformers has no place for %s; merge or remove it first", name)
   end

@@ -32,7 +32,7 @@ end
 layer.is_blank = false
 
 ---Calls `make(...)`, during which parameters have a shape but no memory, and draw no numbers.
----@param make Module|function
+---@param make any a class of modules
 ---@param ... any
 ---@return any
 function layer.blank(make, ...)

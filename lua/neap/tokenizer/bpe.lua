@@ -16,12 +16,12 @@ bpe.COMPANIONS = { "tokenizer_config.json", "special_tokens_map.json", "chat_tem
 
 local INT64 = { dtype = "int64" }
 
----@class BPE: Tokenizer
+---@class BPE
+---@field size integer
+---@field id fun(self: BPE, token: string): integer?
 ---@field encode fun(self: BPE, text: string, options: { add_special_tokens: boolean?, split_special_tokens: boolean? }?): Tensor
----@field decode fun(self: BPE, ids: Tensor|integer[]|integer, options: { skip_special_tokens: boolean? }?): string
 ---@field stream fun(self: BPE, options: { skip_special_tokens: boolean? }?): fun(ids: Tensor|integer[]|integer?): string
 ---@field token fun(self: BPE, id: integer): string?
----@field save fun(self: BPE, path: string)
 local BPE = {}
 BPE.__index = BPE
 
@@ -69,6 +69,10 @@ end
 local DECODING = { skip_special_tokens = false }
 local decode_options = check.options("decode", DECODING)
 
+---@param ids Tensor|integer[]|integer
+---@param options { skip_special_tokens: boolean? }?
+---@param ... nil
+---@return string
 function BPE:decode(ids, options, ...)
   local vocabulary = vocabulary_of[self]
     or check.fail("decode", "call it with a colon, as in tok:decode")
@@ -98,6 +102,8 @@ method("token", "id:whole", {}, function(self, id)
   return self.literals[id] or bytes and alphabet.spell(bytes) or nil
 end)
 
+---@param path string
+---@param ... nil
 function BPE:save(path, ...)
   local files = bpe.files_of[self] or check.fail("save", "call it with a colon, as in tok:save")
   check.argument("save", "the path", "string", path)

@@ -91,7 +91,7 @@ end
 ---@param vocab table<string, integer>
 ---@param tokens table<integer, string>
 local function add_added(self, entry, vocab, tokens)
-  local token = json.is_object(entry) and entry.content
+  local token = json.is_object(entry) and entry.content ---@type any
   if type(token) ~= "string" then refuse "an added token has no content" end
   local id, is_special = read_id(entry.id, token), entry.special == true
   local known = self.literal_ids[token] or vocab[token] and vocab[token] + 1
@@ -114,7 +114,7 @@ end
 ---@param description any the decoded file
 ---@return neap.Vocabulary
 return function(description)
-  local model = json.is_object(description) and description.model
+  local model = json.is_object(description) and description.model ---@type any
   check_model(model)
   stages.check_decoder(description.decoder)
   local form = stages.normal_form(description.normalizer)
