@@ -4,7 +4,7 @@
 --
 -- The models have the shapes of Qwen3-0.6B and GPT-2, and random weights: bfloat16 on a GPU, and
 -- float32 on the CPU. The prompt is 128 tokens and 256 are generated; the time is that of the whole
--- call, with the prompt and the recording. A step must read the weights and the cache once, and
+-- call, with the prompt, once the step is recorded. A step must read the weights and the cache once, and
 -- `bandwidth_share` holds that rate to the device's own on a large copy or sum, whichever is faster.
 local neap = require "neap"
 
@@ -58,7 +58,7 @@ end
 local bytes = elements * (device == "cpu" and 4 or 2)
 
 local seconds = time(function() model:generate(prompt, { max_tokens = NEW }) end) / NEW
-local start = time(function() model:generate(prompt, { max_tokens = 2 }) end)
+local start = time(function() model:to(device):generate(prompt, { max_tokens = 2 }) end) -- records anew
 print(
   ('{"model": "%s", "device": "%s", "ms_per_token": %.3f, "ms_to_second_token": %.1f, "gb_per_s": %.1f, "bandwidth_share": %.3f}'):format(
     name,

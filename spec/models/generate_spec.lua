@@ -49,6 +49,41 @@ on_devices("generate", function(device)
     end
   end
 
+  it(
+    "records its step once, and follows changes to the weights, a field and the prompts",
+    function()
+      local model, calls = small_model("Llama"):to(device), 0
+      local Scaled = neap.nn.module "Scaled"
+      function Scaled:forward(x)
+        calls = calls + 1
+        return self.inner(x) * self.scale
+      end
+      local scaled = Scaled()
+      scaled.inner, scaled.scale, model.blocks[1].mlp = model.blocks[1].mlp, 1, scaled
+      local function check(prompts)
+        calls = 0
+        local batch = neap.scope(model.generate, model, prompts, { max_tokens = 12 })
+        local recordings = calls - #prompts
+        for row, prompt in ipairs(prompts) do
+          expect_greedy(model, prompt, batch[row], 1e-5)
+        end
+        return recordings
+      end
+      assert.is_true(check(PROMPTS) > 0)
+      model.norm.weight:detach():neg_()
+      assert.equal(0, check { PROMPTS[2], PROMPTS[1], { 4, 4 } })
+      scaled.scale = -3
+      assert.is_true(check(PROMPTS) > 0)
+    end
+  )
+
+  it("can be called again from on_token", function()
+    local model = small_model("GPT2"):to(device)
+    local wanted = model:generate({ 1, 2 }, { max_tokens = 6 }):totable()
+    local function on_token() model:generate({ 3, 4 }, { max_tokens = 6 }) end
+    assert.same(wanted, model:generate({ 1, 2 }, { max_tokens = 6, on_token = on_token }):totable())
+  end)
+
   it("takes a matrix of prompts, and runs under autocast", function()
     local model, prompts = small_model("Llama"):to(device), neap.randint(1, 40, { 2, 4 })
     local batch = neap.autocast("bfloat16", model.generate, model, prompts:to(device))

@@ -82,7 +82,9 @@ function Repository:pin(revision, required)
     local status, headers = http.head(url, self.token)
     local commit = status and headers["x-repo-commit"]
     if is_commit(commit) then
-      if commit ~= known then write_note(note, commit --[[@as string]]) end
+      if commit ~= known then
+        write_note(note, commit --[[@as string]])
+      end
       known = commit
     elseif status == 401 or status == 403 or status == 404 then
       self.offline = ("%s answers %d; if the model is private or gated, set HF_TOKEN"):format(

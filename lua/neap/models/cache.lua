@@ -10,6 +10,7 @@ local transformer = require "neap.models.transformer"
 ---@field model Module
 ---@field keys table<Module, Tensor> [B, G, S, D] for each attention layer
 ---@field values table<Module, Tensor>
+---@field elements integer of them all
 ---@field length Tensor [1]: how many places are in use
 ---@field angles Tensor? [S, D]
 ---@field gaps Tensor? [B, 1]: the unused places before each row, if the prompts differ in length
@@ -17,32 +18,28 @@ local transformer = require "neap.models.transformer"
 local Cache = {}
 Cache.__index = Cache
 
-local ROUNDING = 64 -- of the capacity
-
 ---@param model Module
----@param lengths integer[] of the prompts
----@param longest integer
+---@param rows integer
 ---@param capacity integer
+---@param is_ragged boolean whether the prompts will differ in length
 ---@return neap.Cache
-function Cache.new(model, lengths, longest, capacity)
-  capacity = math.ceil(capacity / ROUNDING) * ROUNDING
+function Cache.new(model, rows, capacity, is_ragged)
   local weight, _, autocast = model.tokens.weight, core.modes()
   local whole = { dtype = "int64", device = weight.device }
   local placed = { dtype = weight.dtype ~= "float64" and autocast or weight.dtype }
   placed.device = weight.device
-  local self = { model = model, keys = {}, values = {} }
-  self.length = neap.tensor({ longest }, whole)
+  local self = { model = model, keys = {}, values = {}, elements = 0 }
   for _, block in ipairs(model.blocks) do
     local layer = block.attention
-    local shape = { #lengths, layer.kv_heads, capacity, layer.head_dim }
+    local shape = { rows, layer.kv_heads, capacity, layer.head_dim }
     self.keys[layer], self.values[layer] = neap.zeros(shape, placed), neap.zeros(shape, placed)
+    self.elements = self.elements + 2 * self.keys[layer]:numel()
   end
+  self.length = neap.zeros({ 1 }, whole)
   self.angles = model.config.rope_base and rotary.angles(model, capacity, weight)
-  for _, length in ipairs(lengths) do
-    if length < longest and not self.gaps then
-      self.gaps = longest - neap.tensor(lengths, whole):unsqueeze(2)
-      self.mask = neap.arange(1, capacity, whole):gt(self.gaps):view(#lengths, 1, 1, capacity)
-    end
+  if is_ragged then
+    self.gaps = neap.zeros({ rows, 1 }, whole)
+    self.mask = neap.zeros({ rows, 1, 1, capacity }, { dtype = "bool", device = weight.device })
   end
   return setmetatable(self, Cache)
 end
@@ -56,9 +53,7 @@ local function last_logits(model, ids, positions, attend)
   local x = model.tokens(ids)
   if model.positions then x = x + model.positions(positions) end
   for _, block in ipairs(model.blocks) do
-    local input = x
-    x = block(input, attend)
-    core.free(input)
+    x = block(x, attend)
   end
   return transformer.logits(model, x:select(2, -1))
 end
@@ -78,6 +73,25 @@ function Cache:fill(ids, row, gap)
     self.keys[layer][part], self.values[layer][part] = k, v
     return neap.attention(q, k, v, { causal = true })
   end)
+end
+
+---Forgets what it held, and reads a prompt for each row.
+---@param prompts Tensor[] on the CPU
+---@param longest integer
+---@return Tensor logits [B, V]
+function Cache:start(prompts, longest)
+  local device, logits = self.length:fill_(longest).device, {}
+  if not self.gaps then return self:fill(neap.stack(prompts):to(device), 1, 0) end
+  for _, values in pairs(self.values) do
+    values:zero_() -- a masked value still counts if it is NaN
+  end
+  for row, ids in ipairs(prompts) do
+    self.gaps[row] = longest - #ids
+    logits[row] = self:fill(ids:to(device):unsqueeze(1), row, longest - #ids)
+  end
+  local places = neap.arange(1, self.mask:size(-1), { device = device })
+  self.mask:copy_(places:gt(self.gaps):view(self.mask.shape))
+  return neap.cat(logits)
 end
 
 ---Reads one more token of each row. Whatever changes from one call to the next is in tensors.

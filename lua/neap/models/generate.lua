@@ -1,14 +1,14 @@
--- model:generate. One compiled step reads a token and draws the next, all on the model's device.
-local Cache = require "neap.models.cache"
+-- model:generate: its arguments, its loop, and when each row ends.
 local check = require "neap.check"
 local core = require "neap.core"
+local decoder = require "neap.models.decoder"
 local dtype = require "neap.dtype"
 local module = require "neap.nn.module"
 local neap = require "neap"
 
 local DEFAULT_TOKENS, MOST_TOKENS = 64, 2 ^ 24
 local GPU_STEPS_UNREAD = 8 -- how far a GPU runs ahead of the host, when nobody is watching
-local KEEP, INT64 = { keepdim = true }, { dtype = "int64" }
+local INT64 = { dtype = "int64" }
 
 local read_options = check.options("generate", {
   max_tokens = { "count" },
@@ -18,28 +18,6 @@ local read_options = check.options("generate", {
   stop = { "wholes" },
   on_token = { "callable" },
 })
-
----Filters by temperature, then top-k, then top-p, as Transformers does.
----@param logits Tensor [B, V]
----@param options table
----@return Tensor ids [B, 1]
-local function draw(logits, options)
-  local temperature = options.temperature or ((options.top_k or options.top_p) and 1 or 0)
-  if temperature == 0 then return logits:argmax(-1):unsqueeze(-1) end
-  local vocab, top_p, ids = logits:size(-1), options.top_p or 1, nil
-  local top_k = math.min(options.top_k or vocab, vocab)
-  if top_k < vocab or top_p < 1 then
-    logits, ids = logits:topk(top_k)
-  end
-  logits = logits:to "float64"
-  local chances = ((logits - logits:max(-1, KEEP)) / temperature):softmax()
-  if top_p < 1 then -- a token stays if those before it fall short, and the first always does
-    local before = chances:cumsum(-1) - chances
-    chances = chances:masked_fill(before:ge(math.max(top_p, 2 ^ -1000)), 0)
-  end
-  local drawn = chances:multinomial(1)
-  return ids and ids:gather(-1, drawn) or drawn
-end
 
 ---@param prompt any
 ---@param vocab integer
@@ -122,47 +100,33 @@ local function collector(outputs, stop, on_token)
   end
 end
 
----@param cache neap.Cache
----@param prompts Tensor[]
----@param longest integer
----@return Tensor logits [B, V]
-local function read_all(cache, prompts, longest)
-  local device = cache.length.device
-  if not cache.gaps then return cache:fill(neap.stack(prompts):to(device), 1, 0) end
-  local logits = {}
-  for row, ids in ipairs(prompts) do
-    logits[row] = cache:fill(ids:to(device):unsqueeze(1), row, longest - #ids)
-  end
-  return neap.cat(logits)
-end
-
 ---@param model Module
 ---@param prompts Tensor[]
 ---@param options table
 ---@param collect fun(ids: integer[]): boolean
 local function decode(model, prompts, options, collect)
-  local lengths, longest = {}, 0
-  for row, ids in ipairs(prompts) do
-    lengths[row], longest = #ids, math.max(longest, #ids)
+  local shortest, longest = math.huge, 0
+  for _, ids in ipairs(prompts) do
+    shortest, longest = math.min(shortest, #ids), math.max(longest, #ids)
   end
   local count = token_budget(model.config.context, longest, options.max_tokens)
   if count == 0 then return end
-  local cache = Cache.new(model, lengths, longest, longest + count)
-  local ids = core.keep(core.mark(), draw(read_all(cache, prompts, longest), options))
-  local function advance(last) return draw(cache:advance(last), options) end
-  local step = neap.compile(advance)
+  local own = decoder.take(model, #prompts, longest + count, shortest < longest, options)
+  local ids = core.keep(core.mark(), own.start(prompts, longest))
   local most_unread = (ids.device == "cpu" or options.on_token) and 1 or GPU_STEPS_UNREAD
-  local unread = {}
+  local unread, is_open = {}, true
   for made = 1, count do
-    ids = made > 1 and step(ids) or ids
+    ids = made > 1 and own.step(ids) or ids
     unread[#unread + 1] = ids
     if #unread == most_unread or made == count then
       for _, each in ipairs(neap.stack(unread):squeeze(3):totable()) do
-        if not collect(each) then return end
+        is_open = is_open and collect(each)
       end
       unread = {}
     end
+    if not is_open then break end
   end
+  decoder.keep(model, own)
 end
 
 ---Calls `fn(...)` with no gradients and no dropout.

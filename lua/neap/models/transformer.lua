@@ -8,6 +8,9 @@ local nn = neap.nn
 
 local transformer = {}
 
+---The key under which a model keeps its decoder. It is no name, so the module system passes it by.
+transformer.DECODER = {}
+
 ---A residual block: attention, then a feed-forward network, each behind a norm.
 transformer.Block = nn.module "Block"
 
@@ -64,6 +67,11 @@ function transformer.class(name, required, options, init)
       end
     end
   end)
+  local to = class.to
+  function class:to(...)
+    if module.is_module(self) then rawset(self, transformer.DECODER, nil) end -- it holds the old weights
+    return to(self, ...)
+  end
   class.generate = generate
   return class
 end
