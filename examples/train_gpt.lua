@@ -88,17 +88,15 @@ local function loss_of(ids, targets)
   return neap.cross_entropy(neap.autocast(precision, model, ids:to(device)), targets:to(device))
 end
 
----@param ids Tensor
----@param targets Tensor
----@return Tensor
-local function train_step(ids, targets)
+---@type fun(ids: Tensor, targets: Tensor): Tensor
+local train_step = neap.compile(function(ids, targets)
   local loss = loss_of(ids, targets)
   opt:zero_grad()
   loss:backward()
   optim.clip_grad_norm(parameters, 1)
   opt:step()
   return loss
-end
+end)
 
 ---The mean loss over every character of the validation text, in windows that do not overlap.
 ---@return number
