@@ -3,9 +3,11 @@
 # make test     runs the specs; SPECS=path picks some
 # make test-interop  compares files, tokenizers and real models with Python's; it downloads them
 # make fuzz     gives damaged files to the parsers, under sanitizers; ROUNDS=n sets how many
+# make test-install  installs rocks outside the checkout, and trains from there
 # make lint     checks warnings, style and types
 # make format   formats the C, CUDA and Lua
-# make install  copies the library under PREFIX (/usr/local); `luarocks make` does so for a rock tree
+# make install  copies the library and the command under PREFIX (/usr/local)
+# make rock     packs the last commit as a source rock in build/
 #
 # train, test, lint and format first install the system packages that they lack.
 # CUDA=0 leaves CUDA out. CUDA_ARCH="80 90" names the cards to compile for; the last also gets PTX.
@@ -26,6 +28,7 @@ SUBMAKE = $(MAKE) --no-print-directory $(JOBS)
 .DELETE_ON_ERROR:
 
 all:
+	@$(SETUP) --check cc lua-headers jansson zlib
 	@$(SUBMAKE) core $(if $(WITH_CUDA),cuda)
 	@$(if $(WITH_CUDA),,rm -f $(BUILD)/neap/cuda.so)
 

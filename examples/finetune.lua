@@ -153,7 +153,7 @@ while step < steps do
     step = step + 1
     opt.lr = rate(step)
     local loss = train_step(ids:to(device), wanted:to(device))
-    bar:update(step, function() return ("loss %.4f"):format(loss:item()) end)
+    bar:update(step, function() return ("loss %.4f"):format(loss:item()), loss:item() end)
     if step == steps then break end
   end
 end

@@ -1,11 +1,13 @@
 -- Command-line flags and one-line errors, for the examples.
 local flags = {}
 
+local command = rawget(arg, "command") -- such as "neap train", where that started the script
+
 ---Ends the program with a message.
 ---@param format string
 ---@param ... any
 function flags.quit(format, ...)
-  io.stderr:write(arg[0]:match "[^/]*$", ": ", format:format(...), "\n")
+  io.stderr:write(command or arg[0]:match "[^/]*$", ": ", format:format(...), "\n")
   os.exit(1)
 end
 
@@ -27,7 +29,7 @@ function flags.read(usage)
   local values, i = {}, 1
   while arg[i] do
     if arg[i] == "--help" or arg[i] == "-h" then
-      print(("usage: luajit %s %s"):format(arg[0], usage))
+      print(("usage: %s %s"):format(command or ("luajit " .. arg[0]), usage))
       os.exit(0)
     end
     local name, equals, value = arg[i]:match "^%-%-([%w-]+)(=?)(.*)$"

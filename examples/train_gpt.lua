@@ -18,8 +18,9 @@ local RECIPES = {
   cpu = { layers = 4, heads = 4, width = 128, batch = 12, context = 64, dropout = 0, steps = 2000 },
 }
 
-local args =
-  flags.read "--text FILE [--out FILE] [--recipe cpu|gpu] [--steps N] [--seed N] [--device NAME]"
+local args = flags.read(
+  "--text FILE [--out FILE] [--log FOLDER] [--recipe cpu|gpu] [--steps N] [--seed N] [--device NAME]"
+)
 local device = args.device or (args.recipe == "cpu" and "cpu" or neap.best_device())
 local recipe = RECIPES[args.recipe or (device == "cpu" and "cpu" or "gpu")]
 local steps, batch, context = args.steps or recipe.steps, recipe.batch, recipe.context
@@ -79,6 +80,7 @@ local function save(step)
 end
 if not saved then save(0) end -- a path that cannot be written shows now
 
+local log = args.log and flags.try(neap.tensorboard, args.log)
 local rate = optim.cosine_schedule(1e-3, steps, { warmup = 100, final = 1e-4 })
 
 ---@param ids Tensor [B, T]
@@ -136,15 +138,11 @@ local bar, started = neap.progress(steps, { done = resumed }), neap.clock()
 for step = resumed + 1, steps do
   opt.lr = rate(step)
   local loss = train_step(neap.data.windows(training, batch, context))
-  bar:update(
-    step,
-    function()
-      return ("loss %.4f  %.0f tokens/s"):format(
-        loss:item(),
-        (step - resumed) * batch * context / (neap.clock() - started)
-      )
-    end
-  )
+  bar:update(step, function()
+    local speed = (step - resumed) * batch * context / (neap.clock() - started)
+    return ("loss %.4f  %.0f tokens/s"):format(loss:item(), speed), loss:item()
+  end)
+  if log and step % 10 == 0 then log:write(step, { ["loss/training"] = loss, lr = opt.lr }) end
   if step % 250 == 0 or step == steps then
     neap.synchronize()
     local paused = neap.clock()
@@ -153,6 +151,7 @@ for step = resumed + 1, steps do
     model:train()
     best = math.min(best, now)
     save(step)
+    if log then log:write(step, { ["loss/validation"] = now }) end
     started = started + neap.clock() - paused
     bar:print(("step %d: validation loss %.4f"):format(step, now))
   end

@@ -24,6 +24,7 @@ c_files() { find src kernels -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh'; }
 
 lua_files() {
   find . -maxdepth 1 -name '*.lua' -o -name .busted -o -name .luacheckrc
+  echo bin/neap
   find bench examples lua make rockspec spec src -name '*.lua' -o -name '*.rockspec'
 }
 

@@ -1,6 +1,7 @@
 #!/bin/sh
-# usage: setup.sh NEED...
+# usage: setup.sh [--check] NEED...
 # Installs the system packages that these needs lack. Whatever works counts, wherever it lies.
+# With --check it only names them.
 set -eu
 
 compiles() { printf '#include <%s>\n' "$1" | ${CC:-cc} -E -isystem "${LUA_INCDIR:-.}" -x c -; }
@@ -17,6 +18,7 @@ is_met() {
     pcre2) luajit -e 'require("ffi").load "libpcre2-8.so.0"' ;;
     utf8proc) /sbin/ldconfig -p | grep -F libutf8proc.so. ;;
     python3-venv) python3 -c 'import ensurepip' ;;
+    libedit | libcairo) luajit -e "require('ffi').load '$1.so.2'" ;;
     busted) luajit -e 'require "busted.runner"' ;;
     fortunes) sh "$(dirname "$0")/fortunes.sh" --folder ;;
     *) command -v "$1" ;;
@@ -32,6 +34,7 @@ packages_for() {
     openblas) echo libopenblas0 ;;
     pcre2) echo libpcre2-8-0 ;;
     utf8proc) echo libutf8proc-dev ;; # the library's own package is named by its version
+    libedit | libcairo) echo "${1}2" ;;
     busted) echo lua-busted ;;
     luacheck) echo lua-check ;;
     luarocks) echo luarocks lua5.1 liblua5.1-0-dev ;;
@@ -51,10 +54,12 @@ find_missing() {
   done
 }
 
+installs=true
+if [ "${1:-}" = --check ]; then installs=false && shift; fi
 find_missing "$@"
 [ -n "$missing" ] || exit 0
 
-command -v apt-get >/dev/null ||
+{ $installs && command -v apt-get >/dev/null; } ||
   quit "missing:$missing. Install this system's packages for them; Debian's are:$packages"
 sudo=''
 if [ "$(id -u)" != 0 ]; then

@@ -1,6 +1,6 @@
 # What is done with a build: training, testing, linting and installing.
 
-.PHONY: train test lint format install for-this-machine run-linters
+.PHONY: train test test-install lint format install for-this-machine run-linters
 
 # A file's name reaches the shell through the environment, where make leaves its $ and quotes alone.
 override TEXT := $(value TEXT)
@@ -75,6 +75,21 @@ fuzz:
 		NEAP_BUILD=$(BUILD)/fuzz LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" \
 		ASAN_OPTIONS=detect_leaks=0 luajit "$$script" $(ROUNDS) || exit; done
 
+test-install:
+	@$(SETUP) $(BUILD_NEEDS) git luarocks
+	@CUDA='$(CUDA)' CUDA_ARCH='$(GIVEN_ARCH)' sh make/test-install.sh
+
+# A source rock is a zip of a rockspec and its archive. `luarocks pack` would need a public URL.
+RELEASE = $(filter-out %-scm-1.rockspec,$(wildcard rockspec/*.rockspec))
+ARCHIVE = $(patsubst rockspec/%-1.rockspec,%,$(RELEASE))
+.PHONY: rock
+rock:
+	@$(SETUP) git zip
+	@mkdir -p $(BUILD)
+	@git archive --prefix=$(ARCHIVE)/ -o $(BUILD)/$(ARCHIVE).tar.gz HEAD
+	@zip -qj $(BUILD)/$(ARCHIVE)-1.src.rock $(RELEASE) $(BUILD)/$(ARCHIVE).tar.gz
+	@echo "packed $(BUILD)/$(ARCHIVE)-1.src.rock"
+
 # The strict build has its own folder, since an object that is up to date shows no warnings.
 lint:
 	@$(SETUP) cc lua-headers jansson zlib clang-format clang-tidy luacheck shellcheck
@@ -92,9 +107,14 @@ format:
 PREFIX ?= /usr/local
 LUADIR ?= $(PREFIX)/share/lua/5.1
 LIBDIR ?= $(PREFIX)/lib/lua/5.1
+BINDIR ?= $(PREFIX)/bin
 
+# The command reads its help from docs/, and runs its jobs from examples/.
 install: all
-	@mkdir -p "$(DESTDIR)$(LUADIR)" "$(DESTDIR)$(LIBDIR)/neap"
+	@$(SETUP) --check luajit
+	@mkdir -p "$(DESTDIR)$(LUADIR)" "$(DESTDIR)$(LIBDIR)/neap" "$(DESTDIR)$(BINDIR)"
 	@cp -R lua/neap "$(DESTDIR)$(LUADIR)"
+	@cp -R docs examples "$(DESTDIR)$(LUADIR)/neap"
+	@install bin/neap "$(DESTDIR)$(BINDIR)"
 	@rm -f "$(DESTDIR)$(LIBDIR)/neap/cuda.so"
 	@install $(BUILD)/neap/*.so "$(DESTDIR)$(LIBDIR)/neap"

@@ -91,6 +91,10 @@ local kinds = {
     "an integer tensor or a list of positions",
     function(v) return check.is_tensor(v) or type(v) == "table" end,
   },
+  values = {
+    "a tensor or a list of numbers",
+    function(v) return check.is_tensor(v) or type(v) == "table" end,
+  },
   tensors = { "a list of tensors", function(v) return is_list(v, check.is_tensor) end },
   callable = {
     "a function",

@@ -39,6 +39,7 @@ neap.optim = require "neap.optim"
 neap.models = require "neap.models"
 neap.data = require "neap.data"
 neap.tokenizer = require "neap.tokenizer"
+neap.plot = require "neap.plot"
 neap.progress = require "neap.progress"
 
 return neap

@@ -27,7 +27,7 @@ on_devices("models.load", function(device)
         local model, ids = small_model(class, options):to(device), IDS:to(device)
         neap.models.save(folder, model)
         local loaded = neap.models.load(folder, { device = device })
-        assert.equal(class, tostring(loaded))
+        assert.equal(class, tostring(loaded):match "%w+")
         expect.close(model(ids), loaded(ids))
         loaded(ids):square():sum():backward()
         for _, parameter in ipairs(loaded:parameters()) do

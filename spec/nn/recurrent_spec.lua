@@ -44,7 +44,7 @@ local function reference(net, steps, h, c)
             return function(gate) return list[(gate - 1) * net.hidden_size + i] end
           end
           h[pass][i], c[pass][i] =
-            UNITS[tostring(net)](gate_of(a), gate_of(b), h[pass][i], c[pass][i])
+            UNITS[tostring(net):match "%w+"](gate_of(a), gate_of(b), h[pass][i], c[pass][i])
           table.insert(outputs[t], h[pass][i])
         end
       end

@@ -32,6 +32,15 @@ function M.save(path, value, options, ...)
 end
 core.name_function(M.save, "save")
 
+---A new log of numbers in this folder, which TensorBoard opens.
+---@type fun(folder: string): neap.Log
+M.tensorboard = define(
+  "tensorboard",
+  "folder:string",
+  {},
+  function(folder) return require "neap.io.tensorboard"(folder) end
+)
+
 ---Everything that a training run needs in order to go on.
 M.checkpoint = {}
 

@@ -50,7 +50,7 @@ local function centre(self, x)
   end
   local count = x:size(1) * x:size(3)
   if count < 2 then
-    check.fail(tostring(self), "a batch needs over 1 value a channel, and this has %d", count)
+    check.fail(module.name(self), "a batch needs over 1 value a channel, and this has %d", count)
   end
   local mean = x:mean(ACROSS)
   local centred = x - mean:unsqueeze(2)

@@ -25,6 +25,10 @@ local is_parameter = setmetatable({}, { __mode = "k" })
 ---@return boolean
 function M.is_module(value) return keys_of[value] ~= nil end
 
+---@param module Module
+---@return string the name of its class
+function M.name(module) return getmetatable(module).__name end
+
 ---@param receiver any of a method
 ---@return Module
 local function checked(receiver)
@@ -82,7 +86,8 @@ end
 ---Calls `visit` on every module and tensor under `root`, once for each path that leads to it.
 ---@param root Module
 ---@param visit fun(name: string, value: any)
-local function walk(root, visit)
+---@param is_shallow boolean? whether to stay out of the modules that it finds
+local function walk(root, visit, is_shallow)
   local open = {} -- the owners above, so that a link back to one ends the path
   local function descend(owner, prefix)
     open[owner] = true
@@ -90,9 +95,8 @@ local function walk(root, visit)
       local value, name = rawget(owner, key), prefix .. tostring(key)
       local is_module = M.is_module(value)
       if check.is_tensor(value) or (is_module and not open[value]) then visit(name, value) end
-      if
-        (is_module or (type(value) == "table" and not getmetatable(value))) and not open[value]
-      then
+      local is_plain = type(value) == "table" and not getmetatable(value)
+      if (is_plain or (is_module and not is_shallow)) and not open[value] then
         descend(value, name .. ".")
       end
     end
@@ -252,6 +256,15 @@ local function call(module, ...)
   return (trust and core.keep or core.spare)(core.mark(), forward(module, ...))
 end
 
+---@param module Module
+---@return string name of its class
+---@return { [1]: string, [2]: any }[] parts the tensors and modules directly under it
+local function parts_of(module)
+  local parts = {}
+  walk(module, function(name, value) parts[#parts + 1] = { name, value } end, true)
+  return M.name(module), parts
+end
+
 ---Makes a class of modules. Give it `init` and `forward`; calling the class makes a module, and
 ---calling a module runs `forward`.
 ---@param name string
@@ -261,7 +274,8 @@ function M.class(name)
   local class = {}
   local instance = {
     __index = class,
-    __tostring = function() return name end,
+    __name = name,
+    __tostring = function(self) return require "neap.nn.tree"(self, parts_of) end,
     __newindex = function(self, key, value)
       table.insert(keys_of[self], key)
       rawset(self, key, value)

@@ -92,7 +92,7 @@ end
 ---@param samples integer? nil for a lone sequence
 ---@return Tensor[][]
 local function first_states(self, cell, given, samples)
-  local name, passes, width = tostring(self), self.num_layers * self.directions, self.hidden_size
+  local name, passes, width = module.name(self), self.num_layers * self.directions, self.hidden_size
   local shape = samples and { passes, samples, width } or { passes, width }
   local parts, states = cell.parts == 1 and { given } or given or {}, {}
   if given and cell.parts > 1 and (type(given) ~= "table" or #given ~= cell.parts) then
@@ -140,7 +140,7 @@ end
 ---@return Tensor outputs
 ---@return Tensor|Tensor[] state
 local function forward(self, cell, x, given)
-  local shape = check.argument(tostring(self), "x", "tensor", x).shape
+  local shape = check.argument(module.name(self), "x", "tensor", x).shape
   local is_lone, swaps = #shape == 2, #shape == 3 and self.batch_first
   if
     not (is_lone or #shape == 3)
@@ -149,7 +149,7 @@ local function forward(self, cell, x, given)
   then
     local format = "x has shape %s; it must be [%s, C] or [T, C], with C = %d and T above 0"
     local order = self.batch_first and "N, T" or "T, N"
-    check.fail(tostring(self), format, check.shape_text(shape), order, self.input_size)
+    check.fail(module.name(self), format, check.shape_text(shape), order, self.input_size)
   end
   x = is_lone and x:unsqueeze(2) or swaps and x:transpose(1, 2) or x
   local states, last = first_states(self, cell, given, not is_lone and x:size(2) or nil), {}
