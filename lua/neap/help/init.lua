@@ -1,4 +1,5 @@
 -- Help on a name, and guesses at a mistyped one.
+local check = require "neap.check"
 local methods = require "neap.tensor"
 local neap = require "neap"
 local reference = require "neap.help.reference"
@@ -59,11 +60,24 @@ function help.nearest(word, is_method)
   return best and (is_method and best or "neap." .. best)
 end
 
----@param owner table
+---Breaks lines between words, to fit the terminal.
+---@param text string
 ---@return string
-local function contents(owner)
-  local names = require("neap.check").key_list(owner) .. " "
-  return (names:gsub(("%S" .. (".?"):rep(76)) .. " ", "%0\n"):gsub(" \n", "\n"):gsub("\n$", ""))
+local function wrap(text)
+  local width, used = math.min(system.columns(), 100), 0
+  return (
+    text:gsub("(%s*)(%S+)", function(gap, word)
+      local length = #word:gsub("[`\128-\191]", "")
+      if gap:find "\n" then
+        used = #gap:match "[^\n]*$" + length
+      elseif used + #gap + length < width then
+        used = used + #gap + length
+      else
+        used = length
+        return "\n" .. word
+      end
+    end)
+  )
 end
 
 ---@param topic string
@@ -91,18 +105,21 @@ function help.text(topic, value)
   if topic == "" then return OVERVIEW end
   topic = topic:gsub("^neap%.", "")
   local owner = topic == "neap" and neap or neap[topic] or value
-  if type(owner) == "table" and not getmetatable(owner) then return contents(owner) end
+  if type(owner) == "table" and not getmetatable(owner) then return wrap(check.key_list(owner)) end
   local name = name_of(topic, value)
   local entry = name and reference.find(name)
   if not (name and entry) then
+    if check.is_tensor(value) or require("neap.nn.module").is_module(value) then
+      return ("Type %s to see it, or %s: and Tab to list its methods."):format(topic, topic)
+    end
     local nearest = help.nearest(topic:match "[%w_]*$")
     local advice = nearest and ("did you mean %s?"):format(nearest) or "expected a name such as sum"
     return nil, ("no help for '%s'; %s"):format(topic, advice)
   end
   local text = entry.text:gsub("%[([^%[%]]*)%]%b()", "%1"):gsub("|[^\n]*\n|%-[^\n]*\n", "")
   text = text:gsub("\n| ([^\n]*) |", function(row) return "\n  " .. row:gsub(" | ", ": ") end)
-  text = text:gsub("`([^`]*)`", function(code) return system.paint(1, "1", code) end)
-  if not reference.entries()[name] then text = text .. ("\n%s works in place."):format(name) end
+  text = wrap(text):gsub("`([^`]*)`", function(code) return system.paint(1, "1", code) end)
+  if methods[name:match "^(.*)_$"] then text = text .. ("\n%s works in place."):format(name) end
   local example = reference.example(name, entry.page)
   if example then text = text .. "\n\nExample:\n  " .. example:gsub("\n", "\n  ") end
   return text .. "\n\n" .. system.paint(1, "2", system.resource("docs/reference/" .. entry.page))

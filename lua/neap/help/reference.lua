@@ -64,7 +64,7 @@ local function each_piece(text, visit)
         if not (blocks[next]:find "^| [^F]" or (is_bare and next == i + 1)) then break end
         parts[#parts + 1] = blocks[next]
       end
-      visit(block, table.concat(parts, "\n\n"))
+      visit(block, (table.concat(parts, "\n\n"):gsub("([^\n])\n([^\n|-])", "%1 %2")))
     end
   end
 end
@@ -102,7 +102,8 @@ end
 ---@return neap.Entry?
 function reference.find(name)
   local all = reference.entries()
-  return all[name] or all[name:gsub("_$", "")]
+  local plain = name:gsub("_$", "")
+  return methods[plain] and all[plain] or all[name] or all[plain]
 end
 
 ---Lua that uses a name: its lines in examples.md, or else a block from its own page.
