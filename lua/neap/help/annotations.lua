@@ -37,6 +37,9 @@ local CLASSES = {
   figure = "neap.Figure",
   log = "neap.Log",
   bar = "neap.Progress",
+  event = "neap.Event",
+  stream = "neap.Stream",
+  tokens = "neap.TokenFile",
 }
 
 -- What functions give. An op that is not here gives a tensor.
@@ -56,6 +59,13 @@ local RESULTS = {
   topk = "neap.Tensor, neap.Tensor",
   totable = "any",
   unbind = "neap.Tensor[]",
+  ["cuda.Stream"] = CLASSES.stream,
+  ["cuda.current_stream"] = CLASSES.stream,
+  ["cuda.record"] = CLASSES.event,
+  ["data.token_file"] = CLASSES.tokens,
+  ["models.load"] = MODULE,
+  ["stream:record"] = CLASSES.event,
+  ["model:generate"] = TENSOR,
   ["model:eval"] = MODULE,
   ["model:parameters"] = "neap.Tensor[]",
   ["model:to"] = MODULE,
