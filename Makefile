@@ -4,6 +4,7 @@
 # make test-interop  compares files, tokenizers and real models with Python's; it downloads them
 # make fuzz     gives damaged files to the parsers, under sanitizers; ROUNDS=n sets how many
 # make test-install  installs rocks outside the checkout, and trains from there
+# make bench    measures neap and PyTorch on a GPU, and rewrites the figures in docs/performance.md
 # make lint     checks warnings, style and types
 # make format   formats the C, CUDA and Lua
 # make install  copies the library and the command under PREFIX (/usr/local)

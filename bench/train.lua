@@ -118,7 +118,7 @@ print(("{%s}"):format(table.concat({
     rounds[4] * 1e3,
     batch_size * context / rounds[4]
   ),
-  ('"first_step_s": %.1f, "first_loss": %.3f'):format(first_step_s, first_loss),
+  ('"first_step_s": %.2f, "first_loss": %.3f'):format(first_step_s, first_loss),
   '"peak_gib": ' .. (on_gpu and ("%.2f"):format(neap.memory(device).peak / 2 ^ 30) or "null"),
 }, ", ")))
 

@@ -34,7 +34,7 @@ check_lua_format() { lua_files | xargs stylua --check; }
 
 check_lua() { lua_files | xargs luacheck --quiet --no-color; }
 
-check_shell() { shellcheck make/*.sh .ci/run; }
+check_shell() { shellcheck make/*.sh bench/*.sh .ci/run; }
 
 check_types() {
   work=$BUILD/luals

@@ -90,6 +90,14 @@ rock:
 	@zip -qj $(BUILD)/$(ARCHIVE)-1.src.rock $(RELEASE) $(BUILD)/$(ARCHIVE).tar.gz
 	@echo "packed $(BUILD)/$(ARCHIVE)-1.src.rock"
 
+PEERS ?= ../shared/peers
+.PHONY: bench
+bench:
+	@$(SETUP) $(BUILD_NEEDS)
+	@$(SUBMAKE) for-this-machine
+	@sh bench/run.sh $(BUILD)/bench '$(PEERS)'
+	@luajit bench/report.lua $(BUILD)/bench
+
 # The strict build has its own folder, since an object that is up to date shows no warnings.
 lint:
 	@$(SETUP) cc lua-headers jansson zlib clang-format clang-tidy luacheck shellcheck
