@@ -2,7 +2,7 @@
 local step = require "neap.compile.step"
 local view = require "neap.compile.view"
 
----@type table<string, fun(w: Writer, s: Step, operands: table<string|integer, Operand>)>
+---@type table<string, fun(w: Writer, s: Step, operands: table<string|integer, Term>)>
 local WRITE = {}
 
 local COPIES = { clone = true, cast = true, full = true }

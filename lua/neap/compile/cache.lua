@@ -109,7 +109,7 @@ return function(fn)
     local recording, gathered
     calls = calls + 1
     for i, each in ipairs(recordings) do
-      gathered = each.key == key and fit(each, tensors)
+      gathered = each.key == key and fit(each, tensors) or nil
       recording = gathered and table.remove(recordings, i)
       if recording then break end
     end
@@ -123,7 +123,7 @@ return function(fn)
       end
     end
     table.insert(recordings, 1, recording)
-    return recording.replay:run(tensors, gathered)
+    return recording.replay:run(tensors, gathered --[[@as Tensor[] ]])
   end
 
   ---@param mark integer

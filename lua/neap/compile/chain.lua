@@ -4,20 +4,21 @@ local view = require "neap.compile.view"
 
 local chain = {}
 
----@class Operand
----@field view View? absent for dropout's count of elements
+---An operand of a member.
+---@class Term
+---@field view View absent for dropout's count of elements
 ---@field stride integer[] over the member's shape
 ---@field writes boolean?
 ---@field is_apart boolean? it is not one element for each of the kernel's
----@field walk Walk? once the member has an order
----@field key string? equal for operands that are the same element
+---@field walk Walk once the member has an order
+---@field key string equal for operands that are the same element
 
 ---A step, as part of a kernel.
 ---@class Member
 ---@field step Step
 ---@field shape integer[]
----@field operands table<string|integer, Operand>
----@field list Operand[] the same, in a fixed order
+---@field operands table<string|integer, Term>
+---@field list Term[] the same, in a fixed order
 ---@field is_rowwise boolean? its last dimension must be the kernel's width
 ---@field sums integer? how many sums down the columns it makes
 
@@ -139,7 +140,7 @@ function chain.member(s)
 end
 
 ---Has a member go through its elements as its `i`th operand lies in memory. False if it cannot.
----@param member Member
+---@param member Member|{ shape: integer[], list: Term[] }
 ---@param i integer
 ---@return boolean
 function chain.arrange(member, i)
@@ -163,7 +164,7 @@ end
 
 ---Whether no thread would need what another writes.
 ---@param members Member[]
----@param operands Operand[]
+---@param operands Term[]
 ---@return boolean
 local function is_independent(members, operands)
   for _, a in ipairs(operands) do
@@ -190,7 +191,7 @@ end
 local function common_factor(a, b) return b == 0 and a or common_factor(b, a % b) end
 
 ---@param members Member[]
----@param operands Operand[]
+---@param operands Term[]
 ---@param fixed integer? the only one that will do
 ---@return integer?
 local function width_of(members, operands, fixed)
@@ -205,12 +206,12 @@ local function width_of(members, operands, fixed)
     if total and (#total ~= 2 or total[1].stride ~= 0) then return end
     local needed = member.is_rowwise and member.shape[#member.shape] or total and total[2].size
     if needed and (needed ~= (fixed or needed) or widest % needed ~= 0) then return end
-    fixed = fixed or needed
+    fixed = fixed or needed or nil
   end
   if not fixed or widest % fixed == 0 then return fixed or widest end
 end
 
----@param operands Operand[]
+---@param operands Term[]
 ---@param width integer
 ---@param pack integer
 ---@return boolean
@@ -264,9 +265,10 @@ function chain.layout(members, wanted)
   local width = parameters + #members <= MOST_PARAMETERS
     and is_independent(members, operands)
     and width_of(members, operands, wanted)
+  if not width then return end
   local best
   -- With sums to keep beside a row, small packs spare registers.
-  for _, pack in ipairs(width and (is_rowwise and has_sums and { 4, 8, 1 } or { 8, 4, 1 }) or {}) do
+  for _, pack in ipairs(is_rowwise and has_sums and { 4, 8, 1 } or { 8, 4, 1 }) do
     local packs = width / pack
     local team = chain.is_aligned(operands, width, pack) and team_for(packs, is_rowwise, has_sums)
     local fits = team

@@ -192,8 +192,8 @@ function patterns.clip_in_adam(steps, owed)
     end
   end
   for _, s in ipairs(steps) do
-    local clips = s.op == "clip" and clips_by[s.inputs[1].buffer]
-    local adams, clipped = readers_after(uses, clips and clips[1] == s and clips or {})
+    local clips = s.op == "clip" and clips_by[s.inputs[1].buffer] or {}
+    local adams, clipped = readers_after(uses, clips[1] == s and clips or {})
     if adams and clipped and next(adams) then
       local padded, ratio = view.new(s.device, "float64", {}), view.new(s.device, "float64", {})
       local factor = view.new(s.device, "float32", {})

@@ -114,13 +114,13 @@ end
 ---The operand of the chain that is one run of the product's columns.
 ---@param tail { step: Step, parts: integer, layout: Layout }
 ---@param part integer from 0
----@return Operand
+---@return Term
 local function part_of(tail, part)
   local rows, width = tail.layout.rows, tail.layout.width
   local v = view.copy(tail.step.outputs[1])
   v.shape, v.stride, v.offset = { rows, width }, { width * tail.parts, 1 }, v.offset + part * width
   local operand = { view = v, stride = v.stride }
-  chain.arrange({ shape = v.shape, list = { operand } } --[[@as Member]], 1)
+  chain.arrange({ shape = v.shape, list = { operand } }, 1)
   return operand
 end
 

@@ -115,38 +115,59 @@ local function sole_source(uses, copy)
   return source
 end
 
+---Whether nothing uses the memory that the copy at `at` writes, from the place `since` until then.
+---@param uses Use[]
+---@param copy Step
+---@param since integer
+---@param at integer
+---@return boolean
+local function is_untouched(uses, copy, since, at)
+  local to = copy.outputs[1]
+  for _, use in ipairs(uses) do
+    local is_between = use.step ~= copy and use.at >= since and use.at <= at
+    if is_between and (use.view.buffer ~= to.buffer or view.overlap(use.view, to)) then
+      return false
+    end
+  end
+  return true
+end
+
+---Sends the output of the step that feeds a copy to the copy's target, if it can.
+---@param uses table<Buffer, Use[]>
+---@param copy Step
+---@param at integer
+---@return boolean
+local function bypass(uses, copy, at)
+  local from, to = copy.inputs[1], copy.outputs[1]
+  if from.dtype ~= to.dtype or from.buffer == to.buffer or #from.shape ~= #to.shape then
+    return false
+  end
+  if
+    not view.is_private(from.buffer)
+    or not view.is_dense(from)
+    or view.count(from) ~= view.count(to)
+  then
+    return false
+  end
+  local source = sole_source(uses[from.buffer], copy)
+  if not source or source.at > at then return false end
+  local out, moved = source.view, view.moved(source.view, from, to)
+  if not moved or not can_write(source.step, out, moved) then return false end
+  if not is_untouched(uses[to.buffer], copy, source.at, at) then return false end
+  out.buffer, out.offset, out.stride = moved.buffer, moved.offset, moved.stride
+  for i, use in ipairs(uses[to.buffer]) do
+    if use.step == copy then uses[to.buffer][i] = source end
+  end
+  return true
+end
+
 ---Has a step write straight to where its output would be copied.
 ---@param steps Step[]
 ---@return Step[]
 function simplify.skip_copies(steps)
   local uses, gone = step.uses(steps), {}
-  for at, copy in ipairs(steps) do
-    local from, to = copy.inputs[1], copy.outputs[1]
-    local is_plain = step.is_copy(copy) and from.dtype == to.dtype and from.buffer ~= to.buffer
-    if
-      is_plain
-      and view.is_private(from.buffer)
-      and view.is_dense(from)
-      and #from.shape == #to.shape
-    then
-      local source = view.count(from) == view.count(to) and sole_source(uses[from.buffer], copy)
-      local moved = source and source.at < at and view.moved(source.view, from, to)
-      local is_free = moved and can_write(source.step, source.view, moved)
-      for _, use in ipairs(is_free and uses[to.buffer] or {}) do
-        local is_between = use.step ~= copy and use.at >= source.at and use.at <= at
-        if is_between and (use.view.buffer ~= to.buffer or view.overlap(use.view, to)) then
-          is_free = false
-        end
-      end
-      if is_free then
-        local out = source.view
-        out.buffer, out.offset, out.stride, gone[copy] =
-          moved.buffer, moved.offset, moved.stride, true
-        for i, use in ipairs(uses[to.buffer]) do
-          if use.step == copy then uses[to.buffer][i] = source end
-        end
-      end
-    end
+  for at, s in ipairs(steps) do
+    gone[s] = step.is_copy(s) and bypass(uses, s, at)
   end
   return step.without(steps, gone)
 end

@@ -10,7 +10,7 @@ local step = {}
 ---@field name string? for a profile, if not the op's
 ---@field device string
 ---@field compute string
----@field inputs (View|false)[]
+---@field inputs View[] false for one that is absent or a number
 ---@field outputs View[]
 ---@field attrs number[]
 ---@field numbers number[]

@@ -14,6 +14,7 @@ local view = require "neap.compile.view"
 ---@field reads boolean the gradient that it had before matters
 ---@field layout string|false|nil of that gradient
 ---@field held Tensor[] what it had before: the gradient, and what was owed
+---@field before View? the stand-in for that gradient
 ---@field after View|false|nil the gradient that it is left with; nil if it keeps the same
 
 ---A tensor that each call brings: an argument or a leaf's gradient.
@@ -23,7 +24,9 @@ local view = require "neap.compile.view"
 ---@field leaf Leaf?
 ---@field buffer Buffer
 ---@field is_written boolean?
----@field is_copied boolean
+---@field is_aligned boolean
+---@field moves boolean it is likely to lie elsewhere in each call
+---@field is_copied boolean to a fixed place, at the start of a call
 
 ---@class Trace: Hooks
 ---@field steps Step[]
@@ -34,8 +37,9 @@ local view = require "neap.compile.view"
 ---@field by_storage table<integer, Buffer>
 ---@field is_written table<Buffer, boolean>
 ---@field buffers Buffer[] that are named outside the steps
+---@field first_storage integer the number of the first that was made during the trace
 ---@field made_results Buffer[]
----@field results table the returned values, with each tensor's number in `views` as a `Result`
+---@field results table the returned values, with a `Result` for each tensor
 ---@field random { keys: table<string, Tensor>, after: GeneratorState }
 local Trace = {}
 Trace.__index = Trace

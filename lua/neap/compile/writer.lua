@@ -40,7 +40,7 @@ function Writer:parameter(c_type, kind, value)
 end
 
 ---Where an operand's element lies, and whether that depends on the row.
----@param operand Operand
+---@param operand Term
 ---@return string
 ---@return boolean
 function Writer:place(operand)
@@ -92,7 +92,7 @@ function Writer:load(v, count, place, varies, pointer)
 end
 
 ---An expression for element `i` of an operand's pack.
----@param operand Operand?
+---@param operand Term?
 ---@param otherwise string? if there is no operand
 ---@return string
 function Writer:read(operand, otherwise)
@@ -115,7 +115,7 @@ function Writer:pack(expression)
 end
 
 ---Rounds a pack to an operand's dtype, as a step of its own would, and stores it if it is needed.
----@param operand Operand
+---@param operand Term
 ---@param pack string
 function Writer:write(operand, pack)
   local v, name = operand.view, self:name()

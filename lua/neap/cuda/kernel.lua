@@ -89,7 +89,7 @@ end
 
 ---@param name string
 ---@param what string
----@param sizes integer|integer[]|nil
+---@param sizes any
 ---@return integer[]
 local function read_sizes(name, what, sizes)
   check.argument(name, what, "wholes", sizes)
