@@ -1,4 +1,8 @@
 -- neap: a tensor engine scripted in Lua.
+if not rawget(_G, "jit") then
+  error("neap needs LuaJIT: run this with neap or luajit, and busted with --lua=luajit", 0)
+end
+
 local core = require "neap.core"
 
 core.set_root((debug.getinfo(1, "S").source:gsub("init%.lua$", "")))
