@@ -66,7 +66,7 @@ static void read_operand(lua_State *L, Program *program, Place *place, Array *a,
 
 static Step *read_step(lua_State *L, State *state, Program *program) {
   Op *op = op_find(string_field(L, "op"));
-  if (!op) luaL_error(L, "compile: there is no op '%s'", string_field(L, "op"));
+  if (!op) raise_error(L, state, "compile", fail("there is no op '%s'", string_field(L, "op")));
   lua_getfield(L, -1, "device");
   Device device = check_device(L, state, -1, "compile");
   lua_pop(L, 1);

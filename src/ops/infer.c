@@ -26,8 +26,9 @@ Error convert_input(Call *call, int i, const Array *layout) {
 }
 
 static Error pack(Call *call, int i, DType dtype) {
+  const Array *a = &call->in[i]->array;
   Array layout;
-  array_init(&layout, dtype, input(call, i)->ndim, input(call, i)->shape);
+  array_init(&layout, dtype, a->ndim, a->shape);
   return convert_input(call, i, &layout);
 }
 

@@ -107,7 +107,7 @@ M.Sequential = module.class "Sequential"
 function M.Sequential:init(...)
   local steps, count = { ... }, select("#", ...)
   if count == 1 and type(steps[1]) == "table" and not getmetatable(steps[1]) then
-    steps = steps[1]
+    steps = steps[1] --[[@as Module[] ]]
     count = table.maxn(steps)
   end
   for i = 1, count do
