@@ -86,7 +86,7 @@ function Cache:start(prompts, longest)
     values:zero_() -- a masked value still counts if it is NaN
   end
   for row, ids in ipairs(prompts) do
-    self.gaps[row] = longest - #ids
+    self.gaps[row]:fill_(longest - #ids)
     logits[row] = self:fill(ids:to(device):unsqueeze(1), row, longest - #ids)
   end
   local places = neap.arange(1, self.mask:size(-1), { device = device })
