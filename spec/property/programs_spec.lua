@@ -1,0 +1,53 @@
+-- Random programs give the same values, writes and gradients however they are run.
+local each_seed = require "spec.support.seeds"
+local gpu = require "spec.support.gpu"
+local neap = require "neap"
+local program = require "spec.support.program"
+
+local function for_programs(profile, count, check)
+  local judged = 0
+  each_seed(count, function(seed)
+    local written = program.write(profile, seed)
+    if not written then return end
+    judged = judged + 1
+    local ok, message = pcall(check, written)
+    if not ok then error(message .. "\n" .. program.text(written), 0) end
+  end)
+  assert.is_true(judged > 0)
+end
+
+local function hold_compiled(written, device, eager)
+  program.compare(written, "compiled", program.run(written, device, neap.compile), eager)
+end
+
+describe("random programs", function()
+  it("of small tensors match a plain reference, eager and compiled", function()
+    for_programs(program.small, 200, function(written)
+      local eager = program.run(written, "cpu")
+      program.compare(written, "eager", eager, program.run_plain(written))
+      hold_compiled(written, "cpu", eager)
+    end)
+  end)
+
+  it("of wide rows are the same when compiled", function()
+    for_programs(
+      program.wide,
+      60,
+      function(written) hold_compiled(written, "cpu", program.run(written, "cpu")) end
+    )
+  end)
+end)
+
+describe("random programs #cuda", function()
+  if not gpu.device then return pending(gpu.absent) end
+
+  for _, case in ipairs { { "small tensors", program.small, 12 }, { "wide rows", program.wide, 16 } } do
+    it(("of %s match the CPU, eager and compiled"):format(case[1]), function()
+      for_programs(case[2], case[3], function(written)
+        local eager = program.run(written, gpu.device)
+        program.compare(written, "eager", eager, program.run(written, "cpu"))
+        hold_compiled(written, gpu.device, eager)
+      end)
+    end)
+  end
+end)
