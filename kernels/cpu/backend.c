@@ -27,7 +27,8 @@
   X(optim, build) \
   X(random, build) \
   X(rope, build) \
-  X(softmax, build)
+  X(softmax, build) \
+  X(tiles, build)
 // clang-format on
 
 #define DECLARE(family, build) extern const Kernel family##_kernels_##build[];

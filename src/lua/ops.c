@@ -152,24 +152,11 @@ static void push_op(lua_State *L, Op *op, lua_CFunction function) {
   lua_pushcclosure(L, function, 2);
 }
 
-static void set_names(lua_State *L, const struct Signature *signature, const char *field) {
-  lua_createtable(L, signature->count, 1);
-  for (int i = 0; i < signature->count; i++) {
-    lua_pushstring(L, signature->names[i]);
-    lua_rawseti(L, -2, i + 1);
-  }
-  lua_setfield(L, -2, field);
-}
-
-// record(name) describes an op: the names of its inputs, attributes and outputs.
-static int record(lua_State *L) {
+// variant(name) gives the number by which an op's kernel knows it.
+static int variant(lua_State *L) {
   const Op *op = op_find(luaL_checkstring(L, 1));
-  if (!op) return 0;
-  lua_createtable(L, 0, 3);
-  set_names(L, &op->input, "inputs");
-  set_names(L, &op->attr, "attrs");
-  set_names(L, &op->output, "outputs");
-  return 1;
+  if (op) lua_pushinteger(L, op->variant);
+  return op != NULL;
 }
 
 void open_ops(lua_State *L) {
@@ -187,6 +174,6 @@ void open_ops(lua_State *L) {
   lua_setfield(L, -2, "ops");
   push_op(L, op_find("neg"), negate);
   lua_setfield(L, -2, "negate");
-  lua_pushcfunction(L, record);
-  lua_setfield(L, -2, "record");
+  lua_pushcfunction(L, variant);
+  lua_setfield(L, -2, "variant");
 }

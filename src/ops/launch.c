@@ -24,5 +24,7 @@ Op launch_ops[] = {
     // cross_entropy and its backward in one pass. `dx` may be the logits' own memory.
     {"cross_entropy_both", "logits targets upstream", "ignore reduction smoothing", "out dx",
      infer_compiled_only},
+    // Elementwise steps on the CPU, a tile at a time; see kernels/cpu/real/tiles.c.
+    {"tiles", "operands...", "steps...", "", infer_compiled_only},
     {0},
 };

@@ -1,9 +1,6 @@
 // Runs a row of ops/elementwise.h over arrays of any dtypes and strides.
-#include "ops/elementwise.h"
-
+#include "cpu/loops.h"
 #include "cpu/maths.h"
-
-typedef void (*Loop)(int64_t n, real *out, const real *x, const real *y, const real *z);
 
 #ifdef WHOLE_NUMBERS
 #define EXPRESSION(floats, integers) (integers)
@@ -11,7 +8,6 @@ typedef void (*Loop)(int64_t n, real *out, const real *x, const real *y, const r
 #define EXPRESSION(floats, integers) (floats)
 #endif
 
-// `out` may be one of the inputs, but never overlaps one in part.
 #define LOOP(name, inputs, rule, floats, integers)                                             \
   static void loop_##name(int64_t n, real *out, const real *x, const real *y, const real *z) { \
     _Pragma("omp simd") for (int64_t i = 0; i < n; i++) {                                      \
@@ -23,7 +19,7 @@ typedef void (*Loop)(int64_t n, real *out, const real *x, const real *y, const r
 ELEMENTWISE_OPS(LOOP)
 
 #define MENTION(name, ...) loop_##name,
-static const Loop loops[] = {ELEMENTWISE_OPS(MENTION)};
+const Loop loops[ROW_COUNT] = {ELEMENTWISE_OPS(MENTION)};
 
 #define PAIR_LOOP(name, sign)                                                                     \
   static void pairs_##name(int64_t n, Pair *out, const Pair *x, const Pair *y) {                  \

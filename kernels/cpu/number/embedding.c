@@ -30,7 +30,9 @@ static void add_rows(const void *job, int64_t begin, int64_t end, int part) {
   int64_t width = upstream.width;
   real *sums = (real *)(out->dtype == COMPUTE ? out->data : launch->workspace);
   _Alignas(64) real buffer[TILE];
-  memset(sums + begin * width, 0, (size_t)((end - begin) * width) * sizeof *sums);
+  if (!launch->accumulates) {
+    memset(sums + begin * width, 0, (size_t)((end - begin) * width) * sizeof *sums);
+  }
   for (int64_t i = 0; i < upstream.count; i++) {
     int64_t row = read_integer(ids->data, ids->dtype, i) - 1;
     for (int64_t at = 0; row >= begin && row < end && at < width; at += TILE) {

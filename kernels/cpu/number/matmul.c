@@ -65,9 +65,10 @@ static void multiply_block(const Job *job, int64_t item, real *scratch) {
   int64_t m = smaller(job->height, p->m - top), n = smaller(job->width, p->n - left);
   real *c = span_target(scratch, out, corner);
   int64_t c_row = out->dtype == COMPUTE ? p->n : n;
+  bool adds = bias || job->launch->accumulates;
   for (int64_t i = 0; i < m; i++) {
     if (bias) tile_read(c + i * c_row, element_at(bias, left), dtype, 1, n);
-    if (!bias && p->k == 0) memset(c + i * c_row, 0, (size_t)n * sizeof *c);
+    if (!adds && p->k == 0) memset(c + i * c_row, 0, (size_t)n * sizeof *c);
   }
   for (int64_t at = 0; at < p->k; at += job->depth) {
     int64_t k = smaller(job->depth, p->k - at), b_place = job->converts ? m * (n + k) : 0;
@@ -75,7 +76,7 @@ static void multiply_block(const Job *job, int64_t item, real *scratch) {
                            batch * p->a.batch + top * p->a.row + at * p->a.column, m, k);
     Operand b = load_block(scratch + b_place, &p->b, dtype,
                            batch * p->b.batch + at * p->b.row + left * p->b.column, k, n);
-    gemm(m, n, k, (real)job->launch->attr[0], a, b, bias || at > 0, c, c_row);
+    gemm(m, n, k, (real)job->launch->attr[0], a, b, adds || at > 0, c, c_row);
   }
   for (int64_t i = 0; i < m; i++) span_store(out, corner + i * p->n, c + i * c_row, n);
 }

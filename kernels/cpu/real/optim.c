@@ -16,7 +16,7 @@ static void run_range(const void *context, int64_t begin, int64_t end, int part)
   const Launch *launch = job->launch;
   double total = 0;
   int64_t start = 0;
-  for (int i = job->first; i < launch->inputs && start < end; i += job->every) {
+  for (int i = job->first; i + job->every <= launch->inputs && start < end; i += job->every) {
     int64_t count = array_count(launch->in[i]), stop = smaller(count, end - start);
     for (int64_t at = larger(0, begin - start), step = 16 * (int64_t)TILE; at < stop; at += step) {
       total += job->run(launch, i, at, smaller(step, stop - at));
@@ -29,7 +29,7 @@ static void run_range(const void *context, int64_t begin, int64_t end, int part)
 static double run_all(Job job) {
   double totals[MAX_PARTS], total = 0;
   int64_t count = 0;
-  for (int i = job.first; i < job.launch->inputs; i += job.every)
+  for (int i = job.first; i + job.every <= job.launch->inputs; i += job.every)
     count += array_count(job.launch->in[i]);
   job.totals = totals;
   parallel_for(count, 1, run_range, &job);
@@ -51,12 +51,18 @@ static void follow_weight(real *master, const real *weight, DType dtype, int64_t
 static double adam_span(const Launch *launch, int i, int64_t first, int64_t count) {
   const Array *const *in = launch->in + i;
   AdamStep step = adam_step(launch->attr, scalar_of(launch->in[0]), scalar_of(in[ADAM_STEP]));
+  bool has_factor = (launch->inputs - 1) % ADAM_INPUTS != 0;
+  real factor = has_factor ? *(const float *)launch->in[launch->inputs - 1]->data : 1;
   _Alignas(64) real weights[TILE], grads[TILE];
   for (int64_t at = first; at < first + count; at += TILE) {
     int64_t n = smaller(TILE, first + count - at);
     real *weight = span_load(weights, in[ADAM_WEIGHT], at, n);
     real *mean = (real *)in[ADAM_MEAN]->data + at, *square = (real *)in[ADAM_SQUARE]->data + at;
     const real *grad = span_load(grads, in[ADAM_GRAD], at, n);
+    if (factor != 1) {  // a loop of its own, so that it rounds as `clip` does
+      for (int64_t j = 0; j < n; j++) grads[j] = grad[j] * factor;
+      grad = grads;
+    }
     if (dtype_is_half(in[ADAM_WEIGHT]->dtype)) {
       real *master = (real *)in[ADAM_MASTER]->data + at;
       follow_weight(master, weight, in[ADAM_WEIGHT]->dtype, n);
@@ -71,7 +77,7 @@ static double adam_span(const Launch *launch, int i, int64_t first, int64_t coun
 }
 
 static Error adam(const Launch *launch) {
-  for (int i = 1; i < launch->inputs; i += ADAM_INPUTS)
+  for (int i = 1; i + ADAM_INPUTS <= launch->inputs; i += ADAM_INPUTS)
     *(double *)launch->in[i + ADAM_STEP]->data += 1;
   run_all((Job){launch, 1, ADAM_INPUTS, adam_span});
   return NULL;

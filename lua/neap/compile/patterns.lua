@@ -1,4 +1,4 @@
--- Rewrites for a GPU, each of which saves a pass over memory.
+-- Rewrites, each of which saves a pass over memory.
 local dtype = require "neap.dtype"
 local flow_of = require "neap.compile.flow"
 local simplify = require "neap.compile.simplify"
@@ -96,6 +96,7 @@ local function maker_of(uses, at, term, other)
   if not CAN_ADD[maker.kernel] or maker.inputs[3] or maker.accumulates or at - made.at > NEAR then
     return
   end
+  if maker.device == "cpu" and maker.compute ~= "float32" then return end
   for _, input in ipairs(maker.inputs) do
     for _, use in ipairs(input and uses[input.buffer] or {}) do
       if input.buffer == other.buffer or use.writes and use.at > made.at and use.at <= at then
@@ -113,7 +114,7 @@ function patterns.accumulate(steps)
   local uses, gone = step.uses(steps), {}
   for at, s in ipairs(steps) do
     local sum = s.outputs[1]
-    local is_sum = s.op == "add" and s.device ~= "cpu" and is_term(sum, sum)
+    local is_sum = s.op == "add" and is_term(sum, sum)
     for i = 2, is_sum and is_term(s.inputs[1], sum) and is_term(s.inputs[2], sum) and 1 or 3, -1 do
       local term, other = s.inputs[i], s.inputs[3 - i]
       local olds, news = uses[other.buffer], uses[sum.buffer]
@@ -185,7 +186,7 @@ end
 function patterns.clip_in_adam(steps, owed)
   local uses, clips_by, result, gone = step.uses(steps), {}, {}, {}
   for _, s in ipairs(steps) do
-    local norm = s.op == "clip" and s.device ~= "cpu" and s.inputs[1].buffer
+    local norm = s.op == "clip" and s.inputs[1].buffer
     if norm and simplify.is_written_once(uses[norm]) then
       clips_by[norm] = clips_by[norm] or {}
       table.insert(clips_by[norm], s)

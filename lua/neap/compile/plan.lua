@@ -7,6 +7,7 @@ local patterns = require "neap.compile.patterns"
 local remake = require "neap.compile.remake"
 local simplify = require "neap.compile.simplify"
 local step = require "neap.compile.step"
+local tiles = require "neap.compile.tiles"
 local view = require "neap.compile.view"
 
 ---@class Plan
@@ -37,7 +38,7 @@ local function optimise(steps, owed)
   steps = simplify.share_casts(simplify.prune(steps))
   steps = patterns.accumulate(patterns.join_loss(simplify.skip_copies(steps)))
   steps, casts = patterns.cast_in_adam(patterns.clip_in_adam(steps, owed))
-  return simplify.skip_copies(fuse(remake(steps))), casts
+  return tiles(simplify.skip_copies(fuse(remake(steps)))), casts
 end
 
 ---Splits off the steps that can be one graph: those on the only GPU, if nothing comes back from it.

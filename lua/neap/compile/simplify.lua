@@ -91,9 +91,10 @@ end
 ---@param moved View
 ---@return boolean
 local function can_write(s, out, moved)
-  if s.kernel == "attention_backward" and s.device ~= "cpu" then
+  if s.kernel == "attention_backward" then
     local stride = moved.stride
-    return stride[4] == 1 and moved.offset % 8 + stride[1] % 8 + stride[2] % 8 + stride[3] % 8 == 0
+    local misfit = moved.offset % 8 + stride[1] % 8 + stride[2] % 8 + stride[3] % 8
+    return stride[4] == 1 and (s.device == "cpu" or misfit == 0)
   end
   local is_aligned = s.kernel == "reduce" or moved.offset * dtype.size[moved.dtype] % 256 == 0
   return s.kernel ~= "transfer" and is_aligned and view.are_alike(out, moved)
