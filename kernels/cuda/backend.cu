@@ -20,6 +20,8 @@
   X(cross_entropy)  \
   X(rope)           \
   X(attention)      \
+  X(attention_step) \
+  X(head)           \
   X(jit)            \
   X(optim)
 

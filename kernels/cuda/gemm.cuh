@@ -73,3 +73,7 @@ Error plain_gemm(const Launch *launch);
 // Half precision, on the tensor cores of sm_80 and later.
 size_t half_gemm_workspace(const Launch *launch);
 Error half_gemm(const Launch *launch);
+
+// One row of half precision by many, as in decoding.
+bool is_vector_gemm(const Gemm &gemm);
+Error vector_gemm(const Launch *launch);

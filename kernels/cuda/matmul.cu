@@ -140,6 +140,7 @@ bool has_tensor_cores(const Launch *launch) {
 // Null if the product is for our own kernels.
 Plan *plan_of(const Launch *launch, const Gemm &gemm) {
   if (launch->matmul & OWN_GEMM || launch->compute == INT64 || gemm.k == 0) return nullptr;
+  if (is_vector_gemm(gemm)) return nullptr;
   // With unaligned rows, cuBLASLt's kernels are slower than ours, if ours can fill the card.
   bool is_aligned =
       gemm.a.is_aligned(gemm.dtype) && gemm.b.is_aligned(gemm.dtype) && gemm.b.size % WIDE == 0;
@@ -209,6 +210,7 @@ void keep_fastest(const Launch *launch, const Gemm &gemm, Plan &plan) {
 
 Error matmul(const Launch *launch) {
   Gemm gemm(launch);
+  if (is_vector_gemm(gemm)) return vector_gemm(launch);
   Plan *plan = plan_of(launch, gemm);
   if (!plan) return has_tensor_cores(launch) ? half_gemm(launch) : plain_gemm(launch);
   if (gemm.bias.data) {

@@ -149,6 +149,30 @@ describe("a compiled function #cuda", function()
     )
   end)
 
+  it("takes a loss from a product, with rows that are ignored or far off", function()
+    local rows, classes, on = 2 * 1201, 2056, { device = gpu.device }
+    local targets = neap.randint(1, classes, { 2, rows / 2 }, on)
+    targets[{ 1, { 1, 40, 3 } }] = -100
+    local gain = neap.full({ rows / 2, 1 }, 0.25, { dtype = "bfloat16", device = gpu.device })
+    for _, is_far in ipairs { false, true } do
+      if is_far then gain[{ { 1, 60 } }] = 8 end
+      for _, reduction in ipairs { "mean", "none" } do
+        compare(
+          gpu.device,
+          "bfloat16",
+          { { 2, rows / 2, 72 }, { classes, 72 } },
+          function(x, weight)
+            return neap.cross_entropy(
+              neap.linear(x * gain, weight),
+              targets,
+              { reduction = reduction }
+            )
+          end
+        )
+      end
+    end
+  end)
+
   it("follows a product with a gate", function()
     compare(
       gpu.device,

@@ -24,6 +24,11 @@ Op launch_ops[] = {
     // cross_entropy and its backward in one pass. `dx` may be the logits' own memory.
     {"cross_entropy_both", "logits targets upstream", "ignore reduction smoothing", "out dx",
      infer_compiled_only},
+    // The two ends of lua/neap/compile/head.lua.
+    {"head_aim", "terms targets x weight", "ignore reduction smoothing", "aims",
+     infer_compiled_only},
+    {"head_finish", "terms targets x weight upstream aims sums", "ignore reduction smoothing",
+     "out scales", infer_compiled_only},
     // Elementwise steps on the CPU, a tile at a time; see kernels/cpu/real/tiles.c.
     {"tiles", "operands...", "steps...", "", infer_compiled_only},
     {0},

@@ -146,12 +146,12 @@ return function(steps)
     local made = { steps[node.places[1]] }
     if #node.places > 1 then
       local device = made[1].device
-      local processors, source = select(5, core.describe(device))
+      local source
       if tails[node] then
-        made, source = product.write(tails[node], processors, is_needed)
+        made, source = product.write(tails[node], is_needed)
       else
         local list = members_at(members, node.places)
-        made, source = write_kernel(list, assert(chain.layout(list)), processors, is_needed)
+        made, source = write_kernel(list, assert(chain.layout(list)), is_needed)
       end
       local batch = device .. (tails[node] and " product" or " fused")
       launches[batch] = launches[batch] or {}

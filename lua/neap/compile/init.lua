@@ -6,7 +6,7 @@ local tracing = require "neap.tracing"
 ---@class neap.compiling
 local M = {}
 
-rule.constant "launch cross_entropy_both tiles"
+rule.constant "launch cross_entropy_both head_aim head_finish tiles"
 
 ---A function that gives what `fn` would, by replaying a recording of its ops.
 ---@generic F: function

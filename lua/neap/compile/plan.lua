@@ -2,6 +2,7 @@
 local core = require "neap.core"
 local dtype = require "neap.dtype"
 local fuse = require "neap.compile.fuse"
+local head = require "neap.compile.head"
 local memory = require "neap.compile.memory"
 local patterns = require "neap.compile.patterns"
 local remake = require "neap.compile.remake"
@@ -36,7 +37,7 @@ local function optimise(steps, owed)
   local casts
   simplify.rename(steps)
   steps = simplify.share_casts(simplify.prune(steps))
-  steps = patterns.accumulate(patterns.join_loss(simplify.skip_copies(steps)))
+  steps = head(patterns.accumulate(patterns.join_loss(simplify.skip_copies(steps))))
   steps, casts = patterns.cast_in_adam(patterns.clip_in_adam(steps, owed))
   return tiles(simplify.skip_copies(fuse(remake(steps)))), casts
 end

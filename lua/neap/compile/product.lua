@@ -18,7 +18,8 @@ __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1) NAME($PARAMETERS) {
   P team;
   team.run($OPERANDS, [&](int turn, int band, int left) {
     const int column = left + P::column();
-    const Row top = band * P::HEIGHT, end = column < $WIDTH ? min(top + P::HEIGHT, $ROWS) : 0;
+    const Row top = band * P::HEIGHT, end = min(top + P::HEIGHT, $ROWS);
+    const Row my_end = column < $WIDTH ? end : 0;
     struct Loads { $FIELDS };
     constexpr int AHEAD = sizeof(Loads) <= 16 ? 8 : sizeof(Loads) <= 32 ? 4 : 2;
     struct Batch { Loads at[AHEAD]; } next;
@@ -26,7 +27,7 @@ __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1) NAME($PARAMETERS) {
       UNROLL for (int k = 0; k < AHEAD; k++) {
         [[maybe_unused]] Loads &in = next.at[k];
         const Row row = first + k * P::TEAMS;
-        if (row < end) { $FETCHES }
+        if (row < my_end) { $FETCHES }
       }
     };
     fetch(top + P::team());
@@ -37,11 +38,12 @@ __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1) NAME($PARAMETERS) {
       fetch(first + AHEAD * P::TEAMS);
       UNROLL for (int k = 0; k < AHEAD; k++) {
         const Row row = first + k * P::TEAMS;
-        const bool is_inside = row < end;
-        if (k == 4 && !is_inside) break;
+        const bool is_inside = row < my_end;
+        if (k == 4 && row >= end) break;
         [[maybe_unused]] const Loads &in = now.at[k];
         $BODY
       }
+      $BATCH
     }
     team.give_back();
     $AFTER
@@ -50,6 +52,7 @@ __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1) NAME($PARAMETERS) {
 ]=]
 
 local TILE, SHARED_BYTES = 256, 3 * 49152 + 65536 + 1024 + 64 -- of a pair of blocks; of one
+product.TILE = TILE
 local DEEPEST = 4096 -- past this, the pass that is saved counts for little
 
 ---@class Tail
@@ -147,18 +150,30 @@ local function is_tail(tail)
   return chain.is_aligned(operands, tail.layout.width, 8)
 end
 
----How a product and a chain, which is arranged, can be one kernel that fills the GPU.
+---A product's operands, if this kernel can take them and they fill the GPU.
+---@param s Step
+---@return View? a
+---@return View b
+---@return boolean is_down
+function product.operands(s)
+  local _, _, capability, _, processors = core.describe(s.device)
+  local a, b, is_down = operands_of(s)
+  local columns = b and b.shape[is_down and 2 or 1] or 0
+  local tiles = a and math.ceil(a.shape[1] / TILE) * math.floor(columns / TILE) or 0
+  local fits = capability == 90 and tiles >= processors / 2 and columns < 2 ^ 30
+  return fits and a or nil,
+    b, --[[@as View]]
+    is_down == true
+end
+
+---How a product and a chain, which is arranged, can be one kernel.
 ---@param s Step
 ---@param members Member[]
 ---@return Tail?
 function product.tail(s, members)
-  local _, _, capability, _, processors = core.describe(s.device)
-  local a, b, is_down = operands_of(s)
-  if capability ~= 90 or not a or not b then return end
+  local a, b, is_down = product.operands(s)
+  if not a then return end
   local rows, columns = a.shape[1], b.shape[is_down and 2 or 1]
-  if math.ceil(rows / TILE) * math.floor(columns / TILE) < processors / 2 or columns >= 2 ^ 30 then
-    return
-  end
   for parts = 1, 2 do
     local layout = chain.layout(members, columns / parts)
     local tail = {
@@ -175,12 +190,12 @@ function product.tail(s, members)
 end
 
 ---@param tail Tail
----@param processors integer
 ---@param is_needed fun(v: View): boolean
+---@param write_rest? fun(w: Writer, first: Term): string in place of the members; gives their name
 ---@return Step[]
 ---@return string source
-function product.write(tail, processors, is_needed)
-  local s, layout = tail.step, tail.layout
+function product.write(tail, is_needed, write_rest)
+  local s, layout, processors = tail.step, tail.layout, select(5, core.describe(tail.step.device))
   local w = new_writer(layout, 2 * math.ceil(layout.rows / TILE), is_needed)
   local operands = {
     w:parameter("const __grid_constant__ TensorMap", "tiled", tail.a),
@@ -191,7 +206,9 @@ function product.write(tail, processors, is_needed)
   for part = 0, tail.parts - 1 do
     w:write(part_of(tail, part), ("team.read(row %% P::HEIGHT, %d)"):format(part))
   end
-  local name = s.op .. "+" .. write_members(w, tail.members)
+  local name = s.op
+    .. "+"
+    .. (write_rest and write_rest(w, part_of(tail, 0)) or write_members(w, tail.members))
   local source = w:source(SKELETON, {
     TYPE = tail.a.dtype,
     PARTS = tail.parts,

@@ -1,4 +1,5 @@
 -- A chain as a kernel of its own.
+local core = require "neap.core"
 local new_writer = require "neap.compile.writer"
 local write_members = require "neap.compile.arithmetic"
 
@@ -34,11 +35,11 @@ local RESIDENT_THREADS = 768 -- on a processor, which leaves each 80 registers
 
 ---@param members Member[]
 ---@param layout Layout
----@param processors integer of the GPU
 ---@param is_needed fun(v: View): boolean
 ---@return Step[]
 ---@return string source with NAME for the kernel's name
-return function(members, layout, processors, is_needed)
+return function(members, layout, is_needed)
+  local processors = select(5, core.describe(members[1].step.device))
   local threads, bands = layout.team * layout.teams, math.ceil(layout.rows / layout.teams)
   local resident = layout.loops and math.max(math.floor(RESIDENT_THREADS / threads), 1) or 1
   if layout.loops then

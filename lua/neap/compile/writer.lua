@@ -209,7 +209,7 @@ end
 ---@return Writer
 return function(layout, bands, is_needed)
   local self = { layout = layout, bands = bands, is_needed = is_needed, names = 0 }
-  self.parts = { FIELDS = {}, FETCHES = {}, BEFORE = {}, BODY = {}, AFTER = {} }
+  self.parts = { FIELDS = {}, FETCHES = {}, BEFORE = {}, BODY = {}, BATCH = {}, AFTER = {} }
   self.parameters, self.arguments, self.values, self.partials = {}, {}, {}, {}
   return setmetatable(self, Writer)
 end

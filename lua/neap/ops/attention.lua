@@ -103,14 +103,18 @@ end
 ---@param options AttentionOptions
 ---@return boolean
 local function is_step(q, k, v, options)
+  local size = q:size(-1)
+  local fits_gpu = q.dtype ~= "float64" and size % 8 == 0 and size <= 256 and v:size(-1) == size
   return check.is_tensor(options.length)
     and q.ndim == 4
     and q:size(3) == 1
     and options.dropout == 0
     and (not options.mask or options.mask.dtype == "bool")
     and not (core.modes() and (q.requires_grad or k.requires_grad or v.requires_grad))
-    and q.device == "cpu"
-    and has_kernel(q, k, v)
+    and (
+      q.device == "cpu" and has_kernel(q, k, v)
+      or q.device ~= "cpu" and fits_gpu and core.numel(q) * core.numel(k) > 0
+    )
 end
 
 ---@param x Tensor
