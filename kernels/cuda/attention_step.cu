@@ -6,7 +6,7 @@
 
 namespace {
 
-enum { THREADS = 512, AHEAD = 4, WIDEST = WARP * WIDE, STRETCH = 512 };
+enum { THREADS = 512, WIDEST = WARP * WIDE, STRETCH = 512 };
 
 // [B, H, 1 or S, ...], in bytes. A size of 1 has a stride of 0.
 struct Strided {
@@ -40,7 +40,9 @@ struct Job {
 // Feature `x` of the mixture of `count` others, each of which is `step` floats after the last.
 INLINE Pack<float, 3> mix(const float *first, int count, int step, int x) {
   float top = -INFINITY, sum = 0, value = 0;
+#pragma unroll 16
   for (int i = 0; i < count; i++) top = fmaxf(top, first[i * step]);
+#pragma unroll 16
   for (int i = 0; i < count; i++) {
     float share = share_of(first[i * step] - (top == -INFINITY ? 0 : top));
     sum += share * first[i * step + 1];
@@ -64,6 +66,7 @@ __global__ void __launch_bounds__(THREADS) attend(const __grid_constant__ Job jo
   extern __shared__ float of_team[];  // as Mixtures of `size` packs
   int query = blockIdx.x / job.parts, b = query / job.H, h = query % job.H;
   int team = threadIdx.x / size, teams = THREADS / size, at = threadIdx.x % size * WIDE;
+  constexpr int AHEAD = A::AHEAD;
   DType dtype = A::typed({}).dtype;
   typename A::Values q = {}, value = {};
   if (at < job.width) q = load<float, WIDE>(job.q.at(b, h, 0), dtype, at);
@@ -82,6 +85,7 @@ __global__ void __launch_bounds__(THREADS) attend(const __grid_constant__ Job jo
       values[n].fetch(job.v.at(b, h / job.sharers, j), dtype, at);
     }
     UNROLL for (int n = 0; n < AHEAD; n++) {
+      if (first + n * teams >= end) break;
       auto k = keys[n].decode(dtype), v = values[n].decode(dtype);
       float score = 0, before = top;
       UNROLL for (int i = 0; i < WIDE; i++) score += q[i] * k[i];

@@ -117,6 +117,18 @@ __global__ void write_last(Job job, int64_t count) {
   }
 }
 
+// One id, as in a write to a cache, needs no sorting.
+template <typename Word>
+__global__ void write_one(Job job, int64_t count, Alarm alarm) {
+  int64_t id = read_integer(job.s.ids, job.s.id_dtype, 0);
+  if (!alarm.admits(id, job.s.size)) return;
+  EACH_ITEM(item, count) {
+    int64_t outer = item, column = job.inner.split(outer);
+    ((Word *)job.s.to)[(outer * job.s.size + id - 1) * job.inner.by + column] =
+        ((const Word *)job.s.source)[item];
+  }
+}
+
 template <typename T>
 __device__ T source_at(const Job &job, const Line &line, int64_t i) {
   T x;
@@ -194,6 +206,12 @@ Error scatter(const Launch *launch) {
   int64_t count = array_count(launch->in[1]), chunks = total_count(job);
   TRY(fill_target(launch, job.s));
   if (count == 0) return nullptr;
+  if (launch->variant == SCATTER_SET && array_count(ids) == 1 && job.s.lines.length == 1) {
+    return with_word(dtype_size(job.s.dtype), [&](auto word) {
+      return start(launch, write_one<decltype(word)>, grid_for(count), job, count,
+                   alarm_of(launch));
+    });
+  }
   char *totals = launch->workspace + sort_bytes(id_lines(job.s));
   job.is_refused = (int *)(totals + chunks * sizeof(double));
   TRY(clear_bytes(launch, job.is_refused, sizeof(int)));
