@@ -101,6 +101,11 @@ static int call_in_trace(lua_State *L, State *state, uint64_t trace) {
   heap->trace = trace;
   int status = lua_pcall(L, lua_gettop(L) - 1, LUA_MULTRET, 0);
   heap->trace = before;
+  if (trace) {  // the tracer holds every tensor that the function used
+    luaL_checkstack(L, 1, "compile");
+    lua_pushnil(L);
+    pop_kept(L, state, KEPT_TRACER);
+  }
   return status ? lua_error(L) : lua_gettop(L);
 }
 
