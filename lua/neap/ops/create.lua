@@ -146,7 +146,7 @@ M.randint = define(
 M.randperm = define("randperm", "n:count", make_options(), function(n, options)
   local wanted = options.dtype or "int64"
   -- Once floats lie over 1 apart they are all even, so the last two numbers settle it.
-  for last = math.max(n - 1, 1), n do
+  for _, last in ipairs { math.max(n - 1, 0), n } do
     if core.from_table(last, wanted):item() ~= last then
       check.fail("randperm", "%.14g does not fit in %s", last, wanted)
     end
