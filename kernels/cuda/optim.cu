@@ -202,9 +202,16 @@ Error clip(const Launch *launch) {
   return nullptr;
 }
 
+__global__ void read_alarm(bool *out, Alarm alarm) { *out = !*alarm.raised; }
+
+Error is_sound(const Launch *launch) {
+  return start(launch, read_alarm, {1, 1}, (bool *)launch->out->data, alarm_of(launch));
+}
+
 }  // namespace
 
 extern const Kernel optim_kernels[] = {{"adam", adam, adam_workspace},
                                        {"sum_squares", sum_squares, squares_workspace},
                                        {"clip", clip},
+                                       {"is_sound", is_sound},
                                        {}};

@@ -42,6 +42,30 @@ local function specs(device)
     lookup { 9 }()
     return ones(1)
   end, "index 9")
+
+  for _, name in ipairs { "AdamW", "SGD", "RMSprop", "Muon" } do
+    it(name .. " leaves the weights alone behind a fault, eager and compiled", function()
+      local weight = neap.nn.parameter(ones(5, 8))
+      local opt = neap.optim[name]({ weight }, { lr = 0.01, weight_decay = 0.1 })
+      local function step(ids)
+        opt:zero_grad()
+        neap.embedding(ids, weight):square():sum():backward()
+        opt:step()
+      end
+      for _, fn in ipairs { step, neap.compile(step) } do
+        for _ = 1, 3 do
+          local before = weight:totable()
+          expect.error(function()
+            fn(whole { 1, 6 })
+            neap.synchronize()
+          end, "index 6")
+          assert.same(before, weight:totable())
+          fn(whole { 1, 5 })
+          assert.is_true(weight:item(1, 1) < before[1][1])
+        end
+      end
+    end)
+  end
 end
 
 describe("faults", function() specs "cpu" end)

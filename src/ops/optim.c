@@ -66,9 +66,17 @@ static Error infer_clip(Call *call) {
   return NULL;
 }
 
+// False if a kernel before it has flagged a fault that is not yet reported. It reads nothing of its
+// input, which only says what it must follow.
+static Error infer_is_sound(Call *call) {
+  add_output(call, BOOL, 0, NULL);
+  return NULL;
+}
+
 Op optim_ops[] = {
     {"adam", "lr tensors...", "beta1 beta2 eps decay decoupled?", "", infer_adam},
     {"sum_squares", "tensors...", "", "out", infer_sum_squares},
     {"clip", "norm tensors...", "limit", "", infer_clip},
+    {"is_sound", "after", "", "out", infer_is_sound},
     {0},
 };

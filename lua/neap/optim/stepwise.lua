@@ -1,6 +1,9 @@
 -- Turns a formula for one parameter into an optimizer's `update`.
 local core = require "neap.core"
 local dtype = require "neap.dtype"
+local rule = require "neap.rule"
+
+rule.constant "is_sound"
 
 ---Changes `weight` in place. The three tensors are float32, or float64 for a parameter that is.
 ---@alias Formula fun(weight: Tensor, grad: Tensor, lr: Tensor, state: table<string, Tensor>, group: ParameterGroup)
@@ -16,7 +19,12 @@ local function update(formula, entry, lr, group)
     master:copy_(core.ops.where(master:to(weight.dtype):eq(weight), master, weight))
   end
   local working = master or weight:to(wide)
-  formula(working, entry.grad:to(wide), lr:to(wide), entry.state, group)
+  local grad = entry.grad
+  if weight.device ~= "cpu" then -- behind a fault, the gradient may be anything
+    local is_sound = core.ops.is_sound(grad)
+    grad, lr = core.ops.where(is_sound, grad, 0), core.ops.where(is_sound, lr, 0)
+  end
+  formula(working, grad:to(wide), lr:to(wide), entry.state, group)
   if not rawequal(working, weight) then weight:copy_(working) end
 end
 
