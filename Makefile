@@ -2,6 +2,7 @@
 # make train    trains a small language model; TEXT=file gives it your own text, STEPS=n its length
 # make test     runs the specs; SPECS=path picks some
 # make test-interop  compares files, tokenizers and real models with Python's; it downloads them
+# make sanitize  runs specs under the address, leak and undefined-behaviour sanitizers
 # make fuzz     gives damaged files to the parsers, under sanitizers; ROUNDS=n sets how many
 # make test-install  installs rocks outside the checkout, and trains from there
 # make bench    measures neap and PyTorch on a GPU, and rewrites the figures in docs/performance.md
@@ -33,7 +34,7 @@ all:
 	@$(SUBMAKE) core $(if $(WITH_CUDA),cuda)
 	@$(if $(WITH_CUDA),,rm -f $(BUILD)/neap/cuda.so)
 
-include make/core.mk make/cuda.mk make/tasks.mk
+include make/core.mk make/cuda.mk make/tasks.mk make/sanitize.mk
 
 clean:
 	rm -rf $(BUILD)

@@ -64,17 +64,6 @@ test-interop: $(INTEROP)/ready
 	@for script in $(or $(SPECS),spec/interop/*.py); do \
 		TEXT="$${TEXT:-$(BUILD)/fortunes.txt}" $(INTEROP)/bin/python -B "$$script" || exit; done
 
-# Kernels parse nothing, and are left out of the sanitizers so that they compile quickly.
-SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
-.PHONY: fuzz
-fuzz:
-	@$(SETUP) $(BUILD_NEEDS) busted
-	@$(SUBMAKE) core BUILD=$(BUILD)/fuzz CFLAGS='-O1 -g $(SANITIZERS)' LDFLAGS='$(SANITIZERS)' \
-		KERNEL_FLAGS='-O0 -fopenmp-simd -fwrapv -fno-sanitize=all'
-	@for script in spec/fuzz/*.lua; do \
-		NEAP_BUILD=$(BUILD)/fuzz LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" \
-		ASAN_OPTIONS=detect_leaks=0 luajit "$$script" $(ROUNDS) || exit; done
-
 test-install:
 	@$(SETUP) $(BUILD_NEEDS) git luarocks
 	@CUDA='$(CUDA)' CUDA_ARCH='$(GIVEN_ARCH)' sh make/test-install.sh

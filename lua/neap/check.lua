@@ -95,6 +95,13 @@ local kinds = {
     "a tensor or a list of numbers",
     function(v) return check.is_tensor(v) or type(v) == "table" end,
   },
+  pointer = {
+    "an FFI pointer or array, or a light userdata",
+    function(v)
+      if type(v) == "userdata" then return debug.getfenv(v) == nil end
+      return type(v) == "cdata" and tostring(require("ffi").typeof(v)):find "[*%]]>$" ~= nil
+    end,
+  },
   tensors = { "a list of tensors", function(v) return is_list(v, check.is_tensor) end },
   callable = {
     "a function",

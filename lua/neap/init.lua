@@ -9,7 +9,7 @@ core.set_root((debug.getinfo(1, "S").source:gsub("init%.lua$", "")))
 
 local methods = require "neap.tensor"
 
----@class neap: neap.create, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.einsum, neap.convolution, neap.formulas, neap.autograd, neap.devices, neap.compiling, neap.io
+---@class neap: neap.create, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.einsum, neap.convolution, neap.formulas, neap.autograd, neap.devices, neap.compiling, neap.exchange, neap.io
 local neap = {
   version = "0.1.0",
   is_tensor = require("neap.check").is_tensor,
@@ -27,11 +27,14 @@ do
     neap[name], methods[name] = op, op
   end
 end
-for _, part in ipairs { "ops.create", "autograd", "devices", "io", "compile" } do
+for _, part in ipairs { "ops.create", "autograd", "devices", "io", "exchange", "compile" } do
   for name, value in pairs(require("neap." .. part)) do
     neap[name] = value
-    if name:find "_like$" or name == "backward" then methods[name] = value end
+    if name:find "_like$" then methods[name] = value end
   end
+end
+for name in ("backward free to_bytes data_ptr to_dlpack"):gmatch "%S+" do
+  methods[name] = neap[name]
 end
 
 package.loaded.neap = neap -- what follows is written on the public ops

@@ -12,6 +12,10 @@ local index = require "neap.ops.index"
 ---@field is_leaf boolean
 ---@field grad Tensor?
 ---@field backward fun(y: Tensor, upstream: Tensor?, options: { retain_graph: boolean? }?)
+---@field free fun(x: Tensor)
+---@field to_bytes fun(x: Tensor): string
+---@field data_ptr fun(x: Tensor): ffi.cdata*
+---@field to_dlpack fun(x: Tensor): ffi.cdata*
 ---@field [integer] Tensor
 ---@field [table] Tensor
 ---@field [Tensor] Tensor

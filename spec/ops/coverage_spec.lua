@@ -22,7 +22,9 @@ local function op_names()
       names[name] = true
     end
   end
-  names.backward, names.seed = nil, nil
+  for name in ("backward seed free to_bytes data_ptr to_dlpack"):gmatch "%S+" do
+    names[name] = nil
+  end
   return names
 end
 

@@ -6,6 +6,15 @@
 
 #include "core/device.h"
 
+// The address sanitizer sees only whole segments, so it is told which of their bytes are in use.
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#define MARK(device, how, data, bytes) \
+  ((device) == CPU ? ASAN_##how##_MEMORY_REGION(data, bytes) : (void)0)
+#else
+#define MARK(device, how, data, bytes) ((void)(bytes))
+#endif
+
 enum {
   GRAIN = 512,             // every block's size and place is a multiple of this
   SMALL = 1 << 20,         // smaller blocks get segments of their own, so as not to pin large ones
@@ -17,11 +26,20 @@ enum {
 typedef struct Pool {
   Block *bins[MAX_STREAMS][2][BINS];  // free blocks, large and small, by size
   atomic_size_t live;
-  size_t peak, reserved;
+  size_t peak, reserved, limit;
 } Pool;
 
 static Pool pools[MAX_DEVICES];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static void take_lock(void) { pthread_mutex_lock(&lock); }
+
+static void drop_lock(void) { pthread_mutex_unlock(&lock); }
+
+// A child of fork has only one thread, which must not find the lock held by another.
+__attribute__((constructor)) static void prepare_for_forks(void) {
+  pthread_atfork(take_lock, drop_lock, drop_lock);
+}
 
 static int bin_of(size_t bytes) {
   int power = 63 - __builtin_clzll(bytes);
@@ -77,17 +95,20 @@ static void trim(Pool *pool, Device device) {
 static Block *take_new(Pool *pool, Device device, int stream, size_t bytes) {
   // Sizes that keep changing leave segments that fit nothing.
   if (pool->reserved > 2 * pool->peak + SPARE) trim(pool, device);
+  size_t whole = (size_t)round_up((int64_t)bytes, PAGE);
+  if (pool->limit && pool->reserved + whole > pool->limit) return NULL;
   Block *block = calloc(1, sizeof *block);
   if (!block) return NULL;
   block->stream = stream;
   block->is_small = bytes < SMALL;
-  block->bytes = (size_t)round_up((int64_t)bytes, PAGE);
+  block->bytes = whole;
   block->data = device_backend(device)->allocate(device, block->bytes);
   if (!block->data) {
     free(block);
     return NULL;
   }
   pool->reserved += block->bytes;
+  MARK(device, POISON, block->data, block->bytes);
   return block;
 }
 
@@ -112,14 +133,15 @@ static void absorb_next(Block *block) {
   free(gone);
 }
 
-Block *allocator_take(Device device, int stream, size_t bytes) {
+Block *allocator_take(Device device, int stream, size_t wanted) {
   Pool *pool = &pools[device];
-  bytes = (size_t)round_up(larger((int64_t)bytes, 1), GRAIN);
+  size_t bytes = (size_t)round_up(larger((int64_t)wanted, 1), GRAIN);
   pthread_mutex_lock(&lock);
   Block *block = take_cached(pool, stream, bytes);
   if (!block) block = take_new(pool, device, stream, bytes);
   if (block) {
     split(pool, block, bytes);
+    MARK(device, UNPOISON, block->data, wanted);
     pool->live += block->bytes;
     if (pool->live > pool->peak) pool->peak = pool->live;
   }
@@ -130,6 +152,7 @@ Block *allocator_take(Device device, int stream, size_t bytes) {
 void allocator_give(Device device, Block *block) {
   Pool *pool = &pools[device];
   pthread_mutex_lock(&lock);
+  MARK(device, POISON, block->data, block->bytes);
   pool->live -= block->bytes;
   if (block->after && block->after->is_free) {
     unlist(pool, block->after);
@@ -150,10 +173,18 @@ void allocator_trim(Device device) {
   pthread_mutex_unlock(&lock);
 }
 
+void allocator_limit(Device device, size_t bytes) {
+  pthread_mutex_lock(&lock);
+  Pool *pool = &pools[device];
+  pool->limit = bytes;
+  if (bytes && pool->reserved > bytes) trim(pool, device);
+  pthread_mutex_unlock(&lock);
+}
+
 Memory allocator_memory(Device device) {
   const Pool *pool = &pools[device];
   pthread_mutex_lock(&lock);
-  Memory memory = {pool->live, pool->peak, pool->reserved - pool->live};
+  Memory memory = {pool->live, pool->peak, pool->reserved - pool->live, pool->limit};
   pthread_mutex_unlock(&lock);
   return memory;
 }

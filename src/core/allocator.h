@@ -15,12 +15,14 @@ typedef struct Block {
 } Block;
 
 typedef struct Memory {
-  size_t live, peak, cached;
+  size_t live, peak, cached, limit;
 } Memory;
 
 Block *allocator_take(Device device, int stream, size_t bytes);  // NULL when the device is full
 void allocator_give(Device device, Block *block);
 void allocator_trim(Device device);  // returns wholly free segments to the backend
+// Bounds the bytes taken from the backend, in use or cached. 0 is no bound.
+void allocator_limit(Device device, size_t bytes);
 
 Memory allocator_memory(Device device);
 size_t allocator_live(Device device);

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 static const Backend *cuda;
+static bool is_forked;  // from a process that had started CUDA
 static char why_no_cuda[512];
 static char cuda_path[PATH_MAX];
 
@@ -42,14 +43,19 @@ static Error load_cuda(void) {
   return NULL;
 }
 
+static void note_fork(void) { is_forked = true; }
+
 static void load_cuda_once(void) {
   Error error = load_cuda();
+  if (!error) pthread_atfork(NULL, NULL, note_fork);
   if (error) snprintf(why_no_cuda, sizeof why_no_cuda, "%s", error);
 }
 
 Error cuda_count(int *count) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, load_cuda_once);
+  *count = 0;
+  if (is_forked) return "this process was forked after CUDA had started; fork first";
   *count = cuda ? (int)smaller(cuda->devices, MAX_DEVICES - 1) : 0;
   return cuda ? NULL : why_no_cuda;
 }

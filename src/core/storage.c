@@ -43,9 +43,12 @@ static Error take(Heap *heap, Device device, size_t bytes, Block **block) {
     *block = allocator_take(device, stream, bytes);
     if (*block) return NULL;
   }
-  return fail("out of memory on %s: %.1f MiB wanted, %.1f MiB in use, %.0f MiB in all",
-              device_name(device), (double)bytes / MIB, (double)allocator_live(device) / MIB,
-              (double)total / MIB);
+  Memory memory = allocator_memory(device);
+  bool is_limited = memory.limit && memory.limit < total;
+  return fail("out of memory on %s: %.1f MiB wanted, %.1f MiB in use, %.1f MiB cached, %.0f MiB %s",
+              device_name(device), (double)bytes / MIB, (double)memory.live / MIB,
+              (double)memory.cached / MIB, (double)(is_limited ? memory.limit : total) / MIB,
+              is_limited ? "allowed by set_memory_limit" : "in all");
 }
 
 Error storage_new(Heap *heap, Device device, size_t bytes, Storage **out) {
@@ -79,6 +82,16 @@ Error storage_map(Heap *heap, int descriptor, int64_t offset, size_t bytes, Stor
   }
   *storage = (Storage){
       1, CPU, 0, ++heap->serial, pages + lead, bytes, .is_mapped = true, .spares = &heap->spares};
+  *out = storage;
+  return NULL;
+}
+
+Error storage_borrow(Heap *heap, Device device, char *data, size_t bytes, Storage **out) {
+  Storage *storage = spares_take(&heap->spares, sizeof *storage + sizeof(Lender));
+  if (!storage) return OUT_OF_HOST_MEMORY;
+  *storage = (Storage){
+      1, device, 0, ++heap->serial, data, bytes, .is_borrowed = true, .spares = &heap->spares};
+  *storage_lender(storage) = (Lender){0};
   *out = storage;
   return NULL;
 }
@@ -117,8 +130,7 @@ Error storage_use(Storage *storage, int stream) {
   return NULL;
 }
 
-void storage_release(Storage *storage) {
-  if (!storage || --storage->references > 0) return;
+static void release_data(Storage *storage) {
   // This fails only on a device that can run nothing more, where the block is best left unused.
   Block *block = storage->block;
   if (block && !follow(storage->device, block->stream, storage->users)) {
@@ -128,6 +140,26 @@ void storage_release(Storage *storage) {
     size_t lead = past_page((uintptr_t)storage->data);
     munmap(storage->data - lead, lead + storage->bytes);
   }
-  size_t inline_bytes = block || storage->trace || storage->is_mapped ? 0 : storage->bytes;
-  spares_give(storage->spares, storage, sizeof *storage + inline_bytes);
+  const Lender *lender = storage_lender(storage);
+  if (storage->is_borrowed && lender->give_back) lender->give_back(lender->loan);
+}
+
+void storage_release(Storage *storage) {
+  if (!storage || --storage->references > 0) return;
+  if (storage->holders) {
+    storage_end_loan(storage);
+    return;
+  }
+  size_t extra = storage->data == (char *)(storage + 1) ? storage->bytes : 0;
+  if (storage->is_borrowed) extra = sizeof(Lender);
+  release_data(storage);
+  spares_give(storage->spares, storage, sizeof *storage + extra);
+}
+
+void storage_lend(Storage *storage) { storage->holders += storage->holders ? 1 : 2; }
+
+void storage_end_loan(Storage *storage) {
+  if (--storage->holders > 0) return;
+  release_data(storage);
+  free(storage);
 }

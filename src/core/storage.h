@@ -2,11 +2,19 @@
 // cannot see that memory.
 #pragma once
 
+#include <stdatomic.h>
+
 #include "core/allocator.h"
 #include "core/spares.h"
 
 // Where the elements of a storage with no memory seem to lie. It is aligned as real memory is.
 #define NOWHERE ((char *)4096)  // NOLINT(performance-no-int-to-ptr)
+
+// Who to tell when memory that is not neap's is no longer needed.
+typedef struct Lender {
+  void (*give_back)(void *loan);  // may be NULL
+  void *loan;
+} Lender;
 
 typedef struct Storage {
   int references;
@@ -15,11 +23,14 @@ typedef struct Storage {
   uint64_t serial;   // orders storages by age
   char *data;
   size_t bytes;
-  Block *block;    // NULL when the data is mapped, or lies in the same allocation as this header
+  Block *block;    // NULL unless the data came from the allocator
   uint64_t trace;  // if not 0, it was made during this trace, and has no memory
   // On a GPU: a bit for each stream that has used it since it was written, and the version then.
   unsigned users;
-  bool is_mapped;  // the data is a private mapping of a file
+  bool is_mapped;    // the data is a private mapping of a file
+  bool is_borrowed;  // a Lender follows this header
+  // 0 until it is lent. Then it counts the loans, and one more while it has references.
+  atomic_int holders;
   uint64_t used_version;
   Spares *spares;  // where this header and those of its tensors come from
 } Storage;
@@ -39,7 +50,14 @@ typedef struct Heap {
 Error storage_new(Heap *heap, Device device, size_t bytes, Storage **out);
 // Shows a range of a file. Pages are read when first used, and writes never reach the file.
 Error storage_map(Heap *heap, int descriptor, int64_t offset, size_t bytes, Storage **out);
+// Shows memory that belongs to another library, or to the host. Its lender starts empty.
+Error storage_borrow(Heap *heap, Device device, char *data, size_t bytes, Storage **out);
+static inline Lender *storage_lender(Storage *storage) { return (Lender *)(storage + 1); }
 void storage_release(Storage *storage);
+
+// Keeps the memory until the loan ends, which may be on any thread, and after the heap has gone.
+void storage_lend(Storage *storage);
+void storage_end_loan(Storage *storage);
 
 // Whether the host may read the elements now.
 Error storage_check_readable(const Heap *heap, const Storage *storage);

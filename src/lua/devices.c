@@ -36,13 +36,26 @@ static int synchronize(lua_State *L) {
   return 0;
 }
 
-// memory(device) gives its live, peak and cached bytes.
+// memory(device) gives its live, peak and cached bytes, and its limit or 0.
 static int memory(lua_State *L) {
   Memory bytes = allocator_memory(check_device(L, enter(L), 1, "memory"));
   lua_pushnumber(L, (double)bytes.live);
   lua_pushnumber(L, (double)bytes.peak);
   lua_pushnumber(L, (double)bytes.cached);
-  return 3;
+  lua_pushnumber(L, (double)bytes.limit);
+  return 4;
+}
+
+// limit_memory(device, bytes)
+static int limit_memory(lua_State *L) {
+  allocator_limit(check_device(L, enter(L), 1, "set_memory_limit"), (size_t)luaL_checknumber(L, 2));
+  return 0;
+}
+
+// trim(device)
+static int trim(lua_State *L) {
+  allocator_trim(check_device(L, enter(L), 1, "empty_cache"));
+  return 0;
 }
 
 static int threads(lua_State *L) {
@@ -62,6 +75,14 @@ static int is_terminal(lua_State *L) {
 }
 
 const luaL_Reg device_functions[] = {
-    {"gpus", gpus},       {"describe", describe}, {"synchronize", synchronize}, {"memory", memory},
-    {"threads", threads}, {"clock", lua_clock},   {"is_terminal", is_terminal}, {NULL, NULL},
+    {"gpus", gpus},
+    {"describe", describe},
+    {"synchronize", synchronize},
+    {"memory", memory},
+    {"threads", threads},
+    {"clock", lua_clock},
+    {"is_terminal", is_terminal},
+    {"limit_memory", limit_memory},
+    {"trim", trim},
+    {NULL, NULL},
 };

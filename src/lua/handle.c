@@ -8,7 +8,8 @@ Tensor *check_tensor(lua_State *L, State *state, int index, const char *name) {
     raise_error(L, state, name, fail("expected a tensor, got %s", luaL_typename(L, index)));
   if (!handle->tensor)
     raise_error(L, state, name,
-                "the tensor was freed at the end of its scope; return it to keep it");
+                "the tensor was freed at the end of its scope, or by free(); a scope keeps what it "
+                "returns");
   return handle->tensor;
 }
 

@@ -45,9 +45,10 @@ static int version(lua_State *L) {
   return 1;
 }
 
-// is_shared(x) says whether another tensor shows its storage.
+// is_shared(x) says whether another tensor, or another library, sees its storage.
 static int is_shared(lua_State *L) {
-  lua_pushboolean(L, check_tensor(L, enter(L), 1, "compile")->storage->references > 1);
+  const Storage *storage = check_tensor(L, enter(L), 1, "compile")->storage;
+  lua_pushboolean(L, storage->references > 1 || storage->holders > 1);
   return 1;
 }
 

@@ -1,0 +1,34 @@
+# A core with the address and undefined-behaviour sanitizers, and what runs under it.
+
+.PHONY: sanitized sanitize fuzz
+
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+SANITIZED := $(BUILD)/sanitized
+WRAPPED := malloc calloc realloc aligned_alloc
+
+# Each kernel's source is checked in its portable build. The vector builds are linked and not run.
+ifdef IS_SANITIZED
+FLAGS_avx2 += -O0 -g0 -fno-sanitize=all
+FLAGS_avx512 += -O0 -g0 -fno-sanitize=all
+$(BUILD)/neap/core.so: $(BUILD)/obj/spec/sanitize/scarcity.o
+endif
+
+sanitized:
+	@$(SETUP) $(BUILD_NEEDS) busted pcre2 utf8proc
+	@$(SUBMAKE) core IS_SANITIZED=1 BUILD=$(SANITIZED) CFLAGS='-Og -g1 $(SANITIZERS)' \
+		LDFLAGS='$(SANITIZERS) $(WRAPPED:%=-Wl,--wrap=%)' KERNEL_FLAGS='-fopenmp-simd -fwrapv'
+
+UNDER_SANITIZERS = NEAP_BUILD=$(SANITIZED) NEAP_ISA=plain \
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)"
+
+# The specs that spend their time in the core, and not in Lua or in other processes.
+SANITIZED_SPECS = $(addprefix spec/,autograd compile host io nn optim property tokenizer \
+	$(notdir $(wildcard spec/[^m]*_spec.lua)) ops/reference_spec.lua ops/select_spec.lua ops/faults_spec.lua)
+
+sanitize: sanitized
+	@$(UNDER_SANITIZERS) luajit spec/sanitize/allocations.lua
+	@$(UNDER_SANITIZERS) luajit make/specs.lua $(or $(SPECS),$(SANITIZED_SPECS))
+
+fuzz: sanitized
+	@for script in spec/fuzz/*.lua; do \
+		$(UNDER_SANITIZERS) ASAN_OPTIONS=detect_leaks=0 luajit "$$script" $(ROUNDS) || exit; done

@@ -1,0 +1,231 @@
+-- What a program that embeds neap relies on. Each script runs in a process of its own.
+local gpu = require "spec.support.gpu"
+local process = require "spec.support.process"
+
+local PRELUDE = [[
+  local ffi = require "ffi"
+  ffi.cdef [=[
+    int fork(void); int waitpid(int, int *, int); void _exit(int); int usleep(unsigned);
+    unsigned alarm(unsigned);
+    int pthread_create(unsigned long *, void *, void *, void *);
+    int pthread_join(unsigned long, void **);
+    void *luaL_newstate(void); void luaL_openlibs(void *); void lua_close(void *);
+    int luaL_loadstring(void *, const char *); int lua_pcall(void *, int, int, int);
+    double lua_tonumber(void *, int); const char *lua_tolstring(void *, int, size_t *);
+  ]=]
+  local C = ffi.C
+  C.alarm(60)
+
+  -- A new Lua state that has run this source, and the number that it returned.
+  local function open_state(source)
+    local L = C.luaL_newstate()
+    C.luaL_openlibs(L)
+    if C.luaL_loadstring(L, source) + C.lua_pcall(L, 0, 1, 0) ~= 0 then
+      error(ffi.string(C.lua_tolstring(L, -1, nil)))
+    end
+    return L, C.lua_tonumber(L, -1)
+  end
+
+  local function collect()
+    jit.flush() -- traces keep dead closures alive
+    for _ = 1, 4 do
+      collectgarbage()
+    end
+  end
+
+  local function in_child(fn)
+    local child, status = C.fork(), ffi.new "int[1]"
+    if child == 0 then
+      C.alarm(30)
+      print(select(2, pcall(fn)))
+      io.stdout:flush()
+      C._exit(0)
+    end
+    C.waitpid(child, status, 0)
+    assert(status[0] == 0)
+  end
+]]
+
+local function prints(wanted, script)
+  local output, status = process.run({ "-e", PRELUDE .. script }, { NEAP_THREADS = "3" })
+  assert.matches(wanted, output)
+  assert.equal(0, status)
+end
+
+describe("as a guest, neap", function()
+  it(
+    "starts no threads, signal handlers or CUDA, and sets no globals",
+    function()
+      prints(
+        "^true\n$",
+        [[
+      local function footprint()
+        local status, names = io.open("/proc/self/status"):read "*a", {}
+        for name in pairs(_G) do names[#names + 1] = name end
+        table.sort(names)
+        local cuda = io.open("/proc/self/maps"):read("*a"):match "cuda%.so" or ""
+        return status:match "Threads:%s*%d+" .. status:match "SigCgt:%s*%x+" .. table.concat(names) .. cuda
+      end
+      local before = footprint()
+      require("neap").ones(3):exp():sum():item()
+      print(footprint() == before)
+    ]]
+      )
+    end
+  )
+
+  it(
+    "lets its idle threads sleep",
+    function()
+      prints(
+        "^true\n$",
+        [[
+      require("neap").ones(2 ^ 22):exp()
+      C.usleep(50000)
+      local before = os.clock()
+      C.usleep(300000)
+      print(os.clock() - before < 0.03)
+    ]]
+      )
+    end
+  )
+
+  it(
+    "works on both sides of a fork",
+    function()
+      prints(
+        "^16777216\n16777216\n$",
+        [[
+      local x = require("neap").ones(256, 256)
+      local function work() return x:matmul(x):tile({ 4, 4 }):sum():item() / 16 end
+      work()
+      in_child(work)
+      print(work())
+    ]]
+      )
+    end
+  )
+
+  it(
+    "gives each of several states on several threads the same result, and frees them",
+    function()
+      prints(
+        "^true\ttrue\ttrue\t0\n$",
+        [=[
+      local source = [[
+        local ffi, neap = require "ffi", require "neap"
+        local function train(out)
+          neap.seed(1)
+          local model = neap.nn.Sequential { neap.nn.Linear(64, 256), neap.nn.GELU(), neap.nn.Linear(256, 5) }
+          local opt = neap.optim.AdamW(model:parameters())
+          local function step(x)
+            local loss = model(x):square():mean()
+            opt:zero_grad()
+            loss:backward()
+            opt:step()
+            return loss
+          end
+          local compiled = neap.compile(step)
+          for i = 1, 20 do
+            assert(not pcall(neap.add, neap.ones(2), neap.ones(3)))
+            out[0] = (i % 2 == 0 and step or compiled)(neap.randn(256, 64)):item()
+          end
+        end
+        return tonumber(ffi.cast("uintptr_t", ffi.cast("void *(*)(double *)", train)))
+      ]]
+      local states, threads, losses = {}, ffi.new "unsigned long[4]", ffi.new "double[4]"
+      for i = 0, 3 do
+        local L, train = open_state(source)
+        states[i] = L
+        assert(C.pthread_create(threads + i, nil, ffi.cast("void *", train), losses + i) == 0)
+        if i == 0 then C.pthread_join(threads[0], nil) end
+      end
+      for i = 0, 3 do
+        if i > 0 then C.pthread_join(threads[i], nil) end
+        C.lua_close(states[i])
+      end
+      print(losses[1] == losses[0], losses[2] == losses[0], losses[3] > 0, require("neap").memory().live)
+    ]=]
+      )
+    end
+  )
+
+  it(
+    "keeps a loan past the close of its state",
+    function()
+      prints(
+        "^3\t3000\t0\n$",
+        [[
+      local neap, sums = require "neap", {}
+      for i, count in ipairs { 3, 3000 } do
+        local L, pack = open_state(([=[
+          local ffi, neap = require "ffi", require "neap"
+          shared = neap.from_pointer(ffi.new "float[1]", 1, { share = true })
+          return tonumber(ffi.cast("uintptr_t", neap.ones(%d):to_dlpack()))
+        ]=]):format(count))
+        C.lua_close(L)
+        local x = neap.from_dlpack(ffi.cast("void *", pack))
+        sums[i] = x:sum():item()
+        x:free()
+      end
+      print(sums[1], sums[2], neap.memory().live)
+    ]]
+      )
+    end
+  )
+
+  it(
+    "keeps a shared array just as long as a view of its tensor",
+    function()
+      prints(
+        "^false\t4\ntrue\n$",
+        [[
+      local neap, is_dead, view = require "neap", false, nil
+      coroutine.wrap(function()
+        local array = ffi.gc(ffi.new("float[4]", 1, 2, 3, 4), function() is_dead = true end)
+        view = neap.from_pointer(array, 4, { share = true })[4]
+      end)()
+      collect()
+      print(is_dead, view:item())
+      view:free()
+      collect()
+      print(is_dead)
+    ]]
+      )
+    end
+  )
+
+  it(
+    "frees a model that was dropped with its compiled step",
+    function()
+      prints(
+        "^0\n$",
+        [[
+      local neap = require "neap"
+      coroutine.wrap(function()
+        local model = neap.nn.Linear(100, 100)
+        local opt = neap.optim.AdamW(model:parameters())
+        neap.compile(function()
+          model(neap.ones(100)):sum():backward()
+          opt:step()
+        end)()
+      end)()
+      collect()
+      print(neap.memory().live)
+    ]]
+      )
+    end
+  )
+
+  it("tells a child of fork why it has no GPU #cuda", function()
+    if not gpu.device or gpu.device == "cpu" then return pending(gpu.absent) end
+    prints(
+      "forked after CUDA had started",
+      ([[
+      local neap = require "neap"
+      neap.ones(1):to(%q)
+      in_child(function() return neap.ones(1):to "cuda" end)
+    ]]):format(gpu.device)
+    )
+  end)
+end)
