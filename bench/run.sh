@@ -4,12 +4,12 @@
 # torch_train.py and torch_ops.py. Every run starts with an empty cache of compiled kernels.
 set -eu
 
-out=$1 peers=$2 python=${PYTHON:-python3}
+results=$1 peers=$2 python=${PYTHON:-python3}
 if [ ! -r "$peers/torch_train.py" ]; then
   echo "neap: PyTorch's scripts are not in $peers; name their folder with PEERS=" >&2
   exit 1
 fi
-mkdir -p "$out"
+mkdir -p "$results"
 caches=$(mktemp -d)
 trap 'rm -rf "$caches"' EXIT
 
@@ -18,7 +18,7 @@ run() {
   shift
   echo "bench: $name"
   cache=$caches/$name
-  NEAP_CACHE=$cache TORCHINDUCTOR_CACHE_DIR=$cache TRITON_CACHE_DIR=$cache "$@" >"$out/$name"
+  NEAP_CACHE=$cache TORCHINDUCTOR_CACHE_DIR=$cache TRITON_CACHE_DIR=$cache "$@" >"$results/$name"
 }
 
 on_two_cores() { NEAP_THREADS=2 OMP_NUM_THREADS=2 taskset -c 0,1 "$@"; }
