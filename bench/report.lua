@@ -65,13 +65,11 @@ local function training_table()
       )
     end
   end
-  local theirs, ours = run("gpt2.best.torch"), run("gpt2.best.neap")
-  lines[#lines + 1] = ("\n%s; %s; PyTorch %s; neap %s."):format(
-    ours.device,
-    run("cpu.best.neap").device,
-    theirs.torch,
-    ours.neap
-  )
+  lines[#lines + 1] = ""
+  for _, model in ipairs { "gpt2", "cpu" } do
+    local theirs, ours = run(model, "best.torch"), run(model, "best.neap")
+    lines[#lines + 1] = ("- %s: PyTorch %s, neap %s."):format(ours.device, theirs.torch, ours.neap)
+  end
   return table.concat(lines, "\n")
 end
 

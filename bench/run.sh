@@ -1,5 +1,5 @@
 #!/bin/sh
-# usage: run.sh FOLDER PEERS
+# usage: run.sh FOLDER PEERS [gpu|cpu]
 # Runs neap's benchmarks and PyTorch's in turn, and leaves what each printed in FOLDER. PEERS holds
 # torch_train.py and torch_ops.py. Every run starts with an empty cache of compiled kernels.
 set -eu
@@ -23,18 +23,23 @@ run() {
 
 on_two_cores() { NEAP_THREADS=2 OMP_NUM_THREADS=2 taskset -c 0,1 "$@"; }
 
-run ops.neap luajit bench/ops.lua
-run ops.torch "$python" "$peers/torch_ops.py"
-for model in gpt2 qwen3 char tiny; do
-  for mode in eager best; do
-    run "$model.$mode.torch" "$python" "$peers/torch_train.py" $model $mode
-    run "$model.$mode.neap" luajit bench/train.lua $model $mode
+if [ "${3:-gpu}" = gpu ]; then
+  run ops.neap luajit bench/ops.lua
+  run ops.torch "$python" "$peers/torch_ops.py"
+  for model in gpt2 qwen3 char tiny; do
+    for mode in eager best; do
+      run "$model.$mode.torch" "$python" "$peers/torch_train.py" $model $mode
+      run "$model.$mode.neap" luajit bench/train.lua $model $mode
+    done
+    run "$model.deterministic.neap" luajit bench/train.lua $model best --deterministic
   done
-  run "$model.deterministic.neap" luajit bench/train.lua $model best --deterministic
-done
-for mode in eager best; do
-  run "cpu.$mode.torch" on_two_cores "$python" "$peers/torch_train.py" tiny $mode --device cpu
-  run "cpu.$mode.neap" on_two_cores luajit bench/train.lua tiny $mode --device cpu
-done
-run cpu_ops.torch on_two_cores "$python" bench/torch_cpu_ops.py
-run cpu_ops.neap on_two_cores luajit bench/cpu_ops.lua
+fi
+
+if [ "${3:-cpu}" = cpu ]; then
+  for mode in eager best; do
+    run "cpu.$mode.torch" on_two_cores "$python" "$peers/torch_train.py" tiny $mode --device cpu
+    run "cpu.$mode.neap" on_two_cores luajit bench/train.lua tiny $mode --device cpu
+  done
+  run cpu_ops.torch on_two_cores "$python" bench/torch_cpu_ops.py
+  run cpu_ops.neap on_two_cores luajit bench/cpu_ops.lua
+fi

@@ -84,7 +84,7 @@ PEERS ?= ../shared/peers
 bench:
 	@$(SETUP) $(BUILD_NEEDS)
 	@$(SUBMAKE) for-this-machine
-	@sh bench/run.sh $(BUILD)/bench '$(PEERS)'
+	@sh bench/run.sh $(BUILD)/bench '$(PEERS)' $(PART)
 	@luajit bench/report.lua $(BUILD)/bench
 
 # The strict build has its own folder, since an object that is up to date shows no warnings.
