@@ -1,5 +1,6 @@
 // The CPU's backend. The files of number/ and real/ are compiled once for each compute type and
 // instruction set; this one picks among them by what the processor has.
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -84,17 +85,23 @@ static Error open_cpu(Device device, DeviceInfo *info) {
   return NULL;
 }
 
-// Segments are whole huge pages, which spares the kernels most misses of the TLB.
+enum { HUGE_PAGE = 2 << 20, STAGGER = 139 * 512, STAGGERS = 16 };
+
+// Segments are huge pages, which spares the kernels most misses of the TLB. Large ones start at
+// different places in a page, or an op's operands would all compete for the same sets of the cache.
 static void *allocate(Device device, size_t bytes) {
   (void)device;
-  void *data = aligned_alloc(2 << 20, bytes);
-  if (data) madvise(data, bytes, MADV_HUGEPAGE);
-  return data;
+  static atomic_size_t turn;
+  size_t lead = bytes > 2 * (size_t)HUGE_PAGE ? turn++ % STAGGERS * STAGGER : 0;
+  void *pages = NULL;
+  if (posix_memalign(&pages, HUGE_PAGE, lead + bytes) != 0) return NULL;
+  madvise(pages, bytes, MADV_HUGEPAGE);
+  return (char *)pages + lead;
 }
 
 static void release(Device device, void *data) {
   (void)device;
-  free(data);
+  free((char *)data - (uintptr_t)data % HUGE_PAGE);
 }
 
 const Backend *cpu_backend(void) {

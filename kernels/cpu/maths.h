@@ -51,17 +51,22 @@ SCALAR real exponential(real x) {
 
 SCALAR real inverse(real x) { return 1 / x; }
 
-// The normal distribution's tail beyond t is e^(t p(t)) / 2, to within 3e-8. The polynomial p is a
-// minimax fit on [0, 7], and t p(t) keeps falling beyond it.
+// The normal distribution's tail beyond t is 2^(t p(t)) / 2, to within 3e-8. The polynomial p is a
+// minimax fit on [0, 7], and t p(t) keeps falling beyond it. NaN gives 1.
 SCALAR float normal_cdf_float(float x) {
-  float t = fabsf(x);
+  float t = fabsf(x), square = t * t;
+  // The polynomials come in parts that run side by side.
   float high =
-      ((-1.3909859e-08F * t + 4.42899847e-07F) * t - 6.00030353e-06F) * t + 4.38349925e-05F;
-  float middle = (-0.000162859185F * t - 6.30871364e-05F) * t + 0.00489057694F;
-  float low = (-0.0363987535F * t - 0.318292409F) * t - 0.797886193F;
-  float cube = t * t * t,
-        p = (high * cube + middle) * cube + low;  // in parts that run side by side
-  float tail = 0.5F * exponential_float(t * p);
+      (-2.00676846e-08F * t + 6.38969413e-07F) * square + (-8.65660815e-06F * t + 6.32405263e-05F);
+  float middle =
+      (-0.000234956139F * t - 9.10154988e-05F) * square + (0.0070556111F * t - 0.0525123012F);
+  float p = (high * (square * square) + middle) * square + (-0.45919888F * t - 1.15110645F);
+  const float anchor = 0x1.8p23F + 126;  // leaves the exponent of 2^n / 2 in the low bits
+  float y = t * p > -126 ? t * p : -126, shifted = y + anchor;
+  float r = y - (shifted - anchor), r2 = r * r;
+  float upper = (0.000153707048F * r + 0.00133998483F) * r2 + (0.00961837325F * r + 0.0555032904F);
+  float series = (upper * r2 + (0.240226485F * r + 0.693147206F)) * r + 1;
+  float tail = series * bits_float(float_bits(shifted) << 23);
   return x < 0 ? tail : 1 - tail;
 }
 

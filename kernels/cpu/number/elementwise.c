@@ -1,6 +1,7 @@
 // Runs a row of ops/elementwise.h over arrays of any dtypes and strides.
 #include "cpu/loops.h"
 #include "cpu/maths.h"
+#include "cpu/stream.h"
 
 #ifdef WHOLE_NUMBERS
 #define EXPRESSION(floats, integers) (integers)
@@ -35,12 +36,31 @@ typedef void (*PairLoop)(int64_t n, Pair *out, const Pair *x, const Pair *y);
 static const PairLoop pair_loops[ROW_COUNT] = {
     [ROW_add] = pairs_add, [ROW_sub] = pairs_sub, [ROW_mul] = pairs_mul};
 
+// The rows that do little but move memory, for an output of whole cache lines.
+#define STREAM_LOOP(name, expression)                                                            \
+  static void stream_##name(int64_t n, real *out, const real *x, const real *y, const real *z) { \
+    (void)z;                                                                                     \
+    const Vector *a = (const Vector *)x, *b = (const Vector *)y;                                 \
+    (void)b;                                                                                     \
+    for (int64_t i = 0; i < n / LANES; i++) stream_store((Vector *)out + i, expression);         \
+  }
+STREAM_LOOP(copy, a[i])
+STREAM_LOOP(add, a[i] + b[i])
+STREAM_LOOP(sub, a[i] - b[i])
+STREAM_LOOP(mul, a[i] * b[i])
+
+static const Loop stream_loops[ROW_COUNT] = {[ROW_copy] = stream_copy,
+                                             [ROW_add] = stream_add,
+                                             [ROW_sub] = stream_sub,
+                                             [ROW_mul] = stream_mul};
+
 typedef struct Job {
   const Launch *launch;
   int count;                         // of arrays
   const Array *arrays[WALK_ARRAYS];  // the output, then the inputs
   Walk walk;
   PairLoop pairs;  // if every array runs along the first dimension in pairs
+  Loop stream;     // if the output is written past the cache
   int turned;      // the array that is read in squares, or 0
 } Job;
 
@@ -64,13 +84,15 @@ static void run_tile(const Job *job, const int64_t *offset, int64_t n, real (*bu
   }
   const Array *out = job->arrays[0];
   char *data = element_at(out, offset[0]);
-  if (job->launch->variant == ROW_copy) {
+  if (job->stream && is_whole_lines(data, n)) {
+    job->stream(n, (real *)data, in[1], in[2], in[3]);
+  } else if (job->launch->variant == ROW_copy) {
     tile_store(data, out->dtype, job->walk.stride[0][0], in[1], n);
-    return;
+  } else {
+    real *values = tile_target(buffers[0], data, out->dtype, job->walk.stride[0][0]);
+    loops[job->launch->variant](n, values, in[1], in[2], in[3]);
+    tile_store(data, out->dtype, job->walk.stride[0][0], values, n);
   }
-  real *values = tile_target(buffers[0], data, out->dtype, job->walk.stride[0][0]);
-  loops[job->launch->variant](n, values, in[1], in[2], in[3]);
-  tile_store(data, out->dtype, job->walk.stride[0][0], values, n);
 }
 
 static void fill_numbers(const Job *job, int64_t n, real (*buffers)[TILE]) {
@@ -105,6 +127,7 @@ static void run_range(const void *context, int64_t begin, int64_t end, int part)
       if (!wraps) break;
     }
   }
+  if (job->stream) stream_finish();
 }
 
 // An input that runs along the second dimension is read a square at a time, in its own order, so
@@ -202,6 +225,8 @@ static Error elementwise(const Launch *launch) {
   }
   job.turned = job.count - 1;
   while (job.turned > 0 && !is_turned(&job.walk, job.turned)) job.turned--;
+  bool streams = !job.turned && launch->out->dtype == COMPUTE && job.walk.stride[0][0] == 1;
+  job.stream = streams && outgrows_cache(launch) ? stream_loops[launch->variant] : NULL;
   if (job.turned) {
     int64_t width = job.walk.shape[0], height = job.walk.shape[1];
     int64_t squares = count / (width * height) * ceil_div(height, SIDE) * ceil_div(width, SIDE);

@@ -8,7 +8,9 @@ INLINE real read_real(const char *data, DType dtype, int64_t i) {
 }
 
 INLINE void write_real(char *data, DType dtype, int64_t i, real x) {
-  if (COMPUTE == FLOAT32) {
+  if (comes_in_pairs(dtype)) {
+    ((uint16_t *)data)[i] = (uint16_t)(round_high((float)x) >> 16);
+  } else if (COMPUTE == FLOAT32) {
     write_float(data, dtype, i, (float)x);
   } else if (IS_WHOLE && !dtype_is_float(dtype)) {
     write_integer(data, dtype, i, (int64_t)x);
