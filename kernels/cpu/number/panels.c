@@ -7,6 +7,7 @@ enum { PANEL_VECTORS = VECTOR_BYTES == 64 ? 4 : 2 };
 enum { STRIP = 6, PANEL = PANEL_VECTORS * LANES };  // rows of a; columns of b
 enum { DEPTH = 384, BLOCK = DEPTH * 192 };          // the most rows and elements in a block of b
 enum { BAND = 8 * STRIP, PADDED_STRIP = 8 };        // see `pack_band`
+enum { ROWS_AHEAD = 8 };
 
 // One block's product, from some row of a and c on.
 typedef struct Block {
@@ -18,26 +19,35 @@ typedef struct Block {
   int64_t c_row;
 } Block;
 
-// Packs `n` columns of b, padded with zeros to whole vectors.
-static void pack_panel(real *restrict to, Operand b, int64_t k, int64_t n) {
+INLINE real *panel_at(real *panels, int64_t k, int64_t row, int64_t column) {
+  return panels + (column / PANEL * k + row) * PANEL + column % PANEL;
+}
+
+// Packs b [k, n], padded with zeros to whole vectors. It is read in the order that it is stored.
+static void pack_panels(real *restrict to, Operand b, int64_t k, int64_t n) {
   int64_t whole = n / LANES * LANES, done = b.column == 1 ? k : k / LANES * LANES;
   if (b.column == 1) {
     for (int64_t p = 0; p < k; p++) {
-      for (int64_t j = 0; j < PANEL && j < whole; j += LANES) {
-        *(Vector *)(to + p * PANEL + j) = *(const Vector *)(b.data + p * b.row + j);
+      const real *row = b.data + p * b.row;
+      for (int64_t j = 0; j < whole; j += LANES) {
+        __builtin_prefetch(row + ROWS_AHEAD * b.row + j);
+        *(Vector *)panel_at(to, k, p, j) = *(const Vector *)(row + j);
       }
     }
   } else {
     for (int64_t j = 0; j < whole; j += LANES) {
       for (int64_t p = 0; p < done; p += LANES) {
-        transpose_block(to + p * PANEL + j, PANEL, b.data + j * b.column + p, b.column);
+        const real *square = b.data + j * b.column + p;
+        for (int64_t i = LANES; i < 2 * (int64_t)LANES; i++)
+          __builtin_prefetch(square + i * b.column);
+        transpose_block(panel_at(to, k, p, j), PANEL, square, b.column);
       }
     }
   }
   for (int64_t p = whole == n ? done : 0; p < k; p++) {
-    if (whole < n) *(Vector *)(to + p * PANEL + whole) = (Vector){0};
+    if (whole < n) *(Vector *)panel_at(to, k, p, whole) = (Vector){0};
     for (int64_t j = p < done ? whole : 0; j < n; j++) {
-      to[p * PANEL + j] = b.data[p * b.row + j * b.column];
+      *panel_at(to, k, p, j) = b.data[p * b.row + j * b.column];
     }
   }
 }
@@ -48,7 +58,7 @@ static void pack_band(real *restrict to, Operand a, int64_t m, int64_t k, int64_
   for (int64_t p = 0; p < k; p++) {
     const real *from = a.data + p * a.column;
     real *strip = to + p * PADDED_STRIP;
-    prefetch((const char *)(from + BAND), BAND * sizeof(real));
+    prefetch((const char *)(from + 2 * (ROWS_AHEAD * a.column)), (BAND + 16) * sizeof(real));
     for (int64_t i = 0; i < m; i += STRIP, strip += k * PADDED_STRIP) {
       if (i + PADDED_STRIP <= rows_left) {
         memcpy(strip, from + i, PADDED_STRIP * sizeof(real));
@@ -155,10 +165,7 @@ void gemm_panels(int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand
                      panels};
       block.c = c + left;
       block.c_row = c_row;
-      for (int64_t j = 0; j < block.n; j += PANEL) {
-        pack_panel(panels + j * block.k, from_place(b, at, left + j), block.k,
-                   smaller(PANEL, block.n - j));
-      }
+      pack_panels(panels, from_place(b, at, left), block.k, block.n);
       multiply_block(&block, from_place(a, 0, at), m);
     }
   }

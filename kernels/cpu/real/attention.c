@@ -70,6 +70,17 @@ static Operand load_rows(real *buffer, const Array *a, int64_t batch, int64_t he
   return (Operand){buffer, width, 1};
 }
 
+static bool is_matrix(const Array *a) {
+  return a->dtype == COMPUTE && a->stride[2] >= a->shape[3] && a->stride[2] <= INT32_MAX;
+}
+
+// The same with no copy if it can, for rows that are read only once or twice.
+static Operand see_rows(real *buffer, const Array *a, int64_t batch, int64_t head, int64_t first,
+                        int64_t count) {
+  if (!is_matrix(a)) return load_rows(buffer, a, batch, head, first, count);
+  return (Operand){(const real *)head_row(a, batch, head, first), a->stride[2], 1};
+}
+
 static void store_rows(const Array *a, int64_t batch, int64_t head, int64_t first, int64_t count,
                        const real *rows) {
   for (int64_t i = 0; i < count; i++) {
@@ -78,9 +89,38 @@ static void store_rows(const Array *a, int64_t batch, int64_t head, int64_t firs
   }
 }
 
+// Writes a block of rows, which is scale · a [count, n] · b.
+static void store_product(const Array *out, int64_t batch, int64_t head, int64_t first,
+                          int64_t count, int64_t n, real scale, Operand a, Operand b,
+                          real *buffer) {
+  int64_t width = out->shape[3];
+  if (is_matrix(out)) {
+    gemm(count, width, n, scale, a, b, false, (real *)head_row(out, batch, head, first),
+         out->stride[2]);
+  } else {
+    gemm(count, width, n, scale, a, b, false, buffer, width);
+    store_rows(out, batch, head, first, count, buffer);
+  }
+}
+
 // How many keys a query sees.
 static int64_t visible(const Job *job, int64_t query) {
   return job->launch->attr[ATTENTION_CAUSAL] != 0 ? larger(0, query + 1 + job->S - job->T) : job->S;
+}
+
+// Hides a query's scores past the first `seen`: with -infinity up to a whole vector, and from there
+// to `n` with their final weight, zero. Returns where the zeros begin.
+INLINE int64_t hide(real *p, int64_t seen, int64_t n) {
+  int64_t i = seen / LANES * LANES, live = smaller(n, round_up(seen, LANES));
+  if (i < seen && i + LANES <= n) {
+    Mask shows = (Mask)(lane_numbers() < (Bits)(seen - i));
+    Vector *last = (Vector *)(p + i), nothing = -(real)INFINITY - (Vector){0};
+    *last = (Vector)(((Mask)*last & shows) | ((Mask)nothing & ~shows));
+  } else {
+    for (int64_t j = seen; j < live; j++) p[j] = -INFINITY;
+  }
+  if (live < n) memset(p + live, 0, (size_t)(n - live) * sizeof *p);
+  return live;
 }
 
 // What dropout multiplies each of a query's first `n` probabilities by.
@@ -97,19 +137,32 @@ static void draw_keep(const Job *job, int64_t head, int64_t query, int64_t n, re
   }
 }
 
-// Turns a query's `n` scores into its weights, and returns the log of their normaliser, which is
-// infinite for a query that sees nothing.
-static real weigh(const Job *job, int64_t head, int64_t query, real *p, int64_t n, real *keep) {
-  int64_t seen = visible(job, query);
-  for (int64_t j = seen; j < n; j++) p[j] = -INFINITY;
-  real top = max_of(p, n, -INFINITY);
-  if (top == -INFINITY) top = 0;
-  double sum = exponentials(p, p, top, n);
-  real share = sum == 0 ? 0 : (real)(1 / sum);
-  for (int64_t j = 0; j < n; j++) p[j] *= share;
-  if (job->threshold) draw_keep(job, head, query, seen, keep);
-  for (int64_t j = 0; job->threshold && j < seen; j++) p[j] *= keep[j];
-  return sum == 0 ? INFINITY : top + log((real)sum);
+// Turns the scores of `m` queries into their weights, and gives the log of each one's normaliser,
+// which is infinite for a query that sees nothing. Each stage is a loop of its own, so that the
+// processor can work on several short rows at once.
+static void weigh(const Job *job, int64_t head, int64_t first, int64_t m, int64_t n,
+                  const Buffers *at, real *lse) {
+  int64_t live[BLOCK];
+  real sums[BLOCK];
+  for (int64_t i = 0; i < m; i++) {
+    live[i] = hide(at->p + i * n, visible(job, first + i), n);
+    real top = max_of(at->p + i * n, live[i], -INFINITY);
+    lse[i] = top == -INFINITY ? 0 : top;
+  }
+  for (int64_t i = 0; i < m; i++) {
+    sums[i] = (real)exponentials(at->p + i * n, at->p + i * n, lse[i], live[i]);
+  }
+  for (int64_t i = 0; i < m; i++) {
+    real *p = at->p + i * n, share = sums[i] == 0 ? 0 : 1 / sums[i];
+    for (int64_t j = 0; j < live[i]; j++) p[j] *= share;
+    if (!job->threshold) continue;
+    int64_t seen = visible(job, first + i);
+    draw_keep(job, head, first + i, seen, at->keep);
+    for (int64_t j = 0; j < seen; j++) p[j] *= at->keep[j];
+  }
+#pragma omp simd
+  for (int64_t i = 0; i < m; i++) lse[i] += log(sums[i]);
+  for (int64_t i = 0; i < m; i++) lse[i] = sums[i] == 0 ? INFINITY : lse[i];
 }
 
 static void forward_heads(const void *context, int64_t begin, int64_t end, int part) {
@@ -123,12 +176,10 @@ static void forward_heads(const void *context, int64_t begin, int64_t end, int p
     real *lse = (real *)out[1].data + item * job->T;
     for (int64_t first = 0; first < job->T; first += BLOCK) {
       int64_t m = smaller(BLOCK, job->T - first), n = larger(1, visible(job, first + m - 1));
-      Operand q = load_rows(at.q, in[ATTENTION_Q], batch, head, first, m);
+      Operand q = see_rows(at.q, in[ATTENTION_Q], batch, head, first, m);
       gemm(m, n, job->D, job->scale, q, transposed(k), false, at.p, n);
-      for (int64_t i = 0; i < m; i++)
-        lse[first + i] = weigh(job, item, first + i, at.p + i * n, n, at.keep);
-      gemm(m, job->E, n, 1, (Operand){at.p, n, 1}, v, false, at.y, job->E);
-      store_rows(out, batch, head, first, m, at.y);
+      weigh(job, item, first, m, n, &at, lse + first);
+      store_product(out, batch, head, first, m, n, 1, (Operand){at.p, n, 1}, v, at.y);
     }
   }
 }
@@ -137,12 +188,12 @@ static void forward_heads(const void *context, int64_t begin, int64_t end, int p
 static void unweigh(const Job *job, int64_t head, int64_t query, real *restrict p,
                     real *restrict dp, int64_t n, real along, real *keep) {
   real lse = ((const real *)job->launch->in[ATTENTION_LSE]->data)[head * job->T + query];
-  int64_t seen = visible(job, query);
-  for (int64_t j = seen; j < n; j++) p[j] = -INFINITY;
+  int64_t seen = visible(job, query), live = hide(p, seen, n);
+  if (live < n) memset(dp + live, 0, (size_t)(n - live) * sizeof *dp);
   if (job->threshold) draw_keep(job, head, query, seen, keep);
   for (int64_t j = 0; job->threshold && j < seen; j++) dp[j] *= keep[j];
 #pragma omp simd
-  for (int64_t j = 0; j < n; j++) {
+  for (int64_t j = 0; j < live; j++) {
     p[j] = exponential(p[j] - lse);
     dp[j] = p[j] * (dp[j] - along);
   }
@@ -155,20 +206,20 @@ static void backward_block(const Job *job, const Buffers *at, int64_t batch, int
   int64_t m = smaller(BLOCK, job->T - first), n = larger(1, visible(job, first + m - 1));
   int64_t D = job->D, E = job->E;
   Operand k = {at->k, D, 1}, v = {at->v, E, 1}, p = {at->p, n, 1}, ds = {at->dp, n, 1};
-  Operand q = load_rows(at->q, in[ATTENTION_Q], batch, head, first, m);
-  Operand g = load_rows(at->g, in[ATTENTION_UPSTREAM], batch, head, first, m);
-  load_rows(at->y, in[ATTENTION_OUT], batch, head, first, m);
+  Operand q = see_rows(at->q, in[ATTENTION_Q], batch, head, first, m);
+  Operand g = see_rows(at->g, in[ATTENTION_UPSTREAM], batch, head, first, m);
+  Operand y = see_rows(at->y, in[ATTENTION_OUT], batch, head, first, m);
+  real along[BLOCK];
+  for (int64_t i = 0; i < m; i++) along[i] = (real)dot(g.data + i * g.row, y.data + i * y.row, E);
   gemm(m, n, D, job->scale, q, transposed(k), false, at->p, n);
   gemm(m, n, E, 1, g, transposed(v), false, at->dp, n);
   for (int64_t i = 0; i < m; i++) {
-    real along = (real)dot(at->g + i * E, at->y + i * E, E);
-    unweigh(job, batch * job->H + head, first + i, at->p + i * n, at->dp + i * n, n, along,
+    unweigh(job, batch * job->H + head, first + i, at->p + i * n, at->dp + i * n, n, along[i],
             at->keep);
   }
   gemm(n, E, m, 1, transposed(p), g, true, at->dv, E);
   gemm(n, D, m, job->scale, transposed(ds), q, true, at->dk, D);
-  gemm(m, D, n, job->scale, ds, k, false, at->y, D);
-  store_rows(job->launch->out, batch, head, first, m, at->y);
+  store_product(job->launch->out, batch, head, first, m, n, job->scale, ds, k, at->y);
 }
 
 static void backward_groups(const void *context, int64_t begin, int64_t end, int part) {

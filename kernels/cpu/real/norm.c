@@ -1,5 +1,6 @@
 // rms_norm and layer_norm, a row at a time.
 #include "cpu/maths.h"
+#include "cpu/stream.h"
 #include "ops/variants.h"
 
 enum { BUFFERS = 6 };
@@ -10,6 +11,8 @@ static const real *load_vector(real *buffer, const Array *a, int64_t width, real
   for (int64_t i = 0; i < width; i++) buffer[i] = otherwise;
   return buffer;
 }
+
+INLINE Vector vector_at(const real *x, int64_t i) { return *(const Vector *)(x + i); }
 
 // The variance of `n` values whose mean is near `guess`. The mean is `guess + *rest`. Meanwhile
 // it fetches the `next` row, whose elements have this size.
@@ -37,6 +40,8 @@ static void forward_rows(const void *job, int64_t begin, int64_t end, int part) 
   real *scratch = scratch_of(launch, part, BUFFERS * n), *stats = (real *)launch->out[1].data;
   const real *weight = load_vector(scratch, launch->in[1], n, 1);
   const real *bias = load_vector(scratch + n, centres ? launch->in[2] : NULL, n, 0);
+  bool streams = launch->out->dtype == COMPUTE && is_whole_lines(launch->out->data, n) &&
+                 outgrows_cache(launch);
   for (int64_t row = begin; row < end; row++) {
     const real *x = row_load(scratch + 2 * n, &rows, row);
     real *y = span_target(scratch + 3 * n, launch->out, row * n), guess = 0, rest = 0;
@@ -50,41 +55,78 @@ static void forward_rows(const void *job, int64_t begin, int64_t end, int part) 
       squares = dot(x, x, n) / (double)n;
     }
     real scale = (real)(1 / sqrt(squares + launch->attr[0]));
-#pragma omp simd
-    for (int64_t i = 0; i < n; i++) y[i] = (x[i] - guess - rest) * scale * weight[i] + bias[i];
+    int64_t i = 0;
+    for (; i + LANES <= n; i += LANES) {
+      Vector unit = (vector_at(x, i) - guess - rest) * scale;
+      Vector values = unit * vector_at(weight, i) + vector_at(bias, i);
+      if (streams) {
+        stream_store((Vector *)(y + i), values);
+      } else {
+        *(Vector *)(y + i) = values;
+      }
+    }
+    for (; i < n; i++) y[i] = (x[i] - guess - rest) * scale * weight[i] + bias[i];
     span_store(launch->out, row * n, y, n);
     stats[2 * row] = guess + rest;
     stats[2 * row + 1] = scale;
   }
+  if (streams) stream_finish();
 }
 
-// Leaves the part's sums for the weight and the bias in its first two buffers.
+typedef struct Row {
+  const real *x, *g, *weight;
+  real mean, scale;
+} Row;
+
+// Adds a row's terms to the sums for the weight and the bias. `totals` gets the sums of the
+// weighted gradient times the normalised row, and of the weighted gradient.
+INLINE void add_terms(Row row, int64_t n, real *restrict sums, double *totals) {
+  int64_t i = 0;
+  while (i + LANES <= n) {
+    Vector along = {0}, level = {0};
+    for (int64_t end = smaller(n, i + TILE / STRANDS); i + LANES <= end; i += LANES) {
+      Vector g = vector_at(row.g, i), term = g * ((vector_at(row.x, i) - row.mean) * row.scale);
+      *(Vector *)(sums + i) += term;
+      *(Vector *)(sums + n + i) += g;
+      along += term * vector_at(row.weight, i);
+      level += g * vector_at(row.weight, i);
+    }
+    totals[0] += lane_sum(along);
+    totals[1] += lane_sum(level);
+  }
+  for (; i < n; i++) {
+    real term = row.g[i] * ((row.x[i] - row.mean) * row.scale);
+    sums[i] += term;
+    sums[n + i] += row.g[i];
+    totals[0] += term * row.weight[i];
+    totals[1] += row.g[i] * row.weight[i];
+  }
+}
+
+// Leaves the part's sums for the weight and the bias in its first two buffers. In a compiled step,
+// the rows of the output may lie apart.
 static void backward_rows(const void *job, int64_t begin, int64_t end, int part) {
   const Launch *launch = job;
-  Rows rows = rows_of(launch->in[0]), upstream = rows_of(launch->in[1]);
+  Rows rows = rows_of(launch->in[0]), upstream = rows_of(launch->in[1]), out = rows_of(launch->out);
   int64_t n = rows.width;
-  real *sums = scratch_of(launch, part, BUFFERS * n), *normal = sums + 2 * n,
-       *scaled = sums + 3 * n;
+  real *sums = scratch_of(launch, part, BUFFERS * n);
   const real *weight = load_vector(sums + 4 * n, launch->in[2], n, 1);
   const real *stats = (const real *)launch->in[3]->data;
   memset(sums, 0, (size_t)(2 * n) * sizeof *sums);
   for (int64_t row = begin; row < end; row++) {
-    const real *x = row_load(normal, &rows, row), *g = row_load(scaled, &upstream, row);
+    const real *x = row_load(sums + 2 * n, &rows, row), *g = row_load(sums + 3 * n, &upstream, row);
     real mean = stats[2 * row], scale = stats[2 * row + 1];
+    double totals[2] = {0, 0};
+    add_terms((Row){x, g, weight, mean, scale}, n, sums, totals);
+    real along = (real)(totals[0] / (double)n);
+    real level = launch->variant == LAYER_NORM ? (real)(totals[1] / (double)n) : 0;
+    char *data = row_at(&out, row);
+    real *dx = tile_target(sums + 5 * n, data, out.dtype, 1);
 #pragma omp simd
     for (int64_t i = 0; i < n; i++) {
-      real unit = (x[i] - mean) * scale, each = g[i];
-      sums[i] += each * unit;
-      sums[n + i] += each;
-      normal[i] = unit;
-      scaled[i] = each * weight[i];
+      dx[i] = (g[i] * weight[i] - level - (x[i] - mean) * scale * along) * scale;
     }
-    real along = (real)(dot(scaled, normal, n) / (double)n);
-    real level = launch->variant == LAYER_NORM ? (real)(sum_of(scaled, n) / (double)n) : 0;
-    real *dx = span_target(sums + 5 * n, launch->out, row * n);
-#pragma omp simd
-    for (int64_t i = 0; i < n; i++) dx[i] = (scaled[i] - level - normal[i] * along) * scale;
-    span_store(launch->out, row * n, dx, n);
+    tile_store(data, out.dtype, 1, dx, n);
   }
 }
 

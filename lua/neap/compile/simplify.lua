@@ -96,6 +96,10 @@ local function can_write(s, out, moved)
     local misfit = moved.offset % 8 + stride[1] % 8 + stride[2] % 8 + stride[3] % 8
     return stride[4] == 1 and (s.device == "cpu" or misfit == 0)
   end
+  if s.device == "cpu" and (s.kernel == "elementwise" or s.kernel == "norm_backward") then
+    local has_rows = moved.stride[#moved.shape] == 1 and #view.walk(moved.shape, moved.stride) <= 3
+    if has_rows and out == s.outputs[1] and view.is_contiguous(out) then return true end
+  end
   local is_aligned = s.kernel == "reduce" or moved.offset * dtype.size[moved.dtype] % 256 == 0
   return s.kernel ~= "transfer" and is_aligned and view.are_alike(out, moved)
 end
