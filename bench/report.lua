@@ -53,15 +53,15 @@ local function training_table()
     for _, mode in ipairs { "eager", "best", model ~= "cpu" and "deterministic" or nil } do
       local theirs, ours =
         run(model, mode == "eager" and mode or "best", "torch"), run(model, mode, "neap")
-      lines[#lines + 1] = ("| %s | %s | %s | %s | %.2f× | %s | %.1f / %.1f |"):format(
+      lines[#lines + 1] = ("| %s | %s | %s | %s | %.2f× | %s | %s |"):format(
         TITLES[model] or model,
         mode == "deterministic" and "best, deterministic" or mode,
         short(theirs.step_ms),
         short(ours.step_ms),
         theirs.step_ms / ours.step_ms,
         model == "cpu" and "" or ("%.2f / %.2f"):format(theirs.peak_gib, ours.peak_gib),
-        theirs.first_step_s,
-        ours.first_step_s
+        mode == "deterministic" and ""
+          or ("%.1f / %.1f"):format(theirs.first_step_s, ours.first_step_s)
       )
     end
   end

@@ -18,7 +18,8 @@ run() {
   shift
   echo "bench: $name"
   cache=$caches/$name
-  NEAP_CACHE=$cache TORCHINDUCTOR_CACHE_DIR=$cache TRITON_CACHE_DIR=$cache "$@" >"$results/$name"
+  NEAP_CACHE=$cache CUDA_CACHE_PATH=$cache TORCHINDUCTOR_CACHE_DIR=$cache TRITON_CACHE_DIR=$cache \
+    "$@" >"$results/$name"
 }
 
 on_two_cores() { NEAP_THREADS=2 OMP_NUM_THREADS=2 taskset -c 0,1 "$@"; }
