@@ -97,6 +97,8 @@ static inline real *row_load(real *buffer, const Rows *rows, int64_t row) {
   return tile_load(buffer, row_at(rows, row), rows->dtype, 1, rows->width);
 }
 
+INLINE Vector vector_at(const real *x, int64_t i) { return *(const Vector *)(x + i); }
+
 // A lane of `a` where it is the larger (or else the smaller), and otherwise of `b`.
 INLINE Vector vector_best(Vector a, Vector b, bool largest) {
 #if VECTOR_BYTES == 32

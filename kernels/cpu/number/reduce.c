@@ -53,6 +53,15 @@ INLINE Vector join(Fold fold, Vector a, Vector b) {
   return vector_best(a, b, fold == MAX);
 }
 
+INLINE Mask either_is_nan(Vector a, Vector b) {
+#if VECTOR_BYTES == 32
+  typedef float Floats __attribute__((vector_size(32)));
+  enum { UNORDERED = 3 };
+  if (COMPUTE == FLOAT32) return (Mask)__builtin_ia32_cmpps256((Floats)a, (Floats)b, UNORDERED);
+#endif
+  return (Mask)(a != a) | (Mask)(b != b);
+}
+
 INLINE real fold_braids_of(Fold fold, const char *data, DType dtype, int64_t n) {
   Vector total[STRANDS], next[STRANDS];
   Mask nans = {0};
@@ -62,7 +71,7 @@ INLINE real fold_braids_of(Fold fold, const char *data, DType dtype, int64_t n) 
     load_braid(next, data + i * dtype_size(dtype), dtype);
     for (int s = 0; s < STRANDS; s++) total[s] = join(fold, next[s], total[s]);
     if (fold == SUM) continue;
-    for (int s = 0; s < STRANDS; s++) nans += (Mask)(next[s] != next[s]);
+    nans |= either_is_nan(next[0], next[1]) | either_is_nan(next[2], next[3]);
   }
   Vector all = join(fold, join(fold, total[0], total[1]), join(fold, total[2], total[3]));
   if (fold == SUM) return lane_sum(all);

@@ -12,20 +12,29 @@ static const real *load_vector(real *buffer, const Array *a, int64_t width, real
   return buffer;
 }
 
-INLINE Vector vector_at(const real *x, int64_t i) { return *(const Vector *)(x + i); }
-
 // The variance of `n` values whose mean is near `guess`. The mean is `guess + *rest`. Meanwhile
 // it fetches the `next` row, whose elements have this size.
 static double spread(const real *x, int64_t n, real guess, real *rest, const char *next, int size) {
-  enum { RUN = 256 };
-  _Alignas(64) real centred[RUN];
   double sum = 0, squares = 0;
-  for (int64_t first = 0; first < n; first += RUN) {
-    int64_t count = smaller(RUN, n - first);
-    prefetch(next + first * size, count * size);
-    for (int64_t i = 0; i < count; i++) centred[i] = x[first + i] - guess;
-    sum += sum_of(centred, count);
-    squares += dot(centred, centred, count);
+  int64_t i = 0;
+  while (i + BRAID <= n) {
+    Vector sums[STRANDS] = {{0}}, powers[STRANDS] = {{0}};
+    for (int64_t end = smaller(n, i + TILE); i + BRAID <= end; i += BRAID) {
+      prefetch(next + i * size, (int64_t)BRAID * size);
+      for (int64_t s = 0; s < STRANDS; s++) {
+        Vector centred = vector_at(x, i + s * LANES) - guess;
+        sums[s] += centred;
+        powers[s] += centred * centred;
+      }
+    }
+    sum += lane_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    squares += lane_sum((powers[0] + powers[1]) + (powers[2] + powers[3]));
+  }
+  if (i < n) {
+    real centred[BRAID];
+    for (int64_t j = i; j < n; j++) centred[j - i] = x[j] - guess;
+    sum += sum_of(centred, n - i);
+    squares += dot(centred, centred, n - i);
   }
   double mean = sum / (double)n, variance = squares / (double)n - mean * mean;
   *rest = (real)mean;

@@ -18,6 +18,13 @@ static int64_t group_of(int64_t width) {
   return larger(1, smaller(GROUP, TILE / larger(width, 1)));
 }
 
+// y = (x - shift) · factor. It starts sooner than a loop that the compiler has vectorised.
+INLINE void shift_and_scale(real *y, const real *x, int64_t n, real shift, real factor) {
+  int64_t i = 0;
+  for (; i + LANES <= n; i += LANES) *(Vector *)(y + i) = (vector_at(x, i) - shift) * factor;
+  for (; i < n; i++) y[i] = (x[i] - shift) * factor;
+}
+
 static void forward_group(const Launch *launch, const Rows *rows, int64_t first, int64_t count,
                           real *scratch) {
   int64_t n = rows->width;
@@ -25,13 +32,15 @@ static void forward_group(const Launch *launch, const Rows *rows, int64_t first,
        *powers = launch->variant == SOFTMAX ? y : scratch + count * n;
   bool is_empty[GROUP];
   double sums[GROUP];
+  // Rows with no gaps are fetched as one.
+  bool is_run = rows->stride[0] == n && rows->size[0] == rows->count;
+  const real *run = is_run ? tile_load(y, row_at(rows, first), rows->dtype, 1, count * n) : NULL;
   for (int64_t row = 0; row < count; row++) {
-    const real *x = row_load(y + row * n, rows, first + row);
+    const real *x = is_run ? run + row * n : row_load(y + row * n, rows, first + row);
     real top = max_of(x, n, -INFINITY);
     is_empty[row] = launch->attr[0] != 0 && top == -INFINITY && all_hidden(x, n);
     if (is_empty[row]) top = 0;
-#pragma omp simd
-    for (int64_t i = 0; i < n; i++) y[row * n + i] = x[i] - top;
+    shift_and_scale(y + row * n, x, n, top, 1);
   }
   const char *next = row_at(rows, smaller(first + count, rows->count - 1));
   for (int64_t at = 0, size = dtype_size(rows->dtype); at < count * n; at += RUN) {
@@ -44,11 +53,9 @@ static void forward_group(const Launch *launch, const Rows *rows, int64_t first,
   for (int64_t row = 0; row < count; row++) {
     double sum = sums[row];
     if (launch->variant == SOFTMAX) {
-      real share = (real)(1 / sum);
-      for (int64_t i = 0; i < n; i++) y[row * n + i] *= share;
+      shift_and_scale(y + row * n, y + row * n, n, 0, (real)(1 / sum));
     } else {
-      real rest = (real)log(sum);
-      for (int64_t i = 0; i < n; i++) y[row * n + i] -= rest;
+      shift_and_scale(y + row * n, y + row * n, n, (real)log(sum), 1);
     }
   }
   span_store(launch->out, first * n, y, count * n);
