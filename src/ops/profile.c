@@ -1,5 +1,6 @@
 #include "ops/profile.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,11 +14,22 @@ static double bytes_of(const Array *a) {
   return a ? (double)smaller(array_count(a), array_span(a)) * dtype_size(a->dtype) : 0;
 }
 
+// These read only a few elements of a large input.
+static bool picks(const Kernel *kernel) {
+  static const char *const names[] = {"embedding", "gather", "head_aim", "head_finish"};
+  for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+    if (strcmp(kernel->name, names[i]) == 0) return true;
+  }
+  return false;
+}
+
 static void count_work(Timing *timing, const Kernel *kernel, const Launch *launch) {
   for (int i = 0; i < launch->inputs; i++) {
     int slot = (i - 1) % ADAM_INPUTS;
     bool is_rewritten = strcmp(kernel->name, "adam") == 0 && slot != ADAM_GRAD && slot < ADAM_STEP;
-    timing->bytes += bytes_of(launch->in[i]) * (1 + is_rewritten);
+    double bytes = bytes_of(launch->in[i]);
+    if (picks(kernel)) bytes = fmin(bytes, bytes_of(launch->out));
+    timing->bytes += bytes * (1 + is_rewritten);
   }
   for (int k = 0; k < launch->outputs; k++) timing->bytes += bytes_of(&launch->out[k]);
   const Array *first = launch->inputs ? launch->in[0] : NULL;
@@ -25,7 +37,11 @@ static void count_work(Timing *timing, const Kernel *kernel, const Launch *launc
   timing->is_half = dtype_is_half(first->dtype);
   if (strcmp(kernel->name, "matmul") == 0) {
     timing->operations = 2 * (double)array_count(launch->out) * (double)size_back(first, 1);
-  } else if (strncmp(kernel->name, "attention", strlen("attention")) == 0) {
+  } else if (strcmp(kernel->name, "launch") == 0 &&
+             launch->attr[LAUNCH_PARAMETERS] == TILED_TENSOR) {
+    timing->operations = 2 * (double)first->shape[0] * (double)array_count(launch->in[1]);
+  } else if (strcmp(kernel->name, "attention") == 0 ||
+             strcmp(kernel->name, "attention_backward") == 0) {
     double keys = (double)launch->in[ATTENTION_K]->shape[2], queries = (double)first->shape[2];
     if (launch->attr[ATTENTION_CAUSAL] != 0) keys -= (queries < keys ? queries : keys) / 2;
     timing->operations = (launch->outputs == 3 ? 10 : 4) * (double)array_count(first) * keys;
