@@ -21,9 +21,10 @@ sanitized:
 UNDER_SANITIZERS = NEAP_BUILD=$(SANITIZED) NEAP_ISA=plain \
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)"
 
-# The specs that spend their time in the core, and not in Lua or in other processes.
-SANITIZED_SPECS = $(addprefix spec/,autograd compile host io nn optim property tokenizer \
-	$(notdir $(wildcard spec/[^m]*_spec.lua)) ops/reference_spec.lua ops/select_spec.lua ops/faults_spec.lua)
+# Left out are the specs that measure memory, start servers or compilers, or mostly run Lua.
+SANITIZED_SPECS = $(filter-out %/hub_spec.lua %/steady_spec.lua,$(wildcard \
+	$(patsubst %,spec/%/*_spec.lua,autograd compile data host io nn ops optim property tokenizer) \
+	$(patsubst %,spec/%_spec.lua,detect_nan errors models/models scope seed tensor)))
 
 sanitize: sanitized
 	@$(UNDER_SANITIZERS) luajit spec/sanitize/allocations.lua

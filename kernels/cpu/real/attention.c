@@ -26,6 +26,7 @@ typedef struct Buffers {
   real *keep;             // [S], rounded up to whole tiles
 } Buffers;
 
+// Reads no element: when `compile` asks for the workspace, the operands have no memory.
 static Job plan(const Launch *launch) {
   const int64_t *q = launch->in[ATTENTION_Q]->shape, *v = launch->in[ATTENTION_V]->shape;
   double p = launch->attr[ATTENTION_DROPOUT];
@@ -40,8 +41,6 @@ static Job plan(const Launch *launch) {
              (real)launch->attr[ATTENTION_SCALE],
              p < 1 ? (real)(1 / (1 - p)) : 0,
              attention_threshold(p)};
-  if (p > 0)
-    job.draw = draw_open(launch->in[ATTENTION_KEY]->data, (uint64_t)launch->attr[ATTENTION_DRAW]);
   job.items = job.B * (launch->inputs > ATTENTION_OUT ? job.G : job.H);
   job.cost = job.T * job.S * ceil_div(job.D, 4);
   int64_t width = larger(job.D, job.E);
@@ -248,6 +247,8 @@ static size_t attention_workspace(const Launch *launch) {
 static Error attention(const Launch *launch) {
   TRY(gemm_open());
   Job job = plan(launch);
+  if (launch->attr[ATTENTION_DROPOUT] > 0)
+    job.draw = draw_open(launch->in[ATTENTION_KEY]->data, (uint64_t)launch->attr[ATTENTION_DRAW]);
   parallel_for(job.items, job.cost,
                launch->inputs > ATTENTION_OUT ? backward_groups : forward_heads, &job);
   return NULL;
