@@ -1,4 +1,4 @@
--- Tensors of more than 2^31 elements are right on their last row. It needs 40 GB on the GPU.
+-- Tensors of more than 2^31 elements are right on their last row.
 local expect = require "spec.support.expect"
 local gpu = require "spec.support.gpu"
 local neap = require "neap"
