@@ -34,7 +34,7 @@ for _, part in ipairs { "ops.create", "autograd", "devices", "io", "exchange", "
   end
 end
 for name in ("backward free to_bytes data_ptr to_dlpack"):gmatch "%S+" do
-  methods[name] = neap[name]
+  methods[name] = neap[name] --[[@as function]]
 end
 
 package.loaded.neap = neap -- what follows is written on the public ops

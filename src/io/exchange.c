@@ -103,7 +103,7 @@ static Storage *own_storage(const Heap *heap, const Pack *pack) {
 }
 
 Error tensor_from_pack(Heap *heap, Pack *pack, Tensor **out) {
-  Array a;
+  Array a = {0};
   TRY(read_pack(pack, &a));
   Storage *own = own_storage(heap, pack);
   if (own) {
