@@ -49,6 +49,19 @@ SCALAR real exponential(real x) {
   return COMPUTE == FLOAT32 ? (real)exponential_float((float)x) : (real)exp((double)x);
 }
 
+// e^x for a term of a softmax, where x is at most 0. What is below the normal numbers becomes 0.
+SCALAR real share_of(real x) {
+  if (COMPUTE != FLOAT32) return exponential(x);
+  uint32_t kept = x < -87 ? 0 : UINT32_MAX;
+  float bounded = bits_float(float_bits((float)x) & kept);
+  const float anchor = 0x1.8p23F + 127;  // leaves the exponent of 2^n in the low bits
+  float shifted = bounded * 1.442695041F + anchor, whole = shifted - anchor;
+  float r = bounded - whole * 0.693145752F - whole * 1.42860677e-6F, r2 = r * r;
+  float upper = (r * (1.F / 720) + 1.F / 120) * r2 + (r * (1.F / 24) + 1.F / 6);
+  float series = (upper * r + 0.5F) * r2 + (r + 1);
+  return series * bits_float(float_bits(shifted) << 23 & kept);
+}
+
 SCALAR real inverse(real x) { return 1 / x; }
 
 // The normal distribution's tail beyond t is 2^(t p(t)) / 2, to within 3e-8. The polynomial p is a
@@ -74,9 +87,9 @@ SCALAR float normal_cdf_float(float x) {
 
 #include "ops/scalar.h"
 
-// Writes e^(x - shift) and returns the sum.
+// Writes e^(x - shift), where no x is above the shift, and returns the sum.
 static inline double exponentials(real *to, const real *x, real shift, int64_t n) {
 #pragma omp simd
-  for (int64_t i = 0; i < n; i++) to[i] = exponential(x[i] - shift);
+  for (int64_t i = 0; i < n; i++) to[i] = share_of(x[i] - shift);
   return (double)sum_of(to, n);
 }

@@ -37,7 +37,10 @@ on_devices("memory", function(device)
 
   it("lets a compiled step that ran out go on later", function()
     local weight = neap.nn.parameter(mebibytes(1))
-    local step = neap.compile(function() weight:expand(200, -1):exp():sin():sum():backward() end)
+    -- The flip keeps the step from fusing into a kernel that needs no memory.
+    local step = neap.compile(
+      function() weight:expand(200, -1):exp():flip({ 1 }):sin():sum():backward() end
+    )
     allow(8)
     expect.error(step, "out of memory")
     neap.set_memory_limit(math.huge, device)

@@ -47,7 +47,7 @@ static void forward_group(const Launch *launch, const Rows *rows, int64_t first,
     int64_t end = smaller(at + RUN, count * n);
     prefetch(next + at * size, (end - at) * size);
 #pragma omp simd
-    for (int64_t i = at; i < end; i++) powers[i] = exponential(y[i]);
+    for (int64_t i = at; i < end; i++) powers[i] = share_of(y[i]);
   }
   for (int64_t row = 0; row < count; row++) sums[row] = sum_of(powers + row * n, n) + is_empty[row];
   for (int64_t row = 0; row < count; row++) {

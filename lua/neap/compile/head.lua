@@ -45,11 +45,10 @@ local function add_reader(head, use)
   then
     return false
   end
-  local other = s.inputs[2]
+  local other, turned = s.inputs[2], view.of(v.buffer, { classes, rows })
+  turned.stride = { 1, classes }
   if #other.shape ~= 2 or other.buffer == v.buffer then return false end
-  if
-    s.op == "matmul" and view.are_alike(v, { shape = { classes, rows }, stride = { 1, classes } })
-  then
+  if s.op == "matmul" and view.are_alike(v, turned) then
     table.insert(head.turned, s)
     return true
   end

@@ -161,9 +161,8 @@ function product.operands(s)
   local columns = b and b.shape[is_down and 2 or 1] or 0
   local tiles = a and math.ceil(a.shape[1] / TILE) * math.floor(columns / TILE) or 0
   local fits = capability == 90 and tiles >= processors / 2 and columns < 2 ^ 30
-  return fits and a or nil,
-    b, --[[@as View]]
-    is_down == true
+  ---@cast b View
+  return fits and a or nil, b, is_down == true
 end
 
 ---How a product and a chain, which is arranged, can be one kernel.
