@@ -24,7 +24,7 @@ end
 
 local folder = assert(arg[1], "usage: luajit bench/report.lua FOLDER")
 
----The fields of a run's line of JSON.
+---The fields of a run's first line of JSON, with the shortest step of any line.
 ---@param ... string the parts of its name
 ---@return table<string, any>
 local function run(...)
@@ -32,7 +32,8 @@ local function run(...)
   for key, value in
     read(folder .. "/" .. table.concat({ ... }, ".")):gmatch '"([%w_]+)": "?([^",}]*)'
   do
-    fields[key] = tonumber(value) or value
+    fields[key] = fields[key] or tonumber(value) or value
+    if key == "step_ms" then fields[key] = math.min(fields[key], tonumber(value)) end
   end
   return fields
 end
@@ -73,22 +74,19 @@ local function training_table()
   return table.concat(lines, "\n")
 end
 
----The rows of a benchmark of single ops. cuDNN's attention stands for PyTorch's.
+---The rows of a benchmark of single ops, each with its best time. cuDNN's attention stands for PyTorch's.
 ---@param name string
 ---@return { name: string, time: number, unit: string, rest: string }[]
 local function op_rows(name)
-  local rows = {}
+  local rows, by_name = {}, {}
   for line in read(folder .. "/" .. name):gmatch "[^\n]+" do
     local title, time, unit, rest = line:match "^(.-)%s+([%d.]+) ([mu]s)%s*(.*)$"
-    if title then
-      title = title:gsub("torch%.", ""):gsub("^CUDNN_ATTENTION", "attention")
-      rows[#rows + 1] = {
-        name = title,
-        time = tonumber(time),
-        unit = unit:gsub("u", "µ"),
-        rest = rest:gsub("%s+", " "),
-      }
+    title = title and title:gsub("torch%.", ""):gsub("^CUDNN_ATTENTION", "attention")
+    if title and not by_name[title] then
+      by_name[title] = { name = title, time = math.huge, unit = (unit:gsub("u", "µ")) }
+      by_name[title].rest, rows[#rows + 1] = rest:gsub("%s+", " "), by_name[title]
     end
+    if title then by_name[title].time = math.min(by_name[title].time, tonumber(time)) end
   end
   return rows
 end

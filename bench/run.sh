@@ -1,7 +1,7 @@
 #!/bin/sh
 # usage: run.sh FOLDER PEERS [gpu|cpu]
 # Runs neap's benchmarks and PyTorch's in turn, and leaves what each printed in FOLDER. PEERS holds
-# torch_train.py and torch_ops.py. Every run starts with an empty cache of compiled kernels.
+# torch_train.py and torch_ops.py. The first run of each starts with no cached kernels.
 set -eu
 
 results=$1 peers=$2 python=${PYTHON:-python3}
@@ -19,12 +19,13 @@ run() {
   echo "bench: $name"
   cache=$caches/$name
   NEAP_CACHE=$cache CUDA_CACHE_PATH=$cache TORCHINDUCTOR_CACHE_DIR=$cache TRITON_CACHE_DIR=$cache \
-    "$@" >"$results/$name"
+    "$@" >>"$results/$name"
 }
 
 on_two_cores() { NEAP_THREADS=2 OMP_NUM_THREADS=2 taskset -c 0,1 "$@"; }
 
 if [ "${3:-gpu}" = gpu ]; then
+  rm -f "$results"/ops.* "$results"/gpt2.* "$results"/qwen3.* "$results"/char.* "$results"/tiny.*
   run ops.neap luajit bench/ops.lua
   run ops.torch "$python" "$peers/torch_ops.py"
   for model in gpt2 qwen3 char tiny; do
@@ -36,11 +37,15 @@ if [ "${3:-gpu}" = gpu ]; then
   done
 fi
 
+# A shared processor's speed drifts, so the two sides take turns and the report keeps each one's best.
 if [ "${3:-cpu}" = cpu ]; then
-  for mode in eager best; do
-    run "cpu.$mode.torch" on_two_cores "$python" "$peers/torch_train.py" tiny $mode --device cpu
-    run "cpu.$mode.neap" on_two_cores luajit bench/train.lua tiny $mode --device cpu
+  rm -f "$results"/cpu*
+  for _ in 1 2 3 4 5; do
+    for mode in eager best; do
+      run "cpu.$mode.torch" on_two_cores "$python" "$peers/torch_train.py" tiny $mode --device cpu
+      run "cpu.$mode.neap" on_two_cores luajit bench/train.lua tiny $mode --device cpu
+    done
+    run cpu_ops.torch on_two_cores "$python" bench/torch_cpu_ops.py
+    run cpu_ops.neap on_two_cores luajit bench/cpu_ops.lua
   done
-  run cpu_ops.torch on_two_cores "$python" bench/torch_cpu_ops.py
-  run cpu_ops.neap on_two_cores luajit bench/cpu_ops.lua
 fi

@@ -9,7 +9,10 @@ compiles() { printf '#include <%s>\n' "$1" | ${CC:-cc} -E -isystem "${LUA_INCDIR
 is_met() {
   case $1 in
     cc) compiles stdio.h ;;
-    lua-headers) test -f "${LUA_INCDIR:-.}/lauxlib.h" || compiles lauxlib.h ;;
+    lua-headers) # make looks in the second folder too, once it is there
+      test -f "${LUA_INCDIR:-.}/lauxlib.h" || test -f /usr/include/luajit-2.1/lauxlib.h ||
+        compiles lauxlib.h
+      ;;
     jansson | zlib) compiles "$1.h" ;;
     openblas)
       luajit -e 'require("ffi").load "libopenblas.so.0"' ||
