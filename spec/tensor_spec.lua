@@ -77,14 +77,18 @@ describe("a tensor", function()
     assert.same({ { 7, 10 }, { 15, 22 } }, x:matmul(x):totable())
   end)
 
+  -- In its own process, since dead tensors may fill as much memory as live ones have before.
   it("is freed with no help from the script", function()
-    collectgarbage()
-    local before, most = neap.memory().live, 0
-    for _ = 1, 1000 do
-      neap.empty(2 ^ 20)
-      most = math.max(most, neap.memory().live - before)
-    end
-    assert.is_true(most >= 2 ^ 22 and most < 2 ^ 30, most .. " bytes were held")
+    local script = [[
+      local neap = require "neap"
+      for _ = 1, 1000 do neap.empty(2 ^ 20) end
+      io.write(neap.memory().peak)]]
+    local output, status = require("spec.support.process").run { "-e", script }
+    assert.equal(0, status, output)
+    assert.is_true(
+      tonumber(output) >= 2 ^ 22 and tonumber(output) < 2 ^ 30,
+      output .. " bytes were held"
+    )
   end)
 end)
 
