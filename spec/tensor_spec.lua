@@ -82,7 +82,7 @@ describe("a tensor", function()
     local script = [[
       local neap = require "neap"
       for _ = 1, 1000 do neap.empty(2 ^ 20) end
-      io.write(neap.memory().peak)]]
+      print(neap.memory().peak)]]
     local output, status = require("spec.support.process").run { "-e", script }
     assert.equal(0, status, output)
     assert.is_true(
