@@ -41,22 +41,13 @@ function M.gradients(y, inputs, ...)
   return grads
 end
 
----Returns what a protected call did, or raises its error again.
----@param ok boolean
----@param ... any
----@return any ...
-local function conclude(ok, ...)
-  if not ok then error((...), 0) end
-  return ...
-end
-
 ---@param recording boolean
 ---@param autocast string?
 ---@param ... any
 ---@return any ...
 local function restore_modes(recording, autocast, ...)
   core.set_modes(recording, autocast)
-  return conclude(...)
+  return check.conclude(...)
 end
 
 ---Calls `fn(...)` without recording gradients.
@@ -95,7 +86,7 @@ end
 ---@return any ...
 local function restore_detection(detected, ...)
   core.detect_nan(detected)
-  return conclude(...)
+  return check.conclude(...)
 end
 
 ---Calls `fn(...)`, and raises an error at the first op or gradient in it that gives a NaN.
@@ -125,7 +116,7 @@ function M.recompute(fn, ...)
     generator.restore(random)
     local ok, problem = pcall(call)
     generator.restore(now)
-    conclude(ok, problem)
+    check.conclude(ok, problem)
   end, function(...) return fn(...) end, ...)
 end
 

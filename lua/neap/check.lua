@@ -12,6 +12,15 @@ local metatable = core.metatable
 ---@return any ... never, but it may stand where a value is needed
 function check.fail(name, format, ...) core.fail(name, format:format(...)) end
 
+---Returns what a protected call did, or raises its error again.
+---@param ok boolean
+---@param ... any
+---@return any ...
+function check.conclude(ok, ...)
+  if not ok then error((...), 0) end
+  return ...
+end
+
 ---@param value any
 ---@return boolean
 function check.is_tensor(value) return getmetatable(value) == metatable end

@@ -32,8 +32,7 @@ local function close(mark, ok, ...)
   local owners = module.all() ---@type table[]
   owners[#owners + 1] = { ... }
   core.sweep(mark, tensors_within(owners))
-  if not ok then error((...), 0) end
-  return ...
+  return check.conclude(ok, ...)
 end
 
 ---Calls `fn(...)`, and then frees the tensors that it made, except its results, gradients, and

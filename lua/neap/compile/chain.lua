@@ -34,18 +34,6 @@ local chain = {}
 local FITS = { float32 = true, bfloat16 = true, float16 = true, bool = true }
 local MOST_PARAMETERS, WARP = 27, 32 -- a product adds five more
 
----The strides of `v`, broadcast to `shape`.
----@param v { shape: integer[], stride: integer[] }
----@param shape integer[]
----@return integer[]
-local function broadcast(v, shape)
-  local stride, missing = {}, #shape - #v.shape
-  for d = 1, #shape do
-    stride[d] = d > missing and v.shape[d - missing] ~= 1 and v.stride[d - missing] or 0
-  end
-  return stride
-end
-
 ---Contiguous strides over the dimensions of `shape` that are not skipped.
 ---@param shape integer[]
 ---@param skipped table<integer, boolean>
@@ -104,7 +92,7 @@ function DESCRIBE.rope(s, member, add)
     "angles",
     angles,
     false,
-    broadcast({ shape = angles.shape, stride = { angles.shape[2], 0 } }, member.shape)
+    view.broadcast({ shape = angles.shape, stride = { angles.shape[2], 0 } }, member.shape)
   )
   add("out", s.outputs[1], true)
   return s.attrs[1] == 0 and angles.offset % 8 == 0 -- not interleaved
@@ -131,7 +119,7 @@ function chain.member(s)
     if v == false then return end
     fits = fits and (not v or FITS[v.dtype])
     local operand = { view = v, writes = writes, is_apart = stride ~= nil }
-    operand.stride = stride or broadcast(v --[[@as View]], member.shape)
+    operand.stride = stride or view.broadcast(v --[[@as View]], member.shape)
     member.operands[name], member.list[#member.list + 1] = operand, operand
   end)
   local _, count = view.row_major(member.shape)

@@ -1,5 +1,6 @@
 -- The order that steps must keep, as a graph whose nodes can be joined.
 local step = require "neap.compile.step"
+local view = require "neap.compile.view"
 
 ---@class Node
 ---@field places integer[] of its steps, rising
@@ -62,6 +63,19 @@ function Flow:join(a, b, latest)
     self.nodes[place] = a
   end
   return true
+end
+
+---Gives the test of whether anything outside `node` can see a view.
+---@param node Node
+---@param uses table<Buffer, Use[]>
+---@return fun(v: View): boolean
+function Flow:escapes(node, uses)
+  return function(v)
+    for _, use in ipairs(uses[v.buffer]) do
+      if self.nodes[use.at] ~= node and view.overlap(use.view, v) then return true end
+    end
+    return not view.is_private(v.buffer)
+  end
 end
 
 ---The nodes in an order that can run: each where its last step was, or sooner if it is needed.

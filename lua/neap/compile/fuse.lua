@@ -12,17 +12,6 @@ local write_kernel = require "neap.compile.source"
 -- Steps further apart stay apart, so that no value is made long before it is needed.
 local NEAR = 16
 
----@param members table<integer, Member>
----@param places integer[]
----@return Member[]
-local function members_at(members, places)
-  local list = {}
-  for i, place in ipairs(places) do
-    list[i] = members[place]
-  end
-  return list
-end
-
 ---Whether a whole operand of one chain is, element for element, an operand of the other.
 ---@param first Member[]
 ---@param second Member[]
@@ -51,14 +40,14 @@ end
 ---@param places integer[] of both
 ---@return boolean
 local function arrange_together(members, a, b, places)
-  local first, second = members_at(members, a.places), members_at(members, b.places)
+  local first, second = step.pick(members, a.places), step.pick(members, b.places)
   for i = 1, #first == 1 and #first[1].list or 1 do
     for j = 1, (#first > 1 or chain.arrange(first[1], i)) and (#second == 1 and #second[1].list or 1) or 0 do
       local is_arranged = #second > 1 or chain.arrange(second[1], j)
       if
         is_arranged
         and share_elements(first, second)
-        and chain.layout(members_at(members, places))
+        and chain.layout(step.pick(members, places))
       then
         return true
       end
@@ -122,7 +111,7 @@ local function find_tails(steps, uses, flow, members)
       and members[reader.at]
       and flow.nodes[reader.at]
     if node and not tails[node] then
-      local list = members_at(members, node.places)
+      local list = step.pick(members, node.places)
       local tail = (#list > 1 or chain.arrange(list[1], #list[1].list)) and product.tail(s, list)
       if tail and flow:join(node, flow.nodes[at], #steps) then tails[node] = tail end
     end
@@ -137,12 +126,7 @@ return function(steps)
   local flow, members = find_chains(steps, uses)
   local tails, fused, launches = find_tails(steps, uses, flow, members), {}, {}
   for _, node in ipairs(flow:order()) do
-    local function is_needed(v)
-      for _, use in ipairs(uses[v.buffer]) do
-        if flow.nodes[use.at] ~= node and view.overlap(use.view, v) then return true end
-      end
-      return not view.is_private(v.buffer)
-    end
+    local is_needed = flow:escapes(node, uses)
     local made = { steps[node.places[1]] }
     if #node.places > 1 then
       local device = made[1].device
@@ -150,7 +134,7 @@ return function(steps)
       if tails[node] then
         made, source = product.write(tails[node], is_needed)
       else
-        local list = members_at(members, node.places)
+        local list = step.pick(members, node.places)
         made, source = write_kernel(list, assert(chain.layout(list)), is_needed)
       end
       local batch = device .. (tails[node] and " product" or " fused")

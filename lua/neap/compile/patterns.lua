@@ -7,14 +7,6 @@ local view = require "neap.compile.view"
 
 local patterns = {}
 
----@param uses Use[]
----@param buffer Buffer
-local function move_uses(uses, buffer)
-  for _, use in ipairs(uses) do
-    use.view.buffer = buffer
-  end
-end
-
 ---@param forward Step
 ---@param backward Step
 ---@return Step
@@ -62,7 +54,7 @@ function patterns.join_loss(steps)
         and view.are_alike(logits, slopes)
         and simplify.is_written_once(writes)
       then
-        move_uses(writes, logits.buffer)
+        step.move_uses(writes, logits.buffer)
       end
     end
   end
@@ -126,7 +118,7 @@ function patterns.accumulate(steps)
       local maker = (view.are_same(other, sum) or can_rename) and maker_of(uses, at, term, other)
       if maker then
         if other.buffer ~= sum.buffer then
-          move_uses(olds, sum.buffer)
+          step.move_uses(olds, sum.buffer)
           for k, use in ipairs(olds) do
             table.insert(news, k, use)
           end

@@ -87,7 +87,7 @@ local function stage(plan, trace, uses)
     end
   end
   for _, buffer in ipairs(trace.made_results) do
-    if uses[buffer] and (buffer.device ~= "cpu" or buffer.is_gradient) or buffer.is_gradient then
+    if uses[buffer] and buffer.device ~= "cpu" or buffer.is_gradient then
       after[#after + 1] = copy(home_for(buffer), buffer)
     else
       buffer.is_input = true

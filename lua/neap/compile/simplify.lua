@@ -69,9 +69,7 @@ function simplify.share_casts(steps)
           and made.dtype == to.dtype
           and view.are_alike(made, to)
         then
-          for _, use in ipairs(uses[to.buffer]) do
-            use.view.buffer = made.buffer
-          end
+          step.move_uses(uses[to.buffer], made.buffer)
           gone[s] = true
           break
         end

@@ -107,6 +107,27 @@ function step.each_hazard(steps, visit)
   end
 end
 
+---What a pass keeps for each step, for the steps at these places.
+---@param by_place table<integer, any>
+---@param places integer[]
+---@return any[]
+function step.pick(by_place, places)
+  local list = {}
+  for i, place in ipairs(places) do
+    list[i] = by_place[place]
+  end
+  return list
+end
+
+---Has these uses refer to another buffer.
+---@param uses Use[]
+---@param buffer Buffer
+function step.move_uses(uses, buffer)
+  for _, use in ipairs(uses) do
+    use.view.buffer = buffer
+  end
+end
+
 ---@param steps Step[]
 ---@param gone table<Step, boolean>
 ---@return Step[]

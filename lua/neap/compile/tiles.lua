@@ -25,11 +25,7 @@ local LEAST_WIDTH = 32 -- shorter rows would slow the steps that have none
 ---@param out View
 ---@return Track? track nil unless it is rows that are contiguous, or that each repeat one element
 local function track_of(v, out)
-  local stride, missing = {}, #out.shape - #v.shape
-  for d = 1, #out.shape do
-    stride[d] = d > missing and v.shape[d - missing] ~= 1 and v.stride[d - missing] or 0
-  end
-  local walk = view.walk(out.shape, stride, view.order(out.stride))
+  local walk = view.walk(out.shape, view.broadcast(v, out.shape), view.order(out.stride))
   local inner = walk[#walk] or { stride = 1 }
   if #walk > 2 or inner.stride > 1 or #walk == 2 and inner.size < LEAST_WIDTH then return end
   local track = { view = v, column = inner.stride }
@@ -82,17 +78,6 @@ local function width_of(links)
     end
   end
   return #links <= MAX_STEPS and (width or links[1].count) or nil
-end
-
----@param links table<integer, Link>
----@param places integer[]
----@return Link[]
-local function links_at(links, places)
-  local list = {}
-  for i, place in ipairs(places) do
-    list[i] = links[place]
-  end
-  return list
 end
 
 ---@param track Track
@@ -156,7 +141,7 @@ local function find_chains(steps, uses, links)
         local a, b = flow.nodes[use.at], flow.nodes[at]
         local is_near = use.at < at and links[use.at] and at - a.places[#a.places] <= NEAR
         if is_near and a ~= b and view.overlap(use.view, track.view) then
-          if width_of(links_at(links, flow.places(a, b))) then flow:join(a, b, at) end
+          if width_of(step.pick(links, flow.places(a, b))) then flow:join(a, b, at) end
         end
       end
     end
@@ -175,14 +160,9 @@ return function(steps)
   local uses = step.uses(steps)
   local flow = find_chains(steps, uses, links)
   for i, node in ipairs(flow:order()) do
-    local function is_needed(v)
-      for _, use in ipairs(uses[v.buffer]) do
-        if flow.nodes[use.at] ~= node and view.overlap(use.view, v) then return true end
-      end
-      return not view.is_private(v.buffer)
-    end
+    local is_needed = flow:escapes(node, uses)
     local is_chain = #node.places > 1
-    joined[i] = is_chain and chain_of(links_at(links, node.places), is_needed)
+    joined[i] = is_chain and chain_of(step.pick(links, node.places), is_needed)
       or steps[node.places[1]]
   end
   return joined

@@ -91,6 +91,18 @@ end
 ---@return integer
 function view.count(v) return (select(2, view.row_major(v.shape))) end
 
+---The strides of `v`, broadcast to `shape`.
+---@param v { shape: integer[], stride: integer[] }
+---@param shape integer[]
+---@return integer[]
+function view.broadcast(v, shape)
+  local stride, missing = {}, #shape - #v.shape
+  for d = 1, #shape do
+    stride[d] = d > missing and v.shape[d - missing] ~= 1 and v.stride[d - missing] or 0
+  end
+  return stride
+end
+
 ---The dimensions, from the largest stride to the smallest.
 ---@param stride integer[]
 ---@return integer[]

@@ -56,8 +56,7 @@ end
 ---@return any ...
 local function go_back(before, ok, ...)
   core.use_stream(before)
-  if not ok then error((...), 0) end
-  return ...
+  return check.conclude(ok, ...)
 end
 
 ---Calls `fn(...)` with its GPU work queued on this stream.

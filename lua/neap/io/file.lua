@@ -123,8 +123,7 @@ end
 ---@return any ...
 local function finish(close, handle, ok, ...)
   close(handle)
-  if not ok then error((...), 0) end
-  return ...
+  return check.conclude(ok, ...)
 end
 
 ---Calls `fn(reader, ...)` and returns its results.
