@@ -25,7 +25,7 @@ $(BUILD)/obj/%.o: %.cu $(BUILD)/obj/cuda-targets
 		$(addprefix -Xcompiler=,$(WARNINGS) -fPIC -fvisibility=hidden) -MMD -MP -c $< -o $@
 
 # The headers that jit.cu holds as text.
-$(BUILD)/obj/kernels/cuda/jit.o: kernels/cuda/fused.cuh kernels/cuda/product.cuh \
+$(BUILD)/obj/kernels/cuda/jit.o: $(patsubst %,kernels/cuda/%.cuh,fused product vector early) \
 	src/ops/elementwise.h src/ops/scalar.h src/core/philox.h
 
 cuda: $(BUILD)/neap/cuda.so

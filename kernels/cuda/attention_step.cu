@@ -1,12 +1,14 @@
 // Attention of one query for each head to a cache whose length is on the device. Such a step only
 // reads, so it needs no tensor cores: a block takes one query and a stretch of keys, and a team
-// each key.
+// each key. Where queries are too few to fill the GPU, a cluster of blocks shares each stretch.
+#include "cuda/early.cuh"
 #include "cuda/maths.cuh"
 #include "ops/attention.h"
 
 namespace {
 
-enum { THREADS = 512, WIDEST = WARP * WIDE, STRETCH = 512 };
+// Blocks are small, so that they find room beside the kernels that are still running.
+enum { THREADS = 256, WIDEST = WARP * WIDE, AHEAD = 4, CLUSTER = 8, KEYS_A_BLOCK = 256 };
 
 // [B, H, 1 or S, ...], in bytes. A size of 1 has a stride of 0.
 struct Strided {
@@ -29,9 +31,9 @@ struct Mixture {
 
 struct Job {
   Strided q, k, v, mask, out;
-  Span length;
+  const int64_t *length;
   DType dtype;
-  int H, sharers, S, width, parts;
+  int H, sharers, S, width, parts, cluster;
   float scale;
   Mixture *partials;
   Alarm alarm;
@@ -51,75 +53,164 @@ INLINE Pack<float, 3> mix(const float *first, int count, int step, int x) {
   return {{top, sum, value}};
 }
 
-INLINE void write_out(const Job &job, int query, Pack<float, 3> mixed) {
-  char *out = (char *)job.out.at(query / job.H, query % job.H, 0);
-  write_float(out, job.dtype, threadIdx.x, mixed[1] == 0 ? 0 : mixed[2] / mixed[1]);
+INLINE void write_out(char *out, DType dtype, Pack<float, 3> mixed) {
+  write_float(out, dtype, threadIdx.x, mixed[1] == 0 ? 0 : mixed[2] / mixed[1]);
 }
 
 INLINE int64_t length_of(const Job &job) {
-  int64_t length = read_integer(job.length.data, job.length.dtype, 0);
+  int64_t length = *job.length;
   return length == 0 || job.alarm.admits(length, job.S) ? length : 0;
 }
 
-template <typename A>
-__global__ void __launch_bounds__(THREADS) attend(const __grid_constant__ Job job, int size) {
-  extern __shared__ float of_team[];  // as Mixtures of `size` packs
-  int query = blockIdx.x / job.parts, b = query / job.H, h = query % job.H;
-  int team = threadIdx.x / size, teams = THREADS / size, at = threadIdx.x % size * WIDE;
-  constexpr int AHEAD = A::AHEAD;
-  DType dtype = A::typed({}).dtype;
-  typename A::Values q = {}, value = {};
-  if (at < job.width) q = load<float, WIDE>(job.q.at(b, h, 0), dtype, at);
+INLINE void prefetch(const char *data) { asm volatile("prefetch.global.L2 [%0];" ::"l"(data)); }
+
+// Where a cluster's blocks send their mixtures: the first block's shared memory. A barrier there
+// counts the bytes, which is much quicker than a barrier of the whole cluster.
+struct Inbox {
+  uint64_t barrier;
+  Mixture of_block[CLUSTER];
+
+#if __CUDA_ARCH__ >= 900
+  static INLINE uint32_t address(const void *at) { return __cvta_generic_to_shared(at); }
+
+  INLINE void open(int width) {
+    if (threadIdx.x == 0) {
+      asm volatile(
+          "mbarrier.init.shared.b64 [%0], 1; mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+          "fence.mbarrier_init.release.cluster;" ::"r"(address(&barrier)),
+          "r"(CLUSTER * (2 + width) * 4)
+          : "memory");
+    }
+    __syncwarp();
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  }
+
+  INLINE void send(float &to, float x) {
+    asm volatile(
+        "{.reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, 0;"
+        "mapa.shared::cluster.u32 barrier, %1, 0;"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %2, [barrier];}" ::"r"(
+            address(&to)),
+        "r"(address(&barrier)), "f"(x)
+        : "memory");
+  }
+
+  INLINE void await() {
+    asm volatile(
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], 0;"
+        "@!done bra again;}" ::"r"(address(&barrier))
+        : "memory");
+  }
+#else
+  INLINE void open(int) {}
+  INLINE void send(float &, float) {}
+  INLINE void await() {}
+#endif
+};
+
+// A team has SIZE threads.
+template <DType STORED, int SIZE>
+__global__ void __launch_bounds__(THREADS) attend(const __grid_constant__ Job job) {
+  constexpr int TEAMS = THREADS / SIZE, STEP = 2 + SIZE * WIDE;
+  __shared__ float of_team[TEAMS][STEP];
+  __shared__ Inbox inbox;
+  int part = blockIdx.x / job.cluster, rank = blockIdx.x % job.cluster;
+  int query = part / job.parts, b = query / job.H, h = query % job.H;
+  int team = threadIdx.x / SIZE, at = threadIdx.x % SIZE * WIDE;
+  int apart = TEAMS * job.cluster, stretch = KEYS_A_BLOCK * job.cluster;
+  int64_t start = part % job.parts * (int64_t)stretch, first = start + rank * TEAMS;
+  const char *key_rows = job.k.at(b, h / job.sharers, team) + at * dtype_size(STORED);
+  const char *value_rows = job.v.at(b, h / job.sharers, team) + at * dtype_size(STORED);
   const char *mask = job.mask.data ? job.mask.at(b, h, 0) : nullptr;
-  int64_t begin = blockIdx.x % job.parts * (int64_t)STRETCH;
-  int64_t end = smaller(begin + STRETCH, length_of(job));
+  const char *query_row = job.q.at(b, h, 0);
+  char *out = (char *)job.out.at(b, h, 0);
+  admit_next();
+  if (job.cluster > 1) inbox.open(job.width);
+  UNROLL for (int n = 0; n < AHEAD; n++) {
+    int64_t j = first + n * apart;
+    if (start > 0 || j + team >= job.S || at >= job.width) break;
+    prefetch(key_rows + j * job.k.stride[2]);
+    prefetch(value_rows + j * job.v.stride[2]);
+  }
+  await_earlier();
+  Pack<float, WIDE> q = {}, value = {};
+  if (at < job.width) q = load<float, WIDE>(query_row, STORED, at);
+  int64_t end = smaller(start + stretch, length_of(job));
   float top = -INFINITY, sum = 0;
-  for (int64_t first = begin; first < end; first += AHEAD * teams) {
+  for (; first < end; first += AHEAD * apart) {
     Fetched<float, WIDE> keys[AHEAD] = {}, values[AHEAD] = {};
     bool is_seen[AHEAD];
     UNROLL for (int n = 0; n < AHEAD; n++) {
-      int64_t j = first + n * teams + team;
-      is_seen[n] = j < end && (!mask || mask[j * job.mask.stride[3]]);
+      int64_t j = first + n * apart;
+      is_seen[n] = j + team < end && (!mask || mask[(j + team) * job.mask.stride[3]]);
       if (!is_seen[n] || at >= job.width) continue;
-      keys[n].fetch(job.k.at(b, h / job.sharers, j), dtype, at);
-      values[n].fetch(job.v.at(b, h / job.sharers, j), dtype, at);
+      keys[n].fetch(key_rows + j * job.k.stride[2], STORED, 0);
+      values[n].fetch(value_rows + j * job.v.stride[2], STORED, 0);
     }
+    float scores[AHEAD] = {}, before = top;
     UNROLL for (int n = 0; n < AHEAD; n++) {
-      if (first + n * teams >= end) break;
-      auto k = keys[n].decode(dtype), v = values[n].decode(dtype);
-      float score = 0, before = top;
-      UNROLL for (int i = 0; i < WIDE; i++) score += q[i] * k[i];
-      for (int distance = 1; distance < size; distance *= 2) score += exchange(score, distance);
-      score = is_seen[n] ? score * job.scale : -INFINITY;
-      top = fmaxf(top, score);
-      float shift = top == -INFINITY ? 0 : top;
-      float shrink = share_of(before - shift), weight = share_of(score - shift);
-      sum = sum * shrink + weight;
-      UNROLL for (int i = 0; i < WIDE; i++) value[i] = value[i] * shrink + weight * v[i];
+      auto k = keys[n].decode(STORED);
+      UNROLL for (int i = 0; i < WIDE; i++) scores[n] += q[i] * k[i];
+      UNROLL for (int gap = 1; gap < SIZE; gap *= 2) scores[n] += exchange(scores[n], gap);
+      scores[n] = is_seen[n] ? scores[n] * job.scale : -INFINITY;
+      top = fmaxf(top, scores[n]);
+    }
+    float shift = top == -INFINITY ? 0 : top, shrink = share_of(before - shift);
+    sum *= shrink;
+    UNROLL for (int i = 0; i < WIDE; i++) value[i] *= shrink;
+    UNROLL for (int n = 0; n < AHEAD; n++) {
+      auto v = values[n].decode(STORED);
+      float weight = share_of(scores[n] - shift);
+      sum += weight;
+      UNROLL for (int i = 0; i < WIDE; i++) value[i] += weight * v[i];
     }
   }
-  int step = 2 + size * WIDE;
-  float *mine = of_team + team * step;
-  if (at == 0) mine[0] = top, mine[1] = sum;
-  UNROLL for (int i = 0; i < WIDE; i++) mine[2 + at + i] = value[i];
+  if (at == 0) of_team[team][0] = top, of_team[team][1] = sum;
+  UNROLL for (int i = 0; i < WIDE; i++) of_team[team][2 + at + i] = value[i];
   __syncthreads();
   if (threadIdx.x >= job.width) return;
-  Pack<float, 3> mixed = mix(of_team, teams, step, threadIdx.x);
-  if (job.parts == 1) return write_out(job, query, mixed);
-  Mixture &partial = job.partials[blockIdx.x];
+  Pack<float, 3> mixed = mix(of_team[0], TEAMS, STEP, threadIdx.x);
+  if (job.cluster > 1) {
+    Mixture &mine = inbox.of_block[rank];
+    if (threadIdx.x == 0) inbox.send(mine.top, mixed[0]), inbox.send(mine.sum, mixed[1]);
+    inbox.send(mine.value[threadIdx.x], mixed[2]);
+    if (rank > 0) return;
+    inbox.await();
+    mixed = mix(&inbox.of_block[0].top, CLUSTER, sizeof(Mixture) / sizeof(float), threadIdx.x);
+  }
+  if (job.parts == 1) return write_out(out, STORED, mixed);
+  Mixture &partial = job.partials[part];
   if (threadIdx.x == 0) partial.top = mixed[0], partial.sum = mixed[1];
   partial.value[threadIdx.x] = mixed[2];
 }
 
+template <DType STORED>
+auto attend_for(int width) {
+  return width <= 8 * WIDE    ? attend<STORED, 8>
+         : width <= 16 * WIDE ? attend<STORED, 16>
+                              : attend<STORED, 32>;
+}
+
 __global__ void join_parts(const __grid_constant__ Job job) {
+  admit_next();
+  await_earlier();
   const float *first = &job.partials[(int64_t)blockIdx.x * job.parts].top;
-  write_out(job, blockIdx.x, mix(first, job.parts, sizeof(Mixture) / sizeof(float), threadIdx.x));
+  char *out = (char *)job.out.at(blockIdx.x / job.H, blockIdx.x % job.H, 0);
+  write_out(out, job.dtype, mix(first, job.parts, sizeof(Mixture) / sizeof(float), threadIdx.x));
 }
 
 int64_t queries_of(const Launch *launch) {
   return array_count(launch->out) / launch->out->shape[3];
 }
-int parts_of(const Launch *launch) { return ceil_div(launch->in[1]->shape[2], STRETCH); }
+
+int cluster_of(const Launch *launch) {
+  const Gpu &gpu = gpu_of(launch->device);
+  return gpu.capability >= 90 && queries_of(launch) < gpu.processors ? CLUSTER : 1;
+}
+
+int parts_of(const Launch *launch) {
+  return ceil_div(launch->in[1]->shape[2], KEYS_A_BLOCK * cluster_of(launch));
+}
 
 size_t partial_bytes(const Launch *launch) {
   return parts_of(launch) == 1 ? 0 : queries_of(launch) * parts_of(launch) * sizeof(Mixture);
@@ -136,21 +227,20 @@ Error attention_step(const Launch *launch) {
              Strided(launch->in[2]),
              Strided(launch->in[STEP_MASK]),
              Strided(launch->out),
-             span_of(launch->in[STEP_LENGTH]),
+             (const int64_t *)launch->in[STEP_LENGTH]->data,
              q->dtype};
   job.H = q->shape[1], job.sharers = job.H / k->shape[1];
   job.S = k->shape[2], job.width = q->shape[3], job.parts = parts_of(launch);
+  job.cluster = cluster_of(launch);
   job.scale = (float)launch->attr[0];
   job.partials = (Mixture *)launch->workspace, job.alarm = alarm_of(launch);
-  int size = power_of_two_above(job.width / WIDE, WARP);
-  Grid grid = {queries_of(launch) * job.parts, THREADS,
-               THREADS / size * (2 + size * WIDE) * sizeof(float)};
-  auto kernel = q->dtype == FLOAT32   ? attend<Access<float, WIDE, FLOAT32>>
-                : q->dtype == FLOAT16 ? attend<Access<float, WIDE, FLOAT16>>
-                                      : attend<Access<float, WIDE, BFLOAT16>>;
-  TRY(start(launch, kernel, grid, job, size));
-  return job.parts == 1 ? nullptr
-                        : start(launch, join_parts, {queries_of(launch), dim3(job.width)}, job);
+  Grid grid = {queries_of(launch) * job.parts * job.cluster, THREADS, 0, {true, job.cluster}};
+  auto kernel = q->dtype == FLOAT32   ? attend_for<FLOAT32>(job.width)
+                : q->dtype == FLOAT16 ? attend_for<FLOAT16>(job.width)
+                                      : attend_for<BFLOAT16>(job.width);
+  TRY(start(launch, kernel, grid, job));
+  if (job.parts == 1) return nullptr;
+  return start(launch, join_parts, {queries_of(launch), dim3(job.width), 0, {true}}, job);
 }
 
 }  // namespace

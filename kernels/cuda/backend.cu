@@ -181,13 +181,23 @@ Error cuda_error(cudaError_t status) {
 }
 
 Error start_kernel(const Launch *launch, const void *kernel, dim3 blocks, dim3 threads,
-                   size_t shared, void **arguments) {
+                   size_t shared, Manner manner, void **arguments) {
   if (blocks.x == 0) return nullptr;
   cudaStream_t queue = stream_of(launch->device, launch->stream);
   if (shared > 32 << 10) {
     CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared));
   }
-  return cuda_error(cudaLaunchKernel(kernel, blocks, threads, arguments, shared, queue));
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config = {blocks, threads, shared, queue, attributes, 0};
+  if (manner.cluster > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {(unsigned)manner.cluster, 1, 1};
+  }
+  if (manner.starts_early && gpu_of(launch->device).capability >= 90 && follows_kernels(launch)) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  return cuda_error(cudaLaunchKernelExC(&config, kernel, arguments));
 }
 
 Error clear_bytes(const Launch *launch, void *data, size_t bytes) {

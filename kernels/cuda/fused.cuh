@@ -34,6 +34,7 @@ INLINE float inverse(float x) { return __fdividef(1, x); }
 #endif
 
 #include "core/philox.h"
+#include "cuda/early.cuh"
 #include "ops/elementwise.h"
 #include "ops/scalar.h"
 
@@ -114,6 +115,23 @@ struct Stored {
     return wide;
   }
 };
+
+// Adds up each of M values across a warp, and gives lane l the sum of value l / (32 / M). Lanes
+// swap halves of what they have left, which takes far fewer shuffles than M separate sums.
+template <int M>
+INLINE float across_lanes(Pack<M> x) {
+  UNROLL for (int left = M / 2; left > 0; left /= 2) {
+    bool is_upper = threadIdx.x & 32 / M * left;
+    UNROLL for (int i = 0; i < left; i++) {
+      float kept = is_upper ? x[i + left] : x[i], given = is_upper ? x[i] : x[i + left];
+      x[i] = kept + __shfl_xor_sync(~0U, given, 32 / M * left);
+    }
+  }
+  UNROLL for (int distance = 16 / M; distance > 0; distance /= 2) {
+    x[0] += __shfl_xor_sync(~0U, x[0], distance);
+  }
+  return x[0];
+}
 
 // Gives every thread of a team the sums of the team's values. A team of several warps has its own
 // barrier, and takes turns between two buffers so that one wait is enough.

@@ -18,18 +18,25 @@ Error begin(Device device, int stream) {
       cudaStreamBeginCapture(stream_of(device, stream), cudaStreamCaptureModeRelaxed));
 }
 
-Error step(Device device, int stream, int count, const int *follows) {
-  cudaStream_t queue = stream_of(device, stream);
+// The nodes that the stream's next launch will follow. There are none unless it is being recorded.
+Error find_last(cudaStream_t queue, Nodes &nodes) {
   cudaStreamCaptureStatus status;
   const cudaGraphNode_t *last = nullptr;
-  size_t last_count = 0;
+  size_t count = 0;
+  TRY(cuda_error(cudaStreamGetCaptureInfo(queue, &status, nullptr, nullptr, &last,
 #if CUDART_VERSION >= 13000
-  TRY(cuda_error(
-      cudaStreamGetCaptureInfo(queue, &status, nullptr, nullptr, &last, nullptr, &last_count)));
-#else
-  TRY(cuda_error(cudaStreamGetCaptureInfo(queue, &status, nullptr, nullptr, &last, &last_count)));
+                                          nullptr,
 #endif
-  if (has_steps) ends.emplace_back(last, last + last_count);
+                                          &count)));
+  if (status == cudaStreamCaptureStatusActive) nodes.assign(last, last + count);
+  return nullptr;
+}
+
+Error step(Device device, int stream, int count, const int *follows) {
+  cudaStream_t queue = stream_of(device, stream);
+  Nodes last;
+  TRY(find_last(queue, last));
+  if (has_steps) ends.push_back(last);
   has_steps = true;
   Nodes before;
   for (int i = 0; i < count; i++) {
@@ -71,4 +78,13 @@ bool is_capturing(const Launch *launch) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   cudaStreamIsCapturing(stream_of(launch->device, launch->stream), &status);
   return status != cudaStreamCaptureStatusNone;
+}
+
+bool follows_kernels(const Launch *launch) {
+  Nodes last;
+  if (find_last(stream_of(launch->device, launch->stream), last)) return false;
+  return !last.empty() && std::all_of(last.begin(), last.end(), [](cudaGraphNode_t node) {
+    cudaGraphNodeType type;
+    return !cudaGraphNodeGetType(node, &type) && type == cudaGraphNodeTypeKernel;
+  });
 }

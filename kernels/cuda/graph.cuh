@@ -6,3 +6,6 @@
 extern const Graphs graphs;
 
 bool is_capturing(const Launch *launch);
+
+// Whether a graph is being recorded, and the next launch will wait for kernels alone.
+bool follows_kernels(const Launch *launch);

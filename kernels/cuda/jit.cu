@@ -18,6 +18,8 @@
 #define HEADERS(X)                           \
   X(fused, "kernels", "cuda/fused.cuh")      \
   X(product, "kernels", "cuda/product.cuh")  \
+  X(vector, "kernels", "cuda/vector.cuh")    \
+  X(early, "kernels", "cuda/early.cuh")      \
   X(elementwise, "src", "ops/elementwise.h") \
   X(scalar, "src", "ops/scalar.h")           \
   X(philox, "src", "core/philox.h")
@@ -173,7 +175,7 @@ Error launch_compiled(const Launch *launch) {
   cudaKernel_t function = functions[(size_t)attr[LAUNCH_FUNCTION]];
   guard.unlock();
   return start_kernel(launch, function, sizes(LAUNCH_BLOCKS), sizes(LAUNCH_THREADS),
-                      (size_t)attr[LAUNCH_SHARED], addresses);
+                      (size_t)attr[LAUNCH_SHARED], {attr[LAUNCH_EARLY] != 0}, addresses);
 }
 
 }  // namespace

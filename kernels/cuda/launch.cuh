@@ -55,10 +55,17 @@ Error cuda_error(cudaError_t status);  // NULL for success
 
 enum { WARP = 32, BLOCK = 256 };
 
+// What Hopper and later cards add to a launch.
+struct Manner {
+  bool starts_early = false;  // see early.cuh
+  int cluster = 1;            // blocks that run together and see each other's shared memory
+};
+
 struct Grid {
   int64_t blocks;
   dim3 threads = BLOCK;
   size_t shared = 0;  // dynamic shared memory, in bytes
+  Manner manner = {};
 };
 
 // A grid with a thread for each of `count` items, or as many as a grid can have; see `EACH_ITEM`.
@@ -69,7 +76,7 @@ static inline Grid grid_for(int64_t count) { return {smaller(ceil_div(count, BLO
        i += (int64_t)gridDim.x * blockDim.x)
 
 Error start_kernel(const Launch *launch, const void *kernel, dim3 blocks, dim3 threads,
-                   size_t shared, void **arguments);
+                   size_t shared, Manner manner, void **arguments);
 
 template <typename T>
 struct Exactly {
@@ -83,7 +90,7 @@ Error start(const Launch *launch, void (*kernel)(Parameters...), Grid grid,
   void *addresses[] = {(void *)&arguments...};
   if (grid.blocks > INT32_MAX) return fail("the tensors are too large for one launch");
   return start_kernel(launch, (const void *)kernel, grid.blocks, grid.threads, grid.shared,
-                      addresses);
+                      grid.manner, addresses);
 }
 
 Error clear_bytes(const Launch *launch, void *data, size_t bytes);

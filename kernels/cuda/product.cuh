@@ -202,20 +202,6 @@ struct Product {
     return pack;
   }
 
-  // Adds up each of 8 values across a warp, and gives lane l the sum of value l / 4. Lanes swap
-  // halves of what they have left, which takes far fewer shuffles than 8 separate sums.
-  static INLINE float across_lanes(Pack<8> x) {
-    UNROLL for (int left = 4; left > 0; left /= 2) {
-      bool is_upper = threadIdx.x & 4 * left;
-      UNROLL for (int i = 0; i < left; i++) {
-        float kept = is_upper ? x[i + left] : x[i], given = is_upper ? x[i] : x[i + left];
-        x[i] = kept + __shfl_xor_sync(~0U, given, 4 * left);
-      }
-    }
-    x[0] += __shfl_xor_sync(~0U, x[0], 2);
-    return x[0] + __shfl_xor_sync(~0U, x[0], 1);
-  }
-
   INLINE void give_back() const {
     __syncwarp();
     if (threadIdx.x % 32 == 0) tile_taken().arrive();
@@ -251,6 +237,8 @@ struct Product {
     }
     __syncwarp();
     PTX("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;");
+    admit_next();
+    await_earlier();
     int group = __shfl_sync(~0U, threadIdx.x / 128, 0);
     if (group < 2) {
       multiply(group, bias, has_bias);

@@ -11,7 +11,14 @@ enum { EACH_LOSS, MEAN_LOSS, SUM_LOSS };
 
 // `launch` runs a kernel that was compiled at run time. After these attributes come two for each
 // of the kernel's parameters: its kind, and its value or, for a tensor, which input it is.
-enum { LAUNCH_FUNCTION, LAUNCH_BLOCKS, LAUNCH_THREADS = 4, LAUNCH_SHARED = 7, LAUNCH_PARAMETERS };
+enum {
+  LAUNCH_FUNCTION,
+  LAUNCH_BLOCKS,
+  LAUNCH_THREADS = 4,
+  LAUNCH_SHARED = 7,
+  LAUNCH_EARLY,
+  LAUNCH_PARAMETERS
+};
 // A tiled tensor is a half-precision matrix for Hopper's copy engine.
 enum {
   READ_TENSOR,

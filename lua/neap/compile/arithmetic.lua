@@ -14,7 +14,7 @@ function WRITE.elementwise(w, s, operands)
     and first.view.dtype == operands.out.view.dtype
     and first.walk[#first.walk].stride == 1
   then
-    return w:write(operands.out, (w:read(first):gsub("%[i%]$", ""))) -- the same bits
+    return w:write(operands.out, w:stored(first)) -- the same bits
   end
   for i, v in ipairs(s.inputs) do
     inputs[i] = v and w:read(operands[i]) or w:parameter("float", "float32", s.numbers[i])
@@ -57,7 +57,8 @@ function WRITE.norm(w, s, operands)
     local pointer = w:parameter("float *", "written", operands.stats.view)
     w:put(
       "BODY",
-      "if (is_inside && column == 0) *(Pack<2> *)(%s + %s) = %s;",
+      "if (%s && column == 0) *(Pack<2> *)(%s + %s) = %s;",
+      w.guard,
       pointer,
       w:place(operands.stats),
       stats
@@ -102,6 +103,28 @@ function WRITE.rope(w, s, operands)
   local x = w:pack(w:read(operands.x))
   w:put("BODY", "team.turn_pairs(%s, %s, %s, %s);", x, cosines, sines, s.attrs[2] ~= 0)
   w:write(operands.out, x)
+end
+
+function WRITE.scatter(w, s, operands)
+  local id, target, dim = w:name(), s.inputs[3], s.attrs[1]
+  w:put(
+    "BEFORE",
+    "const int64_t %s = *%s;",
+    id,
+    w:parameter("const int64_t *", "read", s.inputs[1])
+  )
+  w:put(
+    "BODY",
+    "if (is_inside && %s >= 1 && %s <= %d) %s.store(%s, %s + (%s - 1) * %d);",
+    id,
+    id,
+    target.shape[dim],
+    w:stored(operands.x),
+    w:parameter("char *", "written", target),
+    w:place(operands.out),
+    id,
+    target.stride[dim]
+  )
 end
 
 function WRITE.reduce(w, _, operands) w:sum(w:read(operands.x), operands.total.view) end

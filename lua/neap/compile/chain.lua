@@ -29,6 +29,7 @@ local chain = {}
 ---@field team integer threads that share a row, or a tile of it
 ---@field teams integer in a block
 ---@field tiles integer across a row
+---@field parameters integer at most
 ---@field loops boolean a block stays for many rows, keeping its weights and sums in registers
 
 local FITS = { float32 = true, bfloat16 = true, float16 = true, bool = true }
@@ -98,6 +99,13 @@ function DESCRIBE.rope(s, member, add)
   return s.attrs[1] == 0 and angles.offset % 8 == 0 -- not interleaved
 end
 
+function DESCRIBE.scatter(s, member, add)
+  if not s.is_checked then return false end
+  member.shape = s.inputs[2].shape
+  add("x", s.inputs[2])
+  add("out", s.inputs[3], true, s.inputs[3].stride)
+end
+
 function DESCRIBE.reduce(s, member, add)
   local reduced = {}
   for i = 3, #s.attrs do
@@ -114,7 +122,8 @@ end
 function chain.member(s)
   local describe = s.device ~= "cpu" and s.compute == "float32" and DESCRIBE[s.kernel]
   if not describe then return end
-  local member, fits = { step = s, shape = s.outputs[1].shape, operands = {}, list = {} }, true
+  local shape = s.outputs[1] and s.outputs[1].shape
+  local member, fits = { step = s, shape = shape, operands = {}, list = {} }, true
   local accepts = describe(s, member, function(name, v, writes, stride)
     if v == false then return end
     fits = fits and (not v or FITS[v.dtype])
@@ -122,9 +131,10 @@ function chain.member(s)
     operand.stride = stride or view.broadcast(v --[[@as View]], member.shape)
     member.operands[name], member.list[#member.list + 1] = operand, operand
   end)
+  if accepts == false or not fits then return end
   local _, count = view.row_major(member.shape)
   local is_wide = count > 1 and (not member.is_rowwise or member.shape[#member.shape] > 1)
-  return accepts ~= false and fits and is_wide and member or nil
+  return is_wide and member or nil
 end
 
 ---Has a member go through its elements as its `i`th operand lies in memory. False if it cannot.
@@ -277,6 +287,7 @@ function chain.layout(members, wanted)
         teams = teams,
         tiles = tiles,
         loops = loops,
+        parameters = parameters + #members + 1,
       }
     end
   end

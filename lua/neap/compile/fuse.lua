@@ -1,16 +1,18 @@
 -- Joins neighbouring steps that pass over the same elements into one GPU kernel: elementwise ops,
--- casts, dropout, norms both ways, rotary positions, and sums down columns. On Hopper, such a
--- chain can also be the end of a matrix product.
+-- casts, dropout, norms both ways, rotary positions, writes at one id, and sums down columns. Such a
+-- chain can also be the start of a vector's product, or on Hopper the end of a matrix product.
 local chain = require "neap.compile.chain"
-local core = require "neap.core"
 local flow_of = require "neap.compile.flow"
+local launch = require "neap.cuda.launch"
 local product = require "neap.compile.product"
 local step = require "neap.compile.step"
+local vector = require "neap.compile.vector"
 local view = require "neap.compile.view"
 local write_kernel = require "neap.compile.source"
 
 -- Steps further apart stay apart, so that no value is made long before it is needed.
 local NEAR = 16
+local FEW_ELEMENTS = 2 ^ 16 -- a kernel over no more than these takes little more than its launch
 
 ---Whether a whole operand of one chain is, element for element, an operand of the other.
 ---@param first Member[]
@@ -42,8 +44,9 @@ end
 local function arrange_together(members, a, b, places)
   local first, second = step.pick(members, a.places), step.pick(members, b.places)
   for i = 1, #first == 1 and #first[1].list or 1 do
-    for j = 1, (#first > 1 or chain.arrange(first[1], i)) and (#second == 1 and #second[1].list or 1) or 0 do
-      local is_arranged = #second > 1 or chain.arrange(second[1], j)
+    local can_start = #first > 1 or chain.arrange(first[1], i)
+    for j = 1, #second == 1 and #second[1].list or 1 do
+      local is_arranged = can_start and (#second > 1 or chain.arrange(second[1], j))
       if
         is_arranged
         and share_elements(first, second)
@@ -54,6 +57,24 @@ local function arrange_together(members, a, b, places)
     end
   end
   return false
+end
+
+---A written kernel cannot raise the alarm. So it takes a write at one id only if an earlier step has
+---held that id to the same limit.
+---@param steps Step[]
+local function mark_checked(steps)
+  local checked = {}
+  for _, s in ipairs(steps) do
+    local ids = s.inputs[1]
+    if s.op == "scatter_" and ids.dtype == "int64" and view.count(ids) == 1 then
+      local key = ("%d %d"):format(ids.offset, s.inputs[3].shape[s.attrs[1]])
+      checked[ids.buffer] = checked[ids.buffer] or {}
+      s.is_checked, checked[ids.buffer][key] = checked[ids.buffer][key], true
+    end
+    step.each_view(s, function(v, _, writes)
+      if writes then checked[v.buffer] = nil end
+    end)
+  end
 end
 
 ---@param steps Step[]
@@ -76,78 +97,128 @@ local function find_chains(steps, uses)
   return flow, members
 end
 
----Compiles a GPU's kernels of one kind together, each different source once.
----@param device string
----@param header string
----@param launches { step: Step, source: string }[]
-local function compile_all(device, header, launches)
-  local number_of, names, texts = {}, {}, { ('#include "cuda/%s.cuh"'):format(header) }
-  for _, each in ipairs(launches) do
-    if not number_of[each.source] then
-      names[#names + 1] = "fused_" .. #names + 1
-      texts[#texts + 1] = 'extern "C" __global__ void ' .. each.source:gsub("NAME", names[#names])
-      number_of[each.source] = #names
-    end
-  end
-  local functions = core.compile(device, table.concat(texts, "\n"), names)
-  for _, each in ipairs(launches) do
-    each.step.attrs[1] = functions[number_of[each.source]]
-  end
+---The members of a node. A lone one goes in the order of its last operand.
+---@param members table<integer, Member>
+---@param node Node
+---@return Member[]?
+local function arranged(members, node)
+  local list = step.pick(members, node.places)
+  return (#list > 1 or chain.arrange(list[1], #list[1].list)) and list or nil
 end
+
+---How each node that is more than one chain is written.
+---@alias Forms table<Node, fun(is_needed: fun(v: View): boolean): Step[]>
 
 ---Joins each matrix product that can take one to the first chain that reads its result.
 ---@param steps Step[]
 ---@param uses table<Buffer, Use[]>
 ---@param flow Flow
 ---@param members table<integer, Member>
----@return table<Node, Tail>
-local function find_tails(steps, uses, flow, members)
-  local tails = {}
+---@param forms Forms
+local function join_tails(steps, uses, flow, members, forms)
   for at, s in ipairs(steps) do
     local reader = s.kernel == "matmul" and uses[s.outputs[1].buffer][2]
-    local node = reader
-      and reader.at > at
-      and reader.at - at <= NEAR
-      and members[reader.at]
-      and flow.nodes[reader.at]
-    if node and not tails[node] then
-      local list = step.pick(members, node.places)
-      local tail = (#list > 1 or chain.arrange(list[1], #list[1].list)) and product.tail(s, list)
-      if tail and flow:join(node, flow.nodes[at], #steps) then tails[node] = tail end
+    if reader and reader.at > at and reader.at - at <= NEAR and members[reader.at] then
+      local node = flow.nodes[reader.at]
+      local list = not forms[node] and arranged(members, node)
+      local tail = list and product.tail(s, list)
+      if tail and flow:join(node, flow.nodes[at], #steps) then
+        forms[node] = function(is_needed) return product.write(tail, is_needed) end
+      end
     end
   end
-  return tails
+end
+
+---Gives each product of a vector its own kernel, which starts with the chain that makes the vector.
+---@param steps Step[]
+---@param uses table<Buffer, Use[]>
+---@param flow Flow
+---@param members table<integer, Member>
+---@param forms Forms
+local function join_vectors(steps, uses, flow, members, forms)
+  for at, s in ipairs(steps) do
+    local made = vector.product(s)
+    if made then
+      local maker = uses[s.inputs[1].buffer][1]
+      local is_near = maker.writes and maker.at < at and at - maker.at <= NEAR
+      local node = flow.nodes[maker.at]
+      local list = is_near and members[maker.at] and not forms[node] and arranged(members, node)
+      if list and vector.can_start(made, list) and flow:join(flow.nodes[at], node, #steps) then
+        made.members = list
+      end
+      forms[flow.nodes[at]] = function(is_needed) return vector.write(made, is_needed) end
+    end
+  end
+end
+
+---@param a Node
+---@param b Node
+---@return boolean
+local function are_siblings(a, b)
+  if a.after[b] or b.after[a] then return false end
+  for node in pairs(a.before) do
+    if b.before[node] then return true end
+  end
+  return false
+end
+
+---Has small chains that wait for the same step share a launch.
+---@param flow Flow
+---@param members table<integer, Member>
+---@param forms Forms
+local function join_siblings(flow, members, forms)
+  local bundles = {}
+  for _, node in ipairs(flow:order()) do
+    local list = members[node.places[1]] and not forms[node] and arranged(members, node)
+    local layout = list and chain.layout(list)
+    if layout and layout.rows * layout.width <= FEW_ELEMENTS then
+      local last, own = bundles[#bundles], { members = list, layout = layout }
+      if
+        last
+        and node.places[#node.places] - last.node.places[1] <= NEAR
+        and last[1].layout.team == layout.team
+        and last[1].members[1].step.device == members[node.places[1]].step.device
+        and last.parameters + layout.parameters <= launch.MOST_ARGUMENTS
+        and are_siblings(last.node, node)
+        and flow:join(last.node, node, #flow.nodes)
+      then
+        last[#last + 1], last.parameters = own, last.parameters + layout.parameters
+        forms[last.node] = function(is_needed) return write_kernel(last, is_needed) end
+      else
+        bundles[#bundles + 1] = { own, node = node, parameters = layout.parameters }
+      end
+    end
+  end
 end
 
 ---@param steps Step[]
 ---@return Step[]
 return function(steps)
   local uses = step.uses(steps)
+  for buffer, list in pairs(uses) do
+    buffer.is_fixed = true
+    for _, use in ipairs(list) do
+      buffer.is_fixed = buffer.is_fixed and not use.writes
+    end
+  end
+  mark_checked(steps)
   local flow, members = find_chains(steps, uses)
-  local tails, fused, launches = find_tails(steps, uses, flow, members), {}, {}
+  local forms, fused = {}, {}
+  join_tails(steps, uses, flow, members, forms)
+  join_vectors(steps, uses, flow, members, forms)
+  join_siblings(flow, members, forms)
   for _, node in ipairs(flow:order()) do
-    local is_needed = flow:escapes(node, uses)
     local made = { steps[node.places[1]] }
-    if #node.places > 1 then
-      local device = made[1].device
-      local source
-      if tails[node] then
-        made, source = product.write(tails[node], is_needed)
-      else
-        local list = step.pick(members, node.places)
-        made, source = write_kernel(list, assert(chain.layout(list)), is_needed)
-      end
-      local batch = device .. (tails[node] and " product" or " fused")
-      launches[batch] = launches[batch] or {}
-      table.insert(launches[batch], { step = made[1], source = source })
+    if forms[node] then
+      made = forms[node](flow:escapes(node, uses))
+    elseif #node.places > 1 then
+      local list = step.pick(members, node.places)
+      local only = { members = list, layout = assert(chain.layout(list)) }
+      made = write_kernel({ only }, flow:escapes(node, uses))
     end
     for _, s in ipairs(made) do
       fused[#fused + 1] = s
     end
-  end
-  for batch, list in pairs(launches) do
-    local device, header = batch:match "(%S+) (%S+)"
-    compile_all(device, header, list)
   end
   return fused
 end

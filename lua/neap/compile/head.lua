@@ -5,7 +5,6 @@
 -- the product can write terms and add them up as it goes, and the scale can be applied to the small
 -- side of each backward product. bfloat16 has the range for this, up to a loss of 48; a row past
 -- that is made again in the plain way.
-local core = require "neap.core"
 local product = require "neap.compile.product"
 local step = require "neap.compile.step"
 local view = require "neap.compile.view"
@@ -19,7 +18,7 @@ sums[k] = is_inside ? sum : 0;]]
 
 local SUMS = [[
 static_assert(AHEAD == 8);
-const float sum = P::across_lanes(sums);
+const float sum = across_lanes(sums);
 const Row row = first + threadIdx.x %% 32 / 4 * P::TEAMS;
 if (row < end && threadIdx.x %% 4 == 0) %s[left / P::SPAN * %dLL + row] = sum;]]
 
@@ -106,7 +105,7 @@ end
 ---@param sums View
 ---@return Step
 local function terms_step(head, aims, sums)
-  local steps, source = product.write(head.tail, function() return false end, function(w, logit)
+  local steps = product.write(head.tail, function() return false end, function(w, logit)
     local pointer = w:parameter("char *", "written", logit.view)
     w:put("FIELDS", "Stored<float32, 2> aim;")
     w:put("FETCHES", "in.aim.load(%s, 2 * row);", w:parameter("const char *", "read", aims))
@@ -121,8 +120,6 @@ local function terms_step(head, aims, sums)
     w:put("BATCH", SUMS, w:parameter("float *", "written", sums), w.layout.rows)
     return "exp+sum"
   end)
-  source = '#include "cuda/product.cuh"\nextern "C" __global__ void ' .. source
-  steps[1].attrs[1] = core.compile(steps[1].device, source, { "NAME" })[1]
   return steps[1]
 end
 

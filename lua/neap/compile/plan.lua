@@ -1,4 +1,5 @@
 -- Turns a trace's steps into programs, with a slot for each piece of memory that they use.
+local compile_kernels = require "neap.compile.kernels"
 local core = require "neap.core"
 local dtype = require "neap.dtype"
 local fuse = require "neap.compile.fuse"
@@ -39,7 +40,7 @@ local function optimise(steps, owed)
   steps = simplify.share_casts(simplify.prune(steps))
   steps = head(patterns.accumulate(patterns.join_loss(simplify.skip_copies(steps))))
   steps, casts = patterns.cast_in_adam(patterns.clip_in_adam(steps, owed))
-  return tiles(simplify.skip_copies(fuse(remake(steps)))), casts
+  return tiles(simplify.skip_copies(compile_kernels(fuse(remake(steps))))), casts
 end
 
 ---Splits off the steps that can be one graph: those on the only GPU, if nothing comes back from it.

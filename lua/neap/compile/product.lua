@@ -31,6 +31,7 @@ __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1) NAME($PARAMETERS) {
       }
     };
     fetch(top + P::team());
+    $EARLY
     $BEFORE
     team.tile_made().await(turn);
     _Pragma("unroll 1") for (Row first = top + P::team(); first < end; first += AHEAD * P::TEAMS) {
@@ -192,7 +193,6 @@ end
 ---@param is_needed fun(v: View): boolean
 ---@param write_rest? fun(w: Writer, first: Term): string in place of the members; gives their name
 ---@return Step[]
----@return string source
 function product.write(tail, is_needed, write_rest)
   local s, layout, processors = tail.step, tail.layout, select(5, core.describe(tail.step.device))
   local w = new_writer(layout, 2 * math.ceil(layout.rows / TILE), is_needed)
@@ -217,7 +217,7 @@ function product.write(tail, is_needed, write_rest)
   })
   local grid =
     { blocks = { processors - processors % 2 }, threads = { 384 }, shared = SHARED_BYTES }
-  return w:steps(name, s.device, grid), source
+  return w:steps { name = name, device = s.device, header = "product", source = source, grid = grid }
 end
 
 return product

@@ -16,6 +16,9 @@ local step = {}
 ---@field numbers number[]
 ---@field matmul integer?
 ---@field accumulates boolean?
+---@field source string? of a kernel that a pass wrote, with NAME for its name
+---@field header string? the one in kernels/cuda that the source needs
+---@field is_checked boolean? an earlier step raises the alarm if this one's id is bad
 ---@field workspace View?
 ---@field follows integer[]? the places of the earlier steps that it waits for
 

@@ -8,6 +8,7 @@ local TYPES = { float32 = "float32", bfloat16 = "bfloat16", float16 = "float16",
 ---@field layout Layout
 ---@field bands integer of rows, each of which leaves its own sums
 ---@field is_needed fun(v: View): boolean
+---@field guard string the condition on which a thread stores
 ---@field parameters string[]
 ---@field arguments LaunchArgument[]
 ---@field parts table<string, string[]>
@@ -16,6 +17,16 @@ local TYPES = { float32 = "float32", bfloat16 = "bfloat16", float16 = "float16",
 ---@field names integer
 local Writer = {}
 Writer.__index = Writer
+
+---Starts the text of another chain, which shares only the parameters.
+---@param layout Layout
+---@param bands integer
+function Writer:start_chain(layout, bands)
+  self.layout, self.bands, self.values, self.parts = layout, bands, {}, {}
+  for part in ("FIELDS FETCHES EARLY BEFORE BODY BATCH AFTER"):gmatch "%u+" do
+    self.parts[part] = {}
+  end
+end
 
 ---@param part string
 ---@param format string
@@ -79,7 +90,7 @@ function Writer:load(v, count, place, varies, pointer)
     return "in." .. name, pointer
   end
   self:put(
-    "BEFORE",
+    v.buffer.is_fixed and "EARLY" or "BEFORE",
     "%s %s; if (column < %d) %s.load(%s, %s);",
     c_type,
     name,
@@ -91,18 +102,24 @@ function Writer:load(v, count, place, varies, pointer)
   return name, pointer
 end
 
----An expression for element `i` of an operand's pack.
----@param operand Term?
----@param otherwise string? if there is no operand
+---The variable that holds an operand's pack as it is stored.
+---@param operand Term
 ---@return string
-function Writer:read(operand, otherwise)
-  if not operand then return otherwise or "" end
+function Writer:stored(operand)
   local v, walk = operand.view, operand.walk
   local known = self.values[v.buffer] or {}
   self.values[v.buffer] = known
   known[operand.key] = known[operand.key]
     or self:load(v, walk[#walk].stride == 1 and "N" or 1, self:place(operand))
-  return known[operand.key] .. "[i]"
+  return known[operand.key]
+end
+
+---An expression for element `i` of an operand's pack.
+---@param operand Term?
+---@param otherwise string? if there is no operand
+---@return string
+function Writer:read(operand, otherwise)
+  return operand and self:stored(operand) .. "[i]" or otherwise or ""
 end
 
 ---A new pack of floats.
@@ -125,7 +142,8 @@ function Writer:write(operand, pack)
   if not self.is_needed(v) then return end
   self:put(
     "BODY",
-    "if (is_inside) %s.store(%s, %s);",
+    "if (%s) %s.store(%s, %s);",
+    self.guard,
     name,
     self:parameter("char *", "written", v),
     (self:place(operand))
@@ -184,19 +202,30 @@ function Writer:source(skeleton, words)
 end
 
 ---The launch, whose function is yet to be compiled, and the steps that finish its sums.
----@param name string
----@param device string
----@param grid { blocks: integer[], threads: integer[], shared: integer? }
+---@param kernel { name: string, device: string, header: string, source: string, grid: Grid }
 ---@return Step[]
-function Writer:steps(name, device, grid)
-  local inputs, attrs, is_written = launch.encode(0, grid, self.arguments)
+function Writer:steps(kernel)
+  kernel.grid.starts_early = true
+  local inputs, attrs, is_written = launch.encode(0, kernel.grid, self.arguments)
   for i, v in ipairs(inputs) do
     inputs[i] = view.copy(v)
     inputs[i].is_written = is_written[i]
   end
-  local steps =
-    { { op = "launch", kernel = "launch", name = name, device = device, compute = "float32" } }
-  steps[1].inputs, steps[1].outputs, steps[1].attrs, steps[1].numbers = inputs, {}, attrs, {}
+  local steps = {
+    {
+      op = "launch",
+      kernel = "launch",
+      name = kernel.name,
+      device = kernel.device,
+      header = kernel.header,
+      source = kernel.source,
+      compute = "float32",
+      inputs = inputs,
+      outputs = {},
+      attrs = attrs,
+      numbers = {},
+    },
+  }
   for i, partial in ipairs(self.partials) do
     steps[i + 1] = final_sum(partial)
   end
@@ -208,8 +237,8 @@ end
 ---@param is_needed fun(v: View): boolean whether anything outside the kernel can see it
 ---@return Writer
 return function(layout, bands, is_needed)
-  local self = { layout = layout, bands = bands, is_needed = is_needed, names = 0 }
-  self.parts = { FIELDS = {}, FETCHES = {}, BEFORE = {}, BODY = {}, BATCH = {}, AFTER = {} }
-  self.parameters, self.arguments, self.values, self.partials = {}, {}, {}, {}
-  return setmetatable(self, Writer)
+  local self = setmetatable({ is_needed = is_needed, guard = "is_inside", names = 0 }, Writer)
+  self.parameters, self.arguments, self.partials = {}, {}, {}
+  self:start_chain(layout, bands)
+  return self
 end

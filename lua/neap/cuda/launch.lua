@@ -9,8 +9,14 @@ local KINDS = { read = 0, tiled = 1, written = 2, int32 = 3, int64 = 4, float32 
 
 launch.MOST_ARGUMENTS = 32
 
+---@class Grid
+---@field blocks integer[]
+---@field threads integer[]
+---@field shared integer? bytes
+---@field starts_early boolean? see kernels/cuda/early.cuh
+
 ---@param kernel integer from `core.compile`
----@param grid { blocks: integer[], threads: integer[], shared: integer? }
+---@param grid Grid
 ---@param arguments LaunchArgument[]
 ---@return any[] inputs
 ---@return number[] attrs
@@ -20,13 +26,13 @@ function launch.encode(kernel, grid, arguments)
   for axis = 1, 3 do
     attrs[1 + axis], attrs[4 + axis] = grid.blocks[axis] or 1, grid.threads[axis] or 1
   end
-  attrs[8] = grid.shared or 0
+  attrs[8], attrs[9] = grid.shared or 0, grid.starts_early and 1 or 0
   for i, argument in ipairs(arguments) do
     local kind, value = KINDS[argument.kind], argument.value
     if kind <= KINDS.written then
       inputs[#inputs + 1], is_written[#inputs + 1], value = value, kind == KINDS.written, #inputs
     end
-    attrs[7 + 2 * i], attrs[8 + 2 * i] = kind, value
+    attrs[8 + 2 * i], attrs[9 + 2 * i] = kind, value
   end
   return inputs, attrs, is_written
 end
