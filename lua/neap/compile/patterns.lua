@@ -107,7 +107,8 @@ function patterns.accumulate(steps)
   for at, s in ipairs(steps) do
     local sum = s.outputs[1]
     local is_sum = s.op == "add" and is_term(sum, sum)
-    for i = 2, is_sum and is_term(s.inputs[1], sum) and is_term(s.inputs[2], sum) and 1 or 3, -1 do
+    is_sum = is_sum and is_term(s.inputs[1], sum) and is_term(s.inputs[2], sum)
+    for _, i in ipairs(is_sum and { 2, 1 } or {}) do
       local term, other = s.inputs[i], s.inputs[3 - i]
       local olds, news = uses[other.buffer], uses[sum.buffer]
       local is_spent = view.is_private(other.buffer) and view.covers(other) and olds[#olds].at == at
