@@ -1,4 +1,4 @@
-# make          builds into build/, with CUDA if nvcc is found
+# make          builds into build/, with CUDA if nvcc is found and MPI if mpicc is
 # make train    trains a small language model; TEXT=file gives it your own text, STEPS=n its length
 # make test     runs the specs; SPECS=path picks some
 # make test-interop  compares files, tokenizers and real models with Python's; it downloads them
@@ -13,6 +13,7 @@
 #
 # train, test, lint and format first install the system packages that they lack.
 # CUDA=0 leaves CUDA out. CUDA_ARCH="80 90" names the cards to compile for; the last also gets PTX.
+# MPI=0 leaves MPI out, and MPICC names its compiler.
 
 # LuaRocks passes an empty CUDA_ARCH when it is given none, which would override the default.
 GIVEN_ARCH := $(CUDA_ARCH)
@@ -33,8 +34,9 @@ all:
 	@$(SETUP) --check cc lua-headers jansson zlib
 	@$(SUBMAKE) core $(if $(WITH_CUDA),cuda)
 	@$(if $(WITH_CUDA),,rm -f $(BUILD)/neap/cuda.so)
+	@$(if $(WITH_MPI),,rm -f $(BUILD)/neap/mpi.so)
 
-include make/core.mk make/cuda.mk make/tasks.mk make/sanitize.mk
+include make/core.mk make/mpi.mk make/cuda.mk make/tasks.mk make/sanitize.mk
 
 clean:
 	rm -rf $(BUILD)

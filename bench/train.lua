@@ -1,10 +1,12 @@
 -- The time of one training step on four models, as one line of JSON.
 --
 --   luajit bench/train.lua MODEL eager|best [--device cpu] [--deterministic] [--profile]
+--     [--distributed] [--shard]
 --
 -- A step is forward, loss, backward, clipping at norm 1 and AdamW. Weights and optimizer state are
 -- float32; a GPU computes in bfloat16, a CPU in float32. `best` compiles the step, and unless
--- --deterministic is given, lets it time its matrix products.
+-- --deterministic is given, lets it time its matrix products. With --distributed, under mpirun, every
+-- rank trains on a batch of the same size; --shard also shards the optimizer's state.
 local ffi = require "ffi"
 
 ffi.cdef "int clock_gettime(int clock, long *time);"
@@ -32,16 +34,14 @@ local MODELS = {
                                      hidden = 3072, vocab = 151936 } },
 }
 
+local SWITCHES = { deterministic = true, profile = true, distributed = true, shard = true }
+
 local name, mode, device, flags = arg[1], arg[2], "cuda", {}
 local is_understood = MODELS[name] and (mode == "eager" or mode == "best")
 for i = 3, #arg do
   if arg[i - 1] == "--device" then
     device = arg[i]
-  elseif
-    arg[i] == "--deterministic"
-    or arg[i] == "--profile"
-    or arg[i] == "--device" and arg[i + 1]
-  then
+  elseif SWITCHES[arg[i]:match "^%-%-(.*)"] or arg[i] == "--device" and arg[i + 1] then
     flags[arg[i]] = true
   else
     is_understood = false
@@ -50,7 +50,7 @@ end
 if not is_understood then
   io.stderr:write(
     "usage: luajit bench/train.lua tiny|char|gpt2|qwen3 eager|best",
-    " [--device cpu] [--deterministic] [--profile]\n"
+    " [--device cpu] [--deterministic] [--profile] [--distributed] [--shard]\n"
   )
   os.exit(1)
 end
@@ -61,10 +61,12 @@ if not usable then
 end
 
 local Model, batch_size, context, config = unpack(MODELS[name] --[[@as any[] ]])
-local on_gpu = device ~= "cpu"
+local on_gpu, distributed = device ~= "cpu", (flags["--distributed"] or flags["--shard"]) and neap.distributed
+if distributed and device == "cuda" then device = distributed.device() end
+local rank, ranks = distributed and distributed.rank() or 1, distributed and distributed.size() or 1
 config.device = device
 
-neap.seed(1)
+neap.seed(rank)
 local model = Model(config)
 local parameters, count = model:parameters(), 0
 for _, parameter in ipairs(parameters) do
@@ -74,6 +76,7 @@ end
 local batches = neap.randint(1, config.vocab, { 8, 2, batch_size, context }, { device = device })
 local batch = batches[1]:clone()
 local opt = neap.optim.AdamW(parameters, { lr = 3e-4 })
+if distributed then distributed.parallel(model, opt, { shard = flags["--shard"] }) end
 
 ---@return Tensor
 local function step()
@@ -111,15 +114,16 @@ end
 assert(last_loss:item() < first_loss, "the steps that were timed did not lower the loss")
 table.sort(rounds)
 
-print(("{%s}"):format(table.concat({
+local report = table.concat({
   ('"model": "%s", "mode": "%s", "neap": "%s"'):format(name, mode, neap.version),
   ('"device": "%s", "parameters": %d'):format(device_name, count),
   ('"step_ms": %.3f, "tokens_per_s": %.0f'):format(
     rounds[4] * 1e3,
-    batch_size * context / rounds[4]
+    ranks * batch_size * context / rounds[4]
   ),
   ('"first_step_s": %.2f, "first_loss": %.3f'):format(first_step_s, first_loss),
   '"peak_gib": ' .. (on_gpu and ("%.2f"):format(neap.memory(device).peak / 2 ^ 30) or "null"),
-}, ", ")))
+}, ", ")
+if rank == 1 then print(("{%s%s}"):format(report, distributed and ', "ranks": ' .. ranks or "")) end
 
 if flags["--profile"] then neap.profile(step) end

@@ -22,7 +22,8 @@ function flags.try(fn, ...)
 end
 
 ---Reads `--name value` or `--name=value` for each flag in `usage`. A value shown as N is a whole
----number, X any number from 0 up, and one shown as a|b is one of those words.
+---number, X any number from 0 up, and one shown as a|b is one of those words. A flag shown
+---with no value is true if it is given.
 ---@param usage string such as "--text FILE [--steps N]"
 ---@return table<string, any>
 function flags.read(usage)
@@ -33,11 +34,15 @@ function flags.read(usage)
       os.exit(0)
     end
     local name, equals, value = arg[i]:match "^%-%-([%w-]+)(=?)(.*)$"
-    local kind = name
+    local is_switch = name and usage:find("[" .. arg[i] .. "]", 1, true) and not arg[i]:find " "
+    local kind = is_switch and ""
+      or name
       and (equals ~= "" or value == "")
       and usage:match("%-%-" .. name:gsub("%-", "%%-") .. " ([%w|]+)")
     if not kind then flags.quit("unknown argument '%s'; expected %s", arg[i], usage) end
-    if equals == "" then
+    if is_switch then
+      value = true
+    elseif equals == "" then
       value, i = arg[i + 1], i + 1
     end
     if not value then flags.quit("--%s needs a value: %s", name, kind) end

@@ -1,9 +1,10 @@
 -- Trains a character-level GPT on a text file, then lets it write. With --out it keeps a checkpoint
--- in that file, and the same command run again goes on from there.
+-- in that file, and the same command run again goes on from there. Under mpirun or srun the ranks
+-- share each batch, and with --shard the optimizer's state too.
 local flags = dofile((arg[0]:gsub("[^/]*$", "flags.lua", 1)))
 local neap = require "neap"
 
-local optim = neap.optim
+local optim, distributed = neap.optim, neap.distributed
 
 local RECIPES = {
   gpu = {
@@ -19,9 +20,11 @@ local RECIPES = {
 }
 
 local args = flags.read(
-  "--text FILE [--out FILE] [--log FOLDER] [--recipe cpu|gpu] [--steps N] [--seed N] [--device NAME]"
+  "--text FILE [--out FILE] [--log FOLDER] [--recipe cpu|gpu] [--steps N] [--seed N] [--device NAME] [--shard]"
 )
+local rank, ranks = flags.try(distributed.rank), distributed.size()
 local device = args.device or (args.recipe == "cpu" and "cpu" or neap.best_device())
+if device == "cuda" and neap.cuda.available() then device = flags.try(distributed.device) end
 local recipe = RECIPES[args.recipe or (device == "cpu" and "cpu" or "gpu")]
 local steps, batch, context = args.steps or recipe.steps, recipe.batch, recipe.context
 local precision = device == "cpu" and "float32" or "bfloat16"
@@ -64,6 +67,7 @@ local opt = optim.AdamW(
   { { params = matrices, weight_decay = 0.1 }, { params = gains, weight_decay = 0 } },
   { betas = { 0.9, 0.99 } }
 )
+flags.try(distributed.parallel, model, opt, { shard = args.shard })
 
 -- The step stands for the schedule, and the random state for the place in the data.
 local checksum = (tokens * neap.arange(1, #tokens)):sum():item()
@@ -80,7 +84,7 @@ local function save(step)
 end
 if not saved then save(0) end -- a path that cannot be written shows now
 
-local log = args.log and flags.try(neap.tensorboard, args.log)
+local log = rank == 1 and args.log and flags.try(neap.tensorboard, args.log)
 local rate = optim.cosine_schedule(1e-3, steps, { warmup = 100, final = 1e-4 })
 
 ---@param ids Tensor [B, T]
@@ -90,28 +94,31 @@ local function loss_of(ids, targets)
   return neap.cross_entropy(neap.autocast(precision, model, ids:to(device)), targets:to(device))
 end
 
----@type fun(ids: Tensor, targets: Tensor): Tensor
-local train_step = neap.compile(function(ids, targets)
+---@type fun(ids: Tensor, targets: Tensor, weight: number): Tensor
+local train_step = neap.compile(function(ids, targets, weight)
   local loss = loss_of(ids, targets)
+  if weight ~= 1 then loss = loss * weight end
   opt:zero_grad()
   loss:backward()
   optim.clip_grad_norm(parameters, 1)
   opt:step()
-  return loss
+  return distributed.all_reduce_(loss:detach(), { op = "mean" })
 end)
 
 ---The mean loss over every character of the validation text, in windows that do not overlap.
 ---@return number
 local function validation_loss()
-  local total, done, count = 0, 0, #validation - 1
+  local total, done, count, turn = 0, 0, #validation - 1, 0
   while done < count do
     local length = math.min(context, count - done)
     local n = math.min(64, math.floor((count - done) / length)) * length
     local ids, targets = validation:narrow(1, done + 1, n), validation:narrow(1, done + 2, n)
-    total, done =
-      total + n * loss_of(ids:view(-1, length), targets:view(-1, length)):item(), done + n
+    if turn % ranks + 1 == rank then
+      total = total + n * loss_of(ids:view(-1, length), targets:view(-1, length)):item()
+    end
+    done, turn = done + n, turn + 1
   end
-  return total / count
+  return distributed.all_reduce(neap.tensor(total, { dtype = "float64" })):item() / count
 end
 
 ---@param count integer
@@ -125,23 +132,26 @@ local function sample(count)
   return tokenizer:decode(ids)
 end
 
-print(
-  ("%.2fM parameters, %d characters of %d kinds, on %s"):format(
+distributed.print(
+  ("%.2fM parameters, %d characters of %d kinds, on %s%s"):format(
     size / 1e6,
     #tokens,
     tokenizer.size,
+    ranks > 1 and ranks .. " ranks of " or "",
     device_name
   )
 )
-if saved then print(("resuming %s after step %d"):format(args.out, resumed)) end
+if saved then distributed.print(("resuming %s after step %d"):format(args.out, resumed)) end
 local bar, started = neap.progress(steps, { done = resumed }), neap.clock()
 for step = resumed + 1, steps do
   opt.lr = rate(step)
-  local loss = train_step(neap.data.windows(training, batch, context))
-  bar:update(step, function()
+  local ids, targets = neap.data.windows(training, batch, context)
+  local loss = train_step(distributed.split(ids, targets, { uneven = true }))
+  local function describe()
     local speed = (step - resumed) * batch * context / (neap.clock() - started)
     return ("loss %.4f  %.0f tokens/s"):format(loss:item(), speed), loss:item()
-  end)
+  end
+  if rank == 1 then bar:update(step, describe) end
   if log and step % 10 == 0 then log:write(step, { ["loss/training"] = loss, lr = opt.lr }) end
   if step % 250 == 0 or step == steps then
     neap.synchronize()
@@ -153,10 +163,11 @@ for step = resumed + 1, steps do
     save(step)
     if log then log:write(step, { ["loss/validation"] = now }) end
     started = started + neap.clock() - paused
-    bar:print(("step %d: validation loss %.4f"):format(step, now))
+    if rank == 1 then bar:print(("step %d: validation loss %.4f"):format(step, now)) end
   end
 end
 
+if rank > 1 then return end
 model:eval()
 print("\n" .. neap.no_grad(sample, 400):gsub("[%z\1-\8\11-\31\127]", "?") .. "\n")
 print(("best validation loss %.4f"):format(best))

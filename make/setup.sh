@@ -20,6 +20,7 @@ is_met() {
       ;;
     pcre2) luajit -e 'require("ffi").load "libpcre2-8.so.0"' ;;
     utf8proc) /sbin/ldconfig -p | grep -F libutf8proc.so. ;;
+    mpi) command -v mpirun && CC=${MPICC:-mpicc} compiles mpi.h ;;
     python3-venv) python3 -c 'import ensurepip' ;;
     libedit | libcairo) luajit -e "require('ffi').load '$1.so.2'" ;;
     busted) luajit -e 'require "busted.runner"' ;;
@@ -38,6 +39,7 @@ packages_for() {
     pcre2) echo libpcre2-8-0 ;;
     utf8proc) echo libutf8proc-dev ;; # the library's own package is named by its version
     libedit | libcairo) echo "${1}2" ;;
+    mpi) echo openmpi-bin libopenmpi-dev ;;
     busted) echo lua-busted ;;
     luacheck) echo lua-check ;;
     luarocks) echo luarocks lua5.1 liblua5.1-0-dev ;;

@@ -42,7 +42,7 @@ $(BUILD)/fortunes.txt: make/fortunes.sh
 	@sh $< >$@
 
 test:
-	@$(SETUP) $(BUILD_NEEDS) busted pcre2 utf8proc curl
+	@$(SETUP) $(BUILD_NEEDS) busted pcre2 utf8proc curl $(if $(filter 0,$(MPI)),,mpi)
 	@$(SUBMAKE) for-this-machine
 	@luajit make/specs.lua $(SPECS)
 
@@ -113,5 +113,5 @@ install: all
 	@cp -R lua/neap "$(DESTDIR)$(LUADIR)"
 	@cp -R docs examples "$(DESTDIR)$(LUADIR)/neap"
 	@install bin/neap "$(DESTDIR)$(BINDIR)"
-	@rm -f "$(DESTDIR)$(LIBDIR)/neap/cuda.so"
+	@rm -f "$(DESTDIR)$(LIBDIR)/neap/cuda.so" "$(DESTDIR)$(LIBDIR)/neap/mpi.so"
 	@install $(BUILD)/neap/*.so "$(DESTDIR)$(LIBDIR)/neap"

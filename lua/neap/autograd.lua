@@ -3,6 +3,7 @@ local check = require "neap.check"
 local core = require "neap.core"
 local dtype = require "neap.dtype"
 local generator = require "neap.generator"
+local hooks = require "neap.distributed.hooks"
 local rule = require "neap.rule"
 
 ---@class neap.autograd
@@ -16,7 +17,8 @@ local read_backward = check.signature("backward", "y upstream?", { retain_graph 
 ---@param ... Tensor|{ retain_graph: boolean? }
 function M.backward(y, ...)
   local _, upstream, options = read_backward(y, ...)
-  core.backward(y, upstream, options.retain_graph)
+  local backward = hooks.backward or core.backward
+  backward(y, upstream, options.retain_graph)
 end
 
 local read_gradients = check.signature(

@@ -137,13 +137,20 @@ function check.argument(name, what, kind, value)
 end
 
 ---@param keys table<any, any>
----@return string
-function check.key_list(keys)
+---@return string[]
+function check.sorted_keys(keys)
   local names = {}
   for key in pairs(keys) do
     names[#names + 1] = tostring(key)
   end
   table.sort(names)
+  return names
+end
+
+---@param keys table<any, any>
+---@return string
+function check.key_list(keys)
+  local names = check.sorted_keys(keys)
   return #names > 0 and table.concat(names, ", ") or "none"
 end
 

@@ -1,7 +1,7 @@
 -- The random state: a seed, and a count of the draws made with it. See src/core/philox.h.
 local core = require "neap.core"
 
-local generator = {}
+local generator = { lane = 0 } -- the rank from 0, under data parallelism
 
 ---@class GeneratorState
 ---@field seed integer
@@ -28,6 +28,15 @@ function generator.next(device)
   end
   state.draws = state.draws + 1
   return key, state.draws
+end
+
+---The same for dropout, whose draws differ between ranks although their states do not.
+---@param device string
+---@return Tensor key
+---@return integer draw
+function generator.next_in_lane(device)
+  local key, draw = generator.next(device)
+  return key, draw + generator.lane * 2 ^ 36
 end
 
 ---@return GeneratorState

@@ -9,7 +9,8 @@ local check = require "neap.check"
 local tracing = {
   current = nil, ---@type Hooks?
   is_deterministic = true,
-  optimizers = setmetatable({}, { __mode = "k" }), ---@type table<Optimizer, boolean>
+  revision = 0, -- raised when every recording goes out of date
+  optimizers = setmetatable({}, { __mode = "k" }), ---@type table<Optimizer, Method>
 }
 
 ---@return table<table, any> the `lr` of each optimizer and group

@@ -6,7 +6,7 @@ local neap = require "neap"
 local LEFT_OUT = [[
   save load checkpoint data.read_text data.read_jsonl data.token_file models.load models.save
   tokenizer.load tensorboard plot progress profile set_memory_limit empty_cache deterministic
-  to_dlpack free
+  to_dlpack free distributed.print distributed.set_timeout
 ]]
 
 local function public_functions(owner, prefix, list)

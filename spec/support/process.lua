@@ -3,11 +3,15 @@ local process = {}
 
 local function quoted(word) return "'" .. word:gsub("'", [['\'']]) .. "'" end
 
--- Runs luajit with these arguments. Returns what it printed, and its exit status.
-function process.run(arguments, environment)
+-- Runs luajit with these arguments, under a launcher if one is given as a list of words. Returns
+-- what it printed, and its exit status.
+function process.run(arguments, environment, launcher)
   local words = { "env" }
   for name, value in pairs(environment or {}) do
     table.insert(words, quoted(name .. "=" .. value))
+  end
+  for _, word in ipairs(launcher or {}) do
+    table.insert(words, quoted(word))
   end
   table.insert(words, "luajit")
   for _, argument in ipairs(arguments) do

@@ -9,6 +9,7 @@ typedef struct Stop {
   Node *node;
   bool is_target;  // its upstream gradients are results
   bool leads;      // to a target through its inputs
+  int readers;     // of a watched leaf: the edges to it that have yet to be passed
   Tensor **upstream;
 } Stop;
 
@@ -222,6 +223,26 @@ static Error seed(Pass *pass) {
   return error;
 }
 
+// Counts a node's edges to leaves, up before the pass and down after its turn.
+static Error count_readers(Pass *pass, const Node *node, int change) {
+  for (int i = 0; i < node->inputs; i++) {
+    Node *source = node->edges[i].node;
+    if (!source || source->op) continue;
+    Stop *leaf = find_stop(pass, source);
+    leaf->readers += change;
+    if (leaf->readers == 0) TRY(pass->goal->watch(pass->tape, source, true));
+  }
+  return NULL;
+}
+
+static Error start_watch(Pass *pass) {
+  for (const Stop *stop = pass->stops; stop < pass->stops + pass->count; stop++) {
+    if (!stop->node->op) TRY(pass->goal->watch(pass->tape, stop->node, false));
+    TRY(count_readers(pass, stop->node, 1));
+  }
+  return NULL;
+}
+
 static Error run(Pass *pass) {
   const Backward *goal = pass->goal;
   TRY(tape_refresh(pass->tape, goal->root));
@@ -231,12 +252,14 @@ static Error run(Pass *pass) {
   }
   TRY(plan(pass));
   TRY(seed(pass));
+  if (goal->watch) TRY(start_watch(pass));
   for (size_t s = pass->count; s-- > 0;) {
     Stop *stop = &pass->stops[s];
     bool reached = false;
     // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): `plan` gave every stop its slots
     for (int k = 0; k < stop->node->outputs; k++) reached = reached || stop->upstream[k];
     if (reached && stop->leads) TRY(take_turn(pass, stop));
+    if (goal->watch) TRY(count_readers(pass, stop->node, -1));
   }
   for (int t = 0; t < goal->target_count; t++) {
     const Stop *stop = find_stop(pass, node_of(goal->targets[t]));

@@ -110,6 +110,9 @@ typedef struct Backward {
   Tensor *const *targets;
   Tensor **results;
   bool create_graph, retain_graph;
+  // If set, it is told of every leaf before any rule runs, and of each again when no more will be
+  // added to its gradient.
+  Error (*watch)(Tape *tape, const Node *leaf, bool is_final);
 } Backward;
 
 Error tape_backward(Tape *tape, const Backward *pass);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "core/device.h"
+#include "ops/job.h"
 #include "ops/profile.h"
 
 Error program_init(Program *program, Device device, int steps, int slots) {
@@ -46,6 +47,7 @@ Error program_add(Program *program, Op *op, const Launch *launch, int follows, S
   step->launch.out = step->arrays + launch->inputs;
   step->launch.number = step->number;
   step->launch.attr = step->attr;
+  program->calls_nccl |= op->flags & COLLECTIVE && launch->device != CPU;
   *out = program->steps[program->count++] = step;
   return NULL;
 }
@@ -103,6 +105,20 @@ static Error fill_slots(Program *program, int stream, Tensor *const *tensors, bo
   return NULL;
 }
 
+// NCCL needs every rank to launch alike: all without a graph, or all from the same capture.
+static Error launch_alike(Program *program, bool *as_graph) {
+  enum { NO_GRAPH = -1, NEW_GRAPH };
+  static int64_t captures;
+  int64_t least = 0, most = 0;
+  TRY(job_range(!*as_graph ? NO_GRAPH : program->graph ? program->capture : NEW_GRAPH, &least, &most));
+  *as_graph = least != NO_GRAPH;
+  if (*as_graph && (least == NEW_GRAPH || least != most)) {
+    forget_graph(program);
+    program->capture = ++captures;
+  }
+  return NULL;
+}
+
 // A graph is made once the same memory has come twice running.
 Error program_run(Program *program, Context *context, Tensor *const *tensors) {
   bool is_same = program->has_run;
@@ -113,7 +129,9 @@ Error program_run(Program *program, Context *context, Tensor *const *tensors) {
     forget_graph(program);
     for (int s = 0; s < program->count; s++) aim(program->steps[s], program->slots);
   }
-  if (program->device != CPU && is_same && !context->profile) {
+  bool as_graph = program->device != CPU && is_same && !context->profile;
+  if (program->calls_nccl) TRY(launch_alike(program, &as_graph));
+  if (as_graph) {
     if (!program->graph) TRY(capture(program, context));
     const Graphs *graphs = device_backend(program->device)->graphs;
     return graphs->run(program->device, context->heap.stream, program->graph);

@@ -34,7 +34,9 @@ typedef struct Program {
   Slot *slots;
   Device device;  // if not the CPU, all steps are on this GPU, and run as a graph when they can
   bool has_run;
-  void *graph;  // for the slots of the last run
+  bool calls_nccl;
+  void *graph;      // for the slots of the last run
+  int64_t capture;  // numbers a graph that calls NCCL, the same on every rank
 } Program;
 
 Error program_init(Program *program, Device device, int steps, int slots);

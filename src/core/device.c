@@ -12,7 +12,7 @@
 static const Backend *cuda;
 static bool is_forked;  // from a process that had started CUDA
 static char why_no_cuda[512];
-static char cuda_path[PATH_MAX];
+static char folder[PATH_MAX];
 
 static struct {
   atomic_bool open;
@@ -20,24 +20,28 @@ static struct {
   DeviceInfo info;
 } devices[MAX_DEVICES];
 
-// The CUDA library lies beside this one. The path is fixed at load: the host may change folder.
-__attribute__((constructor)) static void locate_cuda(void) {
+// The folder is fixed at load: the host may move to another.
+__attribute__((constructor)) static void locate_plugins(void) {
   Dl_info self;
-  char path[PATH_MAX];
-  if (!dladdr(cuda_path, &self) || !realpath(self.dli_fname, path)) return;
-  snprintf(cuda_path, sizeof cuda_path, "%.*s/cuda.so", (int)(strrchr(path, '/') - path), path);
+  if (dladdr(folder, &self) && realpath(self.dli_fname, folder)) *strrchr(folder, '/') = '\0';
+}
+
+Error plugin_symbol(const char *file, const char *subject, int flags, const char *name, void **out) {
+  char path[PATH_MAX + 16];
+  snprintf(path, sizeof path, "%s/%s", folder, file);
+  if (access(path, F_OK) != 0) return fail("this copy of neap was built without %s", subject);
+  void *library = dlopen(path, RTLD_NOW | RTLD_NODELETE | flags);
+  *out = library ? dlsym(library, name) : NULL;
+  return *out ? NULL : fail("%s", dlerror());
 }
 
 static Error load_cuda(void) {
-  if (access(cuda_path, F_OK) != 0) return fail("this copy of neap was built without CUDA");
-  void *library = dlopen(cuda_path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-  if (!library) return fail("%s", dlerror());
-  Error (*start)(const Backend **) = (Error(*)(const Backend **))dlsym(library, "neap_backend");
-  if (!start) return fail("%s", dlerror());
+  void *start = NULL;
   const Backend *backend = NULL;
-  TRY(start(&backend));
+  TRY(plugin_symbol("cuda.so", "CUDA", RTLD_LOCAL, "neap_backend", &start));
+  TRY(((Error(*)(const Backend **))start)(&backend));
   if (backend->version != BACKEND_VERSION) {
-    return fail("%s is from another version of neap; build it again", cuda_path);
+    return fail("%s/cuda.so is from another version of neap; build it again", folder);
   }
   cuda = backend;
   return NULL;

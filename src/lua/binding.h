@@ -120,7 +120,7 @@ void close_slots(State *state);
 extern const luaL_Reg tensor_functions[], value_functions[], gradient_functions[], rule_functions[],
     error_functions[], device_functions[], stream_functions[], trace_functions[],
     storage_functions[], program_functions[], profile_functions[], file_functions[],
-    exchange_functions[], json_functions[], bpe_functions[];
+    exchange_functions[], json_functions[], bpe_functions[], job_functions[];
 
 extern const luaL_Reg interrupt_functions[];
 

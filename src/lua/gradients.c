@@ -83,19 +83,33 @@ static int set_grad(lua_State *L) {
   return 0;
 }
 
-// backward(root, upstream, retain_graph, create_graph, targets) gives, if there are targets, a
-// list of their gradients, with false where there is none.
+enum { WATCHER = 6, RESULTS = 8 };  // places on the stack of `backward`
+
+static Error tell_watcher(Tape *tape, const Node *leaf, bool is_final) {
+  State *state = (State *)tape;
+  lua_State *L = state->thread;
+  lua_pushvalue(L, WATCHER);
+  lua_pushnumber(L, (double)leaf->sequence);
+  lua_pushboolean(L, is_final);
+  Error error = lua_pcall(L, 2, 0, 0) ? catch_error(L, state) : NULL;
+  if (state->thread != L) switch_thread(L, state);
+  return error;
+}
+
+// backward(root, upstream, retain_graph, create_graph, targets, watcher) gives, if there are
+// targets, a list of their gradients, with false where there is none. It calls
+// watcher(leaf_number, is_final) as `Backward` describes.
 static int backward(lua_State *L) {
   State *state = enter(L);
   bool has_targets = lua_istable(L, 5);
   const char *name = has_targets ? "gradients" : "backward";
   int count = has_targets ? (int)lua_objlen(L, 5) : 0;
-  lua_settop(L, 5);
+  lua_settop(L, WATCHER);
   Tensor **tensors = lua_newuserdata(L, (2 * (size_t)count + 1) * sizeof(Tensor *));
   lua_createtable(L, count, 0);
   for (int t = 0; t < count; t++) {
     push_handle(L, state);
-    lua_rawseti(L, 7, t + 1);
+    lua_rawseti(L, RESULTS, t + 1);
     lua_rawgeti(L, 5, t + 1);
     tensors[t] = check_tensor(L, state, -1, name);
     lua_pop(L, 1);
@@ -108,18 +122,19 @@ static int backward(lua_State *L) {
       .results = tensors + count,
       .retain_graph = lua_toboolean(L, 3),
       .create_graph = has_targets && lua_toboolean(L, 4),
+      .watch = lua_isfunction(L, WATCHER) ? tell_watcher : NULL,
   };
   for (int t = 0; t < count; t++) tensor_retain(tensors[t]);  // a user's rule could free them
   Error error = tape_backward(&state->tape, &pass);
   for (int t = 0; t < count; t++) tensor_release(tensors[t]);
   check(L, state, name, error);
   for (int t = 0; t < count; t++) {
-    lua_rawgeti(L, 7, t + 1);
+    lua_rawgeti(L, RESULTS, t + 1);
     to_handle(L, state, -1)->tensor = pass.results[t];
     lua_pop(L, 1);
     if (pass.results[t]) continue;
     lua_pushboolean(L, false);
-    lua_rawseti(L, 7, t + 1);
+    lua_rawseti(L, RESULTS, t + 1);
   }
   return 1;
 }

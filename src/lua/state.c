@@ -153,5 +153,6 @@ __attribute__((visibility("default"))) int luaopen_neap_core(lua_State *L) {
   add_functions(L, exchange_functions);
   add_functions(L, json_functions);
   add_functions(L, bpe_functions);
+  add_functions(L, job_functions);
   return 1;
 }

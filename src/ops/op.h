@@ -12,6 +12,7 @@ enum OpFlags {
   VIEW = 1,         // the outputs show the first input's memory; there is no kernel
   ELEMENTWISE = 2,  // inputs may be numbers, and the output may be one of them
   AUTOCAST = 4,     // float inputs take autocast's dtype
+  COLLECTIVE = 8,   // every rank of a job calls it; see job.h
 };
 
 typedef struct Op {

@@ -7,6 +7,7 @@
 // clang-format off
 #define FAMILIES(X) \
   X(attention) \
+  X(collective) \
   X(create) \
   X(elementwise) \
   X(embedding) \

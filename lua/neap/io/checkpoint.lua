@@ -4,6 +4,7 @@ local contents = require "neap.io.contents"
 local file = require "neap.io.file"
 local formats = require "neap.io.formats"
 local generator = require "neap.generator"
+local hooks = require "neap.distributed.hooks"
 local json = require "neap.io.json"
 local module = require "neap.nn.module"
 local safetensors = require "neap.io.safetensors"
@@ -24,7 +25,11 @@ function checkpoint.save(path, values)
     [CONTENTS_KEY] = json.encode(outline),
     [GENERATOR_KEY] = json.encode { seed = random.seed, draws = random.draws },
   }
-  file.write("checkpoint", path, safetensors.write, tensors, { metadata = metadata })
+  local function write()
+    file.write("checkpoint", path, safetensors.write, tensors, { metadata = metadata })
+  end
+  if not hooks.on_first then return write() end
+  hooks.on_first("checkpoint.save", write)
 end
 
 ---@param value any
@@ -182,8 +187,11 @@ end
 ---@param given table<string, any>
 ---@return table<string, any>?
 function checkpoint.resume(path, given)
-  if not file.exists(path) then return nil end
+  local agree, exists = hooks.agree or tostring, file.exists(path)
+  agree(exists and "a checkpoint to resume" or "no checkpoint to resume")
+  if not exists then return nil end
   local values, outline, random = read(path, "cpu")
+  agree(("a checkpoint after %d draws, with %s"):format(random.draws, json.encode(outline)))
   local difference = compare(values, outline, given)
   if difference then check.fail("checkpoint", "%s is from another run: %s", path, difference) end
   restore(path, values, given)

@@ -133,6 +133,13 @@ function Module:named_parameters()
   return distinct(self, function(value) return is_parameter[value] end)
 end
 
+---The same for the tensors that are not parameters.
+---@param module Module
+---@return { [1]: string, [2]: Tensor }[]
+function M.named_buffers(module)
+  return distinct(module, function(x) return check.is_tensor(x) and not is_parameter[x] end)
+end
+
 ---@return Tensor[]
 function Module:parameters() return without_names(checked(self):named_parameters()) end
 

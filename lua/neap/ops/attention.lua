@@ -91,7 +91,7 @@ local function fused(q, k, v, options)
   end
   local key, draw
   if options.dropout > 0 then
-    key, draw = generator.next(q.device)
+    key, draw = generator.next_in_lane(q.device)
   end
   return (ops.attention(q, k, v, key, draw or 0, options.dropout, options.causal, options.scale))
 end

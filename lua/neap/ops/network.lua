@@ -91,7 +91,7 @@ rule.each("embedding_backward", false, function(g, ids) return ops.embedding(ids
 ---@type fun(x: Tensor, p: number): Tensor
 M.dropout = define("dropout", "x p:share", {}, function(x, p)
   if p == 0 then return x end
-  local key, draw = generator.next(x.device)
+  local key, draw = generator.next_in_lane(x.device)
   return ops.dropout(x, key, draw, p)
 end)
 

@@ -2,6 +2,7 @@
 local check = require "neap.check"
 local core = require "neap.core"
 local define = require "neap.define"
+local hooks = require "neap.distributed.hooks"
 local rule = require "neap.rule"
 
 local ops = core.ops
@@ -69,7 +70,11 @@ function M.accumulate(...)
   local mean = 0
   for i = 1, count do
     local share = check.argument("accumulate", "the loss", "tensor", (loss_of(i))) / count
-    share:backward()
+    if hooks.backward then
+      hooks.backward(share, nil, false, i < count)
+    else
+      share:backward()
+    end
     mean = share:detach() + mean
   end
   return mean --[[@as Tensor]]

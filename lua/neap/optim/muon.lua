@@ -72,6 +72,7 @@ return {
       adjust_lr_fn = "original",
     },
     slots = { "momentum_buffer" },
+    needs_whole = true,
     check = check_group,
     update = stepwise(descend),
   },

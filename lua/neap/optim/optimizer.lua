@@ -2,6 +2,7 @@
 local check = require "neap.check"
 local core = require "neap.core"
 local dtype = require "neap.dtype"
+local hooks = require "neap.distributed.hooks"
 local neap = require "neap"
 local tracing = require "neap.tracing"
 
@@ -21,10 +22,11 @@ local Optimizer = {}
 ---@field options table<string, any> see `check.options`
 ---@field slots string[] the tensors kept for each parameter; "step" is a count
 ---@field optional_slots? fun(group: table): table<string, boolean> more, and whether a group needs each
+---@field needs_whole? boolean it cannot update some rows of a parameter without the others
 ---@field check? fun(group: ParameterGroup)
 ---@field update fun(group: ParameterGroup, entries: Entry[], rate: fun(device: string): Tensor)
 
----A parameter that has a gradient.
+---A parameter that has a gradient, or this rank's part of one.
 ---@class Entry
 ---@field weight Tensor
 ---@field grad Tensor
@@ -37,6 +39,13 @@ local Optimizer = {}
 ---@field rates table<integer, table<string, { value: number, tensor: Tensor }>> by group and device
 
 local INTERNALS = {} -- a key
+
+---@type Team
+local ALONE = {
+  part = function(_, x) return x end,
+  whole = function(_, part) return part:clone() end,
+  finish = function() end,
+}
 
 ---@param opt Optimizer
 ---@return Internals
@@ -80,23 +89,24 @@ end
 ---A parameter's state, made if need be, and following the parameter if it has been moved or cast.
 ---@param own Internals
 ---@param weight Tensor
+---@param part Tensor of it, which this rank updates
 ---@param slots table<string, boolean> those that it needs
 ---@return table<string, Tensor>
-local function state_of(own, weight, slots)
+local function state_of(own, weight, part, slots)
   local state, place = own.states[weight], weight.device .. weight.dtype
   if not state or getmetatable(state).place ~= place then
     local old = state or {}
     state = setmetatable({}, { place = place })
     for slot, x in pairs(old) do
-      if slot ~= "master" then state[slot] = new_slot(slot, weight, x) end
+      if slot ~= "master" then state[slot] = new_slot(slot, part, x) end
     end
     if dtype.is_half[weight.dtype] then
-      state.master = new_slot("master", weight, old.master or weight)
+      state.master = new_slot("master", part, old.master or part)
     end
     own.states[weight] = state
   end
   for slot, is_needed in pairs(slots) do
-    if is_needed and not state[slot] then state[slot] = new_slot(slot, weight) end
+    if is_needed and not state[slot] then state[slot] = new_slot(slot, part) end
   end
   return state
 end
@@ -150,9 +160,9 @@ end
 ---@return fun(device: string): Tensor
 local function rate_reader(own, g, group)
   own.rates[g] = own.rates[g] or {}
-  local rates, hooks = own.rates[g], tracing.current
-  if hooks then
-    table.insert(hooks.preparations, function()
+  local rates = own.rates[g]
+  if tracing.current then
+    table.insert(tracing.current.preparations, function()
       for device in pairs(rates) do
         rate_on(rates, check.argument(own.method.name, "lr", "amount", group.lr), device)
       end
@@ -163,7 +173,7 @@ end
 
 ---@param opt Optimizer
 local function step(opt)
-  local own = internals_of(opt)
+  local own, team, updated = internals_of(opt), hooks.teams[opt] or ALONE, {}
   if tracing.current then
     local states, settings = own.states, settings_of(opt)
     table.insert(
@@ -179,12 +189,15 @@ local function step(opt)
     for _, weight in ipairs(group.params) do
       local grad = weight.grad
       if grad then
-        local state = state_of(own, weight, slots)
-        entries[#entries + 1] = { weight = weight, grad = grad, state = state }
+        local part = team.part(weight, weight)
+        local state = state_of(own, weight, part, slots)
+        entries[#entries + 1] = { weight = part, grad = team.part(weight, grad), state = state }
+        updated[#updated + 1] = weight
       end
     end
     own.method.update(group, entries, rate_reader(own, g, group))
   end
+  team.finish(updated)
 end
 
 ---Updates every parameter that has a gradient.
@@ -201,10 +214,11 @@ end
 ---learning rates as "lr" and "groups.2.lr".
 ---@return table<string, Tensor>
 function Optimizer:state_dict()
-  local own, saved = internals_of(self), {}
+  local own, team, saved = internals_of(self), hooks.teams[self] or ALONE, {}
   for i, weight in ipairs(own.params) do
-    for slot, x in pairs(own.states[weight] or {}) do
-      saved[i .. "." .. slot] = x:clone()
+    local state = own.states[weight] or {}
+    for _, slot in ipairs(check.sorted_keys(state)) do
+      saved[i .. "." .. slot] = (slot == "step" and ALONE or team).whole(weight, state[slot])
     end
   end
   saved.lr = neap.tensor(self.lr, { dtype = "float64" })
@@ -255,15 +269,19 @@ end
 ---Takes up a `state_dict`. If it does not fit, nothing is changed.
 ---@param saved table<string, Tensor>
 function Optimizer:load_state_dict(saved)
-  local own = internals_of(self)
+  local own, team = internals_of(self), hooks.teams[self] or ALONE
   local states, rates = sort_saved(self, saved)
   for owner, lr in pairs(rates) do
     owner.lr = lr
   end
   own.states = {}
   for _, weight in ipairs(own.params) do
-    own.states[weight] = states[weight] and setmetatable(states[weight], {})
-    if states[weight] then state_of(own, weight, {}) end
+    local state = states[weight]
+    for slot, x in pairs(state or {}) do
+      state[slot] = (slot == "step" and ALONE or team).part(weight, x)
+    end
+    own.states[weight] = state and setmetatable(state, {})
+    if state then state_of(own, weight, team.part(weight, weight), {}) end
   end
 end
 
@@ -317,7 +335,7 @@ return function(method)
       end
       seen[weight] = i
     end
-    tracing.optimizers[opt] = true
+    tracing.optimizers[opt] = method
     return opt
   end
 end

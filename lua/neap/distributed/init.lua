@@ -1,0 +1,77 @@
+-- neap.distributed: one script run as many ranks. Its parts load on first use.
+local core = require "neap.core"
+local define = require "neap.define"
+local rule = require "neap.rule"
+
+---@class neap.distributed
+local M = {}
+
+rule.constant "all_reduce broadcast all_gather reduce_scatter"
+
+---@return Job
+local function job() return require("neap.distributed.job").join() end
+
+---This process's number in the job, from 1.
+---@type fun(): integer
+M.rank = define("rank", "", {}, function() return job().rank end)
+
+---The number of ranks.
+---@type fun(): integer
+M.size = define("size", "", {}, function() return job().size end)
+
+---This rank's GPU, or "cpu" if there is none.
+---@type fun(): string
+M.device = define("device", "", {}, function()
+  local place, count = job().local_rank, core.gpus()
+  return count > 0 and core.describe("cuda:" .. (place - 1) % count + 1) or "cpu"
+end)
+
+---Prints on the first rank alone.
+---@param ... any
+function M.print(...)
+  if job().rank == 1 then print(...) end
+end
+
+---How long a rank waits for the others before it ends the job.
+---@type fun(seconds: number)
+M.set_timeout = define(
+  "set_timeout",
+  "seconds:amount",
+  {},
+  function(seconds) require("neap.distributed.job").set_timeout("seconds", seconds) end
+)
+
+for name, form in pairs {
+  all_reduce = { "x", { op = "sum" } },
+  all_reduce_ = { "x", { op = "sum" } },
+  broadcast = { "x", { from = { "size", 1 } } },
+  broadcast_ = { "x", { from = { "size", 1 } } },
+  all_gather = { "x", {} },
+  reduce_scatter = { "x", { op = "sum" } },
+  barrier = { "", {} },
+} do
+  M[name] = define(name, form[1], form[2], function(...)
+    job()
+    return (require("neap.distributed.collectives")[name](...))
+  end)
+end
+
+---This rank's rows of each tensor of a batch.
+---@param ... Tensor|{ uneven: boolean? }
+---@return any ... the tensors, and with `uneven` a weight for the loss
+function M.split(...) return core.keep(core.mark(), require "neap.distributed.split"(job(), ...)) end
+core.name_function(M.split, "split")
+
+---Makes the ranks' copies of a model train as one.
+---@type fun(model: Module, optimizers: Optimizer|Optimizer[], options: { shard: boolean?, bucket_bytes: integer? }?)
+M.parallel = define(
+  "parallel",
+  "model:table optimizers:table",
+  { shard = false, bucket_bytes = { "size", 25 * 2 ^ 20 } },
+  function(...)
+    job()
+    require "neap.distributed.parallel"(...)
+  end
+)
+
+return M
