@@ -61,7 +61,8 @@ if not usable then
 end
 
 local Model, batch_size, context, config = unpack(MODELS[name] --[[@as any[] ]])
-local on_gpu, distributed = device ~= "cpu", (flags["--distributed"] or flags["--shard"]) and neap.distributed
+local on_gpu, distributed =
+  device ~= "cpu", (flags["--distributed"] or flags["--shard"]) and neap.distributed
 if distributed and device == "cuda" then device = distributed.device() end
 local rank, ranks = distributed and distributed.rank() or 1, distributed and distributed.size() or 1
 config.device = device

@@ -37,8 +37,8 @@ function flags.read(usage)
     local is_switch = name and usage:find("[" .. arg[i] .. "]", 1, true) and not arg[i]:find " "
     local kind = is_switch and ""
       or name
-      and (equals ~= "" or value == "")
-      and usage:match("%-%-" .. name:gsub("%-", "%%-") .. " ([%w|]+)")
+        and (equals ~= "" or value == "")
+        and usage:match("%-%-" .. name:gsub("%-", "%%-") .. " ([%w|]+)")
     if not kind then flags.quit("unknown argument '%s'; expected %s", arg[i], usage) end
     if is_switch then
       value = true

@@ -49,6 +49,9 @@ check_types() {
 check_c() {
   {
     find src kernels/cpu -name '*.c' ! -path 'kernels/cpu/*/*' | sed "s|\$| -- -std=c11 $INCLUDES|"
+    if mpi=$(mpicc --showme:compile 2>/dev/null); then
+      echo "kernels/mpi/collective.c -- -std=c11 $INCLUDES $mpi"
+    fi
     find kernels/cpu/*/ -name '*.c' |
       sed "s|\$| -- -std=c11 $INCLUDES -DREAL=float -DBUILD=float_plain|"
   } | xargs -L 1 -P "$(nproc)" clang-tidy --quiet --extra-arg=-fno-caret-diagnostics

@@ -17,16 +17,16 @@ enum Type { Bytes = 1, Int32 = 2, Int64 = 4, Float16 = 6, Float32, Float64, Bflo
 enum Way { Sum, Max = 2, Min, Average };
 using Comm = void *;
 
-#define FUNCTIONS(X)                                                           \
-  X(const char *, GetErrorString, int)                                         \
-  X(const char *, GetLastError, Comm)                                          \
-  X(int, GetUniqueId, Id *)                                                    \
-  X(int, CommInitRank, Comm *, int, Id, int)                                   \
-  X(int, GroupStart, void)                                                     \
-  X(int, GroupEnd, void)                                                       \
+#define FUNCTIONS(X)                                                             \
+  X(const char *, GetErrorString, int)                                           \
+  X(const char *, GetLastError, Comm)                                            \
+  X(int, GetUniqueId, Id *)                                                      \
+  X(int, CommInitRank, Comm *, int, Id, int)                                     \
+  X(int, GroupStart, void)                                                       \
+  X(int, GroupEnd, void)                                                         \
   X(int, AllReduce, const void *, void *, size_t, Type, Way, Comm, cudaStream_t) \
   X(int, Broadcast, const void *, void *, size_t, Type, int, Comm, cudaStream_t) \
-  X(int, AllGather, const void *, void *, size_t, Type, Comm, cudaStream_t)    \
+  X(int, AllGather, const void *, void *, size_t, Type, Comm, cudaStream_t)      \
   X(int, ReduceScatter, const void *, void *, size_t, Type, Way, Comm, cudaStream_t)
 
 #define DECLARE(result, name, ...) result (*name)(__VA_ARGS__);

@@ -97,8 +97,8 @@ static Error reduce(const char *from, const Array *to, int way, int root) {
   int64_t count = array_count(to), piece = is_half ? HALF_PIECE : PIECE;
   for (int64_t at = 0; at < count; at += piece) {
     int64_t offset = at * dtype_size(to->dtype);
-    TRY((is_half ? combine_halves : combine)(from + offset, to->data + offset,
-                                             (int)smaller(piece, count - at), to->dtype, way, root));
+    TRY((is_half ? combine_halves : combine)(
+        from + offset, to->data + offset, (int)smaller(piece, count - at), to->dtype, way, root));
   }
   return NULL;
 }

@@ -30,7 +30,8 @@ on_devices("a job", function(device)
 
   it("ends when a rank is killed, and resumes from the last checkpoint", function()
     fails("kill", "signal 9")
-    local output, status = mpirun.run(device == "cpu" and 3 or 2, { FAIL, device, folder .. "run", "exit" })
+    local output, status =
+      mpirun.run(device == "cpu" and 3 or 2, { FAIL, device, folder .. "run", "exit" })
     assert.equal(0, status, output)
     assert.matches("resumed after step 5", output)
     local alone = process.run { FAIL, device, folder .. "alone", "" }
@@ -47,9 +48,21 @@ on_devices("a job", function(device)
   it("ends when a rank leaves early", function() fails("leave", "rank 2 has the end of its") end)
 
   it("runs neap train, which goes on in a single process", function()
-    local text = files.write(folder .. "text", ("the quick brown fox jumps over the lazy dog\n"):rep(20))
+    local text =
+      files.write(folder .. "text", ("the quick brown fox jumps over the lazy dog\n"):rep(20))
     local function command(out, steps, ...)
-      return { "bin/neap", "train", "--text", text, "--recipe=cpu", "--out", folder .. out, "--steps", steps, ... }
+      return {
+        "bin/neap",
+        "train",
+        "--text",
+        text,
+        "--recipe=cpu",
+        "--out",
+        folder .. out,
+        "--steps",
+        steps,
+        ...,
+      }
     end
     local output, status = mpirun.run(2, command("shared", "3", "--shard"))
     assert.equal(0, status, output)
@@ -63,8 +76,16 @@ on_devices("a job", function(device)
 
   it("refuses a launcher whose ranks MPI cannot see, and a bad time-out", function()
     local script = { "-e", "require('neap').distributed.rank()" }
-    local alone = { PMI_SIZE = 4, OMPI_MCA_ess_singleton_isolated = 1, OMPI_MCA_btl = "self", OMPI_MCA_pml = "ob1" }
+    local alone = {
+      PMI_SIZE = 4,
+      OMPI_MCA_ess_singleton_isolated = 1,
+      OMPI_MCA_btl = "self",
+      OMPI_MCA_pml = "ob1",
+    }
     assert.matches("4 ranks were started, and MPI sees 1", (process.run(script, alone)))
-    assert.matches("NEAP_TIMEOUT must be", (process.run(script, { PMI_SIZE = 4, NEAP_TIMEOUT = "soon" })))
+    assert.matches(
+      "NEAP_TIMEOUT must be",
+      (process.run(script, { PMI_SIZE = 4, NEAP_TIMEOUT = "soon" }))
+    )
   end)
 end)

@@ -38,7 +38,8 @@ on_devices("data-parallel training", function(device)
     local output, status = process.run { SCRIPT, device, folder, folder .. "1.checkpoint" }
     assert.equal(0, status, output)
     for _, size in ipairs(sizes) do
-      output, status = mpirun.run(size, { SCRIPT, device, folder, folder .. size - 1 .. ".checkpoint" })
+      output, status =
+        mpirun.run(size, { SCRIPT, device, folder, folder .. size - 1 .. ".checkpoint" })
       assert.equal(0, status, output)
     end
   end)

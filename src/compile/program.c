@@ -110,7 +110,10 @@ static Error launch_alike(Program *program, bool *as_graph) {
   enum { NO_GRAPH = -1, NEW_GRAPH };
   static int64_t captures;
   int64_t least = 0, most = 0;
-  TRY(job_range(!*as_graph ? NO_GRAPH : program->graph ? program->capture : NEW_GRAPH, &least, &most));
+  TRY(job_range(!*as_graph       ? NO_GRAPH
+                : program->graph ? program->capture
+                                 : NEW_GRAPH,
+                &least, &most));
   *as_graph = least != NO_GRAPH;
   if (*as_graph && (least == NEW_GRAPH || least != most)) {
     forget_graph(program);

@@ -26,7 +26,8 @@ __attribute__((constructor)) static void locate_plugins(void) {
   if (dladdr(folder, &self) && realpath(self.dli_fname, folder)) *strrchr(folder, '/') = '\0';
 }
 
-Error plugin_symbol(const char *file, const char *subject, int flags, const char *name, void **out) {
+Error plugin_symbol(const char *file, const char *subject, int flags, const char *name,
+                    void **out) {
   char path[PATH_MAX + 16];
   snprintf(path, sizeof path, "%s/%s", folder, file);
   if (access(path, F_OK) != 0) return fail("this copy of neap was built without %s", subject);
@@ -38,7 +39,8 @@ Error plugin_symbol(const char *file, const char *subject, int flags, const char
 static Error load_cuda(void) {
   void *start = NULL;
   const Backend *backend = NULL;
-  TRY(plugin_symbol("cuda.so", "CUDA", RTLD_LOCAL, "neap_backend", &start));
+  Error error = plugin_symbol("cuda.so", "CUDA", RTLD_LOCAL, "neap_backend", &start);
+  if (!start) return error;
   TRY(((Error(*)(const Backend **))start)(&backend));
   if (backend->version != BACKEND_VERSION) {
     return fail("%s/cuda.so is from another version of neap; build it again", folder);

@@ -15,5 +15,6 @@ const char *device_name(Device device);
 const Backend *device_backend(Device device);
 const DeviceInfo *device_info(Device device);
 
-// Finds a symbol in a library that lies beside this one, which is opened with these flags of dlopen.
+// Finds a symbol in a library that lies beside this one, which is opened with these flags of
+// dlopen.
 Error plugin_symbol(const char *file, const char *subject, int flags, const char *name, void **out);

@@ -64,6 +64,8 @@ return function()
     end
     say(name, "%s", state)
   end
+  local mpi = package.searchpath("neap.mpi", package.cpath)
+  say("MPI", "%s", mpi or "absent: install libopenmpi-dev and build again, for several ranks")
   local passed = true
   for _, device in ipairs(devices) do
     local ok, problem = pcall(self_test, device)

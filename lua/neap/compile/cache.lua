@@ -26,7 +26,7 @@ local function describe_call(fn, arguments)
   local recording, autocast = core.modes()
   local words =
     { tostring(recording), autocast or "", core.matmul_mode(), tostring(tracing.is_deterministic) }
-  words[#words + 1] = tracing.revision
+  words[#words + 1] = tostring(tracing.revision)
   local tensors = {}
   values.map(arguments, function(x)
     tensors[#tensors + 1], words[#words + 1] = x, core.layout(x)

@@ -79,7 +79,9 @@ function Pass:advance()
     local weight = self.weights[i]
     self.lacked[i] = not weight.grad
     if self.lacked[i] then weight.grad = weight:zeros_like() end
-    if tracing.current then job.agree((self.lacked[i] and "no" or "a") .. " gradient for " .. names[i]) end
+    if tracing.current then
+      job.agree((self.lacked[i] and "no" or "a") .. " gradient for " .. names[i])
+    end
     table.insert(self.bucket, weight.grad)
     self.bytes = self.bytes + weight:numel() * dtype.size[weight.dtype]
     if self.bytes >= bucket_bytes[i] then self:send() end

@@ -41,20 +41,24 @@ M.set_timeout = define(
   function(seconds) require("neap.distributed.job").set_timeout("seconds", seconds) end
 )
 
-for name, form in pairs {
-  all_reduce = { "x", { op = "sum" } },
-  all_reduce_ = { "x", { op = "sum" } },
-  broadcast = { "x", { from = { "size", 1 } } },
-  broadcast_ = { "x", { from = { "size", 1 } } },
-  all_gather = { "x", {} },
-  reduce_scatter = { "x", { op = "sum" } },
-  barrier = { "", {} },
-} do
-  M[name] = define(name, form[1], form[2], function(...)
+---@param name string of a function in collectives.lua
+---@param signature string
+---@param options table<string, any>
+---@return function
+local function collective(name, signature, options)
+  return define(name, signature, options, function(...)
     job()
-    return (require("neap.distributed.collectives")[name](...))
+    return require("neap.distributed.collectives")[name](...)
   end)
 end
+
+M.all_reduce = collective("all_reduce", "x", { op = "sum" })
+M.all_reduce_ = collective("all_reduce_", "x", { op = "sum" })
+M.reduce_scatter = collective("reduce_scatter", "x", { op = "sum" })
+M.broadcast = collective("broadcast", "x", { from = { "size", 1 } })
+M.broadcast_ = collective("broadcast_", "x", { from = { "size", 1 } })
+M.all_gather = collective("all_gather", "x", {})
+M.barrier = collective("barrier", "", {})
 
 ---This rank's rows of each tensor of a batch.
 ---@param ... Tensor|{ uneven: boolean? }

@@ -70,7 +70,10 @@ function job.agree(text)
   if not recorded[hooks] then
     local lines = { "a compiled function" }
     recorded[hooks] = lines
-    table.insert(hooks.preparations, function() core.agree("compile", table.concat(lines, "\n")) end)
+    table.insert(
+      hooks.preparations,
+      function() core.agree("compile", table.concat(lines, "\n")) end
+    )
   end
   table.insert(recorded[hooks], text)
 end

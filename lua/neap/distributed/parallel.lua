@@ -84,10 +84,14 @@ function Inventory:add_optimizer(title, opt)
     local owner = ("group %d of %s, %s,"):format(g, title, method.name)
     for _, key in ipairs(check.sorted_keys(method.options)) do
       local value = type(group[key]) == "table" and table.concat(group[key], ", ") or group[key]
-      if key ~= "lr" then table.insert(self.lines, ("%s with %s = %s"):format(owner, key, value)) end
+      if key ~= "lr" then
+        table.insert(self.lines, ("%s with %s = %s"):format(owner, key, value))
+      end
     end
     for i, weight in ipairs(group.params) do
-      if not self.names[weight] then self:add_weight(("parameter %d of %s"):format(i, owner), weight) end
+      if not self.names[weight] then
+        self:add_weight(("parameter %d of %s"):format(i, owner), weight)
+      end
       table.insert(self.lines, ("%s with %s"):format(owner, self.names[weight]))
     end
   end
@@ -125,7 +129,9 @@ end
 ---@param model any
 ---@param optimizers any[]
 local function check_arguments(model, optimizers)
-  if tracing.current then check.fail("parallel", "call it before compile's function, not inside") end
+  if tracing.current then
+    check.fail("parallel", "call it before compile's function, not inside")
+  end
   if not module.is_module(model) then check.fail("parallel", "model must be a module") end
   for i = 1, math.max(#optimizers, 1) do
     if not tracing.optimizers[optimizers[i]] then
@@ -141,8 +147,12 @@ return function(model, given, options)
   local optimizers = tracing.optimizers[given] and { given } or given
   check_arguments(model, optimizers)
   if not job.is_launched then return end
-  local title = ("parallel with shard = %s, bucket_bytes = %.14g"):format(options.shard, options.bucket_bytes)
-  local all = { lines = { title }, tensors = {}, weights = {}, names = {}, buffers = {}, states = {} }
+  local title = ("parallel with shard = %s, bucket_bytes = %.14g"):format(
+    options.shard,
+    options.bucket_bytes
+  )
+  local all =
+    { lines = { title }, tensors = {}, weights = {}, names = {}, buffers = {}, states = {} }
   setmetatable(all, Inventory):add_model(model)
   for i, opt in ipairs(optimizers) do
     all:add_optimizer("optimizer " .. i, opt)

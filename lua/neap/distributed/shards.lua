@@ -15,7 +15,8 @@ function Shards:rows(weight, x, rank)
   local cuts, all = self.cuts[weight], x:detach()
   if not cuts then return all end -- it joined the optimizer later, and every rank updates it
   local count = cuts[rank] - cuts[rank - 1]
-  return (all.ndim == 0 and all:view(1) or all):narrow(1, count > 0 and cuts[rank - 1] + 1 or 1, count)
+  local first = count > 0 and cuts[rank - 1] + 1 or 1
+  return (all.ndim == 0 and all:view(1) or all):narrow(1, first, count)
 end
 
 ---Gives every rank's rows of some tensors to the others.

@@ -187,11 +187,13 @@ end
 ---@param given table<string, any>
 ---@return table<string, any>?
 function checkpoint.resume(path, given)
-  local agree, exists = hooks.agree or tostring, file.exists(path)
-  agree(exists and "a checkpoint to resume" or "no checkpoint to resume")
+  local exists = file.exists(path)
+  if hooks.agree then hooks.agree((exists and "a" or "no") .. " checkpoint to resume") end
   if not exists then return nil end
   local values, outline, random = read(path, "cpu")
-  agree(("a checkpoint after %d draws, with %s"):format(random.draws, json.encode(outline)))
+  if hooks.agree then
+    hooks.agree(("a checkpoint after %d draws, with %s"):format(random.draws, json.encode(outline)))
+  end
   local difference = compare(values, outline, given)
   if difference then check.fail("checkpoint", "%s is from another run: %s", path, difference) end
   restore(path, values, given)

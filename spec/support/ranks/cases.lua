@@ -7,7 +7,8 @@ local STEPS, VOCAB, CONTEXT = 20, 24, 8
 
 -- Its embedding is tied to its head.
 local function language(case, device)
-  local config = { vocab = VOCAB, context = CONTEXT, layers = 1, heads = 2, width = 32, bias = false }
+  local config =
+    { vocab = VOCAB, context = CONTEXT, layers = 1, heads = 2, width = 32, bias = false }
   local model = neap.models.GPT2(config):to(device, case.dtype or "float32")
   local function batch()
     local tokens = neap.randint(1, VOCAB, { case.batch or 12, CONTEXT + 1 }):to(device)
@@ -57,7 +58,9 @@ end
 local OPTIMIZERS = {
   AdamW = function(all) return { optim.AdamW(all, { lr = 0.01, eps = 0.01, weight_decay = 0.1 }) } end,
   SGD = function(all) return { optim.SGD(all, { lr = 0.02, momentum = 0.9, dampening = 0.1 }) } end,
-  RMSprop = function(all) return { optim.RMSprop(all, { eps = 1e-3, momentum = 0.5, centered = true }) } end,
+  RMSprop = function(all)
+    return { optim.RMSprop(all, { eps = 1e-3, momentum = 0.5, centered = true }) }
+  end,
   Muon = function(all)
     local matrices, rest = {}, {}
     for _, weight in ipairs(all) do
@@ -76,7 +79,8 @@ local cases = {
 }
 
 for choice = 0, 7 do
-  local case = { shard = choice % 2 == 1, parts = choice % 4 > 1 and 2 or nil, is_compiled = choice > 3 }
+  local case =
+    { shard = choice % 2 == 1, parts = choice % 4 > 1 and 2 or nil, is_compiled = choice > 3 }
   case.name = (case.is_compiled and "compiled" or "eager")
     .. (case.shard and ", sharded" or "")
     .. (case.parts and ", accumulated" or "")

@@ -40,7 +40,10 @@ check("reductions", function()
     local rows = neap.arange(1, 2 * size, on):to(dtype)
     equal({ (2 * rank - 1) * total, 2 * rank * total }, distributed.reduce_scatter(rows * rank))
     if dtype:find "float" then
-      expect.close(x:to "cpu" * (total / size), distributed.all_reduce(own, { op = "mean" }):to "cpu")
+      expect.close(
+        x:to "cpu" * (total / size),
+        distributed.all_reduce(own, { op = "mean" }):to "cpu"
+      )
     end
     assert(rawequal(own, distributed.all_reduce_(own)))
     equal(x:to "cpu" * total, own)
@@ -98,7 +101,11 @@ check("models that differ", function()
     assert(before:eq(model:parameters()[1]):all():item())
   end
   neap.seed(rank)
-  refuses(nn.Linear(2, is_last and 4 or 3), "weight as float32 [3, 2]", last .. "weight as float32 [4, 2]")
+  refuses(
+    nn.Linear(2, is_last and 4 or 3),
+    "weight as float32 [3, 2]",
+    last .. "weight as float32 [4, 2]"
+  )
   refuses(nn.Linear(2, 3, { bias = not is_last }), "rank 1 has bias")
   local frozen = nn.Linear(2, 3)
   frozen.bias.requires_grad = not is_last
