@@ -1,4 +1,4 @@
--- Compiles the kernels that passes have written: together where it can, and s source once.
+-- Compiles the kernels that passes have written: together where it can, and each source once.
 local core = require "neap.core"
 
 ---@param list Step[] of one device and header
