@@ -3,6 +3,7 @@
 
 ---What an optimizer needs of the other ranks.
 ---@class Team
+---@field check fun(weights: Tensor[]) raises unless the ranks share them all
 ---@field part fun(weight: Tensor, x: Tensor): Tensor the rows that this rank updates, of a tensor like `weight`
 ---@field whole fun(weight: Tensor, part: Tensor): Tensor a new tensor of every rank's part
 ---@field finish fun(updated: Tensor[]) follows each step

@@ -110,7 +110,7 @@ local function team_of(names, buffers, shards)
     if not shards and #buffers == 0 then return end
     local lines, detached = { "an optimizer's step" }, {}
     for i, weight in ipairs(updated) do
-      lines[i + 1] = "an update of " .. tostring(names[weight])
+      lines[i + 1] = "an update of " .. names[weight]
     end
     job.agree(table.concat(lines, "\n"))
     if shards then shards:exchange(updated, updated) end
@@ -120,6 +120,13 @@ local function team_of(names, buffers, shards)
     job.run("broadcast", detached, 0)
   end
   return {
+    check = function(weights)
+      for _, weight in ipairs(weights) do
+        if not names[weight] then
+          check.fail("step", "a parameter was added after distributed.parallel; call that again")
+        end
+      end
+    end,
     part = function(weight, x) return shards and shards:rows(weight, x, job.rank) or x end,
     whole = function(weight, part) return shards and shards:gather(weight, part) or part:clone() end,
     finish = finish,

@@ -13,7 +13,6 @@ Shards.__index = Shards
 ---@return Tensor rows which may be none
 function Shards:rows(weight, x, rank)
   local cuts, all = self.cuts[weight], x:detach()
-  if not cuts then return all end -- it joined the optimizer later, and every rank updates it
   local count = cuts[rank] - cuts[rank - 1]
   local first = count > 0 and cuts[rank - 1] + 1 or 1
   return (all.ndim == 0 and all:view(1) or all):narrow(1, first, count)
@@ -26,7 +25,7 @@ function Shards:exchange(weights, tensors)
   local pieces, roots = {}, {}
   for i, weight in ipairs(weights) do
     local cuts = self.cuts[weight]
-    for rank = 1, cuts and job.size or 0 do
+    for rank = 1, job.size do
       if cuts[rank] > cuts[rank - 1] then
         pieces[#pieces + 1], roots[#roots + 1] = self:rows(weight, tensors[i], rank), rank - 1
       end

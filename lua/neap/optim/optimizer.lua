@@ -42,6 +42,7 @@ local INTERNALS = {} -- a key
 
 ---@type Team
 local ALONE = {
+  check = function() end,
   part = function(_, x) return x end,
   whole = function(_, part) return part:clone() end,
   finish = function() end,
@@ -183,6 +184,7 @@ local function step(opt)
   end
   for _, group in ipairs(opt.groups) do
     check_group(own.method, group)
+    team.check(group.params)
   end
   for g, group in ipairs(opt.groups) do
     local entries, slots = {}, slots_for(own.method, group)
