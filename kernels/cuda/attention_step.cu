@@ -65,7 +65,7 @@ INLINE int64_t length_of(const Job &job) {
 INLINE void prefetch(const char *data) { asm volatile("prefetch.global.L2 [%0];" ::"l"(data)); }
 
 // Where a cluster's blocks send their mixtures: the first block's shared memory. A barrier there
-// counts the bytes, which is much quicker than a barrier of the whole cluster.
+// counts the bytes, so the senders need no fence and do not wait.
 struct Inbox {
   uint64_t barrier;
   Mixture of_block[CLUSTER];

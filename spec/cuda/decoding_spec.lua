@@ -153,10 +153,11 @@ describe("decoding #cuda", function()
         }
       end
       local compiled = compare("float32", function()
-        local own = there(neap.zeros(3, batch, 2, 5, 64))
+        local own, none = there(neap.zeros(3, batch, 2, 5, 64)), there(neap.zeros(5, 0))
         caches = own
         return function(x, id)
           local parts = x:cumsum(-1)
+          none:index_copy_(1, id, none:narrow(1, 1, 1))
           for i = 1, 3 do
             own[i]:index_copy_(3, id, i == 3 and parts:select(2, i) or parts:select(2, i) * i)
           end

@@ -66,7 +66,8 @@ local function mark_checked(steps)
   local checked = {}
   for _, s in ipairs(steps) do
     local ids = s.inputs[1]
-    if s.op == "scatter_" and ids.dtype == "int64" and view.count(ids) == 1 then
+    local is_one = s.op == "scatter_" and ids.dtype == "int64" and view.count(ids) == 1
+    if is_one and view.count(s.inputs[2]) > 0 then -- an empty write checks nothing
       local key = ("%d %d"):format(ids.offset, s.inputs[3].shape[s.attrs[1]])
       checked[ids.buffer] = checked[ids.buffer] or {}
       s.is_checked, checked[ids.buffer][key] = checked[ids.buffer][key], true

@@ -26,12 +26,12 @@ __launch_bounds__($TEAM) NAME($PARAMETERS) {
   $BODY
   do {
     Stored<$RESULT, 1> total;
-    if ($ACCUMULATES && band.has_result(top)) total.load($OUT, top + threadIdx.x);
+    if ($ACCUMULATES && band.has_result(top)) total.load($TARGET, top + threadIdx.x);
     const auto sums = band.multiply($VECTOR);
     const float bias = band.bias[0];
     if (top + $JUMP < $LENGTH && $LOOPS) band.fetch($MATRIX, top + $JUMP);
     total = Pack<1>{{band.add_up(sums) * $SCALE + bias + total[0]}};
-    if (band.has_result(top)) total.store($OUT, top + threadIdx.x);
+    if (band.has_result(top)) total.store($TARGET, top + threadIdx.x);
   } while ($LOOPS && (top += $JUMP) < $LENGTH);
 }
 ]=]
@@ -135,7 +135,7 @@ function vector.write(product, is_needed)
       .. ", "
       .. (bias and w:parameter("const char *", "read", bias) or "nullptr"),
     FIXED = matrix.buffer.is_fixed and (not bias or bias.buffer.is_fixed) or "false",
-    OUT = w:parameter("char *", "written", out),
+    TARGET = w:parameter("char *", "written", out),
     SCALE = w:parameter("float", "float32", s.attrs[1]),
     ACCUMULATES = tostring(s.accumulates == true),
     TYPE = matrix.dtype,
