@@ -147,7 +147,6 @@ Error map_of(const Array *a, CUtensorMap *map) {
 }
 
 Error launch_compiled(const Launch *launch) {
-  enum { MOST_PARAMETERS = 32 };
   const double *attr = launch->attr;
   stream_of(launch->device, launch->stream);
   union Value {

@@ -61,6 +61,22 @@ describe("cuda.kernel #cuda", function()
     end
   end)
 
+  it("takes as many as 32 parameters", function()
+    local names, numbers = {}, {}
+    for i = 1, 31 do
+      names[i], numbers[i] = "a" .. i, i
+    end
+    local source = 'extern "C" __global__ void f(float *x, float %s) { x[0] = %s; }'
+    source = source:format(table.concat(names, ", float "), table.concat(names, " + "))
+    local kernel = neap.cuda.kernel { source = source, name = "f" }
+    local function total()
+      local x = neap.zeros({ 1 }, { device = gpu.device })
+      kernel({ blocks = 1, threads = 1 }, x, unpack(numbers))
+      return x
+    end
+    assert.same({ 496, 496 }, { total():item(), neap.compile(total)():item() })
+  end)
+
   it("gives the compiler's message, and the GPU goes on working", function()
     local x = neap.ones({ 2 }, { device = gpu.device })
     local broken = neap.cuda.kernel {

@@ -4,7 +4,7 @@
 
 #include "core/array.h"
 
-enum { BACKEND_VERSION = 2 };  // changes with anything that a backend sees
+enum { BACKEND_VERSION = 3 };  // changes with anything that a backend sees
 
 // 0 is the CPU, and n is the nth GPU.
 typedef int Device;

@@ -2,6 +2,8 @@
 #include "ops/infer.h"
 #include "ops/variants.h"
 
+_Static_assert(LAUNCH_PARAMETERS + 2 * MOST_PARAMETERS <= MAX_ATTRS, "a launch must fit a call");
+
 static Error infer_launch(Call *call) {
   if (call->device == CPU) return fail("a CUDA kernel needs tensors on a GPU");
   call->compute = FLOAT32;

@@ -19,6 +19,7 @@ enum {
   LAUNCH_EARLY,
   LAUNCH_PARAMETERS
 };
+enum { MOST_PARAMETERS = 32 };
 // A tiled tensor is a half-precision matrix for Hopper's copy engine.
 enum {
   READ_TENSOR,
