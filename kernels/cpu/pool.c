@@ -2,12 +2,12 @@
 
 #include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "core/clock.h"
+#include "core/thread.h"
 
 // How long a thread looks for more work before it sleeps: longer than the gaps in a training step.
 #define SPIN_SECONDS 5e-4
@@ -107,17 +107,9 @@ static void *work(void *slot) {
   return NULL;
 }
 
-// Workers block every signal, which belongs to the host's threads. If one cannot start, the
-// others take its part.
+// If one cannot start, the others take its part.
 static void start_workers(int wanted) {
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  for (pthread_t thread; pool.workers < wanted;) {
-    if (pthread_create(&thread, NULL, work, &pool.slots[++pool.workers]) == 0)
-      pthread_detach(thread);
-  }
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  while (pool.workers < wanted) start_thread(work, &pool.slots[++pool.workers]);
 }
 
 int parallel_parts(int64_t count, int64_t cost) {

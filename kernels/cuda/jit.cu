@@ -11,6 +11,7 @@
 #include <mutex>
 #include <sstream>
 
+#include "core/digest.h"
 #include "cuda/jit.cuh"
 #include "ops/variants.h"
 
@@ -69,8 +70,7 @@ Error translate(const std::string &source, const std::string &target, std::strin
 }
 
 std::string digest(const std::string &text) {
-  uint64_t hash = 0xcbf29ce484222325;  // FNV-1a
-  for (unsigned char byte : text) hash = (hash ^ byte) * 0x100000001b3;
+  uint64_t hash = digest_of(text.data(), text.size());
   char digits[17];
   snprintf(digits, sizeof digits, "%016llx", (unsigned long long)hash);
   return digits;

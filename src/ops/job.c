@@ -1,8 +1,6 @@
 #include "ops/job.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,6 +8,8 @@
 #include <unistd.h>
 
 #include "core/device.h"
+#include "core/digest.h"
+#include "core/thread.h"
 
 static Ranks ranks;
 static const Mpi *mpi;
@@ -51,12 +51,7 @@ static void *watch(void *unused) {
 }
 
 static Error start_watching(void) {
-  sigset_t all, before;  // signals belong to the host's threads
-  pthread_t thread;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  int status = pthread_create(&thread, NULL, watch, NULL);
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  int status = start_thread(watch, NULL);
   return status ? fail("cannot start a thread: %s", strerror(status)) : NULL;
 }
 
@@ -100,10 +95,8 @@ static Error explain(const char *text) {
 }
 
 static Error agree(const char *text) {
-  uint64_t hash = 0xcbf29ce484222325;  // FNV-1a
-  for (const char *c = text; *c; c++) hash = (hash ^ (unsigned char)*c) * 0x100000001b3;
   int64_t least = 0, most = 0;
-  TRY(range((int64_t)hash, &least, &most));
+  TRY(range((int64_t)digest_of(text, strlen(text)), &least, &most));
   return least == most ? NULL : explain(text);
 }
 
