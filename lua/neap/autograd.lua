@@ -1,7 +1,7 @@
 -- Gradients, and the modes that change how ops are recorded.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local generator = require "neap.generator"
 local hooks = require "neap.distributed.hooks"
 local rule = require "neap.rule"

@@ -1,6 +1,6 @@
 -- Makes a public function from a body: its arguments are checked, errors carry its name, and the
 -- tensors that it makes and does not return are freed at once.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 
 local mark, keep = core.mark, core.keep

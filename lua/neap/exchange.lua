@@ -1,8 +1,8 @@
 -- Tensors from and to Lua strings, FFI pointers and DLPack.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.define"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local ffi = require "ffi"
 local tracing = require "neap.tracing"
 

@@ -1,7 +1,7 @@
 -- Tensors as text.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 
 local EDGE, MOST_ELEMENTS = 3, 1000 -- past that many, only the edges of each dimension are shown
 

@@ -1,6 +1,6 @@
 -- Holds analytic gradients to finite differences.
 local autograd = require "neap.autograd"
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local generator = require "neap.generator"
 

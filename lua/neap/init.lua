@@ -12,7 +12,7 @@ local methods = require "neap.tensor"
 ---@class neap: neap.create, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.einsum, neap.convolution, neap.formulas, neap.autograd, neap.devices, neap.compiling, neap.exchange, neap.io
 local neap = {
   version = "0.1.0",
-  is_tensor = require("neap.check").is_tensor,
+  is_tensor = require("neap.base.check").is_tensor,
   gradcheck = require "neap.gradcheck",
 }
 

@@ -1,5 +1,5 @@
 -- neap.profile: the time of each kind of kernel, beside what the device can do at best.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 
 local ops = core.ops

@@ -1,5 +1,5 @@
 -- A progress bar. Off a terminal it prints a plain line now and then.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 
 ---@class Progress

@@ -1,5 +1,5 @@
 -- neap.scope: frees tensors at a known moment, without waiting for Lua's collector.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local module = require "neap.nn.module"
 

@@ -1,5 +1,5 @@
 -- The metatable of tensors: fields, methods and operators.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local index = require "neap.ops.index"
 

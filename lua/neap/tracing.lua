@@ -1,5 +1,5 @@
 -- What the rest of the library tells `compile` while a function is being recorded.
-local check = require "neap.check"
+local check = require "neap.base.check"
 
 ---@class Hooks
 ---@field preparations function[] run before each replay

@@ -1,5 +1,5 @@
 // Makes programs from Lua's tables, and runs them. lua/neap/compile/step.lua describes the tables.
-#include "compile/program.h"
+#include "runtime/program.h"
 
 #include "lua/binding.h"
 

@@ -90,7 +90,7 @@ local function read_script(path)
     source, problem = system.read(path)
   end
   if not source then
-    local names = require("neap.check").key_list(commands)
+    local names = require("neap.base.check").key_list(commands)
     quit("cannot read %s; expected a Lua script, or a command (%s)", problem, names)
   end
   source = source:gsub("^\239\187\191", ""):gsub("^#[^\n]*", "")

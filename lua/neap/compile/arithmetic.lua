@@ -1,6 +1,6 @@
 -- The CUDA text of each kind of step in a chain.
-local step = require "neap.compile.step"
-local view = require "neap.compile.view"
+local step = require "neap.compile.ir.step"
+local view = require "neap.compile.ir.view"
 
 ---@type table<string, fun(w: Writer, s: Step, operands: table<string|integer, Term>)>
 local WRITE = {}

@@ -1,13 +1,13 @@
 -- A compiled function: its recordings, and the choice among them.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
-local inputs = require "neap.compile.inputs"
+local inputs = require "neap.compile.trace.inputs"
 local plan_of = require "neap.compile.plan"
 local replay_of = require "neap.compile.replay"
 local trace_of = require "neap.compile.trace"
 local tracing = require "neap.tracing"
-local values = require "neap.compile.values"
-local watch = require "neap.compile.watch"
+local values = require "neap.compile.trace.values"
+local watch = require "neap.compile.trace.guards"
 
 local MOST_RECORDINGS = 16
 local TIMES_ALGORITHMS = 4 -- see src/core/backend.h

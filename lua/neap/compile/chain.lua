@@ -1,6 +1,6 @@
 -- Whether steps can be one GPU kernel, and how its threads are laid out. The kernel sees every step
 -- as working on the same [rows, width] elements, which each operand reaches by its own strides.
-local view = require "neap.compile.view"
+local view = require "neap.compile.ir.view"
 
 local chain = {}
 

@@ -1,6 +1,6 @@
 -- The order that steps must keep, as a graph whose nodes can be joined.
-local step = require "neap.compile.step"
-local view = require "neap.compile.view"
+local step = require "neap.compile.ir.step"
+local view = require "neap.compile.ir.view"
 
 ---@class Node
 ---@field places integer[] of its steps, rising

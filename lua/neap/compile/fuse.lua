@@ -5,9 +5,9 @@ local chain = require "neap.compile.chain"
 local flow_of = require "neap.compile.flow"
 local launch = require "neap.cuda.launch"
 local product = require "neap.compile.product"
-local step = require "neap.compile.step"
+local step = require "neap.compile.ir.step"
 local vector = require "neap.compile.vector"
-local view = require "neap.compile.view"
+local view = require "neap.compile.ir.view"
 local write_kernel = require "neap.compile.source"
 
 -- Steps further apart stay apart, so that no value is made long before it is needed.

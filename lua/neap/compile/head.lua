@@ -6,8 +6,8 @@
 -- side of each backward product. bfloat16 has the range for this, up to a loss of 48; a row past
 -- that is made again in the plain way.
 local product = require "neap.compile.product"
-local step = require "neap.compile.step"
-local view = require "neap.compile.view"
+local step = require "neap.compile.ir.step"
+local view = require "neap.compile.ir.view"
 
 local TERMS = [[
 Pack<N> terms;

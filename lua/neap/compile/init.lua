@@ -1,5 +1,5 @@
 -- neap.compile, whose parts load on first use. docs/architecture.md describes them.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local rule = require "neap.rule"
 local tracing = require "neap.tracing"
 

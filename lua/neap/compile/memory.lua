@@ -1,6 +1,6 @@
 -- Gives each buffer a place by its lifetime, and finds which steps must wait for which.
-local dtype = require "neap.dtype"
-local step = require "neap.compile.step"
+local dtype = require "neap.base.dtype"
+local step = require "neap.compile.ir.step"
 
 local memory = {}
 

@@ -1,9 +1,9 @@
 -- Rewrites, each of which saves a pass over memory.
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local flow_of = require "neap.compile.flow"
 local simplify = require "neap.compile.simplify"
-local step = require "neap.compile.step"
-local view = require "neap.compile.view"
+local step = require "neap.compile.ir.step"
+local view = require "neap.compile.ir.view"
 
 local patterns = {}
 

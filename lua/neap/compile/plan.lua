@@ -1,16 +1,16 @@
 -- Turns a trace's steps into programs, with a slot for each piece of memory that they use.
 local compile_kernels = require "neap.compile.kernels"
 local core = require "neap.core"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local fuse = require "neap.compile.fuse"
 local head = require "neap.compile.head"
 local memory = require "neap.compile.memory"
 local patterns = require "neap.compile.patterns"
 local remake = require "neap.compile.remake"
 local simplify = require "neap.compile.simplify"
-local step = require "neap.compile.step"
+local step = require "neap.compile.ir.step"
 local tiles = require "neap.compile.tiles"
-local view = require "neap.compile.view"
+local view = require "neap.compile.ir.view"
 
 ---@class Plan
 ---@field programs userdata[] to run in turn

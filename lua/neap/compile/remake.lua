@@ -1,10 +1,10 @@
 -- Trims a GPU step's peak memory by making a few activations again in the backward pass. It takes
 -- only those whose inputs are being read there anyway, so each costs one more write.
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local memory = require "neap.compile.memory"
 local simplify = require "neap.compile.simplify"
-local step = require "neap.compile.step"
-local view = require "neap.compile.view"
+local step = require "neap.compile.ir.step"
+local view = require "neap.compile.ir.view"
 
 local SHARE = 0.03 -- of the peak to save, at a cost in time of about a tenth of that
 local LEAST_PEAK = 2 ^ 32 -- bytes, below which memory is not worth any time

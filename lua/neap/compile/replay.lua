@@ -1,10 +1,10 @@
 -- Runs a plan: fills its slots, and leaves the results, gradients and random state that the
 -- function would have.
 local core = require "neap.core"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local generator = require "neap.generator"
 local trace_of = require "neap.compile.trace"
-local values = require "neap.compile.values"
+local values = require "neap.compile.trace.values"
 
 ---Scratch memory holds nothing between calls, so all the plans on a device share it.
 ---@type table<string, { tensor: Tensor?, bytes: integer }>

@@ -1,7 +1,7 @@
 -- Passes that take away work: dead steps, repeated casts and needless copies.
-local dtype = require "neap.dtype"
-local step = require "neap.compile.step"
-local view = require "neap.compile.view"
+local dtype = require "neap.base.dtype"
+local step = require "neap.compile.ir.step"
+local view = require "neap.compile.ir.view"
 
 local simplify = {}
 

@@ -2,8 +2,8 @@
 -- before the next. kernels/cpu/real/tiles.c describes the launch.
 local core = require "neap.core"
 local flow_of = require "neap.compile.flow"
-local step = require "neap.compile.step"
-local view = require "neap.compile.view"
+local step = require "neap.compile.ir.step"
+local view = require "neap.compile.ir.view"
 
 local NEAR = 16 -- steps; those further apart stay apart, so that no value is made long before its use
 local MAX_STEPS, OPERANDS = 16, 3

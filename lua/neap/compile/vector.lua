@@ -2,9 +2,9 @@
 -- kernels/cuda/vector.cuh.
 local chain = require "neap.compile.chain"
 local core = require "neap.core"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local new_writer = require "neap.compile.writer"
-local view = require "neap.compile.view"
+local view = require "neap.compile.ir.view"
 local write_members = require "neap.compile.arithmetic"
 
 local vector = {}

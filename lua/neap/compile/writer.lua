@@ -1,6 +1,6 @@
 -- Gathers the text and the arguments of a fused kernel, whose parts are in kernels/cuda/fused.cuh.
 local launch = require "neap.cuda.launch"
-local view = require "neap.compile.view"
+local view = require "neap.compile.ir.view"
 
 local TYPES = { float32 = "float32", bfloat16 = "bfloat16", float16 = "float16", bool = "boolean" }
 

@@ -1,5 +1,5 @@
 -- neap.cuda: which GPUs there are, and how they work.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local streams = require "neap.cuda.streams"
 

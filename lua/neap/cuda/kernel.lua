@@ -1,7 +1,7 @@
 -- neap.cuda.kernel: the user's CUDA source as a Lua function.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local launch = require "neap.cuda.launch"
 
 -- The dtype of each C type. A half-precision tensor is also accepted as 16-bit words.

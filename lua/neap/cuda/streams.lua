@@ -1,5 +1,5 @@
 -- Streams, whose work a GPU may overlap, and events, which mark a point in a stream's work.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 
 local M = {}

@@ -1,5 +1,5 @@
 -- Passes over a data set that is held in tensors.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local iterator = require "neap.data.iterator"
 local neap = require "neap"

@@ -1,5 +1,5 @@
 -- Reading and batching data.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local define = require "neap.define"
 local neap = require "neap"
 

@@ -1,5 +1,5 @@
 -- JSON Lines: one object on each line.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local text = require "neap.data.text"
 

@@ -1,5 +1,5 @@
 -- Reads text files as people save them, and gives clean UTF-8.
-local check = require "neap.check"
+local check = require "neap.base.check"
 
 local text = {}
 

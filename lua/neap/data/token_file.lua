@@ -1,5 +1,5 @@
 -- A corpus of token ids that stays on the disk.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.define"
 local file = require "neap.io.file"

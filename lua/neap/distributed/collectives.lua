@@ -1,7 +1,7 @@
 -- The collectives that a script calls. No gradient flows through them.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local job = require "neap.distributed.job"
 local tracing = require "neap.tracing"
 

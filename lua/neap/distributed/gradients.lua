@@ -1,6 +1,6 @@
 -- Averages the parameters' gradients over the ranks, in buckets, while backward runs.
 local core = require "neap.core"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local job = require "neap.distributed.job"
 local streams = require "neap.cuda.streams"
 local tracing = require "neap.tracing"

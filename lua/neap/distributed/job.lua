@@ -1,5 +1,5 @@
 -- This process as one rank of a job. With no launcher it is the only one, and opens nothing.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local tracing = require "neap.tracing"
 

@@ -1,5 +1,5 @@
 -- Makes the ranks' copies of a model and its optimizers the same, and sets the hooks that keep them so.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local generator = require "neap.generator"
 local gradients = require "neap.distributed.gradients"

@@ -1,5 +1,5 @@
 -- Deals a batch's rows to the ranks.
-local check = require "neap.check"
+local check = require "neap.base.check"
 
 local read_options = check.options("split", { uneven = false })
 

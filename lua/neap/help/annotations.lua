@@ -144,7 +144,7 @@ end
 
 ---@param set table<string, any>
 ---@return fun(): string
-local function sorted(set) return require("neap.check").key_list(set):gmatch "[^, ]+" end
+local function sorted(set) return require("neap.base.check").key_list(set):gmatch "[^, ]+" end
 
 ---@param parts string[]
 local function add_classes(parts)

@@ -1,5 +1,5 @@
 -- Help on a name, and guesses at a mistyped one.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local methods = require "neap.tensor"
 local neap = require "neap"
 local reference = require "neap.help.reference"

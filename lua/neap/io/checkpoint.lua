@@ -1,5 +1,5 @@
 -- Checkpoints: safetensors files with an outline of their contents and the random state as metadata.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local contents = require "neap.io.contents"
 local file = require "neap.io.file"
 local formats = require "neap.io.formats"

@@ -1,6 +1,6 @@
 -- Splits what a checkpoint holds into a JSON outline and tensors by name, and joins them again.
 -- docs/reference/checkpoints.md gives the outline's form.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local json = require "neap.io.json"
 

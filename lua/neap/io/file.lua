@@ -1,5 +1,5 @@
 -- Files being read and written. Every failure is an error that names the file.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 
 local file = {}

@@ -1,5 +1,5 @@
 -- Picks the format for `load`, by what a file holds, and for `save`, by its name.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local file = require "neap.io.file"
 local npy = require "neap.io.npy"

@@ -1,6 +1,6 @@
 -- Finds a model's files in a folder, or on the Hugging Face hub. Downloads are kept as Python's
 -- huggingface_hub keeps them, so the two share one cache.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local file = require "neap.io.file"
 local http = require "neap.io.http"
 local shell = require "neap.io.shell"

@@ -1,5 +1,5 @@
 -- Saving and loading. The code of the formats is loaded on first use.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.define"
 

@@ -1,5 +1,5 @@
 -- JSON. Objects and lists are tables, every number is a Lua number, and null is `json.null`.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local file = require "neap.io.file"
 local text = require "neap.data.text"

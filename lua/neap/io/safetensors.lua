@@ -1,6 +1,6 @@
 -- safetensors: the header's length in 8 bytes, the header in JSON, then the tensors with no gaps.
 local binary = require "neap.io.binary"
-local check = require "neap.check"
+local check = require "neap.base.check"
 local elements = require "neap.io.elements"
 local json = require "neap.io.json"
 

@@ -1,5 +1,5 @@
 -- A set of safetensors files, and the JSON index that says which one holds each tensor.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local elements = require "neap.io.elements"
 local file = require "neap.io.file"
 local json = require "neap.io.json"

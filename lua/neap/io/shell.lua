@@ -1,5 +1,5 @@
 -- Runs fixed shell scripts. Whatever varies goes in as an argument, and so stays text.
-local check = require "neap.check"
+local check = require "neap.base.check"
 
 local shell = {}
 

@@ -1,6 +1,6 @@
 -- Writes numbers in the event files that TensorBoard reads: protocol buffers in checked records.
 local binary = require "neap.io.binary"
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local ffi = require "ffi"
 local system = require "neap.system"

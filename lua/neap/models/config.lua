@@ -1,5 +1,5 @@
 -- Between the config.json of Transformers and the options of a model.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local json = require "neap.io.json"
 local rotary = require "neap.models.rotary"
 

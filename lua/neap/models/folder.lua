@@ -1,8 +1,8 @@
 -- A model as Transformers keeps it: config.json, safetensors and generation_config.json.
 local bpe = require "neap.tokenizer.bpe"
-local check = require "neap.check"
+local check = require "neap.base.check"
 local config = require "neap.models.config"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local file = require "neap.io.file"
 local hub = require "neap.io.hub"
 local json = require "neap.io.json"

@@ -1,8 +1,8 @@
 -- model:generate: its arguments, its loop, and when each row ends.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local decoder = require "neap.models.decoder"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local module = require "neap.nn.module"
 local neap = require "neap"
 

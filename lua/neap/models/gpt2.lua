@@ -1,5 +1,5 @@
 -- GPT-2: LayerNorm, GELU, learned positions and a tied head.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
 local neap = require "neap"

@@ -1,7 +1,7 @@
 -- A model's rotary positions as one table, which may be stretched as Llama 3.1 and later do.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local neap = require "neap"
 
 local ops = core.ops

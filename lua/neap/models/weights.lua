@@ -1,7 +1,7 @@
 -- Between the tensors that Transformers saves and a model's parameters.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local json = require "neap.io.json"
 local neap = require "neap"
 

@@ -1,6 +1,6 @@
 -- The attention block of a transformer.
 local basic = require "neap.nn.basic"
-local check = require "neap.check"
+local check = require "neap.base.check"
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
 local neap = require "neap"

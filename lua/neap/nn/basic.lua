@@ -1,5 +1,5 @@
 -- Linear layers, embeddings, norms, activations, dropout and sequences.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
 local neap = require "neap"

@@ -1,7 +1,7 @@
 -- Batch normalisation: each channel gets a mean of 0 and a variance of 1, then a scale and a shift.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
 local neap = require "neap"

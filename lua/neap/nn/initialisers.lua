@@ -1,9 +1,9 @@
 -- Ways to fill a parameter. Each works in place, records no gradient, and returns the tensor.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local create = require "neap.ops.create"
 local define = require "neap.define"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 
 local init = {}
 

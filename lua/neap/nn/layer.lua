@@ -1,5 +1,5 @@
 -- What the built-in layers share.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local module = require "neap.nn.module"
 local neap = require "neap"
 

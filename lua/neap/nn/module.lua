@@ -1,7 +1,7 @@
 -- Modules: objects that own tensors and other modules.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local tracing = require "neap.tracing"
 
 local M = {}

@@ -1,6 +1,6 @@
 -- LSTM and GRU. A sequence is [T, N, C]. A state has parts of [L, N, H], where L counts a pass for
 -- each layer and direction. Parameters have PyTorch's names and layout, so its checkpoints load.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"

@@ -1,5 +1,5 @@
 -- A module as text: a tree with parameter counts.
-local check = require "neap.check"
+local check = require "neap.base.check"
 
 ---@param module Module
 ---@return string

@@ -1,8 +1,8 @@
 -- Attention and rotary positions.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.define"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local generator = require "neap.generator"
 local plain = require "neap.ops.plain"
 local rule = require "neap.rule"

@@ -1,9 +1,9 @@
 -- Convolution and pooling. Inputs are [N, C, H, W] or [N, C, W], and N may be left out. A window of
 -- T taps makes Y by X stops; see src/ops/window.c.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.define"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local rule = require "neap.rule"
 
 local ops = core.ops

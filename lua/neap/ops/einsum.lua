@@ -1,5 +1,5 @@
 -- Sums of products in Einstein's notation, done as matrix products from left to right.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 
 ---@class neap.einsum

@@ -1,8 +1,8 @@
 -- Elementwise ops. Most are rows of src/ops/elementwise.h, bound as they are.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.define"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 
 local ops, in_place = core.ops, core.in_place
 

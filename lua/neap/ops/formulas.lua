@@ -1,8 +1,8 @@
 -- Elementwise ops that are formulas of several primitives.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.define"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 
 local ops = core.ops
 local where = ops.where

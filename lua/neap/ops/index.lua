@@ -1,5 +1,5 @@
 -- x[key] and x[key] = value.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local places = require "neap.ops.places"
 

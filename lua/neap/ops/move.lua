@@ -1,5 +1,5 @@
 -- Copying, converting and reading tensors.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.define"
 local rule = require "neap.rule"

@@ -1,5 +1,5 @@
 -- Softmax, norms, embedding and dropout.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.define"
 local generator = require "neap.generator"

@@ -1,7 +1,7 @@
 -- The fused ops, written out in simpler ones. These forms give second derivatives, and serve where
 -- no fused kernel does.
 local core = require "neap.core"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 
 local ops = core.ops
 

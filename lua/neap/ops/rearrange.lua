@@ -1,5 +1,5 @@
 -- Copies of a tensor with its elements reordered, repeated, padded or zeroed.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.define"
 

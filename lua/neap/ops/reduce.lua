@@ -1,8 +1,8 @@
 -- Reductions. Each takes a dimension, a list of them, or none for all.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.define"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local rule = require "neap.rule"
 
 local ops = core.ops

@@ -1,8 +1,8 @@
 -- Random draws whose chances are given by a tensor.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.define"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local generator = require "neap.generator"
 local rule = require "neap.rule"
 

@@ -1,7 +1,7 @@
 -- Running sums and products.
 local core = require "neap.core"
 local define = require "neap.define"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local rule = require "neap.rule"
 
 local ops = core.ops

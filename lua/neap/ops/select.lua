@@ -1,5 +1,5 @@
 -- Reading and writing the elements that ids or a mask pick. See src/ops/select.c.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.define"
 local places = require "neap.ops.places"

@@ -1,5 +1,5 @@
 -- Sorting and searching. Equal elements keep their order, and NaN is above every number.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.define"
 local rule = require "neap.rule"

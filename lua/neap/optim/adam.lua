@@ -1,5 +1,5 @@
 -- Adam and AdamW, fused: one launch updates many parameters.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local optimizer = require "neap.optim.optimizer"
 local rule = require "neap.rule"

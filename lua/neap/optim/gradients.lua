@@ -1,5 +1,5 @@
 -- Clipping and accumulating gradients.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.define"
 local hooks = require "neap.distributed.hooks"

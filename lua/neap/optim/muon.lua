@@ -1,5 +1,5 @@
 -- Muon: momentum for matrices, with each step made nearly orthogonal.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local neap = require "neap"
 local optimizer = require "neap.optim.optimizer"
 local stepwise = require "neap.optim.stepwise"

@@ -1,7 +1,7 @@
 -- What all optimizers share: parameter groups, state, and saving it.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local hooks = require "neap.distributed.hooks"
 local neap = require "neap"
 local tracing = require "neap.tracing"

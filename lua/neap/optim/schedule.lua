@@ -1,5 +1,5 @@
 -- Learning-rate schedules: functions from a step, counted from 1, to a rate.
-local check = require "neap.check"
+local check = require "neap.base.check"
 
 local M = {}
 

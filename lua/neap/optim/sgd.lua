@@ -1,5 +1,5 @@
 -- Stochastic gradient descent, with momentum.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local optimizer = require "neap.optim.optimizer"
 local stepwise = require "neap.optim.stepwise"
 

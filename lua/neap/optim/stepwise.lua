@@ -1,6 +1,6 @@
 -- Turns a formula for one parameter into an optimizer's `update`.
 local core = require "neap.core"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local rule = require "neap.rule"
 
 rule.constant "is_sound"

@@ -1,5 +1,5 @@
 -- Turns tensors into charts, which hold plain Lua numbers and know nothing of drawing.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local neap = require "neap"
 
 ---@class neap.Series

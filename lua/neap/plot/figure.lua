@@ -1,5 +1,5 @@
 -- A figure: a chart that prints on the terminal and saves to a file.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local style = require "neap.plot.style"
 
 ---@class neap.Figure

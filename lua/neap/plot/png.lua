@@ -1,5 +1,5 @@
 -- A pen that makes a PNG, through cairo.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local ffi = require "ffi"
 local style = require "neap.plot.style"
 

@@ -1,5 +1,5 @@
 -- Completes variables, fields and methods. It calls nothing that the user wrote.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local methods = require "neap.tensor"
 
 local M = {}

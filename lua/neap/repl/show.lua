@@ -1,5 +1,5 @@
 -- Any value as text, for the prompt.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local module = require "neap.nn.module"
 
 local MOST_ENTRIES, DEEPEST, WIDTH = 40, 3, 76

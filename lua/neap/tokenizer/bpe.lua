@@ -1,9 +1,9 @@
 -- A byte-level BPE tokenizer, as the user holds it.
 local alphabet = require "neap.tokenizer.alphabet"
 local build = require "neap.tokenizer.build"
-local check = require "neap.check"
+local check = require "neap.base.check"
 local define = require "neap.define"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local file = require "neap.io.file"
 local hub = require "neap.io.hub"
 local json = require "neap.io.json"

@@ -1,6 +1,6 @@
 -- Checks what a tokenizer.json holds, and hands it to the encoder in C.
 local alphabet = require "neap.tokenizer.alphabet"
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local json = require "neap.io.json"
 local stages = require "neap.tokenizer.stages"

@@ -1,5 +1,5 @@
 -- Text to ids and back.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local define = require "neap.define"
 local neap = require "neap"
 local text = require "neap.data.text"

@@ -1,5 +1,5 @@
 -- The normalizer, pre-tokenizer, post-processor and decoder of a tokenizer.json.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local json = require "neap.io.json"
 
 local stages = {}

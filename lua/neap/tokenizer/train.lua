@@ -2,7 +2,7 @@
 -- then what the merges make.
 local alphabet = require "neap.tokenizer.alphabet"
 local bpe = require "neap.tokenizer.bpe"
-local check = require "neap.check"
+local check = require "neap.base.check"
 local json = require "neap.io.json"
 
 local BYTE_LEVEL =

@@ -1,5 +1,5 @@
 -- Steps, and what they read and write. A list of steps means what running them in order does.
-local view = require "neap.compile.view"
+local view = require "neap.compile.ir.view"
 
 local step = {}
 

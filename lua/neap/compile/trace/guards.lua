@@ -1,6 +1,6 @@
 -- Notices when what a recording depends on has changed: a module's mode, a replaced layer, or a
 -- replaced tensor in a module, a table or an upvalue.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 local module = require "neap.nn.module"
 

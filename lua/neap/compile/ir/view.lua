@@ -1,5 +1,5 @@
 -- Buffers, and views of them: a traced tensor's memory and layout, with no values.
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 
 local view = {}
 
@@ -12,7 +12,7 @@ local view = {}
 ---@field is_result boolean?
 ---@field is_gradient boolean? a leaf holds it after the call
 ---@field is_fixed boolean? no step writes it
----@field slot integer? see src/compile/program.h
+---@field slot integer? see src/runtime/program.h
 ---@field place integer? bytes from the start of the slot
 
 ---@class View

@@ -1,11 +1,11 @@
 -- Runs a function's Lua with stand-ins for its inputs, and records its launches without running them.
 local core = require "neap.core"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local generator = require "neap.generator"
-local step = require "neap.compile.step"
+local step = require "neap.compile.ir.step"
 local tracing = require "neap.tracing"
-local values = require "neap.compile.values"
-local view = require "neap.compile.view"
+local values = require "neap.compile.trace.values"
+local view = require "neap.compile.ir.view"
 
 ---A leaf whose gradient the function reads or sets.
 ---@class Leaf

@@ -1,8 +1,8 @@
 -- Whether a call's tensors can take the places of a trace's stand-ins.
 local core = require "neap.core"
-local dtype = require "neap.dtype"
+local dtype = require "neap.base.dtype"
 local trace_of = require "neap.compile.trace"
-local values = require "neap.compile.values"
+local values = require "neap.compile.trace.values"
 
 local inputs = {}
 

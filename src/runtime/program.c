@@ -1,4 +1,4 @@
-#include "compile/program.h"
+#include "runtime/program.h"
 
 #include <stdio.h>
 #include <stdlib.h>

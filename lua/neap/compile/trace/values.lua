@@ -1,5 +1,5 @@
 -- The Lua values that go into and come out of a compiled function.
-local check = require "neap.check"
+local check = require "neap.base.check"
 local core = require "neap.core"
 
 local values = {}
