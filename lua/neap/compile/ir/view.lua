@@ -89,8 +89,26 @@ function view.copy(v)
 end
 
 ---@param v View
+---@param dim integer
+---@param first integer from 0
+---@param size integer
+---@return View
+function view.narrow(v, dim, first, size)
+  local part = view.copy(v)
+  part.offset, part.shape = v.offset + first * v.stride[dim], { unpack(v.shape) }
+  part.shape[dim] = size
+  return part
+end
+
+---@param v View
 ---@return integer
-function view.count(v) return (select(2, view.row_major(v.shape))) end
+function view.count(v)
+  local count = 1
+  for _, size in ipairs(v.shape) do
+    count = count * size
+  end
+  return count
+end
 
 ---The strides of `v`, broadcast to `shape`.
 ---@param v { shape: integer[], stride: integer[] }
@@ -152,7 +170,9 @@ function view.is_dense(v) return is_run(view.walk(v.shape, v.stride, view.order(
 ---Whether it shows each element of its buffer once.
 ---@param v View
 ---@return boolean
-function view.covers(v) return view.count(v) == v.buffer.count and view.is_dense(v) end
+function view.covers(v)
+  return view.count(v) == v.buffer.count and v.dtype == v.buffer.dtype and view.is_dense(v)
+end
 
 ---Whether two views have the same shape and strides.
 ---@param a View

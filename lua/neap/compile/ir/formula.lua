@@ -1,0 +1,155 @@
+-- Arithmetic on views that adds primitive steps to a list, for passes that write a step as others.
+local step = require "neap.compile.ir.step"
+local view = require "neap.compile.ir.view"
+
+---A view with operators. Results broadcast, and have the formula's compute type.
+---@class Operand: View
+---@field formula Formula
+---@operator add(Operand|number): Operand
+---@operator sub(Operand|number): Operand
+---@operator mul(Operand|number): Operand
+---@operator div(Operand|number): Operand
+---@operator pow(Operand|number): Operand
+local Operand = {}
+
+for event, op in pairs { __add = "add", __sub = "sub", __mul = "mul", __div = "div", __pow = "pow" } do
+  Operand[event] = function(a, b) return (type(a) == "table" and a or b).formula:op(op, a, b) end
+end
+
+---@class Formula
+---@field steps Step[]
+---@field origin Step the one that it stands for
+---@field compute string
+local Formula = {}
+Formula.__index = Formula
+
+---@param steps Step[] gets the new ones
+---@param origin Step
+---@param compute string? the origin's, by default
+---@return Formula
+local function new(steps, origin, compute)
+  return setmetatable({ steps = steps, origin = origin, compute = compute or origin.compute }, Formula)
+end
+
+---The same, computing in another type.
+---@param compute string
+---@return Formula
+function Formula:as(compute) return new(self.steps, self.origin, compute) end
+
+---@param v View
+---@return Operand
+function Formula:operand(v)
+  local operand = setmetatable(view.copy(v), Operand) --[[@as Operand]]
+  operand.formula = self
+  return operand
+end
+
+---@param s Step
+---@return Operand output
+function Formula:add(s)
+  s.origin, s.lines = self.origin.origin or self.origin, self.origin.lines
+  table.insert(self.steps, s)
+  return self:operand(s.outputs[1])
+end
+
+---A step that is not elementwise.
+---@param op string
+---@param kernel string
+---@param out View
+---@param x View?
+---@param attrs number[]
+---@return Operand
+function Formula:primitive(op, kernel, out, x, attrs)
+  local s = step.elementwise(op, self.compute, out, x)
+  s.kernel, s.attrs = kernel, attrs
+  return self:add(s)
+end
+
+---@param kind string
+---@param shape integer[]
+---@return View
+function Formula:new(kind, shape) return view.new(self.origin.device, kind, shape) end
+
+---An elementwise op into `out`.
+---@param out View
+---@param op string
+---@param ... View|number
+---@return Operand
+function Formula:into(out, op, ...) return self:add(step.elementwise(op, self.compute, out, ...)) end
+
+---@param out View
+---@param x View|number
+---@return Operand
+function Formula:set(out, x) return self:into(out, "copy", x) end
+
+---@param op string
+---@param ... View|number
+---@return Operand
+function Formula:op(op, ...)
+  local shape = {}
+  for _, operand in ipairs { ... } do
+    local other = type(operand) == "table" and operand.shape or {}
+    local long, short = #other > #shape and other or shape, #other > #shape and shape or other
+    shape = { unpack(long) }
+    for d, size in ipairs(short) do
+      shape[#long - #short + d] = math.max(size, shape[#long - #short + d])
+    end
+  end
+  return self:into(self:new(self.compute, shape), op, ...)
+end
+
+---@param x View
+---@param kind string
+---@return Operand
+function Formula:cast(x, kind) return self:set(self:new(kind, x.shape), x) end
+
+---Reduces some dimensions to size 1.
+---@param op string sum, mean or max
+---@param x View
+---@param first integer? the last one, by default
+---@param last integer?
+---@return Operand
+function Formula:reduce(op, x, first, last)
+  local shape, attrs = { unpack(x.shape) }, { 1, 0 }
+  for d = first or #shape, last or #shape do
+    shape[d], attrs[#attrs + 1] = 1, d
+  end
+  return self:primitive(op, "reduce", self:new(self.compute, shape), x, attrs)
+end
+
+---The sum of all of `x`, with no dimensions.
+---@param x View
+---@return Operand
+function Formula:total(x) return self:operand(view.of(self:reduce("sum", x, 1).buffer, {})) end
+
+---0, 1, 2 and so on, in this shape.
+---@param shape integer[]
+---@return Operand
+function Formula:ramp(shape)
+  return self:as("int64"):primitive("ramp", "ramp", self:new("int64", shape), nil, { 0, 1 })
+end
+
+---Checks ids as the origin would, and counts them from 0.
+---@param ids View
+---@param limit integer
+---@return Operand
+function Formula:ids(ids, limit)
+  return self:as("int64"):primitive("ids", "ids", self:new("int64", ids.shape), ids, { limit })
+end
+
+---Whether each place along a dimension is the one that `ids` names.
+---@param ids View of size 1 in that dimension
+---@param dim integer
+---@param size integer
+---@return Operand
+function Formula:one_hot(ids, dim, size)
+  local line, shape = {}, { unpack(ids.shape) }
+  for d = 1, #shape do
+    line[d] = d == dim and size or 1
+  end
+  shape[dim] = size
+  local checked = self:ids(ids, size)
+  return self:operand(self:as("int64"):into(self:new("bool", shape), "eq", self:ramp(line), checked))
+end
+
+return new
