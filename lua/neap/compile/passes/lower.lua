@@ -31,6 +31,7 @@ local view = require "neap.compile.ir.view"
 ---@field checks boolean? it may raise an error
 ---@field waits boolean? it reads only to come after the writer
 ---@field is_whole boolean? it is all of its step
+---@field is_stored boolean? something reads it from memory
 
 local CHEAP, COSTLY, RANDOM = 0.05, 1, 4
 local UNROLLED = 8 -- the most terms of a sum that is written out
@@ -61,7 +62,7 @@ Lowering.__index = Lowering
 local function access(v, shape, order)
   local _, count = view.row_major(shape)
   local walk = view.walk(shape, view.broadcast(v, shape), order)
-  return { view = v, walk = walk, count = count, is_direct = v.dtype == v.buffer.dtype }
+  return { view = v, walk = walk, count = count, is_direct = true }
 end
 
 ---@param v View
@@ -244,7 +245,7 @@ function LOWER:scatter(s)
   local order, write = self:order({ source }, source), any_of(x)
   write.walk, write.count = view.walk(source.shape, x.stride, order), view.count(source)
   return self:add({
-    reads = { access(source, source.shape, order), access(ids_along(s, source), source.shape, order) },
+    reads = { access(source, source.shape, order), access(ids_along(s, source), source.shape, order), any_of(x) },
     writes = { write },
     make = function(k, _, value, id) return value, k:id(id, x.shape[dim], s.op) end,
     stride = x.stride[dim],
@@ -358,7 +359,7 @@ function Lowering:reduce(r, x)
     shape[d] = 1
   end
   local partly = view.new(r.step.device, r.step.compute, shape)
-  self:reduce({ step = step.part_of(r.step), op = r.op, out = partly, finish = unchanged }, x)
+  self:reduce({ step = setmetatable({ origin = r.step.origin or r.step }, { __index = r.step }), op = r.op, out = partly, finish = unchanged }, x)
   return self:reduce(r, view.copy(partly))
 end
 
