@@ -8,6 +8,7 @@
 #include <sys/sysinfo.h>
 
 #include "core/backend.h"
+#include "cpu/tile_ops.h"
 
 // clang-format off
 #define NUMBER_FAMILIES(X, build) \
@@ -28,13 +29,13 @@
   X(optim, build) \
   X(random, build) \
   X(rope, build) \
-  X(softmax, build) \
-  X(tiles, build)
+  X(softmax, build)
 // clang-format on
 
 #define DECLARE(family, build) extern const Kernel family##_kernels_##build[];
 #define MENTION(family, build) family##_kernels_##build,
 #define BUILD(families, build) \
+  extern const TileOps tile_ops_##build; \
   families(DECLARE, build) static const Kernel *const build[] = {families(MENTION, build) NULL};
 
 BUILD(REAL_FAMILIES, float_plain)
@@ -47,6 +48,11 @@ BUILD(REAL_FAMILIES, float_avx512)
 #endif
 
 static const Kernel *const *builds[COMPUTE_TYPES] = {float_plain, double_plain, int64_plain};
+const TileOps *tile_ops[COMPUTE_TYPES] = {&tile_ops_float_plain, &tile_ops_double_plain,
+                                          &tile_ops_int64_plain};
+extern const Kernel generated_kernel;
+
+#define CHOOSE(type, build) (builds[type] = (build), tile_ops[type] = &tile_ops_##build)
 
 // NEAP_ISA=plain or avx2 holds the choice down.
 static const char *choose_builds(void) {
@@ -55,13 +61,13 @@ static const char *choose_builds(void) {
   const char *limit = getenv("NEAP_ISA");
   if (limit && strcmp(limit, "plain") == 0) return chosen;
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return chosen;
-  builds[FLOAT32] = float_avx2;
-  builds[FLOAT64] = double_avx2;
+  CHOOSE(FLOAT32, float_avx2);
+  CHOOSE(FLOAT64, double_avx2);
   chosen = "avx2";
   if (limit && strcmp(limit, "avx2") == 0) return chosen;
   if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq")) {
-    builds[FLOAT32] = float_avx512;
+    CHOOSE(FLOAT32, float_avx512);
     chosen = "avx512";
   }
 #endif
@@ -69,7 +75,7 @@ static const char *choose_builds(void) {
 }
 
 static const Kernel *find(const char *name, DType compute) {
-  const Kernel *kernel = NULL;
+  const Kernel *kernel = strcmp(name, generated_kernel.name) == 0 ? &generated_kernel : NULL;
   for (const Kernel *const *family = builds[compute]; *family && !kernel; family++) {
     kernel = kernel_find(*family, name);
   }

@@ -30,13 +30,14 @@ static int profile(lua_State *L) {
   for (size_t i = 0; i < own->count; i++) {
     const Timing *timing = &own->timings[i];
     lua_createtable(L, 0, 6);
-    set_string(L, "name", timing->name);
+    set_string(L, "name", timing->label.name);
+    set_string(L, "lines", timing->label.lines);
     set_string(L, "device", device_name(timing->device));
     lua_pushboolean(L, timing->is_half);
     lua_setfield(L, -2, "is_half");
     set_number(L, "seconds", timing->seconds);
-    set_number(L, "bytes", timing->bytes);
-    set_number(L, "operations", timing->operations);
+    set_number(L, "bytes", timing->label.bytes);
+    set_number(L, "operations", timing->label.operations);
     lua_rawseti(L, -2, (int)i + 1);
   }
   profile_free(own);

@@ -1,5 +1,8 @@
-// Makes programs from Lua's tables, and runs them. lua/neap/compile/step.lua describes the tables.
+// Makes programs from Lua's tables, and runs them. lua/neap/compile/ir/step.lua describes the tables.
 #include "runtime/program.h"
+
+#include <limits.h>
+#include <stdio.h>
 
 #include "lua/binding.h"
 
@@ -75,14 +78,19 @@ static Step *read_step(lua_State *L, State *state, Program *program) {
       .device = device,
       .matmul = (unsigned)number_field(L, "matmul"),
       .compute = dtype_parse(string_field(L, "compute")),
-      .inputs = length_of(L, "inputs", MAX_INPUTS),
+      .inputs = length_of(L, "inputs", INT_MAX),
       .outputs = length_of(L, "outputs", MAX_OUTPUTS),
-      .attrs = length_of(L, "attrs", MAX_ATTRS),
+      .attrs = length_of(L, "attrs", INT_MAX),
       .accumulates = number_field(L, "accumulates") != 0,
   };
   Step *step = NULL;
   int follows = length_of(L, "follows", program->count);
   check(L, state, "compile", program_add(program, op, &launch, follows, &step));
+  const Op *culprit = op_find(string_field(L, "culprit"));
+  if (culprit) step->launch.name = step->culprit = culprit->name;
+  snprintf(step->label.lines, sizeof step->label.lines, "%s", string_field(L, "where"));
+  step->label.bytes = number_field(L, "bytes");
+  step->label.operations = number_field(L, "operations");
   for (int i = 0; i < launch.attrs; i++) step->attr[i] = entry_of(L, "attrs", i);
   for (int i = 0; i < follows; i++) step->follow[i] = (int)entry_of(L, "follows", i) - 1;
   for (int i = 0; i < MAX_NUMBERS; i++) step->number[i] = entry_of(L, "numbers", i);

@@ -1,4 +1,4 @@
-// Ops that exist for speed alone: a kernel compiled at run time, and what `compile` joins into one.
+// Kernels that are made at run time: by a user, or by `compile`.
 #include "ops/infer.h"
 #include "ops/variants.h"
 
@@ -23,15 +23,7 @@ static Error infer_compiled_only(Call *call) {
 
 Op launch_ops[] = {
     {"launch", "tensors...", "settings...", "", infer_launch},
-    // cross_entropy and its backward in one pass. `dx` may be the logits' own memory.
-    {"cross_entropy_both", "logits targets upstream", "ignore reduction smoothing", "out dx",
-     infer_compiled_only},
-    // The two ends of lua/neap/compile/head.lua.
-    {"head_aim", "terms targets x weight", "ignore reduction smoothing", "aims",
-     infer_compiled_only},
-    {"head_finish", "terms targets x weight upstream aims sums", "ignore reduction smoothing",
-     "out scales", infer_compiled_only},
-    // Elementwise steps on the CPU, a tile at a time; see kernels/cpu/real/tiles.c.
-    {"tiles", "operands...", "steps...", "", infer_compiled_only},
+    // What lua/neap/compile/codegen prints: a launch on a GPU, and code for the CPU's tile loops.
+    {"generated", "tensors...", "code...", "", infer_compiled_only},
     {0},
 };

@@ -16,11 +16,7 @@ static double bytes_of(const Array *a) {
 
 // These read only a few elements of a large input.
 static bool picks(const Kernel *kernel) {
-  static const char *const names[] = {"embedding", "gather", "head_aim", "head_finish"};
-  for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
-    if (strcmp(kernel->name, names[i]) == 0) return true;
-  }
-  return false;
+  return strcmp(kernel->name, "embedding") == 0 || strcmp(kernel->name, "gather") == 0;
 }
 
 static void count_work(Timing *timing, const Kernel *kernel, const Launch *launch) {
@@ -29,29 +25,29 @@ static void count_work(Timing *timing, const Kernel *kernel, const Launch *launc
     bool is_rewritten = strcmp(kernel->name, "adam") == 0 && slot != ADAM_GRAD && slot < ADAM_STEP;
     double bytes = bytes_of(launch->in[i]);
     if (picks(kernel)) bytes = fmin(bytes, bytes_of(launch->out));
-    timing->bytes += bytes * (1 + is_rewritten);
+    timing->label.bytes += bytes * (1 + is_rewritten);
   }
-  for (int k = 0; k < launch->outputs; k++) timing->bytes += bytes_of(&launch->out[k]);
+  for (int k = 0; k < launch->outputs; k++) timing->label.bytes += bytes_of(&launch->out[k]);
   const Array *first = launch->inputs ? launch->in[0] : NULL;
   if (!first) return;
   timing->is_half = dtype_is_half(first->dtype);
   if (strcmp(kernel->name, "matmul") == 0) {
-    timing->operations = 2 * (double)array_count(launch->out) * (double)size_back(first, 1);
-  } else if (strcmp(kernel->name, "launch") == 0 &&
-             launch->attr[LAUNCH_PARAMETERS] == TILED_TENSOR) {
-    timing->operations = 2 * (double)first->shape[0] * (double)array_count(launch->in[1]);
+    timing->label.operations = 2 * (double)array_count(launch->out) * (double)size_back(first, 1);
   } else if (strcmp(kernel->name, "attention") == 0 ||
              strcmp(kernel->name, "attention_backward") == 0) {
     double keys = (double)launch->in[ATTENTION_K]->shape[2], queries = (double)first->shape[2];
     if (launch->attr[ATTENTION_CAUSAL] != 0) keys -= (queries < keys ? queries : keys) / 2;
-    timing->operations = (launch->outputs == 3 ? 10 : 4) * (double)array_count(first) * keys;
+    timing->label.operations = (launch->outputs == 3 ? 10 : 4) * (double)array_count(first) * keys;
   }
 }
 
-void profile_name_last(Profile *profile, const char *name) {
+void profile_label_last(Profile *profile, const Label *label) {
   if (profile->count == 0) return;
-  Timing *timing = &profile->timings[profile->count - 1];
-  snprintf(timing->name, sizeof timing->name, "%s", name);
+  Label *last = &profile->timings[profile->count - 1].label;
+  memcpy(last->name, label->name, sizeof last->name);
+  memcpy(last->lines, label->lines, sizeof last->lines);
+  if (label->bytes > 0) last->bytes = label->bytes;
+  if (label->operations > 0) last->operations = label->operations;
 }
 
 Error profile_launch(Profile *profile, const Kernel *kernel, const Launch *launch) {
@@ -63,7 +59,7 @@ Error profile_launch(Profile *profile, const Kernel *kernel, const Launch *launc
   }
   Timing *timing = &profile->timings[profile->count++];
   *timing = (Timing){.device = launch->device};
-  profile_name_last(profile, launch->name);
+  snprintf(timing->label.name, sizeof timing->label.name, "%s", launch->name);
   count_work(timing, kernel, launch);
   const Events *events = device_backend(launch->device)->events;
   if (events) TRY(events->record(launch->device, launch->stream, &timing->events[0]));

@@ -3,10 +3,15 @@
 
 #include "core/backend.h"
 
-typedef struct Timing {
+typedef struct Label {
   char name[64];
-  Device device;
+  char lines[96];            // of the user's code, for a compiled step
   double bytes, operations;  // each operand counted once; the multiplications and additions
+} Label;
+
+typedef struct Timing {
+  Label label;
+  Device device;
   bool is_half;              // the operations are on half-precision numbers
   double seconds;
   void *events[2];  // on a GPU, until `profile_finish`
@@ -18,6 +23,7 @@ typedef struct Profile {
 } Profile;
 
 Error profile_launch(Profile *profile, const Kernel *kernel, const Launch *launch);
-void profile_name_last(Profile *profile, const char *name);
+// Where `label` has no bytes or operations, those counted from the launch stay.
+void profile_label_last(Profile *profile, const Label *label);
 Error profile_finish(Profile *profile);  // waits for the GPUs, and fills in their seconds
 void profile_free(Profile *profile);

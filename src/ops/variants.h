@@ -20,7 +20,8 @@ enum {
   LAUNCH_PARAMETERS
 };
 enum { MOST_PARAMETERS = 32 };
-// A tiled tensor is a half-precision matrix for Hopper's copy engine.
+// A tiled tensor is a half-precision matrix for TMA. A generated kernel has the same attributes, for
+// the fields of its one parameter; there may be any number, and ERROR_FLAG is one more kind.
 enum {
   READ_TENSOR,
   TILED_TENSOR,
@@ -28,10 +29,9 @@ enum {
   INT32_NUMBER,
   INT64_NUMBER,
   FLOAT32_NUMBER,
-  FLOAT64_NUMBER
+  FLOAT64_NUMBER,
+  ERROR_FLAG
 };
 
-// In a compiled step, a float32 weight may have a half-precision copy in the place of a master,
-// and a last, lone input is a float32 factor for the gradients.
 // The inputs of `adam` are the learning rate, then these for each parameter.
 enum { ADAM_WEIGHT, ADAM_GRAD, ADAM_MEAN, ADAM_SQUARE, ADAM_STEP, ADAM_MASTER, ADAM_INPUTS };

@@ -5,7 +5,6 @@
 
 #include "core/device.h"
 #include "ops/job.h"
-#include "ops/profile.h"
 
 Error program_init(Program *program, Device device, int steps, int slots) {
   *program = (Program){.device = device, .slot_count = slots};
@@ -40,7 +39,7 @@ Error program_add(Program *program, Op *op, const Launch *launch, int follows, S
   step->in = (const Array **)(step->places + operands + 1);
   step->attr = (double *)(step->in + operands);
   step->follow = (int *)(step->attr + launch->attrs);
-  snprintf(step->name, sizeof step->name, "%s", launch->name);
+  snprintf(step->label.name, sizeof step->label.name, "%s", launch->name);
   step->launch.name = op->name;
   step->launch.variant = op->variant;
   step->launch.in = step->in;
@@ -71,8 +70,8 @@ size_t step_workspace(Step *step) {
 static Error run_step(Step *step, Context *context) {
   step->launch.stream = context->heap.stream;
   Error error = run_kernel(context, step->kernel, &step->launch);
-  if (context->profile) profile_name_last(context->profile, step->name);
-  return error ? fail("%s: %s", step->name, error) : NULL;
+  if (context->profile) profile_label_last(context->profile, &step->label);
+  return error ? fail("%s: %s", step->culprit ?: step->label.name, error) : NULL;
 }
 
 // No host code runs between the beginning and the end, so no finalizer can.

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "ops/op.h"
+#include "ops/profile.h"
 
 typedef struct Place {
   int slot;  // from 0; -1 for an absent operand
@@ -20,7 +21,8 @@ typedef struct Step {
   const Array **in;
   double *attr;
   int *follow;  // the earlier steps that it must wait for
-  char name[64];
+  Label label;
+  const char *culprit;  // the op that its errors name, if not the label
 } Step;
 
 typedef struct Slot {

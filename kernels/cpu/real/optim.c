@@ -51,18 +51,12 @@ static void follow_weight(real *master, const real *weight, DType dtype, int64_t
 static double adam_span(const Launch *launch, int i, int64_t first, int64_t count) {
   const Array *const *in = launch->in + i;
   AdamStep step = adam_step(launch->attr, scalar_of(launch->in[0]), scalar_of(in[ADAM_STEP]));
-  bool has_factor = (launch->inputs - 1) % ADAM_INPUTS != 0;
-  real factor = has_factor ? *(const float *)launch->in[launch->inputs - 1]->data : 1;
   _Alignas(64) real weights[TILE], grads[TILE];
   for (int64_t at = first; at < first + count; at += TILE) {
     int64_t n = smaller(TILE, first + count - at);
     real *weight = span_load(weights, in[ADAM_WEIGHT], at, n);
     real *mean = (real *)in[ADAM_MEAN]->data + at, *square = (real *)in[ADAM_SQUARE]->data + at;
     const real *grad = span_load(grads, in[ADAM_GRAD], at, n);
-    if (factor != 1) {  // a loop of its own, so that it rounds as `clip` does
-      for (int64_t j = 0; j < n; j++) grads[j] = grad[j] * factor;
-      grad = grads;
-    }
     if (dtype_is_half(in[ADAM_WEIGHT]->dtype)) {
       real *master = (real *)in[ADAM_MASTER]->data + at;
       follow_weight(master, weight, in[ADAM_WEIGHT]->dtype, n);

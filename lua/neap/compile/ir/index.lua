@@ -272,10 +272,25 @@ function index.even_run(a, axis)
     local stride = atom.of and index.stride(atom.of, axis)
     if atom.of and stride ~= 0 then
       local period = atom.divisor > 1 and atom.divisor or atom.modulus
-      length = index.gcd(length, stride and period / index.gcd(period, stride) or 1)
+      period = index.gcd(period, index.alignment(atom.of, axis))
+      length = index.gcd(length, stride and period % stride == 0 and period / stride or 1)
     end
   end
   return length
+end
+
+---How far a step along an axis moves it within one of its even runs.
+---@param a Index
+---@param axis string
+---@return integer
+function index.stride_in_run(a, axis)
+  local stride = 0
+  for _, term in ipairs(a.terms) do
+    local atom = term.atom
+    local by = atom.axis == axis and 1 or atom.divisor == 1 and index.stride(atom.of, axis) or 0
+    stride = stride + by * term.factor
+  end
+  return stride
 end
 
 ---The largest number that surely divides it, leaving out an axis.

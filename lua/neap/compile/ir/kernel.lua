@@ -191,13 +191,15 @@ function Kernel:apply(op, type, ...)
   return self:add(v)
 end
 
----32 random bits: word `at` of a draw; see src/ops/random.h.
+---Whether word `at` of a draw is at least `threshold`; see src/ops/random.h.
 ---@param key Buffer
 ---@param draw integer
 ---@param at Index
+---@param threshold integer
 ---@return Value
-function Kernel:random(key, draw, at)
-  return self:add { kind = "random", type = "int64", dtype = "int64", buffer = key, constant = draw, index = at }
+function Kernel:random(key, draw, at, threshold)
+  local least = self:constant(threshold, "int64")
+  return self:add { least, kind = "random", type = "float32", dtype = "bool", buffer = key, constant = draw, index = at }
 end
 
 ---An id from 1 to `limit`, counted from 0. Any other is an error of `op`, and gives -1.
@@ -279,11 +281,37 @@ end
 ---@param columns integer
 ---@return Kernel
 function Kernel:reshaped(columns)
+  if columns == self.columns then return self end
   local new = kernel.new(self.rows * self.columns / columns, columns)
   local flat = index.add(index.scale(new.row, columns), new.column)
   new:include(self, { row = index.div(flat, self.columns), column = index.mod(flat, self.columns) })
   return new
 end
+
+---Each load, index and store.
+---@return (Value|Store)[]
+function Kernel:indexed()
+  local all = {}
+  for _, list in ipairs { self:live(), self.stores } do
+    for _, each in ipairs(list) do
+      all[#all + 1] = each.index and each or nil
+    end
+  end
+  return all
+end
+
+---For a kernel that only maps: the same in the longest rows along which every index moves evenly.
+---@return Kernel
+function Kernel:evened()
+  local flat, columns = self.columns == 1 and self or self:reshaped(1), self.rows * self.columns
+  for _, each in ipairs(flat:indexed()) do
+    columns = index.gcd(columns, index.even_run(each.index, "row"))
+  end
+  return columns == self.columns and self or flat:reshaped(columns)
+end
+
+---@return boolean
+function Kernel:only_maps() return not self.span and not self:has "reduce" end
 
 ---@param kind ValueKind
 ---@return boolean

@@ -1,4 +1,5 @@
 -- Steps, and what they read and write. A list of steps means what running them in order does.
+local hazards = require "neap.compile.ir.hazards"
 local view = require "neap.compile.ir.view"
 
 local step = {}
@@ -16,9 +17,17 @@ local step = {}
 ---@field numbers number[]
 ---@field matmul integer?
 ---@field accumulates boolean?
----@field source string? of a kernel that a pass wrote, with NAME for its name
----@field header string? the one in kernels/cuda that the source needs
----@field is_checked boolean? an earlier step raises the alarm if this one's id is bad
+---@field lines string[] of the user's code that it comes from
+---@field origin Step? the library op whose formula it is a part of
+---@field is_a_check boolean? nothing reads its output, but it may raise an error
+---@field body Kernel? of a generated kernel
+---@field ops string[]? the names of what a generated kernel does
+---@field alone Step? an op's own kernel that does the same
+---@field parts Step[]? what it means: these, in turn
+---@field culprit string? the op that its errors name
+---@field source string? CUDA
+---@field bytes number?
+---@field operations number?
 ---@field workspace View?
 ---@field follows integer[]? the places of the earlier steps that it waits for
 
@@ -51,6 +60,7 @@ function step.elementwise(op, compute, out, ...)
     outputs = { view.copy(out) },
     attrs = {},
     numbers = numbers,
+    lines = {},
   }
 end
 
@@ -90,36 +100,23 @@ function step.uses(steps)
   return uses, buffers
 end
 
----Calls `visit` on the places of every two steps whose order matters.
+---For each step, the places of the earlier ones that it must follow.
 ---@param steps Step[]
----@param visit fun(earlier: integer, later: integer)
-function step.each_hazard(steps, visit)
-  for _, list in pairs((step.uses(steps))) do
-    for i, write in ipairs(list) do
-      for j = 1, write.writes and #list or 0 do
-        local other = list[j]
-        if
-          other.at ~= write.at
-          and (j > i or not other.writes)
-          and view.overlap(write.view, other.view)
-        then
-          visit(math.min(write.at, other.at), math.max(write.at, other.at))
+---@return integer[][]
+function step.dependencies(steps)
+  local history, all = hazards(), {}
+  for at, s in ipairs(steps) do
+    local list, is_listed = {}, { [at] = true }
+    step.each_view(s, function(v, _, writes)
+      for _, other in ipairs((writes and history.write or history.read)(history, { view = v, at = at })) do
+        if not is_listed[other.at] then
+          list[#list + 1], is_listed[other.at] = other.at, true
         end
       end
-    end
+    end)
+    all[at] = list
   end
-end
-
----What a pass keeps for each step, for the steps at these places.
----@param by_place table<integer, any>
----@param places integer[]
----@return any[]
-function step.pick(by_place, places)
-  local list = {}
-  for i, place in ipairs(places) do
-    list[i] = by_place[place]
-  end
-  return list
+  return all
 end
 
 ---Has these uses refer to another buffer.

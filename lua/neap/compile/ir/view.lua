@@ -12,6 +12,7 @@ local view = {}
 ---@field is_result boolean?
 ---@field is_gradient boolean? a leaf holds it after the call
 ---@field is_fixed boolean? no step writes it
+---@field host Buffer? whose memory it takes over
 ---@field slot integer? see src/runtime/program.h
 ---@field place integer? bytes from the start of the slot
 
@@ -46,6 +47,18 @@ function view.row_major(shape)
     stride[d], count = count, count * shape[d]
   end
   return stride, count
+end
+
+---The strides of a dense tensor whose dimensions lie in this order.
+---@param shape integer[]
+---@param order integer[]
+---@return integer[]
+function view.in_order(shape, order)
+  local stride, count = {}, 1
+  for i = #order, 1, -1 do
+    stride[order[i]], count = count, count * shape[order[i]]
+  end
+  return stride
 end
 
 ---A contiguous view of `buffer`.

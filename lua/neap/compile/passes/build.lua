@@ -1,10 +1,10 @@
 -- Makes a kernel of each group. It goes from the last group to the first, so that a value is stored
 -- only if a later kernel chose to load it.
+local generated = require "neap.compile.ir.generated"
 local index = require "neap.compile.ir.index"
 local kernel = require "neap.compile.ir.kernel"
 local relation = require "neap.compile.ir.relation"
 local rematerialise = require "neap.compile.passes.rematerialise"
-local step = require "neap.compile.ir.step"
 local view = require "neap.compile.ir.view"
 
 ---@class Builder
@@ -157,7 +157,7 @@ local function build(group, around)
   for i, node in ipairs(self.used) do
     sources[i] = node.step
   end
-  local s = step.generated(self.kernel, sources, self.waits)
+  local s = generated.step(self.kernel, sources, self.waits)
   s.alone = #self.used == 1 and self.used[1].is_whole and sources[1] or nil
   return s
 end

@@ -23,7 +23,7 @@ local gcd = index.gcd
 ---@field size integer of its nodes
 ---@field reduces boolean?
 ---@field broadcasts boolean?
----@field checks boolean?
+---@field checks string?
 ---@field writes_outside boolean?
 ---@field is_barrier boolean?
 
@@ -73,12 +73,12 @@ end
 local function joined(a, b)
   if not b or a.is_barrier or b.is_barrier then return b and BARRIER or a end
   local both = { rows = gcd(a.rows, b.rows), unit = gcd(a.unit, b.unit), counts = {}, size = a.size + b.size }
-  for _, field in ipairs { "exact_rows", "span", "bands" } do
+  for _, field in ipairs { "exact_rows", "span", "bands", "checks" } do
     if a[field] and b[field] and a[field] ~= b[field] then return BARRIER end
     both[field] = a[field] or b[field]
   end
   both.reduces, both.broadcasts = a.reduces or b.reduces, a.broadcasts or b.broadcasts
-  both.checks, both.writes_outside = a.checks or b.checks, a.writes_outside or b.writes_outside
+  both.writes_outside = a.writes_outside or b.writes_outside
   for _, each in ipairs { a, b } do
     for count in pairs(each.counts) do
       both.counts[count] = true

@@ -28,7 +28,7 @@ local view = require "neap.compile.ir.view"
 ---@field span integer? see Kernel
 ---@field bands integer?
 ---@field stride integer? that the store's id moves it by
----@field checks boolean? it may raise an error
+---@field checks string? the op that its errors name
 ---@field waits boolean? it reads only to come after the writer
 ---@field is_whole boolean? it is all of its step
 ---@field is_stored boolean? something reads it from memory
@@ -161,8 +161,9 @@ function LOWER:ramp(s)
 end
 
 function LOWER:ids(s)
-  local function make(k, _, id) return k:id(id, s.attrs[1], s.origin.op) end
-  return self:map(s, s.inputs, self:order(s.inputs, s.outputs[1]), { make = make, checks = true })
+  local op = s.origin.op:gsub("_backward$", "")
+  local function make(k, _, id) return k:id(id, s.attrs[1], op) end
+  return self:map(s, s.inputs, self:order(s.inputs, s.outputs[1]), { make = make, checks = op })
 end
 
 function LOWER:is_sound(s)
@@ -179,8 +180,7 @@ function LOWER:dropout(s)
   local key, draw, p, type = s.inputs[2], s.attrs[1], s.attrs[2], s.compute
   if key.offset ~= 0 then return end
   local function make(k, flat, x)
-    local threshold = k:constant(math.floor(math.min(p * 2 ^ 32, 2 ^ 32 - 1)), "int64")
-    local is_kept = k:apply("ge", "int64", k:random(key.buffer, draw, flat), threshold)
+    local is_kept = k:random(key.buffer, draw, flat, math.floor(math.min(p * 2 ^ 32, 2 ^ 32 - 1)))
     local gain = k:constant(p < 1 and 1 / (1 - p) or 0, type)
     return k:apply("mul", type, x, k:apply("where", type, is_kept, gain, k:constant(0, type)))
   end
@@ -216,7 +216,7 @@ function Lowering:pick(s, ids, x, stride, dim)
     local at = index.along(walk, x.offset, flat)
     return k:load(x.buffer, x.dtype, at, k:id(id, x.shape[dim], s.op), x.stride[dim])
   end
-  local node = { make = make, checks = true }
+  local node = { make = make, checks = s.op }
   self:map(s, { ids }, nil, node)
   node.reads[2] = any_of(x)
   return true
@@ -249,7 +249,7 @@ function LOWER:scatter(s)
     writes = { write },
     make = function(k, _, value, id) return value, k:id(id, x.shape[dim], s.op) end,
     stride = x.stride[dim],
-    checks = true,
+    checks = s.op,
     is_whole = true,
   }, s)
 end
@@ -292,7 +292,8 @@ end
 ---@param span integer
 ---@param width integer
 ---@param order integer[]
-function Lowering:reduce_columns(r, read, span, width, order)
+---@param dim integer one that is reduced
+function Lowering:reduce_columns(r, read, span, width, order, dim)
   local s, segments = r.step, read.count / span / width
   local bands = self.target:bands(segments, span, width)
   local parts = view.new(s.device, s.compute, { segments, bands, width })
@@ -300,6 +301,13 @@ function Lowering:reduce_columns(r, read, span, width, order)
   node.width, node.span, node.bands = width, span, bands
   node.make = function(k, _, x) return k:cast(x, s.compute) end
   self:add(node, s)
+  if bands <= UNROLLED or not self.target.capability then
+    local rest = view.copy(parts)
+    rest.shape = { unpack(r.out.shape) }
+    rest.shape[dim] = bands
+    rest.stride = view.in_order(rest.shape, order)
+    return self:reduce(r, rest)
+  end
   local across = access(view.copy(parts), parts.shape, { 1, 3, 2 })
   self:reduce_rows(r, across, bands, access(r.out, r.out.shape, order), r.finish, order)
 end
@@ -352,13 +360,14 @@ function Lowering:reduce(r, x)
   end
   local inner = last.is_reduced and last or runs[#runs - 1]
   if inner.size == terms then
-    return self:reduce_columns(r, access(x, x.shape, order), terms, last.size, order)
+    return self:reduce_columns(r, access(x, x.shape, order), terms, last.size, order, inner[1])
   end
   local shape = { unpack(x.shape) }
   for _, d in ipairs(inner) do
     shape[d] = 1
   end
   local partly = view.new(r.step.device, r.step.compute, shape)
+  partly.stride = view.in_order(shape, order)
   self:reduce({ step = setmetatable({ origin = r.step.origin or r.step }, { __index = r.step }), op = r.op, out = partly, finish = unchanged }, x)
   return self:reduce(r, view.copy(partly))
 end

@@ -5,6 +5,8 @@ local view = require "neap.compile.ir.view"
 
 local simplify = {}
 
+local LONGEST_SCAN = 256 -- of a buffer's uses
+
 ---Gives a new buffer to each step that overwrites the whole of one, so that most are written once.
 ---@param steps Step[]
 function simplify.rename(steps)
@@ -13,7 +15,7 @@ function simplify.rename(steps)
     local name = buffer
     for i = view.is_outer(buffer) and 0 or #uses, 1, -1 do
       local use = uses[i]
-      local starts_afresh = not use.reads and view.covers(use.view)
+      local starts_afresh = i > 1 and not use.reads and view.covers(use.view)
       use.view.buffer = name
       if starts_afresh then
         name = view.new(buffer.device, buffer.dtype, { buffer.count }).buffer
@@ -29,12 +31,13 @@ local CHECKS_IDS = { embedding = true } -- an op may use it only for its error
 function simplify.prune(steps)
   local is_read, gone = {}, {}
   for at = #steps, 1, -1 do
-    local s, writes_any, is_needed = steps[at], false, CHECKS_IDS[steps[at].op]
+    local s, writes_any, is_needed = steps[at], false, false
     step.each_view(s, function(v, _, writes)
       writes_any = writes_any or writes
       is_needed = is_needed or writes and (is_read[v.buffer] or not view.is_private(v.buffer))
     end)
-    gone[s] = writes_any and not is_needed
+    s.is_a_check = CHECKS_IDS[s.op] and not is_needed
+    gone[s] = writes_any and not is_needed and not s.is_a_check
     step.each_view(
       s,
       function(v, reads) is_read[v.buffer] = is_read[v.buffer] or reads and not gone[s] end
@@ -74,7 +77,7 @@ function simplify.share_casts(steps)
           break
         end
       end
-      if not gone[s] then table.insert(casts[from.buffer], s) end
+      if not gone[s] and #casts[from.buffer] < LONGEST_SCAN then table.insert(casts[from.buffer], s) end
     end
     step.each_view(s, function(v, _, writes)
       if writes then casts[v.buffer] = nil end
@@ -94,11 +97,12 @@ local function can_write(s, out, moved)
     local misfit = moved.offset % 8 + stride[1] % 8 + stride[2] % 8 + stride[3] % 8
     return stride[4] == 1 and (s.device == "cpu" or misfit == 0)
   end
-  if s.device == "cpu" and (s.kernel == "elementwise" or s.kernel == "norm_backward") then
+  if s.kernel == "elementwise" or s.kernel == "reduce" or s.origin then return false end -- they fuse
+  if s.device == "cpu" and s.kernel == "norm_backward" then
     local has_rows = moved.stride[#moved.shape] == 1 and #view.walk(moved.shape, moved.stride) <= 3
     if has_rows and out == s.outputs[1] and view.is_contiguous(out) then return true end
   end
-  local is_aligned = s.kernel == "reduce" or moved.offset * dtype.size[moved.dtype] % 256 == 0
+  local is_aligned = moved.offset * dtype.size[moved.dtype] % 256 == 0
   return s.kernel ~= "transfer" and is_aligned and view.are_alike(out, moved)
 end
 
@@ -152,6 +156,7 @@ local function bypass(uses, copy, at)
   then
     return false
   end
+  if #uses[from.buffer] > LONGEST_SCAN or #uses[to.buffer] > LONGEST_SCAN then return false end
   local source = sole_source(uses[from.buffer], copy)
   if not source or source.at > at then return false end
   local out, moved = source.view, view.moved(source.view, from, to)

@@ -39,6 +39,7 @@ local view = require "neap.compile.ir.view"
 ---@field buffers Buffer[] that are named outside the steps
 ---@field first_storage integer the number of the first that was made during the trace
 ---@field made_results Buffer[]
+---@field line_of table<integer, string> by the number of a node on the tape
 ---@field results table the returned values, with a `Result` for each tensor
 ---@field random { keys: table<string, Tensor>, after: GeneratorState }
 local Trace = {}
@@ -68,8 +69,24 @@ function Trace:view(x)
   }
 end
 
+local LIBRARY = debug.getinfo(1, "S").source:match "^(.*)compile.trace.init%.lua$"
+
+---The innermost line that is running outside neap.
+---@return string?
+local function user_line()
+  for level = 3, math.huge do
+    local frame = debug.getinfo(level, "Sl")
+    if not frame then return end
+    if frame.currentline > 0 and frame.source:sub(1, #LIBRARY) ~= LIBRARY then
+      return frame.short_src .. ":" .. frame.currentline
+    end
+  end
+end
+
 ---@param s table a step whose operands are still tensors
 function Trace:add_step(s)
+  local line = s.is_backward and self.line_of[s.node] or user_line()
+  s.lines, self.line_of[s.node] = { line }, line
   for _, operands in ipairs { s.inputs, s.outputs } do
     for i, x in ipairs(operands) do
       operands[i] = x and self:view(x)
@@ -208,7 +225,7 @@ end
 local function record(fn, arguments, tensors, pinned)
   local self = setmetatable({}, Trace)
   for field in
-    ("steps inputs pinned leaves touched by_storage is_written buffers made_results"):gmatch "%S+"
+    ("steps inputs pinned leaves touched by_storage is_written buffers made_results line_of"):gmatch "%S+"
   do
     self[field] = {}
   end

@@ -1,0 +1,108 @@
+-- What the passes need to know of a processor.
+local core = require "neap.core"
+local dtype = require "neap.base.dtype"
+local step = require "neap.compile.ir.step"
+local view = require "neap.compile.ir.view"
+
+---@class Target
+---@field capability integer? of a GPU, as in sm_90
+---@field processors integer its SMs
+---@field has_error_flag boolean a bad id is reported later, and the kernel goes on
+---@field launch_price integer the bytes that could move in the time of a launch
+---@field widest_held number the longest row that a kernel can both reduce and fold
+---@field own_kernels table<string, boolean> library ops that are not to become formulas
+local Target = {}
+Target.__index = Target
+
+local target = {}
+
+local SHORTEST_PART, BEST_PART, LONGEST_ROW = 64, 4096, 32768
+local GRAIN = 16384 -- see kernels/cpu/pool.h
+
+---The length of the parts in which to reduce a row, where whole rows would leave the device idle.
+---@param rows integer
+---@param width integer
+---@return integer
+function Target:part_of_row(rows, width)
+  if width <= LONGEST_ROW or rows >= self.processors and width <= 8 * LONGEST_ROW then return width end
+  for _, multiple in ipairs { 256, 8, 1 } do
+    for part = BEST_PART, multiple == 256 and BEST_PART / 4 or SHORTEST_PART, -multiple do
+      if width % part == 0 then return part end
+    end
+  end
+  for parts = math.floor(width / BEST_PART), 2, -1 do
+    if width % parts == 0 then return width / parts end
+  end
+  return width
+end
+
+---Into how many bands to cut each segment's rows, for sums down the columns.
+---@param segments integer
+---@param span integer the rows of each
+---@param width integer
+---@return integer
+function Target:bands(segments, span, width)
+  local wanted = math.min(span * width / GRAIN, span / 32, 256 / segments)
+  if self.capability then -- whole waves of blocks, and no fewer than a GEMM's epilogue would leave
+    local waves = math.min(math.max(2, math.ceil((segments * span + 256) / 128 / self.processors)), 8)
+    wanted = math.min(waves * self.processors / segments, span / 4)
+  end
+  return math.max(math.floor(wanted), 1)
+end
+
+target.cpu = setmetatable({
+  processors = 16,
+  has_error_flag = false,
+  launch_price = 2 ^ 12,
+  widest_held = math.huge,
+  own_kernels = {},
+}, Target)
+
+local gpus = {} ---@type table<string, Target>
+local USUAL_PROCESSORS = { [80] = 108, [90] = 132 }
+
+---@param capability integer
+---@param processors integer? those of the best-known card, by default
+---@return Target
+function target.gpu(capability, processors)
+  processors = processors or USUAL_PROCESSORS[capability] or 128
+  local key = capability .. " " .. processors
+  gpus[key] = gpus[key]
+    or setmetatable({
+      capability = capability,
+      processors = processors,
+      has_error_flag = true,
+      launch_price = 2 ^ 22,
+      widest_held = 8192,
+      own_kernels = {},
+    }, Target)
+  return gpus[key]
+end
+
+---@param s Step
+---@return boolean
+local function has_plain_operands(s)
+  local is_plain = true
+  step.each_view(s, function(v)
+    is_plain = is_plain and v.dtype == v.buffer.dtype and (dtype.size[v.dtype] > 1 or not dtype.is_float(v.dtype))
+    is_plain = is_plain and (view.count(v) > 0 or s.kernel == "norm_backward" and v == s.outputs[2])
+  end)
+  return is_plain
+end
+
+---@param chosen Target? for every device
+---@return fun(s: Step): Target? target_of gives none for a step that only its own kernel can run
+---@return fun(device: string): Target
+function target.chooser(chosen)
+  local by_device = { cpu = target.cpu }
+  local function of_device(device)
+    if not chosen and not by_device[device] then
+      local _, _, capability, _, processors = core.describe(device)
+      by_device[device] = target.gpu(capability, processors)
+    end
+    return chosen or by_device[device]
+  end
+  return function(s) return has_plain_operands(s) and of_device(s.device) or nil end, of_device
+end
+
+return target
