@@ -2,7 +2,7 @@
 local files = require "spec.support.files"
 local lfs = require "lfs"
 local neap = require "neap"
-local reference = require "neap.help.reference"
+local reference = require "neap.tools.help.reference"
 local result = require "spec.support.result"
 
 local function run_examples(path, text, scratch)

@@ -1,4 +1,4 @@
-local charts = require "neap.plot.charts"
+local charts = require "neap.tools.plot.charts"
 local expect = require "spec.support.expect"
 local files = require "spec.support.files"
 local neap = require "neap"

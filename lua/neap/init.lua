@@ -7,13 +7,14 @@ local core = require "neap.core"
 
 core.set_root((debug.getinfo(1, "S").source:gsub("init%.lua$", "")))
 
-local methods = require "neap.tensor"
+local methods = require "neap.ops.tensor"
 
 ---@class neap: neap.create, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.einsum, neap.convolution, neap.formulas, neap.autograd, neap.devices, neap.compiling, neap.exchange, neap.io
 local neap = {
   version = "0.1.0",
   is_tensor = require("neap.base.check").is_tensor,
-  gradcheck = require "neap.gradcheck",
+  cuda = require "neap.cuda",
+  gradcheck = require "neap.ops.gradcheck",
 }
 
 -- Every op is a function and a method.
@@ -27,7 +28,7 @@ do
     neap[name], methods[name] = op, op
   end
 end
-for _, part in ipairs { "ops.create", "autograd", "devices", "io", "exchange", "compile" } do
+for _, part in ipairs { "base.devices", "ops.create", "ops.autograd", "compile", "io", "io.exchange" } do
   for name, value in pairs(require("neap." .. part)) do
     neap[name] = value
     if name:find "_like$" then methods[name] = value end
@@ -39,7 +40,7 @@ end
 
 package.loaded.neap = neap -- what follows is written on the public ops
 
-neap.scope = require "neap.scope"
+neap.scope = require "neap.base.scope"
 neap.profile = require "neap.profile"
 neap.nn = require "neap.nn"
 neap.optim = require "neap.optim"
@@ -47,7 +48,7 @@ neap.models = require "neap.models"
 neap.data = require "neap.data"
 neap.distributed = require "neap.distributed"
 neap.tokenizer = require "neap.tokenizer"
-neap.plot = require "neap.plot"
-neap.progress = require "neap.progress"
+neap.plot = require "neap.tools.plot"
+neap.progress = require "neap.tools.progress"
 
 return neap

@@ -1,6 +1,6 @@
-local help = require "neap.help"
-local methods = require "neap.tensor"
-local reference = require "neap.help.reference"
+local help = require "neap.tools.help"
+local methods = require "neap.ops.tensor"
+local reference = require "neap.tools.help.reference"
 
 describe("the reference", function()
   it("gives help for every public name, with an example for every op", function()
@@ -13,7 +13,7 @@ describe("the reference", function()
   end)
 
   it("gives an editor a described definition of every public name", function()
-    local text, globals = require "neap.help.annotations"(), {}
+    local text, globals = require "neap.tools.help.annotations"(), {}
     assert(load(text, "definitions", "t", globals))()
     for name in pairs(reference.public()) do
       local value = globals.neap

@@ -3,7 +3,7 @@ local catalogue = require "spec.support.catalogue"
 local core = require "neap.core"
 local lfs = require "lfs"
 local neap = require "neap"
-local rule = require "neap.rule"
+local rule = require "neap.ops.rule"
 
 local function refuse(names, complaint)
   table.sort(names)
@@ -17,7 +17,7 @@ end
 -- The ops are the methods of tensors and the functions that make tensors.
 local function op_names()
   local names = {}
-  for _, family in ipairs { require "neap.tensor", (require "neap.ops.create") } do
+  for _, family in ipairs { require "neap.ops.tensor", (require "neap.ops.create") } do
     for name in pairs(family) do
       names[name] = true
     end

@@ -1,5 +1,5 @@
 // A byte-pair encoder as a userdata. Ids count from 1 on Lua's side of these functions.
-#include "io/bpe.h"
+#include "tokenizer/bpe.h"
 
 #include <inttypes.h>
 

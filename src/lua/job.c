@@ -1,5 +1,5 @@
 // This process as one rank of a job.
-#include "ops/job.h"
+#include "runtime/job.h"
 
 #include "lua/binding.h"
 

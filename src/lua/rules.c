@@ -1,5 +1,5 @@
 // Runs the gradient rules, which are Lua functions. A rule's parameters say by their names what
-// it needs, and so what the forward pass must save; lua/neap/rule.lua lists the names.
+// it needs, and so what the forward pass must save; lua/neap/ops/rule.lua lists the names.
 #include <stdlib.h>
 #include <string.h>
 

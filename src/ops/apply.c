@@ -2,8 +2,8 @@
 #include <string.h>
 
 #include "core/device.h"
+#include "ops/collective.h"
 #include "ops/infer.h"
-#include "ops/job.h"
 #include "ops/nan.h"
 #include "ops/profile.h"
 
@@ -89,7 +89,7 @@ static Error make_output(Call *call, int k) {
 
 Error find_kernel(Op *op, Device device, DType compute, const Kernel **kernel) {
   *kernel = op == known_ops.transfer ? &transfer_kernel : op->kernels[device != CPU][compute];
-  if (op->flags & COLLECTIVE) *kernel = &collective_kernel;
+  if (op->flags & COLLECTIVE) *kernel = collective_kernel();
   if (*kernel) return NULL;
   *kernel = device_backend(device)->find(op->kernel ? op->kernel : op->name, compute);
   if (!*kernel)

@@ -1,9 +1,20 @@
 // Ops that every rank of a job calls together.
+#include "ops/collective.h"
+
 #include "ops/infer.h"
-#include "ops/job.h"
+
+static int rank_count;  // 0 until a job is attached
+static const Kernel *kernel;
+
+void collective_attach(int ranks, const Kernel *carrier) {
+  rank_count = ranks;
+  kernel = carrier;
+}
+
+const Kernel *collective_kernel(void) { return kernel; }
 
 static Error check_operands(Call *call) {
-  if (job_ranks()->size == 0) return fail("this process has joined no job");
+  if (rank_count == 0) return fail("this process has joined no job");
   int variant = call->op->variant;
   for (int i = 1; i < call->inputs; i++) {
     if (!call->in[i]) return fail("input %d is missing", i + 1);
@@ -26,7 +37,7 @@ static Error infer_shares(Call *call) {
   TRY(check_operands(call));
   TRY(need_dims(call, 1, 1));
   const Array *x = input(call, 1);
-  int64_t *rows = add_output(call, x->dtype, x->ndim, x->shape)->shape, size = job_ranks()->size;
+  int64_t *rows = add_output(call, x->dtype, x->ndim, x->shape)->shape, size = rank_count;
   if (call->op->variant == REDUCE_SCATTER && *rows % size != 0) {
     return fail("%" PRId64 " rows do not divide among %" PRId64 " ranks", *rows, size);
   }

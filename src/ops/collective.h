@@ -14,6 +14,10 @@ typedef struct Ranks {
   int local;       // among those on this machine
 } Ranks;
 
+// A process that has joined a job hands over its size, and the kernel that carries every collective.
+void collective_attach(int ranks, const Kernel *carrier);
+const Kernel *collective_kernel(void);
+
 // mpi.so exports this as `neap_mpi`.
 typedef struct Mpi {
   Error (*join)(Ranks *ranks);

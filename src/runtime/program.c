@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "core/device.h"
-#include "ops/job.h"
+#include "runtime/job.h"
 #include "ops/profile.h"
 
 Error program_init(Program *program, Device device, int steps, int slots) {

@@ -5,7 +5,7 @@ local inputs = require "neap.compile.trace.inputs"
 local plan_of = require "neap.compile.plan"
 local replay_of = require "neap.compile.replay"
 local trace_of = require "neap.compile.trace"
-local tracing = require "neap.tracing"
+local tracing = require "neap.base.tracing"
 local values = require "neap.compile.trace.values"
 local watch = require "neap.compile.trace.guards"
 

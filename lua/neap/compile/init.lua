@@ -1,7 +1,7 @@
 -- neap.compile, whose parts load on first use. docs/architecture.md describes them.
 local check = require "neap.base.check"
-local rule = require "neap.rule"
-local tracing = require "neap.tracing"
+local rule = require "neap.ops.rule"
+local tracing = require "neap.base.tracing"
 
 ---@class neap.compiling
 local M = {}

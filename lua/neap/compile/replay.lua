@@ -2,7 +2,7 @@
 -- function would have.
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
-local generator = require "neap.generator"
+local generator = require "neap.base.generator"
 local trace_of = require "neap.compile.trace"
 local values = require "neap.compile.trace.values"
 

@@ -1,6 +1,6 @@
 -- Reading and batching data.
 local check = require "neap.base.check"
-local define = require "neap.define"
+local define = require "neap.base.define"
 local neap = require "neap"
 
 local data = { batches = require "neap.data.batches", read_text = require("neap.data.text").read }

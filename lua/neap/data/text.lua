@@ -1,47 +1,10 @@
 -- Reads text files as people save them, and gives clean UTF-8.
 local check = require "neap.base.check"
+local utf8 = require "neap.base.utf8"
 
 local text = {}
 
 local BYTE_ORDER_MARK = "\239\187\191"
-
----@param code integer
----@return string
-local function utf8_of(code)
-  if code < 0x80 then return string.char(code) end
-  local tail, lead = "", 0x80
-  repeat
-    tail, code, lead = string.char(0x80 + code % 64) .. tail, math.floor(code / 64), 0x80 + lead / 2
-  until code < (256 - lead) / 2
-  return string.char(lead + code) .. tail
-end
-
----Matches one character of valid UTF-8, or the bytes of one flaw.
-text.CHARACTER = "[%z\1-\127\192-\255][\128-\191]*"
-
-local SEQUENCES = {
-  "^[\194-\223][\128-\191]()",
-  "^\224[\160-\191][\128-\191]()",
-  "^[\225-\236\238\239][\128-\191][\128-\191]()",
-  "^\237[\128-\159][\128-\191]()",
-  "^\240[\144-\191][\128-\191][\128-\191]()",
-  "^[\241-\243][\128-\191][\128-\191][\128-\191]()",
-  "^\244[\128-\143][\128-\191][\128-\191]()",
-}
-
----@param bytes string
----@return integer? position of the first byte that is not UTF-8
-function text.find_flaw(bytes)
-  local at = bytes:find "[\128-\255]"
-  while at do
-    local after
-    for _, sequence in ipairs(SEQUENCES) do
-      after = after or bytes:match(sequence, at)
-    end
-    if not after then return at end
-    at = bytes:find("[\128-\255]", after)
-  end
-end
 
 ---@param bytes string
 ---@param is_big_endian boolean
@@ -54,18 +17,18 @@ local function from_utf16(bytes, is_big_endian)
     local before = high
     high = unit >= 0xD800 and unit < 0xDC00 and unit
     if before and unit >= 0xDC00 and unit < 0xE000 then
-      return utf8_of(0x10000 + (before - 0xD800) * 1024 + unit - 0xDC00)
+      return utf8.encode(0x10000 + (before - 0xD800) * 1024 + unit - 0xDC00)
     end
-    return before and "\255" or high and "" or utf8_of(unit)
+    return before and "\255" or high and "" or utf8.encode(unit)
   end)
-  return #bytes % 2 == 0 and not high and not text.find_flaw(decoded) and decoded or nil
+  return #bytes % 2 == 0 and not high and not utf8.find_flaw(decoded) and decoded or nil
 end
 
 -- Where Windows-1252, which is what "Latin-1" files mostly are, has other characters from 0x80 on.
 local WINDOWS = {}
 for character in
   ("€?‚ƒ„…†‡ˆ‰Š‹Œ?Ž??‘’“”•–—˜™š›œ?žŸ"):gmatch(
-    text.CHARACTER
+    utf8.CHARACTER
   )
 do
   WINDOWS[#WINDOWS + 1] = character ~= "?" and character
@@ -73,7 +36,7 @@ end
 
 ---@param byte string
 ---@return string
-local function from_windows(byte) return WINDOWS[byte:byte() - 0x7F] or utf8_of(byte:byte()) end
+local function from_windows(byte) return WINDOWS[byte:byte() - 0x7F] or utf8.encode(byte:byte()) end
 
 ---Explains why text that is not UTF-8 should not be taken for Latin-1 either.
 ---@param bytes string
@@ -82,7 +45,7 @@ local function from_windows(byte) return WINDOWS[byte:byte() - 0x7F] or utf8_of(
 local function doubt_latin1(bytes, flaw)
   local sound, flawed, high, crowded = 0, 0, 0, 0
   for run in bytes:gmatch "[\128-\255]+" do
-    if text.find_flaw(run) then
+    if utf8.find_flaw(run) then
       flawed = flawed + 1
     else
       sound = sound + 1
@@ -122,7 +85,7 @@ local function decode(bytes)
   if decoded:find("\0", 1, true) then
     return nil, "is not text in UTF-8, Latin-1, or UTF-16 with a byte-order mark: it has zero bytes"
   end
-  local flaw = text.find_flaw(decoded)
+  local flaw = utf8.find_flaw(decoded)
   if not flaw then return decoded end
   local problem = doubt_latin1(decoded, flaw)
   if problem then return nil, problem end

@@ -1,7 +1,7 @@
 -- A corpus of token ids that stays on the disk.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
+local define = require "neap.base.define"
 local file = require "neap.io.file"
 local find_layout = require "neap.data.token_layout"
 local iterator = require "neap.data.iterator"

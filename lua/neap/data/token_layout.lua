@@ -1,7 +1,7 @@
 -- Finds where the ids lie in a token file: llm.c's, a .npy vector, or nanoGPT's with no header.
 local binary = require "neap.io.binary"
 local npy = require "neap.io.npy"
-local text = require "neap.data.text"
+local utf8 = require "neap.base.utf8"
 
 local HEADER_BYTES = 1024
 local WIDTHS = { uint16 = 2, uint32 = 4 }
@@ -40,7 +40,7 @@ end
 ---@param start string
 local function check_uint16(reader, start)
   if #start < 128 then return end
-  if not start:find "[%z\1-\8\14-\31]" and (text.find_flaw(start) or math.huge) > #start - 4 then
+  if not start:find "[%z\1-\8\14-\31]" and (utf8.find_flaw(start) or math.huge) > #start - 4 then
     reader:fail "it holds text, not token ids"
   end
   local low, high = 0, 0

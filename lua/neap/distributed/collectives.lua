@@ -3,7 +3,7 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local job = require "neap.distributed.job"
-local tracing = require "neap.tracing"
+local tracing = require "neap.base.tracing"
 
 local M = {}
 

@@ -3,7 +3,7 @@ local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local job = require "neap.distributed.job"
 local streams = require "neap.cuda.streams"
-local tracing = require "neap.tracing"
+local tracing = require "neap.base.tracing"
 
 local M = {}
 

@@ -1,7 +1,7 @@
 -- neap.distributed: one script run as many ranks. Its parts load on first use.
 local core = require "neap.core"
-local define = require "neap.define"
-local rule = require "neap.rule"
+local define = require "neap.base.define"
+local rule = require "neap.ops.rule"
 
 ---@class neap.distributed
 local M = {}

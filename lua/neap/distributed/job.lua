@@ -1,7 +1,7 @@
 -- This process as one rank of a job. With no launcher it is the only one, and opens nothing.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local tracing = require "neap.tracing"
+local tracing = require "neap.base.tracing"
 
 ---@class Job
 ---@field rank integer

@@ -1,13 +1,13 @@
 -- Makes the ranks' copies of a model and its optimizers the same, and sets the hooks that keep them so.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local generator = require "neap.generator"
+local generator = require "neap.base.generator"
 local gradients = require "neap.distributed.gradients"
 local hooks = require "neap.distributed.hooks"
 local job = require "neap.distributed.job"
 local module = require "neap.nn.module"
 local shards_of = require "neap.distributed.shards"
-local tracing = require "neap.tracing"
+local tracing = require "neap.base.tracing"
 
 local MOST_MESSAGE = 1024 -- bytes
 

@@ -1,7 +1,7 @@
 -- Saving and loading. The code of the formats is loaded on first use.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
+local define = require "neap.base.define"
 
 ---@class neap.io
 local M = {}

@@ -2,7 +2,7 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local file = require "neap.io.file"
-local text = require "neap.data.text"
+local utf8 = require "neap.base.utf8"
 
 local json = {}
 
@@ -63,7 +63,7 @@ local function escape(character) return ESCAPES[character] or ("\\u%04x"):format
 ---@return string
 local function encode_plain(value)
   if type(value) == "string" then
-    if text.find_flaw(value) then check.fail("json", "%s is not UTF-8", check.describe(value)) end
+    if utf8.find_flaw(value) then check.fail("json", "%s is not UTF-8", check.describe(value)) end
     return '"' .. value:gsub('[%z\1-\31"\\]', escape) .. '"'
   elseif type(value) == "number" and math.abs(value) < math.huge then
     local short = ("%.15g"):format(value)

@@ -1,7 +1,7 @@
 -- NumPy's .npz: a ZIP archive of .npy files.
 local json = require "neap.io.json"
 local npy = require "neap.io.npy"
-local text = require "neap.data.text"
+local utf8 = require "neap.base.utf8"
 local zip = require "neap.io.zip"
 
 local npz = {}
@@ -35,7 +35,7 @@ function npz.write(writer, tensors, options)
   local members = {}
   for i, name in ipairs(json.keys(tensors)) do
     writer.part = "tensor " .. name:sub(1, 200)
-    if text.find_flaw(name) then writer:fail "its name is not UTF-8" end
+    if utf8.find_flaw(name) then writer:fail "its name is not UTF-8" end
     local function write() return npy.write(writer, tensors[name]) end
     members[i] = zip.add(writer, name .. ".npy", options.compress, write)
   end

@@ -3,7 +3,8 @@ local binary = require "neap.io.binary"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local ffi = require "ffi"
-local system = require "neap.system"
+local system = require "neap.base.system"
+local utf8 = require "neap.base.utf8"
 
 local CRC_TABLE = {} -- Castagnoli's polynomial
 for byte = 0, 255 do
@@ -76,7 +77,7 @@ function Log:write(...)
     check.argument("log:write", "a name", "string", name)
     if check.is_tensor(value) and value:numel() == 1 then value = value:item() end
     local bytes = ffi.new("float[1]", check.argument("log:write", name, "number", value))
-    local tag = require("neap.plot.style").printable(name)
+    local tag = utf8.printable(name)
     parts[#parts + 1] = field(VALUE, field(TAG, tag) .. SIMPLE_VALUE .. ffi.string(bytes, 4))
   end
   table.sort(parts)

@@ -1,6 +1,6 @@
 -- Transformer language models. Each maps ids [B, T] to logits [B, T, V]. The code that loads, saves
 -- and generates is read on first use.
-local define = require "neap.define"
+local define = require "neap.base.define"
 local llama = require "neap.models.llama"
 
 local models = {

@@ -2,7 +2,7 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local create = require "neap.ops.create"
-local define = require "neap.define"
+local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
 
 local init = {}

@@ -2,7 +2,8 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
-local tracing = require "neap.tracing"
+local modules = require "neap.base.modules"
+local tracing = require "neap.base.tracing"
 
 local M = {}
 
@@ -21,9 +22,7 @@ local keys_of = setmetatable({}, { __mode = "k" })
 ---@type table<Tensor, boolean>
 local is_parameter = setmetatable({}, { __mode = "k" })
 
----@param value any
----@return boolean
-function M.is_module(value) return keys_of[value] ~= nil end
+M.is_module = modules.is_module
 
 ---@param module Module
 ---@return string the name of its class
@@ -36,16 +35,6 @@ local function checked(receiver)
     check.fail("module", "call its methods with a colon, as in model:eval()")
   end
   return receiver
-end
-
----Every module that has not been collected.
----@return Module[]
-function M.all()
-  local modules = {}
-  for module in pairs(keys_of) do
-    modules[#modules + 1] = module
-  end
-  return modules
 end
 
 ---Marks a tensor as something to train. The result shares its memory.
@@ -146,9 +135,9 @@ function Module:parameters() return without_names(checked(self):named_parameters
 ---This module and all those under it.
 ---@return Module[]
 function Module:modules()
-  local modules = without_names(distinct(self, M.is_module))
-  table.insert(modules, 1, self)
-  return modules
+  local list = without_names(distinct(self, M.is_module))
+  table.insert(list, 1, self)
+  return list
 end
 
 ---Every parameter and buffer by name. The tensors share the module's memory.
@@ -297,6 +286,7 @@ function M.class(name)
     __call = function(_, ...)
       local self = setmetatable({}, instance)
       keys_of[self] = {}
+      modules.add(self)
       if self.init then self:init(...) end
       return self
     end,

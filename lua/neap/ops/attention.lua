@@ -1,11 +1,11 @@
 -- Attention and rotary positions.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
+local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
-local generator = require "neap.generator"
+local generator = require "neap.base.generator"
 local plain = require "neap.ops.plain"
-local rule = require "neap.rule"
+local rule = require "neap.ops.rule"
 
 local ops = core.ops
 

@@ -1,9 +1,9 @@
 -- Making tensors.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
-local generator = require "neap.generator"
-local rule = require "neap.rule"
+local define = require "neap.base.define"
+local generator = require "neap.base.generator"
+local rule = require "neap.ops.rule"
 
 local ops = core.ops
 

@@ -1,6 +1,6 @@
 -- The gradient rules of the elementwise primitives. In those of two inputs, either may be a number.
 local core = require "neap.core"
-local rule = require "neap.rule"
+local rule = require "neap.ops.rule"
 
 local ops = core.ops
 local where = ops.where

@@ -1,7 +1,7 @@
 -- Elementwise ops. Most are rows of src/ops/elementwise.h, bound as they are.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
+local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
 
 local ops, in_place = core.ops, core.in_place

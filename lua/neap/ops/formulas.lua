@@ -1,7 +1,7 @@
 -- Elementwise ops that are formulas of several primitives.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
+local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
 
 local ops = core.ops

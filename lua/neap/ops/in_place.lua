@@ -1,6 +1,6 @@
 -- The gradients of writes through a view. See src/autograd/in_place.c.
 local core = require "neap.core"
-local rule = require "neap.rule"
+local rule = require "neap.ops.rule"
 
 local ops = core.ops
 

@@ -1,8 +1,8 @@
 -- Copying, converting and reading tensors.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
-local rule = require "neap.rule"
+local define = require "neap.base.define"
+local rule = require "neap.ops.rule"
 
 local ops, copy_into = core.ops, core.in_place.copy
 

@@ -1,10 +1,10 @@
 -- Softmax, norms, embedding and dropout.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
-local generator = require "neap.generator"
+local define = require "neap.base.define"
+local generator = require "neap.base.generator"
 local plain = require "neap.ops.plain"
-local rule = require "neap.rule"
+local rule = require "neap.ops.rule"
 
 local ops = core.ops
 

@@ -1,7 +1,7 @@
 -- Copies of a tensor with its elements reordered, repeated, padded or zeroed.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
+local define = require "neap.base.define"
 
 local ops = core.ops
 

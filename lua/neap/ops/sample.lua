@@ -1,10 +1,10 @@
 -- Random draws whose chances are given by a tensor.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
+local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
-local generator = require "neap.generator"
-local rule = require "neap.rule"
+local generator = require "neap.base.generator"
+local rule = require "neap.ops.rule"
 
 local ops = core.ops
 

@@ -1,9 +1,9 @@
 -- Reading and writing the elements that ids or a mask pick. See src/ops/select.c.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
+local define = require "neap.base.define"
 local places = require "neap.ops.places"
-local rule = require "neap.rule"
+local rule = require "neap.ops.rule"
 
 local ops = core.ops
 

@@ -1,8 +1,8 @@
 -- Sorting and searching. Equal elements keep their order, and NaN is above every number.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
-local rule = require "neap.rule"
+local define = require "neap.base.define"
+local rule = require "neap.ops.rule"
 
 local ops = core.ops
 

@@ -2,7 +2,7 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local optimizer = require "neap.optim.optimizer"
-local rule = require "neap.rule"
+local rule = require "neap.ops.rule"
 
 rule.constant "adam"
 

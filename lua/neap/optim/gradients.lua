@@ -1,9 +1,9 @@
 -- Clipping and accumulating gradients.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
+local define = require "neap.base.define"
 local hooks = require "neap.distributed.hooks"
-local rule = require "neap.rule"
+local rule = require "neap.ops.rule"
 
 local ops = core.ops
 

@@ -4,7 +4,7 @@ local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local hooks = require "neap.distributed.hooks"
 local neap = require "neap"
-local tracing = require "neap.tracing"
+local tracing = require "neap.base.tracing"
 
 ---A group's options are its own, or else the optimizer's.
 ---@class ParameterGroup

@@ -1,7 +1,7 @@
 -- Turns a formula for one parameter into an optimizer's `update`.
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
-local rule = require "neap.rule"
+local rule = require "neap.ops.rule"
 
 rule.constant "is_sound"
 

@@ -2,7 +2,7 @@
 local alphabet = require "neap.tokenizer.alphabet"
 local build = require "neap.tokenizer.build"
 local check = require "neap.base.check"
-local define = require "neap.define"
+local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
 local file = require "neap.io.file"
 local hub = require "neap.io.hub"

@@ -1,8 +1,8 @@
 -- Text to ids and back.
 local check = require "neap.base.check"
-local define = require "neap.define"
+local define = require "neap.base.define"
 local neap = require "neap"
-local text = require "neap.data.text"
+local utf8 = require "neap.base.utf8"
 
 local tokenizer = {}
 
@@ -10,9 +10,9 @@ local tokenizer = {}
 ---@param source any
 ---@return fun(): string
 local function characters_of(name, source)
-  local flaw = text.find_flaw(check.argument(name, "the text", "string", source))
+  local flaw = utf8.find_flaw(check.argument(name, "the text", "string", source))
   if flaw then check.fail(name, "the text is not UTF-8 at byte %d", flaw) end
-  return source:gmatch(text.CHARACTER)
+  return source:gmatch(utf8.CHARACTER)
 end
 
 ---@class Tokenizer

@@ -1,7 +1,7 @@
 -- usage: fail.lua DEVICE CHECKPOINT HOW
 -- Trains for 8 steps, and saves after each. The last rank fails in the sixth, in the way given.
 local neap = require "neap"
-local system = require "neap.system"
+local system = require "neap.base.system"
 
 local device, path, how = ...
 local distributed, on = neap.distributed, { device = device }

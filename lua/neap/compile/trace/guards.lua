@@ -2,7 +2,7 @@
 -- replaced tensor in a module, a table or an upvalue.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local module = require "neap.nn.module"
+local module = require "neap.base.modules"
 
 local DEEPEST = 4 -- tables and functions, below a module or the compiled function
 

@@ -1,9 +1,9 @@
 -- Runs a function's Lua with stand-ins for its inputs, and records its launches without running them.
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
-local generator = require "neap.generator"
+local generator = require "neap.base.generator"
 local step = require "neap.compile.ir.step"
-local tracing = require "neap.tracing"
+local tracing = require "neap.base.tracing"
 local values = require "neap.compile.trace.values"
 local view = require "neap.compile.ir.view"
 

@@ -1,0 +1,161 @@
+-- Gradients, and the modes that change how ops are recorded.
+local check = require "neap.base.check"
+local core = require "neap.core"
+local dtype = require "neap.base.dtype"
+local generator = require "neap.base.generator"
+local hooks = require "neap.distributed.hooks"
+local rule = require "neap.ops.rule"
+
+---@class neap.autograd
+local M = {}
+
+local read_backward = check.signature("backward", "y upstream?", { retain_graph = false })
+
+---Adds the gradient of `y` to the `grad` of every leaf behind it. `upstream` is needed unless `y`
+---holds one element.
+---@param y Tensor
+---@param ... Tensor|{ retain_graph: boolean? }
+function M.backward(y, ...)
+  local _, upstream, options = read_backward(y, ...)
+  local backward = hooks.backward or core.backward
+  backward(y, upstream, options.retain_graph)
+end
+
+local read_gradients = check.signature(
+  "gradients",
+  "y inputs:tensors",
+  { upstream = { "tensor" }, create_graph = false, retain_graph = { "boolean" } }
+)
+
+---The gradients of `y` with respect to `inputs`; zeros for an input that `y` does not depend on.
+---With `create_graph` they can be differentiated in turn.
+---@param y Tensor
+---@param inputs Tensor[]
+---@param ... { upstream: Tensor?, create_graph: boolean?, retain_graph: boolean? }
+---@return Tensor[]
+function M.gradients(y, inputs, ...)
+  local _, _, options = read_gradients(y, inputs, ...)
+  local retain = options.retain_graph or (options.retain_graph == nil and options.create_graph)
+  local grads = core.backward(y, options.upstream, retain, options.create_graph, inputs)
+  for i, x in ipairs(inputs) do
+    grads[i] = grads[i] or x:zeros_like()
+  end
+  return grads
+end
+
+---@param recording boolean
+---@param autocast string?
+---@param ... any
+---@return any ...
+local function restore_modes(recording, autocast, ...)
+  core.set_modes(recording, autocast)
+  return check.conclude(...)
+end
+
+---Calls `fn(...)` without recording gradients.
+---@param fn function
+---@param ... any
+---@return any ...
+function M.no_grad(fn, ...)
+  check.argument("no_grad", "fn", "callable", fn)
+  local recording, autocast = core.modes()
+  core.set_modes(false, autocast)
+  return restore_modes(recording, autocast, pcall(fn, ...))
+end
+
+---Calls `fn(...)` with matrix products and attention done in a half-precision dtype, whatever
+---their float32 inputs. "float32" turns that off.
+---@param wanted "bfloat16"|"float16"|"float32"
+---@param fn function
+---@param ... any
+---@return any ...
+function M.autocast(wanted, fn, ...)
+  if not dtype.is_half[wanted] and wanted ~= "float32" then
+    check.fail(
+      "autocast",
+      "the dtype must be bfloat16, float16 or float32, not %s",
+      check.describe(wanted)
+    )
+  end
+  check.argument("autocast", "fn", "callable", fn)
+  local recording, autocast = core.modes()
+  core.set_modes(recording, wanted ~= "float32" and wanted or nil)
+  return restore_modes(recording, autocast, pcall(fn, ...))
+end
+
+---@param detected boolean
+---@param ... any
+---@return any ...
+local function restore_detection(detected, ...)
+  core.detect_nan(detected)
+  return check.conclude(...)
+end
+
+---Calls `fn(...)`, and raises an error at the first op or gradient in it that gives a NaN.
+---@param fn function
+---@param ... any
+---@return any ...
+function M.detect_nan(fn, ...)
+  check.argument("detect_nan", "fn", "callable", fn)
+  return restore_detection(core.detect_nan(true), pcall(fn, ...))
+end
+
+---Calls `fn(...)`, saves none of its intermediate values, and calls it again during backward, with
+---the same random numbers.
+---@param fn function
+---@param ... any
+---@return any ...
+function M.recompute(fn, ...)
+  check.argument("recompute", "fn", "callable", fn)
+  if not core.modes() then return fn(...) end
+  local arguments, count, random = { ... }, select("#", ...), generator.save()
+  for i = 1, count do -- handles of our own, which no scope frees
+    if check.is_tensor(arguments[i]) then arguments[i] = core.pin(core.share(arguments[i])) end
+  end
+  local function call() return fn(unpack(arguments, 1, count)) end
+  return core.recompute(function()
+    local now = generator.save()
+    generator.restore(random)
+    local ok, problem = pcall(call)
+    generator.restore(now)
+    check.conclude(ok, problem)
+  end, function(...) return fn(...) end, ...)
+end
+
+local read_custom = check.options("custom", { forward = { "callable" }, backward = { "callable" } })
+
+---Makes an op from two functions. `backward(upstream, output, ...)` gets the op's arguments, and
+---returns one gradient for each.
+---@param definition { forward: (fun(...): Tensor), backward: fun(...): ... }
+---@return fun(...): Tensor
+function M.custom(definition)
+  local parts = read_custom(definition)
+  local forward = check.argument("custom", "forward", "callable", parts.forward)
+  local backward = check.argument("custom", "backward", "callable", parts.backward)
+  return function(...)
+    local output =
+      check.argument("custom", "the result of forward", "tensor", M.no_grad(forward, ...))
+    local others, tensors, count, flows = { ... }, {}, select("#", ...), false
+    for i = 1, count do
+      tensors[i] = check.is_tensor(others[i]) and others[i]
+      if tensors[i] then
+        others[i], flows = nil, flows or tensors[i].requires_grad
+      end
+    end
+    if not (flows and core.modes() and dtype.is_float(output.dtype)) then return output end
+    return core.ops.custom(
+      output:detach(),
+      tensors,
+      core.closure(function(g, out, saved)
+        for i = 1, count do
+          saved[i] = saved[i] or others[i]
+        end
+        return backward(g, out, unpack(saved, 1, count))
+      end)
+    )
+  end
+end
+
+rule.all("custom", function(g, out, arguments, closure) return nil, closure(g, out, arguments) end)
+
+return M

@@ -1,0 +1,73 @@
+// Byte-pair encoding. Ids count from 0 here, as in the files.
+#pragma once
+
+#include "tokenizer/splitter.h"
+
+enum { MAX_VOCABULARY = 1 << 22 };
+
+// A token within a word, in a list that merges shorten.
+typedef struct Symbol {
+  int32_t id;              // ABSENT once it has joined the one before
+  int32_t previous, next;  // places, or ABSENT at the ends of the word
+} Symbol;
+
+typedef LIST(Symbol) Symbols;
+
+typedef struct Merge {
+  int32_t left, right, joined;
+} Merge;
+
+typedef LIST(Merge) Merges;
+
+typedef struct TokenText {
+  size_t start, length;  // in `texts`
+  bool is_defined, is_special;
+} TokenText;
+
+typedef struct Bpe {
+  Splitter splitter;
+  Dictionary ids;    // bytes -> id
+  Dictionary ranks;  // pair of ids -> place in `merges`
+  Merges merges;
+  int32_t byte_ids[256];
+  bool takes_whole_words;  // a word that is a token needs no merges
+  LIST(TokenText) tokens;  // by id
+  Bytes texts;
+} Bpe;
+
+void bpe_init(Bpe *bpe);
+void bpe_free(Bpe *bpe);
+
+// Says what an id decodes to.
+Error bpe_define(Bpe *bpe, int32_t id, Span text, bool is_special);
+
+// Defines a token that words are made of.
+Error bpe_add_token(Bpe *bpe, int32_t id, Span bytes);
+
+// Earlier merges are applied first.
+Error bpe_add_merge(Bpe *bpe, Merge merge);
+
+// Appends to `ids`. A byte that has no token is left out.
+Error bpe_encode(Bpe *bpe, Span text, bool splits_special, Ids *ids);
+
+// Learns merges from `text` until there are `size` tokens or no pairs. `bpe` has a token for each
+// byte, and no merges. The commonest pair goes first, and among equals, that of the lowest ids.
+Error bpe_train(Bpe *bpe, Span text, int32_t size, Merges *merges);
+
+// Makes the symbol at `place` and the next into one.
+static inline void join_symbols(Symbol *symbols, int32_t place, int32_t id) {
+  Symbol *left = &symbols[place], *right = &symbols[left->next];
+  left->id = id;
+  left->next = right->next;
+  right->id = ABSENT;
+  if (right->next != ABSENT) symbols[right->next].previous = place;
+}
+
+// Whether this pair starts at `place`.
+static inline bool has_pair(const Symbol *symbols, int32_t place, int32_t left, int32_t right) {
+  const Symbol *first = &symbols[place];
+  return first->id == left && first->next != ABSENT && symbols[first->next].id == right;
+}
+
+// Appends a word's bytes, linked to each other.
+Error append_symbols(const Bpe *bpe, Span word, Symbols *symbols);

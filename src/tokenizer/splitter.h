@@ -1,0 +1,54 @@
+// Cuts text into added tokens and words, in the order that Hugging Face's tokenizers do: added
+// tokens, the normal form, added tokens that are matched after it, then each pattern in turn.
+#pragma once
+
+#include "tokenizer/dictionary.h"
+#include "tokenizer/pattern.h"
+#include "tokenizer/unicode.h"
+
+enum { MAX_ADDED_LENGTH = 1024, MAX_STAGES = 16, MAX_TEXT = 1 << 30 };
+
+typedef struct Added {
+  int32_t id;
+  bool is_special, is_normalised;
+  bool strips_left, strips_right;  // it swallows the white space on that side
+} Added;
+
+typedef struct Matcher {
+  Dictionary places;  // text -> place in the splitter's `added`
+  Ids lengths[256];   // of the tokens that begin with each byte, longest first
+} Matcher;
+
+typedef struct Stage {
+  Pattern pattern;
+  bool drops_gaps;  // between the matches
+  bool adds_space;  // before a piece that has none; such a stage has no pattern
+  Bytes spaced;
+} Stage;
+
+// All zeros leaves text whole.
+typedef struct Splitter {
+  NormalForm form;
+  LIST(Added) added;
+  Matcher raw, normalised;
+  Stage stages[MAX_STAGES];
+  int stage_count;
+  Bytes normal;
+} Splitter;
+
+// Takes the parts of a text, in order.
+typedef struct Sink {
+  Error (*word)(void *context, Span word);
+  Error (*added)(void *context, int32_t id);
+  void *context;
+  bool splits_special;  // special tokens are taken as plain text
+} Sink;
+
+// Set `form` first.
+Error splitter_add_token(Splitter *splitter, Span text, Added token);
+
+// With no pattern (its data is NULL), the stage adds a space.
+Error splitter_add_stage(Splitter *splitter, Span pattern, bool drops_gaps);
+
+Error splitter_run(Splitter *splitter, Span text, const Sink *sink);
+void splitter_free(Splitter *splitter);
