@@ -7,47 +7,36 @@ local core = require "neap.core"
 
 core.set_root((debug.getinfo(1, "S").source:gsub("init%.lua$", "")))
 
-local methods = require "neap.ops.tensor"
-
----@class neap: neap.create, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.einsum, neap.convolution, neap.formulas, neap.autograd, neap.devices, neap.compiling, neap.exchange, neap.io
+---@class neap: neap.ops, neap.compiling, neap.exchange, neap.io
 local neap = {
   version = "0.1.0",
-  is_tensor = require("neap.base.check").is_tensor,
-  cuda = require "neap.cuda",
-  gradcheck = require "neap.ops.gradcheck",
+  scope = require "neap.base.scope",
 }
 
--- Every op is a function and a method.
-for family in
-  ([[
-  move shape in_place elementwise derivatives reduce matmul network loss attention
-  scan select sort sample rearrange einsum convolution formulas
-]]):gmatch "%S+"
-do
-  for name, op in pairs(require("neap.ops." .. family)) do
-    neap[name], methods[name] = op, op
-  end
-end
-for _, part in ipairs { "base.devices", "ops.create", "ops.autograd", "compile", "io", "io.exchange" } do
-  for name, value in pairs(require("neap." .. part)) do
+for _, part in ipairs {
+  (require "neap.ops"),
+  (require "neap.compile"),
+  (require "neap.io"),
+  (require "neap.io.exchange"),
+} do
+  for name, value in pairs(part) do
     neap[name] = value
-    if name:find "_like$" then methods[name] = value end
   end
 end
-for name in ("backward free to_bytes data_ptr to_dlpack"):gmatch "%S+" do
-  methods[name] = neap[name] --[[@as function]]
-end
 
-package.loaded.neap = neap -- what follows is written on the public ops
+local methods = require "neap.ops.tensor"
+methods.to_bytes, methods.data_ptr, methods.to_dlpack = neap.to_bytes, neap.data_ptr, neap.to_dlpack
 
-neap.scope = require "neap.base.scope"
+neap.cuda = require "neap.cuda"
 neap.profile = require "neap.profile"
 neap.nn = require "neap.nn"
 neap.optim = require "neap.optim"
-neap.models = require "neap.models"
-neap.data = require "neap.data"
 neap.distributed = require "neap.distributed"
+
+-- Each of these gives its names, and loads its working parts on first use.
 neap.tokenizer = require "neap.tokenizer"
+neap.data = require "neap.data"
+neap.models = require "neap.models"
 neap.plot = require "neap.tools.plot"
 neap.progress = require "neap.tools.progress"
 

@@ -2,7 +2,7 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local iterator = require "neap.data.iterator"
-local neap = require "neap"
+local neap = require "neap.ops"
 
 local read =
   check.signature("batches", "tensors:tensors size:size", { shuffle = true, drop_last = false })

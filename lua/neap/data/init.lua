@@ -1,7 +1,7 @@
 -- Reading and batching data.
 local check = require "neap.base.check"
 local define = require "neap.base.define"
-local neap = require "neap"
+local neap = require "neap.ops"
 
 local data = { batches = require "neap.data.batches", read_text = require("neap.data.text").read }
 

@@ -5,7 +5,7 @@ local define = require "neap.base.define"
 local file = require "neap.io.file"
 local find_layout = require "neap.data.token_layout"
 local iterator = require "neap.data.iterator"
-local neap = require "neap"
+local neap = require "neap.ops"
 
 ---@class TokenFile
 ---@field size integer the number of tokens

@@ -1,6 +1,6 @@
 -- Deals an optimizer's parameters to the ranks, each of which keeps the state of its own rows alone.
 local job = require "neap.distributed.job"
-local neap = require "neap"
+local neap = require "neap.ops"
 
 ---@class Shards
 ---@field cuts table<Tensor, integer[]> rank r has the rows after `cuts[r - 1]`, up to `cuts[r]`

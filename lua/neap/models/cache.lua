@@ -2,7 +2,7 @@
 -- lined up at their ends, so that every row writes to the same place.
 -- B is the batch, G the heads of keys, S the capacity and D the width of a head.
 local core = require "neap.core"
-local neap = require "neap"
+local neap = require "neap.ops"
 local rotary = require "neap.models.rotary"
 local transformer = require "neap.models.transformer"
 

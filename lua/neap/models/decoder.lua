@@ -1,8 +1,9 @@
 -- A cache, and the compiled step that reads a token and draws the next on the model's device.
 -- Recording the step takes as long as a GPU needs for many tokens, so a model keeps its last one.
 local Cache = require "neap.models.cache"
+local compiling = require "neap.compile"
 local core = require "neap.core"
-local neap = require "neap"
+local neap = require "neap.ops"
 local transformer = require "neap.models.transformer"
 
 local decoder = {}
@@ -100,7 +101,7 @@ function decoder.take(model, rows, length, is_ragged, options)
     key = key,
     cache = cache,
     start = function(prompts, longest) return draw(cache:start(prompts, longest), sampling) end,
-    step = neap.compile(function(ids) return draw(cache:advance(ids), sampling) end),
+    step = compiling.compile(function(ids) return draw(cache:advance(ids), sampling) end),
   }
 end
 

@@ -7,9 +7,11 @@ local file = require "neap.io.file"
 local hub = require "neap.io.hub"
 local json = require "neap.io.json"
 local layer = require "neap.nn.layer"
+local models = require "neap.models"
 local module = require "neap.nn.module"
-local neap = require "neap"
+local neap = require "neap.ops"
 local shell = require "neap.io.shell"
+local storage = require "neap.io"
 local weights = require "neap.models.weights"
 
 local folder = {}
@@ -73,7 +75,7 @@ function folder.load(source, options)
     options.device, options.dtype, options.dropout, options.recompute
 
   local path = find_weights(source, find)
-  local loaded = neap.load(path)
+  local loaded = storage.load(path)
   if type(loaded) ~= "table" then check.fail("load", "%s: it is not safetensors", path) end
   local tensors, is_tied = weights.tidy(loaded)
   if c.layers > #json.keys(tensors) then
@@ -82,7 +84,7 @@ function folder.load(source, options)
     check.fail("load", "%s: a GPT-2 whose head is not its embedding is not supported", path)
   end
   c.tied = c.tied and is_tied
-  local ok, model = pcall(layer.blank, neap.models[class], c)
+  local ok, model = pcall(layer.blank, models[class], c)
   if not ok then check.fail("load", "%s: %s", config_path, model:gsub("^.-:%d+: [%w_]+: ", "")) end
   weights.read(path, model, tensors)
   origin_of[model] = { config = published, generation = generation }
@@ -118,7 +120,7 @@ function folder.save(path, model, options)
 
   shell.make_folder("save", path)
   path = path:gsub("/*$", "/", 1)
-  neap.save(path .. WEIGHTS, tensors, { metadata = { format = "pt" } })
+  storage.save(path .. WEIGHTS, tensors, { metadata = { format = "pt" } })
   if options.tokenizer then save_tokenizer(path, bpe.files_of[options.tokenizer]) end
   json.write("save", path .. "generation_config.json", origin.generation)
   json.write("save", path .. "config.json", origin.config)

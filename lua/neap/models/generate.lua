@@ -4,7 +4,7 @@ local core = require "neap.core"
 local decoder = require "neap.models.decoder"
 local dtype = require "neap.base.dtype"
 local module = require "neap.nn.module"
-local neap = require "neap"
+local neap = require "neap.ops"
 
 local DEFAULT_TOKENS, MOST_TOKENS = 64, 2 ^ 24
 local GPU_STEPS_UNREAD = 8 -- how far a GPU runs ahead of the host, when nobody is watching

@@ -2,10 +2,9 @@
 local check = require "neap.base.check"
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
-local neap = require "neap"
+local neap = require "neap.ops"
+local nn = require "neap.nn"
 local transformer = require "neap.models.transformer"
-
-local nn = neap.nn
 
 local MLP = nn.module "MLP"
 

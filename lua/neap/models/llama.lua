@@ -2,11 +2,10 @@
 -- queries, keys and values, and Qwen3 normalises its queries and keys.
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
-local neap = require "neap"
+local neap = require "neap.ops"
+local nn = require "neap.nn"
 local rotary = require "neap.models.rotary"
 local transformer = require "neap.models.transformer"
-
-local nn = neap.nn
 
 local GatedMLP = nn.module "GatedMLP"
 

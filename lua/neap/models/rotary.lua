@@ -2,7 +2,7 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
-local neap = require "neap"
+local neap = require "neap.ops"
 
 local ops = core.ops
 

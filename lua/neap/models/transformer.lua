@@ -2,9 +2,8 @@
 local check = require "neap.base.check"
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
-local neap = require "neap"
-
-local nn = neap.nn
+local neap = require "neap.ops"
+local nn = require "neap.nn"
 
 local transformer = {}
 

@@ -3,7 +3,7 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local json = require "neap.io.json"
-local neap = require "neap"
+local neap = require "neap.ops"
 
 local weights = {}
 

@@ -3,7 +3,7 @@ local basic = require "neap.nn.basic"
 local check = require "neap.base.check"
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
-local neap = require "neap"
+local neap = require "neap.ops"
 
 ---@class neap.nn.attention
 local M = {}

@@ -4,7 +4,7 @@ local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
-local neap = require "neap"
+local neap = require "neap.ops"
 
 ---@class neap.nn.batch_norm
 local M = {}

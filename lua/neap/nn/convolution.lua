@@ -2,7 +2,7 @@
 local check = require "neap.base.check"
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
-local neap = require "neap"
+local neap = require "neap.ops"
 
 ---@class neap.nn.convolution
 local M = {}

@@ -1,7 +1,7 @@
 -- What the built-in layers share.
 local check = require "neap.base.check"
 local module = require "neap.nn.module"
-local neap = require "neap"
+local neap = require "neap.ops"
 
 local layer = {}
 

@@ -4,7 +4,7 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
-local neap = require "neap"
+local neap = require "neap.ops"
 
 ---@class neap.nn.recurrent
 local M = {}

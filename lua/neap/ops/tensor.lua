@@ -30,7 +30,7 @@ local index = require "neap.ops.index"
 
 local metatable, ops = core.metatable, core.ops
 
----Filled by neap's main module.
+---Filled by `neap.ops`.
 ---@type table<string, function>
 local methods = {}
 

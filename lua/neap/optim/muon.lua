@@ -1,6 +1,6 @@
 -- Muon: momentum for matrices, with each step made nearly orthogonal.
 local check = require "neap.base.check"
-local neap = require "neap"
+local neap = require "neap.ops"
 local optimizer = require "neap.optim.optimizer"
 local stepwise = require "neap.optim.stepwise"
 

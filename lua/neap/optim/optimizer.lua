@@ -3,7 +3,7 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local hooks = require "neap.distributed.hooks"
-local neap = require "neap"
+local neap = require "neap.ops"
 local tracing = require "neap.base.tracing"
 
 ---A group's options are its own, or else the optimizer's.

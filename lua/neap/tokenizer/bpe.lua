@@ -7,7 +7,7 @@ local dtype = require "neap.base.dtype"
 local file = require "neap.io.file"
 local hub = require "neap.io.hub"
 local json = require "neap.io.json"
-local neap = require "neap"
+local neap = require "neap.ops"
 
 local bpe = {}
 

@@ -1,7 +1,7 @@
 -- Text to ids and back.
 local check = require "neap.base.check"
 local define = require "neap.base.define"
-local neap = require "neap"
+local neap = require "neap.ops"
 local utf8 = require "neap.base.utf8"
 
 local tokenizer = {}

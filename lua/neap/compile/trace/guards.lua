@@ -43,7 +43,8 @@ end
 ---@param is_used fun(x: Tensor): boolean
 ---@return Findings
 local function search(holder, is_used)
-  local found, seen = { watched = {}, modules = {} }, { [package.loaded.neap] = true, [_G] = true }
+  local found = { watched = {}, modules = {} }
+  local seen = { [package.loaded.neap] = true, [require "neap.ops"] = true, [_G] = true }
   local function descend(owner, depth)
     local count = #found.watched
     seen[owner] = true

@@ -1,6 +1,6 @@
 -- Turns tensors into charts, which hold plain Lua numbers and know nothing of drawing.
 local check = require "neap.base.check"
-local neap = require "neap"
+local neap = require "neap.ops"
 
 ---@class neap.Series
 ---@field name string?

@@ -1,0 +1,33 @@
+-- The public ops, under the names that users write. The layers above are written on this table.
+local methods = require "neap.ops.tensor"
+
+---@class neap.ops: neap.create, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.einsum, neap.convolution, neap.formulas, neap.autograd, neap.devices
+local M = {
+  is_tensor = require("neap.base.check").is_tensor,
+  gradcheck = require "neap.ops.gradcheck",
+}
+
+-- Every op is a function and a method.
+for family in
+  ([[
+  move shape in_place elementwise derivatives reduce matmul network loss attention
+  scan select sort sample rearrange einsum convolution formulas
+]]):gmatch "%S+"
+do
+  for name, op in pairs(require("neap.ops." .. family)) do
+    M[name], methods[name] = op, op
+  end
+end
+for _, part in ipairs {
+  (require "neap.base.devices"),
+  (require "neap.ops.create"),
+  (require "neap.ops.autograd"),
+} do
+  for name, value in pairs(part) do
+    M[name] = value
+    if name:find "_like$" then methods[name] = value end
+  end
+end
+methods.backward, methods.free = M.backward, M.free
+
+return M
