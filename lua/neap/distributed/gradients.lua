@@ -11,7 +11,7 @@ local M = {}
 local weights = setmetatable({}, { __mode = "v" }) ---@type Tensor[]
 local names, bucket_bytes = {}, {}
 
-local unsent = {} ---@type table<integer, boolean> the places that held passes have reached
+local unsent = {} ---@type table<integer, boolean> the places that partial passes have reached
 local side_streams = {} ---@type table<string, Stream>
 
 local NO, YES, GONE = 0, 1, 2
@@ -28,7 +28,10 @@ function M.add(name, weight, bytes)
 end
 
 ---One backward pass.
----@class Pass
+---@class Pass: PassObserver
+---@field is_partial boolean a later pass will send what this one adds
+---@field place_of table<integer, integer> by the number of a leaf
+---@field has_strangers boolean? it has reached a leaf that is no parameter
 ---@field weights table<integer, Tensor>
 ---@field reached table<integer, boolean>
 ---@field is_open table<integer, boolean> more may be added to its gradient
@@ -88,7 +91,25 @@ function Pass:advance()
   end
 end
 
+---@param number integer
+---@param is_final boolean
+function Pass:leaf(number, is_final)
+  local i = self.place_of[number]
+  if not i then
+    self.has_strangers = true
+    return
+  end
+  self.reached[i], self.is_open[i] = true, not is_final
+  if is_final and not self.is_partial then self:advance() end
+end
+
 function Pass:finish()
+  -- A stranger may be the traced tensor of a parameter that is an argument. Reading the
+  -- parameters' gradients has compile use the real one.
+  for i = 1, self.has_strangers and tracing.current and #names or 0 do
+    if self.weights[i] then core.grad(self.weights[i]) end
+  end
+  if self.is_partial then return end
   self.is_open = {}
   self:advance()
   self:send()
@@ -101,34 +122,17 @@ function Pass:finish()
   end
 end
 
----@param y Tensor
----@param upstream Tensor?
----@param retain_graph boolean
----@param is_held boolean? a later pass will send what this one adds
-local function backward(y, upstream, retain_graph, is_held)
+---The observer of one backward pass.
+---@param is_partial boolean
+---@return Pass
+function M.observer(is_partial)
   local pass = { weights = {}, reached = unsent, is_open = {}, lacked = {}, bucket = {}, bytes = 0 }
-  local place_of, has_strangers = {}, false
-  setmetatable(pass, Pass)
+  pass.is_partial, pass.place_of = is_partial, {}
   for i, weight in pairs(weights) do
-    pass.weights[i], place_of[select(2, core.identity(weight))] = weight, i
+    pass.weights[i], pass.place_of[select(2, core.identity(weight))] = weight, i
   end
-  if not is_held then unsent = {} end
-  core.backward(y, upstream, retain_graph, false, nil, function(leaf, is_final)
-    local i = place_of[leaf]
-    has_strangers = has_strangers or not i
-    if i then
-      pass.reached[i], pass.is_open[i] = true, not is_final
-    end
-    if i and is_final and not is_held then pass:advance() end
-  end)
-  -- A stranger may stand in for a parameter that is an argument. This has compile use the real one.
-  for i = 1, has_strangers and tracing.current and #names or 0 do
-    if pass.weights[i] then core.grad(pass.weights[i]) end
-  end
-  if not is_held then pass:finish() end
+  if not is_partial then unsent = {} end
+  return setmetatable(pass, Pass)
 end
-
----@param ... any see above
-function M.backward(...) core.keep(core.mark(), backward(...)) end
 
 return M

@@ -1,30 +1,15 @@
--- Makes the ranks' copies of a model and its optimizers the same, and sets the hooks that keep them so.
+-- Makes the ranks' copies of a model and its optimizers the same, and keeps them so.
 local check = require "neap.base.check"
 local core = require "neap.core"
 local generator = require "neap.base.generator"
 local gradients = require "neap.distributed.gradients"
-local hooks = require "neap.distributed.hooks"
 local job = require "neap.distributed.job"
+local lockstep = require "neap.distributed.lockstep"
 local module = require "neap.nn.module"
+local replicas = require "neap.optim.replicas"
 local shards_of = require "neap.distributed.shards"
+local tape = require "neap.ops.tape"
 local tracing = require "neap.base.tracing"
-
-local MOST_MESSAGE = 1024 -- bytes
-
----@param what string
----@param fn function
----@param ... any
-local function on_first(what, fn, ...)
-  core.synchronize() -- a fault on any rank's GPU must show first
-  job.agree(what)
-  local ok, problem = true, nil
-  if job.rank == 1 then
-    ok, problem = pcall(fn, ...)
-  end
-  local padded = (ok and "" or tostring(problem)) .. ("\0"):rep(MOST_MESSAGE)
-  local message = string.char(unpack(job.most { padded:byte(1, MOST_MESSAGE) })):match "%Z*"
-  if message ~= "" then error(problem or message, 0) end
-end
 
 ---@param opt Optimizer
 ---@return Tensor[]
@@ -104,8 +89,8 @@ end
 ---@param names table<Tensor, string>
 ---@param buffers Tensor[] which a forward pass may have changed, differently on each rank
 ---@param shards Shards?
----@return Team
-local function team_of(names, buffers, shards)
+---@return Replicas
+local function replicas_of(names, buffers, shards)
   local function finish(updated)
     if not shards and #buffers == 0 then return end
     local lines, detached = { "an optimizer's step" }, {}
@@ -177,9 +162,10 @@ return function(model, given, options)
   end
   for i, opt in ipairs(optimizers) do
     local shards = options.shard and shards_of(weights_of(opt), tracing.optimizers[opt].needs_whole)
-    hooks.teams[opt] = team_of(all.names, all.buffers, shards or nil)
+    replicas.attach(opt, replicas_of(all.names, all.buffers, shards or nil))
     opt:load_state_dict(all.states[i])
   end
-  hooks.backward, hooks.agree, hooks.on_first = gradients.backward, job.agree, on_first
+  tape.observe(gradients.observer)
+  lockstep.begin(job)
   tracing.revision = tracing.revision + 1
 end

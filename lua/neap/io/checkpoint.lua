@@ -4,8 +4,8 @@ local contents = require "neap.io.contents"
 local file = require "neap.io.file"
 local formats = require "neap.io.formats"
 local generator = require "neap.base.generator"
-local hooks = require "neap.distributed.hooks"
 local json = require "neap.io.json"
+local lockstep = require "neap.distributed.lockstep"
 local module = require "neap.nn.module"
 local safetensors = require "neap.io.safetensors"
 
@@ -28,8 +28,7 @@ function checkpoint.save(path, values)
   local function write()
     file.write("checkpoint", path, safetensors.write, tensors, { metadata = metadata })
   end
-  if not hooks.on_first then return write() end
-  hooks.on_first("checkpoint.save", write)
+  lockstep.on_first("checkpoint.save", write)
 end
 
 ---@param value any
@@ -188,12 +187,10 @@ end
 ---@return table<string, any>?
 function checkpoint.resume(path, given)
   local exists = file.exists(path)
-  if hooks.agree then hooks.agree((exists and "a" or "no") .. " checkpoint to resume") end
+  lockstep.agree((exists and "a" or "no") .. " checkpoint to resume")
   if not exists then return nil end
   local values, outline, random = read(path, "cpu")
-  if hooks.agree then
-    hooks.agree(("a checkpoint after %d draws, with %s"):format(random.draws, json.encode(outline)))
-  end
+  lockstep.agree(("a checkpoint after %d draws, with %s"):format(random.draws, json.encode(outline)))
   local difference = compare(values, outline, given)
   if difference then check.fail("checkpoint", "%s is from another run: %s", path, difference) end
   restore(path, values, given)

@@ -3,8 +3,8 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local generator = require "neap.base.generator"
-local hooks = require "neap.distributed.hooks"
 local rule = require "neap.ops.rule"
+local tape = require "neap.ops.tape"
 
 ---@class neap.autograd
 local M = {}
@@ -17,8 +17,7 @@ local read_backward = check.signature("backward", "y upstream?", { retain_graph 
 ---@param ... Tensor|{ retain_graph: boolean? }
 function M.backward(y, ...)
   local _, upstream, options = read_backward(y, ...)
-  local backward = hooks.backward or core.backward
-  backward(y, upstream, options.retain_graph)
+  tape.backward(y, upstream, options.retain_graph)
 end
 
 local read_gradients = check.signature(

@@ -2,7 +2,7 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
-local hooks = require "neap.distributed.hooks"
+local hooks = require "neap.ops.tape"
 local rule = require "neap.ops.rule"
 
 local ops = core.ops

@@ -2,8 +2,8 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
-local hooks = require "neap.distributed.hooks"
 local neap = require "neap.ops"
+local replicas = require "neap.optim.replicas"
 local tracing = require "neap.base.tracing"
 
 ---A group's options are its own, or else the optimizer's.
@@ -39,14 +39,6 @@ local Optimizer = {}
 ---@field rates table<integer, table<string, { value: number, tensor: Tensor }>> by group and device
 
 local INTERNALS = {} -- a key
-
----@type Team
-local ALONE = {
-  check = function() end,
-  part = function(_, x) return x end,
-  whole = function(_, part) return part:clone() end,
-  finish = function() end,
-}
 
 ---@param opt Optimizer
 ---@return Internals
@@ -174,7 +166,7 @@ end
 
 ---@param opt Optimizer
 local function step(opt)
-  local own, team, updated = internals_of(opt), hooks.teams[opt] or ALONE, {}
+  local own, ranks, updated = internals_of(opt), replicas.of(opt), {}
   if tracing.current then
     local states, settings = own.states, settings_of(opt)
     table.insert(
@@ -184,22 +176,22 @@ local function step(opt)
   end
   for _, group in ipairs(opt.groups) do
     check_group(own.method, group)
-    team.check(group.params)
+    ranks.check(group.params)
   end
   for g, group in ipairs(opt.groups) do
     local entries, slots = {}, slots_for(own.method, group)
     for _, weight in ipairs(group.params) do
       local grad = weight.grad
       if grad then
-        local part = team.part(weight, weight)
+        local part = ranks.part(weight, weight)
         local state = state_of(own, weight, part, slots)
-        entries[#entries + 1] = { weight = part, grad = team.part(weight, grad), state = state }
+        entries[#entries + 1] = { weight = part, grad = ranks.part(weight, grad), state = state }
         updated[#updated + 1] = weight
       end
     end
     own.method.update(group, entries, rate_reader(own, g, group))
   end
-  team.finish(updated)
+  ranks.finish(updated)
 end
 
 ---Updates every parameter that has a gradient.
@@ -216,11 +208,11 @@ end
 ---learning rates as "lr" and "groups.2.lr".
 ---@return table<string, Tensor>
 function Optimizer:state_dict()
-  local own, team, saved = internals_of(self), hooks.teams[self] or ALONE, {}
+  local own, ranks, saved = internals_of(self), replicas.of(self), {}
   for i, weight in ipairs(own.params) do
     local state = own.states[weight] or {}
     for _, slot in ipairs(check.sorted_keys(state)) do
-      saved[i .. "." .. slot] = (slot == "step" and ALONE or team).whole(weight, state[slot])
+      saved[i .. "." .. slot] = (slot == "step" and replicas.ALONE or ranks).whole(weight, state[slot])
     end
   end
   saved.lr = neap.tensor(self.lr, { dtype = "float64" })
@@ -271,7 +263,7 @@ end
 ---Takes up a `state_dict`. If it does not fit, nothing is changed.
 ---@param saved table<string, Tensor>
 function Optimizer:load_state_dict(saved)
-  local own, team = internals_of(self), hooks.teams[self] or ALONE
+  local own, ranks = internals_of(self), replicas.of(self)
   local states, rates = sort_saved(self, saved)
   for owner, lr in pairs(rates) do
     owner.lr = lr
@@ -280,10 +272,10 @@ function Optimizer:load_state_dict(saved)
   for _, weight in ipairs(own.params) do
     local state = states[weight]
     for slot, x in pairs(state or {}) do
-      state[slot] = (slot == "step" and ALONE or team).part(weight, x)
+      state[slot] = (slot == "step" and replicas.ALONE or ranks).part(weight, x)
     end
     own.states[weight] = state and setmetatable(state, {})
-    if state then state_of(own, weight, team.part(weight, weight), {}) end
+    if state then state_of(own, weight, ranks.part(weight, weight), {}) end
   end
 end
 
