@@ -79,12 +79,13 @@ describe("coverage", function()
     function() refuse(lacking(op_names(), catalogue.ops), "no entry in spec/samples") end
   )
 
-  it(
-    "has a gradient rule, or a mark that there is none, for every primitive",
-    function()
-      refuse(lacking(core.ops, rule.kinds), "no rule.each, rule.all, rule.constant or rule.last")
+  it("has a gradient rule, or a mark that there is none, for every primitive", function()
+    local known = {}
+    for name in pairs(core.ops) do
+      known[name] = rule.kinds[name] or core.is_constant(name)
     end
-  )
+    refuse(lacking(core.ops, known), "no rule.each, rule.all or rule.last, and no NO_GRADIENT")
+  end)
 
   it(
     "has an entry in the manual for every public name",

@@ -219,10 +219,12 @@ Error node_unpack(Node *node, int slot, Tensor **out) {
 }
 
 void tape_init(Tape *tape, const Host *host) {
-  op_count();
   memset(tape, 0, sizeof *tape);
   tape->context.autocast = NO_DTYPE;
   tape->context.observe = record;
   tape->host = host;
   tape->recording = true;
+  for (int id = 0; id < op_count(); id++) {
+    if (op_is_constant(op_at(id))) tape->rules[id].kind = RULE_CONSTANT;
+  }
 }

@@ -106,6 +106,12 @@ static int set_constant(lua_State *L) {
   return 0;
 }
 
+// is_constant(op) gives whether its record says that no gradient flows through it.
+static int is_constant(lua_State *L) {
+  lua_pushboolean(L, op_is_constant(check_op(L)));
+  return 1;
+}
+
 static void push_saved(lua_State *L, State *state, Node *node, int slot) {
   check(L, state, "backward", node_unpack(node, slot, &push_handle(L, state)->tensor));
 }
@@ -231,5 +237,7 @@ Error run_rule(Tape *tape, Turn *turn) {
   return error;
 }
 
-const luaL_Reg rule_functions[] = {
-    {"set_rule", set_rule}, {"set_constant", set_constant}, {NULL, NULL}};
+const luaL_Reg rule_functions[] = {{"set_rule", set_rule},
+                                   {"set_constant", set_constant},
+                                   {"is_constant", is_constant},
+                                   {NULL, NULL}};

@@ -48,7 +48,8 @@ static Error infer_shares(Call *call) {
 Op collective_ops[] = {
     {"all_reduce", "token tensors...", "ways...", "", infer_in_place, COLLECTIVE, NULL, ALL_REDUCE},
     {"broadcast", "token tensors...", "roots...", "", infer_in_place, COLLECTIVE, NULL, BROADCAST},
-    {"all_gather", "token x", "", "out", infer_shares, COLLECTIVE, NULL, ALL_GATHER},
-    {"reduce_scatter", "token x", "way", "out", infer_shares, COLLECTIVE, NULL, REDUCE_SCATTER},
+    {"all_gather", "token x", "", "out", infer_shares, COLLECTIVE | NO_GRADIENT, NULL, ALL_GATHER},
+    {"reduce_scatter", "token x", "way", "out", infer_shares, COLLECTIVE | NO_GRADIENT, NULL,
+     REDUCE_SCATTER},
     {0},
 };

@@ -14,7 +14,8 @@ typedef struct Ranks {
   int local;       // among those on this machine
 } Ranks;
 
-// A process that has joined a job hands over its size, and the kernel that carries every collective.
+// A process that has joined a job hands over its size, and the kernel that carries every
+// collective.
 void collective_attach(int ranks, const Kernel *carrier);
 const Kernel *collective_kernel(void);
 

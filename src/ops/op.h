@@ -9,10 +9,11 @@ enum { MAX_OPS = 256 };
 typedef struct Call Call;
 
 enum OpFlags {
-  VIEW = 1,         // the outputs show the first input's memory; there is no kernel
-  ELEMENTWISE = 2,  // inputs may be numbers, and the output may be one of them
-  AUTOCAST = 4,     // float inputs take autocast's dtype
-  COLLECTIVE = 8,   // every rank of a job calls it; see job.h
+  VIEW = 1,          // the outputs show the first input's memory; there is no kernel
+  ELEMENTWISE = 2,   // inputs may be numbers, and the output may be one of them
+  AUTOCAST = 4,      // float inputs take autocast's dtype
+  COLLECTIVE = 8,    // every rank of a job calls it; see collective.h
+  NO_GRADIENT = 16,  // its outputs are constants, whatever its inputs are
 };
 
 typedef struct Op {
@@ -37,6 +38,10 @@ typedef struct Op {
   } input, attr, output;
   const Kernel *_Atomic kernels[2][COMPUTE_TYPES];
 } Op;
+
+static inline bool op_is_constant(const Op *op) {
+  return op->flags & NO_GRADIENT || op->output.count == 0;
+}
 
 // All that one interpreter's calls have in common.
 typedef struct Context {

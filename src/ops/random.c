@@ -31,8 +31,11 @@ static Error infer_dropout(Call *call) {
   return want_contiguous(call, 0);
 }
 
-#define RECORD(name, kind) \
-  { name, "key", "draw a b dtype shape...", "out", infer_draw, .kernel = "draw", .variant = (kind) }
+#define RECORD(name, kind)                                                                    \
+  {                                                                                           \
+    name, "key", "draw a b dtype shape...", "out", infer_draw, NO_GRADIENT, .kernel = "draw", \
+                                                                            .variant = (kind) \
+  }
 
 Op random_ops[] = {
     RECORD("rand", UNIFORM),

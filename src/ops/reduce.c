@@ -47,10 +47,10 @@ static Error infer_reduce(Call *call) {
   return convert_input(call, 0, &x);
 }
 
-#define RECORD(name, fold)                                                        \
-  {                                                                               \
-    name, "x", "keepdim? dtype dims...", "out", infer_reduce, .kernel = "reduce", \
-                                                              .variant = (fold)   \
+#define RECORD(name, fold)                                                                 \
+  {                                                                                        \
+    name, "x", "keepdim? dtype dims...", "out", infer_reduce,                              \
+        .flags = (fold) >= ARGMAX ? NO_GRADIENT : 0, .kernel = "reduce", .variant = (fold) \
   }
 
 Op reduce_ops[] = {

@@ -86,6 +86,6 @@ Op select_ops[] = {
     SCATTER("scatter_add", "out", infer_scatter, SCATTER_ADD),
     SCATTER("scatter_", "", infer_scatter_in_place, SCATTER_SET),
     SCATTER("scatter_add_", "", infer_scatter_in_place, SCATTER_ADD),
-    {"true_places", "counts", "total", "out", infer_true_places},
+    {"true_places", "counts", "total", "out", infer_true_places, NO_GRADIENT},
     {0},
 };

@@ -46,8 +46,8 @@ static Error infer_check_weights(Call *call) {
 }
 
 Op sort_ops[] = {
-    {"argsort", "x", "dim descending? count", "out", infer_argsort},
-    {"searchsorted", "sorted values", "right?", "out", infer_searchsorted},
+    {"argsort", "x", "dim descending? count", "out", infer_argsort, NO_GRADIENT},
+    {"searchsorted", "sorted values", "right?", "out", infer_searchsorted, NO_GRADIENT},
     {"check_weights", "usable", "needed", "", infer_check_weights},
     {0},
 };

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 
 #include "core/device.h"
-#include "runtime/job.h"
 #include "ops/profile.h"
+#include "runtime/job.h"
 
 Error program_init(Program *program, Device device, int steps, int slots) {
   *program = (Program){.device = device, .slot_count = slots};

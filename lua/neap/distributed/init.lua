@@ -1,12 +1,9 @@
 -- neap.distributed: one script run as many ranks. Its parts load on first use.
 local core = require "neap.core"
 local define = require "neap.base.define"
-local rule = require "neap.ops.rule"
 
 ---@class neap.distributed
 local M = {}
-
-rule.constant "all_reduce broadcast all_gather reduce_scatter"
 
 ---@return Job
 local function job() return require("neap.distributed.job").join() end

@@ -190,7 +190,9 @@ function checkpoint.resume(path, given)
   lockstep.agree((exists and "a" or "no") .. " checkpoint to resume")
   if not exists then return nil end
   local values, outline, random = read(path, "cpu")
-  lockstep.agree(("a checkpoint after %d draws, with %s"):format(random.draws, json.encode(outline)))
+  lockstep.agree(
+    ("a checkpoint after %d draws, with %s"):format(random.draws, json.encode(outline))
+  )
   local difference = compare(values, outline, given)
   if difference then check.fail("checkpoint", "%s is from another run: %s", path, difference) end
   restore(path, values, given)

@@ -6,7 +6,6 @@ local dtype = require "neap.base.dtype"
 local file = require "neap.io.file"
 local hub = require "neap.io.hub"
 local json = require "neap.io.json"
-local layer = require "neap.nn.layer"
 local models = require "neap.models"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
@@ -83,8 +82,8 @@ function folder.load(source, options)
   elseif class == "GPT2" and not is_tied then
     check.fail("load", "%s: a GPT-2 whose head is not its embedding is not supported", path)
   end
-  c.tied = c.tied and is_tied
-  local ok, model = pcall(layer.blank, models[class], c)
+  c.tied, c.uninitialised = c.tied and is_tied, true
+  local ok, model = pcall(models[class], c)
   if not ok then check.fail("load", "%s: %s", config_path, model:gsub("^.-:%d+: [%w_]+: ", "")) end
   weights.read(path, model, tensors)
   origin_of[model] = { config = published, generation = generation }

@@ -6,7 +6,10 @@ local neap = require "neap.ops"
 local nn = require "neap.nn"
 local transformer = require "neap.models.transformer"
 
-local MLP = nn.module "MLP"
+local MLP = module.builtin(
+  "MLP",
+  function(self, x) return self.down(self.up(x):gelu { approximate = "tanh" }) end
+)
 
 ---@param width integer
 ---@param hidden integer
@@ -16,38 +19,32 @@ function MLP:init(width, hidden, options)
   self.down = nn.Linear(hidden, width, options)
 end
 
----@param x Tensor
----@return Tensor
-function MLP:forward(x) return self.down(self.up(x):gelu { approximate = "tanh" }) end
-
-local GPT2 = transformer.class(
-  "GPT2",
-  "vocab context layers width heads",
-  { bias = true, eps = 1e-5 },
-  function(self, c)
-    local function norm()
-      return nn.LayerNorm(c.width, layer.placed(c, { bias = c.bias, eps = c.eps }))
-    end
-    self.tokens = nn.Embedding(c.vocab, c.width, layer.placed(c))
-    self.positions = nn.Embedding(c.context, c.width, layer.placed(c))
-    self.dropout = nn.Dropout(c.dropout)
-    self.blocks = {}
-    for i = 1, c.layers do
-      local attention = nn.SelfAttention(
-        c.width,
-        c.heads,
-        layer.placed(c, { causal = true, bias = c.bias, dropout = c.dropout })
-      )
-      local mlp = MLP(c.width, c.hidden or (4 * c.width), layer.placed(c, { bias = c.bias }))
-      self.blocks[i] = transformer.Block(norm, attention, mlp, c.dropout)
-    end
-    self.norm = norm()
+---@param self Module
+---@param c table<string, any>
+local function init(self, c)
+  local function norm()
+    return nn.LayerNorm(c.width, layer.inherit(c, { bias = c.bias, eps = c.eps }))
   end
-)
+  self.tokens = nn.Embedding(c.vocab, c.width, layer.inherit(c))
+  self.positions = nn.Embedding(c.context, c.width, layer.inherit(c))
+  self.dropout = nn.Dropout(c.dropout)
+  self.blocks = {}
+  for i = 1, c.layers do
+    local attention = nn.SelfAttention(
+      c.width,
+      c.heads,
+      layer.inherit(c, { causal = true, bias = c.bias, dropout = c.dropout })
+    )
+    local mlp = MLP(c.width, c.hidden or (4 * c.width), layer.inherit(c, { bias = c.bias }))
+    self.blocks[i] = transformer.Block(norm, attention, mlp, c.dropout)
+  end
+  self.norm = norm()
+end
 
+---@param self Module
 ---@param ids Tensor [B, T]
 ---@return Tensor logits [B, T, V]
-function GPT2:forward(ids)
+local function forward(self, ids)
   local length, context = neap.size(ids, -1), self.config.context
   if length > context then
     check.fail("GPT2", "%d tokens are more than its context of %d", length, context)
@@ -56,7 +53,10 @@ function GPT2:forward(ids)
   return transformer.finish(self, self.dropout(x))
 end
 
-module.trust(MLP.forward, true)
-module.trust(GPT2.forward, true)
-
-return GPT2
+return transformer.class(
+  "GPT2",
+  "vocab context layers width heads",
+  { bias = true, eps = 1e-5 },
+  init,
+  forward
+)

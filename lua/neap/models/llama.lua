@@ -7,7 +7,10 @@ local nn = require "neap.nn"
 local rotary = require "neap.models.rotary"
 local transformer = require "neap.models.transformer"
 
-local GatedMLP = nn.module "GatedMLP"
+local GatedMLP = module.builtin("GatedMLP", function(self, x)
+  local gate, value = self.up(x):chunk(2, -1)
+  return self.down(neap.swiglu(gate, value))
+end)
 
 ---@param width integer
 ---@param hidden integer
@@ -17,26 +20,19 @@ function GatedMLP:init(width, hidden, options)
   self.down = nn.Linear(hidden, width, options)
 end
 
----@param x Tensor
----@return Tensor
-function GatedMLP:forward(x)
-  local gate, value = self.up(x):chunk(2, -1)
-  return self.down(neap.swiglu(gate, value))
-end
-
 ---@param self Module
 ---@param c table<string, any>
 local function init(self, c)
-  local function norm() return nn.RMSNorm(c.width, layer.placed(c, { eps = c.eps })) end
+  local function norm() return nn.RMSNorm(c.width, layer.inherit(c, { eps = c.eps })) end
   c.rope_scaling = c.rope_scaling and rotary.read_scaling(c.rope_scaling)
-  local unbiased = layer.placed(c, { bias = false })
-  self.tokens = nn.Embedding(c.vocab, c.width, layer.placed(c))
+  local unbiased = layer.inherit(c, { bias = false })
+  self.tokens = nn.Embedding(c.vocab, c.width, layer.inherit(c))
   self.blocks = {}
   for i = 1, c.layers do
     local attention = nn.SelfAttention(
       c.width,
       c.heads,
-      layer.placed(c, {
+      layer.inherit(c, {
         causal = true,
         bias = c.qkv_bias,
         dropout = c.dropout,
@@ -67,14 +63,11 @@ local function forward(self, ids)
   return transformer.finish(self, x, self.config.rope_scaling and rotary.attend(self))
 end
 
-module.trust(GatedMLP.forward, true)
-module.trust(forward, true)
-
 ---@param name string
 ---@param rope_base number
 ---@return Module
 local function family(name, rope_base)
-  local class = transformer.class(name, "vocab layers width heads", {
+  return transformer.class(name, "vocab layers width heads", {
     kv_heads = { "size" },
     head_dim = { "size" },
     rope_base = rope_base,
@@ -83,9 +76,7 @@ local function family(name, rope_base)
     qk_norm = name == "Qwen3",
     eps = 1e-6,
     tied = true,
-  }, init)
-  class.forward = forward
-  return class
+  }, init, forward)
 end
 
 return { Llama = family("Llama", 1e4), Qwen2 = family("Qwen2", 1e6), Qwen3 = family("Qwen3", 1e6) }

@@ -10,8 +10,17 @@ local transformer = {}
 ---The key under which a model keeps its decoder. It is no name, so the module system passes it by.
 transformer.DECODER = {}
 
+---@param self Module
+---@param x Tensor [B, T, C]
+---@param attend neap.Attend?
+---@return Tensor
+local function block_forward(self, x, attend)
+  x = x + self.dropout(self.attention(self.norm1(x), nil, attend))
+  return x + self.dropout(self.mlp(self.norm2(x)))
+end
+
 ---A residual block: attention, then a feed-forward network, each behind a norm.
-transformer.Block = nn.module "Block"
+transformer.Block = module.builtin("Block", block_forward)
 
 ---@param norm fun(): Module
 ---@param attention Module
@@ -23,16 +32,6 @@ function transformer.Block:init(norm, attention, mlp, dropout)
   self.dropout = nn.Dropout(dropout)
 end
 
----@param x Tensor [B, T, C]
----@param attend neap.Attend?
----@return Tensor
-function transformer.Block:forward(x, attend)
-  x = x + self.dropout(self.attention(self.norm1(x), nil, attend))
-  return x + self.dropout(self.mlp(self.norm2(x)))
-end
-
-module.trust(transformer.Block.forward, true)
-
 ---@param ... any
 ---@return Tensor|Tensor[]
 local function generate(...) return (require "neap.models.generate"(...)) end
@@ -42,8 +41,9 @@ local function generate(...) return (require "neap.models.generate"(...)) end
 ---@param required string the options that must be given, apart by spaces
 ---@param options table<string, any> the others
 ---@param init fun(self: Module, config: table<string, any>)
+---@param forward fun(self: Module, ids: Tensor): Tensor
 ---@return Module
-function transformer.class(name, required, options, init)
+function transformer.class(name, required, options, init, forward)
   for key in required:gmatch "%S+" do
     options[key] = { "size" }
   end
@@ -55,7 +55,10 @@ function transformer.class(name, required, options, init)
     end
     self.config = config
     init(self, config)
-    if layer.is_blank then return end
+    if config.uninitialised then
+      config.uninitialised = nil -- the config may go on to make another model
+      return
+    end
     -- GPT-2's scheme: what is added to the residual stream shrinks with the depth.
     for _, entry in ipairs(self:named_parameters()) do
       local adds = entry[1]:find "%.out%." or entry[1]:find "%.down%."
@@ -65,7 +68,7 @@ function transformer.class(name, required, options, init)
         nn.init.normal_(entry[2], { std = adds and 0.02 / math.sqrt(2 * config.layers) or 0.02 })
       end
     end
-  end)
+  end, forward)
   local to = class.to
   function class:to(...)
     if module.is_module(self) then rawset(self, transformer.DECODER, nil) end -- it holds the old weights

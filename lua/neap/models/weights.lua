@@ -138,7 +138,7 @@ local function assign(parameter, parts, is_transposed)
   end
 end
 
----Gives a blank model its values. The tensors are used up.
+---Gives an uninitialised model its values. The tensors are used up.
 ---@param place string for messages
 ---@param model Module
 ---@param tensors table<string, Tensor> tidied

@@ -2,13 +2,12 @@
 local basic = require "neap.nn.basic"
 local check = require "neap.base.check"
 local layer = require "neap.nn.layer"
-local module = require "neap.nn.module"
 local neap = require "neap.ops"
 
 ---@class neap.nn.attention
 local M = {}
 
-M.SelfAttention = layer.class("SelfAttention", "width:size heads:size", {
+local OPTIONS = {
   kv_heads = { "size" },
   head_dim = { "size" },
   bias = true,
@@ -17,7 +16,13 @@ M.SelfAttention = layer.class("SelfAttention", "width:size heads:size", {
   rope_base = { "amount" },
   qk_norm = false,
   eps = { "amount", 1e-6 },
-}, function(self, width, heads, options)
+}
+
+---@param self Module
+---@param width integer
+---@param heads integer
+---@param options table<string, any>
+local function init(self, width, heads, options)
   self.heads, self.kv_heads, self.head_dim =
     heads, options.kv_heads or heads, options.head_dim or width / heads
   if self.head_dim % 1 ~= 0 then
@@ -26,22 +31,23 @@ M.SelfAttention = layer.class("SelfAttention", "width:size heads:size", {
     check.fail("SelfAttention", "%d heads do not divide among %d kv_heads", heads, self.kv_heads)
   end
   self.causal, self.dropout, self.rope_base = options.causal, options.dropout, options.rope_base
-  local linear = layer.placed(options, { bias = options.bias })
+  local linear = layer.inherit(options, { bias = options.bias })
   self.qkv = basic.Linear(width, (heads + 2 * self.kv_heads) * self.head_dim, linear)
   self.out = basic.Linear(heads * self.head_dim, width, linear)
   if options.qk_norm then
-    self.q_norm = basic.RMSNorm(self.head_dim, layer.placed(options, { eps = options.eps }))
-    self.k_norm = basic.RMSNorm(self.head_dim, layer.placed(options, { eps = options.eps }))
+    self.q_norm = basic.RMSNorm(self.head_dim, layer.inherit(options, { eps = options.eps }))
+    self.k_norm = basic.RMSNorm(self.head_dim, layer.inherit(options, { eps = options.eps }))
   end
-end)
+end
 
 ---@alias neap.Attend fun(layer: Module, q: Tensor, k: Tensor, v: Tensor): Tensor
 
+---@param self Module
 ---@param x Tensor [..., T, C]
 ---@param mask Tensor? see `neap.attention`
----@param attend neap.Attend? private to the models: stands in for rope and attention
+---@param attend neap.Attend? private to the models: takes the place of rope and attention
 ---@return Tensor
-function M.SelfAttention:forward(x, mask, attend)
+local function forward(self, x, mask, attend)
   local heads = self.qkv(x):unflatten(-1, -1, self.head_dim)
   local q, k, v = heads:split({ self.heads, self.kv_heads, self.kv_heads }, -2)
   if self.q_norm then
@@ -57,6 +63,6 @@ function M.SelfAttention:forward(x, mask, attend)
   return self.out(mixed:transpose(-2, -3):flatten(-2))
 end
 
-module.trust(M.SelfAttention.forward, true)
+M.SelfAttention = layer.class("SelfAttention", "width:size heads:size", OPTIONS, init, forward)
 
 return M

@@ -15,12 +15,9 @@ M.Linear = layer.class(
     local bound = 1 / math.sqrt(inputs)
     self.weight = layer.uniform({ outputs, inputs }, bound, options)
     self.bias = options.bias and layer.uniform({ outputs }, bound, options) or nil
-  end
+  end,
+  function(self, x) return neap.linear(x, self.weight, self.bias) end
 )
-
----@param x Tensor
----@return Tensor
-function M.Linear:forward(x) return neap.linear(x, self.weight, self.bias) end
 
 M.Embedding = layer.class(
   "Embedding",
@@ -28,12 +25,9 @@ M.Embedding = layer.class(
   {},
   function(self, count, width, options)
     self.weight = layer.parameter({ count, width }, options, neap.randn)
-  end
+  end,
+  function(self, ids) return neap.embedding(ids, self.weight) end
 )
-
----@param ids Tensor
----@return Tensor
-function M.Embedding:forward(ids) return neap.embedding(ids, self.weight) end
 
 M.LayerNorm = layer.class(
   "LayerNorm",
@@ -43,14 +37,9 @@ M.LayerNorm = layer.class(
     self.eps = options.eps
     self.weight = layer.constant({ width }, 1, options)
     self.bias = options.bias and layer.constant({ width }, 0, options) or nil
-  end
+  end,
+  function(self, x) return neap.layer_norm(x, self.weight, self.bias, { eps = self.eps }) end
 )
-
----@param x Tensor
----@return Tensor
-function M.LayerNorm:forward(x)
-  return neap.layer_norm(x, self.weight, self.bias, { eps = self.eps })
-end
 
 M.RMSNorm = layer.class(
   "RMSNorm",
@@ -59,27 +48,28 @@ M.RMSNorm = layer.class(
   function(self, width, options)
     self.eps = options.eps
     self.weight = layer.constant({ width }, 1, options)
-  end
+  end,
+  function(self, x) return neap.rms_norm(x, self.weight, { eps = self.eps }) end
 )
 
----@param x Tensor
----@return Tensor
-function M.RMSNorm:forward(x) return neap.rms_norm(x, self.weight, { eps = self.eps }) end
-
-M.Dropout = layer.class("Dropout", "p:share?", {}, function(self, p) self.p = p or 0.5 end)
-
----@param x Tensor
----@return Tensor
-function M.Dropout:forward(x) return neap.dropout(x, self.training and self.p or 0) end
+M.Dropout = layer.class(
+  "Dropout",
+  "p:share?",
+  {},
+  function(self, p) self.p = p or 0.5 end,
+  function(self, x) return neap.dropout(x, self.training and self.p or 0) end
+)
 
 ---A layer that applies an op, with the arguments that the layer was made with.
 ---@param name string
 ---@param op fun(x: Tensor, ...): Tensor
 ---@return Module
 local function applying(name, op)
-  local class = module.class(name)
+  local class = module.builtin(
+    name,
+    function(self, x) return op(x, unpack(self.arguments, 1, table.maxn(self.arguments))) end
+  )
   function class:init(...) self.arguments = { ... } end
-  function class:forward(x) return op(x, unpack(self.arguments, 1, table.maxn(self.arguments))) end
   return class
 end
 
@@ -95,10 +85,6 @@ M.Flatten = applying(
   "Flatten",
   function(x, first, last) return neap.flatten(x, first or 2, last) end
 )
-
-for _, class in pairs(M) do
-  module.trust(class.forward, false)
-end
 
 ---Runs modules or functions in turn. They may be given one by one, or in a list.
 M.Sequential = module.class "Sequential"

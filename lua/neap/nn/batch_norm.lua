@@ -66,30 +66,33 @@ end
 ---@param ndims table<integer, boolean> that an input may have
 ---@return Module
 local function batch_norm(name, layout, ndims)
-  local class = layer.class(name, "channels:size", {
-    eps = { "amount", 1e-5 },
-    momentum = { "share", 0.1 },
-    affine = true,
-    track_running_stats = true,
-  }, init)
-  function class:forward(x)
-    local shape = check.argument(name, "x", "tensor", x).shape
-    if not ndims[#shape] or shape[2] ~= self.channels then
-      local format = "x has shape %s; it must be %s, with C = %d"
-      check.fail(name, format, check.shape_text(shape), layout, self.channels)
-    elseif not dtype.is_float(x.dtype) then
-      check.fail(name, "x is %s; it must be a float", x.dtype)
+  return layer.class(
+    name,
+    "channels:size",
+    {
+      eps = { "amount", 1e-5 },
+      momentum = { "share", 0.1 },
+      affine = true,
+      track_running_stats = true,
+    },
+    init,
+    function(self, x)
+      local shape = check.argument(name, "x", "tensor", x).shape
+      if not ndims[#shape] or shape[2] ~= self.channels then
+        local format = "x has shape %s; it must be %s, with C = %d"
+        check.fail(name, format, check.shape_text(shape), layout, self.channels)
+      elseif not dtype.is_float(x.dtype) then
+        check.fail(name, "x is %s; it must be a float", x.dtype)
+      end
+      local wide = x:to(dtype.compute(x.dtype))
+      local centred, variance =
+        centre(self, wide:reshape(shape[1], shape[2], (shape[3] or 1) * (shape[4] or 1)))
+      local scale = (variance + self.eps):rsqrt()
+      local y = centred * (self.weight and scale * self.weight or scale):unsqueeze(2)
+      if self.bias then y:add_(self.bias:unsqueeze(2)) end
+      return y:to(x.dtype):reshape(shape)
     end
-    local wide = x:to(dtype.compute(x.dtype))
-    local centred, variance =
-      centre(self, wide:reshape(shape[1], shape[2], (shape[3] or 1) * (shape[4] or 1)))
-    local scale = (variance + self.eps):rsqrt()
-    local y = centred * (self.weight and scale * self.weight or scale):unsqueeze(2)
-    if self.bias then y:add_(self.bias:unsqueeze(2)) end
-    return y:to(x.dtype):reshape(shape)
-  end
-  module.trust(class.forward, true)
-  return class
+  )
 end
 
 M.BatchNorm1d = batch_norm("BatchNorm1d", "[N, C] or [N, C, L]", { [2] = true, [3] = true })

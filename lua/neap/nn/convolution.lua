@@ -27,33 +27,37 @@ end
 ---@return Module
 local function convolution(directions, op)
   local name = "Conv" .. directions .. "d"
-  local class = layer.class(name, "inputs:size outputs:size size:wholes", {
-    stride = { "wholes", 1 },
-    padding = { "padding", 0 },
-    dilation = { "wholes", 1 },
-    groups = { "size", 1 },
-    bias = true,
-  }, function(self, inputs, outputs, size, options)
-    local groups, sides = options.groups, read_sides(name, size, directions)
-    if inputs % groups ~= 0 or outputs % groups ~= 0 then
-      local format = "%d inputs and %d outputs do not both divide among %d groups"
-      check.fail(name, format, inputs, outputs, groups)
+  return layer.class(
+    name,
+    "inputs:size outputs:size size:wholes",
+    {
+      stride = { "wholes", 1 },
+      padding = { "padding", 0 },
+      dilation = { "wholes", 1 },
+      groups = { "size", 1 },
+      bias = true,
+    },
+    function(self, inputs, outputs, size, options)
+      local groups, sides = options.groups, read_sides(name, size, directions)
+      if inputs % groups ~= 0 or outputs % groups ~= 0 then
+        local format = "%d inputs and %d outputs do not both divide among %d groups"
+        check.fail(name, format, inputs, outputs, groups)
+      end
+      self.stride, self.padding = options.stride, options.padding
+      self.dilation, self.groups = options.dilation, groups
+      local bound = 1 / math.sqrt(inputs / groups * sides[1] * (sides[2] or 1))
+      self.weight = layer.uniform({ outputs, inputs / groups, unpack(sides) }, bound, options)
+      self.bias = options.bias and layer.uniform({ outputs }, bound, options) or nil
+    end,
+    function(self, x)
+      return op(x, self.weight, self.bias, {
+        stride = self.stride,
+        padding = self.padding,
+        dilation = self.dilation,
+        groups = self.groups,
+      })
     end
-    self.stride, self.padding = options.stride, options.padding
-    self.dilation, self.groups = options.dilation, groups
-    local bound = 1 / math.sqrt(inputs / groups * sides[1] * (sides[2] or 1))
-    self.weight = layer.uniform({ outputs, inputs / groups, unpack(sides) }, bound, options)
-    self.bias = options.bias and layer.uniform({ outputs }, bound, options) or nil
-  end)
-  function class:forward(x)
-    return op(x, self.weight, self.bias, {
-      stride = self.stride,
-      padding = self.padding,
-      dilation = self.dilation,
-      groups = self.groups,
-    })
-  end
-  return class
+  )
 end
 
 M.Conv1d, M.Conv2d = convolution(1, neap.conv1d), convolution(2, neap.conv2d)
@@ -64,7 +68,10 @@ M.Conv1d, M.Conv2d = convolution(1, neap.conv1d), convolution(2, neap.conv2d)
 ---@return Module
 local function pool(kind, directions, op)
   local name = ("%sPool%dd"):format(kind, directions)
-  local class = module.class(name)
+  local class = module.builtin(
+    name,
+    function(self, x) return op(x, self.size, { stride = self.stride, padding = self.padding }) end
+  )
   local read =
     check.signature(name, "size:wholes", { stride = { "wholes" }, padding = { "wholes", 0 } })
   function class:init(...)
@@ -72,17 +79,10 @@ local function pool(kind, directions, op)
     self.size = read_sides(name, size, directions)
     self.stride, self.padding = options.stride, options.padding
   end
-  function class:forward(x)
-    return op(x, self.size, { stride = self.stride, padding = self.padding })
-  end
   return class
 end
 
 M.MaxPool1d, M.MaxPool2d = pool("Max", 1, neap.max_pool1d), pool("Max", 2, neap.max_pool2d)
 M.AvgPool1d, M.AvgPool2d = pool("Avg", 1, neap.avg_pool1d), pool("Avg", 2, neap.avg_pool2d)
-
-for _, class in pairs(M) do
-  module.trust(class.forward, false)
-end
 
 return M

@@ -5,58 +5,54 @@ local neap = require "neap.ops"
 
 local layer = {}
 
----A class whose `init` gets checked arguments. Its options also take `device` and `dtype`.
+---@alias LayerOptions { device: string?, dtype: string?, uninitialised: boolean? }
+
+---A class whose `init` gets checked arguments. Its options also take `device`, `dtype` and
+---`uninitialised`.
 ---@param name string
 ---@param signature string see `check.signature`
 ---@param options table<string, any> see `check.options`
 ---@param init fun(self: Module, ...)
+---@param forward function see `module.builtin`
 ---@return Module
-function layer.class(name, signature, options, init)
-  local class = module.class(name)
-  options.device, options.dtype = { "string" }, { "string" }
+function layer.class(name, signature, options, init, forward)
+  local class = module.builtin(name, forward)
+  options.device, options.dtype, options.uninitialised = { "string" }, { "string" }, { "boolean" }
   local read = check.signature(name, signature, options)
   function class:init(...) init(self, read(...)) end
   return class
 end
 
----Options for making a tensor or a layer where `options` says, with `extra` added.
+---Options for making a tensor where `options` says.
 ---@param options { device: string?, dtype: string? }
+---@return table
+function layer.placed(options) return { device = options.device, dtype = options.dtype } end
+
+---Options for a part of a layer: `extra`, and those that every layer hands down.
+---@param options LayerOptions
 ---@param extra table?
 ---@return table
-function layer.placed(options, extra)
-  local placed = extra or {}
-  placed.device, placed.dtype = options.device, options.dtype
-  return placed
+function layer.inherit(options, extra)
+  local own = extra or {}
+  own.device, own.dtype, own.uninitialised = options.device, options.dtype, options.uninitialised
+  return own
 end
 
-layer.is_blank = false
-
----Calls `make(...)`, during which parameters have a shape but no memory, and draw no numbers.
----@param make any a class of modules
----@param ... any
----@return any
-function layer.blank(make, ...)
-  layer.is_blank = true
-  local ok, result = pcall(make, ...)
-  layer.is_blank = false
-  if not ok then error(result, 0) end
-  return result
-end
-
+---An uninitialised parameter has a shape but no memory, and draws no numbers.
 ---@param shape integer[]
----@param options { device: string?, dtype: string? }
+---@param options LayerOptions
 ---@param make fun(shape: integer[], placed: table): Tensor
 ---@return Tensor
 function layer.parameter(shape, options, make)
   local placed = layer.placed(options)
-  if layer.is_blank then return module.parameter(neap.zeros({}, placed):expand(shape)) end
+  if options.uninitialised then return module.parameter(neap.zeros({}, placed):expand(shape)) end
   return module.parameter(make(shape, placed))
 end
 
 ---A parameter drawn evenly from -bound to bound.
 ---@param shape integer[]
 ---@param bound number
----@param options { device: string?, dtype: string? }
+---@param options LayerOptions
 ---@return Tensor
 function layer.uniform(shape, bound, options)
   local function draw(...) return neap.rand(...):sub_(0.5):mul_(2 * bound) end
@@ -65,7 +61,7 @@ end
 
 ---@param shape integer[]
 ---@param value number
----@param options { device: string?, dtype: string? }
+---@param options LayerOptions
 ---@return Tensor
 function layer.constant(shape, value, options)
   return layer.parameter(

@@ -230,28 +230,6 @@ function Module:zero_grad()
   end
 end
 
--- A layer of ours may free what its `forward` made and did not return. A user's module below it
--- might have stored a tensor, so everything made during that module's call is spared.
-
----@type table<function, "frees"|"keeps">
-local trusted = setmetatable({}, { __mode = "k" })
-
----Vouches that `forward` stores no tensor.
----@param forward function
----@param frees boolean whether it has temporaries worth freeing
-function M.trust(forward, frees) trusted[forward] = frees and "frees" or "keeps" end
-
----@param module Module
----@param ... any
----@return any ...
-local function call(module, ...)
-  if tracing.current then tracing.current.modules[module] = true end
-  local forward = module.forward
-  local trust = trusted[forward]
-  if trust == "keeps" then return forward(module, ...) end
-  return (trust and core.keep or core.spare)(core.mark(), forward(module, ...))
-end
-
 ---@param module Module
 ---@return string name of its class
 ---@return { [1]: string, [2]: any }[] parts the tensors and modules directly under it
@@ -261,13 +239,13 @@ local function parts_of(module)
   return M.name(module), parts
 end
 
----Makes a class of modules. Give it `init` and `forward`; calling the class makes a module, and
----calling a module runs `forward`.
+---The `forward` that a class is made with stores no tensor, so a call frees what it made and did not
+---return. Any other may be a user's, and all that it makes is spared, even by the layers round it.
 ---@param name string
+---@param own_forward function?
 ---@return Module
-function M.class(name)
-  check.argument("module", "the name", "string", name)
-  local class = {}
+local function new_class(name, own_forward)
+  local class = { forward = own_forward }
   local instance = {
     __index = class,
     __name = name,
@@ -277,8 +255,10 @@ function M.class(name)
       rawset(self, key, value)
     end,
     __call = function(self, ...)
-      if not self.forward then check.fail(name, "the module has no forward method") end
-      return call(self, ...)
+      local forward = self.forward
+      if not forward then check.fail(name, "the module has no forward method") end
+      if tracing.current then tracing.current.modules[self] = true end
+      return (forward == own_forward and core.keep or core.spare)(core.mark(), forward(self, ...))
     end,
   }
   return setmetatable(class, {
@@ -292,5 +272,17 @@ function M.class(name)
     end,
   }) --[[@as Module]]
 end
+
+---Makes a class of modules. Give it `init` and `forward`; calling the class makes a module, and
+---calling a module runs `forward`.
+---@param name string
+---@return Module
+function M.class(name) return new_class(check.argument("module", "the name", "string", name)) end
+
+---A class of the library's, whose calls free their temporaries.
+---@param name string
+---@param forward function which must store no tensor
+---@return Module
+function M.builtin(name, forward) return new_class(name, forward) end
 
 return M

@@ -169,7 +169,7 @@ end
 ---@param cell Cell
 ---@return Module
 local function recurrent(name, cell)
-  local class = layer.class(name, "inputs:size hidden:size", {
+  return layer.class(name, "inputs:size hidden:size", {
     num_layers = { "size", 1 },
     bias = true,
     batch_first = false,
@@ -180,13 +180,10 @@ local function recurrent(name, cell)
     self.batch_first, self.dropout = options.batch_first, options.dropout
     self.directions = options.bidirectional and 2 or 1
     add_parameters(self, cell, options)
-  end)
-  function class:forward(x, state, surplus)
+  end, function(self, x, state, surplus)
     if surplus ~= nil then check.fail(name, "argument 3 is one too many") end
     return forward(self, cell, x, state)
-  end
-  module.trust(class.forward, true)
-  return class
+  end)
 end
 
 ---Takes a sequence and perhaps `{ h, c }`. Returns every step's output, and the last `{ h, c }`.

@@ -124,6 +124,16 @@ local function autocast(x)
   return wanted and (x.dtype == "float32" or dtype.is_half[x.dtype]) and x:to(wanted) or x
 end
 
+---The length as an int64 scalar, picked from those that the cache allows. Any other is a bad
+---index, which a device reports without the host reading the length.
+---@param length Tensor
+---@param keys integer
+---@return Tensor
+local function length_within(length, keys)
+  local allowed = ops.ramp(0, 1, "int64", length.device, keys + 1)
+  return ops.gather(length:to("int64"):view(1) + 1, allowed, 1):view {}
+end
+
 ---softmax(scale · q·kᵀ)·v for each head. `k` and `v` may have fewer heads than `q`.
 ---@type fun(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions?): Tensor
 M.attention = define("attention", "q k v", {
@@ -153,8 +163,7 @@ M.attention = define("attention", "q k v", {
       mask = mask and mask:expand(q:size(1), q:size(2), 1, keys)
       return ops.attention_step(q, k, v, length, mask, scale)
     end
-    length = length:view {}
-    ops.embedding(length + 1, ops.empty("uint8", q.device, keys + 1, 1)) -- raises unless in 0..keys
+    length = length_within(length, keys)
   elseif length ~= nil then
     k, v = k:narrow(-2, 1, length), v:narrow(-2, 1, length)
     if mask and mask.ndim > 0 and mask:size(-1) == keys then mask = mask:narrow(-1, 1, length) end

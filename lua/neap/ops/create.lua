@@ -3,7 +3,6 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
 local generator = require "neap.base.generator"
-local rule = require "neap.ops.rule"
 
 local ops = core.ops
 
@@ -30,8 +29,6 @@ local function finish(x, options)
   if options.requires_grad then x.requires_grad = true end
   return x
 end
-
-rule.constant "empty full ramp rand randn randint"
 
 ---A tensor from a number, a boolean or nested lists of them.
 ---@type fun(data: number|boolean|table, options: MakeOptions?): Tensor

@@ -32,8 +32,6 @@ end
 ---@return Tensor
 local function share(g, loses, ties) return where(loses, 0, where(ties, g / 2, g)) end
 
-rule.constant "eq ne lt le gt ge isnan isinf isfinite logical_not logical_and logical_or logical_xor"
-
 rule.each("add", pass, pass)
 rule.each("sub", pass, function(g) return -g end)
 rule.each("mul", function(g, b) return g * b end, function(g, a) return g * a end)

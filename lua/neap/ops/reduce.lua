@@ -72,8 +72,6 @@ M.max, M.min = selection("max", "wholes?"), selection("min", "wholes?")
 ---The position of the first of the largest or smallest; with no dimension, in the flattened tensor.
 M.argmax, M.argmin = selection("argmax", "whole?"), selection("argmin", "whole?")
 
-rule.constant "argmax argmin"
-
 rule.each(
   "sum",
   function(g, x_shape, x_dtype, dims) return ops.expand(kept(g:to(x_dtype), x_shape, dims), x_shape) end

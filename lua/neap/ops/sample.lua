@@ -4,14 +4,11 @@ local core = require "neap.core"
 local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
 local generator = require "neap.base.generator"
-local rule = require "neap.ops.rule"
 
 local ops = core.ops
 
 ---@class neap.sample
 local M = {}
-
-rule.constant "check_weights"
 
 ---@param device string
 ---@param shape integer[]

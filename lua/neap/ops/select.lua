@@ -13,8 +13,6 @@ local M = {}
 ---@alias Ids Tensor|table
 ---@alias Scatter fun(x: Tensor, dim: integer, ids: Ids, source: Tensor|number|boolean): Tensor
 
-rule.constant "true_places scatter_ scatter_add_"
-
 rule.each(
   "gather",
   false,

@@ -2,14 +2,11 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
-local rule = require "neap.ops.rule"
 
 local ops = core.ops
 
 ---@class neap.sort
 local M = {}
-
-rule.constant "argsort searchsorted"
 
 ---The positions of the first `count` elements in order, or of all.
 ---@param x Tensor

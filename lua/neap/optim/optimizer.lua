@@ -212,7 +212,10 @@ function Optimizer:state_dict()
   for i, weight in ipairs(own.params) do
     local state = own.states[weight] or {}
     for _, slot in ipairs(check.sorted_keys(state)) do
-      saved[i .. "." .. slot] = (slot == "step" and replicas.ALONE or ranks).whole(weight, state[slot])
+      saved[i .. "." .. slot] = (slot == "step" and replicas.ALONE or ranks).whole(
+        weight,
+        state[slot]
+      )
     end
   end
   saved.lr = neap.tensor(self.lr, { dtype = "float64" })

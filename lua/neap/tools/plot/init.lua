@@ -18,7 +18,10 @@ local function chart(name, signature, options)
     signature,
     options,
     function(...)
-      return require "neap.tools.plot.figure"(require("neap.tools.plot.charts")[name](...), select(-1, ...))
+      return require "neap.tools.plot.figure"(
+        require("neap.tools.plot.charts")[name](...),
+        select(-1, ...)
+      )
     end
   )
 end
