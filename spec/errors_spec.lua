@@ -100,6 +100,8 @@ local CASES = {
     { function() x:attention(x, x:to "float16") end, "attention:", "float16" },
     { function() x:attention(x, x, { mask = vector }) end, "attention:", "[4]" },
     { function() x:attention(x, x, { length = 3 }) end, "attention:", "3" },
+    { function() x:attention(x, x, { length = neap.arange(3, 3) }) end, "attention:", "outside" },
+    { function() x:attention(x, x, { length = neap.arange(-1, -1) }) end, "attention:", "outside" },
   },
 }
 

@@ -1,4 +1,4 @@
-// OpenBLAS, opened at the first product and kept on one thread: our own pool shares out the work.
+// OpenBLAS, opened at the first GEMM and kept on one thread: our own pool shares out the work.
 #pragma once
 
 #include "core/error.h"

@@ -1,4 +1,4 @@
-// One matrix product of `real`s on one thread, for the kernels that are built of them.
+// One GEMM of `real`s on one thread, for the kernels that are built of them.
 #pragma once
 
 #include "cpu/tile.h"
@@ -15,7 +15,7 @@ static inline Operand transposed(Operand x) { return (Operand){x.data, x.column,
 #define gemm BUILT(gemm)
 #define gemm_panels BUILT(gemm_panels)
 
-Error gemm_open(void);  // before the first product
+Error gemm_open(void);  // before the first GEMM
 
 // c [m, n] = scale · a [m, k] · b [k, n], plus what c holds if `add`. No size may be 0.
 void gemm(int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b, bool add, real *c,

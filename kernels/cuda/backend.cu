@@ -68,6 +68,11 @@ Error open_device(Device device, DeviceInfo *info) {
   info->capability = card.gpu.capability = compiled.ptxVersion;
   info->memory = properties.totalGlobalMem;
   info->processors = card.gpu.processors = properties.multiProcessorCount;
+  info->has_fast_half = true;
+  info->head_alignment = 16;
+  unsigned halves = 1U << FLOAT16 | 1U << BFLOAT16;
+  info->attention = {info->capability >= 80 ? ~halves : ~0U, 8, 128};
+  info->attention_step = {1U << FLOAT64, 8, 256};
   CUDA(cudaMalloc(&card.gpu.alarm.raised, sizeof(int)));
   CUDA(cudaMemset(card.gpu.alarm.raised, 0, sizeof(int)));
   CUDA(cudaMallocHost(&card.gpu.alarm.report, sizeof(Report)));

@@ -113,10 +113,10 @@ describe("gradients", function()
 end)
 
 describe("gradcheck", function()
-  local function doubling(slope)
+  local function doubling(derivative)
     return neap.custom {
       forward = function(x) return x * 2 end,
-      backward = function(upstream) return upstream * slope end,
+      backward = function(upstream) return upstream * derivative end,
     }
   end
   local x = neap.tensor({ 1, -2, 3 }, { dtype = "float64" })
@@ -159,9 +159,9 @@ describe("custom", function()
   end)
 
   it("passes on an error in backward, and recovers", function()
-    local op = neap.custom { forward = neap.neg, backward = function() error "no slope" end }
+    local op = neap.custom { forward = neap.neg, backward = function() error "no derivative" end }
     local x = leaf(1)
-    expect.error(function() op(x):backward() end, "no slope")
+    expect.error(function() op(x):backward() end, "no derivative")
     x:neg():backward()
     assert.equal(-1, x.grad:item())
   end)

@@ -53,10 +53,10 @@ describe("cuda.kernel #cuda", function()
     for _, f in ipairs { work, compiled, compiled, compiled } do
       local x = neap.randint(-4, 4, { 30, 20 }, { device = gpu.device }):to "float32"
       x.requires_grad = true
-      local y, slope = f(x)
+      local y, derivative = f(x)
       assert.same(
         { (x * x * x / 2):t():totable(), (1.5 * x * x):totable() },
-        { y:totable(), slope:totable() }
+        { y:totable(), derivative:totable() }
       )
     end
   end)

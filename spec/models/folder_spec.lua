@@ -18,6 +18,7 @@ on_devices("models.load", function(device)
         1e-4
       )
       assert.same({ false, { 3 } }, { model.training, model.config.stop })
+      assert.is_nil(model.config.uninitialised)
     end)
   end
 

@@ -15,6 +15,25 @@ describe("layers:", function()
     assert.equal("bfloat16", nn.Linear(8, 3, { dtype = "bfloat16" }).bias.dtype)
   end)
 
+  it("an uninitialised one has its shapes, and takes no memory and no draws", function()
+    neap.seed(1)
+    local live = neap.memory().live
+    local layer = nn.SelfAttention(4096, 32, { uninitialised = true, qk_norm = true })
+    assert.is_true(neap.memory().live <= live)
+    assert.same({ 3 * 4096, 4096 }, layer.qkv.weight.shape)
+    expect.close(x, neap.randn(2, 5, 8))
+  end)
+
+  it("a forward that replaces a layer's own may keep a tensor", function()
+    local layer, kept = nn.Linear(8, 3), nil
+    function layer:forward(input)
+      kept = input * 2
+      return nn.Linear.forward(self, kept)
+    end
+    layer(x)
+    expect.close(x * 2, kept)
+  end)
+
   it("Embedding looks up rows", function()
     local layer = nn.Embedding(5, 3)
     expect.close(layer.weight[{ { 1, 5, 2 } }], layer(neap.arange(1, 5, { step = 2 })))

@@ -33,7 +33,7 @@ local function casts(shape, layouts)
   local samples = {}
   for _, target in ipairs(dtypes.list "all") do
     local values = x(shape, { low = target == "uint8" and 0 or -100, high = 100 })
-    local derivatives = (layouts or target == "float64") and 2 or 0 -- rounding has no slope
+    local derivatives = (layouts or target == "float64") and 2 or 0 -- rounding has no derivative
     table.insert(
       samples,
       { values, target, result = target, derivatives = derivatives, layouts = layouts }

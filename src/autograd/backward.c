@@ -9,7 +9,7 @@ typedef struct Stop {
   Node *node;
   bool is_target;  // its upstream gradients are results
   bool leads;      // to a target through its inputs
-  int readers;     // of a watched leaf: the edges to it that have yet to be passed
+  int readers;     // of an observed leaf: the edges to it that have yet to be passed
   Tensor **upstream;
 } Stop;
 
@@ -158,15 +158,16 @@ static Error deliver(Pass *pass, const Edge *edge, Tensor **grad) {
 }
 
 // A rule may make a NaN and then mask it, so only its results are searched.
-static Error run_rule_watched(Tape *tape, Turn *turn) {
+static Error run_rule(Tape *tape, Turn *turn) {
+  if (!tape->context.detects_nan) return tape->host.run_rule(tape->host.self, turn);
   tape->context.detects_nan = false;
-  Error error = tape->host->run_rule(tape, turn);
+  Error error = tape->host.run_rule(tape->host.self, turn);
   tape->context.detects_nan = true;
   TRY(error);
-  for (int i = 0; i < turn->node->inputs; i++) {
+  for (int i = 0; i < turn->inputs; i++) {
     bool found = false;
     TRY(has_nan(&tape->context, turn->grads[i], &found));
-    if (found) return fail("a NaN first appears in the gradient of %s", turn->node->op->name);
+    if (found) return fail("a NaN first appears in the gradient of %s", turn->op->name);
   }
   return NULL;
 }
@@ -178,13 +179,18 @@ static Error take_turn(Pass *pass, Stop *stop) {
   }
   Turn turn;
   turn.node = node;
+  turn.op = node->op;
+  turn.inputs = node->inputs;
+  turn.outputs = node->outputs;
+  turn.attrs = node->attrs;
+  turn.edges = node->edges;
+  turn.attr = node->attr;
   turn.upstream = stop->upstream;
   for (int i = 0; i < node->inputs; i++) {
     turn.wanted[i] = is_wanted(find_stop(pass, node->edges[i].node));
     turn.grads[i] = NULL;
   }
-  Tape *tape = pass->tape;
-  Error error = (tape->context.detects_nan ? run_rule_watched : tape->host->run_rule)(tape, &turn);
+  Error error = run_rule(pass->tape, &turn);
   if (!error && !pass->goal->retain_graph) node_drop_saved(node);
   for (int k = 0; !stop->is_target && k < node->outputs; k++)
     tensor_replace(&stop->upstream[k], NULL);
@@ -230,14 +236,15 @@ static Error count_readers(Pass *pass, const Node *node, int change) {
     if (!source || source->op) continue;
     Stop *leaf = find_stop(pass, source);
     leaf->readers += change;
-    if (leaf->readers == 0) TRY(pass->goal->watch(pass->tape, source, true));
+    if (leaf->readers == 0) TRY(pass->goal->observe(pass->goal->observer, source->sequence, true));
   }
   return NULL;
 }
 
-static Error start_watch(Pass *pass) {
+static Error announce_leaves(Pass *pass) {
   for (const Stop *stop = pass->stops; stop < pass->stops + pass->count; stop++) {
-    if (!stop->node->op) TRY(pass->goal->watch(pass->tape, stop->node, false));
+    if (!stop->node->op)
+      TRY(pass->goal->observe(pass->goal->observer, stop->node->sequence, false));
     TRY(count_readers(pass, stop->node, 1));
   }
   return NULL;
@@ -252,14 +259,14 @@ static Error run(Pass *pass) {
   }
   TRY(plan(pass));
   TRY(seed(pass));
-  if (goal->watch) TRY(start_watch(pass));
+  if (goal->observe) TRY(announce_leaves(pass));
   for (size_t s = pass->count; s-- > 0;) {
     Stop *stop = &pass->stops[s];
     bool reached = false;
     // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): `plan` gave every stop its slots
     for (int k = 0; k < stop->node->outputs; k++) reached = reached || stop->upstream[k];
     if (reached && stop->leads) TRY(take_turn(pass, stop));
-    if (goal->watch) TRY(count_readers(pass, stop->node, -1));
+    if (goal->observe) TRY(count_readers(pass, stop->node, -1));
   }
   for (int t = 0; t < goal->target_count; t++) {
     const Stop *stop = find_stop(pass, node_of(goal->targets[t]));

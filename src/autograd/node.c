@@ -25,7 +25,7 @@ static void destroy(Origin *origin) {
       dead = source;
     }
     if (node->op == known_ops.custom)
-      node->tape->host->forget_closure(node->tape, (int)node->attr[0]);
+      node->tape->host.forget_closure(node->tape->host.self, (int)node->attr[0]);
     node_drop_saved(node);
     tensor_release(node->grad);
     tensor_release(node->owed);
@@ -85,7 +85,7 @@ Error tape_set_leaf(Tape *tape, Tensor *x, bool on) {
   return NULL;
 }
 
-static Error pay(Tape *tape, Node *leaf) {
+static Error apply_deferred(Tape *tape, Node *leaf) {
   Call call;
   call_init(&call, &tape->context, op_find("mul"));
   call.given[call.inputs++] = call.into = leaf->grad;
@@ -97,10 +97,45 @@ static Error pay(Tape *tape, Node *leaf) {
 }
 
 Error leaf_open(Tape *tape, Node *leaf, const Array *layout, Device device, bool reads) {
-  if (tape->context.heap.trace) TRY(tape->host->touch_leaf(tape, leaf, layout, device, reads));
-  if (reads) return leaf->owed ? pay(tape, leaf) : NULL;
+  if (tape->context.heap.trace) TRY(tape->host.touch_leaf(tape, leaf, layout, device, reads));
+  if (reads) return leaf->owed ? apply_deferred(tape, leaf) : NULL;
   tensor_replace(&leaf->grad, NULL);
   tensor_replace(&leaf->owed, NULL);
+  return NULL;
+}
+
+uint64_t tape_leaf_number(const Tensor *x) { return is_leaf(x) ? node_of(x)->sequence : 0; }
+
+Error tape_get_gradient(Tape *tape, const Tensor *leaf, Tensor **out) {
+  *out = NULL;
+  if (!is_leaf(leaf)) return NULL;
+  TRY(leaf_open(tape, node_of(leaf), &leaf->array, tensor_device(leaf), true));
+  if (is_leaf(leaf)) *out = tensor_retain(node_of(leaf)->grad);
+  return NULL;
+}
+
+static Error check_gradient(const Tensor *x, const Tensor *grad) {
+  if (!is_leaf(x)) return "only a leaf that requires a gradient can hold one";
+  if (array_same_shape(&grad->array, &x->array) && grad->array.dtype == x->array.dtype &&
+      tensor_device(grad) == tensor_device(x)) {
+    return NULL;
+  }
+  return fail("got %s %s on %s for a tensor that is %s %s on %s", dtype_name(grad->array.dtype),
+              SHAPE(&grad->array), device_name(tensor_device(grad)), dtype_name(x->array.dtype),
+              SHAPE(&x->array), device_name(tensor_device(x)));
+}
+
+Error tape_set_gradient(Tape *tape, const Tensor *leaf, const Tensor *grad, Tensor *deferred) {
+  if (grad) TRY(check_gradient(leaf, grad));
+  if (!is_leaf(leaf)) return NULL;
+  Tensor *alias = NULL;
+  if (grad) TRY(tensor_alias(grad->storage, &grad->array, &alias));
+  Node *node = node_of(leaf);
+  Error error = leaf_open(tape, node, &leaf->array, tensor_device(leaf), false);
+  if (error) tensor_release(alias);
+  TRY(error);
+  node->grad = alias;
+  node->owed = alias ? tensor_retain(deferred) : NULL;
   return NULL;
 }
 
@@ -153,7 +188,7 @@ static void link_views(const Call *call) {
 
 static Error record(Call *call) {
   Tape *tape = (Tape *)call->context;
-  if (tape->region) TRY(region_watch(tape->region, call));
+  if (tape->region) TRY(region_guard(tape->region, call));
   if (!tape->recording || call->into || call->outputs == 0) return NULL;
   if (call->op->flags & VIEW) link_views(call);
 
@@ -218,13 +253,23 @@ Error node_unpack(Node *node, int slot, Tensor **out) {
   return NULL;
 }
 
-void tape_init(Tape *tape, const Host *host) {
+void tape_set_rule(Tape *tape, const Op *op, int input, unsigned saves) {
+  Rule *rule = &tape->rules[op->id];
+  rule->kind = RULE_PRESENT;
+  for (int i = 0; i < NAMED_INPUTS; i++) {
+    if (input == i || input == ALL_INPUTS) rule->saves[i] = saves;
+  }
+}
+
+void tape_set_constant(Tape *tape, const Op *op) { tape->rules[op->id].kind = RULE_CONSTANT; }
+
+void tape_init(Tape *tape, Host host) {
   memset(tape, 0, sizeof *tape);
   tape->context.autocast = NO_DTYPE;
   tape->context.observe = record;
   tape->host = host;
   tape->recording = true;
   for (int id = 0; id < op_count(); id++) {
-    if (op_is_constant(op_at(id))) tape->rules[id].kind = RULE_CONSTANT;
+    if (op_is_constant(op_at(id))) tape_set_constant(tape, op_at(id));
   }
 }

@@ -12,7 +12,13 @@ void node_drop_saved(Node *node);
 // Makes `x` an output of `node`, or a constant if that is NULL.
 void set_origin(Tensor *x, Node *node, int output);
 
-Error region_watch(Region *region, const Call *call);
+static inline bool is_sealed(const Node *node) { return node->op && node->inputs == 0; }
+
+// Comes before any use of a leaf's gradient, and applies a deferred factor. Without `reads`, the
+// gradient is dropped.
+Error leaf_open(Tape *tape, Node *leaf, const Array *layout, Device device, bool reads);
+
+Error region_guard(Region *region, const Call *call);
 Error region_adopt(Region *region, Node *node, bool *should_save);
 Error region_restore(Node *node);
 void region_release(Region *region);

@@ -4,10 +4,10 @@
 
 #include "autograd/node.h"
 
-typedef struct Watch {
+typedef struct Guard {
   Storage *storage;
   uint64_t version;
-} Watch;
+} Guard;
 
 struct Region {
   int references;
@@ -19,8 +19,8 @@ struct Region {
   Node **twins;  // NULL until the second run
   // The older storages that it read: a second run is only valid while they stay the same.
   uint64_t first_serial;
-  Watch *watches;
-  int watch_count;
+  Guard *guards;
+  int guard_count;
 };
 
 static void drop_twins(Region *region) {
@@ -32,16 +32,16 @@ static void drop_twins(Region *region) {
 void region_release(Region *region) {
   if (!region || --region->references > 0) return;
   drop_twins(region);
-  for (int i = 0; i < region->watch_count; i++) storage_release(region->watches[i].storage);
-  free(region->watches);
-  region->tape->host->forget_closure(region->tape, region->closure);
+  for (int i = 0; i < region->guard_count; i++) storage_release(region->guards[i].storage);
+  free(region->guards);
+  region->tape->host.forget_closure(region->tape->host.self, region->closure);
   free(region);
 }
 
 Error region_begin(Tape *tape, int closure) {
   Region *region = malloc(sizeof *region);
   if (!region) {
-    tape->host->forget_closure(tape, closure);
+    tape->host.forget_closure(tape->host.self, closure);
     return OUT_OF_HOST_MEMORY;
   }
   *region = (Region){.references = 1,
@@ -60,23 +60,23 @@ void region_end(Tape *tape) {
   region_release(region);
 }
 
-static Error watch(Region *region, Storage *storage) {
+static Error guard(Region *region, Storage *storage) {
   if (region->twins || storage->serial >= region->first_serial) return NULL;
-  for (int i = 0; i < region->watch_count; i++) {
-    if (region->watches[i].storage == storage) return NULL;
+  for (int i = 0; i < region->guard_count; i++) {
+    if (region->guards[i].storage == storage) return NULL;
   }
-  Watch *watches = realloc(region->watches, (size_t)(region->watch_count + 1) * sizeof *watches);
-  if (!watches) return OUT_OF_HOST_MEMORY;
-  region->watches = watches;
-  watches[region->watch_count++] = (Watch){storage, storage->version};
+  Guard *guards = realloc(region->guards, (size_t)(region->guard_count + 1) * sizeof *guards);
+  if (!guards) return OUT_OF_HOST_MEMORY;
+  region->guards = guards;
+  guards[region->guard_count++] = (Guard){storage, storage->version};
   storage->references++;
   return NULL;
 }
 
-Error region_watch(Region *region, const Call *call) {
+Error region_guard(Region *region, const Call *call) {
   for (; region; region = region->outer) {
     for (int i = 0; i < call->inputs; i++) {
-      if (call->given[i]) TRY(watch(region, call->given[i]->storage));
+      if (call->given[i]) TRY(guard(region, call->given[i]->storage));
     }
   }
   return NULL;
@@ -99,8 +99,8 @@ Error region_adopt(Region *region, Node *node, bool *should_save) {
 }
 
 static Error run_again(Region *region) {
-  for (int i = 0; i < region->watch_count; i++) {
-    if (region->watches[i].storage->version == region->watches[i].version) continue;
+  for (int i = 0; i < region->guard_count; i++) {
+    if (region->guards[i].storage->version == region->guards[i].version) continue;
     return fail("a tensor read under recompute has since been changed in place");
   }
   region->twins = calloc((size_t)region->count, sizeof(Node *));
@@ -112,7 +112,7 @@ static Error run_again(Region *region) {
   tape->region = region;
   tape->recording = true;
   tape->context.autocast = region->autocast;
-  Error error = tape->host->run_closure(tape, region->closure);
+  Error error = tape->host.run_closure(tape->host.self, region->closure);
   tape->region = region->outer;
   tape->recording = recording;
   tape->context.autocast = autocast;

@@ -1,5 +1,6 @@
 // The gradient graph. C keeps the nodes, the saved values and the order; the formulas are the
-// host's, and are made of ordinary ops.
+// host's, and are made of ordinary ops. The tape knows its host only as the `Host` that it is
+// handed, and the host changes nodes and rules only through the functions here.
 #pragma once
 
 #include "ops/op.h"
@@ -29,7 +30,7 @@ struct Node {
   Op *op;             // NULL for a leaf
   uint64_t sequence;  // above that of every node that it reads
   uint64_t visit;     // the last backward pass that reached it
-  Tensor *grad;       // of a leaf; see `leaf_open`
+  Tensor *grad;       // of a leaf; see `tape_set_gradient`
   Tensor *owed;       // if set, a factor that `grad` has yet to be multiplied by
   int inputs, outputs, attrs;
   unsigned saves;  // see `Rule`
@@ -43,16 +44,22 @@ struct Node {
 
 enum { SAVED_OUTPUT = 16 };
 
+enum { NAMED_INPUTS = 12, ALL_INPUTS = NAMED_INPUTS };
+
 typedef struct Rule {
   enum { RULE_MISSING, RULE_CONSTANT, RULE_PRESENT } kind;  // constant: no gradient flows
   // For each named input, what its gradient needs: bit i for named input i, and bit
   // SAVED_OUTPUT + k for output k.
-  unsigned saves[12];
+  unsigned saves[NAMED_INPUTS];
 } Rule;
 
-// One node's turn in a backward pass.
+// One node's turn in a backward pass: all that its rule may know.
 typedef struct Turn {
-  Node *node;
+  Node *node;  // for `node_unpack`
+  const Op *op;
+  int inputs, outputs, attrs;
+  const Edge *edges;
+  const double *attr;
   Tensor *const *upstream;  // one for each output; NULL where none arrived
   bool wanted[MAX_INPUTS];
   Tensor *grads[MAX_INPUTS];  // the host fills these; they may need unbroadcasting and a cast
@@ -60,23 +67,28 @@ typedef struct Turn {
 
 // Closures are numbers that the host chooses.
 typedef struct Host {
-  Error (*run_rule)(Tape *tape, Turn *turn);
-  Error (*run_closure)(Tape *tape, int closure);
-  void (*forget_closure)(Tape *tape, int closure);
+  void *self;
+  Error (*run_rule)(void *self, Turn *turn);
+  Error (*run_closure)(void *self, int closure);
+  void (*forget_closure)(void *self, int closure);
   // Told, during a trace, before a leaf's gradient is read or replaced.
   Error (*touch_leaf)(Tape *tape, Node *leaf, const Array *layout, Device device, bool reads);
 } Host;
 
 struct Tape {
   Context context;
-  const Host *host;
+  Host host;
   bool recording;
   Region *region;  // the innermost one that is running
   uint64_t sequence, visits;
   Rule rules[MAX_OPS];
 };
 
-void tape_init(Tape *tape, const Host *host);
+void tape_init(Tape *tape, Host host);
+
+// Says that the host has a formula for one named input, or for ALL_INPUTS, and what it needs saved.
+void tape_set_rule(Tape *tape, const Op *op, int input, unsigned saves);
+void tape_set_constant(Tape *tape, const Op *op);
 
 // Applies a call that has `into` set, and moves the history of that tensor on.
 Error tape_write(Call *call);
@@ -90,13 +102,18 @@ static inline bool is_leaf(const Tensor *x) { return x->origin && !node_of(x)->o
 // Makes `x` a new leaf, or, with `on` false, a constant.
 Error tape_set_leaf(Tape *tape, Tensor *x, bool on);
 
-// Comes before any use of a leaf's gradient. Without `reads`, the gradient is dropped. A compiled
-// step leaves clipping owed, since most gradients are never read again; it is paid here.
-Error leaf_open(Tape *tape, Node *leaf, const Array *layout, Device device, bool reads);
+// Tells leaves apart, and is larger for a newer one. It is 0 for any other tensor.
+uint64_t tape_leaf_number(const Tensor *x);
+
+// Gives the gradient that a leaf holds, retained, or NULL.
+Error tape_get_gradient(Tape *tape, const Tensor *leaf, Tensor **out);
+
+// Replaces a leaf's gradient; NULL drops it. It is multiplied by `deferred`, if that is given, when
+// it is next read: most gradients are never read after the optimizer's step.
+Error tape_set_gradient(Tape *tape, const Tensor *leaf, const Tensor *grad, Tensor *deferred);
 
 // Gives `x` an origin that a backward pass refuses to enter: its history is in a compiled function.
 Error tape_seal(Tape *tape, Tensor *x);
-static inline bool is_sealed(const Node *node) { return node->op && node->inputs == 0; }
 
 // Saved value `slot` of a node, with its history if the tape is recording.
 Error node_unpack(Node *node, int slot, Tensor **out);
@@ -112,7 +129,8 @@ typedef struct Backward {
   bool create_graph, retain_graph;
   // If set, it is told of every leaf before any rule runs, and of each again when no more will be
   // added to its gradient.
-  Error (*watch)(Tape *tape, const Node *leaf, bool is_final);
+  Error (*observe)(void *observer, uint64_t leaf_number, bool is_final);
+  void *observer;
 } Backward;
 
 Error tape_backward(Tape *tape, const Backward *pass);

@@ -10,7 +10,7 @@
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
 #define MARK(device, how, data, bytes) \
-  ((device) == CPU ? ASAN_##how##_MEMORY_REGION(data, bytes) : (void)0)
+  (device_has_host_memory(device) ? ASAN_##how##_MEMORY_REGION(data, bytes) : (void)0)
 #else
 #define MARK(device, how, data, bytes) ((void)(bytes))
 #endif

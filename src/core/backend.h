@@ -4,7 +4,7 @@
 
 #include "core/array.h"
 
-enum { BACKEND_VERSION = 3 };  // changes with anything that a backend sees
+enum { BACKEND_VERSION = 4 };  // changes with anything that a backend sees
 
 // 0 is the CPU, and n is the nth GPU.
 typedef int Device;
@@ -39,11 +39,21 @@ typedef struct Kernel {
   size_t (*workspace)(const Launch *launch);  // scratch bytes needed; NULL for none
 } Kernel;
 
+// The heads that an attention kernel takes. All zero, it takes any.
+typedef struct HeadLimits {
+  unsigned refused_dtypes;  // a bit for each
+  int multiple, widest;     // of the width, which the values must share if these are set
+} HeadLimits;
+
+// A backend's `open` is given this all zero.
 typedef struct DeviceInfo {
   char name[256];
   int capability;  // 90 for sm_90; 0 for a CPU
-  int processors;  // of a GPU
+  int processors;  // a GPU's SMs
   size_t memory;
+  bool has_fast_half;  // a GEMM is no slower in bfloat16 than in float32
+  int head_alignment;  // in bytes, that attention needs of each row; 0 for none
+  HeadLimits attention, attention_step;
 } DeviceInfo;
 
 // An event marks a point in a stream's work.
@@ -66,6 +76,8 @@ typedef struct Graphs {
   void (*forget)(void *graph);
 } Graphs;
 
+// A backend leaves out what it lacks: the copies if its memory is the host's, `events` if its
+// kernels end before they return, `graphs` and `compile`.
 typedef struct Backend {
   int version;
   int devices;

@@ -111,4 +111,6 @@ const char *device_name(Device device) {
 
 const Backend *device_backend(Device device) { return device == CPU ? cpu_backend() : cuda; }
 
+int device_backend_number(Device device) { return device != CPU; }
+
 const DeviceInfo *device_info(Device device) { return &devices[device].info; }

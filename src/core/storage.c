@@ -31,7 +31,7 @@ static void collect(Heap *heap, Device device, size_t wanted) {
 }
 
 static Error take(Heap *heap, Device device, size_t bytes, Block **block) {
-  int stream = device == CPU ? 0 : heap->stream;
+  int stream = device_has_streams(device) ? heap->stream : 0;
   size_t total = device_info(device)->memory;
   if (bytes <= total) {
     if (allocator_live(device) + bytes > heap->budget[device]) collect(heap, device, bytes);
@@ -52,7 +52,7 @@ static Error take(Heap *heap, Device device, size_t bytes, Block **block) {
 }
 
 Error storage_new(Heap *heap, Device device, size_t bytes, Storage **out) {
-  bool is_inline = device == CPU && bytes <= INLINE_BYTES && !heap->trace;
+  bool is_inline = bytes <= INLINE_BYTES && !heap->trace && device_has_host_memory(device);
   Block *block = NULL;
   if (!is_inline && !heap->trace) TRY(take(heap, device, bytes, &block));
   Storage *storage = spares_take(&heap->spares, sizeof *storage + (is_inline ? bytes : 0));

@@ -125,5 +125,5 @@ extern const luaL_Reg tensor_functions[], value_functions[], gradient_functions[
 extern const luaL_Reg interrupt_functions[];
 
 int run_rule_protected(lua_State *L);
-Error run_rule(Tape *tape, Turn *turn);
+Error run_rule(void *self, Turn *turn);
 Error touch_leaf(Tape *tape, Node *leaf, const Array *layout, Device device, bool reads);

@@ -140,7 +140,9 @@ static int decode(lua_State *L) {
   State *state = enter(L);
   Box *box = check_box(L);
   const Tensor *ids = check_tensor(L, state, 2, "decode");
-  luaL_argcheck(L, tensor_device(ids) == CPU && ids->array.dtype == INT64 && ids->array.ndim == 1,
+  luaL_argcheck(L,
+                device_has_host_memory(tensor_device(ids)) && ids->array.dtype == INT64 &&
+                    ids->array.ndim == 1,
                 2, "not an int64 vector on the CPU");
   box->bytes.count = box->text.count = 0;
   check(L, state, "decode", bytes_append(&box->bytes, check_span(L, 4)));

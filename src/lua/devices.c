@@ -15,7 +15,7 @@ static int gpus(lua_State *L) {
 }
 
 // describe(device) gives its name as tensors spell it, its model, its capability, its bytes and
-// its processors.
+// its SMs.
 static int describe(lua_State *L) {
   Device device = check_device(L, enter(L), 1, "device");
   const DeviceInfo *info = device_info(device);
@@ -27,10 +27,42 @@ static int describe(lua_State *L) {
   return 5;
 }
 
+static void set_boolean(lua_State *L, const char *key, bool value) {
+  lua_pushboolean(L, value);
+  lua_setfield(L, -2, key);
+}
+
+static void set_limits(lua_State *L, const char *key, HeadLimits limits) {
+  lua_newtable(L);
+  if (limits.multiple) set_number(L, "multiple", limits.multiple);
+  if (limits.widest) set_number(L, "widest", limits.widest);
+  lua_newtable(L);
+  for (DType dtype = 0; dtype < NO_DTYPE; dtype++) {
+    set_boolean(L, dtype_name(dtype), !(limits.refused_dtypes >> dtype & 1));
+  }
+  lua_setfield(L, -2, "dtypes");
+  lua_setfield(L, -2, key);
+}
+
+// capabilities(device) gives the table that lua/neap/base/capabilities.lua describes.
+static int capabilities(lua_State *L) {
+  Device device = check_device(L, enter(L), 1, "device");
+  const DeviceInfo *info = device_info(device);
+  lua_newtable(L);
+  set_boolean(L, "has_host_memory", device_has_host_memory(device));
+  set_boolean(L, "has_streams", device_has_streams(device));
+  set_boolean(L, "has_graphs", device_has_graphs(device));
+  set_boolean(L, "compiles", device_compiles(device));
+  set_boolean(L, "has_fast_half", info->has_fast_half);
+  set_limits(L, "attention", info->attention);
+  set_limits(L, "attention_step", info->attention_step);
+  return 1;
+}
+
 static int synchronize(lua_State *L) {
   State *state = enter(L);
-  for (Device device = 1; device < MAX_DEVICES; device++) {
-    if (!device_is_open(device)) continue;
+  for (Device device = 0; device < MAX_DEVICES; device++) {
+    if (!device_is_open(device) || !device_has_streams(device)) continue;
     check(L, state, "synchronize", device_backend(device)->synchronize(device, EVERY_STREAM));
   }
   return 0;
@@ -77,6 +109,7 @@ static int is_terminal(lua_State *L) {
 const luaL_Reg device_functions[] = {
     {"gpus", gpus},
     {"describe", describe},
+    {"capabilities", capabilities},
     {"synchronize", synchronize},
     {"memory", memory},
     {"threads", threads},

@@ -202,7 +202,8 @@ static int write_tensor(lua_State *L) {
   const Tensor *x = check_tensor(L, state, 2, "save");
   check(L, state, "save", storage_check_readable(&state->tape.context.heap, x->storage));
   const Array *a = &x->array;
-  luaL_argcheck(L, tensor_device(x) == CPU && array_is_contiguous(a), 2, "not dense on the CPU");
+  luaL_argcheck(L, device_has_host_memory(tensor_device(x)) && array_is_contiguous(a), 2,
+                "not dense on the CPU");
   Error error = writer_bytes(writer, a->data, array_count(a) * dtype_size(a->dtype));
   return answer_number(L, error, writer->size);
 }

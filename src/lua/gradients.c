@@ -1,5 +1,4 @@
 // Autograd's entry points: leaves, backward passes, modes and recomputation.
-#include "core/device.h"
 #include "lua/binding.h"
 
 static Tensor *check_current(lua_State *L, State *state, const char *name) {
@@ -36,75 +35,55 @@ static int set_requires_grad(lua_State *L) {
   return 0;
 }
 
-static Error open_leaf(State *state, const Tensor *x, bool reads) {
-  return leaf_open(&state->tape, node_of(x), &x->array, tensor_device(x), reads);
-}
-
 static int grad(lua_State *L) {
   State *state = enter(L);
-  const Tensor *x = check_tensor(L, state, 1, "grad");
-  if (is_leaf(x)) check(L, state, "grad", open_leaf(state, x, true));
-  if (!is_leaf(x) || !node_of(x)->grad) {
+  if (!is_leaf(check_tensor(L, state, 1, "grad"))) {
     lua_pushnil(L);
-  } else {
-    Handle *handle = push_handle(L, state);
-    handle->tensor = tensor_retain(is_leaf(x) ? node_of(x)->grad : NULL);
-    handle->is_gradient = true;
+    return 1;
   }
+  Handle *handle = push_handle(L, state);
+  const Tensor *x = check_tensor(L, state, 1, "grad");
+  check(L, state, "grad", tape_get_gradient(&state->tape, x, &handle->tensor));
+  handle->is_gradient = true;
+  if (handle->tensor) return 1;
+  free_handle(state, handle);
+  lua_pushnil(L);
   return 1;
 }
 
-// set_grad(x, gradient?, owed?)
+// set_grad(x, gradient?, deferred factor?)
 static int set_grad(lua_State *L) {
   State *state = enter(L);
   const Tensor *x = check_tensor(L, state, 1, "grad");
-  Tensor *alias = NULL;
-  if (!lua_isnoneornil(L, 2)) {
-    const Tensor *g = check_tensor(L, state, 2, "grad");
-    if (!is_leaf(x))
-      raise_error(L, state, "grad", "only a leaf that requires a gradient can hold one");
-    if (!array_same_shape(&g->array, &x->array) || g->array.dtype != x->array.dtype ||
-        tensor_device(g) != tensor_device(x)) {
-      raise_error(
-          L, state, "grad",
-          fail("got %s %s on %s for a tensor that is %s %s on %s", dtype_name(g->array.dtype),
-               SHAPE(&g->array), device_name(tensor_device(g)), dtype_name(x->array.dtype),
-               SHAPE(&x->array), device_name(tensor_device(x))));
-    }
-    check(L, state, "grad", tensor_alias(g->storage, &g->array, &alias));
-  }
-  if (!is_leaf(x)) return 0;
-  Error error = open_leaf(state, x, false);
-  if (error) tensor_release(alias);
-  check(L, state, "grad", error);
-  node_of(x)->grad = alias;
-  const Handle *owed = alias ? to_handle(L, state, 3) : NULL;
-  node_of(x)->owed = owed ? tensor_retain(owed->tensor) : NULL;
+  const Tensor *g = lua_isnoneornil(L, 2) ? NULL : check_tensor(L, state, 2, "grad");
+  const Handle *deferred = to_handle(L, state, 3);
+  check(L, state, "grad",
+        tape_set_gradient(&state->tape, x, g, deferred ? deferred->tensor : NULL));
   return 0;
 }
 
-enum { WATCHER = 6, RESULTS = 8 };  // places on the stack of `backward`
+enum { OBSERVER = 6, RESULTS = 8 };  // places on the stack of `backward`
 
-static Error tell_watcher(Tape *tape, const Node *leaf, bool is_final) {
-  State *state = (State *)tape;
+static Error tell_observer(void *self, uint64_t leaf_number, bool is_final) {
+  State *state = self;
   lua_State *L = state->thread;
-  lua_pushvalue(L, WATCHER);
-  lua_pushnumber(L, (double)leaf->sequence);
+  lua_pushvalue(L, OBSERVER);
+  lua_pushnumber(L, (double)leaf_number);
   lua_pushboolean(L, is_final);
   Error error = lua_pcall(L, 2, 0, 0) ? catch_error(L, state) : NULL;
   if (state->thread != L) switch_thread(L, state);
   return error;
 }
 
-// backward(root, upstream, retain_graph, create_graph, targets, watcher) gives, if there are
+// backward(root, upstream, retain_graph, create_graph, targets, observer) gives, if there are
 // targets, a list of their gradients, with false where there is none. It calls
-// watcher(leaf_number, is_final) as `Backward` describes.
+// observer(leaf_number, is_final) as `Backward` describes.
 static int backward(lua_State *L) {
   State *state = enter(L);
   bool has_targets = lua_istable(L, 5);
   const char *name = has_targets ? "gradients" : "backward";
   int count = has_targets ? (int)lua_objlen(L, 5) : 0;
-  lua_settop(L, WATCHER);
+  lua_settop(L, OBSERVER);
   Tensor **tensors = lua_newuserdata(L, (2 * (size_t)count + 1) * sizeof(Tensor *));
   lua_createtable(L, count, 0);
   for (int t = 0; t < count; t++) {
@@ -122,7 +101,8 @@ static int backward(lua_State *L) {
       .results = tensors + count,
       .retain_graph = lua_toboolean(L, 3),
       .create_graph = has_targets && lua_toboolean(L, 4),
-      .watch = lua_isfunction(L, WATCHER) ? tell_watcher : NULL,
+      .observe = lua_isfunction(L, OBSERVER) ? tell_observer : NULL,
+      .observer = state,
   };
   for (int t = 0; t < count; t++) tensor_retain(tensors[t]);  // a user's rule could free them
   Error error = tape_backward(&state->tape, &pass);

@@ -18,7 +18,7 @@ typedef enum Kind {
   DEVICE_OF
 } Kind;
 
-enum { NAMED_INPUTS = 12, MAX_PARAMETERS = 16, ALL_INPUTS = NAMED_INPUTS };
+enum { MAX_PARAMETERS = 16 };
 
 // An op has a formula for each named input, or one for all of them, at ALL_INPUTS.
 typedef struct Formula {
@@ -92,17 +92,13 @@ static int set_rule(lua_State *L) {
   if (!*formulas) *formulas = calloc(ALL_INPUTS + 1, sizeof formula);
   if (!*formulas) raise_error(L, state, op->name, OUT_OF_HOST_MEMORY);
   (*formulas)[which] = formula;
-  Rule *rule = &state->tape.rules[op->id];
-  rule->kind = RULE_PRESENT;
-  for (int i = 0; i < NAMED_INPUTS; i++) {
-    if (which == i || which == ALL_INPUTS) rule->saves[i] = saves;
-  }
+  tape_set_rule(&state->tape, op, which, saves);
   return 0;
 }
 
 // set_constant(op)
 static int set_constant(lua_State *L) {
-  enter(L)->tape.rules[check_op(L)->id].kind = RULE_CONSTANT;
+  tape_set_constant(&enter(L)->tape, check_op(L));
   return 0;
 }
 
@@ -112,19 +108,19 @@ static int is_constant(lua_State *L) {
   return 1;
 }
 
-static void push_saved(lua_State *L, State *state, Node *node, int slot) {
-  check(L, state, "backward", node_unpack(node, slot, &push_handle(L, state)->tensor));
+static void push_saved(lua_State *L, State *state, const Turn *turn, int slot) {
+  check(L, state, "backward", node_unpack(turn->node, slot, &push_handle(L, state)->tensor));
 }
 
-static void push_attr(lua_State *L, const Node *node, int named, int i) {
-  const struct Signature *attr = &node->op->attr;
-  double value = node->attr[i];
+static void push_attr(lua_State *L, State *state, const Turn *turn, int named, int i) {
+  const struct Signature *attr = &turn->op->attr;
+  double value = turn->attr[i];
   if (attr->marked >> named & 1) {
     lua_pushboolean(L, value != 0);
   } else if (strcmp(attr->names[named], "dtype") == 0) {
     lua_pushstring(L, value == NO_DTYPE ? NULL : dtype_name((DType)value));
   } else if (strcmp(attr->names[named], "closure") == 0) {
-    push_kept(L, (State *)node->tape, KEPT_CLOSURES);
+    push_kept(L, state, KEPT_CLOSURES);
     lua_rawgeti(L, -1, (int)value);
     lua_remove(L, -2);
   } else {
@@ -132,14 +128,14 @@ static void push_attr(lua_State *L, const Node *node, int named, int i) {
   }
 }
 
-static void push_about_input(lua_State *L, State *state, Node *node, Kind kind, int i) {
-  const Edge *edge = &node->edges[i];
-  if (!edge->is_tensor && kind == INPUT && node->op->flags & ELEMENTWISE) {
+static void push_about_input(lua_State *L, State *state, const Turn *turn, Kind kind, int i) {
+  const Edge *edge = &turn->edges[i];
+  if (!edge->is_tensor && kind == INPUT && turn->op->flags & ELEMENTWISE) {
     lua_pushnumber(L, edge->number);
   } else if (!edge->is_tensor) {
     lua_pushnil(L);
   } else if (kind == INPUT) {
-    push_saved(L, state, node, i);
+    push_saved(L, state, turn, i);
   } else if (kind == SHAPE_OF) {
     push_shape(L, &edge->layout);
   } else {
@@ -159,28 +155,28 @@ static void push_entry(lua_State *L, State *state, const Turn *turn, struct Para
       }
       break;
     case WANTED: lua_pushboolean(L, turn->wanted[i]); break;
-    case OUTPUT: push_saved(L, state, turn->node, turn->node->inputs + i); break;
-    case ATTR: push_attr(L, turn->node, p.index, i); break;
-    default: push_about_input(L, state, turn->node, p.kind, i);
+    case OUTPUT: push_saved(L, state, turn, turn->inputs + i); break;
+    case ATTR: push_attr(L, state, turn, p.index, i); break;
+    default: push_about_input(L, state, turn, p.kind, i);
   }
 }
 
 // Where the parameter's entries end if it is a list, or else -1.
-static int list_end(const Node *node, struct Parameter p) {
-  const Op *op = node->op;
+static int list_end(const Turn *turn, struct Parameter p) {
+  const Op *op = turn->op;
   switch (p.kind) {
     case UPSTREAM:
     case OUTPUT: return -1;
-    case UPSTREAMS: return node->outputs;
-    case WANTED: return node->inputs;
-    case ATTR: return op->attr.has_list && p.index == op->attr.count - 1 ? node->attrs : -1;
-    default: return op->input.has_list && p.index == op->input.count - 1 ? node->inputs : -1;
+    case UPSTREAMS: return turn->outputs;
+    case WANTED: return turn->inputs;
+    case ATTR: return op->attr.has_list && p.index == op->attr.count - 1 ? turn->attrs : -1;
+    default: return op->input.has_list && p.index == op->input.count - 1 ? turn->inputs : -1;
   }
 }
 
 // Takes the results as the gradients of `count` inputs from `first` on.
 static void run_formula(lua_State *L, State *state, Turn *turn, int which, int first, int count) {
-  const Op *op = turn->node->op;
+  const Op *op = turn->op;
   const Formula *formula = &state->formulas[op->id][which];
   if (!formula->exists) {
     raise_error(L, state, "backward",
@@ -191,7 +187,7 @@ static void run_formula(lua_State *L, State *state, Turn *turn, int which, int f
   lua_rawgeti(L, -1, formula_key(op, which));
   for (const struct Parameter *p = formula->parameters; p < formula->parameters + formula->count;
        p++) {
-    int end = list_end(turn->node, *p);
+    int end = list_end(turn, *p);
     if (end < 0) push_entry(L, state, turn, *p, p->index);
     if (end >= 0) lua_createtable(L, end - p->index, 0);
     for (int i = p->index; i < end; i++) {
@@ -213,27 +209,26 @@ static void run_formula(lua_State *L, State *state, Turn *turn, int which, int f
 int run_rule_protected(lua_State *L) {
   State *state = enter(L);
   Turn *turn = state->turn;
-  const Node *node = turn->node;
-  if (state->formulas[node->op->id][ALL_INPUTS].exists) {
-    run_formula(L, state, turn, ALL_INPUTS, 0, node->inputs);
+  if (state->formulas[turn->op->id][ALL_INPUTS].exists) {
+    run_formula(L, state, turn, ALL_INPUTS, 0, turn->inputs);
     return 0;
   }
-  for (int i = 0; i < node->inputs; i++) {
+  for (int i = 0; i < turn->inputs; i++) {
     if (turn->wanted[i]) run_formula(L, state, turn, i, i, 1);
   }
   return 0;
 }
 
 // Frees the rule's temporaries at once, unless it is a user's, which may have stored some.
-Error run_rule(Tape *tape, Turn *turn) {
-  State *state = (State *)tape;
+Error run_rule(void *self, Turn *turn) {
+  State *state = self;
   lua_State *L = state->thread;
   uint64_t mark = state->serial;
   state->turn = turn;
   push_kept(L, state, KEPT_RUN_RULE);
   Error error = lua_pcall(L, 0, 0, 0) ? catch_error(L, state) : NULL;
   if (state->thread != L) switch_thread(L, state);
-  if (turn->node->op != known_ops.custom) free_handles(L, state, mark);
+  if (turn->op != known_ops.custom) free_handles(L, state, mark);
   return error;
 }
 

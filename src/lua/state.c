@@ -56,15 +56,15 @@ int keep_closure(lua_State *L, State *state, int index) {
   return state->last_closure;
 }
 
-static void forget_closure(Tape *tape, int closure) {
-  lua_State *store = ((State *)tape)->store;
+static void forget_closure(void *self, int closure) {
+  lua_State *store = ((State *)self)->store;
   lua_pushnil(store);
   lua_rawseti(store, KEPT_CLOSURES, closure);
 }
 
 // The handles that the closure makes are the user's, so the running rule's scope must pass them by.
-static Error run_closure(Tape *tape, int closure) {
-  State *state = (State *)tape;
+static Error run_closure(void *self, int closure) {
+  State *state = self;
   lua_State *L = state->thread;
   uint64_t mark = state->serial;
   push_kept(L, state, KEPT_CLOSURES);
@@ -102,11 +102,10 @@ void push_weak_table(lua_State *L, const char *mode) {
 
 // Leaves the state at index 1. The registry keeps it, and its store, until Lua closes.
 static State *new_state(lua_State *L) {
-  static const Host host = {run_rule, run_closure, forget_closure, touch_leaf};
   lua_settop(L, 0);
   State *state = lua_newuserdata(L, sizeof *state);
   *state = (State){.thread = L};
-  tape_init(&state->tape, &host);
+  tape_init(&state->tape, (Host){state, run_rule, run_closure, forget_closure, touch_leaf});
   state->tape.context.heap.collect = collect;
   lua_newtable(L);
   lua_pushcfunction(L, close_state);

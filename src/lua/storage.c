@@ -35,7 +35,7 @@ static int identity(lua_State *L) {
   const Handle *handle = to_handle(L, enter(L), 1);
   const Tensor *x = handle ? handle->tensor : NULL;
   lua_pushnumber(L, x ? (double)x->storage->serial : 0);
-  lua_pushnumber(L, x && is_leaf(x) ? (double)node_of(x)->sequence : 0);
+  lua_pushnumber(L, x ? (double)tape_leaf_number(x) : 0);
   return 2;
 }
 

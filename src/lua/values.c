@@ -110,7 +110,8 @@ static int to_table(lua_State *L) {
   State *state = enter(L);
   Tensor *x = check_tensor(L, state, 1, "totable");
   check(L, state, "totable", storage_check_readable(&state->tape.context.heap, x->storage));
-  if (tensor_device(x) != CPU) raise_error(L, state, "totable", "the tensor must be on the CPU");
+  if (!device_has_host_memory(tensor_device(x)))
+    raise_error(L, state, "totable", "the tensor must be on the CPU");
   for (int d = 0; d < x->array.ndim; d++) {
     if (x->array.shape[d] <= MAX_TABLE) continue;
     raise_error(L, state, "totable",

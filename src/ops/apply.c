@@ -88,13 +88,14 @@ static Error make_output(Call *call, int k) {
 }
 
 Error find_kernel(Op *op, Device device, DType compute, const Kernel **kernel) {
-  *kernel = op == known_ops.transfer ? &transfer_kernel : op->kernels[device != CPU][compute];
+  int backend = device_backend_number(device);
+  *kernel = op == known_ops.transfer ? &transfer_kernel : op->kernels[backend][compute];
   if (op->flags & COLLECTIVE) *kernel = collective_kernel();
   if (*kernel) return NULL;
   *kernel = device_backend(device)->find(op->kernel ? op->kernel : op->name, compute);
   if (!*kernel)
     return fail("there is no %s kernel on %s", dtype_name(compute), device_name(device));
-  op->kernels[device != CPU][compute] = *kernel;
+  op->kernels[backend][compute] = *kernel;
   return NULL;
 }
 
@@ -108,7 +109,8 @@ static Error use_operands(const Call *call) {
     const Tensor *x = i < 0 ? call->out[-i - 1] : call->in[i];
     if (!x) continue;
     if (x->storage->trace && x->storage->trace != heap->trace) return STALE_TENSOR;
-    if (tensor_device(x) != CPU && !heap->trace) TRY(storage_use(x->storage, heap->stream));
+    if (!heap->trace && device_has_streams(tensor_device(x)))
+      TRY(storage_use(x->storage, heap->stream));
   }
   return NULL;
 }

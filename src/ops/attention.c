@@ -6,10 +6,10 @@
 
 #include "ops/infer.h"
 
-// The kernels load rows 16 bytes at a time, through any strides.
+// The kernels load aligned rows, through any strides.
 static Error want_heads(Call *call, int i) {
   const Array *a = input(call, i);
-  int64_t grain = call->device == CPU ? 1 : 16, size = dtype_size(a->dtype);
+  int64_t grain = larger(device_info(call->device)->head_alignment, 1), size = dtype_size(a->dtype);
   bool fits = stride_back(a, 1) == (a->shape[3] > 1) && (intptr_t)a->data % grain == 0;
   for (int back = 2; back <= 4; back++) fits = fits && stride_back(a, back) * size % grain == 0;
   if (fits) return NULL;

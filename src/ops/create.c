@@ -70,7 +70,7 @@ static Error infer_transfer(Call *call) {
   TRY(want_contiguous(call, 0));
   const Array *x = input(call, 0);
   call->device = (Device)call->attr[0];
-  if ((call->device == CPU) == (tensor_device(call->in[0]) == CPU)) {
+  if (device_has_host_memory(call->device) == device_has_host_memory(tensor_device(call->in[0]))) {
     return fail("exactly one side must be the CPU");
   }
   call->attr[call->attrs++] = tensor_device(call->in[0]);
@@ -82,7 +82,7 @@ static Error transfer(const Launch *launch) {
   const Array *from = launch->in[0], *to = launch->out;
   size_t bytes = (size_t)(array_count(from) * dtype_size(from->dtype));
   Device source = (Device)launch->attr[1], target = launch->device;
-  if (source == CPU) {
+  if (device_has_host_memory(source)) {
     return device_backend(target)->upload(target, launch->stream, to->data, from->data, bytes);
   }
   return device_backend(source)->download(source, launch->stream, to->data, from->data, bytes);

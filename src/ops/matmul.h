@@ -1,4 +1,4 @@
-// A matrix product as its kernels see it: `batch` products of [m, k] by [k, n], written to a
+// A GEMM as its kernels see it: `batch` products of [m, k] by [k, n], written to a
 // contiguous [batch, m, n].
 #pragma once
 
@@ -57,7 +57,7 @@ static inline unsigned product_plan(Product *p, const Array *a, const Array *b, 
   p->batch = 1;
   for (int d = 0; d < out->ndim - 2; d++) p->batch *= out->shape[d];
   bool a_fits = true, b_fits = true;
-  if (b->ndim == 2) {  // one tall product in place of a batch
+  if (b->ndim == 2) {  // one tall GEMM in place of a batch
     a_fits = one_stride(a, out, out->ndim - 1, 0, &left.row);
     p->m *= p->batch;
     p->batch = 1;

@@ -18,7 +18,7 @@ static Error any_nan(Context *context, Tensor *x, bool *found) {
     error = transform(context, "cast", &x, 1, (double[]){FLOAT16});
   if (!error) error = transform(context, "isnan", &x, 0, NULL);
   if (!error) error = transform(context, "max", &x, 2, (double[]){false, NO_DTYPE});
-  if (!error && tensor_device(x) != CPU)
+  if (!error && !device_has_host_memory(tensor_device(x)))
     error = transform(context, "transfer", &x, 1, (double[]){CPU});
   if (!error) *found = *x->array.data;
   tensor_release(x);

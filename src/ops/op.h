@@ -1,6 +1,7 @@
 // An op is a record, and a call is one use of it. Every call goes through `apply`.
 #pragma once
 
+#include "core/device.h"
 #include "core/tensor.h"
 
 enum { MAX_INPUTS = 256, MAX_OUTPUTS = 64, MAX_ATTRS = MAX_OUTPUTS + 9, MAX_NUMBERS = 3 };
@@ -36,7 +37,7 @@ typedef struct Op {
     unsigned marked;  // a bit for each name with a "?"
     char names[12][16];
   } input, attr, output;
-  const Kernel *_Atomic kernels[2][COMPUTE_TYPES];
+  const Kernel *_Atomic kernels[MAX_BACKENDS][COMPUTE_TYPES];
 } Op;
 
 static inline bool op_is_constant(const Op *op) {

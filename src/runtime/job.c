@@ -31,7 +31,7 @@ static Error end_wait(Error error) {
 
 // Neither library can be called back from a wait, so the only way out is to end the process.
 // Counting naps spares a job that is suspended as a whole.
-static void *watch(void *unused) {
+static void *watchdog(void *unused) {
   enum { NAPS_A_SECOND = 10 };
   unsigned seen[2] = {0};
   for (int64_t naps[2] = {0};; usleep(1000000 / NAPS_A_SECOND)) {
@@ -51,7 +51,7 @@ static void *watch(void *unused) {
 }
 
 static Error start_watching(void) {
-  int status = start_thread(watch, NULL);
+  int status = start_thread(watchdog, NULL);
   return status ? fail("cannot start a thread: %s", strerror(status)) : NULL;
 }
 
@@ -66,14 +66,14 @@ static Error range(int64_t value, int64_t *least, int64_t *most) {
 static int line_length(const char *text) { return (int)smaller((int64_t)strcspn(text, "\n"), 250); }
 
 // Writes the first line in which this rank's text differs from the first rank's, if one does.
-static void contrast(const char *first, const char *own, char *message, size_t room) {
+static void contrast(const char *first, const char *own, char *message, size_t capacity) {
   size_t line = 0, at = 0;
   for (; first[at] && first[at] == own[at]; at++) {
     if (first[at] == '\n') line = at + 1;
   }
   if (first[at] == own[at]) return;
   const char *a = first[line] ? first + line : "nothing", *b = own[line] ? own + line : "nothing";
-  snprintf(message, room, "the ranks differ: rank 1 has %.*s, where rank %d has %.*s",
+  snprintf(message, capacity, "the ranks differ: rank 1 has %.*s, where rank %d has %.*s",
            line_length(a), a, ranks.rank + 1, line_length(b), b);
 }
 
@@ -137,7 +137,7 @@ static Error run_on_gpu(const Launch *launch) {
 }
 
 static Error run(const Launch *launch) {
-  return WAITING(launch->device == CPU ? mpi->run(launch) : run_on_gpu(launch));
+  return WAITING(device_has_host_memory(launch->device) ? mpi->run(launch) : run_on_gpu(launch));
 }
 
 static const Kernel carrier = {"collective", run};

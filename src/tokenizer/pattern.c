@@ -21,7 +21,7 @@ static struct {
   int (*match)(const void *code, const char *, size_t, size_t from, uint32_t options, void *match,
                void *context);
   size_t *(*get_ovector_pointer)(void *match);
-  int (*get_error_message)(int error, char *message, size_t room);
+  int (*get_error_message)(int error, char *message, size_t capacity);
   void (*match_data_free)(void *match);
   void (*code_free)(void *code);
   bool is_open;

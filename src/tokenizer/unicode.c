@@ -85,7 +85,7 @@ typedef struct Property {  // how utf8proc's own begins
 } Property;
 
 static struct {
-  ptrdiff_t (*decompose)(int32_t code, int32_t *out, ptrdiff_t room, int options, int *state);
+  ptrdiff_t (*decompose)(int32_t code, int32_t *out, ptrdiff_t capacity, int options, int *state);
   ptrdiff_t (*reencode)(int32_t *codes, ptrdiff_t count, int options);
   const Property *(*property)(int32_t code);
 } utf8proc;

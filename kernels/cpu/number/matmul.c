@@ -1,4 +1,4 @@
-// Shares a product out among the threads in blocks of the output. Operands that are not `real`
+// Shares a GEMM out among the threads in blocks of the output. Operands that are not `real`
 // are converted a block at a time.
 #include "ops/matmul.h"
 

@@ -1,4 +1,4 @@
-// neap's own matrix product. A block of b is packed into panels that stay in the second-level
+// neap's own GEMM. A block of b is packed into panels that stay in the second-level
 // cache, and a strip of a few rows of a passes over them, with its sums in registers.
 #include "cpu/gemm.h"
 

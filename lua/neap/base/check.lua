@@ -136,6 +136,11 @@ function check.argument(name, what, kind, value)
   return value
 end
 
+---Whether a target of `to` is meant as a device, and not as a dtype.
+---@param target string
+---@return boolean
+function check.names_device(target) return target == "cpu" or target:find "^cuda" ~= nil end
+
 ---@param keys table<any, any>
 ---@return string[]
 function check.sorted_keys(keys)

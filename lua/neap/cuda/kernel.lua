@@ -1,4 +1,5 @@
 -- neap.cuda.kernel: the user's CUDA source as a Lua function.
+local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
@@ -130,7 +131,9 @@ return function(definition)
     local tensors, attrs =
       launch.encode(0, { blocks = blocks, threads = threads, shared = options.shared }, arguments)
     local device = tensors[1] and tensors[1].device or "cpu"
-    if device == "cpu" then check.fail(name, "a CUDA kernel needs tensors on a GPU") end
+    if not capabilities(device).compiles then
+      check.fail(name, "a CUDA kernel needs tensors on a GPU")
+    end
     compiled[device] = compiled[device] or core.compile(device, PRELUDE .. source, { name })[1]
     attrs[1] = compiled[device]
     if math.min(unpack(blocks)) > 0 then core.ops.launch(tensors, attrs) end

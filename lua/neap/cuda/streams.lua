@@ -1,4 +1,5 @@
 -- Streams, whose work a GPU may overlap, and events, which mark a point in a stream's work.
+local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
 
@@ -106,7 +107,9 @@ local function stream_on(name, device, number)
   device = check.argument(name, "device", "string", device or "cuda")
   local ok, found = pcall(core.describe, device)
   if not ok then check.fail(name, "%s", tostring(found):match "device: (.*)" or found) end
-  if found == "cpu" then check.fail(name, "streams and events are for GPUs, not the cpu") end
+  if not capabilities(found).has_streams then
+    check.fail(name, "streams and events are for GPUs, not the cpu")
+  end
   return setmetatable({ device = found, number = number }, Stream)
 end
 

@@ -1,4 +1,5 @@
 -- Averages the parameters' gradients over the ranks, in buckets, while backward runs.
+local capabilities = require "neap.base.capabilities"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local job = require "neap.distributed.job"
@@ -69,7 +70,9 @@ end
 function Pass:send()
   local bucket, device = self.bucket, self.bucket[1] and self.bucket[1].device or "cpu"
   self.bucket, self.bytes = {}, 0
-  if device == "cpu" then return job.run("all_reduce", bucket, job.WAYS.mean) end
+  if not capabilities(device).has_streams then
+    return job.run("all_reduce", bucket, job.WAYS.mean)
+  end
   side_streams[device] = side_streams[device] or streams.Stream(device)
   side_streams[device]:run(job.run, "all_reduce", bucket, job.WAYS.mean)
 end

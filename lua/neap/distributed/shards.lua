@@ -34,7 +34,7 @@ function Shards:exchange(weights, tensors)
   job.run("broadcast", pieces, roots)
 end
 
----The whole of a slot, on the CPU, where there is room for it.
+---The whole of a slot, on the CPU, which has the memory for it.
 ---@param weight Tensor
 ---@param part Tensor
 ---@return Tensor

@@ -1,4 +1,5 @@
 -- Checkpoints: safetensors files with an outline of their contents and the random state as metadata.
+local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local contents = require "neap.io.contents"
 local file = require "neap.io.file"
@@ -151,7 +152,8 @@ end
 local function snapshot(state)
   local outline, tensors = contents.split { state = state }
   for name, x in pairs(tensors) do
-    tensors[name] = x.device == "cpu" and x:detach():clone() or x:detach():to "cpu"
+    tensors[name] = capabilities(x.device).has_host_memory and x:detach():clone()
+      or x:detach():to "cpu"
   end
   return contents.join(outline.state, tensors)
 end

@@ -1,4 +1,5 @@
 -- Tensors from and to Lua strings, FFI pointers and DLPack.
+local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
@@ -118,11 +119,11 @@ M.from_pointer = define(
   "pointer:pointer shape:shape",
   { dtype = "float32", device = "cpu", requires_grad = false, share = false },
   function(pointer, shape, options)
-    local address, needed, room =
+    local address, needed, capacity =
       address_of(pointer), bytes_in(shape, options.dtype), room_in(pointer)
-    if room and room < needed then
+    if capacity and capacity < needed then
       local format = "the array has %.0f bytes, but %s %s takes %.0f"
-      check.fail("from_pointer", format, room, options.dtype, check.shape_text(shape), needed)
+      check.fail("from_pointer", format, capacity, options.dtype, check.shape_text(shape), needed)
     end
     if not options.share then return finish(copy_of(pointer, shape, options), options) end
     if options.device ~= "cpu" then check.fail("from_pointer", "only the CPU can share memory") end
@@ -146,7 +147,7 @@ end)
 ---A `void *` to a DLManagedTensor that shares the memory of `x`.
 ---@type fun(x: Tensor): ffi.cdata*
 M.to_dlpack = define("to_dlpack", "x", {}, function(x)
-  if x.device ~= "cpu" then core.synchronize() end
+  if capabilities(x.device).has_streams then core.synchronize() end
   return ffi.cast("void *", core.to_pack(x))
 end)
 
@@ -155,7 +156,7 @@ end)
 ---@type fun(pack: ffi.cdata*|userdata): Tensor
 M.from_dlpack = define("from_dlpack", "pack:pointer", {}, function(pack)
   local x, is_borrowed = core.from_pack(address_of(pack))
-  if x.device == "cpu" or not is_borrowed then return x end
+  if not (is_borrowed and capabilities(x.device).has_streams) then return x end
   local copy = core.ops.clone(x)
   core.synchronize()
   return copy

@@ -45,7 +45,7 @@ end
 local function word(value)
   if type(value) == "number" then return ("%a"):format(value) end
   return type(value) == "table" and ("%p"):format(value)
-    or type(value) == "userdata" and "" -- `compile` watches tensors itself
+    or type(value) == "userdata" and "" -- `compile` guards tensors itself
     or tostring(value)
 end
 

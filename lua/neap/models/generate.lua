@@ -1,4 +1,5 @@
 -- model:generate: its arguments, its loop, and when each row ends.
+local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local decoder = require "neap.models.decoder"
@@ -113,7 +114,8 @@ local function decode(model, prompts, options, collect)
   if count == 0 then return end
   local own = decoder.take(model, #prompts, longest + count, shortest < longest, options)
   local ids = core.keep(core.mark(), own.start(prompts, longest))
-  local most_unread = (ids.device == "cpu" or options.on_token) and 1 or GPU_STEPS_UNREAD
+  local runs_ahead = capabilities(ids.device).has_streams and not options.on_token
+  local most_unread = runs_ahead and GPU_STEPS_UNREAD or 1
   local unread, is_open = {}, true
   for made = 1, count do
     ids = made > 1 and own.step(ids) or ids

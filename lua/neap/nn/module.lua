@@ -182,7 +182,7 @@ end
 ---@param x Tensor
 ---@param target string
 local function move(x, target)
-  local is_device = target == "cpu" or target:find "^cuda"
+  local is_device = check.names_device(target)
   local source = x:detach()
   local moved = (is_device or dtype.is_float(x.dtype)) and source:to(target) or source
   if moved == source then return end

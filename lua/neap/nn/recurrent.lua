@@ -64,7 +64,7 @@ local function add_parameters(self, cell, options)
   end
 end
 
----Runs one layer in one direction. The input's share of every step is one product.
+---Runs one layer in one direction. The input's share of every step is one GEMM.
 ---@param self Module
 ---@param cell Cell
 ---@param x Tensor

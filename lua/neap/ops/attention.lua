@@ -1,4 +1,5 @@
 -- Attention and rotary positions.
+local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
@@ -61,20 +62,18 @@ local function check_mask(mask, q, k)
   ops.expand(mask, scores)
 end
 
+---@param op "attention"|"attention_step"
 ---@param q Tensor
 ---@param k Tensor
 ---@param v Tensor
 ---@return boolean
-local function has_kernel(q, k, v)
+local function has_kernel(op, q, k, v)
   if core.numel(q) == 0 or core.numel(k) == 0 or core.numel(v) == 0 then return false end
-  if q.device == "cpu" then return true end
-  local _, _, capability = core.describe(q.device)
-  local size = q:size(-1)
-  return capability >= 80
-    and dtype.is_half[q.dtype]
-    and size % 8 == 0
-    and size <= 128
-    and v:size(-1) == size
+  local limits = capabilities(q.device)[op] ---@type HeadLimits
+  if not limits.dtypes[q.dtype] then return false end
+  if not limits.multiple then return true end
+  local width = q:size(-1)
+  return width % limits.multiple == 0 and width <= limits.widest and v:size(-1) == width
 end
 
 ---@param q Tensor
@@ -103,18 +102,13 @@ end
 ---@param options AttentionOptions
 ---@return boolean
 local function is_step(q, k, v, options)
-  local size = q:size(-1)
-  local fits_gpu = q.dtype ~= "float64" and size % 8 == 0 and size <= 256 and v:size(-1) == size
   return check.is_tensor(options.length)
     and q.ndim == 4
     and q:size(3) == 1
     and options.dropout == 0
     and (not options.mask or options.mask.dtype == "bool")
     and not (core.modes() and (q.requires_grad or k.requires_grad or v.requires_grad))
-    and (
-      q.device == "cpu" and has_kernel(q, k, v)
-      or q.device ~= "cpu" and fits_gpu and core.numel(q) * core.numel(k) > 0
-    )
+    and has_kernel("attention_step", q, k, v)
 end
 
 ---@param x Tensor
@@ -181,8 +175,8 @@ M.attention = define("attention", "q k v", {
   if not has_heads then
     q, k, v = q:unsqueeze(1), k:unsqueeze(1), v:unsqueeze(1)
   end
-  local attend = not mask and not length and has_kernel(q, k, v) and fused or plain.attention
-  local mixed = attend(q, k, v, options)
+  local is_fused = not mask and not length and has_kernel("attention", q, k, v)
+  local mixed = (is_fused and fused or plain.attention)(q, k, v, options)
   return has_heads and mixed or mixed:squeeze(1)
 end)
 

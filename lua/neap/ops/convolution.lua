@@ -129,7 +129,7 @@ local function lowered(x)
   return autocast and (x.dtype == "float32" or dtype.is_half[x.dtype]) and x:to(autocast) or x
 end
 
----One matrix product for each of G groups: [O / G, C / G · T] by [C / G · T, N · Y · X].
+---One GEMM for each of G groups: [O / G, C / G · T] by [C / G · T, N · Y · X].
 ---@param planes Tensor
 ---@param weight Tensor
 ---@param bias Tensor?

@@ -139,7 +139,7 @@ local function silu_curvature(x)
   return s * (1 - s) * (2 + x * (1 - 2 * s))
 end
 
--- Each fused step is a · slope(b). These are the derivatives of the slopes.
+-- Each fused step is a · f'(b). These are the second derivatives, f''(b).
 ---@type table<string, fun(b: Tensor): Tensor>
 local curvatures = {
   relu_backward = flat,

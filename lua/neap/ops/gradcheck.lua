@@ -12,16 +12,16 @@ local read =
 ---@param eps number
 ---@return number[]
 local function differences(loss, x, eps)
-  local flat, slopes = x:detach():view(-1), {}
+  local flat, derivatives = x:detach():view(-1), {}
   for i, value in ipairs(flat:totable()) do
     local step = eps * math.max(1, math.abs(value))
     flat[i] = value + step
     local above = loss():item()
     flat[i] = value - step
-    slopes[i] = (above - loss():item()) / (2 * step)
+    derivatives[i] = (above - loss():item()) / (2 * step)
     flat[i] = value
   end
-  return slopes
+  return derivatives
 end
 
 ---@param position integer of the input
@@ -30,11 +30,11 @@ end
 ---@param allowed fun(largest: number): number
 local function compare(position, analytic, numeric, allowed)
   local largest = 0
-  for _, slope in ipairs(numeric) do
-    largest = math.max(largest, math.abs(slope))
+  for _, derivative in ipairs(numeric) do
+    largest = math.max(largest, math.abs(derivative))
   end
-  for i, slope in ipairs(numeric) do
-    local agrees = math.abs(analytic[i] - slope) <= allowed(largest)
+  for i, derivative in ipairs(numeric) do
+    local agrees = math.abs(analytic[i] - derivative) <= allowed(largest)
     if not agrees then
       check.fail(
         "gradcheck",
@@ -42,7 +42,7 @@ local function compare(position, analytic, numeric, allowed)
         position,
         i,
         analytic[i],
-        slope
+        derivative
       )
     end
   end

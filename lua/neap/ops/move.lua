@@ -1,4 +1,5 @@
 -- Copying, converting and reading tensors.
+local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
@@ -22,12 +23,13 @@ rule.each("transfer", function(g, x_device) return g:to(x_device) end)
 ---@param target string
 ---@return Tensor
 local function convert(x, target)
-  if target ~= "cpu" and not target:find "^cuda" then
+  if not check.names_device(target) then
     return target == core.dtype(x) and x or ops.cast(x, target)
   end
   local from, to = core.device(x), core.describe(target)
   if from == to then return x end
-  return ops.transfer(from ~= "cpu" and to ~= "cpu" and ops.transfer(x, "cpu") or x, to)
+  local is_direct = capabilities(from).has_host_memory or capabilities(to).has_host_memory
+  return ops.transfer(is_direct and x or ops.transfer(x, "cpu"), to)
 end
 
 ---`x` with another dtype, on another device, or both; `x` itself if nothing changes.

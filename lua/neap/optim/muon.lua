@@ -1,4 +1,5 @@
 -- Muon: momentum for matrices, with each step made nearly orthogonal.
+local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local neap = require "neap.ops"
 local optimizer = require "neap.optim.optimizer"
@@ -20,7 +21,7 @@ local function orthogonalise(matrix, group)
   local a, b, c = unpack(group.ns_coefficients)
   local is_tall = matrix:size(1) > matrix:size(2)
   local x = (is_tall and matrix:t() or matrix) / matrix:norm():clamp(group.eps)
-  if x.device ~= "cpu" and x.dtype == "float32" then x = x:to "bfloat16" end
+  if capabilities(x.device).has_fast_half and x.dtype == "float32" then x = x:to "bfloat16" end
   for _ = 1, group.ns_steps do
     local gram = x:matmul_bt(x)
     x = gram:matmul_bt(gram, { scale = c }):add_(gram * b):matmul(x):add_(x * a)
