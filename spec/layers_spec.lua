@@ -70,7 +70,8 @@ local function c_faults(path, text)
   local root, own = path:match "^(%a+)/([%w_]+)/"
   if root == "src" and not ranks[own] then return { path .. " is in no layer" } end
   for quote, header in text:gmatch '#%s*include%s*(["<])([^">]+)' do
-    local part, is_allowed = header:match "^([%w_]+)/", nil
+    local part = header:match "^([%w_]+)/"
+    local is_allowed
     if quote == "<" then
       is_allowed = own == "lua" or not (header:find "^lua" or header == "lauxlib.h")
     elseif not part or part == own then

@@ -3,7 +3,6 @@
 local Cache = require "neap.models.cache"
 local compiling = require "neap.compile"
 local core = require "neap.core"
-local neap = require "neap.ops"
 local transformer = require "neap.models.transformer"
 
 local decoder = {}

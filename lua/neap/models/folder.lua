@@ -83,7 +83,7 @@ function folder.load(source, options)
     check.fail("load", "%s: a GPT-2 whose head is not its embedding is not supported", path)
   end
   c.tied, c.uninitialised = c.tied and is_tied, true
-  local ok, model = pcall(models[class], c)
+  local ok, model = pcall(models[class] --[[@as function]], c)
   if not ok then check.fail("load", "%s: %s", config_path, model:gsub("^.-:%d+: [%w_]+: ", "")) end
   weights.read(path, model, tensors)
   origin_of[model] = { config = published, generation = generation }

@@ -1,6 +1,5 @@
 -- A figure: a chart that prints on the terminal and saves to a file.
 local check = require "neap.base.check"
-local style = require "neap.tools.plot.style"
 local utf8 = require "neap.base.utf8"
 
 ---@class neap.Figure
