@@ -1,7 +1,7 @@
 // Attention of one query for each head to a cache whose length is on the device. Such a step only
-// reads, so it needs no tensor cores: a block takes one query and a stretch of keys, and a team
+// reads, so it needs no tensor cores: a block takes one query and a stretch of keys, and a row group
 // each key. Where queries are too few to fill the GPU, a cluster of blocks shares each stretch.
-#include "cuda/early.cuh"
+#include "device/early.cuh"
 #include "cuda/maths.cuh"
 #include "ops/attention.h"
 
@@ -36,7 +36,7 @@ struct Job {
   int H, sharers, S, width, parts, cluster;
   float scale;
   Mixture *partials;
-  Alarm alarm;
+  ErrorFlag flag;
 };
 
 // Feature `x` of the mixture of `count` others, each of which is `step` floats after the last.
@@ -59,7 +59,7 @@ INLINE void write_out(char *out, DType dtype, Pack<float, 3> mixed) {
 
 INLINE int64_t length_of(const Job &job) {
   int64_t length = *job.length;
-  return length == 0 || job.alarm.admits(length, job.S) ? length : 0;
+  return length == 0 || job.flag.admits(length, job.S) ? length : 0;
 }
 
 INLINE void prefetch(const char *data) { asm volatile("prefetch.global.L2 [%0];" ::"l"(data)); }
@@ -108,19 +108,19 @@ struct Inbox {
 #endif
 };
 
-// A team has SIZE threads.
+// A row group has SIZE threads.
 template <DType STORED, int SIZE>
 __global__ void __launch_bounds__(THREADS) attend(const __grid_constant__ Job job) {
-  constexpr int TEAMS = THREADS / SIZE, STEP = 2 + SIZE * WIDE;
-  __shared__ float of_team[TEAMS][STEP];
+  constexpr int ROW_GROUPS = THREADS / SIZE, STEP = 2 + SIZE * WIDE;
+  __shared__ float of_row_group[ROW_GROUPS][STEP];
   __shared__ Inbox inbox;
   int part = blockIdx.x / job.cluster, rank = blockIdx.x % job.cluster;
   int query = part / job.parts, b = query / job.H, h = query % job.H;
-  int team = threadIdx.x / SIZE, at = threadIdx.x % SIZE * WIDE;
-  int apart = TEAMS * job.cluster, stretch = KEYS_A_BLOCK * job.cluster;
-  int64_t start = part % job.parts * (int64_t)stretch, first = start + rank * TEAMS;
-  const char *key_rows = job.k.at(b, h / job.sharers, team) + at * dtype_size(STORED);
-  const char *value_rows = job.v.at(b, h / job.sharers, team) + at * dtype_size(STORED);
+  int row_group = threadIdx.x / SIZE, at = threadIdx.x % SIZE * WIDE;
+  int apart = ROW_GROUPS * job.cluster, stretch = KEYS_A_BLOCK * job.cluster;
+  int64_t start = part % job.parts * (int64_t)stretch, first = start + rank * ROW_GROUPS;
+  const char *key_rows = job.k.at(b, h / job.sharers, row_group) + at * dtype_size(STORED);
+  const char *value_rows = job.v.at(b, h / job.sharers, row_group) + at * dtype_size(STORED);
   const char *mask = job.mask.data ? job.mask.at(b, h, 0) : nullptr;
   const char *query_row = job.q.at(b, h, 0);
   char *out = (char *)job.out.at(b, h, 0);
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(THREADS) attend(const __grid_constant__ Job jo
   if (job.cluster > 1) inbox.open(job.width);
   UNROLL for (int n = 0; n < AHEAD; n++) {
     int64_t j = first + n * apart;
-    if (start > 0 || j + team >= job.S || at >= job.width) break;
+    if (start > 0 || j + row_group >= job.S || at >= job.width) break;
     prefetch(key_rows + j * job.k.stride[2]);
     prefetch(value_rows + j * job.v.stride[2]);
   }
@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(THREADS) attend(const __grid_constant__ Job jo
     bool is_seen[AHEAD];
     UNROLL for (int n = 0; n < AHEAD; n++) {
       int64_t j = first + n * apart;
-      is_seen[n] = j + team < end && (!mask || mask[(j + team) * job.mask.stride[3]]);
+      is_seen[n] = j + row_group < end && (!mask || mask[(j + row_group) * job.mask.stride[3]]);
       if (!is_seen[n] || at >= job.width) continue;
       keys[n].fetch(key_rows + j * job.k.stride[2], STORED, 0);
       values[n].fetch(value_rows + j * job.v.stride[2], STORED, 0);
@@ -165,11 +165,11 @@ __global__ void __launch_bounds__(THREADS) attend(const __grid_constant__ Job jo
       UNROLL for (int i = 0; i < WIDE; i++) value[i] += weight * v[i];
     }
   }
-  if (at == 0) of_team[team][0] = top, of_team[team][1] = sum;
-  UNROLL for (int i = 0; i < WIDE; i++) of_team[team][2 + at + i] = value[i];
+  if (at == 0) of_row_group[row_group][0] = top, of_row_group[row_group][1] = sum;
+  UNROLL for (int i = 0; i < WIDE; i++) of_row_group[row_group][2 + at + i] = value[i];
   __syncthreads();
   if (threadIdx.x >= job.width) return;
-  Pack<float, 3> mixed = mix(of_team[0], TEAMS, STEP, threadIdx.x);
+  Pack<float, 3> mixed = mix(of_row_group[0], ROW_GROUPS, STEP, threadIdx.x);
   if (job.cluster > 1) {
     Mixture &mine = inbox.of_block[rank];
     if (threadIdx.x == 0) inbox.send(mine.top, mixed[0]), inbox.send(mine.sum, mixed[1]);
@@ -233,7 +233,7 @@ Error attention_step(const Launch *launch) {
   job.S = k->shape[2], job.width = q->shape[3], job.parts = parts_of(launch);
   job.cluster = cluster_of(launch);
   job.scale = (float)launch->attr[0];
-  job.partials = (Mixture *)launch->workspace, job.alarm = alarm_of(launch);
+  job.partials = (Mixture *)launch->workspace, job.flag = error_flag_of(launch);
   Grid grid = {queries_of(launch) * job.parts * job.cluster, THREADS, 0, {true, job.cluster}};
   auto kernel = q->dtype == FLOAT32   ? attend_for<FLOAT32>(job.width)
                 : q->dtype == FLOAT16 ? attend_for<FLOAT16>(job.width)

@@ -21,7 +21,6 @@
   X(rope)           \
   X(attention)      \
   X(attention_step) \
-  X(head)           \
   X(jit)            \
   X(optim)
 
@@ -68,10 +67,15 @@ Error open_device(Device device, DeviceInfo *info) {
   info->capability = card.gpu.capability = compiled.ptxVersion;
   info->memory = properties.totalGlobalMem;
   info->processors = card.gpu.processors = properties.multiProcessorCount;
-  CUDA(cudaMalloc(&card.gpu.alarm.raised, sizeof(int)));
-  CUDA(cudaMemset(card.gpu.alarm.raised, 0, sizeof(int)));
-  CUDA(cudaMallocHost(&card.gpu.alarm.report, sizeof(Report)));
-  *card.gpu.alarm.report = {};
+  info->has_fast_half = true;
+  info->head_alignment = 16;
+  unsigned halves = 1U << FLOAT16 | 1U << BFLOAT16;
+  info->attention = {info->capability >= 80 ? ~halves : ~0U, 8, 128};
+  info->attention_step = {1U << FLOAT64, 8, 256};
+  CUDA(cudaMalloc(&card.gpu.flag.raised, sizeof(int)));
+  CUDA(cudaMemset(card.gpu.flag.raised, 0, sizeof(int)));
+  CUDA(cudaMallocHost(&card.gpu.flag.report, sizeof(Report)));
+  *card.gpu.flag.report = {};
   CUDA(cudaMallocHost(&card.slots, (size_t)SLOTS * SLOT_BYTES));
   for (cudaEvent_t &event : card.emptied) {
     CUDA(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
@@ -108,12 +112,12 @@ Error upload(Device device, int stream, void *to, const void *from, size_t bytes
 }
 
 Error take_report(Device device) {
-  Alarm &alarm = cards[device].gpu.alarm;
-  if (alarm.report->fault == NO_FAULT) return nullptr;
+  ErrorFlag &flag = cards[device].gpu.flag;
+  if (flag.report->fault == NO_FAULT) return nullptr;
   CUDA(cudaDeviceSynchronize());
-  Report report = *alarm.report;
-  *alarm.report = {};
-  CUDA(cudaMemset(alarm.raised, 0, sizeof(int)));
+  Report report = *flag.report;
+  *flag.report = {};
+  CUDA(cudaMemset(flag.raised, 0, sizeof(int)));
   CUDA(cudaDeviceSynchronize());
   return fail("an earlier %s on the GPU failed: %s", report.op,
               fault_message(report.fault, report.value, report.limit));

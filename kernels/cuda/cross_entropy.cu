@@ -1,15 +1,104 @@
-// Cross-entropy from logits, with a team for each row and no tensor of probabilities.
-#include "cuda/cross_entropy.cuh"
+// Cross-entropy from logits, with a row group for each row and no tensor of probabilities.
+#include "cuda/normaliser.cuh"
+#include "ops/variants.h"
 
 namespace {
 
-// Small teams keep several rows in flight on each processor, at different stages.
-enum { HELD = 4, TEAM = 256 };
+struct Job {
+  RowFinder logits;
+  Span targets;
+  int64_t rows, width;
+  double ignore, smoothing;
+  int reduction;
+  ErrorFlag flag;
+
+  explicit Job(const Launch *launch)
+      : logits(launch->in[0]),
+        targets(span_of(launch->in[1])),
+        rows(array_count(launch->in[1])),
+        width(size_back(launch->in[0], 1)),
+        ignore(launch->attr[LOSS_IGNORE]),
+        smoothing(launch->attr[LOSS_SMOOTHING]),
+        reduction((int)launch->attr[LOSS_REDUCTION]),
+        flag(error_flag_of(launch)) {}
+
+  // The row's class from 0, or -1 if it is left out.
+  INLINE int64_t target(int64_t row) const {
+    if (row >= rows) return -1;
+    int64_t id = read_integer(targets.data, targets.dtype, row);
+    return (double)id != ignore && flag.admits(id, width) ? id - 1 : -1;
+  }
+};
+
+// Gives the row group its row's largest logit and the log of its sum of exponentials beyond that.
+template <typename A, int K, typename real = typename A::real>
+INLINE Pack<real, 2> score(const Job &job, int64_t row, int64_t target, Line<A, K> &x,
+                           Sweeps<A, K> &sweep, real *losses) {
+  Normaliser<real> normaliser;
+  real total = 0, smoothing = (real)job.smoothing;
+  real chosen = target < 0 || threadIdx.x != 0 ? 0 : read_as<real>(x.row.data, x.row.dtype, target);
+  sweep(
+      [&](int64_t, typename A::Values v) {
+        normaliser.add(v);
+        if (smoothing > 0) {
+          UNROLL for (real each : v.value) total += each;
+        }
+      },
+      x);
+  normaliser.join_row_group();
+  if (smoothing > 0) total = row_group_sum(total);
+  real top = normaliser.top, rest = log(normaliser.sum), gap = top - chosen;
+  if (smoothing > 0) gap = (1 - smoothing) * gap + smoothing * (top - total / job.width);
+  if (row < job.rows && threadIdx.x == 0) losses[row] = target < 0 ? 0 : gap + rest;
+  return target < 0 ? Pack<real, 2>() : Pack<real, 2>{{top, rest}};
+}
+
+// `x` and `out` begin at the same column, from which `target` counts.
+template <typename A, int K, typename real = typename A::real>
+INLINE void write_slopes(const Job &job, bool is_counted, int64_t target, Pack<real, 2> stats,
+                         real g, Line<A, K> &x, Sweeps<A, K> &sweep, char *out) {
+  real smoothing = (real)job.smoothing, spread = smoothing > 0 ? smoothing / job.width * g : 0;
+  sweep(
+      [&](int64_t at, typename A::Values v) {
+        UNROLL for (real &each : v.value) each = share_of(each - stats[0] - stats[1]) * g - spread;
+        uint64_t place = target - at;
+        if (place < A::N) {
+          UNROLL for (int i = 0; i < A::N; i++) v[i] -= i == place ? (1 - smoothing) * g : 0;
+        }
+        if (!is_counted) v = {};
+        store(out, x.row.dtype, at, v);
+      },
+      x);
+}
+
+// One block.
+template <typename real>
+__global__ void __launch_bounds__(LARGEST_ROW_GROUP)
+    total_losses(const __grid_constant__ Job job, const real *losses, real *factor, real *out) {
+  Pack<double, 2> sums = {};
+  int64_t rows = job.reduction == EACH_LOSS ? 0 : job.rows;
+#pragma unroll 8
+  for (int64_t row = threadIdx.x; row < rows; row += LARGEST_ROW_GROUP) {
+    sums[0] += losses[row];
+    int64_t id = job.targets.dtype == INT64
+                     ? ((const int64_t *)job.targets.data)[row]
+                     : read_integer(job.targets.data, job.targets.dtype, row);
+    sums[1] += (double)id != job.ignore;
+  }
+  sums = row_group_sum(sums);
+  if (threadIdx.x != 0) return;
+  double share = job.reduction == MEAN_LOSS ? 1 / fmax(sums[1], 1.0) : 1;
+  *(Pack<real, 2> *)factor = {{(real)share, 0}};
+  if (job.reduction != EACH_LOSS) *out = (real)(sums[0] * share);
+}
+
+// Small row groups keep several rows in flight on each processor, at different stages.
+enum { HELD = 4, ROW_GROUP = 256 };
 
 template <typename A>
-__global__ void __launch_bounds__(TEAM, 4)
+__global__ void __launch_bounds__(ROW_GROUP, 4)
     score_rows(const __grid_constant__ Job job, typename A::real *losses, void *stats) {
-  int64_t row = team_row();
+  int64_t row = own_row();
   Line<A, A::AHEAD> x = {A::typed(job.logits[row])};
   Sweeps<A, A::AHEAD> sweep(row < job.rows ? job.width : 0);
   sweep.fetch(x);
@@ -17,31 +106,13 @@ __global__ void __launch_bounds__(TEAM, 4)
   if (row < job.rows && threadIdx.x == 0) ((decltype(found) *)stats)[row] = found;
 }
 
-// The largest team keeps as much of a row in registers as can be.
+// A row group does one piece of a row, since no piece depends on another.
 template <typename A>
-__global__ void __launch_bounds__(LARGEST_TEAM, 1)
-    score_and_differentiate(const __grid_constant__ Job job, typename A::real *losses,
-                            const typename A::real *factor, const typename A::real *upstream,
-                            char *out) {
-  int64_t row = team_row();
-  Line<A, A::AHEAD> x = {A::typed(job.logits[row])};
-  Sweeps<A, A::AHEAD> sweep(row < job.rows ? job.width : 0);
-  sweep.fetch(x);
-  int64_t target = job.target(row);
-  auto g = upstream[job.reduction == EACH_LOSS && row < job.rows ? row : 0] * *factor;
-  auto stats = score(job, row, target, x, sweep, losses);
-  __syncwarp();  // the target's logit has been read, and may be overwritten
-  write_slopes(job, target >= 0, target, stats, g, x, sweep,
-               out + row * job.width * dtype_size(x.row.dtype));
-}
-
-// A team does one piece of a row, since no piece depends on another.
-template <typename A>
-__global__ void __launch_bounds__(TEAM, 4)
+__global__ void __launch_bounds__(ROW_GROUP, 4)
     differentiate(const __grid_constant__ Job job, Divider pieces, const typename A::real *stats,
                   const typename A::real *upstream, char *out) {
   using real = typename A::real;
-  int64_t row = team_row(), length = blockDim.x * HELD * A::N, first = pieces.split(row) * length;
+  int64_t row = own_row(), length = blockDim.x * HELD * A::N, first = pieces.split(row) * length;
   if (row >= job.rows) return;
   Line<A, HELD> x = {A::typed(job.logits[row])};
   int size = dtype_size(x.row.dtype);
@@ -66,9 +137,9 @@ Error cross_entropy(const Launch *launch) {
     using real = typename decltype(access)::real;
     real *out = (real *)launch->out->data, *stats = (real *)launch->out[1].data;
     real *losses = job.reduction == EACH_LOSS ? out : (real *)launch->workspace;
-    Grid grid = teams_for(job.rows, job.width / access.N, access.AHEAD, TEAM);
+    Grid grid = row_groups_for(job.rows, job.width / access.N, access.AHEAD, ROW_GROUP);
     TRY(start(launch, score_rows<decltype(access)>, grid, job, losses, stats));
-    return start(launch, total_losses<real>, {1, LARGEST_TEAM}, job, losses, stats + 2 * job.rows,
+    return start(launch, total_losses<real>, {1, LARGEST_ROW_GROUP}, job, losses, stats + 2 * job.rows,
                  out);
   });
 }
@@ -77,28 +148,11 @@ Error cross_entropy_backward(const Launch *launch) {
   Job job(launch);
   return with_typed_access(launch, rows_fit(launch->in[0]), [&](auto access) {
     using real = typename decltype(access)::real;
-    int64_t packs = job.width / access.N, pieces = ceil_div(packs, TEAM / 2 * HELD);
-    Grid grid = teams_for(job.rows * pieces, packs, HELD, TEAM / 2);
+    int64_t packs = job.width / access.N, pieces = ceil_div(packs, ROW_GROUP / 2 * HELD);
+    Grid grid = row_groups_for(job.rows * pieces, packs, HELD, ROW_GROUP / 2);
     return start(launch, differentiate<decltype(access)>, grid, job, Divider(pieces),
                  (const real *)launch->in[2]->data, (const real *)launch->in[3]->data,
                  launch->out->data);
-  });
-}
-
-// The factor and a 0, then the losses.
-size_t both_workspace(const Launch *launch) { return 16 + loss_workspace(launch); }
-
-Error cross_entropy_both(const Launch *launch) {
-  Job job(launch);
-  return with_typed_access(launch, rows_fit(launch->in[0]), [&](auto access) {
-    using real = typename decltype(access)::real;
-    real *out = (real *)launch->out->data, *factor = (real *)launch->workspace;
-    real *losses = job.reduction == EACH_LOSS ? out : factor + 2;
-    TRY(start(launch, total_losses<real>, {1, LARGEST_TEAM}, job, nullptr, factor, nullptr));
-    TRY(start(launch, score_and_differentiate<decltype(access)>,
-              teams_for(job.rows, job.width / access.N, access.AHEAD), job, losses, factor,
-              (const real *)launch->in[2]->data, launch->out[1].data));
-    return start(launch, total_losses<real>, {1, LARGEST_TEAM}, job, losses, nullptr, out);
   });
 }
 
@@ -107,5 +161,4 @@ Error cross_entropy_both(const Launch *launch) {
 extern const Kernel cross_entropy_kernels[] = {
     {"cross_entropy", cross_entropy, loss_workspace},
     {"cross_entropy_backward", cross_entropy_backward},
-    {"cross_entropy_both", cross_entropy_both, both_workspace},
     {}};

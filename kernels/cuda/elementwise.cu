@@ -45,7 +45,7 @@ INLINE real evaluate(int row, real a, real b, real c) {
 
 template <typename real>
 __global__ void __launch_bounds__(BLOCK)
-    any_layout(const __grid_constant__ Job job, bool checks_divisor, Alarm alarm) {
+    any_layout(const __grid_constant__ Job job, bool checks_divisor, ErrorFlag flag) {
   EACH_ITEM(item, job.count) {
     int64_t offset[WALK_ARRAYS];
     job.locate(job.first + item, offset);
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(BLOCK)
       memcpy(&x[i], &job.number[i], sizeof(real));
       if (from.data) x[i] = read_as<real>(from.data, from.dtype, offset[i]);
     }
-    if (checks_divisor && x[2] == 0) alarm.raise(ZERO_DIVISOR);
+    if (checks_divisor && x[2] == 0) flag.raise(ZERO_DIVISOR);
     write_as(job.operand[0].data, job.operand[0].dtype, offset[0],
              evaluate(job.row, x[1], x[2], x[3]));
   }
@@ -148,7 +148,7 @@ Error elementwise(const Launch *launch) {
   bool checks_divisor = launch->compute == INT64 && row_divides(job.row);
   return with_number(launch, [&](auto zero) {
     return start(launch, any_layout<decltype(zero)>, grid_for(job.count), job, checks_divisor,
-                 alarm_of(launch));
+                 error_flag_of(launch));
   });
 }
 

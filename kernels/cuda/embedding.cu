@@ -1,14 +1,14 @@
 // Rows out of a table, and sums of rows into one.
-#include "cuda/team.cuh"
+#include "cuda/row_group.cuh"
 
 namespace {
 
 template <typename Unit>
 __global__ void look_up(Span ids, RowFinder table, int64_t rows, Unit *out, int64_t items,
-                        Divider per_row, Alarm alarm) {
+                        Divider per_row, ErrorFlag flag) {
   EACH_ITEM(item, items) {
     int64_t i = item, at = per_row.split(i), id = read_integer(ids.data, ids.dtype, i);
-    out[item] = alarm.admits(id, rows) ? ((const Unit *)table[id - 1].data)[at] : Unit();
+    out[item] = flag.admits(id, rows) ? ((const Unit *)table[id - 1].data)[at] : Unit();
   }
 }
 
@@ -19,7 +19,7 @@ Error look_up_by(const Launch *launch) {
   int64_t items = array_count(launch->in[0]) * per_row;
   return start(launch, look_up<Unit>, grid_for(items), span_of(launch->in[0]), RowFinder(table),
                table->shape[0], (Unit *)launch->out->data, items, Divider(per_row),
-               alarm_of(launch));
+               error_flag_of(launch));
 }
 
 Error embedding(const Launch *launch) {
@@ -40,13 +40,13 @@ INLINE uint32_t id_of(Use use) { return use >> 32; }
 
 // A bitonic sort of each run, with a thread for each use.
 __global__ void __launch_bounds__(SORTED_RUN)
-    sort_runs(Span ids, int64_t count, int64_t rows, Use *uses, Alarm alarm) {
+    sort_runs(Span ids, int64_t count, int64_t rows, Use *uses, ErrorFlag flag) {
   __shared__ Use shared[SORTED_RUN];
   int64_t i = (int64_t)blockIdx.x * SORTED_RUN + threadIdx.x;
   Use mine = ~Use(0);
   if (i < count) {
     int64_t id = read_integer(ids.data, ids.dtype, i);
-    mine = (alarm.admits(id, rows) ? id << 32 : 0) | i;
+    mine = (flag.admits(id, rows) ? id << 32 : 0) | i;
   }
   for (int length = 2; length <= SORTED_RUN; length *= 2) {
     for (int distance = length / 2; distance > 0; distance /= 2) {
@@ -168,7 +168,7 @@ Error embedding_backward(const Launch *launch) {
   Use *uses = (Use *)launch->workspace, *spare = (Use *)(launch->workspace + list_bytes(launch));
   char *ranges = (char *)spare + list_bytes(launch);
   TRY(start(launch, sort_runs, {ceil_div(count, SORTED_RUN), SORTED_RUN}, span_of(ids), count, rows,
-            uses, alarm_of(launch)));
+            uses, error_flag_of(launch)));
   for (int64_t run = SORTED_RUN; run < count; run *= 2) {
     TRY(start(launch, merge_runs, grid_for(count), uses, spare, count, run));
     std::swap(uses, spare);

@@ -1,7 +1,7 @@
 // A vector by a matrix whose rows run along the summed dimension. That is one read of the matrix,
-// with a team for each row.
+// with a row group for each row.
 #include "cuda/gemm.cuh"
-#include "cuda/team.cuh"
+#include "cuda/row_group.cuh"
 
 namespace {
 
@@ -9,7 +9,7 @@ enum { HELD = 4, LARGEST = 256 };
 
 template <typename A>
 __global__ void __launch_bounds__(LARGEST) multiply_rows(const __grid_constant__ Gemm gemm) {
-  int64_t row = team_row();
+  int64_t row = own_row();
   Line<A, HELD> x = {A::typed({gemm.a.data})}, weights = {A::typed({gemm.b.data})};
   weights.row.data += row * gemm.b.stride * dtype_size(x.row.dtype);
   Sweeps<A, HELD> sweep(row < gemm.b.size ? gemm.k : 0);
@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(LARGEST) multiply_rows(const __grid_constant__
   sweep([&](int64_t, typename A::Values w,
             typename A::Values v) { UNROLL for (int i = 0; i < WIDE; i++) sum += w[i] * v[i]; },
         weights, x);
-  sum = team_sum(sum) * (float)gemm.scale;
+  sum = row_group_sum(sum) * (float)gemm.scale;
   if (row >= gemm.b.size || threadIdx.x != 0) return;
   if (gemm.bias.data) sum += read_float(gemm.bias.data, x.row.dtype, row);
   write_float(gemm.out.data, gemm.out.dtype, row, sum);
@@ -35,5 +35,5 @@ Error vector_gemm(const Launch *launch) {
   Gemm gemm(launch);
   auto kernel = gemm.dtype == FLOAT16 ? multiply_rows<Access<float, WIDE, FLOAT16>>
                                       : multiply_rows<Access<float, WIDE, BFLOAT16>>;
-  return start(launch, kernel, teams_for(gemm.b.size, gemm.k / WIDE, HELD, LARGEST), gemm);
+  return start(launch, kernel, row_groups_for(gemm.b.size, gemm.k / WIDE, HELD, LARGEST), gemm);
 }

@@ -4,25 +4,33 @@
 #include <nvrtc.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <deque>
 #include <filesystem>
 #include <fstream>
+#include <future>
 #include <map>
 #include <mutex>
 #include <sstream>
+#include <thread>
+#include <vector>
 
 #include "core/digest.h"
+#include "core/element.h"
 #include "cuda/jit.cuh"
 #include "ops/variants.h"
 
 // The headers that a kernel may include lie in the library as text. make/cuda.mk lists them too.
-#define HEADERS(X)                           \
-  X(fused, "kernels", "cuda/fused.cuh")      \
-  X(product, "kernels", "cuda/product.cuh")  \
-  X(vector, "kernels", "cuda/vector.cuh")    \
-  X(early, "kernels", "cuda/early.cuh")      \
-  X(elementwise, "src", "ops/elementwise.h") \
-  X(scalar, "src", "ops/scalar.h")           \
+#define HEADERS(X)                                  \
+  X(values, "kernels", "device/values.cuh")         \
+  X(reduce, "kernels", "device/reduce.cuh")         \
+  X(gemm, "kernels", "device/gemm.cuh")             \
+  X(gemv, "kernels", "device/gemv.cuh")             \
+  X(early, "kernels", "device/early.cuh")           \
+  X(error_flag, "kernels", "device/error_flag.cuh") \
+  X(elementwise, "src", "ops/elementwise.h")        \
+  X(scalar, "src", "ops/scalar.h")                  \
+  X(fault, "src", "core/fault.h")                   \
   X(philox, "src", "core/philox.h")
 
 #define EMBED(name, folder, path)                                                                \
@@ -40,7 +48,7 @@ namespace {
 
 #define TEXT(name, ...) name##_text,
 #define PATH(name, folder, path) path,
-// NVRTC has no system headers; fused.cuh declares what these two would.
+// NVRTC has no system headers; values.cuh declares what these two would.
 const char *const TEXTS[] = {HEADERS(TEXT) "", ""};
 const char *const PATHS[] = {HEADERS(PATH) "stdbool.h", "core/dtype.h"};
 
@@ -100,7 +108,7 @@ Error cached_code(const std::string &source, const std::string &target, std::str
   TRY(translate(source, target, code));
   std::error_code ignored;
   std::filesystem::create_directories(folder, ignored);
-  std::string draft = path.string() + "." + std::to_string(getpid());
+  std::string draft = path.string() + "." + std::to_string(gettid());
   std::ofstream(draft, std::ios::binary) << recipe << digest(code) << code;
   std::filesystem::rename(draft, path, ignored);
   return nullptr;
@@ -108,19 +116,26 @@ Error cached_code(const std::string &source, const std::string &target, std::str
 
 // Kernels stay loaded until the process ends, and the same source is loaded once.
 std::mutex lock;
+std::map<std::string, std::string> waiting;  // code that is compiled, but not yet loaded
 std::map<std::string, cudaLibrary_t> libraries;
 std::deque<cudaKernel_t> functions;
+
+// Hopper's own instructions need the target 90a.
+std::string target_for(int capability) {
+  return "-arch=sm_" + std::to_string(capability) + (capability == 90 ? "a" : "");
+}
 
 Error load(Device device, const char *source, cudaLibrary_t &library) {
   int major = 0, minor = 0;
   stream_of(device, 0);
   cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device - 1);
   cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device - 1);
-  std::string target = "-arch=sm_" + std::to_string(10 * major + minor), code;
-  if (major == 9) target += "a";  // for Hopper's own instructions
+  std::string target = target_for(10 * major + minor);
   cudaLibrary_t &known = libraries[target + source];
   if (!known) {
-    TRY(cached_code(source, target, code));
+    auto ready = waiting.extract(target + source);
+    std::string code = ready ? std::move(ready.mapped()) : "";
+    if (!ready) TRY(cached_code(source, target, code));
     TRY(cuda_error(
         cudaLibraryLoadData(&known, code.data(), nullptr, nullptr, 0, nullptr, nullptr, 0)));
   }
@@ -143,31 +158,49 @@ Error map_of(const Array *a, CUtensorMap *map) {
                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) {
     return nullptr;
   }
-  return fail("the driver cannot describe a matrix of shape %s to the copy engine", SHAPE(a));
+  return fail("the driver cannot describe a matrix of shape %s to TMA", SHAPE(a));
 }
 
+// A launch's arguments, one after another, each aligned as a field of a struct would be.
+struct Arguments {
+  alignas(64) char bytes[MOST_PARAMETER_BYTES + 64];
+  size_t size = 0;
+
+  template <typename T>
+  void *add(const T &value) {
+    size = round_up(size, alignof(T)) + sizeof value;
+    return size > MOST_PARAMETER_BYTES ? nullptr : memcpy(bytes + size - sizeof value, &value, sizeof value);
+  }
+
+  Error add(const Launch *launch, int kind, double value, void *&address) {
+    struct alignas(64) {
+      char bytes[sizeof(CUtensorMap)];
+    } tiled;
+    if (kind == READ_TENSOR || kind == WRITTEN_TENSOR) address = add(launch->in[(int)value]->data);
+    if (kind == TILED_TENSOR) {
+      CUtensorMap map;
+      TRY(map_of(launch->in[(int)value], &map));
+      memcpy(&tiled, &map, sizeof map);
+      address = add(tiled);
+    }
+    if (kind == INT32_NUMBER) address = add((int32_t)(int64_t)value);
+    if (kind == INT64_NUMBER) address = add(double_to_integer(value));
+    if (kind == FLOAT32_NUMBER) address = add((float)value);
+    if (kind == FLOAT64_NUMBER) address = add(value);
+    if (kind == ERROR_FLAG) address = add(error_flag_of(launch));
+    return address ? nullptr : fail("the kernel has too many arguments");
+  }
+};
+
+// With IS_PACKED, the arguments are the fields of one parameter.
+template <bool IS_PACKED>
 Error launch_compiled(const Launch *launch) {
   const double *attr = launch->attr;
   stream_of(launch->device, launch->stream);
-  union Value {
-    CUtensorMap map;
-    void *data;
-    int32_t as_int32;
-    int64_t as_int64;
-    float as_float;
-    double as_double;
-  } values[MOST_PARAMETERS];
+  Arguments arguments;
   void *addresses[MOST_PARAMETERS];
   for (int at = LAUNCH_PARAMETERS, i = 0; at < launch->attrs; at += 2, i++) {
-    int kind = (int)attr[at];
-    double value = attr[at + 1];
-    if (kind <= WRITTEN_TENSOR) values[i].data = launch->in[(int)value]->data;
-    if (kind == TILED_TENSOR) TRY(map_of(launch->in[(int)value], &values[i].map));
-    if (kind == INT32_NUMBER) values[i].as_int32 = (int32_t)(int64_t)value;
-    if (kind == INT64_NUMBER) values[i].as_int64 = (int64_t)value;
-    if (kind == FLOAT32_NUMBER) values[i].as_float = (float)value;
-    if (kind == FLOAT64_NUMBER) values[i].as_double = value;
-    addresses[i] = &values[i];
+    TRY(arguments.add(launch, (int)attr[at], attr[at + 1], addresses[IS_PACKED ? i > 0 : i]));
   }
   auto sizes = [&](int at) { return dim3(attr[at], attr[at + 1], attr[at + 2]); };
   std::unique_lock<std::mutex> guard(lock);
@@ -178,6 +211,33 @@ Error launch_compiled(const Launch *launch) {
 }
 
 }  // namespace
+
+// Compiles sources side by side, so that `compile_kernels` has only to load them. It needs no GPU.
+extern "C" __attribute__((visibility("default"))) Error neap_precompile(int capability, int count, const char *const *sources) try {
+  std::lock_guard<std::mutex> guard(lock);
+  std::string target = target_for(capability);
+  std::vector<std::string> codes(count), errors(count);
+  std::atomic<int> next{0};
+  auto work = [&] {
+    for (int i; (i = next++) < count;) {
+      if (libraries.count(target + sources[i]) || waiting.count(target + sources[i])) continue;
+      errors[i] = cached_code(sources[i], target, codes[i]) ?: "";
+    }
+  };
+  std::vector<std::future<void>> workers;
+  for (int i = 1; i < smaller(count, std::thread::hardware_concurrency()); i++) {
+    workers.push_back(std::async(std::launch::async, work));
+  }
+  work();
+  for (auto &worker : workers) worker.get();
+  for (int i = 0; i < count; i++) {
+    if (!errors[i].empty()) return fail("%s", errors[i].c_str());
+    if (!codes[i].empty()) waiting[target + sources[i]] = std::move(codes[i]);
+  }
+  return nullptr;
+} catch (const std::exception &problem) {
+  return fail("%s", problem.what());
+}
 
 Error compile_kernels(Device device, const char *source, int count, const char *const *names,
                       int *numbers) try {
@@ -197,4 +257,4 @@ Error compile_kernels(Device device, const char *source, int count, const char *
   return fail("%s", problem.what());
 }
 
-extern const Kernel jit_kernels[] = {{"launch", launch_compiled}, {}};
+extern const Kernel jit_kernels[] = {{"launch", launch_compiled<false>}, {"generated", launch_compiled<true>}, {}};

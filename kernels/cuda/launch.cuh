@@ -10,34 +10,11 @@ extern "C" {
 #include "core/element.h"
 }
 
-// The first fault since the host last looked. It lies in host memory that the device can write.
-struct Report {
-  Fault fault;
-  int64_t value, limit;
-  const char *op;
-};
-
-// Kernels never trap. One that finds bad data raises this and skips the element; the next read
-// from the device fails, and optimizer steps until then do nothing.
-struct Alarm {
-  int *raised;
-  Report *report;
-  const char *op;
-
-  __device__ void raise(Fault fault, int64_t value = 0, int64_t limit = 0) const {
-    if (atomicCAS(raised, 0, 1) == 0) *report = {fault, value, limit, op};
-  }
-
-  // Whether `id` is in 1..limit. Raises if not.
-  __device__ bool admits(int64_t id, int64_t limit) const {
-    if (id < 1 || id > limit) raise(BAD_INDEX, id, limit);
-    return id >= 1 && id <= limit;
-  }
-};
+#include "device/error_flag.cuh"
 
 struct Gpu {
   int processors, capability;
-  Alarm alarm;
+  ErrorFlag flag;
 };
 
 const Gpu &gpu_of(Device device);
@@ -45,10 +22,10 @@ const Gpu &gpu_of(Device device);
 // Also makes the device this thread's current one.
 cudaStream_t stream_of(Device device, int stream);
 
-static inline Alarm alarm_of(const Launch *launch) {
-  Alarm alarm = gpu_of(launch->device).alarm;
-  alarm.op = launch->name;
-  return alarm;
+static inline ErrorFlag error_flag_of(const Launch *launch) {
+  ErrorFlag flag = gpu_of(launch->device).flag;
+  flag.op = launch->name;
+  return flag;
 }
 
 Error cuda_error(cudaError_t status);  // NULL for success
@@ -57,7 +34,7 @@ enum { WARP = 32, BLOCK = 256 };
 
 // What Hopper and later cards add to a launch.
 struct Manner {
-  bool starts_early = false;  // see early.cuh
+  bool starts_early = false;  // see device/early.cuh
   int cluster = 1;            // blocks that run together and see each other's shared memory
 };
 

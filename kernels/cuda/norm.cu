@@ -1,11 +1,11 @@
-// rms_norm and layer_norm, with a team for each row.
+// rms_norm and layer_norm, with a row group for each row.
 #include "cuda/reduce.cuh"
-#include "cuda/team.cuh"
+#include "cuda/row_group.cuh"
 #include "ops/variants.h"
 
 namespace {
 
-enum { NORM_TEAM = 512 };  // at most
+enum { NORM_ROW_GROUP = 512 };  // at most
 
 template <typename A>
 INLINE typename A::Values vector_at(Span vector, int64_t at, float otherwise) {
@@ -27,7 +27,7 @@ template <typename A, typename V, int K>
 __global__ void __maxnreg__(96) normalise(const __grid_constant__ Forward job) {
   using real = typename A::real;
   using Values = typename A::Values;
-  int64_t row = team_row();
+  int64_t row = own_row();
   Line<A, K> x = {A::typed(job.x[row])};
   Sweeps<A, K> sweep(row < job.rows ? job.width : 0);
   // The mean is `guess + rest`. A row far from zero is measured again, from its rough mean.
@@ -44,10 +44,10 @@ __global__ void __maxnreg__(96) normalise(const __grid_constant__ Forward job) {
           }
         },
         x);
-    sums = team_sum(sums);
+    sums = row_group_sum(sums);
     rest = job.centres ? sums[0] * (real)job.share : 0;
     variance = sums[1] * (real)job.share - rest * rest;
-    if (!job.centres || !any_team(!(rest * rest <= variance) || isinf(variance))) break;
+    if (!job.centres || !any_row_group(!(rest * rest <= variance) || isinf(variance))) break;
   }
   real scale = rsqrt((variance < 0 ? 0 : variance) + (real)job.eps);
   sweep(
@@ -83,7 +83,7 @@ Error norm(const Launch *launch) {
   DType dtype = weight ? weight->dtype : bias ? bias->dtype : x->dtype;
   bool fits = rows_fit(x) && packs_fit(weight) && packs_fit(bias) &&
               (!bias || bias->dtype == dtype) && (dtype == x->dtype || dtype == FLOAT32);
-  return with_teams<8>(launch, x, fits, NORM_TEAM, [&](auto access, auto held, Grid grid) {
+  return with_row_groups<8>(launch, x, fits, NORM_ROW_GROUP, [&](auto access, auto held, Grid grid) {
     using A = decltype(access);
     constexpr int K = decltype(held)::value;
     if constexpr (A::N == 1) {
@@ -109,17 +109,17 @@ struct Backward {
   bool centres;
 };
 
-// Adds up one pack from each of the block's teams, into `to`.
+// Adds up one pack from each of the block's row groups, into `to`.
 template <typename real, int N>
-INLINE void join_teams(Pack<real, N> pack, real *to, int64_t width) {
-  __shared__ real shared[N][NORM_TEAM];
+INLINE void join_row_groups(Pack<real, N> pack, real *to, int64_t width) {
+  __shared__ real shared[N][NORM_ROW_GROUP];
   int thread = threadIdx.y * blockDim.x + threadIdx.x;
   __syncthreads();
   UNROLL for (int i = 0; i < N; i++) shared[i][thread] = pack[i];
   __syncthreads();
   for (int c = thread; c < width; c += blockDim.x * blockDim.y) {
     real total = 0;
-    for (int team = 0; team < blockDim.y; team++) total += shared[c % N][team * blockDim.x + c / N];
+    for (int row_group = 0; row_group < blockDim.y; row_group++) total += shared[c % N][row_group * blockDim.x + c / N];
     to[c] = total;
   }
 }
@@ -134,7 +134,7 @@ __global__ void __maxnreg__(BACKWARD_REGISTERS)
   bool is_narrow = job.width <= blockDim.x * A::N;
   real *partials = (real *)job.partials + blockIdx.x * 2 * job.width;
   Values dweight = {}, dbias = {};
-  for (int64_t row = team_row(); row - threadIdx.y < job.rows; row += gridDim.x * blockDim.y) {
+  for (int64_t row = own_row(); row - threadIdx.y < job.rows; row += gridDim.x * blockDim.y) {
     Line<A, 1> x = {A::typed(job.x[row])}, upstream = {job.upstream[row]};
     Sweeps<A, 1> sweep(row < job.rows ? job.width : 0);
     Pack<real, 2> stats = ((const Pack<real, 2> *)job.stats)[row < job.rows ? row : 0], sums = {};
@@ -156,7 +156,7 @@ __global__ void __maxnreg__(BACKWARD_REGISTERS)
           dweight = dbias = {};
         },
         x, upstream);
-    sums = team_sum(sums);
+    sums = row_group_sum(sums);
     real level = job.centres ? sums[0] * (real)job.share : 0, along = sums[1] * (real)job.share;
     sweep(
         [&](int64_t at, Values v, Values g) {
@@ -169,8 +169,8 @@ __global__ void __maxnreg__(BACKWARD_REGISTERS)
         x, upstream);
   }
   if (!is_narrow || !job.partials) return;
-  join_teams(dweight, partials, job.width);
-  join_teams(dbias, partials + job.width, job.width);
+  join_row_groups(dweight, partials, job.width);
+  join_row_groups(dbias, partials + job.width, job.width);
 }
 
 bool backward_fits(const Launch *launch) {
@@ -181,7 +181,7 @@ bool backward_fits(const Launch *launch) {
 Grid backward_grid(const Launch *launch) {
   Rows rows = rows_of(launch->in[0]);
   int64_t packs = rows.width / (backward_fits(launch) ? WIDE : 1);
-  Grid grid = teams_for(rows.count, packs, 1, NORM_TEAM, BLOCK);
+  Grid grid = row_groups_for(rows.count, packs, 1, NORM_ROW_GROUP, BLOCK);
   int64_t resident = (64 << 10) / BACKWARD_REGISTERS / (grid.threads.x * grid.threads.y);
   grid.blocks = smaller(grid.blocks, resident * gpu_of(launch->device).processors);
   return grid;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/maths.cuh"
-#include "cuda/team.cuh"
+#include "cuda/row_group.cuh"
 
 // A NaN leaves `top` alone and spoils `sum`.
 template <typename real>
@@ -25,8 +25,8 @@ struct Normaliser {
     UNROLL for (real each : x.value) sum += share_of(each - shift());
   }
 
-  INLINE void join_team() {
-    lift(team_join(top, real(-INFINITY), [](real a, real b) { return fmax(a, b); }));
-    sum = team_sum(sum);
+  INLINE void join_row_group() {
+    lift(row_group_join(top, real(-INFINITY), [](real a, real b) { return fmax(a, b); }));
+    sum = row_group_sum(sum);
   }
 };

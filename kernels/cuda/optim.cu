@@ -1,6 +1,6 @@
 // Optimizer steps. One launch covers many tensors, and a block does a chunk of one of them.
 #include "cuda/maths.cuh"
-#include "cuda/team.cuh"
+#include "cuda/row_group.cuh"
 // These need the names above.
 #include "ops/adam.h"
 #include "ops/variants.h"
@@ -70,8 +70,8 @@ using Parameters = Groups<ADAM_INPUTS, 42>;
 using Tensors = Groups<1, 128>;
 
 __global__ void count_steps(const __grid_constant__ Parameters all, Pack<double, ADAM_ATTRS> attr,
-                            const double *lr, AdamStep *steps, Alarm alarm) {
-  if (threadIdx.x >= all.count || *alarm.raised) return;
+                            const double *lr, AdamStep *steps, ErrorFlag flag) {
+  if (threadIdx.x >= all.count || *flag.raised) return;
   double *count = (double *)all.group[threadIdx.x].data[ADAM_STEP];
   steps[threadIdx.x] = adam_step(attr.value, *lr, ++*count);
 }
@@ -80,13 +80,11 @@ INLINE float rounded(DType half, float x) { return decode_pair(half, encode_pair
 
 template <typename real>
 __global__ void __launch_bounds__(BLOCK)
-    update(const __grid_constant__ Parameters all, const AdamStep *steps, const float *owed,
-           Alarm alarm) {
-  if (*alarm.raised) return;
+    update(const __grid_constant__ Parameters all, const AdamStep *steps, ErrorFlag flag) {
+  if (*flag.raised) return;
   int index = all.mine();
   const Parameters::Group &g = all.group[index];
   AdamStep step = steps[index];
-  real factor = owed ? *owed : 1;
   DType dtype = (DType)g.dtype[ADAM_WEIGHT], grad_dtype = (DType)g.dtype[ADAM_GRAD];
   Parameters::each<real>(g, [&](auto access, int64_t at) {
     constexpr int N = decltype(access)::N;
@@ -104,7 +102,7 @@ __global__ void __launch_bounds__(BLOCK)
       }
     }
     UNROLL for (int i = 0; i < N; i++) {
-      weight[i] = adam_update(step, weight[i], grad[i] * factor, &mean[i], &square[i]);
+      weight[i] = adam_update(step, weight[i], grad[i], &mean[i], &square[i]);
     }
     store(g.data[ADAM_MEAN], DTYPE<real>, at, mean);
     store(g.data[ADAM_SQUARE], DTYPE<real>, at, square);
@@ -121,15 +119,13 @@ Error adam(const Launch *launch) {
   Pack<double, ADAM_ATTRS> attr;
   memcpy(&attr, launch->attr, sizeof attr);
   AdamStep *steps = (AdamStep *)launch->workspace;
-  bool is_owed = launch->inputs % ADAM_INPUTS == 2;
-  const float *owed = is_owed ? (const float *)launch->in[launch->inputs - 1]->data : nullptr;
   for (int next = 1; next + ADAM_INPUTS <= launch->inputs;) {
     Parameters all(launch, next);
     TRY(start(launch, count_steps, {1, 2 * WARP}, all, attr, (const double *)launch->in[0]->data,
-              steps, alarm_of(launch)));
+              steps, error_flag_of(launch)));
     TRY(with_real(launch, [&](auto zero) {
-      return start(launch, update<decltype(zero)>, {all.blocks}, all, steps, owed,
-                   alarm_of(launch));
+      return start(launch, update<decltype(zero)>, {all.blocks}, all, steps,
+                   error_flag_of(launch));
     }));
   }
   return nullptr;
@@ -144,17 +140,17 @@ __global__ void __launch_bounds__(BLOCK)
     auto x = load<real, decltype(access)::N>(g.data[0], (DType)g.dtype[0], at);
     UNROLL for (real each : x.value) sum += each * each;
   });
-  sum = team_sum(sum);
+  sum = row_group_sum(sum);
   if (threadIdx.x == 0) partials[blockIdx.x] = sum;
 }
 
 // One block.
-__global__ void __launch_bounds__(LARGEST_TEAM)
+__global__ void __launch_bounds__(LARGEST_ROW_GROUP)
     total_chunks(const double *partials, int64_t count, double *out) {
   double sum = 0;
 #pragma unroll 8
   for (int64_t i = threadIdx.x; i < count; i += blockDim.x) sum += partials[i];
-  sum = team_sum(sum);
+  sum = row_group_sum(sum);
   if (threadIdx.x == 0) *out = sum;
 }
 
@@ -174,7 +170,7 @@ Error sum_squares(const Launch *launch) {
     }));
     count += all.blocks;
   }
-  return start(launch, total_chunks, {1, LARGEST_TEAM}, partials, count,
+  return start(launch, total_chunks, {1, LARGEST_ROW_GROUP}, partials, count,
                (double *)launch->out->data);
 }
 
@@ -202,10 +198,10 @@ Error clip(const Launch *launch) {
   return nullptr;
 }
 
-__global__ void read_alarm(bool *out, Alarm alarm) { *out = !*alarm.raised; }
+__global__ void read_flag(bool *out, ErrorFlag flag) { *out = !*flag.raised; }
 
 Error is_sound(const Launch *launch) {
-  return start(launch, read_alarm, {1, 1}, (bool *)launch->out->data, alarm_of(launch));
+  return start(launch, read_flag, {1, 1}, (bool *)launch->out->data, error_flag_of(launch));
 }
 
 }  // namespace

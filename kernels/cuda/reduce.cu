@@ -1,6 +1,6 @@
 // Reductions. A long one is cut into chunks whose results are reduced in turn, in a fixed order.
 #include "cuda/reduce.cuh"
-#include "cuda/team.cuh"
+#include "cuda/row_group.cuh"
 
 extern "C" {
 #include "ops/reduce.h"
@@ -64,12 +64,12 @@ struct Best {
   }
 };
 
-// inner is 1: a team for each chunk.
+// inner is 1: a row group for each chunk.
 template <typename A, typename Seen>
 __global__ void __launch_bounds__(BLOCK) along_rows(const __grid_constant__ Stage stage) {
   int64_t items = stage.plan.outer * stage.chunks.by;
   auto join = [&](Seen a, Seen b) { return Seen::join(stage.fold, a, b); };
-  int64_t item = team_row();
+  int64_t item = own_row();
   int64_t row = item, first = stage.chunks.split(row) * stage.chunk;
   int64_t start = row * stage.plan.length + first;
   Line<A, 4> x = {A::typed(stage.from)};
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(BLOCK) along_rows(const __grid_constant__ Stag
         }
       },
       x);
-  seen = team_join(seen, Seen::nothing(stage.fold), join);
+  seen = row_group_join(seen, Seen::nothing(stage.fold), join);
   if (item < items && threadIdx.x == 0) seen.write(stage, item);
 }
 
@@ -145,7 +145,7 @@ Error run_as(const Launch *launch, Stage stage) {
   Reduction plan = stage.plan;
   int64_t items = plan.outer * stage.chunks.by, length = smaller(stage.chunk, plan.length);
   if (plan.inner == 1) {
-    return start(launch, along_rows<A, Seen>, teams_for(items, length / A::N, 4, BLOCK), stage);
+    return start(launch, along_rows<A, Seen>, row_groups_for(items, length / A::N, 4, BLOCK), stage);
   }
   int64_t packs = plan.inner / A::N, processors = gpu_of(launch->device).processors;
   int across = power_of_two_above(packs, BLOCK);

@@ -1,5 +1,5 @@
 // Turns pairs of features by the angles of their position.
-#include "cuda/team.cuh"
+#include "cuda/row_group.cuh"
 
 namespace {
 

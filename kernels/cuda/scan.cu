@@ -1,6 +1,6 @@
-// Running sums and products. Lines are cut into chunks, each taken by a team: a warp where a line's
+// Running sums and products. Lines are cut into chunks, each taken by a row group: a warp where a line's
 // elements lie close together, and otherwise one thread. A first pass totals the chunks; in the
-// second, each team folds the totals before its chunk, and goes on from there.
+// second, each row group folds the totals before its chunk, and goes on from there.
 #include "cuda/lines.cuh"
 
 namespace {
@@ -25,17 +25,17 @@ __device__ Stretch<T> join(int variant, Stretch<T> first, Stretch<T> then) {
   return {carried + then.value, first.gate * then.gate};
 }
 
-// Takes in one stretch from each lane of a team, and gives all that leads up to this lane's end.
-template <int TEAM, typename T>
+// Takes in one stretch from each lane of a row group, and gives all that leads up to this lane's end.
+template <int ROW_GROUP, typename T>
 __device__ Stretch<T> advance(int variant, int lane, Stretch<T> &carry, Stretch<T> own) {
-  for (int gap = 1; gap < TEAM; gap *= 2) {
+  for (int gap = 1; gap < ROW_GROUP; gap *= 2) {
     Stretch<T> before = {__shfl_up_sync(~0U, own.value, gap), T(1)};
     if (variant == RECURRENCE) before.gate = __shfl_up_sync(~0U, own.gate, gap);
     if (lane >= gap) own = join(variant, before, own);
   }
   carry = own = join(variant, carry, own);
-  if (TEAM > 1) {
-    carry = {__shfl_sync(~0U, own.value, TEAM - 1), __shfl_sync(~0U, own.gate, TEAM - 1)};
+  if (ROW_GROUP > 1) {
+    carry = {__shfl_sync(~0U, own.value, ROW_GROUP - 1), __shfl_sync(~0U, own.gate, ROW_GROUP - 1)};
   }
   return own;
 }
@@ -51,29 +51,29 @@ struct Job {
 };
 
 // With `totals_only`, fills `totals`, which is [chunks, lines]. Otherwise reads it.
-template <int TEAM, typename T>
+template <int ROW_GROUP, typename T>
 __global__ void scan_chunks(Job job, Stretch<T> *totals, bool totals_only) {
   int64_t lines = job.lines.outer * job.lines.inner, length = job.lines.length;
   int64_t step = job.reverse ? -job.lines.inner : job.lines.inner;
-  EACH_ITEM(item, lines * job.chunks * TEAM) {
-    int lane = (int)(item % TEAM);
-    int64_t chunk = item / TEAM / lines, line = item / TEAM - chunk * lines;
+  EACH_ITEM(item, lines * job.chunks * ROW_GROUP) {
+    int lane = (int)(item % ROW_GROUP);
+    int64_t chunk = item / ROW_GROUP / lines, line = item / ROW_GROUP - chunk * lines;
     Stretch<T> carry = nothing<T>(job.variant);
-    for (int64_t done = 0; !totals_only && done < chunk; done += TEAM) {
+    for (int64_t done = 0; !totals_only && done < chunk; done += ROW_GROUP) {
       int64_t c = done + lane;
-      advance<TEAM>(job.variant, lane, carry,
+      advance<ROW_GROUP>(job.variant, lane, carry,
                     c < chunk ? totals[c * lines + line] : nothing<T>(job.variant));
     }
     int64_t first = line_offset(job.lines, line, job.reverse ? length - 1 : 0);
     int64_t end = smaller(length, (chunk + 1) * job.chunk);
-    for (int64_t done = chunk * job.chunk; done < end; done += TEAM) {
+    for (int64_t done = chunk * job.chunk; done < end; done += ROW_GROUP) {
       int64_t i = done + lane, at = first + i * step;
       Stretch<T> own = nothing<T>(job.variant);
       if (i < end) read_wide(job.x, job.from, at, own.value);
       if (job.variant == RECURRENCE && i > 0 && i < end) {
         read_wide(job.gate, job.from, job.reverse ? at - step : at, own.gate);
       }
-      own = advance<TEAM>(job.variant, lane, carry, own);
+      own = advance<ROW_GROUP>(job.variant, lane, carry, own);
       if (!totals_only && i < end) write_wide(job.out, job.to, at, own.value);
     }
     if (totals_only && lane == 0) totals[chunk * lines + line] = carry;
@@ -88,9 +88,9 @@ Job job_of(const Launch *launch) {
              out->dtype,      lines_along(x, launch_dim(launch)),
              launch->variant, launch->attr[1] != 0};
   job.by_warps = job.lines.inner < 8 && job.lines.length >= WARP / 2;
-  int team = job.by_warps ? WARP : 1;
-  bool is_busy = job.lines.outer * job.lines.inner * team >= ENOUGH_THREADS;
-  job.chunk = is_busy ? job.lines.length : balanced_chunk(job.lines.length, 32 * team);
+  int row_group = job.by_warps ? WARP : 1;
+  bool is_busy = job.lines.outer * job.lines.inner * row_group >= ENOUGH_THREADS;
+  job.chunk = is_busy ? job.lines.length : balanced_chunk(job.lines.length, 32 * row_group);
   job.chunks = ceil_div(job.lines.length, job.chunk);
   return job;
 }

@@ -27,7 +27,7 @@ struct Gather {
 };
 
 template <typename Word>
-__global__ void gather_words(Word *out, const Word *x, int64_t count, Gather plan, Alarm alarm) {
+__global__ void gather_words(Word *out, const Word *x, int64_t count, Gather plan, ErrorFlag flag) {
   EACH_ITEM(item, count) {
     int64_t rest = item, id_at = 0, at = 0;
 #pragma unroll
@@ -38,7 +38,7 @@ __global__ void gather_words(Word *out, const Word *x, int64_t count, Gather pla
       at += i * plan.stride[d];
     }
     int64_t id = read_integer(plan.ids, plan.id_dtype, id_at);
-    out[item] = alarm.admits(id, plan.size) ? x[at + (id - 1) * plan.step] : Word();
+    out[item] = flag.admits(id, plan.size) ? x[at + (id - 1) * plan.step] : Word();
   }
 }
 
@@ -66,7 +66,7 @@ Error gather(const Launch *launch) {
   return with_word(per_word * dtype_size(x->dtype), [&](auto word) {
     using Word = decltype(word);
     return start(launch, gather_words<Word>, grid_for(count), (Word *)launch->out->data,
-                 (const Word *)x->data, count, plan, alarm_of(launch));
+                 (const Word *)x->data, count, plan, error_flag_of(launch));
   });
 }
 
@@ -99,9 +99,9 @@ struct Line {
   }
 };
 
-__global__ void check_ids(Job job, int64_t count, Alarm alarm) {
+__global__ void check_ids(Job job, int64_t count, ErrorFlag flag) {
   EACH_ITEM(i, count) {
-    if (!alarm.admits(read_integer(job.s.ids, job.s.id_dtype, i), job.s.size)) *job.is_refused = 1;
+    if (!flag.admits(read_integer(job.s.ids, job.s.id_dtype, i), job.s.size)) *job.is_refused = 1;
   }
 }
 
@@ -119,9 +119,9 @@ __global__ void write_last(Job job, int64_t count) {
 
 // One id, as in a write to a cache, needs no sorting.
 template <typename Word>
-__global__ void write_one(Job job, int64_t count, Alarm alarm) {
+__global__ void write_one(Job job, int64_t count, ErrorFlag flag) {
   int64_t id = read_integer(job.s.ids, job.s.id_dtype, 0);
-  if (!alarm.admits(id, job.s.size)) return;
+  if (!flag.admits(id, job.s.size)) return;
   EACH_ITEM(item, count) {
     int64_t outer = item, column = job.inner.split(outer);
     ((Word *)job.s.to)[(outer * job.s.size + id - 1) * job.inner.by + column] =
@@ -209,14 +209,14 @@ Error scatter(const Launch *launch) {
   if (launch->variant == SCATTER_SET && array_count(ids) == 1 && job.s.lines.length == 1) {
     return with_word(dtype_size(job.s.dtype), [&](auto word) {
       return start(launch, write_one<decltype(word)>, grid_for(count), job, count,
-                   alarm_of(launch));
+                   error_flag_of(launch));
     });
   }
   char *totals = launch->workspace + sort_bytes(id_lines(job.s));
   job.is_refused = (int *)(totals + chunks * sizeof(double));
   TRY(clear_bytes(launch, job.is_refused, sizeof(int)));
   TRY(start(launch, check_ids, grid_for(array_count(ids)), job, array_count(ids),
-            alarm_of(launch)));
+            error_flag_of(launch)));
   TRY(sort_lines(launch, ids, id_lines(job.s), false, job.s.lines.length, &job.sorted));
   if (launch->variant == SCATTER_SET) {
     return with_word(dtype_size(job.s.dtype), [&](auto word) {

@@ -1,20 +1,20 @@
-// softmax and log_softmax, with a team for each row.
+// softmax and log_softmax, with a row group for each row.
 #include "cuda/normaliser.cuh"
 #include "ops/variants.h"
 
 namespace {
 
 template <typename A, int K>
-__global__ void __launch_bounds__(LARGEST_TEAM, 1)
+__global__ void __launch_bounds__(LARGEST_ROW_GROUP, 1)
     forward(RowFinder from, Span out, int64_t rows, int64_t width, bool is_log, bool is_masked) {
   using real = typename A::real;
   using Values = typename A::Values;
-  int64_t row = team_row();
+  int64_t row = own_row();
   Line<A, K> x = {A::typed(from[row])};
   Sweeps<A, K> sweep(row < rows ? width : 0);
   Normaliser<real> normaliser;
   sweep([&](int64_t, Values v) { normaliser.add(v); }, x);
-  normaliser.join_team();
+  normaliser.join_row_group();
   if (is_masked && normaliser.sum == 0) normaliser = {0, 1};
   real top = normaliser.top, rest = is_log ? log(normaliser.sum) : 1 / normaliser.sum;
   sweep(
@@ -30,12 +30,12 @@ __global__ void __launch_bounds__(LARGEST_TEAM, 1)
 }
 
 template <typename A, int K>
-__global__ void __launch_bounds__(LARGEST_TEAM, 1)
+__global__ void __launch_bounds__(LARGEST_ROW_GROUP, 1)
     backward(RowFinder result, RowFinder gradient, Span out, int64_t rows, int64_t width,
              bool is_log) {
   using real = typename A::real;
   using Values = typename A::Values;
-  int64_t row = team_row();
+  int64_t row = own_row();
   Line<A, K> y = {result[row]}, upstream = {gradient[row]};
   Sweeps<A, K> sweep(row < rows ? width : 0);
   real total = 0;
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(LARGEST_TEAM, 1)
         UNROLL for (int i = 0; i < A::N; i++) total += is_log ? g[i] : g[i] * v[i];
       },
       y, upstream);
-  total = team_sum(total);
+  total = row_group_sum(total);
   sweep(
       [&](int64_t at, Values v, Values g) {
         UNROLL for (int i = 0; i < A::N; i++) {
@@ -58,8 +58,8 @@ __global__ void __launch_bounds__(LARGEST_TEAM, 1)
 Error softmax(const Launch *launch) {
   const Array *x = launch->in[0];
   Rows rows = rows_of(x);
-  return with_teams<4>(
-      launch, x, rows_fit(x), LARGEST_TEAM, [&](auto access, auto held, Grid grid) {
+  return with_row_groups<4>(
+      launch, x, rows_fit(x), LARGEST_ROW_GROUP, [&](auto access, auto held, Grid grid) {
         return start(launch, forward<decltype(access), decltype(held)::value>, grid, RowFinder(x),
                      span_of(launch->out), rows.count, rows.width, launch->variant == LOG_SOFTMAX,
                      launch->attr[0] != 0);
@@ -72,7 +72,7 @@ Error softmax_backward(const Launch *launch) {
   Rows rows = rows_of(y);
   return with_real_access(launch, rows_fit(y) && rows_fit(upstream), [&](auto access) {
     return start(launch, backward<decltype(access), 2>,
-                 teams_for(rows.count, rows.width / access.N, 2), RowFinder(y), RowFinder(upstream),
+                 row_groups_for(rows.count, rows.width / access.N, 2), RowFinder(y), RowFinder(upstream),
                  span_of(launch->out), rows.count, rows.width, launch->variant == LOG_SOFTMAX);
   });
 }

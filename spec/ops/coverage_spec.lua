@@ -3,7 +3,7 @@ local catalogue = require "spec.support.catalogue"
 local core = require "neap.core"
 local lfs = require "lfs"
 local neap = require "neap"
-local rule = require "neap.rule"
+local rule = require "neap.ops.rule"
 
 local function refuse(names, complaint)
   table.sort(names)
@@ -17,7 +17,7 @@ end
 -- The ops are the methods of tensors and the functions that make tensors.
 local function op_names()
   local names = {}
-  for _, family in ipairs { require "neap.tensor", (require "neap.ops.create") } do
+  for _, family in ipairs { require "neap.ops.tensor", (require "neap.ops.create") } do
     for name in pairs(family) do
       names[name] = true
     end
@@ -79,12 +79,13 @@ describe("coverage", function()
     function() refuse(lacking(op_names(), catalogue.ops), "no entry in spec/samples") end
   )
 
-  it(
-    "has a gradient rule, or a mark that there is none, for every primitive",
-    function()
-      refuse(lacking(core.ops, rule.kinds), "no rule.each, rule.all, rule.constant or rule.last")
+  it("has a gradient rule, or a mark that there is none, for every primitive", function()
+    local known = {}
+    for name in pairs(core.ops) do
+      known[name] = rule.kinds[name] or core.is_constant(name)
     end
-  )
+    refuse(lacking(core.ops, known), "no rule.each, rule.all or rule.last, and no NO_GRADIENT")
+  end)
 
   it(
     "has an entry in the manual for every public name",

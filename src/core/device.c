@@ -49,6 +49,12 @@ static Error load_cuda(void) {
   return NULL;
 }
 
+Error cuda_precompile(int capability, int count, const char *const *sources) {
+  void *work = NULL;
+  Error error = plugin_symbol("cuda.so", "CUDA", RTLD_LOCAL, "neap_precompile", &work);
+  return work ? ((Error(*)(int, int, const char *const *))work)(capability, count, sources) : error;
+}
+
 static void note_fork(void) { is_forked = true; }
 
 static void load_cuda_once(void) {
@@ -110,5 +116,7 @@ const char *device_name(Device device) {
 }
 
 const Backend *device_backend(Device device) { return device == CPU ? cpu_backend() : cuda; }
+
+int device_backend_number(Device device) { return device != CPU; }
 
 const DeviceInfo *device_info(Device device) { return &devices[device].info; }

@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "lua/binding.h"
+#include "ops/elementwise.h"
 
 #define PROGRAM "neap.program"
 
@@ -163,5 +164,13 @@ static int run(lua_State *L) {
   return 0;
 }
 
+// elementwise_rows() gives the names in ops/elementwise.h, in order.
+static int elementwise_rows(lua_State *L) {
+#define ROW_NAME(name, ...) #name " "
+  lua_pushstring(L, ELEMENTWISE_OPS(ROW_NAME));
+  return 1;
+}
+
 const luaL_Reg program_functions[] = {
+    {"elementwise_rows", elementwise_rows},
     {"program", program}, {"workspace", workspace}, {"run", run}, {NULL, NULL}};

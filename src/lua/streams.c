@@ -107,21 +107,27 @@ static int matmul_mode(lua_State *L) {
   return 1;
 }
 
+// The strings of a list, in memory on the stack that has `spare` more bytes for each.
+static const char **check_texts(lua_State *L, int index, size_t spare) {
+  luaL_checktype(L, index, LUA_TTABLE);
+  size_t count = lua_objlen(L, index);
+  const char **texts = lua_newuserdata(L, count * (sizeof *texts + spare));
+  for (size_t i = 0; i < count; i++) {
+    lua_rawgeti(L, index, (int)i + 1);
+    luaL_checktype(L, -1, LUA_TSTRING);
+    texts[i] = lua_tostring(L, -1);  // the table keeps it alive
+    lua_pop(L, 1);
+  }
+  return texts;
+}
+
 // compile(device, source, names) gives a number for each of the named kernels.
 static int compile(lua_State *L) {
   State *state = enter(L);
   Device device = check_gpu(L, state, 1, "kernel");
   const char *source = luaL_checkstring(L, 2);
-  luaL_checktype(L, 3, LUA_TTABLE);
-  int count = (int)lua_objlen(L, 3);
-  const char **names = lua_newuserdata(L, (size_t)count * (sizeof *names + sizeof(int)));
-  int *functions = (int *)(names + count);
-  for (int i = 0; i < count; i++) {
-    lua_rawgeti(L, 3, i + 1);
-    luaL_checktype(L, -1, LUA_TSTRING);
-    names[i] = lua_tostring(L, -1);  // the table keeps it alive
-    lua_pop(L, 1);
-  }
+  const char **names = check_texts(L, 3, sizeof(int));
+  int count = (int)lua_objlen(L, 3), *functions = (int *)(names + count);
   check(L, state, "kernel",
         device_backend(device)->compile(device, source, count, names, functions));
   lua_createtable(L, count, 0);
@@ -130,6 +136,15 @@ static int compile(lua_State *L) {
     lua_rawseti(L, -2, i + 1);
   }
   return 1;
+}
+
+// precompile(capability, sources) compiles CUDA sources side by side, with or without a GPU.
+static int precompile(lua_State *L) {
+  State *state = enter(L);
+  int capability = (int)luaL_checkinteger(L, 1);
+  const char **sources = check_texts(L, 2, 0);
+  check(L, state, "compile", cuda_precompile(capability, (int)lua_objlen(L, 2), sources));
+  return 0;
 }
 
 const luaL_Reg stream_functions[] = {
@@ -141,5 +156,6 @@ const luaL_Reg stream_functions[] = {
     {"elapsed", elapsed},
     {"matmul_mode", matmul_mode},
     {"compile", compile},
+    {"precompile", precompile},
     {NULL, NULL},
 };

@@ -75,8 +75,8 @@ static Error infer_is_sound(Call *call) {
 
 Op optim_ops[] = {
     {"adam", "lr tensors...", "beta1 beta2 eps decay decoupled?", "", infer_adam},
-    {"sum_squares", "tensors...", "", "out", infer_sum_squares},
+    {"sum_squares", "tensors...", "", "out", infer_sum_squares, .flags = NO_GRADIENT},
     {"clip", "norm tensors...", "limit", "", infer_clip},
-    {"is_sound", "after", "", "out", infer_is_sound},
+    {"is_sound", "after", "", "out", infer_is_sound, .flags = NO_GRADIENT},
     {0},
 };

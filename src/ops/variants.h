@@ -19,7 +19,7 @@ enum {
   LAUNCH_EARLY,
   LAUNCH_PARAMETERS
 };
-enum { MOST_PARAMETERS = 32 };
+enum { MOST_PARAMETERS = 32, MOST_PARAMETER_BYTES = 32764 };
 // A tiled tensor is a half-precision matrix for TMA. A generated kernel has the same attributes, for
 // the fields of its one parameter; there may be any number, and ERROR_FLAG is one more kind.
 enum {

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "core/device.h"
-#include "ops/job.h"
+#include "runtime/job.h"
 
 Error program_init(Program *program, Device device, int steps, int slots) {
   *program = (Program){.device = device, .slot_count = slots};

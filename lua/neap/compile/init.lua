@@ -1,12 +1,9 @@
 -- neap.compile, whose parts load on first use. docs/architecture.md describes them.
 local check = require "neap.base.check"
-local rule = require "neap.rule"
-local tracing = require "neap.tracing"
+local tracing = require "neap.base.tracing"
 
 ---@class neap.compiling
 local M = {}
-
-rule.constant "launch cross_entropy_both head_aim head_finish tiles"
 
 ---A function that gives what `fn` would, by replaying a recording of its ops.
 ---@generic F: function

@@ -1,11 +1,11 @@
 -- A corpus of token ids that stays on the disk.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
+local define = require "neap.base.define"
 local file = require "neap.io.file"
 local find_layout = require "neap.data.token_layout"
 local iterator = require "neap.data.iterator"
-local neap = require "neap"
+local neap = require "neap.ops"
 
 ---@class TokenFile
 ---@field size integer the number of tokens

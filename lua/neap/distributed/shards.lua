@@ -1,6 +1,6 @@
 -- Deals an optimizer's parameters to the ranks, each of which keeps the state of its own rows alone.
 local job = require "neap.distributed.job"
-local neap = require "neap"
+local neap = require "neap.ops"
 
 ---@class Shards
 ---@field cuts table<Tensor, integer[]> rank r has the rows after `cuts[r - 1]`, up to `cuts[r]`
@@ -34,7 +34,7 @@ function Shards:exchange(weights, tensors)
   job.run("broadcast", pieces, roots)
 end
 
----The whole of a slot, on the CPU, where there is room for it.
+---The whole of a slot, on the CPU, which has the memory for it.
 ---@param weight Tensor
 ---@param part Tensor
 ---@return Tensor

@@ -1,11 +1,12 @@
 -- Checkpoints: safetensors files with an outline of their contents and the random state as metadata.
+local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local contents = require "neap.io.contents"
 local file = require "neap.io.file"
 local formats = require "neap.io.formats"
-local generator = require "neap.generator"
-local hooks = require "neap.distributed.hooks"
+local generator = require "neap.base.generator"
 local json = require "neap.io.json"
+local lockstep = require "neap.distributed.lockstep"
 local module = require "neap.nn.module"
 local safetensors = require "neap.io.safetensors"
 
@@ -28,8 +29,7 @@ function checkpoint.save(path, values)
   local function write()
     file.write("checkpoint", path, safetensors.write, tensors, { metadata = metadata })
   end
-  if not hooks.on_first then return write() end
-  hooks.on_first("checkpoint.save", write)
+  lockstep.on_first("checkpoint.save", write)
 end
 
 ---@param value any
@@ -152,7 +152,8 @@ end
 local function snapshot(state)
   local outline, tensors = contents.split { state = state }
   for name, x in pairs(tensors) do
-    tensors[name] = x.device == "cpu" and x:detach():clone() or x:detach():to "cpu"
+    tensors[name] = capabilities(x.device).has_host_memory and x:detach():clone()
+      or x:detach():to "cpu"
   end
   return contents.join(outline.state, tensors)
 end
@@ -188,12 +189,12 @@ end
 ---@return table<string, any>?
 function checkpoint.resume(path, given)
   local exists = file.exists(path)
-  if hooks.agree then hooks.agree((exists and "a" or "no") .. " checkpoint to resume") end
+  lockstep.agree((exists and "a" or "no") .. " checkpoint to resume")
   if not exists then return nil end
   local values, outline, random = read(path, "cpu")
-  if hooks.agree then
-    hooks.agree(("a checkpoint after %d draws, with %s"):format(random.draws, json.encode(outline)))
-  end
+  lockstep.agree(
+    ("a checkpoint after %d draws, with %s"):format(random.draws, json.encode(outline))
+  )
   local difference = compare(values, outline, given)
   if difference then check.fail("checkpoint", "%s is from another run: %s", path, difference) end
   restore(path, values, given)

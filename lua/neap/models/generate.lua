@@ -1,10 +1,11 @@
 -- model:generate: its arguments, its loop, and when each row ends.
+local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local decoder = require "neap.models.decoder"
 local dtype = require "neap.base.dtype"
 local module = require "neap.nn.module"
-local neap = require "neap"
+local neap = require "neap.ops"
 
 local DEFAULT_TOKENS, MOST_TOKENS = 64, 2 ^ 24
 local GPU_STEPS_UNREAD = 8 -- how far a GPU runs ahead of the host, when nobody is watching
@@ -113,7 +114,8 @@ local function decode(model, prompts, options, collect)
   if count == 0 then return end
   local own = decoder.take(model, #prompts, longest + count, shortest < longest, options)
   local ids = core.keep(core.mark(), own.start(prompts, longest))
-  local most_unread = (ids.device == "cpu" or options.on_token) and 1 or GPU_STEPS_UNREAD
+  local runs_ahead = capabilities(ids.device).has_streams and not options.on_token
+  local most_unread = runs_ahead and GPU_STEPS_UNREAD or 1
   local unread, is_open = {}, true
   for made = 1, count do
     ids = made > 1 and own.step(ids) or ids

@@ -3,7 +3,7 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local json = require "neap.io.json"
-local neap = require "neap"
+local neap = require "neap.ops"
 
 local weights = {}
 
@@ -138,7 +138,7 @@ local function assign(parameter, parts, is_transposed)
   end
 end
 
----Gives a blank model its values. The tensors are used up.
+---Gives an uninitialised model its values. The tensors are used up.
 ---@param place string for messages
 ---@param model Module
 ---@param tensors table<string, Tensor> tidied

@@ -1,11 +1,12 @@
 -- Attention and rotary positions.
+local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
+local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
-local generator = require "neap.generator"
+local generator = require "neap.base.generator"
 local plain = require "neap.ops.plain"
-local rule = require "neap.rule"
+local rule = require "neap.ops.rule"
 
 local ops = core.ops
 
@@ -61,20 +62,18 @@ local function check_mask(mask, q, k)
   ops.expand(mask, scores)
 end
 
+---@param op "attention"|"attention_step"
 ---@param q Tensor
 ---@param k Tensor
 ---@param v Tensor
 ---@return boolean
-local function has_kernel(q, k, v)
+local function has_kernel(op, q, k, v)
   if core.numel(q) == 0 or core.numel(k) == 0 or core.numel(v) == 0 then return false end
-  if q.device == "cpu" then return true end
-  local _, _, capability = core.describe(q.device)
-  local size = q:size(-1)
-  return capability >= 80
-    and dtype.is_half[q.dtype]
-    and size % 8 == 0
-    and size <= 128
-    and v:size(-1) == size
+  local limits = capabilities(q.device)[op] ---@type HeadLimits
+  if not limits.dtypes[q.dtype] then return false end
+  if not limits.multiple then return true end
+  local width = q:size(-1)
+  return width % limits.multiple == 0 and width <= limits.widest and v:size(-1) == width
 end
 
 ---@param q Tensor
@@ -103,18 +102,13 @@ end
 ---@param options AttentionOptions
 ---@return boolean
 local function is_step(q, k, v, options)
-  local size = q:size(-1)
-  local fits_gpu = q.dtype ~= "float64" and size % 8 == 0 and size <= 256 and v:size(-1) == size
   return check.is_tensor(options.length)
     and q.ndim == 4
     and q:size(3) == 1
     and options.dropout == 0
     and (not options.mask or options.mask.dtype == "bool")
     and not (core.modes() and (q.requires_grad or k.requires_grad or v.requires_grad))
-    and (
-      q.device == "cpu" and has_kernel(q, k, v)
-      or q.device ~= "cpu" and fits_gpu and core.numel(q) * core.numel(k) > 0
-    )
+    and has_kernel("attention_step", q, k, v)
 end
 
 ---@param x Tensor
@@ -122,6 +116,16 @@ end
 local function autocast(x)
   local _, wanted = core.modes()
   return wanted and (x.dtype == "float32" or dtype.is_half[x.dtype]) and x:to(wanted) or x
+end
+
+---The length as an int64 scalar, picked from those that the cache allows. Any other is a bad
+---index, which a device reports without the host reading the length.
+---@param length Tensor
+---@param keys integer
+---@return Tensor
+local function length_within(length, keys)
+  local allowed = ops.ramp(0, 1, "int64", length.device, keys + 1)
+  return ops.gather(length:to("int64"):view(1) + 1, allowed, 1):view {}
 end
 
 ---softmax(scale · q·kᵀ)·v for each head. `k` and `v` may have fewer heads than `q`.
@@ -153,8 +157,7 @@ M.attention = define("attention", "q k v", {
       mask = mask and mask:expand(q:size(1), q:size(2), 1, keys)
       return ops.attention_step(q, k, v, length, mask, scale)
     end
-    length = length:view {}
-    ops.embedding(length + 1, ops.empty("uint8", q.device, keys + 1, 1)) -- raises unless in 0..keys
+    length = length_within(length, keys)
   elseif length ~= nil then
     k, v = k:narrow(-2, 1, length), v:narrow(-2, 1, length)
     if mask and mask.ndim > 0 and mask:size(-1) == keys then mask = mask:narrow(-1, 1, length) end
@@ -172,8 +175,8 @@ M.attention = define("attention", "q k v", {
   if not has_heads then
     q, k, v = q:unsqueeze(1), k:unsqueeze(1), v:unsqueeze(1)
   end
-  local attend = not mask and not length and has_kernel(q, k, v) and fused or plain.attention
-  local mixed = attend(q, k, v, options)
+  local is_fused = not mask and not length and has_kernel("attention", q, k, v)
+  local mixed = (is_fused and fused or plain.attention)(q, k, v, options)
   return has_heads and mixed or mixed:squeeze(1)
 end)
 

@@ -2,9 +2,9 @@
 -- T taps makes Y by X stops; see src/ops/window.c.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
+local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
-local rule = require "neap.rule"
+local rule = require "neap.ops.rule"
 
 local ops = core.ops
 
@@ -129,7 +129,7 @@ local function lowered(x)
   return autocast and (x.dtype == "float32" or dtype.is_half[x.dtype]) and x:to(autocast) or x
 end
 
----One matrix product for each of G groups: [O / G, C / G · T] by [C / G · T, N · Y · X].
+---One GEMM for each of G groups: [O / G, C / G · T] by [C / G · T, N · Y · X].
 ---@param planes Tensor
 ---@param weight Tensor
 ---@param bias Tensor?

@@ -1,6 +1,6 @@
 -- The gradient rules of the elementwise primitives. In those of two inputs, either may be a number.
 local core = require "neap.core"
-local rule = require "neap.rule"
+local rule = require "neap.ops.rule"
 
 local ops = core.ops
 local where = ops.where
@@ -31,8 +31,6 @@ end
 ---@param ties Tensor
 ---@return Tensor
 local function share(g, loses, ties) return where(loses, 0, where(ties, g / 2, g)) end
-
-rule.constant "eq ne lt le gt ge isnan isinf isfinite logical_not logical_and logical_or logical_xor"
 
 rule.each("add", pass, pass)
 rule.each("sub", pass, function(g) return -g end)
@@ -141,7 +139,7 @@ local function silu_curvature(x)
   return s * (1 - s) * (2 + x * (1 - 2 * s))
 end
 
--- Each fused step is a · slope(b). These are the derivatives of the slopes.
+-- Each fused step is a · f'(b). These are the second derivatives, f''(b).
 ---@type table<string, fun(b: Tensor): Tensor>
 local curvatures = {
   relu_backward = flat,

@@ -1,9 +1,9 @@
 -- Reductions. Each takes a dimension, a list of them, or none for all.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
+local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
-local rule = require "neap.rule"
+local rule = require "neap.ops.rule"
 
 local ops = core.ops
 
@@ -71,8 +71,6 @@ M.max, M.min = selection("max", "wholes?"), selection("min", "wholes?")
 
 ---The position of the first of the largest or smallest; with no dimension, in the flattened tensor.
 M.argmax, M.argmin = selection("argmax", "whole?"), selection("argmin", "whole?")
-
-rule.constant "argmax argmin"
 
 rule.each(
   "sum",

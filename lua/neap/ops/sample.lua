@@ -1,17 +1,14 @@
 -- Random draws whose chances are given by a tensor.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
+local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
-local generator = require "neap.generator"
-local rule = require "neap.rule"
+local generator = require "neap.base.generator"
 
 local ops = core.ops
 
 ---@class neap.sample
 local M = {}
-
-rule.constant "check_weights"
 
 ---@param device string
 ---@param shape integer[]

@@ -1,9 +1,9 @@
 -- Reading and writing the elements that ids or a mask pick. See src/ops/select.c.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
+local define = require "neap.base.define"
 local places = require "neap.ops.places"
-local rule = require "neap.rule"
+local rule = require "neap.ops.rule"
 
 local ops = core.ops
 
@@ -12,8 +12,6 @@ local M = {}
 
 ---@alias Ids Tensor|table
 ---@alias Scatter fun(x: Tensor, dim: integer, ids: Ids, source: Tensor|number|boolean): Tensor
-
-rule.constant "true_places scatter_ scatter_add_"
 
 rule.each(
   "gather",

@@ -1,15 +1,12 @@
 -- Sorting and searching. Equal elements keep their order, and NaN is above every number.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
-local rule = require "neap.rule"
+local define = require "neap.base.define"
 
 local ops = core.ops
 
 ---@class neap.sort
 local M = {}
-
-rule.constant "argsort searchsorted"
 
 ---The positions of the first `count` elements in order, or of all.
 ---@param x Tensor

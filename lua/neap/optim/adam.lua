@@ -2,9 +2,6 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local optimizer = require "neap.optim.optimizer"
-local rule = require "neap.rule"
-
-rule.constant "adam"
 
 local MOST_INPUTS = 6 * 42 -- of one launch, which takes 256 tensors in all
 

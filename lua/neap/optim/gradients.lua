@@ -1,15 +1,12 @@
 -- Clipping and accumulating gradients.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local define = require "neap.define"
-local hooks = require "neap.distributed.hooks"
-local rule = require "neap.rule"
+local define = require "neap.base.define"
+local tape = require "neap.ops.tape"
 
 local ops = core.ops
 
 local M = {}
-
-rule.constant "sum_squares clip"
 
 local MOST_TENSORS = 128 -- of one launch
 
@@ -70,11 +67,7 @@ function M.accumulate(...)
   local mean = 0
   for i = 1, count do
     local share = check.argument("accumulate", "the loss", "tensor", (loss_of(i))) / count
-    if hooks.backward then
-      hooks.backward(share, nil, false, i < count)
-    else
-      share:backward()
-    end
+    tape.backward(share, nil, false, i < count)
     mean = share:detach() + mean
   end
   return mean --[[@as Tensor]]

@@ -1,9 +1,7 @@
 -- Turns a formula for one parameter into an optimizer's `update`.
+local capabilities = require "neap.base.capabilities"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
-local rule = require "neap.rule"
-
-rule.constant "is_sound"
 
 ---Changes `weight` in place. The three tensors are float32, or float64 for a parameter that is.
 ---@alias Formula fun(weight: Tensor, grad: Tensor, lr: Tensor, state: table<string, Tensor>, group: ParameterGroup)
@@ -20,7 +18,7 @@ local function update(formula, entry, lr, group)
   end
   local working = master or weight:to(wide)
   local grad = entry.grad
-  if weight.device ~= "cpu" then -- behind a fault, the gradient may be anything
+  if capabilities(weight.device).has_streams then -- behind a fault, the gradient may be anything
     local is_sound = core.ops.is_sound(grad)
     grad, lr = core.ops.where(is_sound, grad, 0), core.ops.where(is_sound, lr, 0)
   end

@@ -51,7 +51,7 @@ Section.__index = Section
 ---@return integer height
 ---@return integer width
 local function tile_for(k)
-  local width = k:has "reduce" and k.columns or math.min(k.columns, TILE)
+  local width = k:works_by_row() and k.columns or math.min(k.columns, TILE)
   for _, each in ipairs(k:only_maps() and k:indexed() or {}) do
     -- A transposed operand uses whole cache lines if a tile has several rows.
     local is_transposed = index.stride(each.index, "row") == 1 and index.stride_in_run(each.index, "column") > 16

@@ -13,7 +13,7 @@ local index = require "neap.compile.ir.index"
 ---@field dtype string the narrowest dtype that is known to hold it exactly
 ---@field varies integer the axes that it depends on; see `index.ROW`
 ---@field stage integer how many reductions, one after another, come before it
----@field constant number? its value, a random draw's number, an id's limit, or the stride of a load's id
+---@field constant number? its value, a random draw's number, an id's limit, the stride of a load's id, or an op's bits
 ---@field op string? a row of src/ops/elementwise.h, or the op that an id's error names
 ---@field buffer Buffer? of a load, or a random key
 ---@field index Index?
@@ -175,8 +175,16 @@ local function constant_of(v) return v and v.kind == "constant" and v.constant o
 ---@param type string
 ---@param ... Value
 ---@return Value
-function Kernel:apply(op, type, ...)
-  local v = { kind = "apply", op = op, type = type, dtype = TESTS[op] and "bool" or type, ... }
+function Kernel:apply(op, type, ...) return self:approximate(nil, op, type, ...) end
+
+---The same, where only so many bits of the result need be right.
+---@param bits integer?
+---@param op string
+---@param type string
+---@param ... Value
+---@return Value
+function Kernel:approximate(bits, op, type, ...)
+  local v = { kind = "apply", op = op, type = type, dtype = TESTS[op] and "bool" or type, constant = bits, ... }
   for i, operand in ipairs(v) do
     v[i] = self:cast(operand, type)
   end
@@ -310,8 +318,17 @@ function Kernel:evened()
   return columns == self.columns and self or flat:reshaped(columns)
 end
 
+---Whether a whole row must be in one place.
 ---@return boolean
-function Kernel:only_maps() return not self.span and not self:has "reduce" end
+function Kernel:works_by_row()
+  for _, store in ipairs(self.stores) do
+    if store.is_per_row then return true end
+  end
+  return self:has "reduce"
+end
+
+---@return boolean
+function Kernel:only_maps() return not self.span and not self:works_by_row() end
 
 ---@param kind ValueKind
 ---@return boolean

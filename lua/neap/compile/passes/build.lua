@@ -38,7 +38,7 @@ function Builder:read(read, flat)
     if self.around.group_of[link.node] == self.group then
       at = relation.source(link.relation, link.access, read, flat)
     elseif self.repeated[link.node] and #read.sources == 1 then
-      at = relation.source_in_whole(link.access, read, flat)
+      at, link.node.is_repeated = relation.source_in_whole(link.access, read, flat), true
     end
     if at then return self:value(link.node, at) end
   end
@@ -158,7 +158,9 @@ local function build(group, around)
     sources[i] = node.step
   end
   local s = generated.step(self.kernel, sources, self.waits)
-  s.alone = #self.used == 1 and self.used[1].is_whole and sources[1] or nil
+  -- An op's own kernel needs no compiling, but may differ in the last bit from one that repeats it.
+  local first = self.used[1]
+  s.alone = #self.used == 1 and first.is_whole and not first.is_repeated and first.step or nil
   return s
 end
 

@@ -31,6 +31,7 @@ local view = require "neap.compile.ir.view"
 ---@field checks string? the op that its errors name
 ---@field waits boolean? it reads only to come after the writer
 ---@field is_whole boolean? it is all of its step
+---@field is_repeated boolean? a later kernel makes it again
 ---@field is_stored boolean? something reads it from memory
 
 local CHEAP, COSTLY, RANDOM = 0.05, 1, 4
@@ -129,19 +130,30 @@ end
 ---@type table<string, fun(self: Lowering, s: Step): boolean?>
 local LOWER = {}
 
+local BITS = { bfloat16 = 8, float16 = 11 }
+
+---How much of a step's result matters, if it is rounded to half precision or its library op's input was.
+---@param s Step
+---@return integer?
+local function bits_wanted(s)
+  local first = s.origin and s.origin.inputs[1]
+  return BITS[s.outputs[1].dtype] or first and BITS[first.dtype] and 20 or nil
+end
+
 function LOWER:elementwise(s)
   local op, inputs, compute = COPIES[s.op] or s.op, {}, s.compute
   if DIVIDES[op] and compute == "int64" and (s.inputs[2] or s.numbers[2] == 0) then return end
   for _, v in ipairs(s.inputs) do
     inputs[#inputs + 1] = v or nil
   end
+  local bits = not IS_CHEAP[op] and compute == "float32" and bits_wanted(s) or nil
   local function make(k, _, ...)
     local operands, taken = {}, 0
     for i, v in ipairs(s.inputs) do
       taken = taken + (v and 1 or 0)
       operands[i] = v and (select(taken, ...)) or k:constant(s.numbers[i], compute)
     end
-    return k:apply(op, compute, unpack(operands))
+    return k:approximate(bits, op, compute, unpack(operands))
   end
   local is_cheap = IS_CHEAP[op] or (op == "div" or op == "pow") and not s.inputs[2]
   local work = is_cheap and compute ~= "float64" and CHEAP or COSTLY

@@ -1,6 +1,7 @@
 -- Gives each buffer a place by its lifetime, and finds which steps must wait for which.
 local dtype = require "neap.base.dtype"
 local step = require "neap.compile.ir.step"
+local view = require "neap.compile.ir.view"
 
 local memory = {}
 
@@ -14,6 +15,50 @@ local memory = {}
 
 local GRAIN = 512
 local SLACK, SPARE_BYTES = 24, 256 * 2 ^ 20 -- see `lengthen`
+local MOST_PACKED = 3000 -- buffers, as packing each looks at all the others
+local WINDOW = 64 -- words of 32 steps, among which `link` looks for implied links
+
+---Whether a kernel loads from `old` only the elements that it stores to `new`, in the same places.
+---@param k Kernel
+---@param old Buffer
+---@param new Buffer
+---@return boolean
+local function can_replace(k, old, new)
+  local is_stored = {}
+  for _, store in ipairs(k.stores) do
+    if store.buffer == new and (store.fold or store.id or store.is_per_row) then return false end
+    if store.buffer == new then is_stored[store.index.key] = true end
+  end
+  for _, v in ipairs(k:live()) do
+    if v.buffer == old and (v[1] or not is_stored[v.index.key]) then return false end
+  end
+  return true
+end
+
+---Has generated kernels write over what they are the last to read, as a loss does over its logits.
+---@param steps Step[]
+function memory.reuse(steps)
+  local uses = step.uses(steps)
+  for at, s in ipairs(steps) do
+    local is_eligible = s.body and not s.alone and not s.parts and #s.inputs <= 16
+    for _, new in ipairs(is_eligible and s.inputs or {}) do
+      local is_new = new.is_written and uses[new.buffer][1].at == at and view.is_private(new.buffer)
+      for _, old in ipairs(is_new and dtype.is_float(new.dtype) and s.inputs or {}) do
+        local olds = uses[old.buffer]
+        if
+          not (new.buffer.host or old.is_written)
+          and old.dtype == new.dtype
+          and old.buffer.count == new.buffer.count
+          and olds[#olds].at == at
+          and view.is_private(old.buffer)
+          and can_replace(s.body, old.buffer, new.buffer)
+        then
+          new.buffer.host, old.is_written = old.buffer.host or old.buffer, true
+        end
+      end
+    end
+  end
+end
 
 ---@param buffer Buffer
 ---@param uses Use[]
@@ -29,6 +74,15 @@ function memory.life(buffer, uses)
     last = last,
     place = 0,
   }
+end
+
+---Adds the uses of a buffer to the life of its host.
+---@param life Life
+---@param uses Use[]
+function memory.extend(life, uses)
+  for _, use in ipairs(uses) do
+    life.uses[#life.uses + 1], life.last = use, math.max(life.last, use.at)
+  end
 end
 
 ---The bytes that are in use at each step, and the most of them.
@@ -65,6 +119,30 @@ function memory.lengthen(lives, count)
   end
 end
 
+---Places buffers above `top`, each in memory that one of its size has left.
+---@param lives Life[]
+---@param top integer
+---@return integer top
+local function recycle(lives, top)
+  local events, free = {}, {}
+  for i, life in ipairs(lives) do
+    events[2 * i - 1] = { life = life, time = life.first, number = i }
+    events[2 * i] = { life = life, time = life.last + 0.5, number = i }
+  end
+  table.sort(events, function(a, b) return a.time < b.time or a.time == b.time and a.number < b.number end)
+  for _, event in ipairs(events) do
+    local life = event.life
+    free[life.bytes] = free[life.bytes] or {}
+    if event.time > life.last then
+      table.insert(free[life.bytes], life.place)
+    else
+      life.place = table.remove(free[life.bytes]) or top
+      top = math.max(top, life.place + life.bytes)
+    end
+  end
+  return top
+end
+
 ---Places the largest buffers first, each as low as it can go.
 ---@param lives Life[]
 ---@return integer lasting the bytes that hold gradients
@@ -82,6 +160,10 @@ function memory.place(lives)
     rest,
     function(a, b) return a.bytes > b.bytes or a.bytes == b.bytes and a.place < b.place end
   )
+  local small = {}
+  for i = #rest, MOST_PACKED + 1, -1 do
+    small[#small + 1], rest[i] = rest[i], nil
+  end
   for _, life in ipairs(rest) do
     local place = life.bytes > lasting and lasting or 0
     for _, other in ipairs(placed) do
@@ -98,44 +180,79 @@ function memory.place(lives)
     table.insert(placed, at, life)
     life.place, top = place, math.max(top, place + life.bytes)
   end
-  return lasting, math.max(top - lasting, 0)
+  return lasting, recycle(small, math.max(top, lasting)) - lasting
 end
 
----Sets `follows` in each of `steps`, leaving out what other links imply.
+---Notes that `new` is now in its memory, and gives those that were last there.
+---@param tenants { from: integer, to: integer, life: Life }[] by place
+---@param new Life
+---@return Life[]
+local function move_in(tenants, new)
+  local from, to, low, high, olds = new.place, new.place + new.bytes, 1, #tenants + 1, {}
+  while low < high do
+    local middle = math.floor((low + high) / 2)
+    low, high = tenants[middle].to <= from and middle + 1 or low, tenants[middle].to <= from and high or middle
+  end
+  local pieces = { { from = from, to = to, life = new } }
+  while tenants[low] and tenants[low].from < to do
+    local old = table.remove(tenants, low)
+    olds[#olds + 1] = old.life
+    if old.from < from then table.insert(pieces, 1, { from = old.from, to = from, life = old.life }) end
+    if old.to > to then table.insert(pieces, { from = to, to = old.to, life = old.life }) end
+  end
+  for i, piece in ipairs(pieces) do
+    table.insert(tenants, low + i - 1, piece)
+  end
+  return olds
+end
+
+---Has the writes to each buffer wait for the uses of those whose memory it takes.
+---@param needs integer[][]
+---@param steps Step[]
+---@param lives Life[]
+local function wait_for_memory(needs, steps, lives)
+  local place_of, tenants, by_birth = {}, {}, {}
+  for at, s in ipairs(steps) do
+    place_of[s] = at
+  end
+  for i, life in ipairs(lives) do
+    by_birth[i] = life
+  end
+  table.sort(by_birth, function(a, b) return a.first < b.first or a.first == b.first and a.place < b.place end)
+  for _, new in ipairs(by_birth) do
+    local earlier = {}
+    for _, old in ipairs(move_in(tenants, new)) do
+      for _, use in ipairs(old.uses) do
+        earlier[#earlier + 1] = place_of[use.step]
+      end
+    end
+    for _, use in ipairs(new.uses) do
+      local at = use.writes and place_of[use.step]
+      for _, need in ipairs(at and earlier or {}) do
+        table.insert(needs[at], need)
+      end
+      if at and #earlier > 8 then earlier = { at } end
+    end
+  end
+end
+
+---Sets `follows` in each of `steps`, leaving out most of what other links imply.
 ---@param steps Step[]
 ---@param lives Life[]
 function memory.link(steps, lives)
-  local needs, place_of = {}, {}
+  local needs, behind = step.dependencies(steps), {} -- a bit for every step that each waits for
+  wait_for_memory(needs, steps, lives)
   for at, s in ipairs(steps) do
-    needs[at], place_of[s] = {}, at
-  end
-  step.each_hazard(steps, function(earlier, later) needs[later][earlier] = true end)
-  for _, new in ipairs(lives) do
-    for _, old in ipairs(lives) do
-      if
-        old.last < new.first
-        and old.place < new.place + new.bytes
-        and new.place < old.place + old.bytes
-      then
-        for _, write in ipairs(new.uses) do
-          local need = write.writes and needs[place_of[write.step]]
-          for i = 1, need and #old.uses or 0 do
-            need[place_of[old.uses[i].step] or 0] = true
-          end
-        end
-      end
-    end
-  end
-  local behind = {} -- for each step, a bit for every step that it waits for, at any remove
-  for at, s in ipairs(steps) do
-    local words = {}
+    local words, lowest = {}, math.max(bit.rshift(at, 5) - WINDOW, 0)
     s.follows, behind[at] = {}, words
-    for earlier = at - 1, 1, -1 do
+    table.sort(needs[at])
+    for i = #needs[at], 1, -1 do
+      local earlier = needs[at][i]
       local word, mask = bit.rshift(earlier, 5), bit.lshift(1, earlier)
-      if needs[at][earlier] and bit.band(words[word] or 0, mask) == 0 then
-        table.insert(s.follows, earlier)
-        for i = 0, word do
-          words[i] = bit.bor(words[i] or 0, behind[earlier][i] or 0, i == word and mask or 0)
+      if earlier < at and bit.band(words[word] or 0, mask) == 0 then
+        s.follows[#s.follows + 1], words[word] = earlier, bit.bor(words[word] or 0, mask)
+        for w = lowest, word do
+          words[w] = bit.bor(words[w] or 0, behind[earlier][w] or 0)
         end
       end
     end
