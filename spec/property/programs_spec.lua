@@ -4,14 +4,14 @@ local gpu = require "spec.support.gpu"
 local neap = require "neap"
 local program = require "spec.support.program"
 
-local function for_programs(profile, count, check)
+local function for_programs(profile, count, check, device)
   local judged = 0
   each_seed(count, function(seed)
     local written = program.write(profile, seed)
     if not written then return end
     judged = judged + 1
     local ok, message = pcall(check, written)
-    if not ok then error(message .. "\n" .. program.text(written), 0) end
+    if not ok then error(message .. "\n" .. program.text(written, device), 0) end
   end)
   assert.is_true(judged > 0)
 end
@@ -30,10 +30,28 @@ describe("random programs", function()
   end)
 
   it("of wide rows are the same when compiled", function()
-    for_programs(
-      program.wide,
-      60,
-      function(written) hold_compiled(written, "cpu", program.run(written, "cpu")) end
+    for_programs(program.wide, 150, function(written) program.check(written, "cpu") end)
+  end)
+
+  it("are printed as scripts that run", function()
+    for_programs(program.wide, 10, function(written) assert(loadstring(program.text(written)))() end)
+  end)
+
+  it("show an error of a few roundings in a small gradient", function()
+    local written = {
+      inputs = {
+        { name = "x", dtype = "bfloat16", shape = { 64, 96 }, seed = 1, is_leaf = true },
+        { name = "ids", dtype = "int64", shape = { 64 }, seed = 2, highest = 96 },
+      },
+      tolerance = 2 ^ -6,
+    }
+    local function run(factor)
+      written.source = ("return function() backward(x:cross_entropy(ids) * %s) end, {}"):format(factor)
+      return program.run(written, "cpu")
+    end
+    assert.error_matches(
+      function() program.compare(written, "scaled", run(1.05), run(1)) end,
+      "the gradient of x"
     )
   end)
 end)
@@ -47,7 +65,7 @@ describe("random programs #cuda", function()
         local eager = program.run(written, gpu.device)
         program.compare(written, "eager", eager, program.run(written, "cpu"))
         hold_compiled(written, gpu.device, eager)
-      end)
+      end, gpu.device)
     end)
   end
 end)

@@ -10,7 +10,7 @@ local LARGEST = 40 -- a value past this would hide its neighbours' errors
 
 -- A variable has a `name`, a `tensor`, and the `memory` that it shares with its views. That knows
 -- whether it `is_input` or `is_leaf`, and whether it `is_rough`: rounded in ways that can differ,
--- so that nothing may branch on it.
+-- so that nothing may branch on it. A variable `is_used` once a line has read it.
 
 function Draft.new(seed, profile)
   local self = setmetatable({ profile = profile, variables = {}, lines = {}, inputs = {} }, Draft)
@@ -36,7 +36,7 @@ function Draft:one_of(list) return list[self:whole(1, #list)] end
 function Draft:pick(test)
   local fitting = {}
   for _, v in ipairs(self.variables) do
-    if not test or test(v.tensor, v) then fitting[#fitting + 1] = v end
+    if not v.is_ids and (not test or test(v.tensor, v)) then fitting[#fitting + 1] = v end
   end
   return self:chance(0.5) and fitting[#fitting] or self:one_of(fitting)
 end
@@ -56,7 +56,9 @@ local function compose(format, ...)
   local words, is_rough = {}, false
   local function note(value)
     if type(value) ~= "table" then return end
-    is_rough = is_rough or value.memory and value.memory.is_rough
+    if value.memory then
+      is_rough, value.is_used = is_rough or value.memory.is_rough, true
+    end
     for _, entry in ipairs(value) do
       note(entry)
     end
@@ -78,27 +80,43 @@ function Draft:declare(tensor, memory)
 end
 
 -- Quarters from -2 to 2, on which sums and products are exact. `call` varies them.
-function Draft.contents(input, call)
+function Draft.contents(input, call, device)
   neap.seed(input.seed + call)
-  local wholes = neap.randint(input.dtype == "uint8" and 0 or -8, 8, input.shape)
+  local options = { device = device }
+  if input.highest then return neap.randint(1, input.highest, input.shape, options):to(input.dtype) end
+  local wholes = neap.randint(input.dtype == "uint8" and 0 or -8, 8, input.shape, options)
   return (dtypes.is_float(input.dtype) and wholes / 4 or wholes):to(input.dtype)
 end
 
--- A tensor from outside the function.
-function Draft:input(shape, dtype)
-  local input = { shape = shape, dtype = dtype, seed = self:whole(1, 1e6) }
+-- A tensor from outside the function. With `highest`, it holds ids from 1 to that.
+function Draft:input(shape, dtype, highest)
+  local input = { shape = shape, dtype = dtype, seed = self:whole(1, 1e6), highest = highest }
   input.is_leaf = dtypes.is_float(dtype) and self:chance(0.6)
   local tensor = Draft.contents(input, 0)
   tensor.requires_grad = input.is_leaf
   local is_rough = input.is_leaf and self.optimizer ~= nil
   input.variable =
     self:declare(tensor, { is_input = true, is_leaf = input.is_leaf, is_rough = is_rough })
+  input.name, input.variable.is_ids = input.variable.name, highest ~= nil
   self.inputs[#self.inputs + 1] = input
   return input.variable
 end
 
+function Draft:ids(shape, highest)
+  return self:input(shape, self:chance(0.8) and "int64" or "int32", highest)
+end
+
+-- One of the profile's widths that, times `count`, is not too many elements.
+function Draft:width(count)
+  for _ = 1, 8 do
+    local width = self:one_of(self.profile.widths)
+    if width * count <= self.profile.most then return width end
+  end
+  return 1
+end
+
 local function is_tame(x)
-  return x:numel() == 0 or x:detach():to("float64"):abs():max():item() <= LARGEST
+  return x:numel() == 0 or x:detach():to("float32"):abs():max():item() <= LARGEST
 end
 
 -- Adds a line that makes a tensor, unless it is too large.
@@ -115,6 +133,7 @@ end
 function Draft:make_rough(format, ...)
   local v = self:make(format, ...)
   if v then v.memory.is_rough = true end
+  return v
 end
 
 -- Adds a line that makes a view of `of`.

@@ -1,9 +1,9 @@
 -- The kinds of line in a random program. Each takes a draft and one of its variables, and adds a
--- line if it can. Those in `moves.plain` have a reference in plain.lua.
+-- line if it can. These have a reference in plain.lua, and those in network.lua have none.
 local dtypes = require "spec.support.dtypes"
 
-local moves = { views = {}, plain = {}, network = {} }
-local views, plain, network = moves.views, moves.plain, moves.network
+local moves = { views = {}, plain = {} }
+local views, plain = moves.views, moves.plain
 
 local function is_float(x) return dtypes.is_float(x.dtype) end
 
@@ -91,7 +91,7 @@ function views.expand(draft, v, x)
   if made and shape[dim] > 1 then made.repeats = true end
 end
 
-function views.view(draft, v, x)
+local function any_shape(draft, x)
   local shape, rest = {}, x:numel()
   for _ = 1, draft:whole(0, 2) do
     local size = draft:one_of { 1, 2, 3, 4, 8 }
@@ -101,7 +101,18 @@ function views.view(draft, v, x)
     end
   end
   table.insert(shape, 1, rest)
+  return shape
+end
+
+function views.view(draft, v, x)
+  local shape = any_shape(draft, x)
   if pcall(x.view, x, shape) then draft:view("%s:view(%s)", v, shape) end
+end
+
+-- Only where it copies.
+function plain.reshape(draft, v, x)
+  local shape = any_shape(draft, x)
+  if not pcall(x.view, x, shape) then draft:make("%s:reshape(%s)", v, shape) end
 end
 
 function plain.smooth(draft, v, x)
@@ -202,67 +213,23 @@ function plain.update_input(draft)
   if v then plain.update(draft, v, v.tensor) end
 end
 
-local function has_rows(x) return is_float(x) and x.ndim > 1 and x:numel() > 0 end
-
-function network.activation(draft, v, x)
-  if not is_float(x) then return end
-  if draft:chance(0.3) then return draft:make_rough("%s:swiglu(%s)", v, twin(draft, x, x.shape)) end
-  draft:make_rough("%s:%s()", v, draft:one_of { "gelu", "silu", "softplus" })
-end
-
-function network.norm(draft, v, x)
-  if not has_rows(x) then return end
-  local weight = draft:chance(0.8) and twin(draft, x, { x:size(-1) }) or "nil"
-  if draft:chance(0.5) then return draft:make_rough("%s:rms_norm(%s, { eps = 0.5 })", v, weight) end
-  local bias = draft:chance(0.6) and twin(draft, x, { x:size(-1) }) or "nil"
-  draft:make_rough("%s:layer_norm(%s, %s, { eps = 0.5 })", v, weight, bias)
-end
-
-function network.dropout(draft, v, x)
-  if is_float(x) then draft:make_rough("%s:dropout(0.25)", v) end
-end
-
-function network.rope(draft, v, x)
-  if has_rows(x) and x:size(-1) % 2 == 0 then draft:make_rough("%s:rope()", v) end
-end
-
-function network.column_sum(draft, v, x)
-  if not has_rows(x) then return end
-  draft:make_rough("%s:mul(0.125):sum(%s)", v, x.ndim > 2 and { 1, 2 } or 1)
-end
-
-function network.linear(draft, v, x)
-  if not has_rows(x) then return end
-  local width = draft:one_of(draft.profile.widths)
-  local weight, bias = twin(draft, x, { width, x:size(-1) }), twin(draft, x, { width })
-  if x.dtype == "float32" and draft:chance(0.3) then
-    draft:make_rough(
-      "neap.autocast('bfloat16', neap.linear, %s:mul(0.125), %s, %s)",
-      v,
-      weight,
-      bias
-    )
-  else
-    draft:make_rough("%s:mul(0.125):linear(%s, %s)", v, weight, bias)
+-- Reads and writes one tensor through two views that overlap.
+function plain.overlap(draft, v, x)
+  if not is_writable(v) or x.ndim == 0 or x.dtype == "bool" then return end
+  local dim, name = any_dim(draft, x), draft:one_of { "add_", "sub_", "copy_" }
+  local size, source = x.shape[dim], source_for(v)
+  if x.ndim > 1 and x.shape[1] == x.shape[2] and draft:chance(0.5) then
+    draft:write("%s:%s(" .. source .. ":transpose(1, 2))", v, name, v)
+  elseif size > 1 and draft:chance(0.3) then
+    draft:write("%s:%s(" .. source .. ":narrow(%s, %s, 1))", v, name, v, dim, draft:whole(1, size))
+  elseif size > 1 then
+    local to = draft:whole(1, 2)
+    local format = "%s:narrow(%s, %s, %s):%s(" .. source .. ":narrow(%s, %s, %s))"
+    draft:write(format, v, dim, to, size - 1, name, v, dim, 3 - to, size - 1)
   end
 end
 
-function network.embedding(draft, v, x)
-  if not has_rows(x) or x.ndim > 2 then return end
-  local ids = {}
-  for i = 1, x.shape[1] do
-    ids[i] = draft:whole(1, x.shape[1])
-  end
-  draft:make("neap.embedding(%s, %s)", ids, v)
-end
-
-function network.loss(draft, v, x)
-  if not has_rows(x) or x.ndim > 2 then return end
-  local labels = {}
-  for i = 1, x.shape[1] do
-    labels[i] = draft:whole(1, x.shape[2])
-  end
-  draft:make_rough("%s:cross_entropy(%s)", v, labels)
-end
+moves.is_float, moves.is_sharp, moves.is_writable = is_float, is_sharp, is_writable
+moves.partner, moves.twin, moves.source_for = partner, twin, source_for
 
 return moves

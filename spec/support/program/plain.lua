@@ -206,6 +206,8 @@ end
 
 function Tensor:view(shape) return wrap(self.dtype, Array.new(shape, self.cells)) end
 
+function Tensor:reshape(shape) return self:clone():view(shape) end
+
 function Tensor:unsqueeze(dim)
   local shape = { unpack(self.shape) }
   table.insert(shape, dim, 1)
@@ -231,6 +233,14 @@ function plain.slice(x, ranges)
     x = pick(x, dim, places)
   end
   return x
+end
+
+function Tensor:narrow(dim, first, count)
+  local places = {}
+  for i = 1, count do
+    places[i] = first + i - 1
+  end
+  return pick(self, dim, places)
 end
 
 function Tensor:select(dim, place)
