@@ -34,7 +34,11 @@ describe("random programs", function()
   end)
 
   it("are printed as scripts that run", function()
-    for_programs(program.wide, 10, function(written) assert(loadstring(program.text(written)))() end)
+    for_programs(
+      program.wide,
+      10,
+      function(written) assert(loadstring(program.text(written)))() end
+    )
   end)
 
   it("show an error of a few roundings in a small gradient", function()
@@ -46,7 +50,9 @@ describe("random programs", function()
       tolerance = 2 ^ -6,
     }
     local function run(factor)
-      written.source = ("return function() backward(x:cross_entropy(ids) * %s) end, {}"):format(factor)
+      written.source = ("return function() backward(x:cross_entropy(ids) * %s) end, {}"):format(
+        factor
+      )
       return program.run(written, "cpu")
     end
     assert.error_matches(

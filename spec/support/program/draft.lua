@@ -83,7 +83,9 @@ end
 function Draft.contents(input, call, device)
   neap.seed(input.seed + call)
   local options = { device = device }
-  if input.highest then return neap.randint(1, input.highest, input.shape, options):to(input.dtype) end
+  if input.highest then
+    return neap.randint(1, input.highest, input.shape, options):to(input.dtype)
+  end
   local wholes = neap.randint(input.dtype == "uint8" and 0 or -8, 8, input.shape, options)
   return (dtypes.is_float(input.dtype) and wholes / 4 or wholes):to(input.dtype)
 end

@@ -12,7 +12,9 @@ local LEAST_SCALE = 2 ^ -14 -- where the steps between float16 values stop shrin
 local function exact(x, device) return x:to(device, "float64") end
 
 -- A wrong element shows in the largest magnitude, and a slight error in all of them in the mean square.
-local function sizes(x) return { largest = x:abs():max():item(), rms = x:square():mean():sqrt():item() } end
+local function sizes(x)
+  return { largest = x:abs():max():item(), rms = x:square():mean():sqrt():item() }
+end
 
 local function kind(entry) return ("%s [%s]"):format(entry[2], table.concat(entry[1].shape, ", ")) end
 
@@ -54,12 +56,16 @@ return function(got, wanted, tolerance, run_wide)
   local wide
   local function is_rounding(entry, gap, scale)
     if not dtypes.is_float(entry[2]) then return false end
-    if not (gap.largest <= MOST_SLACK * tolerance * math.max(scale.largest, 1)) then return false end -- luacheck: ignore 581
+    if not (gap.largest <= MOST_SLACK * tolerance * math.max(scale.largest, 1)) then
+      return false
+    end -- luacheck: ignore 581
     local least = (entry[1]:numel() < FEW or scale.largest == 0) and 1 or LEAST_SCALE
     local floor = math.min(tolerance, dtypes.tolerance "float32") / 8 -- a sum that should be 0
     local function is_within(noise)
-      return gap.largest <= 2 * tolerance * math.max(scale.largest, least) + floor + NOISE_SLACK * noise.largest
-        and gap.rms <= tolerance / 2 * math.max(scale.rms, least) + floor + NOISE_SLACK * noise.rms
+      return gap.largest
+          <= 2 * tolerance * math.max(scale.largest, least) + floor + NOISE_SLACK * noise.largest
+        and gap.rms
+          <= tolerance / 2 * math.max(scale.rms, least) + floor + NOISE_SLACK * noise.rms
     end
     if is_within { largest = 0, rms = 0 } then return true end
     wide = wide or run_wide()

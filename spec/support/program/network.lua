@@ -25,7 +25,11 @@ end
 
 -- Half types are often widened for a written layer.
 local function widen(draft, v, x)
-  return x.dtype ~= "float64" and x.dtype ~= "float32" and draft:chance(0.7) and draft:make("%s:to('float32')", v) or v
+  return x.dtype ~= "float64"
+      and x.dtype ~= "float32"
+      and draft:chance(0.7)
+      and draft:make("%s:to('float32')", v)
+    or v
 end
 
 local function narrow(draft, v, x)
@@ -68,7 +72,9 @@ function network.halves(draft, v, x)
   if x:size(dim) % 2 == 1 then return end
   local a, b = chunks(draft, v, dim)
   if not b then return end
-  if draft:chance(0.5) then return after(draft, a, "@:%s() * %s", draft:one_of { "silu", "gelu" }, b) end
+  if draft:chance(0.5) then
+    return after(draft, a, "@:%s() * %s", draft:one_of { "silu", "gelu" }, b)
+  end
   draft:make("neap.%s({ -%s, %s }, %s)", draft:one_of { "cat", "cat", "stack" }, b, a, dim)
 end
 
@@ -79,12 +85,22 @@ function network.permute(draft, v, x)
   end
   local heads = draft:one_of { 2, 3, 4 }
   if x:size(-1) % heads ~= 0 then return end
-  draft:view(draft:one_of { "%s:unflatten(-1, { %s, -1 })", "%s:unflatten(-1, { %s, -1 }):transpose(-2, -3)" }, v, heads)
+  draft:view(
+    draft:one_of { "%s:unflatten(-1, { %s, -1 })", "%s:unflatten(-1, { %s, -1 }):transpose(-2, -3)" },
+    v,
+    heads
+  )
 end
 
 function network.rearrange(draft, v, x)
   if x.ndim < 2 or x:numel() == 0 then return end
-  local formats = { "%s:flip(%s)", "%s:roll(1, %s)", "%s:pad(%s, 1, 2)", "%s:repeat_interleave(2, %s)", "%s:tril { diagonal = %s }" }
+  local formats = {
+    "%s:flip(%s)",
+    "%s:roll(1, %s)",
+    "%s:pad(%s, 1, 2)",
+    "%s:repeat_interleave(2, %s)",
+    "%s:tril { diagonal = %s }",
+  }
   draft:make(draft:one_of(formats), v, draft:whole(1, x.ndim))
 end
 
@@ -92,7 +108,13 @@ end
 local function any_dims(draft, x)
   local dims, count = {}, 1
   local one = draft:whole(1, x.ndim)
-  local span = draft:one_of { { x.ndim, x.ndim }, { 1, 1 }, { one, one }, { 1, math.max(x.ndim - 1, 1) }, { 1, x.ndim } }
+  local span = draft:one_of {
+    { x.ndim, x.ndim },
+    { 1, 1 },
+    { one, one },
+    { 1, math.max(x.ndim - 1, 1) },
+    { 1, x.ndim },
+  }
   for d = span[1], span[2] do
     dims[#dims + 1], count = d, count * x:size(d)
   end
@@ -205,7 +227,8 @@ local function finish(draft, y, is_exact)
   if is_exact and draft:chance(0.4) then y = after(draft, y, "@:relu()") end
   for _ = 1, draft:whole(0, 2) do
     if not y then return end
-    local name = draft:one_of { "activation", "activation", "activation", "halves", "dropout", "norm" }
+    local name =
+      draft:one_of { "activation", "activation", "activation", "halves", "dropout", "norm" }
     if draft:chance(0.3) then
       y = after(draft, y, draft:one_of { "@ + %s", "@ * %s" }, partner(draft, y.tensor))
     else
@@ -237,9 +260,12 @@ end
 function network.attention(draft, v, x)
   if not has_rows(x) or x.ndim > 3 then return end
   local head = draft:one_of { 8, 32, 64, 96, 128 }
-  if x:size(-1) % head ~= 0 or x:numel() / head * x:size(-2) > 4 * draft.profile.most then return end
+  if x:size(-1) % head ~= 0 or x:numel() / head * x:size(-2) > 4 * draft.profile.most then
+    return
+  end
   local heads = (":unflatten(-1, { -1, %d }):transpose(-2, -3)"):format(head)
-  local format = "neap.attention(@:tanh()#, %s:tanh()#, @#, { causal = %s }):transpose(-2, -3):flatten(-2):clone()"
+  local format =
+    "neap.attention(@:tanh()#, %s:tanh()#, @#, { causal = %s }):transpose(-2, -3):flatten(-2):clone()"
   after(draft, v, format:gsub("#", heads), twin(draft, x, x.shape), tostring(draft:chance(0.7)))
 end
 
@@ -278,7 +304,8 @@ end
 
 function network.loss(draft, v, x)
   if not has_rows(x) then return end
-  local options = draft:one_of { "{}", "{}", "{ smoothing = 0.125 }", "{ ignore = 1 }", "{ reduction = 'none' }" }
+  local options =
+    draft:one_of { "{}", "{}", "{ smoothing = 0.125 }", "{ ignore = 1 }", "{ reduction = 'none' }" }
   after(draft, v, "@:cross_entropy(%s, %s)", draft:ids(leading(x), x:size(-1)), options)
 end
 
@@ -295,7 +322,9 @@ function network.head(draft, v, x)
   if not has_rows(x) then return end
   local logits = project(draft, v, x)
   if draft:chance(0.3) then logits = after(draft, logits, "(@ / 4):tanh() * 4") end
-  if logits then network[draft:chance(0.7) and "loss" or "written_loss"](draft, logits, logits.tensor) end
+  if logits then
+    network[draft:chance(0.7) and "loss" or "written_loss"](draft, logits, logits.tensor)
+  end
 end
 
 return network

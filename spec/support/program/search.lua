@@ -1,5 +1,6 @@
 -- Tries many random programs, compiled against eager, and prints each that fails as a script.
-local USAGE = "usage: luajit spec/support/program/search.lua FIRST COUNT [--device cuda] [--large] [--verbose]"
+local USAGE =
+  "usage: luajit spec/support/program/search.lua FIRST COUNT [--device cuda] [--large] [--verbose]"
 
 local program = require "spec.support.program"
 
