@@ -5,7 +5,7 @@
 # make sanitize  runs specs under the address, leak and undefined-behaviour sanitizers
 # make fuzz     gives damaged files to the parsers, under sanitizers; ROUNDS=n sets how many
 # make test-install  installs rocks outside the checkout, and trains from there
-# make bench    measures neap and PyTorch on a GPU, and rewrites the figures in docs/performance.md
+# make bench    measures neap and PyTorch on a GPU, and rewrites docs/performance.md; PART=zoo does one part
 # make lint     checks warnings, style and types
 # make format   formats the C, CUDA and Lua
 # make install  copies the library and the command under PREFIX (/usr/local)

@@ -1,9 +1,17 @@
 -- Writes the figures that bench/run.sh left in a folder into docs/performance.md, and draws its chart.
+-- A table whose results are not all there stays as it is.
 --
 --   luajit bench/report.lua FOLDER
 local PAGE, CHART = "docs/performance.md", "docs/performance.svg"
 local MODELS = { "gpt2", "qwen3", "char", "tiny", "cpu" }
 local TITLES = { cpu = "tiny, 2 CPU cores" }
+local ZOO = { "modern", "packed", "moe", "vit", "resnet50", "mlp", "lstm" }
+local PAPERS = { "sandwich", "parallel", "dit" }
+local CHARTED = {
+  { "training", "Built-in models" },
+  { "zoo", "The zoo, written as users write them" },
+  { "papers", "Layers from recent papers, written by hand" },
+}
 
 ---@param path string
 ---@return string
@@ -24,14 +32,20 @@ end
 
 local folder = assert(arg[1], "usage: luajit bench/report.lua FOLDER")
 
+---@param name string
+---@return string what a run printed
+local function output_of(name)
+  local ok, text = pcall(read, folder .. "/" .. name)
+  if not ok or text == "" then error { missing = name } end
+  return text
+end
+
 ---The fields of a run's first line of JSON, with the shortest step of any line.
 ---@param ... string the parts of its name
 ---@return table<string, any>
 local function run(...)
   local fields = {}
-  for key, value in
-    read(folder .. "/" .. table.concat({ ... }, ".")):gmatch '"([%w_]+)": "?([^",}]*)'
-  do
+  for key, value in output_of(table.concat({ ... }, ".")):gmatch '"([%w_]+)": "?([^",}]*)' do
     fields[key] = fields[key] or tonumber(value) or value
     if key == "step_ms" then fields[key] = math.min(fields[key], tonumber(value)) end
   end
@@ -79,7 +93,7 @@ end
 ---@return { name: string, time: number, unit: string, rest: string }[]
 local function op_rows(name)
   local rows, by_name = {}, {}
-  for line in read(folder .. "/" .. name):gmatch "[^\n]+" do
+  for line in output_of(name):gmatch "[^\n]+" do
     local title, time, unit, rest = line:match "^(.-)%s+([%d.]+) ([mu]s)%s*(.*)$"
     title = title and title:gsub("torch%.", ""):gsub("^CUDNN_ATTENTION", "attention")
     if title and not by_name[title] then
@@ -117,48 +131,115 @@ local function op_table(name, has_rates)
   return table.concat(lines, "\n")
 end
 
+---@param part string
+---@param models string[]
 ---@return string
-local function chart()
-  local left, unit, step = 130, 220, 32
-  local bottom, parts = 40 + step * #MODELS, {}
-  local function text(x, y, anchor, words)
-    parts[#parts + 1] = ('<text x="%d" y="%d" text-anchor="%s">%s</text>'):format(
-      x,
-      y,
-      anchor,
-      words
-    )
+local function zoo_table(part, models)
+  local has_gpu, logs, versions = part ~= "zoo_cpu", 0, nil
+  local lines = {
+    "| Model | PyTorch, ms | neap, ms | Speed-up | Peak GiB, PyTorch / neap | To first step, s, PyTorch / neap | Last loss, PyTorch / neap |",
+    "|---|--:|--:|--:|--:|--:|--:|",
+  }
+  if not has_gpu then
+    lines = {
+      "| Model | PyTorch, ms | neap, ms | Speed-up | Last loss, PyTorch / neap |",
+      "|---|--:|--:|--:|--:|",
+    }
   end
-  text(left, 22, "start", "Training steps a second, against PyTorch's best")
-  for i, model in ipairs(MODELS) do
-    local ratio, y =
-      run(model, "best.torch").step_ms / run(model, "best.neap").step_ms, 8 + step * i
-    parts[#parts + 1] = ('<rect x="%d" y="%d" width="%d" height="22" fill="#4a90c2"/>'):format(
-      left,
-      y,
-      ratio * unit
-    )
-    text(left - 8, y + 16, "end", TITLES[model] or model)
-    text(left + ratio * unit + 6, y + 16, "start", ("%.2f×"):format(ratio))
+  for _, model in ipairs(models) do
+    local theirs, ours = run(part, model, "torch"), run(part, model, "neap")
+    local ratio = theirs.step_ms / ours.step_ms
+    local cells = { model, short(theirs.step_ms), short(ours.step_ms), ("%.2f×"):format(ratio) }
+    if has_gpu then
+      table.insert(cells, ("%.2f / %.2f"):format(theirs.peak_gib, ours.peak_gib))
+      table.insert(cells, ("%.1f / %.1f"):format(theirs.first_step_s, ours.first_step_s))
+    end
+    table.insert(cells, ("%.2f / %.2f"):format(theirs.last_loss, ours.last_loss))
+    lines[#lines + 1] = "| " .. table.concat(cells, " | ") .. " |"
+    logs = logs + math.log(ratio)
+    versions = ("%s: PyTorch %s, neap %s."):format(ours.device, theirs.torch, ours.neap)
   end
-  parts[#parts + 1] = ('<path d="M%d 34V%d" stroke="#222" stroke-dasharray="4"/>'):format(
-    left + unit,
-    bottom
-  )
-  text(left + unit, bottom + 16, "middle", "PyTorch")
-  return ('<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 %d" width="720" font-family="sans-serif"'):format(
-    bottom + 28
-  ) .. ' font-size="13">\n<rect width="100%" height="100%" fill="#fff"/>\n' .. table.concat(
-    parts,
-    "\n"
-  ) .. "\n</svg>\n"
+  local mean = ("| geometric mean | | | %.2f× |"):format(math.exp(logs / #models))
+  lines[#lines + 1] = mean .. (" |"):rep(has_gpu and 3 or 1)
+  return table.concat(lines, "\n") .. "\n\n- " .. versions
 end
 
-local tables =
-  { training = training_table(), ops = op_table("ops", true), cpu_ops = op_table("cpu_ops", false) }
-local page = read(PAGE):gsub(
-  "<!%-%- ([%w_]+) %-%->.-<!%-%- end %-%->",
-  function(name) return ("<!-- %s -->\n%s\n<!-- end -->"):format(name, tables[name]) end
-)
-write(CHART, chart())
+---The best speed-ups in one of the page's tables, so that the chart also shows parts measured earlier.
+---@param page string
+---@param name string
+---@return { name: string, ratio: number }[]
+local function speed_ups(page, name)
+  local bars = {}
+  for line in page:match("<!%-%- " .. name .. " %-%->(.-)<!%-%- end %-%->"):gmatch "[^\n]+" do
+    local title, second, ratio = line:match "^| (.-) |(.-)|.- ([%d.]+)× |"
+    if title and (name ~= "training" or second == " best ") then
+      bars[#bars + 1] = { name = title, ratio = tonumber(ratio) }
+    end
+  end
+  return bars
+end
+
+---@param page string
+---@return string
+local function chart(page)
+  local groups, largest = {}, 2
+  for _, group in ipairs(CHARTED) do
+    local bars = speed_ups(page, group[1])
+    if #bars > 0 then groups[#groups + 1] = { title = group[2], bars = bars } end
+    for _, bar in ipairs(bars) do
+      largest = math.max(largest, bar.ratio)
+    end
+  end
+  local left, unit, step, y, parts = 130, math.floor(520 / largest), 24, 22, {}
+  local function add(format, ...) parts[#parts + 1] = format:format(...) end
+  local function text(x, baseline, anchor, words)
+    add('<text x="%d" y="%d" text-anchor="%s">%s</text>', x, baseline, anchor, words)
+  end
+  text(left, y, "start", "Training steps a second, against PyTorch's best")
+  for _, group in ipairs(groups) do
+    add('<text x="%d" y="%d" font-weight="bold">%s</text>', left, y + 28, group.title)
+    y = y + 36
+    local top = y
+    for _, bar in ipairs(group.bars) do
+      local colour = bar.name == "geometric mean" and "#1f4e73" or "#4a90c2"
+      add(
+        '<rect x="%d" y="%d" width="%d" height="18" fill="%s"/>',
+        left,
+        y + 3,
+        bar.ratio * unit,
+        colour
+      )
+      text(left - 8, y + 17, "end", bar.name)
+      text(left + math.max(bar.ratio, 1) * unit + 6, y + 17, "start", ("%.2f×"):format(bar.ratio))
+      y = y + step
+    end
+    add('<path d="M%d %dV%d" stroke="#222" stroke-dasharray="4"/>', left + unit, top, y)
+  end
+  text(left + unit, y + 16, "middle", "PyTorch")
+  return table.concat({
+    ('<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 %d" width="720" font-family="sans-serif" font-size="13">'):format(
+      y + 28
+    ),
+    '<rect width="100%" height="100%" fill="#fff"/>',
+    table.concat(parts, "\n"),
+    "</svg>\n",
+  }, "\n")
+end
+
+local TABLES = {
+  training = training_table,
+  zoo = function() return zoo_table("zoo", ZOO) end,
+  papers = function() return zoo_table("papers", PAPERS) end,
+  zoo_cpu = function() return zoo_table("zoo_cpu", ZOO) end,
+  ops = function() return op_table("ops", true) end,
+  cpu_ops = function() return op_table("cpu_ops", false) end,
+}
+
+local page = read(PAGE):gsub("<!%-%- ([%w_]+) %-%->.-<!%-%- end %-%->", function(name)
+  local ok, result = pcall(TABLES[name])
+  if ok then return ("<!-- %s -->\n%s\n<!-- end -->"):format(name, result) end
+  if type(result) ~= "table" then error(result, 0) end
+  print(("bench: kept the table '%s', since %s has no results"):format(name, result.missing))
+end)
+write(CHART, chart(page))
 write(PAGE, page)
