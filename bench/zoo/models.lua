@@ -88,7 +88,7 @@ local Block = nn.module "Block"
 
 ---@param width integer
 ---@param head integer
----@param Feed fun(width: integer): Module
+---@param Feed Module the class of the feed-forward layer
 function Block:init(width, head, Feed)
   self.head = head
   self.q, self.k = nn.Linear(width, width, plain), nn.Linear(width, width, plain)
@@ -119,7 +119,7 @@ end
 local Decoder = nn.module "Decoder"
 
 ---@param s table<string, integer>
----@param Feed fun(width: integer): Module
+---@param Feed Module the class of the feed-forward layer
 function Decoder:init(s, Feed)
   self.window = s.window
   self.tokens, self.head = nn.Embedding(s.vocab, s.width), nn.Linear(s.width, s.vocab, plain)
@@ -166,7 +166,7 @@ function Decoder:forward(ids, targets, documents)
 end
 
 ---@param s table<string, integer>
----@param Feed fun(width: integer): Module
+---@param Feed Module the class of the feed-forward layer
 ---@param device string
 ---@return Module, Tensor[]
 local function decoder(s, Feed, device)

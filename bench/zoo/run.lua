@@ -61,12 +61,14 @@ for _, parameter in ipairs(parameters) do
   if parameter.ndim > 1 then neap.nn.init.normal_(parameter, { std = 0.02 }) end
   count = count + parameter:numel()
 end
-local opt = not make_update and neap.optim.AdamW(parameters, { lr = 3e-4 })
 local update = make_update and make_update(parameters)
-  or function()
+if not update then
+  local opt = neap.optim.AdamW(parameters, { lr = 3e-4 })
+  function update()
     neap.optim.clip_grad_norm(parameters, 1)
     opt:step()
   end
+end
 
 ---@return Tensor
 local function step()

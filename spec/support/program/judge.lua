@@ -56,9 +56,7 @@ return function(got, wanted, tolerance, run_wide)
   local wide
   local function is_rounding(entry, gap, scale)
     if not dtypes.is_float(entry[2]) then return false end
-    if not (gap.largest <= MOST_SLACK * tolerance * math.max(scale.largest, 1)) then
-      return false
-    end -- luacheck: ignore 581
+    if gap.largest > MOST_SLACK * tolerance * math.max(scale.largest, 1) then return false end
     local least = (entry[1]:numel() < FEW or scale.largest == 0) and 1 or LEAST_SCALE
     local floor = math.min(tolerance, dtypes.tolerance "float32") / 8 -- a sum that should be 0
     local function is_within(noise)
