@@ -4,10 +4,11 @@ local core = require "neap.core"
 local inputs = require "neap.compile.trace.inputs"
 local plan_of = require "neap.compile.plan"
 local replay_of = require "neap.compile.replay"
+local stages = require "neap.compile.stages"
 local trace_of = require "neap.compile.trace"
 local tracing = require "neap.base.tracing"
 local values = require "neap.compile.trace.values"
-local watch = require "neap.compile.trace.guards"
+local guards = require "neap.compile.trace.guards"
 
 local MOST_RECORDINGS = 16
 local TIMES_ALGORITHMS = 4 -- see src/core/backend.h
@@ -52,36 +53,32 @@ local function fit(recording, tensors)
   return gathered and not next(inputs.aliased(trace, gathered)) and gathered or nil
 end
 
+---@param trace Trace
+---@return Plan
+local function plan_for_devices(trace)
+  return plan_of(trace, stages(trace.steps), tracing.is_deterministic and 0 or TIMES_ALGORITHMS)
+end
+
 ---@param fn function
 ---@param arguments table
 ---@param tensors Tensor[]
+---@param plan_for fun(trace: Trace): Plan
 ---@return Recording recording with no key
 ---@return Tensor[] inputs
-local function record(fn, arguments, tensors)
-  local pinned = {}
-  local trace, gathered
-  repeat
-    trace = trace_of.record(fn, arguments, tensors, pinned)
-    gathered = inputs.gather(trace, tensors)
-      or check.fail("compile", "the function changed its own inputs")
-    local aliased = inputs.aliased(trace, gathered)
-    for name in pairs(aliased) do
-      pinned[name] = true
-    end
-  until not next(aliased)
+local function record(fn, arguments, tensors, plan_for)
+  local trace, gathered = trace_of.settled(fn, arguments, tensors)
   local roots = { fn }
   for i = 1, arguments.n do
     if not check.is_tensor(arguments[i]) and not values.is_plain_table(arguments[i]) then
       roots[#roots + 1] = arguments[i]
     end
   end
-  local is_unchanged = watch(roots, trace.modules, function(x)
+  local is_unchanged = guards(roots, trace.modules, function(x)
     local storage, leaf = core.identity(x)
     local buffer = trace.by_storage[storage]
     return buffer and buffer.tensor ~= nil or not buffer and trace.touched[leaf] == true
   end)
-  local plan = plan_of(trace, tracing.is_deterministic and 0 or TIMES_ALGORITHMS)
-  return { key = "", is_unchanged = is_unchanged, replay = replay_of(trace, plan) }, gathered
+  return { key = "", is_unchanged = is_unchanged, replay = replay_of(trace, plan_for(trace)) }, gathered
 end
 
 ---@param fn function
@@ -100,8 +97,10 @@ local function warn(fn, recorded, calls)
 end
 
 ---@param fn function
+---@param plan_for (fun(trace: Trace): Plan)? for tests
 ---@return function
-return function(fn)
+return function(fn, plan_for)
+  plan_for = plan_for or plan_for_devices
   local recordings, recorded, calls, has_warned = {}, 0, 0, false -- the latest used come first
 
   local function call(...)
@@ -116,7 +115,7 @@ return function(fn)
     end
     if not recording then
       recordings[MOST_RECORDINGS] = nil
-      recording, gathered = record(fn, arguments, tensors)
+      recording, gathered = record(fn, arguments, tensors, plan_for)
       recording.key, recorded = key, recorded + 1
       if recorded >= MOST_RECORDINGS and recorded > calls / 4 and not has_warned then
         has_warned = true

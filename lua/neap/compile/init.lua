@@ -14,6 +14,21 @@ function M.compile(fn)
   return require "neap.compile.cache"(fn)
 end
 
+local read_options = check.options("explain", { target = "string" })
+
+---The launches that `fn(unpack(arguments))` would compile to. It records the function, and runs nothing.
+---@param fn function
+---@param arguments table?
+---@param options { target: string? }?
+---@return ExplainedLaunch[]
+function M.explain(fn, arguments, options)
+  check.argument("explain", "fn", "callable", fn)
+  if arguments ~= nil then check.argument("explain", "arguments", "table", arguments) end
+  if options ~= nil then check.argument("explain", "options", "table", options) end
+  if arguments and arguments.target then check.fail("explain", "the options come after the list of arguments") end
+  return require "neap.compile.explain"(fn, arguments or {}, read_options(options).target)
+end
+
 ---Whether results must be the same in every process. With false, compiled functions time several
 ---ways to do each matrix product and keep the fastest. Returns the setting as it was.
 ---@param wanted boolean?

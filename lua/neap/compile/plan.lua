@@ -1,15 +1,9 @@
--- Turns a trace's steps into programs, with a slot for each piece of memory that they use.
-local compile_kernels = require "neap.compile.kernels"
+-- Turns launches into programs, with a slot for each piece of memory that they use.
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
-local fuse = require "neap.compile.fuse"
-local head = require "neap.compile.head"
-local memory = require "neap.compile.memory"
-local patterns = require "neap.compile.patterns"
-local remake = require "neap.compile.remake"
-local simplify = require "neap.compile.simplify"
+local lines_text = require "neap.compile.ir.lines"
+local memory = require "neap.compile.passes.memory"
 local step = require "neap.compile.ir.step"
-local tiles = require "neap.compile.tiles"
 local view = require "neap.compile.ir.view"
 
 ---@class Plan
@@ -17,31 +11,18 @@ local view = require "neap.compile.ir.view"
 ---@field refresh userdata? makes the half-precision copies of `weights`
 ---@field weights Tensor[]
 ---@field slots (Tensor|false)[] false where each call fills it
----@field rooms Room[]
+---@field arenas Arena[]
 ---@field outputs Buffer[] each call makes these anew
 ---@field homes table<Buffer, Buffer> where an input or a result lies outside the call, if not in itself
----@field owed table<Buffer, View> see `patterns.clip_in_adam`
+---@field factors table<Buffer, View> see `defer.scales`
 
 ---A device's memory: one slot that holds the gradients, and one for everything that does not last.
----@class Room
+---@class Arena
 ---@field device string
 ---@field lasting_slot integer
 ---@field lasting integer bytes
 ---@field scratch_slot integer
 ---@field scratch integer bytes
-
----@param steps Step[]
----@param owed table<Buffer, View>
----@return Step[] steps
----@return Step[] casts
-local function optimise(steps, owed)
-  local casts
-  simplify.rename(steps)
-  steps = simplify.share_casts(simplify.prune(steps))
-  steps = head(patterns.accumulate(patterns.join_loss(simplify.skip_copies(steps))))
-  steps, casts = patterns.cast_in_adam(patterns.clip_in_adam(steps, owed))
-  return tiles(simplify.skip_copies(compile_kernels(fuse(remake(steps))))), casts
-end
 
 ---Splits off the steps that can be one graph: those on the only GPU, if nothing comes back from it.
 ---@param steps Step[]
@@ -112,31 +93,40 @@ end
 ---@param graph Step[]
 local function place_buffers(plan, buffers, steps, graph)
   local uses, used = step.uses(steps)
-  local lives_on, seen = {}, {}
+  local lives_on, life_of, guests, seen = {}, {}, {}, {}
   for _, list in ipairs { used, buffers } do
     for _, buffer in ipairs(list) do
       if view.is_outer(buffer) then
         buffer.slot = buffer.slot or add_slot(plan, buffer.tensor)
+      elseif buffer.host and not seen[buffer] then
+        guests[#guests + 1] = buffer
       elseif not seen[buffer] then
         if not lives_on[buffer.device] then
           lives_on[buffer.device] = {}
-          table.insert(plan.rooms, { device = buffer.device })
+          table.insert(plan.arenas, { device = buffer.device })
         end
-        table.insert(lives_on[buffer.device], memory.life(buffer, uses[buffer] or {}))
+        life_of[buffer] = memory.life(buffer, uses[buffer] or {})
+        table.insert(lives_on[buffer.device], life_of[buffer])
       end
       seen[buffer] = true
     end
   end
+  for _, guest in ipairs(guests) do
+    memory.extend(life_of[guest.host], uses[guest])
+  end
   local graph_lives = graph[1] and lives_on[graph[1].device] or {}
   memory.lengthen(graph_lives, #steps)
-  for _, room in ipairs(plan.rooms) do
-    room.lasting, room.scratch = memory.place(lives_on[room.device])
-    room.lasting_slot, room.scratch_slot = add_slot(plan), add_slot(plan)
-    for _, life in ipairs(lives_on[room.device]) do
-      local is_low = life.place < room.lasting
-      life.buffer.slot = is_low and room.lasting_slot or room.scratch_slot
-      life.buffer.place = life.place - (is_low and 0 or room.lasting)
+  for _, arena in ipairs(plan.arenas) do
+    arena.lasting, arena.scratch = memory.place(lives_on[arena.device])
+    arena.lasting_slot, arena.scratch_slot = add_slot(plan), add_slot(plan)
+    for _, life in ipairs(lives_on[arena.device]) do
+      local is_low = life.place < arena.lasting
+      life.buffer.slot = is_low and arena.lasting_slot or arena.scratch_slot
+      life.buffer.place = life.place - (is_low and 0 or arena.lasting)
     end
+  end
+  for _, guest in ipairs(guests) do
+    guest.slot, guest.place = guest.host.slot, guest.host.place
   end
   memory.link(graph, graph_lives)
 end
@@ -153,37 +143,42 @@ local function joined(...)
   return all
 end
 
----@param s Step
----@return string
-local function product_name(s)
-  local out, a = s.outputs[1], s.inputs[1] --[[@as View]]
-  local n, k = out.shape[#out.shape] or 1, a.shape[#a.shape]
-  return ("%s %d x %d x %d"):format(s.op, view.count(out) / n, k, n)
+---@param steps Step[]
+---@param launches Launches
+local function load_kernels(steps, launches)
+  for _, s in ipairs(steps) do
+    if s.source then return require("neap.compile.codegen.cuda").load(steps, launches.target_of) end
+  end
 end
 
 ---@param trace Trace
----@param matmul integer flags to give every product
+---@param launches Launches
+---@param matmul integer flags to give every GEMM
+---@param arrange (fun(graph: Step[], plan: Plan): Step[])? for tests: treats the steps as a graph, and runs these for it
 ---@return Plan
-return function(trace, matmul)
-  local plan =
-    { programs = {}, weights = {}, slots = {}, rooms = {}, outputs = {}, homes = {}, owed = {} }
-  local steps, casts = optimise(trace.steps, plan.owed)
+return function(trace, launches, matmul, arrange)
+  local plan = { programs = {}, weights = {}, slots = {}, arenas = {}, outputs = {}, homes = {} }
+  local steps, casts = launches.steps, launches.casts
+  plan.factors = launches.factors
   for i, cast in ipairs(casts) do
     local half = cast.outputs[1].buffer
     half.tensor = core.pin(core.ops.empty(half.dtype, half.device, half.count))
     plan.weights[i] = cast.inputs[1].buffer.tensor
   end
   for _, s in ipairs(steps) do
-    s.matmul = bit.bor(s.matmul or 0, matmul)
-    if s.kernel == "matmul" then s.name = product_name(s) end
-    local bytes = core.workspace(s)
+    s.matmul, s.where = bit.bor(s.matmul or 0, matmul), lines_text(s.lines)
+    local bytes = not s.source and core.workspace(s) or 0
     s.workspace = bytes > 0 and view.new(s.device, "uint8", { bytes }) or nil
   end
   local before, after = stage(plan, trace, (step.uses(steps)))
-  local first, graph = split(steps)
+  local first, graph = {}, steps
+  if not arrange then
+    first, graph = split(steps)
+    load_kernels(steps, launches)
+  end
   before = joined(before, first)
   place_buffers(plan, trace.buffers, joined(casts, before, graph, after), graph)
-  for _, part in ipairs { before, graph, after } do
+  for _, part in ipairs { before, arrange and arrange(graph, plan) or graph, after } do
     local device = part == graph and graph[1] and graph[1].device or nil
     if #part > 0 then table.insert(plan.programs, core.program(part, #plan.slots, device)) end
   end

@@ -13,31 +13,31 @@ local shared_scratch = setmetatable({}, { __mode = "v" })
 ---@param device string
 ---@param bytes integer
 ---@return Tensor
-local function new_room(device, bytes) return core.pin(core.ops.empty("uint8", device, bytes)) end
+local function new_arena(device, bytes) return core.pin(core.ops.empty("uint8", device, bytes)) end
 
 ---@class Replay
 ---@field trace Trace
 ---@field plan Plan
----@field scratch table<Room, { tensor: Tensor?, bytes: integer }>
+---@field scratch table<Arena, { tensor: Tensor?, bytes: integer }>
 ---@field versions integer[] of the weights, when their copies were last right
 ---@field seed integer? in the keys
 local Replay = {}
 Replay.__index = Replay
 
----@param room Room
-function Replay:fill_room(room)
-  local slots, scratch = self.plan.slots, self.scratch[room]
-  if not scratch.tensor or scratch.bytes < room.scratch then
+---@param arena Arena
+function Replay:fill_arena(arena)
+  local slots, scratch = self.plan.slots, self.scratch[arena]
+  if not scratch.tensor or scratch.bytes < arena.scratch then
     if scratch.tensor then core.free(scratch.tensor) end
     scratch.tensor = nil
-    scratch.tensor, scratch.bytes = new_room(room.device, room.scratch), room.scratch
+    scratch.tensor, scratch.bytes = new_arena(arena.device, arena.scratch), arena.scratch
   end
-  slots[room.scratch_slot] = scratch.tensor
+  slots[arena.scratch_slot] = scratch.tensor
   -- A gradient that the user has kept must not be overwritten.
-  local lasting = slots[room.lasting_slot]
+  local lasting = slots[arena.lasting_slot]
   if lasting and core.is_shared(lasting) then collectgarbage() end
   if not lasting or core.is_shared(lasting) then
-    slots[room.lasting_slot] = new_room(room.device, room.lasting)
+    slots[arena.lasting_slot] = new_arena(arena.device, arena.lasting)
     if lasting then core.free(lasting) end
   end
 end
@@ -104,8 +104,8 @@ function Replay:run(arguments, inputs)
   for _, leaf in ipairs(trace.leaves) do
     if leaf.after ~= nil then core.set_grad(arguments[leaf.argument] or leaf.tensor, nil) end
   end
-  for _, room in ipairs(plan.rooms) do
-    self:fill_room(room)
+  for _, arena in ipairs(plan.arenas) do
+    self:fill_arena(arena)
   end
   for _, buffer in ipairs(plan.outputs) do
     plan.slots[buffer.slot] = core.ops.empty(buffer.dtype, buffer.device, buffer.count)
@@ -115,10 +115,10 @@ function Replay:run(arguments, inputs)
   local factors = {}
   for _, leaf in ipairs(trace.leaves) do
     if leaf.after then
-      local x, owed = arguments[leaf.argument] or leaf.tensor, plan.owed[leaf.after.buffer]
-      if owed and not factors[owed] then factors[owed] = self:tensor(owed, false) end
+      local x, factor = arguments[leaf.argument] or leaf.tensor, plan.factors[leaf.after.buffer]
+      if factor and not factors[factor] then factors[factor] = self:tensor(factor, false) end
       if leaf.argument then core.set_requires_grad(x, true) end
-      core.set_grad(x, self:tensor(leaf.after, not leaf.after.buffer.is_gradient), factors[owed])
+      core.set_grad(x, self:tensor(leaf.after, not leaf.after.buffer.is_gradient), factors[factor])
     end
   end
   local results = self:results(trace.results)
@@ -133,9 +133,9 @@ end
 ---@return Replay
 return function(trace, plan)
   local scratch = {}
-  for _, room in ipairs(plan.rooms) do
-    scratch[room] = shared_scratch[room.device] or { bytes = 0 }
-    shared_scratch[room.device] = scratch[room]
+  for _, arena in ipairs(plan.arenas) do
+    scratch[arena] = shared_scratch[arena.device] or { bytes = 0 }
+    shared_scratch[arena.device] = scratch[arena]
   end
   trace.steps = {}
   return setmetatable({ trace = trace, plan = plan, scratch = scratch, versions = {} }, Replay)

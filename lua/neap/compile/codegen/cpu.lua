@@ -37,15 +37,15 @@ local ONE, EACH_ROW, EACH_ELEMENT = 0, 1, 2
 ---@field slot integer?
 ---@field [integer] Instruction
 
----@class Section
+---@class Listing
 ---@field kernel Kernel
 ---@field height integer of a tile
 ---@field width integer
 ---@field code Instruction[]
 ---@field made table<Value, Instruction>
 ---@field spread table<Instruction, Instruction>
-local Section = {}
-Section.__index = Section
+local Listing = {}
+Listing.__index = Listing
 
 ---@param k Kernel
 ---@return integer height
@@ -62,7 +62,7 @@ end
 
 ---@param i Instruction
 ---@return Instruction
-function Section:add(i)
+function Listing:add(i)
   table.insert(self.code, i)
   return i
 end
@@ -70,7 +70,7 @@ end
 ---@param v Value
 ---@param shape integer
 ---@return Instruction
-function Section:shaped(v, shape)
+function Listing:shaped(v, shape)
   local i = self.made[v]
   if i.shape >= shape then return i end
   self.spread[i] = self.spread[i]
@@ -79,7 +79,7 @@ function Section:shaped(v, shape)
 end
 
 ---@param v Value
-function Section:value(v)
+function Listing:value(v)
   local k = self.kernel
   local shape = v.varies == 0 and ONE or v.varies == index.ROW and k.columns > 1 and EACH_ROW or EACH_ELEMENT
   local i = { code = v.kind, type = v.type, shape = shape, buffer = v.buffer, number = v.constant, index = v.index }
@@ -101,7 +101,7 @@ local function memory_of(buffer) return buffer.host or buffer end
 ---Hoisted instructions first. A store comes as soon as it has its value, and nothing is left to do
 ---with what was loaded from its memory.
 ---@param stores Instruction[]
-function Section:order(stores)
+function Listing:order(stores)
   local ordered, stores_after, free_after = {}, {}, {}
   for _, is_hoisted in ipairs { true, false } do
     for _, i in ipairs(self.code) do
@@ -135,7 +135,7 @@ function Section:order(stores)
 end
 
 ---@return Instruction[]
-function Section:stores()
+function Listing:stores()
   local stores, is_stored = {}, {}
   for n, store in ipairs(self.kernel.stores) do
     local shape = store.is_per_row and EACH_ROW or EACH_ELEMENT
@@ -154,7 +154,7 @@ end
 
 ---Gives each value a slot, which the next can have after its last use.
 ---@return integer count
-function Section:allocate()
+function Listing:allocate()
   local free, count = {}, 0
   for at, i in ipairs(self.code) do
     i.at = at
@@ -208,7 +208,7 @@ end
 ---@param inputs_before integer
 local function append_section(attrs, s, inputs_before)
   local k = s.body:only_maps() and s.body:evened() or s.body
-  local self = setmetatable({ kernel = k, code = {}, made = {}, spread = {} }, Section)
+  local self = setmetatable({ kernel = k, code = {}, made = {}, spread = {} }, Listing)
   self.height, self.width = tile_for(k)
   for _, v in ipairs(k:live()) do
     self:value(v)

@@ -48,6 +48,16 @@ local kernel = {}
 ---What a reduction of nothing gives, by the op that joins two values.
 kernel.IDENTITY = { add = 0, maximum = -math.huge, minimum = math.huge }
 
+---The ops that take about one instruction.
+kernel.IS_CHEAP = {}
+for op in
+  ([[copy add sub mul maximum minimum clamp where neg abs sign square floor ceil round trunc relu eq ne
+  lt le gt ge isnan isinf isfinite logical_not logical_and logical_or logical_xor relu_backward
+  sigmoid_backward tanh_backward]]):gmatch "%S+"
+do
+  kernel.IS_CHEAP[op] = true
+end
+
 local TESTS = {}
 for op in ("eq ne lt le gt ge isnan isinf isfinite logical_not logical_and logical_or logical_xor"):gmatch "%S+" do
   TESTS[op] = true

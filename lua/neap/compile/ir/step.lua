@@ -25,6 +25,10 @@ local step = {}
 ---@field alone Step? an op's own kernel that does the same
 ---@field parts Step[]? what it means: these, in turn
 ---@field culprit string? the op that its errors name
+---@field waits View[]? inputs of a generated kernel that it only comes after
+---@field section Section? of a template
+---@field inside Buffer? which passes between its parts, and has no memory
+---@field where string? its lines, as text
 ---@field source string? CUDA
 ---@field bytes number?
 ---@field operations number?

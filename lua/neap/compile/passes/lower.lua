@@ -1,6 +1,7 @@
 -- Turns primitive steps into nodes: each says what one element is, in the kernel IR, along a flat
 -- axis. A step with no lowering becomes an opaque node.
 local index = require "neap.compile.ir.index"
+local kernel = require "neap.compile.ir.kernel"
 local step = require "neap.compile.ir.step"
 local view = require "neap.compile.ir.view"
 
@@ -37,14 +38,7 @@ local view = require "neap.compile.ir.view"
 local CHEAP, COSTLY, RANDOM = 0.05, 1, 4
 local UNROLLED = 8 -- the most terms of a sum that is written out
 
-local IS_CHEAP = {}
-for op in
-  ([[copy add sub mul maximum minimum clamp where neg abs sign square floor ceil round trunc relu eq ne
-  lt le gt ge isnan isinf isfinite logical_not logical_and logical_or logical_xor relu_backward
-  sigmoid_backward tanh_backward]]):gmatch "%S+"
-do
-  IS_CHEAP[op] = true
-end
+local IS_CHEAP = kernel.IS_CHEAP
 local COPIES = { clone = "copy", cast = "copy", full = "copy" }
 local DIVIDES = { floor_divide = true, remainder = true, fmod = true }
 local JOINS = { sum = "add", mean = "add", max = "maximum", min = "minimum" }

@@ -1,7 +1,9 @@
--- Runs a function's Lua with stand-ins for its inputs, and records its launches without running them.
+-- Runs a function's Lua with traced tensors for its inputs, and records its launches without running them.
+local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local generator = require "neap.base.generator"
+local inputs = require "neap.compile.trace.inputs"
 local step = require "neap.compile.ir.step"
 local tracing = require "neap.base.tracing"
 local values = require "neap.compile.trace.values"
@@ -13,8 +15,8 @@ local view = require "neap.compile.ir.view"
 ---@field argument integer? if it is one, which differs from call to call
 ---@field reads boolean the gradient that it had before matters
 ---@field layout string|false|nil of that gradient
----@field held Tensor[] what it had before: the gradient, and what was owed
----@field before View? the stand-in for that gradient
+---@field held Tensor[] what it had before: the gradient, and its deferred factor
+---@field before View? the traced tensor for that gradient
 ---@field after View|false|nil the gradient that it is left with; nil if it keeps the same
 
 ---A tensor that each call brings: an argument or a leaf's gradient.
@@ -31,7 +33,7 @@ local view = require "neap.compile.ir.view"
 ---@class Trace: Hooks
 ---@field steps Step[]
 ---@field inputs Input[]
----@field pinned { name: string, argument: integer?, leaf: Leaf?, identity: string }[] inputs with no stand-in
+---@field pinned { name: string, argument: integer?, leaf: Leaf?, identity: string }[] inputs with no traced tensor
 ---@field leaves Leaf[]
 ---@field touched table<integer, boolean> by `core.leaf_number`
 ---@field by_storage table<integer, Buffer>
@@ -103,19 +105,11 @@ function Trace:add_step(s)
   table.insert(self.steps, s)
 end
 
----Whether kernels can treat it as they do a new tensor.
----@param x Tensor
----@return boolean
-local function is_aligned(x)
-  return core.device(x) == "cpu"
-    or select(2, core.memory_of(x)) * dtype.size[core.dtype(x)] % 256 == 0
-end
-
 ---@param x Tensor
 ---@param input table an Input with its name and source
 ---@param pinned table<string, boolean>
 ---@return Tensor
-function Trace:stand_in(x, input, pinned)
+function Trace:traced(x, input, pinned)
   if pinned[input.name] then
     input.identity = values.identity(x)
     table.insert(self.pinned, input)
@@ -123,32 +117,32 @@ function Trace:stand_in(x, input, pinned)
   end
   local _, _, span = core.memory_of(x)
   local layout = { dtype = core.dtype(x), shape = core.shape(x), stride = core.strides(x) }
-  local room = core.ops.empty(layout.dtype, core.device(x), span)
-  local stand_in = core.pin(core.view_of(room, 0, layout))
-  input.buffer = self:view(room).buffer
-  core.free(room)
-  input.buffer.is_input, input.is_aligned = true, is_aligned(x)
+  local memory = core.ops.empty(layout.dtype, core.device(x), span)
+  local traced = core.pin(core.view_of(memory, 0, layout))
+  input.buffer = self:view(memory).buffer
+  core.free(memory)
+  input.buffer.is_input, input.is_aligned = true, inputs.is_aligned(x)
   -- Parameters and gradients, like what is written to, tend to stay where they are.
   input.moves = not input.leaf
     and not x.requires_grad
     and span * dtype.size[layout.dtype] <= LARGEST_COPIED
   table.insert(self.inputs, input)
   table.insert(self.buffers, input.buffer)
-  if not x.requires_grad then return stand_in end
-  if x.is_leaf then core.set_requires_grad(stand_in, true) end
-  return x.is_leaf and stand_in or core.seal(stand_in)
+  if not x.requires_grad then return traced end
+  if x.is_leaf then core.set_requires_grad(traced, true) end
+  return x.is_leaf and traced or core.seal(traced)
 end
 
 ---@param x Tensor a leaf
 ---@param reads boolean
----@param call { tensors: Tensor[], stand_ins: Tensor[], pinned: table<string, boolean>, newest_leaf: integer }
+---@param call { tensors: Tensor[], traced: Tensor[], pinned: table<string, boolean>, newest_leaf: integer }
 function Trace:add_leaf(x, reads, call)
   local number = core.leaf_number(x)
   if self.touched[number] then return end
   self.touched[number] = true
   local leaf = { tensor = core.pin(x), reads = reads }
-  for i, stand_in in ipairs(number > call.newest_leaf and call.stand_ins or {}) do
-    if core.leaf_number(stand_in) == number then leaf.argument = i end
+  for i, traced in ipairs(number > call.newest_leaf and call.traced or {}) do
+    if core.leaf_number(traced) == number then leaf.argument = i end
   end
   if number > call.newest_leaf and not leaf.argument then return end
   local grad = reads and core.untraced(core.grad, call.tensors[leaf.argument] or x)
@@ -159,9 +153,9 @@ function Trace:add_leaf(x, reads, call)
   table.insert(self.leaves, leaf)
   if not grad then return end
   local name = "gradient " .. (leaf.argument and "of " .. leaf.argument or number)
-  local stand_in = self:stand_in(grad, { name = name, leaf = leaf }, call.pinned)
-  leaf.before = self:view(stand_in)
-  core.set_grad(x, stand_in)
+  local traced = self:traced(grad, { name = name, leaf = leaf }, call.pinned)
+  leaf.before = self:view(traced)
+  core.set_grad(x, traced)
 end
 
 ---Notes the gradient that each leaf is left with, and gives it back the one that it had.
@@ -209,9 +203,9 @@ end
 local function run(self, fn, arguments, call)
   self.first_storage = core.memory_of(core.ops.empty("bool", "cpu"))
   local given = values.map(arguments, function(x)
-    local i = #call.stand_ins + 1
-    call.stand_ins[i] = self:stand_in(x, { name = "argument " .. i, argument = i }, call.pinned)
-    return call.stand_ins[i]
+    local i = #call.traced + 1
+    call.traced[i] = self:traced(x, { name = "argument " .. i, argument = i }, call.pinned)
+    return call.traced[i]
   end)
   local results = values.pack(core.spare(core.mark(), fn(unpack(given, 1, given.n))))
   self.results = values.map(results, function(x) return self:add_result(x) end)
@@ -230,7 +224,7 @@ local function record(fn, arguments, tensors, pinned)
     self[field] = {}
   end
   local call =
-    { tensors = tensors, stand_ins = {}, pinned = pinned, newest_leaf = core.leaf_number() }
+    { tensors = tensors, traced = {}, pinned = pinned, newest_leaf = core.leaf_number() }
   local tracer = {
     launch = function(s) self:add_step(s) end,
     leaf = function(x, reads) self:add_leaf(x, reads, call) end,
@@ -251,9 +245,27 @@ local function record(fn, arguments, tensors, pinned)
   return self
 end
 
+---Records until no input shares memory with another that is written.
+---@param fn function
+---@param arguments table
+---@param tensors Tensor[]
+---@return Trace
+---@return Tensor[] inputs
+local function settled(fn, arguments, tensors)
+  local pinned, trace, gathered = {}, nil, nil
+  repeat
+    trace = record(fn, arguments, tensors, pinned)
+    gathered = inputs.gather(trace, tensors) or check.fail("compile", "the function changed its own inputs")
+    local aliased = inputs.aliased(trace, gathered)
+    for name in pairs(aliased) do
+      pinned[name] = true
+    end
+  until not next(aliased)
+  return trace, gathered
+end
+
 return {
-  record = record,
-  is_aligned = is_aligned,
+  settled = settled,
   ---@param value any
   ---@return boolean
   is_result = function(value) return type(value) == "table" and getmetatable(value) == Result end,

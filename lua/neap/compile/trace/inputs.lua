@@ -1,10 +1,17 @@
--- Whether a call's tensors can take the places of a trace's stand-ins.
+-- Whether a call's tensors can take the places of a trace's traced tensors.
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
-local trace_of = require "neap.compile.trace"
 local values = require "neap.compile.trace.values"
 
 local inputs = {}
+
+---Whether kernels can treat it as they do a new tensor.
+---@param x Tensor
+---@return boolean
+function inputs.is_aligned(x)
+  return core.device(x) == "cpu"
+    or select(2, core.memory_of(x)) * dtype.size[core.dtype(x)] % 256 == 0
+end
 
 ---@param input { argument: integer?, leaf: Leaf? }
 ---@param arguments Tensor[]
@@ -28,13 +35,13 @@ function inputs.gather(trace, arguments)
   local tensors = {}
   for i, input in ipairs(trace.inputs) do
     tensors[i] = tensor_for(input, arguments)
-    if not input.is_copied and not trace_of.is_aligned(tensors[i]) then return end
+    if not input.is_copied and not inputs.is_aligned(tensors[i]) then return end
   end
   return tensors
 end
 
 ---The names of the inputs that the function also reaches another way, where that matters. Their
----stand-ins would hide a write or a gradient.
+---traced tensors would hide a write or a gradient.
 ---@param trace Trace
 ---@param tensors Tensor[] from `gather`
 ---@return table<string, boolean>

@@ -1,0 +1,150 @@
+-- A generated kernel as the epilogue of a GEMM; see kernels/device/gemm.cuh.
+local dtype = require "neap.base.dtype"
+local index = require "neap.compile.ir.index"
+local kernel = require "neap.compile.ir.kernel"
+local printer = require "neap.compile.codegen.printer"
+local schedule = require "neap.compile.codegen.schedule"
+local view = require "neap.compile.ir.view"
+
+local gemm = {}
+
+local START = [[
+  using Template = Gemm<$TYPE, $ROWS, $WIDTH, $PARTS, $DEPTH, $DOWN>;
+  constexpr int PACKS = 1, GROUP = Template::GROUP, GROUPS = Template::GROUPS;
+  Template gemm;
+  gemm.run($OPERANDS, [&](int tile, int band, int left) {
+  const Index thread = threadIdx.x % GROUP, group = Template::group();
+  const Index first = min(band * Template::HEIGHT, $ROWS), past = min((band + 1) * Template::HEIGHT, $ROWS);
+  $PACKS_OF_THREAD
+]]
+
+-- The finisher of a fold may expect more bands than there are tiles down.
+local FINISH = [[
+  gemm.give_back();
+  for (Index to = band; to < $BANDS; to += 2 * Template::DOWN) {
+  $FINISH_FOLDS
+  $RESTART_FOLDS
+  }
+  });
+]]
+
+local TILE, SHARED_BYTES = 256, 3 * 49152 + 65536 + 1024 + 64 -- of a pair of blocks; of one
+local DEEPEST = 4096 -- past this, the pass that is saved counts for little
+
+---A matrix that TMA can read.
+---@param v View
+---@param rows integer
+---@param columns integer
+---@param stride integer
+---@return View?
+local function matrix(v, rows, columns, stride)
+  if v.offset % 8 ~= 0 or stride % 8 ~= 0 or stride < columns or rows >= 2 ^ 30 then return end
+  return { buffer = v.buffer, offset = v.offset, dtype = v.dtype, shape = { rows, columns }, stride = { stride, 1 } }
+end
+
+---@class Gemm
+---@field step Step
+---@field a View [rows, depth]
+---@field b View as it is stored
+---@field is_down boolean b is stored as [depth, columns]
+---@field rows integer
+---@field columns integer
+---@field depth integer
+
+---A GEMM, if the template can take its operands and they fill the GPU.
+---@param s Step
+---@param target Target
+---@return Gemm?
+function gemm.of(s, target)
+  local a, b, bias, out = s.inputs[1], s.inputs[2], s.inputs[3], s.outputs[1]
+  if target.capability ~= 90 or not dtype.is_half[out.dtype] or out.dtype ~= a.dtype or s.accumulates then return end
+  if #b.shape ~= 2 or s.attrs[1] ~= 1 or bias and bias.offset % 2 ~= 0 then return end
+  local depth, across = a.shape[#a.shape], b.stride[2] == 1 and 2 or 1
+  local rows = view.walk({ unpack(a.shape, 1, #a.shape - 1) }, a.stride)
+  if #rows ~= 1 or a.stride[#a.shape] ~= 1 or b.stride[across] ~= 1 or depth > DEEPEST then return end
+  local g = { step = s, is_down = (across == 2) == (s.op == "matmul"), rows = rows[1].size, depth = depth }
+  g.a = matrix(a, g.rows, depth, rows[1].stride)
+  g.b = matrix(b, b.shape[3 - across], b.shape[across], b.stride[3 - across])
+  g.columns = out.shape[#out.shape]
+  local tiles = math.ceil(g.rows / TILE) * math.floor(g.columns / TILE)
+  return g.a and g.b and tiles >= 0.45 * target.processors and g.columns < 2 ^ 30 and g or nil
+end
+
+-- About how many instructions an op takes, where that is more than one.
+local INSTRUCTIONS = { random = 16, div = 3, exp = 3, sigmoid = 5, silu = 6, swiglu = 7, gelu = 16, gelu_tanh = 9 }
+INSTRUCTIONS.silu_backward, INSTRUCTIONS.swiglu_backward = 9, 10
+INSTRUCTIONS.gelu_backward, INSTRUCTIONS.gelu_tanh_backward = 20, 18
+
+---Whether the template's few threads for an epilogue would finish sooner than a separate pass, which
+---has to wait for the GEMM and read its result. Both are in cycles for each element of a thread.
+---@param g Gemm
+---@param k Kernel
+---@return boolean
+local function pays(g, k)
+  local instructions, bytes = #k.stores, 0
+  for _, v in ipairs(k:live()) do
+    local count = INSTRUCTIONS[v.op or v.kind] or (v.kind ~= "apply" or kernel.IS_CHEAP[v.op]) and 1 or v.op == "tanh" and v.constant == 8 and 2 or 24
+    if v.varies == index.ROW + index.COLUMN then
+      instructions = instructions + count * (v.type == "float32" and 1 or 4)
+      bytes = bytes + (v.kind == "load" and dtype.size[v.dtype] or 0)
+    end
+  end
+  for _, store in ipairs(k.stores) do
+    bytes = bytes + (store.fold and 0 or dtype.size[store.dtype])
+  end
+  local parts = g.columns / k.columns
+  return instructions / 0.6 < g.depth / 20 * parts + bytes * 6
+end
+
+---A kernel over the GEMM's rows, if it can be its epilogue: it must read the result as one or two runs
+---of columns, side by side.
+---@param g Gemm
+---@param k Kernel
+---@return Kernel?
+function gemm.epilogue(g, k)
+  local out, columns = g.step.outputs[1], k.rows * k.columns / g.rows
+  if k:works_by_row() or columns % 8 ~= 0 or g.columns ~= columns and g.columns ~= 2 * columns then return end
+  if k.span and (k.span ~= g.rows or k.rows ~= g.rows or k.bands < 2 * math.ceil(g.rows / TILE)) then return end
+  k = k:reshaped(columns)
+  local first = index.add(index.scale(k.row, g.columns), index.shift(k.column, out.offset))
+  local is_part = { [first.key] = true, [index.shift(first, columns).key] = columns < g.columns }
+  for _, each in ipairs(k:indexed()) do
+    if each.buffer == out.buffer and (each.value or each[1] or not is_part[each.index.key]) then return end
+    if each.buffer and printer.spacing(k, each, 8) == "apart" then return end
+  end
+  return pays(g, k) and k or nil
+end
+
+---@param g Gemm
+---@param s Step with the operands of both
+---@param k Kernel the epilogue
+---@param target Target
+---@return Section
+function gemm.section(g, s, k, target)
+  local p, out, bias = printer.new(s, k, 8), g.step.outputs[1], g.step.inputs[3]
+  local parts = g.columns / k.columns
+  local holes = { TYPE = g.a.dtype, ROWS = g.rows, WIDTH = k.columns, PARTS = parts, DEPTH = g.depth }
+  holes.DOWN, holes.BANDS, holes.READY = g.is_down and 1 or 0, k.bands or 0, "gemm.tile_made().await(tile);"
+  holes.OPERANDS = ("%s, %s, %s"):format(
+    p:argument("tiled", g.a),
+    p:argument("tiled", g.b),
+    bias and p:argument("read", bias) .. ", true" or "nullptr, false"
+  )
+  for _, v in ipairs(p.values) do
+    if v.buffer == out.buffer then
+      p.raw[v] = ("gemm.read(row %% Template::HEIGHT, %d)[lane]"):format((v.index.constant - out.offset) / k.columns)
+    end
+  end
+  holes.PACKS_OF_THREAD = schedule.packs(k, 8, TILE / 8 / parts, 1, "left / N + thread")
+  holes.START_FOLDS, holes.FINISH_FOLDS = p:folds("to", "left", "typename Template::AllConsumers")
+  holes.RESTART_FOLDS = holes.START_FOLDS:gsub("%w+ fold%d+%[PACKS%]%[N%]; ", "")
+  return p:finish(START .. schedule.row_loop(p, holes, 128) .. FINISH, holes, {
+    header = "gemm",
+    attributes = "__cluster_dims__(2, 1, 1) ",
+    blocks = target.processors - target.processors % 2,
+    threads = 384,
+    shared = SHARED_BYTES,
+  })
+end
+
+return gemm

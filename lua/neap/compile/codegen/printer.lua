@@ -1,0 +1,409 @@
+-- Prints a kernel's values as CUDA statements. A schedule puts them in a skeleton, which defines
+-- Index, N, PACKS, row, is_live, packs and valid; see kernels/device/values.cuh.
+local dtype = require "neap.base.dtype"
+local generated = require "neap.compile.ir.generated"
+local index = require "neap.compile.ir.index"
+local kernel = require "neap.compile.ir.kernel"
+
+local C_TYPES = { float32 = "float", float64 = "double", int64 = "int64_t", int32 = "uint32_t" }
+C_TYPES.read, C_TYPES.written = "const char *", "char *"
+C_TYPES.tiled, C_TYPES.error_flag = "TensorMap", "ErrorFlag"
+local SIZES = { tiled = 128, error_flag = 24, int32 = 4, float32 = 4 } -- the rest are 8
+local PACK = 4 -- a bit of `varies`
+
+---How a thread's lanes of a value lie in memory: side by side and aligned, in one place, or anyhow.
+---@alias Spacing "packed"|"same"|"apart"
+
+---@class Printer
+---@field kernel Kernel
+---@field step Step
+---@field values Value[]
+---@field lanes integer N
+---@field is_wide boolean an Index has 64 bits
+---@field takes_sizes boolean those of the columns are arguments too, and not only those of the rows
+---@field arguments (LaunchArgument|{ name: string })[]
+---@field lines string[] printed since the last `take`
+---@field is_printed table<Value, boolean>
+---@field raw table<Value, string> what holds a load as it is stored
+---@field private named table<any, string>
+---@field private places table<Buffer, integer>
+---@field private axes table<string, Index>
+local Printer = {}
+Printer.__index = Printer
+
+local printer = {}
+
+---@param v { varies: integer }
+---@return boolean
+local function has_lanes(v) return v.varies >= index.COLUMN end
+printer.has_lanes = has_lanes
+
+---@param kind string a dtype
+---@return string
+local function type_name(kind) return kind == "bool" and "boolean" or kind end
+
+---@param k Kernel
+---@param lanes integer
+---@return table<string, Index>
+local function lane_axes(k, lanes)
+  local pack = index.axis("pack", math.ceil(k.columns / lanes), PACK)
+  return { column = index.add(index.scale(pack, lanes), index.axis("lane", lanes, index.COLUMN)) }
+end
+
+---@param each Value|Store
+---@return Value? id
+---@return integer stride
+local function id_of(each)
+  local id = each.id or each.kind == "load" and each[1] or nil
+  return id, id and (each.stride or each.constant) or 0
+end
+
+---@param k Kernel
+---@param each Value|Store
+---@param lanes integer
+---@return Spacing
+function printer.spacing(k, each, lanes)
+  local id, id_stride = id_of(each)
+  local at = index.substitute(each.index, lane_axes(k, lanes))
+  local stride = not (id and has_lanes(id)) and index.stride(at, "lane")
+  if stride == 0 then return lanes == 1 and "packed" or "same" end
+  local is_aligned = index.gcd(index.alignment(at, "lane"), id_stride) % lanes == 0
+  return stride == 1 and is_aligned and "packed" or "apart"
+end
+
+---@param s Step
+---@param k Kernel its body, in any shape
+---@param lanes integer
+---@return Printer
+function printer.new(s, k, lanes)
+  local self = setmetatable({ kernel = k, step = s, lanes = lanes, values = k:live() }, Printer)
+  self.arguments, self.lines, self.is_printed, self.raw, self.named = {}, {}, {}, {}, {}
+  self.places, self.axes = generated.inputs_by_buffer(s), lane_axes(k, lanes)
+  self.is_wide, self.takes_sizes = k.rows * k.columns >= 2 ^ 31 - 2 ^ 20, false
+  for _, v in ipairs(s.inputs) do
+    self.is_wide = self.is_wide or v.buffer.count >= 2 ^ 31 - 2 ^ 20
+  end
+  for _, each in ipairs(k:indexed()) do
+    self.is_wide = self.is_wide or each.index.high >= 2 ^ 31 - 2 ^ 20
+  end
+  for i, v in ipairs(self.values) do
+    self.named[v] = "v" .. i
+  end
+  return self
+end
+
+---@param kind string of a LaunchArgument
+---@param value any
+---@param key any? those with the same one are the same
+---@return string
+function Printer:argument(kind, value, key)
+  if self.named[key] then return self.named[key] end
+  local name = "x" .. #self.arguments + 1
+  self.arguments[#self.arguments + 1] = { kind = kind, value = value, name = name }
+  if key then self.named[key] = "a." .. name end
+  return "a." .. name
+end
+
+---@param n integer
+---@param key any?
+---@return string
+function Printer:size(n, key) return self:argument(self.is_wide and "int64" or "int32", n, key) end
+
+---@param text string
+---@param divisor integer
+---@return string
+function Printer:divided(text, divisor)
+  if self.is_wide then return ("(%s) / %d"):format(text, divisor) end
+  local shift = 0
+  while 2 ^ shift < divisor do
+    shift = shift + 1
+  end
+  local multiplier = tonumber(0x100000000ULL * (2 ^ shift - divisor) / divisor) + 1
+  local first = self:argument("int32", multiplier, "multiplier " .. divisor)
+  return ("divide(%s, %s, %s)"):format(text, first, self:argument("int32", shift, "shift " .. divisor))
+end
+
+---@param atom Atom
+---@param lane string
+---@return string
+function Printer:atom(atom, lane)
+  if atom.axis then return atom.axis == "pack" and "packs[p]" or atom.axis == "lane" and lane or "row" end
+  local text, modulus = self:sum(atom.of, 0, lane), atom.modulus
+  if not self.takes_sizes and bit.band(atom.varies, index.ROW) == 0 then
+    return ("((%s) / %d%s)"):format(text, atom.divisor, modulus and " % " .. modulus or "")
+  end
+  if atom.divisor > 1 then text = self:divided(text, atom.divisor) end
+  if not modulus then return "(" .. text .. ")" end
+  return ("(%s - %s * %s)"):format(text, self:divided(text, modulus), self:size(modulus, "modulus " .. modulus))
+end
+
+---@param at Index over rows, packs and lanes
+---@param origin integer
+---@param lane string
+---@return string
+function Printer:sum(at, origin, lane)
+  local terms = {}
+  for i, term in ipairs(at.terms) do
+    local atom, factor = term.atom, ("%d"):format(term.factor)
+    if term.factor > 8 and (self.takes_sizes or bit.band(atom.varies, index.ROW) > 0) then
+      factor = self:size(term.factor, factor .. atom.key)
+    end
+    terms[i] = (term.factor == 1 and "" or factor .. " * ") .. self:atom(atom, lane)
+  end
+  local rest = at.constant - origin
+  if rest > 0 then terms[#terms + 1] = rest > 8 and self:size(rest, "offset " .. rest) or rest end
+  return terms[1] and table.concat(terms, " + ") or "0"
+end
+
+---@param buffer Buffer
+---@return string
+---@return integer origin of its indices
+function Printer:pointer(buffer)
+  local v = self.step.inputs[self.places[buffer]]
+  return self:argument(v.is_written and "written" or "read", v, buffer), v.offset
+end
+
+---@param each Value|Store
+---@param lane string
+---@return string
+function Printer:place(each, lane)
+  local origin = each.buffer and each.kind ~= "random" and select(2, self:pointer(each.buffer)) or 0
+  local text, id, stride = self:sum(index.substitute(each.index, self.axes), origin, lane), id_of(each)
+  return id and ("%s + (Index)%s * %s"):format(text, self:text(id), self:size(stride)) or text
+end
+
+---@param format string
+---@param ... any
+function Printer:put(format, ...) self.lines[#self.lines + 1] = format:format(...) end
+
+---@return string lines printed since the last time
+function Printer:take()
+  local text = table.concat(self.lines, "\n  ")
+  self.lines = {}
+  return text
+end
+
+---@param n number
+---@param type string
+---@return string
+function Printer:constant(n, type)
+  if type == "int64" and math.abs(n) == math.huge then return n > 0 and "(~0ULL >> 1)" or "(1ULL << 63)" end
+  if n ~= n or math.abs(n) == math.huge then return n ~= n and "NAN" or n > 0 and "INFINITY" or "-INFINITY" end
+  if n == 0 or n == 1 or n == -1 then return ("%.1f"):format(n) end
+  return self:argument(type, n)
+end
+
+---@param v Value
+---@return string
+function Printer:text(v) return self.named[v] .. (has_lanes(v) and "[p][lane]" or "") end
+
+---@param v Value
+---@return Spacing?
+function Printer:spacing(v) return has_lanes(v) and printer.spacing(self.kernel, v, self.lanes) or nil end
+
+---How to load a value as it is stored. The holder is named `prefix` and then its own name.
+---@param v Value
+---@param prefix string
+---@return string declaration
+---@return string statement
+---@return integer bytes for each pack
+function Printer:fetch(v, prefix)
+  local spacing, name = self:spacing(v), self.named[v] .. "_raw"
+  local lanes, size = spacing == "packed" and self.lanes or 1, dtype.size[v.dtype]
+  local shape = not spacing and "" or spacing == "apart" and "[PACKS][N]" or "[PACKS]"
+  local loop = not spacing and "" or spacing == "apart" and "EACH " or "EACH_PACK "
+  local target = prefix .. name .. shape:gsub("PACKS", "p"):gsub("N", "lane")
+  local guard = v[1] and ("if (%s >= 0) "):format(self:text(v[1])) or ""
+  local is_ragged = self.kernel.columns % self.lanes > 0
+  local lane = spacing ~= "apart" and "0" or is_ragged and "(lane < valid[p] ? lane : 0)" or "lane"
+  self.raw[v] = target .. (spacing == "packed" and "[lane]" or "[0]")
+  return ("Stored<%s, %d> %s%s;"):format(type_name(v.dtype), lanes, name, shape),
+    ("%s%s%s.load(%s, %s);"):format(loop, guard, target, self:pointer(v.buffer), self:place(v, lane)),
+    spacing == "apart" and 4 * self.lanes or math.max(lanes * size, 4)
+end
+
+---Loads a value here and now.
+---@param v Value
+function Printer:load(v)
+  local declaration, statement = self:fetch(v, "")
+  self:put("%s %s", declaration:gsub(";", " = {};"), statement)
+end
+
+---@type table<ValueKind, fun(self: Printer, v: Value): string>
+local EXPRESSIONS = {}
+
+function EXPRESSIONS:constant(v) return self:constant(v.constant, v.type) end
+
+function EXPRESSIONS:index(v) return ("(Signed)(%s)"):format(self:place(v, "lane")) end
+
+function EXPRESSIONS:load(v)
+  if not self.raw[v] then self:load(v) end
+  return self.raw[v]
+end
+
+function EXPRESSIONS:apply(v)
+  local operands = {}
+  for i, operand in ipairs(v) do
+    operands[i] = self:text(operand)
+  end
+  return ("Ops<%s, %d>::op_%s(%s)"):format(C_TYPES[v.type], v.constant or 0, v.op, table.concat(operands, ", "))
+end
+
+function EXPRESSIONS:cast(v) return ("cast<%s>(%s)"):format(type_name(v.dtype), self:text(v[1])) end
+
+function EXPRESSIONS:random(v)
+  local draw = ("draw_open(%s, %s)"):format(self:pointer(v.buffer), self:argument("int64", v.constant))
+  local word = ("random_word(%s, %s)"):format(draw, self:place(v, "lane"))
+  if self.lanes >= 4 and self:spacing(v) == "packed" then
+    word = ("philox(%s, (%s) / 4 + lane / 4).word[lane %% 4]"):format(draw, self:place(v, "0"))
+  end
+  return ("%s >= (uint32_t)%s"):format(word, self:text(v[1]))
+end
+
+function EXPRESSIONS:id(v)
+  return ("checked<%s>(%s, %s, %s, is_live%s)"):format(
+    v.constant < 2 ^ 31 and "int" or "int64_t",
+    self:argument("error_flag", 0, "flag"),
+    self:text(v[1]),
+    self:argument("int64", v.constant),
+    has_lanes(v) and " && lane < valid[p]" or ""
+  )
+end
+
+function EXPRESSIONS:no_error() return ("*%s.raised == 0"):format(self:argument("error_flag", 0, "flag")) end
+
+---Prints those of the values that `is_wanted`, unless they have been. Reductions are not among them.
+---@param is_wanted fun(v: Value): boolean?
+function Printer:print(is_wanted)
+  for _, v in ipairs(self.values) do
+    if v.kind == "load" and not v[1] and not self.raw[v] and is_wanted(v) then self:load(v) end
+  end
+  for _, v in ipairs(self.values) do
+    if v.kind ~= "reduce" and not self.is_printed[v] and is_wanted(v) then
+      local name, type, expression = self.named[v], C_TYPES[v.type], EXPRESSIONS[v.kind](self, v)
+      if has_lanes(v) then
+        self:put("%s %s[PACKS][N]; EACH %s = %s;", type, name, self:text(v), expression)
+      else
+        self:put("const %s %s = %s;", type, name, expression)
+      end
+      self.is_printed[v] = true
+    end
+  end
+end
+
+---@param op string
+---@param type string
+---@return string
+function Printer:identity(op, type) return ("(%s)%s"):format(C_TYPES[type], self:constant(kernel.IDENTITY[op], type)) end
+
+---@param v Value a reduction
+function Printer:start_reduction(v) self:put("%s %s = %s;", C_TYPES[v.type], self.named[v], self:identity(v.op, v.type)) end
+
+---@param v Value
+function Printer:add_to_reduction(v)
+  local name = self.named[v]
+  self:put("EACH if (lane < valid[p]) %s = Join_%s()(%s, %s);", name, v.op, name, self:text(v[1]))
+end
+
+---Gives every thread of a row group the results. The skeleton defines GROUP, GROUPS and turn.
+---@param reductions Value[]
+function Printer:finish_reductions(reductions)
+  for _, v in ipairs(reductions) do
+    local name = self.named[v]
+    self:put("__shared__ %s %s_of_warp[2][(GROUP * GROUPS + 31) / 32];", C_TYPES[v.type], name)
+    self:put("offer<GROUP>(%s, %s_of_warp[turn], Join_%s());", name, name, v.op)
+  end
+  self:put "if (GROUP > 32) __syncthreads();"
+  for _, v in ipairs(reductions) do
+    local name = self.named[v]
+    self:put("collect<GROUP>(%s, %s_of_warp[turn], %s, Join_%s());", name, name, self:identity(v.op, v.type), v.op)
+  end
+end
+
+---@param store Store
+---@param n integer its place among the kernel's
+---@param guard string
+function Printer:store(store, n, guard)
+  local value, type = self:text(store.value), type_name(store.dtype)
+  if store.fold then
+    return self:put("if (is_live) EACH fold%d[p][lane] = Join_%s()(fold%d[p][lane], %s);", n, store.fold, n, value)
+  end
+  local pointer = self:pointer(store.buffer)
+  if store.id then guard = ("%s && %s >= 0"):format(guard, self:text(store.id)) end
+  if store.is_per_row then
+    self:put("if (%s && thread == 0) store_one<%s>(%s, %s, %s);", guard, type, pointer, self:place(store, "0"), value)
+  elseif printer.spacing(self.kernel, store, self.lanes) == "packed" and not (store.id and has_lanes(store.id)) then
+    self:put("EACH_PACK { %s out[N]; EACH_LANE out[lane] = %s;", C_TYPES[store.value.type], value)
+    local is_ragged, place = self.kernel.columns % self.lanes > 0, self:place(store, "0")
+    self:put("  store_pack<%s, %s>(%s, %s, out, %s ? valid[p] : 0); }", type, is_ragged, pointer, place, guard)
+  else
+    local place = self:place(store, "lane")
+    self:put("EACH if (%s && lane < valid[p]) store_one<%s>(%s, %s, %s);", guard, type, pointer, place, value)
+  end
+end
+
+---@param guard string
+---@param is_per_row boolean?
+function Printer:stores(guard, is_per_row)
+  for n, store in ipairs(self.kernel.stores) do
+    if (store.is_per_row or false) == (is_per_row or false) then self:store(store, n, guard) end
+  end
+end
+
+---The text that starts a kernel's folds, and that which writes them for a band.
+---@param band string
+---@param column string the first of pack p of the row group's first thread
+---@param wait string see `write_folds`
+---@return string start
+---@return string finish
+function Printer:folds(band, column, wait)
+  local start, finish = {}, {}
+  for n, store in ipairs(self.kernel.stores) do
+    if store.fold then
+      local type = C_TYPES[store.value.type]
+      local to = ("(%s *)%s + %s * %d + %d + %s"):format(type, self:pointer(store.buffer), band, store.stride, store.index.constant, column)
+      start[#start + 1] = ("%s fold%d[PACKS][N]; EACH fold%d[p][lane] = %s;"):format(type, n, n, self:identity(store.fold, store.value.type))
+      finish[#finish + 1] = ("EACH_PACK write_folds<GROUP, GROUPS>(fold%d[p], %s, %d - (int)(%s), group * GROUP + thread, Join_%s(), %s());"):format(n, to, self.kernel.columns, column, store.fold, wait)
+    end
+  end
+  return table.concat(start, "\n  "), table.concat(finish, "\n  ")
+end
+
+---A kernel's code, or one part of a bundle's.
+---@class Section
+---@field fields string of its arguments' struct
+---@field code string a function's body, which has them as `a`, and its `block`
+---@field arguments LaunchArgument[]
+---@field bytes integer of the struct
+---@field blocks integer
+---@field threads integer
+---@field shared integer? bytes, chosen at launch
+---@field header string? in kernels/device, for a template
+---@field attributes string? of its kernel
+---@field least_resident integer? blocks that an SM must have room for
+
+---Fills the `$NAME`s of a skeleton.
+---@param skeleton string
+---@param holes table<string, any>
+---@param section table the Section's grid
+---@return Section
+function Printer:finish(skeleton, holes, section)
+  local arguments, fields, bytes = {}, {}, 0
+  for _, least in ipairs { 128, 8, 4 } do -- largest first, so that there are no gaps
+    for _, argument in ipairs(self.arguments) do
+      local size = SIZES[argument.kind] or 8
+      if math.min(size, size == 128 and 128 or 8) == least then
+        arguments[#arguments + 1], bytes = argument, bytes + size
+        fields[#arguments] = ("%s %s;"):format(C_TYPES[argument.kind], argument.name)
+      end
+    end
+  end
+  if bytes % 8 > 0 then table.insert(arguments, { kind = "int32", value = 0 }) end
+  local types = self.is_wide and "using Index = int64_t; using Signed = int64_t;" or "using Index = uint32_t; using Signed = int;"
+  local code = skeleton:gsub("%$([%u_]+)", function(name) return tostring(assert(holes[name] ~= nil, name) and holes[name]) end)
+  section.code = ("  %s\n  constexpr int N = %d;\n%s"):format(types, self.lanes, code)
+  section.fields, section.arguments, section.bytes = table.concat(fields, " "), arguments, math.ceil(bytes / 8) * 8
+  return section
+end
+
+return printer

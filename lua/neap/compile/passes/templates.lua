@@ -1,0 +1,168 @@
+-- Joins GEMMs and the generated kernels beside them, where a template has a hole for such a kernel.
+local dtype = require "neap.base.dtype"
+local gemm = require "neap.compile.codegen.gemm"
+local gemv = require "neap.compile.codegen.gemv"
+local generated = require "neap.compile.ir.generated"
+local index = require "neap.compile.ir.index"
+local kernel = require "neap.compile.ir.kernel"
+local step = require "neap.compile.ir.step"
+local view = require "neap.compile.ir.view"
+
+---Steps are known by their first places, and some have since moved to another's.
+---@class Joining
+---@field steps Step[]
+---@field uses table<Buffer, Use[]>
+---@field needs integer[][]
+---@field needed_by integer[][]
+---@field place integer[]
+---@field joined table<integer, Step|false> what runs at a place now
+local Joining = {}
+Joining.__index = Joining
+
+---Where two steps can run as one, if nothing has to come between them.
+---@param first integer
+---@param second integer
+---@return integer?
+function Joining:meeting_place(first, second)
+  if self.joined[first] ~= nil or self.joined[second] ~= nil then return end
+  local can_hoist, can_sink = true, true
+  for _, need in ipairs(self.needs[second]) do
+    can_hoist = can_hoist and self.place[need] <= first
+  end
+  for _, user in ipairs(self.needed_by[first]) do
+    can_sink = can_sink and self.place[user] >= second
+  end
+  return can_hoist and first or can_sink and second or nil
+end
+
+---Whether a buffer is for these two steps alone.
+---@param buffer Buffer
+---@param first integer
+---@param second integer
+---@return boolean
+function Joining:is_only_for(buffer, first, second)
+  for _, use in ipairs(self.uses[buffer]) do
+    if use.at ~= first and use.at ~= second then return false end
+  end
+  return view.is_private(buffer)
+end
+
+---The step of a template. The buffer `inside` never reaches memory.
+---@param product Step
+---@param k Kernel
+---@param parts Step[] what it means
+---@param inside Buffer?
+---@return Step
+local function joined_step(product, k, parts, inside)
+  local s, own = generated.standing_for(parts), generated.step(k, parts)
+  for _, v in ipairs(own.inputs) do
+    s.inputs[#s.inputs + 1] = v.buffer ~= inside and v or nil
+  end
+  for _, part in ipairs(parts) do
+    for _, v in ipairs(part.waits or {}) do
+      s.inputs[#s.inputs + 1] = view.copy(v)
+    end
+  end
+  local out, a = product.outputs[1], product.inputs[1]
+  local columns, depth = out.shape[#out.shape], a.shape[#a.shape]
+  s.parts, s.culprit, s.inside, s.operations = parts, own.culprit, inside, 2 * view.count(out) * depth
+  s.bytes = own.bytes + (view.count(a) + view.count(product.inputs[2]) - view.count(out)) * dtype.size[a.dtype]
+  s.name = ("%s %d x %d x %d"):format(s.name:sub(1, 36), view.count(out) / columns, depth, columns)
+  return s
+end
+
+---@param s Step
+---@param first integer
+---@param second integer
+---@param at integer
+function Joining:replace(s, first, second, at)
+  self.joined[first], self.joined[second], self.place[first], self.place[second] = false, false, at, at
+  self.joined[at] = s
+end
+
+---@param s Step
+---@param k Kernel
+---@return boolean
+local function writes_an_input(s, k)
+  for _, store in ipairs(k.stores) do
+    for _, input in ipairs(s.inputs) do
+      if input and input.buffer == store.buffer then return true end
+    end
+  end
+  return false
+end
+
+---@param at integer
+---@param g Gemm
+---@param target Target
+function Joining:add_epilogue(at, g, target)
+  local out = g.step.outputs[1]
+  if not view.covers(out) then return end
+  for _, use in ipairs(self.uses[out.buffer]) do
+    local body = use.at > at and use.step.body
+    local place = body and not writes_an_input(g.step, body) and self:meeting_place(at, use.at)
+    local k = place and gemm.epilogue(g, body)
+    if k and place then
+      local whole, is_inside = kernel.new(k.rows, k.columns), self:is_only_for(out.buffer, at, use.at)
+      whole:include(k, {})
+      for first = 0, is_inside and -1 or g.columns - 1, k.columns do
+        local where = index.add(index.scale(k.row, g.columns), index.shift(k.column, first))
+        local value = whole:load(out.buffer, out.dtype, where)
+        whole:store { buffer = out.buffer, dtype = out.dtype, index = where, value = value }
+      end
+      local s = joined_step(g.step, whole, { g.step, use.step }, is_inside and out.buffer or nil)
+      s.section = gemm.section(g, s, whole, target)
+      return self:replace(s, at, use.at, place)
+    end
+  end
+end
+
+---@param at integer
+---@param g Gemv
+---@param target Target
+---@param is_fixed fun(buffer: Buffer): boolean
+function Joining:add_prologue(at, g, target, is_fixed)
+  local x, first, k, place = g.step.inputs[1], at, nil, nil
+  for _, need in ipairs(self.needs[at]) do
+    local body = not k and self.steps[need].body
+    place = body and self:meeting_place(need, at) or k and place
+    if body and place then
+      k, first = gemv.prologue(g, body), need
+    end
+  end
+  local whole = kernel.new(g.rows, g.depth)
+  local where, is_inside = gemv.place_of_vector(g, whole), k and self:is_only_for(x.buffer, first, at)
+  whole:store { buffer = x.buffer, dtype = x.dtype, index = where, value = whole:load(x.buffer, x.dtype, where) }
+  if k then whole:include(k, {}) end
+  local s = joined_step(g.step, whole, { k and self.steps[first] or g.step, k and g.step }, is_inside and x.buffer or nil)
+  if not k then s.inputs[1].is_written = nil end
+  s.section = gemv.section(g, s, whole, k ~= nil and not is_inside, is_fixed, target)
+  self:replace(s, k and first or at, at, k and place or at)
+end
+
+---@param steps Step[]
+---@param target_of fun(s: Step): Target?
+---@return Step[]
+return function(steps, target_of)
+  local self = setmetatable({ steps = steps, needed_by = {}, place = {}, joined = {} }, Joining)
+  self.uses, self.needs = step.uses(steps), step.dependencies(steps)
+  local is_written, result = {}, {}
+  for at, s in ipairs(steps) do
+    self.place[at], self.needed_by[at] = at, {}
+    for _, need in ipairs(self.needs[at]) do
+      table.insert(self.needed_by[need], at)
+    end
+    step.each_view(s, function(v, _, writes) is_written[v.buffer] = is_written[v.buffer] or writes end)
+  end
+  local function is_fixed(buffer) return not is_written[buffer] end
+  for at, s in ipairs(steps) do
+    local target = s.kernel == "matmul" and target_of(s)
+    local few_rows, large = target and gemv.of(s, target), target and gemm.of(s, target)
+    if few_rows then self:add_prologue(at, few_rows, target, is_fixed) end
+    if large and not few_rows then self:add_epilogue(at, large, target) end
+  end
+  for at, s in ipairs(steps) do
+    result[#result + 1] = self.joined[at] == nil and s or self.joined[at] or nil
+  end
+  return result
+end

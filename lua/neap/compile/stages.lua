@@ -1,0 +1,99 @@
+-- The compiler's stages, from a trace's steps to launches. NEAP_DEBUG=compile prints each.
+local build = require "neap.compile.passes.build"
+local bundle = require "neap.compile.passes.bundle"
+local defer = require "neap.compile.passes.defer"
+local expand = require "neap.compile.passes.expand"
+local group = require "neap.compile.passes.group"
+local lower = require "neap.compile.passes.lower"
+local memory = require "neap.compile.passes.memory"
+local print_for_cpu = require "neap.compile.codegen.cpu"
+local simplify = require "neap.compile.passes.simplify"
+local target = require "neap.compile.target"
+local view = require "neap.compile.ir.view"
+
+---@class Launches
+---@field steps Step[]
+---@field casts Step[] see `defer.casts`
+---@field factors table<Buffer, View> see `defer.scales`
+---@field target_of fun(device: string): Target
+
+---@param v View|false
+---@return string
+local function view_text(v) return v and ("%s[%s]"):format(v.dtype, table.concat(v.shape, ", ")) or "_" end
+
+---@param s Step
+---@return string
+local function step_text(s)
+  local lines, operands = {}, {}
+  for i, v in ipairs(s.inputs) do
+    operands[i] = view_text(v)
+  end
+  local out = s.outputs[1] and " -> " .. view_text(s.outputs[1]) or ""
+  lines[1] = ("%s(%s)%s  %s"):format(s.name or s.op, table.concat(operands, ", "), out, table.concat(s.lines, " "))
+  for _, part in ipairs(s.source and {} or s.parts or { s }) do
+    lines[#lines + 1] = part.body and tostring(part.body)
+  end
+  lines[#lines + 1] = s.source
+  return table.concat(lines, "\n")
+end
+
+---@param stage string
+---@param steps Step[]
+---@return Step[] steps
+local function shown(stage, steps)
+  if os.getenv "NEAP_DEBUG" ~= "compile" then return steps end
+  io.stderr:write(("-- %s: %d steps\n"):format(stage, #steps))
+  for _, s in ipairs(steps) do
+    io.stderr:write(step_text(s), "\n")
+  end
+  return steps
+end
+
+---@param s Step
+---@return string
+local function gemm_name(s)
+  local out, a = s.outputs[1], s.inputs[1] --[[@as View]]
+  local n, k = out.shape[#out.shape] or 1, a.shape[#a.shape]
+  return ("%s %d x %d x %d"):format(s.op, view.count(out) / math.max(n, 1), k, n)
+end
+
+---@param steps Step[]
+---@param target_of fun(device: string): Target
+---@return Step[]
+local function print_kernels(steps, target_of)
+  local printed = {}
+  for _, s in ipairs(steps) do
+    local chosen, launches = s.op == "generated" and target_of(s.device), { s }
+    if chosen then
+      launches = (chosen.capability and require("neap.compile.codegen.cuda").print or print_for_cpu)(s, chosen)
+    end
+    for _, launch in ipairs(launches) do
+      printed[#printed + 1], launch.name = launch, launch.kernel == "matmul" and gemm_name(launch) or launch.name
+    end
+  end
+  return printed
+end
+
+---@param steps Step[] a trace's, which it changes
+---@param chosen Target? in place of each step's device's
+---@return Launches
+return function(steps, chosen)
+  local target_of, target_of_device = target.chooser(chosen)
+  simplify.rename(shown("trace", steps))
+  steps = expand(simplify.prune(steps), target_of)
+  simplify.rename(steps)
+  steps = defer.accumulate(simplify.skip_copies(simplify.share_casts(simplify.prune(steps))))
+  local factors, casts = defer.scales(steps), nil
+  steps, casts = defer.casts(simplify.prune(steps), target_of)
+  steps = build(group(lower(shown("simplify", steps), target_of), target_of))
+  for _, s in ipairs(shown("group", steps)) do
+    if s.kernel == "matmul" and target_of_device(s.device).capability then
+      steps = require "neap.compile.passes.templates"(steps, target_of)
+      break
+    end
+  end
+  steps = bundle(steps)
+  memory.reuse(steps)
+  steps = shown("print", print_kernels(steps, target_of_device))
+  return { steps = steps, casts = casts, factors = factors, target_of = target_of_device }
+end
