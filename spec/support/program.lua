@@ -369,9 +369,9 @@ function program.compare(written, title, got, wanted)
 end
 
 -- Raises unless the program does the same when compiled.
-function program.check(written, device)
+function program.check(written, device, compile)
   local eager = program.run(written, device)
-  program.compare(written, "compiled", program.run(written, device, neap.compile), eager)
+  program.compare(written, "compiled", program.run(written, device, compile or neap.compile), eager)
 end
 
 return program

@@ -190,6 +190,8 @@ static Error take_turn(Pass *pass, Stop *stop) {
     turn.wanted[i] = is_wanted(find_stop(pass, node->edges[i].node));
     turn.grads[i] = NULL;
   }
+  uint64_t outer = pass->tape->in_turn;
+  pass->tape->in_turn = node->sequence;
   Error error = run_rule(pass->tape, &turn);
   if (!error && !pass->goal->retain_graph) node_drop_saved(node);
   for (int k = 0; !stop->is_target && k < node->outputs; k++)
@@ -199,6 +201,7 @@ static Error take_turn(Pass *pass, Stop *stop) {
       error = deliver(pass, &node->edges[i], &turn.grads[i]);
     tensor_release(turn.grads[i]);
   }
+  pass->tape->in_turn = outer;
   return error;
 }
 

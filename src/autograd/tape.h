@@ -81,6 +81,7 @@ struct Tape {
   bool recording;
   Region *region;  // the innermost one that is running
   uint64_t sequence, visits;
+  uint64_t in_turn;  // the sequence of the node whose gradients are being made, or 0
   Rule rules[MAX_OPS];
 };
 

@@ -51,8 +51,8 @@ static void push_launch(lua_State *L, State *state, const Call *call) {
   set_string(L, "compute", dtype_name(call->compute));
   set_number(L, "matmul", call->context->matmul);
   // The tape's next node is this launch's. One in a backward pass belongs to an earlier node.
-  set_number(L, "node", (double)(state->turn ? state->turn->node->sequence : state->tape.sequence + 1));
-  lua_pushboolean(L, state->turn != NULL);
+  set_number(L, "node", (double)(state->tape.in_turn ?: state->tape.sequence + 1));
+  lua_pushboolean(L, state->tape.in_turn != 0);
   lua_setfield(L, -2, "is_backward");
   set_numbers(L, "attrs", call->attrs, call->attr);
   set_numbers(L, "numbers", MAX_NUMBERS, numbers);

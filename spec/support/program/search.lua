@@ -1,6 +1,6 @@
 -- Tries many random programs, compiled against eager, and prints each that fails as a script.
 local USAGE =
-  "usage: luajit spec/support/program/search.lua FIRST COUNT [--device cuda] [--large] [--verbose]"
+  "usage: luajit spec/support/program/search.lua FIRST COUNT [--device cuda|sm_90] [--large] [--verbose]"
 
 local program = require "spec.support.program"
 
@@ -24,6 +24,17 @@ if not (first and count) then
   os.exit(2)
 end
 
+-- The plan for sm_90 runs on the CPU, and NVRTC compiles its kernels if NVRTC=1.
+local compile
+if device == "sm_90" then
+  local function check_sources(steps)
+    local sources = require("neap.compile.codegen.cuda").sources(steps)
+    if os.getenv "NVRTC" then require("neap.core").precompile(90, sources) end
+  end
+  device = "cpu"
+  function compile(fn) return require "spec.support.interpret"(fn, 2, check_sources) end
+end
+
 io.stdout:setvbuf "line"
 require("neap").zeros({ 1 }, { device = device }) -- a missing device is one error, not one a seed
 local tried, failed = 0, 0
@@ -34,7 +45,7 @@ for seed = first, first + count - 1 do
       written = program.write(program[name], seed)
       if not written then return end
       if is_verbose then print(title .. "\n" .. program.text(written, device)) end
-      program.check(written, device)
+      program.check(written, device, compile)
     end)
     if written or not ok then tried = tried + 1 end
     if not ok then
