@@ -7,6 +7,7 @@ local ops = core.ops
 ---@class ProfileRow
 ---@field name string
 ---@field device string
+---@field lines string of the user's code, for a compiled function's kernels
 ---@field calls integer
 ---@field seconds number
 ---@field bytes number each operand counted once
@@ -72,11 +73,12 @@ return function(fn, ...)
   local arguments, count = { ... }, select("#", ...)
   local rows, by_key, is_half, total = {}, {}, {}, 0
   for _, launch in ipairs(core.profile(function() fn(unpack(arguments, 1, count)) end)) do
-    local key = launch.name .. launch.device .. tostring(launch.operations > 0 and launch.is_half)
+    local key = launch.name .. launch.lines .. launch.device .. tostring(launch.operations > 0 and launch.is_half)
     if not by_key[key] then
       by_key[key] = {
         name = launch.name,
         device = launch.device,
+        lines = launch.lines,
         calls = 0,
         seconds = 0,
         bytes = 0,
@@ -97,7 +99,8 @@ return function(fn, ...)
       100 * row.seconds / total,
       row.calls
     )
-    print(("%s %s  %s (%s)"):format(time, rate_text(row, is_half[row]), row.name, row.device))
+    local where = row.lines == "" and "" or "  " .. row.lines
+    print(("%s %s  %s (%s)%s"):format(time, rate_text(row, is_half[row]), row.name, row.device, where))
   end
   print(("%9.3f in all"):format(total * 1e3))
   return rows

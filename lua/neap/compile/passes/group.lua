@@ -1,5 +1,6 @@
 -- Gathers nodes into groups that are one kernel each, and orders the groups. Every merge saves a
--- launch or a pass over memory, so all that are legal are made, between the nearest nodes first.
+-- launch or a pass over memory, so all that are legal are made, between the nearest nodes
+-- first and then the largest.
 local hazards = require "neap.compile.ir.hazards"
 local index = require "neap.compile.ir.index"
 local relation = require "neap.compile.ir.relation"
@@ -39,6 +40,7 @@ local gcd = index.gcd
 
 local MOST_NODES, MOST_PIECES = 192, 8
 local LONGEST_SEARCH = 256 -- groups, for a path round a merge
+local LEAST_SHARED = 2 ^ 12 -- elements, for a shared read to be worth a merge
 local BARRIER = { is_barrier = true }
 
 ---@param r Relation?
@@ -113,6 +115,7 @@ end
 ---@field to Node
 ---@field demands Demands? besides those of the edges
 ---@field distance integer the opaque nodes between them
+---@field size integer grows with the elements of the larger
 ---@field number integer
 
 ---@class Grouping
@@ -128,7 +131,8 @@ Grouping.__index = Grouping
 function Grouping:propose(from, to, demands)
   local distance, number = self.opaque_before[to] - self.opaque_before[from], #self.candidates + 1
   if demands and distance > 0 then return end
-  self.candidates[number] = { from = from, to = to, demands = demands, distance = distance, number = number }
+  local size = math.floor(math.log(math.max(from.count, to.count), 4))
+  self.candidates[number] = { from = from, to = to, demands = demands, distance = distance, size = size, number = number }
 end
 
 ---@param from Node
@@ -156,7 +160,7 @@ function Grouping:link(node, history, last_read)
       self:add_edge(write.node, node, r)
     end
     -- Two nodes that read the same elements can share the pass over them.
-    local other = read.is_direct and read.count == view.count(read.view) and read.count > 1 and last_read[buffer]
+    local other = read.is_direct and read.count == view.count(read.view) and read.count >= LEAST_SHARED and last_read[buffer]
     local r = other and relation.between(other.access, read)
     if other and r and r.unit == 0 then self:propose(other.node, node, demands_of_edge(r)) end
     if read.is_direct then last_read[buffer] = touch end
@@ -241,9 +245,10 @@ function Grouping:absorb(kept, gone)
 end
 
 ---@param candidate Candidate
+---@return boolean? is_settled
 function Grouping:try(candidate)
   local a, b = self.group_of[candidate.from], self.group_of[candidate.to]
-  if a == b or a.target ~= b.target then return end
+  if a == b or a.target ~= b.target then return true end
   if b.place < a.place then
     a, b = b, a
   end
@@ -253,23 +258,34 @@ function Grouping:try(candidate)
   local kept = #a.nodes >= #b.nodes and a or b
   self:absorb(kept, kept == a and b or a)
   kept.demands, kept.place = demands, place
+  return true
 end
 
----Tries those at each distance twice, as a broadcast can only join a kernel that reduces.
+---@param a Candidate
+---@param b Candidate
+---@return boolean
+local function comes_first(a, b)
+  if a.distance ~= b.distance then return a.distance < b.distance end
+  if a.size ~= b.size then return a.size > b.size end
+  if (a.demands == nil) ~= (b.demands == nil) then return a.demands == nil end
+  return a.number < b.number
+end
+
+---A merge can clear the way for one that failed, so those get another try before smaller ones.
 function Grouping:merge()
-  local candidates, first = self.candidates, 1
-  table.sort(candidates, function(a, b)
-    if a.distance ~= b.distance then return a.distance < b.distance end
-    if a.demands and b.demands or a.demands == b.demands then return a.number < b.number end
-    return b.demands ~= nil
-  end)
-  for last, candidate in ipairs(candidates) do
-    if last == #candidates or candidates[last + 1].distance > candidate.distance then
-      for turn = 0, 2 * (last - first) + 1 do
-        self:try(candidates[first + turn % (last - first + 1)])
+  local candidates, failed = self.candidates, {}
+  table.sort(candidates, comes_first)
+  for i, candidate in ipairs(candidates) do
+    failed[#failed + 1] = not self:try(candidate) and candidate or nil
+    local next = candidates[i + 1] or {}
+    for _ = 1, (next.distance ~= candidate.distance or next.size ~= candidate.size) and 2 or 0 do
+      local left = {}
+      for _, again in ipairs(failed) do
+        left[#left + 1] = not self:try(again) and again or nil
       end
-      first = last + 1
+      failed = left
     end
+    if next.distance ~= candidate.distance then failed = {} end
   end
 end
 

@@ -58,6 +58,12 @@ local function joined_step(product, k, parts, inside)
   for _, v in ipairs(own.inputs) do
     s.inputs[#s.inputs + 1] = v.buffer ~= inside and v or nil
   end
+  step.each_view(product, function(v, _, writes)
+    local operand = v.buffer ~= inside and view.copy(v) or nil
+    if operand then
+      s.inputs[#s.inputs + 1], operand.is_written = operand, writes
+    end
+  end)
   for _, part in ipairs(parts) do
     for _, v in ipairs(part.waits or {}) do
       s.inputs[#s.inputs + 1] = view.copy(v)
