@@ -41,6 +41,7 @@ local gcd = index.gcd
 local MOST_NODES, MOST_PIECES = 192, 8
 local LONGEST_SEARCH = 256 -- groups, for a path round a merge
 local LEAST_SHARED = 2 ^ 12 -- elements, for a shared read to be worth a merge
+local WIDEST_FAN_OUT = 4 -- past this, a number is for a list of tensors, which should not share a block
 local BARRIER = { is_barrier = true }
 
 ---@param r Relation?
@@ -106,7 +107,8 @@ local function axes_for(d, target)
     end
   end
   columns = math.max(columns, 1)
-  if widest > MOST_PIECES * columns or d.reduces and d.span and widest > target.widest_held then return end
+  local pieces = widest / columns
+  if pieces > (d.broadcasts and rows == 1 and 2 or MOST_PIECES) or d.reduces and d.span and widest > target.widest_held then return end
   return rows, columns
 end
 
@@ -121,6 +123,7 @@ end
 ---@class Grouping
 ---@field group_of table<Node, Group>
 ---@field candidates Candidate[]
+---@field fan_out table<Node, integer> the nodes over which its one number is broadcast
 ---@field opaque_before table<Node, integer>
 local Grouping = {}
 Grouping.__index = Grouping
@@ -132,6 +135,7 @@ function Grouping:propose(from, to, demands)
   local distance, number = self.opaque_before[to] - self.opaque_before[from], #self.candidates + 1
   if demands and distance > 0 then return end
   local size = math.floor(math.log(math.max(from.count, to.count), 4))
+  self.fan_out[from] = (self.fan_out[from] or 0) + (from.writes[1].count == 1 and to.count > 1 and 1 or 0)
   self.candidates[number] = { from = from, to = to, demands = demands, distance = distance, size = size, number = number }
 end
 
@@ -248,7 +252,7 @@ end
 ---@return boolean? is_settled
 function Grouping:try(candidate)
   local a, b = self.group_of[candidate.from], self.group_of[candidate.to]
-  if a == b or a.target ~= b.target then return true end
+  if a == b or a.target ~= b.target or self.fan_out[candidate.from] > WIDEST_FAN_OUT then return true end
   if b.place < a.place then
     a, b = b, a
   end
@@ -294,7 +298,7 @@ end
 ---@return Group[] groups in an order in which they can run
 ---@return table<Node, Group>
 return function(nodes, target_of)
-  local self = setmetatable({ group_of = {}, candidates = {}, opaque_before = {} }, Grouping)
+  local self = setmetatable({ group_of = {}, candidates = {}, opaque_before = {}, fan_out = {} }, Grouping)
   local history, last_read, opaque, place_of = hazards(), {}, 0, {}
   for place, node in ipairs(nodes) do
     local target = not node.is_opaque and target_of(node.step) or nil

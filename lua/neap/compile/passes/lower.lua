@@ -36,6 +36,7 @@ local view = require "neap.compile.ir.view"
 ---@field is_stored boolean? something reads it from memory
 
 local CHEAP, COSTLY, RANDOM = 0.05, 1, 4
+local SHORTEST_ROW = 8
 local UNROLLED = 8 -- the most terms of a sum that is written out
 
 local IS_CHEAP = kernel.IS_CHEAP
@@ -45,7 +46,7 @@ local JOINS = { sum = "add", mean = "add", max = "maximum", min = "minimum" }
 
 ---@class Lowering
 ---@field nodes Node[]
----@field orders table<Buffer, { view: View, order: integer[] }> how each was last written
+---@field orders table<string, integer[]> by the shape of the rows, since the last opaque node
 ---@field target Target
 local Lowering = {}
 Lowering.__index = Lowering
@@ -64,43 +65,41 @@ end
 ---@return Access
 local function any_of(v) return { view = v, walk = {}, count = view.count(v), is_direct = false } end
 
----@param a View
----@param b View
----@return boolean
-local function have_same_strides(a, b)
-  for d, size in ipairs(#a.shape == #b.shape and a.shape or {}) do
-    if size > 1 and b.shape[d] > 1 and a.stride[d] ~= b.stride[d] then return false end
-  end
-  return #a.shape == #b.shape
-end
-
----The order in which to go through `out`'s dimensions: that in which the first input that fills them
----was made, or else lies.
+---The first input that fills `out`'s dimensions, or else `out`.
 ---@param inputs (View|false)[]
 ---@param out View
----@return integer[]
-function Lowering:order(inputs, out)
+---@return View
+local function leading_operand(inputs, out)
   for _, v in ipairs(inputs) do
     local is_full = v and #v.shape == #out.shape
     for d, size in ipairs(is_full and out.shape or {}) do
       is_full = is_full and (size == 1 or v.shape[d] == size and v.stride[d] ~= 0)
     end
-    local made = is_full and self.orders[v.buffer]
-    if is_full then
-      return made and have_same_strides(made.view, v) and made.order or view.order(v.stride)
-    end
+    if is_full then return v --[[@as View]] end
   end
-  return view.order(out.stride)
+  return out
+end
+
+---The order in which to go through `out`'s dimensions: that in which its inputs lie. The order of whole
+---rows matters little to memory, so neighbouring nodes keep to one, and can then share a kernel.
+---@param inputs (View|false)[]
+---@param out View
+---@return integer[]
+function Lowering:order(inputs, out)
+  local v, last = leading_operand(inputs, out), #out.shape
+  local has_rows = last > 2 and v.stride[last] == 1 and v.shape[last] >= SHORTEST_ROW
+  if not (has_rows or last > 2 and v.shape[last] == 1) then return view.order(v.stride) end
+  local rows = table.concat(out.shape, " ", 1, last - 1)
+  local order = self.orders[rows] or view.order(v.stride)
+  self.orders[rows] = (has_rows or self.orders[rows]) and order or nil
+  return order
 end
 
 ---@param node table a Node without its step
 ---@param s Step
----@param order integer[]?
 ---@return true
-function Lowering:add(node, s, order)
-  local out = node.writes[1]
-  node.step, node.count = s, node.count or out.count
-  self.orders[out.view.buffer] = order and { view = out.view, order = order }
+function Lowering:add(node, s)
+  node.step, node.count = s, node.count or node.writes[1].count
   table.insert(self.nodes, node)
   return true
 end
@@ -117,7 +116,7 @@ function Lowering:map(s, inputs, order, node)
   for i, v in ipairs(inputs) do
     node.reads[i] = access(v, out.shape, order)
   end
-  return self:add(node, s, order)
+  return self:add(node, s)
 end
 
 ---By kernel. Each returns true if it could add nodes for the step.
@@ -278,18 +277,17 @@ local function unchanged(_, value) return value end
 ---@param width integer
 ---@param write Access
 ---@param finish fun(k: Kernel, reduced: Value): Value
----@param order integer[]?
-function Lowering:reduce_rows(r, read, width, write, finish, order)
+function Lowering:reduce_rows(r, read, width, write, finish)
   local s, part = r.step, self.target:part_of_row(write.count, width)
   if part < width then
     local parts = view.new(s.device, s.compute, { read.count / part })
     self:reduce_rows(r, read, part, access(parts, parts.shape), unchanged)
-    return self:reduce_rows(r, access(view.copy(parts), parts.shape), width / part, write, finish, order)
+    return self:reduce_rows(r, access(view.copy(parts), parts.shape), width / part, write, finish)
   end
   local node = { reads = { read }, writes = { write }, count = read.count, width = width }
   node.reduce, node.finish, node.is_whole = r.op, finish, not s.origin and read.view == s.inputs[1] and write.view == r.out
   node.make = function(k, _, x) return k:cast(x, s.compute) end
-  self:add(node, s, order)
+  self:add(node, s)
 end
 
 ---Reduces dimensions that are followed by others: a fold of each band of rows, then the bands' sum.
@@ -315,7 +313,7 @@ function Lowering:reduce_columns(r, read, span, width, order, dim)
     return self:reduce(r, rest)
   end
   local across = access(view.copy(parts), parts.shape, { 1, 3, 2 })
-  self:reduce_rows(r, across, bands, access(r.out, r.out.shape, order), r.finish, order)
+  self:reduce_rows(r, across, bands, access(r.out, r.out.shape, order), r.finish)
 end
 
 ---A short sum, written out.
@@ -341,7 +339,7 @@ function Lowering:unroll(r, x, order)
     end
     return r.finish(k, k:cast(sum, s.compute))
   end
-  self:add(node, s, order)
+  self:add(node, s)
 end
 
 ---@param r Reduction
@@ -362,7 +360,7 @@ function Lowering:reduce(r, x)
   if terms == 1 or not last.is_reduced and terms <= UNROLLED then return self:unroll(r, x, order) end
   if last.is_reduced and last.size == terms then
     local write = access(r.out, r.out.shape, order)
-    return self:reduce_rows(r, access(x, x.shape, order), terms, write, r.finish, order)
+    return self:reduce_rows(r, access(x, x.shape, order), terms, write, r.finish)
   end
   local inner = last.is_reduced and last or runs[#runs - 1]
   if inner.size == terms then
@@ -416,11 +414,9 @@ return function(steps, target_of)
       local node = { step = s, is_opaque = true, reads = {}, writes = {}, count = 0 }
       step.each_view(s, function(v, reads, writes)
         if reads then table.insert(node.reads, any_of(v)) end
-        if writes then
-          node.writes[#node.writes + 1], self.orders[v.buffer] = any_of(v), nil
-        end
+        if writes then table.insert(node.writes, any_of(v)) end
       end)
-      table.insert(self.nodes, node)
+      self.nodes[#self.nodes + 1], self.orders = node, {}
     end
   end
   return self.nodes
