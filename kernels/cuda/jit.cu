@@ -67,7 +67,7 @@ Error translate(const std::string &source, const std::string &target, std::strin
   nvrtcResult result =
       NVRTC(CreateProgram)(&program, source.c_str(), "source", std::size(TEXTS), TEXTS, PATHS);
   if (result) return fail("NVRTC: %s", NVRTC(GetErrorString)(result));
-  const char *options[] = {target.c_str(), "-std=c++17", "-default-device"};
+  const char *options[] = {target.c_str(), "-std=c++17", "-default-device", "-w"};
   result = NVRTC(CompileProgram)(program, std::size(options), options);
   size_t size = 0;
   (result ? NVRTC(GetProgramLogSize) : NVRTC(GetCUBINSize))(program, &size);

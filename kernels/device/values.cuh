@@ -129,29 +129,42 @@ struct Stored {
     if constexpr (BYTES > 2) words = *(const Words *)data;
   }
 
+  // It is predicated, as a branch would keep the compiler from mixing the work of several rows.
   template <typename Index>
-  INLINE void store(char *data, Index at) const {
-    data += (int64_t)at * SIZE;
-    if constexpr (BYTES == 1) *(unsigned char *)data = words.at[0];
-    if constexpr (BYTES == 2) *(unsigned short *)data = words.at[0];
-    if constexpr (BYTES > 2) *(Words *)data = words;
+  INLINE void store(char *data, Index at, bool is_wanted) const {
+#define STORE(kind, source, ...)                                                          \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global." kind " [%1], " source \
+               ";}" ::"r"((int)is_wanted),                                                \
+               "l"(data + (int64_t)at * SIZE + 4 * i), __VA_ARGS__)
+    UNROLL for (int i = 0; i < (BYTES + 3) / 4; i += 4) {
+      const uint32_t *word = words.at + i;
+      if constexpr (BYTES == 1) STORE("b8", "%2", "r"(word[0]));
+      if constexpr (BYTES == 2) STORE("b16", "%2", "r"(word[0]));
+      if constexpr (BYTES == 4) STORE("b32", "%2", "r"(word[0]));
+      if constexpr (BYTES == 8) STORE("v2.b32", "{%2, %3}", "r"(word[0]), "r"(word[1]));
+      if constexpr (BYTES > 8) {
+        STORE("v4.b32", "{%2, %3, %4, %5}", "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3]));
+      }
+    }
   }
 };
 
 template <Type T, typename Index, typename V>
-INLINE void store_one(char *data, Index at, V x) {
-  Stored<T, 1>::of(&x).store(data, at);
+INLINE void store_one(char *data, Index at, V x, bool is_wanted) {
+  Stored<T, 1>::of(&x).store(data, at, is_wanted);
 }
 
 // Stores the first `count` lanes, which unless IS_RAGGED are all or none.
-template <Type T, bool IS_RAGGED, typename Index, typename V, int N>
-INLINE void store_pack(char *data, Index at, const V (&x)[N], int count) {
-  if (count == N) {
-    Stored<T, N>::of(x).store(data, at);
-  } else if (IS_RAGGED) {
-    EACH_LANE if (lane < count) store_one<T>(data, at + lane, x[lane]);
+template <bool IS_RAGGED, Type T, int N, typename Index>
+INLINE void store_pack(char *data, Index at, const Stored<T, N> &x, int count) {
+  x.store(data, at, count == N);
+  if (IS_RAGGED && count < N) {
+    EACH_LANE store_one<T>(data, at + lane, x[lane], lane < count);
   }
 }
+
+// Asks for the cache line at `data`, which is read soon.
+INLINE void prefetch(const char *data) { asm volatile("prefetch.global.L2 [%0];" ::"l"(data)); }
 
 // Divides numbers under 2^31 by a fixed one, with a multiplication and a shift.
 INLINE uint32_t divide(uint32_t n, uint32_t multiplier, uint32_t shift) {

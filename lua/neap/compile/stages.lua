@@ -6,6 +6,7 @@ local expand = require "neap.compile.passes.expand"
 local group = require "neap.compile.passes.group"
 local lower = require "neap.compile.passes.lower"
 local memory = require "neap.compile.passes.memory"
+local pad = require "neap.compile.passes.pad"
 local print_for_cpu = require "neap.compile.codegen.cpu"
 local simplify = require "neap.compile.passes.simplify"
 local target = require "neap.compile.target"
@@ -85,6 +86,7 @@ return function(steps, chosen)
   steps = defer.accumulate(simplify.skip_copies(simplify.share_casts(simplify.prune(steps))))
   local factors, casts = defer.scales(steps), nil
   steps, casts = defer.casts(simplify.prune(steps), target_of)
+  pad(steps, casts, target_of)
   steps = build(group(lower(shown("simplify", steps), target_of), target_of))
   for _, s in ipairs(shown("group", steps)) do
     if s.kernel == "matmul" and target_of_device(s.device).capability then

@@ -36,7 +36,7 @@ local SKELETON = [[
     if (top + $JUMP < $LENGTH && $LOOPS) band.fetch($MATRIX, top + $JUMP);
     UNROLL for (int row = 0; row < $ROWS; row++) {
       const float total = band.add_up(sums[row]) * $SCALE + bias + old[row][0];
-      if (band.has_result(top)) store_one<$RESULT>($TARGET, row * $LENGTH + top + thread, total);
+      store_one<$RESULT>($TARGET, row * $LENGTH + top + thread, total, band.has_result(top));
     }
   } while ($LOOPS && (top += $JUMP) < $LENGTH);
 ]]

@@ -24,6 +24,7 @@ local PACK = 4 -- a bit of `varies`
 ---@field arguments (LaunchArgument|{ name: string })[]
 ---@field lines string[] printed since the last `take`
 ---@field is_printed table<Value, boolean>
+---@field is_stashed table<Value, boolean> an earlier pass left it in shared memory
 ---@field raw table<Value, string> what holds a load as it is stored
 ---@field private named table<any, string>
 ---@field private places table<Buffer, integer>
@@ -78,7 +79,7 @@ end
 function printer.new(s, k, lanes)
   local self = setmetatable({ kernel = k, step = s, lanes = lanes, values = k:live() }, Printer)
   self.arguments, self.lines, self.is_printed, self.raw, self.named = {}, {}, {}, {}, {}
-  self.places, self.axes = generated.inputs_by_buffer(s), lane_axes(k, lanes)
+  self.is_stashed, self.places, self.axes = {}, generated.inputs_by_buffer(s), lane_axes(k, lanes)
   self.is_wide, self.takes_sizes = k.rows * k.columns >= 2 ^ 31 - 2 ^ 20, false
   for _, v in ipairs(s.inputs) do
     self.is_wide = self.is_wide or v.buffer.count >= 2 ^ 31 - 2 ^ 20
@@ -198,6 +199,14 @@ end
 function Printer:text(v) return self.named[v] .. (has_lanes(v) and "[p][lane]" or "") end
 
 ---@param v Value
+---@return string
+function Printer:name(v) return self.named[v] end
+
+---@param v Value
+---@return string type of a pack of it
+function Printer:stored_type(v) return ("Stored<%s, N>"):format(type_name(v.dtype)) end
+
+---@param v Value
 ---@return Spacing?
 function Printer:spacing(v) return has_lanes(v) and printer.spacing(self.kernel, v, self.lanes) or nil end
 
@@ -237,14 +246,28 @@ function EXPRESSIONS:constant(v) return self:constant(v.constant, v.type) end
 function EXPRESSIONS:index(v) return ("(Signed)(%s)"):format(self:place(v, "lane")) end
 
 function EXPRESSIONS:load(v)
-  if not self.raw[v] then self:load(v) end
+  self:load(v)
   return self.raw[v]
 end
 
+local COMPARISONS = { eq = "==", ne = "!=", lt = "<", le = "<=", gt = ">", ge = ">=" }
+
+---Whether a value surely fits in 32 bits.
+---@param v Value
+---@return boolean
+local function is_narrow(v)
+  return v.kind == "index" and v.index.high < 2 ^ 31 or (v.kind == "id" or v.kind == "constant") and math.abs(v.constant) < 2 ^ 31
+end
+
 function EXPRESSIONS:apply(v)
-  local operands = {}
+  local operands, divisor = {}, v.op == "div" and (v.constant or 24) <= 11 and v[2].kind == "constant" and v[2].constant
   for i, operand in ipairs(v) do
     operands[i] = self:text(operand)
+  end
+  if v.type == "int64" and COMPARISONS[v.op] and is_narrow(v[1]) and is_narrow(v[2]) then
+    return ("(int)%s %s (int)%s"):format(operands[1], COMPARISONS[v.op], operands[2])
+  elseif divisor and math.abs(math.log(math.abs(divisor), 2)) < 100 then
+    return ("__fmul_rn(%s, %s)"):format(operands[1], self:argument("float32", 1 / divisor))
   end
   return ("Ops<%s, %d>::op_%s(%s)"):format(C_TYPES[v.type], v.constant or 0, v.op, table.concat(operands, ", "))
 end
@@ -280,7 +303,8 @@ function Printer:print(is_wanted)
   end
   for _, v in ipairs(self.values) do
     if v.kind ~= "reduce" and not self.is_printed[v] and is_wanted(v) then
-      local name, type, expression = self.named[v], C_TYPES[v.type], EXPRESSIONS[v.kind](self, v)
+      local name, type = self.named[v], C_TYPES[v.type]
+      local expression = self.raw[v] or EXPRESSIONS[v.kind](self, v)
       if has_lanes(v) then
         self:put("%s %s[PACKS][N]; EACH %s = %s;", type, name, self:text(v), expression)
       else
@@ -320,6 +344,17 @@ function Printer:finish_reductions(reductions)
   end
 end
 
+---Statements that define `pack`, as a value's pack p would be stored.
+---@param v Value
+---@param kind string a dtype
+---@return string
+function Printer:pack(v, kind)
+  local raw = v.dtype == kind and self.raw[v] and self.raw[v]:match "^(.*)%[lane%]$"
+  if raw then return ("const auto pack = %s;"):format(raw) end
+  local text = "%s lanes[N]; EACH_LANE lanes[lane] = %s; const auto pack = Stored<%s, N>::of(lanes);"
+  return text:format(C_TYPES[v.type], self:text(v), type_name(kind))
+end
+
 ---@param store Store
 ---@param n integer its place among the kernel's
 ---@param guard string
@@ -331,14 +366,14 @@ function Printer:store(store, n, guard)
   local pointer = self:pointer(store.buffer)
   if store.id then guard = ("%s && %s >= 0"):format(guard, self:text(store.id)) end
   if store.is_per_row then
-    self:put("if (%s && thread == 0) store_one<%s>(%s, %s, %s);", guard, type, pointer, self:place(store, "0"), value)
+    self:put("store_one<%s>(%s, %s, %s, %s && thread == 0);", type, pointer, self:place(store, "0"), value, guard)
   elseif printer.spacing(self.kernel, store, self.lanes) == "packed" and not (store.id and has_lanes(store.id)) then
-    self:put("EACH_PACK { %s out[N]; EACH_LANE out[lane] = %s;", C_TYPES[store.value.type], value)
     local is_ragged, place = self.kernel.columns % self.lanes > 0, self:place(store, "0")
-    self:put("  store_pack<%s, %s>(%s, %s, out, %s ? valid[p] : 0); }", type, is_ragged, pointer, place, guard)
+    self:put("EACH_PACK { %s", self:pack(store.value, store.dtype))
+    self:put("  store_pack<%s>(%s, %s, pack, %s ? valid[p] : 0); }", is_ragged, pointer, place, guard)
   else
     local place = self:place(store, "lane")
-    self:put("EACH if (%s && lane < valid[p]) store_one<%s>(%s, %s, %s);", guard, type, pointer, place, value)
+    self:put("EACH store_one<%s>(%s, %s, %s, %s && lane < valid[p]);", type, pointer, place, value, guard)
   end
 end
 

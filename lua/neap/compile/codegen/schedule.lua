@@ -117,7 +117,7 @@ local function lanes_under(p, roots)
   for i = #p.values, 1, -1 do
     local v = p.values[i]
     is_needed[v] = is_needed[v] and has_lanes(v)
-    for _, operand in ipairs(is_needed[v] and v or {}) do
+    for _, operand in ipairs(is_needed[v] and not p.is_stashed[v] and v or {}) do
       is_needed[operand] = true
     end
   end
@@ -223,47 +223,126 @@ end
 
 local STASH_BYTES = { [80] = 160 * 1024, [90] = 224 * 1024, [100] = 224 * 1024 }
 
----A row that registers cannot hold is gone over in a loop for each pass. As much as fits of what the
----first pass loads is kept in shared memory for the others.
+---The last value that is no larger than a load, among those that are made from it alone, one from
+---another, with no reduction.
+---@param p Printer
+---@param load Value
+---@return Value
+local function last_as_small(p, load)
+  local users, last, v = {}, load, load
+  for _, user in ipairs(p.values) do
+    for _, operand in ipairs(user) do
+      users[operand] = users[operand] ~= nil and users[operand] ~= user and true or user
+    end
+  end
+  for _, store in ipairs(p.kernel.stores) do
+    users[store.value] = true
+  end
+  while type(users[v]) == "table" and users[v].stage == 0 do
+    for _, operand in ipairs(users[v]) do
+      if operand ~= v and has_lanes(operand) then return last end
+    end
+    v = users[v]
+    last = dtype.size[v.dtype] <= dtype.size[load.dtype] and v or last
+  end
+  return last
+end
+
+---What a long row's passes leave in shared memory for later ones.
+---@class Stash
+---@field places table<Value, integer> in bytes
+---@field kept integer the packs of each that fit
+---@field is_whole boolean that is all of them
+---@field bytes integer
+
+---@param p Printer
+---@param room integer bytes
+---@return Stash
+local function stash_for(p, room)
+  local loads, bytes, across = {}, 0, math.ceil(p.kernel.columns / p.lanes)
+  for _, v in ipairs(reductions_at(p, 2)[1] and streams_of(p.kernel) or {}) do
+    if v.kind == "load" and not v[1] and p:spacing(v) == "packed" then
+      loads[#loads + 1], bytes = v, bytes + math.max(p.lanes * dtype.size[v.dtype], 4)
+    end
+  end
+  local stash = { places = {}, kept = math.min(across, math.floor(room / math.max(bytes, 1)) - 4), bytes = 0 }
+  stash.is_whole = stash.kept == across
+  for _, v in ipairs(loads) do
+    stash.places[stash.is_whole and last_as_small(p, v) or v] = stash.bytes
+    stash.bytes = stash.bytes + math.ceil(stash.kept / 4) * 4 * math.max(p.lanes * dtype.size[v.dtype], 4)
+  end
+  return stash
+end
+
+---Prints the inside of one pass's loop over a long row.
+---@param p Printer
+---@param stash Stash
+---@param is_needed table<Value, boolean>
+local function print_with_stash(p, stash, is_needed)
+  local function slot(v, pack)
+    return ("((%s *)((char *)stash + %d))[%s]"):format(p:stored_type(v), stash.places[v], pack)
+  end
+  for _, v in ipairs(p.values) do
+    if is_needed[v] and p.is_stashed[v] and stash.is_whole then
+      p:put("%s %s_raw[PACKS]; EACH_PACK %s_raw[p] = %s;", p:stored_type(v), p:name(v), p:name(v), slot(v, "packs[p]"))
+      p.raw[v] = p:name(v) .. "_raw[p][lane]"
+    elseif is_needed[v] and p.is_stashed[v] then
+      local declaration, statement = p:fetch(v, "")
+      p:put("%s EACH_PACK { if (packs[p] < %d) %s_raw[p] = %s;", declaration, stash.kept, p:name(v), slot(v, "packs[p]"))
+      p:put("  else %s }", (statement:gsub("EACH_PACK ", "")))
+    end
+  end
+  p:print(function(v) return is_needed[v] end)
+  for _, v in ipairs(p.values) do
+    if is_needed[v] and stash.places[v] and not p.is_stashed[v] then
+      p:put("EACH_PACK { %s if (valid[p] && packs[p] < %d) %s = pack; }", p:pack(v, v.dtype), stash.kept, slot(v, "packs[p]"))
+      p.is_stashed[v] = true
+    end
+  end
+end
+
+---Has the cache fetch the row of the block that will follow this one on its SM.
+---@param p Printer
+---@param stash Stash
+---@param resident integer blocks, on the whole GPU
+local function prefetch_next_row(p, stash, resident)
+  for _, v in ipairs(streams_of(p.kernel)) do
+    local size, stride = dtype.size[v.dtype], index.stride(v.index, "row")
+    if v.kind == "load" and not v[1] and stride and index.stride(v.index, "column") == 1 then
+      local pointer, origin = p:pointer(v.buffer)
+      local start = ("((int64_t)(row + %d) * %s + %d) * %d"):format(resident, p:size(stride), v.index.constant - origin, size)
+      p:put("for (int at = thread * 128; at < %d; at += GROUP * 128)", stash.kept * p.lanes * size)
+      p:put("  if (row + %d < %s) prefetch(%s + %s + at);", resident, p:size(p.kernel.rows), pointer, start)
+    end
+  end
+end
+
+---A row that registers cannot hold is gone over in a loop for each pass.
 ---@param p Printer
 ---@param target Target
 ---@return Section
 local function long_row(p, target)
-  local k, stashed, bytes, is_filled = p.kernel, {}, 0, {}
-  for _, v in ipairs(reductions_at(p, 2)[1] and streams_of(k) or {}) do
-    if v.kind == "load" and not v[1] and p:spacing(v) == "packed" then
-      stashed[v], bytes = bytes, bytes + math.ceil(p.lanes * dtype.size[v.dtype] / 4) * 4
-    end
-  end
-  local room, across = STASH_BYTES[target.capability] or 60 * 1024, math.ceil(k.columns / p.lanes)
-  local kept = math.min(math.ceil(across / 4) * 4, math.floor(room / math.max(bytes, 1) / 4) * 4)
-  local group = (kept * bytes > room / 2 or k.rows < 2 * target.processors) and LARGEST_BLOCK or LARGEST_BLOCK / 2
+  local k, room = p.kernel, STASH_BYTES[target.capability] or 60 * 1024
+  local stash, across = stash_for(p, room), math.ceil(k.columns / p.lanes)
+  local resident = (stash.bytes > room / 2 or k.rows < 2 * target.processors) and 1 or 2
   local packs = math.max(math.min(math.floor(64 / p.lanes / #streams_of(k)), 32 / p.lanes, 8), 1)
+  local turns = math.ceil(across / packs / (LARGEST_BLOCK / resident))
+  local group = math.max(group_of(math.ceil(across / packs / turns)), BLOCK)
+  local passes = 0
   p:put "extern __shared__ uint4 stash[];"
   schedule.print_row(p, "is_live", function(is_needed, finish)
+    passes = passes + 1
+    if passes == tonumber(os.getenv "PF" or 3) then prefetch_next_row(p, stash, resident * target.processors) end
     p:put('_Pragma("unroll 1") for (Index first = thread; first < %d; first += GROUP * PACKS) {', across)
     p:put("%s", schedule.packs(k, p.lanes, group, packs, "first"))
-    for _, v in ipairs(p.values) do
-      if is_needed[v] and stashed[v] then
-        local declaration, statement = p:fetch(v, "")
-        local raw, test = p.raw[v]:gsub("%[lane%]", ""), ("first + p * GROUP < %d"):format(math.min(kept, across))
-        local slot = ("((%s *)((char *)stash + %d))[first + p * GROUP]"):format(declaration:match "^.->", stashed[v] * kept)
-        if is_filled[v] then
-          p:put("%s EACH_PACK { if (%s) %s = %s; else %s }", declaration, test, raw, slot, statement:gsub("EACH_PACK ", ""))
-        else
-          p:put("%s %s EACH_PACK if (%s) %s = %s;", declaration, statement, test, slot, raw)
-        end
-        is_filled[v] = true
-      end
-    end
-    p:print(function(v) return is_needed[v] end)
+    print_with_stash(p, stash, is_needed)
     finish()
     p:put "}"
-    for v in pairs(is_needed) do
-      if is_needed[v] and v.kind then p.is_printed[v], p.raw[v] = nil, nil end
+    for _, v in ipairs(p.values) do
+      if is_needed[v] then p.is_printed[v], p.raw[v] = nil, nil end
     end
   end)
-  return finish_row(p, group, packs, { shared = kept * bytes, least_resident = LARGEST_BLOCK / group })
+  return finish_row(p, group, packs, { shared = stash.bytes, least_resident = resident })
 end
 
 ---A row group holds its row in registers. It is as small as they allow, so that it seldom waits.
@@ -339,7 +418,7 @@ function schedule.row_loop(p, holes, room)
   end
   p:print(function(v) return bit.band(v.varies, index.ROW) == 0 end)
   holes.FIELDS, holes.FETCHES, holes.HOISTED = table.concat(fields, " "), table.concat(fetches, "\n      "), p:take()
-  holes.AHEAD = 2 ^ math.floor(math.log(math.max(math.min(room / bytes, 8), 1), 2))
+  holes.AHEAD = 2 ^ math.floor(math.log(math.max(math.min(room / bytes, room > 64 and tonumber(os.getenv "AH" or 8) or 4), 1), 2))
   schedule.print_row(p, "is_live")
   holes.BODY = p:take()
   return ROW_LOOP
