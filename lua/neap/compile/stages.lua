@@ -86,7 +86,7 @@ return function(steps, chosen)
   steps = defer.accumulate(simplify.skip_copies(simplify.share_casts(simplify.prune(steps))))
   local factors, casts = defer.scales(steps), nil
   steps, casts = defer.casts(simplify.prune(steps), target_of)
-  pad(steps, casts, target_of)
+  steps = pad(steps, casts, target_of)
   steps = build(group(lower(shown("simplify", steps), target_of), target_of))
   for _, s in ipairs(shown("group", steps)) do
     if s.kernel == "matmul" and target_of_device(s.device).capability then

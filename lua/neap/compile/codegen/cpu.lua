@@ -54,7 +54,7 @@ local function tile_for(k)
   local width = k:works_by_row() and k.columns or math.min(k.columns, TILE)
   for _, each in ipairs(k:only_maps() and k:indexed() or {}) do
     -- A transposed operand uses whole cache lines if a tile has several rows.
-    local is_transposed = index.stride(each.index, "row") == 1 and index.stride_in_run(each.index, "column") > 16
+    local is_transposed = index.stride_in_run(each.index, "row") == 1 and index.stride_in_run(each.index, "column") > 16
     if is_transposed then width = math.min(width, TILE / 16) end
   end
   return math.min(math.max(math.floor(TILE / width), 1), k.span or k.rows), width

@@ -7,10 +7,9 @@ local schedule = require "neap.compile.codegen.schedule"
 local view = require "neap.compile.ir.view"
 
 local gemm = {}
-local MANY = os.getenv "MANY"
 
 local START = [[
-  using Template = Gemm<$TYPE, $ROWS, $WIDTH, $PARTS, $DEPTH, $DOWN, $MANY>;
+  using Template = Gemm<$TYPE, $ROWS, $WIDTH, $PARTS, $DEPTH, $DOWN>;
   constexpr int PACKS = 1, GROUP = Template::GROUP, GROUPS = Template::GROUPS;
   Template gemm;
   gemm.run($OPERANDS, [&](int tile, int band, int left) {
@@ -94,7 +93,7 @@ local function pays(g, k)
     bytes = bytes + (store.fold and 0 or dtype.size[store.dtype])
   end
   local parts = g.columns / k.columns
-  return instructions < g.depth / 20 * parts + bytes * 6
+  return instructions / 0.7 < g.depth / 20 * parts + bytes * 6
 end
 
 ---A kernel over the GEMM's rows, if it can be its epilogue: it must read the result as one or two runs
@@ -126,7 +125,6 @@ function gemm.section(g, s, k, target)
   local parts = g.columns / k.columns
   local holes = { TYPE = g.a.dtype, ROWS = g.rows, WIDTH = k.columns, PARTS = parts, DEPTH = g.depth }
   holes.DOWN, holes.BANDS, holes.READY = g.is_down and 1 or 0, k.bands or 0, "gemm.tile_made().await(tile);"
-  holes.MANY = MANY and 1 or 0
   holes.OPERANDS = ("%s, %s, %s"):format(
     p:argument("tiled", g.a),
     p:argument("tiled", g.b),
@@ -140,11 +138,11 @@ function gemm.section(g, s, k, target)
   holes.PACKS_OF_THREAD = schedule.packs(k, 8, TILE / 8 / parts, 1, "left / N + thread")
   holes.START_FOLDS, holes.FINISH_FOLDS = p:folds("to", "left", "typename Template::AllConsumers")
   holes.RESTART_FOLDS = holes.START_FOLDS:gsub("%w+ fold%d+%[PACKS%]%[N%]; ", "")
-  return p:finish(START .. schedule.row_loop(p, holes, MANY and 64 or 128) .. FINISH, holes, {
+  return p:finish(START .. schedule.row_loop(p, holes, 128) .. FINISH, holes, {
     header = "gemm",
     attributes = "__cluster_dims__(2, 1, 1) ",
     blocks = target.processors - target.processors % 2,
-    threads = MANY and 512 or 384,
+    threads = 384,
     shared = SHARED_BYTES,
   })
 end

@@ -69,7 +69,7 @@ local function pointwise(s)
   local k = s.body:evened()
   local lanes, is_transposed = lanes_for(k), false
   for _, each in ipairs(streams_of(k)) do
-    is_transposed = is_transposed or k.rows >= 16 and index.stride(each.index, "row") == 1 and k.columns > 1
+    is_transposed = is_transposed or k.rows >= 16 and index.stride_in_run(each.index, "row") == 1 and k.columns > 1
   end
   if lanes < 4 and k.rows > 1 and not is_transposed then
     k = k:reshaped(k.rows * k.columns)
@@ -332,7 +332,7 @@ local function long_row(p, target)
   p:put "extern __shared__ uint4 stash[];"
   schedule.print_row(p, "is_live", function(is_needed, finish)
     passes = passes + 1
-    if passes == tonumber(os.getenv "PF" or 3) then prefetch_next_row(p, stash, resident * target.processors) end
+    if passes == 3 and stash.is_whole then prefetch_next_row(p, stash, resident * target.processors) end
     p:put('_Pragma("unroll 1") for (Index first = thread; first < %d; first += GROUP * PACKS) {', across)
     p:put("%s", schedule.packs(k, p.lanes, group, packs, "first"))
     print_with_stash(p, stash, is_needed)
@@ -418,7 +418,7 @@ function schedule.row_loop(p, holes, room)
   end
   p:print(function(v) return bit.band(v.varies, index.ROW) == 0 end)
   holes.FIELDS, holes.FETCHES, holes.HOISTED = table.concat(fields, " "), table.concat(fetches, "\n      "), p:take()
-  holes.AHEAD = 2 ^ math.floor(math.log(math.max(math.min(room / bytes, room > 64 and tonumber(os.getenv "AH" or 8) or 4), 1), 2))
+  holes.AHEAD = 2 ^ math.floor(math.log(math.max(math.min(room / bytes, room / 16), 1), 2))
   schedule.print_row(p, "is_live")
   holes.BODY = p:take()
   return ROW_LOOP

@@ -11,7 +11,6 @@ local view = {}
 ---@field is_input boolean? each call brings its memory
 ---@field is_result boolean?
 ---@field is_gradient boolean? a leaf holds it after the call
----@field spare integer? elements past those, which may be read but mean nothing
 ---@field host Buffer? whose memory it takes over
 ---@field slot integer? see src/runtime/program.h
 ---@field place integer? bytes from the start of the slot

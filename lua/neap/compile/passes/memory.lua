@@ -48,7 +48,6 @@ function memory.reuse(steps)
         if
           not (new.buffer.host or old.is_written)
           and old.dtype == new.dtype
-          and not new.buffer.spare
           and old.buffer.count == new.buffer.count
           and olds[#olds].at == at
           and view.is_private(old.buffer)
@@ -65,7 +64,7 @@ end
 ---@param uses Use[]
 ---@return Life
 function memory.life(buffer, uses)
-  local bytes = math.ceil(math.max(buffer.count + (buffer.spare or 0), 1) * dtype.size[buffer.dtype] / GRAIN) * GRAIN
+  local bytes = math.ceil(math.max(buffer.count, 1) * dtype.size[buffer.dtype] / GRAIN) * GRAIN
   local last = buffer.is_gradient and math.huge or uses[#uses].at
   return {
     buffer = buffer,

@@ -19,41 +19,81 @@ local function keeps_to_rows(v, width)
   return last < width and v.dtype == v.buffer.dtype
 end
 
----Whether a GEMM can make a few more columns, from whatever lies past the ends of its operands.
----@param s Step
----@param is_ours fun(buffer: Buffer): boolean
----@return boolean
-local function can_widen(s, is_ours)
-  local b, bias, across = s.inputs[2], s.inputs[3], s.op == "linear" and 2 or 1
-  return #b.shape == 2 and b.stride[across] == 1 and is_ours(b.buffer) and (not bias or is_ours(bias.buffer))
-end
+---@class Padding
+---@field is_carried table<Buffer, boolean>
+---@field counts table<Buffer, integer> of those that have grown, before they did
+---@field zeros table<Step, View[]> to fill just before a GEMM, whose sums they are part of
+local Padding = {}
+Padding.__index = Padding
 
----@param use Use
----@param width integer
----@param is_ours fun(buffer: Buffer): boolean
+---Whether a view is all of a buffer that the plan allocates, and could grow along its slowest dimension.
+---@param v View
+---@param dim integer
 ---@return boolean
-local function can_pad(use, width, is_ours)
-  local s, v = use.step, use.view
-  if not keeps_to_rows(v, width) then return false end
-  if s.kernel == "matmul" and use.writes then
-    return view.covers(v) and v.shape[#v.shape] == width and can_widen(s, is_ours)
-  end
-  if s.kernel == "matmul" then return v == s.inputs[1] and (v.shape[#v.shape] == width or #v.shape == 2) end
-  return s.kernel == "elementwise" and s.compute ~= "int64" or TAKES_ANY_STRIDES[s.op] and not use.writes
+function Padding:can_grow(v, dim)
+  local buffer = v.buffer
+  local is_ours = self.is_carried[buffer] or not (view.is_outer(buffer) or buffer.is_result)
+  local count = self.counts[buffer] or buffer.count
+  return is_ours and #v.shape <= 2 and v.offset == 0 and view.count(v) == count and v.shape[dim] * v.stride[dim] == count
 end
 
 ---@param v View
 ---@param dim integer
 ---@param size integer
-local function lengthen(v, dim, size)
+---@return View added
+function Padding:grow(v, dim, size)
+  local added = view.narrow(v, dim, v.shape[dim], size - v.shape[dim])
+  self.counts[v.buffer] = self.counts[v.buffer] or v.buffer.count
+  v.buffer.count, v.shape = size * v.stride[dim], { unpack(v.shape) }
+  v.shape[dim] = size
+  return added
+end
+
+---@param s Step
+---@return integer dim of b, that the GEMM sums over
+local function summed_dim(s) return s.op == "linear" and 2 or 1 end
+
+---@param use Use
+---@param width integer
+---@return boolean
+function Padding:can_pad(use, width)
+  local s, v = use.step, use.view
+  if not keeps_to_rows(v, width) then return false end
+  if s.kernel ~= "matmul" then
+    return s.kernel == "elementwise" and s.compute ~= "int64" or TAKES_ANY_STRIDES[s.op] and not use.writes
+  end
+  local b, bias, has_rows = s.inputs[2], s.inputs[3], v.shape[#v.shape] == width and v.stride[#v.shape] == 1
+  if #b.shape ~= 2 or not view.covers(v) then return false end
+  if use.writes then return has_rows and self:can_grow(b, 3 - summed_dim(s)) and (not bias or self:can_grow(bias, 1)) end
+  if v ~= s.inputs[1] then return false end
+  if has_rows then return self:can_grow(b, summed_dim(s)) end
+  return #v.shape == 2 and v.shape[1] == width and v.stride[1] == 1 and self:can_grow(s.outputs[1], 1)
+end
+
+---Has a GEMM work on whole padded rows. What it makes of the padding is never read.
+---@param use Use
+---@param width integer
+---@param padded integer
+function Padding:widen(use, width, padded)
+  local s, v = use.step, use.view
+  local dim = v.stride[#v.shape] == 1 and #v.shape or 1
+  local added = view.narrow(v, dim, width, padded - width)
   v.shape = { unpack(v.shape) }
-  v.buffer.spare, v.shape[dim] = math.max(v.buffer.spare or 0, ALIGNMENT * v.stride[dim]), size
+  v.shape[dim] = padded
+  if use.writes then
+    self:grow(s.inputs[2], 3 - summed_dim(s), padded)
+    if s.inputs[3] then self:grow(s.inputs[3], 1, padded) end
+  elseif dim == 1 then
+    self:grow(s.outputs[1], 1, padded)
+  else
+    self.zeros[s] = { added, self:grow(s.inputs[2], summed_dim(s), padded) }
+  end
 end
 
 ---@param buffer Buffer
 ---@param uses Use[]
 ---@param width integer
-local function pad(buffer, uses, width)
+function Padding:pad(buffer, uses, width)
   local padded = math.ceil(width / ALIGNMENT) * ALIGNMENT
   buffer.count = buffer.count / width * padded
   for _, use in ipairs(uses) do
@@ -62,36 +102,42 @@ local function pad(buffer, uses, width)
     for d, stride in ipairs(v.stride) do
       v.stride[d] = stride % width == 0 and stride / width * padded or stride
     end
-    if s.kernel ~= "matmul" then
+    if s.kernel == "matmul" then
+      self:widen(use, width, padded)
+    else
       s.origin = s.origin or s -- its own kernel may not take these strides
-    elseif use.writes then
-      v.shape = { unpack(v.shape) }
-      v.shape[#v.shape] = padded
-      lengthen(s.inputs[2], s.op == "linear" and 1 or 2, padded)
-      if s.inputs[3] then lengthen(s.inputs[3], 1, padded) end
     end
   end
+  self.counts[buffer] = 0 -- so that it never grows again
 end
 
 ---@param steps Step[]
 ---@param casts Step[] whose outputs the plan allocates; see `defer.casts`
 ---@param target_of fun(s: Step): Target?
+---@return Step[]
 return function(steps, casts, target_of)
-  local uses, is_carried = step.uses(steps), {}
+  local self, uses, result = setmetatable({ is_carried = {}, counts = {}, zeros = {} }, Padding), step.uses(steps), {}
   for _, cast in ipairs(casts) do
-    is_carried[cast.outputs[1].buffer] = true
+    self.is_carried[cast.outputs[1].buffer] = true
   end
-  local function is_ours(buffer) return view.is_private(buffer) or is_carried[buffer] end
   for _, s in ipairs(steps) do
     local is_on_gpu = s.kernel == "matmul" and (target_of(s) or {}).capability
     for _, v in ipairs(is_on_gpu and { s.inputs[1], s.outputs[1] } or {}) do
       local width = v.stride[#v.shape] == 1 and v.shape[#v.shape] or v.stride[#v.shape]
-      local fits = dtype.is_half[v.dtype] and width > ALIGNMENT and width % ALIGNMENT ~= 0
-      fits = fits and view.is_private(v.buffer) and view.covers(v) and v.buffer.count % width == 0
-      for _, use in ipairs(fits and v.buffer.count >= 16 * width and uses[v.buffer] or { false }) do
-        fits = fits and use and target_of(use.step) and can_pad(use, width, is_ours)
+      local fits = dtype.is_half[v.dtype] and width > ALIGNMENT and width % ALIGNMENT ~= 0 and not self.counts[v.buffer]
+      fits = fits and view.is_private(v.buffer) and v.buffer.count % width == 0 and v.buffer.count >= 16 * width
+      for _, use in ipairs(fits and uses[v.buffer] or {}) do
+        fits = fits and target_of(use.step) ~= nil and self:can_pad(use, width)
       end
-      if fits then pad(v.buffer, uses[v.buffer], width) end
+      if fits then self:pad(v.buffer, uses[v.buffer], width) end
     end
   end
+  for _, s in ipairs(steps) do
+    for _, added in ipairs(self.zeros[s] or {}) do
+      result[#result + 1] = step.elementwise("full", "float32", added, 0)
+      result[#result].lines = s.lines
+    end
+    result[#result + 1] = s
+  end
+  return result
 end
