@@ -17,6 +17,7 @@ typedef enum Code {
   LOAD,
   RANDOM,
   APPLY,
+  APPLY_BY_ROW,  // its second operand has one value a row, and comes first if `number` says so
   CAST,
   ID,
   SPREAD,
@@ -34,10 +35,9 @@ typedef struct Instruction {
   double code, type, shape, slot, operand[3], op, input, number, index, is_copied;
 } Instruction;
 
-// Steps along a row are even for `run` columns at a time, or for all if it is 0. `row_stride` is
-// negative if steps between rows are not even.
+// Steps along each axis are even for a run of so many, or for all if that is 0.
 typedef struct Index {
-  double run, column_stride, row_stride, sum[];
+  double row_run, row_stride, column_run, column_stride, sum[];
 } Index;
 
 typedef struct Tile {
@@ -45,7 +45,7 @@ typedef struct Tile {
   const Section *section;
   const Instruction *code;
   char **values, *slots, *aimed;
-  int64_t row, column, height, width, band;
+  int64_t row, column, height, width, band, slot_bytes;
   bool starts_band;
   int64_t bad_id, limit;  // which is 0 until an id is bad
 } Tile;
@@ -69,9 +69,10 @@ static int64_t evaluate(const double **sum, int64_t row, int64_t column) {
   return total;
 }
 
-// Elements of a value that lie evenly in memory.
+// Elements of a value that lie evenly in memory: part of a row, or whole ones.
 typedef struct Run {
-  int64_t first, count, place, stride;
+  int64_t first, place;
+  Block block;
 } Run;
 
 static int64_t width_of(const Tile *t, const Instruction *i) {
@@ -82,23 +83,34 @@ static int64_t count_of(const Tile *t, const Instruction *i) {
   return i->shape == ONE ? 1 : t->height * width_of(t, i);
 }
 
-// The run that starts with element `first`. Its count is 0 past the end.
+// The run that starts with element `first`. It has no rows past the end.
 static Run run_from(const Tile *t, const Instruction *i, int64_t first) {
   const Index *index = (const Index *)((const double *)t->section + (int64_t)i->index);
-  int64_t width = width_of(t, i), left = count_of(t, i) - first;
-  if (left == 0) return (Run){0};
+  int64_t width = width_of(t, i), height = i->shape == ONE ? 1 : t->height;
+  if (first == width * height) return (Run){0};
   int64_t down = first ? first / width : 0, across = first - down * width;
-  int64_t row = t->row + down, column = t->column + across, even = (int64_t)index->run;
+  int64_t row = t->row + down, column = t->column + across;
+  int64_t row_run = (int64_t)index->row_run, column_run = (int64_t)index->column_run;
   const double *sum = index->sum;
-  Run run = {first, width - across, evaluate(&sum, row, column), (int64_t)index->column_stride};
-  if (even) run.count = smaller(run.count, even - column % even);
-  if (width == 1 && index->row_stride >= 0) run.count = left, run.stride = (int64_t)index->row_stride;
-  if (!even && index->row_stride == (double)(width * run.stride)) run.count = left;
+  Block b = {NULL, NO_DTYPE, height - down, width - across, (int64_t)index->row_stride, (int64_t)index->column_stride};
+  if (row_run) b.rows = smaller(b.rows, row_run - row % row_run);
+  if (column_run) b.rows = 1, b.width = smaller(b.width, column_run - column % column_run);
+  if (b.width == 1) b.stride = b.row_stride;
+  if (b.row_stride == b.width * b.stride) b.width *= b.rows, b.rows = 1;
+  Run run = {first, evaluate(&sum, row, column), b};
+  if (i->code != INDEX) {
+    const Array *a = t->launch->in[(int)i->input];
+    run.block.data = a->data + run.place * dtype_size(a->dtype);
+    run.block.dtype = a->dtype;
+  }
   return run;
 }
 
 #define EACH_RUN(run, t, i) \
-  for (Run run = run_from(t, i, 0); (run).count; (run) = run_from(t, i, (run).first + (run).count))
+  for (Run run = run_from(t, i, 0); (run).block.rows; (run) = run_from(t, i, (run).first + (run).block.rows * (run).block.width))
+
+// How far element `k` of a run is from its first.
+static int64_t distance(Block b, int64_t k) { return k / b.width * b.row_stride + k % b.width * b.stride; }
 
 static const char *operand(const Tile *t, const Instruction *i, int k) {
   return i->operand[k] < 0 ? NULL : t->values[(int)i->operand[k]];
@@ -106,37 +118,32 @@ static const char *operand(const Tile *t, const Instruction *i, int k) {
 
 // Moves a value to or from memory, with each element displaced by its id.
 static void move_by_ids(const Tile *t, const Instruction *i, char *value, const int64_t *ids) {
-  const Array *a = t->launch->in[(int)i->input];
   const TileOps *ops = tile_ops[(int)i->type];
   int size = dtype_size((DType)i->type);
   EACH_RUN(run, t, i) {
-    for (int64_t k = 0; k < run.count; k++) {
-      int64_t id = ids[run.first + k], place = run.place + k * run.stride + id * (int64_t)i->number;
-      char *element = value + (run.first + k) * size, *data = a->data + place * dtype_size(a->dtype);
+    for (int64_t k = 0; k < run.block.rows * run.block.width; k++) {
+      int64_t id = ids[run.first + k], away = distance(run.block, k) + id * (int64_t)i->number;
+      Block one = {run.block.data + away * dtype_size(run.block.dtype), run.block.dtype, 1, 1, 1, 1};
+      char *element = value + (run.first + k) * size;
       if (i->code == LOAD && id < 0) memset(element, 0, (size_t)size);
-      if (i->code == LOAD && id >= 0) ops->read(element, data, a->dtype, 1, 1);
-      if (i->code == STORE && id >= 0) ops->write(data, a->dtype, 1, element, 1);
+      if (i->code == LOAD && id >= 0) ops->read(element, one);
+      if (i->code == STORE && id >= 0) ops->write(one, element);
     }
   }
 }
 
 // Where a value lies in memory, if it lies there just as in a tile.
 static char *as_tile(const Tile *t, const Instruction *i) {
-  const Array *a = t->launch->in[(int)i->input];
-  if (a->dtype != i->type) return NULL;
-  Run run = run_from(t, i, 0);
-  bool is_whole = run.count == count_of(t, i) && (run.stride == 1 || run.count == 1);
-  return is_whole ? a->data + run.place * dtype_size(a->dtype) : NULL;
+  Block b = run_from(t, i, 0).block;
+  return b.dtype == i->type && b.width == count_of(t, i) && (b.stride == 1 || b.width == 1) ? b.data : NULL;
 }
 
 static void move(const Tile *t, const Instruction *i, char *value) {
-  const Array *a = t->launch->in[(int)i->input];
   const TileOps *ops = tile_ops[(int)i->type];
   EACH_RUN(run, t, i) {
     char *part = value + run.first * dtype_size((DType)i->type);
-    char *data = a->data + run.place * dtype_size(a->dtype);
-    if (i->code == LOAD) ops->read(part, data, a->dtype, run.stride, run.count);
-    if (i->code == STORE && data != part) ops->write(data, a->dtype, run.stride, part, run.count);
+    if (i->code == LOAD) ops->read(part, run.block);
+    if (i->code == STORE && run.block.data != part) ops->write(run.block, part);
   }
 }
 
@@ -153,28 +160,28 @@ static void store(const Tile *t, const Instruction *i) {
 }
 
 static void fold(const Tile *t, const Instruction *i) {
-  int64_t size = dtype_size((DType)i->type), bytes = t->width * size;
-  int64_t place = run_from(t, i, 0).place + t->band * (int64_t)i->number;
-  char *totals = t->launch->in[(int)i->input]->data + place * size;
+  int64_t size = dtype_size((DType)i->type), bytes = t->width * size, done = t->starts_band;
+  char *totals = run_from(t, i, 0).block.data + t->band * (int64_t)i->number * size;
   const char *x = operand(t, i, 0);
   if (t->starts_band) memcpy(totals, x, (size_t)bytes);
-  for (int64_t row = t->starts_band; row < t->height; row++) {
-    tile_ops[(int)i->type]->apply((int)i->op, t->width, totals, totals, x + row * bytes, NULL);
-  }
+  tile_ops[(int)i->type]->fold((int)i->op, totals, x + done * bytes, t->height - done, t->width);
 }
 
 static void count_up(const Tile *t, const Instruction *i, int64_t *out) {
   EACH_RUN(run, t, i) {
-    for (int64_t k = 0; k < run.count; k++) out[run.first + k] = run.place + k * run.stride;
+    for (int64_t r = 0, *to = out + run.first; r < run.block.rows; r++) {
+      for (int64_t k = 0; k < run.block.width; k++) *to++ = run.place + r * run.block.row_stride + k * run.block.stride;
+    }
   }
 }
 
 static void draw_words(const Tile *t, const Instruction *i, float *out) {
   Draw draw = draw_open(t->launch->in[(int)i->input]->data, (uint64_t)i->number);
-  uint32_t threshold = (uint32_t) * (const int64_t *)operand(t, i, 0);
+  uint32_t threshold = (uint32_t)(*(const int64_t *)operand(t, i, 0));
   EACH_RUN(run, t, i) {
-    for (int64_t k = 0, n = run.stride == 1 ? run.count : 1; k < run.count; k += n) {
-      tile_ops[FLOAT32]->random(out + run.first + k, draw, run.place + k * run.stride, n, threshold);
+    Block b = run.block;
+    for (int64_t k = 0, n = b.stride == 1 ? b.width : 1; k < b.rows * b.width; k += n) {
+      tile_ops[FLOAT32]->random(out + run.first + k, draw, run.place + distance(b, k), n, threshold);
     }
   }
 }
@@ -192,8 +199,15 @@ static void check_ids(Tile *t, const Instruction *i, int64_t *out) {
 static void cast(const Tile *t, const Instruction *i, char *out) {
   int from = (int)t->code[(int)i->operand[0]].type;
   const char *x = operand(t, i, 0);
-  if (from != i->type) tile_ops[from]->write(out, (DType)i->type, 1, x, count_of(t, i)), x = out;
+  if (from != i->type) {
+    tile_ops[from]->write((Block){out, (DType)i->type, 1, count_of(t, i), 0, 1}, x);
+    x = out;
+  }
   if (i->op != i->type) tile_ops[(int)i->type]->round(out, x, (DType)i->op, count_of(t, i));
+}
+
+static int64_t rows_of_operand(const Tile *t, const Instruction *i, int k) {
+  return t->code[(int)i->operand[k]].shape == ONE ? 1 : t->height;
 }
 
 static int64_t slot_bytes(const Section *s) {
@@ -204,7 +218,7 @@ static void run_code(Tile *t, int first, int past) {
   for (int at = first; at < past; at++) {
     const Instruction *i = &t->code[at];
     const TileOps *ops = tile_ops[(int)i->type];
-    char *out = t->aimed ? t->aimed : t->slots + (int64_t)i->slot * slot_bytes(t->section);
+    char *out = t->aimed ? t->aimed : t->slots + (int64_t)i->slot * t->slot_bytes;
     const char *x = operand(t, i, 0);
     t->aimed = NULL;
     switch ((Code)i->code) {
@@ -217,13 +231,16 @@ static void run_code(Tile *t, int first, int past) {
         break;
       case CAST: cast(t, i, out); break;
       case ID: check_ids(t, i, (int64_t *)out); break;
-      case SPREAD:
-        if (t->code[(int)i->operand[0]].shape == ONE) {
-          ops->spread(out, x, 1, count_of(t, i));
-        } else {
-          ops->spread(out, x, t->height, t->width);
-        }
+      case APPLY_BY_ROW: {
+        int64_t rows = rows_of_operand(t, i, 1);
+        ops->apply_by_row((int)i->op, i->number != 0, out, x, operand(t, i, 1), rows, rows > 1 ? t->width : count_of(t, i));
         break;
+      }
+      case SPREAD: {
+        int64_t rows = rows_of_operand(t, i, 0);
+        ops->spread(out, x, rows, rows > 1 ? t->width : count_of(t, i));
+        break;
+      }
       case REDUCE: ops->reduce((int)i->op, out, x, t->height, t->width); break;
       case AIM: t->aimed = as_tile(t, i); break;
       case STORE: store(t, i); break;
@@ -290,6 +307,7 @@ static void run_range(const void *context, int64_t begin, int64_t end, int part)
     if (begin < items) {
       t.code = (const Instruction *)(s + 1);
       t.slots = scratch + round_up((int64_t)s->length * (int64_t)sizeof(char *), 64);
+      t.slot_bytes = slot_bytes(s);
       t.row = t.column = 0;
       t.height = (int64_t)s->height;
       t.width = (int64_t)s->width;

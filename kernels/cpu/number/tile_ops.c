@@ -6,12 +6,60 @@ static void apply(int row, int64_t n, void *out, const void *x, const void *y, c
   loops[row](n, out, x, y, z);
 }
 
-static void read_tile(void *to, const char *from, DType dtype, int64_t stride, int64_t n) {
-  tile_read(to, from, dtype, stride, n);
+// A row may be short, so these loops have no set-up.
+#define EACH_ELEMENT(on_vectors, on_numbers)                  \
+  do {                                                        \
+    int64_t i = 0;                                            \
+    _Pragma("GCC unroll 2") for (; i + LANES <= width; i += LANES) on_vectors; \
+    for (; i < width; i++) on_numbers; \
+  } while (false)
+
+#define BY_ROW(sign)                                                                          \
+  for (int64_t r = 0; r < rows; r++, x += width, y += width) {                                \
+    real value = ((const real *)values)[r];                                                   \
+    if (is_swapped) {                                                                         \
+      EACH_ELEMENT(*(Vector *)(y + i) = value sign vector_at(x, i), y[i] = value sign x[i]);  \
+    } else {                                                                                  \
+      EACH_ELEMENT(*(Vector *)(y + i) = vector_at(x, i) sign value, y[i] = x[i] sign value);  \
+    }                                                                                         \
+  }
+
+static void apply_by_row(int row, bool is_swapped, void *out, const void *from, const void *values,
+                         int64_t rows, int64_t width) {
+  const real *x = from;
+  real *y = out;
+  if (row == ROW_add) BY_ROW(+)
+  if (row == ROW_sub) BY_ROW(-)
+  if (row == ROW_mul) BY_ROW(*)
+  if (row == ROW_div && !IS_WHOLE) BY_ROW(/)
 }
 
-static void write_tile(char *to, DType dtype, int64_t stride, const void *from, int64_t n) {
-  tile_write(to, dtype, stride, from, n);
+INLINE void copy_row(real *y, const real *x, int64_t width) {
+  EACH_ELEMENT(*(Vector *)(y + i) = vector_at(x, i), y[i] = x[i]);
+}
+
+static void read_block(void *to, Block b) {
+  for (int64_t r = 0, size = dtype_size(b.dtype); r < b.rows; r++) {
+    real *y = (real *)to + r * b.width;
+    const char *x = b.data + r * b.row_stride * size;
+    if (b.dtype == COMPUTE && b.stride == 1) {
+      copy_row(y, (const real *)x, b.width);
+    } else {
+      tile_read(y, x, b.dtype, b.stride, b.width);
+    }
+  }
+}
+
+static void write_block(Block b, const void *from) {
+  for (int64_t r = 0, size = dtype_size(b.dtype); r < b.rows; r++) {
+    const real *x = (const real *)from + r * b.width;
+    char *y = b.data + r * b.row_stride * size;
+    if (b.dtype == COMPUTE && b.stride == 1) {
+      copy_row((real *)y, x, b.width);
+    } else {
+      tile_write(y, b.dtype, b.stride, x, b.width);
+    }
+  }
 }
 
 static void round_tile(void *to, const void *from, DType dtype, int64_t n) {
@@ -32,8 +80,7 @@ static void round_tile(void *to, const void *from, DType dtype, int64_t n) {
 static void spread(void *to, const void *values, int64_t rows, int64_t width) {
   for (int64_t row = 0; row < rows; row++) {
     real value = ((const real *)values)[row], *y = (real *)to + row * width;
-#pragma omp simd
-    for (int64_t i = 0; i < width; i++) y[i] = value;
+    EACH_ELEMENT(*(Vector *)(y + i) = value - (Vector){0}, y[i] = value);
   }
 }
 
@@ -55,12 +102,34 @@ INLINE real best_of(const real *x, int64_t n, bool largest) {
   return best;
 }
 
+INLINE real short_sum(const real *x, int64_t width) {
+  Vector sums = {0};
+  real rest = 0;
+  EACH_ELEMENT(sums += vector_at(x, i), rest += x[i]);
+  return lane_sum(sums) + rest;
+}
+
 static void reduce(int row, void *to, const void *from, int64_t rows, int64_t width) {
+  if (row == ROW_add && width <= 2 * BRAID) {
+    for (int64_t r = 0; r < rows; r++) ((real *)to)[r] = short_sum((const real *)from + r * width, width);
+    return;
+  }
   for (int64_t r = 0; r < rows; r++) {
     const real *x = (const real *)from + r * width;
     ((real *)to)[r] = row == ROW_add       ? (real)sum_of(x, width)
                       : row == ROW_maximum ? best_of(x, width, true)
                                            : best_of(x, width, false);
+  }
+}
+
+static void fold(int row, void *totals, const void *from, int64_t rows, int64_t width) {
+  real *y = totals;
+  for (const real *x = from; rows > 0; rows--, x += width) {
+    if (row == ROW_add) {
+      EACH_ELEMENT(*(Vector *)(y + i) += vector_at(x, i), y[i] += x[i]);
+    } else {
+      loops[row](width, y, y, x, NULL);
+    }
   }
 }
 
@@ -76,5 +145,4 @@ static void random_tile(void *to, Draw draw, int64_t first, int64_t n, uint32_t 
   }
 }
 
-const TileOps BUILT(tile_ops) = {apply,  read_tile, write_tile, round_tile,
-                                 spread, reduce,    random_tile};
+const TileOps BUILT(tile_ops) = {apply, apply_by_row, read_block, write_block, round_tile, spread, reduce, fold, random_tile};

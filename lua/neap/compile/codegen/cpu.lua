@@ -3,7 +3,7 @@ local core = require "neap.core"
 local generated = require "neap.compile.ir.generated"
 local index = require "neap.compile.ir.index"
 
-local TILE = 1024 -- elements
+local TILE = tonumber(os.getenv "TILE" or 1024) -- elements
 local HEADER, INSTRUCTION = 10, 12 -- numbers
 
 ---@param words string
@@ -16,9 +16,10 @@ local function numbered(words)
   return numbers
 end
 
-local CODES = numbered "constant index load random apply cast id spread reduce aim store fold"
+local CODES = numbered "constant index load random apply apply_by_row cast id spread reduce aim store fold"
 local DTYPES = numbered "float32 float64 int64 float16 bfloat16 float8_e4m3 float8_e5m2 int32 int16 int8 uint8 bool"
 local ROWS = numbered(core.elementwise_rows())
+local BY_ROW = { add = true, sub = true, mul = true, div = true }
 local ONE, EACH_ROW, EACH_ELEMENT = 0, 1, 2
 
 ---Its operands are in its array part.
@@ -88,7 +89,12 @@ function Listing:value(v)
   if v.kind == "no_error" then
     i.code, i.number = "constant", 1
   end
-  for n, operand in ipairs(v) do
+  local a, b = self.made[v[1]], self.made[v[2]]
+  if v.kind == "apply" and BY_ROW[v.op] and math.min(a.shape, b.shape) < shape and math.max(a.shape, b.shape) == shape then
+    local is_swapped = a.shape < shape
+    i.code, i.number, i[1], i[2] = "apply_by_row", is_swapped and 1 or 0, is_swapped and b or a, is_swapped and a or b
+  end
+  for n, operand in ipairs(i[1] and {} or v) do
     i[n] = self:shaped(operand, v.kind == "reduce" and EACH_ELEMENT or v.kind == "random" and ONE or shape)
   end
   self.made[v] = self:add(i)
@@ -122,7 +128,7 @@ function Listing:order(stores)
   end
   self.code = {}
   for at, i in ipairs(ordered) do
-    for _, store in ipairs(i.code == "apply" and not i.is_hoisted and stores_after[at] or {}) do
+    for _, store in ipairs(i.code:find "^apply" and not i.is_hoisted and stores_after[at] or {}) do
       if store[1] == i and store.code == "store" and not store[2] and #stores_after[at] == 1 then
         self:add { code = "aim", type = i.type, shape = i.shape, buffer = store.buffer, index = store.index }
       end
@@ -162,15 +168,15 @@ function Listing:allocate()
       operand.last = at
     end
   end
-  local function release(i)
+  local function release(i, shape)
     for _, operand in ipairs(i) do
-      if operand.last == i.at and not operand.is_hoisted then
+      if operand.last == i.at and not operand.is_hoisted and operand.shape == (shape or operand.shape) then
         free[#free + 1], operand.last = operand.slot, nil
       end
     end
   end
   for _, i in ipairs(self.code) do
-    if i.code == "apply" then release(i) end
+    if i.code:find "^apply" then release(i, i.shape) end
     if i.last then
       i.slot = table.remove(free) or count
       count = math.max(count, i.slot + 1)
@@ -223,8 +229,8 @@ local function append_section(attrs, s, inputs_before)
     append(attrs, i[1] and i[1].at - 1 or -1, i[2] and i[2].at - 1 or -1, i[3] and i[3].at - 1 or -1)
     append(attrs, i.op or 0, inputs_before + (input or 1) - 1, i.number or 0, at, i.is_copied and 1 or 0)
     if i.index then
+      append(indices, index.even_run(i.index, "row"), index.stride_in_run(i.index, "row"))
       append(indices, index.even_run(i.index, "column"), index.stride_in_run(i.index, "column"))
-      append(indices, index.stride(i.index, "row") or -1)
       append_sum(indices, i.index, input and i.code ~= "random" and s.inputs[input].offset or 0)
     end
   end
