@@ -10,7 +10,7 @@ local view = require "neap.compile.ir.view"
 ---@field has_error_flag boolean a bad id is reported later, and the kernel goes on
 ---@field launch_price integer the bytes that could move in the time of a launch
 ---@field widest_held number the longest row that a kernel can both reduce and fold
----@field own_kernels table<string, boolean> library ops that are not to become formulas
+---@field takes_formulas boolean for library ops; on the CPU, their own loops beat passes over a tile
 local Target = {}
 Target.__index = Target
 
@@ -55,7 +55,7 @@ target.cpu = setmetatable({
   has_error_flag = false,
   launch_price = 2 ^ 12,
   widest_held = math.huge,
-  own_kernels = {},
+  takes_formulas = false,
 }, Target)
 
 local gpus = {} ---@type table<string, Target>
@@ -74,7 +74,7 @@ function target.gpu(capability, processors)
       has_error_flag = true,
       launch_price = 2 ^ 22,
       widest_held = 8192,
-      own_kernels = {},
+      takes_formulas = true,
     }, Target)
   return gpus[key]
 end

@@ -3,7 +3,7 @@ local core = require "neap.core"
 local generated = require "neap.compile.ir.generated"
 local index = require "neap.compile.ir.index"
 
-local TILE = tonumber(os.getenv "TILE" or 1024) -- elements
+local TILE = 2048 -- elements
 local HEADER, INSTRUCTION = 10, 12 -- numbers
 
 ---@param words string
@@ -56,7 +56,7 @@ local function tile_for(k)
   for _, each in ipairs(k:only_maps() and k:indexed() or {}) do
     -- A transposed operand uses whole cache lines if a tile has several rows.
     local is_transposed = index.stride_in_run(each.index, "row") == 1 and index.stride_in_run(each.index, "column") > 16
-    if is_transposed then width = math.min(width, TILE / 16) end
+    if is_transposed then width = math.min(width, TILE / 32) end
   end
   return math.min(math.max(math.floor(TILE / width), 1), k.span or k.rows), width
 end

@@ -153,16 +153,15 @@ end
 ---@param kind string
 ---@return Value
 function Kernel:cast(a, kind)
-  if kind == "bool" and a.dtype ~= kind then
+  local is_bit = a.kind == "constant" and (a.constant == 0 or a.constant == 1)
+  if kind == "bool" and a.dtype ~= kind and not is_bit then
     return self:apply("ne", a.type, a, self:constant(0, a.type))
   end
   local type = kernel.type_of(kind)
   if a.type == type and (a.dtype == "bool" or kind == type) or a.dtype == kind and (a.type == type or kind == "bool") then
     return a
   end
-  if a.kind == "constant" and (a.constant == 0 or a.constant == 1) then
-    return self:constant(a.constant, type)
-  end
+  if is_bit then return self:constant(kind == "bool" and math.abs(a.constant) or a.constant, type) end
   return self:add { a, kind = "cast", type = type, dtype = kind }
 end
 

@@ -236,7 +236,7 @@ return function(steps, target_of)
   end
   for _, s in ipairs(steps) do
     local f, target = formula(expanded, s), target_of(s)
-    if target and FORMULAS[s.kernel] and not target.own_kernels[s.kernel] then
+    if target and FORMULAS[s.kernel] and target.takes_formulas then
       local operands = {}
       for i, v in ipairs(s.inputs) do
         operands[i] = v and f:operand(v)
