@@ -75,15 +75,16 @@ local function print_kernels(steps, target_of)
   return printed
 end
 
----@param steps Step[] a trace's, which it changes
----@param chosen Target? in place of each step's device's
+---@param steps Step[]
+---@param chosen Target?
 ---@return Launches
-return function(steps, chosen)
+local function run(steps, chosen)
   local target_of, target_of_device = target.chooser(chosen)
   simplify.rename(shown("trace", steps))
-  steps = expand(simplify.prune(steps), target_of)
-  simplify.rename(steps)
-  steps = defer.accumulate(simplify.skip_copies(simplify.share_casts(simplify.prune(steps))))
+  local pruned = simplify.prune(steps)
+  steps = expand(pruned, target_of)
+  if #steps > #pruned then simplify.rename(steps) end
+  steps = defer.accumulate(simplify.skip_copies(simplify.share_casts(steps)))
   local factors, casts = defer.scales(steps), nil
   steps, casts = defer.casts(simplify.prune(steps), target_of)
   steps = pad(steps, casts, target_of)
@@ -98,4 +99,14 @@ return function(steps, chosen)
   memory.reuse(steps)
   steps = shown("print", print_kernels(steps, target_of_device))
   return { steps = steps, casts = casts, factors = factors, target_of = target_of_device }
+end
+
+---@param steps Step[] a trace's, which it changes
+---@param chosen Target? in place of each step's device's
+---@return Launches
+return function(steps, chosen)
+  local pause = collectgarbage("setpause", 500) -- most of what the passes make lasts until they end
+  local ok, launches = pcall(run, steps, chosen)
+  collectgarbage("setpause", pause)
+  return ok and launches or error(launches, 0)
 end

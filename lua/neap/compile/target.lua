@@ -1,7 +1,5 @@
 -- What the passes need to know of a processor.
 local core = require "neap.core"
-local dtype = require "neap.base.dtype"
-local step = require "neap.compile.ir.step"
 local view = require "neap.compile.ir.view"
 
 ---@class Target
@@ -79,15 +77,21 @@ function target.gpu(capability, processors)
   return gpus[key]
 end
 
+---@param views (View|false)[]
+---@param count integer of them to look at
+---@return boolean
+local function are_plain(views, count)
+  for i = 1, count do
+    local v = views[i]
+    if v and (v.dtype ~= v.buffer.dtype or v.dtype:find "^float8" or view.count(v) == 0) then return false end
+  end
+  return true
+end
+
 ---@param s Step
 ---@return boolean
-local function has_plain_operands(s)
-  local is_plain = true
-  step.each_view(s, function(v)
-    is_plain = is_plain and v.dtype == v.buffer.dtype and (dtype.size[v.dtype] > 1 or not dtype.is_float(v.dtype))
-    is_plain = is_plain and (view.count(v) > 0 or s.kernel == "norm_backward" and v == s.outputs[2])
-  end)
-  return is_plain
+local function has_plain_operands(s) -- a norm's gradient has an empty second output if it has no weight
+  return are_plain(s.inputs, #s.inputs) and are_plain(s.outputs, math.min(#s.outputs, 1))
 end
 
 ---@param chosen Target? for every device

@@ -8,6 +8,7 @@ local LONGEST_HISTORY = 64
 ---@class Touch
 ---@field view View
 ---@field is_write boolean?
+---@field covers boolean? its buffer
 ---@field hides Touch[]? earlier writes that it stands in for, wherever they were
 
 ---@class Hazards
@@ -24,11 +25,26 @@ function Hazards:read(touch)
   local buffer, seen = touch.view.buffer, {}
   local writes = self.writes[buffer] or {}
   for i = #writes, 1, -1 do
-    if writes[i].hides or view.overlap(writes[i].view, touch.view) then seen[#seen + 1] = writes[i] end
+    if writes[i].hides or writes[i].covers or view.overlap(writes[i].view, touch.view) then seen[#seen + 1] = writes[i] end
   end
   self.reads[buffer] = self.reads[buffer] or {}
   table.insert(self.reads[buffer], touch)
   return seen
+end
+
+---Those of `list` that a write does not stand in for.
+---@param write Touch
+---@param list Touch[]
+---@param earlier Touch[] gets those that it must follow
+---@return Touch[]
+local function left_by(write, list, earlier)
+  local left = list[1] and {} or list
+  for _, other in ipairs(list) do
+    local is_replaced = write.covers or write.hides or not other.hides and view.are_same(other.view, write.view)
+    if is_replaced or other.hides or view.overlap(other.view, write.view) then earlier[#earlier + 1] = other end
+    if not is_replaced then left[#left + 1] = other end
+  end
+  return left
 end
 
 ---Notes a write, and gives the reads and writes that it must follow.
@@ -38,17 +54,8 @@ end
 function Hazards:write(touch)
   local v, earlier = touch.view, {}
   local reads, writes, covers = self.reads[v.buffer] or {}, self.writes[v.buffer] or {}, view.covers(v)
-  touch.is_write, touch.hides = true, not covers and #reads + #writes > LONGEST_HISTORY and writes or nil
-  local function left_of(list)
-    local left = {}
-    for _, other in ipairs(list) do
-      local is_replaced = covers or touch.hides or not other.hides and view.are_same(other.view, v)
-      if is_replaced or other.hides or view.overlap(other.view, v) then earlier[#earlier + 1] = other end
-      if not is_replaced then left[#left + 1] = other end
-    end
-    return left
-  end
-  self.reads[v.buffer], self.writes[v.buffer] = left_of(reads), left_of(writes)
+  touch.is_write, touch.covers, touch.hides = true, covers, not covers and #reads + #writes > LONGEST_HISTORY and writes or nil
+  self.reads[v.buffer], self.writes[v.buffer] = left_by(touch, reads, earlier), left_by(touch, writes, earlier)
   table.insert(self.writes[v.buffer], touch)
   return earlier
 end

@@ -39,6 +39,7 @@ local index = require "neap.compile.ir.index"
 ---@field span integer? with folds: the rows of a segment, which no band crosses
 ---@field bands integer? in each segment
 ---@field private by_key table<string, Value>
+---@field private known_live Value[]?
 ---@field private names table<Buffer, integer>
 local Kernel = {}
 Kernel.__index = Kernel
@@ -93,15 +94,8 @@ end
 function Kernel:add(v)
   local varies, stage = v.index and v.index.varies or 0, 0
   if v.buffer and not self.names[v.buffer] then self.names[v.buffer] = #self.values end
-  local key = ("%s %s %s %s %a %s %s"):format(
-    v.kind,
-    v.type,
-    v.dtype,
-    v.op or "",
-    v.constant or 0,
-    self.names[v.buffer] or "",
-    v.index and v.index.key or ""
-  )
+  local key = v.kind .. v.type .. v.dtype .. (v.op or "") .. (v.constant and ("%a"):format(v.constant) or "")
+  if v.index then key = key .. " " .. (self.names[v.buffer] or "") .. " " .. v.index.key end
   for _, operand in ipairs(v) do
     varies, stage = bit.bor(varies, operand.varies), math.max(stage, operand.stage)
     key = key .. " " .. operand.number
@@ -250,13 +244,15 @@ function Kernel:store(store)
   for i, other in ipairs(self.stores) do
     if other.buffer == store.buffer and other.index.key == store.index.key then at = i end
   end
-  self.stores[at] = store
+  self.stores[at], self.known_live = store, nil
 end
 
 ---The values that the stores need, in order.
 ---@return Value[]
 function Kernel:live()
+  if self.known_live then return self.known_live end
   local is_live, live = {}, {}
+  self.known_live = live
   for _, store in ipairs(self.stores) do
     is_live[store.value], is_live[store.id or store.value] = true, true
   end

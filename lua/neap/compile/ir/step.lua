@@ -92,16 +92,29 @@ end
 ---@return table<Buffer, Use[]>
 ---@return Buffer[]
 function step.uses(steps)
-  local uses, buffers = {}, {}
-  for at, s in ipairs(steps) do
-    step.each_view(s, function(v, reads, writes)
-      if not uses[v.buffer] then
-        uses[v.buffer], buffers[#buffers + 1] = {}, v.buffer
-      end
-      table.insert(uses[v.buffer], { step = s, at = at, view = v, reads = reads, writes = writes })
-    end)
+  local uses, buffers, at = {}, {}, 0
+  local function add(v, reads, writes)
+    local list, use = uses[v.buffer], { step = steps[at], at = at, view = v, reads = reads, writes = writes }
+    if list then
+      list[#list + 1] = use
+    else
+      uses[v.buffer], buffers[#buffers + 1] = { use }, v.buffer
+    end
+  end
+  for i, s in ipairs(steps) do
+    at = i
+    step.each_view(s, add)
   end
   return uses, buffers
+end
+
+---The same, but found only if a pass asks for some, which must be before it changes any step.
+---@param steps Step[]
+---@return table<Buffer, Use[]>
+function step.uses_on_demand(steps)
+  return setmetatable({}, {
+    __index = function(self, buffer) return setmetatable(self, { __index = (step.uses(steps)) })[buffer] end,
+  })
 end
 
 ---For each step, the places of the earlier ones that it must follow.

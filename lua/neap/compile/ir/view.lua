@@ -140,12 +140,12 @@ end
 function view.order(stride)
   local order = {}
   for d = 1, #stride do
-    order[d] = d
+    local at = d
+    while at > 1 and stride[order[at - 1]] < stride[d] do
+      order[at], at = order[at - 1], at - 1
+    end
+    order[at] = d
   end
-  table.sort(
-    order,
-    function(a, b) return stride[a] > stride[b] or stride[a] == stride[b] and a < b end
-  )
   return order
 end
 
@@ -172,12 +172,21 @@ local function is_run(walk) return #walk == 0 or #walk == 1 and walk[1].stride =
 
 ---@param v View
 ---@return boolean
-function view.is_contiguous(v) return is_run(view.walk(v.shape, v.stride)) end
+function view.is_contiguous(v)
+  local below = 1
+  for d = #v.shape, 1, -1 do
+    if v.shape[d] ~= 1 and v.stride[d] ~= below then return false end
+    below = below * v.shape[d]
+  end
+  return true
+end
 
 ---Whether it is contiguous in some order of its dimensions.
 ---@param v View
 ---@return boolean
-function view.is_dense(v) return is_run(view.walk(v.shape, v.stride, view.order(v.stride))) end
+function view.is_dense(v)
+  return view.is_contiguous(v) or is_run(view.walk(v.shape, v.stride, view.order(v.stride)))
+end
 
 ---Whether it shows each element of its buffer once.
 ---@param v View

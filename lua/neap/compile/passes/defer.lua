@@ -90,7 +90,7 @@ end
 ---@param steps Step[]
 ---@return table<Buffer, View> factors of such gradients
 function defer.scales(steps)
-  local uses, factors, is_settled = step.uses(steps), {}, {}
+  local uses, factors, is_settled = step.uses_on_demand(steps), {}, {}
   for _, s in ipairs(steps) do
     if s.kernel == "elementwise" and is_last_scaling(uses, s) then
       local gradient, factor = s.outputs[1].buffer, s.inputs[2].buffer
@@ -114,18 +114,17 @@ end
 ---@param uses table<Buffer, Use[]>
 ---@param s Step
 ---@param at integer
----@param first_write table<Buffer, integer>
 ---@return boolean
-local function can_carry(uses, s, at, first_write)
+local function can_carry(uses, s, at)
   local from, to = s.inputs[1], s.outputs[1]
   if not (step.is_copy(s) and from.buffer.tensor and dtype.is_half[to.dtype] and from.dtype ~= to.dtype) then
     return false
   end
   local casts = uses[to.buffer]
-  return (first_write[from.buffer] or 0) > at
-    and simplify.is_written_once(casts)
-    and casts[2] ~= nil
-    and casts[2].step.kernel == "matmul"
+  for _, use in ipairs(casts[2] and casts[2].step.kernel == "matmul" and uses[from.buffer] or {}) do
+    if use.writes then return use.at > at and simplify.is_written_once(casts) end
+  end
+  return false
 end
 
 ---Casts a weight after its update, in the same kernel, for the next call to use.
@@ -134,12 +133,9 @@ end
 ---@return Step[] steps
 ---@return Step[] casts to run first whenever something else has changed the weights
 function defer.casts(steps, target_of)
-  local uses, first_write, casts, gone = step.uses(steps), {}, {}, {}
+  local uses, casts, gone = step.uses_on_demand(steps), {}, {}
   for at, s in ipairs(steps) do
-    step.each_view(s, function(v, _, writes) first_write[v.buffer] = first_write[v.buffer] or writes and at or nil end)
-  end
-  for at, s in ipairs(steps) do
-    gone[s] = can_carry(uses, s, at, first_write) and (target_of(s) or {}).capability ~= nil
+    gone[s] = can_carry(uses, s, at) and (target_of(s) or {}).capability ~= nil
     casts[#casts + 1] = gone[s] and s or nil
   end
   steps = step.without(steps, gone)

@@ -20,7 +20,7 @@ local gcd = index.gcd
 ---@field exact_rows integer?
 ---@field span integer?
 ---@field bands integer?
----@field counts table<integer, true> of its nodes' elements
+---@field counts integer[]? of its nodes' elements
 ---@field size integer of its nodes
 ---@field reduces boolean?
 ---@field broadcasts boolean?
@@ -39,9 +39,10 @@ local gcd = index.gcd
 ---@field columns integer? a node with longer rows is made in several pieces
 
 local MOST_NODES, MOST_PIECES = 192, 8
-local LONGEST_SEARCH = 256 -- groups, for a path round a merge
+local LONGEST_SEARCH = 96 -- groups, for a path round a merge
 local LEAST_SHARED = 2 ^ 12 -- elements, for a shared read to be worth a merge
 local WIDEST_FAN_OUT = 4 -- past this, a number is for a list of tensors, which should not share a block
+local MUST_AGREE = { "exact_rows", "span", "bands", "checks" }
 local BARRIER = { is_barrier = true }
 
 ---@param r Relation?
@@ -49,7 +50,7 @@ local BARRIER = { is_barrier = true }
 local function demands_of_edge(r)
   if not r then return BARRIER end
   local exact_rows = r.is_broadcast and r.rows or nil
-  return { rows = r.rows, unit = r.unit, exact_rows = exact_rows, broadcasts = r.is_broadcast, counts = {}, size = 0 }
+  return { rows = r.rows, unit = r.unit, exact_rows = exact_rows, broadcasts = r.is_broadcast, size = 0 }
 end
 
 ---@param node Node
@@ -62,7 +63,7 @@ local function demands_of(node)
     exact_rows = node.width and node.count / node.width,
     span = node.span,
     bands = node.bands,
-    counts = { [node.count] = true },
+    counts = { node.count },
     size = 1,
     reduces = node.reduce ~= nil,
     checks = node.checks,
@@ -70,22 +71,31 @@ local function demands_of(node)
   }
 end
 
+---@param list integer[]
+---@param n integer
+---@return integer[] list itself, if it has `n`
+local function with(list, n)
+  for _, each in ipairs(list) do
+    if each == n then return list end
+  end
+  return { n, unpack(list) }
+end
+
 ---@param a Demands
 ---@param b Demands?
 ---@return Demands
 local function joined(a, b)
   if not b or a.is_barrier or b.is_barrier then return b and BARRIER or a end
-  local both = { rows = gcd(a.rows, b.rows), unit = gcd(a.unit, b.unit), counts = {}, size = a.size + b.size }
-  for _, field in ipairs { "exact_rows", "span", "bands", "checks" } do
+  local both = { rows = gcd(a.rows, b.rows), unit = gcd(a.unit, b.unit), size = a.size + b.size }
+  for _, field in ipairs(MUST_AGREE) do
     if a[field] and b[field] and a[field] ~= b[field] then return BARRIER end
     both[field] = a[field] or b[field]
   end
   both.reduces, both.broadcasts = a.reduces or b.reduces, a.broadcasts or b.broadcasts
   both.writes_outside = a.writes_outside or b.writes_outside
-  for _, each in ipairs { a, b } do
-    for count in pairs(each.counts) do
-      both.counts[count] = true
-    end
+  both.counts = a.counts or b.counts
+  for _, count in ipairs(a.counts and b.counts or {}) do
+    both.counts = with(both.counts, count)
   end
   return both
 end
@@ -101,7 +111,7 @@ local function axes_for(d, target)
   if d.checks and d.writes_outside and not target.has_error_flag then return end
   local rows, columns, widest = d.exact_rows or d.rows, d.unit, 1
   if d.rows % rows ~= 0 then return end
-  for count in pairs(d.counts) do
+  for _, count in ipairs(d.counts) do
     if count > rows or not d.reduces then
       columns, widest = gcd(columns, count / rows), math.max(widest, count / rows)
     end
@@ -160,7 +170,7 @@ function Grouping:link(node, history, last_read)
     read.sources, read.overwriters = {}, {}
     for i, write in ipairs(history:read(touch)) do
       local r = not write.hides and relation.between(write.access, read, true) or nil
-      read.sources[i] = { view = write.view, node = write.node, access = write.access, relation = r }
+      read.sources[i] = { view = write.view, node = write.node, access = write.access, relation = r, covers = write.covers }
       self:add_edge(write.node, node, r)
     end
     -- Two nodes that read the same elements can share the pass over them.

@@ -15,6 +15,7 @@ local memory = {}
 
 local GRAIN = 512
 local SLACK, SPARE_BYTES = 24, 256 * 2 ^ 20 -- see `lengthen`
+local LEAST_REUSED = 2 ^ 14 -- bytes
 local MOST_PACKED = 3000 -- buffers, as packing each looks at all the others
 local WINDOW = 64 -- words of 32 steps, among which `link` looks for implied links
 
@@ -38,9 +39,9 @@ end
 ---Has generated kernels write over what they are the last to read, as a loss does over its logits.
 ---@param steps Step[]
 function memory.reuse(steps)
-  local uses = step.uses(steps)
+  local uses = step.uses_on_demand(steps)
   for at, s in ipairs(steps) do
-    local is_eligible = s.body and not s.alone and not s.parts and #s.inputs <= 16
+    local is_eligible = s.body and not s.alone and not s.parts and #s.inputs <= 16 and s.bytes >= LEAST_REUSED
     for _, new in ipairs(is_eligible and s.inputs or {}) do
       local is_new = new.is_written and uses[new.buffer][1].at == at and view.is_private(new.buffer)
       for _, old in ipairs(is_new and dtype.is_float(new.dtype) and s.inputs or {}) do

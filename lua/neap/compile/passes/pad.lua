@@ -116,7 +116,7 @@ end
 ---@param target_of fun(s: Step): Target?
 ---@return Step[]
 return function(steps, casts, target_of)
-  local self, uses, result = setmetatable({ is_carried = {}, counts = {}, zeros = {} }, Padding), step.uses(steps), {}
+  local self, uses, result = setmetatable({ is_carried = {}, counts = {}, zeros = {} }, Padding), step.uses_on_demand(steps), {}
   for _, cast in ipairs(casts) do
     self.is_carried[cast.outputs[1].buffer] = true
   end

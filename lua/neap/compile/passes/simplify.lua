@@ -29,19 +29,19 @@ local CHECKS_IDS = { embedding = true } -- an op may use it only for its error
 ---@param steps Step[]
 ---@return Step[]
 function simplify.prune(steps)
-  local is_read, gone = {}, {}
+  local is_read, gone, writes_any, is_needed = {}, {}, false, false
+  local function look_at_write(v, _, writes)
+    writes_any = writes_any or writes
+    is_needed = is_needed or writes and (is_read[v.buffer] or not view.is_private(v.buffer))
+  end
+  local function note_read(v, reads) is_read[v.buffer] = is_read[v.buffer] or reads end
   for at = #steps, 1, -1 do
-    local s, writes_any, is_needed = steps[at], false, false
-    step.each_view(s, function(v, _, writes)
-      writes_any = writes_any or writes
-      is_needed = is_needed or writes and (is_read[v.buffer] or not view.is_private(v.buffer))
-    end)
+    local s = steps[at]
+    writes_any, is_needed = false, false
+    step.each_view(s, look_at_write)
     s.is_a_check = CHECKS_IDS[s.op] and not is_needed
     gone[s] = writes_any and not is_needed and not s.is_a_check
-    step.each_view(
-      s,
-      function(v, reads) is_read[v.buffer] = is_read[v.buffer] or reads and not gone[s] end
-    )
+    if not gone[s] then step.each_view(s, note_read) end
   end
   return step.without(steps, gone)
 end
@@ -60,7 +60,10 @@ simplify.is_written_once = is_written_once
 ---@param steps Step[]
 ---@return Step[]
 function simplify.share_casts(steps)
-  local uses, casts, gone = step.uses(steps), {}, {}
+  local uses, casts, gone = step.uses_on_demand(steps), {}, {}
+  local function forget(v, _, writes)
+    if writes then casts[v.buffer] = nil end
+  end
   for _, s in ipairs(steps) do
     local from, to = s.inputs[1], s.outputs[1]
     if step.is_copy(s) and from and from.dtype ~= to.dtype and is_written_once(uses[to.buffer]) then
@@ -79,9 +82,7 @@ function simplify.share_casts(steps)
       end
       if not gone[s] and #casts[from.buffer] < LONGEST_SCAN then table.insert(casts[from.buffer], s) end
     end
-    step.each_view(s, function(v, _, writes)
-      if writes then casts[v.buffer] = nil end
-    end)
+    step.each_view(s, forget)
   end
   return step.without(steps, gone)
 end
@@ -173,7 +174,7 @@ end
 ---@param steps Step[]
 ---@return Step[]
 function simplify.skip_copies(steps)
-  local uses, gone = step.uses(steps), {}
+  local uses, gone = step.uses_on_demand(steps), {}
   for at, s in ipairs(steps) do
     gone[s] = step.is_copy(s) and bypass(uses, s, at)
   end
