@@ -34,7 +34,7 @@
 
 #define DECLARE(family, build) extern const Kernel family##_kernels_##build[];
 #define MENTION(family, build) family##_kernels_##build,
-#define BUILD(families, build) \
+#define BUILD(families, build)           \
   extern const TileOps tile_ops_##build; \
   families(DECLARE, build) static const Kernel *const build[] = {families(MENTION, build) NULL};
 

@@ -55,12 +55,12 @@ typedef struct Tile {
 enum { ROW, COLUMN, DIGIT };
 
 static int64_t evaluate(const double **sum, int64_t row, int64_t column) {
-  int64_t total = (int64_t)*(*sum)++;
+  int64_t total = (int64_t) * (*sum)++;
   for (int terms = (int)*(*sum)++; terms > 0; terms--) {
-    int64_t factor = (int64_t)*(*sum)++, kind = (int64_t)*(*sum)++;
+    int64_t factor = (int64_t) * (*sum)++, kind = (int64_t) * (*sum)++;
     int64_t value = kind == ROW ? row : column;
     if (kind == DIGIT) {
-      int64_t divisor = (int64_t)*(*sum)++, modulus = (int64_t)*(*sum)++;
+      int64_t divisor = (int64_t) * (*sum)++, modulus = (int64_t) * (*sum)++;
       value = evaluate(sum, row, column) / divisor;
       if (modulus) value %= modulus;
     }
@@ -92,7 +92,12 @@ static Run run_from(const Tile *t, const Instruction *i, int64_t first) {
   int64_t row = t->row + down, column = t->column + across;
   int64_t row_run = (int64_t)index->row_run, column_run = (int64_t)index->column_run;
   const double *sum = index->sum;
-  Block b = {NULL, NO_DTYPE, height - down, width - across, (int64_t)index->row_stride, (int64_t)index->column_stride};
+  Block b = {NULL,
+             NO_DTYPE,
+             height - down,
+             width - across,
+             (int64_t)index->row_stride,
+             (int64_t)index->column_stride};
   if (row_run) b.rows = smaller(b.rows, row_run - row % row_run);
   if (column_run) b.rows = 1, b.width = smaller(b.width, column_run - column % column_run);
   if (b.width == 1) b.stride = b.row_stride;
@@ -106,11 +111,14 @@ static Run run_from(const Tile *t, const Instruction *i, int64_t first) {
   return run;
 }
 
-#define EACH_RUN(run, t, i) \
-  for (Run run = run_from(t, i, 0); (run).block.rows; (run) = run_from(t, i, (run).first + (run).block.rows * (run).block.width))
+#define EACH_RUN(run, t, i)                           \
+  for (Run run = run_from(t, i, 0); (run).block.rows; \
+       (run) = run_from(t, i, (run).first + (run).block.rows * (run).block.width))
 
 // How far element `k` of a run is from its first.
-static int64_t distance(Block b, int64_t k) { return k / b.width * b.row_stride + k % b.width * b.stride; }
+static int64_t distance(Block b, int64_t k) {
+  return k / b.width * b.row_stride + k % b.width * b.stride;
+}
 
 static const char *operand(const Tile *t, const Instruction *i, int k) {
   return i->operand[k] < 0 ? NULL : t->values[(int)i->operand[k]];
@@ -123,7 +131,8 @@ static void move_by_ids(const Tile *t, const Instruction *i, char *value, const 
   EACH_RUN(run, t, i) {
     for (int64_t k = 0; k < run.block.rows * run.block.width; k++) {
       int64_t id = ids[run.first + k], away = distance(run.block, k) + id * (int64_t)i->number;
-      Block one = {run.block.data + away * dtype_size(run.block.dtype), run.block.dtype, 1, 1, 1, 1};
+      Block one = {
+          run.block.data + away * dtype_size(run.block.dtype), run.block.dtype, 1, 1, 1, 1};
       char *element = value + (run.first + k) * size;
       if (i->code == LOAD && id < 0) memset(element, 0, (size_t)size);
       if (i->code == LOAD && id >= 0) ops->read(element, one);
@@ -135,7 +144,8 @@ static void move_by_ids(const Tile *t, const Instruction *i, char *value, const 
 // Where a value lies in memory, if it lies there just as in a tile.
 static char *as_tile(const Tile *t, const Instruction *i) {
   Block b = run_from(t, i, 0).block;
-  return b.dtype == i->type && b.width == count_of(t, i) && (b.stride == 1 || b.width == 1) ? b.data : NULL;
+  return b.dtype == i->type && b.width == count_of(t, i) && (b.stride == 1 || b.width == 1) ? b.data
+                                                                                            : NULL;
 }
 
 static void move(const Tile *t, const Instruction *i, char *value) {
@@ -170,7 +180,8 @@ static void fold(const Tile *t, const Instruction *i) {
 static void count_up(const Tile *t, const Instruction *i, int64_t *out) {
   EACH_RUN(run, t, i) {
     for (int64_t r = 0, *to = out + run.first; r < run.block.rows; r++) {
-      for (int64_t k = 0; k < run.block.width; k++) *to++ = run.place + r * run.block.row_stride + k * run.block.stride;
+      for (int64_t k = 0; k < run.block.width; k++)
+        *to++ = run.place + r * run.block.row_stride + k * run.block.stride;
     }
   }
 }
@@ -181,7 +192,8 @@ static void draw_words(const Tile *t, const Instruction *i, float *out) {
   EACH_RUN(run, t, i) {
     Block b = run.block;
     for (int64_t k = 0, n = b.stride == 1 ? b.width : 1; k < b.rows * b.width; k += n) {
-      tile_ops[FLOAT32]->random(out + run.first + k, draw, run.place + distance(b, k), n, threshold);
+      tile_ops[FLOAT32]->random(out + run.first + k, draw, run.place + distance(b, k), n,
+                                threshold);
     }
   }
 }
@@ -233,7 +245,8 @@ static void run_code(Tile *t, int first, int past) {
       case ID: check_ids(t, i, (int64_t *)out); break;
       case APPLY_BY_ROW: {
         int64_t rows = rows_of_operand(t, i, 1);
-        ops->apply_by_row((int)i->op, i->number != 0, out, x, operand(t, i, 1), rows, rows > 1 ? t->width : count_of(t, i));
+        ops->apply_by_row((int)i->op, i->number != 0, out, x, operand(t, i, 1), rows,
+                          rows > 1 ? t->width : count_of(t, i));
         break;
       }
       case SPREAD: {

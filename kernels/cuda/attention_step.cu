@@ -1,8 +1,9 @@
 // Attention of one query for each head to a cache whose length is on the device. Such a step only
-// reads, so it needs no tensor cores: a block takes one query and a stretch of keys, and a row group
-// each key. Where queries are too few to fill the GPU, a cluster of blocks shares each stretch.
-#include "device/early.cuh"
+// reads, so it needs no tensor cores: a block takes one query and a stretch of keys, and a row
+// group each key. Where queries are too few to fill the GPU, a cluster of blocks shares each
+// stretch.
 #include "cuda/maths.cuh"
+#include "device/early.cuh"
 #include "ops/attention.h"
 
 namespace {

@@ -139,8 +139,8 @@ Error cross_entropy(const Launch *launch) {
     real *losses = job.reduction == EACH_LOSS ? out : (real *)launch->workspace;
     Grid grid = row_groups_for(job.rows, job.width / access.N, access.AHEAD, ROW_GROUP);
     TRY(start(launch, score_rows<decltype(access)>, grid, job, losses, stats));
-    return start(launch, total_losses<real>, {1, LARGEST_ROW_GROUP}, job, losses, stats + 2 * job.rows,
-                 out);
+    return start(launch, total_losses<real>, {1, LARGEST_ROW_GROUP}, job, losses,
+                 stats + 2 * job.rows, out);
   });
 }
 
@@ -158,7 +158,6 @@ Error cross_entropy_backward(const Launch *launch) {
 
 }  // namespace
 
-extern const Kernel cross_entropy_kernels[] = {
-    {"cross_entropy", cross_entropy, loss_workspace},
-    {"cross_entropy_backward", cross_entropy_backward},
-    {}};
+extern const Kernel cross_entropy_kernels[] = {{"cross_entropy", cross_entropy, loss_workspace},
+                                               {"cross_entropy_backward", cross_entropy_backward},
+                                               {}};

@@ -169,7 +169,8 @@ struct Arguments {
   template <typename T>
   void *add(const T &value) {
     size = round_up(size, alignof(T)) + sizeof value;
-    return size > MOST_PARAMETER_BYTES ? nullptr : memcpy(bytes + size - sizeof value, &value, sizeof value);
+    return size > MOST_PARAMETER_BYTES ? nullptr
+                                       : memcpy(bytes + size - sizeof value, &value, sizeof value);
   }
 
   Error add(const Launch *launch, int kind, double value, void *&address) {
@@ -213,7 +214,8 @@ Error launch_compiled(const Launch *launch) {
 }  // namespace
 
 // Compiles sources side by side, so that `compile_kernels` has only to load them. It needs no GPU.
-extern "C" __attribute__((visibility("default"))) Error neap_precompile(int capability, int count, const char *const *sources) try {
+extern "C" __attribute__((visibility("default"))) Error neap_precompile(
+    int capability, int count, const char *const *sources) try {
   std::lock_guard<std::mutex> guard(lock);
   std::string target = target_for(capability);
   std::vector<std::string> codes(count), errors(count);
@@ -257,4 +259,5 @@ Error compile_kernels(Device device, const char *source, int count, const char *
   return fail("%s", problem.what());
 }
 
-extern const Kernel jit_kernels[] = {{"launch", launch_compiled<false>}, {"generated", launch_compiled<true>}, {}};
+extern const Kernel jit_kernels[] = {
+    {"launch", launch_compiled<false>}, {"generated", launch_compiled<true>}, {}};

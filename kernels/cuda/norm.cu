@@ -83,18 +83,19 @@ Error norm(const Launch *launch) {
   DType dtype = weight ? weight->dtype : bias ? bias->dtype : x->dtype;
   bool fits = rows_fit(x) && packs_fit(weight) && packs_fit(bias) &&
               (!bias || bias->dtype == dtype) && (dtype == x->dtype || dtype == FLOAT32);
-  return with_row_groups<8>(launch, x, fits, NORM_ROW_GROUP, [&](auto access, auto held, Grid grid) {
-    using A = decltype(access);
-    constexpr int K = decltype(held)::value;
-    if constexpr (A::N == 1) {
-      return start(launch, normalise<A, Access<typename A::real, 1>, K>, grid, job);
-    } else {
-      return start(
-          launch,
-          dtype == FLOAT32 ? normalise<A, Access<float, WIDE, FLOAT32>, K> : normalise<A, A, K>,
-          grid, job);
-    }
-  });
+  return with_row_groups<8>(
+      launch, x, fits, NORM_ROW_GROUP, [&](auto access, auto held, Grid grid) {
+        using A = decltype(access);
+        constexpr int K = decltype(held)::value;
+        if constexpr (A::N == 1) {
+          return start(launch, normalise<A, Access<typename A::real, 1>, K>, grid, job);
+        } else {
+          return start(
+              launch,
+              dtype == FLOAT32 ? normalise<A, Access<float, WIDE, FLOAT32>, K> : normalise<A, A, K>,
+              grid, job);
+        }
+      });
 }
 
 enum { BACKWARD_REGISTERS = 80 };
@@ -119,7 +120,8 @@ INLINE void join_row_groups(Pack<real, N> pack, real *to, int64_t width) {
   __syncthreads();
   for (int c = thread; c < width; c += blockDim.x * blockDim.y) {
     real total = 0;
-    for (int row_group = 0; row_group < blockDim.y; row_group++) total += shared[c % N][row_group * blockDim.x + c / N];
+    for (int row_group = 0; row_group < blockDim.y; row_group++)
+      total += shared[c % N][row_group * blockDim.x + c / N];
     to[c] = total;
   }
 }

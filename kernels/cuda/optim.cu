@@ -124,8 +124,7 @@ Error adam(const Launch *launch) {
     TRY(start(launch, count_steps, {1, 2 * WARP}, all, attr, (const double *)launch->in[0]->data,
               steps, error_flag_of(launch)));
     TRY(with_real(launch, [&](auto zero) {
-      return start(launch, update<decltype(zero)>, {all.blocks}, all, steps,
-                   error_flag_of(launch));
+      return start(launch, update<decltype(zero)>, {all.blocks}, all, steps, error_flag_of(launch));
     }));
   }
   return nullptr;

@@ -145,7 +145,8 @@ Error run_as(const Launch *launch, Stage stage) {
   Reduction plan = stage.plan;
   int64_t items = plan.outer * stage.chunks.by, length = smaller(stage.chunk, plan.length);
   if (plan.inner == 1) {
-    return start(launch, along_rows<A, Seen>, row_groups_for(items, length / A::N, 4, BLOCK), stage);
+    return start(launch, along_rows<A, Seen>, row_groups_for(items, length / A::N, 4, BLOCK),
+                 stage);
   }
   int64_t packs = plan.inner / A::N, processors = gpu_of(launch->device).processors;
   int across = power_of_two_above(packs, BLOCK);

@@ -1,6 +1,6 @@
-// Kernels that work a row at a time. A row belongs to a row group: the threads of a block that share
-// threadIdx.y. A row group is part of a warp for a short row, and up to a whole block for a long one.
-// Each thread keeps K packs in registers, so a row that fits there is read once.
+// Kernels that work a row at a time. A row belongs to a row group: the threads of a block that
+// share threadIdx.y. A row group is part of a warp for a short row, and up to a whole block for a
+// long one. Each thread keeps K packs in registers, so a row that fits there is read once.
 #pragma once
 
 #include "cuda/pack.cuh"
@@ -41,8 +41,8 @@ static inline bool rows_fit(const Array *a) {
 }
 
 // A row group for each of `rows` rows, in which a thread has up to `each` of a row's `packs`.
-static inline Grid row_groups_for(int64_t rows, int64_t packs, int each, int largest = LARGEST_ROW_GROUP,
-                             int block = 128) {
+static inline Grid row_groups_for(int64_t rows, int64_t packs, int each,
+                                  int largest = LARGEST_ROW_GROUP, int block = 128) {
   int64_t wanted = ceil_div(packs, each);
   int size = wanted <= WARP ? power_of_two_above(wanted, WARP)
                             : (int)smaller(round_up(wanted, WARP), largest);

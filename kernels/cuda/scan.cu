@@ -1,6 +1,6 @@
-// Running sums and products. Lines are cut into chunks, each taken by a row group: a warp where a line's
-// elements lie close together, and otherwise one thread. A first pass totals the chunks; in the
-// second, each row group folds the totals before its chunk, and goes on from there.
+// Running sums and products. Lines are cut into chunks, each taken by a row group: a warp where a
+// line's elements lie close together, and otherwise one thread. A first pass totals the chunks; in
+// the second, each row group folds the totals before its chunk, and goes on from there.
 #include "cuda/lines.cuh"
 
 namespace {
@@ -25,7 +25,8 @@ __device__ Stretch<T> join(int variant, Stretch<T> first, Stretch<T> then) {
   return {carried + then.value, first.gate * then.gate};
 }
 
-// Takes in one stretch from each lane of a row group, and gives all that leads up to this lane's end.
+// Takes in one stretch from each lane of a row group, and gives all that leads up to this lane's
+// end.
 template <int ROW_GROUP, typename T>
 __device__ Stretch<T> advance(int variant, int lane, Stretch<T> &carry, Stretch<T> own) {
   for (int gap = 1; gap < ROW_GROUP; gap *= 2) {
@@ -62,7 +63,7 @@ __global__ void scan_chunks(Job job, Stretch<T> *totals, bool totals_only) {
     for (int64_t done = 0; !totals_only && done < chunk; done += ROW_GROUP) {
       int64_t c = done + lane;
       advance<ROW_GROUP>(job.variant, lane, carry,
-                    c < chunk ? totals[c * lines + line] : nothing<T>(job.variant));
+                         c < chunk ? totals[c * lines + line] : nothing<T>(job.variant));
     }
     int64_t first = line_offset(job.lines, line, job.reverse ? length - 1 : 0);
     int64_t end = smaller(length, (chunk + 1) * job.chunk);

@@ -72,8 +72,9 @@ Error softmax_backward(const Launch *launch) {
   Rows rows = rows_of(y);
   return with_real_access(launch, rows_fit(y) && rows_fit(upstream), [&](auto access) {
     return start(launch, backward<decltype(access), 2>,
-                 row_groups_for(rows.count, rows.width / access.N, 2), RowFinder(y), RowFinder(upstream),
-                 span_of(launch->out), rows.count, rows.width, launch->variant == LOG_SOFTMAX);
+                 row_groups_for(rows.count, rows.width / access.N, 2), RowFinder(y),
+                 RowFinder(upstream), span_of(launch->out), rows.count, rows.width,
+                 launch->variant == LOG_SOFTMAX);
   });
 }
 

@@ -65,7 +65,8 @@ struct Gemm {
   static constexpr int DOWN = (ROWS + 2 * HEIGHT - 1) / (2 * HEIGHT),
                        ACROSS = (WIDTH + SPAN - 1) / SPAN;
   static constexpr int TILES = DOWN * ACROSS, SLICES = (DEPTH + BOX - 1) / BOX, STRIP = 32;
-  static constexpr int MULTIPLIERS = 256, CONSUMERS = 96, GROUP = SPAN / 8, GROUPS = CONSUMERS / GROUP;
+  static constexpr int MULTIPLIERS = 256, CONSUMERS = 96, GROUP = SPAN / 8,
+                       GROUPS = CONSUMERS / GROUP;
 
   uint32_t stages, tile, barriers;
 

@@ -1,5 +1,5 @@
-// The GEMV template: a few vectors by a matrix whose rows run along the summed dimension. A generated
-// prologue makes the vectors.
+// The GEMV template: a few vectors by a matrix whose rows run along the summed dimension. A
+// generated prologue makes the vectors.
 //
 // A block is one row group, and a thread has the same 8 columns of each vector and of a band of the
 // matrix's rows. So every block makes the vectors for itself, and they never leave registers.
@@ -40,7 +40,8 @@ struct Band {
     UNROLL for (int left = HEIGHT / 2; left > 0; left /= 2) {
       bool is_upper = threadIdx.x & SHARERS * left;
       UNROLL for (int i = 0; i < left; i++) {
-        float kept = is_upper ? sums[i + left] : sums[i], given = is_upper ? sums[i] : sums[i + left];
+        float kept = is_upper ? sums[i + left] : sums[i],
+              given = is_upper ? sums[i] : sums[i + left];
         sums[i] = kept + __shfl_xor_sync(~0U, given, SHARERS * left);
       }
     }

@@ -59,12 +59,12 @@ INLINE void write_folds(const V (&x)[N], V *to, int count, int thread, Join join
 }
 
 // One type for each way of joining, so that kernels share the code and its memory.
-#define JOIN(name)                                   \
-  struct Join_##name {                               \
-    template <typename V>                            \
-    INLINE V operator()(V a, V b) const {            \
-      return Ops<V>::op_##name(a, b);                \
-    }                                                \
+#define JOIN(name)                        \
+  struct Join_##name {                    \
+    template <typename V>                 \
+    INLINE V operator()(V a, V b) const { \
+      return Ops<V>::op_##name(a, b);     \
+    }                                     \
   };
 JOIN(add)
 JOIN(maximum)
@@ -80,8 +80,10 @@ INLINE int part_of_block(const uint32_t (&ends)[COUNT]) {
   int low = 0;
   for (int high = COUNT - 1; low < high;) {
     int middle = (low + high) / 2;
-    if (blockIdx.x < ends[middle]) high = middle;
-    else low = middle + 1;
+    if (blockIdx.x < ends[middle])
+      high = middle;
+    else
+      low = middle + 1;
   }
   return low;
 }

@@ -15,8 +15,8 @@ typedef unsigned uint32_t;
 #include "device/error_flag.cuh"
 #include "ops/elementwise.h"
 
-// A thread has PACKS packs of N neighbouring elements of its row. `packs` says which, and never goes
-// past the row's end; `valid` says how many lanes of each count.
+// A thread has PACKS packs of N neighbouring elements of its row. `packs` says which, and never
+// goes past the row's end; `valid` says how many lanes of each count.
 #define EACH_LANE UNROLL for (int lane = 0; lane < N; lane++)
 #define EACH_PACK UNROLL for (int p = 0; p < PACKS; p++)
 #define EACH EACH_PACK EACH_LANE
@@ -61,11 +61,16 @@ INLINE float decode_float16(uint32_t bits) {
 // Rounds to a dtype as core/element.h does, and gives the type that holds it.
 template <Type T, typename V>
 INLINE auto cast(V x) {
-  if constexpr (T == float32) return (float)x;
-  else if constexpr (T == float64) return (double)x;
-  else if constexpr (T == boolean) return x != 0 ? 1.0F : 0.0F;
-  else if constexpr (T == bfloat16) return __uint_as_float(encode_pair<T>(0, (float)x));
-  else if constexpr (T == float16) return decode_float16(encode_pair<T>((float)x, 0));
+  if constexpr (T == float32)
+    return (float)x;
+  else if constexpr (T == float64)
+    return (double)x;
+  else if constexpr (T == boolean)
+    return x != 0 ? 1.0F : 0.0F;
+  else if constexpr (T == bfloat16)
+    return __uint_as_float(encode_pair<T>(0, (float)x));
+  else if constexpr (T == float16)
+    return decode_float16(encode_pair<T>((float)x, 0));
   else {
     int64_t whole = x != x ? 0 : (int64_t)x;  // which saturates
     return T == int32   ? (int64_t)(int)whole
@@ -80,7 +85,7 @@ INLINE auto cast(V x) {
 template <Type T, int N>
 struct Stored {
   static constexpr bool IS_HALF = T == float16 || T == bfloat16;
-  static constexpr int SIZE = T == float64 || T == int64    ? 8
+  static constexpr int SIZE = T == float64 || T == int64   ? 8
                               : T == float32 || T == int32 ? 4
                               : IS_HALF || T == int16      ? 2
                                                            : 1;
@@ -112,13 +117,20 @@ struct Stored {
   INLINE auto operator[](int lane) const {
     const uint32_t *word = &words.at[lane * SIZE / 4];
     [[maybe_unused]] uint32_t bits = *word >> lane * SIZE % 4 * 8;
-    if constexpr (T == float32) return __uint_as_float(bits);
-    else if constexpr (T == float64) return __hiloint2double(word[1], word[0]);
-    else if constexpr (T == int64) return (int64_t)((uint64_t)word[1] << 32 | word[0]);
-    else if constexpr (T == bfloat16) return __uint_as_float(lane % 2 ? *word & ~0xffff : *word << 16);
-    else if constexpr (T == float16) return decode_float16(bits);
-    else if constexpr (T == boolean) return bits & 0xff ? 1.0F : 0.0F;
-    else return cast<T>((int64_t)bits);
+    if constexpr (T == float32)
+      return __uint_as_float(bits);
+    else if constexpr (T == float64)
+      return __hiloint2double(word[1], word[0]);
+    else if constexpr (T == int64)
+      return (int64_t)((uint64_t)word[1] << 32 | word[0]);
+    else if constexpr (T == bfloat16)
+      return __uint_as_float(lane % 2 ? *word & ~0xffff : *word << 16);
+    else if constexpr (T == float16)
+      return decode_float16(bits);
+    else if constexpr (T == boolean)
+      return bits & 0xff ? 1.0F : 0.0F;
+    else
+      return cast<T>((int64_t)bits);
   }
 
   template <typename Index>
@@ -181,7 +193,9 @@ INLINE int64_t checked(const ErrorFlag &flag, int64_t id, int64_t limit, bool co
 
 INLINE uint32_t random_word(Draw draw, uint64_t place) {
   Bits128 bits = philox(draw, place / 4);
-  return place & 2 ? place & 1 ? bits.word[3] : bits.word[2] : place & 1 ? bits.word[1] : bits.word[0];
+  return place & 2   ? place & 1 ? bits.word[3] : bits.word[2]
+           : place & 1 ? bits.word[1]
+                     : bits.word[0];
 }
 
 // The ops of ops/elementwise.h. With BITS, a result need only have that many right.
@@ -197,9 +211,12 @@ struct Ops {
   }
 
   static INLINE real inverse(real x) {
-    if constexpr (BITS > 0) asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-    else if constexpr (IS<real, float>) x = __fdividef(1, x);
-    else x = 1 / x;
+    if constexpr (BITS > 0)
+      asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    else if constexpr (IS<real, float>)
+      x = __fdividef(1, x);
+    else
+      x = 1 / x;
     return x;
   }
 
@@ -207,7 +224,8 @@ struct Ops {
   static INLINE float float_normal_cdf(float x) {
     if (BITS == 0) return 0.5F * (1 + erff(x * 0.70710678F));
     float t = inverse(1 + 0.23164189F * fabsf(x));
-    float series = 0.12741479F + t * (-0.14224837F + t * (0.71070687F + t * (-0.72657601F + t * 0.53070271F)));
+    float series =
+        0.12741479F + t * (-0.14224837F + t * (0.71070687F + t * (-0.72657601F + t * 0.53070271F)));
     float tail = t * series * exponential(-0.5F * x * x);
     return x < 0 ? tail : 1 - tail;
   }
@@ -217,20 +235,23 @@ struct Ops {
 #define WHOLE static INLINE
 #include "ops/scalar.h"
 
-#define FUNCTION(name, inputs, rule, on_floats, on_integers)                                   \
-  static INLINE real op_##name([[maybe_unused]] real a, [[maybe_unused]] real b = 0,           \
-                               [[maybe_unused]] real c = 0) {                                  \
-    if constexpr (IS<real, int64_t>) return (real)(on_integers);                               \
-    else if constexpr (IS<real, float> && is_special(ROW_##name)) return special<ROW_##name>(a, b); \
-    else return (real)(on_floats);                                                             \
+#define FUNCTION(name, inputs, rule, on_floats, on_integers)                         \
+  static INLINE real op_##name([[maybe_unused]] real a, [[maybe_unused]] real b = 0, \
+                               [[maybe_unused]] real c = 0) {                        \
+    if constexpr (IS<real, int64_t>)                                                 \
+      return (real)(on_integers);                                                    \
+    else if constexpr (IS<real, float> && is_special(ROW_##name))                    \
+      return special<ROW_##name>(a, b);                                              \
+    else                                                                             \
+      return (real)(on_floats);                                                      \
   }
 
   // Sums and products stay apart, so that a value has the same bits in every kernel that makes it.
   static constexpr bool is_special(int row) {
     bool is_short = BITS > 0 && BITS <= 11, is_ampere = __CUDA_ARCH__ >= 800;
     return row == ROW_add || row == ROW_sub || row == ROW_mul || row == ROW_square ||
-           (is_ampere && (row == ROW_maximum || row == ROW_minimum)) || (is_short && row == ROW_div) ||
-           (is_ampere && BITS == 8 && row == ROW_tanh);
+           (is_ampere && (row == ROW_maximum || row == ROW_minimum)) ||
+           (is_short && row == ROW_div) || (is_ampere && BITS == 8 && row == ROW_tanh);
   }
 
   template <int ROW>

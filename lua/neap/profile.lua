@@ -73,7 +73,10 @@ return function(fn, ...)
   local arguments, count = { ... }, select("#", ...)
   local rows, by_key, is_half, total = {}, {}, {}, 0
   for _, launch in ipairs(core.profile(function() fn(unpack(arguments, 1, count)) end)) do
-    local key = launch.name .. launch.lines .. launch.device .. tostring(launch.operations > 0 and launch.is_half)
+    local key = launch.name
+      .. launch.lines
+      .. launch.device
+      .. tostring(launch.operations > 0 and launch.is_half)
     if not by_key[key] then
       by_key[key] = {
         name = launch.name,
@@ -100,7 +103,9 @@ return function(fn, ...)
       row.calls
     )
     local where = row.lines == "" and "" or "  " .. row.lines
-    print(("%s %s  %s (%s)%s"):format(time, rate_text(row, is_half[row]), row.name, row.device, where))
+    print(
+      ("%s %s  %s (%s)%s"):format(time, rate_text(row, is_half[row]), row.name, row.device, where)
+    )
   end
   print(("%9.3f in all"):format(total * 1e3))
   return rows

@@ -261,7 +261,6 @@ void tape_set_rule(Tape *tape, const Op *op, int input, unsigned saves) {
   }
 }
 
-
 void tape_init(Tape *tape, Host host) {
   memset(tape, 0, sizeof *tape);
   tape->context.autocast = NO_DTYPE;

@@ -1,4 +1,5 @@
-// Makes programs from Lua's tables, and runs them. lua/neap/compile/ir/step.lua describes the tables.
+// Makes programs from Lua's tables, and runs them. lua/neap/compile/ir/step.lua describes the
+// tables.
 #include "runtime/program.h"
 
 #include <limits.h>
@@ -171,6 +172,8 @@ static int elementwise_rows(lua_State *L) {
   return 1;
 }
 
-const luaL_Reg program_functions[] = {
-    {"elementwise_rows", elementwise_rows},
-    {"program", program}, {"workspace", workspace}, {"run", run}, {NULL, NULL}};
+const luaL_Reg program_functions[] = {{"elementwise_rows", elementwise_rows},
+                                      {"program", program},
+                                      {"workspace", workspace},
+                                      {"run", run},
+                                      {NULL, NULL}};

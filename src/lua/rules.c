@@ -226,6 +226,5 @@ Error run_rule(void *self, Turn *turn) {
   return error;
 }
 
-const luaL_Reg rule_functions[] = {{"set_rule", set_rule},
-                                   {"is_constant", is_constant},
-                                   {NULL, NULL}};
+const luaL_Reg rule_functions[] = {
+    {"set_rule", set_rule}, {"is_constant", is_constant}, {NULL, NULL}};

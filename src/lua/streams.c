@@ -148,14 +148,9 @@ static int precompile(lua_State *L) {
 }
 
 const luaL_Reg stream_functions[] = {
-    {"use_stream", use_stream},
-    {"drain", drain},
-    {"record", record},
-    {"await", await},
-    {"reached", reached},
-    {"elapsed", elapsed},
-    {"matmul_mode", matmul_mode},
-    {"compile", compile},
-    {"precompile", precompile},
-    {NULL, NULL},
+    {"use_stream", use_stream},   {"drain", drain},
+    {"record", record},           {"await", await},
+    {"reached", reached},         {"elapsed", elapsed},
+    {"matmul_mode", matmul_mode}, {"compile", compile},
+    {"precompile", precompile},   {NULL, NULL},
 };

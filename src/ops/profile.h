@@ -12,7 +12,7 @@ typedef struct Label {
 typedef struct Timing {
   Label label;
   Device device;
-  bool is_half;              // the operations are on half-precision numbers
+  bool is_half;  // the operations are on half-precision numbers
   double seconds;
   void *events[2];  // on a GPU, until `profile_finish`
 } Timing;

@@ -20,8 +20,8 @@ enum {
   LAUNCH_PARAMETERS
 };
 enum { MOST_PARAMETERS = 32, MOST_PARAMETER_BYTES = 32764 };
-// A tiled tensor is a half-precision matrix for TMA. A generated kernel has the same attributes, for
-// the fields of its one parameter; there may be any number, and ERROR_FLAG is one more kind.
+// A tiled tensor is a half-precision matrix for TMA. A generated kernel has the same attributes,
+// for the fields of its one parameter; there may be any number, and ERROR_FLAG is one more kind.
 enum {
   READ_TENSOR,
   TILED_TENSOR,

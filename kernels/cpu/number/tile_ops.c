@@ -7,21 +7,21 @@ static void apply(int row, int64_t n, void *out, const void *x, const void *y, c
 }
 
 // A row may be short, so these loops have no set-up.
-#define EACH_ELEMENT(on_vectors, on_numbers)                  \
-  do {                                                        \
-    int64_t i = 0;                                            \
+#define EACH_ELEMENT(on_vectors, on_numbers)                                   \
+  do {                                                                         \
+    int64_t i = 0;                                                             \
     _Pragma("GCC unroll 2") for (; i + LANES <= width; i += LANES) on_vectors; \
-    for (; i < width; i++) on_numbers; \
+    for (; i < width; i++) on_numbers;                                         \
   } while (false)
 
-#define BY_ROW(sign)                                                                          \
-  for (int64_t r = 0; r < rows; r++, x += width, y += width) {                                \
-    real value = ((const real *)values)[r];                                                   \
-    if (is_swapped) {                                                                         \
-      EACH_ELEMENT(*(Vector *)(y + i) = value sign vector_at(x, i), y[i] = value sign x[i]);  \
-    } else {                                                                                  \
-      EACH_ELEMENT(*(Vector *)(y + i) = vector_at(x, i) sign value, y[i] = x[i] sign value);  \
-    }                                                                                         \
+#define BY_ROW(sign)                                                                         \
+  for (int64_t r = 0; r < rows; r++, x += width, y += width) {                               \
+    real value = ((const real *)values)[r];                                                  \
+    if (is_swapped) {                                                                        \
+      EACH_ELEMENT(*(Vector *)(y + i) = value sign vector_at(x, i), y[i] = value sign x[i]); \
+    } else {                                                                                 \
+      EACH_ELEMENT(*(Vector *)(y + i) = vector_at(x, i) sign value, y[i] = x[i] sign value); \
+    }                                                                                        \
   }
 
 static void apply_by_row(int row, bool is_swapped, void *out, const void *from, const void *values,
@@ -111,7 +111,8 @@ INLINE real short_sum(const real *x, int64_t width) {
 
 static void reduce(int row, void *to, const void *from, int64_t rows, int64_t width) {
   if (row == ROW_add && width <= 2 * BRAID) {
-    for (int64_t r = 0; r < rows; r++) ((real *)to)[r] = short_sum((const real *)from + r * width, width);
+    for (int64_t r = 0; r < rows; r++)
+      ((real *)to)[r] = short_sum((const real *)from + r * width, width);
     return;
   }
   for (int64_t r = 0; r < rows; r++) {
@@ -145,4 +146,5 @@ static void random_tile(void *to, Draw draw, int64_t first, int64_t n, uint32_t 
   }
 }
 
-const TileOps BUILT(tile_ops) = {apply, apply_by_row, read_block, write_block, round_tile, spread, reduce, fold, random_tile};
+const TileOps BUILT(tile_ops) = {apply,  apply_by_row, read_block, write_block, round_tile,
+                                 spread, reduce,       fold,       random_tile};

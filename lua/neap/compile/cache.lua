@@ -78,7 +78,8 @@ local function record(fn, arguments, tensors, plan_for)
     local buffer = trace.by_storage[storage]
     return buffer and buffer.tensor ~= nil or not buffer and trace.touched[leaf] == true
   end)
-  return { key = "", is_unchanged = is_unchanged, replay = replay_of(trace, plan_for(trace)) }, gathered
+  return { key = "", is_unchanged = is_unchanged, replay = replay_of(trace, plan_for(trace)) },
+    gathered
 end
 
 ---@param fn function

@@ -39,7 +39,8 @@ end
 ---@param s Step
 ---@return number
 local function bytes_of(s)
-  local bytes, picked = 0, (s.kernel == "embedding" or s.kernel == "gather") and view.count(s.outputs[1])
+  local bytes, picked =
+    0, (s.kernel == "embedding" or s.kernel == "gather") and view.count(s.outputs[1])
   step.each_view(s, function(v, reads, writes)
     local count = math.min(view.count(v), v.buffer.count, picked or math.huge)
     bytes = bytes + count * dtype.size[v.dtype] * (reads and writes and 2 or 1)
@@ -53,7 +54,10 @@ local function target_named(name)
   if not name or name == "cpu" then return name and target.cpu end
   local capability = tonumber(name:match "^sm_(%d%d%d?)$")
   if not capability or capability < 75 then
-    check.fail("explain", ('target is "%s"; it must be "cpu", or a GPU\'s from "sm_75" on'):format(name))
+    check.fail(
+      "explain",
+      ('target is "%s"; it must be "cpu", or a GPU\'s from "sm_75" on'):format(name)
+    )
   end
   return target.gpu(capability --[[@as integer]])
 end
@@ -66,7 +70,12 @@ local function explain(fn, arguments, chosen)
   local tensors, rows = {}, {}
   values.map(arguments, function(x) tensors[#tensors + 1] = x end)
   for i, s in ipairs(stages(trace_of.settled(fn, arguments, tensors).steps, chosen).steps) do
-    rows[i] = { name = s.name or s.op, bytes = s.bytes or bytes_of(s), lines = { unpack(s.lines) }, source = s.source }
+    rows[i] = {
+      name = s.name or s.op,
+      bytes = s.bytes or bytes_of(s),
+      lines = { unpack(s.lines) },
+      source = s.source,
+    }
   end
   return setmetatable(rows, Explanation)
 end
@@ -78,7 +87,12 @@ end
 return function(fn, arguments, target_name)
   if tracing.current then check.fail("explain", "cannot be called inside a compiled function") end
   local chosen, mark = target_named(target_name), core.mark()
-  local ok, rows = pcall(explain, fn, values.pack(unpack(arguments, 1, arguments.n or table.maxn(arguments))), chosen)
+  local ok, rows = pcall(
+    explain,
+    fn,
+    values.pack(unpack(arguments, 1, arguments.n or table.maxn(arguments))),
+    chosen
+  )
   core.keep(mark)
   return ok and rows or error(rows, 0)
 end

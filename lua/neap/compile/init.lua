@@ -25,7 +25,9 @@ function M.explain(fn, arguments, options)
   check.argument("explain", "fn", "callable", fn)
   if arguments ~= nil then check.argument("explain", "arguments", "table", arguments) end
   if options ~= nil then check.argument("explain", "options", "table", options) end
-  if arguments and arguments.target then check.fail("explain", "the options come after the list of arguments") end
+  if arguments and arguments.target then
+    check.fail("explain", "the options come after the list of arguments")
+  end
   return require "neap.compile.explain"(fn, arguments or {}, read_options(options).target)
 end
 

@@ -20,7 +20,9 @@ local view = require "neap.compile.ir.view"
 
 ---@param v View|false
 ---@return string
-local function view_text(v) return v and ("%s[%s]"):format(v.dtype, table.concat(v.shape, ", ")) or "_" end
+local function view_text(v)
+  return v and ("%s[%s]"):format(v.dtype, table.concat(v.shape, ", ")) or "_"
+end
 
 ---@param s Step
 ---@return string
@@ -30,7 +32,12 @@ local function step_text(s)
     operands[i] = view_text(v)
   end
   local out = s.outputs[1] and " -> " .. view_text(s.outputs[1]) or ""
-  lines[1] = ("%s(%s)%s  %s"):format(s.name or s.op, table.concat(operands, ", "), out, table.concat(s.lines, " "))
+  lines[1] = ("%s(%s)%s  %s"):format(
+    s.name or s.op,
+    table.concat(operands, ", "),
+    out,
+    table.concat(s.lines, " ")
+  )
   for _, part in ipairs(s.source and {} or s.parts or { s }) do
     lines[#lines + 1] = part.body and tostring(part.body)
   end
@@ -66,10 +73,14 @@ local function print_kernels(steps, target_of)
   for _, s in ipairs(steps) do
     local chosen, launches = s.op == "generated" and target_of(s.device), { s }
     if chosen then
-      launches = (chosen.capability and require("neap.compile.codegen.cuda").print or print_for_cpu)(s, chosen)
+      launches = (chosen.capability and require("neap.compile.codegen.cuda").print or print_for_cpu)(
+        s,
+        chosen
+      )
     end
     for _, launch in ipairs(launches) do
-      printed[#printed + 1], launch.name = launch, launch.kernel == "matmul" and gemm_name(launch) or launch.name
+      printed[#printed + 1], launch.name =
+        launch, launch.kernel == "matmul" and gemm_name(launch) or launch.name
     end
   end
   return printed

@@ -22,7 +22,9 @@ local GRAIN = 16384 -- see kernels/cpu/pool.h
 ---@param width integer
 ---@return integer
 function Target:part_of_row(rows, width)
-  if width <= LONGEST_ROW or rows >= self.processors and width <= 8 * LONGEST_ROW then return width end
+  if width <= LONGEST_ROW or rows >= self.processors and width <= 8 * LONGEST_ROW then
+    return width
+  end
   for _, multiple in ipairs { 256, 8, 1 } do
     for part = BEST_PART, multiple == 256 and BEST_PART / 4 or SHORTEST_PART, -multiple do
       if width % part == 0 then return part end
@@ -42,7 +44,8 @@ end
 function Target:bands(segments, span, width)
   local wanted = math.min(span * width / GRAIN, span / 32, 256 / segments)
   if self.capability then -- whole waves of blocks, and no fewer than a GEMM's epilogue would leave
-    local waves = math.min(math.max(2, math.ceil((segments * span + 256) / 128 / self.processors)), 8)
+    local waves =
+      math.min(math.max(2, math.ceil((segments * span + 256) / 128 / self.processors)), 8)
     wanted = math.min(waves * self.processors / segments, span / 4)
   end
   return math.max(math.floor(wanted), 1)
@@ -83,7 +86,9 @@ end
 local function are_plain(views, count)
   for i = 1, count do
     local v = views[i]
-    if v and (v.dtype ~= v.buffer.dtype or v.dtype:find "^float8" or view.count(v) == 0) then return false end
+    if v and (v.dtype ~= v.buffer.dtype or v.dtype:find "^float8" or view.count(v) == 0) then
+      return false
+    end
   end
   return true
 end

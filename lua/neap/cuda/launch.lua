@@ -5,7 +5,16 @@ local launch = {}
 ---@field kind "read"|"tiled"|"written"|"int32"|"int64"|"float32"|"float64"|"error_flag"|string
 ---@field value any a number, or for the first three kinds, what stands for a tensor
 
-local KINDS = { read = 0, tiled = 1, written = 2, int32 = 3, int64 = 4, float32 = 5, float64 = 6, error_flag = 7 }
+local KINDS = {
+  read = 0,
+  tiled = 1,
+  written = 2,
+  int32 = 3,
+  int64 = 4,
+  float32 = 5,
+  float64 = 6,
+  error_flag = 7,
+}
 
 launch.MOST_ARGUMENTS = 32
 

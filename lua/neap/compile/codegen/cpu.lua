@@ -16,8 +16,10 @@ local function numbered(words)
   return numbers
 end
 
-local CODES = numbered "constant index load random apply apply_by_row cast id spread reduce aim store fold"
-local DTYPES = numbered "float32 float64 int64 float16 bfloat16 float8_e4m3 float8_e5m2 int32 int16 int8 uint8 bool"
+local CODES =
+  numbered "constant index load random apply apply_by_row cast id spread reduce aim store fold"
+local DTYPES =
+  numbered "float32 float64 int64 float16 bfloat16 float8_e4m3 float8_e5m2 int32 int16 int8 uint8 bool"
 local ROWS = numbered(core.elementwise_rows())
 local BY_ROW = { add = true, sub = true, mul = true, div = true }
 local ONE, EACH_ROW, EACH_ELEMENT = 0, 1, 2
@@ -55,7 +57,8 @@ local function tile_for(k)
   local width = k:works_by_row() and k.columns or math.min(k.columns, TILE)
   for _, each in ipairs(k:only_maps() and k:indexed() or {}) do
     -- A transposed operand uses whole cache lines if a tile has several rows.
-    local is_transposed = index.stride_in_run(each.index, "row") == 1 and index.stride_in_run(each.index, "column") > 16
+    local is_transposed = index.stride_in_run(each.index, "row") == 1
+      and index.stride_in_run(each.index, "column") > 16
     if is_transposed then width = math.min(width, TILE / 32) end
   end
   return math.min(math.max(math.floor(TILE / width), 1), k.span or k.rows), width
@@ -82,20 +85,38 @@ end
 ---@param v Value
 function Listing:value(v)
   local k = self.kernel
-  local shape = v.varies == 0 and ONE or v.varies == index.ROW and k.columns > 1 and EACH_ROW or EACH_ELEMENT
-  local i = { code = v.kind, type = v.type, shape = shape, buffer = v.buffer, number = v.constant, index = v.index }
+  local shape = v.varies == 0 and ONE
+    or v.varies == index.ROW and k.columns > 1 and EACH_ROW
+    or EACH_ELEMENT
+  local i = {
+    code = v.kind,
+    type = v.type,
+    shape = shape,
+    buffer = v.buffer,
+    number = v.constant,
+    index = v.index,
+  }
   i.op = v.kind == "cast" and DTYPES[v.dtype] or ROWS[v.op]
   i.is_hoisted = v.varies == 0 or v.varies == index.COLUMN and self.width == k.columns
   if v.kind == "no_error" then
     i.code, i.number = "constant", 1
   end
   local a, b = self.made[v[1]], self.made[v[2]]
-  if v.kind == "apply" and BY_ROW[v.op] and math.min(a.shape, b.shape) < shape and math.max(a.shape, b.shape) == shape then
+  if
+    v.kind == "apply"
+    and BY_ROW[v.op]
+    and math.min(a.shape, b.shape) < shape
+    and math.max(a.shape, b.shape) == shape
+  then
     local is_swapped = a.shape < shape
-    i.code, i.number, i[1], i[2] = "apply_by_row", is_swapped and 1 or 0, is_swapped and b or a, is_swapped and a or b
+    i.code, i.number, i[1], i[2] =
+      "apply_by_row", is_swapped and 1 or 0, is_swapped and b or a, is_swapped and a or b
   end
   for n, operand in ipairs(i[1] and {} or v) do
-    i[n] = self:shaped(operand, v.kind == "reduce" and EACH_ELEMENT or v.kind == "random" and ONE or shape)
+    i[n] = self:shaped(
+      operand,
+      v.kind == "reduce" and EACH_ELEMENT or v.kind == "random" and ONE or shape
+    )
   end
   self.made[v] = self:add(i)
 end
@@ -122,7 +143,12 @@ function Listing:order(stores)
     if is_hoisted then self.hoisted = #ordered end
   end
   for _, store in ipairs(stores) do
-    local at = math.max(store[1].at, store[2] and store[2].at or 0, free_after[memory_of(store.buffer)] or 0, self.hoisted)
+    local at = math.max(
+      store[1].at,
+      store[2] and store[2].at or 0,
+      free_after[memory_of(store.buffer)] or 0,
+      self.hoisted
+    )
     stores_after[at] = stores_after[at] or {}
     table.insert(stores_after[at], store)
   end
@@ -130,7 +156,13 @@ function Listing:order(stores)
   for at, i in ipairs(ordered) do
     for _, store in ipairs(i.code:find "^apply" and not i.is_hoisted and stores_after[at] or {}) do
       if store[1] == i and store.code == "store" and not store[2] and #stores_after[at] == 1 then
-        self:add { code = "aim", type = i.type, shape = i.shape, buffer = store.buffer, index = store.index }
+        self:add {
+          code = "aim",
+          type = i.type,
+          shape = i.shape,
+          buffer = store.buffer,
+          index = store.index,
+        }
       end
     end
     self:add(i)
@@ -145,8 +177,10 @@ function Listing:stores()
   local stores, is_stored = {}, {}
   for n, store in ipairs(self.kernel.stores) do
     local shape = store.is_per_row and EACH_ROW or EACH_ELEMENT
-    local i = { self:shaped(store.value, shape), store.id and self:shaped(store.id, shape), code = "store" }
-    i.type, i.shape, i.buffer, i.index, i.number = store.value.type, shape, store.buffer, store.index, store.stride
+    local i =
+      { self:shaped(store.value, shape), store.id and self:shaped(store.id, shape), code = "store" }
+    i.type, i.shape, i.buffer, i.index, i.number =
+      store.value.type, shape, store.buffer, store.index, store.stride
     if store.fold then
       i.code, i.op = "fold", ROWS[store.fold]
     end
@@ -170,7 +204,11 @@ function Listing:allocate()
   end
   local function release(i, shape)
     for _, operand in ipairs(i) do
-      if operand.last == i.at and not operand.is_hoisted and operand.shape == (shape or operand.shape) then
+      if
+        operand.last == i.at
+        and not operand.is_hoisted
+        and operand.shape == (shape or operand.shape)
+      then
         free[#free + 1], operand.last = operand.slot, nil
       end
     end
@@ -221,13 +259,38 @@ local function append_section(attrs, s, inputs_before)
   end
   self:order(self:stores())
   local slots, place_of, indices = self:allocate(), generated.inputs_by_buffer(s), {}
-  local items = k.span and k.rows / k.span * k.bands or math.ceil(k.rows / self.height) * math.ceil(k.columns / self.width)
-  append(attrs, k.rows, k.columns, self.height, self.width, k.span or 0, k.bands or 0, items, slots, self.hoisted, #self.code)
+  local items = k.span and k.rows / k.span * k.bands
+    or math.ceil(k.rows / self.height) * math.ceil(k.columns / self.width)
+  append(
+    attrs,
+    k.rows,
+    k.columns,
+    self.height,
+    self.width,
+    k.span or 0,
+    k.bands or 0,
+    items,
+    slots,
+    self.hoisted,
+    #self.code
+  )
   for _, i in ipairs(self.code) do
     local input, at = place_of[i.buffer], HEADER + INSTRUCTION * #self.code + #indices
     append(attrs, CODES[i.code], DTYPES[i.type], i.shape, i.slot or 0)
-    append(attrs, i[1] and i[1].at - 1 or -1, i[2] and i[2].at - 1 or -1, i[3] and i[3].at - 1 or -1)
-    append(attrs, i.op or 0, inputs_before + (input or 1) - 1, i.number or 0, at, i.is_copied and 1 or 0)
+    append(
+      attrs,
+      i[1] and i[1].at - 1 or -1,
+      i[2] and i[2].at - 1 or -1,
+      i[3] and i[3].at - 1 or -1
+    )
+    append(
+      attrs,
+      i.op or 0,
+      inputs_before + (input or 1) - 1,
+      i.number or 0,
+      at,
+      i.is_copied and 1 or 0
+    )
     if i.index then
       append(indices, index.even_run(i.index, "row"), index.stride_in_run(i.index, "row"))
       append(indices, index.even_run(i.index, "column"), index.stride_in_run(i.index, "column"))

@@ -32,11 +32,18 @@ INLINE void run%d(const Arguments%d &a, uint32_t block) {
 ---@return string fields of the kernel's parameter
 ---@return string code that gives each block to its section
 local function dispatch(families)
-  if #families == 1 and #families[1] == 1 then return "Arguments1 of1;", "  run1(all.of1, blockIdx.x);\n" end
+  if #families == 1 and #families[1] == 1 then
+    return "Arguments1 of1;", "  run1(all.of1, blockIdx.x);\n"
+  end
   local fields, calls, count = {}, {}, 0
   for i, family in ipairs(families) do
     fields[i] = ("Arguments%d of%d[%d];"):format(i, i, #family)
-    calls[i] = ("  if (part < %d) return run%d(all.of%d[part - %d], block);\n"):format(count + #family, i, i, count)
+    calls[i] = ("  if (part < %d) return run%d(all.of%d[part - %d], block);\n"):format(
+      count + #family,
+      i,
+      i,
+      count
+    )
     count = count + #family
   end
   return ("%s uint32_t ends[%d];"):format(table.concat(fields, " "), count),
@@ -75,7 +82,8 @@ local function assemble(s, families)
     first.least_resident or 1,
     start .. calls
   )
-  local grid = { blocks = { blocks }, threads = { first.threads }, shared = first.shared, starts_early = true }
+  local grid =
+    { blocks = { blocks }, threads = { first.threads }, shared = first.shared, starts_early = true }
   local waited = s.inputs
   s.inputs, s.attrs = launch.encode(0, grid, arguments)
   local is_passed = {}
@@ -108,7 +116,11 @@ function cuda.print(s, target)
     local code = section.fields .. section.code
     local key = (part.body.span or section.shared) and code or section.threads
     local batch = open[key]
-    if not batch or batch.bytes + section.bytes > MOST_BYTES or not batch.by_code[code] and #batch.families == MOST_BODIES then
+    if
+      not batch
+      or batch.bytes + section.bytes > MOST_BYTES
+      or not batch.by_code[code] and #batch.families == MOST_BODIES
+    then
       batch = { parts = {}, families = {}, by_code = {}, bytes = 0 }
       batches[#batches + 1], open[key] = batch, batch
     end

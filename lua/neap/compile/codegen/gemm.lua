@@ -39,7 +39,13 @@ local DEEPEST = 4096 -- past this, the pass that is saved counts for little
 ---@return View?
 local function matrix(v, rows, columns, stride)
   if v.offset % 8 ~= 0 or stride % 8 ~= 0 or stride < columns or rows >= 2 ^ 30 then return end
-  return { buffer = v.buffer, offset = v.offset, dtype = v.dtype, shape = { rows, columns }, stride = { stride, 1 } }
+  return {
+    buffer = v.buffer,
+    offset = v.offset,
+    dtype = v.dtype,
+    shape = { rows, columns },
+    stride = { stride, 1 },
+  }
 end
 
 ---@class Gemm
@@ -57,12 +63,22 @@ end
 ---@return Gemm?
 function gemm.of(s, target)
   local a, b, bias, out = s.inputs[1], s.inputs[2], s.inputs[3], s.outputs[1]
-  if target.capability ~= 90 or not dtype.is_half[out.dtype] or out.dtype ~= a.dtype or s.accumulates then return end
+  if
+    target.capability ~= 90
+    or not dtype.is_half[out.dtype]
+    or out.dtype ~= a.dtype
+    or s.accumulates
+  then
+    return
+  end
   if #b.shape ~= 2 or s.attrs[1] ~= 1 or bias and bias.offset % 2 ~= 0 then return end
   local depth, across = a.shape[#a.shape], b.stride[2] == 1 and 2 or 1
   local rows = view.walk({ unpack(a.shape, 1, #a.shape - 1) }, a.stride)
-  if #rows ~= 1 or a.stride[#a.shape] ~= 1 or b.stride[across] ~= 1 or depth > DEEPEST then return end
-  local g = { step = s, is_down = (across == 2) == (s.op == "matmul"), rows = rows[1].size, depth = depth }
+  if #rows ~= 1 or a.stride[#a.shape] ~= 1 or b.stride[across] ~= 1 or depth > DEEPEST then
+    return
+  end
+  local g =
+    { step = s, is_down = (across == 2) == (s.op == "matmul"), rows = rows[1].size, depth = depth }
   g.a = matrix(a, g.rows, depth, rows[1].stride)
   g.b = matrix(b, b.shape[3 - across], b.shape[across], b.stride[3 - across])
   g.columns = out.shape[#out.shape]
@@ -71,7 +87,8 @@ function gemm.of(s, target)
 end
 
 -- About how many instructions an op takes, where that is more than one.
-local INSTRUCTIONS = { random = 16, div = 3, exp = 3, sigmoid = 5, silu = 6, swiglu = 7, gelu = 16, gelu_tanh = 9 }
+local INSTRUCTIONS =
+  { random = 16, div = 3, exp = 3, sigmoid = 5, silu = 6, swiglu = 7, gelu = 16, gelu_tanh = 9 }
 INSTRUCTIONS.silu_backward, INSTRUCTIONS.swiglu_backward = 9, 10
 INSTRUCTIONS.gelu_backward, INSTRUCTIONS.gelu_tanh_backward = 20, 18
 
@@ -83,7 +100,10 @@ INSTRUCTIONS.gelu_backward, INSTRUCTIONS.gelu_tanh_backward = 20, 18
 local function pays(g, k)
   local instructions, bytes = #k.stores, 0
   for _, v in ipairs(k:live()) do
-    local count = INSTRUCTIONS[v.op or v.kind] or (v.kind ~= "apply" or kernel.IS_CHEAP[v.op]) and 1 or v.op == "tanh" and v.constant == 8 and 2 or 24
+    local count = INSTRUCTIONS[v.op or v.kind]
+      or (v.kind ~= "apply" or kernel.IS_CHEAP[v.op]) and 1
+      or v.op == "tanh" and v.constant == 8 and 2
+      or 24
     if v.varies == index.ROW + index.COLUMN then
       instructions = instructions + count * (v.type == "float32" and 1 or 4)
       bytes = bytes + (v.kind == "load" and dtype.size[v.dtype] or 0)
@@ -103,13 +123,21 @@ end
 ---@return Kernel?
 function gemm.epilogue(g, k)
   local out, columns = g.step.outputs[1], k.rows * k.columns / g.rows
-  if k:works_by_row() or columns % 8 ~= 0 or g.columns ~= columns and g.columns ~= 2 * columns then return end
-  if k.span and (k.span ~= g.rows or k.rows ~= g.rows or k.bands < 2 * math.ceil(g.rows / TILE)) then return end
+  if k:works_by_row() or columns % 8 ~= 0 or g.columns ~= columns and g.columns ~= 2 * columns then
+    return
+  end
+  if
+    k.span and (k.span ~= g.rows or k.rows ~= g.rows or k.bands < 2 * math.ceil(g.rows / TILE))
+  then
+    return
+  end
   k = k:reshaped(columns)
   local first = index.add(index.scale(k.row, g.columns), index.shift(k.column, out.offset))
   local is_part = { [first.key] = true, [index.shift(first, columns).key] = columns < g.columns }
   for _, each in ipairs(k:indexed()) do
-    if each.buffer == out.buffer and (each.value or each[1] or not is_part[each.index.key]) then return end
+    if each.buffer == out.buffer and (each.value or each[1] or not is_part[each.index.key]) then
+      return
+    end
     if each.buffer and printer.spacing(k, each, 8) == "apart" then return end
   end
   return pays(g, k) and k or nil
@@ -123,8 +151,10 @@ end
 function gemm.section(g, s, k, target)
   local p, out, bias = printer.new(s, k, 8), g.step.outputs[1], g.step.inputs[3]
   local parts = g.columns / k.columns
-  local holes = { TYPE = g.a.dtype, ROWS = g.rows, WIDTH = k.columns, PARTS = parts, DEPTH = g.depth }
-  holes.DOWN, holes.BANDS, holes.READY = g.is_down and 1 or 0, k.bands or 0, "gemm.tile_made().await(tile);"
+  local holes =
+    { TYPE = g.a.dtype, ROWS = g.rows, WIDTH = k.columns, PARTS = parts, DEPTH = g.depth }
+  holes.DOWN, holes.BANDS, holes.READY =
+    g.is_down and 1 or 0, k.bands or 0, "gemm.tile_made().await(tile);"
   holes.OPERANDS = ("%s, %s, %s"):format(
     p:argument("tiled", g.a),
     p:argument("tiled", g.b),
@@ -132,7 +162,9 @@ function gemm.section(g, s, k, target)
   )
   for _, v in ipairs(p.values) do
     if v.buffer == out.buffer then
-      p.raw[v] = ("gemm.read(row %% Template::HEIGHT, %d)[lane]"):format((v.index.constant - out.offset) / k.columns)
+      p.raw[v] = ("gemm.read(row %% Template::HEIGHT, %d)[lane]"):format(
+        (v.index.constant - out.offset) / k.columns
+      )
     end
   end
   holes.PACKS_OF_THREAD = schedule.packs(k, 8, TILE / 8 / parts, 1, "left / N + thread")

@@ -56,10 +56,18 @@ local PACK, WARP, DEEPEST, MOST_ROWS = 8, 32, 8192, 4
 ---@return Gemv?
 function gemv.of(s, target)
   local a, b, along = s.inputs[1], s.inputs[2], s.op == "linear" and 2 or 1
-  if not target.capability or s.compute ~= "float32" or #b.shape ~= 2 or b.stride[along] ~= 1 then return end
+  if not target.capability or s.compute ~= "float32" or #b.shape ~= 2 or b.stride[along] ~= 1 then
+    return
+  end
   local depth, stride = a.shape[#a.shape], b.stride[3 - along]
-  local rows, misfit = view.count(a) / depth, depth % PACK + stride % PACK + a.offset % PACK + b.offset % PACK
-  if rows > MOST_ROWS or not view.is_contiguous(a) or depth > (rows == 1 and DEEPEST or DEEPEST / 2) or misfit > 0 then
+  local rows, misfit =
+    view.count(a) / depth, depth % PACK + stride % PACK + a.offset % PACK + b.offset % PACK
+  if
+    rows > MOST_ROWS
+    or not view.is_contiguous(a)
+    or depth > (rows == 1 and DEEPEST or DEEPEST / 2)
+    or misfit > 0
+  then
     return
   end
   return { step = s, rows = rows, depth = depth, length = b.shape[3 - along], stride = stride }
@@ -79,7 +87,9 @@ end
 ---@param k Kernel
 ---@return Kernel?
 function gemv.prologue(g, k)
-  if k.span or k.rows * k.columns ~= g.rows * g.depth or k:works_by_row() and k.rows ~= g.rows then return end
+  if k.span or k.rows * k.columns ~= g.rows * g.depth or k:works_by_row() and k.rows ~= g.rows then
+    return
+  end
   k = k:reshaped(g.depth)
   local s, is_loaded, makes_vector = g.step, {}, false
   is_loaded[s.inputs[2].buffer], is_loaded[(s.inputs[3] or s.inputs[2]).buffer] = true, true
@@ -122,17 +132,22 @@ function gemv.section(g, s, k, keeps_vector, is_fixed, target)
   local matrix, bias, out = g.step.inputs[2], g.step.inputs[3], view.copy(g.step.outputs[1])
   local p, group = printer.new(s, k, PACK), math.ceil(g.depth / PACK / WARP) * WARP
   local height, blocks = shape_blocks(g, group, target)
-  local holes = { GROUP = group, TYPE = matrix.dtype, RESULT = out.dtype, HEIGHT = height, ROWS = g.rows }
+  local holes =
+    { GROUP = group, TYPE = matrix.dtype, RESULT = out.dtype, HEIGHT = height, ROWS = g.rows }
   holes.LENGTH, holes.DEPTH, holes.STRIDE, holes.JUMP = g.length, g.depth, g.stride, blocks * height
   holes.LOOPS, holes.ACCUMULATES = blocks * height < g.length, g.step.accumulates == true
   holes.IS_FIXED = is_fixed(matrix.buffer) and (not bias or is_fixed(bias.buffer))
-  holes.MATRIX = p:argument("read", matrix) .. ", " .. (bias and p:argument("read", bias) or "nullptr")
+  holes.MATRIX = p:argument("read", matrix)
+    .. ", "
+    .. (bias and p:argument("read", bias) or "nullptr")
   out.is_written = true
   holes.TARGET, holes.SCALE = p:argument("written", out), p:argument("float32", g.step.attrs[1])
   holes.PACKS_OF_THREAD = schedule.packs(k, PACK, group, 1, "thread")
   for _, is_early in ipairs { true, false } do
     for _, v in ipairs(p.values) do
-      local can_be_early = v.kind == "load" and is_fixed(v.buffer) and bit.band(v.varies, index.ROW) == 0
+      local can_be_early = v.kind == "load"
+        and is_fixed(v.buffer)
+        and bit.band(v.varies, index.ROW) == 0
       if v.kind == "load" and not v[1] and can_be_early == is_early then p:load(v) end
     end
     holes.EARLY = holes.EARLY or p:take()

@@ -21,7 +21,9 @@ local function streams_of(k)
   local streams, all = {}, k.rows > 1 and index.ROW + index.COLUMN or index.COLUMN
   for _, each in ipairs(k:indexed()) do
     local varies = each.varies or each.index.varies
-    if each.buffer and each.kind ~= "random" and not each.fold and varies == all then streams[#streams + 1] = each end
+    if each.buffer and each.kind ~= "random" and not each.fold and varies == all then
+      streams[#streams + 1] = each
+    end
   end
   return streams
 end
@@ -34,7 +36,10 @@ local function lanes_for(k)
   for _, each in ipairs(streams) do
     narrowest = math.min(narrowest, dtype.size[each.dtype])
   end
-  local lanes = math.min(narrowest < 4 and 8 or 4, 2 ^ math.floor(math.log(math.max(128 / (#streams + 1), 1), 2)))
+  local lanes = math.min(
+    narrowest < 4 and 8 or 4,
+    2 ^ math.floor(math.log(math.max(128 / (#streams + 1), 1), 2))
+  )
   while lanes > 1 do
     local fits = k.columns % lanes == 0 or k.columns > 8 * lanes
     for _, each in ipairs(fits and streams or {}) do
@@ -69,23 +74,36 @@ local function pointwise(s)
   local k = s.body:evened()
   local lanes, is_transposed = lanes_for(k), false
   for _, each in ipairs(streams_of(k)) do
-    is_transposed = is_transposed or k.rows >= 16 and index.stride_in_run(each.index, "row") == 1 and k.columns > 1
+    is_transposed = is_transposed
+      or k.rows >= 16 and index.stride_in_run(each.index, "row") == 1 and k.columns > 1
   end
   if lanes < 4 and k.rows > 1 and not is_transposed then
     k = k:reshaped(k.rows * k.columns)
     lanes = lanes_for(k)
   end
   local p, across = printer.new(s, k, lanes), math.ceil(k.columns / lanes)
-  local packs = k.rows == 1 and #streams_of(k) <= 4 and k.columns >= SMALL and math.max(4 / lanes, 1) or 1
+  local packs = k.rows == 1
+      and #streams_of(k) <= 4
+      and k.columns >= SMALL
+      and math.max(4 / lanes, 1)
+    or 1
   local holes = { PACKS = packs, ACROSS = p:size(across), VALID = "N" }
   p.takes_sizes = true
-  if k.columns % lanes > 0 then holes.VALID = ("min((Index)N, %s - packs[p] * N)"):format(p:size(k.columns)) end
+  if k.columns % lanes > 0 then
+    holes.VALID = ("min((Index)N, %s - packs[p] * N)"):format(p:size(k.columns))
+  end
   local height = is_transposed and 16 or 1
   if k.rows == 1 then
     holes.PLACE = "const Index pack = item;\n  if (pack >= across) return;"
   else
     holes.PLACE = ([[const Index line = %s, row = line * %d + item %% %d, pack = item / %d - line * across;
-  if (row >= %s) return;]]):format(p:divided("item / " .. height, across), height, height, height, p:size(k.rows))
+  if (row >= %s) return;]]):format(
+      p:divided("item / " .. height, across),
+      height,
+      height,
+      height,
+      p:size(k.rows)
+    )
   end
   p:print(always)
   p:stores "true"
@@ -129,10 +147,11 @@ end
 ---@param guard string of the stores
 ---@param pass fun(is_needed: table<Value, boolean>, finish: function)? prints one, if not just in line
 function schedule.print_row(p, guard, pass)
-  pass = pass or function(is_needed, finish)
-    p:print(function(v) return is_needed[v] end)
-    finish()
-  end
+  pass = pass
+    or function(is_needed, finish)
+      p:print(function(v) return is_needed[v] end)
+      finish()
+    end
   for stage = 0, math.huge do
     local reductions = reductions_at(p, stage + 1)
     p:print(function(v) return not has_lanes(v) and v.stage == stage end)
@@ -197,7 +216,12 @@ function schedule.packs(k, lanes, group, count, first)
   }]]):format(
     first,
     fits and "pack" or ("min(pack, (Index)%d)"):format(across - 1),
-    fits and "N" or ("pack < %d ? N : pack == %d ? %d : 0"):format(math.floor(k.columns / lanes), across - 1, k.columns % lanes)
+    fits and "N"
+      or ("pack < %d ? N : pack == %d ? %d : 0"):format(
+        math.floor(k.columns / lanes),
+        across - 1,
+        k.columns % lanes
+      )
   )
 end
 
@@ -217,7 +241,8 @@ local ROW = [[
 local function finish_row(p, group, packs, section)
   local groups = math.max(math.floor(BLOCK / group), 1)
   section.blocks, section.threads = math.ceil(p.kernel.rows / groups), group * groups
-  local holes = { PACKS = packs, GROUP = group, GROUPS = groups, ROWS = p:size(p.kernel.rows), BODY = p:take() }
+  local holes =
+    { PACKS = packs, GROUP = group, GROUPS = groups, ROWS = p:size(p.kernel.rows), BODY = p:take() }
   return p:finish(ROW, holes, section)
 end
 
@@ -265,11 +290,13 @@ local function stash_for(p, room)
       loads[#loads + 1], bytes = v, bytes + math.max(p.lanes * dtype.size[v.dtype], 4)
     end
   end
-  local stash = { places = {}, kept = math.min(across, math.floor(room / math.max(bytes, 1)) - 4), bytes = 0 }
+  local stash =
+    { places = {}, kept = math.min(across, math.floor(room / math.max(bytes, 1)) - 4), bytes = 0 }
   stash.is_whole = stash.kept == across
   for _, v in ipairs(loads) do
     stash.places[stash.is_whole and last_as_small(p, v) or v] = stash.bytes
-    stash.bytes = stash.bytes + math.ceil(stash.kept / 4) * 4 * math.max(p.lanes * dtype.size[v.dtype], 4)
+    stash.bytes = stash.bytes
+      + math.ceil(stash.kept / 4) * 4 * math.max(p.lanes * dtype.size[v.dtype], 4)
   end
   return stash
 end
@@ -284,18 +311,35 @@ local function print_with_stash(p, stash, is_needed)
   end
   for _, v in ipairs(p.values) do
     if is_needed[v] and p.is_stashed[v] and stash.is_whole then
-      p:put("%s %s_raw[PACKS]; EACH_PACK %s_raw[p] = %s;", p:stored_type(v), p:name(v), p:name(v), slot(v, "packs[p]"))
+      p:put(
+        "%s %s_raw[PACKS]; EACH_PACK %s_raw[p] = %s;",
+        p:stored_type(v),
+        p:name(v),
+        p:name(v),
+        slot(v, "packs[p]")
+      )
       p.raw[v] = p:name(v) .. "_raw[p][lane]"
     elseif is_needed[v] and p.is_stashed[v] then
       local declaration, statement = p:fetch(v, "")
-      p:put("%s EACH_PACK { if (packs[p] < %d) %s_raw[p] = %s;", declaration, stash.kept, p:name(v), slot(v, "packs[p]"))
+      p:put(
+        "%s EACH_PACK { if (packs[p] < %d) %s_raw[p] = %s;",
+        declaration,
+        stash.kept,
+        p:name(v),
+        slot(v, "packs[p]")
+      )
       p:put("  else %s }", (statement:gsub("EACH_PACK ", "")))
     end
   end
   p:print(function(v) return is_needed[v] end)
   for _, v in ipairs(p.values) do
     if is_needed[v] and stash.places[v] and not p.is_stashed[v] then
-      p:put("EACH_PACK { %s if (valid[p] && packs[p] < %d) %s = pack; }", p:pack(v, v.dtype), stash.kept, slot(v, "packs[p]"))
+      p:put(
+        "EACH_PACK { %s if (valid[p] && packs[p] < %d) %s = pack; }",
+        p:pack(v, v.dtype),
+        stash.kept,
+        slot(v, "packs[p]")
+      )
       p.is_stashed[v] = true
     end
   end
@@ -310,9 +354,20 @@ local function prefetch_next_row(p, stash, resident)
     local size, stride = dtype.size[v.dtype], index.stride(v.index, "row")
     if v.kind == "load" and not v[1] and stride and index.stride(v.index, "column") == 1 then
       local pointer, origin = p:pointer(v.buffer)
-      local start = ("((int64_t)(row + %d) * %s + %d) * %d"):format(resident, p:size(stride), v.index.constant - origin, size)
+      local start = ("((int64_t)(row + %d) * %s + %d) * %d"):format(
+        resident,
+        p:size(stride),
+        v.index.constant - origin,
+        size
+      )
       p:put("for (int at = thread * 128; at < %d; at += GROUP * 128)", stash.kept * p.lanes * size)
-      p:put("  if (row + %d < %s) prefetch(%s + %s + at);", resident, p:size(p.kernel.rows), pointer, start)
+      p:put(
+        "  if (row + %d < %s) prefetch(%s + %s + at);",
+        resident,
+        p:size(p.kernel.rows),
+        pointer,
+        start
+      )
     end
   end
 end
@@ -332,14 +387,21 @@ local function long_row(p, target)
   p:put "extern __shared__ uint4 stash[];"
   schedule.print_row(p, "is_live", function(is_needed, finish)
     passes = passes + 1
-    if passes == 3 and stash.is_whole then prefetch_next_row(p, stash, resident * target.processors) end
-    p:put('_Pragma("unroll 1") for (Index first = thread; first < %d; first += GROUP * PACKS) {', across)
+    if passes == 3 and stash.is_whole then
+      prefetch_next_row(p, stash, resident * target.processors)
+    end
+    p:put(
+      '_Pragma("unroll 1") for (Index first = thread; first < %d; first += GROUP * PACKS) {',
+      across
+    )
     p:put("%s", schedule.packs(k, p.lanes, group, packs, "first"))
     print_with_stash(p, stash, is_needed)
     finish()
     p:put "}"
     for _, v in ipairs(p.values) do
-      if is_needed[v] then p.is_printed[v], p.raw[v] = nil, nil end
+      if is_needed[v] then
+        p.is_printed[v], p.raw[v] = nil, nil
+      end
     end
   end)
   return finish_row(p, group, packs, { shared = stash.bytes, least_resident = resident })
@@ -353,14 +415,18 @@ local function row(s, target)
   local k = s.body
   local p = printer.new(s, k, lanes_for(k))
   local across, is_small = math.ceil(k.columns / p.lanes), k.rows * k.columns < SMALL
-  local most = math.max(math.min(math.floor(80 / (#streams_of(k) + 1) / p.lanes), 32 / p.lanes, 8), 1)
-  if across > most * LARGEST_BLOCK / 2 and across > LARGEST_BLOCK then return long_row(p, target) end
+  local most =
+    math.max(math.min(math.floor(80 / (#streams_of(k) + 1) / p.lanes), 32 / p.lanes, 8), 1)
+  if across > most * LARGEST_BLOCK / 2 and across > LARGEST_BLOCK then
+    return long_row(p, target)
+  end
   local group, packs, best = 0, 0, 0
   for count = most, 1, -1 do
     local threads = group_of(math.ceil(across / count), is_small)
     local filled = across / threads / count
     local is_coalesced = threads * p.lanes >= 64 or count == 1
-    local is_better = is_small and (threads <= BLOCK or best == 0) or not is_small and filled > best + 0.1
+    local is_better = is_small and (threads <= BLOCK or best == 0)
+      or not is_small and filled > best + 0.1
     if threads <= LARGEST_BLOCK and is_coalesced and is_better then
       group, packs, best = threads, count, filled
     end
@@ -417,7 +483,8 @@ function schedule.row_loop(p, holes, room)
     end
   end
   p:print(function(v) return bit.band(v.varies, index.ROW) == 0 end)
-  holes.FIELDS, holes.FETCHES, holes.HOISTED = table.concat(fields, " "), table.concat(fetches, "\n      "), p:take()
+  holes.FIELDS, holes.FETCHES, holes.HOISTED =
+    table.concat(fields, " "), table.concat(fetches, "\n      "), p:take()
   holes.AHEAD = 2 ^ math.floor(math.log(math.max(math.min(room / bytes, room / 16), 1), 2))
   schedule.print_row(p, "is_live")
   holes.BODY = p:take()
@@ -449,7 +516,11 @@ local function column(s)
   holes.PACKS_OF_THREAD = schedule.packs(k, p.lanes, group, packs, "left + thread")
   holes.START_FOLDS, holes.FINISH_FOLDS = p:folds("band", "(left + p * GROUP) * N", "WholeBlock")
   local skeleton = BAND .. schedule.row_loop(p, holes, by_row and 32 or 64) .. "  $FINISH_FOLDS\n"
-  return p:finish(skeleton, holes, { blocks = k.rows / k.span * k.bands * tiles, threads = group * groups })
+  return p:finish(
+    skeleton,
+    holes,
+    { blocks = k.rows / k.span * k.bands * tiles, threads = group * groups }
+  )
 end
 
 ---@param s Step

@@ -28,7 +28,10 @@ Formula.__index = Formula
 ---@param compute string? the origin's, by default
 ---@return Formula
 local function new(steps, origin, compute)
-  return setmetatable({ steps = steps, origin = origin, compute = compute or origin.compute }, Formula)
+  return setmetatable(
+    { steps = steps, origin = origin, compute = compute or origin.compute },
+    Formula
+  )
 end
 
 ---The same, computing in another type.
@@ -149,7 +152,9 @@ function Formula:one_hot(ids, dim, size)
   end
   shape[dim] = size
   local checked = self:ids(ids, size)
-  return self:operand(self:as("int64"):into(self:new("bool", shape), "eq", self:ramp(line), checked))
+  return self:operand(
+    self:as("int64"):into(self:new("bool", shape), "eq", self:ramp(line), checked)
+  )
 end
 
 return new

@@ -21,7 +21,8 @@ end
 ---@param sources Step[]
 ---@return Step
 function generated.standing_for(sources)
-  local s = { op = "generated", kernel = "generated", device = sources[1].device, compute = "float32" }
+  local s =
+    { op = "generated", kernel = "generated", device = sources[1].device, compute = "float32" }
   s.inputs, s.outputs, s.attrs, s.numbers, s.ops, s.lines, s.bytes = {}, {}, {}, {}, {}, {}, 0
   for _, source in ipairs(sources) do
     add_new(s.ops, source.ops or { (source.origin or source).op })
@@ -43,7 +44,8 @@ local function reach(k, each)
   if each.kind == "random" then return 0, 2, 2 end
   if each.fold then return 0, each.buffer.count, k.rows / k.span * k.bands * k.columns end
   local varies = bit.bor(at.varies, id and id.varies or 0)
-  local count = (bit.band(varies, index.ROW) > 0 and k.rows or 1) * (varies >= index.COLUMN and k.columns or 1)
+  local count = (bit.band(varies, index.ROW) > 0 and k.rows or 1)
+    * (varies >= index.COLUMN and k.columns or 1)
   local high = at.high + (id and (id.constant - 1) * (each.stride or each.constant) or 0)
   return at.constant, math.min(high + 1, each.buffer.count), count
 end

@@ -25,7 +25,9 @@ function Hazards:read(touch)
   local buffer, seen = touch.view.buffer, {}
   local writes = self.writes[buffer] or {}
   for i = #writes, 1, -1 do
-    if writes[i].hides or writes[i].covers or view.overlap(writes[i].view, touch.view) then seen[#seen + 1] = writes[i] end
+    if writes[i].hides or writes[i].covers or view.overlap(writes[i].view, touch.view) then
+      seen[#seen + 1] = writes[i]
+    end
   end
   self.reads[buffer] = self.reads[buffer] or {}
   table.insert(self.reads[buffer], touch)
@@ -40,8 +42,12 @@ end
 local function left_by(write, list, earlier)
   local left = list[1] and {} or list
   for _, other in ipairs(list) do
-    local is_replaced = write.covers or write.hides or not other.hides and view.are_same(other.view, write.view)
-    if is_replaced or other.hides or view.overlap(other.view, write.view) then earlier[#earlier + 1] = other end
+    local is_replaced = write.covers
+      or write.hides
+      or not other.hides and view.are_same(other.view, write.view)
+    if is_replaced or other.hides or view.overlap(other.view, write.view) then
+      earlier[#earlier + 1] = other
+    end
     if not is_replaced then left[#left + 1] = other end
   end
   return left
@@ -53,9 +59,12 @@ end
 ---@return T[]
 function Hazards:write(touch)
   local v, earlier = touch.view, {}
-  local reads, writes, covers = self.reads[v.buffer] or {}, self.writes[v.buffer] or {}, view.covers(v)
-  touch.is_write, touch.covers, touch.hides = true, covers, not covers and #reads + #writes > LONGEST_HISTORY and writes or nil
-  self.reads[v.buffer], self.writes[v.buffer] = left_by(touch, reads, earlier), left_by(touch, writes, earlier)
+  local reads, writes, covers =
+    self.reads[v.buffer] or {}, self.writes[v.buffer] or {}, view.covers(v)
+  touch.is_write, touch.covers, touch.hides =
+    true, covers, not covers and #reads + #writes > LONGEST_HISTORY and writes or nil
+  self.reads[v.buffer], self.writes[v.buffer] =
+    left_by(touch, reads, earlier), left_by(touch, writes, earlier)
   table.insert(self.writes[v.buffer], touch)
   return earlier
 end

@@ -65,7 +65,10 @@ function index.constant(n) return new(n, {}) end
 ---@return Index
 function index.axis(name, size, varies)
   if size == 1 then return new(0, {}) end
-  return new(0, { { factor = 1, atom = { key = name, axis = name, high = size - 1, varies = varies } } })
+  return new(
+    0,
+    { { factor = 1, atom = { key = name, axis = name, high = size - 1, varies = varies } } }
+  )
 end
 
 ---@param of Index
@@ -179,7 +182,8 @@ end
 ---@return Atom? digit that is all of `a`
 local function lone_digit(a)
   local term = a.terms[1]
-  return #a.terms == 1 and a.constant == 0 and term.factor == 1 and term.atom.of and term.atom or nil
+  return #a.terms == 1 and a.constant == 0 and term.factor == 1 and term.atom.of and term.atom
+    or nil
 end
 
 ---@param a Index
@@ -209,7 +213,9 @@ function index.mod(a, modulus)
   local by, upper, lower = clean_split(rest, modulus)
   if by > 1 then return index.add(index.scale(index.mod(upper, modulus / by), by), lower) end
   local atom = lone_digit(rest)
-  if atom and (atom.modulus or 0) % modulus == 0 then return digit(atom.of, atom.divisor, modulus) end
+  if atom and (atom.modulus or 0) % modulus == 0 then
+    return digit(atom.of, atom.divisor, modulus)
+  end
   return digit(rest, 1, modulus)
 end
 

@@ -60,7 +60,9 @@ do
 end
 
 local TESTS = {}
-for op in ("eq ne lt le gt ge isnan isinf isfinite logical_not logical_and logical_or logical_xor"):gmatch "%S+" do
+for op in
+  ("eq ne lt le gt ge isnan isinf isfinite logical_not logical_and logical_or logical_xor"):gmatch "%S+"
+do
   TESTS[op] = true
 end
 
@@ -94,7 +96,11 @@ end
 function Kernel:add(v)
   local varies, stage = v.index and v.index.varies or 0, 0
   if v.buffer and not self.names[v.buffer] then self.names[v.buffer] = #self.values end
-  local key = v.kind .. v.type .. v.dtype .. (v.op or "") .. (v.constant and ("%a"):format(v.constant) or "")
+  local key = v.kind
+    .. v.type
+    .. v.dtype
+    .. (v.op or "")
+    .. (v.constant and ("%a"):format(v.constant) or "")
   if v.index then key = key .. " " .. (self.names[v.buffer] or "") .. " " .. v.index.key end
   for _, operand in ipairs(v) do
     varies, stage = bit.bor(varies, operand.varies), math.max(stage, operand.stage)
@@ -152,10 +158,15 @@ function Kernel:cast(a, kind)
     return self:apply("ne", a.type, a, self:constant(0, a.type))
   end
   local type = kernel.type_of(kind)
-  if a.type == type and (a.dtype == "bool" or kind == type) or a.dtype == kind and (a.type == type or kind == "bool") then
+  if
+    a.type == type and (a.dtype == "bool" or kind == type)
+    or a.dtype == kind and (a.type == type or kind == "bool")
+  then
     return a
   end
-  if is_bit then return self:constant(kind == "bool" and math.abs(a.constant) or a.constant, type) end
+  if is_bit then
+    return self:constant(kind == "bool" and math.abs(a.constant) or a.constant, type)
+  end
   return self:add { a, kind = "cast", type = type, dtype = kind }
 end
 
@@ -187,7 +198,14 @@ function Kernel:apply(op, type, ...) return self:approximate(nil, op, type, ...)
 ---@param ... Value
 ---@return Value
 function Kernel:approximate(bits, op, type, ...)
-  local v = { kind = "apply", op = op, type = type, dtype = TESTS[op] and "bool" or type, constant = bits, ... }
+  local v = {
+    kind = "apply",
+    op = op,
+    type = type,
+    dtype = TESTS[op] and "bool" or type,
+    constant = bits,
+    ...,
+  }
   for i, operand in ipairs(v) do
     v[i] = self:cast(operand, type)
   end
@@ -210,7 +228,15 @@ end
 ---@return Value
 function Kernel:random(key, draw, at, threshold)
   local least = self:constant(threshold, "int64")
-  return self:add { least, kind = "random", type = "float32", dtype = "bool", buffer = key, constant = draw, index = at }
+  return self:add {
+    least,
+    kind = "random",
+    type = "float32",
+    dtype = "bool",
+    buffer = key,
+    constant = draw,
+    index = at,
+  }
 end
 
 ---An id from 1 to `limit`, counted from 0. Any other is an error of `op`, and gives -1.
@@ -219,7 +245,14 @@ end
 ---@param op string
 ---@return Value
 function Kernel:id(a, limit, op)
-  return self:add { self:cast(a, "int64"), kind = "id", type = "int64", dtype = "int64", constant = limit, op = op }
+  return self:add {
+    self:cast(a, "int64"),
+    kind = "id",
+    type = "int64",
+    dtype = "int64",
+    constant = limit,
+    op = op,
+  }
 end
 
 ---@param op string a key of `kernel.IDENTITY`
@@ -227,7 +260,13 @@ end
 ---@return Value
 function Kernel:reduce(op, a)
   if self.columns == 1 then return a end
-  return self:add { a, kind = "reduce", type = a.type, dtype = op == "add" and a.type or a.dtype, op = op }
+  return self:add {
+    a,
+    kind = "reduce",
+    type = a.type,
+    dtype = op == "add" and a.type or a.dtype,
+    op = op,
+  }
 end
 
 ---Whether the device's error flag is clear.
@@ -282,7 +321,8 @@ function Kernel:include(other, axes, replace)
     copies[v] = v.kind == "load" and replace and replace(v, copy.index) or self:add(copy)
   end
   for _, store in ipairs(other.stores) do
-    local copy = { buffer = store.buffer, dtype = store.dtype, stride = store.stride, fold = store.fold }
+    local copy =
+      { buffer = store.buffer, dtype = store.dtype, stride = store.stride, fold = store.fold }
     copy.value, copy.id, copy.is_per_row = copies[store.value], copies[store.id], store.is_per_row
     copy.index = index.substitute(store.index, axes)
     self:store(copy)
@@ -346,7 +386,8 @@ end
 
 ---@return string
 function Kernel:__tostring()
-  local lines, buffers = { ("for row < %d, column < %d"):format(self.rows, self.columns) }, { count = 0 }
+  local lines, buffers =
+    { ("for row < %d, column < %d"):format(self.rows, self.columns) }, { count = 0 }
   local function place(at)
     if at.buffer and not buffers[at.buffer] then
       buffers[at.buffer], buffers.count = "b" .. buffers.count + 1, buffers.count + 1
@@ -354,14 +395,24 @@ function Kernel:__tostring()
     return at.index and ("%s[%s]"):format(buffers[at.buffer] or "", at.index.key) or ""
   end
   for _, v in ipairs(self:live()) do
-    local words = { ("  v%d: %s = %s"):format(v.number, v.dtype, v.kind), v.op or "", v.constant or "", place(v) }
+    local words = {
+      ("  v%d: %s = %s"):format(v.number, v.dtype, v.kind),
+      v.op or "",
+      v.constant or "",
+      place(v),
+    }
     for _, operand in ipairs(v) do
       words[#words + 1] = "v" .. operand.number
     end
     lines[#lines + 1] = table.concat(words, " "):gsub("(%S) +", "%1 ")
   end
   for _, store in ipairs(self.stores) do
-    lines[#lines + 1] = ("  %s: %s %s= v%d"):format(place(store), store.dtype, store.fold or "", store.value.number)
+    lines[#lines + 1] = ("  %s: %s %s= v%d"):format(
+      place(store),
+      store.dtype,
+      store.fold or "",
+      store.value.number
+    )
   end
   return table.concat(lines, "\n")
 end

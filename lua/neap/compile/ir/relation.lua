@@ -47,7 +47,12 @@ end
 local function as_slices(a, b)
   local rows = math.max(a.count / run_of(a), b.count / run_of(b))
   local a_width, b_width = a.count / rows, b.count / rows
-  if a_width % 1 ~= 0 or b_width % 1 ~= 0 or run_of(a) % a_width ~= 0 or run_of(b) % b_width ~= 0 then
+  if
+    a_width % 1 ~= 0
+    or b_width % 1 ~= 0
+    or run_of(a) % a_width ~= 0
+    or run_of(b) % b_width ~= 0
+  then
     return
   end
   local walk, other = between_runs(a, a_width), between_runs(b, b_width)
@@ -68,7 +73,13 @@ function relation.between(a, b, may_broadcast)
   if not (a.is_direct and b.is_direct) then return end
   local is_level, last = a.view.offset == b.view.offset, b.walk[#b.walk]
   if is_level and are_equal(a.walk, b.walk, #b.walk) then return { rows = a.count, unit = 0 } end
-  if may_broadcast and is_level and last and last.stride == 0 and are_equal(a.walk, b.walk, #b.walk - 1) then
+  if
+    may_broadcast
+    and is_level
+    and last
+    and last.stride == 0
+    and are_equal(a.walk, b.walk, #b.walk - 1)
+  then
     return { rows = a.count, unit = 0, is_broadcast = true }
   end
   return as_slices(a, b)

@@ -94,7 +94,8 @@ end
 function step.uses(steps)
   local uses, buffers, at = {}, {}, 0
   local function add(v, reads, writes)
-    local list, use = uses[v.buffer], { step = steps[at], at = at, view = v, reads = reads, writes = writes }
+    local list, use =
+      uses[v.buffer], { step = steps[at], at = at, view = v, reads = reads, writes = writes }
     if list then
       list[#list + 1] = use
     else
@@ -113,7 +114,9 @@ end
 ---@return table<Buffer, Use[]>
 function step.uses_on_demand(steps)
   return setmetatable({}, {
-    __index = function(self, buffer) return setmetatable(self, { __index = (step.uses(steps)) })[buffer] end,
+    __index = function(self, buffer)
+      return setmetatable(self, { __index = (step.uses(steps)) })[buffer]
+    end,
   })
 end
 
@@ -125,7 +128,9 @@ function step.dependencies(steps)
   for at, s in ipairs(steps) do
     local list, is_listed = {}, { [at] = true }
     step.each_view(s, function(v, _, writes)
-      for _, other in ipairs((writes and history.write or history.read)(history, { view = v, at = at })) do
+      for _, other in
+        ipairs((writes and history.write or history.read)(history, { view = v, at = at }))
+      do
         if not is_listed[other.at] then
           list[#list + 1], is_listed[other.at] = other.at, true
         end

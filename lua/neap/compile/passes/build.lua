@@ -109,7 +109,8 @@ function Builder:store(node)
     local store = { buffer = write.view.buffer, dtype = write.view.dtype, fold = node.fold }
     if node.fold then
       store.value, store.stride = self:element(node, flat), node.width
-      store.index, k.span, k.bands = index.shift(k.column, (i - 1) * k.columns), node.span, node.bands
+      store.index, k.span, k.bands =
+        index.shift(k.column, (i - 1) * k.columns), node.span, node.bands
     else
       store.index = index.along(write.walk, write.view.offset, flat)
       store.is_per_row, store.stride = write.count < k.rows * k.columns, node.stride
@@ -146,7 +147,8 @@ end
 ---@param around Surroundings
 ---@return Step? step none if nothing needs the group
 local function build(group, around)
-  local self = setmetatable({ group = group, around = around, made = {}, used = {}, waits = {} }, Builder)
+  local self =
+    setmetatable({ group = group, around = around, made = {}, used = {}, waits = {} }, Builder)
   self.kernel = kernel.new(group.rows, group.columns)
   self.repeated = rematerialise(outside_reads(group, around), group, around)
   for _, node in ipairs(group.nodes) do
@@ -171,7 +173,8 @@ local function surroundings(groups, group_of)
   local around, last_reader = { group_of = group_of, consumers = {}, is_kept = {} }, {}
   for _, group in ipairs(groups) do
     for _, node in ipairs(group.nodes) do
-      node.is_stored = node.is_stored or node.writes[1] and not view.is_private(node.writes[1].view.buffer)
+      node.is_stored = node.is_stored
+        or node.writes[1] and not view.is_private(node.writes[1].view.buffer)
       for _, read in ipairs(node.reads) do
         for _, link in ipairs(read.sources) do
           local from = link.node

@@ -13,7 +13,9 @@ local HEAVY, MOST_HELD = 2 ^ 22, 2 ^ 26
 local function held_bytes(s)
   local bytes = 0
   for _, v in ipairs(s.inputs) do
-    if not v.is_written and view.is_private(v.buffer) then bytes = bytes + v.buffer.count * dtype.size[v.dtype] end
+    if not v.is_written and view.is_private(v.buffer) then
+      bytes = bytes + v.buffer.count * dtype.size[v.dtype]
+    end
   end
   return bytes
 end
@@ -34,7 +36,8 @@ function Queue:release(places)
   local function choose(list)
     for _, at in ipairs(list) do
       if self.waiting[at] then
-        self.held, self.waiting[at], chosen[#chosen + 1], height[at] = self.held - self.waiting[at], nil, at, 1
+        self.held, self.waiting[at], chosen[#chosen + 1], height[at] =
+          self.held - self.waiting[at], nil, at, 1
       end
     end
   end
@@ -53,14 +56,20 @@ function Queue:release(places)
     table.insert(levels[height[at]], self.steps[at])
   end
   for level = table.maxn(levels), 1, -1 do
-    table.insert(self.result, #levels[level] > 1 and generated.bundle(levels[level]) or levels[level][1])
+    table.insert(
+      self.result,
+      #levels[level] > 1 and generated.bundle(levels[level]) or levels[level][1]
+    )
   end
 end
 
 ---@param steps Step[]
 ---@return Step[]
 return function(steps)
-  local queue = setmetatable({ steps = steps, needs = step.dependencies(steps), waiting = {}, held = 0, result = {} }, Queue)
+  local queue = setmetatable(
+    { steps = steps, needs = step.dependencies(steps), waiting = {}, held = 0, result = {} },
+    Queue
+  )
   local heavy, all = {}, {}
   for at, s in ipairs(steps) do
     if s.body and not s.culprit then

@@ -13,7 +13,11 @@ local NEAR = 8 -- steps; a GEMM that is put off keeps its operands alive
 ---@param sum View
 ---@return boolean
 local function is_term(v, sum)
-  return v and v.dtype == "float32" and view.are_alike(v, sum) and view.is_contiguous(v) and v.offset % 64 == 0
+  return v
+    and v.dtype == "float32"
+    and view.are_alike(v, sum)
+    and view.is_contiguous(v)
+    and v.offset % 64 == 0
 end
 
 ---Whether the step at `made` could run at `at`, and add to `other`.
@@ -24,12 +28,17 @@ end
 ---@return boolean
 local function can_put_off(steps, made, at, other)
   local maker, is_read, can = steps[made], {}, true
-  if not CAN_ADD[maker.kernel] or maker.inputs[3] or maker.accumulates or at - made > NEAR then return false end
+  if not CAN_ADD[maker.kernel] or maker.inputs[3] or maker.accumulates or at - made > NEAR then
+    return false
+  end
   for _, input in ipairs(maker.inputs) do
     is_read[input and input.buffer] = true
   end
   for between = made + 1, at - 1 do
-    step.each_view(steps[between], function(v, _, writes) can = can and not (writes and is_read[v.buffer]) end)
+    step.each_view(
+      steps[between],
+      function(v, _, writes) can = can and not (writes and is_read[v.buffer]) end
+    )
   end
   return can and not is_read[other.buffer] and (maker.device ~= "cpu" or maker.compute == "float32")
 end
@@ -49,15 +58,25 @@ function defer.accumulate(steps)
     for i = is_sum and is_term(s.inputs[1], sum) and is_term(s.inputs[2], sum) and 2 or 0, 1, -1 do
       local term, other = s.inputs[i], s.inputs[3 - i]
       local made = uses[term.buffer]
-      local is_spent = view.is_private(other.buffer) and view.covers(other) and last[other.buffer] == at
-      local can_rename = is_spent and view.covers(sum) and not view.is_outer(sum.buffer) and first[sum.buffer] == at
+      local is_spent = view.is_private(other.buffer)
+        and view.covers(other)
+        and last[other.buffer] == at
+      local can_rename = is_spent
+        and view.covers(sum)
+        and not view.is_outer(sum.buffer)
+        and first[sum.buffer] == at
       local is_made_for_it = #made == 2 and simplify.is_written_once(made) and view.covers(term)
-      if (view.are_same(other, sum) or can_rename) and is_made_for_it and can_put_off(steps, made[1].at, at, other) then
+      if
+        (view.are_same(other, sum) or can_rename)
+        and is_made_for_it
+        and can_put_off(steps, made[1].at, at, other)
+      then
         local maker = made[1].step
         first[sum.buffer] = first[other.buffer]
         step.move_uses(other.buffer ~= sum.buffer and uses[other.buffer] or {}, sum.buffer)
         steps[made[1].at], steps[at], gone[s] = s, maker, true
-        maker.outputs[1].buffer, maker.outputs[1].offset, maker.accumulates = sum.buffer, sum.offset, true
+        maker.outputs[1].buffer, maker.outputs[1].offset, maker.accumulates =
+          sum.buffer, sum.offset, true
         step.each_view(maker, function(v) last[v.buffer] = math.max(last[v.buffer], at) end)
         break
       end
@@ -73,14 +92,27 @@ local FUSES = { elementwise = true, reduce = true, is_sound = true }
 ---@return boolean
 local function is_last_scaling(uses, s)
   local x, factor, out = s.inputs[1], s.inputs[2], s.outputs[1]
-  if s.op ~= "mul" or not x or not factor or not out.buffer.is_gradient or out.buffer.is_result then return false end
-  if x.dtype ~= "float32" or factor.dtype ~= "float32" or out.dtype ~= "float32" then return false end
-  if not (view.covers(x) and view.covers(out) and view.are_alike(x, out) and view.is_private(x.buffer)) then
+  if s.op ~= "mul" or not x or not factor or not out.buffer.is_gradient or out.buffer.is_result then
+    return false
+  end
+  if x.dtype ~= "float32" or factor.dtype ~= "float32" or out.dtype ~= "float32" then
+    return false
+  end
+  if
+    not (
+      view.covers(x)
+      and view.covers(out)
+      and view.are_alike(x, out)
+      and view.is_private(x.buffer)
+    )
+  then
     return false
   end
   local olds = uses[x.buffer]
   for i, use in ipairs(uses[out.buffer]) do
-    if (use.step == s) ~= (i == 1) or i > 1 and (use.writes or not FUSES[use.step.kernel]) then return false end
+    if (use.step == s) ~= (i == 1) or i > 1 and (use.writes or not FUSES[use.step.kernel]) then
+      return false
+    end
   end
   return olds[#olds].step == s and x.buffer ~= factor.buffer and factor.buffer.count == 1
 end
@@ -117,7 +149,14 @@ end
 ---@return boolean
 local function can_carry(uses, s, at)
   local from, to = s.inputs[1], s.outputs[1]
-  if not (step.is_copy(s) and from.buffer.tensor and dtype.is_half[to.dtype] and from.dtype ~= to.dtype) then
+  if
+    not (
+      step.is_copy(s)
+      and from.buffer.tensor
+      and dtype.is_half[to.dtype]
+      and from.dtype ~= to.dtype
+    )
+  then
     return false
   end
   local casts = uses[to.buffer]

@@ -85,7 +85,8 @@ local function classes(f, s, logits, targets)
     whole:set(is_counted, 1)
   end
   local last = #logits.shape
-  return f:operand(is_counted), f:one_hot(whole:op("where", is_counted, ids, 1), last, logits.shape[last])
+  return f:operand(is_counted),
+    f:one_hot(whole:op("where", is_counted, ids, 1), last, logits.shape[last])
 end
 
 function FORMULAS.cross_entropy(f, s, x, targets)
@@ -161,7 +162,8 @@ local function adam(f, s, lr, inputs)
   if decay ~= 0 and decoupled == 0 then grad = grad + decay * old end
   local new_mean = beta1 * mean + (1 - beta1) * grad
   local new_square = beta2 * square + (1 - beta2) * grad * grad
-  new = f:op("where", is_sound, new - rate * new_mean / (f:op("sqrt", new_square) * root + eps), old)
+  new =
+    f:op("where", is_sound, new - rate * new_mean / (f:op("sqrt", new_square) * root + eps), old)
   f:into(mean, "where", is_sound, new_mean, mean)
   f:into(square, "where", is_sound, new_square, square)
   if dtype.is_half[weight.dtype] then f:set(master, new) end

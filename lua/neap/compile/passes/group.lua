@@ -50,7 +50,13 @@ local BARRIER = { is_barrier = true }
 local function demands_of_edge(r)
   if not r then return BARRIER end
   local exact_rows = r.is_broadcast and r.rows or nil
-  return { rows = r.rows, unit = r.unit, exact_rows = exact_rows, broadcasts = r.is_broadcast, size = 0 }
+  return {
+    rows = r.rows,
+    unit = r.unit,
+    exact_rows = exact_rows,
+    broadcasts = r.is_broadcast,
+    size = 0,
+  }
 end
 
 ---@param node Node
@@ -118,7 +124,12 @@ local function axes_for(d, target)
   end
   columns = math.max(columns, 1)
   local pieces = widest / columns
-  if pieces > (d.broadcasts and rows == 1 and 2 or MOST_PIECES) or d.reduces and d.span and widest > target.widest_held then return end
+  if
+    pieces > (d.broadcasts and rows == 1 and 2 or MOST_PIECES)
+    or d.reduces and d.span and widest > target.widest_held
+  then
+    return
+  end
   return rows, columns
 end
 
@@ -145,8 +156,10 @@ function Grouping:propose(from, to, demands)
   local distance, number = self.opaque_before[to] - self.opaque_before[from], #self.candidates + 1
   if demands and distance > 0 then return end
   local size = math.floor(math.log(math.max(from.count, to.count), 4))
-  self.fan_out[from] = (self.fan_out[from] or 0) + (from.writes[1].count == 1 and to.count > 1 and 1 or 0)
-  self.candidates[number] = { from = from, to = to, demands = demands, distance = distance, size = size, number = number }
+  self.fan_out[from] = (self.fan_out[from] or 0)
+    + (from.writes[1].count == 1 and to.count > 1 and 1 or 0)
+  self.candidates[number] =
+    { from = from, to = to, demands = demands, distance = distance, size = size, number = number }
 end
 
 ---@param from Node
@@ -170,11 +183,20 @@ function Grouping:link(node, history, last_read)
     read.sources, read.overwriters = {}, {}
     for i, write in ipairs(history:read(touch)) do
       local r = not write.hides and relation.between(write.access, read, true) or nil
-      read.sources[i] = { view = write.view, node = write.node, access = write.access, relation = r, covers = write.covers }
+      read.sources[i] = {
+        view = write.view,
+        node = write.node,
+        access = write.access,
+        relation = r,
+        covers = write.covers,
+      }
       self:add_edge(write.node, node, r)
     end
     -- Two nodes that read the same elements can share the pass over them.
-    local other = read.is_direct and read.count == view.count(read.view) and read.count >= LEAST_SHARED and last_read[buffer]
+    local other = read.is_direct
+      and read.count == view.count(read.view)
+      and read.count >= LEAST_SHARED
+      and last_read[buffer]
     local r = other and relation.between(other.access, read)
     if other and r and r.unit == 0 then self:propose(other.node, node, demands_of_edge(r)) end
     if read.is_direct then last_read[buffer] = touch end
@@ -262,7 +284,9 @@ end
 ---@return boolean? is_settled
 function Grouping:try(candidate)
   local a, b = self.group_of[candidate.from], self.group_of[candidate.to]
-  if a == b or a.target ~= b.target or self.fan_out[candidate.from] > WIDEST_FAN_OUT then return true end
+  if a == b or a.target ~= b.target or self.fan_out[candidate.from] > WIDEST_FAN_OUT then
+    return true
+  end
   if b.place < a.place then
     a, b = b, a
   end
@@ -308,12 +332,19 @@ end
 ---@return Group[] groups in an order in which they can run
 ---@return table<Node, Group>
 return function(nodes, target_of)
-  local self = setmetatable({ group_of = {}, candidates = {}, opaque_before = {}, fan_out = {} }, Grouping)
+  local self =
+    setmetatable({ group_of = {}, candidates = {}, opaque_before = {}, fan_out = {} }, Grouping)
   local history, last_read, opaque, place_of = hazards(), {}, 0, {}
   for place, node in ipairs(nodes) do
     local target = not node.is_opaque and target_of(node.step) or nil
-    self.group_of[node] =
-      { nodes = { node }, demands = demands_of(node), place = place, before = {}, after = {}, target = target }
+    self.group_of[node] = {
+      nodes = { node },
+      demands = demands_of(node),
+      place = place,
+      before = {},
+      after = {},
+      target = target,
+    }
     opaque = opaque + (node.is_opaque and 1 or 0)
     self.opaque_before[node], place_of[node] = opaque, place
     self:link(node, history, last_read)

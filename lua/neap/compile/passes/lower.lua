@@ -75,7 +75,9 @@ local function leading_operand(inputs, out)
     for d, size in ipairs(is_full and out.shape or {}) do
       is_full = is_full and (size == 1 or v.shape[d] == size and v.stride[d] ~= 0)
     end
-    if is_full then return v --[[@as View]] end
+    if is_full then
+      return v --[[@as View]]
+    end
   end
   return out
 end
@@ -155,7 +157,11 @@ end
 
 function LOWER:ramp(s)
   local first, by = s.attrs[1], s.attrs[2]
-  if first % 1 ~= 0 or by % 1 ~= 0 or math.abs(first) + math.abs(by) * view.count(s.outputs[1]) > 2 ^ 53 then
+  if
+    first % 1 ~= 0
+    or by % 1 ~= 0
+    or math.abs(first) + math.abs(by) * view.count(s.outputs[1]) > 2 ^ 53
+  then
     return
   end
   local function make(k, flat)
@@ -173,7 +179,12 @@ end
 
 function LOWER:is_sound(s)
   if not self.target.has_error_flag then
-    return self:map(s, {}, nil, { make = function(k) return k:constant(1, "float32") end, work = 0 })
+    return self:map(
+      s,
+      {},
+      nil,
+      { make = function(k) return k:constant(1, "float32") end, work = 0 }
+    )
   end
   local node = { make = function(k) return k:no_error() end, waits = true }
   self:map(s, {}, nil, node)
@@ -250,7 +261,11 @@ function LOWER:scatter(s)
   local order, write = self:order({ source }, source), any_of(x)
   write.walk, write.count = view.walk(source.shape, x.stride, order), view.count(source)
   return self:add({
-    reads = { access(source, source.shape, order), access(ids_along(s, source), source.shape, order), any_of(x) },
+    reads = {
+      access(source, source.shape, order),
+      access(ids_along(s, source), source.shape, order),
+      any_of(x),
+    },
     writes = { write },
     make = function(k, _, value, id) return value, k:id(id, x.shape[dim], s.op) end,
     stride = x.stride[dim],
@@ -285,7 +300,8 @@ function Lowering:reduce_rows(r, read, width, write, finish)
     return self:reduce_rows(r, access(view.copy(parts), parts.shape), width / part, write, finish)
   end
   local node = { reads = { read }, writes = { write }, count = read.count, width = width }
-  node.reduce, node.finish, node.is_whole = r.op, finish, not s.origin and read.view == s.inputs[1] and write.view == r.out
+  node.reduce, node.finish, node.is_whole =
+    r.op, finish, not s.origin and read.view == s.inputs[1] and write.view == r.out
   node.make = function(k, _, x) return k:cast(x, s.compute) end
   self:add(node, s)
 end
@@ -357,7 +373,9 @@ function Lowering:reduce(r, x)
     end
   end
   local last, terms = runs[#runs], view.count(x) / view.count(r.out)
-  if terms == 1 or not last.is_reduced and terms <= UNROLLED then return self:unroll(r, x, order) end
+  if terms == 1 or not last.is_reduced and terms <= UNROLLED then
+    return self:unroll(r, x, order)
+  end
   if last.is_reduced and last.size == terms then
     local write = access(r.out, r.out.shape, order)
     return self:reduce_rows(r, access(x, x.shape, order), terms, write, r.finish)
@@ -372,7 +390,15 @@ function Lowering:reduce(r, x)
   end
   local partly = view.new(r.step.device, r.step.compute, shape)
   partly.stride = view.in_order(shape, order)
-  self:reduce({ step = setmetatable({ origin = r.step.origin or r.step }, { __index = r.step }), op = r.op, out = partly, finish = unchanged }, x)
+  self:reduce(
+    {
+      step = setmetatable({ origin = r.step.origin or r.step }, { __index = r.step }),
+      op = r.op,
+      out = partly,
+      finish = unchanged,
+    },
+    x
+  )
   return self:reduce(r, view.copy(partly))
 end
 

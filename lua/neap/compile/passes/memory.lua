@@ -41,7 +41,11 @@ end
 function memory.reuse(steps)
   local uses = step.uses_on_demand(steps)
   for at, s in ipairs(steps) do
-    local is_eligible = s.body and not s.alone and not s.parts and #s.inputs <= 16 and s.bytes >= LEAST_REUSED
+    local is_eligible = s.body
+      and not s.alone
+      and not s.parts
+      and #s.inputs <= 16
+      and s.bytes >= LEAST_REUSED
     for _, new in ipairs(is_eligible and s.inputs or {}) do
       local is_new = new.is_written and uses[new.buffer][1].at == at and view.is_private(new.buffer)
       for _, old in ipairs(is_new and dtype.is_float(new.dtype) and s.inputs or {}) do
@@ -130,7 +134,10 @@ local function recycle(lives, top)
     events[2 * i - 1] = { life = life, time = life.first, number = i }
     events[2 * i] = { life = life, time = life.last + 0.5, number = i }
   end
-  table.sort(events, function(a, b) return a.time < b.time or a.time == b.time and a.number < b.number end)
+  table.sort(
+    events,
+    function(a, b) return a.time < b.time or a.time == b.time and a.number < b.number end
+  )
   for _, event in ipairs(events) do
     local life = event.life
     free[life.bytes] = free[life.bytes] or {}
@@ -192,13 +199,17 @@ local function move_in(tenants, new)
   local from, to, low, high, olds = new.place, new.place + new.bytes, 1, #tenants + 1, {}
   while low < high do
     local middle = math.floor((low + high) / 2)
-    low, high = tenants[middle].to <= from and middle + 1 or low, tenants[middle].to <= from and high or middle
+    low, high =
+      tenants[middle].to <= from and middle + 1 or low,
+      tenants[middle].to <= from and high or middle
   end
   local pieces = { { from = from, to = to, life = new } }
   while tenants[low] and tenants[low].from < to do
     local old = table.remove(tenants, low)
     olds[#olds + 1] = old.life
-    if old.from < from then table.insert(pieces, 1, { from = old.from, to = from, life = old.life }) end
+    if old.from < from then
+      table.insert(pieces, 1, { from = old.from, to = from, life = old.life })
+    end
     if old.to > to then table.insert(pieces, { from = to, to = old.to, life = old.life }) end
   end
   for i, piece in ipairs(pieces) do
@@ -219,7 +230,10 @@ local function wait_for_memory(needs, steps, lives)
   for i, life in ipairs(lives) do
     by_birth[i] = life
   end
-  table.sort(by_birth, function(a, b) return a.first < b.first or a.first == b.first and a.place < b.place end)
+  table.sort(
+    by_birth,
+    function(a, b) return a.first < b.first or a.first == b.first and a.place < b.place end
+  )
   for _, new in ipairs(by_birth) do
     local earlier = {}
     for _, old in ipairs(move_in(tenants, new)) do

@@ -34,7 +34,11 @@ function Padding:can_grow(v, dim)
   local buffer = v.buffer
   local is_ours = self.is_carried[buffer] or not (view.is_outer(buffer) or buffer.is_result)
   local count = self.counts[buffer] or buffer.count
-  return is_ours and #v.shape <= 2 and v.offset == 0 and view.count(v) == count and v.shape[dim] * v.stride[dim] == count
+  return is_ours
+    and #v.shape <= 2
+    and v.offset == 0
+    and view.count(v) == count
+    and v.shape[dim] * v.stride[dim] == count
 end
 
 ---@param v View
@@ -60,14 +64,21 @@ function Padding:can_pad(use, width)
   local s, v = use.step, use.view
   if not keeps_to_rows(v, width) then return false end
   if s.kernel ~= "matmul" then
-    return s.kernel == "elementwise" and s.compute ~= "int64" or TAKES_ANY_STRIDES[s.op] and not use.writes
+    return s.kernel == "elementwise" and s.compute ~= "int64"
+      or TAKES_ANY_STRIDES[s.op] and not use.writes
   end
-  local b, bias, has_rows = s.inputs[2], s.inputs[3], v.shape[#v.shape] == width and v.stride[#v.shape] == 1
+  local b, bias, has_rows =
+    s.inputs[2], s.inputs[3], v.shape[#v.shape] == width and v.stride[#v.shape] == 1
   if #b.shape ~= 2 or not view.covers(v) then return false end
-  if use.writes then return has_rows and self:can_grow(b, 3 - summed_dim(s)) and (not bias or self:can_grow(bias, 1)) end
+  if use.writes then
+    return has_rows and self:can_grow(b, 3 - summed_dim(s)) and (not bias or self:can_grow(bias, 1))
+  end
   if v ~= s.inputs[1] then return false end
   if has_rows then return self:can_grow(b, summed_dim(s)) end
-  return #v.shape == 2 and v.shape[1] == width and v.stride[1] == 1 and self:can_grow(s.outputs[1], 1)
+  return #v.shape == 2
+    and v.shape[1] == width
+    and v.stride[1] == 1
+    and self:can_grow(s.outputs[1], 1)
 end
 
 ---Has a GEMM work on whole padded rows. What it makes of the padding is never read.
@@ -98,7 +109,8 @@ function Padding:pad(buffer, uses, width)
   buffer.count = buffer.count / width * padded
   for _, use in ipairs(uses) do
     local s, v = use.step, use.view
-    v.offset, v.stride = math.floor(v.offset / width) * padded + v.offset % width, { unpack(v.stride) }
+    v.offset, v.stride =
+      math.floor(v.offset / width) * padded + v.offset % width, { unpack(v.stride) }
     for d, stride in ipairs(v.stride) do
       v.stride[d] = stride % width == 0 and stride / width * padded or stride
     end
@@ -116,7 +128,10 @@ end
 ---@param target_of fun(s: Step): Target?
 ---@return Step[]
 return function(steps, casts, target_of)
-  local self, uses, result = setmetatable({ is_carried = {}, counts = {}, zeros = {} }, Padding), step.uses_on_demand(steps), {}
+  local self, uses, result =
+    setmetatable({ is_carried = {}, counts = {}, zeros = {} }, Padding),
+    step.uses_on_demand(steps),
+    {}
   for _, cast in ipairs(casts) do
     self.is_carried[cast.outputs[1].buffer] = true
   end
@@ -124,8 +139,14 @@ return function(steps, casts, target_of)
     local is_on_gpu = s.kernel == "matmul" and (target_of(s) or {}).capability
     for _, v in ipairs(is_on_gpu and { s.inputs[1], s.outputs[1] } or {}) do
       local width = v.stride[#v.shape] == 1 and v.shape[#v.shape] or v.stride[#v.shape]
-      local fits = dtype.is_half[v.dtype] and width > ALIGNMENT and width % ALIGNMENT ~= 0 and not self.counts[v.buffer]
-      fits = fits and view.is_private(v.buffer) and v.buffer.count % width == 0 and v.buffer.count >= 16 * width
+      local fits = dtype.is_half[v.dtype]
+        and width > ALIGNMENT
+        and width % ALIGNMENT ~= 0
+        and not self.counts[v.buffer]
+      fits = fits
+        and view.is_private(v.buffer)
+        and v.buffer.count % width == 0
+        and v.buffer.count >= 16 * width
       for _, use in ipairs(fits and uses[v.buffer] or {}) do
         fits = fits and target_of(use.step) ~= nil and self:can_pad(use, width)
       end

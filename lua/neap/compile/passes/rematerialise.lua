@@ -40,9 +40,13 @@ end
 local function price_of_load(read, group, around)
   local buffer, link = read.view.buffer, read.sources[1]
   local bytes = math.min(view.count(read.view), buffer.count) * dtype.size[read.view.dtype]
-  local price = (around.is_kept[buffer] or not view.is_private(buffer)) and bytes or bytes * (1 + KEEP)
+  local price = (around.is_kept[buffer] or not view.is_private(buffer)) and bytes
+    or bytes * (1 + KEEP)
   if not link or link.node.is_stored or link.node.is_opaque then return price end
-  local launch = link.node.work and #around.group_of[link.node].nodes < 8 and group.target.launch_price or 0
+  local launch = link.node.work
+      and #around.group_of[link.node].nodes < 8
+      and group.target.launch_price
+    or 0
   return price + (bytes * STORE + launch) / (around.consumers[link.node] or 1)
 end
 
@@ -69,7 +73,10 @@ return function(reads, group, around)
       and can_repeat(access, group, around)
       and (not read.by or access.count >= link.access.count)
       and not (is_broadcast and node.work > COSTLIEST_BROADCAST)
-    network:feed(made[value], repeats and node.work * read.count / (is_broadcast and ELEMENTS_A_THREAD or 1) or math.huge)
+    network:feed(
+      made[value],
+      repeats and node.work * read.count / (is_broadcast and ELEMENTS_A_THREAD or 1) or math.huge
+    )
     if is_new and repeats then
       candidates[#candidates + 1] = node
       for _, input in ipairs(node.reads) do

@@ -80,7 +80,9 @@ function simplify.share_casts(steps)
           break
         end
       end
-      if not gone[s] and #casts[from.buffer] < LONGEST_SCAN then table.insert(casts[from.buffer], s) end
+      if not gone[s] and #casts[from.buffer] < LONGEST_SCAN then
+        table.insert(casts[from.buffer], s)
+      end
     end
     step.each_view(s, forget)
   end

@@ -71,8 +71,10 @@ local function joined_step(product, k, parts, inside)
   end
   local out, a = product.outputs[1], product.inputs[1]
   local columns, depth = out.shape[#out.shape], a.shape[#a.shape]
-  s.parts, s.culprit, s.inside, s.operations = parts, own.culprit, inside, 2 * view.count(out) * depth
-  s.bytes = own.bytes + (view.count(a) + view.count(product.inputs[2]) - view.count(out)) * dtype.size[a.dtype]
+  s.parts, s.culprit, s.inside, s.operations =
+    parts, own.culprit, inside, 2 * view.count(out) * depth
+  s.bytes = own.bytes
+    + (view.count(a) + view.count(product.inputs[2]) - view.count(out)) * dtype.size[a.dtype]
   s.name = ("%s %d x %d x %d"):format(s.name:sub(1, 36), view.count(out) / columns, depth, columns)
   return s
 end
@@ -82,7 +84,8 @@ end
 ---@param second integer
 ---@param at integer
 function Joining:replace(s, first, second, at)
-  self.joined[first], self.joined[second], self.place[first], self.place[second] = false, false, at, at
+  self.joined[first], self.joined[second], self.place[first], self.place[second] =
+    false, false, at, at
   self.joined[at] = s
 end
 
@@ -109,7 +112,8 @@ function Joining:add_epilogue(at, g, target)
     local place = body and not writes_an_input(g.step, body) and self:meeting_place(at, use.at)
     local k = place and gemm.epilogue(g, body)
     if k and place then
-      local whole, is_inside = kernel.new(k.rows, k.columns), self:is_only_for(out.buffer, at, use.at)
+      local whole, is_inside =
+        kernel.new(k.rows, k.columns), self:is_only_for(out.buffer, at, use.at)
       whole:include(k, {})
       for first = 0, is_inside and -1 or g.columns - 1, k.columns do
         local where = index.add(index.scale(k.row, g.columns), index.shift(k.column, first))
@@ -137,10 +141,21 @@ function Joining:add_prologue(at, g, target, is_fixed)
     end
   end
   local whole = kernel.new(g.rows, g.depth)
-  local where, is_inside = gemv.place_of_vector(g, whole), k and self:is_only_for(x.buffer, first, at)
-  whole:store { buffer = x.buffer, dtype = x.dtype, index = where, value = whole:load(x.buffer, x.dtype, where) }
+  local where, is_inside =
+    gemv.place_of_vector(g, whole), k and self:is_only_for(x.buffer, first, at)
+  whole:store {
+    buffer = x.buffer,
+    dtype = x.dtype,
+    index = where,
+    value = whole:load(x.buffer, x.dtype, where),
+  }
   if k then whole:include(k, {}) end
-  local s = joined_step(g.step, whole, { k and self.steps[first] or g.step, k and g.step }, is_inside and x.buffer or nil)
+  local s = joined_step(
+    g.step,
+    whole,
+    { k and self.steps[first] or g.step, k and g.step },
+    is_inside and x.buffer or nil
+  )
   if not k then s.inputs[1].is_written = nil end
   s.section = gemv.section(g, s, whole, k ~= nil and not is_inside, is_fixed, target)
   self:replace(s, k and first or at, at, k and place or at)
@@ -158,7 +173,10 @@ return function(steps, target_of)
     for _, need in ipairs(self.needs[at]) do
       table.insert(self.needed_by[need], at)
     end
-    step.each_view(s, function(v, _, writes) is_written[v.buffer] = is_written[v.buffer] or writes end)
+    step.each_view(
+      s,
+      function(v, _, writes) is_written[v.buffer] = is_written[v.buffer] or writes end
+    )
   end
   local function is_fixed(buffer) return not is_written[buffer] end
   for at, s in ipairs(steps) do

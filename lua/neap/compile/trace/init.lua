@@ -223,8 +223,7 @@ local function record(fn, arguments, tensors, pinned)
   do
     self[field] = {}
   end
-  local call =
-    { tensors = tensors, traced = {}, pinned = pinned, newest_leaf = core.leaf_number() }
+  local call = { tensors = tensors, traced = {}, pinned = pinned, newest_leaf = core.leaf_number() }
   local tracer = {
     launch = function(s) self:add_step(s) end,
     leaf = function(x, reads) self:add_leaf(x, reads, call) end,
@@ -255,7 +254,8 @@ local function settled(fn, arguments, tensors)
   local pinned, trace, gathered = {}, nil, nil
   repeat
     trace = record(fn, arguments, tensors, pinned)
-    gathered = inputs.gather(trace, tensors) or check.fail("compile", "the function changed its own inputs")
+    gathered = inputs.gather(trace, tensors)
+      or check.fail("compile", "the function changed its own inputs")
     local aliased = inputs.aliased(trace, gathered)
     for name in pairs(aliased) do
       pinned[name] = true
