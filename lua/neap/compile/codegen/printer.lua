@@ -1,6 +1,7 @@
 -- Prints a kernel's values as CUDA statements. A schedule puts them in a skeleton, which defines
 -- Index, N, PACKS, row, is_live, packs and valid; see kernels/device/values.cuh.
 local dtype = require "neap.base.dtype"
+local ffi = require "ffi"
 local generated = require "neap.compile.ir.generated"
 local index = require "neap.compile.ir.index"
 local kernel = require "neap.compile.ir.kernel"
@@ -119,23 +120,33 @@ function Printer:divided(text, divisor)
   while 2 ^ shift < divisor do
     shift = shift + 1
   end
-  local multiplier = tonumber(0x100000000ULL * (2 ^ shift - divisor) / divisor) + 1
+  local multiplier = tonumber(ffi.new("uint64_t", 2 ^ shift - divisor) * 2 ^ 32 / divisor) + 1
   local first = self:argument("int32", multiplier, "multiplier " .. divisor)
-  return ("divide(%s, %s, %s)"):format(text, first, self:argument("int32", shift, "shift " .. divisor))
+  return ("divide(%s, %s, %s)"):format(
+    text,
+    first,
+    self:argument("int32", shift, "shift " .. divisor)
+  )
 end
 
 ---@param atom Atom
 ---@param lane string
 ---@return string
 function Printer:atom(atom, lane)
-  if atom.axis then return atom.axis == "pack" and "packs[p]" or atom.axis == "lane" and lane or "row" end
+  if atom.axis then
+    return atom.axis == "pack" and "packs[p]" or atom.axis == "lane" and lane or "row"
+  end
   local text, modulus = self:sum(atom.of, 0, lane), atom.modulus
   if not self.takes_sizes and bit.band(atom.varies, index.ROW) == 0 then
     return ("((%s) / %d%s)"):format(text, atom.divisor, modulus and " % " .. modulus or "")
   end
   if atom.divisor > 1 then text = self:divided(text, atom.divisor) end
   if not modulus then return "(" .. text .. ")" end
-  return ("(%s - %s * %s)"):format(text, self:divided(text, modulus), self:size(modulus, "modulus " .. modulus))
+  return ("(%s - %s * %s)"):format(
+    text,
+    self:divided(text, modulus),
+    self:size(modulus, "modulus " .. modulus)
+  )
 end
 
 ---@param at Index over rows, packs and lanes
@@ -169,7 +180,8 @@ end
 ---@return string
 function Printer:place(each, lane)
   local origin = each.buffer and each.kind ~= "random" and select(2, self:pointer(each.buffer)) or 0
-  local text, id, stride = self:sum(index.substitute(each.index, self.axes), origin, lane), id_of(each)
+  local text, id, stride =
+    self:sum(index.substitute(each.index, self.axes), origin, lane), id_of(each)
   return id and ("%s + (Index)%s * %s"):format(text, self:text(id), self:size(stride)) or text
 end
 
@@ -188,8 +200,12 @@ end
 ---@param type string
 ---@return string
 function Printer:constant(n, type)
-  if type == "int64" and math.abs(n) == math.huge then return n > 0 and "(~0ULL >> 1)" or "(1ULL << 63)" end
-  if n ~= n or math.abs(n) == math.huge then return n ~= n and "NAN" or n > 0 and "INFINITY" or "-INFINITY" end
+  if type == "int64" and math.abs(n) == math.huge then
+    return n > 0 and "(~0ULL >> 1)" or "(1ULL << 63)"
+  end
+  if n ~= n or math.abs(n) == math.huge then
+    return n ~= n and "NAN" or n > 0 and "INFINITY" or "-INFINITY"
+  end
   if n == 0 or n == 1 or n == -1 then return ("%.1f"):format(n) end
   return self:argument(type, n)
 end
@@ -208,7 +224,9 @@ function Printer:stored_type(v) return ("Stored<%s, N>"):format(type_name(v.dtyp
 
 ---@param v Value
 ---@return Spacing?
-function Printer:spacing(v) return has_lanes(v) and printer.spacing(self.kernel, v, self.lanes) or nil end
+function Printer:spacing(v)
+  return has_lanes(v) and printer.spacing(self.kernel, v, self.lanes) or nil
+end
 
 ---How to load a value as it is stored. The holder is named `prefix` and then its own name.
 ---@param v Value
@@ -227,7 +245,13 @@ function Printer:fetch(v, prefix)
   local lane = spacing ~= "apart" and "0" or is_ragged and "(lane < valid[p] ? lane : 0)" or "lane"
   self.raw[v] = target .. (spacing == "packed" and "[lane]" or "[0]")
   return ("Stored<%s, %d> %s%s;"):format(type_name(v.dtype), lanes, name, shape),
-    ("%s%s%s.load(%s, %s);"):format(loop, guard, target, self:pointer(v.buffer), self:place(v, lane)),
+    ("%s%s%s.load(%s, %s);"):format(
+      loop,
+      guard,
+      target,
+      self:pointer(v.buffer),
+      self:place(v, lane)
+    ),
     spacing == "apart" and 4 * self.lanes or math.max(lanes * size, 4)
 end
 
@@ -256,11 +280,13 @@ local COMPARISONS = { eq = "==", ne = "!=", lt = "<", le = "<=", gt = ">", ge = 
 ---@param v Value
 ---@return boolean
 local function is_narrow(v)
-  return v.kind == "index" and v.index.high < 2 ^ 31 or (v.kind == "id" or v.kind == "constant") and math.abs(v.constant) < 2 ^ 31
+  return v.kind == "index" and v.index.high < 2 ^ 31
+    or (v.kind == "id" or v.kind == "constant") and math.abs(v.constant) < 2 ^ 31
 end
 
 function EXPRESSIONS:apply(v)
-  local operands, divisor = {}, v.op == "div" and (v.constant or 24) <= 11 and v[2].kind == "constant" and v[2].constant
+  local operands, divisor =
+    {}, v.op == "div" and (v.constant or 24) <= 11 and v[2].kind == "constant" and v[2].constant
   for i, operand in ipairs(v) do
     operands[i] = self:text(operand)
   end
@@ -269,13 +295,21 @@ function EXPRESSIONS:apply(v)
   elseif divisor and math.abs(math.log(math.abs(divisor), 2)) < 100 then
     return ("__fmul_rn(%s, %s)"):format(operands[1], self:argument("float32", 1 / divisor))
   end
-  return ("Ops<%s, %d>::op_%s(%s)"):format(C_TYPES[v.type], v.constant or 0, v.op, table.concat(operands, ", "))
+  return ("Ops<%s, %d>::op_%s(%s)"):format(
+    C_TYPES[v.type],
+    v.constant or 0,
+    v.op,
+    table.concat(operands, ", ")
+  )
 end
 
 function EXPRESSIONS:cast(v) return ("cast<%s>(%s)"):format(type_name(v.dtype), self:text(v[1])) end
 
 function EXPRESSIONS:random(v)
-  local draw = ("draw_open(%s, %s)"):format(self:pointer(v.buffer), self:argument("int64", v.constant))
+  local draw = ("draw_open(%s, %s)"):format(
+    self:pointer(v.buffer),
+    self:argument("int64", v.constant)
+  )
   local word = ("random_word(%s, %s)"):format(draw, self:place(v, "lane"))
   if self.lanes >= 4 and self:spacing(v) == "packed" then
     word = ("philox(%s, (%s) / 4 + lane / 4).word[lane %% 4]"):format(draw, self:place(v, "0"))
@@ -293,7 +327,9 @@ function EXPRESSIONS:id(v)
   )
 end
 
-function EXPRESSIONS:no_error() return ("*%s.raised == 0"):format(self:argument("error_flag", 0, "flag")) end
+function EXPRESSIONS:no_error()
+  return ("*%s.raised == 0"):format(self:argument("error_flag", 0, "flag"))
+end
 
 ---Prints those of the values that `is_wanted`, unless they have been. Reductions are not among them.
 ---@param is_wanted fun(v: Value): boolean?
@@ -318,10 +354,14 @@ end
 ---@param op string
 ---@param type string
 ---@return string
-function Printer:identity(op, type) return ("(%s)%s"):format(C_TYPES[type], self:constant(kernel.IDENTITY[op], type)) end
+function Printer:identity(op, type)
+  return ("(%s)%s"):format(C_TYPES[type], self:constant(kernel.IDENTITY[op], type))
+end
 
 ---@param v Value a reduction
-function Printer:start_reduction(v) self:put("%s %s = %s;", C_TYPES[v.type], self.named[v], self:identity(v.op, v.type)) end
+function Printer:start_reduction(v)
+  self:put("%s %s = %s;", C_TYPES[v.type], self.named[v], self:identity(v.op, v.type))
+end
 
 ---@param v Value
 function Printer:add_to_reduction(v)
@@ -340,7 +380,13 @@ function Printer:finish_reductions(reductions)
   self:put "if (GROUP > 32) __syncthreads();"
   for _, v in ipairs(reductions) do
     local name = self.named[v]
-    self:put("collect<GROUP>(%s, %s_of_warp[turn], %s, Join_%s());", name, name, self:identity(v.op, v.type), v.op)
+    self:put(
+      "collect<GROUP>(%s, %s_of_warp[turn], %s, Join_%s());",
+      name,
+      name,
+      self:identity(v.op, v.type),
+      v.op
+    )
   end
 end
 
@@ -351,7 +397,8 @@ end
 function Printer:pack(v, kind)
   local raw = v.dtype == kind and self.raw[v] and self.raw[v]:match "^(.*)%[lane%]$"
   if raw then return ("const auto pack = %s;"):format(raw) end
-  local text = "%s lanes[N]; EACH_LANE lanes[lane] = %s; const auto pack = Stored<%s, N>::of(lanes);"
+  local text =
+    "%s lanes[N]; EACH_LANE lanes[lane] = %s; const auto pack = Stored<%s, N>::of(lanes);"
   return text:format(C_TYPES[v.type], self:text(v), type_name(kind))
 end
 
@@ -361,19 +408,48 @@ end
 function Printer:store(store, n, guard)
   local value, type = self:text(store.value), type_name(store.dtype)
   if store.fold then
-    return self:put("if (is_live) EACH fold%d[p][lane] = Join_%s()(fold%d[p][lane], %s);", n, store.fold, n, value)
+    return self:put(
+      "if (is_live) EACH fold%d[p][lane] = Join_%s()(fold%d[p][lane], %s);",
+      n,
+      store.fold,
+      n,
+      value
+    )
   end
   local pointer = self:pointer(store.buffer)
   if store.id then guard = ("%s && %s >= 0"):format(guard, self:text(store.id)) end
   if store.is_per_row then
-    self:put("store_one<%s>(%s, %s, %s, %s && thread == 0);", type, pointer, self:place(store, "0"), value, guard)
-  elseif printer.spacing(self.kernel, store, self.lanes) == "packed" and not (store.id and has_lanes(store.id)) then
+    self:put(
+      "store_one<%s>(%s, %s, %s, %s && thread == 0);",
+      type,
+      pointer,
+      self:place(store, "0"),
+      value,
+      guard
+    )
+  elseif
+    printer.spacing(self.kernel, store, self.lanes) == "packed"
+    and not (store.id and has_lanes(store.id))
+  then
     local is_ragged, place = self.kernel.columns % self.lanes > 0, self:place(store, "0")
     self:put("EACH_PACK { %s", self:pack(store.value, store.dtype))
-    self:put("  store_pack<%s>(%s, %s, pack, %s ? valid[p] : 0); }", is_ragged, pointer, place, guard)
+    self:put(
+      "  store_pack<%s>(%s, %s, pack, %s ? valid[p] : 0); }",
+      is_ragged,
+      pointer,
+      place,
+      guard
+    )
   else
     local place = self:place(store, "lane")
-    self:put("EACH store_one<%s>(%s, %s, %s, %s && lane < valid[p]);", type, pointer, place, value, guard)
+    self:put(
+      "EACH store_one<%s>(%s, %s, %s, %s && lane < valid[p]);",
+      type,
+      pointer,
+      place,
+      value,
+      guard
+    )
   end
 end
 
@@ -396,9 +472,28 @@ function Printer:folds(band, column, wait)
   for n, store in ipairs(self.kernel.stores) do
     if store.fold then
       local type = C_TYPES[store.value.type]
-      local to = ("(%s *)%s + %s * %d + %d + %s"):format(type, self:pointer(store.buffer), band, store.stride, store.index.constant, column)
-      start[#start + 1] = ("%s fold%d[PACKS][N]; EACH fold%d[p][lane] = %s;"):format(type, n, n, self:identity(store.fold, store.value.type))
-      finish[#finish + 1] = ("EACH_PACK write_folds<GROUP, GROUPS>(fold%d[p], %s, %d - (int)(%s), group * GROUP + thread, Join_%s(), %s());"):format(n, to, self.kernel.columns, column, store.fold, wait)
+      local to = ("(%s *)%s + %s * %d + %d + %s"):format(
+        type,
+        self:pointer(store.buffer),
+        band,
+        store.stride,
+        store.index.constant,
+        column
+      )
+      start[#start + 1] = ("%s fold%d[PACKS][N]; EACH fold%d[p][lane] = %s;"):format(
+        type,
+        n,
+        n,
+        self:identity(store.fold, store.value.type)
+      )
+      finish[#finish + 1] = ("EACH_PACK write_folds<GROUP, GROUPS>(fold%d[p], %s, %d - (int)(%s), group * GROUP + thread, Join_%s(), %s());"):format(
+        n,
+        to,
+        self.kernel.columns,
+        column,
+        store.fold,
+        wait
+      )
     end
   end
   return table.concat(start, "\n  "), table.concat(finish, "\n  ")
@@ -434,10 +529,15 @@ function Printer:finish(skeleton, holes, section)
     end
   end
   if bytes % 8 > 0 then table.insert(arguments, { kind = "int32", value = 0 }) end
-  local types = self.is_wide and "using Index = int64_t; using Signed = int64_t;" or "using Index = uint32_t; using Signed = int;"
-  local code = skeleton:gsub("%$([%u_]+)", function(name) return tostring(assert(holes[name] ~= nil, name) and holes[name]) end)
+  local types = self.is_wide and "using Index = int64_t; using Signed = int64_t;"
+    or "using Index = uint32_t; using Signed = int;"
+  local code = skeleton:gsub(
+    "%$([%u_]+)",
+    function(name) return tostring(assert(holes[name] ~= nil, name) and holes[name]) end
+  )
   section.code = ("  %s\n  constexpr int N = %d;\n%s"):format(types, self.lanes, code)
-  section.fields, section.arguments, section.bytes = table.concat(fields, " "), arguments, math.ceil(bytes / 8) * 8
+  section.fields, section.arguments, section.bytes =
+    table.concat(fields, " "), arguments, math.ceil(bytes / 8) * 8
   return section
 end
 

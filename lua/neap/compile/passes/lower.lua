@@ -390,15 +390,12 @@ function Lowering:reduce(r, x)
   end
   local partly = view.new(r.step.device, r.step.compute, shape)
   partly.stride = view.in_order(shape, order)
-  self:reduce(
-    {
-      step = setmetatable({ origin = r.step.origin or r.step }, { __index = r.step }),
-      op = r.op,
-      out = partly,
-      finish = unchanged,
-    },
-    x
-  )
+  self:reduce({
+    step = setmetatable({ origin = r.step.origin or r.step }, { __index = r.step }),
+    op = r.op,
+    out = partly,
+    finish = unchanged,
+  }, x)
   return self:reduce(r, view.copy(partly))
 end
 
