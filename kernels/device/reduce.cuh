@@ -36,22 +36,28 @@ INLINE void collect(V &x, const V *of_warp, V identity, Join join) {
 // Joins one pack from each of GROUPS row groups, and writes the first `count` columns. All the
 // threads of those groups call it, and `wait` is their barrier.
 template <int GROUP, int GROUPS, typename V, int N, typename Join, typename Wait>
-INLINE void write_folds(const V (&x)[N], V *to, int count, int thread, Join join, Wait wait) {
-  constexpr int STEP = N * sizeof(V) * GROUP * GROUPS > 16384 ? N / 2 : N;
-  if constexpr (GROUPS == 1) {
-    EACH_LANE if (thread * N + lane < count) to[thread * N + lane] = x[lane];
+INLINE void write_folds(V (&x)[N], V *to, int count, int thread, Join join, Wait wait) {
+  constexpr int SHARERS = GROUP < 32 ? 32 / GROUP : 1, PARTS = GROUPS / SHARERS;  // of a warp
+  constexpr int STEP = N * sizeof(V) * GROUP * PARTS > 16384 ? N / 2 : N;
+  UNROLL for (int distance = GROUP; distance < 32; distance *= 2) {
+    EACH_LANE x[lane] = join(x[lane], __shfl_xor_sync(~0U, x[lane], distance));
+  }
+  if constexpr (PARTS == 1) {
+    EACH_LANE if (thread < GROUP && thread * N + lane < count) to[thread * N + lane] = x[lane];
   } else {
-    __shared__ V shared[STEP][GROUP * GROUPS];
+    __shared__ V shared[PARTS][STEP][GROUP];
     UNROLL for (int first = 0; first < N; first += STEP) {
       wait();
-      UNROLL for (int lane = 0; lane < STEP; lane++) shared[lane][thread] = x[first + lane];
+      UNROLL for (int lane = 0; lane < STEP; lane++) {
+        if (thread / GROUP % SHARERS == 0)
+          shared[thread / GROUP / SHARERS][lane][thread % GROUP] = x[first + lane];
+      }
       wait();
       for (int i = thread; i < GROUP * STEP; i += GROUP * GROUPS) {
         int column = i / STEP * N + first + i % STEP;
-        V total = shared[i % STEP][i / STEP];
-        for (int group = 1; group < GROUPS; group++) {
-          total = join(total, shared[i % STEP][group * GROUP + i / STEP]);
-        }
+        V total = shared[0][i % STEP][i / STEP];
+        UNROLL for (int part = 1; part < PARTS; part++) total =
+            join(total, shared[part][i % STEP][i / STEP]);
         if (column < count) to[column] = total;
       }
     }

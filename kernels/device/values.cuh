@@ -248,10 +248,11 @@ struct Ops {
 
   // Sums and products stay apart, so that a value has the same bits in every kernel that makes it.
   static constexpr bool is_special(int row) {
-    bool is_short = BITS > 0 && BITS <= 11, is_ampere = __CUDA_ARCH__ >= 800;
+    bool is_ampere = __CUDA_ARCH__ >= 800;
     return row == ROW_add || row == ROW_sub || row == ROW_mul || row == ROW_square ||
            (is_ampere && (row == ROW_maximum || row == ROW_minimum)) ||
-           (is_short && row == ROW_div) || (is_ampere && BITS == 8 && row == ROW_tanh);
+           (BITS > 0 && (row == ROW_div || row == ROW_rsqrt)) ||
+           (is_ampere && BITS == 8 && row == ROW_tanh);
   }
 
   template <int ROW>
@@ -263,6 +264,7 @@ struct Ops {
     if constexpr (ROW == ROW_maximum) asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     if constexpr (ROW == ROW_minimum) asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     if constexpr (ROW == ROW_div) asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    if constexpr (ROW == ROW_rsqrt) a = rsqrtf(a);
     if constexpr (ROW == ROW_tanh) asm("tanh.approx.f32 %0, %0;" : "+f"(a));
     return a;
   }

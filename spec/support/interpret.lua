@@ -54,10 +54,14 @@ local function arrange(graph, plan)
   return steps
 end
 
--- With few processors, small tensors reach the templates. `seen` gets each plan's launches.
+-- With few processors, small tensors reach the templates and reuse memory. `seen` gets each plan's launches.
 return function(fn, processors, seen)
   return cache(fn, function(trace)
-    local launches = stages(trace.steps, target.gpu(90, processors))
+    local gpu = setmetatable(
+      { least_reused = processors and 0 },
+      { __index = target.gpu(90, processors) }
+    )
+    local launches = stages(trace.steps, gpu)
     if seen then seen(launches.steps) end
     return plan_of(trace, launches, 0, arrange)
   end)

@@ -12,6 +12,8 @@ local simplify = require "neap.compile.passes.simplify"
 local target = require "neap.compile.target"
 local view = require "neap.compile.ir.view"
 
+local LEAST_REUSED = 2 ^ 26 -- bytes; for less, waiting for other readers costs more than it saves
+
 ---@class Launches
 ---@field steps Step[]
 ---@field casts Step[] see `defer.casts`
@@ -106,8 +108,8 @@ local function run(steps, chosen)
       break
     end
   end
-  steps = bundle(steps)
-  memory.reuse(steps)
+  memory.reuse(steps, chosen and chosen.least_reused or LEAST_REUSED)
+  steps = bundle(steps, target_of_device)
   steps = shown("print", print_kernels(steps, target_of_device))
   return { steps = steps, casts = casts, factors = factors, target_of = target_of_device }
 end

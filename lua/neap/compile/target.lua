@@ -8,6 +8,7 @@ local view = require "neap.compile.ir.view"
 ---@field has_error_flag boolean a bad id is reported later, and the kernel goes on
 ---@field launch_price integer the bytes that could move in the time of a launch
 ---@field widest_held number the longest row that a kernel can both reduce and fold
+---@field least_reused number? for tests; see `memory.reuse`
 ---@field takes_formulas boolean for library ops; on the CPU, their own loops beat passes over a tile
 local Target = {}
 Target.__index = Target

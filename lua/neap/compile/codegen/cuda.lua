@@ -102,6 +102,7 @@ end
 ---@field families Family[]
 ---@field by_code table<string, Family>
 ---@field bytes integer
+---@field culprit string?
 
 ---The launches of a generated step: one, unless a bundle's sections need blocks of different sizes.
 ---@param s Step
@@ -112,12 +113,13 @@ function cuda.print(s, target)
   if s.section then return { assemble(s, { { s.section } }) } end
   local batches, open, steps = {}, {}, {}
   for _, part in ipairs(s.parts or { s }) do
-    local section = schedule.section(part, target)
+    local section = schedule(part, target)
     local code = section.fields .. section.code
     local key = (part.body.span or section.shared) and code or section.threads
     local batch = open[key]
     if
       not batch
+      or part.culprit and (batch.culprit or part.culprit) ~= part.culprit
       or batch.bytes + section.bytes > MOST_BYTES
       or not batch.by_code[code] and #batch.families == MOST_BODIES
     then
@@ -129,6 +131,7 @@ function cuda.print(s, target)
       table.insert(batch.families, batch.by_code[code])
     end
     table.insert(batch.by_code[code], section)
+    batch.culprit = batch.culprit or part.culprit
     batch.parts[#batch.parts + 1], batch.bytes = part, batch.bytes + section.bytes + 4
   end
   for i, batch in ipairs(batches) do

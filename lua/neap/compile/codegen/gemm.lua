@@ -3,7 +3,8 @@ local dtype = require "neap.base.dtype"
 local index = require "neap.compile.ir.index"
 local kernel = require "neap.compile.ir.kernel"
 local printer = require "neap.compile.codegen.printer"
-local schedule = require "neap.compile.codegen.schedule"
+local row_code = require "neap.compile.codegen.rows"
+local stores = require "neap.compile.codegen.stores"
 local view = require "neap.compile.ir.view"
 
 local gemm = {}
@@ -167,10 +168,11 @@ function gemm.section(g, s, k, target)
       )
     end
   end
-  holes.PACKS_OF_THREAD = schedule.packs(k, 8, TILE / 8 / parts, 1, "left / N + thread")
-  holes.START_FOLDS, holes.FINISH_FOLDS = p:folds("to", "left", "typename Template::AllConsumers")
+  holes.PACKS_OF_THREAD = row_code.packs(k, 8, TILE / 8 / parts, 1, "left / N + thread")
+  holes.START_FOLDS, holes.FINISH_FOLDS =
+    stores.folds(p, "to", "left", "typename Template::AllConsumers")
   holes.RESTART_FOLDS = holes.START_FOLDS:gsub("%w+ fold%d+%[PACKS%]%[N%]; ", "")
-  return p:finish(START .. schedule.row_loop(p, holes, 128) .. FINISH, holes, {
+  return p:finish(START .. row_code.loop(p, holes, 128) .. FINISH, holes, {
     header = "gemm",
     attributes = "__cluster_dims__(2, 1, 1) ",
     blocks = target.processors - target.processors % 2,

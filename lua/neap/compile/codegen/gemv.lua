@@ -2,7 +2,7 @@
 local dtype = require "neap.base.dtype"
 local index = require "neap.compile.ir.index"
 local printer = require "neap.compile.codegen.printer"
-local schedule = require "neap.compile.codegen.schedule"
+local row_code = require "neap.compile.codegen.rows"
 local view = require "neap.compile.ir.view"
 
 local gemv = {}
@@ -142,7 +142,7 @@ function gemv.section(g, s, k, keeps_vector, is_fixed, target)
     .. (bias and p:argument("read", bias) or "nullptr")
   out.is_written = true
   holes.TARGET, holes.SCALE = p:argument("written", out), p:argument("float32", g.step.attrs[1])
-  holes.PACKS_OF_THREAD = schedule.packs(k, PACK, group, 1, "thread")
+  holes.PACKS_OF_THREAD = row_code.packs(k, PACK, group, 1, "thread")
   for _, is_early in ipairs { true, false } do
     for _, v in ipairs(p.values) do
       local can_be_early = v.kind == "load"
@@ -154,7 +154,7 @@ function gemv.section(g, s, k, keeps_vector, is_fixed, target)
   end
   local vector = k.stores[1]
   if not keeps_vector then table.remove(k.stores, 1) end
-  schedule.print_row(p, "is_live")
+  row_code.print(p, "is_live")
   p:print(function() return true end)
   if not keeps_vector then table.insert(k.stores, 1, vector) end
   holes.BODY, holes.VECTOR = p:take(), ("cast<%s>(%s)"):format(vector.dtype, p:text(vector.value))

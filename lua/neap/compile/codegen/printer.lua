@@ -26,6 +26,7 @@ local PACK = 4 -- a bit of `varies`
 ---@field lines string[] printed since the last `take`
 ---@field is_printed table<Value, boolean>
 ---@field is_stashed table<Value, boolean> an earlier pass left it in shared memory
+---@field is_rare table<Value, boolean> a comparison that is false unless MAY_MATCH
 ---@field raw table<Value, string> what holds a load as it is stored
 ---@field private named table<any, string>
 ---@field private places table<Buffer, integer>
@@ -38,11 +39,12 @@ local printer = {}
 ---@param v { varies: integer }
 ---@return boolean
 local function has_lanes(v) return v.varies >= index.COLUMN end
-printer.has_lanes = has_lanes
 
 ---@param kind string a dtype
 ---@return string
 local function type_name(kind) return kind == "bool" and "boolean" or kind end
+
+printer.C_TYPES, printer.has_lanes, printer.type_name = C_TYPES, has_lanes, type_name
 
 ---@param k Kernel
 ---@param lanes integer
@@ -80,7 +82,8 @@ end
 function printer.new(s, k, lanes)
   local self = setmetatable({ kernel = k, step = s, lanes = lanes, values = k:live() }, Printer)
   self.arguments, self.lines, self.is_printed, self.raw, self.named = {}, {}, {}, {}, {}
-  self.is_stashed, self.places, self.axes = {}, generated.inputs_by_buffer(s), lane_axes(k, lanes)
+  self.is_stashed, self.is_rare, self.places, self.axes =
+    {}, {}, generated.inputs_by_buffer(s), lane_axes(k, lanes)
   self.is_wide, self.takes_sizes = k.rows * k.columns >= 2 ^ 31 - 2 ^ 20, false
   for _, v in ipairs(s.inputs) do
     self.is_wide = self.is_wide or v.buffer.count >= 2 ^ 31 - 2 ^ 20
@@ -291,7 +294,12 @@ function EXPRESSIONS:apply(v)
     operands[i] = self:text(operand)
   end
   if v.type == "int64" and COMPARISONS[v.op] and is_narrow(v[1]) and is_narrow(v[2]) then
-    return ("(int)%s %s (int)%s"):format(operands[1], COMPARISONS[v.op], operands[2])
+    return ("%s(int)%s %s (int)%s"):format(
+      self.is_rare[v] and "MAY_MATCH && " or "",
+      operands[1],
+      COMPARISONS[v.op],
+      operands[2]
+    )
   elseif divisor and math.abs(math.log(math.abs(divisor), 2)) < 100 then
     return ("__fmul_rn(%s, %s)"):format(operands[1], self:argument("float32", 1 / divisor))
   end
@@ -388,115 +396,6 @@ function Printer:finish_reductions(reductions)
       v.op
     )
   end
-end
-
----Statements that define `pack`, as a value's pack p would be stored.
----@param v Value
----@param kind string a dtype
----@return string
-function Printer:pack(v, kind)
-  local raw = v.dtype == kind and self.raw[v] and self.raw[v]:match "^(.*)%[lane%]$"
-  if raw then return ("const auto pack = %s;"):format(raw) end
-  local text =
-    "%s lanes[N]; EACH_LANE lanes[lane] = %s; const auto pack = Stored<%s, N>::of(lanes);"
-  return text:format(C_TYPES[v.type], self:text(v), type_name(kind))
-end
-
----@param store Store
----@param n integer its place among the kernel's
----@param guard string
-function Printer:store(store, n, guard)
-  local value, type = self:text(store.value), type_name(store.dtype)
-  if store.fold then
-    return self:put(
-      "if (is_live) EACH fold%d[p][lane] = Join_%s()(fold%d[p][lane], %s);",
-      n,
-      store.fold,
-      n,
-      value
-    )
-  end
-  local pointer = self:pointer(store.buffer)
-  if store.id then guard = ("%s && %s >= 0"):format(guard, self:text(store.id)) end
-  if store.is_per_row then
-    self:put(
-      "store_one<%s>(%s, %s, %s, %s && thread == 0);",
-      type,
-      pointer,
-      self:place(store, "0"),
-      value,
-      guard
-    )
-  elseif
-    printer.spacing(self.kernel, store, self.lanes) == "packed"
-    and not (store.id and has_lanes(store.id))
-  then
-    local is_ragged, place = self.kernel.columns % self.lanes > 0, self:place(store, "0")
-    self:put("EACH_PACK { %s", self:pack(store.value, store.dtype))
-    self:put(
-      "  store_pack<%s>(%s, %s, pack, %s ? valid[p] : 0); }",
-      is_ragged,
-      pointer,
-      place,
-      guard
-    )
-  else
-    local place = self:place(store, "lane")
-    self:put(
-      "EACH store_one<%s>(%s, %s, %s, %s && lane < valid[p]);",
-      type,
-      pointer,
-      place,
-      value,
-      guard
-    )
-  end
-end
-
----@param guard string
----@param is_per_row boolean?
-function Printer:stores(guard, is_per_row)
-  for n, store in ipairs(self.kernel.stores) do
-    if (store.is_per_row or false) == (is_per_row or false) then self:store(store, n, guard) end
-  end
-end
-
----The text that starts a kernel's folds, and that which writes them for a band.
----@param band string
----@param column string the first of pack p of the row group's first thread
----@param wait string see `write_folds`
----@return string start
----@return string finish
-function Printer:folds(band, column, wait)
-  local start, finish = {}, {}
-  for n, store in ipairs(self.kernel.stores) do
-    if store.fold then
-      local type = C_TYPES[store.value.type]
-      local to = ("(%s *)%s + %s * %d + %d + %s"):format(
-        type,
-        self:pointer(store.buffer),
-        band,
-        store.stride,
-        store.index.constant,
-        column
-      )
-      start[#start + 1] = ("%s fold%d[PACKS][N]; EACH fold%d[p][lane] = %s;"):format(
-        type,
-        n,
-        n,
-        self:identity(store.fold, store.value.type)
-      )
-      finish[#finish + 1] = ("EACH_PACK write_folds<GROUP, GROUPS>(fold%d[p], %s, %d - (int)(%s), group * GROUP + thread, Join_%s(), %s());"):format(
-        n,
-        to,
-        self.kernel.columns,
-        column,
-        store.fold,
-        wait
-      )
-    end
-  end
-  return table.concat(start, "\n  "), table.concat(finish, "\n  ")
 end
 
 ---A kernel's code, or one part of a bundle's.

@@ -50,27 +50,60 @@ local function reach(k, each)
   return at.constant, math.min(high + 1, each.buffer.count), count
 end
 
+---Narrows a stretch to the same part of each of its rows, if the indices keep to one. Kernels that
+---touch different columns of a matrix then need not wait for each other.
+---@param v View
+---@param indices Index[]
+local function narrow_to_columns(v, indices)
+  local span, best = v.shape[1], 1
+  for _, candidate in ipairs(indices[1].terms) do
+    local period, width = candidate.factor, 0
+    for _, at in ipairs(indices) do
+      local last = (at.constant - v.offset) % period
+      for _, term in ipairs(at.terms) do
+        last = last + (term.factor % period == 0 and 0 or term.factor * term.atom.high)
+      end
+      width = math.max(width, last + 1)
+    end
+    if width / period < best and span > period then
+      best, v.shape, v.stride = width / period, { math.ceil(span / period), width }, { period, 1 }
+    end
+  end
+end
+
+---Fits a view to what a kernel touches of its buffer.
+---@param v View
+---@param k Kernel
+---@param touches (Value|Store)[]
+---@return integer elements that move
+local function fit(v, k, touches)
+  local first, past, loaded, stored, indices = math.huge, 0, 0, 0, {}
+  for _, each in ipairs(touches) do
+    local from, to, count = reach(k, each)
+    first, past = math.min(first, from), math.max(past, to)
+    loaded, stored = loaded + (each.value and 0 or count), stored + (each.value and count or 0)
+    indices[#indices + 1] = not (each.fold or each.id or each[1]) and each.index or nil
+  end
+  v.offset, v.shape, v.is_written = first, { past - first }, stored > 0
+  if #indices == #touches then narrow_to_columns(v, indices) end
+  return math.min(loaded, view.count(v)) + stored
+end
+
 ---The step of one kernel. Each of its inputs is the stretch of one buffer that it touches.
 ---@param k Kernel
 ---@param sources Step[] what it does the work of
 ---@param waits View[]? that it must come after the writes to
 ---@return Step
 function generated.step(k, sources, waits)
-  local s, stretches = generated.standing_for(sources), {}
+  local s, touches = generated.standing_for(sources), {}
   for _, each in ipairs(k:indexed()) do
-    if each.buffer then
-      local first, past, count = reach(k, each)
-      local v = stretches[each.buffer] or view.of(each.buffer, { 0 }, first)
-      if not stretches[each.buffer] then
-        stretches[each.buffer], s.inputs[#s.inputs + 1], v.loaded, v.stored = v, v, 0, 0
-      end
-      past, v.offset = math.max(past, v.offset + v.shape[1]), math.min(first, v.offset)
-      v.shape[1], v.is_written = past - v.offset, v.is_written or each.value ~= nil
-      v[each.value and "stored" or "loaded"] = v[each.value and "stored" or "loaded"] + count
+    if each.buffer and not touches[each.buffer] then
+      touches[each.buffer], s.inputs[#s.inputs + 1] = {}, view.of(each.buffer)
     end
+    if each.buffer then table.insert(touches[each.buffer], each) end
   end
   for _, v in ipairs(s.inputs) do
-    s.bytes = s.bytes + (math.min(v.loaded, v.shape[1]) + v.stored) * dtype.size[v.dtype]
+    s.bytes = s.bytes + fit(v, k, touches[v.buffer]) * dtype.size[v.dtype]
   end
   for _, v in ipairs(k:live()) do
     s.culprit = v.kind == "id" and v.op or s.culprit

@@ -212,6 +212,9 @@ function Kernel:approximate(bits, op, type, ...)
   local a, b = constant_of(v[1]), constant_of(v[2])
   if op == "copy" or (op == "mul" or op == "div") and b == 1 then return v[1] end
   if op == "mul" and a == 1 then return v[2] end
+  if op == "div" and b and math.frexp(b) == 0.5 and b < 2 ^ 100 and b > 1 then
+    return self:apply("mul", type, v[1], self:constant(1 / b, type))
+  end
   if op == "pow" and POWERS[b] and type ~= "int64" then return POWERS[b](self, type, v[1]) end
   if op == "where" and a then return a ~= 0 and v[2] or v[3] end
   if op == "neg" or op == "abs" or op == "relu" then

@@ -64,15 +64,16 @@ function Queue:release(places)
 end
 
 ---@param steps Step[]
+---@param target_of fun(device: string): Target
 ---@return Step[]
-return function(steps)
+return function(steps, target_of)
   local queue = setmetatable(
     { steps = steps, needs = step.dependencies(steps), waiting = {}, held = 0, result = {} },
     Queue
   )
   local heavy, all = {}, {}
   for at, s in ipairs(steps) do
-    if s.body and not s.culprit then
+    if s.body and (not s.culprit or target_of(s.device).has_error_flag) then
       local bytes = held_bytes(s)
       queue.waiting[at], queue.held, all[#all + 1] = bytes, queue.held + bytes, at
       heavy[#heavy + 1] = bytes > HEAVY and at or nil

@@ -68,6 +68,7 @@ function FORMULAS.softmax_backward(f, s, y, upstream)
   end
 end
 
+local NOTHING = -1 / math.huge -- adding -0 changes no number
 local EACH_LOSS, MEAN_LOSS = 0, 1 -- see src/ops/variants.h
 
 ---@param f Formula
@@ -100,7 +101,7 @@ function FORMULAS.cross_entropy(f, s, x, targets)
   f:set(view.of(stats.buffer, {}, last_row + 1), 0)
   local is_counted, is_target = classes(f, s, x, targets)
   local top = f:reduce("max", x)
-  local gap = top - f:reduce("sum", f:op("where", is_target, x, 0))
+  local gap = top - f:reduce("sum", f:op("where", is_target, x, NOTHING))
   if smoothing > 0 then gap = (1 - smoothing) * gap + smoothing * (top - f:reduce("mean", x)) end
   local rest = f:op("log", f:reduce("sum", f:op("exp", x - top)))
   f:set(per_row(f, stats, x, 0), top)
@@ -219,7 +220,7 @@ local function expand_selection(f, s, is_at_hand)
   if ids and s.op == "gather_backward" then
     f:into(out, "where", f:one_hot(ids, dim, out.shape[dim]), x, 0)
   elseif ids and x.stride[dim] == 1 and dim == #x.shape and is_at_hand[x.buffer] then
-    f:set(out, f:reduce("sum", f:op("where", f:one_hot(ids, dim, x.shape[dim]), x, 0)))
+    f:set(out, f:reduce("sum", f:op("where", f:one_hot(ids, dim, x.shape[dim]), x, NOTHING)))
   else
     return false
   end

@@ -15,7 +15,6 @@ local memory = {}
 
 local GRAIN = 512
 local SLACK, SPARE_BYTES = 24, 256 * 2 ^ 20 -- see `lengthen`
-local LEAST_REUSED = 2 ^ 14 -- bytes
 local MOST_PACKED = 3000 -- buffers, as packing each looks at all the others
 local WINDOW = 64 -- words of 32 steps, among which `link` looks for implied links
 
@@ -36,29 +35,57 @@ local function can_replace(k, old, new)
   return true
 end
 
+---Whether the step at `at` is the first to use a buffer, and only generated kernels write it.
+---@param uses Use[]
+---@param at integer
+---@return boolean
+local function is_begun_at(uses, at)
+  for _, use in ipairs(uses) do
+    if use.writes and not use.step.body then return false end
+  end
+  return uses[1].at == at and view.is_private(uses[1].view.buffer)
+end
+
+---An input whose memory a step's output could take.
+---@param uses table<Buffer, Use[]>
+---@param s Step
+---@param at integer
+---@param new View
+---@return View?
+local function spent_input(uses, s, at, new)
+  for _, old in ipairs(s.inputs) do
+    local olds, is_alike =
+      uses[old.buffer], old.dtype == new.dtype and old.buffer.count == new.buffer.count
+    local is_spent = is_alike
+      and not old.is_written
+      and olds[#olds].at == at
+      and view.is_private(old.buffer)
+    if is_spent and can_replace(s.body, old.buffer, new.buffer) then return old end
+  end
+end
+
 ---Has generated kernels write over what they are the last to read, as a loss does over its logits.
 ---@param steps Step[]
-function memory.reuse(steps)
+---@param least number the bytes that a kernel must move
+function memory.reuse(steps, least)
   local uses = step.uses_on_demand(steps)
   for at, s in ipairs(steps) do
-    local is_eligible = s.body
-      and not s.alone
-      and not s.parts
-      and #s.inputs <= 16
-      and s.bytes >= LEAST_REUSED
+    local is_eligible = s.body and not s.alone and #s.inputs <= 16 and s.bytes >= least
     for _, new in ipairs(is_eligible and s.inputs or {}) do
-      local is_new = new.is_written and uses[new.buffer][1].at == at and view.is_private(new.buffer)
-      for _, old in ipairs(is_new and dtype.is_float(new.dtype) and s.inputs or {}) do
-        local olds = uses[old.buffer]
-        if
-          not (new.buffer.host or old.is_written)
-          and old.dtype == new.dtype
-          and old.buffer.count == new.buffer.count
-          and olds[#olds].at == at
-          and view.is_private(old.buffer)
-          and can_replace(s.body, old.buffer, new.buffer)
-        then
-          new.buffer.host, old.is_written = old.buffer.host or old.buffer, true
+      local is_new = new.is_written
+        and dtype.is_float(new.dtype)
+        and not new.buffer.host
+        and is_begun_at(uses[new.buffer], at)
+      local old = is_new and spent_input(uses, s, at, new)
+      if old then
+        -- As the step now writes all of the old buffer, it follows that one's uses, and other writers follow it.
+        new.buffer.host, s.inputs[#s.inputs + 1] =
+          old.buffer.host or old.buffer, view.of(old.buffer)
+        old.is_written, s.inputs[#s.inputs].is_written = true, true
+        for _, use in ipairs(uses[new.buffer]) do
+          if use.writes and use.step ~= s then
+            use.step.alone, use.step.inputs[#use.step.inputs + 1] = nil, view.of(old.buffer)
+          end
         end
       end
     end
