@@ -64,6 +64,12 @@ test-interop: $(INTEROP)/ready
 	@for script in $(or $(SPECS),spec/interop/*.py); do \
 		TEXT="$${TEXT:-$(BUILD)/fortunes.txt}" $(INTEROP)/bin/python -B "$$script" || exit; done
 
+.PHONY: test-kernels
+test-kernels:
+	@$(SETUP) $(BUILD_NEEDS) g++
+	@$(SUBMAKE) core cuda CUDA_ARCH='$(or $(GIVEN_ARCH),$(KNOWN_CARDS),90)'
+	@luajit spec/kernels/compile.lua
+
 test-install:
 	@$(SETUP) $(BUILD_NEEDS) git luarocks
 	@CUDA='$(CUDA)' CUDA_ARCH='$(GIVEN_ARCH)' sh make/test-install.sh

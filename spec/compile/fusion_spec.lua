@@ -1,6 +1,9 @@
 -- Compiled functions against eager ones, on programs that reach each rewrite and kind of kernel.
 local gpu = require "spec.support.gpu"
+local interpret = require "spec.support.interpret"
 local neap = require "neap"
+
+local compile = neap.compile
 
 local TOLERANCE = { float32 = 2e-5, bfloat16 = 1.6e-2, float16 = 2e-3 }
 
@@ -10,7 +13,7 @@ local function distance(got, wanted)
 end
 
 ---Holds the results of `fn`, and the gradients of the first, to the eager ones.
-local function compare(device, dtype, shapes, fn)
+local function compare(device, dtype, shapes, fn, tolerance)
   local function work(upstream, ...)
     local results = { fn(...) }
     for _, grad in ipairs(neap.gradients(results[1], { ... }, { upstream = upstream })) do
@@ -18,7 +21,7 @@ local function compare(device, dtype, shapes, fn)
     end
     return results
   end
-  local compiled = neap.compile(work)
+  local compiled = compile(work)
   for call = 1, 3 do -- the first runs kernel by kernel, and the others as a graph
     neap.scope(function()
       local inputs = {}
@@ -34,7 +37,10 @@ local function compare(device, dtype, shapes, fn)
       for i, got in ipairs(compiled(upstream, unpack(inputs))) do
         assert.same({ wanted[i].shape, wanted[i].dtype }, { got.shape, got.dtype })
         local off = distance(got, wanted[i])
-        assert(off <= TOLERANCE[dtype], ("result %d of call %d is off by %g"):format(i, call, off))
+        assert(
+          off <= (tolerance or TOLERANCE[dtype]),
+          ("result %d of call %d is off by %g"):format(i, call, off)
+        )
       end
     end)
   end
@@ -128,19 +134,11 @@ local function specs(device, widths)
   end)
 end
 
-describe(
-  "a compiled function on the CPU",
-  function() specs("cpu", { float32 = { 3, 40, 1000 }, bfloat16 = { 40 } }) end
-)
-
-describe("a compiled function #cuda", function()
-  if not gpu.device then return pending(gpu.absent) end
-  specs(gpu.device, { float32 = { 3, 100, 9000 }, bfloat16 = { 384, 4096 }, float16 = { 64 } })
-
-  -- These are large enough for the product to take the chain as its tail on Hopper.
-  it("follows a product with an activation", function()
+-- These are large enough for the templates, and for rows that registers cannot hold.
+local function large_specs(device)
+  it("follows a GEMM with an activation", function()
     compare(
-      gpu.device,
+      device,
       "bfloat16",
       { { 3, 1500, 136 }, { 1288, 136 }, { 1288 }, { 72, 1288 } },
       function(x, up, bias, down)
@@ -149,16 +147,16 @@ describe("a compiled function #cuda", function()
     )
   end)
 
-  it("takes a loss from a product, with rows that are ignored or far off", function()
-    local rows, classes, on = 2 * 1201, 2056, { device = gpu.device }
+  it("takes a loss from a GEMM, with rows that are ignored or far off", function()
+    local rows, classes, on = 2 * 1201, 2056, { device = device }
     local targets = neap.randint(1, classes, { 2, rows / 2 }, on)
     targets[{ 1, { 1, 40, 3 } }] = -100
-    local gain = neap.full({ rows / 2, 1 }, 0.25, { dtype = "bfloat16", device = gpu.device })
+    local gain = neap.full({ rows / 2, 1 }, 0.25, { dtype = "bfloat16", device = device })
     for _, is_far in ipairs { false, true } do
       if is_far then gain[{ { 1, 60 } }] = 8 end
       for _, reduction in ipairs { "mean", "none" } do
         compare(
-          gpu.device,
+          device,
           "bfloat16",
           { { 2, rows / 2, 72 }, { classes, 72 } },
           function(x, weight)
@@ -173,9 +171,9 @@ describe("a compiled function #cuda", function()
     end
   end)
 
-  it("follows a product with a gate", function()
+  it("follows a GEMM with a gate", function()
     compare(
-      gpu.device,
+      device,
       "float16",
       { { 4700, 64 }, { 64, 2 * 1096 }, { 2 * 1096 }, { 1096, 200 } },
       function(x, up, bias, down)
@@ -186,4 +184,52 @@ describe("a compiled function #cuda", function()
       end
     )
   end)
+
+  it("takes a capped loss over an odd number of classes", function()
+    for _, classes in ipairs { 65, 40001 } do
+      local targets = neap.randint(1, classes, { 40 }, { device = device })
+      compare(
+        device,
+        "float32",
+        { { 40, 24 }, { classes, 24 }, { classes } },
+        function(x, weight, bias)
+          local logits = neap.autocast("bfloat16", neap.linear, x, weight, bias)
+          return neap.cross_entropy((logits / 8):tanh() * 8, targets, { smoothing = 0.1 })
+        end,
+        TOLERANCE.bfloat16
+      )
+    end
+  end)
+
+  it("starts a GEMV of a few rows with a norm", function()
+    for rows = 1, 4 do
+      compare(
+        device,
+        "bfloat16",
+        { { rows, 520 }, { rows, 520 }, { 300, 520 } },
+        function(x, y, weight)
+          local sum = x + y
+          return neap.linear(sum:rms_norm(), weight), sum
+        end
+      )
+    end
+  end)
+end
+
+describe(
+  "a compiled function on the CPU",
+  function() specs("cpu", { float32 = { 3, 40, 1000 }, bfloat16 = { 40 } }) end
+)
+
+describe("a plan for sm_90, run on the CPU,", function()
+  setup(function() compile = interpret end)
+  teardown(function() compile = neap.compile end)
+  specs("cpu", { float32 = { 3, 100 }, bfloat16 = { 384 } })
+  large_specs "cpu"
+end)
+
+describe("a compiled function #cuda", function()
+  if not gpu.device then return pending(gpu.absent) end
+  specs(gpu.device, { float32 = { 3, 100, 9000 }, bfloat16 = { 384, 4096 }, float16 = { 64 } })
+  large_specs(gpu.device)
 end)

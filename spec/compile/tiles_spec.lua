@@ -32,7 +32,7 @@ describe("a compiled chain on the CPU", function()
         local sum = x * column + bias
         return neap.where(sum:gt(0.25), sum / 3, x), sum
       end, rand { 71, 1031 }, rand { 1031 }, rand { 71, 1 })
-      assert.same({ "tiles: mul add gt div where" }, kernels)
+      assert.same({ "mul+add+gt+div+where" }, kernels)
     end)
   end
 
@@ -41,7 +41,7 @@ describe("a compiled chain on the CPU", function()
       local left, right = x:chunk(2, -1)
       return (left * right):relu()
     end, neap.randn { 5, 9, 128 })
-    assert.same({ "tiles: mul relu" }, kernels)
+    assert.same({ "mul+relu" }, kernels)
   end)
 
   it("ends where a step reads elements of another tile", function()
@@ -63,7 +63,7 @@ describe("a compiled chain on the CPU", function()
 
   it("is cut when it is long", function()
     compare(function(x)
-      for i = 1, 30 do
+      for i = 1, 120 do
         x = x * 0.5 + i
       end
       return x

@@ -1,6 +1,7 @@
 -- Random programs give the same values, writes and gradients however they are run.
 local each_seed = require "spec.support.seeds"
 local gpu = require "spec.support.gpu"
+local interpret = require "spec.support.interpret"
 local neap = require "neap"
 local program = require "spec.support.program"
 
@@ -31,6 +32,13 @@ describe("random programs", function()
 
   it("of wide rows are the same when compiled", function()
     for_programs(program.wide, 150, function(written) program.check(written, "cpu") end)
+  end)
+
+  it("are the same when planned for sm_90", function()
+    local function compile(fn) return interpret(fn, 2) end
+    for _, profile in ipairs { program.small, program.wide } do
+      for_programs(profile, 150, function(written) program.check(written, "cpu", compile) end)
+    end
   end)
 
   it("are printed as scripts that run", function()

@@ -14,7 +14,7 @@ function M.compile(fn)
   return require "neap.compile.cache"(fn)
 end
 
-local read_options = check.options("explain", { target = "string" })
+local read_options = check.options("explain", { target = { "string" } })
 
 ---The launches that `fn(unpack(arguments))` would compile to. It records the function, and runs nothing.
 ---@param fn function

@@ -98,9 +98,9 @@ local function run(steps, chosen)
   steps = expand(pruned, target_of)
   if #steps > #pruned then simplify.rename(steps) end
   steps = defer.accumulate(simplify.skip_copies(simplify.share_casts(steps)))
-  local factors, casts = defer.scales(steps), nil
-  steps, casts = defer.casts(simplify.prune(steps), target_of)
-  steps = pad(steps, casts, target_of)
+  local factors = defer.scales(steps)
+  local rest, casts = defer.casts(simplify.prune(steps), target_of)
+  steps = pad(rest, casts, target_of)
   steps = build(group(lower(shown("simplify", steps), target_of), target_of))
   for _, s in ipairs(shown("group", steps)) do
     if s.kernel == "matmul" and target_of_device(s.device).capability then

@@ -223,7 +223,7 @@ function Printer:name(v) return self.named[v] end
 
 ---@param v Value
 ---@return string type of a pack of it
-function Printer:stored_type(v) return ("Stored<%s, N>"):format(type_name(v.dtype)) end
+function Printer:stored_type(v) return ("Stored<%s, %d>"):format(type_name(v.dtype), self.lanes) end
 
 ---@param v Value
 ---@return Spacing?

@@ -251,7 +251,8 @@ end
 ---@return Trace
 ---@return Tensor[] inputs
 local function settled(fn, arguments, tensors)
-  local pinned, trace, gathered = {}, nil, nil
+  local pinned = {}
+  local trace, gathered
   repeat
     trace = record(fn, arguments, tensors, pinned)
     gathered = inputs.gather(trace, tensors)

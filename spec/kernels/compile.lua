@@ -1,0 +1,52 @@
+-- Has NVRTC compile every generated kernel of the zoo at its full sizes, and those of some random
+-- programs, for two generations of cards. It needs no GPU.
+local interpret = require "spec.support.interpret"
+local neap = require "neap"
+local program = require "spec.support.program"
+local sources_of = require("neap.compile.codegen.cuda").sources
+
+local precompile = require("neap.core").precompile
+
+local function step_of(model, inputs, make_update)
+  local parameters = model:parameters()
+  local opt = neap.optim.AdamW(parameters)
+  local update = make_update and make_update(parameters)
+    or function()
+      neap.optim.clip_grad_norm(parameters, 1)
+      opt:step()
+    end
+  return function()
+    model:zero_grad()
+    local loss = neap.autocast("bfloat16", model, unpack(inputs))
+    loss:backward()
+    update()
+    return loss:detach()
+  end
+end
+
+local models = dofile "bench/zoo/models.lua"
+for _, name in ipairs { "modern", "packed", "moe", "vit", "resnet50", "mlp", "lstm" } do
+  neap.scope(function()
+    local step = step_of(models[name](false, "cpu"))
+    for _, capability in ipairs { 80, 90 } do
+      local sources = sources_of(neap.explain(step, {}, { target = "sm_" .. capability }))
+      assert(#sources > 0, name .. " has no generated kernels")
+      precompile(capability, sources)
+      print(("%s: %d kernels for sm_%d"):format(name, #sources, capability))
+    end
+  end)
+  collectgarbage()
+end
+
+local launches = {}
+local function note(steps)
+  for _, s in ipairs(steps) do
+    launches[#launches + 1] = s
+  end
+end
+for seed = 1, 15 do
+  local written = program.write(program.wide, seed)
+  if written then program.run(written, "cpu", function(fn) return interpret(fn, 2, note) end) end
+end
+precompile(90, sources_of(launches))
+print(("random programs: %d kernels for sm_90"):format(#sources_of(launches)))
