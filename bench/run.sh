@@ -1,10 +1,10 @@
 #!/bin/sh
-# usage: run.sh FOLDER [gpu|zoo|papers|cpu|zoo_cpu]...
+# usage: run.sh FOLDER [gpu|ops|zoo|papers|cpu|cpu_ops|zoo_cpu]...
 # Runs neap's benchmarks and PyTorch's in turn, and leaves what each printed in FOLDER. The first run
 # of each starts with no cached kernels. MODELS picks some of the models of zoo, papers or zoo_cpu.
 set -eu
 
-PARTS='gpu zoo papers cpu zoo_cpu'
+PARTS='gpu ops zoo papers cpu cpu_ops zoo_cpu'
 ZOO='modern packed moe vit resnet50 mlp lstm'
 PAPERS='sandwich parallel dit'
 
@@ -35,11 +35,15 @@ run() {
 
 on_two_cores() { NEAP_THREADS=2 OMP_NUM_THREADS=2 taskset -c 0,1 "$@"; }
 
-measure_gpu() {
-  rm -f "$results"/ops.* "$results"/gpt2.* "$results"/qwen3.* "$results"/char.* "$results"/tiny.*
+measure_ops() {
+  rm -f "$results"/ops.*
   run ops.neap luajit bench/ops.lua
   run ops.torch "$python" bench/torch_ops.py
+}
+
+measure_gpu() {
   for model in gpt2 qwen3 char tiny; do
+    rm -f "$results/$model".*
     for mode in eager best; do
       run "$model.$mode.torch" "$python" bench/torch_train.py $model $mode
       run "$model.$mode.neap" luajit bench/train.lua $model $mode
@@ -50,12 +54,18 @@ measure_gpu() {
 
 # A shared processor's speed drifts, so the two sides take turns and the report keeps each one's best.
 measure_cpu() {
-  rm -f "$results"/cpu.* "$results"/cpu_ops.*
+  rm -f "$results"/cpu.*
   for _ in 1 2 3 4 5; do
     for mode in eager best; do
       run "cpu.$mode.torch" on_two_cores "$python" bench/torch_train.py tiny $mode --device cpu
       run "cpu.$mode.neap" on_two_cores luajit bench/train.lua tiny $mode --device cpu
     done
+  done
+}
+
+measure_cpu_ops() {
+  rm -f "$results"/cpu_ops.*
+  for _ in 1 2 3 4 5; do
     run cpu_ops.torch on_two_cores "$python" bench/torch_cpu_ops.py
     run cpu_ops.neap on_two_cores luajit bench/cpu_ops.lua
   done
