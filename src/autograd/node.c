@@ -28,7 +28,7 @@ static void destroy(Origin *origin) {
       node->tape->host.forget_closure(node->tape->host.self, (int)node->attr[0]);
     node_drop_saved(node);
     tensor_release(node->grad);
-    tensor_release(node->owed);
+    tensor_release(node->deferred);
     free(node);
   }
 }
@@ -89,18 +89,18 @@ static Error apply_deferred(Tape *tape, Node *leaf) {
   Call call;
   call_init(&call, &tape->context, op_find("mul"));
   call.given[call.inputs++] = call.into = leaf->grad;
-  call.given[call.inputs++] = leaf->owed;
+  call.given[call.inputs++] = leaf->deferred;
   TRY(apply(&call));
   tensor_release(call.out[0]);
-  tensor_replace(&leaf->owed, NULL);
+  tensor_replace(&leaf->deferred, NULL);
   return NULL;
 }
 
 Error leaf_open(Tape *tape, Node *leaf, const Array *layout, Device device, bool reads) {
   if (tape->context.heap.trace) TRY(tape->host.touch_leaf(tape, leaf, layout, device, reads));
-  if (reads) return leaf->owed ? apply_deferred(tape, leaf) : NULL;
+  if (reads) return leaf->deferred ? apply_deferred(tape, leaf) : NULL;
   tensor_replace(&leaf->grad, NULL);
-  tensor_replace(&leaf->owed, NULL);
+  tensor_replace(&leaf->deferred, NULL);
   return NULL;
 }
 
@@ -135,7 +135,7 @@ Error tape_set_gradient(Tape *tape, const Tensor *leaf, const Tensor *grad, Tens
   if (error) tensor_release(alias);
   TRY(error);
   node->grad = alias;
-  node->owed = alias ? tensor_retain(deferred) : NULL;
+  node->deferred = alias ? tensor_retain(deferred) : NULL;
   return NULL;
 }
 

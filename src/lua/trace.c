@@ -144,16 +144,16 @@ static int leaf_number(lua_State *L) {
   return 1;
 }
 
-// held_grad(x) gives a leaf's gradient as it is held, and the factor that is owed.
+// held_grad(x) gives a leaf's gradient as it is held, and its deferred factor.
 static int held_grad(lua_State *L) {
   State *state = enter(L);
-  Handle *grad = push_handle(L, state), *owed = push_handle(L, state);
+  Handle *grad = push_handle(L, state), *deferred = push_handle(L, state);
   const Tensor *x = check_tensor(L, state, 1, "compile");
   if (!is_leaf(x)) return 0;
   grad->tensor = tensor_retain(node_of(x)->grad);
-  owed->tensor = tensor_retain(node_of(x)->owed);
-  if (!owed->tensor) lua_pop(L, 1);
-  return (grad->tensor != NULL) + (owed->tensor != NULL);
+  deferred->tensor = tensor_retain(node_of(x)->deferred);
+  if (!deferred->tensor) lua_pop(L, 1);
+  return (grad->tensor != NULL) + (deferred->tensor != NULL);
 }
 
 const luaL_Reg trace_functions[] = {{"trace", trace},         {"untraced", untraced},

@@ -10,8 +10,8 @@ static void apply(int row, int64_t n, void *out, const void *x, const void *y, c
 #define EACH_ELEMENT(on_vectors, on_numbers)                                   \
   do {                                                                         \
     int64_t i = 0;                                                             \
-    _Pragma("GCC unroll 2") for (; i + LANES <= width; i += LANES) on_vectors; \
-    for (; i < width; i++) on_numbers;                                         \
+    _Pragma("GCC unroll 2") for (; i + LANES <= width; i += LANES) (on_vectors); \
+    for (; i < width; i++) (on_numbers);                                         \
   } while (false)
 
 #define BY_ROW(sign)                                                                         \
@@ -110,7 +110,7 @@ INLINE real short_sum(const real *x, int64_t width) {
 }
 
 static void reduce(int row, void *to, const void *from, int64_t rows, int64_t width) {
-  if (row == ROW_add && width <= 2 * BRAID) {
+  if (row == ROW_add && width <= 2 * (int64_t)BRAID) {
     for (int64_t r = 0; r < rows; r++)
       ((real *)to)[r] = short_sum((const real *)from + r * width, width);
     return;
@@ -142,7 +142,7 @@ static void random_tile(void *to, Draw draw, int64_t first, int64_t n, uint32_t 
       Bits128 bits = philox(draw, (uint64_t)((first + at) / 4 + i));
       for (int w = 0; w < 4; w++) words[4 * i + w] = bits.word[w];
     }
-    for (int64_t i = 0; i < count; i++) ((real *)to)[at + i] = words[skipped + i] >= threshold;
+    for (int64_t i = 0; i < count; i++) ((real *)to)[at + i] = (real)(words[skipped + i] >= threshold);
   }
 }
 

@@ -144,7 +144,7 @@ function Listing:order(stores)
   end
   for _, store in ipairs(stores) do
     local at = math.max(
-      store[1].at,
+      store[1].at or 0,
       store[2] and store[2].at or 0,
       free_after[memory_of(store.buffer)] or 0,
       self.hoisted
@@ -251,7 +251,8 @@ end
 ---@param s Step
 ---@param inputs_before integer
 local function append_section(attrs, s, inputs_before)
-  local k = s.body:only_maps() and s.body:evened() or s.body
+  local k = assert(s.body)
+  if k:only_maps() then k = k:evened() end
   local self = setmetatable({ kernel = k, code = {}, made = {}, spread = {} }, Listing)
   self.height, self.width = tile_for(k)
   for _, v in ipairs(k:live()) do

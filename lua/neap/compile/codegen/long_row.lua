@@ -49,7 +49,7 @@ end
 local function stash_for(p, room)
   local loads, bytes, across = {}, 0, math.ceil(p.kernel.columns / p.lanes)
   for _, v in ipairs(rows.reductions_at(p, 2)[1] and rows.streams_of(p.kernel) or {}) do
-    if v.kind == "load" and not v[1] and p:spacing(v) == "packed" then
+    if v.kind == "load" and not v[1] and printer.spacing(p.kernel, v, p.lanes) == "packed" then
       loads[#loads + 1], bytes = v, bytes + math.max(p.lanes * dtype.size[v.dtype], 4)
     end
   end
@@ -169,7 +169,7 @@ end
 ---@param target Target
 ---@return Section
 return function(p, target)
-  local k, room = p.kernel, STASH_BYTES[target.capability] or 60 * 1024
+  local k, room = p.kernel, STASH_BYTES[target.capability] or (60 * 1024)
   local stash, across = stash_for(p, room), math.ceil(k.columns / p.lanes)
   local resident = (stash.bytes > room / 2 or k.rows < 2 * target.processors) and 1 or 2
   local packs =

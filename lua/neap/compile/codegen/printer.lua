@@ -28,9 +28,9 @@ local PACK = 4 -- a bit of `varies`
 ---@field is_stashed table<Value, boolean> an earlier pass left it in shared memory
 ---@field is_rare table<Value, boolean> a comparison that is false unless MAY_MATCH
 ---@field raw table<Value, string> what holds a load as it is stored
----@field private named table<any, string>
----@field private places table<Buffer, integer>
----@field private axes table<string, Index>
+---@field named table<any, string>
+---@field places table<Buffer, integer>
+---@field axes table<string, Index>
 local Printer = {}
 Printer.__index = Printer
 
@@ -265,16 +265,16 @@ function Printer:load(v)
   self:put("%s %s", declaration:gsub(";", " = {};"), statement)
 end
 
----@type table<ValueKind, fun(self: Printer, v: Value): string>
+---@type table<ValueKind, fun(p: Printer, v: Value): string>
 local EXPRESSIONS = {}
 
-function EXPRESSIONS:constant(v) return self:constant(v.constant, v.type) end
+function EXPRESSIONS.constant(p, v) return p:constant(v.constant, v.type) end
 
-function EXPRESSIONS:index(v) return ("(Signed)(%s)"):format(self:place(v, "lane")) end
+function EXPRESSIONS.index(p, v) return ("(Signed)(%s)"):format(p:place(v, "lane")) end
 
-function EXPRESSIONS:load(v)
-  self:load(v)
-  return self.raw[v]
+function EXPRESSIONS.load(p, v)
+  p:load(v)
+  return p.raw[v]
 end
 
 local COMPARISONS = { eq = "==", ne = "!=", lt = "<", le = "<=", gt = ">", ge = ">=" }
@@ -287,21 +287,21 @@ local function is_narrow(v)
     or (v.kind == "id" or v.kind == "constant") and math.abs(v.constant) < 2 ^ 31
 end
 
-function EXPRESSIONS:apply(v)
+function EXPRESSIONS.apply(p, v)
   local operands, divisor =
     {}, v.op == "div" and (v.constant or 24) <= 11 and v[2].kind == "constant" and v[2].constant
   for i, operand in ipairs(v) do
-    operands[i] = self:text(operand)
+    operands[i] = p:text(operand)
   end
   if v.type == "int64" and COMPARISONS[v.op] and is_narrow(v[1]) and is_narrow(v[2]) then
     return ("%s(int)%s %s (int)%s"):format(
-      self.is_rare[v] and "MAY_MATCH && " or "",
+      p.is_rare[v] and "MAY_MATCH && " or "",
       operands[1],
       COMPARISONS[v.op],
       operands[2]
     )
   elseif divisor and math.abs(math.log(math.abs(divisor), 2)) < 100 then
-    return ("__fmul_rn(%s, %s)"):format(operands[1], self:argument("float32", 1 / divisor))
+    return ("__fmul_rn(%s, %s)"):format(operands[1], p:argument("float32", 1 / divisor))
   end
   return ("Ops<%s, %d>::op_%s(%s)"):format(
     C_TYPES[v.type],
@@ -311,32 +311,29 @@ function EXPRESSIONS:apply(v)
   )
 end
 
-function EXPRESSIONS:cast(v) return ("cast<%s>(%s)"):format(type_name(v.dtype), self:text(v[1])) end
+function EXPRESSIONS.cast(p, v) return ("cast<%s>(%s)"):format(type_name(v.dtype), p:text(v[1])) end
 
-function EXPRESSIONS:random(v)
-  local draw = ("draw_open(%s, %s)"):format(
-    self:pointer(v.buffer),
-    self:argument("int64", v.constant)
-  )
-  local word = ("random_word(%s, %s)"):format(draw, self:place(v, "lane"))
-  if self.lanes >= 4 and self:spacing(v) == "packed" then
-    word = ("philox(%s, (%s) / 4 + lane / 4).word[lane %% 4]"):format(draw, self:place(v, "0"))
+function EXPRESSIONS.random(p, v)
+  local draw = ("draw_open(%s, %s)"):format(p:pointer(v.buffer), p:argument("int64", v.constant))
+  local word = ("random_word(%s, %s)"):format(draw, p:place(v, "lane"))
+  if p.lanes >= 4 and p:spacing(v) == "packed" then
+    word = ("philox(%s, (%s) / 4 + lane / 4).word[lane %% 4]"):format(draw, p:place(v, "0"))
   end
-  return ("%s >= (uint32_t)%s"):format(word, self:text(v[1]))
+  return ("%s >= (uint32_t)%s"):format(word, p:text(v[1]))
 end
 
-function EXPRESSIONS:id(v)
+function EXPRESSIONS.id(p, v)
   return ("checked<%s>(%s, %s, %s, is_live%s)"):format(
     v.constant < 2 ^ 31 and "int" or "int64_t",
-    self:argument("error_flag", 0, "flag"),
-    self:text(v[1]),
-    self:argument("int64", v.constant),
+    p:argument("error_flag", 0, "flag"),
+    p:text(v[1]),
+    p:argument("int64", v.constant),
     has_lanes(v) and " && lane < valid[p]" or ""
   )
 end
 
-function EXPRESSIONS:no_error()
-  return ("*%s.raised == 0"):format(self:argument("error_flag", 0, "flag"))
+function EXPRESSIONS.no_error(p)
+  return ("*%s.raised == 0"):format(p:argument("error_flag", 0, "flag"))
 end
 
 ---Prints those of the values that `is_wanted`, unless they have been. Reductions are not among them.

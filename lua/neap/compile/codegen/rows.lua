@@ -83,7 +83,7 @@ function rows.print(p, guard, pass)
   end
   for _, store in ipairs(p.kernel.stores) do
     each_element[#each_element + 1] = not store.is_per_row and store or nil
-    must_wait = must_wait or store.is_per_row and is_loaded[store.buffer]
+    must_wait = must_wait or store.is_per_row == true and is_loaded[store.buffer] == true
   end
   if must_wait then p:put "__syncthreads();" end -- for the others to have the old value
   stores.print(p, guard, true)

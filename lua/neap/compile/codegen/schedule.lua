@@ -109,7 +109,7 @@ end
 ---@param target Target
 ---@return Section
 local function row(s, target)
-  local k = s.body
+  local k = assert(s.body)
   local p = printer.new(s, k, lanes_for(k))
   local across, is_small = math.ceil(k.columns / p.lanes), k.rows * k.columns < SMALL
   local most =
@@ -147,7 +147,8 @@ local BAND = [[
 ---@param s Step
 ---@return Section
 local function column(s)
-  local k, by_row = s.body, s.body:works_by_row()
+  local k = assert(s.body)
+  local by_row = k:works_by_row()
   -- With reductions too, a thread needs many registers: it gets short packs, or few neighbours.
   local is_narrow = by_row and k.columns <= 1024
   local p = printer.new(s, k, math.min(lanes_for(k), is_narrow and 4 or 8))

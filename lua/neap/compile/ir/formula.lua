@@ -3,53 +3,53 @@ local step = require "neap.compile.ir.step"
 local view = require "neap.compile.ir.view"
 
 ---A view with operators. Results broadcast, and have the formula's compute type.
----@class Operand: View
----@field formula Formula
----@operator add(Operand|number): Operand
----@operator sub(Operand|number): Operand
----@operator mul(Operand|number): Operand
----@operator div(Operand|number): Operand
----@operator pow(Operand|number): Operand
-local Operand = {}
+---@class Symbol: View
+---@field formula Expansion
+---@operator add(Symbol|number): Symbol
+---@operator sub(Symbol|number): Symbol
+---@operator mul(Symbol|number): Symbol
+---@operator div(Symbol|number): Symbol
+---@operator pow(Symbol|number): Symbol
+local Symbol = {}
 
 for event, op in pairs { __add = "add", __sub = "sub", __mul = "mul", __div = "div", __pow = "pow" } do
-  Operand[event] = function(a, b) return (type(a) == "table" and a or b).formula:op(op, a, b) end
+  Symbol[event] = function(a, b) return (type(a) == "table" and a or b).formula:op(op, a, b) end
 end
 
----@class Formula
+---@class Expansion
 ---@field steps Step[]
 ---@field origin Step the one that it stands for
 ---@field compute string
-local Formula = {}
-Formula.__index = Formula
+local Expansion = {}
+Expansion.__index = Expansion
 
 ---@param steps Step[] gets the new ones
 ---@param origin Step
 ---@param compute string? the origin's, by default
----@return Formula
+---@return Expansion
 local function new(steps, origin, compute)
   return setmetatable(
     { steps = steps, origin = origin, compute = compute or origin.compute },
-    Formula
+    Expansion
   )
 end
 
 ---The same, computing in another type.
 ---@param compute string
----@return Formula
-function Formula:as(compute) return new(self.steps, self.origin, compute) end
+---@return Expansion
+function Expansion:as(compute) return new(self.steps, self.origin, compute) end
 
 ---@param v View
----@return Operand
-function Formula:operand(v)
-  local operand = setmetatable(view.copy(v), Operand) --[[@as Operand]]
+---@return Symbol
+function Expansion:operand(v)
+  local operand = setmetatable(view.copy(v), Symbol) --[[@as Symbol]]
   operand.formula = self
   return operand
 end
 
 ---@param s Step
----@return Operand output
-function Formula:add(s)
+---@return Symbol output
+function Expansion:add(s)
   s.origin, s.lines = self.origin.origin or self.origin, self.origin.lines
   table.insert(self.steps, s)
   return self:operand(s.outputs[1])
@@ -61,8 +61,8 @@ end
 ---@param out View
 ---@param x View?
 ---@param attrs number[]
----@return Operand
-function Formula:primitive(op, kernel, out, x, attrs)
+---@return Symbol
+function Expansion:primitive(op, kernel, out, x, attrs)
   local s = step.elementwise(op, self.compute, out, x)
   s.kernel, s.attrs = kernel, attrs
   return self:add(s)
@@ -71,24 +71,24 @@ end
 ---@param kind string
 ---@param shape integer[]
 ---@return View
-function Formula:new(kind, shape) return view.new(self.origin.device, kind, shape) end
+function Expansion:new(kind, shape) return view.new(self.origin.device, kind, shape) end
 
 ---An elementwise op into `out`.
 ---@param out View
 ---@param op string
 ---@param ... View|number
----@return Operand
-function Formula:into(out, op, ...) return self:add(step.elementwise(op, self.compute, out, ...)) end
+---@return Symbol
+function Expansion:into(out, op, ...) return self:add(step.elementwise(op, self.compute, out, ...)) end
 
 ---@param out View
 ---@param x View|number
----@return Operand
-function Formula:set(out, x) return self:into(out, "copy", x) end
+---@return Symbol
+function Expansion:set(out, x) return self:into(out, "copy", x) end
 
 ---@param op string
 ---@param ... View|number
----@return Operand
-function Formula:op(op, ...)
+---@return Symbol
+function Expansion:op(op, ...)
   local shape = {}
   for _, operand in ipairs { ... } do
     local other = type(operand) == "table" and operand.shape or {}
@@ -103,16 +103,16 @@ end
 
 ---@param x View
 ---@param kind string
----@return Operand
-function Formula:cast(x, kind) return self:set(self:new(kind, x.shape), x) end
+---@return Symbol
+function Expansion:cast(x, kind) return self:set(self:new(kind, x.shape), x) end
 
 ---Reduces some dimensions to size 1.
 ---@param op string sum, mean or max
 ---@param x View
 ---@param first integer? the last one, by default
 ---@param last integer?
----@return Operand
-function Formula:reduce(op, x, first, last)
+---@return Symbol
+function Expansion:reduce(op, x, first, last)
   local shape, attrs = { unpack(x.shape) }, { 1, 0 }
   for d = first or #shape, last or #shape do
     shape[d], attrs[#attrs + 1] = 1, d
@@ -122,21 +122,21 @@ end
 
 ---The sum of all of `x`, with no dimensions.
 ---@param x View
----@return Operand
-function Formula:total(x) return self:operand(view.of(self:reduce("sum", x, 1).buffer, {})) end
+---@return Symbol
+function Expansion:total(x) return self:operand(view.of(self:reduce("sum", x, 1).buffer, {})) end
 
 ---0, 1, 2 and so on, in this shape.
 ---@param shape integer[]
----@return Operand
-function Formula:ramp(shape)
+---@return Symbol
+function Expansion:ramp(shape)
   return self:as("int64"):primitive("ramp", "ramp", self:new("int64", shape), nil, { 0, 1 })
 end
 
 ---Checks ids as the origin would, and counts them from 0.
 ---@param ids View
 ---@param limit integer
----@return Operand
-function Formula:ids(ids, limit)
+---@return Symbol
+function Expansion:ids(ids, limit)
   return self:as("int64"):primitive("ids", "ids", self:new("int64", ids.shape), ids, { limit })
 end
 
@@ -144,8 +144,8 @@ end
 ---@param ids View of size 1 in that dimension
 ---@param dim integer
 ---@param size integer
----@return Operand
-function Formula:one_hot(ids, dim, size)
+---@return Symbol
+function Expansion:one_hot(ids, dim, size)
   local line, shape = {}, { unpack(ids.shape) }
   for d = 1, #shape do
     line[d] = d == dim and size or 1

@@ -40,7 +40,7 @@ end
 ---@return integer past
 ---@return integer count that it does touch
 local function reach(k, each)
-  local at, id = each.index, each.id or each.kind == "load" and each[1]
+  local at, id = assert(each.index), each.id or each.kind == "load" and each[1]
   if each.kind == "random" then return 0, 2, 2 end
   if each.fold then return 0, each.buffer.count, k.rows / k.span * k.bands * k.columns end
   local varies = bit.bor(at.varies, id and id.varies or 0)

@@ -18,9 +18,8 @@ local Hazards = {}
 Hazards.__index = Hazards
 
 ---Notes a read, and gives the writes that it may see, the latest first.
----@generic T: Touch
----@param touch T
----@return T[]
+---@param touch Touch
+---@return any[]
 function Hazards:read(touch)
   local buffer, seen = touch.view.buffer, {}
   local writes = self.writes[buffer] or {}
@@ -54,9 +53,8 @@ local function left_by(write, list, earlier)
 end
 
 ---Notes a write, and gives the reads and writes that it must follow.
----@generic T: Touch
----@param touch T
----@return T[]
+---@param touch Touch
+---@return any[]
 function Hazards:write(touch)
   local v, earlier = touch.view, {}
   local reads, writes, covers =

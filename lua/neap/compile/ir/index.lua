@@ -14,13 +14,13 @@ index.ROW, index.COLUMN = 1, 2 -- the bits of `varies`
 ---@field divisor integer?
 ---@field modulus integer? none for a plain quotient
 
----@class Term
+---@class Summand
 ---@field atom Atom
 ---@field factor integer
 
 ---@class Index
 ---@field constant integer which is also its least value
----@field terms Term[] largest factor first
+---@field terms Summand[] largest factor first
 ---@field high integer
 ---@field varies integer the axes that it depends on
 ---@field key string equal for equal indices
@@ -35,15 +35,15 @@ function index.gcd(a, b)
   return a
 end
 
----@param a Term
----@param b Term
+---@param a Summand
+---@param b Summand
 ---@return boolean
 local function comes_first(a, b)
   return a.factor > b.factor or a.factor == b.factor and a.atom.key < b.atom.key
 end
 
 ---@param constant integer
----@param terms Term[] with distinct atoms
+---@param terms Summand[] with distinct atoms
 ---@return Index
 local function new(constant, terms)
   if #terms > 1 then table.sort(terms, comes_first) end
@@ -104,7 +104,7 @@ end
 function index.shift(a, by) return by == 0 and a or new(a.constant + by, { unpack(a.terms) }) end
 
 ---The places of two terms that are neighbouring digits of one index.
----@param terms Term[]
+---@param terms Summand[]
 ---@return integer? upper
 ---@return integer? lower
 local function neighbours(terms)
@@ -277,7 +277,7 @@ function index.even_run(a, axis)
     local atom = term.atom
     local stride = atom.of and index.stride(atom.of, axis)
     if atom.of and stride ~= 0 then
-      local period = atom.divisor > 1 and atom.divisor or atom.modulus
+      local period = atom.divisor > 1 and atom.divisor or assert(atom.modulus)
       period = index.gcd(period, index.alignment(atom.of, axis))
       length = index.gcd(length, stride and period % stride == 0 and period / stride or 1)
     end

@@ -165,7 +165,7 @@ function Kernel:cast(a, kind)
     return a
   end
   if is_bit then
-    return self:constant(kind == "bool" and math.abs(a.constant) or a.constant, type)
+    return self:constant(kind == "bool" and math.abs(a.constant) or assert(a.constant), type)
   end
   return self:add { a, kind = "cast", type = type, dtype = kind }
 end
@@ -204,9 +204,8 @@ function Kernel:approximate(bits, op, type, ...)
     type = type,
     dtype = TESTS[op] and "bool" or type,
     constant = bits,
-    ...,
   }
-  for i, operand in ipairs(v) do
+  for i, operand in ipairs { ... } do
     v[i] = self:cast(operand, type)
   end
   local a, b = constant_of(v[1]), constant_of(v[2])

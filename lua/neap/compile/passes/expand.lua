@@ -5,15 +5,15 @@ local step = require "neap.compile.ir.step"
 local view = require "neap.compile.ir.view"
 
 ---By kernel. Each gets its step's inputs as operands; the op's record in src/ops says what they are.
----@type table<string, fun(f: Formula, s: Step, ...: Operand)>
+---@type table<string, fun(f: Expansion, s: Step, ...: Symbol)>
 local FORMULAS = {}
 
 ---One value for each row of `x`, from a column of a contiguous table of them.
----@param f Formula
+---@param f Expansion
 ---@param values View
 ---@param x View
 ---@param column integer? from 0; the table has two, if this is given
----@return Operand
+---@return Symbol
 local function per_row(f, values, x, column)
   local shape = { unpack(x.shape) }
   shape[#shape] = column and 2 or 1
@@ -22,7 +22,7 @@ local function per_row(f, values, x, column)
 end
 
 function FORMULAS.norm(f, s, x, weight, bias)
-  local mean, variance = 0, nil
+  local mean, variance = 0, nil ---@type number|Symbol, Symbol?
   if s.op == "layer_norm" then
     -- The second mean takes out the first one's rounding, which matters far from zero.
     local guess = f:reduce("mean", x)
@@ -71,12 +71,12 @@ end
 local NOTHING = -1 / math.huge -- adding -0 changes no number
 local EACH_LOSS, MEAN_LOSS = 0, 1 -- see src/ops/variants.h
 
----@param f Formula
+---@param f Expansion
 ---@param s Step
 ---@param logits View
 ---@param targets View
----@return Operand is_counted for each row
----@return Operand is_target for each logit
+---@return Symbol is_counted for each row
+---@return Symbol is_target for each logit
 local function classes(f, s, logits, targets)
   local whole, ids, ignore = f:as "int64", per_row(f, targets, logits), s.attrs[1]
   local is_counted = f:new("bool", ids.shape)
@@ -93,7 +93,7 @@ end
 function FORMULAS.cross_entropy(f, s, x, targets)
   local reduction, smoothing, out, stats = s.attrs[2], s.attrs[3], s.outputs[1], s.outputs[2]
   local last_row = stats.offset + view.count(stats) - 2
-  local factor = 1
+  local factor = 1 ---@type number|Symbol
   if reduction == MEAN_LOSS then
     factor = 1 / f:op("maximum", f:total((classes(f, s, x, targets))), 1)
   end
@@ -142,10 +142,10 @@ function FORMULAS.rope(f, s, x, angles)
   f:into(part(s.outputs[1], 1, is_interleaved), is_inverse and "sub" or "add", b * cos, a * sin)
 end
 
----@param f Formula
+---@param f Expansion
 ---@param s Step
----@param lr Operand
----@param inputs Operand[] those of one parameter; see src/ops/variants.h
+---@param lr Symbol
+---@param inputs Symbol[] those of one parameter; see src/ops/variants.h
 local function adam(f, s, lr, inputs)
   local weight, grad, mean, square, count, master = unpack(inputs, 1, 6)
   local beta1, beta2, eps, decay, decoupled = unpack(s.attrs)
@@ -208,7 +208,7 @@ local function lone_ids(s, picked)
 end
 
 ---A gather from rows that a kernel has at hand is a sum over them.
----@param f Formula
+---@param f Expansion
 ---@param s Step
 ---@param is_at_hand table<Buffer, boolean>
 ---@return boolean was_expanded

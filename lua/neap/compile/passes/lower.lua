@@ -65,19 +65,23 @@ end
 ---@return Access
 local function any_of(v) return { view = v, walk = {}, count = view.count(v), is_direct = false } end
 
+---@param v View
+---@param shape integer[]
+---@return boolean
+local function fills(v, shape)
+  for d, size in ipairs(shape) do
+    if size > 1 and (v.shape[d] ~= size or v.stride[d] == 0) then return false end
+  end
+  return #v.shape == #shape
+end
+
 ---The first input that fills `out`'s dimensions, or else `out`.
 ---@param inputs (View|false)[]
 ---@param out View
 ---@return View
 local function leading_operand(inputs, out)
   for _, v in ipairs(inputs) do
-    local is_full = v and #v.shape == #out.shape
-    for d, size in ipairs(is_full and out.shape or {}) do
-      is_full = is_full and (size == 1 or v.shape[d] == size and v.stride[d] ~= 0)
-    end
-    if is_full then
-      return v --[[@as View]]
-    end
+    if v and fills(v, out.shape) then return v end
   end
   return out
 end
@@ -122,7 +126,7 @@ function Lowering:map(s, inputs, order, node)
 end
 
 ---By kernel. Each returns true if it could add nodes for the step.
----@type table<string, fun(self: Lowering, s: Step): boolean?>
+---@type table<string, fun(lowering: Lowering, s: Step): boolean?>
 local LOWER = {}
 
 local BITS = { bfloat16 = 8, float16 = 11 }
@@ -135,7 +139,7 @@ local function bits_wanted(s)
   return BITS[s.outputs[1].dtype] or first and BITS[first.dtype] and 20 or nil
 end
 
-function LOWER:elementwise(s)
+function LOWER.elementwise(lowering, s)
   local op, inputs, compute = COPIES[s.op] or s.op, {}, s.compute
   if DIVIDES[op] and compute == "int64" and (s.inputs[2] or s.numbers[2] == 0) then return end
   for _, v in ipairs(s.inputs) do
@@ -152,10 +156,15 @@ function LOWER:elementwise(s)
   end
   local is_cheap = IS_CHEAP[op] or (op == "div" or op == "pow") and not s.inputs[2]
   local work = is_cheap and compute ~= "float64" and CHEAP or COSTLY
-  return self:map(s, inputs, self:order(s.inputs, s.outputs[1]), { make = make, work = work })
+  return lowering:map(
+    s,
+    inputs,
+    lowering:order(s.inputs, s.outputs[1]),
+    { make = make, work = work }
+  )
 end
 
-function LOWER:ramp(s)
+function LOWER.ramp(lowering, s)
   local first, by = s.attrs[1], s.attrs[2]
   if
     first % 1 ~= 0
@@ -168,18 +177,23 @@ function LOWER:ramp(s)
     local steps = k:apply("mul", "int64", k:index(flat), k:constant(by, "int64"))
     return first == 0 and steps or k:apply("add", "int64", steps, k:constant(first, "int64"))
   end
-  return self:map(s, {}, nil, { make = make, work = 0 })
+  return lowering:map(s, {}, nil, { make = make, work = 0 })
 end
 
-function LOWER:ids(s)
+function LOWER.ids(lowering, s)
   local op = s.origin.op:gsub("_backward$", "")
   local function make(k, _, id) return k:id(id, s.attrs[1], op) end
-  return self:map(s, s.inputs, self:order(s.inputs, s.outputs[1]), { make = make, checks = op })
+  return lowering:map(
+    s,
+    s.inputs,
+    lowering:order(s.inputs, s.outputs[1]),
+    { make = make, checks = op }
+  )
 end
 
-function LOWER:is_sound(s)
-  if not self.target.has_error_flag then
-    return self:map(
+function LOWER.is_sound(lowering, s)
+  if not lowering.target.has_error_flag then
+    return lowering:map(
       s,
       {},
       nil,
@@ -187,12 +201,12 @@ function LOWER:is_sound(s)
     )
   end
   local node = { make = function(k) return k:no_error() end, waits = true }
-  self:map(s, {}, nil, node)
+  lowering:map(s, {}, nil, node)
   node.reads[1] = any_of(s.inputs[1])
   return true
 end
 
-function LOWER:dropout(s)
+function LOWER.dropout(lowering, s)
   local key, draw, p, type = s.inputs[2], s.attrs[1], s.attrs[2], s.compute
   if key.offset ~= 0 then return end
   local function make(k, flat, x)
@@ -201,7 +215,7 @@ function LOWER:dropout(s)
     return k:apply("mul", type, x, k:apply("where", type, is_kept, gain, k:constant(0, type)))
   end
   local node = { make = make, work = RANDOM }
-  self:map(s, { s.inputs[1] }, nil, node)
+  lowering:map(s, { s.inputs[1] }, nil, node)
   node.reads[2] = any_of(key)
   return true
 end
@@ -238,29 +252,32 @@ function Lowering:pick(s, ids, x, stride, dim)
   return true
 end
 
-function LOWER:gather(s)
+function LOWER.gather(lowering, s)
   local x, dim = s.inputs[2], s.attrs[1]
   local stride = { unpack(x.stride) }
   stride[dim] = 0
-  return self.target.has_error_flag and self:pick(s, ids_along(s, s.outputs[1]), x, stride, dim)
+  return lowering.target.has_error_flag
+    and lowering:pick(s, ids_along(s, s.outputs[1]), x, stride, dim)
 end
 
-function LOWER:embedding(s)
+function LOWER.embedding(lowering, s)
   local ids, weight, stride = view.copy(s.inputs[1] --[[@as View]]), s.inputs[2], {}
   ids.shape, ids.stride = s.outputs[1].shape, { unpack(ids.stride) }
   ids.stride[#ids.shape] = 0
   for d = 1, #ids.shape do
     stride[d] = d == #ids.shape and weight.stride[2] or 0
   end
-  return self.target.has_error_flag and self:pick(s, ids, weight, stride, 1)
+  return lowering.target.has_error_flag and lowering:pick(s, ids, weight, stride, 1)
 end
 
-function LOWER:scatter(s)
+function LOWER.scatter(lowering, s)
   local source, x, dim = s.inputs[2], s.inputs[3], s.attrs[1]
-  if s.op ~= "scatter_" or source.shape[dim] ~= 1 or not self.target.has_error_flag then return end
-  local order, write = self:order({ source }, source), any_of(x)
+  if s.op ~= "scatter_" or source.shape[dim] ~= 1 or not lowering.target.has_error_flag then
+    return
+  end
+  local order, write = lowering:order({ source }, source), any_of(x)
   write.walk, write.count = view.walk(source.shape, x.stride, order), view.count(source)
-  return self:add({
+  return lowering:add({
     reads = {
       access(source, source.shape, order),
       access(ids_along(s, source), source.shape, order),
@@ -275,7 +292,7 @@ function LOWER:scatter(s)
 end
 
 ---A reduction that is under way.
----@class Reduction
+---@class Reducing
 ---@field step Step
 ---@field op string
 ---@field out View with every dimension of the input
@@ -287,7 +304,7 @@ end
 local function unchanged(_, value) return value end
 
 ---Reduces each run of `width` elements. Long runs that are too few to fill the device take two nodes.
----@param r Reduction
+---@param r Reducing
 ---@param read Access
 ---@param width integer
 ---@param write Access
@@ -307,7 +324,7 @@ function Lowering:reduce_rows(r, read, width, write, finish)
 end
 
 ---Reduces dimensions that are followed by others: a fold of each band of rows, then the bands' sum.
----@param r Reduction
+---@param r Reducing
 ---@param read Access
 ---@param span integer
 ---@param width integer
@@ -333,7 +350,7 @@ function Lowering:reduce_columns(r, read, span, width, order, dim)
 end
 
 ---A short sum, written out.
----@param r Reduction
+---@param r Reducing
 ---@param x View
 ---@param order integer[]
 function Lowering:unroll(r, x, order)
@@ -358,7 +375,7 @@ function Lowering:unroll(r, x, order)
   self:add(node, s)
 end
 
----@param r Reduction
+---@param r Reducing
 ---@param x View
 function Lowering:reduce(r, x)
   local order, runs = self:order({ x }, x), {} -- of dimensions that are all kept or all reduced
@@ -399,7 +416,7 @@ function Lowering:reduce(r, x)
   return self:reduce(r, view.copy(partly))
 end
 
-function LOWER:reduce(s)
+function LOWER.reduce(lowering, s)
   local x, out, op = s.inputs[1], view.copy(s.outputs[1]), JOINS[s.op]
   if not op or not view.is_contiguous(out) then return end
   out.shape = { unpack(x.shape) }
@@ -409,7 +426,10 @@ function LOWER:reduce(s)
   out.stride = view.row_major(out.shape)
   local terms = view.count(x) / view.count(out)
   local function mean(k, sum) return k:apply("div", s.compute, sum, k:constant(terms, s.compute)) end
-  self:reduce({ step = s, op = op, out = out, finish = s.op == "mean" and mean or unchanged }, x)
+  lowering:reduce(
+    { step = s, op = op, out = out, finish = s.op == "mean" and mean or unchanged },
+    x
+  )
   return true
 end
 
@@ -432,8 +452,9 @@ end
 return function(steps, target_of)
   local self = setmetatable({ nodes = {}, orders = {} }, Lowering)
   for _, s in ipairs(steps) do
-    self.target = LOWER[s.kernel] and not s.is_a_check and not crosses_itself(s) and target_of(s)
-    if not (self.target and LOWER[s.kernel](self, s)) then
+    local target = LOWER[s.kernel] and not s.is_a_check and not crosses_itself(s) and target_of(s)
+    self.target = target or self.target
+    if not (target and LOWER[s.kernel](self, s)) then
       local node = { step = s, is_opaque = true, reads = {}, writes = {}, count = 0 }
       step.each_view(s, function(v, reads, writes)
         if reads then table.insert(node.reads, any_of(v)) end

@@ -52,7 +52,7 @@ end
 
 ---A value has two vertices: on the sink's side, `wanted` means that the kernel uses it, and `made` that
 ---it computes it. Between the two lies the price of a load.
----@param reads { access: Access, count: integer }[] the group's, from outside it; `count` is its reader's
+---@param reads { access: Access, count: integer, by: integer? }[] the group's, from outside it; `count` is its reader's
 ---@param group Group
 ---@param around Surroundings
 ---@return table<Node, boolean> repeated

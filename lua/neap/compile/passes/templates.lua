@@ -110,7 +110,7 @@ function Joining:add_epilogue(at, g, target)
   for _, use in ipairs(self.uses[out.buffer]) do
     local body = use.at > at and use.step.body
     local place = body and not writes_an_input(g.step, body) and self:meeting_place(at, use.at)
-    local k = place and gemm.epilogue(g, body)
+    local k = body and place and gemm.epilogue(g, body)
     if k and place then
       local whole, is_inside =
         kernel.new(k.rows, k.columns), self:is_only_for(out.buffer, at, use.at)
@@ -182,8 +182,8 @@ return function(steps, target_of)
   for at, s in ipairs(steps) do
     local target = s.kernel == "matmul" and target_of(s)
     local few_rows, large = target and gemv.of(s, target), target and gemm.of(s, target)
-    if few_rows then self:add_prologue(at, few_rows, target, is_fixed) end
-    if large and not few_rows then self:add_epilogue(at, large, target) end
+    if target and few_rows then self:add_prologue(at, few_rows, target, is_fixed) end
+    if target and large and not few_rows then self:add_epilogue(at, large, target) end
   end
   for at, s in ipairs(steps) do
     result[#result + 1] = self.joined[at] == nil and s or self.joined[at] or nil
