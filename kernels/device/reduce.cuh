@@ -33,6 +33,13 @@ INLINE void collect(V &x, const V *of_warp, V identity, Join join) {
   }
 }
 
+// All of a kernel's folds of one size take turns with it.
+template <int BYTES>
+INLINE void *fold_memory() {
+  __shared__ uint64_t words[(BYTES + 7) / 8];
+  return words;
+}
+
 // Joins one pack from each of GROUPS row groups, and writes the first `count` columns. All the
 // threads of those groups call it, and `wait` is their barrier.
 template <int GROUP, int GROUPS, typename V, int N, typename Join, typename Wait>
@@ -45,7 +52,7 @@ INLINE void write_folds(V (&x)[N], V *to, int count, int thread, Join join, Wait
   if constexpr (PARTS == 1) {
     EACH_LANE if (thread < GROUP && thread * N + lane < count) to[thread * N + lane] = x[lane];
   } else {
-    __shared__ V shared[PARTS][STEP][GROUP];
+    auto &shared = *(V(*)[PARTS][STEP][GROUP])fold_memory<sizeof(V) * PARTS * STEP * GROUP>();
     UNROLL for (int first = 0; first < N; first += STEP) {
       wait();
       UNROLL for (int lane = 0; lane < STEP; lane++) {

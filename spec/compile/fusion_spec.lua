@@ -201,6 +201,22 @@ local function large_specs(device)
     end
   end)
 
+  it("pads one matrix for GEMMs that see it in two shapes", function()
+    compare(device, "bfloat16", { { 32, 9 }, { 32, 36 }, { 9, 64 } }, function(x, y, weight)
+      local shared = weight * 0.5
+      return x:tanh():matmul(shared), y:tanh():matmul(shared:view(36, 16))
+    end)
+  end)
+
+  it("sums a prime number of elements", function()
+    compare(
+      device,
+      "float32",
+      { { 100003 } },
+      function(x) return x:square():sum(), (x * 2):max() end
+    )
+  end)
+
   it("starts a GEMV of a few rows with a norm", function()
     for rows = 1, 4 do
       compare(

@@ -61,6 +61,13 @@ describe("a compiled chain on the CPU", function()
     end, neap.randn { 40000 })
   end)
 
+  it("takes powers of a half as `pow` does at -0 and -inf", function()
+    compare(
+      function(x) return (x * 2):pow(0.5), (x * 2):pow(-0.5) end,
+      neap.tensor { -1 / math.huge, -math.huge, 2 }
+    )
+  end)
+
   it("is cut when it is long", function()
     compare(function(x)
       for i = 1, 120 do

@@ -2,7 +2,8 @@
 #include "lua/binding.h"
 
 // memory_of(x) gives its storage's number, where x begins in that and how far it reaches, the
-// storage's size (all three in elements), and whether the storage has memory.
+// storage's size (all three in elements), whether the storage has memory, and how many bytes
+// past a multiple of 256 that starts, as borrowed memory may.
 static int memory_of(lua_State *L) {
   const Tensor *x = check_tensor(L, enter(L), 1, "compile");
   const Storage *storage = x->storage;
@@ -12,7 +13,8 @@ static int memory_of(lua_State *L) {
   lua_pushnumber(L, (double)array_span(&x->array));
   lua_pushnumber(L, (double)storage->bytes / size);
   lua_pushboolean(L, !storage->trace);
-  return 5;
+  lua_pushnumber(L, storage->trace ? 0 : (double)((uintptr_t)storage->data % 256));
+  return 6;
 }
 
 // layout(x) gives a string that differs if the device, dtype, shape or strides do, or whether x is

@@ -19,6 +19,7 @@ local SHORTEST_PART, BEST_PART, LONGEST_ROW = 64, 4096, 32768
 local GRAIN = 16384 -- see kernels/cpu/pool.h
 
 ---The length of the parts in which to reduce a row, where whole rows would leave the device idle.
+---It divides the width, unless there is only one row.
 ---@param rows integer
 ---@param width integer
 ---@return integer
@@ -32,9 +33,9 @@ function Target:part_of_row(rows, width)
     end
   end
   for parts = math.floor(width / BEST_PART), 2, -1 do
-    if width % parts == 0 then return width / parts end
+    if width % parts == 0 and width / parts <= LONGEST_ROW then return width / parts end
   end
-  return width
+  return rows == 1 and BEST_PART or width
 end
 
 ---Into how many bands to cut each segment's rows, for sums down the columns.
@@ -87,7 +88,15 @@ end
 local function are_plain(views, count)
   for i = 1, count do
     local v = views[i]
-    if v and (v.dtype ~= v.buffer.dtype or v.dtype:find "^float8" or view.count(v) == 0) then
+    if
+      v
+      and (
+        v.dtype ~= v.buffer.dtype
+        or v.buffer.is_misaligned
+        or v.dtype:find "^float8"
+        or view.count(v) == 0
+      )
+    then
       return false
     end
   end

@@ -170,14 +170,27 @@ function Kernel:cast(a, kind)
   return self:add { a, kind = "cast", type = type, dtype = kind }
 end
 
+---A root as `pow` has it, which differs at -0 and -inf.
+---@param k Kernel
+---@param op string
+---@param type string
+---@param a Value
+---@param at_infinity number
+---@return Value
+local function root(k, op, type, a, at_infinity)
+  local is_lowest = k:apply("eq", type, a, k:constant(-math.huge, type))
+  local plain = k:apply(op, type, k:apply("add", type, a, k:constant(0, type)))
+  return k:apply("where", type, is_lowest, k:constant(at_infinity, type), plain)
+end
+
 ---@type table<number, fun(k: Kernel, type: string, a: Value): Value>
 local POWERS = {
   [1] = function(_, _, a) return a end,
   [2] = function(k, type, a) return k:apply("mul", type, a, a) end,
   [3] = function(k, type, a) return k:apply("mul", type, k:apply("mul", type, a, a), a) end,
   [-1] = function(k, type, a) return k:apply("reciprocal", type, a) end,
-  [0.5] = function(k, type, a) return k:apply("sqrt", type, a) end,
-  [-0.5] = function(k, type, a) return k:apply("rsqrt", type, a) end,
+  [0.5] = function(k, type, a) return root(k, "sqrt", type, a, math.huge) end,
+  [-0.5] = function(k, type, a) return root(k, "rsqrt", type, a, 0) end,
 }
 
 ---@param v Value?

@@ -8,6 +8,7 @@ local view = {}
 ---@field dtype string
 ---@field count integer of elements
 ---@field tensor Tensor? its memory, if that outlives a call
+---@field is_misaligned boolean? that memory does not suit packs
 ---@field is_input boolean? each call brings its memory
 ---@field is_result boolean?
 ---@field is_gradient boolean? a leaf holds it after the call

@@ -303,6 +303,17 @@ end
 ---@return Value
 local function unchanged(_, value) return value end
 
+---Some of the elements of an access that goes along one line.
+---@param read Access
+---@param first integer
+---@param count integer
+---@return Access
+local function stretch_of(read, first, count)
+  local line = view.copy(read.view)
+  line.shape, line.stride = { read.count }, { read.walk[1].stride }
+  return access(view.narrow(line, 1, first, count), { count })
+end
+
 ---Reduces each run of `width` elements. Long runs that are too few to fill the device take two nodes.
 ---@param r Reducing
 ---@param read Access
@@ -311,10 +322,16 @@ local function unchanged(_, value) return value end
 ---@param finish fun(k: Kernel, reduced: Value): Value
 function Lowering:reduce_rows(r, read, width, write, finish)
   local s, part = r.step, self.target:part_of_row(write.count, width)
-  if part < width then
-    local parts = view.new(s.device, s.compute, { read.count / part })
-    self:reduce_rows(r, read, part, access(parts, parts.shape), unchanged)
-    return self:reduce_rows(r, access(view.copy(parts), parts.shape), width / part, write, finish)
+  local whole, rest = math.floor(read.count / part), read.count % part
+  if part < width and (rest == 0 or #read.walk == 1) then
+    local parts = view.new(s.device, s.compute, { math.ceil(read.count / part) })
+    local first = rest == 0 and read or stretch_of(read, 0, whole * part)
+    self:reduce_rows(r, first, part, access(view.narrow(parts, 1, 0, whole), { whole }), unchanged)
+    if rest > 0 then
+      local last = access(view.narrow(parts, 1, whole, 1), { 1 })
+      self:reduce_rows(r, stretch_of(read, whole * part, rest), rest, last, unchanged)
+    end
+    return self:reduce_rows(r, access(parts, parts.shape), math.ceil(width / part), write, finish)
   end
   local node = { reads = { read }, writes = { write }, count = read.count, width = width }
   node.reduce, node.finish, node.is_whole =

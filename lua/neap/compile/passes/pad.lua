@@ -48,7 +48,7 @@ end
 function Padding:grow(v, dim, size)
   local added = view.narrow(v, dim, v.shape[dim], size - v.shape[dim])
   self.counts[v.buffer] = self.counts[v.buffer] or v.buffer.count
-  v.buffer.count, v.shape = size * v.stride[dim], { unpack(v.shape) }
+  v.buffer.count, v.shape = math.max(v.buffer.count, size * v.stride[dim]), { unpack(v.shape) }
   v.shape[dim] = size
   return added
 end

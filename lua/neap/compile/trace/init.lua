@@ -52,10 +52,11 @@ local LARGEST_COPIED = 64 * 2 ^ 20 -- bytes
 ---@param x Tensor
 ---@return View
 function Trace:view(x)
-  local storage, offset, _, count, has_memory = core.memory_of(x)
+  local storage, offset, _, count, has_memory, excess = core.memory_of(x)
   local kind = core.dtype(x)
   if not self.by_storage[storage] then
     local buffer = { device = core.device(x), dtype = kind, count = count }
+    buffer.is_misaligned = buffer.device ~= "cpu" and excess % 16 ~= 0
     local start = { dtype = kind, shape = {}, stride = {} }
     buffer.tensor = has_memory and core.pin(core.view_of(x, -offset * dtype.size[kind], start))
       or nil

@@ -9,8 +9,8 @@ local inputs = {}
 ---@param x Tensor
 ---@return boolean
 function inputs.is_aligned(x)
-  return core.device(x) == "cpu"
-    or select(2, core.memory_of(x)) * dtype.size[core.dtype(x)] % 256 == 0
+  local _, offset, _, _, _, excess = core.memory_of(x)
+  return core.device(x) == "cpu" or (excess + offset * dtype.size[core.dtype(x)]) % 256 == 0
 end
 
 ---@param input { argument: integer?, leaf: Leaf? }
