@@ -81,6 +81,21 @@ INLINE auto cast(V x) {
   }
 }
 
+// A rounded sum, difference or product of two bfloat16 values. As floats they have a zero low half,
+// so one instruction on pairs gives the float.
+template <int ROW>
+INLINE float in_bfloat16(float a, float b) {
+#if __CUDA_ARCH__ >= 900
+  uint32_t x = __float_as_uint(a), y = __float_as_uint(b);
+  if (ROW == ROW_add) asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  if (ROW == ROW_sub) asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  if (ROW == ROW_mul) asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  return __uint_as_float(x);
+#else
+  return cast<bfloat16>(ROW == ROW_mul ? __fmul_rn(a, b) : __fadd_rn(a, ROW == ROW_add ? b : -b));
+#endif
+}
+
 // N elements as they are stored.
 template <Type T, int N>
 struct Stored {

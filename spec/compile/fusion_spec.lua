@@ -208,6 +208,33 @@ local function large_specs(device)
     end)
   end)
 
+  it("makes one GEMM of the gradients of layers that share an input", function()
+    local function train(prepare)
+      neap.seed(3)
+      local layers = neap.nn
+        .Sequential { neap.nn.Linear(40, 64), neap.nn.Linear(40, 128), neap.nn.Linear(40, 64) }
+        :to(device)
+      local opt = neap.optim.SGD(layers:parameters(), { lr = 0.5 })
+      local function attend(x)
+        local q, k, v = layers[1](x), layers[2](x), layers[3](x)
+        local a, b = k:chunk(2, -1)
+        k = neap.cat({ a * b, a - b }, -1):narrow(-1, 33, 64):rms_norm()
+        local function heads(y) return y:unflatten(-1, { 2, 32 }):transpose(2, 3) end
+        return neap.attention(heads(q), heads(k), heads(v))
+      end
+      local step = prepare(function(x)
+        opt:zero_grad()
+        local slope = neap.gradients(neap.autocast("bfloat16", attend, x):square():sum(), { x })[1]
+        neap.autocast("bfloat16", attend, x):square():mean():backward()
+        opt:step()
+        return slope
+      end)
+      local x = neap.nn.parameter(neap.randn({ 3, 20, 40 }, { device = device }))
+      return step(x) + step(x) + x.grad
+    end
+    assert.is_true(distance(train(compile), train(function(fn) return fn end)) < 0.03)
+  end)
+
   it("sums a prime number of elements", function()
     compare(
       device,

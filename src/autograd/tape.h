@@ -31,7 +31,7 @@ struct Node {
   uint64_t sequence;  // above that of every node that it reads
   uint64_t visit;     // the last backward pass that reached it
   Tensor *grad;       // of a leaf; see `tape_set_gradient`
-  Tensor *deferred;       // if set, a factor that `grad` has yet to be multiplied by
+  Tensor *deferred;   // if set, a factor that `grad` has yet to be multiplied by
   int inputs, outputs, attrs;
   unsigned saves;  // see `Rule`
   Edge *edges;

@@ -7,11 +7,11 @@ static void apply(int row, int64_t n, void *out, const void *x, const void *y, c
 }
 
 // A row may be short, so these loops have no set-up.
-#define EACH_ELEMENT(on_vectors, on_numbers)                                   \
-  do {                                                                         \
-    int64_t i = 0;                                                             \
-    _Pragma("GCC unroll 2") for (; i + LANES <= width; i += LANES) (on_vectors); \
-    for (; i < width; i++) (on_numbers);                                         \
+#define EACH_ELEMENT(on_vectors, on_numbers)                                    \
+  do {                                                                          \
+    int64_t i = 0;                                                              \
+    _Pragma("GCC unroll 2") for (; i + LANES <= width; i += LANES)(on_vectors); \
+    for (; i < width; i++) (on_numbers);                                        \
   } while (false)
 
 #define BY_ROW(sign)                                                                         \
@@ -142,7 +142,8 @@ static void random_tile(void *to, Draw draw, int64_t first, int64_t n, uint32_t 
       Bits128 bits = philox(draw, (uint64_t)((first + at) / 4 + i));
       for (int w = 0; w < 4; w++) words[4 * i + w] = bits.word[w];
     }
-    for (int64_t i = 0; i < count; i++) ((real *)to)[at + i] = (real)(words[skipped + i] >= threshold);
+    for (int64_t i = 0; i < count; i++)
+      ((real *)to)[at + i] = (real)(words[skipped + i] >= threshold);
   }
 }
 

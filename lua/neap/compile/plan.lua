@@ -162,7 +162,7 @@ return function(trace, launches, matmul, arrange)
   plan.factors = launches.factors
   for i, cast in ipairs(casts) do
     local half = cast.outputs[1].buffer
-    half.tensor = core.pin(core.ops.empty(half.dtype, half.device, half.count))
+    half.tensor = half.tensor or core.pin(core.ops.empty(half.dtype, half.device, half.count))
     plan.weights[i] = cast.inputs[1].buffer.tensor
   end
   for _, s in ipairs(steps) do

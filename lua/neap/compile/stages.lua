@@ -1,6 +1,7 @@
 -- The compiler's stages, from a trace's steps to launches. NEAP_DEBUG=compile prints each.
 local build = require "neap.compile.passes.build"
 local bundle = require "neap.compile.passes.bundle"
+local concatenate = require "neap.compile.passes.concatenate"
 local defer = require "neap.compile.passes.defer"
 local expand = require "neap.compile.passes.expand"
 local group = require "neap.compile.passes.group"
@@ -100,7 +101,7 @@ local function run(steps, chosen)
   steps = defer.accumulate(simplify.skip_copies(simplify.share_casts(steps)))
   local factors = defer.scales(steps)
   local rest, casts = defer.casts(simplify.prune(steps), target_of)
-  steps = pad(rest, casts, target_of)
+  steps = pad(concatenate(rest, casts), casts, target_of)
   steps = build(group(lower(shown("simplify", steps), target_of), target_of))
   for _, s in ipairs(shown("group", steps)) do
     if s.kernel == "matmul" and target_of_device(s.device).capability then

@@ -144,6 +144,27 @@ function gemm.epilogue(g, k)
   return pays(g, k) and k or nil
 end
 
+local PREFETCH = [[
+for (Index row = first + group * 8 + thread %% 8, line = packs[0] / 8 * 8; row < past; row += 8 * GROUPS) {
+    const Index packs[] = {line}, p = 0;
+    prefetch(%s + (int64_t)(%s) * %d);
+  }
+  ]]
+
+---Asks the cache for what an epilogue will load for a tile, as it has too few threads to hide the wait.
+---@param p Printer
+---@param inside Buffer
+---@return string
+local function prefetches(p, inside)
+  local text = ""
+  for _, v in ipairs(os.getenv "NOPF" and {} or row_code.streams_of(p.kernel)) do
+    if v.kind == "load" and v.buffer ~= inside and not v[1] then
+      text = text .. PREFETCH:format(p:pointer(v.buffer), p:place(v, "0"), dtype.size[v.dtype])
+    end
+  end
+  return text
+end
+
 ---@param g Gemm
 ---@param s Step with the operands of both
 ---@param k Kernel the epilogue
@@ -154,8 +175,7 @@ function gemm.section(g, s, k, target)
   local parts = g.columns / k.columns
   local holes =
     { TYPE = g.a.dtype, ROWS = g.rows, WIDTH = k.columns, PARTS = parts, DEPTH = g.depth }
-  holes.DOWN, holes.BANDS, holes.READY =
-    g.is_down and 1 or 0, k.bands or 0, "gemm.tile_made().await(tile);"
+  holes.DOWN, holes.BANDS = g.is_down and 1 or 0, k.bands or 0
   holes.OPERANDS = ("%s, %s, %s"):format(
     p:argument("tiled", g.a),
     p:argument("tiled", g.b),
@@ -168,6 +188,7 @@ function gemm.section(g, s, k, target)
       )
     end
   end
+  holes.READY = prefetches(p, out.buffer) .. "gemm.tile_made().await(tile);"
   holes.PACKS_OF_THREAD = row_code.packs(k, 8, TILE / 8 / parts, 1, "left / N + thread")
   holes.START_FOLDS, holes.FINISH_FOLDS =
     stores.folds(p, "to", "left", "typename Template::AllConsumers")

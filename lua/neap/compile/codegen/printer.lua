@@ -311,7 +311,26 @@ function EXPRESSIONS.apply(p, v)
   )
 end
 
-function EXPRESSIONS.cast(p, v) return ("cast<%s>(%s)"):format(type_name(v.dtype), p:text(v[1])) end
+local HAS_BFLOAT16_FORM = { add = true, sub = true, mul = true }
+
+---@param v Value
+---@return boolean
+local function is_bfloat16(v)
+  return v.dtype == "bfloat16"
+    or v.kind == "constant" and math.abs(v.constant) < 256 and v.constant % 1 == 0
+end
+
+function EXPRESSIONS.cast(p, v)
+  local wide = v[1]
+  local is_short = v.dtype == "bfloat16"
+    and wide.type == "float32"
+    and wide.kind == "apply"
+    and HAS_BFLOAT16_FORM[wide.op]
+  if is_short and is_bfloat16(wide[1]) and is_bfloat16(wide[2]) and not p.is_stashed[wide] then
+    return ("in_bfloat16<ROW_%s>(%s, %s)"):format(wide.op, p:text(wide[1]), p:text(wide[2]))
+  end
+  return ("cast<%s>(%s)"):format(type_name(v.dtype), p:text(wide))
+end
 
 function EXPRESSIONS.random(p, v)
   local draw = ("draw_open(%s, %s)"):format(p:pointer(v.buffer), p:argument("int64", v.constant))

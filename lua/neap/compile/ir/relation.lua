@@ -89,15 +89,16 @@ end
 ---@param r Relation
 ---@param write Access
 ---@param read Access
----@param flat Index within one unit
+---@param flat Index
 ---@return Index?
+---@return boolean straddles it sees the write at some points of `flat`, and not at others
 function relation.source(r, write, read, flat)
-  if r.unit == 0 then return index.div(flat, read.count / r.rows) end
+  if r.unit == 0 then return index.div(flat, read.count / r.rows), false end
   local width, read_width = write.count / r.rows, read.count / r.rows
   local place = index.shift(index.mod(flat, read_width), read.view.offset - write.view.offset)
-  if place.high < 0 or place.constant >= width then return end
-  assert(place.constant >= 0 and place.high < width, "a unit straddles two writes")
-  return index.add(index.scale(index.div(flat, read_width), width), place)
+  if place.high < 0 or place.constant >= width then return nil, false end
+  if place.constant < 0 or place.high >= width then return nil, true end
+  return index.add(index.scale(index.div(flat, read_width), width), place), false
 end
 
 ---The same for any read of a write that covers its buffer.

@@ -141,6 +141,39 @@ function step.dependencies(steps)
   return all
 end
 
+local REDUCES_ANY_STRIDES = { sum = true, mean = true, max = true, min = true }
+
+---Whether a use would still work if its buffer's rows, of `width`, were further apart.
+---@param use Use
+---@param width integer
+---@return boolean
+function step.takes_longer_rows(use, width)
+  local s, v = use.step, use.view
+  if not view.keeps_to_rows(v, width) or view.count(v) == 0 then return false end
+  if s.kernel == "matmul" then
+    return v == s.inputs[1]
+      and #s.inputs[2].shape == 2
+      and view.covers(v)
+      and (v.shape[#v.shape] == width or #v.shape == 2)
+  end
+  return s.kernel == "elementwise" and s.compute ~= "int64"
+    or s.kernel == "attention_backward" and use.writes
+    or REDUCES_ANY_STRIDES[s.op] == true and not use.writes
+end
+
+---Moves a use's rows of `width` to `pitch` apart.
+---@param use Use
+---@param width integer
+---@param pitch integer
+function step.lengthen_rows(use, width, pitch)
+  local s, v = use.step, use.view
+  v.offset, v.stride = math.floor(v.offset / width) * pitch + v.offset % width, { unpack(v.stride) }
+  for d, stride in ipairs(v.stride) do
+    v.stride[d] = stride % width == 0 and stride / width * pitch or stride
+  end
+  if s.kernel == "reduce" then s.origin = s.origin or s end -- its own kernel may not take these strides
+end
+
 ---Has these uses refer to another buffer.
 ---@param uses Use[]
 ---@param buffer Buffer

@@ -219,6 +219,18 @@ function view.are_same(a, b)
     and view.are_alike(a, b)
 end
 
+---Whether every part of a view keeps to one row, if its buffer has rows this long.
+---@param v View
+---@param width integer
+---@return boolean
+function view.keeps_to_rows(v, width)
+  local last = v.offset % width
+  for d, size in ipairs(v.shape) do
+    if v.stride[d] % width ~= 0 then last = last + (size - 1) * v.stride[d] end
+  end
+  return last < width and v.dtype == v.buffer.dtype
+end
+
 ---Where a view lies in every stretch of `period` elements, if it keeps to one part of them.
 ---@param v View
 ---@param period number

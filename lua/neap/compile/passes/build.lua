@@ -11,7 +11,7 @@ local view = require "neap.compile.ir.view"
 ---@field group Group
 ---@field around Surroundings
 ---@field kernel Kernel
----@field repeated table<Node, boolean>
+---@field repeated table<Access, boolean>
 ---@field made table<Node, table<string, Value>>
 ---@field used Node[] in the order in which they were made
 ---@field waits View[]
@@ -33,14 +33,20 @@ end
 ---@param flat Index
 ---@return Value
 function Builder:read(read, flat)
+  local is_repeated = self.repeated[rematerialise.value_of(read)]
   for _, link in ipairs(read.sources) do
-    local at
-    if self.around.group_of[link.node] == self.group then
-      at = relation.source(link.relation, link.access, read, flat)
-    elseif self.repeated[link.node] and #read.sources == 1 then
-      at, link.node.is_repeated = relation.source_in_whole(link.access, read, flat), true
+    local is_inside, at, straddles = self.around.group_of[link.node] == self.group, nil, false
+    if is_inside or is_repeated and read.sources[2] then
+      at, straddles = relation.source(link.relation, link.access, read, flat)
+    elseif is_repeated then
+      at = relation.source_in_whole(link.access, read, flat)
     end
-    if at then return self:value(link.node, at) end
+    if at then
+      link.node.is_repeated = link.node.is_repeated or not is_inside
+      return self:value(link.node, at)
+    end
+    assert(not (straddles and is_inside), "a unit straddles two writes")
+    if straddles then break end
   end
   keep(read, self.group, self.around)
   local v = read.view
@@ -150,7 +156,7 @@ local function build(group, around)
   local self =
     setmetatable({ group = group, around = around, made = {}, used = {}, waits = {} }, Builder)
   self.kernel = kernel.new(group.rows, group.columns)
-  self.repeated = rematerialise(outside_reads(group, around), group, around)
+  self.repeated = rematerialise.choose(outside_reads(group, around), group, around)
   for _, node in ipairs(group.nodes) do
     if node.is_stored then self:store(node) end
   end

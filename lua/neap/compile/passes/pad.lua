@@ -5,19 +5,6 @@ local step = require "neap.compile.ir.step"
 local view = require "neap.compile.ir.view"
 
 local ALIGNMENT = 8 -- elements
-local TAKES_ANY_STRIDES = { sum = true, mean = true, max = true, min = true }
-
----Whether every part of a view keeps to one row, of rows this long.
----@param v View
----@param width integer
----@return boolean
-local function keeps_to_rows(v, width)
-  local last = v.offset % width
-  for d, size in ipairs(v.shape) do
-    if v.stride[d] % width ~= 0 then last = last + (size - 1) * v.stride[d] end
-  end
-  return last < width and v.dtype == v.buffer.dtype
-end
 
 ---@class Padding
 ---@field is_carried table<Buffer, boolean>
@@ -62,14 +49,12 @@ local function summed_dim(s) return s.op == "linear" and 2 or 1 end
 ---@return boolean
 function Padding:can_pad(use, width)
   local s, v = use.step, use.view
-  if not keeps_to_rows(v, width) then return false end
   if s.kernel ~= "matmul" then
-    return s.kernel == "elementwise" and s.compute ~= "int64"
-      or TAKES_ANY_STRIDES[s.op] and not use.writes
+    return s.kernel ~= "attention_backward" and step.takes_longer_rows(use, width)
   end
   local b, bias, has_rows =
     s.inputs[2], s.inputs[3], v.shape[#v.shape] == width and v.stride[#v.shape] == 1
-  if #b.shape ~= 2 or not view.covers(v) then return false end
+  if #b.shape ~= 2 or not view.covers(v) or not view.keeps_to_rows(v, width) then return false end
   if use.writes then
     return has_rows and self:can_grow(b, 3 - summed_dim(s)) and (not bias or self:can_grow(bias, 1))
   end
@@ -108,17 +93,8 @@ function Padding:pad(buffer, uses, width)
   local padded = math.ceil(width / ALIGNMENT) * ALIGNMENT
   buffer.count = buffer.count / width * padded
   for _, use in ipairs(uses) do
-    local s, v = use.step, use.view
-    v.offset, v.stride =
-      math.floor(v.offset / width) * padded + v.offset % width, { unpack(v.stride) }
-    for d, stride in ipairs(v.stride) do
-      v.stride[d] = stride % width == 0 and stride / width * padded or stride
-    end
-    if s.kernel == "matmul" then
-      self:widen(use, width, padded)
-    else
-      s.origin = s.origin or s -- its own kernel may not take these strides
-    end
+    step.lengthen_rows(use, width, padded)
+    if use.step.kernel == "matmul" then self:widen(use, width, padded) end
   end
   self.counts[buffer] = 0 -- so that it never grows again
 end

@@ -4,7 +4,10 @@ local dtype = require "neap.base.dtype"
 local min_cut = require "neap.compile.passes.min_cut"
 local view = require "neap.compile.ir.view"
 
+local rematerialise = {}
+
 local MOST_CANDIDATES = 48 -- reads, past the group's own
+local MOST_WRITES = 4 -- that make up one value, as in `cat`
 local STORE = 1.05 -- of a byte, against a load; a tie goes to computing
 local KEEP = 0.25 -- of a byte that would otherwise be free by now
 local ELEMENTS_A_THREAD = 8 -- share the work on a value that is broadcast
@@ -16,21 +19,36 @@ local COSTLIEST_BROADCAST = 0.5
 ---@field consumers table<Node, integer> how many other groups read it
 ---@field is_kept table<Buffer, boolean> a later kernel reads it
 
----Whether `group` can make what a read sees by running its writer again.
+---Whether each column of `group` would know which of a buffer's several writes it sees.
+---@param r Relation?
+---@param group Group
+---@return boolean
+local function lines_up(r, group)
+  return r ~= nil
+    and not r.is_broadcast
+    and r.unit % group.columns == 0
+    and r.rows % group.rows == 0
+end
+
+---What it costs for each element to make what a read sees by running its writers again, if `group` can.
 ---@param read Access
 ---@param group Group
 ---@param around Surroundings
----@return boolean
-local function can_repeat(read, group, around)
-  local link = read.sources[1]
-  if #read.sources ~= 1 or not read.is_direct or not link.access.is_direct then return false end
-  if not link.node.work or not link.covers then return false end
-  for _, input in ipairs(link.node.reads) do
-    for _, writer in ipairs(input.overwriters) do
-      if around.group_of[writer].place <= group.place then return false end
+---@return number?
+local function work_to_repeat(read, group, around)
+  local work = read.is_direct and #read.sources <= MOST_WRITES and read.sources[1] and 0 or nil
+  for _, link in ipairs(work and read.sources or {}) do
+    local fits = link.covers and link.access.is_direct
+    if read.sources[2] then fits = lines_up(link.relation, group) end
+    if not (fits and link.node.work) or around.group_of[link.node] == group then return end
+    for _, input in ipairs(link.node.reads) do
+      for _, writer in ipairs(input.overwriters) do
+        if around.group_of[writer].place <= group.place then return end
+      end
     end
+    work = math.max(work, link.node.work)
   end
-  return true
+  return work
 end
 
 ---@param read Access
@@ -50,44 +68,58 @@ local function price_of_load(read, group, around)
   return price + (bytes * STORE + launch) / (around.consumers[link.node] or 1)
 end
 
+---What stands for the value that a read sees: its one write, or else the read itself.
+---@param read Access
+---@return Access|Buffer
+function rematerialise.value_of(read)
+  return read.sources[2] and read or read.sources[1] and read.sources[1].access or read.view.buffer
+end
+
 ---A value has two vertices: on the sink's side, `wanted` means that the kernel uses it, and `made` that
 ---it computes it. Between the two lies the price of a load.
 ---@param reads { access: Access, count: integer, by: integer? }[] the group's, from outside it; `count` is its reader's
 ---@param group Group
 ---@param around Surroundings
----@return table<Node, boolean> repeated
-return function(reads, group, around)
+---@return table<Access, boolean> repeated by `rematerialise.value_of`
+function rematerialise.choose(reads, group, around)
   local network, made, candidates, most = min_cut(), {}, {}, #reads + MOST_CANDIDATES
   for i, read in ipairs(reads) do
-    local access, link = read.access, read.access.sources[1]
-    local value = #access.sources == 1 and link.access or access.view.buffer
-    local is_new, node = not made[value], link and link.node
+    local access = read.access
+    local value, work =
+      rematerialise.value_of(access), i <= most and work_to_repeat(access, group, around)
+    local link, vertices = access.sources[1], made[value] or {}
+    local part = link and link.node.work and 0 or access.view.offset -- slices of a leaf are priced apart
+    local is_new = not vertices[part]
     if is_new then
-      made[value] = network:vertex()
-      network:connect(made[value], network:vertex(), price_of_load(access, group, around))
+      made[value], vertices[part] = vertices, network:vertex()
+      network:connect(vertices[part], network:vertex(), price_of_load(access, group, around))
     end
-    network:connect(made[value] + 1, read.by or network.SINK, math.huge)
-    local is_broadcast = link and link.access.count < read.count / ELEMENTS_A_THREAD
-    local repeats = link
-      and i <= most
-      and can_repeat(access, group, around)
-      and (not read.by or access.count >= link.access.count)
-      and not (is_broadcast and node.work > COSTLIEST_BROADCAST)
+    network:connect(vertices[part] + 1, read.by or network.SINK, math.huge)
+    local is_broadcast = work and value.count < read.count / ELEMENTS_A_THREAD
+    if
+      work
+      and (read.by and access.count < value.count or is_broadcast and work > COSTLIEST_BROADCAST)
+    then
+      work = nil
+    end
     network:feed(
-      made[value],
-      repeats and node.work * read.count / (is_broadcast and ELEMENTS_A_THREAD or 1) or math.huge
+      vertices[part],
+      work and work * read.count / (is_broadcast and ELEMENTS_A_THREAD or 1) or math.huge
     )
-    if is_new and repeats then
-      candidates[#candidates + 1] = node
-      for _, input in ipairs(node.reads) do
-        reads[#reads + 1] = { access = input, count = read.count, by = made[value] }
+    for _, source in ipairs(is_new and work and access.sources or {}) do
+      candidates[value] = vertices[part]
+      for _, input in ipairs(source.node.reads) do
+        local count = access.sources[2] and read.count * source.access.count / access.count
+          or read.count
+        reads[#reads + 1] = { access = input, count = count, by = vertices[part] }
       end
     end
   end
-  local repeated = {}
-  if candidates[1] then network:cut() end
-  for _, node in ipairs(candidates) do
-    repeated[node] = not network:is_with_source(made[node.writes[1]])
+  if next(candidates) then network:cut() end
+  for value, vertex in pairs(candidates) do
+    candidates[value] = not network:is_with_source(vertex)
   end
-  return repeated
+  return candidates
 end
+
+return rematerialise
