@@ -208,11 +208,16 @@ local function large_specs(device)
     end)
   end)
 
-  it("makes one GEMM of the gradients of layers that share an input", function()
-    local function train(prepare)
+  it("makes one GEMM of layers that share an input, and one of their gradients", function()
+    local function train(prepare, has_bias)
       neap.seed(3)
+      local options = { bias = has_bias }
       local layers = neap.nn
-        .Sequential { neap.nn.Linear(40, 64), neap.nn.Linear(40, 128), neap.nn.Linear(40, 64) }
+        .Sequential {
+          neap.nn.Linear(64, 64, options),
+          neap.nn.Linear(64, 128, options),
+          neap.nn.Linear(64, 64, options),
+        }
         :to(device)
       local opt = neap.optim.SGD(layers:parameters(), { lr = 0.5 })
       local function attend(x)
@@ -229,10 +234,14 @@ local function large_specs(device)
         opt:step()
         return slope
       end)
-      local x = neap.nn.parameter(neap.randn({ 3, 20, 40 }, { device = device }))
+      local x = neap.nn.parameter(neap.randn({ 3, 20, 64 }, { device = device }))
       return step(x) + step(x) + x.grad
     end
-    assert.is_true(distance(train(compile), train(function(fn) return fn end)) < 0.03)
+    for _, has_bias in ipairs { false, true } do
+      assert.is_true(
+        distance(train(compile, has_bias), train(function(fn) return fn end, has_bias)) < 0.03
+      )
+    end
   end)
 
   it("sums a prime number of elements", function()

@@ -158,6 +158,22 @@ describe("a plan", function()
     assert.is_true(rows[1].bytes < 5 * x:numel())
   end)
 
+  it("has one GEMM each way for the layers of a gate", function()
+    local gate, up, x = leaf { 512, 128 }, leaf { 512, 128 }, leaf { 256, 128 }
+    local opt = neap.optim.SGD({ gate, up }, { lr = 0.1 })
+    local names = table.concat(
+      names_of(neap.explain(function()
+        neap
+          .autocast("bfloat16", function() return neap.linear(x, gate):silu() * neap.linear(x, up) end)
+          :sum()
+          :backward()
+        opt:step()
+      end, {}, H100)),
+      ", "
+    )
+    assert.matches("linear 256 x 128 x 1024.*matmul 256 x 1024 x 128", names)
+  end)
+
   it("has the same kernels for any batch", function()
     local function sources(batch, length)
       local list = {}

@@ -9,6 +9,7 @@ local lower = require "neap.compile.passes.lower"
 local memory = require "neap.compile.passes.memory"
 local pad = require "neap.compile.passes.pad"
 local print_for_cpu = require "neap.compile.codegen.cpu"
+local share_input = require "neap.compile.passes.share_input"
 local simplify = require "neap.compile.passes.simplify"
 local target = require "neap.compile.target"
 local view = require "neap.compile.ir.view"
@@ -105,7 +106,8 @@ local function run(steps, chosen)
   steps = build(group(lower(shown("simplify", steps), target_of), target_of))
   for _, s in ipairs(shown("group", steps)) do
     if s.kernel == "matmul" and target_of_device(s.device).capability then
-      steps = require "neap.compile.passes.templates"(steps, target_of)
+      steps =
+        require "neap.compile.passes.templates"(casts[1] and share_input(steps) or steps, target_of)
       break
     end
   end

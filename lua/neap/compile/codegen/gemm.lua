@@ -157,7 +157,7 @@ for (Index row = first + group * 8 + thread %% 8, line = packs[0] / 8 * 8; row <
 ---@return string
 local function prefetches(p, inside)
   local text = ""
-  for _, v in ipairs(os.getenv "NOPF" and {} or row_code.streams_of(p.kernel)) do
+  for _, v in ipairs(row_code.streams_of(p.kernel)) do
     if v.kind == "load" and v.buffer ~= inside and not v[1] then
       text = text .. PREFETCH:format(p:pointer(v.buffer), p:place(v, "0"), dtype.size[v.dtype])
     end

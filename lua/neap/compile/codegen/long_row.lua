@@ -174,7 +174,7 @@ return function(p, target)
   local resident = (stash.bytes > room / 2 or k.rows < 2 * target.processors) and 1 or 2
   local packs =
     math.max(math.min(math.floor(64 / p.lanes / #rows.streams_of(k)), 32 / p.lanes, 8), 1)
-  if #p.values > tonumber(os.getenv "LV" or 40) then packs = math.ceil(packs / 2) end -- or its registers would spill
+  if #p.values > 40 then packs = math.ceil(packs / 2) end -- or its registers would spill
   local turns = math.ceil(across / packs / (LARGEST_BLOCK / resident))
   local group = math.max(rows.group_of(math.ceil(across / packs / turns)), BLOCK)
   local passes = 0

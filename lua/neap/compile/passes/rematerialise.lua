@@ -46,7 +46,7 @@ local function work_to_repeat(read, group, around)
         if around.group_of[writer].place <= group.place then return end
       end
     end
-    work = math.max(work, link.node.work)
+    work = math.max(work or 0, link.node.work)
   end
   return work
 end
