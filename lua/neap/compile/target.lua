@@ -7,6 +7,7 @@ local view = require "neap.compile.ir.view"
 ---@field processors integer its SMs
 ---@field has_error_flag boolean a bad id is reported later, and the kernel goes on
 ---@field launch_price integer the bytes that could move in the time of a launch
+---@field work_price number what arithmetic costs against moving bytes, where a GPU has 1
 ---@field widest_held number the longest row that a kernel can both reduce and fold
 ---@field least_reused number? for tests; see `memory.reuse`
 ---@field takes_formulas boolean for library ops; on the CPU, their own loops beat passes over a tile
@@ -57,6 +58,7 @@ target.cpu = setmetatable({
   processors = 16,
   has_error_flag = false,
   launch_price = 2 ^ 12,
+  work_price = 16,
   widest_held = math.huge,
   takes_formulas = false,
 }, Target)
@@ -76,6 +78,7 @@ function target.gpu(capability, processors)
       processors = processors,
       has_error_flag = true,
       launch_price = 2 ^ 22,
+      work_price = 1,
       widest_held = 8192,
       takes_formulas = true,
     }, Target)

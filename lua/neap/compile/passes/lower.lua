@@ -155,7 +155,9 @@ function LOWER.elementwise(lowering, s)
     return k:approximate(bits, op, compute, unpack(operands))
   end
   local is_cheap = IS_CHEAP[op] or (op == "div" or op == "pow") and not s.inputs[2]
-  local work = is_cheap and compute ~= "float64" and CHEAP or COSTLY
+  local work = (not is_cheap or compute == "float64") and COSTLY
+    or compute == "int64" and 4 * CHEAP
+    or CHEAP
   return lowering:map(
     s,
     inputs,

@@ -10,7 +10,7 @@ local MOST_CANDIDATES = 48 -- reads, past the group's own
 local MOST_WRITES = 4 -- that make up one value, as in `cat`
 local STORE = 1.05 -- of a byte, against a load; a tie goes to computing
 local KEEP = 0.25 -- of a byte that would otherwise be free by now
-local ELEMENTS_A_THREAD = 8 -- share the work on a value that is broadcast
+local ELEMENTS_A_THREAD = 8 -- share the work on a value that is broadcast along rows
 local COSTLIEST_BROADCAST = 0.5
 
 ---What the choice needs to know of the whole plan.
@@ -95,17 +95,17 @@ function rematerialise.choose(reads, group, around)
       network:connect(vertices[part], network:vertex(), price_of_load(access, group, around))
     end
     network:connect(vertices[part] + 1, read.by or network.SINK, math.huge)
-    local is_broadcast = work and value.count < read.count / ELEMENTS_A_THREAD
+    local is_broadcast, last =
+      work and value.count < read.count / ELEMENTS_A_THREAD, access.walk[#access.walk]
     if
       work
       and (read.by and access.count < value.count or is_broadcast and work > COSTLIEST_BROADCAST)
     then
       work = nil
     end
-    network:feed(
-      vertices[part],
-      work and work * read.count / (is_broadcast and ELEMENTS_A_THREAD or 1) or math.huge
-    )
+    local is_shared = is_broadcast and (not last or last.stride == 0)
+    local times = read.count / (is_shared and ELEMENTS_A_THREAD or 1)
+    network:feed(vertices[part], work and work * times * group.target.work_price or math.huge)
     for _, source in ipairs(is_new and work and access.sources or {}) do
       candidates[value] = vertices[part]
       for _, input in ipairs(source.node.reads) do
