@@ -131,18 +131,6 @@ local function place_buffers(plan, buffers, steps, graph)
   memory.link(graph, graph_lives)
 end
 
----@param ... Step[]
----@return Step[]
-local function joined(...)
-  local all = {}
-  for _, steps in ipairs { ... } do
-    for _, s in ipairs(steps) do
-      all[#all + 1] = s
-    end
-  end
-  return all
-end
-
 ---@param steps Step[]
 ---@param launches Launches
 local function load_kernels(steps, launches)
@@ -176,8 +164,8 @@ return function(trace, launches, matmul, arrange)
     first, graph = split(steps)
     load_kernels(steps, launches)
   end
-  before = joined(before, first)
-  place_buffers(plan, trace.buffers, joined(casts, before, graph, after), graph)
+  before = step.joined(before, first)
+  place_buffers(plan, trace.buffers, step.joined(casts, before, graph, after), graph)
   for _, part in ipairs { before, arrange and arrange(graph, plan) or graph, after } do
     local device = part == graph and graph[1] and graph[1].device or nil
     if #part > 0 then table.insert(plan.programs, core.program(part, #plan.slots, device)) end

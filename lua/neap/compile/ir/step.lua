@@ -194,4 +194,16 @@ function step.without(steps, gone)
   return rest
 end
 
+---@param ... Step[]
+---@return Step[]
+function step.joined(...)
+  local all = {}
+  for _, steps in ipairs { ... } do
+    for _, s in ipairs(steps) do
+      all[#all + 1] = s
+    end
+  end
+  return all
+end
+
 return step

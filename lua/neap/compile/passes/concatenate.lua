@@ -16,6 +16,7 @@ local Concatenation = {}
 Concatenation.__index = Concatenation
 
 local ALIGNMENT = 64 -- elements
+local MOST_GEMMS = 8
 
 ---Whether a GEMM's operands can move into larger matrices.
 ---@param s Step
@@ -64,21 +65,6 @@ function Concatenation:sum_read(sums, s, i)
   return view.are_same(v, made) and view.covers(v) and view.are_alike(v, out) and sum or nil
 end
 
----@param a Step[]
----@param b Step[]
----@param last Step?
----@return Step[]
-local function joined(a, b, last)
-  local all = { unpack(a) }
-  for _, s in ipairs(b) do
-    all[#all + 1] = s
-  end
-  all[#all + 1] = last
-  return all
-end
-
-local MOST_GEMMS = 8
-
 ---@param steps Step[]
 ---@return table<Step, Sum> sums of several GEMMs that are part of no other, by their last steps
 function Concatenation:find(steps)
@@ -93,14 +79,14 @@ function Concatenation:find(steps)
       sum, self.is_taken[s.inputs[1].buffer], self.is_taken[s.inputs[2].buffer] =
         { gemms = { s }, steps = { s } }, true, true
     elseif a and is_cast then
-      sum = { gemms = a.gemms, steps = joined(a.steps, {}, s) }
+      sum = { gemms = a.gemms, steps = step.joined(a.steps, { s }) }
     elseif
       a
       and b
       and #a.gemms + #b.gemms <= MOST_GEMMS
       and a.gemms[1].inputs[1].dtype == b.gemms[1].inputs[1].dtype
     then
-      sum = { gemms = joined(a.gemms, b.gemms), steps = joined(a.steps, b.steps, s) }
+      sum = { gemms = step.joined(a.gemms, b.gemms), steps = step.joined(a.steps, b.steps, { s }) }
     end
     for _, part in ipairs(sum and { a or b or sum, b or sum } or {}) do
       whole[part.steps[#part.steps]] = nil
