@@ -1,7 +1,8 @@
 -- Has NVRTC compile every generated kernel of the zoo at its full sizes, and those of some random
 -- programs, for two generations of cards. It needs no GPU.
+local neap = require "neap" -- first, as it sets the paths
+
 local interpret = require "spec.support.interpret"
-local neap = require "neap"
 local program = require "spec.support.program"
 local sources_of = require("neap.compile.codegen.cuda").sources
 
