@@ -55,8 +55,8 @@ INLINE Pack<real, 2> score(const Job &job, int64_t row, int64_t target, Line<A, 
 
 // `x` and `out` begin at the same column, from which `target` counts.
 template <typename A, int K, typename real = typename A::real>
-INLINE void write_slopes(const Job &job, bool is_counted, int64_t target, Pack<real, 2> stats,
-                         real g, Line<A, K> &x, Sweeps<A, K> &sweep, char *out) {
+INLINE void write_gradient(const Job &job, bool is_counted, int64_t target, Pack<real, 2> stats,
+                           real g, Line<A, K> &x, Sweeps<A, K> &sweep, char *out) {
   real smoothing = (real)job.smoothing, spread = smoothing > 0 ? smoothing / job.width * g : 0;
   sweep(
       [&](int64_t at, typename A::Values v) {
@@ -122,8 +122,8 @@ __global__ void __launch_bounds__(ROW_GROUP, 4)
   real g = upstream[job.reduction == EACH_LOSS ? row : 0] * stats[2 * job.rows];
   Pack<real, 2> found = ((const Pack<real, 2> *)stats)[row];
   int64_t target = job.target(row);
-  write_slopes(job, target >= 0, target - first, found, g, x, sweep,
-               out + (row * job.width + first) * size);
+  write_gradient(job, target >= 0, target - first, found, g, x, sweep,
+                 out + (row * job.width + first) * size);
 }
 
 size_t loss_workspace(const Launch *launch) {

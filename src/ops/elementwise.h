@@ -89,10 +89,10 @@ typedef enum DTypeRule {
   X(relu_backward,      2, FLOATS, b <= 0 ? R(0) : a, 0) \
   X(sigmoid_backward,   2, FLOATS, (a) * (b) * (1 - b), 0) \
   X(tanh_backward,      2, FLOATS, (a) * (1 - (b) * (b)), 0) \
-  X(silu_backward,      2, FLOATS, (a) * silu_slope(b), 0) \
-  X(gelu_backward,      2, FLOATS, (a) * gelu_slope(b), 0) \
-  X(gelu_tanh_backward, 2, FLOATS, (a) * gelu_tanh_slope(b), 0) \
-  X(swiglu_backward,    3, FLOATS, (a) * (c) * silu_slope(b), 0)
+  X(silu_backward,      2, FLOATS, (a) * silu_derivative(b), 0) \
+  X(gelu_backward,      2, FLOATS, (a) * gelu_derivative(b), 0) \
+  X(gelu_tanh_backward, 2, FLOATS, (a) * gelu_tanh_derivative(b), 0) \
+  X(swiglu_backward,    3, FLOATS, (a) * (c) * silu_derivative(b), 0)
 // clang-format on
 
 #define ELEMENTWISE_ROW(name, ...) ROW_##name,

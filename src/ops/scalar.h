@@ -11,7 +11,7 @@ SCALAR real least(real a, real b) { return a < b || a != a ? a : b; }
 
 SCALAR real sigmoid(real x) { return inverse(1 + exponential(-x)); }
 
-SCALAR real silu_slope(real x) {
+SCALAR real silu_derivative(real x) {
   real s = sigmoid(x);
   return s * (1 + x * (1 - s));
 }
@@ -23,7 +23,7 @@ SCALAR real normal_cdf(real x) {
   return R(0.5) * (1 + erf(x * R(0.70710678118654752)));
 }
 
-SCALAR real gelu_slope(real x) {
+SCALAR real gelu_derivative(real x) {
   return normal_cdf(x) + x * R(0.39894228040143268) * exponential(R(-0.5) * x * x);
 }
 
@@ -32,7 +32,7 @@ SCALAR real gelu_logit(real x) {
   return x * (R(1.5957691216057308) + R(0.07135481627260025) * x * x);
 }
 
-SCALAR real gelu_tanh_slope(real x) {
+SCALAR real gelu_tanh_derivative(real x) {
   real s = sigmoid(gelu_logit(x)), bell = s * (1 - s);
   return bell == 0 ? s : s + bell * x * (R(1.5957691216057308) + R(0.21406444881780075) * x * x);
 }
