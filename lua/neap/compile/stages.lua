@@ -11,8 +11,8 @@ local pad = require "neap.compile.passes.pad"
 local print_for_cpu = require "neap.compile.codegen.cpu"
 local share_input = require "neap.compile.passes.share_input"
 local simplify = require "neap.compile.passes.simplify"
+local step = require "neap.compile.ir.step"
 local target = require "neap.compile.target"
-local view = require "neap.compile.ir.view"
 
 local LEAST_REUSED = 2 ^ 26 -- bytes; for less, waiting for other readers costs more than it saves
 
@@ -61,14 +61,6 @@ local function shown(stage, steps)
   return steps
 end
 
----@param s Step
----@return string
-local function gemm_name(s)
-  local out, a = s.outputs[1], s.inputs[1] --[[@as View]]
-  local n, k = out.shape[#out.shape] or 1, a.shape[#a.shape]
-  return ("%s %d x %d x %d"):format(s.op, view.count(out) / math.max(n, 1), k, n)
-end
-
 ---@param steps Step[]
 ---@param target_of fun(device: string): Target
 ---@return Step[]
@@ -84,7 +76,7 @@ local function print_kernels(steps, target_of)
     end
     for _, launch in ipairs(launches) do
       printed[#printed + 1], launch.name =
-        launch, launch.kernel == "matmul" and gemm_name(launch) or launch.name
+        launch, launch.kernel == "matmul" and step.gemm_name(launch, launch.op) or launch.name
     end
   end
   return printed

@@ -54,20 +54,12 @@ local function lane_axes(k, lanes)
   return { column = index.add(index.scale(pack, lanes), index.axis("lane", lanes, index.COLUMN)) }
 end
 
----@param each Value|Store
----@return Value? id
----@return integer stride
-local function id_of(each)
-  local id = each.id or each.kind == "load" and each[1] or nil
-  return id, id and (each.stride or each.constant) or 0
-end
-
 ---@param k Kernel
 ---@param each Value|Store
 ---@param lanes integer
 ---@return Spacing
 function printer.spacing(k, each, lanes)
-  local id, id_stride = id_of(each)
+  local id, id_stride = kernel.id_of(each)
   local at = index.substitute(each.index, lane_axes(k, lanes))
   local stride = not (id and has_lanes(id)) and index.stride(at, "lane")
   if stride == 0 then return lanes == 1 and "packed" or "same" end
@@ -184,7 +176,7 @@ end
 function Printer:place(each, lane)
   local origin = each.buffer and each.kind ~= "random" and select(2, self:pointer(each.buffer)) or 0
   local text, id, stride =
-    self:sum(index.substitute(each.index, self.axes), origin, lane), id_of(each)
+    self:sum(index.substitute(each.index, self.axes), origin, lane), kernel.id_of(each)
   return id and ("%s + (Index)%s * %s"):format(text, self:text(id), self:size(stride)) or text
 end
 

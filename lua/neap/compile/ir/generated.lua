@@ -1,6 +1,7 @@
 -- Steps that run generated kernels.
 local dtype = require "neap.base.dtype"
 local index = require "neap.compile.ir.index"
+local kernel = require "neap.compile.ir.kernel"
 local view = require "neap.compile.ir.view"
 
 local generated = {}
@@ -40,13 +41,13 @@ end
 ---@return integer past
 ---@return integer count that it does touch
 local function reach(k, each)
-  local at, id = assert(each.index), each.id or each.kind == "load" and each[1]
+  local at, id, stride = assert(each.index), kernel.id_of(each)
   if each.kind == "random" then return 0, 2, 2 end
   if each.fold then return 0, each.buffer.count, k.rows / k.span * k.bands * k.columns end
   local varies = bit.bor(at.varies, id and id.varies or 0)
   local count = (bit.band(varies, index.ROW) > 0 and k.rows or 1)
     * (varies >= index.COLUMN and k.columns or 1)
-  local high = at.high + (id and (id.constant - 1) * (each.stride or each.constant) or 0)
+  local high = at.high + (id and (id.constant - 1) * stride or 0)
   return at.constant, math.min(high + 1, each.buffer.count), count
 end
 

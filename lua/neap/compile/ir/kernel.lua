@@ -90,6 +90,15 @@ function kernel.type_of(kind)
   return (kind == "bool" or dtype.is_float(kind)) and "float32" or "int64"
 end
 
+---The id that moves a load or a store, and how far for each step.
+---@param each Value|Store
+---@return Value? id
+---@return integer stride
+function kernel.id_of(each)
+  local id = each.id or each.kind == "load" and each[1] or nil
+  return id, id and (each.stride or each.constant) or 0
+end
+
 ---Adds a value, unless the body has its equal.
 ---@param v table the fields of a Value that are not derived
 ---@return Value

@@ -68,6 +68,16 @@ function step.elementwise(op, compute, out, ...)
   }
 end
 
+---A name followed by a GEMM's rows, depth and columns.
+---@param s Step
+---@param name string
+---@return string
+function step.gemm_name(s, name)
+  local out, a = s.outputs[1], s.inputs[1] --[[@as View]]
+  local n, k = out.shape[#out.shape] or 1, a.shape[#a.shape]
+  return ("%s %d x %d x %d"):format(name, view.count(out) / math.max(n, 1), k, n)
+end
+
 ---Whether it copies or casts a tensor.
 ---@param s Step
 ---@return boolean

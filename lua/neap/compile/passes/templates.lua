@@ -70,12 +70,12 @@ local function joined_step(product, k, parts, inside)
     end
   end
   local out, a = product.outputs[1], product.inputs[1]
-  local columns, depth = out.shape[#out.shape], a.shape[#a.shape]
+  local depth = a.shape[#a.shape]
   s.parts, s.culprit, s.inside, s.operations =
     parts, own.culprit, inside, 2 * view.count(out) * depth
   s.bytes = own.bytes
     + (view.count(a) + view.count(product.inputs[2]) - view.count(out)) * dtype.size[a.dtype]
-  s.name = ("%s %d x %d x %d"):format(s.name:sub(1, 36), view.count(out) / columns, depth, columns)
+  s.name = step.gemm_name(product, s.name:sub(1, 36))
   return s
 end
 
