@@ -284,4 +284,12 @@ describe("a compiled function #cuda", function()
   if not gpu.device then return pending(gpu.absent) end
   specs(gpu.device, { float32 = { 3, 100, 9000 }, bfloat16 = { 384, 4096 }, float16 = { 64 } })
   large_specs(gpu.device)
+
+  it("keeps apart work on two devices that has nothing in common", function()
+    local both = neap.compile(function(a, b) return (a + 1) * 2, (b + 1) * 3 end)
+    for _ = 1, 3 do
+      local a, b = both(neap.ones(2), neap.ones(2, { device = gpu.device }))
+      assert.same({ { 4, 4 }, { 6, 6 } }, { a:totable(), b:totable() })
+    end
+  end)
 end)

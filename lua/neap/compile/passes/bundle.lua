@@ -29,6 +29,21 @@ end
 local Queue = {}
 Queue.__index = Queue
 
+---@param level Step[] that do not depend on each other
+function Queue:launch(level)
+  local lists = {}
+  for _, s in ipairs(level) do
+    if not lists[s.device] then
+      lists[s.device] = {}
+      lists[#lists + 1] = lists[s.device]
+    end
+    table.insert(lists[s.device], s)
+  end
+  for _, list in ipairs(lists) do
+    self.result[#self.result + 1] = list[2] and generated.bundle(list) or list[1]
+  end
+end
+
 ---Launches those of these steps that wait, and all that they need, each as late as it can be.
 ---@param places integer[]
 function Queue:release(places)
@@ -56,10 +71,7 @@ function Queue:release(places)
     table.insert(levels[height[at]], self.steps[at])
   end
   for level = table.maxn(levels), 1, -1 do
-    table.insert(
-      self.result,
-      #levels[level] > 1 and generated.bundle(levels[level]) or levels[level][1]
-    )
+    self:launch(levels[level])
   end
 end
 
