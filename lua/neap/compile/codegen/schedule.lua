@@ -167,11 +167,11 @@ local function column(s)
   holes.START_FOLDS, holes.FINISH_FOLDS =
     stores.folds(p, "band", "(left + p * GROUP) * N", "WholeBlock")
   local skeleton = BAND .. rows.loop(p, holes, by_row and 32 or 64) .. "  $FINISH_FOLDS\n"
-  return p:finish(
-    skeleton,
-    holes,
-    { blocks = k.rows / k.span * k.bands * tiles, threads = group * groups }
-  )
+  return p:finish(skeleton, holes, {
+    blocks = k.rows / k.span * k.bands * tiles,
+    threads = group * groups,
+    least_resident = is_narrow and group * groups <= 384 and 2 or 1,
+  })
 end
 
 ---@param s Step
