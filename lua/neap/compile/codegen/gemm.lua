@@ -11,7 +11,9 @@ local gemm = {}
 
 local START = [[
   using Template = Gemm<$TYPE, $ROWS, $WIDTH, $PARTS, $DEPTH, $DOWN>;
-  constexpr int PACKS = 1, GROUP = Template::GROUP, GROUPS = Template::GROUPS;
+  constexpr int PACKS = 1, GROUP = Template::GROUP, GROUPS = Template::GROUPS, AHEAD = $AHEAD;
+  constexpr Index stride = AHEAD * GROUPS;
+  auto row_at = [](Index i) { return i; };
   Template gemm;
   gemm.run($OPERANDS, [&](int tile, int band, int left) {
   const Index thread = threadIdx.x % GROUP, group = Template::group();

@@ -117,20 +117,14 @@ local function prefetch_next_row(p, stash, resident)
     local size, stride = dtype.size[v.dtype], index.stride(v.index, "row")
     if v.kind == "load" and not v[1] and stride and index.stride(v.index, "column") == 1 then
       local pointer, origin = p:pointer(v.buffer)
-      local start = ("((int64_t)(row + %d) * %s + %d) * %d"):format(
+      local start = ("((int64_t)(row - %d) * %s + %d) * %d"):format(
         resident,
         p:size(stride),
         v.index.constant - origin,
         size
       )
       p:put("for (int at = thread * 128; at < %d; at += GROUP * 128)", stash.kept * p.lanes * size)
-      p:put(
-        "  if (row + %d < %s) prefetch(%s + %s + at);",
-        resident,
-        p:size(p.kernel.rows),
-        pointer,
-        start
-      )
+      p:put("  if (row >= %d) prefetch(%s + %s + at);", resident, pointer, start)
     end
   end
 end

@@ -131,11 +131,12 @@ function rows.packs(k, lanes, group, count, first)
   )
 end
 
+-- Rows go from last to first: a GEMM leaves its last rows in the cache, and wants the first ones soonest.
 local ROW = [[
   constexpr int PACKS = $PACKS, GROUP = $GROUP, GROUPS = $GROUPS, turn = 0;
   const Index thread = threadIdx.x % GROUP, wanted = (Index)block * GROUPS + threadIdx.x / GROUP;
   const bool is_live = wanted < $ROWS;
-  const Index row = is_live ? wanted : $ROWS - 1;
+  const Index row = is_live ? $ROWS - 1 - wanted : 0;
   $BODY
 ]]
 
@@ -153,15 +154,14 @@ function rows.finish(p, group, packs, section)
 end
 
 -- A thread loads a batch of rows ahead, and works on several with no branch between them. The
--- schedule defines first, past, GROUPS, group and packs.
+-- schedule defines first, past, stride, row_at, AHEAD, GROUPS, group and packs.
 local ROW_LOOP = [[
   struct Loads { $FIELDS };
-  constexpr int AHEAD = $AHEAD;
   struct Batch { Loads at[AHEAD]; } next;
   auto fetch = [&](Index top) {
     UNROLL for (int k = 0; k < AHEAD; k++) {
       Loads &in = next.at[k];
-      const Index row = min(top + k * GROUPS + group, past - 1);
+      const Index row = row_at(min(top + k * GROUPS + group, past - 1));
       $FETCHES
     }
   };
@@ -171,13 +171,13 @@ local ROW_LOOP = [[
   $START_FOLDS
   $READY
   int turn = 0;
-  _Pragma("unroll 1") for (Index top = first; top < past; top += AHEAD * GROUPS) {
+  _Pragma("unroll 1") for (Index top = first; top < past; top += stride) {
     const Batch now = next;
-    if (top + AHEAD * GROUPS < past) fetch(top + AHEAD * GROUPS);
+    if (top + stride < past) fetch(top + stride);
     UNROLL for (int k = 0; k < AHEAD; k++, turn ^= 1) {
       if (k == 4 && top + k * GROUPS >= past) break;
       const bool is_live = top + k * GROUPS + group < past;
-      const Index row = min(top + k * GROUPS + group, past - 1);
+      const Index row = row_at(min(top + k * GROUPS + group, past - 1));
       const Loads &in = now.at[k];
       $BODY
     }

@@ -134,12 +134,13 @@ local function row(s, target)
   return rows.finish(p, group, packs, {})
 end
 
+-- The bands take turns at batches of rows, so that together they sweep memory once, from its end.
 local BAND = [[
-  constexpr int PACKS = $PACKS, GROUP = $GROUP, GROUPS = $GROUPS;
+  constexpr int PACKS = $PACKS, GROUP = $GROUP, GROUPS = $GROUPS, AHEAD = $AHEAD;
   const Index thread = threadIdx.x % GROUP, group = threadIdx.x / GROUP;
   const Index band = block / $TILES, left = block % $TILES * (GROUP * PACKS), part = band % $BANDS;
-  const Index start = band / $BANDS * $SPAN, first = start + (uint64_t)part * $SPAN / $BANDS;
-  const Index past = start + (uint64_t)(part + 1) * $SPAN / $BANDS;
+  const Index first = part * (AHEAD * GROUPS), stride = $BANDS * (AHEAD * GROUPS), past = $SPAN;
+  auto row_at = [&](Index i) { return (band / $BANDS + 1) * past - 1 - i; };
   $PACKS_OF_THREAD
 ]]
 
