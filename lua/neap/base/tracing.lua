@@ -31,7 +31,10 @@ end
 ---@param ... any
 function tracing.run(hooks, fn, ...)
   hooks.preparations, hooks.conditions, hooks.modules = {}, {}, {}
-  local before, has_set_rate = rates(), false
+  local before, has_set_rate, scales = rates(), false, {}
+  for opt in pairs(tracing.optimizers) do
+    scales[opt] = opt.lr_scale
+  end
   tracing.current = hooks
   local ok, problem = pcall(fn, ...)
   tracing.current = nil
@@ -39,9 +42,12 @@ function tracing.run(hooks, fn, ...)
     has_set_rate = has_set_rate or (rawget(owner, "lr") or false) ~= lr
     owner.lr = lr or nil
   end
+  for opt, scale in pairs(scales) do
+    has_set_rate, opt.lr_scale = has_set_rate or opt.lr_scale ~= scale, scale
+  end
   if not ok then error(problem, 0) end
   if has_set_rate then
-    check.fail("compile", "a replay would not set lr; set it before the call")
+    check.fail("compile", "a replay would not set lr or lr_scale; set it before the call")
   end
 end
 

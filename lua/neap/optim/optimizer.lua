@@ -4,6 +4,7 @@ local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local neap = require "neap.ops"
 local replicas = require "neap.optim.replicas"
+local settings = require "neap.base.settings"
 local tracing = require "neap.base.tracing"
 
 ---A group's options are its own, or else the optimizer's.
@@ -13,6 +14,7 @@ local tracing = require "neap.base.tracing"
 
 ---@class Optimizer
 ---@field lr number
+---@field lr_scale number multiplies every group's rate
 ---@field groups ParameterGroup[]
 ---@field [string] any
 local Optimizer = {}
@@ -39,6 +41,32 @@ local Optimizer = {}
 ---@field rates table<integer, table<string, { value: number, tensor: Tensor }>> by group and device
 
 local INTERNALS = {} -- a key
+
+---What some optimizer takes, here or in another engine.
+local ANY_OPTIONS = "betas eps momentum dampening nesterov centered ns_steps ns_coefficients "
+  .. "adjust_lr_fn amsgrad maximize lr_decay learning_rate_decay learning_rates weight_decays "
+  .. "clipnorm clipvalue global_clipnorm use_ema decoupled_weight_decay"
+
+---A `__newindex` that refuses what is meant for an option and would not reach it.
+---@param method Method
+---@param ... string the fields that are no options
+---@return fun(owner: table, key: any, value: any)
+local function field_setter(method, ...)
+  local known = { title = method.name, names = {}, absent = ANY_OPTIONS }
+  for _, name in ipairs { ... } do
+    known.names[name] = true
+  end
+  for name in pairs(method.options) do
+    known.names[name] = true
+  end
+  return function(owner, key, value)
+    if key == "lr_scale" and value ~= nil and not known.names[key] then
+      check.fail(method.name, "a group has no lr_scale; assign its lr, or the optimizer's lr_scale")
+    end
+    settings.check(known, owner, key, value)
+    rawset(owner, key, value)
+  end
+end
 
 ---@param opt Optimizer
 ---@return Internals
@@ -146,32 +174,42 @@ local function settings_of(opt)
   return table.concat(words, " ")
 end
 
+---@param opt Optimizer
+---@param group ParameterGroup
+---@return number
+local function rate_of(opt, group)
+  local name = internals_of(opt).method.name
+  return check.argument(name, "lr", "amount", group.lr)
+    * check.argument(name, "lr_scale", "amount", opt.lr_scale)
+end
+
 ---Gives a group's learning rate on a device. Under `compile`, each replay then sets it anew.
----@param own Internals
+---@param opt Optimizer
 ---@param g integer
 ---@param group ParameterGroup
 ---@return fun(device: string): Tensor
-local function rate_reader(own, g, group)
+local function rate_reader(opt, g, group)
+  local own, lr = internals_of(opt), rate_of(opt, group)
   own.rates[g] = own.rates[g] or {}
   local rates = own.rates[g]
   if tracing.current then
     table.insert(tracing.current.preparations, function()
       for device in pairs(rates) do
-        rate_on(rates, check.argument(own.method.name, "lr", "amount", group.lr), device)
+        rate_on(rates, rate_of(opt, group), device)
       end
     end)
   end
-  return function(device) return core.untraced(rate_on, rates, group.lr, device) end
+  return function(device) return core.untraced(rate_on, rates, lr, device) end
 end
 
 ---@param opt Optimizer
 local function step(opt)
   local own, ranks, updated = internals_of(opt), replicas.of(opt), {}
   if tracing.current then
-    local states, settings = own.states, settings_of(opt)
+    local states, recorded = own.states, settings_of(opt)
     table.insert(
       tracing.current.conditions,
-      function() return own.states == states and settings_of(opt) == settings end
+      function() return own.states == states and settings_of(opt) == recorded end
     )
   end
   for _, group in ipairs(opt.groups) do
@@ -189,13 +227,20 @@ local function step(opt)
         updated[#updated + 1] = weight
       end
     end
-    own.method.update(group, entries, rate_reader(own, g, group))
+    own.method.update(group, entries, rate_reader(opt, g, group))
   end
   ranks.finish(updated)
 end
 
 ---Updates every parameter that has a gradient.
-function Optimizer:step() core.keep(core.mark(), neap.no_grad(step, self)) end
+---@param surplus nil
+function Optimizer:step(surplus)
+  internals_of(self)
+  if surplus ~= nil then
+    check.fail("step", "it takes no argument; call backward first, and assign opt.lr for a rate")
+  end
+  core.keep(core.mark(), neap.no_grad(step, self))
+end
 
 ---Drops the gradients.
 function Optimizer:zero_grad()
@@ -205,7 +250,7 @@ function Optimizer:zero_grad()
 end
 
 ---A copy of the state, as tensors named like "3.exp_avg" after each parameter's position, and the
----learning rates as "lr" and "groups.2.lr".
+---learning rates as "lr", "lr_scale" and "groups.2.lr".
 ---@return table<string, Tensor>
 function Optimizer:state_dict()
   local own, ranks, saved = internals_of(self), replicas.of(self), {}
@@ -219,6 +264,7 @@ function Optimizer:state_dict()
     end
   end
   saved.lr = neap.tensor(self.lr, { dtype = "float64" })
+  saved.lr_scale = neap.tensor(self.lr_scale, { dtype = "float64" })
   for g, group in ipairs(self.groups) do
     local lr = rawget(group, "lr")
     saved["groups." .. g .. ".lr"] = lr and neap.tensor(lr, { dtype = "float64" })
@@ -240,7 +286,7 @@ local function sort_saved(opt, saved)
     local position, slot = tostring(key):match "^(%d+)%.(.+)$"
     local weight = own.params[tonumber(position)]
     local is_slot = weight and (slot == "master" or slots_for(own.method, opt)[slot] ~= nil)
-    if not owner and not is_slot then
+    if not owner and not is_slot and key ~= "lr_scale" then
       check.fail(name, "this optimizer has no %s", check.describe(key))
     end
     local wanted = check.shape_text(is_slot and layout_of(slot, weight) or {})
@@ -250,7 +296,7 @@ local function sort_saved(opt, saved)
     end
     if owner then
       rates[owner] = x:item()
-    else
+    elseif is_slot then
       states[weight] = states[weight] or {}
       states[weight][slot] = x
     end
@@ -271,7 +317,7 @@ function Optimizer:load_state_dict(saved)
   for owner, lr in pairs(rates) do
     owner.lr = lr
   end
-  own.states = {}
+  self.lr_scale, own.states = saved.lr_scale and saved.lr_scale:item() or 1, {}
   for _, weight in ipairs(own.params) do
     local state = states[weight]
     for slot, x in pairs(state or {}) do
@@ -303,7 +349,8 @@ local function add_group(opt, read_options, given)
     end
     group.params[i], own.params[#own.params + 1] = weight, weight
   end
-  table.insert(opt.groups, setmetatable(group, { __index = opt }))
+  local meta = { __index = opt, __newindex = field_setter(own.method, "params") }
+  table.insert(opt.groups, setmetatable(group, meta))
   check_group(own.method, group)
 end
 
@@ -311,12 +358,18 @@ end
 ---@param method Method
 ---@return fun(parameters: Tensor[]|ParameterGroup[], options: table?): Optimizer
 return function(method)
-  local read = check.signature(method.name, "parameters:table", method.options)
+  local spec = { lr_scale = { "amount", 1 } }
+  for key, option in pairs(method.options) do
+    spec[key] = option
+  end
+  local read = check.signature(method.name, "parameters:table", spec)
+  local set_field = field_setter(method, "groups", "lr_scale")
   local read_options = check.options(method.name, method.options)
   return function(...)
     local parameters, options = read(...)
     local own = { method = method, params = {}, states = {}, rates = {} }
-    local opt = setmetatable({ groups = {} }, { __index = Optimizer, [INTERNALS] = own })
+    local meta = { __index = Optimizer, __newindex = set_field, [INTERNALS] = own }
+    local opt = setmetatable({ groups = {} }, meta)
     for key, value in pairs(options) do
       opt[key] = value
     end
