@@ -1,5 +1,4 @@
--- Linear layers, embeddings, norms, activations, dropout and sequences.
-local check = require "neap.base.check"
+-- Linear layers, embeddings, norms, activations and dropout.
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
@@ -7,7 +6,7 @@ local neap = require "neap.ops"
 ---@class neap.nn.basic
 local M = {}
 
-M.Linear = layer.class(
+M.Linear = layer.unary_class(
   "Linear",
   "inputs:size outputs:size",
   { bias = true },
@@ -19,7 +18,7 @@ M.Linear = layer.class(
   function(self, x) return neap.linear(x, self.weight, self.bias) end
 )
 
-M.Embedding = layer.class(
+M.Embedding = layer.unary_class(
   "Embedding",
   "count:size width:size",
   {},
@@ -29,7 +28,7 @@ M.Embedding = layer.class(
   function(self, ids) return neap.embedding(ids, self.weight) end
 )
 
-M.LayerNorm = layer.class(
+M.LayerNorm = layer.unary_class(
   "LayerNorm",
   "width:size",
   { eps = { "amount", 1e-5 }, bias = true },
@@ -41,7 +40,7 @@ M.LayerNorm = layer.class(
   function(self, x) return neap.layer_norm(x, self.weight, self.bias, { eps = self.eps }) end
 )
 
-M.RMSNorm = layer.class(
+M.RMSNorm = layer.unary_class(
   "RMSNorm",
   "width:size",
   { eps = { "amount", 1e-6 } },
@@ -52,13 +51,16 @@ M.RMSNorm = layer.class(
   function(self, x) return neap.rms_norm(x, self.weight, { eps = self.eps }) end
 )
 
-M.Dropout = layer.class(
+M.Dropout = layer.unary_class(
   "Dropout",
   "p:share?",
   {},
   function(self, p) self.p = p or 0.5 end,
   function(self, x) return neap.dropout(x, self.training and self.p or 0) end
 )
+
+local OP_OPTIONS =
+  "approximate slope negative_slope alpha beta threshold dim axis start_dim end_dim"
 
 ---A layer that applies an op, with the arguments that the layer was made with.
 ---@param name string
@@ -67,9 +69,15 @@ M.Dropout = layer.class(
 local function applying(name, op)
   local class = module.builtin(
     name,
-    function(self, x) return op(x, unpack(self.arguments, 1, table.maxn(self.arguments))) end
+    layer.unary(
+      name,
+      function(self, x) return op(x, unpack(self.arguments, 1, table.maxn(self.arguments))) end
+    )
   )
-  function class:init(...) self.arguments = { ... } end
+  function class:init(...)
+    self.arguments = { ... }
+    module.guard_settings(self, OP_OPTIONS)
+  end
   return class
 end
 
@@ -81,33 +89,6 @@ M.ELU, M.Mish = applying("ELU", neap.elu), applying("Mish", neap.mish)
 M.Softplus, M.Unflatten = applying("Softplus", neap.softplus), applying("Unflatten", neap.unflatten)
 M.Softmax, M.LogSoftmax =
   applying("Softmax", neap.softmax), applying("LogSoftmax", neap.log_softmax)
-M.Flatten = applying(
-  "Flatten",
-  function(x, first, last) return neap.flatten(x, first or 2, last) end
-)
-
----Runs modules or functions in turn. They may be given one by one, or in a list.
-M.Sequential = module.class "Sequential"
-
----@param ... Module|function|(Module|function)[]
-function M.Sequential:init(...)
-  local steps, count = { ... }, select("#", ...)
-  if count == 1 and type(steps[1]) == "table" and not getmetatable(steps[1]) then
-    steps = steps[1] --[[@as Module[] ]]
-    count = table.maxn(steps)
-  end
-  for i = 1, count do
-    self[i] = check.argument("Sequential", "step " .. i, "callable", steps[i])
-  end
-end
-
----@param x any
----@return any
-function M.Sequential:forward(x)
-  for _, step in ipairs(self) do
-    x = step(x)
-  end
-  return x
-end
+M.Flatten = applying("Flatten", function(x, first, ...) return neap.flatten(x, first or 2, ...) end)
 
 return M

@@ -66,7 +66,7 @@ end
 ---@param ndims table<integer, boolean> that an input may have
 ---@return Module
 local function batch_norm(name, layout, ndims)
-  return layer.class(
+  return layer.unary_class(
     name,
     "channels:size",
     {

@@ -27,7 +27,7 @@ end
 ---@return Module
 local function convolution(directions, op)
   local name = "Conv" .. directions .. "d"
-  return layer.class(
+  return layer.unary_class(
     name,
     "inputs:size outputs:size size:wholes",
     {
@@ -70,7 +70,10 @@ local function pool(kind, directions, op)
   local name = ("%sPool%dd"):format(kind, directions)
   local class = module.builtin(
     name,
-    function(self, x) return op(x, self.size, { stride = self.stride, padding = self.padding }) end
+    layer.unary(
+      name,
+      function(self, x) return op(x, self.size, { stride = self.stride, padding = self.padding }) end
+    )
   )
   local read =
     check.signature(name, "size:wholes", { stride = { "wholes" }, padding = { "wholes", 0 } })
@@ -78,6 +81,7 @@ local function pool(kind, directions, op)
     local size, options = read(...)
     self.size = read_sides(name, size, directions)
     self.stride, self.padding = options.stride, options.padding
+    module.guard_settings(self, "ceil_mode count_include_pad dilation return_indices")
   end
   return class
 end

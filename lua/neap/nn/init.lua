@@ -1,11 +1,18 @@
 -- Neural network modules.
 local module = require "neap.nn.module"
 
----@class neap.nn: neap.nn.basic, neap.nn.attention, neap.nn.batch_norm, neap.nn.convolution, neap.nn.recurrent
+---@class neap.nn: neap.nn.basic, neap.nn.attention, neap.nn.batch_norm, neap.nn.convolution, neap.nn.recurrent, neap.nn.sequential
 local nn =
   { module = module.class, parameter = module.parameter, init = require "neap.nn.initialisers" }
 
-for _, family in ipairs { "basic", "attention", "batch_norm", "convolution", "recurrent" } do
+for _, family in ipairs {
+  "basic",
+  "attention",
+  "batch_norm",
+  "convolution",
+  "recurrent",
+  "sequential",
+} do
   for name, class in pairs(require("neap.nn." .. family)) do
     nn[name] = class
   end

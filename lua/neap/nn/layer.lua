@@ -2,8 +2,15 @@
 local check = require "neap.base.check"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
+local surplus = require "neap.nn.surplus"
 
-local layer = {}
+local layer = {
+  is_unary = {}, ---@type table<function, boolean> the `forward` of each layer with one input
+}
+
+---Options that no layer reads once it is made, of neap's layers or another engine's.
+local FIXED = "trainable requires_grad affine elementwise_affine track_running_stats bidirectional "
+  .. "qk_norm eps padding_idx max_norm padding_mode proj_size"
 
 ---@alias LayerOptions { device: string?, dtype: string?, uninitialised: boolean? }
 
@@ -19,8 +26,35 @@ function layer.class(name, signature, options, init, forward)
   local class = module.builtin(name, forward)
   options.device, options.dtype, options.uninitialised = { "string" }, { "string" }, { "boolean" }
   local read = check.signature(name, signature, options)
-  function class:init(...) init(self, read(...)) end
+  function class:init(...)
+    init(self, read(...))
+    module.guard_settings(self, FIXED)
+  end
   return class
+end
+
+---The `forward` of a layer with one input, which refuses a mask or an option after it.
+---@param name string
+---@param apply fun(self: Module, x: Tensor): Tensor
+---@return function
+function layer.unary(name, apply)
+  local function forward(self, x, ...)
+    surplus.refuse(name, x, ...)
+    return apply(self, x)
+  end
+  layer.is_unary[forward] = true
+  return forward
+end
+
+---The same as `layer.class`, for a layer with one input.
+---@param name string
+---@param signature string
+---@param options table<string, any>
+---@param init fun(self: Module, ...)
+---@param apply fun(self: Module, x: Tensor): Tensor
+---@return Module
+function layer.unary_class(name, signature, options, init, apply)
+  return layer.class(name, signature, options, init, layer.unary(name, apply))
 end
 
 ---Options for making a tensor where `options` says.

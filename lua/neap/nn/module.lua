@@ -3,6 +3,8 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local modules = require "neap.base.modules"
+local settings = require "neap.base.settings"
+local surplus = require "neap.nn.surplus"
 local tracing = require "neap.base.tracing"
 
 local M = {}
@@ -239,6 +241,19 @@ local function parts_of(module)
   return M.name(module), parts
 end
 
+---@type table<Module, Settings>
+local settings_of = setmetatable({}, { __mode = "k" })
+
+---From now on, a new field that looks like a slip for one of those so far is an error.
+---@param module Module of the library's
+---@param absent string see `Settings`
+function M.guard_settings(module, absent)
+  settings_of[module] = { title = M.name(module), names = { training = true }, absent = absent }
+  for _, key in ipairs(keys_of[module]) do
+    settings_of[module].names[key] = true
+  end
+end
+
 ---The `forward` that a class is made with stores no tensor, so a call frees what it made and did not
 ---return. Any other may be a user's, and all that it makes is spared, even by the layers round it.
 ---@param name string
@@ -251,6 +266,8 @@ local function new_class(name, own_forward)
     __name = name,
     __tostring = function(self) return require "neap.nn.tree"(self, parts_of) end,
     __newindex = function(self, key, value)
+      local known = self.forward == own_forward and settings_of[self]
+      if known then settings.check(known, self, key, value) end
       table.insert(keys_of[self], key)
       rawset(self, key, value)
     end,
@@ -258,7 +275,8 @@ local function new_class(name, own_forward)
       local forward = self.forward
       if not forward then check.fail(name, "the module has no forward method") end
       if tracing.current then tracing.current.modules[self] = true end
-      return (forward == own_forward and core.keep or core.spare)(core.mark(), forward(self, ...))
+      local finish = forward == own_forward and core.keep or core.spare
+      return surplus.note(finish(core.mark(), forward(self, ...)))
     end,
   }
   return setmetatable(class, {

@@ -180,8 +180,8 @@ local function recurrent(name, cell)
     self.batch_first, self.dropout = options.batch_first, options.dropout
     self.directions = options.bidirectional and 2 or 1
     add_parameters(self, cell, options)
-  end, function(self, x, state, surplus)
-    if surplus ~= nil then check.fail(name, "argument 3 is one too many") end
+  end, function(self, x, state, ...)
+    if next { ... } then check.fail(name, "argument 3 is one too many") end
     return forward(self, cell, x, state)
   end)
 end
