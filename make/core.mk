@@ -5,7 +5,9 @@ LUA_INCDIR ?= $(firstword $(wildcard /usr/include/luajit-2.1 /usr/local/include/
 CFLAGS ?= -O2
 WARNINGS := -Wall -Wextra -Wno-missing-field-initializers $(if $(WERROR),-Werror)
 INCLUDES := -Isrc -Ikernels -isystem $(LUA_INCDIR) -D_GNU_SOURCE
-COMPILE = $(CC) -std=c11 $(CFLAGS) $(WARNINGS) $(INCLUDES) -fPIC -fno-plt -fvisibility=hidden -pthread -MMD -MP
+# A host's threads may have stacks of 128 KiB.
+FRAMES := -Wframe-larger-than=40960 -Wvla -Walloca
+COMPILE = $(CC) -std=c11 $(CFLAGS) $(WARNINGS) $(FRAMES) $(INCLUDES) -fPIC -fno-plt -fvisibility=hidden -pthread -MMD -MP
 
 IS_X86 := $(filter x86_64%,$(shell $(CC) -dumpmachine 2>/dev/null))
 # glibc has had vector forms of all the functions that we use since 2.35.

@@ -8,6 +8,7 @@ WRAPPED := malloc calloc realloc aligned_alloc
 
 # Each kernel's source is checked in its portable build. The vector builds are linked and not run.
 ifdef IS_SANITIZED
+FRAMES :=
 FLAGS_avx2 += -O0 -g0 -fno-sanitize=all
 FLAGS_avx512 += -O0 -g0 -fno-sanitize=all
 $(BUILD)/neap/core.so: $(BUILD)/obj/spec/sanitize/scarcity.o

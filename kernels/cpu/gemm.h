@@ -14,13 +14,34 @@ static inline Operand transposed(Operand x) { return (Operand){x.data, x.column,
 #define gemm_open BUILT(gemm_open)
 #define gemm BUILT(gemm)
 #define gemm_panels BUILT(gemm_panels)
+#define gemm_scratch BUILT(gemm_scratch)
 
 Error gemm_open(void);  // before the first GEMM
 
-// c [m, n] = scale · a [m, k] · b [k, n], plus what c holds if `add`. No size may be 0.
-void gemm(int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b, bool add, real *c,
-          int64_t c_row);
+// float32 with AVX2 or AVX-512 has a kernel of its own, and other floats go to BLAS.
+#define USES_PANELS (COMPUTE == FLOAT32 && VECTOR_BYTES >= 32)
 
-// The same, always by neap's own kernel. It takes about 400 KiB of stack.
-void gemm_panels(int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b, bool add,
-                 real *c, int64_t c_row);
+enum { FEW_ROWS = 4 };
+
+// What one thread's GEMMs share.
+typedef struct Multiplier {
+  real *scratch;
+  // Of the whole product, and not of a block of it, so that all its rows are added up alike.
+  bool has_few_rows;
+} Multiplier;
+
+// How many reals of scratch memory do for GEMMs of up to these sizes.
+int64_t gemm_scratch(int64_t n, int64_t k);
+
+// Whether each result is a dot product of the operands as they lie, which needs no scratch.
+static inline bool gemm_takes_dots(bool has_few_rows, int64_t a_column, int64_t b_row) {
+  return has_few_rows && a_column == 1 && b_row == 1;
+}
+
+// c [m, n] = scale · a [m, k] · b [k, n], plus what c holds if `add`. No size may be 0.
+void gemm(Multiplier with, int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b,
+          bool add, real *c, int64_t c_row);
+
+// The same, always by neap's own kernel.
+void gemm_panels(real *scratch, int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b,
+                 bool add, real *c, int64_t c_row);

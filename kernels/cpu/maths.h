@@ -3,7 +3,7 @@
 
 #include <tgmath.h>
 
-#include "cpu/tile.h"
+#include "cpu/loops.h"
 
 // glibc's libmvec has vector forms of these, but declares them only under -ffast-math.
 #if defined(HAVE_LIBMVEC) && defined(__AVX2__) && !defined(__clang__)
@@ -49,9 +49,26 @@ SCALAR real exponential(real x) {
   return COMPUTE == FLOAT32 ? (real)exponential_float((float)x) : (real)exp((double)x);
 }
 
+// The library's exp differs in the last bit between its vector and scalar forms, and this does not.
+SCALAR double share_of_double(double x) {
+  const double anchor = 0x1.8p52 + 1023;  // leaves the exponent of 2^n in the low bits
+  double shifted = x * 1.4426950408889634 + anchor, whole = shifted - anchor;
+  double r = x - whole * 0x1.62e42feep-1 - whole * 0x1.a39ef35793c76p-33, r2 = r * r, r4 = r2 * r2;
+  double high =
+      (r * (1. / 6227020800) + 1. / 479001600) * r2 + (r * (1. / 39916800) + 1. / 3628800);
+  double middle = (r * (1. / 362880) + 1. / 40320) * r2 + (r * (1. / 5040) + 1. / 720);
+  double low = (r * (1. / 120) + 1. / 24) * r2 + (r * (1. / 6) + 0.5);
+  union {
+    double value;
+    uint64_t bits;
+  } power = {shifted};
+  power.bits <<= 52;
+  return x < -708 ? 0 : (((high * r4 + middle) * r4 + low) * r2 + r + 1) * power.value;
+}
+
 // e^x for a term of a softmax, where x is at most 0. What is below the normal numbers becomes 0.
 SCALAR real share_of(real x) {
-  if (COMPUTE != FLOAT32) return exponential(x);
+  if (COMPUTE != FLOAT32) return (real)share_of_double((double)x);
   uint32_t kept = x < -87 ? 0 : UINT32_MAX;
   float bounded = bits_float(float_bits((float)x) & kept);
   const float anchor = 0x1.8p23F + 127;  // leaves the exponent of 2^n in the low bits
@@ -61,6 +78,9 @@ SCALAR real share_of(real x) {
   float series = (upper * r + 0.5F) * r2 + (r + 1);
   return series * bits_float(float_bits(shifted) << 23 & kept);
 }
+
+// The same in a backward pass, where x is the logarithm of a share.
+SCALAR real share_from_log(real x) { return COMPUTE == FLOAT32 ? exponential(x) : share_of(x); }
 
 SCALAR real inverse(real x) { return 1 / x; }
 

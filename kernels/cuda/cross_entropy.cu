@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(ROW_GROUP, 4)
   real g = upstream[job.reduction == EACH_LOSS ? row : 0] * stats[2 * job.rows];
   Pack<real, 2> found = ((const Pack<real, 2> *)stats)[row];
   int64_t target = job.target(row);
-  write_gradient(job, target >= 0, target - first, found, g, x, sweep,
+  write_gradient(job, target >= 0 && g != 0, target - first, found, g, x, sweep,
                  out + (row * job.width + first) * size);
 }
 

@@ -130,15 +130,27 @@ Error adam(const Launch *launch) {
   return nullptr;
 }
 
+// A thread whose squares may have overflowed or vanished adds them again in float64.
 template <typename real>
 __global__ void __launch_bounds__(BLOCK)
     square_chunks(const __grid_constant__ Tensors all, double *partials) {
   const Tensors::Group &g = all.group[all.mine()];
-  real sum = 0;
-  Tensors::each<real>(g, [&](auto access, int64_t at) {
-    auto x = load<real, decltype(access)::N>(g.data[0], (DType)g.dtype[0], at);
-    UNROLL for (real each : x.value) sum += each * each;
+  auto each_value = [&](auto use) {
+    Tensors::each<real>(g, [&](auto access, int64_t at) {
+      auto x = load<real, decltype(access)::N>(g.data[0], (DType)g.dtype[0], at);
+      UNROLL for (real each : x.value) use(each);
+    });
+  };
+  real narrow = 0, top = 0;
+  each_value([&](real x) {
+    narrow += x * x;
+    top = fmax(top, fabs(x));
   });
+  double sum = narrow;
+  if (top > (real)0x1p50 || (top > 0 && top < (real)0x1p-50)) {
+    sum = 0;
+    each_value([&](double x) { sum += x * x; });
+  }
   sum = row_group_sum(sum);
   if (threadIdx.x == 0) partials[blockIdx.x] = sum;
 }

@@ -18,6 +18,7 @@ struct Stage {
   int64_t *to_places;
   double divisor;
   Divider chunks, tiles;
+  bool takes_root;
 };
 
 // What a sum or a product has seen so far.
@@ -35,6 +36,24 @@ struct Total {
   INLINE void write(const Stage &stage, int64_t at) const {
     write_as(stage.to.data, stage.to.dtype, at,
              stage.divisor == 1 ? value : value / (real)stage.divisor);
+  }
+};
+
+// A sum in float64: of the values' squares in the first stage, and of its results in later ones.
+template <bool SQUARES_EACH>
+struct Squares {
+  double value;
+
+  static INLINE Squares nothing(Fold) { return {0}; }
+
+  static INLINE Squares of(const Stage &, double x, int64_t, int64_t) {
+    return {SQUARES_EACH ? x * x : x};
+  }
+
+  static INLINE Squares join(Fold, Squares a, Squares b) { return {a.value + b.value}; }
+
+  INLINE void write(const Stage &stage, int64_t at) const {
+    write_as(stage.to.data, stage.to.dtype, at, stage.takes_root ? sqrt(value) : value);
   }
 };
 
@@ -163,6 +182,14 @@ Error run_as(const Launch *launch, Stage stage) {
 Error run(const Launch *launch, Stage stage) {
   int64_t width = stage.plan.inner == 1 ? stage.plan.length : stage.plan.inner;
   bool fits = packs_fit(stage.from.data, stage.from.dtype) && width % WIDE == 0;
+  if (fold_squares(stage.fold)) {
+    if (stage.from.data != launch->in[0]->data) {
+      return run_as<Access<double, 1>, Squares<false>>(launch, stage);
+    }
+    if (stage.from.dtype == FLOAT64) return run_as<Access<double, 1>, Squares<true>>(launch, stage);
+    return fits ? run_as<Access<float, WIDE>, Squares<true>>(launch, stage)
+                : run_as<Access<float, 1>, Squares<true>>(launch, stage);
+  }
   if (stage.fold <= MEAN && fits && stage.from.dtype == BFLOAT16 && launch->compute == FLOAT32) {
     return run_as<Access<float, WIDE, BFLOAT16>, Total<float, false>>(launch, stage);
   }
@@ -209,6 +236,7 @@ Error reduce(const Launch *launch) {
     from = stage.to;
   }
   Stage last = {fold, plan, plan.length, from, span_of(launch->out), places, nullptr, divisor};
+  last.takes_root = fold == NORM;
   if (fold >= ARGMAX) {
     last.to = {};
     last.to_places = (int64_t *)launch->out->data;
@@ -223,4 +251,5 @@ Error sum_rows(const Launch *launch, const void *from, int64_t rows, int64_t wid
   return run(launch, {SUM, {1, rows, width}, rows, source, target, nullptr, nullptr, 1});
 }
 
-extern const Kernel reduce_kernels[] = {{"reduce", reduce, reduce_workspace}, {}};
+extern const Kernel reduce_kernels[] = {
+    {"reduce", reduce, reduce_workspace}, {"squares", reduce, reduce_workspace}, {}};

@@ -41,14 +41,18 @@ __global__ void __launch_bounds__(LARGEST_ROW_GROUP, 1)
   real total = 0;
   sweep(
       [&](int64_t, Values v, Values g) {
-        UNROLL for (int i = 0; i < A::N; i++) total += is_log ? g[i] : g[i] * v[i];
+        UNROLL for (int i = 0; i < A::N; i++) total += is_log || g[i] == 0 ? g[i] : g[i] * v[i];
       },
       y, upstream);
   total = row_group_sum(total);
   sweep(
       [&](int64_t at, Values v, Values g) {
         UNROLL for (int i = 0; i < A::N; i++) {
-          v[i] = is_log ? g[i] - share_of(v[i]) * total : v[i] * (g[i] - total);
+          if (g[i] == 0 && total == 0) {
+            v[i] = 0;  // even from the NaN of a row of -inf
+          } else {
+            v[i] = is_log ? g[i] - share_of(v[i]) * total : v[i] * (g[i] - total);
+          }
         }
         store(out.data, out.dtype, row * width + at, v);
       },

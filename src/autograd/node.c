@@ -265,6 +265,7 @@ void tape_init(Tape *tape, Host host) {
   memset(tape, 0, sizeof *tape);
   tape->context.autocast = NO_DTYPE;
   tape->context.observe = record;
+  tape->context.before_write = region_note_write;
   tape->host = host;
   tape->recording = true;
   for (int id = 0; id < op_count(); id++) {

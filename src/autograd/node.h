@@ -19,6 +19,7 @@ static inline bool is_sealed(const Node *node) { return node->op && node->inputs
 Error leaf_open(Tape *tape, Node *leaf, const Array *layout, Device device, bool reads);
 
 Error region_guard(Region *region, const Call *call);
+Error region_note_write(Context *context, Tensor *x);
 Error region_adopt(Region *region, Node *node, bool *should_save);
 Error region_restore(Node *node);
 void region_release(Region *region);

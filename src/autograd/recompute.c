@@ -1,7 +1,9 @@
 // Regions trade time for memory. The first run records nodes that save nothing. When backward
-// first needs a value, the region runs again, and each node takes the values of its twin.
+// first needs a value, the region runs again, and each node takes the values of its twin. What
+// the first run wrote to older tensors is undone for the second, whose own writes do not last.
 #include <stdlib.h>
 
+#include "autograd/journal.h"
 #include "autograd/node.h"
 
 typedef struct Guard {
@@ -16,9 +18,9 @@ struct Region {
   int closure;
   DType autocast;
   int count, twin_count;
-  Node **twins;  // NULL until the second run
+  Node **twins;           // NULL until the second run
+  Journal first, second;  // of each run
   // The older storages that it read: a second run is only valid while they stay the same.
-  uint64_t first_serial;
   Guard *guards;
   int guard_count;
 };
@@ -32,6 +34,7 @@ static void drop_twins(Region *region) {
 void region_release(Region *region) {
   if (!region || --region->references > 0) return;
   drop_twins(region);
+  journal_clear(&region->first);
   for (int i = 0; i < region->guard_count; i++) storage_release(region->guards[i].storage);
   free(region->guards);
   region->tape->host.forget_closure(region->tape->host.self, region->closure);
@@ -49,19 +52,34 @@ Error region_begin(Tape *tape, int closure) {
                      .outer = tape->region,
                      .closure = closure,
                      .autocast = tape->context.autocast,
-                     .first_serial = tape->context.heap.serial + 1};
+                     .first = {tape->context.heap.serial + 1}};
   tape->region = region;
   return NULL;
 }
 
+// A storage that the region wrote must stay as it was left, unless all of it can be put back.
+static void allow_write(Region *region, const Tensor *place) {
+  Storage *storage = place->storage;
+  int64_t bytes = array_count(&place->array) * dtype_size(place->array.dtype);
+  for (int i = 0; i < region->guard_count; i++) {
+    if (region->guards[i].storage != storage) continue;
+    region->guards[i].version = storage->version;
+    if ((size_t)bytes < storage->bytes) return;
+    region->guards[i] = region->guards[--region->guard_count];
+    storage_release(storage);
+    return;
+  }
+}
+
 void region_end(Tape *tape) {
   Region *region = tape->region;
+  for (int i = 0; i < region->first.count; i++) allow_write(region, region->first.writes[i].place);
   tape->region = region->outer;
   region_release(region);
 }
 
 static Error guard(Region *region, Storage *storage) {
-  if (region->twins || storage->serial >= region->first_serial) return NULL;
+  if (region->twins || storage->serial >= region->first.first_serial) return NULL;
   for (int i = 0; i < region->guard_count; i++) {
     if (region->guards[i].storage == storage) return NULL;
   }
@@ -78,6 +96,13 @@ Error region_guard(Region *region, const Call *call) {
     for (int i = 0; i < call->inputs; i++) {
       if (call->given[i]) TRY(guard(region, call->given[i]->storage));
     }
+  }
+  return NULL;
+}
+
+Error region_note_write(Context *context, Tensor *x) {
+  for (Region *region = ((Tape *)context)->region; region; region = region->outer) {
+    TRY(journal_note(region->twins ? &region->second : &region->first, context, x));
   }
   return NULL;
 }
@@ -112,8 +137,13 @@ static Error run_again(Region *region) {
   tape->region = region;
   tape->recording = true;
   tape->context.autocast = region->autocast;
-  Error error = tape->host.run_closure(tape->host.self, region->closure);
+  region->second = (Journal){tape->context.heap.serial + 1, .keeps_history = true};
+  Error error = journal_undo(&region->first, &tape->context);
+  if (!error) error = tape->host.run_closure(tape->host.self, region->closure);
   tape->region = region->outer;
+  Error undoing = journal_undo(&region->second, &tape->context);
+  journal_clear(&region->second);
+  if (!error) error = undoing;
   tape->recording = recording;
   tape->context.autocast = autocast;
   if (!error && region->twin_count != region->count) error = fail(DIFFERENT);

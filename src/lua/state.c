@@ -1,9 +1,13 @@
 // Opens the module `neap.core`, and answers what the core asks of its host.
 #include <limits.h>
+#include <malloc.h>
 #include <stdlib.h>
 
 #include "core/device.h"
 #include "lua/binding.h"
+#include "runtime/job.h"
+
+static atomic_int open_states;
 
 void push_kept(lua_State *L, State *state, int place) {
   lua_pushvalue(state->store, place);
@@ -76,11 +80,24 @@ static Error run_closure(void *self, int closure) {
   return error;
 }
 
+// Freeing a GPU's memory waits for all its work, which would upset another state's capture of a
+// graph, and could wait for ever on another rank.
+static void return_memory(bool is_last_state) {
+  int devices = is_last_state && job_ranks()->size == 0 ? MAX_DEVICES : CPU + 1;
+  for (int device = CPU; device < devices; device++) {
+    if (device_is_open((Device)device)) allocator_trim((Device)device);
+  }
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
 static int close_state(lua_State *L) {
   State *state = lua_touserdata(L, 1);
   close_slots(state);
   spares_close(&state->tape.context.heap.spares);
   for (int id = 0; id < MAX_OPS; id++) free(state->formulas[id]);
+  return_memory(--open_states == 0);
   return 0;
 }
 
@@ -111,6 +128,7 @@ static State *new_state(lua_State *L) {
   lua_pushcfunction(L, close_state);
   lua_setfield(L, -2, "__gc");
   lua_setmetatable(L, 1);
+  open_states++;
   lua_pushvalue(L, 1);
   state->store = lua_newthread(L);
   lua_rawset(L, LUA_REGISTRYINDEX);

@@ -71,6 +71,7 @@ static Error use_destination(Call *call) {
     array_init(&layout, a->dtype, a->ndim, a->shape);
     TRY(convert_input(call, i, &layout));
   }
+  TRY(call->context->before_write(call->context, into));
   into->storage->version++;
   call->out[0] = tensor_retain(into);
   call->result[0] = into->array;

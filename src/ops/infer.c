@@ -89,6 +89,7 @@ Error will_write(Call *call, int i) {
   if (!array_is_contiguous(input(call, i))) {
     return fail("%s must be contiguous", input_name(call, i));
   }
+  TRY(call->context->before_write(call->context, call->in[i]));
   call->in[i]->storage->version++;
   call->writes[i / 64] |= (uint64_t)1 << i % 64;
   return NULL;

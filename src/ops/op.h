@@ -53,6 +53,7 @@ typedef struct Context {
   Error (*intercept)(Call *call);  // takes the place of each launch while `heap.trace` is set
   struct Profile *profile;         // if set, launches are timed
   Error (*observe)(Call *call);    // told of each call that succeeds
+  Error (*before_write)(struct Context *context, Tensor *x);  // told before `x` changes in place
 } Context;
 
 struct Call {

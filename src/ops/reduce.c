@@ -21,7 +21,7 @@ static Error read_dims(Call *call, int ndim) {
 static Error infer_reduce(Call *call) {
   Array x = *input(call, 0);
   Fold fold = (Fold)call->op->variant;
-  if (fold == MEAN || dtype_is_float8(x.dtype)) TRY(need_float(call, 0));
+  if (fold == MEAN || fold_squares(fold) || dtype_is_float8(x.dtype)) TRY(need_float(call, 0));
   TRY(read_dims(call, x.ndim));
   unsigned mask = reduced_dims(call->attrs, call->attr);
 
@@ -36,7 +36,7 @@ static Error infer_reduce(Call *call) {
   }
   bool counts = fold >= ARGMAX || (fold < MAX && !dtype_is_float(x.dtype));
   DType dtype = read_dtype(call, 1, counts ? INT64 : x.dtype);
-  if (dtype == FLOAT64) call->compute = FLOAT64;
+  if (dtype == FLOAT64 || fold_squares(fold)) call->compute = FLOAT64;
   add_output(call, dtype, ndim, shape);
 
   Reduction plan;
@@ -47,13 +47,16 @@ static Error infer_reduce(Call *call) {
   return convert_input(call, 0, &x);
 }
 
-#define RECORD(name, fold)                                                                 \
+#define RECORD(name, fold, family)                                                         \
   {                                                                                        \
     name, "x", "keepdim? dtype dims...", "out", infer_reduce,                              \
-        .flags = (fold) >= ARGMAX ? NO_GRADIENT : 0, .kernel = "reduce", .variant = (fold) \
+        .flags = (fold) >= ARGMAX ? NO_GRADIENT : 0, .kernel = (family), .variant = (fold) \
   }
 
 Op reduce_ops[] = {
-    RECORD("sum", SUM), RECORD("mean", MEAN),     RECORD("prod", PRODUCT),  RECORD("max", MAX),
-    RECORD("min", MIN), RECORD("argmax", ARGMAX), RECORD("argmin", ARGMIN), {0},
+    RECORD("sum", SUM, "reduce"),       RECORD("mean", MEAN, "reduce"),
+    RECORD("prod", PRODUCT, "reduce"),  RECORD("max", MAX, "reduce"),
+    RECORD("min", MIN, "reduce"),       RECORD("argmax", ARGMAX, "reduce"),
+    RECORD("argmin", ARGMIN, "reduce"), RECORD("squares", SQUARES, "squares"),
+    RECORD("norm", NORM, "squares"),    {0},
 };

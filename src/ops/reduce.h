@@ -3,7 +3,11 @@
 
 #include "core/backend.h"
 
-typedef enum Fold { SUM, MEAN, PRODUCT, MAX, MIN, ARGMAX, ARGMIN } Fold;
+// SQUARES is the sum of squares and NORM its root. Both add up in float64, which holds the square
+// of any narrower float.
+typedef enum Fold { SUM, MEAN, PRODUCT, SQUARES, NORM, MAX, MIN, ARGMAX, ARGMIN } Fold;
+
+static inline bool fold_squares(Fold fold) { return fold == SQUARES || fold == NORM; }
 
 typedef struct Reduction {
   int64_t outer, length, inner;

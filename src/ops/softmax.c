@@ -2,7 +2,8 @@
 #include "ops/infer.h"
 #include "ops/variants.h"
 
-// With `masked`, a row that is all -inf gives zeros and not NaN.
+// With `masked`, a row that is all -inf gives zeros and not NaN. Either way, its gradient is 0
+// where the upstream one is.
 static Error infer_softmax(Call *call) {
   for (int i = 0; i < call->inputs; i++) {
     TRY(need_float(call, i));
@@ -62,7 +63,7 @@ Op softmax_ops[] = {
     {"softmax", "x", "masked?", "out", infer_softmax, .variant = SOFTMAX},
     {"log_softmax", "x", "masked?", "out", infer_softmax, .kernel = "softmax",
      .variant = LOG_SOFTMAX},
-    {"softmax_backward", "y upstream", "", "out", infer_softmax, .variant = SOFTMAX},
+    {"softmax_backward", "y upstream", "masked?", "out", infer_softmax, .variant = SOFTMAX},
     {"log_softmax_backward", "y upstream", "", "out", infer_softmax, .kernel = "softmax_backward",
      .variant = LOG_SOFTMAX},
     {"cross_entropy", "logits targets", "ignore reduction smoothing", "out stats",

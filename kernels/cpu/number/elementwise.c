@@ -9,13 +9,34 @@
 #define EXPRESSION(floats, integers) (floats)
 #endif
 
+// Whether a row rounds several times. Its vector and scalar forms may then differ in the last bit.
+INLINE bool is_approximate(ElementwiseRow row, DTypeRule rule) {
+  bool is_exact = row == ROW_div || row == ROW_reciprocal || row == ROW_sqrt || row == ROW_rsqrt ||
+                  row == ROW_relu_backward;
+  return !IS_WHOLE && (rule == FLOATS || row == ROW_pow) && !is_exact;
+}
+
+// Runs a loop that takes only whole vectors on fewer values, by padding them.
+static __attribute__((noinline)) void run_padded(Loop loop, int inputs, int64_t first, int64_t n,
+                                                 real *out, const real *const *in) {
+  Vector padded[3] = {{0}}, result;
+  for (int k = 0; k < inputs; k++) {
+    for (int i = 0; i < LANES; i++) padded[k][i] = first + i < n ? in[k][first + i] : (real)0.5;
+  }
+  loop(LANES, (real *)&result, (real *)padded, (real *)(padded + 1), (real *)(padded + 2));
+  for (int64_t i = first; i < n; i++) out[i] = result[i - first];
+}
+
+// Every element of an approximate row goes through the same instructions, wherever it lies.
 #define LOOP(name, inputs, rule, floats, integers)                                             \
   static void loop_##name(int64_t n, real *out, const real *x, const real *y, const real *z) { \
-    _Pragma("omp simd") for (int64_t i = 0; i < n; i++) {                                      \
+    int64_t count = is_approximate(ROW_##name, rule) ? n & -(int64_t)LANES : n;                \
+    _Pragma("omp simd") for (int64_t i = 0; i < count; i++) {                                  \
       real a = x[i], b = (inputs) > 1 ? y[i] : 0, c = (inputs) > 2 ? z[i] : 0;                 \
       (void)a, (void)b, (void)c;                                                               \
       out[i] = (real)EXPRESSION(floats, integers);                                             \
     }                                                                                          \
+    if (count < n) run_padded(loop_##name, inputs, count, n, out, (const real *[]){x, y, z});  \
   }
 ELEMENTWISE_OPS(LOOP)
 
@@ -66,7 +87,7 @@ typedef struct Job {
 
 // Computes `n` elements along the fastest dimension. `turned` holds those of the array that is read
 // in squares.
-static void run_tile(const Job *job, const int64_t *offset, int64_t n, real (*buffers)[TILE],
+static void run_tile(const Job *job, const int64_t *offset, int64_t n, real *const *buffers,
                      const real *turned) {
   if (job->pairs && n % 2 == 0) {
     const Array *const *a = job->arrays;
@@ -95,7 +116,7 @@ static void run_tile(const Job *job, const int64_t *offset, int64_t n, real (*bu
   }
 }
 
-static void fill_numbers(const Job *job, int64_t n, real (*buffers)[TILE]) {
+static void fill_numbers(const Job *job, int64_t n, real *const *buffers) {
   for (int k = 1; k < job->count; k++) {
     if (job->arrays[k]) continue;
     double number = job->launch->number[k - 1];
@@ -108,7 +129,8 @@ static void run_range(const void *context, int64_t begin, int64_t end, int part)
   (void)part;
   const Job *job = context;
   const Walk *walk = &job->walk;
-  _Alignas(64) real buffers[WALK_ARRAYS][TILE];
+  _Alignas(64) real tiles[WALK_ARRAYS][TILE];
+  real *const buffers[WALK_ARRAYS] = {tiles[0], tiles[1], tiles[2], tiles[3]};
   int64_t index[MAX_DIMS] = {0}, offset[WALK_ARRAYS] = {0};
   fill_numbers(job, end - begin, buffers);
   for (int64_t d = 0, rest = begin; rest > 0; rest /= walk->shape[d++]) {
@@ -152,7 +174,8 @@ static void run_squares(const void *context, int64_t begin, int64_t end, int par
   (void)part;
   const Job *job = context;
   const Walk *walk = &job->walk;
-  _Alignas(64) real buffers[WALK_ARRAYS][TILE], square[SIDE][SIDE], turned[LANES][SIDE];
+  _Alignas(64) real lines[WALK_ARRAYS][SIDE], square[SIDE][SIDE], turned[LANES][SIDE];
+  real *const buffers[WALK_ARRAYS] = {lines[0], lines[1], lines[2], lines[3]};
   int64_t width = walk->shape[0], height = walk->shape[1];
   const Array *out = job->arrays[0];
   int64_t across = ceil_div(width, SIDE), down = ceil_div(height, SIDE);

@@ -2,9 +2,6 @@
 
 #include "cpu/blas.h"
 
-// float32 with AVX2 or AVX-512 has a kernel of its own, and other floats go to BLAS.
-#define USES_PANELS (COMPUTE == FLOAT32 && VECTOR_BYTES >= 32)
-
 Error gemm_open(void) { return IS_WHOLE || USES_PANELS ? NULL : blas_open(); }
 
 static void gemm_loops(int64_t m, int64_t n, int64_t k, Operand a, Operand b, bool add, real *c,
@@ -18,7 +15,7 @@ static void gemm_loops(int64_t m, int64_t n, int64_t k, Operand a, Operand b, bo
   }
 }
 
-enum { FEW_ROWS = 4, STREAMS = 8 };
+enum { STREAMS = 8 };
 
 // With so few rows the time goes to reading b, which the others first copy into panels. Several
 // of its columns are read at once, from places far apart, to keep the memory busy.
@@ -44,18 +41,18 @@ static void gemm_dots(int64_t m, int64_t n, int64_t k, real scale, Operand a, Op
   }
 }
 
-void gemm(int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b, bool add, real *c,
-          int64_t c_row) {
+void gemm(Multiplier with, int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b,
+          bool add, real *c, int64_t c_row) {
   if (IS_WHOLE) {
     gemm_loops(m, n, k, a, b, add, c, c_row);
     return;
   }
-  if (m <= FEW_ROWS && a.column == 1 && b.row == 1) {
+  if (gemm_takes_dots(with.has_few_rows, a.column, b.row)) {
     gemm_dots(m, n, k, scale, a, b, add, c, c_row);
     return;
   }
   if (USES_PANELS) {
-    gemm_panels(m, n, k, scale, a, b, add, c, c_row);
+    gemm_panels(with.scratch, m, n, k, scale, a, b, add, c, c_row);
     return;
   }
   bool a_plain = a.column == 1 && a.row >= k, b_plain = b.column == 1 && b.row >= n;

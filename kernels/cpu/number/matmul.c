@@ -12,7 +12,8 @@ typedef struct Job {
   bool converts;
   int64_t height, width, depth;  // of a block
   int64_t down, across;          // how many blocks
-  int64_t cost, scratch;
+  int64_t cost;
+  int64_t packed, scratch;  // reals for each part: those of `gemm`, and all
 } Job;
 
 static Job plan(const Launch *launch) {
@@ -37,7 +38,9 @@ static Job plan(const Launch *launch) {
   job.across = ceil_div(p->n, job.width);
   job.depth = larger(1, smaller(p->k, side));
   job.cost = job.height * job.width * ceil_div(p->k + 1, FLOPS_AN_ELEMENT);
-  job.scratch = job.converts ? job.height * job.width + (job.height + job.width) * job.depth : 0;
+  bool takes_dots = gemm_takes_dots(p->m <= FEW_ROWS, p->a.column, p->b.row) && !job.converts;
+  job.scratch = job.packed = takes_dots ? 0 : gemm_scratch(job.width, job.depth);
+  if (job.converts) job.scratch += job.height * job.width + (job.height + job.width) * job.depth;
   return job;
 }
 
@@ -55,8 +58,10 @@ static Operand load_block(real *buffer, const Matrix *x, DType dtype, int64_t of
   return by_rows ? (Operand){buffer, columns, 1} : (Operand){buffer, 1, rows};
 }
 
-static void multiply_block(const Job *job, int64_t item, real *scratch) {
+static void multiply_block(const Job *job, int64_t item, real *packed) {
   const Product *p = &job->p;
+  Multiplier with = {packed, p->m <= FEW_ROWS};
+  real *scratch = packed + job->packed;
   const Array *out = job->launch->out, *bias = job->launch->in[2];
   DType dtype = job->launch->in[0]->dtype;
   int64_t batch = item / (job->down * job->across),
@@ -76,19 +81,18 @@ static void multiply_block(const Job *job, int64_t item, real *scratch) {
                            batch * p->a.batch + top * p->a.row + at * p->a.column, m, k);
     Operand b = load_block(scratch + b_place, &p->b, dtype,
                            batch * p->b.batch + at * p->b.row + left * p->b.column, k, n);
-    gemm(m, n, k, (real)job->launch->attr[0], a, b, adds || at > 0, c, c_row);
+    gemm(with, m, n, k, (real)job->launch->attr[0], a, b, adds || at > 0, c, c_row);
   }
   for (int64_t i = 0; i < m; i++) span_store(out, corner + i * p->n, c + i * c_row, n);
 }
 
 static void multiply_range(const void *context, int64_t begin, int64_t end, int part) {
   const Job *job = context;
-  real none = 0, *scratch = job->converts ? scratch_of(job->launch, part, job->scratch) : &none;
+  real none = 0, *scratch = job->scratch ? scratch_of(job->launch, part, job->scratch) : &none;
   for (int64_t item = begin; item < end; item++) multiply_block(job, item, scratch);
 }
 
 static size_t matmul_workspace(const Launch *launch) {
-  if (launch->in[0]->dtype == COMPUTE) return 0;
   Job job = plan(launch);
   return scratch_bytes(parallel_parts(job.p.batch * job.down * job.across, job.cost), job.scratch);
 }

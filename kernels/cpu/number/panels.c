@@ -140,8 +140,7 @@ static Operand from_place(Operand x, int64_t row, int64_t column) {
   return (Operand){x.data + row * x.row + column * x.column, x.row, x.column};
 }
 
-static void multiply_block(const Block *block, Operand a, int64_t m) {
-  _Alignas(64) real band[BAND / STRIP * DEPTH * PADDED_STRIP];
+static void multiply_block(const Block *block, Operand a, int64_t m, real *band) {
   // A small a stays in the cache as it is.
   bool packs = a.column != 1 && a.column * block->k > 8 * (int64_t)TILE;
   for (int64_t top = 0; top < m; top += STRIP) {
@@ -154,9 +153,15 @@ static void multiply_block(const Block *block, Operand a, int64_t m) {
   }
 }
 
-void gemm_panels(int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b, bool add,
-                 real *c, int64_t c_row) {
-  _Alignas(64) real panels[BLOCK];
+static int64_t band_size(int64_t k) { return smaller(k, DEPTH) * (BAND / STRIP) * PADDED_STRIP; }
+
+int64_t gemm_scratch(int64_t n, int64_t k) {
+  return USES_PANELS ? band_size(k) + smaller(BLOCK, smaller(k, DEPTH) * round_up(n, PANEL)) : 0;
+}
+
+void gemm_panels(real *scratch, int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b,
+                 bool add, real *c, int64_t c_row) {
+  real *band = scratch, *panels = scratch + band_size(k);
   int64_t depth = ceil_div(k, ceil_div(k, DEPTH)), widest = BLOCK / depth / PANEL * PANEL;
   int64_t width = round_up(ceil_div(n, ceil_div(n, widest)), PANEL);
   for (int64_t left = 0; left < n; left += width) {
@@ -166,7 +171,7 @@ void gemm_panels(int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand
       block.c = c + left;
       block.c_row = c_row;
       pack_panels(panels, from_place(b, at, left), block.k, block.n);
-      multiply_block(&block, from_place(a, 0, at), m);
+      multiply_block(&block, from_place(a, 0, at), m, band);
     }
   }
 }

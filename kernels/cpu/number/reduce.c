@@ -2,6 +2,8 @@
 // that keeps sums accurate, and the same for any number of threads.
 #include "ops/reduce.h"
 
+#include <math.h>
+
 #include "cpu/tile.h"
 
 enum { ROW_CHUNK = 16384, COLUMN_CHUNK = 128, LONGEST_RUN = 4096, BYTES_AHEAD = 2048 };
@@ -13,6 +15,7 @@ typedef struct Job {
   Array from, to;  // only their data and dtypes count
   int64_t chunk, chunks, tiles;
   real divisor;
+  bool squares, takes_root;  // of a sum: of each value before, and of the result
 } Job;
 
 static real identity(Fold fold) { return (real)(fold == PRODUCT); }
@@ -149,6 +152,37 @@ static void fold_columns(const Job *job, int64_t at, int64_t count, int64_t n, r
     merge(job->fold, total, span_load(buffer, from, at + row * inner, n), n);
 }
 
+// BRAID divides `n`.
+static real square_floats(const float *x, int64_t n) {
+  real sums[BRAID] = {0};
+  for (int64_t i = 0; i < n; i += BRAID) {
+#pragma omp simd
+    for (int j = 0; j < BRAID; j++) sums[j] += (real)x[i + j] * (real)x[i + j];
+  }
+  return (real)sum_of(sums, BRAID);
+}
+
+static real square_row(const Array *from, int64_t at, int64_t count, real *buffer) {
+  int64_t done = from->dtype == FLOAT32 ? count / BRAID * BRAID : 0;
+  real total = done ? square_floats((const float *)element_at(from, at), done) : 0;
+  for (; done < count; done += TILE) {
+    int64_t n = smaller(TILE, count - done);
+    const real *x = span_load(buffer, from, at + done, n);
+    total += (real)dot(x, x, n);
+  }
+  return total;
+}
+
+static void square_columns(const Job *job, int64_t at, int64_t count, int64_t n, real *total,
+                           real *buffer) {
+  memset(total, 0, (size_t)n * sizeof *total);
+  for (int64_t row = 0; row < count; row++) {
+    const real *x = span_load(buffer, &job->from, at + row * job->plan.inner, n);
+#pragma omp simd
+    for (int64_t i = 0; i < n; i++) total[i] += x[i] * x[i];
+  }
+}
+
 // An item is one chunk of one tile of columns.
 static void reduce_range(const void *context, int64_t begin, int64_t end, int part) {
   (void)part;
@@ -163,11 +197,13 @@ static void reduce_range(const void *context, int64_t begin, int64_t end, int pa
     if (count == 0) {
       for (int64_t i = 0; i < n; i++) total[i] = identity(job->fold);
     } else if (inner == 1) {
-      total[0] = fold_row(job, at, count, buffer);
+      total[0] = job->squares ? square_row(&job->from, at, count, buffer)
+                              : fold_row(job, at, count, buffer);
     } else {
-      fold_columns(job, at, count, n, total, buffer);
+      (job->squares ? square_columns : fold_columns)(job, at, count, n, total, buffer);
     }
     for (int64_t i = 0; job->divisor != 1 && i < n; i++) total[i] /= job->divisor;
+    for (int64_t i = 0; job->takes_root && i < n; i++) total[i] = (real)sqrt((double)total[i]);
     tile_write(element_at(&job->to, slot * inner + column), job->to.dtype, 1, total, n);
   }
 }
@@ -248,16 +284,21 @@ static Error reduce(const Launch *launch) {
     parallel_for(outer * job.tiles, length * width, find_range, &job);
     return NULL;
   }
+  job.squares = fold_squares(job.fold);
+  if (job.squares) job.fold = SUM;
   for (real *free = (real *)launch->workspace;; free += outer * job.chunks * job.plan.inner) {
     job.chunks = larger(1, ceil_div(job.plan.length, job.chunk));
     job.to = job.chunks == 1 ? *launch->out : (Array){(char *)free, COMPUTE};
     job.divisor = job.chunks == 1 && job.fold == MEAN ? (real)length : 1;
+    job.takes_root = job.chunks == 1 && launch->variant == NORM;
     parallel_for(outer * job.chunks * job.tiles, smaller(job.chunk, job.plan.length) * width,
                  reduce_range, &job);
     if (job.chunks == 1) return NULL;
     job.from = job.to;
+    job.squares = false;
     job.plan.length = job.chunks;
   }
 }
 
-const Kernel BUILT(reduce_kernels)[] = {{"reduce", reduce, reduce_workspace}, {0}};
+const Kernel BUILT(reduce_kernels)[] = {
+    {"reduce", reduce, reduce_workspace}, {"squares", reduce, reduce_workspace}, {0}};

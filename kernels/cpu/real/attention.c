@@ -15,7 +15,8 @@ typedef struct Job {
   real scale, gain;
   uint32_t threshold;  // 0 for no dropout
   Draw draw;
-  int64_t items, cost, scratch;
+  int64_t items, cost;
+  int64_t packed, scratch;  // reals for each part: those of `gemm`, and all
 } Job;
 
 // One part's scratch memory.
@@ -24,6 +25,7 @@ typedef struct Buffers {
   real *k, *v, *dk, *dv;  // [S, D or E]
   real *p, *dp;           // [BLOCK, S]
   real *keep;             // [S], rounded up to whole tiles
+  Multiplier with;
 } Buffers;
 
 // Reads no element: when `compile` asks for the workspace, the operands have no memory.
@@ -44,16 +46,28 @@ static Job plan(const Launch *launch) {
   job.items = job.B * (launch->inputs > ATTENTION_OUT ? job.G : job.H);
   job.cost = job.T * job.S * ceil_div(job.D, 4);
   int64_t width = larger(job.D, job.E);
-  job.scratch = (3 * (int64_t)BLOCK + 4 * job.S) * width + (2 * BLOCK + 1) * job.S + 16;
+  int64_t longest = larger(job.S, width);
+  job.packed = gemm_scratch(longest, larger(longest, smaller(job.T, BLOCK)));
+  job.scratch =
+      job.packed + (3 * (int64_t)BLOCK + 4 * job.S) * width + (2 * BLOCK + 1) * job.S + 16;
   return job;
 }
 
 static Buffers buffers_of(const Job *job, int part) {
   int64_t block = BLOCK * larger(job->D, job->E), all = job->S * larger(job->D, job->E);
-  real *q = scratch_of(job->launch, part, job->scratch), *k = q + 3 * block, *p = k + 4 * all;
-  return (Buffers){
-      q, q + block,          q + 2 * block,           k, k + all, k + 2 * all, k + 3 * all,
-      p, p + BLOCK * job->S, p + 2 * (BLOCK * job->S)};
+  real *packed = scratch_of(job->launch, part, job->scratch);
+  real *q = packed + job->packed, *k = q + 3 * block, *p = k + 4 * all;
+  return (Buffers){q,
+                   q + block,
+                   q + 2 * block,
+                   k,
+                   k + all,
+                   k + 2 * all,
+                   k + 3 * all,
+                   p,
+                   p + BLOCK * job->S,
+                   p + 2 * (BLOCK * job->S),
+                   {packed, job->T <= FEW_ROWS}};
 }
 
 static char *head_row(const Array *a, int64_t batch, int64_t head, int64_t row) {
@@ -91,14 +105,14 @@ static void store_rows(const Array *a, int64_t batch, int64_t head, int64_t firs
 // Writes a block of rows, which is scale · a [count, n] · b.
 static void store_product(const Array *out, int64_t batch, int64_t head, int64_t first,
                           int64_t count, int64_t n, real scale, Operand a, Operand b,
-                          real *buffer) {
+                          const Buffers *at) {
   int64_t width = out->shape[3];
   if (is_matrix(out)) {
-    gemm(count, width, n, scale, a, b, false, (real *)head_row(out, batch, head, first),
+    gemm(at->with, count, width, n, scale, a, b, false, (real *)head_row(out, batch, head, first),
          out->stride[2]);
   } else {
-    gemm(count, width, n, scale, a, b, false, buffer, width);
-    store_rows(out, batch, head, first, count, buffer);
+    gemm(at->with, count, width, n, scale, a, b, false, at->y, width);
+    store_rows(out, batch, head, first, count, at->y);
   }
 }
 
@@ -159,9 +173,9 @@ static void weigh(const Job *job, int64_t head, int64_t first, int64_t m, int64_
     draw_keep(job, head, first + i, seen, at->keep);
     for (int64_t j = 0; j < seen; j++) p[j] *= at->keep[j];
   }
-#pragma omp simd
-  for (int64_t i = 0; i < m; i++) lse[i] += log(sums[i]);
-  for (int64_t i = 0; i < m; i++) lse[i] = sums[i] == 0 ? INFINITY : lse[i];
+  real logs[BLOCK];
+  loops[ROW_log](m, logs, sums, NULL, NULL);
+  for (int64_t i = 0; i < m; i++) lse[i] = sums[i] == 0 ? INFINITY : lse[i] + logs[i];
 }
 
 static void forward_heads(const void *context, int64_t begin, int64_t end, int part) {
@@ -176,9 +190,9 @@ static void forward_heads(const void *context, int64_t begin, int64_t end, int p
     for (int64_t first = 0; first < job->T; first += BLOCK) {
       int64_t m = smaller(BLOCK, job->T - first), n = larger(1, visible(job, first + m - 1));
       Operand q = see_rows(at.q, in[ATTENTION_Q], batch, head, first, m);
-      gemm(m, n, job->D, job->scale, q, transposed(k), false, at.p, n);
+      gemm(at.with, m, n, job->D, job->scale, q, transposed(k), false, at.p, n);
       weigh(job, item, first, m, n, &at, lse + first);
-      store_product(out, batch, head, first, m, n, 1, (Operand){at.p, n, 1}, v, at.y);
+      store_product(out, batch, head, first, m, n, 1, (Operand){at.p, n, 1}, v, &at);
     }
   }
 }
@@ -193,7 +207,7 @@ static void unweigh(const Job *job, int64_t head, int64_t query, real *restrict 
   for (int64_t j = 0; job->threshold && j < seen; j++) dp[j] *= keep[j];
 #pragma omp simd
   for (int64_t j = 0; j < live; j++) {
-    p[j] = exponential(p[j] - lse);
+    p[j] = share_from_log(p[j] - lse);
     dp[j] = p[j] * (dp[j] - along);
   }
   for (int64_t j = 0; job->threshold && j < seen; j++) p[j] *= keep[j];
@@ -210,15 +224,15 @@ static void backward_block(const Job *job, const Buffers *at, int64_t batch, int
   Operand y = see_rows(at->y, in[ATTENTION_OUT], batch, head, first, m);
   real along[BLOCK];
   for (int64_t i = 0; i < m; i++) along[i] = (real)dot(g.data + i * g.row, y.data + i * y.row, E);
-  gemm(m, n, D, job->scale, q, transposed(k), false, at->p, n);
-  gemm(m, n, E, 1, g, transposed(v), false, at->dp, n);
+  gemm(at->with, m, n, D, job->scale, q, transposed(k), false, at->p, n);
+  gemm(at->with, m, n, E, 1, g, transposed(v), false, at->dp, n);
   for (int64_t i = 0; i < m; i++) {
     unweigh(job, batch * job->H + head, first + i, at->p + i * n, at->dp + i * n, n, along[i],
             at->keep);
   }
-  gemm(n, E, m, 1, transposed(p), g, true, at->dv, E);
-  gemm(n, D, m, job->scale, transposed(ds), q, true, at->dk, D);
-  store_product(job->launch->out, batch, head, first, m, n, job->scale, ds, k, at->y);
+  gemm(at->with, n, E, m, 1, transposed(p), g, true, at->dv, E);
+  gemm(at->with, n, D, m, job->scale, transposed(ds), q, true, at->dk, D);
+  store_product(job->launch->out, batch, head, first, m, n, job->scale, ds, k, at);
 }
 
 static void backward_groups(const void *context, int64_t begin, int64_t end, int part) {

@@ -47,15 +47,14 @@ static void backward_rows(const void *job, int64_t begin, int64_t end, int part)
   for (int64_t row = begin; row < end; row++) {
     int64_t target = target_of(launch, row);
     real *dx = span_target(scratch + n, launch->out, row * n);
-    if (target < 0) {
+    real g = upstream[launch->attr[LOSS_REDUCTION] == EACH_LOSS ? row : 0] * stats[2 * rows.count];
+    if (target < 0 || g == 0) {
       memset(dx, 0, (size_t)n * sizeof *dx);
     } else {
       const real *x = row_load(scratch, &rows, row);
-      real g =
-          upstream[launch->attr[LOSS_REDUCTION] == EACH_LOSS ? row : 0] * stats[2 * rows.count];
       real top = stats[2 * row], rest = stats[2 * row + 1], spread = smoothing / (real)n;
 #pragma omp simd
-      for (int64_t i = 0; i < n; i++) dx[i] = (exponential(x[i] - top - rest) - spread) * g;
+      for (int64_t i = 0; i < n; i++) dx[i] = (share_from_log(x[i] - top - rest) - spread) * g;
       dx[target] -= (1 - smoothing) * g;
     }
     span_store(launch->out, row * n, dx, n);

@@ -41,6 +41,16 @@ static double spread(const real *x, int64_t n, real guess, real *rest, const cha
   return variance < 0 ? 0 : variance;
 }
 
+// The same, or without `centres` the mean square, for values whose squares overflow or vanish.
+static double wide_spread(const real *x, int64_t n, bool centres, real *guess, real *rest) {
+  double sum = 0;
+  for (int64_t i = 0; centres && i < n; i++) sum += x[i];
+  double mean = sum / (double)n;
+  *guess = (real)mean;
+  *rest = (real)(mean - *guess);
+  return wide_squares(x, n, mean) / (double)n;
+}
+
 static void forward_rows(const void *job, int64_t begin, int64_t end, int part) {
   const Launch *launch = job;
   Rows rows = rows_of(launch->in[0]);
@@ -62,6 +72,10 @@ static void forward_rows(const void *job, int64_t begin, int64_t end, int part) 
                        dtype_size(rows.dtype));
     } else {
       squares = dot(x, x, n) / (double)n;
+    }
+    double floored = squares + launch->attr[0];
+    if (COMPUTE == FLOAT32 && !(floored > 0x1p-100 && floored < INFINITY)) {
+      squares = wide_spread(x, n, centres, &guess, &rest);
     }
     real scale = (real)(1 / sqrt(squares + launch->attr[0]));
     int64_t i = 0;

@@ -83,7 +83,8 @@ static double square_span(const Launch *launch, int i, int64_t first, int64_t co
   for (int64_t at = first; at < first + count; at += TILE) {
     int64_t n = smaller(TILE, first + count - at);
     const real *x = span_load(buffer, launch->in[i], at, n);
-    total += dot(x, x, n);
+    double squares = dot(x, x, n);  // done again if some may have overflowed or vanished
+    total += squares > 0x1p-80 && squares < INFINITY ? squares : wide_squares(x, n, 0);
   }
   return total;
 }

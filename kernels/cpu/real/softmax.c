@@ -4,9 +4,9 @@
 
 enum { BUFFERS = 3 };
 
-static bool all_hidden(const real *x, int64_t n) {
+static bool all_are(real value, const real *x, int64_t n) {
   for (int64_t i = 0; i < n; i++) {
-    if (x[i] != -INFINITY) return false;
+    if (x[i] != value) return false;
   }
   return true;
 }
@@ -38,7 +38,7 @@ static void forward_group(const Launch *launch, const Rows *rows, int64_t first,
   for (int64_t row = 0; row < count; row++) {
     const real *x = is_run ? run + row * n : row_load(y + row * n, rows, first + row);
     real top = max_of(x, n, -INFINITY);
-    is_empty[row] = launch->attr[0] != 0 && top == -INFINITY && all_hidden(x, n);
+    is_empty[row] = launch->attr[0] != 0 && top == -INFINITY && all_are(-INFINITY, x, n);
     if (is_empty[row]) top = 0;
     shift_and_scale(y + row * n, x, n, top, 1);
   }
@@ -79,14 +79,16 @@ static void backward_rows(const void *job, int64_t begin, int64_t end, int part)
   for (int64_t row = begin; row < end; row++) {
     const real *y = row_load(scratch, &rows, row), *g = row_load(scratch + n, &upstream, row);
     real *dx = span_target(scratch + 2 * n, launch->out, row * n);
-    if (launch->variant == SOFTMAX) {
+    if (n > 0 && isnan(y[0]) && all_are(0, g, n)) {  // a row of -inf that the loss does not use
+      memset(dx, 0, (size_t)n * sizeof *dx);
+    } else if (launch->variant == SOFTMAX) {
       real along = (real)dot(g, y, n);
 #pragma omp simd
       for (int64_t i = 0; i < n; i++) dx[i] = y[i] * (g[i] - along);
     } else {
       real total = (real)sum_of(g, n);
 #pragma omp simd
-      for (int64_t i = 0; i < n; i++) dx[i] = g[i] - exponential(y[i]) * total;
+      for (int64_t i = 0; i < n; i++) dx[i] = g[i] - share_from_log(y[i]) * total;
     }
     span_store(launch->out, row * n, dx, n);
   }

@@ -1,6 +1,7 @@
 -- A compiled function: its recordings, and the choice among them.
 local check = require "neap.base.check"
 local core = require "neap.core"
+local fields = require "neap.base.fields"
 local inputs = require "neap.compile.trace.inputs"
 local plan_of = require "neap.compile.plan"
 local replay_of = require "neap.compile.replay"
@@ -140,7 +141,7 @@ return function(fn, plan_for)
   end
 
   return function(...)
-    if tracing.current or core.detect_nan() then return fn(...) end
+    if tracing.current or core.detect_nan() or fields.are_watched() then return fn(...) end
     return finish(core.mark(), pcall(call, ...))
   end
 end

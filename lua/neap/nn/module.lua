@@ -2,6 +2,7 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
+local fields = require "neap.base.fields"
 local modules = require "neap.base.modules"
 local settings = require "neap.base.settings"
 local surplus = require "neap.nn.surplus"
@@ -275,6 +276,7 @@ local function new_class(name, own_forward)
       local forward = self.forward
       if not forward then check.fail(name, "the module has no forward method") end
       if tracing.current then tracing.current.modules[self] = true end
+      fields.note(self)
       local finish = forward == own_forward and core.keep or core.spare
       return surplus.note(finish(core.mark(), forward(self, ...)))
     end,

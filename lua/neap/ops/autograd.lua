@@ -2,6 +2,7 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
+local fields = require "neap.base.fields"
 local generator = require "neap.base.generator"
 local rule = require "neap.ops.rule"
 local tape = require "neap.ops.tape"
@@ -100,7 +101,7 @@ function M.detect_nan(fn, ...)
 end
 
 ---Calls `fn(...)`, saves none of its intermediate values, and calls it again during backward, with
----the same random numbers.
+---the same random numbers. What the second call changes in tensors and modules does not last.
 ---@param fn function
 ---@param ... any
 ---@return any ...
@@ -111,14 +112,23 @@ function M.recompute(fn, ...)
   for i = 1, count do -- handles of our own, which no scope frees
     if check.is_tensor(arguments[i]) then arguments[i] = core.pin(core.share(arguments[i])) end
   end
-  local function call() return fn(unpack(arguments, 1, count)) end
-  return core.recompute(function()
-    local now = generator.save()
+  local found = {}
+  local function repeated()
     generator.restore(random)
-    local ok, problem = pcall(call)
+    fields.restore(found)
+    fn(unpack(arguments, 1, count))
+  end
+  local function finish(...)
+    fields.cut_histories(found)
+    return check.conclude(...)
+  end
+  return core.recompute(function()
+    local now, present = generator.save(), {}
+    local ok, problem = fields.watch(present, repeated)
     generator.restore(now)
+    fields.restore(present)
     check.conclude(ok, problem)
-  end, function(...) return fn(...) end, ...)
+  end, function(...) return finish(fields.watch(found, fn, ...)) end, ...)
 end
 
 local read_custom = check.options("custom", { forward = { "callable" }, backward = { "callable" } })

@@ -48,18 +48,20 @@ end, function(g, a, b, out)
   return g * out * where(a:eq(0):logical_and(b:ge(0)), 1, a):log()
 end)
 
+---a / (a² + b²), with no square that could overflow or vanish.
 ---@param a Tensor|number
 ---@param b Tensor|number
 ---@return Tensor
-local function squared_radius(a, b)
-  local square = a * a + b * b --[[@as Tensor]]
-  return where(square:eq(0), 1, square)
+local function over_squared_radius(a, b)
+  local radius = ops.hypot(a, b)
+  radius = where(radius:eq(0), 1, radius)
+  return a / radius / radius
 end
 
 rule.each(
   "atan2",
-  function(g, a, b) return g * b / squared_radius(a, b) end,
-  function(g, a, b) return -g * a / squared_radius(a, b) end
+  function(g, a, b) return g * over_squared_radius(b, a) end,
+  function(g, a, b) return -g * over_squared_radius(a, b) end
 )
 rule.each(
   "maximum",

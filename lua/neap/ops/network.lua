@@ -25,14 +25,24 @@ end
 ---Over a dimension (-1).
 M.softmax, M.log_softmax = along_dimension "softmax", along_dimension "log_softmax"
 
-rule.each("softmax", function(g, out)
-  if not rule.is_recorded() then return ops.softmax_backward(out, g) end
+---A softmax's result, with `value` for the NaN of a row of -inf that the loss does not use.
+---@param out Tensor
+---@param g Tensor
+---@param value number
+---@return Tensor
+local function without_unused(out, g, value)
+  return ops.where(out:isnan():logical_and(g:eq(0)), value, out)
+end
+
+rule.each("softmax", function(g, out, masked)
+  if not rule.is_recorded() then return ops.softmax_backward(out, g, masked) end
+  if not masked then out = without_unused(out, g, 0) end
   return out * (g - (g * out):sum(-1, { keepdim = true }))
 end)
 
 rule.each("log_softmax", function(g, out)
   if not rule.is_recorded() then return ops.log_softmax_backward(out, g) end
-  return g - out:exp() * g:sum(-1, { keepdim = true })
+  return g - without_unused(out, g, -math.huge):exp() * g:sum(-1, { keepdim = true })
 end)
 
 ---Divides the last dimension by its root mean square, then scales it.

@@ -144,20 +144,75 @@ end
 M.logsumexp = composite("logsumexp", {}, function(x, dims, options)
   if x:numel() == 0 then return ops.sum(x, options.keepdim, nil, dims):log() end
   local top = ops.max(x:detach(), true, nil, dims)
-  top = ops.where(top:isfinite(), top, 0)
-  local sum = ops.sum((x - top):exp(), options.keepdim, nil, dims)
-  return sum:log() + ops.reshape(top, sum.shape)
+  local sum = ops.sum((x - ops.where(top:isfinite(), top, 0)):exp(), options.keepdim, nil, dims)
+  -- A row of -inf adds up to 0, where the logarithm has no gradient.
+  return ops.add(sum, sum:eq(0)):log() + ops.reshape(top, sum.shape)
 end)
+
+rule.each(
+  "squares",
+  function(g, x, x_shape, x_dtype, dims)
+    return x * kept((2 * g):to(dtype.compute(x_dtype)), x_shape, dims)
+  end
+)
+
+-- In this order no step leaves the range of floats. The gradient at 0 is 0.
+rule.each("norm", function(g, x, out, x_shape, x_dtype, dims)
+  local wide = dtype.compute(x_dtype)
+  local length = kept(ops.where(out:eq(0), math.huge, out):to(wide), x_shape, dims)
+  return x / length * kept(g:to(wide), x_shape, dims)
+end)
+
+---The largest magnitudes, as constants.
+---@param x Tensor
+---@param dims Dims?
+---@return Tensor
+local function largest(x, dims)
+  x = x:detach()
+  return ops.maximum(ops.max(x, true, nil, dims), -ops.min(x, true, nil, dims))
+end
+
+---Divides float64 values by a power of 2 that brings their squares into range. The primitives find
+---the squares of narrower floats in float64, so those stay as they are.
+---@param x Tensor
+---@param dims Dims?
+---@return Tensor
+---@return Tensor? unit the divisor
+local function in_range(x, dims)
+  if x.dtype ~= "float64" or x:numel() == 0 then return x end
+  local top = largest(x, dims)
+  local unit = (top:gt(2 ^ 400):to "float64" - top:lt(2 ^ -400):to "float64"):mul_(600):exp2_()
+  return x / unit, unit
+end
+
+---@param y Tensor a reduction of what `in_range` gave
+---@param unit Tensor?
+---@return Tensor
+local function times(y, unit) return unit and y * ops.reshape(unit, y.shape) or y end
 
 ---@param x Tensor
 ---@param dims Dims?
----@param options table<string, any>
----@return Tensor
-local function variance(x, dims, options)
-  local centred = x - ops.mean(x, true, nil, dims)
-  local freedom = math.max(0, count_of(x.shape, dims) - options.correction)
-  return ops.sum(centred:square(), options.keepdim, nil, dims) / freedom
+---@param correction number
+---@return Tensor centred
+---@return number freedom
+---@return Tensor? unit see `in_range`
+local function deviations(x, dims, correction)
+  local scaled, unit = in_range(x, dims)
+  local mean = ops.mean(scaled, true, "float64", dims):to(x.dtype)
+  return scaled - mean, math.max(0, count_of(x.shape, dims) - correction), unit
 end
+
+---@type fun(x: Tensor, dims: Dims|table?, options: { keepdim: boolean?, correction: number? }?): Tensor
+M.var = composite("var", { correction = 1 }, function(x, dims, options)
+  local centred, freedom, unit = deviations(x, dims, options.correction)
+  return times(times(ops.squares(centred, options.keepdim, "float64", dims) / freedom, unit), unit)
+end)
+
+---@type fun(x: Tensor, dims: Dims|table?, options: { keepdim: boolean?, correction: number? }?): Tensor
+M.std = composite("std", { correction = 1 }, function(x, dims, options)
+  local centred, freedom, unit = deviations(x, dims, options.correction)
+  return times(ops.norm(centred, options.keepdim, "float64", dims) / math.sqrt(freedom), unit)
+end)
 
 ---x ^ power, with a gradient of 0 and not infinity at 0.
 ---@param x Tensor
@@ -165,31 +220,31 @@ end
 ---@return Tensor
 local function root(x, power)
   local is_zero = x:eq(0)
-  local safe = ops.where(is_zero, 1, x)
-  return ops.where(is_zero, 0, power == 0.5 and safe:sqrt() or safe ^ power)
+  return ops.where(is_zero, 0, ops.where(is_zero, 1, x) ^ power)
 end
-
----@type fun(x: Tensor, dims: Dims|table?, options: { keepdim: boolean?, correction: number? }?): Tensor
-M.var = composite("var", { correction = 1 }, variance)
-
----@type fun(x: Tensor, dims: Dims|table?, options: { keepdim: boolean?, correction: number? }?): Tensor
-M.std = composite(
-  "std",
-  { correction = 1 },
-  function(x, dims, options) return root(variance(x, dims, options), 0.5) end
-)
 
 ---The p-norm of the elements (2); `p` may be `math.huge`.
 ---@type fun(x: Tensor, dims: Dims|table?, options: { keepdim: boolean?, p: number? }?): Tensor
 M.norm = composite("norm", { p = 2 }, function(x, dims, options)
   local p, keepdim = options.p, options.keepdim
-  if p == 0 then return ops.sum(x:ne(0), keepdim, nil, dims) end
-  if p == 1 then return ops.sum(x:abs(), keepdim, nil, dims) end
-  if math.abs(p) == math.huge then
-    return (p > 0 and ops.max or ops.min)(x:abs(), keepdim, nil, dims)
+  if p == 2 then
+    local scaled, unit = in_range(x, dims)
+    return times(ops.norm(scaled, keepdim, nil, dims), unit)
   end
-  local powers = p == 2 and x:square() or p > 0 and root(x:abs(), p) or x:abs() ^ p
-  return root(ops.sum(powers, keepdim, nil, dims), 1 / p)
+  if p == 0 then return ops.sum(x:ne(0), keepdim, nil, dims) end
+  local sizes, extreme = x:abs(), p > 0 and ops.max or ops.min
+  if p == 1 then return ops.sum(sizes, keepdim, nil, dims) end
+  if math.abs(p) == math.huge then return extreme(sizes, keepdim, nil, dims) end
+  local unit -- the element that counts most, which makes the largest power 1
+  if x:numel() > 0 then
+    unit = extreme(sizes:detach(), true, nil, dims)
+    unit = ops.where(unit:gt(0):logical_and(unit:isfinite()), unit, 1)
+    sizes = sizes / unit
+  end
+  return times(
+    root(ops.sum(p > 0 and root(sizes, p) or sizes ^ p, keepdim, nil, dims), 1 / p),
+    unit
+  )
 end)
 
 return M

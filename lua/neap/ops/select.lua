@@ -2,6 +2,7 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
+local dtype = require "neap.base.dtype"
 local places = require "neap.ops.places"
 local rule = require "neap.ops.rule"
 
@@ -120,6 +121,18 @@ M.index_select = define(
   function(x, dim, ids) return ops.gather(as_vector(ids, x), x, dim) end
 )
 
+---Under `autocast` a source may be of another float dtype, since products give half precision.
+---@param source any
+---@param x Tensor
+---@return any
+local function cast_for(source, x)
+  local _, autocast = core.modes()
+  local are_floats = check.is_tensor(source)
+    and dtype.is_float(source.dtype)
+    and dtype.is_float(x.dtype)
+  return autocast and are_floats and source:to(x.dtype) or source
+end
+
 ---Defines `name` and `name_`.
 ---@param name string
 ---@param op "scatter"|"scatter_add"
@@ -130,13 +143,13 @@ M.index_select = define(
 local function scattering(name, op, arrange)
   ---@type Scatter
   local function in_place(x, dim, given, value)
-    local ids, source, part = arrange(x, dimension(x, dim), given, value)
+    local ids, source, part = arrange(x, dimension(x, dim), given, cast_for(value, x))
     places.write(op, ids, source, part, dim)
     return x
   end
   ---@type Scatter
   local function copying(x, dim, given, value)
-    local ids, source, part = arrange(x, dimension(x, dim), given, value)
+    local ids, source, part = arrange(x, dimension(x, dim), given, cast_for(value, x))
     if part == x then return ops[op](ids, source, x, dim) end
     return in_place(ops.clone(x), dim, ids, source)
   end

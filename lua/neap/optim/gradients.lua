@@ -2,6 +2,7 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
+local neap = require "neap.ops"
 local tape = require "neap.ops.tape"
 
 local ops = core.ops
@@ -33,6 +34,28 @@ local function gradient_batches(parameters)
   return batches
 end
 
+---@param batches Tensor[][]
+---@return Tensor norm in float64
+---@return string dtype that holds it
+local function joint_norm(batches)
+  local device, total, norms = batches[1][1].device, nil, {}
+  for _, batch in ipairs(batches) do
+    local narrow = {} -- float64 holds their squares, but not its own
+    for _, grad in ipairs(batch) do
+      if grad.dtype == "float64" then
+        norms[#norms + 1] = grad:norm():to(device)
+      else
+        narrow[#narrow + 1] = grad
+      end
+    end
+    local squares = narrow[1] and ops.sum_squares(narrow):to(device)
+    total = total and squares and total + squares or total or squares
+  end
+  if #norms == 0 then return assert(total):sqrt(), "float32" end
+  norms[#norms + 1] = total and total:sqrt()
+  return neap.stack(norms):norm(), "float64"
+end
+
 ---Scales the gradients down so that their joint norm is at most `limit`. Returns the norm that
 ---they had.
 ---@type fun(parameters: Tensor[], limit: number): Tensor
@@ -41,14 +64,9 @@ M.clip_grad_norm = define(
   "parameters:tensors limit:amount",
   {},
   function(parameters, limit)
-    local batches, total, dtype = gradient_batches(parameters), nil, "float32"
-    for _, batch in ipairs(batches) do
-      local squares = ops.sum_squares(batch)
-      total = total and total + squares:to(total.device) or squares
-      if batch[1].dtype == "float64" then dtype = "float64" end
-    end
-    if not total then return ops.full(0, dtype, parameters[1] and parameters[1].device) end
-    local norm = total:sqrt()
+    local batches = gradient_batches(parameters)
+    if #batches == 0 then return ops.full(0, "float32", parameters[1] and parameters[1].device) end
+    local norm, dtype = joint_norm(batches)
     for _, batch in ipairs(batches) do
       ops.clip(norm:to(batch[1].device), batch, limit)
     end

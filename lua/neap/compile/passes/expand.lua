@@ -62,9 +62,13 @@ end
 
 function FORMULAS.softmax_backward(f, s, y, upstream)
   if s.op == "softmax_backward" then
+    if s.attrs[1] == 0 then -- a row of -inf gave NaN, which must not spread if it is unused
+      y = f:op("where", f:op("logical_and", f:op("isnan", y), f:op("eq", upstream, 0)), 0, y)
+    end
     f:set(s.outputs[1], y * (upstream - f:reduce("sum", upstream * y)))
   else
-    f:set(s.outputs[1], upstream - f:op("exp", y) * f:reduce("sum", upstream))
+    local total = f:reduce("sum", upstream)
+    f:set(s.outputs[1], upstream - f:op("where", f:op("eq", total, 0), 0, f:op("exp", y) * total))
   end
 end
 
@@ -118,6 +122,7 @@ function FORMULAS.cross_entropy_backward(f, s, x, targets, stats, upstream)
   local smoothing, is_counted, is_target = s.attrs[3], classes(f, s, x, targets)
   local factor = view.of(stats.buffer, {}, stats.offset + view.count(stats) - 2)
   local g = (s.attrs[2] == EACH_LOSS and per_row(f, upstream, x) or upstream) * factor
+  if s.attrs[2] == EACH_LOSS then is_counted = f:op("logical_and", is_counted, g) end
   local share = f:op("exp", x - per_row(f, stats, x, 0) - per_row(f, stats, x, 1))
   if smoothing > 0 then share = share - smoothing / x.shape[#x.shape] end
   share = f:op("where", is_target, share - (1 - smoothing), share)
@@ -178,11 +183,21 @@ function FORMULAS.adam(f, s, lr, ...)
   end
 end
 
+function FORMULAS.squares(f, s, x)
+  local shape, out = { unpack(x.shape) }, s.outputs[1]
+  for i = 3, #s.attrs do
+    shape[s.attrs[i]] = 1
+  end
+  local sum =
+    f:primitive("sum", "reduce", f:new("float64", shape), x * x, { 1, 0, unpack(s.attrs, 3) })
+  f:into(view.of(out.buffer, shape, out.offset), s.op == "norm" and "sqrt" or "copy", sum)
+end
+
 function FORMULAS.sum_squares(f, s, ...)
   local wide = f:as "float64"
   local sums = f:new("float64", { select("#", ...) })
   for i, x in ipairs { ... } do
-    wide:set(view.of(sums.buffer, {}, i - 1), f:total(x * x))
+    wide:set(view.of(sums.buffer, {}, i - 1), wide:total(wide:op("mul", x, x)))
   end
   wide:set(s.outputs[1], wide:total(sums))
 end
