@@ -24,12 +24,13 @@ local function show(text)
   io.flush()
 end
 
+local has_own_sampling = model.config.generation.temperature ~= nil
 local text_of, started = tok:stream(), neap.clock()
 local lead = format and "" or args.prompt
 local ids = flags.try(model.generate, model, prompt, {
   max_tokens = args.tokens or math.max(1, math.min(200, model.config.context - #prompt)),
-  temperature = args.temperature or 0.8,
-  top_k = args["top-k"] or not args["top-p"] and 50 or nil,
+  temperature = args.temperature or not has_own_sampling and 0.8 or nil,
+  top_k = args["top-k"] or not (args["top-p"] or has_own_sampling) and 50 or nil,
   top_p = args["top-p"],
   on_token = function(id)
     show(lead .. (tok:token(id) and text_of(id) or "")) -- a model may have spare ids

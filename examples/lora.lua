@@ -13,6 +13,7 @@ function Adapted:init(base, rank)
   self.base = base
   self.down, self.up = nn.Linear(inputs, rank, options), nn.Linear(rank, outputs, options)
   nn.init.zeros_(self.up.weight)
+  self:train(base.training)
 end
 
 ---@param x Tensor
@@ -31,22 +32,46 @@ end
 
 local lora = {}
 
+---The parameters that `attach` froze, for each model that has its changes attached.
+---@type table<Module, Tensor[]>
+local frozen_in = setmetatable({}, { __mode = "k" })
+
 ---@param model Module
 ---@param rank integer
 function lora.attach(model, rank)
+  if frozen_in[model] then error("lora.attach: merge the changes that the model has first", 2) end
+  local frozen, adapted = {}, {}
   for _, parameter in ipairs(model:parameters()) do
-    parameter.requires_grad = false
+    frozen[#frozen + 1] = parameter.requires_grad and parameter or nil
   end
-  replace_layers(model, function(base) return Adapted(base, rank) end)
+  replace_layers(model, function(base) -- all are made first, so that an error changes nothing
+    adapted[base] = adapted[base] or Adapted(base, rank)
+    return base
+  end)
+  replace_layers(model, function(base) return adapted[base] or base end)
+  for _, parameter in ipairs(frozen) do
+    parameter.requires_grad, parameter.grad = false, nil
+  end
+  frozen_in[model] = frozen
 end
 
----Adds the changes into the matrices, which leaves a model like the original.
+---Adds the changes into the matrices, which leaves a model like the original, and as trainable.
 ---@param model Module
 function lora.merge(model)
+  if not frozen_in[model] then error("lora.merge: the model has no changes attached", 2) end
+  local is_merged = {}
   neap.no_grad(replace_layers, model, function(layer)
-    layer.base.weight:add_(layer.up.weight:matmul(layer.down.weight))
+    if layer.forward ~= Adapted.forward then return layer end
+    if not is_merged[layer] then
+      layer.base.weight:add_(layer.up.weight:matmul(layer.down.weight))
+    end
+    is_merged[layer] = true
     return layer.base
   end)
+  for _, parameter in ipairs(frozen_in[model]) do
+    parameter.requires_grad = true
+  end
+  frozen_in[model] = nil
 end
 
 return lora

@@ -91,6 +91,16 @@ describe("a model's folder", function()
       { "quantization_config", { bits = 4 }, "quantization_config" },
       { "rope_scaling", { type = "yarn" }, "'yarn'" },
       { "layer_types", { "sliding_attention" }, "sliding_attention" },
+      {
+        "rope_parameters",
+        { full_attention = { rope_theta = 5 } },
+        "rope_parameters.full_attention",
+      },
+      { "attention_chunk_size", 4, "attention_chunk_size = 4" },
+      { "per_layer_config", { ["0"] = { rms_norm_eps = 1 } }, "per_layer_config" },
+      { "transformers_weights", "other.safetensors", "transformers_weights" },
+      { "configuration_files", { "config.4.0.0.json" }, "configuration_files" },
+      { "is_causal", "no", "is_causal must be" },
       { "hidden_size", "wide", "hidden_size must be" },
       { "vocab_size", 1e12, "config.json needs" },
       { "num_hidden_layers", 1e9, "too few tensors" },
@@ -103,6 +113,64 @@ describe("a model's folder", function()
       expect.error(load, folder, case[3])
       config[field] = before
     end
+  end)
+
+  it("reads rope from the field that Transformers takes", function()
+    config.rope_scaling, config.rope_theta = {}, 7
+    config.rope_parameters = { rope_type = "default", rope_theta = 30 }
+    assert.equal(30, load().blocks[2].attention.rope_base)
+    config.rope_scaling = { type = "llama3", factor = 2, low_freq_factor = 1, high_freq_factor = 3 }
+    local c = load().config
+    assert.same({ 7, c.context }, { c.rope_base, c.rope_scaling.original_max_position_embeddings })
+    config.rope_scaling.original_max_position_embeddings = 20
+    config.original_max_position_embeddings = 10
+    assert.equal(10, load().config.rope_scaling.original_max_position_embeddings)
+  end)
+
+  it("lets tokens see later ones if is_causal is false", function()
+    local wanted = load()
+    for _, block in ipairs(wanted.blocks) do
+      block.attention.causal = false
+    end
+    config.is_causal = false
+    expect.close(wanted(IDS), load()(IDS))
+  end)
+
+  it("takes GPT-2's fields by their other names, and refuses a window on its cache", function()
+    config = json.read("spec", "spec/fixtures/gpt2/config.json")
+    tensors = neap.load "spec/fixtures/gpt2/model.safetensors"
+    config.num_attention_heads, config.n_head = config.n_head, 1
+    config.num_hidden_layers, config.n_layer = config.n_layer, nil
+    expect.close(neap.load "spec/fixtures/gpt2/logits.npy", load()(IDS), 1e-4)
+    config.sliding_window = 3
+    expect.error(load, "sliding_window = 3")
+  end)
+
+  it("gives generate its settings, from config.json if it has no file for them", function()
+    config.repetition_penalty, config.max_length = 1.5, 9
+    assert.same({ repetition_penalty = 1.5, max_length = 9 }, load().config.generation)
+    assert.equal(7, #load():generate({ 1, 2 }, { stop = {} }))
+    for text, wanted in pairs {
+      ['{"temperature": 0.5, "num_beams": 1, "suppress_tokens": [0]}'] = { suppress_tokens = { 1 } },
+      ['{"do_sample": true, "min_p": 0.1}'] = { temperature = 1, top_k = 50, min_p = 0.1 },
+      ['{"do_sample": true, "top_k": 0, "max_new_tokens": 5}'] = { temperature = 1, max_tokens = 5 },
+    } do
+      files.write(folder .. "generation_config.json", text)
+      assert.same(wanted, load().config.generation)
+    end
+    files.write(folder .. "generation_config.json", '{"top_p": "high", "do_sample": true}')
+    expect.error(load, "generation_config.json: top_p must be")
+  end)
+
+  it("loads with a way to generate that neap lacks, which generate refuses by name", function()
+    files.write(folder .. "generation_config.json", '{"num_beams": 4}')
+    local model = load()
+    expect.error(function() model:generate { 1 } end, "num_beams")
+    model.config.generation.num_beams = nil
+    assert.equal(2, #model:generate({ 1 }, { max_tokens = 2, stop = {} }))
+    files.write(folder .. "generation_config.json", '{"do_sample": true, "typical_p": 0.5}')
+    expect.error(function() load():generate { 1 } end, "typical_p")
+    assert.equal(2, #load():generate({ 1 }, { max_tokens = 2, stop = {}, temperature = 0 }))
   end)
 
   it("is refused when its files are missing or of another kind", function()

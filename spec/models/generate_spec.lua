@@ -24,6 +24,30 @@ local function expect_greedy(model, prompt, new, slack)
   assert.is_true(shortfall:max():item() <= slack * logits:abs():max():item())
 end
 
+-- Greedy tokens under penalties and bans, worked out in plain Lua.
+local function constrained(model, prompt, options)
+  local ids, size = { unpack(prompt) }, options.no_repeat_ngram_size or math.huge
+  for made = 1, options.max_tokens do
+    local logits = logits_of(model, ids)[-1]:totable()
+    local scores, penalty = { unpack(logits) }, options.repetition_penalty or 1
+    for _, id in ipairs(ids) do
+      scores[id] = logits[id] < 0 and logits[id] * penalty or logits[id] / penalty
+    end
+    for last = size, #ids do
+      local before = table.concat(ids, " ", last - size + 1, last - 1)
+      if before == table.concat(ids, " ", #ids - size + 2) then scores[ids[last]] = -math.huge end
+    end
+    for _, id in ipairs(options.suppress_tokens or {}) do
+      scores[id] = -math.huge
+    end
+    if made <= (options.min_tokens or 0) then scores[model.config.stop] = -math.huge end
+    local best = neap.tensor(scores):argmax():item()
+    if best == model.config.stop then break end
+    ids[#ids + 1] = best
+  end
+  return { unpack(ids, #prompt + 1) }
+end
+
 on_devices("generate", function(device)
   for name, make in pairs {
     GPT2 = { "GPT2" },
@@ -100,6 +124,7 @@ on_devices("generate", function(device)
       { top_p = 0.7 },
       { temperature = 1.5, top_k = 10, top_p = 0.8 },
       { top_p = 0, top_k = 1000 },
+      { min_p = 0.3 },
     } do
       local chances, order = (logits / (options.temperature or 1))
         :softmax()
@@ -108,6 +133,7 @@ on_devices("generate", function(device)
       local totals = chances:cumsum(1) / chances:narrow(1, 1, kept):sum()
       kept = options.top_p and totals:lt(options.top_p):sum():item() + 1 or kept
       chances = chances * neap.arange(1, 40):le(kept)
+      chances = chances * chances:ge(chances:max() * (options.min_p or 0))
       options.max_tokens = 1
       local drawn = neap.cat(model:generate(neap.full({ 200, 1 }, 7, { dtype = "int64" }), options))
       for _ = 2, rows / 200 do
@@ -119,6 +145,27 @@ on_devices("generate", function(device)
       assert.is_true((shares - chances / chances:sum()):abs():max():item() < 0.03)
     end
   end)
+
+  for _, cache in ipairs { true, false } do
+    it(
+      "applies penalties and bans to each row's own tokens, with cache = " .. tostring(cache),
+      function()
+        local model = small_model("Llama"):to(device)
+        model.config.stop = model:generate(PROMPTS[1], { max_tokens = 2 }):item(2)
+        for _, options in ipairs {
+          { repetition_penalty = 1.8 },
+          { no_repeat_ngram_size = 1 },
+          { no_repeat_ngram_size = 3, suppress_tokens = { 2, 7, 30 } },
+          { min_tokens = 6, repetition_penalty = 0.7, no_repeat_ngram_size = 2 },
+        } do
+          options.max_tokens, options.cache = 25, cache
+          for row, ids in ipairs(model:generate(PROMPTS, options)) do
+            assert.same(constrained(model, PROMPTS[row], options), ids:totable())
+          end
+        end
+      end
+    )
+  end
 
   it("draws afresh at each step, and the same from the same seed", function()
     local model = small_model("Qwen3"):to(device)
@@ -159,6 +206,45 @@ describe("generate", function()
     expect.error(function() model:generate({ 1 }, { on_token = error }) end)
     assert.is_true(model.blocks[1].dropout.training)
     expect_greedy(model:eval(), { 1, 2 }, ids, 1e-5)
+  end)
+
+  it("leaves nothing changed while its coroutine is suspended", function()
+    local model = small_model("Llama", { dropout = 0.5 })
+    model.blocks[2]:eval()
+    coroutine.wrap(model.generate)(model, { 1, 2 }, { on_token = coroutine.yield })
+    assert.same({ true, false }, { model.blocks[1].dropout.training, model.blocks[2].training })
+    assert.is_true(model(neap.arange(1, 3)).requires_grad)
+  end)
+
+  it("overlaps other calls on the model, and changes of its mode", function()
+    local model, runs, got = small_model("GPT2", { dropout = 0.5 }), {}, { {}, {}, {} }
+    model:generate { 1 } -- a decoder to compete for
+    for row, prompt in ipairs(PROMPTS) do
+      local options = { max_tokens = 4 * row, on_token = coroutine.yield }
+      runs[row] = coroutine.wrap(function() model:generate(prompt, options) end)
+    end
+    for turn = 1, 13 do
+      model:train(turn % 2 == 0)
+      for row, run in ipairs(runs) do
+        if turn <= 4 * row + 1 then got[row][turn] = run() end
+      end
+      assert.equal(turn % 2 == 0, model.dropout.training)
+    end
+    for row, prompt in ipairs(PROMPTS) do
+      assert.same(model:generate(prompt, { max_tokens = 4 * row }):totable(), got[row])
+    end
+  end)
+
+  it("takes its defaults from the model's config, under the call's own options", function()
+    local model = small_model("Llama", { context = 12 })
+    local greedy = model:generate({ 1, 2 }):totable()
+    model.config.generation = { temperature = 50, max_tokens = 100 }
+    assert.are_not.same(greedy, model:generate({ 1, 2 }):totable())
+    assert.same(greedy, model:generate({ 1, 2 }, { temperature = 0 }):totable())
+    assert.equal(3, #model:generate({ 1, 2 }, { max_length = 5 }))
+    expect.error(function() model:generate({ 1, 2 }, { max_length = 2 }) end, "max_length")
+    model.config.generation.temprature = 1
+    expect.error(function() model:generate { 1 } end, "unknown option 'temprature'")
   end)
 
   it("fills the context by default, and refuses more", function()

@@ -181,6 +181,7 @@ function hub.open(source, revision, required)
   if hub.is_folder(source) then
     if revision then check.fail("load", "%s is a folder, which has no revision", source) end
     local folder = source:gsub("/*$", "/", 1)
+    require("neap.io.folder").recover("load", folder)
     look = function(name) return file.exists(folder .. name) and folder .. name or nil end
   elseif file.exists(source) then
     check.fail("load", "%s is a file; give the folder that holds %s", source, required)

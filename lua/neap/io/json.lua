@@ -7,7 +7,7 @@ local utf8 = require "neap.base.utf8"
 local json = {}
 
 local MOST_BYTES, MOST_VALUES = 2 ^ 26, 2 ^ 22
-local LIST = {}
+local LIST, FLOAT = {}, {}
 
 json.null = setmetatable({}, { __tostring = function() return "null" end })
 
@@ -16,6 +16,13 @@ json.null = setmetatable({}, { __tostring = function() return "null" end })
 ---@param list T[]
 ---@return T[]
 function json.list(list) return setmetatable(list, LIST) end
+
+---Marks a number to be written as a float, `2.0`, for a reader that tells those from integers.
+---@param value any
+---@return any value as it is, unless it is a number
+function json.float(value)
+  return type(value) == "number" and setmetatable({ number = value }, FLOAT) or value
+end
 
 ---@param value any
 ---@return boolean
@@ -78,6 +85,9 @@ end
 ---@param margin string? what starts a line at this depth, if there are to be lines
 ---@return string
 local function encode(value, margin)
+  if getmetatable(value) == FLOAT then
+    return (encode_plain(value.number):gsub("^-?%d+$", "%0.0"))
+  end
   if type(value) ~= "table" or value == json.null then return encode_plain(value) end
   local inner, parts, is_list = margin and margin .. "  ", {}, json.is_list(value)
   for i, item in ipairs(is_list and value or json.keys(value)) do

@@ -1,61 +1,89 @@
--- Runs a model a token at a time, keeping each layer's keys and values. The prompts of a batch are
--- lined up at their ends, so that every row writes to the same place.
+-- Calls a model a token at a time, keeping the keys and values of each attention call in it. The
+-- prompts of a batch are lined up at their ends, so that every row writes to the same place.
 -- B is the batch, G the heads of keys, S the capacity and D the width of a head.
+local check = require "neap.base.check"
+local context = require "neap.base.context"
 local core = require "neap.core"
+local module = require "neap.nn.module"
 local neap = require "neap.ops"
-local rotary = require "neap.models.rotary"
-local transformer = require "neap.models.transformer"
+local rotary = require "neap.nn.rotary"
+
+---@class neap.Slot
+---@field layout string
+---@field keys Tensor [B, G, S, D]
+---@field values Tensor
 
 ---@class neap.Cache
 ---@field model Module
----@field keys table<Module, Tensor> [B, G, S, D] for each attention layer
----@field values table<Module, Tensor>
----@field elements integer of them all
+---@field rows integer
+---@field capacity integer
+---@field slots neap.Slot[] in the order of the calls, so that a layer may run twice
+---@field angles table<string, Tensor> [S, D] by `rotary.key`
 ---@field length Tensor [1]: how many places are in use
----@field angles Tensor? [S, D]
 ---@field gaps Tensor? [B, 1]: the unused places before each row, if the prompts differ in length
 ---@field mask Tensor? [B, 1, 1, S]: false at those places
 local Cache = {}
 Cache.__index = Cache
 
 ---@param model Module
----@param rows integer
----@param capacity integer
----@param is_ragged boolean whether the prompts will differ in length
+---@param batch neap.Batch
 ---@return neap.Cache
-function Cache.new(model, rows, capacity, is_ragged)
-  local weight, _, autocast = model.tokens.weight, core.modes()
-  local whole = { dtype = "int64", device = weight.device }
-  local placed = { dtype = weight.dtype ~= "float64" and autocast or weight.dtype }
-  placed.device = weight.device
-  local self = { model = model, keys = {}, values = {}, elements = 0 }
-  for _, block in ipairs(model.blocks) do
-    local layer = block.attention
-    local shape = { rows, layer.kv_heads, capacity, layer.head_dim }
-    self.keys[layer], self.values[layer] = neap.zeros(shape, placed), neap.zeros(shape, placed)
-    self.elements = self.elements + 2 * self.keys[layer]:numel()
-  end
-  self.length = neap.zeros({ 1 }, whole)
-  self.angles = model.config.rope_base and rotary.angles(model, capacity, weight)
-  if is_ragged then
-    self.gaps = neap.zeros({ rows, 1 }, whole)
-    self.mask = neap.zeros({ rows, 1, 1, capacity }, { dtype = "bool", device = weight.device })
+function Cache.new(model, batch)
+  local rows, capacity, whole =
+    batch.rows, batch.capacity, { dtype = "int64", device = batch.device }
+  local self = { model = model, rows = rows, capacity = capacity, slots = {}, angles = {} }
+  self.length = core.pin(neap.zeros({ 1 }, whole))
+  if batch.is_ragged then
+    self.gaps = core.pin(neap.zeros({ rows, 1 }, whole))
+    self.mask = core.pin(neap.zeros({ rows, 1, 1, capacity }, whole):to "bool")
   end
   return setmetatable(self, Cache)
 end
 
----@param model Module
+---@return integer elements of all the keys and values
+function Cache:size()
+  local elements = 0
+  for _, slot in ipairs(self.slots) do
+    elements = elements + 2 * slot.keys:numel()
+  end
+  return elements
+end
+
+---The slot for an attention call, made anew unless it suits these values.
+---@param index integer
+---@param v Tensor [rows, G, T, D]
+---@return neap.Slot
+function Cache:slot_for(index, v)
+  local _, autocast = core.modes()
+  local shape = { self.rows, v:size(2), self.capacity, v:size(4) }
+  local placed = { dtype = v.dtype ~= "float64" and autocast or v.dtype, device = v.device }
+  local layout = check.shape_text(shape) .. placed.dtype .. placed.device
+  if not self.slots[index] or self.slots[index].layout ~= layout then
+    local keys, values = core.pin(neap.zeros(shape, placed)), core.pin(neap.zeros(shape, placed))
+    self.slots[index] = { layout = layout, keys = keys, values = values }
+  end
+  return self.slots[index]
+end
+
+---@param layer Module
+---@param q Tensor
+---@return Tensor? angles [S, D]
+function Cache:angles_for(layer, q)
+  if not layer.rope_base then return nil end
+  local key = rotary.key(layer) .. q.dtype
+  self.angles[key] = self.angles[key] or core.pin(rotary.angles(layer, self.capacity, q))
+  return self.angles[key]
+end
+
 ---@param ids Tensor [B, T]
----@param positions Tensor which broadcast to [B, T]
+---@param positions Tensor? which broadcast to [B, T]
 ---@param attend neap.Attend
 ---@return Tensor logits [B, V] of the last token
-local function last_logits(model, ids, positions, attend)
-  local x = model.tokens(ids)
-  if model.positions then x = x + model.positions(positions) end
-  for _, block in ipairs(model.blocks) do
-    x = block(x, attend)
-  end
-  return transformer.logits(model, x:select(2, -1))
+function Cache:call(ids, positions, attend)
+  local model = self.model
+  local pass = { attended = 0, attend = attend, positions = positions }
+  pass.last_of = module.stock_name(model) and model or nil -- a user's forward may need them all
+  return context.run(pass, model, ids):select(2, -1)
 end
 
 ---Reads prompts of one length.
@@ -66,11 +94,11 @@ end
 function Cache:fill(ids, row, gap)
   local count = ids:size(2)
   local part = { { row, row + #ids - 1 }, {}, { gap + 1, gap + count } }
-  local angles = self.angles and self.angles:narrow(1, gap + 1, count)
-  local positions = neap.arange(1, count, { device = ids.device })
-  return last_logits(self.model, ids, positions, function(layer, q, k, v)
+  return self:call(ids, nil, function(layer, q, k, v)
+    local slot, angles = self:slot_for(context.get().attended, v), self:angles_for(layer, q)
+    angles = angles and angles:narrow(1, gap + 1, count)
     q, k = rotary.turn(q, angles), rotary.turn(k, angles)
-    self.keys[layer][part], self.values[layer][part] = k, v
+    slot.keys[part], slot.values[part] = k, v
     return neap.attention(q, k, v, { causal = true })
   end)
 end
@@ -82,14 +110,14 @@ end
 function Cache:start(prompts, longest)
   local device, logits = self.length:fill_(longest).device, {}
   if not self.gaps then return self:fill(neap.stack(prompts):to(device), 1, 0) end
-  for _, values in pairs(self.values) do
-    values:zero_() -- a masked value still counts if it is NaN
+  for _, slot in ipairs(self.slots) do
+    slot.values:zero_() -- a masked value still counts if it is NaN
   end
   for row, ids in ipairs(prompts) do
     self.gaps[row]:fill_(longest - #ids)
     logits[row] = self:fill(ids:to(device):unsqueeze(1), row, longest - #ids)
   end
-  local places = neap.arange(1, self.mask:size(-1), { device = device })
+  local places = neap.arange(1, self.capacity, { device = device })
   self.mask:copy_(places:gt(self.gaps):view(self.mask.shape))
   return neap.cat(logits)
 end
@@ -98,11 +126,15 @@ end
 ---@param ids Tensor [B, 1]
 ---@return Tensor logits [B, V]
 function Cache:advance(ids)
-  local place = self.length:add_(1)
-  local angles = self.angles and self.angles:index_select(1, place)
-  local positions = self.gaps and self.model.positions and place - self.gaps or place
-  return last_logits(self.model, ids, positions, function(layer, q, k, v)
-    local keys, values = self.keys[layer], self.values[layer]
+  local place, rows_of = self.length:add_(1), {}
+  return self:call(ids, self.gaps and place - self.gaps or place, function(layer, q, k, v)
+    local slot = self.slots[context.get().attended]
+    local all = layer.rope_base and self.angles[rotary.key(layer) .. q.dtype]
+    if not slot or layer.rope_base and not all then
+      check.fail("generate", "the model's attention has changed since the prompt was read")
+    end
+    if all then rows_of[all] = rows_of[all] or core.pin(all:index_select(1, place)) end
+    local keys, values, angles = slot.keys, slot.values, rows_of[all]
     keys:index_copy_(3, place, rotary.turn(k, angles):to(keys.dtype))
     values:index_copy_(3, place, v:to(values.dtype))
     q = rotary.turn(q, angles):to(keys.dtype)

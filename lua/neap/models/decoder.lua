@@ -1,113 +1,146 @@
--- A cache, and the compiled step that reads a token and draws the next on the model's device.
+-- What gives `generate` its next tokens: a cache and a compiled step, which reads a token and draws
+-- the next on the model's device, or else the model's forward on all the tokens so far.
 -- Recording the step takes as long as a GPU needs for many tokens, so a model keeps its last one.
 local Cache = require "neap.models.cache"
+local Sampler = require "neap.models.sampler"
+local check = require "neap.base.check"
 local compiling = require "neap.compile"
 local core = require "neap.core"
+local neap = require "neap.ops"
+local parts = require "neap.models.parts"
+local probe = require "neap.models.probe"
 local transformer = require "neap.models.transformer"
-
-local decoder = {}
 
 local ROUNDING = 128 -- of the capacity, so that calls of about the same length share a decoder
 local MOST_KEPT = 2 ^ 26 -- elements of a cache
-local KEEP = { keepdim = true }
+
+---@class neap.Batch
+---@field rows integer
+---@field capacity integer tokens in a row
+---@field is_ragged boolean whether the prompts differ in length
+---@field device string
+
+---@class neap.Job
+---@field prompts Tensor[] on the CPU
+---@field longest integer of them
+---@field is_ragged boolean
+---@field count integer the most new tokens
+---@field least integer new tokens before a row may stop
+---@field may_cache boolean
+---@field sampling neap.Sampling
 
 ---@class neap.Decoder
 ---@field key string what it was made for
+---@field model Module
+---@field batch neap.Batch
 ---@field cache neap.Cache
----@field start fun(prompts: Tensor[], longest: integer): Tensor gives the first ids [B, 1]
----@field step fun(ids: Tensor): Tensor gives the next
+---@field sampler neap.Sampler
+---@field passes_trial fun(ids: Tensor): boolean
+---@field step neap.Step with the cache
+local Decoder = {}
+Decoder.__index = Decoder
 
----Filters by temperature, then top-k, then top-p, as Transformers does.
----@param logits Tensor [B, V]
----@param options table
----@return Tensor ids [B, 1]
-local function draw(logits, options)
-  local temperature = options.temperature or ((options.top_k or options.top_p) and 1 or 0)
-  if temperature == 0 then return logits:argmax(-1):unsqueeze(-1) end
-  local vocab, top_p, ids = logits:size(-1), options.top_p or 1, nil
-  local top_k = math.min(options.top_k or vocab, vocab)
-  if top_k < vocab or top_p < 1 then
-    logits, ids = logits:topk(top_k)
-  end
-  logits = logits:to "float64"
-  local chances = ((logits - logits:max(-1, KEEP)) / temperature):softmax()
-  if top_p < 1 then -- a token stays if those before it fall short, and the first always does
-    local before = chances:cumsum(-1) - chances
-    chances = chances:masked_fill(before:ge(math.max(top_p, 2 ^ -1000)), 0)
-  end
-  local drawn = chances:multinomial(1)
-  return ids and ids:gather(-1, drawn) or drawn
-end
+---@alias neap.Step fun(ids: Tensor): Tensor from the last ids [B, 1] to the next
 
----@param value any
+---@param ... table of plain values and lists
 ---@return string
-local function word(value)
-  if type(value) == "number" then return ("%a"):format(value) end
-  return type(value) == "table" and ("%p"):format(value)
-    or type(value) == "userdata" and "" -- `compile` guards tensors itself
-    or tostring(value)
-end
-
----Text that changes with whatever a recording fixes: these values, and every module's fields.
----@param model Module
----@param ... any
----@return string
-local function describe(model, ...)
-  local words = {}
-  for i = 1, select("#", ...) do
-    words[i] = word((select(i, ...)))
-  end
-  for _, part in ipairs(model:modules()) do
-    local fields = { word(part.forward) }
-    for key, value in pairs(part) do
-      fields[#fields + 1] = word(key) .. "=" .. word(value)
+local function describe(...)
+  local words = { (select(2, core.modes())) }
+  for _, settings in ipairs { ... } do
+    for _, name in ipairs(check.sorted_keys(settings)) do
+      local value = settings[name]
+      if type(value) == "number" then value = ("%a"):format(value) end
+      words[#words + 1] = name
+      words[#words + 1] = type(value) == "table" and table.concat(value, ",") or tostring(value)
     end
-    table.sort(fields)
-    words[#words + 1] = table.concat(fields, ",")
   end
   return table.concat(words, " ")
 end
 
 ---The model's decoder if it suits, or else a new one. Nobody else has it until it is kept again.
 ---@param model Module
----@param rows integer
----@param length integer of the longest row, when it is finished
----@param is_ragged boolean
----@param options table
+---@param job neap.Job
 ---@return neap.Decoder
-function decoder.take(model, rows, length, is_ragged, options)
+function Decoder.take(model, job)
   local last = rawget(model, transformer.DECODER)
   rawset(model, transformer.DECODER, nil)
-  local capacity, weight, _, autocast =
-    math.ceil(length / ROUNDING) * ROUNDING, model.tokens.weight, core.modes()
-  local temperature, top_k, top_p = options.temperature, options.top_k, options.top_p
-  local key = describe(
-    model,
-    rows,
-    capacity,
-    is_ragged,
-    weight.device,
-    weight.dtype,
-    autocast,
-    temperature,
-    top_k,
-    top_p
-  )
-  if last and last.key == key then return last end
-  local cache = Cache.new(model, rows, capacity, is_ragged)
-  local sampling = { temperature = temperature, top_k = top_k, top_p = top_p }
-  return {
-    key = key,
-    cache = cache,
-    start = function(prompts, longest) return draw(cache:start(prompts, longest), sampling) end,
-    step = compiling.compile(function(ids) return draw(cache:advance(ids), sampling) end),
+  local batch = {
+    rows = #job.prompts,
+    capacity = math.ceil((job.longest + job.count) / ROUNDING) * ROUNDING,
+    is_ragged = job.is_ragged,
+    device = (parts.weight_of(model.tokens) or model:parameters()[1]).device,
   }
+  local key = describe(batch, job.sampling)
+  if last and last.key == key then return last end
+  local cache, sampler = Cache.new(model, batch), Sampler.new(job.sampling, batch)
+  return setmetatable({
+    key = key,
+    model = model,
+    batch = batch,
+    cache = cache,
+    sampler = sampler,
+    passes_trial = probe.new(model),
+    step = compiling.compile(function(ids) return sampler:draw(cache:advance(ids)) end),
+  }, Decoder)
 end
 
----@param model Module
----@param used neap.Decoder
-function decoder.keep(model, used)
-  if used.cache.elements <= MOST_KEPT then rawset(model, transformer.DECODER, used) end
+function Decoder:keep()
+  if self.cache:size() <= MOST_KEPT then rawset(self.model, transformer.DECODER, self) end
 end
 
-return decoder
+---@param job neap.Job
+---@param modules Module[]
+---@return boolean
+function Decoder:can_cache(job, modules)
+  local length = probe.length(self.model, modules)
+  if not job.may_cache or not length then return job.may_cache end
+  length = math.min(length, self.batch.capacity, parts.context(self.model) or length)
+  -- The prompts' tokens, then others, so that the trial has variety however short they are.
+  local others = neap.arange(0, length - 1) % self.model.config.vocab + 1
+  local ids = neap.cat { neap.cat(job.prompts), others }:narrow(1, 1, length)
+  return self.passes_trial(ids:to(self.batch.device):clone())
+end
+
+---Starts with no cache. Rows of different lengths go through the model one by one, with no padding.
+---@param job neap.Job
+---@return Tensor ids
+---@return neap.Step
+function Decoder:start_plain(job)
+  local groups = {}
+  for i, ids in ipairs(job.is_ragged and job.prompts or { neap.stack(job.prompts) }) do
+    groups[i] = core.pin(ids:to(self.batch.device):view(-1, ids:size(-1)))
+  end
+  local function draw()
+    local logits = {}
+    for i, ids in ipairs(groups) do
+      local all = check.argument("generate", "the result of forward", "tensor", self.model(ids))
+      if all.ndim ~= 3 or #all ~= #ids then
+        local shape = check.shape_text(all.shape)
+        check.fail("generate", "forward gave %s; it must give [%d, T, V]", shape, #ids)
+      end
+      logits[i] = all:select(2, -1):clone()
+    end
+    return self.sampler:draw(neap.cat(logits))
+  end
+  local function step(last)
+    for i, ids in ipairs(groups) do
+      groups[i] = core.pin(neap.cat({ ids, last:narrow(1, i, #ids) }, 2))
+    end
+    return draw()
+  end
+  return draw(), function(last) return core.keep(core.mark(), step(last)) end
+end
+
+---Reads the prompts.
+---@param job neap.Job
+---@param modules Module[] the model and all under it
+---@return Tensor ids [B, 1], the first
+---@return neap.Step
+function Decoder:start(job, modules)
+  parts.follow_config(self.model)
+  self.sampler:start(job.prompts, job.longest, job.least)
+  if not self:can_cache(job, modules) then return self:start_plain(job) end
+  return self.sampler:draw(self.cache:start(job.prompts, job.longest)), self.step
+end
+
+return Decoder

@@ -4,18 +4,28 @@ local check = require "neap.base.check"
 local config = require "neap.models.config"
 local dtype = require "neap.base.dtype"
 local file = require "neap.io.file"
+local folders = require "neap.io.folder"
+local generation = require "neap.models.generation"
 local hub = require "neap.io.hub"
 local json = require "neap.io.json"
+local live = require "neap.models.live"
 local models = require "neap.models"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
-local shell = require "neap.io.shell"
 local storage = require "neap.io"
+local system = require "neap.base.system"
 local weights = require "neap.models.weights"
 
 local folder = {}
 
 local WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+-- What other programs may have written of a model, and would still read in place of ours.
+local OTHER_WEIGHTS = { INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json" }
+local OTHER_TOKENIZER = [[
+  added_tokens.json chat_template.jinja chat_template.json merges.txt special_tokens_map.json
+  tokenizer.model tokenizer_config.json vocab.json
+]]
 
 ---What each loaded model's files said, so that saving keeps the fields that neap does not use.
 ---@type table<Module, { config: table, generation: table }>
@@ -67,9 +77,11 @@ function folder.load(source, options)
   local published = read_object(config_path)
   local class, c = config.read(config_path, published)
   local generation_path = find "generation_config.json"
-  local generation = generation_path and read_object(generation_path) or {}
-  c.stop = config.read_stop(generation_path or "", generation, c.vocab)
+  local settings = generation_path and read_object(generation_path) or {}
+  c.stop = config.read_stop(generation_path or "", settings, c.vocab)
     or config.read_stop(config_path, published, c.vocab)
+  c.generation =
+    generation.read(generation_path or config_path, generation_path and settings or published)
   c.device, c.dtype, c.dropout, c.recompute =
     options.device, options.dtype, options.dropout, options.recompute
 
@@ -79,14 +91,12 @@ function folder.load(source, options)
   local tensors, is_tied = weights.tidy(loaded)
   if c.layers > #json.keys(tensors) then
     check.fail("load", "%s: it has too few tensors for %.14g layers", path, c.layers)
-  elseif class == "GPT2" and not is_tied then
-    check.fail("load", "%s: a GPT-2 whose head is not its embedding is not supported", path)
   end
   c.tied, c.uninitialised = c.tied and is_tied, true
   local ok, model = pcall(models[class] --[[@as function]], c)
   if not ok then check.fail("load", "%s: %s", config_path, model:gsub("^.-:%d+: [%w_]+: ", "")) end
   weights.read(path, model, tensors)
-  origin_of[model] = { config = published, generation = generation }
+  origin_of[model] = { config = published, generation = settings }
   return model:eval()
 end
 
@@ -100,6 +110,41 @@ local function save_tokenizer(path, files)
   end
 end
 
+---The files of an older model that a new one makes wrong.
+---@param path string ending in a slash
+---@param has_tokenizer boolean whether the new one brings its own
+---@return string[] names
+local function outdated_files(path, has_tokenizer)
+  local names = {}
+  for _, name in ipairs(OTHER_WEIGHTS) do
+    names[#names + 1] = name
+    local index = name:find "%.json$" and json.decode(system.read(path .. name) or "")
+    local shards = json.is_object(index) and index.weight_map
+    local is_listed = {}
+    for _, shard in pairs(json.is_object(shards) and shards or {}) do
+      local is_shard = type(shard) == "string"
+        and (shard:find "%.safetensors$" or shard:find "%.bin$")
+      if is_shard and not is_listed[shard] then
+        names[#names + 1], is_listed[shard] = shard, true
+      end
+    end
+  end
+  for name in (has_tokenizer and OTHER_TOKENIZER or ""):gmatch "%S+" do
+    names[#names + 1] = name
+  end
+  return names
+end
+
+---@param fields table?
+---@return table
+local function copy_of(fields)
+  local copy = {}
+  for field, value in pairs(fields or {}) do
+    copy[field] = value
+  end
+  return copy
+end
+
 ---@param path string
 ---@param model Module
 ---@param options table see `models.save`
@@ -109,20 +154,27 @@ function folder.save(path, model, options)
   elseif options.tokenizer and not bpe.files_of[options.tokenizer] then
     check.fail("save", "the tokenizer must come from tokenizer.load or tokenizer.train")
   end
-  local precision = options.dtype or model.tokens.weight.dtype
+  local actual = live.read(model)
+  local precision = options.dtype or weights.precision(model)
   check_precision("save", precision)
-  local tensors = weights.write(model, precision)
-  local origin = origin_of[model] or { config = {}, generation = {} }
-  config.write(model, origin.config)
-  origin.config.dtype, origin.config.torch_dtype = precision, precision
-  origin.generation.eos_token_id = config.write_stop(model)
+  local tensors = weights.write(model, actual, precision)
+  local origin = origin_of[model] or {}
+  local published, settings = copy_of(origin.config), copy_of(origin.generation)
+  config.write(actual, published)
+  published.dtype, published.torch_dtype = precision, precision
+  generation.write(model, settings)
+  config.write_tokens(model, actual.options.vocab, published)
+  config.write_tokens(model, actual.options.vocab, settings)
 
-  shell.make_folder("save", path)
+  if path == "" then check.fail("save", "the folder's name is empty") end
   path = path:gsub("/*$", "/", 1)
-  storage.save(path .. WEIGHTS, tensors, { metadata = { format = "pt" } })
-  if options.tokenizer then save_tokenizer(path, bpe.files_of[options.tokenizer]) end
-  json.write("save", path .. "generation_config.json", origin.generation)
-  json.write("save", path .. "config.json", origin.config)
+  folders.replace("save", path, "config.json", function(draft)
+    storage.save(draft .. WEIGHTS, tensors, { metadata = { format = "pt" } })
+    if options.tokenizer then save_tokenizer(draft, bpe.files_of[options.tokenizer]) end
+    json.write("save", draft .. "generation_config.json", settings)
+    json.write("save", draft .. "config.json", published)
+    return outdated_files(path, options.tokenizer ~= nil)
+  end)
 end
 
 return folder

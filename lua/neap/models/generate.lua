@@ -1,24 +1,21 @@
 -- model:generate: its arguments, its loop, and when each row ends.
+local Decoder = require "neap.models.decoder"
 local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
-local decoder = require "neap.models.decoder"
 local dtype = require "neap.base.dtype"
+local generation = require "neap.models.generation"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
+local parts = require "neap.models.parts"
 
 local DEFAULT_TOKENS, MOST_TOKENS = 64, 2 ^ 24
 local GPU_STEPS_UNREAD = 8 -- how far a GPU runs ahead of the host, when nobody is watching
 local INT64 = { dtype = "int64" }
 
-local read_options = check.options("generate", {
-  max_tokens = { "count" },
-  temperature = { "amount" },
-  top_k = { "size" },
-  top_p = { "share" },
-  stop = { "wholes" },
-  on_token = { "callable" },
-})
+local OPTIONS = generation.options()
+OPTIONS.stop, OPTIONS.on_token, OPTIONS.cache = { "wholes" }, { "callable" }, true
+local read_options = check.options("generate", OPTIONS)
 
 ---@param prompt any
 ---@param vocab integer
@@ -67,16 +64,55 @@ end
 
 ---@param context integer?
 ---@param longest integer
----@param wanted integer?
+---@param options table
+---@param is_asked boolean whether the call itself gave `max_tokens`, which must then fit
 ---@return integer count of new tokens
-local function token_budget(context, longest, wanted)
-  local limit = context or MOST_TOKENS
-  local count = wanted or math.max(1, math.min(DEFAULT_TOKENS, limit - longest))
+local function token_budget(context, longest, options, is_asked)
+  local limit, count = context or MOST_TOKENS, options.max_tokens
+  if not count and options.max_length then
+    count = options.max_length - longest
+    if count < 1 then
+      local message = "a prompt of %d tokens fills the max_length of %.14g; give max_tokens"
+      check.fail("generate", message, longest, options.max_length)
+    end
+  end
+  if not is_asked then count = math.min(count or DEFAULT_TOKENS, math.max(1, limit - longest)) end
   if longest + count > limit then
     local message = "a prompt of %d tokens and %.14g new ones are more than the context of %d"
     check.fail("generate", message, longest, count, limit)
   end
   return count
+end
+
+---@param model Module
+---@param prompts Tensor[]
+---@param options table
+---@param is_asked boolean see `token_budget`
+---@return neap.Job
+local function job_for(model, prompts, options, is_asked)
+  local shortest, longest = math.huge, 0
+  for _, ids in ipairs(prompts) do
+    shortest, longest = math.min(shortest, #ids), math.max(longest, #ids)
+  end
+  local least = options.min_tokens or (options.min_length or 0) - longest
+  return {
+    prompts = prompts,
+    longest = longest,
+    is_ragged = shortest < longest,
+    count = token_budget(parts.context(model), longest, options, is_asked),
+    least = least,
+    may_cache = options.cache,
+    sampling = {
+      temperature = options.temperature,
+      top_k = options.top_k,
+      top_p = options.top_p or 1,
+      min_p = options.min_p or 0,
+      repetition_penalty = options.repetition_penalty or 1,
+      no_repeat_ngram_size = options.no_repeat_ngram_size or 0,
+      suppress_tokens = options.suppress_tokens or {},
+      held_back = least > 0 and options.stop or {},
+    },
+  }
 end
 
 ---Makes the function that takes each step's ids, and says whether any row wants more.
@@ -101,26 +137,40 @@ local function collector(outputs, stop, on_token)
   end
 end
 
----@param model Module
----@param prompts Tensor[]
----@param options table
----@param collect fun(ids: integer[]): boolean
-local function decode(model, prompts, options, collect)
-  local shortest, longest = math.huge, 0
-  for _, ids in ipairs(prompts) do
-    shortest, longest = math.min(shortest, #ids), math.max(longest, #ids)
+---Calls `fn(...)` with no dropout. The modules are as they were whenever `on_token` runs, so it may
+---yield to a coroutine that trains them or generates too, and need never be resumed.
+---@param modules Module[]
+---@param fn function
+---@param ... any
+---@return any, any
+local function evaluating(modules, fn, ...)
+  local training = {}
+  for i = 1, #modules do
+    if modules[i].training then
+      training[#training + 1], modules[i].training = modules[i], false
+    end
   end
-  local count = token_budget(model.config.context, longest, options.max_tokens)
-  if count == 0 then return end
-  local own = decoder.take(model, #prompts, longest + count, shortest < longest, options)
-  local ids = core.keep(core.mark(), own.start(prompts, longest))
-  local runs_ahead = capabilities(ids.device).has_streams and not options.on_token
+  local ok, first, second = pcall(fn, ...)
+  for i = 1, #training do
+    training[i].training = true
+  end
+  return check.conclude(ok, first, second)
+end
+
+---@param model Module
+---@param job neap.Job
+---@param is_watched boolean
+---@param collect fun(ids: integer[]): boolean
+local function decode(model, job, is_watched, collect)
+  local own, modules = Decoder.take(model, job), model:modules()
+  local ids, step = core.keep(core.mark(), evaluating(modules, own.start, own, job, modules))
+  local runs_ahead = capabilities(ids.device).has_streams and not is_watched
   local most_unread = runs_ahead and GPU_STEPS_UNREAD or 1
   local unread, is_open = {}, true
-  for made = 1, count do
-    ids = made > 1 and own.step(ids) or ids
+  for made = 1, job.count do
+    ids = made > 1 and evaluating(modules, step, ids) or ids
     unread[#unread + 1] = ids
-    if #unread == most_unread or made == count then
+    if #unread == most_unread or made == job.count then
       for _, each in ipairs(neap.stack(unread):squeeze(3):totable()) do
         is_open = is_open and collect(each)
       end
@@ -128,23 +178,7 @@ local function decode(model, prompts, options, collect)
     end
     if not is_open then break end
   end
-  decoder.keep(model, own)
-end
-
----Calls `fn(...)` with no gradients and no dropout.
----@param model Module
----@param fn function
----@param ... any
-local function evaluating(model, fn, ...)
-  local modules, was_training = model:modules(), {}
-  for i, part in ipairs(modules) do
-    was_training[i], part.training = part.training, false
-  end
-  local ok, problem = pcall(neap.no_grad, fn, ...)
-  for i, part in ipairs(modules) do
-    part.training = was_training[i]
-  end
-  if not ok then error(problem, 0) end
+  own:keep()
 end
 
 ---@param model Module
@@ -158,16 +192,22 @@ local function generate(model, prompt, given, ...)
   elseif ... ~= nil then
     check.fail("generate", "argument 3 is one too many")
   end
-  local options, vocab = read_options(given), model.config.vocab
+  local options = generation.settle(model, read_options(given))
+  local embedding = parts.weight_of(model.tokens) -- a user's own checks its ids itself
+  local vocab = embedding and #embedding or 2 ^ 31 - 1
   local prompts, is_batch = read_prompts(prompt, vocab)
   local stop = options.stop or model.config.stop or {}
-  stop = type(stop) == "number" and { stop } or stop
-  if #stop > 0 then read_prompt(stop, vocab) end
-  local outputs = {}
+  options.stop = type(stop) == "number" and { stop } or stop
+  for _, ids in ipairs { options.stop, options.suppress_tokens } do
+    if #ids > 0 then read_prompt(ids, vocab) end
+  end
+  local job, outputs =
+    job_for(model, prompts, options, given ~= nil and given.max_tokens ~= nil), {}
   for row in ipairs(prompts) do
     outputs[row] = {}
   end
-  evaluating(model, decode, model, prompts, options, collector(outputs, stop, options.on_token))
+  local collect = collector(outputs, options.stop, options.on_token)
+  if job.count > 0 then neap.no_grad(decode, model, job, options.on_token ~= nil, collect) end
   for row, ids in ipairs(outputs) do
     outputs[row] = neap.tensor(ids, INT64)
   end

@@ -1,9 +1,10 @@
--- GPT-2: LayerNorm, GELU, learned positions and a tied head.
+-- GPT-2: LayerNorm, GELU, learned positions and by default a tied head.
 local check = require "neap.base.check"
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
 local nn = require "neap.nn"
+local parts = require "neap.models.parts"
 local transformer = require "neap.models.transformer"
 
 local MLP = module.builtin(
@@ -33,24 +34,29 @@ local function init(self, c)
     local attention = nn.SelfAttention(
       c.width,
       c.heads,
-      layer.inherit(c, { causal = true, bias = c.bias, dropout = c.dropout })
+      layer.inherit(c, { causal = c.causal, bias = c.bias, dropout = c.dropout })
     )
     local mlp = MLP(c.width, c.hidden or (4 * c.width), layer.inherit(c, { bias = c.bias }))
     self.blocks[i] = transformer.Block(norm, attention, mlp, c.dropout)
   end
   self.norm = norm()
+  self.head = transformer.head(c)
 end
 
 ---@param self Module
 ---@param ids Tensor [B, T]
----@return Tensor logits [B, T, V]
-local function forward(self, ids)
-  local length, context = neap.size(ids, -1), self.config.context
-  if length > context then
-    check.fail("GPT2", "%d tokens are more than its context of %d", length, context)
+---@param positions Tensor?
+---@return Tensor [B, T, C]
+local function embed(self, ids, positions)
+  if positions then return self.dropout(self.tokens(ids) + self.positions(positions)) end
+  local length, learned = neap.size(ids, -1), parts.weight_of(self.positions)
+  if learned and length > #learned then
+    check.fail("GPT2", "%d tokens are more than its context of %d", length, #learned)
   end
-  local x = self.tokens(ids) + self.positions.weight:narrow(1, 1, length)
-  return transformer.finish(self, self.dropout(x))
+  -- The first rows are a view, whose gradient needs no sorting of ids.
+  local added = learned and learned:narrow(1, 1, length)
+    or self.positions(neap.arange(1, length, { device = ids.device }))
+  return self.dropout(self.tokens(ids) + added)
 end
 
 return transformer.class(
@@ -58,5 +64,5 @@ return transformer.class(
   "vocab context layers width heads",
   { bias = true, eps = 1e-5 },
   init,
-  forward
+  embed
 )

@@ -4,7 +4,7 @@ local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
 local nn = require "neap.nn"
-local rotary = require "neap.models.rotary"
+local rotary = require "neap.nn.rotary"
 local transformer = require "neap.models.transformer"
 
 local GatedMLP = module.builtin("GatedMLP", function(self, x)
@@ -33,7 +33,7 @@ local function init(self, c)
       c.width,
       c.heads,
       layer.inherit(c, {
-        causal = true,
+        causal = c.causal,
         bias = c.qkv_bias,
         dropout = c.dropout,
         kv_heads = c.kv_heads,
@@ -43,7 +43,7 @@ local function init(self, c)
         eps = c.eps,
       })
     )
-    attention.out.bias = nil
+    attention.out.bias, attention.rope_scaling = nil, c.rope_scaling
     self.blocks[i] = transformer.Block(
       norm,
       attention,
@@ -52,16 +52,13 @@ local function init(self, c)
     )
   end
   self.norm = norm()
-  self.head = not c.tied and nn.Linear(c.width, c.vocab, unbiased) or nil
+  self.head = transformer.head(c)
 end
 
 ---@param self Module
 ---@param ids Tensor [B, T]
----@return Tensor logits [B, T, V]
-local function forward(self, ids)
-  local x = self.tokens(ids)
-  return transformer.finish(self, x, self.config.rope_scaling and rotary.attend(self))
-end
+---@return Tensor [B, T, C]
+local function embed(self, ids) return self.tokens(ids) end
 
 ---@param name string
 ---@param rope_base number
@@ -75,8 +72,7 @@ local function family(name, rope_base)
     qkv_bias = name == "Qwen2",
     qk_norm = name == "Qwen3",
     eps = 1e-6,
-    tied = true,
-  }, init, forward)
+  }, init, embed)
 end
 
 return { Llama = family("Llama", 1e4), Qwen2 = family("Qwen2", 1e6), Qwen3 = family("Qwen3", 1e6) }

@@ -1,9 +1,12 @@
--- What the language models share.
+-- What the language models share, with the one forward path that training and generation both take.
 local check = require "neap.base.check"
+local context = require "neap.base.context"
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
 local nn = require "neap.nn"
+local parts = require "neap.models.parts"
+local pass = require "neap.models.pass"
 
 local transformer = {}
 
@@ -12,11 +15,13 @@ transformer.DECODER = {}
 
 ---@param self Module
 ---@param x Tensor [B, T, C]
----@param attend neap.Attend?
+---@param mask Tensor? see `neap.attention`
+---@param ... nil
 ---@return Tensor
-local function block_forward(self, x, attend)
-  x = x + self.dropout(self.attention(self.norm1(x), nil, attend))
-  return x + self.dropout(self.mlp(self.norm2(x)))
+local function block_forward(self, x, mask, ...)
+  if ... ~= nil then check.fail("Block", "argument 3 is one too many") end
+  x = x + self.dropout(pass.call_masked("attention", self.attention, self.norm1(x), mask))
+  return x + self.dropout((self.mlp((self.norm2(x)))))
 end
 
 ---A residual block: attention, then a feed-forward network, each behind a norm.
@@ -32,6 +37,56 @@ function transformer.Block:init(norm, attention, mlp, dropout)
   self.dropout = nn.Dropout(dropout)
 end
 
+---@param c table<string, any>
+---@return Module?
+function transformer.head(c)
+  return not c.tied and nn.Linear(c.width, c.vocab, layer.inherit(c, { bias = false })) or nil
+end
+
+---@alias neap.Embed fun(self: Module, ids: Tensor, positions: Tensor?): Tensor
+
+---@param self Module
+---@param embed neap.Embed
+---@param ids Tensor [B, T]
+---@return Tensor logits [B, T, V]
+local function logits(self, embed, ids)
+  local current = context.get() or {}
+  local x = embed(self, ids, current.positions)
+  for i = 1, table.maxn(self.blocks) do
+    local block = self.blocks[i] or check.fail("blocks", "%d is missing; use table.remove", i)
+    x = self.config.recompute and neap.recompute(pass.call_masked, "block", block, x, current.mask)
+      or pass.call_masked("block", block, x, current.mask)
+  end
+  x = self.norm(current.last_of == self and x:narrow(-2, -1, 1) or x)
+  if self.head then return self.head(x) end
+  return neap.linear(x, parts.tied_weight(self))
+end
+
+---GPT-2's scheme: what is added to the residual stream shrinks with the depth.
+---@param model Module
+local function initialise(model)
+  for _, entry in ipairs(model:named_parameters()) do
+    local adds = entry[1]:find "%.out%." or entry[1]:find "%.down%."
+    if entry[1]:find "bias$" then
+      nn.init.zeros_(entry[2])
+    elseif entry[2].ndim > 1 then
+      nn.init.normal_(entry[2], { std = adds and 0.02 / math.sqrt(2 * #model.blocks) or 0.02 })
+    end
+  end
+end
+
+---Makes it an error to give options to a model whose `forward`, a user's, has no place for them.
+---@param metatable table of a class's models
+local function refuse_lost_options(metatable)
+  local call = metatable.__call
+  function metatable.__call(self, ...)
+    if select(2, ...) ~= nil and pass.takes_one_argument(self) then
+      check.fail(module.name(self), "argument 2 is one too many for a forward that takes no mask")
+    end
+    return call(self, ...)
+  end
+end
+
 ---@param ... any
 ---@return Tensor|Tensor[]
 local function generate(...) return (require "neap.models.generate"(...)) end
@@ -41,34 +96,30 @@ local function generate(...) return (require "neap.models.generate"(...)) end
 ---@param required string the options that must be given, apart by spaces
 ---@param options table<string, any> the others
 ---@param init fun(self: Module, config: table<string, any>)
----@param forward fun(self: Module, ids: Tensor): Tensor
+---@param embed neap.Embed gives the first block's input
 ---@return Module
-function transformer.class(name, required, options, init, forward)
+function transformer.class(name, required, options, init, embed)
   for key in required:gmatch "%S+" do
     options[key] = { "size" }
   end
   options.hidden, options.dropout, options.recompute = { "size" }, { "share", 0 }, false
-  options.context, options.stop = { "size" }, { "wholes" }
+  options.context, options.stop, options.generation = { "size" }, { "wholes" }, { "table" }
+  options.causal, options.tied = true, true
+  local read_pass, is_first = pass.reader(name), true
   local class = layer.class(name, "", options, function(self, config)
     for key in required:gmatch "%S+" do
       check.argument(name, key, "size", config[key])
     end
-    self.config = config
+    if is_first then refuse_lost_options(getmetatable(self)) end
+    self.config, is_first = config, false
     init(self, config)
-    if config.uninitialised then
-      config.uninitialised = nil -- the config may go on to make another model
-      return
-    end
-    -- GPT-2's scheme: what is added to the residual stream shrinks with the depth.
-    for _, entry in ipairs(self:named_parameters()) do
-      local adds = entry[1]:find "%.out%." or entry[1]:find "%.down%."
-      if entry[1]:find "bias$" then
-        nn.init.zeros_(entry[2])
-      elseif entry[2].ndim > 1 then
-        nn.init.normal_(entry[2], { std = adds and 0.02 / math.sqrt(2 * config.layers) or 0.02 })
-      end
-    end
-  end, forward)
+    parts.follow_config(self)
+    if not config.uninitialised then initialise(self) end
+    config.uninitialised = nil -- the config may go on to make another model
+  end, function(self, ids, ...)
+    parts.follow_config(self)
+    return context.run(read_pass(ids, ...), logits, self, embed, ids)
+  end)
   local to = class.to
   function class:to(...)
     if module.is_module(self) then rawset(self, transformer.DECODER, nil) end -- it holds the old weights
@@ -76,25 +127,6 @@ function transformer.class(name, required, options, init, forward)
   end
   class.generate = generate
   return class
-end
-
----@param model Module
----@param x Tensor [..., C], from the last block
----@return Tensor logits [..., V]
-function transformer.logits(model, x)
-  return neap.linear(model.norm(x), (model.head or model.tokens).weight)
-end
-
----Runs a model's blocks, its last norm and its head.
----@param model Module
----@param x Tensor [B, T, C]
----@param attend neap.Attend?
----@return Tensor logits [B, T, V]
-function transformer.finish(model, x, attend)
-  for _, block in ipairs(model.blocks) do
-    x = model.config.recompute and neap.recompute(block, x, attend) or block(x, attend)
-  end
-  return transformer.logits(model, x)
 end
 
 return transformer

@@ -14,6 +14,7 @@ local GPT2 = {
   tokens = { "wte" },
   positions = { "wpe" },
   norm = { "ln_f" },
+  head = { "lm_head" },
   ["#.norm1"] = { "h.#.ln_1" },
   ["#.attention.qkv"] = { "h.#.attn.c_attn" },
   ["#.attention.out"] = { "h.#.attn.c_proj" },
@@ -48,7 +49,7 @@ local HEAD = "lm_head.weight"
 ---@field rows integer[] how many each of them has
 ---@field is_transposed boolean
 
----@param model Module
+---@param model Module as its class made it
 ---@param name string of one of its tensors
 ---@param x Tensor
 ---@return neap.Link
@@ -56,9 +57,6 @@ local function link_of(model, name, x)
   local number, rest = name:match "^blocks%.(%d+)(%..*)$"
   local layer, kind = (number and "#" .. rest or name):match "^(.*)%.(%a+)$"
   local layers = (model.positions and GPT2 or LLAMA)[layer] --[[@as string[] ]]
-  if type(layers) ~= "table" or (kind ~= "weight" and kind ~= "bias") then
-    check.fail("save", "Transformers has no place for %s; merge or remove it first", name)
-  end
   local link = { names = {}, rows = {} }
   link.is_transposed = model.positions ~= nil and number ~= nil and x.ndim == 2
   for i, pattern in ipairs(layers) do
@@ -161,21 +159,38 @@ function weights.read(place, model, tensors)
   end
 end
 
+---The model's float dtype, or one that holds all of them if it has several.
 ---@param model Module
+---@return string
+function weights.precision(model)
+  local found = model.tokens.weight.dtype
+  for _, x in pairs(model:state_dict()) do
+    if x.dtype ~= found and found ~= "float64" then found = dtype.compute(x.dtype) end
+  end
+  return found
+end
+
+---@param model Module
+---@param live neap.Live
 ---@param precision string
 ---@return table<string, Tensor> tensors by their published names
-function weights.write(model, precision)
-  local state, tensors = model:state_dict(), {}
-  for _, name in ipairs(model.positions and json.keys(state) or {}) do
-    local layer = name:match "^(blocks%..*)%.weight$" or name:match "^(norm)%.weight$"
-    if layer then -- the published GPT-2 always has biases
-      state[layer .. ".bias"] = state[layer .. ".bias"] or neap.zeros(#state[name])
+function weights.write(model, live, precision)
+  local state, places, tensors = model:state_dict(), live.skeleton:state_dict(), {}
+  for _, name in ipairs(json.keys(state)) do
+    if not places[name] then
+      check.fail("save", "Transformers has no place for %s; merge or remove it first", name)
     end
   end
-  for _, name in ipairs(json.keys(state)) do
-    local link = link_of(model, name, state[name])
-    for i, part in ipairs { state[name]:to(precision):split(link.rows, 1) } do
-      local prefix = link.names[i] == HEAD and "" or (model.positions and GPT2 or LLAMA).prefix
+  places["head.weight"] = not live.options.tied and places["head.weight"] or nil
+  for _, name in ipairs(json.keys(places)) do
+    local link = link_of(live.skeleton, name, places[name])
+    local own = state[name] or neap.zeros(places[name].shape) -- a bias that the model goes without
+    local x = own:to(precision)
+    if x.dtype == "float16" and own.dtype ~= "float16" and x:abs():max():item() == math.huge then
+      check.fail("save", "%s is too large for float16", name)
+    end
+    for i, part in ipairs { x:split(link.rows, 1) } do
+      local prefix = link.names[i] == HEAD and "" or (live.class == "GPT2" and GPT2 or LLAMA).prefix
       tensors[prefix .. link.names[i]] = link.is_transposed and part:t() or part
     end
   end

@@ -1,8 +1,10 @@
 -- The attention block of a transformer.
 local basic = require "neap.nn.basic"
 local check = require "neap.base.check"
+local context = require "neap.base.context"
 local layer = require "neap.nn.layer"
 local neap = require "neap.ops"
+local rotary = require "neap.nn.rotary"
 
 ---@class neap.nn.attention
 local M = {}
@@ -14,6 +16,7 @@ local OPTIONS = {
   causal = false,
   dropout = { "share", 0 },
   rope_base = { "amount" },
+  rope_scaling = { "table" },
   qk_norm = false,
   eps = { "amount", 1e-6 },
 }
@@ -31,6 +34,10 @@ local function init(self, width, heads, options)
     check.fail("SelfAttention", "%d heads do not divide among %d kv_heads", heads, self.kv_heads)
   end
   self.causal, self.dropout, self.rope_base = options.causal, options.dropout, options.rope_base
+  if options.rope_scaling and not options.rope_base then
+    check.fail("SelfAttention", "rope_scaling needs a rope_base")
+  end
+  self.rope_scaling = options.rope_scaling and rotary.read_scaling(options.rope_scaling)
   local linear = layer.inherit(options, { bias = options.bias })
   self.qkv = basic.Linear(width, (heads + 2 * self.kv_heads) * self.head_dim, linear)
   self.out = basic.Linear(heads * self.head_dim, width, linear)
@@ -42,25 +49,56 @@ end
 
 ---@alias neap.Attend fun(layer: Module, q: Tensor, k: Tensor, v: Tensor): Tensor
 
+---What one call of a language model leaves, as the context, for the attention layers under it.
+---@class neap.Pass
+---@field attended integer how many of them have run
+---@field mask Tensor? bool, which holds besides any that a layer is given
+---@field positions Tensor? [..., T]
+---@field attend neap.Attend? takes the place of rope and causal attention, to use a cache
+---@field last_of Module? a model that need give only its last token's logits
+
+---@param mask Tensor? bool, or numbers to add
+---@param visible Tensor? bool
+---@return Tensor?
+local function both(mask, visible)
+  if not (mask and visible) or mask == visible then return mask or visible end
+  return mask.dtype == "bool" and mask:logical_and(visible) or visible:where(mask, -math.huge)
+end
+
+---@param self Module
+---@param q Tensor [..., H, T, D]
+---@param k Tensor [..., G, T, D]
+---@param v Tensor
+---@param mask Tensor?
+---@return Tensor
+local function attend(self, q, k, v, mask)
+  local pass = context.get() or { attended = 0 } ---@type neap.Pass
+  pass.attended = pass.attended + 1
+  if pass.attend then
+    if mask or not self.causal then
+      check.fail("generate", "a layer that has a mask or is not causal needs cache = false")
+    end
+    return pass.attend(self, q, k, v)
+  end
+  q, k = rotary.apply(self, q, k, pass.positions)
+  mask = both(mask, pass.mask)
+  local dropout = self.training and self.dropout or 0
+  return neap.attention(q, k, v, { causal = self.causal, dropout = dropout, mask = mask })
+end
+
 ---@param self Module
 ---@param x Tensor [..., T, C]
 ---@param mask Tensor? see `neap.attention`
----@param attend neap.Attend? private to the models: takes the place of rope and attention
+---@param ... nil
 ---@return Tensor
-local function forward(self, x, mask, attend)
+local function forward(self, x, mask, ...)
+  if ... ~= nil then check.fail("SelfAttention", "argument 3 is one too many") end
+  if mask ~= nil then check.argument("SelfAttention", "the mask", "tensor", mask) end
   local heads = self.qkv(x):unflatten(-1, -1, self.head_dim)
   local q, k, v = heads:split({ self.heads, self.kv_heads, self.kv_heads }, -2)
-  if self.q_norm then
-    q, k = self.q_norm(q), self.k_norm(k)
-  end
+  q, k = self.q_norm and self.q_norm(q) or q, self.k_norm and self.k_norm(k) or k
   q, k, v = q:transpose(-2, -3), k:transpose(-2, -3), v:transpose(-2, -3)
-  if attend then return self.out(attend(self, q, k, v):transpose(-2, -3):flatten(-2)) end
-  if self.rope_base then
-    q, k = q:rope { base = self.rope_base }, k:rope { base = self.rope_base }
-  end
-  local dropout = self.training and self.dropout or 0
-  local mixed = neap.attention(q, k, v, { causal = self.causal, dropout = dropout, mask = mask })
-  return self.out(mixed:transpose(-2, -3):flatten(-2))
+  return self.out(attend(self, q, k, v, mask):transpose(-2, -3):flatten(-2))
 end
 
 M.SelfAttention = layer.class("SelfAttention", "width:size heads:size", OPTIONS, init, forward)

@@ -31,6 +31,14 @@ M.is_module = modules.is_module
 ---@return string the name of its class
 function M.name(module) return getmetatable(module).__name end
 
+---The class's name, if this is one of the library's modules and runs the `forward` that it came with.
+---@param value any
+---@return string?
+function M.stock_name(value)
+  local own = M.is_module(value) and getmetatable(value).own_forward
+  return own and own == value.forward and M.name(value) or nil
+end
+
 ---@param receiver any of a method
 ---@return Module
 local function checked(receiver)
@@ -263,6 +271,7 @@ end
 local function new_class(name, own_forward)
   local class = { forward = own_forward }
   local instance = {
+    own_forward = own_forward,
     __index = class,
     __name = name,
     __tostring = function(self) return require "neap.nn.tree"(self, parts_of) end,

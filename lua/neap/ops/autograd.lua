@@ -1,5 +1,6 @@
 -- Gradients, and the modes that change how ops are recorded.
 local check = require "neap.base.check"
+local context = require "neap.base.context"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local fields = require "neap.base.fields"
@@ -112,11 +113,11 @@ function M.recompute(fn, ...)
   for i = 1, count do -- handles of our own, which no scope frees
     if check.is_tensor(arguments[i]) then arguments[i] = core.pin(core.share(arguments[i])) end
   end
-  local found = {}
+  local found, around = {}, context.get()
   local function repeated()
     generator.restore(random)
     fields.restore(found)
-    fn(unpack(arguments, 1, count))
+    context.run(around, fn, unpack(arguments, 1, count))
   end
   local function finish(...)
     fields.cut_histories(found)

@@ -1,0 +1,62 @@
+-- A model's parts as they are now, which a user may have replaced or changed since it was made.
+local check = require "neap.base.check"
+local module = require "neap.nn.module"
+
+local parts = {}
+
+---@param part any
+---@return Tensor? weight if the part is a plain embedding
+function parts.weight_of(part) return module.stock_name(part) == "Embedding" and part.weight or nil end
+
+---The matrix of a tied head: the embedding's, or that of the only one within a wrapper.
+---@param model Module
+---@return Tensor [V, C]
+function parts.tied_weight(model)
+  local tokens, found = model.tokens, {}
+  if type(tokens) == "table" and check.is_tensor(tokens.weight) then return tokens.weight end
+  for _, part in ipairs(module.is_module(tokens) and tokens:modules() or {}) do
+    found[#found + 1] = module.name(part) == "Embedding" and part.weight or nil
+  end
+  if #found ~= 1 then
+    check.fail(module.name(model), "its tokens have no one weight to tie the head to; set its head")
+  end
+  return found[1]
+end
+
+---@param model Module
+---@return integer? context the most positions
+function parts.context(model)
+  local learned = parts.weight_of(model.positions)
+  return learned and #learned or model.config.context
+end
+
+---The options that layers copy into fields of their own: option -> class -> field.
+local COPIED = {
+  causal = { SelfAttention = "causal" },
+  dropout = { SelfAttention = "dropout", Dropout = "p" },
+  eps = { LayerNorm = "eps", RMSNorm = "eps" },
+  rope_base = { SelfAttention = "rope_base" },
+  rope_scaling = { SelfAttention = "rope_scaling" },
+}
+
+---Those options, as each model's layers last had them.
+---@type table<Module, table<string, any>>
+local copied_to = setmetatable({}, { __mode = "k" })
+
+---Hands to the layers what has changed in the model's `config` since the last call.
+---@param model Module
+function parts.follow_config(model)
+  local before, now = copied_to[model], model.config
+  copied_to[model] = before or {}
+  for option, field_of in pairs(COPIED) do
+    if before and before[option] ~= now[option] then
+      for _, part in ipairs(model:modules()) do
+        local field = field_of[module.name(part)]
+        if field then part[field] = now[option] end
+      end
+    end
+    copied_to[model][option] = now[option]
+  end
+end
+
+return parts

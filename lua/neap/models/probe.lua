@@ -1,0 +1,95 @@
+-- Whether a cache gives what a model's forward would. It does if only causal attention layers look
+-- from one token to another. The library's layers keep to that; a user's code is tried out.
+local check = require "neap.base.check"
+local compiling = require "neap.compile"
+local context = require "neap.base.context"
+local core = require "neap.core"
+local generator = require "neap.base.generator"
+local module = require "neap.nn.module"
+local neap = require "neap.ops"
+local rotary = require "neap.nn.rotary"
+
+local probe = {}
+
+-- Tokens in a trial. Code round a whole model, block or attention is the likelier to count them.
+local SHORT, LONG = 16, 256
+
+local IS_PER_TOKEN = {}
+for name in ("Linear Embedding LayerNorm RMSNorm Dropout Identity MLP GatedMLP Block"):gmatch "%S+" do
+  IS_PER_TOKEN[name] = true
+end
+
+---@param owner table
+---@return boolean
+local function holds_code(owner)
+  for _, value in pairs(owner) do
+    local meta = type(value) == "table" and not module.is_module(value) and getmetatable(value)
+    if type(value) == "function" or meta and meta.__call then return true end
+  end
+  return false
+end
+
+---@param part any
+---@return boolean
+local function is_known(part)
+  local name = module.stock_name(part)
+  return (IS_PER_TOKEN[name] or name == "SelfAttention" and part.causal) and not holds_code(part)
+end
+
+---@param model Module
+---@param modules Module[] the model and all under it
+---@return integer? tokens that a trial needs, or nil if the model needs none
+function probe.length(model, modules)
+  if not module.stock_name(model) then return LONG end
+  for _, block in ipairs(model.blocks) do
+    local attention = module.stock_name(block) == "Block" and block.attention
+    if module.stock_name(attention) ~= "SelfAttention" then return LONG end
+  end
+  for i = 2, #modules do
+    if not is_known(modules[i]) then return SHORT end
+  end
+  return holds_code(model) and SHORT or nil
+end
+
+---Attention among tokens that each came in a row of their own.
+---@type neap.Attend
+local function attend_across_rows(layer, q, k, v)
+  if q:size(3) ~= 1 or #q ~= #context.get().positions then
+    check.fail("generate", "the model adds or removes tokens")
+  end
+  q, k = rotary.apply(layer, q:transpose(1, 3), k:transpose(1, 3))
+  return neap.attention(q, k, v:transpose(1, 3), { causal = true }):transpose(1, 3)
+end
+
+---Compares a sequence's logits with those of a call in which, as in a step, a row has one token.
+---@param model Module
+---@param ids Tensor [T]
+---@return Tensor do_agree
+local function compare(model, ids)
+  local positions = neap.arange(1, #ids, { device = ids.device }):unsqueeze(2)
+  local pass = { attended = 0, attend = attend_across_rows, positions = positions }
+  local whole = model(ids:unsqueeze(1)):view(#ids, -1)
+  local apart = context.run(pass, model, ids:unsqueeze(2)):view(whole.shape)
+  local _, autocast = core.modes()
+  local is_half = autocast or whole.dtype:find "16$"
+  -- A ban may be a large number or an infinity, so each logit is held to its own size as well.
+  local sizes = whole:abs():to "float32"
+  local usual = sizes:lt(1e3):where(sizes, 0):max()
+  local is_near = (whole - apart):abs():le((sizes + usual) * (is_half and 2 ^ -5 or 2e-5))
+  return whole:eq(apart):logical_or(is_near:logical_and(sizes:lt(math.huge))):all()
+end
+
+---Makes the trial. It is compiled as the step is, so code that cannot be compiled fails it too.
+---@param model Module
+---@return fun(ids: Tensor): boolean
+function probe.new(model)
+  local compared = compiling.compile(function(ids) return compare(model, ids) end)
+  return function(ids)
+    local random = generator.save()
+    local ok, do_agree = pcall(function() return compared(ids):item() end)
+    generator.restore(random)
+    return ok and do_agree
+  end
+end
+
+return probe
