@@ -72,12 +72,14 @@ end
 local function prompt_rows(records)
   if #records < 2 then flags.quit("%s needs at least two records", args.data) end
   local format, ending = chat.format(model, tok)
+  format = args.format ~= "plain" and format or nil
+  tok.chat_template = chat.template(tok, format, ending) -- it is saved with the model
   local inputs, targets, longest = {}, {}, 0
   for i, record in ipairs(records) do
     if type(record.prompt) ~= "string" or type(record.completion) ~= "string" then
       flags.quit("%s: record %d needs a prompt and a completion, both strings", args.data, i)
     end
-    local prompt = chat.prompt(tok, record.prompt, args.format ~= "plain" and format or nil)
+    local prompt = chat.prompt(tok, record.prompt, format)
     local completion = tok:encode(record.completion, { split_special_tokens = true })
     completion = ending and completion:pad(1, 0, 1, { value = ending }) or completion
     local length = #prompt + #completion - 1

@@ -33,7 +33,7 @@ local ids = flags.try(model.generate, model, prompt, {
   top_k = args["top-k"] or not (args["top-p"] or has_own_sampling) and 50 or nil,
   top_p = args["top-p"],
   on_token = function(id)
-    show(lead .. (tok:token(id) and text_of(id) or "")) -- a model may have spare ids
+    show(lead .. text_of(id))
     lead = ""
   end,
 })

@@ -18,7 +18,7 @@ is_met() {
       luajit -e 'require("ffi").load "libopenblas.so.0"' ||
         /sbin/ldconfig -p | grep -F libopenblas.so.0
       ;;
-    pcre2) luajit -e 'require("ffi").load "libpcre2-8.so.0"' ;;
+    oniguruma) luajit -e 'require("ffi").load "libonig.so.5"' ;;
     utf8proc) /sbin/ldconfig -p | grep -F libutf8proc.so. ;;
     mpi) command -v mpirun && CC=${MPICC:-mpicc} compiles mpi.h ;;
     python3-venv) python3 -c 'import ensurepip' ;;
@@ -36,7 +36,7 @@ packages_for() {
     jansson) echo libjansson-dev ;;
     zlib) echo zlib1g-dev ;;
     openblas) echo libopenblas0 ;;
-    pcre2) echo libpcre2-8-0 ;;
+    oniguruma) echo libonig5 ;;
     utf8proc) echo libutf8proc-dev ;; # the library's own package is named by its version
     libedit | libcairo) echo "${1}2" ;;
     mpi) echo openmpi-bin libopenmpi-dev ;;

@@ -12,7 +12,7 @@ description = {
     It runs under LuaJIT, and opens OpenBLAS (libopenblas.so.0) at run time. CUDA is built if nvcc
     is found: CUDA=0 leaves it out, and CUDA_ARCH="80 90" names the cards to compile for.
     MPI, for data-parallel training, is built if mpicc is found: MPI=0 leaves it out.
-    The tokenizer opens PCRE2 and utf8proc when it needs them, and downloads run curl.
+    The tokenizer opens Oniguruma and utf8proc when it needs them, and downloads run curl.
     The prompt opens libedit for line editing, and plots open cairo to save PNG.
   ]],
   license = "MIT",

@@ -10,6 +10,20 @@ describe("read_jsonl", function()
     assert.same({ { a = "é\n" }, { c = { 1, 2 } } }, records)
   end)
 
+  it("reads files that were joined with their byte-order marks, in any encoding", function()
+    assert.same(
+      { { a = 1 }, { a = 2 } },
+      read '\u{feff}{"a": 1}\n\u{feff}\u{feff}{"a": 2}\n\u{feff}'
+    )
+    assert.same({ {}, {} }, read(("\255\254{\0}\0\n\0"):rep(2)))
+    process.with_file(
+      '{"a": "\207"}',
+      function(path)
+        assert.same({ { a = "П" } }, neap.data.read_jsonl(path, { encoding = "CP1251" }))
+      end
+    )
+  end)
+
   it("names the line that is wrong", function()
     expect.error(function() read "{}\n\n{" end, "line 3 is not JSON")
     expect.error(function() read "{}\n[1]" end, "line 2 is not a JSON object")

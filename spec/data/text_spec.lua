@@ -13,6 +13,38 @@ describe("read_text", function()
     assert.equal("", read "")
   end)
 
+  it("keeps the five codes that Windows-1252 lacks, and long texts whole", function()
+    assert.equal("a\u{81} b\u{9d} Ÿ", read "a\129 b\157 \159")
+    assert.equal(("a東"):rep(50000), read("\255\254" .. ("a\0\113\103"):rep(50000)))
+  end)
+
+  local function read_as(encoding, bytes)
+    return process.with_file(
+      bytes,
+      function(path) return neap.data.read_text(path, { encoding = encoding }) end
+    )
+  end
+
+  it("takes the encoding that it is given", function()
+    assert.equal("Привет\n", read_as("windows-1251", "\207\240\232\226\229\242\r\n"))
+    assert.equal("東京", read_as("Shift_JIS", "\147\140\139\158"))
+    assert.equal("Ã©", read_as("Latin-1", "é"))
+    assert.equal("a", read_as("UTF-32", "\255\254\0\0a\0\0\0"))
+    assert.equal("a", read_as("UTF-16LE", "\255\254a\0"))
+    assert.equal("ba", read_as("CP1258", "ba")) -- its last letter waits for a tone mark
+    assert.equal("", read_as("UTF-8", ""))
+  end)
+
+  it("refuses an unknown encoding, and a file that is not in the one given", function()
+    expect.error(function() read_as("Klingon", "a") end, "text_spec.lua", "no encoding 'Klingon'")
+    expect.error(function() read_as("UTF-8//IGNORE", "a") end, "no encoding")
+    expect.error(function() read_as("", "a") end, "no encoding")
+    expect.error(function() read_as("UTF-8", "a\ncaf\233") end, "not UTF-8 on line 2")
+    expect.error(function() read_as("UTF-8", "\244\144\128\128") end, "not UTF-8 on line 1")
+    expect.error(function() read_as("UTF-16LE", "a\0b") end, "not UTF-16LE")
+    expect.error(function() read_as("latin1", "a\0b\0") end, "zero bytes")
+  end)
+
   it("refuses a file that is missing, binary or damaged", function()
     expect.error(function() neap.data.read_text "no/such/file" end, "read_text", "no/such/file")
     expect.error(function() neap.data.read_text "spec" end, "read_text", "directory")
@@ -46,6 +78,7 @@ describe("the character tokenizer", function()
   it("decodes tensors and lists", function()
     assert.equal("ba€", tok:decode(tok:encode "ba€"))
     assert.equal("€a", tok:decode { 3, 1 })
+    assert.equal("€a", tok:decode { 3, 4, 1, 100 })
   end)
 
   it("refuses what it does not know", function()

@@ -73,6 +73,20 @@ describe("examples/finetune.lua and generate.lua", function()
     assert.is_true(prompt_loss:item() > 3)
   end)
 
+  it("save the chat template that they trained with, and otherwise the model's own", function()
+    tok.chat_template = "{{ 'a system message' }}"
+    save_base(tok:id "<|im_end|>")
+    local function saved_template(...)
+      os.remove(out .. "config.json")
+      losses(finetune(...))
+      return neap.tokenizer.load(out).chat_template
+    end
+    assert.equal(tok.chat_template, saved_template("text", "--context", "16", "--steps", "1"))
+    assert.matches('"<|im_start|>" %+ message.role', saved_template("pairs.jsonl", "--steps", "1"))
+    local plain = saved_template("pairs.jsonl", "--steps", "1", "--format", "plain")
+    assert.is_true(plain:find "<|im_end|>" and not plain:find "<|im_start|>")
+  end)
+
   it("with --lora, change each matrix by a low rank and nothing else", function()
     local before, after =
       losses(finetune("text", "--context", "16", "--lora", "1", "--steps", "30"))

@@ -57,6 +57,7 @@ local function samples(folder)
     saved("x.safetensors.index.json", tensors, { shard_bytes = 30 }),
     { "streamed.npz", files.read "spec/fixtures/streamed.npz", load },
     { "run", files.read "spec/fixtures/checkpoint_1.safetensors", resume },
+    { "summed", files.read "spec/fixtures/checkpoint_2.safetensors", resume },
     { "tokens.bin", llm_c, read_tokens },
     { "utf8.txt", "\239\187\191déjà 東京\r\n🙂", neap.data.read_text },
     { "utf16.txt", "\255\254a\0\233\0\61\216\0\222", neap.data.read_text },

@@ -41,6 +41,18 @@ LLAMA3 = (
 )
 QWEN = LLAMA3.replace("{1,3}", "")
 
+# What other engines read differently from Oniguruma, or not at all.
+PATTERNS = r"""
+    \p{Han}+ \p{han}+ \P{Han}+ \p{^Han}+ \p{Hani}+ [\p{Hiragana}\p{Katakana}]+ \p{Common}+ \p{Inherited}
+    \p{Arabic}+ \p{Deva}+ \p{Greek}+ \p{InCJKUnifiedIdeographs}+ \p{Letter}+ \p{Upper}+ \p{Punct}+ \p{Word}+
+    \h+ \H+ \s+ [\S]+ \w+ \W+ \d+ \v \R \X \N+ .+ (?m).+ (?W)\w+ \b \B. ^. .$ \A. .\Z .\z \u6771 \x{e9}
+    \p{N}{1,3}+ \p{N}{2}? \p{L}{,2} \p{L}++ \p{L}?+. [[:digit:]]+ [[:punct:]]+ [[:space:]]+ [[:^upper:]]+
+    [\p{L}&&[^\p{Han}]]+ [a[0-9]]+ []a]+ (?i)ss|st|k (?i:\p{Lu})+ t(?i)h|e (.)\1 (?<=\s|ab). \p{L}\K\p{L}
+    (?=(\d{3})+(?!\d)) \P{^word}+ \P{Word}+ [^\p{Word}]+ [[:^punct:]]+ [^a[:punct:]]+ [:punct:]+ \p{L}* |e \s*?
+""".split()
+
+FLAGS = ("special", "normalized", "lstrip", "rstrip", "single_word")
+
 PIECES = [
     *"the The WORLD 's 'S 'Ll 'ſ don't naïve cafe\u0301 Ångström ß İ ǅ ﬁ ① ½ ² 12345 ٣٤ १२ 3.14 ... $ _".split(),
     *"Привет Ελληνικά עִבְרִית العَرَبِيَّة हिन्दी ภาษาไทย 東京 こんにちは ｶﾞ 한국어 \u1112\u1161\u11ab 🙂 👩‍👩‍👧 🇳🇴".split(),
@@ -122,6 +134,39 @@ def check_ids(folder: Path, text: str) -> None:
         assert ours <= theirs, "neap is slower"
 
 
+def check_patterns(folder: Path, text: str) -> None:
+    """The vocabulary is learnt from whole texts, so a cut in another place gives other ids."""
+    texts = mixed_texts()[:300] + ["東京、大阪。々ーｰ ひらがなカタカナ", "1234567 a_b‿c\n\nßSS ſt ﬆ\r\nKk K\n"]
+    only_bytes = ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer = train(only_bytes, texts, 3000)
+    for pattern in PATTERNS:
+        for behavior, invert in (("isolated", False), ("removed", True)):
+            tokenizer.pre_tokenizer = Sequence([Split(Regex(pattern), behavior, invert), only_bytes])
+            compare(folder, pattern, tokenizer, texts)
+    print(f"tokenizer: {len(PATTERNS)} patterns split alike")
+
+
+def check_added_tokens(folder: Path, text: str) -> None:
+    chance = random.Random(2)
+    contents = ["<a>", "<a>b", "ab", "fi", "ﬁn", " ", "  ", "\n", " <", "東", "Ġt"]
+    pieces = [*contents, *"a b _ 1 ² . \u0301 \u200d \u3000 \t t ﬁ n".split(" ")]
+    texts = ["".join(chance.choices(pieces, k=chance.randrange(9))) for _ in range(300)]
+    base = train(ByteLevel(add_prefix_space=False), [text[:20_000]], 300).to_str()
+    for _ in range(40):
+        tokenizer = Tokenizer.from_str(base)
+        tokenizer.normalizer = normalizers.NFKC()
+        for content in chance.sample(contents, 4):
+            flags = {name: chance.random() < 0.4 for name in FLAGS}
+            # The library crashes on white space that strips to its left, inside what another took.
+            flags["lstrip"] &= not content.isspace()
+            tokenizer.add_tokens([AddedToken(content, **flags)])
+        for splits in (False, True):
+            tokenizer.encode_special_tokens = splits
+            for sample, ours in zip(texts, encode(folder, tokenizer, texts, split_special_tokens=splits)):
+                assert ours["ids"] == tokenizer.encode(sample).ids, (sample, tokenizer.get_added_tokens_decoder())
+    print("tokenizer: added tokens are found alike, with any flags")
+
+
 def check_linear_time(folder: Path, text: str) -> None:
     letters = "".join(filter(str.isalpha, text))
     tokenizer = published(GPT2)
@@ -147,7 +192,7 @@ def check_training(folder: Path, text: str) -> None:
 
 def main() -> None:
     text = TEXT.read_bytes().decode()
-    for check in (check_ids, check_linear_time, check_training):
+    for check in (check_ids, check_patterns, check_added_tokens, check_linear_time, check_training):
         with tempfile.TemporaryDirectory() as folder:
             check(Path(folder), text)
 

@@ -66,12 +66,57 @@ describe("checkpoints", function()
     assert.same(expected, losses(step, 5, 8))
   end)
 
-  it("of version 1 still open", function()
-    local run, step = small_run(2)
-    run.settings = { name = "é", sizes = { 5, 3 }, is_tied = true }
-    local saved = checkpoint.resume("spec/fixtures/checkpoint_1.safetensors", run)
-    assert.same({ 4, math.huge }, { saved.step, saved.best })
-    expect.close(saved.next_losses, neap.tensor(losses(step, 5, 12)))
+  for version = 1, 2 do
+    it(("of version %d open"):format(version), function()
+      local run, step = small_run(2)
+      run.settings = { name = "é", sizes = { 5, 3 }, is_tied = true }
+      local saved =
+        checkpoint.resume(("spec/fixtures/checkpoint_%d.safetensors"):format(version), run)
+      assert.same({ 4, math.huge }, { saved.step, saved.best })
+      expect.close(saved.next_losses, neap.tensor(losses(step, 5, 12)))
+    end)
+  end
+
+  it("are refused when their end is zeros, which changes nothing", function()
+    local model = nn.Linear(600, 600)
+    checkpoint.save(path, { model = model })
+    local bytes = files.read(path)
+    local damaged = bytes:sub(1, #bytes / 2) .. ("\0"):rep(#bytes / 2)
+    files.write(path, damaged)
+    local before = model.weight:detach():clone()
+    expect.error(function() checkpoint.resume(path, { model = model }) end, path, "checksum")
+    expect.error(function() checkpoint.load(path) end, path, "damaged")
+    expect.close(before, model.weight, 0)
+    assert.is_true(damaged == files.read(path))
+    assert.same({ 600, 600 }, neap.load(path)["model.weight"].shape)
+  end)
+
+  it("are refused when any one byte has changed", function()
+    checkpoint.save(
+      path,
+      { step = 4, x = neap.ones(3), on = neap.ones(2):gt(0), none = neap.ones(0) }
+    )
+    local bytes = files.read(path)
+    assert.equal(4, checkpoint.load(path).step)
+    for at = 1, #bytes do
+      files.write(
+        path,
+        bytes:sub(1, at - 1) .. string.char(bit.bxor(bytes:byte(at), 3)) .. bytes:sub(at + 1)
+      )
+      expect.error(function() checkpoint.resume(path, {}) end, path)
+    end
+  end)
+
+  it("get a new checksum when they are edited through load and save", function()
+    checkpoint.save(path, { x = neap.ones(3) })
+    local tensors, metadata = neap.load(path)
+    neap.save(path, { x = tensors.x * 2 }, { metadata = metadata })
+    expect.close({ 2, 2, 2 }, checkpoint.load(path).x)
+  end)
+
+  it("open under any name", function()
+    checkpoint.save(folder .. "run.json", { step = 1 })
+    assert.same({ step = 1 }, checkpoint.load(folder .. "run.json"))
   end)
 
   it("hold tied weights once, and load them as one tensor", function()
@@ -107,8 +152,10 @@ describe("checkpoints", function()
     neap.save(path, { x = neap.ones(1) })
     assert.is_nil(checkpoint.resume(path .. "/inner", {}))
     expect.error(function() checkpoint.resume(path, {}) end, path, "not a checkpoint")
+    neap.save(path, {}, { metadata = { ["neap.checkpoint"] = "3" } })
+    expect.error(function() checkpoint.load(path) end, path, "version 3")
     neap.save(path, {}, { metadata = { ["neap.checkpoint"] = "2" } })
-    expect.error(function() checkpoint.load(path) end, path, "version 2")
+    expect.error(function() checkpoint.load(path) end, path, "lacks the checksum")
     neap.save(path, {}, { metadata = { ["neap.checkpoint"] = "1" } })
     expect.error(function() checkpoint.load(path) end, path, "damaged")
   end)

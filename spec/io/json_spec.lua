@@ -23,6 +23,12 @@ describe("JSON", function()
     assert.matches("line 2", cause)
   end)
 
+  it("names a wide encoding, with or without its byte-order mark", function()
+    for _, text in ipairs { "\255\254{\0}\0", "\254\255\0[\0]", "{\0}\0", "\0{\0}", "[\0\0\0]\0\0\0" } do
+      assert.matches("UTF%-16 or UTF%-32", select(2, json.decode(text)))
+    end
+  end)
+
   it("refuses what it cannot hold", function()
     expect.error(function() json.encode { math.huge } end, "inf")
     expect.error(function() json.encode { [2] = 1 } end, "key")

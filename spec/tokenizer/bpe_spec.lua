@@ -63,6 +63,86 @@ describe("a BPE tokenizer", function()
     assert.equal("a|1|2", split("a12", { type = "Digits", individual_digits = true }, BYTES))
   end)
 
+  it("reads a split pattern as the tokenizers library does", function()
+    local function cut(pattern, behavior)
+      local step = { type = "Split", pattern = { Regex = pattern }, behavior = behavior }
+      step.invert = behavior == "Removed"
+      local sequence = { type = "Sequence", pretokenizers = { step, BYTES } }
+      return load(
+        description({ "1 2", "12 3", "123 4", "2 3", "23 4" }, { pre_tokenizer = sequence })
+      )
+    end
+    for _, case in ipairs {
+      { [[\p{Han}+]], "「漢字」、x", "漢字" },
+      { [[\p{katakana}+]], "コーヒー。", "コヒ" },
+      { [[\P{Greek}]], "α\u{342}1", "\u{342}1" },
+      { [=[[\p{L}&&[^\p{Han}]]]=], "a漢b1", "ab" },
+      { [[\h]], "fg 9\t", "f9" },
+      { [[\s]], "a\u{180e}\u{85}", "\u{85}" },
+      { [[\w]], "e\u{301}‿-", "e\u{301}‿" },
+      { [[\P{^Word}]], "a²!", "a²" },
+      { "[[:punct:]]", "a$,€", "$,€" },
+      { "[:punct:]", "a$:p", ":p" },
+      { [[a\d{2}+]], "a12345", "a1234" },
+      { "(?i)ss", "aßb", "ß" },
+      { "(?m)a.", "a\n", "a\n" },
+      { "^.|.$", "abc\ndef", "acdf" },
+    } do
+      local tok = cut(case[1], "Removed")
+      assert.equal(case[3], tok:decode(tok:encode(case[2])), case[1])
+    end
+    assert.equal("1|234", pieces(cut([[(?=(\d{3})+(?!\d))]], "Isolated"), "1234"))
+  end)
+
+  it("gives a word the same ids each time, however many words there are", function()
+    local tok, words = load(description { "1 2", "Ġ 12", "3 3" }), {}
+    for i = 1, 70000 do
+      words[i] = " " .. i
+    end
+    local text = table.concat(words)
+    local ids = tok:encode(text .. text)
+    assert.equal(text .. text, tok:decode(ids))
+    assert.is_true(
+      ids:narrow(1, 1, #ids / 2):eq(ids:narrow(1, #ids / 2 + 1, #ids / 2)):all():item()
+    )
+  end)
+
+  it("takes a single_word token only between words", function()
+    local added = { { id = 256, content = "ab", single_word = true } }
+    local tok = load(description({}, { added_tokens = added }))
+    assert.equal("ab|-|ab| |a|b|_| |1|a|b", pieces(tok, "ab-ab ab_ 1ab"))
+    assert.equal(4, #tok:encode "éab")
+  end)
+
+  it("finds a token in the white space that another has stripped", function()
+    local added = { { id = 256, content = "<s>", rstrip = true }, { id = 257, content = "\n" } }
+    assert.equal("<s>|\n|a", pieces(load(description({}, { added_tokens = added })), "<s> \na"))
+  end)
+
+  it("decodes an added token that merges also make as the text that they made it of", function()
+    local tok = load(description({ "Ġ a" }, { added_tokens = { { id = 256, content = "Ġa" } } }))
+    assert.equal("b| a", pieces(tok, "b a"))
+  end)
+
+  it("decodes an id with no token to nothing", function()
+    local found = description {}
+    found.model.vocab.far = 299
+    local tok = load(found)
+    local ids, write = tok:encode("é"):totable(), tok:stream()
+    assert.equal("éfar", tok:decode { ids[1], 280, ids[2], 301, 300, 2 ^ 40 })
+    assert.same({ "", "", "", "é" }, { write(ids[1]), write(280), write(5000), write(ids[2]) })
+    assert.same({ 300 }, { tok.size, tok:token(280), tok:token(2 ^ 40) })
+  end)
+
+  it("saves added tokens after a gap where the tokenizers library keeps their ids", function()
+    local tok = load(description({}, { added_tokens = { { id = 260, content = "<s>" } } }))
+    assert.equal(261, tok:encode("<s>"):item())
+    process.with_file("", function(path)
+      tok:save(path)
+      assert.equal(260, json.read("spec", path).model.vocab["<s>"])
+    end)
+  end)
+
   it("normalises", function()
     local function normal(form, text)
       local tok = load(description({}, { normalizer = { type = form } }))
@@ -120,7 +200,7 @@ describe("a BPE tokenizer", function()
     )
     expect.error(function() tok:encode "\237\160\128" end, "not UTF-8 at byte 1")
     expect.error(function() tok:decode { 0 } end, "add 1")
-    expect.error(function() tok:decode(257) end, "1..256")
+    expect.error(function() tok:decode(-100) end, "1..256")
     expect.error(function() tok:decode(neap.ones(1)) end, "float32")
     expect.error(function() tok.encode "a" end, "colon")
   end)
@@ -142,10 +222,9 @@ describe("a BPE tokenizer", function()
       ["end in ByteLevel"] = { pre_tokenizer = json.null },
       Fuse = { decoder = { type = "Fuse" } },
       BertProcessing = { post_processor = { type = "BertProcessing" } },
-      single_word = { added_tokens = { { id = 256, content = "ab", single_word = true } } },
       disagree = { added_tokens = { { id = 5, content = "ab" } } },
       Contiguous = split("a", "Contiguous"),
-      ["\\h"] = split "\\h",
+      Klingon = split "\\p{Klingon}",
       parenthesis = split "(a",
       ["merge 1"] = model({ a = 0 }, { "a a" }),
       ["two tokens"] = model({ a = 0, b = 0 }, {}),

@@ -62,11 +62,11 @@ static int add_merge(lua_State *L) {
   return 0;
 }
 
-// add_added(bpe, id, text, is_special, is_normalised, strips_left, strips_right)
+// add_added(bpe, id, text, is_special, is_normalised, strips_left, strips_right, is_single_word)
 static int add_added(lua_State *L) {
   Splitter *splitter = &check_box(L)->bpe.splitter;
-  Added token = {check_id(L, 2), lua_toboolean(L, 4), lua_toboolean(L, 5), lua_toboolean(L, 6),
-                 lua_toboolean(L, 7)};
+  Added token = {check_id(L, 2),      lua_toboolean(L, 4), lua_toboolean(L, 5),
+                 lua_toboolean(L, 6), lua_toboolean(L, 7), lua_toboolean(L, 8)};
   check(L, enter(L), NAME, splitter_add_token(splitter, check_span(L, 3), token));
   return 0;
 }
@@ -121,15 +121,16 @@ static int encode(lua_State *L) {
   return 1;
 }
 
+// A model's vocabulary may be padded past its tokenizer's, so an id with no token gives nothing.
 static Error gather_bytes(const Bpe *bpe, const Array *ids, bool skips_special, Bytes *out) {
   for (int64_t i = 0; i < ids->shape[0]; i++) {
     int64_t id = ((const int64_t *)ids->data)[i * ids->stride[0]];
     const TokenText *token = token_of(bpe, id);
-    if (!token) {
+    if (id < 1) {
       return fail("no token has id %" PRId64 "; ids are in 1..%zu%s", id, bpe->tokens.count,
                   id == 0 ? " (add 1 to 0-based ids)" : "");
     }
-    if (skips_special && token->is_special) continue;
+    if (!token || (skips_special && token->is_special)) continue;
     TRY(bytes_append(out, (Span){bpe->texts.at + token->start, token->length}));
   }
   return NULL;

@@ -2,6 +2,7 @@
 // lua/neap/io/file.lua adds the file's name.
 #include <errno.h>
 #include <unistd.h>
+#include <zlib.h>
 
 #include "io/tokens.h"
 #include "io/writer.h"
@@ -213,6 +214,14 @@ static int commit(lua_State *L) {
   return answer_number(L, writer_commit(luaL_checkudata(L, 1, WRITER)), 0);
 }
 
+// crc32(bytes, crc) gives the CRC-32 of what had that one, followed by these bytes.
+static int extend_crc(lua_State *L) {
+  size_t bytes = 0;
+  const char *data = luaL_checklstring(L, 1, &bytes);
+  lua_pushnumber(L, (double)crc32_z((uint32_t)to_size(L, 2), (const Bytef *)data, bytes));
+  return 1;
+}
+
 // exists(path)
 static int exists(lua_State *L) {
   lua_pushboolean(
@@ -222,6 +231,7 @@ static int exists(lua_State *L) {
 
 const luaL_Reg file_functions[] = {
     {"exists", exists},
+    {"crc32", extend_crc},
     {"open_tokens", open_tokens},
     {"read_tokens", read_tokens},
     {"prefetch_tokens", prefetch_tokens},

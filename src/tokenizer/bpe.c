@@ -49,11 +49,19 @@ Error append_symbols(const Bpe *bpe, Span word, Symbols *symbols) {
   return NULL;
 }
 
+enum { MOST_SEEN = 1 << 16, LONGEST_SEEN = 64 };  // words, and bytes of one
+
+typedef struct Run {
+  size_t start, count;  // in the encoder's `ids`
+} Run;
+
 typedef struct Encoder {
   const Bpe *bpe;
   Ids *ids;
   Symbols symbols;
-  Queue queue;  // ranks and places of merges, some of which no longer apply
+  Queue queue;      // ranks and places of merges, some of which no longer apply
+  Dictionary seen;  // word -> place in `runs`, so that a word is merged once
+  LIST(Run) runs;
 } Encoder;
 
 static Error offer_pair(Encoder *encoder, int32_t place) {
@@ -69,12 +77,8 @@ static Error take_id(void *context, int32_t id) {
   return NULL;
 }
 
-static Error take_word(void *context, Span word) {
-  Encoder *encoder = context;
+static Error merge_word(Encoder *encoder, Span word) {
   const Bpe *bpe = encoder->bpe;
-  int32_t whole = bpe->takes_whole_words ? dictionary_get(&bpe->ids, word) : ABSENT;
-  if (whole != ABSENT) return take_id(encoder, whole);
-
   encoder->symbols.count = 0;
   TRY(append_symbols(bpe, word, &encoder->symbols));
   Symbol *symbols = encoder->symbols.at;
@@ -95,11 +99,35 @@ static Error take_word(void *context, Span word) {
   return NULL;
 }
 
+static Error take_word(void *context, Span word) {
+  Encoder *encoder = context;
+  const Bpe *bpe = encoder->bpe;
+  Ids *ids = encoder->ids;
+  int32_t whole = bpe->takes_whole_words ? dictionary_get(&bpe->ids, word) : ABSENT;
+  if (whole != ABSENT) return take_id(encoder, whole);
+  if (word.length == 1 || word.length > LONGEST_SEEN) return merge_word(encoder, word);
+
+  int32_t place = dictionary_get(&encoder->seen, word);
+  if (place != ABSENT) {
+    Run run = encoder->runs.at[place];
+    TRY(RESERVE(ids, run.count));
+    for (size_t i = 0; i < run.count; i++) ids->at[ids->count++] = ids->at[run.start + i];
+    return NULL;
+  }
+  size_t start = ids->count;
+  TRY(merge_word(encoder, word));
+  if (encoder->runs.count == MOST_SEEN) return NULL;
+  PUSH(&encoder->runs, (Run){start, ids->count - start});
+  return dictionary_set(&encoder->seen, word, (int32_t)encoder->runs.count - 1);
+}
+
 Error bpe_encode(Bpe *bpe, Span text, bool splits_special, Ids *ids) {
   Encoder encoder = {bpe, ids};
   Error error =
       splitter_run(&bpe->splitter, text, &(Sink){take_word, take_id, &encoder, splits_special});
   free(encoder.symbols.at);
   free(encoder.queue.at);
+  dictionary_free(&encoder.seen);
+  free(encoder.runs.at);
   return error;
 }

@@ -3,69 +3,84 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
-enum {
-  NOT_EMPTY = 0x4,
-  MULTILINE = 0x400,
-  UNICODE_CLASSES = 0x20000,
-  UTF = 0x80000,
-  NO_BACKSLASH_C = 0x100000,
-  NO_UTF_CHECK = 0x40000000,
-  JIT_COMPLETE = 1,
-  NO_MATCH = -1,
-};
+enum { NO_OPTIONS = 0, MISMATCH = -1 };
+
+typedef struct Region {  // how Oniguruma's own begins
+  int allocated, count;
+  int *begins, *ends;
+} Region;
+
+typedef struct Culprit {  // the part of a pattern that an error is about
+  void *encoding;
+  char *begin, *end;
+} Culprit;
 
 static struct {
-  void *(*compile)(const char *, size_t, uint32_t options, int *error, size_t *at, void *context);
-  int (*jit_compile)(void *code, uint32_t options);
-  void *(*match_data_create)(uint32_t pairs, void *context);
-  int (*match)(const void *code, const char *, size_t, size_t from, uint32_t options, void *match,
-               void *context);
-  size_t *(*get_ovector_pointer)(void *match);
-  int (*get_error_message)(int error, char *message, size_t capacity);
-  void (*match_data_free)(void *match);
-  void (*code_free)(void *code);
+  int (*initialize)(void **encodings, int count);
+  int (*new)(void **code, const char *begin, const char *end, unsigned options, void *encoding,
+             void *syntax, Culprit *);
+  int (*search)(void *code, const char *begin, const char *end, const char *from, const char *to,
+                Region *, unsigned options);
+  int (*match)(void *code, const char *begin, const char *end, const char *at, Region *,
+               unsigned options);
+  int (*error_code_to_str)(char *message, int code, ...);
+  Region *(*region_new)(void);
+  void (*region_free)(Region *, int frees_itself);
+  void (*free)(void *code);
+  void *utf8, *syntax;
   bool is_open;
-} pcre;
+} onig;
 
-static void open_pcre(void) {
-  void *library = dlopen("libpcre2-8.so.0", RTLD_NOW | RTLD_NODELETE);
-#define FIND(name) (*(void **)&pcre.name = dlsym(library, "pcre2_" #name "_8"))
-  pcre.is_open = library && FIND(compile) && FIND(jit_compile) && FIND(match_data_create) &&
-                 FIND(match) && FIND(get_ovector_pointer) && FIND(get_error_message) &&
-                 FIND(match_data_free) && FIND(code_free);
+static void open_onig(void) {
+  void *library = dlopen("libonig.so.5", RTLD_NOW | RTLD_NODELETE);
+  if (!library) return;
+  onig.utf8 = dlsym(library, "OnigEncodingUTF8");
+  onig.syntax = dlsym(library, "OnigSyntaxOniguruma");
+#define FIND(name) (*(void **)&onig.name = dlsym(library, "onig_" #name))
+  onig.is_open = onig.utf8 && onig.syntax && FIND(initialize) && FIND(new) && FIND(search) &&
+                 FIND(match) && FIND(error_code_to_str) && FIND(region_new) && FIND(region_free) &&
+                 FIND(free) && onig.initialize(&onig.utf8, 1) == 0;
 }
 
-static Error explain(int code) {
+static Error explain(int code, Culprit *culprit) {
   char message[256] = "";
-  pcre.get_error_message(code, message, sizeof message);
+  onig.error_code_to_str(message, code, culprit);
   return fail("the split pattern fails: %s", message);
 }
 
 Error pattern_compile(Pattern *pattern, Span source) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, open_pcre);
-  if (!pcre.is_open) return "needs PCRE2; on Debian or Ubuntu, install libpcre2-8-0";
-  int code = 0;
-  uint32_t options = UTF | UNICODE_CLASSES | MULTILINE | NO_BACKSLASH_C;
-  pattern->code = pcre.compile(source.data, source.length, options, &code, &(size_t){0}, NULL);
-  if (!pattern->code) return explain(code);
-  pcre.jit_compile(pattern->code, JIT_COMPLETE);  // without it, matching is only slower
-  pattern->match = pcre.match_data_create(1, NULL);
-  return pattern->match ? NULL : OUT_OF_HOST_MEMORY;
+  pthread_once(&once, open_onig);
+  if (!onig.is_open) return "needs Oniguruma; on Debian or Ubuntu, install libonig5";
+  Culprit culprit = {onig.utf8};
+  int code = onig.new(&pattern->code, source.data, source.data + source.length, NO_OPTIONS,
+                      onig.utf8, onig.syntax, &culprit);
+  if (code != 0) return explain(code, &culprit);
+  pattern->region = onig.region_new();
+  return pattern->region ? NULL : OUT_OF_HOST_MEMORY;
 }
 
-Error pattern_find(const Pattern *pattern, Span text, size_t from, size_t *begin, size_t *end) {
-  int code = pcre.match(pattern->code, text.data, text.length, from, NO_UTF_CHECK | NOT_EMPTY,
-                        pattern->match, NULL);
-  if (code < NO_MATCH) return explain(code);
-  const size_t *found = pcre.get_ovector_pointer(pattern->match);
-  *begin = code == NO_MATCH ? text.length : found[0];
-  *end = code == NO_MATCH ? text.length : found[1];
-  return NULL;
+Error pattern_find(const Pattern *pattern, Span text, size_t from, Match *match) {
+  *match = (Match){text.length, text.length};
+  if (text.length > INT32_MAX) return "the normalised text is over 2 GiB; give it in parts";
+  const char *end = text.data + text.length;
+  int code = onig.search(pattern->code, text.data, end, text.data + from, end, pattern->region,
+                         NO_OPTIONS);
+  if (code < MISMATCH) return explain(code, &(Culprit){onig.utf8});
+  if (code == MISMATCH) return NULL;
+  *match = (Match){(size_t)pattern->region->begins[0], (size_t)pattern->region->ends[0]};
+  return match->begin < from ? "the split pattern fails: \\K moves a match backwards" : NULL;
+}
+
+Error pattern_holds(const Pattern *pattern, Span text, size_t at, bool *holds) {
+  int code = onig.match(pattern->code, text.data, text.data + text.length, text.data + at, NULL,
+                        NO_OPTIONS);
+  *holds = code >= 0;
+  return code < MISMATCH ? explain(code, &(Culprit){onig.utf8}) : NULL;
 }
 
 void pattern_free(Pattern *pattern) {
-  if (pattern->match) pcre.match_data_free(pattern->match);
-  if (pattern->code) pcre.code_free(pattern->code);
+  if (pattern->region) onig.region_free(pattern->region, true);
+  if (pattern->code) onig.free(pattern->code);
   *pattern = (Pattern){0};
 }

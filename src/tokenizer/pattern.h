@@ -1,16 +1,25 @@
-// Regular expressions over well-formed UTF-8, through PCRE2, which is opened when first needed.
+// Regular expressions over well-formed UTF-8, through Oniguruma, which is opened when first needed.
+// Hugging Face's tokenizers use it too, and other engines read many patterns differently.
 #pragma once
 
 #include "tokenizer/list.h"
 
 typedef struct Pattern {
-  void *code, *match;
+  void *code;
+  struct Region *region;
 } Pattern;
+
+typedef struct Match {
+  size_t begin, end;  // with no match, both are the text's length
+} Match;
 
 // `pattern_free` is due even if this fails.
 Error pattern_compile(Pattern *pattern, Span source);
 
-// Finds the first match from `from` on that is not empty. With none, both ends are the text's.
-Error pattern_find(const Pattern *pattern, Span text, size_t from, size_t *begin, size_t *end);
+// Finds the first match from `from` on, which may be empty.
+Error pattern_find(const Pattern *pattern, Span text, size_t from, Match *match);
+
+// Whether a match begins at `at`.
+Error pattern_holds(const Pattern *pattern, Span text, size_t at, bool *holds);
 
 void pattern_free(Pattern *pattern);

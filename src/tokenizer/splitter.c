@@ -10,9 +10,17 @@ static Error add_length(Ids *lengths, int32_t length) {
   return NULL;
 }
 
+// What \w means in Rust's regex, by which the tokenizers library finds the ends of a word.
+#define WORD_CHARACTER "[\\p{Alphabetic}\\p{M}\\p{Nd}\\p{Pc}\\p{Join_Control}]"
+#define LITERAL(text) ((Span){text, sizeof(text) - 1})
+
 Error splitter_add_token(Splitter *splitter, Span text, Added token) {
   if (text.length == 0 || text.length > MAX_ADDED_LENGTH || utf8_valid_length(text) < text.length) {
     return fail("an added token must be 1 to %d bytes of UTF-8", MAX_ADDED_LENGTH);
+  }
+  if (token.is_single_word && !splitter->after_word.code) {
+    TRY(pattern_compile(&splitter->after_word, LITERAL("(?<=" WORD_CHARACTER ")")));
+    TRY(pattern_compile(&splitter->before_word, LITERAL(WORD_CHARACTER)));
   }
   if (token.is_normalised) TRY(normalise(splitter->form, &text, &splitter->normal));
   Matcher *matcher = token.is_normalised ? &splitter->normalised : &splitter->raw;
@@ -38,10 +46,15 @@ static Error split_words(Splitter *splitter, int level, Span text, const Sink *s
     TRY(bytes_append(&stage->spaced, text));
     return split_words(splitter, level + 1, (Span){stage->spaced.at, stage->spaced.count}, sink);
   }
-  for (size_t at = 0, begin = 0, end = 0; at < text.length; at = end) {
-    TRY(pattern_find(&stage->pattern, text, at, &begin, &end));
-    if (!stage->drops_gaps) TRY(split_words(splitter, level + 1, span_part(text, at, begin), sink));
-    TRY(split_words(splitter, level + 1, span_part(text, begin, end), sink));
+  for (size_t done = 0, from = 0; done < text.length;) {
+    Match match;
+    TRY(pattern_find(&stage->pattern, text, from, &match));
+    Span gap = span_part(text, done, match.begin);
+    if (!stage->drops_gaps) TRY(split_words(splitter, level + 1, gap, sink));
+    TRY(split_words(splitter, level + 1, span_part(text, match.begin, match.end), sink));
+    done = from = match.end;
+    // An empty match cuts the text too, and the next search starts a character later.
+    if (match.begin == match.end && from < text.length) from += character_length(text, from);
   }
   return NULL;
 }
@@ -69,20 +82,35 @@ static Error split_rest(Splitter *splitter, const Matcher *matcher, Span text, c
   return split_added(splitter, &splitter->normalised, text, sink);
 }
 
+static Error touches_word(const Splitter *splitter, Span text, size_t begin, size_t end,
+                          bool *touches) {
+  TRY(pattern_holds(&splitter->after_word, text, begin, touches));
+  return *touches ? NULL : pattern_holds(&splitter->before_word, text, end, touches);
+}
+
+// As in the tokenizers library, the search goes on from a token's own end, so it also finds a token
+// within the white space that another has swallowed.
 static Error split_added(Splitter *splitter, const Matcher *matcher, Span text, const Sink *sink) {
-  size_t done = 0;
+  size_t done = 0, space_end = 0;
   for (size_t at = 0, end = 0; at < text.length; at = end) {
     end = at + 1;
     int32_t place = match_at(matcher, text, at, &end);
     if (place == ABSENT) continue;
     const Added *token = &splitter->added.at[place];
     if (token->is_special && sink->splits_special) continue;
-    Span before = span_part(text, done, at);
+    bool is_in_word = false;
+    if (token->is_single_word) TRY(touches_word(splitter, text, at, end, &is_in_word));
+    if (is_in_word) continue;
+    if (token->strips_right && space_end < end) {
+      space_end = end + leading_space(span_part(text, end, text.length));
+    }
+    size_t stop = token->strips_right ? space_end : end;
+    if (token->strips_left && stop <= done) continue;
+    Span before = span_part(text, done, done < at ? at : done);
     if (token->strips_left) before.length -= trailing_space(before);
-    if (token->strips_right) end += leading_space(span_part(text, end, text.length));
     TRY(split_rest(splitter, matcher, before, sink));
     TRY(sink->added(sink->context, token->id));
-    done = end;
+    done = stop;
   }
   return split_rest(splitter, matcher, span_part(text, done, text.length), sink);
 }
@@ -104,6 +132,8 @@ void splitter_free(Splitter *splitter) {
     pattern_free(&splitter->stages[i].pattern);
     free(splitter->stages[i].spaced.at);
   }
+  pattern_free(&splitter->after_word);
+  pattern_free(&splitter->before_word);
   free_matcher(&splitter->raw);
   free_matcher(&splitter->normalised);
   free(splitter->added.at);

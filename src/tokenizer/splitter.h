@@ -12,6 +12,7 @@ typedef struct Added {
   int32_t id;
   bool is_special, is_normalised;
   bool strips_left, strips_right;  // it swallows the white space on that side
+  bool is_single_word;             // it counts only with no word character on either side
 } Added;
 
 typedef struct Matcher {
@@ -31,6 +32,7 @@ typedef struct Splitter {
   NormalForm form;
   LIST(Added) added;
   Matcher raw, normalised;
+  Pattern after_word, before_word;  // compiled for the first token that is a single word
   Stage stages[MAX_STAGES];
   int stage_count;
   Bytes normal;

@@ -20,6 +20,8 @@ static size_t scan_character(Span text, size_t at, bool *is_whole) {
   return length;
 }
 
+size_t character_length(Span text, size_t at) { return scan_character(text, at, &(bool){false}); }
+
 size_t utf8_valid_length(Span text) {
   size_t at = 0;
   for (bool is_whole = true; at < text.length;) {

@@ -1,16 +1,5 @@
--- Encoding and checking UTF-8.
+-- Checking UTF-8.
 local utf8 = {}
-
----@param code integer
----@return string
-function utf8.encode(code)
-  if code < 0x80 then return string.char(code) end
-  local tail, lead = "", 0x80
-  repeat
-    tail, code, lead = string.char(0x80 + code % 64) .. tail, math.floor(code / 64), 0x80 + lead / 2
-  until code < (256 - lead) / 2
-  return string.char(lead + code) .. tail
-end
 
 ---Matches one character of valid UTF-8, or the bytes of one flaw.
 utf8.CHARACTER = "[%z\1-\127\192-\255][\128-\191]*"

@@ -3,7 +3,7 @@ local check = require "neap.base.check"
 local define = require "neap.base.define"
 local neap = require "neap.ops"
 
-local data = { batches = require "neap.data.batches", read_text = require("neap.data.text").read }
+local data = { batches = require "neap.data.batches" }
 
 ---`count` runs of `length` tokens from random places, and the token that follows each one of
 ---them: a batch of inputs and targets for a language model, both [count, length].
@@ -37,13 +37,22 @@ data.token_file = define(
   function(path, options) return require "neap.data.token_file"(path, options.dtype) end
 )
 
+---The text of a file, as UTF-8 with "\n" ending its lines.
+---@type fun(path: string, options: { encoding: string? }?): string
+data.read_text = define(
+  "read_text",
+  "path:string",
+  { encoding = { "string" } },
+  function(path, options) return (require("neap.data.text").read(path, options.encoding)) end
+)
+
 ---The objects in a file of JSON Lines, as a list of tables.
----@type fun(path: string): table[]
+---@type fun(path: string, options: { encoding: string? }?): table[]
 data.read_jsonl = define(
   "read_jsonl",
   "path:string",
-  {},
-  function(path) return (require "neap.data.jsonl"(path)) end
+  { encoding = { "string" } },
+  function(path, options) return (require "neap.data.jsonl"(path, options.encoding)) end
 )
 
 return data

@@ -4,11 +4,18 @@ local core = require "neap.core"
 local text = require "neap.data.text"
 
 ---@param path string
+---@param encoding string?
 ---@return table[]
-return function(path)
+return function(path, encoding)
   local records, number, list = {}, 0, {}
-  for line in text.read(path):gmatch "([^\n]*)\n?" do
+  for line in text.read(path, encoding):gmatch "([^\n]*)\n?" do
     number = number + 1
+    -- Files that were joined bring their byte-order marks, and an empty one nothing else.
+    local start = 1
+    while line:find("^\239\187\191", start) do
+      start = start + 3
+    end
+    line = line:sub(start)
     if line:find "%S" then
       local record, cause = core.parse_json(line, nil, list)
       if cause then

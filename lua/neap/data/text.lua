@@ -1,42 +1,27 @@
 -- Reads text files as people save them, and gives clean UTF-8.
 local check = require "neap.base.check"
+local iconv = require "neap.base.iconv"
 local utf8 = require "neap.base.utf8"
 
 local text = {}
 
 local BYTE_ORDER_MARK = "\239\187\191"
 
----@param bytes string
----@param is_big_endian boolean
----@return string? nil if it is not UTF-16
-local function from_utf16(bytes, is_big_endian)
-  local high
-  local decoded = bytes:gsub("..", function(pair)
-    local first, second = pair:byte(1, 2)
-    local unit = is_big_endian and first * 256 + second or second * 256 + first
-    local before = high
-    high = unit >= 0xD800 and unit < 0xDC00 and unit
-    if before and unit >= 0xDC00 and unit < 0xE000 then
-      return utf8.encode(0x10000 + (before - 0xD800) * 1024 + unit - 0xDC00)
-    end
-    return before and "\255" or high and "" or utf8.encode(unit)
-  end)
-  return #bytes % 2 == 0 and not high and not utf8.find_flaw(decoded) and decoded or nil
-end
+local ADVICE = "give its encoding, or convert it with iconv"
 
--- Where Windows-1252, which is what "Latin-1" files mostly are, has other characters from 0x80 on.
-local WINDOWS = {}
-for character in
-  ("€?‚ƒ„…†‡ˆ‰Š‹Œ?Ž??‘’“”•–—˜™š›œ?žŸ"):gmatch(
-    utf8.CHARACTER
-  )
-do
-  WINDOWS[#WINDOWS + 1] = character ~= "?" and character
-end
+---Windows-1252, which is what "Latin-1" files mostly are, leaves five of Latin-1's codes out.
+---@type table<string, string>
+local WINDOWS = setmetatable({}, {
+  __index = function(self, byte)
+    local character, is_whole = iconv(byte, "WINDOWS-1252")
+    self[byte] = is_whole and character or assert(iconv(byte, "ISO-8859-1"))
+    return self[byte]
+  end,
+})
 
----@param byte string
----@return string
-local function from_windows(byte) return WINDOWS[byte:byte() - 0x7F] or utf8.encode(byte:byte()) end
+---@param before string
+---@return integer line on which what follows is
+local function line_after(before) return select(2, before:gsub("\n", "")) + 1 end
 
 ---Explains why text that is not UTF-8 should not be taken for Latin-1 either.
 ---@param bytes string
@@ -53,52 +38,68 @@ local function doubt_latin1(bytes, flaw)
     high, crowded = high + #run, crowded + (#run > 3 and #run or 0)
   end
   if sound >= flawed or bytes:find("^" .. BYTE_ORDER_MARK) then
-    local _, breaks = bytes:sub(1, flaw):gsub("\n", "")
-    return ("is UTF-8 until line %d, which is not"):format(breaks + 1)
+    return ("is UTF-8 until line %d, which is not"):format(line_after(bytes:sub(1, flaw)))
   end
   -- Western languages spread their accents among plain letters; other scripts have whole words.
   if crowded > high / 2 and crowded > #bytes / 10 then
-    return "is not UTF-8, and looks like Shift JIS, GBK or Windows-1251; convert it with iconv"
+    return "is not UTF-8, and looks like Shift JIS, GBK or Windows-1251; " .. ADVICE
   end
 end
 
-local OTHER_FILES = {
-  { "^\255\254%z%z", "in UTF-32; convert it to UTF-8" },
-  { "^%z%z\254\255", "in UTF-32; convert it to UTF-8" },
-  { "^\31\139", "not text but gzip; unpack it first" },
-  { "^%%PDF%-%d", "not text but PDF" },
-}
+local OTHER_FILES = { ["^\31\139"] = "gzip; unpack it first", ["^%%PDF%-%d"] = "PDF" }
+
+---@param bytes string
+---@param encoding string
+---@return string? text
+---@return string? problem
+local function decode_as(bytes, encoding)
+  local decoded, is_whole = iconv(bytes, (encoding:gsub("^[Ll]atin%-", "latin")))
+  if not decoded then
+    local message = "there is no encoding %s; `iconv -l` lists them"
+    return check.fail("read_text", message, check.describe(encoding))
+  elseif not is_whole then
+    return nil, ("is not %s on line %d"):format(encoding, line_after(decoded))
+  elseif decoded:find("\0", 1, true) then
+    return nil, ("is not text in %s: it has zero bytes"):format(encoding)
+  end
+  return decoded
+end
 
 ---@param bytes string
 ---@return string? text
 ---@return string? problem
 local function decode(bytes)
-  for _, other in ipairs(OTHER_FILES) do
-    if bytes:find(other[1]) then return nil, "is " .. other[2] end
+  if bytes:find "^\255\254%z%z" or bytes:find "^%z%z\254\255" then
+    return nil, "is in UTF-32; " .. ADVICE
   end
-  local order = ({ ["\255\254"] = "little", ["\254\255"] = "big" })[bytes:sub(1, 2)]
-    or bytes:find "^%Z%z%Z%z" and "little"
-    or bytes:find "^%z%Z%z%Z" and "big"
-  local decoded = bytes ---@type string?
-  if order then decoded = from_utf16(bytes, order == "big") end
-  if not decoded then return nil, "begins like UTF-16, but is cut short or damaged" end
+  local wide = ({ ["\255\254"] = "UTF-16LE", ["\254\255"] = "UTF-16BE" })[bytes:sub(1, 2)]
+    or bytes:find "^%Z%z%Z%z" and "UTF-16LE"
+    or bytes:find "^%z%Z%z%Z" and "UTF-16BE"
+  local decoded, is_whole = bytes, true ---@type string?, boolean?
+  if wide then
+    decoded, is_whole = iconv(bytes, wide)
+  end
+  if not (decoded and is_whole) then
+    return nil, "begins like UTF-16, but is cut short or damaged"
+  end
   if decoded:find("\0", 1, true) then
     return nil, "is not text in UTF-8, Latin-1, or UTF-16 with a byte-order mark: it has zero bytes"
   end
-  local flaw = utf8.find_flaw(decoded)
+  local flaw = not wide and utf8.find_flaw(decoded)
   if not flaw then return decoded end
   local problem = doubt_latin1(decoded, flaw)
   if problem then return nil, problem end
-  return (decoded:gsub("[\128-\255]", from_windows))
+  return (decoded:gsub("[\128-\255]", WINDOWS))
 end
 
 local MOST_BYTES = 2 ^ 26
 
----The text of a file in UTF-8, UTF-16 or Latin-1, as UTF-8 with "\n" ending its lines.
+---The text of a file, as UTF-8 with "\n" ending its lines.
 ---@param path string
+---@param encoding string? the default is whichever fits of UTF-8, UTF-16 and Latin-1
 ---@return string
-function text.read(path)
-  local file, problem = io.open(check.argument("read_text", "the path", "string", path), "rb")
+function text.read(path, encoding)
+  local file, problem = io.open(path, "rb")
   if not file then return check.fail("read_text", "%s", problem) end
   local bytes
   bytes, problem = file:read(MOST_BYTES + 1)
@@ -107,8 +108,13 @@ function text.read(path)
   if #(bytes or "") > MOST_BYTES then
     check.fail("read_text", "%s is over the limit of 64 MiB", path)
   end
+  for start, kind in pairs(OTHER_FILES) do
+    if (bytes or ""):find(start) then
+      check.fail("read_text", "%s is not text but %s", path, kind)
+    end
+  end
   local decoded
-  decoded, problem = decode(bytes or "")
+  decoded, problem = (encoding and decode_as or decode)(bytes or "", encoding)
   if not decoded then return check.fail("read_text", "%s %s", path, problem) end
   return (decoded:gsub("^" .. BYTE_ORDER_MARK, ""):gsub("\r\n?", "\n"))
 end

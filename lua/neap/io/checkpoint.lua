@@ -12,7 +12,7 @@ local safetensors = require "neap.io.safetensors"
 
 local checkpoint = {}
 
-local VERSION = 1
+local VERSION, CHECKSUM_KEY = 2, safetensors.CHECKSUM -- version 1 has no checksum
 local VERSION_KEY, CONTENTS_KEY, GENERATOR_KEY =
   "neap.checkpoint", "neap.contents", "neap.generator"
 
@@ -23,6 +23,7 @@ function checkpoint.save(path, values)
   local random = generator.save()
   local metadata = {
     [VERSION_KEY] = tostring(VERSION),
+    [CHECKSUM_KEY] = "", -- filled in as it is written
     [CONTENTS_KEY] = json.encode(outline),
     [GENERATOR_KEY] = json.encode { seed = random.seed, draws = random.draws },
   }
@@ -43,15 +44,23 @@ end
 ---@return table<string, any> values
 ---@return table<string, any> outline
 ---@return { seed: integer, draws: integer } random
+---@return string checksum
 local function read(path, device)
   local function refuse(...) check.fail("checkpoint", "%s: %s", path, string.format(...)) end
-  local _, header = formats.load(path, { device = device, names = {} })
+  local _, header = formats.load(path, { device = device, names = {}, is_checkpoint = true })
   local version = header and header[VERSION_KEY]
   if not version then refuse "it is not a checkpoint; read it with neap.load" end
-  if version ~= tostring(VERSION) then
-    refuse("it has format version %.20s, and this neap reads %d; upgrade neap", version, VERSION)
+  if version ~= "1" and version ~= tostring(VERSION) then
+    refuse(
+      "it has format version %.20s, and this neap reads up to %d; upgrade neap",
+      version,
+      VERSION
+    )
   end
-  local tensors, metadata = formats.load(path, { device = device })
+  local tensors, metadata = formats.load(path, { device = device, is_checkpoint = true })
+  if version ~= "1" and not metadata[CHECKSUM_KEY] then
+    refuse("it is damaged: it lacks the checksum of format version %s", version)
+  end
   local outline = json.decode(metadata[CONTENTS_KEY] or "")
   local random = json.decode(metadata[GENERATOR_KEY] or "")
   local values = json.is_object(outline) and contents.join({ table = outline }, tensors)
@@ -68,7 +77,8 @@ local function read(path, device)
   end
   return values, --[[@as table]]
     outline,
-    random
+    random,
+    metadata[CHECKSUM_KEY] or "none"
 end
 
 ---@param path string
@@ -184,6 +194,22 @@ local function restore(path, values, given)
   end
 end
 
+---Raises on every rank unless all have read the same checkpoint, as each may have its own copy.
+---@param path string
+---@return table<string, any> values
+---@return table<string, any> outline
+---@return { seed: integer, draws: integer } random
+local function read_together(path)
+  local ok, values, outline, random, checksum = pcall(read, path, "cpu")
+  if not ok then
+    pcall(lockstep.agree, "a checkpoint that it cannot read")
+    error(values, 0)
+  end
+  local summary = "a checkpoint after %d draws, with the checksum %s and %s"
+  lockstep.agree(summary:format(random.draws, checksum, json.encode(outline)))
+  return values, outline, random
+end
+
 ---@param path string
 ---@param given table<string, any>
 ---@return table<string, any>?
@@ -191,10 +217,7 @@ function checkpoint.resume(path, given)
   local exists = file.exists(path)
   lockstep.agree((exists and "a" or "no") .. " checkpoint to resume")
   if not exists then return nil end
-  local values, outline, random = read(path, "cpu")
-  lockstep.agree(
-    ("a checkpoint after %d draws, with %s"):format(random.draws, json.encode(outline))
-  )
+  local values, outline, random = read_together(path)
   local difference = compare(values, outline, given)
   if difference then check.fail("checkpoint", "%s is from another run: %s", path, difference) end
   restore(path, values, given)

@@ -16,6 +16,7 @@ local INDEX = ".safetensors.index.json"
 ---@class neap.Loading
 ---@field wants fun(name: string): boolean?
 ---@field may_map boolean?
+---@field verifies boolean? any checksum, for which it must want every tensor
 ---@field place fun(read: function, ...): Tensor gives `read(...)` on the right device
 
 ---@param reader neap.Reader
@@ -37,7 +38,7 @@ local function read(reader, loading)
 end
 
 ---@param path string
----@param options { device: string, names: string[]?, mapped: boolean? }
+---@param options { device: string, names: string[]?, mapped: boolean?, is_checkpoint: boolean? }
 ---@return any ... the tensor or tensors, and any metadata
 function formats.load(path, options)
   local device, wanted = core.describe(options.device), {}
@@ -46,6 +47,7 @@ function formats.load(path, options)
   end
   local loading = {
     may_map = options.mapped,
+    verifies = options.is_checkpoint and not options.names,
     wants = function(name) return not options.names or wanted[name] end,
     place = function(make, ...) return core.keep(core.mark(), make(...):to(device)) end,
   }
@@ -57,7 +59,9 @@ function formats.load(path, options)
     end
     return tensors, ...
   end
-  if path:find "%.json$" then return confirm(shards.read(path, loading)) end
+  if path:find "%.json$" and not options.is_checkpoint then
+    return confirm(shards.read(path, loading))
+  end
   return confirm(file.read("load", path, read, loading))
 end
 

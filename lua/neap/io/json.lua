@@ -39,7 +39,16 @@ end
 ---@param source string
 ---@return any value nil if it is not JSON, or repeats a key
 ---@return string? cause
-function json.decode(source) return core.parse_json(source, json.null, LIST) end
+function json.decode(source)
+  local value, cause = core.parse_json(source, json.null, LIST)
+  if value ~= nil then return value end
+  local start = source:sub(1, 4)
+  local is_wide = start:find "^\255\254"
+    or start:find "^%z*\254\255"
+    or start:find "^[{[]%z.%z"
+    or start:find "^%z+[{[]"
+  return nil, is_wide and "it begins like UTF-16 or UTF-32; save it as UTF-8" or cause
+end
 
 ---Whether a text may hold over `limit` values, each of which takes far more memory than its bytes.
 ---@param source string
@@ -99,10 +108,13 @@ local function encode(value, margin)
   return is_list and "[" .. body .. "]" or "{" .. body .. "}"
 end
 
----One line, with keys sorted.
+---JSON with its keys sorted.
 ---@param value any
+---@param is_indented boolean? the default is one line, with no end
 ---@return string
-function json.encode(value) return encode(value) end
+function json.encode(value, is_indented)
+  return is_indented and encode(value, "\n") .. "\n" or encode(value)
+end
 
 ---The value in a file of up to 64 MiB and 2^22 values.
 ---@param caller string the public function at work
@@ -126,7 +138,7 @@ end
 ---@param path string
 ---@param value any
 function json.write(caller, path, value)
-  file.write(caller, path, function(writer) writer:string(encode(value, "\n") .. "\n") end)
+  file.write(caller, path, function(writer) writer:string(json.encode(value, true)) end)
 end
 
 return json

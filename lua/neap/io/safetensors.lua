@@ -1,6 +1,7 @@
 -- safetensors: the header's length in 8 bytes, the header in JSON, then the tensors with no gaps.
 local binary = require "neap.io.binary"
 local check = require "neap.base.check"
+local core = require "neap.core"
 local elements = require "neap.io.elements"
 local json = require "neap.io.json"
 
@@ -9,6 +10,23 @@ local safetensors = {}
 local MOST_HEADER_BYTES, MOST_HEADER_VALUES = 2 ^ 24, 2 ^ 20
 local CROWDED = "its header is over the limit of 2^20 values, about 100,000 tensors"
 local METADATA = "__metadata__"
+
+-- A key of the metadata. It holds, in 8 hex digits, the CRC-32 of the tensors' bytes followed by the
+-- header with zeros for those digits.
+safetensors.CHECKSUM = "neap.checksum"
+
+local BLANK = ("0"):rep(8)
+
+---@param text string a header
+---@param crc integer of the tensors' bytes
+---@return string? digits nil if the header has no place for them
+---@return integer? offset of that place in the header, from 0
+local function checksum(text, crc)
+  local _, offset = text:find('"' .. safetensors.CHECKSUM .. '":"', 1, true)
+  if not offset then return nil end
+  local blank = text:sub(1, offset) .. BLANK .. text:sub(offset + #BLANK + 1)
+  return ("%08x"):format(core.crc32(blank, crc)), offset
+end
 
 ---@class neap.SafetensorsEntry
 ---@field name string
@@ -29,7 +47,7 @@ end
 
 ---@param reader neap.Reader
 ---@return table header
----@return integer start of the tensors
+---@return string text
 local function read_header(reader)
   local start = reader:range(0, 9):string(9)
   if start:sub(9) ~= "{" then reader:fail "it is not a safetensors, .npy or .npz file" end
@@ -41,7 +59,7 @@ local function read_header(reader)
   if json.is_crowded(text, MOST_HEADER_VALUES) then reader:fail(CROWDED) end
   local header, cause = json.decode(text)
   if not header then reader:fail("its header is not JSON: %s", cause) end
-  return header, 8 + length
+  return header, text
 end
 
 ---@param reader neap.Reader
@@ -103,22 +121,41 @@ end
 ---@return table<string, Tensor> tensors
 ---@return table<string, string> metadata
 function safetensors.read(reader, loading)
-  local header, start = read_header(reader)
+  local header, text = read_header(reader)
   local metadata, tensors = header[METADATA], {}
   if metadata == nil or metadata == json.null then metadata = {} end
   if not is_metadata(metadata) then reader:fail "its metadata is not an object of strings" end
   header[METADATA] = nil
-  for _, entry in ipairs(read_entries(reader, header, start)) do
+  local start, is_summing = 8 + #text, loading.verifies and metadata[safetensors.CHECKSUM] ~= nil
+  local entries = read_entries(reader, header, start)
+  reader:range(start, reader.size - start, is_summing)
+  for _, entry in ipairs(entries) do
     if loading.wants(entry.name) then
       reader.part = "tensor " .. entry.name:sub(1, 200)
-      reader:range(start + entry.first, entry.bytes)
+      if not is_summing then reader:range(start + entry.first, entry.bytes) end
       tensors[entry.name] =
         loading.place(reader.tensor, reader, entry.element, entry.shape, false, loading.may_map)
     end
   end
+  reader.part = nil
+  if is_summing and checksum(text, reader:crc()) ~= metadata[safetensors.CHECKSUM] then
+    reader:fail "it is damaged: its contents do not match its checksum"
+  end
   return tensors, metadata
 end
 
+---@param metadata table<string, string>?
+---@return table<string, string>? metadata with any checksum blank
+local function clear_checksum(metadata)
+  if not (metadata and metadata[safetensors.CHECKSUM]) then return metadata end
+  local copy = {}
+  for key, value in pairs(metadata) do
+    copy[key] = key == safetensors.CHECKSUM and BLANK or value
+  end
+  return copy
+end
+
+---Any checksum in the metadata is computed afresh.
 ---@param writer neap.Writer
 ---@param tensors table<string, Tensor>
 ---@param options { metadata: table<string, string>? }
@@ -134,7 +171,7 @@ function safetensors.write(writer, tensors, options)
     return wider > 0 or wider == 0 and a < b
   end)
   local header = {
-    [METADATA] = options.metadata --[[@as any]],
+    [METADATA] = clear_checksum(options.metadata) --[[@as any]],
   }
   local offset = 0
   for _, name in ipairs(names) do
@@ -148,9 +185,14 @@ function safetensors.write(writer, tensors, options)
   if #text > MOST_HEADER_BYTES then writer:fail "the header would be over the limit of 16 MiB" end
   if json.is_crowded(text, MOST_HEADER_VALUES) then writer:fail(CROWDED) end
   writer:string(binary.pack("8", #text) .. text)
+  local is_summing = (options.metadata or {})[safetensors.CHECKSUM] ~= nil
+  writer:range(is_summing)
   for _, name in ipairs(names) do
     writer:tensor(tensors[name])
   end
+  if not is_summing then return end
+  local digits, place = checksum(text, select(2, writer:range()))
+  writer:string(assert(digits), 8 + place)
 end
 
 return safetensors

@@ -103,10 +103,10 @@ end
 ---@param path string ending in a slash
 ---@param files table<string, string>
 local function save_tokenizer(path, files)
-  local plain = { ["tokenizer_config.json"] = '{"tokenizer_class": "PreTrainedTokenizerFast"}\n' }
   for _, name in ipairs { "tokenizer.json", unpack(bpe.COMPANIONS) } do
-    local text = files[name] or plain[name]
+    local text = files[name]
     if text then file.write("save", path .. name, function(writer) writer:string(text) end) end
+    if not text then os.remove(path .. name) end
   end
 end
 
@@ -151,7 +151,7 @@ end
 function folder.save(path, model, options)
   if not (module.is_module(model) and model.config and model.blocks and model.tokens) then
     check.fail("save", "the model must be one of those in neap.models")
-  elseif options.tokenizer and not bpe.files_of[options.tokenizer] then
+  elseif options.tokenizer and not bpe.is_tokenizer(options.tokenizer) then
     check.fail("save", "the tokenizer must come from tokenizer.load or tokenizer.train")
   end
   local actual = live.read(model)
@@ -166,11 +166,13 @@ function folder.save(path, model, options)
   config.write_tokens(model, actual.options.vocab, published)
   config.write_tokens(model, actual.options.vocab, settings)
 
+  local files = options.tokenizer and bpe.export(options.tokenizer, published.model_type)
+
   if path == "" then check.fail("save", "the folder's name is empty") end
   path = path:gsub("/*$", "/", 1)
   folders.replace("save", path, "config.json", function(draft)
     storage.save(draft .. WEIGHTS, tensors, { metadata = { format = "pt" } })
-    if options.tokenizer then save_tokenizer(draft, bpe.files_of[options.tokenizer]) end
+    if files then save_tokenizer(draft, files) end
     json.write("save", draft .. "generation_config.json", settings)
     json.write("save", draft .. "config.json", published)
     return outdated_files(path, options.tokenizer ~= nil)

@@ -1,23 +1,30 @@
 -- A byte-level BPE tokenizer, as the user holds it.
+local added = require "neap.tokenizer.added"
 local alphabet = require "neap.tokenizer.alphabet"
 local build = require "neap.tokenizer.build"
 local check = require "neap.base.check"
+local clean_up = require "neap.tokenizer.clean_up"
 local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
+local export = require "neap.tokenizer.export"
 local file = require "neap.io.file"
 local hub = require "neap.io.hub"
 local json = require "neap.io.json"
 local neap = require "neap.ops"
+local read_settings = require "neap.tokenizer.settings"
+local utf8 = require "neap.base.utf8"
 
 local bpe = {}
 
--- What Transformers keeps beside a tokenizer.json. neap only carries these along.
-bpe.COMPANIONS = { "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja" }
+-- What Transformers keeps beside a tokenizer.json.
+bpe.COMPANIONS =
+  { "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja" }
 
 local INT64 = { dtype = "int64" }
 
 ---@class BPE
 ---@field size integer
+---@field chat_template string?
 ---@field id fun(self: BPE, token: string): integer?
 ---@field encode fun(self: BPE, text: string, options: { add_special_tokens: boolean?, split_special_tokens: boolean? }?): Tensor
 ---@field stream fun(self: BPE, options: { skip_special_tokens: boolean? }?): fun(ids: Tensor|integer[]|integer?): string
@@ -25,17 +32,17 @@ local INT64 = { dtype = "int64" }
 local BPE = {}
 BPE.__index = BPE
 
----@type table<BPE, neap.Vocabulary>
-local vocabulary_of = setmetatable({}, { __mode = "k" })
+---@class neap.Loaded: neap.Vocabulary
+---@field settings neap.TokenizerSettings
+---@field files table<string, string> by name; tokenizer.json has what the others add to it
 
----The files that describe each tokenizer, by name.
----@type table<BPE, table<string, string>>
-bpe.files_of = setmetatable({}, { __mode = "k" })
+---@type table<BPE, neap.Loaded>
+local vocabulary_of = setmetatable({}, { __mode = "k" })
 
 ---@param name string
 ---@param signature string
 ---@param options table
----@param body fun(vocabulary: neap.Vocabulary, ...): any
+---@param body fun(vocabulary: neap.Loaded, ...): any
 local function method(name, signature, options, body)
   local checked = define(name, "vocabulary:table " .. signature, options, body)
   BPE[name] = function(self, ...)
@@ -47,9 +54,11 @@ end
 method(
   "encode",
   "text:string",
-  { add_special_tokens = false, split_special_tokens = false },
+  { add_special_tokens = false, split_special_tokens = { "boolean" } },
   function(self, text, options)
-    local ids = self.encoder:encode(text, options.split_special_tokens)
+    local splits = options.split_special_tokens
+    if splits == nil then splits = self.settings.splits_special end
+    local ids = self.encoder:encode(text, splits)
     if not options.add_special_tokens then return ids end
     return neap.cat { neap.tensor(self.before, INT64), ids, neap.tensor(self.after, INT64) }
   end
@@ -78,15 +87,19 @@ function BPE:decode(ids, options, ...)
     or check.fail("decode", "call it with a colon, as in tok:decode")
   if ... ~= nil then check.fail("decode", "argument 3 is one too many") end
   local skips = decode_options(options).skip_special_tokens
-  return (vocabulary.encoder:decode(as_vector(ids), skips, "", true))
+  local text = vocabulary.encoder:decode(as_vector(ids), skips, "", true)
+  return vocabulary.settings.cleans_up and clean_up(text, true) or text
 end
 
 method("stream", "", DECODING, function(self, options)
-  local held = ""
+  local held, unsettled = "", ""
   return function(ids)
     local text
     text, held =
       self.encoder:decode(as_vector(ids or {}), options.skip_special_tokens, held, not ids)
+    if self.settings.cleans_up then
+      text, unsettled = clean_up(unsettled .. text, not ids)
+    end
     return text
   end
 end)
@@ -105,18 +118,39 @@ end)
 ---@param path string
 ---@param ... nil
 function BPE:save(path, ...)
-  local files = bpe.files_of[self] or check.fail("save", "call it with a colon, as in tok:save")
+  local loaded = vocabulary_of[self] or check.fail("save", "call it with a colon, as in tok:save")
   check.argument("save", "the path", "string", path)
   if ... ~= nil then check.fail("save", "argument 2 is one too many") end
-  file.write("save", path, function(writer) writer:string(files["tokenizer.json"]) end)
+  file.write("save", path, function(writer) writer:string(loaded.files["tokenizer.json"]) end)
 end
 
+---@param value any
+---@return boolean
+function bpe.is_tokenizer(value) return vocabulary_of[value] ~= nil end
+
+---The files to save in a model's folder. A companion that is not among them must not stay there.
+---@param tok BPE
+---@param model_type string as in config.json
+---@return table<string, string> texts by name
+function bpe.export(tok, model_type)
+  local loaded, template = vocabulary_of[tok], tok.chat_template
+  if
+    template ~= nil and utf8.find_flaw(check.argument("save", "chat_template", "string", template))
+  then
+    check.fail("save", "the tokenizer's chat_template is not UTF-8")
+  end
+  return export(loaded.files, loaded.settings, template, model_type)
+end
+
+---Calls a function that raises bare messages.
+---@generic T
 ---@param caller string
----@param place string what to call it in a message
----@param description any
----@return neap.Vocabulary
-function bpe.vocabulary(caller, place, description)
-  local ok, result = pcall(build, description)
+---@param place string what to call the tokenizer in a message
+---@param fn fun(...): T
+---@param ... any
+---@return T
+local function attempt(caller, place, fn, ...)
+  local ok, result = pcall(fn, ...)
   if not ok then
     check.fail(caller, "%s: %s", place, (tostring(result):gsub("^.-:%d+: [%w_]+: ", "")))
   end
@@ -125,14 +159,31 @@ end
 
 ---@param caller string
 ---@param place string what to call it in a message
+---@param description any
+---@return neap.Vocabulary
+function bpe.vocabulary(caller, place, description)
+  return (attempt(caller, place, build, description))
+end
+
+---@param caller string
+---@param place string what to call it in a message
 ---@param files table<string, string> tokenizer.json and any companions
+---@param read_model (fun(): table)? gives the config.json beside the companions
 ---@return BPE
-function bpe.new(caller, place, files)
+function bpe.new(caller, place, files, read_model)
   local description, cause = json.decode(files["tokenizer.json"])
   if description == nil then check.fail(caller, "%s: it is not JSON: %s", place, cause) end
-  local vocabulary = bpe.vocabulary(caller, place, description)
-  local self = setmetatable({ size = vocabulary.size }, BPE)
-  vocabulary_of[self], bpe.files_of[self] = vocabulary, files
+  local loaded = bpe.vocabulary(caller, place, description) --[[@as neap.Loaded]]
+  local folder = place:match "^(.+)/" or place
+  local settings =
+    attempt(caller, folder, read_settings, description, loaded.size, files, read_model)
+  if added.pin(description) or settings.is_changed then
+    loaded = bpe.vocabulary(caller, folder, description) --[[@as neap.Loaded]]
+    files["tokenizer.json"] = json.encode(description)
+  end
+  loaded.settings, loaded.files = settings, files
+  local self = setmetatable({ size = loaded.size, chat_template = settings.chat_template }, BPE)
+  vocabulary_of[self] = loaded
   return self
 end
 
@@ -147,7 +198,7 @@ end
 ---@param revision string?
 ---@return BPE
 function bpe.load(source, revision)
-  local path, files = source, {}
+  local path, files, read_model = source, {}, nil
   if hub.is_folder(source) or not (file.exists(source) or source:find "%.json$") then
     local find = hub.open(source, revision, "tokenizer.json")
     path = assert(find "tokenizer.json")
@@ -155,11 +206,16 @@ function bpe.load(source, revision)
       local found = find(name)
       files[name] = found and file.read("load", found, read_whole)
     end
+    function read_model()
+      local found = find "config.json"
+      local config = found and json.read("load", found)
+      return json.is_object(config) and config or {}
+    end
   elseif revision then
     check.fail("load", "%s is a file, which has no revision", source)
   end
   files["tokenizer.json"] = file.read("load", path, read_whole)
-  return bpe.new("load", path, files)
+  return bpe.new("load", path, files, read_model)
 end
 
 return bpe

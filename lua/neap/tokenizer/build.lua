@@ -70,7 +70,9 @@ end
 ---@param self neap.Vocabulary
 ---@param merges any[] each "left right" or { left, right }
 ---@param vocab table<string, integer>
+---@return table<integer, boolean> is_merged by the file's id
 local function add_merges(self, merges, vocab)
+  local is_merged = {}
   for i, merge in ipairs(merges) do
     local left, right
     if type(merge) == "string" then
@@ -80,32 +82,36 @@ local function add_merges(self, merges, vocab)
     end
     if vocab[left] and vocab[right] and vocab[left .. right] then
       self.encoder:add_merge(vocab[left] + 1, vocab[right] + 1, vocab[left .. right] + 1)
+      is_merged[vocab[left .. right]] = true
     elseif not (type(merge) == "string" and merge:find "^#version") then
       refuse("merge %d is not two tokens of the vocab that make a third", i)
     end
   end
+  return is_merged
 end
 
 ---@param self neap.Vocabulary
 ---@param entry any
 ---@param vocab table<string, integer>
 ---@param tokens table<integer, string>
-local function add_added(self, entry, vocab, tokens)
+---@param is_merged table<integer, boolean> by the file's id
+local function add_added(self, entry, vocab, tokens, is_merged)
   local token = json.is_object(entry) and entry.content ---@type any
   if type(token) ~= "string" then refuse "an added token has no content" end
   local id, is_special = read_id(entry.id, token), entry.special == true
   local known = self.literal_ids[token] or vocab[token] and vocab[token] + 1
   if (known or id) ~= id or (tokens[id] or token) ~= token then
     refuse("the added token %s and its id disagree with the rest", check.describe(token))
-  elseif entry.single_word == true then
-    refuse("single_word, on the added token %s, is not supported", check.describe(token))
   end
-  local left, right = entry.lstrip == true, entry.rstrip == true
-  self.encoder:add_added(id, token, is_special, entry.normalized == true, left, right)
-  -- An added token that is also one of the bytes still comes out of merges as that byte.
-  if not (vocab[token] and #(alphabet.read(token) or "") == 1 and #token > 1) then
-    self.encoder:define(id, token, is_special)
-  end
+  local left, right, alone = entry.lstrip == true, entry.rstrip == true, entry.single_word == true
+  self.encoder:add_added(id, token, is_special, entry.normalized == true, left, right, alone)
+  -- An added token that also comes out of merges stands for the bytes that it spells.
+  local bytes = vocab[token] and alphabet.read(token)
+  self.encoder:define(
+    id,
+    bytes and (#bytes == 1 or is_merged[entry.id]) and bytes or token,
+    is_special
+  )
   self.literal_ids[token], self.literals[id], tokens[id] = id, token, token
   self.size = math.max(self.size, id)
 end
@@ -122,11 +128,11 @@ return function(description)
   local self = { encoder = encoder, size = 0, literal_ids = {}, literals = {} }
   stages.add_splits(encoder, description.pre_tokenizer)
   local tokens = add_vocab(self, model.vocab)
-  add_merges(self, model.merges, model.vocab)
+  local is_merged = add_merges(self, model.merges, model.vocab)
   local added = description.added_tokens or json.null
   if added ~= json.null and not json.is_list(added) then refuse "its added_tokens are no list" end
   for _, entry in ipairs(added) do
-    add_added(self, entry, model.vocab, tokens)
+    add_added(self, entry, model.vocab, tokens, is_merged)
   end
   self.before, self.after = stages.frame(description.post_processor)
   for _, ids in ipairs { self.before, self.after } do

@@ -59,8 +59,10 @@ function tokenizer.characters(sample)
           )
         )
       do
-        parts[i] = tokens[id]
-          or check.fail("decode", "id %d is outside 1..%d (add 1 to 0-based ids)", id, #tokens)
+        if id < 1 then
+          check.fail("decode", "id %d is outside 1..%d (add 1 to 0-based ids)", id, #tokens)
+        end
+        parts[i] = tokens[id] or ""
       end
       return table.concat(parts)
     end,

@@ -49,33 +49,27 @@ function stages.normal_form(normalizer)
   return last and "NF" .. loose .. last
 end
 
--- PCRE2's own \s also takes U+180E.
-local SPACE = [[\t-\r\x{85}\p{Z}]]
-
----Turns a pattern in Oniguruma's dialect into PCRE2's, and refuses what they read differently.
+---Spells out the two classes that Oniguruma 6.9.8 reads differently from its later versions, which
+---the tokenizers library has.
 ---@param pattern string
 ---@return string
-local function translate(pattern)
-  local parts, at, in_class = {}, 1, false
+local function modernise(pattern)
+  local parts, at, depth = {}, 1, 0
   while at <= #pattern do
-    local part = pattern:match("^\\[pPx]%b{}", at)
-      or pattern:match("^\\.", at)
-      or pattern:match(in_class and "^&&" or "^{[%d,]+}[+?]?", at)
-      or not in_class and pattern:match("^%(%?[%a-]*", at)
-      or pattern:sub(at, at)
+    local part = pattern:match("^\\[pP]{[^{}\\]*}", at)
+      or depth > 0 and pattern:match("^%[:%^?%l+:%]", at)
+      or pattern:match("^%[%^?%]?", at)
+      or pattern:match("^\\?.", at)
     at = at + #part
-    if
-      part:find "^\\[^sSdDrntfxpP%W]"
-      or part:find "^{,"
-      or part:find "^{.*}[+?]"
-      or part:find "^%(%?.*[^i-]"
-      or in_class and (part == "[" or part == "&&" or part == "\\S")
-    then
-      refuse("%s in a split pattern is not supported", part)
+    local letter, caret = part:gsub("[ _-]", ""):match "^\\(.){(%^?)[Ww][Oo][Rr][Dd]}$"
+    if letter then
+      part = (letter == "p") == (caret == "") and "\\w" or "\\W"
+    elseif part:find "^%[:%^?punct:" then
+      part = "[" .. part:match "%^?%f[p]" .. "\\p{P}\\p{S}]"
+    elseif not part:find "^%[:" then
+      depth = math.max(0, depth + (part:find "^%[" and 1 or part == "]" and -1 or 0))
     end
-    in_class = part == "[" or in_class and part ~= "]"
-    if part == "\\s" then part = in_class and SPACE or "[" .. SPACE .. "]" end
-    parts[#parts + 1] = part == "\\S" and "[^" .. SPACE .. "]" or part
+    parts[#parts + 1] = part
   end
   return table.concat(parts)
 end
@@ -85,7 +79,7 @@ local PRE_TOKENIZERS = {}
 
 function PRE_TOKENIZERS.ByteLevel(encoder, step)
   if step.add_prefix_space == true then encoder:add_stage() end
-  if step.use_regex ~= false then encoder:add_stage(translate(GPT2_PATTERN)) end
+  if step.use_regex ~= false then encoder:add_stage(GPT2_PATTERN) end
 end
 
 function PRE_TOKENIZERS.Digits(encoder, step)
@@ -99,7 +93,7 @@ function PRE_TOKENIZERS.Split(encoder, step)
   end
   local pattern = json.is_object(step.pattern) and step.pattern or {}
   if type(pattern.Regex) == "string" then
-    encoder:add_stage(translate(pattern.Regex), drops_gaps)
+    encoder:add_stage(modernise(pattern.Regex), drops_gaps)
   elseif type(pattern.String) == "string" then
     encoder:add_stage(pattern.String:gsub("%p", "\\%0"), drops_gaps)
   else
@@ -107,10 +101,22 @@ function PRE_TOKENIZERS.Split(encoder, step)
   end
 end
 
+---@param pre_tokenizer any
+---@return table[] steps
+function stages.pre_tokenizers(pre_tokenizer)
+  return flatten(pre_tokenizer, "pre_tokenizer", "pretokenizers")
+end
+
+---@param description table a tokenizer.json that is known to be sound
+---@return table step its last pre-tokenizer
+function stages.byte_level(description)
+  return table.remove(stages.pre_tokenizers(description.pre_tokenizer))
+end
+
 ---@param encoder any
 ---@param pre_tokenizer any
 function stages.add_splits(encoder, pre_tokenizer)
-  local steps = flatten(pre_tokenizer, "pre_tokenizer", "pretokenizers")
+  local steps = stages.pre_tokenizers(pre_tokenizer)
   for i, step in ipairs(steps) do
     if not PRE_TOKENIZERS[step.type] then
       refuse("the pre_tokenizer %s is not supported", check.describe(step.type))

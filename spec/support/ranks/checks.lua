@@ -208,4 +208,15 @@ check("checkpoints", function()
   expect.error(function() neap.checkpoint.save(folder .. "no/where", {}) end, "No such file")
   local path = folder .. (rank == 1 and "one" or "none")
   expect.error(function() neap.checkpoint.resume(path, {}) end, "has no checkpoint to resume")
+
+  neap.checkpoint.save(folder .. "one", { x = neap.ones(4) })
+  neap.checkpoint.save(folder .. "other", { x = neap.zeros(4) })
+  path = folder .. (rank == 1 and "one" or "other")
+  expect.error(function() neap.checkpoint.resume(path, {}) end, "the ranks differ", "checksum")
+  if rank == 1 then
+    local file = assert(io.open(path, "r+b"))
+    assert(file:seek("end", -1) and file:write "\0" and file:close())
+  end
+  local problem = rank == 1 and "it is damaged" or "rank 1 has a checkpoint that it cannot read"
+  expect.error(function() neap.checkpoint.resume(path, {}) end, problem)
 end)

@@ -7,7 +7,7 @@ local system = require "neap.base.system"
 -- Those that are opened on first use: name, files, Debian's package, and what needs it.
 local LIBRARIES = {
   { "OpenBLAS", "libopenblas.so.0", "libopenblas0", "matrix products on the CPU" },
-  { "PCRE2", "libpcre2-8.so.0", "libpcre2-8-0", "tokenizers" },
+  { "Oniguruma", "libonig.so.5", "libonig5", "tokenizers" },
   {
     "utf8proc",
     "libutf8proc.so.3 libutf8proc.so.2",
