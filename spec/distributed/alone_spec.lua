@@ -2,6 +2,7 @@ local expect = require "spec.support.expect"
 local files = require "spec.support.files"
 local lfs = require "lfs"
 local neap = require "neap"
+local on_terminal = require "spec.support.terminal"
 local process = require "spec.support.process"
 
 local distributed = neap.distributed
@@ -29,6 +30,38 @@ describe("distributed, with no launcher,", function()
     expect.error(function() distributed.parallel(model, model:parameters()) end, "an optimizer")
     expect.error(function() distributed.set_timeout(0) end, "above 0")
     expect.error(neap.compile(distributed.barrier), "cannot wait")
+  end)
+
+  it("tells the shells of Slurm from its jobs", function()
+    local STEP = "SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=0 "
+    local PTY = STEP .. "SLURM_PTY_PORT=1 "
+    local ITSELF, SCRIPT = "SLURM_TASK_PID=$$ exec ", "SLURM_TASK_PID=$$ "
+    local CODE = [[luajit -e 'require "neap" print(require "neap.distributed.launcher"() or 1)']]
+    local function size(settings)
+      local pipe = assert(io.popen(("exec </dev/null; set -a; %s%s; :"):format(settings, CODE)))
+      local answer = pipe:read "*n"
+      pipe:close()
+      return answer
+    end
+    for settings, wanted in pairs {
+      ["SLURM_NTASKS=4 SLURM_PROCID=0 "] = 1, -- a batch script
+      [PTY] = 1,
+      [PTY .. "PMI_SIZE=4 "] = 1,
+      [PTY .. SCRIPT] = 1, -- a batch script that was submitted from the shell
+      [STEP .. "SLURM_STEP_ID=4294967290 "] = 1, -- salloc's shell
+      [STEP] = 4,
+      [PTY .. ITSELF] = 4,
+      [PTY .. "SLURM_PROCID=2 "] = 4,
+      [PTY .. "PMIX_RANK=0 " .. SCRIPT] = 4,
+      [PTY .. "OMPI_COMM_WORLD_SIZE=2 "] = 2,
+      [PTY .. "MPI_LOCALNRANKS=3 PMI_SIZE=3 "] = 3,
+    } do
+      assert.equal(wanted, size(settings), settings)
+    end
+    local shell = PTY .. [[PMIX_RANK=0 sh -c 'SLURM_TASK_PID=$$ "$@"; :' sh]]
+    on_terminal(shell, "-e 'print(neap.distributed.size() .. [[ in all]])'", function(terminal)
+      assert.equal("1 in all", terminal:await " in all")
+    end)
   end)
 
   it("names the package that a launched job lacks", function()

@@ -3,24 +3,31 @@ local process = {}
 
 local function quoted(word) return "'" .. word:gsub("'", [['\'']]) .. "'" end
 
+-- Runs a shell script, whose $1, $2 and so on follow. Returns what it printed, and its exit status.
+function process.shell(script, ...)
+  local words = { "sh -c", quoted(script), "sh" }
+  for _, word in ipairs { ... } do
+    table.insert(words, quoted(word))
+  end
+  local pipe = assert(io.popen(table.concat(words, " ") .. [[ 2>&1; printf ':%d' "$?"]]))
+  local output, status = pipe:read("*a"):match "^(.*):(%d+)$"
+  pipe:close()
+  return output, tonumber(status)
+end
+
 -- Runs luajit with these arguments, under a launcher if one is given as a list of words. Returns
 -- what it printed, and its exit status.
 function process.run(arguments, environment, launcher)
-  local words = { "env" }
+  local words = {}
   for name, value in pairs(environment or {}) do
-    table.insert(words, quoted(name .. "=" .. value))
+    table.insert(words, name .. "=" .. value)
   end
-  for _, word in ipairs(launcher or {}) do
-    table.insert(words, quoted(word))
+  for _, list in ipairs { launcher or {}, { "luajit" }, arguments } do
+    for _, word in ipairs(list) do
+      table.insert(words, tostring(word))
+    end
   end
-  table.insert(words, "luajit")
-  for _, argument in ipairs(arguments) do
-    table.insert(words, quoted(argument))
-  end
-  local pipe = assert(io.popen(table.concat(words, " ") .. ' 2>&1; echo "$?"'))
-  local output, status = pipe:read("*a"):match "^(.-)(%d+)\n$"
-  pipe:close()
-  return output, tonumber(status)
+  return process.shell('exec env "$@"', unpack(words))
 end
 
 -- Calls fn(path) with a file that holds these bytes, and then removes the file.

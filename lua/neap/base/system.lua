@@ -10,6 +10,7 @@ ffi.cdef [[
   int neap_mkdir(const char *path, unsigned mode) __asm__("mkdir");
   int neap_chmod(const char *path, unsigned mode) __asm__("chmod");
   int neap_getpid(void) __asm__("getpid");
+  long neap_readlink(const char *path, char *target, size_t capacity) __asm__("readlink");
   const char *neap_strerror(int number) __asm__("strerror");
 ]]
 
@@ -58,6 +59,14 @@ function system.make_private(path) ffi.C.neap_chmod(path, tonumber("600", 8)) en
 
 ---@return integer
 function system.process_id() return ffi.C.neap_getpid() end
+
+---@param path string
+---@return string? target if it is a symbolic link
+function system.link_target(path)
+  local target = ffi.new "char[4096]"
+  local length = ffi.C.neap_readlink(path, target, 4096)
+  return length > 0 and ffi.string(target, length) or nil
+end
 
 ---Finds a file that is installed inside the library, and lies at the top of a checkout.
 ---@param name string such as "examples/train_gpt.lua"

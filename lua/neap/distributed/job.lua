@@ -27,17 +27,9 @@ function job.set_timeout(what, seconds)
   has_timeout = true
 end
 
----How many ranks were started: by Open MPI's mpirun, by MPICH's, or by srun. A lone task of the
----last two is no job, since clusters start every program that way.
----@return integer?
-local function launched_size()
-  local size = tonumber(os.getenv "PMI_SIZE" or os.getenv "SLURM_STEP_NUM_TASKS")
-  return tonumber(os.getenv "OMPI_COMM_WORLD_SIZE") or size ~= 1 and size or nil
-end
-
 ---@return Job
 function job.join()
-  local size = not has_joined and launched_size()
+  local size = not has_joined and require "neap.distributed.launcher"()
   if size then
     local timeout = not has_timeout and os.getenv "NEAP_TIMEOUT" or ""
     if timeout ~= "" then job.set_timeout("NEAP_TIMEOUT", timeout) end
