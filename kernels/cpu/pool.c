@@ -3,11 +3,11 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "core/clock.h"
 #include "core/thread.h"
+#include "cpu/quota.h"
 
 // How long a thread looks for more work before it sleeps: longer than the gaps in a training step.
 #define SPIN_SECONDS 5e-4
@@ -35,17 +35,6 @@ typedef struct Pool {
 static Pool pool = NEW_POOL;
 static int threads;
 
-// A container may see every core of the machine, and be allowed only a few.
-static long quota(void) {
-  char line[64] = "", *rest = NULL;
-  FILE *file = fopen("/sys/fs/cgroup/cpu.max", "r");
-  if (!file) return MAX_PARTS;
-  long share = fgets(line, sizeof line, file) ? strtol(line, &rest, 10) : 0;
-  long period = share > 0 ? strtol(rest, NULL, 10) : 0;
-  fclose(file);
-  return period > 0 ? ceil_div(share, period) : MAX_PARTS;
-}
-
 static void forget_workers(void) { pool = (Pool)NEW_POOL; }
 
 static void count_threads(void) {
@@ -53,7 +42,7 @@ static void count_threads(void) {
   long count = asked ? strtol(asked, NULL, 10) : 0;
   cpu_set_t allowed;
   if (count < 1 && sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
-    count = smaller(CPU_COUNT(&allowed), quota());
+    count = smaller(CPU_COUNT(&allowed), cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup"));
   }
   threads = (int)larger(1, smaller(count, MAX_PARTS));
   pthread_atfork(NULL, NULL, forget_workers);
