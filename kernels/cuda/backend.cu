@@ -35,14 +35,25 @@ enum { SLOTS = 64, SLOT_BYTES = 256 << 10 };
 struct Card {
   Gpu gpu;
   std::mutex lock;
-  std::once_flag made[MAX_STREAMS];
-  cudaStream_t streams[MAX_STREAMS];
+  std::mutex capture_lock;  // a wait for the whole device would break another thread's capture
+  std::once_flag made[MAX_STREAMS + 1];
+  cudaStream_t streams[MAX_STREAMS + 1];
   char *slots;
   cudaEvent_t emptied[SLOTS];
   int next_slot;
 };
 
 Card cards[MAX_DEVICES];
+
+// Every Lua state shares the numbered streams. A capture has a stream of its own, which stands in
+// for them on the capturing thread, so that it records nobody else's launches.
+enum { CAPTURE_STREAM = MAX_STREAMS };
+thread_local Device capturing = CPU;
+
+cudaError_t wait_for_device(Device device) {
+  std::lock_guard<std::mutex> guard(cards[device].capture_lock);
+  return cudaDeviceSynchronize();
+}
 
 #define CUDA(call) TRY(cuda_error(call))
 
@@ -61,16 +72,18 @@ Error open_device(Device device, DeviceInfo *info) {
   CUDA(cudaSetDevice(device - 1));
   CUDA(cudaGetDeviceProperties(&properties, device - 1));
   memcpy(info->name, properties.name, sizeof info->name);
-  // Code that was compiled for an older card lacks this one's instructions.
+  // Generated kernels are compiled for the card. The built ones may be for an older card, and then
+  // lack this one's instructions.
+  info->capability = 10 * properties.major + properties.minor;
   cudaFuncAttributes compiled;
   CUDA(cudaFuncGetAttributes(&compiled, probe));
-  info->capability = card.gpu.capability = compiled.ptxVersion;
+  card.gpu.capability = compiled.ptxVersion;
   info->memory = properties.totalGlobalMem;
   info->processors = card.gpu.processors = properties.multiProcessorCount;
   info->has_fast_half = true;
   info->head_alignment = 16;
   unsigned halves = 1U << FLOAT16 | 1U << BFLOAT16;
-  info->attention = {info->capability >= 80 ? ~halves : ~0U, 8, 128};
+  info->attention = {card.gpu.capability >= 80 ? ~halves : ~0U, 8, 128};
   info->attention_step = {1U << FLOAT64, 8, 256};
   CUDA(cudaMalloc(&card.gpu.flag.raised, sizeof(int)));
   CUDA(cudaMemset(card.gpu.flag.raised, 0, sizeof(int)));
@@ -91,6 +104,7 @@ void *allocate(Device device, size_t bytes) {
 
 void release(Device device, void *data) {
   cudaSetDevice(device - 1);
+  std::lock_guard<std::mutex> guard(cards[device].capture_lock);
   cudaDeviceSynchronize();
   cudaFree(data);
 }
@@ -114,18 +128,18 @@ Error upload(Device device, int stream, void *to, const void *from, size_t bytes
 Error take_report(Device device) {
   ErrorFlag &flag = cards[device].gpu.flag;
   if (flag.report->fault == NO_FAULT) return nullptr;
-  CUDA(cudaDeviceSynchronize());
+  CUDA(wait_for_device(device));
   Report report = *flag.report;
   *flag.report = {};
   CUDA(cudaMemset(flag.raised, 0, sizeof(int)));
-  CUDA(cudaDeviceSynchronize());
+  CUDA(wait_for_device(device));
   return fail("an earlier %s on the GPU failed: %s", report.op,
               fault_message(report.fault, report.value, report.limit));
 }
 
 Error synchronize(Device device, int stream) {
   cudaStream_t queue = stream_of(device, stream == EVERY_STREAM ? 0 : stream);
-  CUDA(stream == EVERY_STREAM ? cudaDeviceSynchronize() : cudaStreamSynchronize(queue));
+  CUDA(stream == EVERY_STREAM ? wait_for_device(device) : cudaStreamSynchronize(queue));
   return take_report(device);
 }
 
@@ -170,9 +184,20 @@ cudaStream_t stream_of(Device device, int stream) {
   Card &card = cards[device];
   int current = -1;
   if (cudaGetDevice(&current) || current != device - 1) cudaSetDevice(device - 1);
+  if (capturing == device) stream = CAPTURE_STREAM;
   std::call_once(card.made[stream],
                  [&] { cudaStreamCreateWithFlags(&card.streams[stream], cudaStreamNonBlocking); });
   return card.streams[stream];
+}
+
+void take_capture_stream(Device device) {
+  cards[device].capture_lock.lock();
+  capturing = device;
+}
+
+void return_capture_stream(Device device) {
+  capturing = CPU;
+  cards[device].capture_lock.unlock();
 }
 
 Error cuda_error(cudaError_t status) {

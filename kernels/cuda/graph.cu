@@ -14,8 +14,11 @@ thread_local bool has_steps;
 Error begin(Device device, int stream) {
   ends.clear();
   has_steps = false;
-  return cuda_error(
-      cudaStreamBeginCapture(stream_of(device, stream), cudaStreamCaptureModeRelaxed));
+  take_capture_stream(device);
+  cudaError_t status =
+      cudaStreamBeginCapture(stream_of(device, stream), cudaStreamCaptureModeRelaxed);
+  if (status) return_capture_stream(device);
+  return cuda_error(status);
 }
 
 // The nodes that the stream's next launch will follow. There are none unless it is being recorded.
@@ -58,8 +61,10 @@ Error end(Device device, int stream, void **out) {
   for (size_t i = 0; i < all.size(); i++) all[i] = (int)i;
   step(device, stream, (int)all.size(), all.data());
   cudaGraph_t graph = nullptr;
-  TRY(cuda_error(cudaStreamEndCapture(stream_of(device, stream), &graph)));
-  cudaError_t status = cudaGraphInstantiate((cudaGraphExec_t *)out, graph);
+  cudaError_t status = cudaStreamEndCapture(stream_of(device, stream), &graph);
+  return_capture_stream(device);
+  TRY(cuda_error(status));
+  status = cudaGraphInstantiate((cudaGraphExec_t *)out, graph);
   cudaGraphDestroy(graph);
   return cuda_error(status);
 }

@@ -52,14 +52,33 @@ namespace {
 const char *const TEXTS[] = {HEADERS(TEXT) "", ""};
 const char *const PATHS[] = {HEADERS(PATH) "stdbool.h", "core/dtype.h"};
 
-void *open_nvrtc() {
-  std::string name = "libnvrtc.so." + std::to_string(CUDART_VERSION / 1000);
-  return dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
-}
-
 #define NVRTC(name) ((decltype(&nvrtc##name))dlsym(library, "nvrtc" #name))
 
-Error translate(const std::string &source, const std::string &target, std::string &code) {
+// NVRTC opens its builtins by name, with no rpath of its own. Opened from here, they follow ours.
+void *open_nvrtc() {
+  std::string name = "libnvrtc.so." + std::to_string(CUDART_VERSION / 1000);
+  void *library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
+  int major = 0, minor = 0;
+  if (library && !NVRTC(Version)(&major, &minor)) {
+    name = "libnvrtc-builtins.so." + std::to_string(major) + "." + std::to_string(minor);
+    dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
+  }
+  return library;
+}
+
+// The newest kind of card that NVRTC knows and that is no newer than this one.
+int nearest_known(void *library, int capability) {
+  int count = 0, nearest = 0;
+  NVRTC(GetNumSupportedArchs)(&count);
+  std::vector<int> known(count);
+  NVRTC(GetSupportedArchs)(known.data());
+  for (int each : known) nearest = each <= capability ? larger(nearest, each) : nearest;
+  return nearest ?: capability;
+}
+
+// Hopper's own instructions need the target 90a. A card that NVRTC does not know gets PTX, which
+// its driver compiles.
+Error translate(const std::string &source, int capability, std::string &code) {
   static void *library = open_nvrtc();
   if (!library)
     return fail("needs NVRTC (libnvrtc.so.%d), from the CUDA toolkit", CUDART_VERSION / 1000);
@@ -67,12 +86,18 @@ Error translate(const std::string &source, const std::string &target, std::strin
   nvrtcResult result =
       NVRTC(CreateProgram)(&program, source.c_str(), "source", std::size(TEXTS), TEXTS, PATHS);
   if (result) return fail("NVRTC: %s", NVRTC(GetErrorString)(result));
+  int nearest = nearest_known(library, capability);
+  bool is_ptx = nearest != capability;
+  std::string target = (is_ptx ? "-arch=compute_" : "-arch=sm_") + std::to_string(nearest) +
+                       (capability == 90 ? "a" : "");
   const char *options[] = {target.c_str(), "-std=c++17", "-default-device", "-w"};
   result = NVRTC(CompileProgram)(program, std::size(options), options);
   size_t size = 0;
-  (result ? NVRTC(GetProgramLogSize) : NVRTC(GetCUBINSize))(program, &size);
+  auto get_size = is_ptx ? NVRTC(GetPTXSize) : NVRTC(GetCUBINSize);
+  auto get_code = is_ptx ? NVRTC(GetPTX) : NVRTC(GetCUBIN);
+  (result ? NVRTC(GetProgramLogSize) : get_size)(program, &size);
   code.resize(size);
-  (result ? NVRTC(GetProgramLog) : NVRTC(GetCUBIN))(program, code.data());
+  (result ? NVRTC(GetProgramLog) : get_code)(program, code.data());
   NVRTC(DestroyProgram)(&program);
   return result ? fail("the source does not compile:\n%s", code.c_str()) : nullptr;
 }
@@ -92,20 +117,24 @@ std::filesystem::path cache_folder() {
   return variable("HOME").empty() ? "" : variable("HOME") / ".cache/neap/kernels";
 }
 
+std::string key_of(int capability, const std::string &source) {
+  return "sm_" + std::to_string(capability) + "\n" + source;
+}
+
 // A file holds all that its code was made from, then the code's digest, then the code. One that
 // does not match is made again, and a cache that cannot be written is done without.
-Error cached_code(const std::string &source, const std::string &target, std::string &code) {
-  std::string recipe = target + " " + std::to_string(CUDART_VERSION) + "\n" + source;
+Error cached_code(const std::string &source, int capability, std::string &code) {
+  std::string recipe = std::to_string(CUDART_VERSION) + " " + key_of(capability, source);
   for (const char *text : TEXTS) recipe += digest(text);
   std::filesystem::path folder = cache_folder(), path = folder / digest(recipe);
-  if (folder.empty()) return translate(source, target, code);
+  if (folder.empty()) return translate(source, capability, code);
   std::ostringstream stored;
   stored << std::ifstream(path, std::ios::binary).rdbuf();
   std::string whole = stored.str();
   code = whole.substr(smaller(recipe.size() + digest("").size(), whole.size()));
   if (whole == recipe + digest(code) + code) return nullptr;
 
-  TRY(translate(source, target, code));
+  TRY(translate(source, capability, code));
   std::error_code ignored;
   std::filesystem::create_directories(folder, ignored);
   std::string draft = path.string() + "." + std::to_string(gettid());
@@ -120,22 +149,17 @@ std::map<std::string, std::string> waiting;  // code that is compiled, but not y
 std::map<std::string, cudaLibrary_t> libraries;
 std::deque<cudaKernel_t> functions;
 
-// Hopper's own instructions need the target 90a.
-std::string target_for(int capability) {
-  return "-arch=sm_" + std::to_string(capability) + (capability == 90 ? "a" : "");
-}
-
 Error load(Device device, const char *source, cudaLibrary_t &library) {
   int major = 0, minor = 0;
   stream_of(device, 0);
   cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device - 1);
   cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device - 1);
-  std::string target = target_for(10 * major + minor);
-  cudaLibrary_t &known = libraries[target + source];
+  std::string key = key_of(10 * major + minor, source);
+  cudaLibrary_t &known = libraries[key];
   if (!known) {
-    auto ready = waiting.extract(target + source);
+    auto ready = waiting.extract(key);
     std::string code = ready ? std::move(ready.mapped()) : "";
-    if (!ready) TRY(cached_code(source, target, code));
+    if (!ready) TRY(cached_code(source, 10 * major + minor, code));
     TRY(cuda_error(
         cudaLibraryLoadData(&known, code.data(), nullptr, nullptr, 0, nullptr, nullptr, 0)));
   }
@@ -217,13 +241,13 @@ Error launch_compiled(const Launch *launch) {
 extern "C" __attribute__((visibility("default"))) Error neap_precompile(
     int capability, int count, const char *const *sources) try {
   std::lock_guard<std::mutex> guard(lock);
-  std::string target = target_for(capability);
   std::vector<std::string> codes(count), errors(count);
   std::atomic<int> next{0};
   auto work = [&] {
     for (int i; (i = next++) < count;) {
-      if (libraries.count(target + sources[i]) || waiting.count(target + sources[i])) continue;
-      errors[i] = cached_code(sources[i], target, codes[i]) ?: "";
+      std::string key = key_of(capability, sources[i]);
+      if (libraries.count(key) || waiting.count(key)) continue;
+      errors[i] = cached_code(sources[i], capability, codes[i]) ?: "";
     }
   };
   std::vector<std::future<void>> workers;
@@ -234,7 +258,7 @@ extern "C" __attribute__((visibility("default"))) Error neap_precompile(
   for (auto &worker : workers) worker.get();
   for (int i = 0; i < count; i++) {
     if (!errors[i].empty()) return fail("%s", errors[i].c_str());
-    if (!codes[i].empty()) waiting[target + sources[i]] = std::move(codes[i]);
+    if (!codes[i].empty()) waiting[key_of(capability, sources[i])] = std::move(codes[i]);
   }
   return nullptr;
 } catch (const std::exception &problem) {

@@ -13,7 +13,8 @@ extern "C" {
 #include "device/error_flag.cuh"
 
 struct Gpu {
-  int processors, capability;
+  int processors;
+  int capability;  // that the built kernels were compiled for, which may be below the card's
   ErrorFlag flag;
 };
 

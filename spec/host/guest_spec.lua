@@ -217,6 +217,49 @@ describe("as a guest, neap", function()
     end
   )
 
+  it("keeps one state's launches out of another's graphs #cuda", function()
+    if not gpu.device then return pending(gpu.absent) end
+    prints(
+      "^3000\t3000\t3000\t3000\n$",
+      ([=[
+      local source = [[
+        local ffi, neap = require "ffi", require "neap"
+        -- Either way it adds 1 three thousand times: eagerly, or in sixty new graphs.
+        local function count(out)
+          local x, is_compiled = neap.zeros(1000, { device = %q }), out[0] == 1
+          local function add()
+            for _ = 1, 10 do
+              x:add_(1)
+              x:copy_((x:sort(1)))
+            end
+          end
+          local ok, problem = pcall(function()
+            for _ = 1, 60 do
+              local step = is_compiled and neap.compile(add) or add
+              for _ = 1, 5 do
+                step()
+                if not is_compiled then neap.synchronize() end
+              end
+            end
+            out[0] = x:min():item()
+          end)
+          if not ok then print(problem) end
+        end
+        return tonumber(ffi.cast("uintptr_t", ffi.cast("void *(*)(double *)", count)))
+      ]]
+      local threads, counts = ffi.new "unsigned long[4]", ffi.new("double[4]", 1, 0, 1, 0)
+      for i = 0, 3 do
+        local _, count = open_state(source)
+        assert(C.pthread_create(threads + i, nil, ffi.cast("void *", count), counts + i) == 0)
+      end
+      for i = 0, 3 do
+        C.pthread_join(threads[i], nil)
+      end
+      print(counts[0], counts[1], counts[2], counts[3])
+    ]=]):format(gpu.device)
+    )
+  end)
+
   it("tells a child of fork why it has no GPU #cuda", function()
     if not gpu.device or gpu.device == "cpu" then return pending(gpu.absent) end
     prints(
