@@ -1,4 +1,4 @@
-# make          builds into build/, with CUDA if nvcc is found and MPI if mpicc is
+# make          builds into build/, with CUDA if nvcc 12.8 or later is found and MPI if mpicc is
 # make train    trains a small language model; TEXT=file gives it your own text, STEPS=n its length
 # make test     runs the specs; SPECS=path picks some
 # make test-interop  compares files, tokenizers and real models with Python's; it downloads them
@@ -9,21 +9,29 @@
 # make lint     checks warnings, style and types
 # make format   formats the C, CUDA and Lua
 # make install  copies the library and the command under PREFIX (/usr/local)
-# make rock     packs the last commit as a source rock in build/
+# make dist     writes the last commit to build/ as an archive, with a rockspec that `luarocks pack` takes
+# make rock     packs those two as a source rock in build/
 #
 # train, test, lint and format first install the system packages that they lack.
 # CUDA=0 leaves CUDA out. CUDA_ARCH="80 90" names the cards to compile for; the last also gets PTX.
-# MPI=0 leaves MPI out, and MPICC names its compiler.
+# MPI=0 leaves MPI out. NVCC and MPICC name the two compilers.
 
-# LuaRocks passes an empty CUDA_ARCH when it is given none, which would override the default.
+# LuaRocks passes each setting that it is not given as empty, which would override the default.
 GIVEN_ARCH := $(CUDA_ARCH)
 ifeq ($(GIVEN_ARCH),)
 override undefine CUDA_ARCH
 endif
+override NVCC := $(or $(NVCC),$(shell printenv NVCC),$(shell command -v nvcc || ls /usr/local/cuda/bin/nvcc 2>/dev/null))
+override MPICC := $(or $(MPICC),$(shell printenv MPICC),mpicc)
+export NVCC MPICC
 
 BUILD ?= build
-NVCC ?= $(shell command -v nvcc || ls /usr/local/cuda/bin/nvcc 2>/dev/null)
-WITH_CUDA := $(if $(filter 0,$(CUDA)),,$(NVCC))
+WANTED_NVCC := $(if $(filter 0,$(CUDA)),,$(NVCC))
+# The version of an nvcc whose runtime cannot load generated kernels, and otherwise nothing.
+OLD_CUDA := $(if $(WANTED_NVCC),$(shell $(NVCC) --version 2>/dev/null \
+	| sed -nE 's/.*release (([0-9]|1[01])\.[0-9]+|12\.[0-7])([^0-9].*)?$$/\1/p'))
+TOO_OLD = neap needs CUDA 12.8 or later, and $(NVCC) is $(OLD_CUDA); set NVCC to a newer one
+WITH_CUDA := $(if $(OLD_CUDA),,$(WANTED_NVCC))
 JOBS := $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 SUBMAKE = $(MAKE) --no-print-directory $(JOBS)
 
@@ -32,6 +40,7 @@ SUBMAKE = $(MAKE) --no-print-directory $(JOBS)
 
 all:
 	@$(SETUP) --check cc lua-headers jansson zlib
+	@$(if $(OLD_CUDA),echo "neap: building for the CPU alone: $(TOO_OLD)" >&2)
 	@$(SUBMAKE) core $(if $(WITH_CUDA),cuda)
 	@$(if $(WITH_CUDA),,rm -f $(BUILD)/neap/cuda.so)
 	@$(if $(WITH_MPI),,rm -f $(BUILD)/neap/mpi.so)

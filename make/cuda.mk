@@ -12,11 +12,12 @@ NVCCFLAGS ?= -O2 -Xfatbin=-compress-all
 CUDA_OBJECTS := $(patsubst %.cu,$(BUILD)/obj/%.o,$(wildcard kernels/cuda/*.cu))
 CUDA_SHARES := $(patsubst %,$(BUILD)/obj/src/core/%.o,array backend dtype error)
 
-# Holds the targets, so that a change of CUDA_ARCH compiles the kernels again.
+# Holds the compiler and its targets, so that a change of either compiles the kernels again.
 $(BUILD)/obj/cuda-targets: FORCE
 	@$(if $(NVCC),,echo "nvcc was not found; install the CUDA toolkit, or set NVCC" >&2; exit 1)
+	@$(if $(OLD_CUDA),echo "$(TOO_OLD)" >&2; exit 1)
 	@mkdir -p $(@D)
-	@echo '$(GENCODE)' | cmp -s - $@ || echo '$(GENCODE)' > $@
+	@echo '$(NVCC) $(GENCODE)' | cmp -s - $@ || echo '$(NVCC) $(GENCODE)' > $@
 
 $(BUILD)/obj/%.o: %.cu $(BUILD)/obj/cuda-targets
 	@mkdir -p $(@D)

@@ -1,6 +1,5 @@
 # The MPI library: a plug-in that the core opens on first use. It is built if mpicc works.
 
-MPICC ?= mpicc
 WITH_MPI := $(if $(filter 0,$(MPI)),,$(shell $(MPICC) -E -include mpi.h -x c /dev/null >/dev/null 2>&1 && echo 1))
 
 core: $(if $(WITH_MPI),$(BUILD)/neap/mpi.so)

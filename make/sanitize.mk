@@ -15,7 +15,7 @@ $(BUILD)/neap/core.so: $(BUILD)/obj/spec/sanitize/scarcity.o
 endif
 
 sanitized:
-	@$(SETUP) $(BUILD_NEEDS) busted oniguruma utf8proc
+	@$(SETUP) $(BUILD_NEEDS) busted oniguruma utf8proc libzip
 	@$(SUBMAKE) core IS_SANITIZED=1 BUILD=$(SANITIZED) CFLAGS='-Og -g1 $(SANITIZERS)' \
 		LDFLAGS='$(SANITIZERS) $(WRAPPED:%=-Wl,--wrap=%)' KERNEL_FLAGS='-fopenmp-simd -fwrapv'
 

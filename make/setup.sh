@@ -20,6 +20,9 @@ is_met() {
       ;;
     oniguruma) luajit -e 'require("ffi").load "libonig.so.5"' ;;
     utf8proc) /sbin/ldconfig -p | grep -F libutf8proc.so. ;;
+    libzip) /sbin/ldconfig -p | grep -E 'libzip\.so\.[45] ' ;;
+    libcurl) /sbin/ldconfig -p | grep -F libcurl.so.4 ;;
+    libcrypto) /sbin/ldconfig -p | grep -E 'libcrypto\.so\.(3|1\.1) ' ;;
     mpi) command -v mpirun && CC=${MPICC:-mpicc} compiles mpi.h ;;
     python3-venv) python3 -c 'import ensurepip' ;;
     libedit | libcairo) luajit -e "require('ffi').load '$1.so.2'" ;;
@@ -37,7 +40,10 @@ packages_for() {
     zlib) echo zlib1g-dev ;;
     openblas) echo libopenblas0 ;;
     oniguruma) echo libonig5 ;;
-    utf8proc) echo libutf8proc-dev ;; # the library's own package is named by its version
+    utf8proc) echo libutf8proc-dev ;; # each of these libraries' own packages is named by its version
+    libzip) echo libzip-dev ;;
+    libcrypto) echo libssl-dev ;;
+    libcurl) echo libcurl4 ;;
     libedit | libcairo) echo "${1}2" ;;
     mpi) echo openmpi-bin libopenmpi-dev ;;
     busted) echo lua-busted ;;

@@ -18,6 +18,7 @@ WITH_GPU = $(and $(WITH_CUDA),$(CARDS))
 
 SETUP = CC='$(CC)' LUA_INCDIR='$(LUA_INCDIR)' sh make/setup.sh
 BUILD_NEEDS = cc luajit lua-headers jansson zlib openblas $(if $(WITH_GPU),g++)
+HUB_NEEDS = libcurl libcrypto
 
 # CUDA is slow to compile, so this builds it only for the cards that are here.
 for-this-machine:
@@ -25,6 +26,7 @@ ifeq ($(CUDA),0)
 	@$(SUBMAKE) all
 else
 	@$(if $(NVCC),,$(if $(CARDS),echo "neap: there is a GPU but no nvcc; install the CUDA toolkit to use it"))
+	@$(if $(OLD_CUDA),$(if $(CARDS),echo "neap: building for the CPU alone: $(TOO_OLD)"))
 	@$(SUBMAKE) core $(if $(WITH_GPU),cuda CUDA_ARCH='$(or $(GIVEN_ARCH),$(KNOWN_CARDS))')
 endif
 
@@ -42,7 +44,7 @@ $(BUILD)/fortunes.txt: make/fortunes.sh
 	@sh $< >$@
 
 test:
-	@$(SETUP) $(BUILD_NEEDS) busted oniguruma utf8proc curl $(if $(filter 0,$(MPI)),,mpi)
+	@$(SETUP) $(BUILD_NEEDS) busted oniguruma utf8proc libzip $(HUB_NEEDS) $(if $(filter 0,$(MPI)),,mpi)
 	@$(SUBMAKE) for-this-machine
 	@luajit make/specs.lua $(SPECS)
 
@@ -59,7 +61,7 @@ $(INTEROP)/ready: spec/interop/requirements.txt
 
 .PHONY: test-interop
 test-interop: $(INTEROP)/ready
-	@$(SETUP) $(BUILD_NEEDS) oniguruma utf8proc curl $(if $(TEXT),,fortunes)
+	@$(SETUP) $(BUILD_NEEDS) oniguruma utf8proc libzip $(HUB_NEEDS) $(if $(TEXT),,fortunes)
 	@$(SUBMAKE) for-this-machine $(if $(TEXT),,$(BUILD)/fortunes.txt)
 	@for script in $(or $(SPECS),spec/interop/*.py); do \
 		TEXT="$${TEXT:-$(BUILD)/fortunes.txt}" $(INTEROP)/bin/python -B "$$script" || exit; done
@@ -71,19 +73,25 @@ test-kernels:
 	@luajit spec/kernels/compile.lua
 
 test-install:
-	@$(SETUP) $(BUILD_NEEDS) git luarocks
+	@$(SETUP) $(BUILD_NEEDS) git luarocks zip
 	@CUDA='$(CUDA)' CUDA_ARCH='$(GIVEN_ARCH)' sh make/test-install.sh
 
-# A source rock is a zip of a rockspec and its archive. `luarocks pack` would need a public URL.
-RELEASE = $(filter-out %-scm-1.rockspec,$(wildcard rockspec/*.rockspec))
-ARCHIVE = $(patsubst rockspec/%-1.rockspec,%,$(RELEASE))
-.PHONY: rock
-rock:
-	@$(SETUP) git zip
+# LuaRocks fetches only from an absolute URL. SOURCE_URL names the folder where the archive will lie.
+SOURCE_URL ?= file://$(abspath $(BUILD))
+RELEASE = $(notdir $(filter-out %-scm-1.rockspec,$(wildcard rockspec/*.rockspec)))
+ARCHIVE = $(RELEASE:-1.rockspec=)
+.PHONY: dist rock
+dist: export SOURCE_URL := $(SOURCE_URL)
+dist:
+	@$(SETUP) git
 	@mkdir -p $(BUILD)
 	@git archive --prefix=$(ARCHIVE)/ -o $(BUILD)/$(ARCHIVE).tar.gz HEAD
-	@zip -qj $(BUILD)/$(ARCHIVE)-1.src.rock $(RELEASE) $(BUILD)/$(ARCHIVE).tar.gz
-	@echo "packed $(BUILD)/$(ARCHIVE)-1.src.rock"
+	@{ cat rockspec/$(RELEASE) && printf '\nsource.url = [[%s/]] .. source.url\n' "$$SOURCE_URL"; } >$(BUILD)/$(RELEASE)
+	@echo "wrote $(BUILD)/$(ARCHIVE).tar.gz and $(BUILD)/$(RELEASE)"
+
+rock: dist
+	@$(SETUP) luarocks zip
+	@cd $(BUILD) && luarocks pack $(RELEASE)
 
 .PHONY: bench
 bench:

@@ -42,11 +42,16 @@ rocks binary install neap-scm-1.*.rock || show_log
 try binary "from a binary rock"
 binary/bin/neap train --text text --recipe cpu --steps 10 | tail -n 1 | grep '^best validation loss [0-9]'
 
-# This build only has to work, so it leaves out CUDA and the optimiser.
+# This build only has to work, so it leaves out the optimiser. Its nvcc is too old, and its mpicc does not work.
 make -s -C neap rock >log 2>&1 || show_log
 export MAKEFLAGS='KERNEL_FLAGS=-fopenmp-simd'
-rocks source install neap/build/neap-*.src.rock CUDA=0 CFLAGS=-O0 || show_log
+printf '#!/bin/sh\necho "Cuda compilation tools, release 12.4, V12.4.131"\n' >old-nvcc
+chmod +x old-nvcc
+rocks source install neap/build/neap-*.src.rock NVCC="$scratch/old-nvcc" MPICC=false CFLAGS=-O0 ||
+  show_log
+grep -q 'old-nvcc is 12.4' log || show_log
 try source "from the release's source rock"
+source/bin/neap doctor | tee log | grep -q '^MPI  *absent' || show_log
 
 mkdir broken
 echo '#error absent' >broken/jansson.h

@@ -2,7 +2,7 @@ rockspec_format = "3.0"
 package = "neap"
 version = "0.1.0-1"
 
--- `make rock` writes this archive, and packs it into a source rock.
+-- `make dist` writes this archive, and beside it a copy of this file with the archive's whole URL.
 source = { url = "neap-0.1.0.tar.gz" }
 
 description = {
@@ -10,9 +10,11 @@ description = {
   detailed = [[
     Tensors, autograd, layers, optimizers and transformer models, on a C core with CUDA kernels.
     It runs under LuaJIT, and opens OpenBLAS (libopenblas.so.0) at run time. CUDA is built if nvcc
-    is found: CUDA=0 leaves it out, and CUDA_ARCH="80 90" names the cards to compile for.
+    12.8 or later is found: CUDA=0 leaves it out, and CUDA_ARCH="80 90" names the cards.
     MPI, for data-parallel training, is built if mpicc is found: MPI=0 leaves it out.
-    The tokenizer opens Oniguruma and utf8proc when it needs them, and downloads run curl.
+    NVCC and MPICC name those two compilers.
+    The tokenizer opens Oniguruma and utf8proc when it needs them, .npz files libzip, and downloads
+    libcurl and libcrypto.
     The prompt opens libedit for line editing, and plots open cairo to save PNG.
   ]],
   license = "MIT",
@@ -38,6 +40,8 @@ build = {
     CUDA_ARCH = "$(CUDA_ARCH)",
     LUA_INCDIR = "$(LUA_INCDIR)",
     MPI = "$(MPI)",
+    MPICC = "$(MPICC)",
+    NVCC = "$(NVCC)",
   },
   install_variables = { LUADIR = "$(LUADIR)", LIBDIR = "$(LIBDIR)", BINDIR = "$(BINDIR)" },
   copy_directories = { "examples" },
