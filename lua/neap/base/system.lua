@@ -9,6 +9,7 @@ ffi.cdef [[
   int neap_ioctl(int descriptor, unsigned long request, ...) __asm__("ioctl");
   int neap_mkdir(const char *path, unsigned mode) __asm__("mkdir");
   int neap_chmod(const char *path, unsigned mode) __asm__("chmod");
+  int neap_usleep(unsigned microseconds) __asm__("usleep");
   int neap_getpid(void) __asm__("getpid");
   long neap_readlink(const char *path, char *target, size_t capacity) __asm__("readlink");
   const char *neap_strerror(int number) __asm__("strerror");
@@ -46,6 +47,7 @@ end
 ---@param path string
 ---@return string? problem
 function system.make_folder(path)
+  if path == "" or path:find "%z" then return "it is no path" end
   for last in (path .. "/"):gmatch "[^/]()/" do
     if ffi.C.neap_mkdir(path:sub(1, last - 1), tonumber("777", 8)) ~= 0 then
       local number = ffi.errno()
@@ -56,6 +58,9 @@ end
 
 ---@param path string of a file that only its owner should read
 function system.make_private(path) ffi.C.neap_chmod(path, tonumber("600", 8)) end
+
+---@param seconds number which a signal may cut short
+function system.sleep(seconds) ffi.C.neap_usleep(seconds * 1e6) end
 
 ---@return integer
 function system.process_id() return ffi.C.neap_getpid() end

@@ -72,7 +72,7 @@ end
 function folder.load(source, options)
   check_precision("load", options.dtype)
   neap.device_name(options.device)
-  local find = hub.open(source, options.revision, "config.json")
+  local find, settle = hub.open(source, options.revision, "config.json")
   local config_path = assert(find "config.json")
   local published = read_object(config_path)
   local class, c = config.read(config_path, published)
@@ -97,6 +97,7 @@ function folder.load(source, options)
   if not ok then check.fail("load", "%s: %s", config_path, model:gsub("^.-:%d+: [%w_]+: ", "")) end
   weights.read(path, model, tensors)
   origin_of[model] = { config = published, generation = settings }
+  settle()
   return model:eval()
 end
 

@@ -198,9 +198,9 @@ end
 ---@param revision string?
 ---@return BPE
 function bpe.load(source, revision)
-  local path, files, read_model = source, {}, nil
+  local path, files, find, settle, read_model = source, {}, nil, nil, nil
   if hub.is_folder(source) or not (file.exists(source) or source:find "%.json$") then
-    local find = hub.open(source, revision, "tokenizer.json")
+    find, settle = hub.open(source, revision, "tokenizer.json")
     path = assert(find "tokenizer.json")
     for _, name in ipairs(bpe.COMPANIONS) do
       local found = find(name)
@@ -215,7 +215,9 @@ function bpe.load(source, revision)
     check.fail("load", "%s is a file, which has no revision", source)
   end
   files["tokenizer.json"] = file.read("load", path, read_whole)
-  return bpe.new("load", path, files, read_model)
+  local tokenizer = bpe.new("load", path, files, read_model)
+  if settle then settle() end
+  return tokenizer
 end
 
 return bpe

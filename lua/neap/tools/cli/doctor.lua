@@ -1,22 +1,8 @@
 -- `neap doctor`: what this copy of neap can use, and whether it works.
 local core = require "neap.core"
-local ffi = require "ffi"
+local libraries = require "neap.base.libraries"
 local neap = require "neap"
 local system = require "neap.base.system"
-
--- Those that are opened on first use: name, files, Debian's package, and what needs it.
-local LIBRARIES = {
-  { "OpenBLAS", "libopenblas.so.0", "libopenblas0", "matrix products on the CPU" },
-  { "Oniguruma", "libonig.so.5", "libonig5", "tokenizers" },
-  {
-    "utf8proc",
-    "libutf8proc.so.3 libutf8proc.so.2",
-    "libutf8proc-dev",
-    "tokenizers that normalise",
-  },
-  { "libedit", "libedit.so.2 libedit.so.0", "libedit2", "line editing" },
-  { "cairo", "libcairo.so.2", "libcairo2", "plots as PNG" },
-}
 
 ---@param subject string
 ---@param format string
@@ -56,13 +42,9 @@ return function()
     local text = ok and ("%s, sm_%d, %.0f GiB"):format(model, capability, bytes / 2 ^ 30)
     say(devices[i + 1], "%s", text or problem)
   end
-  for _, library in ipairs(LIBRARIES) do
-    local name, files, package, use = unpack(library)
-    local state = ("absent: install %s for %s"):format(package, use)
-    for file in files:gmatch "%S+" do
-      if pcall(ffi.load, file) then state = file end
-    end
-    say(name, "%s", state)
+  for _, row in ipairs(libraries.ALL) do
+    local library, state = libraries.find(row[1])
+    say(row[1], library and "%s" or "absent: %s", state)
   end
   local mpi = package.searchpath("neap.mpi", package.cpath)
   say("MPI", "%s", mpi or "absent: install libopenmpi-dev and build again, for several ranks")

@@ -1,0 +1,103 @@
+-- What a cache that several processes share needs of the file system.
+local ffi = require "ffi"
+local libraries = require "neap.base.libraries"
+
+local disk = {}
+
+ffi.cdef [[
+  int neap_disk_symlink(const char *target, const char *path) __asm__("symlink");
+  int neap_disk_link(const char *target, const char *path) __asm__("link");
+  int neap_disk_fileno(void *stream) __asm__("fileno");
+  int neap_disk_flock(int descriptor, int operation) __asm__("flock");
+  int neap_disk_fsync(int descriptor) __asm__("fsync");
+  void *neap_disk_opendir(const char *path) __asm__("opendir");
+  const char *neap_disk_readdir(void *folder) __asm__("readdir64");
+  int neap_disk_closedir(void *folder) __asm__("closedir");
+
+  void *neap_digest_new(void) __asm__("EVP_MD_CTX_new");
+  void neap_digest_free(void *digest) __asm__("EVP_MD_CTX_free");
+  const void *neap_digest_sha256(void) __asm__("EVP_sha256");
+  int neap_digest_start(void *digest, const void *kind) __asm__("EVP_DigestInit");
+  int neap_digest_add(void *digest, const char *bytes, size_t count) __asm__("EVP_DigestUpdate");
+  int neap_digest_finish(void *digest, uint8_t *sum, unsigned *size) __asm__("EVP_DigestFinal");
+]]
+
+local C, LOCK_EX, EINTR = ffi.C, 2, 4
+local NAME_OFFSET = 19 -- in a struct dirent64
+
+---@param path string
+---@return integer? bytes if it can be read
+function disk.size(path)
+  local stream = io.open(path, "re")
+  if not stream then return nil end
+  local bytes = stream:seek "end"
+  stream:close()
+  return bytes
+end
+
+---@param path string
+---@return string[] names in a folder, if there is one, but for those that start with a dot
+function disk.list(path)
+  local folder, names = C.neap_disk_opendir(path), {}
+  if folder == nil then return names end
+  while true do
+    local entry = C.neap_disk_readdir(folder)
+    if entry == nil then break end
+    names[#names + 1] = ffi.string(entry + NAME_OFFSET):match "^[^.].*"
+  end
+  C.neap_disk_closedir(folder)
+  return names
+end
+
+---@param target string
+---@param path string
+---@return boolean ok
+function disk.symlink(target, path) return C.neap_disk_symlink(target, path) == 0 end
+
+---@param target string
+---@param path string
+---@return boolean ok
+function disk.link(target, path) return C.neap_disk_link(target, path) == 0 end
+
+---Waits until a file is on the disk.
+---@param path string
+---@return boolean ok
+function disk.sync(path)
+  local stream = io.open(path, "re")
+  if not stream then return false end
+  local ok = C.neap_disk_fsync(C.neap_disk_fileno(stream)) == 0
+  stream:close()
+  return ok
+end
+
+---Waits for a file's lock.
+---@param path string
+---@return file*? lock which ends when it is closed; nil where there can be none
+function disk.lock(path)
+  local stream = io.open(path, "ae") or io.open(path, "re") -- it may be another user's
+  while stream and C.neap_disk_flock(C.neap_disk_fileno(stream), LOCK_EX) ~= 0 do
+    if ffi.errno() ~= EINTR then
+      stream:close()
+      return nil
+    end
+  end
+  return stream
+end
+
+---@param path string
+---@return string? digits if it can be read
+function disk.sha256(path)
+  local crypto, stream = libraries.open("load", "libcrypto"), io.open(path, "re")
+  if not stream then return nil end
+  local digest, sum = ffi.gc(crypto.neap_digest_new(), crypto.neap_digest_free), ffi.new "uint8_t[32]"
+  assert(digest ~= nil and crypto.neap_digest_start(digest, crypto.neap_digest_sha256()) == 1)
+  for bytes in stream:lines(2 ^ 18) do
+    crypto.neap_digest_add(digest, bytes, #bytes)
+  end
+  stream:close()
+  crypto.neap_digest_finish(digest, sum, nil)
+  crypto.neap_digest_free(ffi.gc(digest, nil))
+  return ("%02x"):rep(32):format(ffi.string(sum, 32):byte(1, 32))
+end
+
+return disk
