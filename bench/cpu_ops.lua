@@ -6,6 +6,9 @@
 -- of 20 runs on random data of 1024 x 4096. A sample of each result is first compared with float64
 -- arithmetic.
 local neap = require "neap"
+local flags = require "neap.tools.cli.flags"
+
+local pattern = flags.read("[<pattern>]")[1] or ""
 
 local ROWS, WIDTH, RUNS, CALLS = 1024, 4096, 20, 20000
 local TOLERANCE = { bfloat16 = 1e-2, float32 = 1e-5, int64 = 0 }
@@ -19,7 +22,7 @@ local function last(x) return (x.ndim == 0 and x or x:narrow(1, #x - 3, 4)):to "
 ---@param wanted Tensor the last four rows of the result
 ---@param calls integer? how many times `work` repeats the op
 local function row(name, work, wanted, calls)
-  if not name:find(arg[1] or "") then return end
+  if not name:find(pattern) then return end
   local got = work()
   local off = (last(got) - wanted):abs():max():item() / wanted:abs():max():item()
   assert(off <= TOLERANCE[got.dtype], ("%s is off by %g"):format(name, off))

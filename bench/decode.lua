@@ -7,6 +7,7 @@
 -- call, with the prompt, once the step is recorded. A step must read the weights and the cache once, and
 -- `bandwidth_share` holds that rate to the device's own on a large copy or sum, whichever is faster.
 local neap = require "neap"
+local flags = require "neap.tools.cli.flags"
 
 local PROMPT, NEW, ROUNDS = 128, 256, 4
 
@@ -17,11 +18,8 @@ local MODELS = {
   gpt2 = { "GPT2", { layers = 12, width = 768, heads = 12, vocab = 50257, context = 1024 } },
 }
 
-local name, device = arg[1] or "qwen3", arg[2] or neap.best_device()
-if not MODELS[name] or arg[3] then
-  io.stderr:write "usage: luajit bench/decode.lua [qwen3|gpt2] [DEVICE]\n"
-  os.exit(1)
-end
+local args = flags.read "[<qwen3|gpt2>] [<device>]"
+local name, device = args[1] or "qwen3", args[2] or neap.best_device()
 
 ---@param fn function
 ---@return number seconds of the quickest round

@@ -7,6 +7,7 @@
 -- 2 B H T T D operations forward, and 3.5 times that with backward. Each op's result is first
 -- compared, on a sample, with float64 arithmetic on the CPU.
 local neap = require "neap"
+local flags = require "neap.tools.cli.flags"
 
 local ROWS, WIDTH = 65536, 4096
 
@@ -166,15 +167,10 @@ function parts.dispatch()
   end
 end
 
-local chosen = arg[1] and arg or { "memory", "matmul", "attention", "dispatch" }
+local chosen = flags.read "[<memory|matmul|attention|dispatch>]..."
+if not chosen[1] then chosen = { "memory", "matmul", "attention", "dispatch" } end
 local has_gpu, problem = neap.cuda.available()
-for _, name in ipairs(chosen) do
-  if not parts[name] then problem = "the parts are memory, matmul, attention and dispatch" end
-end
-if not has_gpu or problem then
-  io.stderr:write("bench/ops.lua: ", problem, "\n")
-  os.exit(1)
-end
+if not has_gpu then flags.quit("%s", problem) end
 print(neap.device_name "cuda" .. " neap " .. neap.version)
 for _, name in ipairs(chosen) do
   neap.scope(parts[name])

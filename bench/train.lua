@@ -21,6 +21,7 @@ end
 local STARTED = now()
 
 local neap = require "neap"
+local flags = require "neap.tools.cli.flags"
 
 local models = neap.models
 
@@ -34,35 +35,16 @@ local MODELS = {
                                      hidden = 3072, vocab = 151936 } },
 }
 
-local SWITCHES = { deterministic = true, profile = true, distributed = true, shard = true }
-
-local name, mode, device, flags = arg[1], arg[2], "cuda", {}
-local is_understood = MODELS[name] and (mode == "eager" or mode == "best")
-for i = 3, #arg do
-  if arg[i - 1] == "--device" then
-    device = arg[i]
-  elseif SWITCHES[arg[i]:match "^%-%-(.*)"] or arg[i] == "--device" and arg[i + 1] then
-    flags[arg[i]] = true
-  else
-    is_understood = false
-  end
-end
-if not is_understood then
-  io.stderr:write(
-    "usage: luajit bench/train.lua tiny|char|gpt2|qwen3 eager|best",
-    " [--device cpu] [--deterministic] [--profile] [--distributed] [--shard]\n"
-  )
-  os.exit(1)
-end
-local usable, device_name = pcall(neap.device_name, device)
-if not usable then
-  io.stderr:write(device_name:match "device_name: (.*)", "\n")
-  os.exit(1)
-end
+local args = flags.read(
+  "<tiny|char|gpt2|qwen3> <eager|best> [--device NAME] [--deterministic] [--profile] "
+    .. "[--distributed] [--shard]"
+)
+local name, mode, device = args[1], args[2], args.device or "cuda"
+local device_name = flags.try(neap.device_name, device)
 
 local Model, batch_size, context, config = unpack(MODELS[name] --[[@as any[] ]])
 local on_gpu, distributed =
-  device ~= "cpu", (flags["--distributed"] or flags["--shard"]) and neap.distributed
+  device ~= "cpu", (args.distributed or args.shard) and neap.distributed
 if distributed and device == "cuda" then device = distributed.device() end
 local rank, ranks = distributed and distributed.rank() or 1, distributed and distributed.size() or 1
 config.device = device
@@ -77,7 +59,7 @@ end
 local batches = neap.randint(1, config.vocab, { 8, 2, batch_size, context }, { device = device })
 local batch = batches[1]:clone()
 local opt = neap.optim.AdamW(parameters, { lr = 3e-4 })
-if distributed then distributed.parallel(model, opt, { shard = flags["--shard"] }) end
+if distributed then distributed.parallel(model, opt, { shard = args.shard }) end
 
 ---@return Tensor
 local function step()
@@ -91,7 +73,7 @@ local function step()
 end
 
 if mode == "best" then
-  neap.deterministic(flags["--deterministic"] or false)
+  neap.deterministic(args.deterministic or false)
   step = neap.compile(step)
 end
 
@@ -127,4 +109,4 @@ local report = table.concat({
 }, ", ")
 if rank == 1 then print(("{%s%s}"):format(report, distributed and ', "ranks": ' .. ranks or "")) end
 
-if flags["--profile"] then neap.profile(step) end
+if args.profile then neap.profile(step) end

@@ -20,8 +20,7 @@ if #prompt == 0 then flags.quit "--prompt is empty" end
 ---Writes all but the control characters, which a terminal would obey.
 ---@param text string
 local function show(text)
-  io.write((text:gsub("[%z\1-\8\11-\31\127]", ""):gsub("\194[\128-\159]", "")))
-  io.flush()
+  flags.write((text:gsub("[%z\1-\8\11-\31\127]", ""):gsub("\194[\128-\159]", "")))
 end
 
 local has_own_sampling = model.config.generation.temperature ~= nil

@@ -132,15 +132,11 @@ local function sample(count)
   return tokenizer:decode(ids)
 end
 
-distributed.print(
-  ("%.2fM parameters, %d characters of %d kinds, on %s%s"):format(
-    size / 1e6,
-    #tokens,
-    tokenizer.size,
-    ranks > 1 and ranks .. " ranks of " or "",
-    device_name
-  )
-)
+if rank == 1 then
+  local where = (ranks > 1 and ranks .. " ranks of " or "") .. device_name
+  local format = "%.2fM parameters, %d characters of %d kinds, on %s\n"
+  flags.write(format:format(size / 1e6, #tokens, tokenizer.size, where))
+end
 if saved then distributed.print(("resuming %s after step %d"):format(args.out, resumed)) end
 local bar, started = neap.progress(steps, { done = resumed }), neap.clock()
 for step = resumed + 1, steps do

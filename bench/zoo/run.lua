@@ -17,40 +17,17 @@ end
 local started = now()
 
 local neap = require "neap"
+local flags = require "neap.tools.cli.flags"
 
-local name, mode, flags = arg[1], arg[2], {}
-local path = (arg[0]:match "^(.*)/" or ".") .. "/models.lua"
-local is_understood = mode == "eager" or mode == "best"
-for i = 3, #arg do
-  if arg[i - 1] == "--models" then
-    path = arg[i]
-  elseif arg[i] == "--small" or arg[i] == "--profile" or arg[i] == "--models" and arg[i + 1] then
-    flags[arg[i]] = true
-  else
-    is_understood = false
-  end
+local args = flags.read "<model> <eager|best> [--small] [--profile] [--models FILE]"
+local name, mode, small = args[1], args[2], args.small or false
+local models = dofile(args.models or (arg[0]:match "^(.*)/" or ".") .. "/models.lua")
+if not models[name] then
+  flags.quit("the model must be %s, not '%s'", require("neap.base.check").key_list(models), name)
 end
-local models = dofile(path)
-if not (is_understood and models[name]) then
-  local names = {}
-  for each in pairs(models) do
-    names[#names + 1] = each
-  end
-  table.sort(names)
-  io.stderr:write(
-    "usage: luajit bench/zoo/run.lua ",
-    table.concat(names, "|"),
-    " eager|best [--small] [--profile] [--models FILE]\n"
-  )
-  os.exit(1)
-end
-local small = flags["--small"] or false
 local device = small and "cpu" or "cuda"
 local usable, device_name = pcall(neap.device_name, device)
-if not usable then
-  io.stderr:write(device_name:match "device_name: (.*)", "; --small runs on the CPU\n")
-  os.exit(1)
-end
+if not usable then flags.quit("%s; --small runs on the CPU", device_name:match "device_name: (.*)") end
 
 neap.seed(1)
 -- A case gives a module whose forward returns the loss, its inputs, and perhaps its own update.
@@ -109,4 +86,4 @@ local report = table.concat({
 }, ", ")
 print("{" .. report .. "}")
 
-if flags["--profile"] then neap.profile(step) end
+if args.profile then neap.profile(step) end

@@ -23,6 +23,14 @@ describe("the command", function()
     )
   end)
 
+  it("leaves to a script all that follows it", function()
+    process.with_file("print(arg[0] ~= nil, arg.command, ...)", function(path)
+      assert.same({ "true\tnil\t--help\t--\t-v\n", 0 }, { command("--", path, "--help", "--", "-v") })
+      assert.same({ "true\tnil\t-e\n", 0 }, { process.shell('bin/neap - -e <"$1"', path) })
+    end)
+    assert.same({ "1\n2\n", 0 }, { command("-e", "print(1)", "-e", "print(2)") })
+  end)
+
   it("gives its version and its usage", function()
     assert.same({ "neap " .. neap.version .. "\n", 0 }, { command "--version" })
     assert.matches("^usage: neap .*doctor", (command "--help"))
@@ -32,8 +40,10 @@ describe("the command", function()
 
   it("answers a slip with one line and a failure", function()
     for wanted, arguments in pairs {
-      ["unknown flag '--verison'; expected -e"] = { "--verison" },
-      ["-e needs Lua code"] = { "-e" },
+      ["unknown argument '--verison'; expected [-e CODE]"] = { "--verison" },
+      ["-e needs a value: CODE"] = { "-e" },
+      ["neap doctor: unknown argument 'now'; expected none"] = { "doctor", "now" },
+      ["neap help: unknown argument 'sum'"] = { "help", "max", "sum" },
       ["cannot read trian: No such file or directory; expected a Lua script"] = { "trian" },
       ["cannot read docs: Is a directory"] = { "docs" },
       ["did you mean neap.randn?"] = { "-e", "neap.rnadn(2)" },

@@ -194,6 +194,17 @@ describe(".npz", function()
     assert.equal(0.5, tensors.half:item())
   end)
 
+  it("is read with every size and offset in ZIP64's fields", function()
+    local tensors = neap.load "spec/fixtures/zip64.npz"
+    assert.same({ { 1, 2, 3 }, { 4, 5, 6 } }, tensors.counts:totable())
+    assert.equal(0.5, tensors["é/half"]:item())
+  end)
+
+  it("names the package that it lacks", function()
+    local script = 'require("ffi").load = error require("neap").load "spec/fixtures/zip64.npz"'
+    assert.matches("load: needs libzip; .* install libzip%-dev", (process.run { "-e", script }))
+  end)
+
   it("is refused when it is damaged, or lies", function()
     local x = { x = neap.full({ 8 }, 65, { dtype = "uint8" }) }
     refuses(
@@ -201,7 +212,9 @@ describe(".npz", function()
       "member x.npy: it is damaged: its checksum"
     )
     local packed = saved("a.npz", x, { compress = true })
-    refuses(packed:gsub("\136%z%z%z%z%z%z%z", pack("8", 2 ^ 40)), "cannot hold")
+    refuses(packed:gsub("\136%z%z%z", pack("4", 2 ^ 30)), "cannot hold")
+    refuses(packed:gsub("(x%.npy)..", "%1\255\255", 1), "member x.npy: it is damaged")
+    refuses(saved("a.npz", { x = x.x, y = x.x }):gsub("y%.npy", "x.npy"), "holds it twice")
     refuses(
       saved("a.npz", { ["a/data.p"] = x.x }):gsub("a/data%.p%.npy", "aaa/data.pkl"),
       "PyTorch"
@@ -253,6 +266,8 @@ describe("under compile", function()
     expect.error(neap.compile(function() return neap.load(path) end), "load", "compile")
     expect.error(neap.compile(function() neap.save(path, x * 2) end), "save", "compile")
     same(x, neap.load(path))
+    local save = neap.compile(function() neap.save(folder .. "a.npz", { x = x * 2 }) end)
+    expect.error(save, "save", "compile")
   end)
 end)
 
@@ -301,20 +316,20 @@ describe("save", function()
   end)
 
   it("keeps the old file when the disk takes no more", function()
-    local old = saved("a.npy", neap.ones(1))
     local script = [[
       local neap, ffi = require "neap", require "ffi"
       ffi.cdef "int setrlimit(int, const uint64_t *); void *signal(int, intptr_t);"
       local FILE_SIZE, TOO_LARGE, IGNORE = 1, 25, 1
       ffi.C.signal(TOO_LARGE, IGNORE)
       ffi.C.setrlimit(FILE_SIZE, ffi.new("uint64_t[2]", 999, 999))
-      neap.save(%q, neap.ones(999))
+      neap.save(%q, { x = neap.ones(999) })
     ]]
-    assert.matches(
-      "a.npy: File too large",
-      (process.run { "-e", script:format(folder .. "a.npy") })
-    )
-    assert.same({ old, { "a.npy" } }, { files.read(folder .. "a.npy"), files.list(folder) })
+    for _, name in ipairs { "a.safetensors", "a.npz" } do
+      local old = saved(name, { x = neap.ones(1) })
+      assert.matches("File too large", (process.run { "-e", script:format(folder .. name) }))
+      assert.same({ old, { name } }, { files.read(folder .. name), files.list(folder) })
+      os.remove(folder .. name)
+    end
   end)
 
   it("follows a link, and keeps the file's permissions", function()

@@ -49,6 +49,12 @@ describe("the hub", function()
 
   local function offline() return (load { HF_HUB_OFFLINE = "1" }) end
 
+  -- Root gives up its right to write what is read-only.
+  local function load_as_user()
+    local drop = { "setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override" }
+    return (load(nil, nil, process.shell "id -u" == "0\n" and drop or {}))
+  end
+
   local function plan(faults) files.write(served .. "faults", faults) end
 
   -- Gives what loading it should print.
@@ -182,13 +188,25 @@ describe("the hub", function()
   it("uses a cache that it cannot write", function()
     load()
     process.shell('rm -r "$1/.no_exist"; chmod -R a-w "$2"', cache, home)
-    local is_root = process.shell "id -u" == "0\n"
-    local launcher = is_root and { "setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override" } or {}
-    assert.equal(expected, (load(nil, nil, launcher)))
+    assert.equal(expected, load_as_user())
     publish(SECOND, 2, 258)
-    local output = load(nil, nil, launcher)
+    local output = load_as_user()
     assert.matches("^using an older version of owner/model, since the cache .* cannot be written", output)
     assert.equal(expected, output:match "[^\n]*$")
+  end)
+
+  it("uses a later commit in a read-only cache only if it is whole", function()
+    load()
+    local wanted = publish(SECOND, 2, 258)
+    plan "GET store 403"
+    load()
+    process.shell('chmod -R a-w "$1"', home)
+    assert.equal(expected, load_as_user():match "^using an older version.*\n(.*)$")
+    process.shell('chmod -R u+w "$1"', home)
+    load()
+    files.write(cache .. "refs/main", FIRST)
+    process.shell('chmod -R a-w "$1"', home)
+    assert.equal(wanted, load_as_user())
   end)
 
   it("finds the token and the cache where Python does", function()

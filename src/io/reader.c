@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -14,11 +13,6 @@ enum { PIECE = 1 << 20 };         // summed while it is still in the cache
 enum { LEAST_MAPPED = 1 << 16 };  // a process may have only so many mappings
 
 #define CUT_SHORT "it is cut short"
-
-typedef struct Inflater {
-  z_stream stream;
-  char input[1 << 16];
-} Inflater;
 
 Error reader_open(Reader *reader, const char *path) {
   // Without O_NONBLOCK, opening a pipe would wait for a writer.
@@ -33,27 +27,20 @@ Error reader_open(Reader *reader, const char *path) {
   return NULL;
 }
 
-static void stop_inflating(Reader *reader) {
-  if (reader->inflater) inflateEnd(&reader->inflater->stream);
-  free(reader->inflater);
-  reader->inflater = NULL;
-}
-
 void reader_close(Reader *reader) {
-  stop_inflating(reader);
   if (reader->descriptor >= 0) close(reader->descriptor);
   reader->descriptor = -1;
 }
 
-Error reader_range(Reader *reader, int64_t offset, int64_t bytes, bool is_summing,
-                   bool is_deflated) {
-  stop_inflating(reader);
+Error reader_range(Reader *reader, int64_t offset, int64_t bytes, bool is_summing) {
   if (offset < 0 || bytes < 0 || bytes > reader->size - offset) return CUT_SHORT;
   *reader = (Reader){reader->descriptor, reader->size, offset, offset + bytes, is_summing};
-  if (!is_deflated) return NULL;
-  reader->inflater = calloc(1, sizeof(Inflater));
-  if (reader->inflater && inflateInit2(&reader->inflater->stream, -MAX_WBITS) == Z_OK) return NULL;
-  return OUT_OF_HOST_MEMORY;
+  return NULL;
+}
+
+void reader_redirect(Reader *reader, Pull pull, void *source) {
+  reader->pull = pull;
+  reader->source = source;
 }
 
 static Error read_stored(Reader *reader, char *out, int64_t bytes) {
@@ -68,22 +55,11 @@ static Error read_stored(Reader *reader, char *out, int64_t bytes) {
   return NULL;
 }
 
-static Error read_deflated(Reader *reader, void *out, int64_t bytes) {
-  z_stream *stream = &reader->inflater->stream;
-  char *input = reader->inflater->input;
-  stream->next_out = out;
-  stream->avail_out = (uInt)bytes;
-  while (stream->avail_out > 0) {
-    if (stream->avail_in == 0) {
-      int64_t count = smaller(sizeof reader->inflater->input, reader->end - reader->next);
-      TRY(read_stored(reader, input, count));
-      stream->next_in = (Bytef *)input;
-      stream->avail_in = (uInt)count;
-    }
-    int status = inflate(stream, Z_NO_FLUSH);
-    if (status == Z_OK || (status == Z_STREAM_END && stream->avail_out == 0)) continue;
-    if (status == Z_MEM_ERROR) return OUT_OF_HOST_MEMORY;
-    return status == Z_DATA_ERROR ? "its compressed data is damaged" : CUT_SHORT;
+static Error read_pulled(const Reader *reader, char *out, int64_t bytes) {
+  for (int64_t done = 0; done < bytes;) {
+    int64_t got = reader->pull(reader->source, out + done, (uint64_t)(bytes - done));
+    if (got <= 0) return CUT_SHORT;
+    done += got;
   }
   return NULL;
 }
@@ -92,7 +68,7 @@ Error reader_bytes(Reader *reader, char *out, int64_t bytes) {
   for (int64_t done = 0; done < bytes; done += PIECE) {
     int64_t count = smaller(PIECE, bytes - done);
     char *piece = out + done;
-    TRY(reader->inflater ? read_deflated(reader, piece, count) : read_stored(reader, piece, count));
+    TRY(reader->pull ? read_pulled(reader, piece, count) : read_stored(reader, piece, count));
     if (reader->is_summing) reader->crc = (uint32_t)crc32(reader->crc, (Bytef *)piece, (uInt)count);
   }
   return NULL;
@@ -145,7 +121,7 @@ Error reader_tensor(Reader *reader, Heap *heap, const Array *layout, Encoding en
                     bool may_map, Tensor **out) {
   if (heap->trace) return READ_WHILE_TRACING;
   int64_t bytes = array_count(layout) * encoding.size;
-  bool is_ready = !reader->is_summing && !reader->inflater && !encoding.is_big_endian &&
+  bool is_ready = !reader->is_summing && !reader->pull && !encoding.is_big_endian &&
                   !encoding.is_unsigned && layout->dtype != BOOL &&
                   reader->next % encoding.size == 0;
   if (may_map && is_ready && bytes >= LEAST_MAPPED)

@@ -1,7 +1,10 @@
-// Reads a range of a file in order, inflating it if it is compressed. It knows no file format.
+// Reads a range of a file in order, or what a library makes of one. It knows no file format.
 #pragma once
 
 #include "core/tensor.h"
+
+// Gives the count of bytes that it read, which is 0 at the end and negative after a failure.
+typedef int64_t (*Pull)(void *source, void *out, uint64_t bytes);
 
 typedef struct Reader {
   int descriptor;  // -1 when closed
@@ -9,7 +12,8 @@ typedef struct Reader {
   int64_t next, end;
   bool is_summing;
   uint32_t crc;               // of what was read from the range, if it is summing
-  struct Inflater *inflater;  // NULL unless the range is compressed
+  Pull pull;  // NULL unless it is redirected
+  void *source;
 } Reader;
 
 // How a file holds the elements of a tensor.
@@ -25,8 +29,8 @@ typedef struct Encoding {
 Error reader_open(Reader *reader, const char *path);
 void reader_close(Reader *reader);
 
-Error reader_range(Reader *reader, int64_t offset, int64_t bytes, bool is_summing,
-                   bool is_deflated);
+Error reader_range(Reader *reader, int64_t offset, int64_t bytes, bool is_summing);
+void reader_redirect(Reader *reader, Pull pull, void *source);  // until the next range
 Error reader_bytes(Reader *reader, char *out, int64_t bytes);
 
 // With `may_map`, a large tensor whose elements lie in the file as they would in memory is mapped.

@@ -1,4 +1,3 @@
-#define ZLIB_CONST
 #include "io/writer.h"
 
 #include <errno.h>
@@ -11,11 +10,6 @@
 #include <zlib.h>
 
 enum { PIECE = 1 << 20 };  // written while the sum has left it in the cache
-
-typedef struct Deflater {
-  z_stream stream;
-  char output[1 << 16];
-} Deflater;
 
 static Error system_error(void) { return fail("%s", strerror(errno)); }
 
@@ -57,14 +51,7 @@ Error writer_open(Writer *writer, const char *path) {
   return NULL;
 }
 
-static void stop_deflating(Writer *writer) {
-  if (writer->deflater) deflateEnd(&writer->deflater->stream);
-  free(writer->deflater);
-  writer->deflater = NULL;
-}
-
 void writer_close(Writer *writer) {
-  stop_deflating(writer);
   if (writer->descriptor >= 0) close(writer->descriptor);
   if (writer->draft[0]) unlink(writer->draft);
   writer->descriptor = -1;
@@ -80,36 +67,9 @@ Error writer_patch(const Writer *writer, int64_t offset, const char *data, int64
   return NULL;
 }
 
-static Error append(Writer *writer, const char *data, int64_t bytes) {
-  writer->size += bytes;
-  return writer_patch(writer, writer->size - bytes, data, bytes);
-}
-
-static Error append_deflated(Writer *writer, const char *data, int64_t bytes, int flush) {
-  z_stream *stream = &writer->deflater->stream;
-  char *output = writer->deflater->output;
-  stream->next_in = (const Bytef *)data;
-  stream->avail_in = (uInt)bytes;
-  do {
-    stream->next_out = (Bytef *)output;
-    stream->avail_out = sizeof writer->deflater->output;
-    deflate(stream, flush);
-    TRY(append(writer, output, (char *)stream->next_out - output));
-  } while (stream->avail_out == 0);
-  return NULL;
-}
-
-Error writer_range(Writer *writer, bool is_summing, bool is_deflated) {
-  if (writer->deflater) TRY(append_deflated(writer, NULL, 0, Z_FINISH));
-  stop_deflating(writer);
+void writer_range(Writer *writer, bool is_summing) {
   writer->is_summing = is_summing;
   writer->crc = 0;
-  if (!is_deflated) return NULL;
-  writer->deflater = calloc(1, sizeof(Deflater));
-  if (!writer->deflater) return OUT_OF_HOST_MEMORY;
-  int status = deflateInit2(&writer->deflater->stream, Z_DEFAULT_COMPRESSION, Z_DEFLATED,
-                            -MAX_WBITS, 8, Z_DEFAULT_STRATEGY);
-  return status == Z_OK ? NULL : OUT_OF_HOST_MEMORY;
 }
 
 Error writer_bytes(Writer *writer, const char *data, int64_t bytes) {
@@ -119,8 +79,8 @@ Error writer_bytes(Writer *writer, const char *data, int64_t bytes) {
     if (writer->is_summing) {
       writer->crc = (uint32_t)crc32(writer->crc, (const Bytef *)piece, (uInt)count);
     }
-    TRY(writer->deflater ? append_deflated(writer, piece, count, Z_NO_FLUSH)
-                         : append(writer, piece, count));
+    TRY(writer_patch(writer, writer->size, piece, count));
+    writer->size += count;
   }
   return NULL;
 }

@@ -10,7 +10,6 @@ typedef struct Writer {
   int64_t size;    // so far
   bool is_summing;
   uint32_t crc;               // of what the range was given, if it is summing
-  struct Deflater *deflater;  // NULL unless the range is compressed
   char path[PATH_MAX], folder[PATH_MAX];
   char draft[PATH_MAX + 32];  // the file's name until it is committed; empty while it has none
 } Writer;
@@ -20,7 +19,7 @@ Error writer_open(Writer *writer, const char *path);
 void writer_close(Writer *writer);  // discards a file that was not committed
 
 // Ends one range and starts the next.
-Error writer_range(Writer *writer, bool is_summing, bool is_deflated);
+void writer_range(Writer *writer, bool is_summing);
 Error writer_bytes(Writer *writer, const char *data, int64_t bytes);
 Error writer_patch(const Writer *writer, int64_t offset, const char *data, int64_t bytes);
 

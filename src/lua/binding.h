@@ -122,7 +122,7 @@ extern const luaL_Reg tensor_functions[], value_functions[], gradient_functions[
     storage_functions[], program_functions[], profile_functions[], file_functions[],
     exchange_functions[], json_functions[], bpe_functions[], job_functions[];
 
-extern const luaL_Reg interrupt_functions[];
+extern const luaL_Reg interrupt_functions[], output_functions[];
 
 int run_rule_protected(lua_State *L);
 Error run_rule(void *self, Turn *turn);

@@ -61,11 +61,19 @@ static int reader_status(lua_State *L) {
   return 2;
 }
 
-// read_range(reader, offset, bytes, is_summing, is_deflated)
+// read_range(reader, offset, bytes, is_summing)
 static int read_range(lua_State *L) {
   Error error = reader_range(luaL_checkudata(L, 1, READER), to_size(L, 2), to_size(L, 3),
-                             lua_toboolean(L, 4), lua_toboolean(L, 5));
+                             lua_toboolean(L, 4));
   return answer_number(L, error, 0);
+}
+
+// redirect_reader(reader, pull, source) takes two addresses.
+static int redirect_reader(lua_State *L) {
+  uintptr_t pull = (uintptr_t)luaL_checknumber(L, 2), source = (uintptr_t)luaL_checknumber(L, 3);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  reader_redirect(luaL_checkudata(L, 1, READER), (Pull)pull, (void *)source);
+  return 0;
 }
 
 // read_string(reader, bytes)
@@ -175,12 +183,11 @@ static int open_writer(lua_State *L) {
   return answer(L, writer_open(push_object(L, sizeof(Writer), WRITER, close_writer), path));
 }
 
-// write_range(writer, is_summing, is_deflated) gives the file's size and the last range's CRC-32.
+// write_range(writer, is_summing) gives the file's size and the last range's CRC-32.
 static int write_range(lua_State *L) {
   Writer *writer = luaL_checkudata(L, 1, WRITER);
   uint32_t crc = writer->crc;
-  Error error = writer_range(writer, lua_toboolean(L, 2), lua_toboolean(L, 3));
-  if (error) return answer(L, error);
+  writer_range(writer, lua_toboolean(L, 2));
   lua_pushnumber(L, (double)writer->size);
   lua_pushnumber(L, crc);
   return 2;
@@ -239,6 +246,7 @@ const luaL_Reg file_functions[] = {
     {"close_reader", close_reader},
     {"reader_status", reader_status},
     {"read_range", read_range},
+    {"redirect_reader", redirect_reader},
     {"read_string", read_string},
     {"read_tensor", read_tensor},
     {"open_writer", open_writer},

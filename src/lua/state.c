@@ -156,6 +156,7 @@ __attribute__((visibility("default"))) int luaopen_neap_core(lua_State *L) {
   open_ops(L);
   add_functions(L, error_functions);
   add_functions(L, interrupt_functions);
+  add_functions(L, output_functions);
   add_functions(L, tensor_functions);
   add_functions(L, value_functions);
   add_functions(L, gradient_functions);

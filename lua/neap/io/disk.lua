@@ -7,6 +7,7 @@ local disk = {}
 ffi.cdef [[
   int neap_disk_symlink(const char *target, const char *path) __asm__("symlink");
   int neap_disk_link(const char *target, const char *path) __asm__("link");
+  int neap_disk_access(const char *path, int mode) __asm__("access");
   int neap_disk_fileno(void *stream) __asm__("fileno");
   int neap_disk_flock(int descriptor, int operation) __asm__("flock");
   int neap_disk_fsync(int descriptor) __asm__("fsync");
@@ -22,7 +23,7 @@ ffi.cdef [[
   int neap_digest_finish(void *digest, uint8_t *sum, unsigned *size) __asm__("EVP_DigestFinal");
 ]]
 
-local C, LOCK_EX, EINTR = ffi.C, 2, 4
+local C, LOCK_EX, W_OK, EINTR = ffi.C, 2, 2, 4
 local NAME_OFFSET = 19 -- in a struct dirent64
 
 ---@param path string
@@ -58,6 +59,10 @@ function disk.symlink(target, path) return C.neap_disk_symlink(target, path) == 
 ---@param path string
 ---@return boolean ok
 function disk.link(target, path) return C.neap_disk_link(target, path) == 0 end
+
+---@param path string
+---@return boolean
+function disk.is_writable(path) return C.neap_disk_access(path, W_OK) == 0 end
 
 ---Waits until a file is on the disk.
 ---@param path string

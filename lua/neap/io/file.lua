@@ -1,6 +1,7 @@
 -- Files being read and written. Every failure is an error that names the file.
 local check = require "neap.base.check"
 local core = require "neap.core"
+local ffi = require "ffi"
 
 local file = {}
 
@@ -38,10 +39,19 @@ Reader.__index = Reader
 ---@param offset integer from 0
 ---@param bytes integer
 ---@param is_summing boolean? for `crc`
----@param is_deflated boolean?
 ---@return neap.Reader
-function Reader:range(offset, bytes, is_summing, is_deflated)
-  must(self, core.read_range(self.handle, offset, bytes, is_summing, is_deflated))
+function Reader:range(offset, bytes, is_summing)
+  must(self, core.read_range(self.handle, offset, bytes, is_summing))
+  return self
+end
+
+---Until the next range, takes its bytes from a library in place of the file.
+---@param pull ffi.cdata* a C function; see src/io/reader.h
+---@param source ffi.cdata* its first argument
+---@return neap.Reader
+function Reader:redirect(pull, source)
+  local function address(pointer) return tonumber(ffi.cast("uintptr_t", pointer)) end
+  core.redirect_reader(self.handle, address(pull), address(source))
   return self
 end
 
@@ -85,15 +95,12 @@ Writer.__index = Writer
 
 ---Ends one range of the file and starts the next.
 ---@param is_summing boolean?
----@param is_deflated boolean?
 ---@return integer size of the file
 ---@return integer crc of the range that ended, if it was summing
-function Writer:range(is_summing, is_deflated)
-  return must(self, core.write_range(self.handle, is_summing, is_deflated))
-end
+function Writer:range(is_summing) return core.write_range(self.handle, is_summing) end
 
 ---@param bytes string
----@param offset integer? where to overwrite; the default is to append
+---@param offset integer? where to write; the default is to append
 function Writer:string(bytes, offset) must(self, core.write_string(self.handle, bytes, offset)) end
 
 ---Appends the elements in row-major order.

@@ -117,8 +117,9 @@ end
 
 ---@param writer neap.Writer
 ---@param x Tensor
----@return integer bytes written
-function npy.write(writer, x)
+---@return string header which the elements follow
+---@return integer size of the two
+function npy.header(writer, x)
   local element, shape = elements.of(x), x.shape
   if not element.numpy then
     writer:fail('NumPy has no %s; save x:to "float32", or use .safetensors', x.dtype)
@@ -132,9 +133,15 @@ function npy.write(writer, x)
     table.concat(sizes, ", ") .. (#shape == 1 and "," or "")
   )
   header = header .. (" "):rep(-(#header + 11) % 64) .. "\n"
-  writer:string(npy.SIGNATURE .. binary.pack("112", 1, 0, #header) .. header)
+  header = npy.SIGNATURE .. binary.pack("112", 1, 0, #header) .. header
+  return header, #header + elements.bytes(element, shape)
+end
+
+---@param writer neap.Writer
+---@param x Tensor
+function npy.write(writer, x)
+  writer:string((npy.header(writer, x)))
   writer:tensor(x)
-  return 10 + #header + elements.bytes(element, shape)
 end
 
 return npy

@@ -11,20 +11,20 @@ local npz = {}
 ---@return table<string, Tensor>
 function npz.read(reader, loading)
   local tensors = {}
-  for _, member in ipairs(zip.list(reader)) do
-    if member.name:find "/data%.pkl$" then
-      reader.part = nil
+  zip.each(reader, function(member, read)
+    if member:find "/data%.pkl$" then
       reader:fail "it is a PyTorch pickle, which neap never runs; convert it to safetensors"
     end
-    local name = member.name:gsub("%.npy$", "")
+    local name = member:gsub("%.npy$", "")
     -- Archivers list folders, and macOS adds one of its own.
-    local is_array = not (member.name:find "/$" or name:find "^__MACOSX/")
+    local is_array = not (member:find "/$" or name:find "^__MACOSX/")
     if is_array and loading.wants(name) then
-      reader.part = "member " .. member.name:sub(1, 200)
+      reader.part = "member " .. member:sub(1, 200)
       if tensors[name] then reader:fail "the archive holds it twice" end
-      tensors[name] = loading.place(zip.read, reader, member, npy.read)
+      tensors[name] = loading.place(read, npy.read)
+      reader.part = nil
     end
-  end
+  end)
   return tensors
 end
 
@@ -36,11 +36,12 @@ function npz.write(writer, tensors, options)
   for i, name in ipairs(json.keys(tensors)) do
     writer.part = "tensor " .. name:sub(1, 200)
     if utf8.find_flaw(name) then writer:fail "its name is not UTF-8" end
-    local function write() return npy.write(writer, tensors[name]) end
-    members[i] = zip.add(writer, name .. ".npy", options.compress, write)
+    if #name > 65531 then writer:fail "its name is over the limit of 65531 bytes" end
+    local header, size = npy.header(writer, tensors[name])
+    members[i] = { name = name .. ".npy", header = header, tensor = tensors[name], size = size }
   end
   writer.part = nil
-  zip.finish(writer, members)
+  zip.write(writer, members, options.compress)
 end
 
 return npz

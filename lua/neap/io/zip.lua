@@ -1,195 +1,196 @@
--- ZIP archives, with ZIP64, whose members are stored or deflated.
-local binary = require "neap.io.binary"
-
-local number, pack = binary.number, binary.pack
+-- ZIP archives whose members are stored or deflated, by libzip.
+local check = require "neap.base.check"
+local core = require "neap.core"
+local ffi = require "ffi"
 
 local zip = {}
 
-local MEMBER, LISTING, END = "PK\3\4", "PK\1\2", "PK\5\6"
-local END64, LOCATOR = "PK\6\6", "PK\6\7"
+local EMPTY = "PK\5\6" .. ("\0"):rep(18) -- an archive that libzip does not write
 local STORED, DEFLATED = 0, 8
-local SEE_ZIP64 = 2 ^ 32 - 1 -- in a field whose value is given elsewhere in 8 bytes
-local MOST_DIRECTORY_BYTES = 2 ^ 24
 local BEST_RATIO = 1032 -- that deflate can reach
-local DAMAGED = "its ZIP directory is damaged"
-
----@class neap.ZipMember
----@field name string
----@field flags integer
----@field method integer
----@field crc integer
----@field size integer
----@field packed integer the size in the archive
----@field offset integer of its header
----@field limit integer? offset of whatever comes next
+local CREATE, TRUNCATE, READ_ONLY, RAW_NAME, UTF8_NAME = 1, 8, 16, 64, 2048
+local NOT_ZIP, INTERNAL_ERROR = 19, 20
 
 ---@param start string the first bytes of a file
 ---@return boolean
-function zip.begins(start) return start:sub(1, 4) == MEMBER or start:sub(1, 4) == END end
+function zip.begins(start) return start:sub(1, 4) == "PK\3\4" or start:sub(1, 4) == EMPTY:sub(1, 4) end
 
 ---@param reader neap.Reader
----@param offset integer
----@param bytes integer
----@return string
-local function read_at(reader, offset, bytes) return reader:range(offset, bytes):string(bytes) end
-
----@param reader neap.Reader
----@return integer offset
----@return integer bytes
-local function find_directory(reader)
-  -- The last record has 22 bytes and a comment, and may follow a locator of 20.
-  local length = math.min(reader.size, 20 + 22 + 65535)
-  local tail = read_at(reader, reader.size - length, length)
-  local at = tail:sub(1, -19):match(".*()" .. END)
-    or reader:fail "it is cut short: it has no ZIP directory"
-  if at <= 20 or tail:sub(at - 20, at - 17) ~= LOCATOR then
-    return number(tail, at + 15, 4), number(tail, at + 11, 4)
+---@param lib any
+---@param archive ffi.cdata*
+---@param stat any of the member
+---@param fn fun(reader: neap.Reader, size: integer): any
+---@return any
+local function read_member(reader, lib, archive, stat, fn)
+  local size, packed = tonumber(stat.size), tonumber(stat.packed)
+  if stat.encryption ~= 0 then reader:fail "it is encrypted" end
+  if stat.method ~= DEFLATED and stat.method ~= STORED then
+    reader:fail("it is compressed by method %d; neap reads only deflate", stat.method)
+  elseif size > packed * (stat.method == DEFLATED and BEST_RATIO or 1) then
+    reader:fail("it claims %.0f bytes, which its %.0f cannot hold", size, packed)
   end
-  local record = read_at(reader, number(tail, at - 13, 8), 56)
-  if record:sub(1, 4) ~= END64 then reader:fail(DAMAGED) end
-  return number(record, 48, 8), number(record, 40, 8)
+  local member = lib.neap_zip_fopen_index(archive, stat.index, 0)
+  if member == nil then reader:fail("it is damaged: %s", ffi.string(lib.neap_zip_strerror(archive))) end
+  local ok, result = pcall(fn, reader:redirect(lib.neap_zip_fread, member), size)
+  -- libzip compares the checksum when it meets the end, and keeps any earlier failure.
+  local surplus = lib.neap_zip_fread(member, ffi.new "char[1]", 1)
+  local cause = ffi.string(lib.neap_zip_file_strerror(member))
+  reader:range(0, reader.size)
+  lib.neap_zip_fclose(member)
+  if surplus < 0 then
+    reader:fail("it is damaged: %s", cause == "CRC error" and "its checksum is wrong" or cause)
+  end
+  if ok and surplus > 0 then reader:fail "it is longer than the ZIP directory says" end
+  return (check.conclude(ok, result))
 end
 
----Fills in the fields that were too small for their values.
----@param member neap.ZipMember
----@param extra string records of a tag, a length and that many bytes
-local function widen(member, extra)
-  local at = 0
-  while at + 4 <= #extra and number(extra, at, 2) ~= 1 do
-    at = at + 4 + number(extra, at + 2, 2)
+---Calls `visit(name, read)` for each member. `read(fn)` returns `fn(reader, size)`, which must read
+---the whole member.
+---@param reader neap.Reader
+---@param visit fun(name: string, read: fun(fn: function): any)
+function zip.each(reader, visit)
+  local lib, code = require "neap.io.libzip"(reader.caller), ffi.new "int[1]"
+  local archive = lib.neap_zip_open(reader.path, READ_ONLY, code)
+  if archive == nil then
+    local cause = ffi.new "char[256]"
+    lib.neap_zip_error_to_str(cause, 256, code[0], ffi.errno())
+    if code[0] == NOT_ZIP then reader:fail "it is cut short: it has no ZIP directory" end
+    reader:fail("its ZIP directory is damaged: %s", ffi.string(cause))
   end
-  at = at + 4
-  for _, field in ipairs { "size", "packed", "offset" } do
-    if member[field] == SEE_ZIP64 and at + 8 <= #extra then
-      member[field], at = number(extra, at, 8), at + 8
+  local ok, problem = pcall(function()
+    local stat, unclaimed = ffi.new "neap_zip_stat_t", reader.size ---@type any, number
+    local function read(fn) return read_member(reader, lib, archive, stat, fn) end
+    local count = tonumber(lib.neap_zip_get_num_entries(archive, 0))
+    if count == 0 and reader:range(0, 4):string(4) ~= EMPTY:sub(1, 4) then
+      reader:fail "its ZIP directory is damaged"
     end
-  end
+    for index = 0, count - 1 do
+      local is_listed = lib.neap_zip_stat_index(archive, index, RAW_NAME, stat) == 0
+      unclaimed = unclaimed - tonumber(stat.packed) -- members that overlap could fill any memory
+      if not is_listed or unclaimed < 0 then reader:fail "its ZIP directory is damaged" end
+      visit(ffi.string(stat.name), read)
+    end
+  end)
+  lib.neap_zip_discard(archive)
+  check.conclude(ok, problem)
 end
 
----@param reader neap.Reader
----@return neap.ZipMember[] members in the file's order
-function zip.list(reader)
-  local offset, bytes = find_directory(reader)
-  if bytes > MOST_DIRECTORY_BYTES then
-    reader:fail("its ZIP directory claims %.0f bytes; the limit is 16 MiB", bytes)
-  end
-  local directory, members, at = read_at(reader, offset, bytes), {}, 0
-  while at < bytes do
-    local fixed = directory:sub(at + 1, at + 46)
-    if #fixed < 46 or fixed:sub(1, 4) ~= LISTING then reader:fail(DAMAGED) end
-    local name_end = at + 46 + number(fixed, 28, 2)
-    local extra_end = name_end + number(fixed, 30, 2)
-    members[#members + 1] = {
-      name = directory:sub(at + 47, name_end),
-      flags = number(fixed, 8, 2),
-      method = number(fixed, 10, 2),
-      crc = number(fixed, 16, 4),
-      packed = number(fixed, 20, 4),
-      size = number(fixed, 24, 4),
-      offset = number(fixed, 42, 4),
-    }
-    widen(members[#members], directory:sub(name_end + 1, extra_end))
-    at = extra_end + number(fixed, 32, 2)
-  end
-  if at ~= bytes or (#members == 0 and offset > 0) then reader:fail(DAMAGED) end
-  table.sort(members, function(a, b) return a.offset < b.offset end)
-  for i, member in ipairs(members) do
-    member.limit = members[i + 1] and members[i + 1].offset or offset
-  end
-  return members
-end
+-- What libzip asks of a source, by its numbers for them.
+local OPEN, READ, CLOSE, STAT, ERROR, WRITE, SEEK_WRITE, TELL_WRITE, SUPPORTS = 0, 1, 2, 3, 4, 11, 12, 13, 14
+local READABLE, WRITABLE, HAS_SIZE, FROM_START, FROM_HERE = 0x403f, 0xffff, 4, 0, 1
+local LEVEL, FIRST_DAY = 6, 33 -- NumPy's; a fixed date makes the same tensors the same file
 
----Returns `fn(reader, size)`, which must read the whole member.
----@generic T
----@param reader neap.Reader
----@param member neap.ZipMember
----@param fn fun(reader: neap.Reader, size: integer): T
----@return T
-function zip.read(reader, member, fn)
-  local is_deflated = member.method == DEFLATED
-  if member.flags % 2 == 1 then reader:fail "it is encrypted" end
-  if not is_deflated and member.method ~= STORED then
-    reader:fail("it is compressed by method %d; neap reads only deflate", member.method)
-  end
-  if member.size > member.packed * (is_deflated and BEST_RATIO or 1) then
-    reader:fail("it claims %.0f bytes, which its %.0f cannot hold", member.size, member.packed)
-  end
-  local header = read_at(reader, member.offset, 30 + #member.name)
-  local first = member.offset + #header + number(header, 28, 2)
-  local agrees = header:sub(1, 4) == MEMBER and header:sub(31) == member.name
-  if not agrees or first + member.packed > member.limit then reader:fail(DAMAGED) end
-  local result = fn(reader:range(first, member.packed, true, is_deflated), member.size)
-  if reader:crc() ~= member.crc then reader:fail "it is damaged: its checksum is wrong" end
-  return result
-end
+---@alias neap.ZipCommands table<integer, fun(data: any, bytes: integer, number: integer): integer?>
 
--- Members are always written as ZIP64, so that large files take the path that small ones test.
-local VERSION, UTF8_NAME, UNIX, FIRST_DAY = 45, 2 ^ 11, 3, 33
-local FILE_MODE = tonumber("100644", 8) * 2 ^ 16
-
----The fields that a member's header shares with its listing.
----@param member neap.ZipMember
----@param extra string
----@return string
-local function common_fields(member, extra)
-  return pack("22222", VERSION, member.flags, member.method, 0, FIRST_DAY)
-    .. pack("44422", member.crc, SEE_ZIP64, SEE_ZIP64, #member.name, #extra)
-end
-
----@param member neap.ZipMember
----@return string
-local function header_of(member)
-  local extra = pack("2288", 1, 16, member.size, member.packed)
-  return MEMBER .. common_fields(member, extra) .. member.name .. extra
-end
-
----@param member neap.ZipMember
----@return string
-local function listing_of(member)
-  local extra = pack("22888", 1, 24, member.size, member.packed, member.offset)
-  local fields = pack("11", VERSION, UNIX) .. common_fields(member, extra)
-  return LISTING .. fields .. pack("22244", 0, 0, 0, FILE_MODE, SEE_ZIP64) .. member.name .. extra
-end
-
----Adds a member, which `fn` writes.
 ---@param writer neap.Writer
----@param name string
----@param is_deflated boolean?
----@param fn fun(): integer gives the bytes that it wrote
----@return neap.ZipMember
-function zip.add(writer, name, is_deflated, fn)
-  if #name > 65535 then writer:fail "the name is over the limit of 65535 bytes" end
-  local member = { name = name, flags = UTF8_NAME, crc = 0, size = 0, packed = 0 }
-  member.method, member.offset = is_deflated and DEFLATED or STORED, writer:range()
-  writer:string(header_of(member))
-  local first = writer:range(true, is_deflated)
-  member.size = fn()
-  local after, crc = writer:range()
-  member.packed, member.crc = after - first, crc
-  writer:string(header_of(member), member.offset)
-  return member
+---@return neap.ZipCommands
+local function output_to(writer)
+  local at, size = 0, 0
+  return {
+    [SUPPORTS] = function() return WRITABLE end,
+    [TELL_WRITE] = function() return at end,
+    [SEEK_WRITE] = function(data)
+      local seek = ffi.cast("neap_zip_seek_t *", data) ---@type any
+      at = tonumber(seek.offset) + (seek.whence == FROM_START and 0 or seek.whence == FROM_HERE and at or size)
+    end,
+    [WRITE] = function(data, bytes)
+      writer:string(ffi.string(data, bytes), at)
+      at, size = at + bytes, math.max(size, at + bytes)
+      return bytes
+    end,
+  }
 end
+
+---@class neap.ZipMember
+---@field name string
+---@field header string its first bytes
+---@field tensor Tensor whose elements follow
+---@field size integer of the two
+
+---Only the member that is being written is made dense on the CPU.
+---@param members neap.ZipMember[]
+---@return neap.ZipCommands
+local function input_from(members)
+  local mark, dense, at
+  return {
+    [SUPPORTS] = function() return READABLE end,
+    [STAT] = function(data, _, number)
+      local stat = ffi.cast("neap_zip_stat_t *", data) ---@type any
+      stat.valid, stat.size = HAS_SIZE, members[number].size
+    end,
+    [OPEN] = function(_, _, number)
+      mark, at = core.mark(), 0
+      dense = members[number].tensor:detach():contiguous():to "cpu"
+    end,
+    [READ] = function(data, bytes, number)
+      local header, size = members[number].header, members[number].size
+      local is_header = at < #header
+      bytes = math.min(bytes, (is_header and #header or size) - at)
+      ffi.copy(data, ffi.cast("const char *", is_header and header or core.address(dense) - #header) + at, bytes)
+      at = at + bytes
+      return bytes
+    end,
+    [CLOSE] = function() core.keep(mark) end,
+  }
+end
+
+---No error may pass through libzip, so the first is kept in `raised`.
+---@param commands neap.ZipCommands
+---@param raised any[]
+---@return any callback
+local function callback_for(commands, raised)
+  return ffi.cast("neap_zip_callback", function(number, data, bytes, command)
+    if command == ERROR then
+      ffi.copy(data, ffi.new("int[2]", INTERNAL_ERROR, 0), 8)
+      return 8
+    end
+    if not commands[command] then return 0 end
+    local ok, result = pcall(commands[command], data, tonumber(bytes), tonumber(ffi.cast("intptr_t", number)))
+    if ok then return result or 0 end
+    raised[1] = raised[1] or result
+    return -1
+  end)
+end
+
+---@param lib any
+---@param output any
+---@param input any
+---@param members neap.ZipMember[]
+---@param method integer
+---@return string? cause of a failure
+local function build(lib, output, input, members, method)
+  local source = lib.neap_zip_source_create(output, nil, nil)
+  local archive = source ~= nil and lib.neap_zip_open_from_source(source, CREATE + TRUNCATE, nil) or nil
+  if archive == nil then return "libzip cannot start an archive" end
+  local ok = true
+  for number, member in ipairs(members) do
+    source = lib.neap_zip_source_create(input, ffi.cast("void *", number), nil)
+    local index = lib.neap_zip_file_add(archive, member.name, source, UTF8_NAME)
+    if index < 0 then lib.neap_zip_source_free(source) end
+    ok = index >= 0
+      and lib.neap_zip_set_compression(archive, index, method, method == DEFLATED and LEVEL or 0) == 0
+      and lib.neap_zip_set_dostime(archive, index, 0, FIRST_DAY, 0) == 0
+    if not ok then break end
+  end
+  if ok and lib.neap_zip_close(archive) == 0 then return nil end
+  local cause = ffi.string(lib.neap_zip_strerror(archive))
+  lib.neap_zip_discard(archive)
+  return cause
+end
+jit.off(build) -- compiled code may not call back
 
 ---@param writer neap.Writer
 ---@param members neap.ZipMember[]
-function zip.finish(writer, members)
-  local listings, offset, count = {}, writer:range(), #members
-  for i, member in ipairs(members) do
-    listings[i] = listing_of(member)
-  end
-  local directory = table.concat(listings)
-  if #directory > MOST_DIRECTORY_BYTES then
-    writer:fail "the ZIP directory would be over the limit of 16 MiB"
-  end
-  writer:string(directory)
-  if count > 0 then -- NumPy knows an empty archive by its starting with the last record
-    writer:string(
-      END64 .. pack("822448888", 44, VERSION, VERSION, 0, 0, count, count, #directory, offset)
-    )
-    writer:string(LOCATOR .. pack("484", 0, offset + #directory, 1))
-  end
-  count, offset = math.min(count, 65535), math.min(offset, SEE_ZIP64)
-  writer:string(END .. pack("2222442", 0, 0, count, count, #directory, offset, 0))
+---@param is_deflated boolean?
+function zip.write(writer, members, is_deflated)
+  if #members == 0 then return writer:string(EMPTY) end
+  local lib, raised = require "neap.io.libzip"(writer.caller), {}
+  local output, input = callback_for(output_to(writer), raised), callback_for(input_from(members), raised)
+  local cause = build(lib, output, input, members, is_deflated and DEFLATED or STORED)
+  output:free()
+  input:free()
+  if raised[1] then error(raised[1], 0) end
+  if cause then writer:fail("%s", cause) end
 end
 
 return zip

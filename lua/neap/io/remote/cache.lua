@@ -55,8 +55,21 @@ function Cache:set_ref(revision, commit) write_note(self.folder .. "/refs/" .. r
 ---@param commit string
 ---@return string? problem if its files cannot be kept
 function Cache:prepare(commit)
-  local problem = system.make_folder(self:path(commit, "")) or system.make_folder(self.folder .. "/blobs")
-  return problem and ("the cache %s cannot be written: %s"):format(self.folder, problem)
+  for _, folder in ipairs { self:path(commit, ""), self.folder .. "/blobs" } do
+    local problem = system.make_folder(folder) or not disk.is_writable(folder) and "it is read-only"
+    if problem then return ("the cache %s cannot be written: %s"):format(self.folder, problem) end
+  end
+end
+
+---Whether one commit has here every file that another has.
+---@param commit string
+---@param other string
+---@return boolean
+function Cache:covers(commit, other)
+  for _, name in ipairs(disk.list(self:path(other, ""))) do
+    if not (file.exists(self:path(commit, name)) or self:is_absent(commit, name)) then return false end
+  end
+  return true
 end
 
 ---A tag of 64 digits is the contents' SHA-256.

@@ -65,7 +65,8 @@ function Repository:pin(required)
     if not (is_cached and self.is_unsure) then self.offline = self:refusal(url, response) end
     return self.last
   end
-  self.offline = is_cached and commit ~= self.last and self.cache:prepare(commit) or nil
+  if not is_cached or self.cache:covers(commit, self.last) then return commit end
+  self.offline = self.cache:prepare(commit)
   if not self.offline then return commit end
   io.stderr:write(("using an older version of %s, since %s\n"):format(self.name, self.offline))
   return self.last

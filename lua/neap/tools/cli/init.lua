@@ -1,7 +1,10 @@
 -- The neap command: reads its arguments and starts the job that they name.
 local core = require "neap.core"
+local flags = require "neap.tools.cli.flags"
 local neap = require "neap"
 local system = require "neap.base.system"
+
+local FLAGS = "[-e CODE]... [-i] [-v] [--version] [<script>] [<argument>]..."
 
 local USAGE = [[
 usage: neap [-i] [-e CODE]... [SCRIPT [ARGUMENT]...]
@@ -37,42 +40,34 @@ local function run_or_quit(chunk, ...)
   if not ok then quit("%s", message) end
 end
 
----@param command string
 ---@param file string in examples/
----@return fun(...: string)
-local function example(command, file)
-  return function(...)
-    local path = system.resource("examples/" .. file)
-    local chunk, problem = loadfile(path)
+---@return function
+local function example(file)
+  return function()
+    _G.arg[0] = system.resource("examples/" .. file)
+    local chunk, problem = loadfile(arg[0])
     if not chunk then return quit("%s", problem) end
-    _G.arg = { [0] = path, command = "neap " .. command, ... }
-    local ok, message = pcall(chunk, ...)
+    local ok, message = pcall(chunk, unpack(arg))
     if not ok then quit("%s", tostring(message):gsub("^.*(interrupted)!$", "%1")) end
   end
 end
 
----@type table<string, fun(...: string)>
-local commands = {
-  train = example("train", "train_gpt.lua"),
-  generate = example("generate", "generate.lua"),
-}
+---Each reads its own arguments from `arg`.
+---@type table<string, function>
+local commands = { train = example "train_gpt.lua", generate = example "generate.lua" }
 
----@param surplus string?
-function commands.doctor(surplus)
-  if surplus then quit("doctor takes no arguments, not '%s'", surplus) end
+function commands.doctor()
+  flags.read ""
   if not require "neap.tools.cli.doctor"() then os.exit(1) end
 end
 
----@param surplus string?
-function commands.annotations(surplus)
-  if surplus then quit("annotations takes no arguments, not '%s'", surplus) end
-  io.write(require "neap.tools.help.annotations"())
+function commands.annotations()
+  flags.read ""
+  flags.write(require "neap.tools.help.annotations"())
 end
 
----@param name string?
----@param surplus string?
-function commands.help(name, surplus)
-  if surplus then quit("help takes one name; '%s' is one too many", surplus) end
+function commands.help()
+  local name = flags.read("[<name>]")[1]
   if not name then return print(USAGE) end
   local text, problem = require("neap.tools.help").text(name)
   if not text then quit("%s", problem) end
@@ -97,47 +92,27 @@ local function read_script(path)
   return source, path == "-" and "=stdin" or "@" .. path
 end
 
----@param words string[]
----@return { [1]: string, [2]: string }[] pieces the source and the name of each chunk to run
----@return integer script its place among the words, or one past the last
----@return boolean wants_prompt
-local function read_flags(words)
-  local pieces, i, wants_prompt = {}, 1, false
-  while words[i] and words[i]:find "^%-." do
-    local flag = words[i]
-    i = i + 1
-    if flag == "--" then
-      break
-    elseif flag == "-i" then
-      wants_prompt = true
-    elseif flag == "-e" then
-      if not words[i] then quit "-e needs Lua code after it" end
-      pieces[#pieces + 1], i = { words[i], "=-e" }, i + 1
-    elseif flag == "-h" or flag == "--help" then
-      print(USAGE)
-      os.exit(0)
-    elseif flag == "-v" or flag == "--version" then
-      print("neap " .. neap.version)
-      os.exit(0)
-    else
-      quit("unknown flag '%s'; expected -e CODE, -i, --help or --version", flag)
-    end
-  end
-  if words[i] then pieces[#pieces + 1] = { read_script(words[i]) } end
-  return pieces, i, wants_prompt or #pieces == 0
-end
-
 ---@param words string[] the command line, as in `arg`
 return function(words)
-  if commands[words[1]] then return commands[words[1]](unpack(words, 2)) end
-  local pieces, script, wants_prompt = read_flags(words)
+  if commands[words[1]] then
+    _G.arg = { [0] = words[0], command = "neap " .. words[1], unpack(words, 2) }
+    return commands[words[1]]()
+  end
+  _G.arg = { [0] = words[0], command = "neap", unpack(words) }
+  local given = flags.read(FLAGS, USAGE)
+  if given.v or given.version then return print("neap " .. neap.version) end
+  local pieces = {} ---@type { [1]: string, [2]: string }[] the source and the name of each chunk
+  for i, code in ipairs(given.e or {}) do
+    pieces[i] = { code, "=-e" }
+  end
+  if given[1] then pieces[#pieces + 1] = { read_script(given[1]) } end
   _G.neap, _G.nn, _G.optim = neap, neap.nn, neap.optim
-  _G.arg = { [0] = words[script] or words[0], unpack(words, script + 1) }
-  if not wants_prompt then
+  _G.arg = { [0] = given[1] or words[0], unpack(given, 2) }
+  if pieces[1] and not given.i then
     for _, piece in ipairs(pieces) do
       local chunk, problem = load(piece[1], piece[2])
       if not chunk then return quit("%s", problem) end
-      run_or_quit(chunk, unpack(words, script + 1))
+      run_or_quit(chunk, unpack(given, 2))
     end
     return
   end
@@ -146,7 +121,7 @@ return function(words)
   for _, piece in ipairs(pieces) do
     local chunk, problem = session:statements(piece[1], piece[2])
     if not chunk then return quit("%s", problem) end
-    ok = ok and repl.attempt(session, chunk, unpack(words, script + 1))
+    ok = ok and repl.attempt(session, chunk, unpack(given, 2))
   end
   if not (repl.run(session) and (ok or core.is_terminal(0))) then os.exit(1, true) end
 end
