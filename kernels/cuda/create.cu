@@ -32,8 +32,13 @@ Error draw(const Launch *launch) {
 // An item is a pack, or the four elements that share a random value.
 template <typename A>
 __global__ void drop(Span x, Span out, int64_t count, const void *key, uint64_t number,
-                     uint32_t threshold, typename A::real gain) {
+                     uint32_t threshold, typename A::real gain, const void *chance) {
   constexpr int N = A::N, SPAN = N < 4 ? 4 : N;
+  if (chance) {
+    double p = *(const double *)chance;
+    threshold = dropout_threshold(p);
+    gain = p < 1 ? 1 / (1 - p) : 0;
+  }
   Draw draw = draw_open(key, number);
   EACH_ITEM(item, ceil_div(count, SPAN)) {
     Bits128 bits[SPAN / 4];
@@ -55,7 +60,8 @@ Error dropout(const Launch *launch) {
   return with_real_access(launch, packs_fit(launch->in[0]) && count % WIDE == 0, [&](auto access) {
     return start(launch, drop<decltype(access)>, grid_for(ceil_div(count, larger(access.N, 4))),
                  span_of(launch->in[0]), span_of(launch->out), count, launch->in[1]->data,
-                 (uint64_t)launch->attr[0], dropout_threshold(p), p < 1 ? 1 / (1 - p) : 0);
+                 (uint64_t)launch->attr[0], dropout_threshold(p), p < 1 ? 1 / (1 - p) : 0,
+                 launch->in[2] ? launch->in[2]->data : nullptr);
   });
 }
 

@@ -243,7 +243,7 @@ on_devices("compile", function(device)
   end)
 
   it("refuses what a replay would get wrong, and changes nothing", function()
-    local p, kept = leaf(3), {}
+    local p, kept = leaf(3), setmetatable({}, { __mode = "k" })
     local before, opt = p:detach():clone(), optim.AdamW({ p }, { lr = 0.5 })
     local function refuses(pattern, fn) assert.error_matches(neap.compile(fn), pattern) end
     refuses("compile cannot read a value", function()
@@ -252,16 +252,22 @@ on_devices("compile", function(device)
       return p[1]:item()
     end)
     refuses("compile cannot read a value", function() return p[p:gt(0)] end)
-    refuses("compile: a replay would not set lr", function() opt.lr = 1 end)
+    refuses("compile cannot read a value", function()
+      opt.lr = 1
+      return p:totable()
+    end)
     assert.same({ 0.5 }, { opt.lr, p.grad })
     assert_near(before, p, 0)
 
+    collectgarbage "stop"
     local y = neap.compile(function()
-      kept.x = p + 1
+      kept[p + 1] = true
       return p * 2
     end)()
+    local stale = next(kept) --[[@as Tensor]]
+    collectgarbage "restart"
     assert.error_matches(
-      function() return kept.x:totable() end,
+      function() return stale:totable() end,
       "inside a function given to compile"
     )
     assert.error_matches(
@@ -288,7 +294,7 @@ on_devices("compile", function(device)
       ([[
         local neap = require "neap"
         local runs, x = { 0 }, neap.ones({ 1 }, { device = %q })
-        local f = neap.compile(function(n) runs[1] = runs[1] + 1; return x * n end)
+        local f = neap.compile(function(n) runs[1] = runs[1] + 1; return x:expand(n):sum() end)
         for n = 1, 40 do assert(f(n):item() == n) end
         f(40); f(1); print("runs " .. runs[1])]]):format(device),
     }

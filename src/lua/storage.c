@@ -1,6 +1,11 @@
 // What can be asked of the memory behind a tensor.
 #include "lua/binding.h"
 
+static const Tensor *tensor_at(lua_State *L, State *state, int index) {
+  const Handle *handle = to_handle(L, state, index);
+  return handle ? handle->tensor : NULL;
+}
+
 // memory_of(x) gives its storage's number, where x begins in that and how far it reaches, the
 // storage's size (all three in elements), whether the storage has memory, and how many bytes
 // past a multiple of 256 that starts, as borrowed memory may.
@@ -18,9 +23,11 @@ static int memory_of(lua_State *L) {
 }
 
 // layout(x) gives a string that differs if the device, dtype, shape or strides do, or whether x is
-// a leaf, has a history or has neither.
+// a leaf, has a history or has neither. It gives nil for a freed tensor, or any other value.
 static int layout(lua_State *L) {
-  const Tensor *x = check_tensor(L, enter(L), 1, "compile");
+  const Tensor *x = tensor_at(L, enter(L), 1);
+  lua_pushnil(L);
+  if (!x) return 1;
   const Array *a = &x->array;
   int64_t words[1 + 2 * MAX_DIMS];
   words[0] = tensor_device(x) | a->dtype << 8 | a->ndim << 16 | (!!x->origin + is_leaf(x)) << 24;
@@ -34,11 +41,30 @@ static int layout(lua_State *L) {
 
 // identity(x) gives two numbers that change if x comes to show other memory or to be another leaf.
 static int identity(lua_State *L) {
-  const Handle *handle = to_handle(L, enter(L), 1);
-  const Tensor *x = handle ? handle->tensor : NULL;
+  const Tensor *x = tensor_at(L, enter(L), 1);
   lua_pushnumber(L, x ? (double)x->storage->serial : 0);
   lua_pushnumber(L, x ? (double)tape_leaf_number(x) : 0);
   return 2;
+}
+
+// fingerprint(tensors, count) gives a string that changes if any of them comes to show other
+// memory, or to have another history.
+static int fingerprint(lua_State *L) {
+  State *state = enter(L);
+  luaL_checktype(L, 1, LUA_TTABLE);
+  int count = (int)luaL_checkinteger(L, 2);
+  luaL_Buffer buffer;
+  luaL_buffinit(L, &buffer);
+  for (int i = 1; i <= count; i++) {
+    lua_rawgeti(L, 1, i);
+    const Tensor *x = tensor_at(L, state, -1), *base = x && x->base ? x->base : x;
+    uint64_t words[] = {x ? x->storage->serial : 0,
+                        base && base->origin ? node_of(base)->sequence : 0};
+    lua_pop(L, 1);
+    luaL_addlstring(&buffer, (const char *)words, sizeof words);
+  }
+  luaL_pushresult(&buffer);
+  return 1;
 }
 
 // version(x) counts the writes to its storage.
@@ -71,5 +97,5 @@ static int view_of(lua_State *L) {
 
 const luaL_Reg storage_functions[] = {
     {"memory_of", memory_of}, {"layout", layout},   {"identity", identity}, {"version", version},
-    {"is_shared", is_shared}, {"view_of", view_of}, {NULL, NULL},
+    {"is_shared", is_shared}, {"view_of", view_of}, {"fingerprint", fingerprint}, {NULL, NULL},
 };

@@ -37,6 +37,13 @@ static void set_operands(lua_State *L, State *state, const char *key, int count,
   lua_setfield(L, -2, key);
 }
 
+// Whether the call writes in place, and the tape will then move its destination's history on.
+static bool has_history(const State *state, const Call *call) {
+  const Tensor *into = call->into;
+  if (!into || !state->tape.recording || !dtype_is_float(into->array.dtype)) return false;
+  return (into->base ? into->base : into)->origin || (call->given[0] && call->given[0]->origin);
+}
+
 static void push_launch(lua_State *L, State *state, const Call *call) {
   double numbers[MAX_NUMBERS] = {0}, written[MAX_INPUTS];
   int writes = 0;
@@ -54,6 +61,8 @@ static void push_launch(lua_State *L, State *state, const Call *call) {
   set_number(L, "node", (double)(state->tape.in_turn ?: state->tape.sequence + 1));
   lua_pushboolean(L, state->tape.in_turn != 0);
   lua_setfield(L, -2, "is_backward");
+  lua_pushboolean(L, has_history(state, call));
+  lua_setfield(L, -2, "has_history");
   set_numbers(L, "attrs", call->attrs, call->attr);
   set_numbers(L, "numbers", MAX_NUMBERS, numbers);
   set_numbers(L, "written", writes, written);

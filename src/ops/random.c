@@ -22,9 +22,13 @@ static Error infer_draw(Call *call) {
   return read_shape(call, 4, dtype, &call->result[call->outputs++]);
 }
 
+// `chance` takes the place of p, so that a replayed step sees it change.
 static Error infer_dropout(Call *call) {
   TRY(need_float(call, 0));
   TRY(need_key(call, 1));
+  const Array *chance = input(call, 2);
+  if (chance && (chance->dtype != FLOAT64 || array_count(chance) != 1))
+    return fail("the chance must be one float64 value");
   double p = call->attr[1];
   if (!(p >= 0 && p <= 1)) return fail("p is %.14g; it must be from 0 to 1", p);
   add_output(call, input(call, 0)->dtype, input(call, 0)->ndim, input(call, 0)->shape);
@@ -41,6 +45,6 @@ Op random_ops[] = {
     RECORD("rand", UNIFORM),
     RECORD("randn", NORMAL),
     RECORD("randint", WHOLE_UNIFORM),
-    {"dropout", "x key", "draw p", "out", infer_dropout},
+    {"dropout", "x key chance?", "draw p", "out", infer_dropout},
     {0},
 };

@@ -23,7 +23,7 @@ static void drop_tiles(const void *job, int64_t begin, int64_t end, int part) {
   (void)part;
   const Launch *launch = job;
   Draw draw = draw_open(launch->in[1]->data, (uint64_t)launch->attr[0]);
-  double p = launch->attr[1];
+  double p = launch->in[2] ? *(const double *)launch->in[2]->data : launch->attr[1];
   uint32_t threshold = dropout_threshold(p), words[TILE];
   real gain = p < 1 ? (real)(1 / (1 - p)) : 0;
   _Alignas(64) real from[TILE], to[TILE];

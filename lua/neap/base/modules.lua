@@ -1,4 +1,4 @@
--- The modules that are alive. Scopes spare the tensors that they hold, and `compile` guards them.
+-- The modules that are alive. Scopes spare the tensors that they hold.
 local modules = {}
 
 ---@type table<table, boolean>

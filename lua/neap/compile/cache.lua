@@ -1,5 +1,4 @@
 -- A compiled function: its recordings, and the choice among them.
-local check = require "neap.base.check"
 local core = require "neap.core"
 local fields = require "neap.base.fields"
 local inputs = require "neap.compile.trace.inputs"
@@ -8,50 +7,69 @@ local replay_of = require "neap.compile.replay"
 local stages = require "neap.compile.stages"
 local trace_of = require "neap.compile.trace"
 local tracing = require "neap.base.tracing"
-local values = require "neap.compile.trace.values"
-local guards = require "neap.compile.trace.guards"
 
 local MOST_RECORDINGS = 16
 local TIMES_ALGORITHMS = 4 -- see src/core/backend.h
 
 ---@class Recording
----@field key string
----@field is_unchanged fun(): boolean
----@field replay Replay
+---@field modes string
+---@field guards Guards? nil once it can never fit again
+---@field replay Replay?
+---@field refusal string? in place of a replay: why the function runs for real
 
----Text that differs between calls that need different recordings, and the tensors among the arguments.
----@param fn function
----@param arguments table
----@return string
----@return Tensor[]
-local function describe_call(fn, arguments)
-  local recording, autocast = core.modes()
-  local words =
-    { tostring(recording), autocast or "", core.matmul_mode(), tostring(tracing.is_deterministic) }
-  words[#words + 1] = tostring(tracing.revision)
-  local tensors = {}
-  values.map(arguments, function(x)
-    tensors[#tensors + 1], words[#words + 1] = x, core.layout(x)
-  end, words)
-  for i = 1, type(fn) == "function" and math.huge or 0 do
-    local name, value = debug.getupvalue(fn, i)
-    if not name then break end
-    words[#words + 1] = values.word(value)
+---@type table<Recording, boolean>
+local alive = setmetatable({}, { __mode = "k" })
+
+---After each cycle of the collector, frees the recordings of what it has collected.
+local function watch_collector()
+  getmetatable(newproxy(true)).__gc = function()
+    for recording in pairs(alive) do
+      if recording.guards:is_dead() then
+        alive[recording], recording.guards, recording.replay = nil, nil, nil
+      end
+    end
+    if next(alive) then watch_collector() end
   end
-  return table.concat(words, " "), tensors
 end
 
----@param recording Recording
----@param tensors Tensor[]
+---Text that differs between calls whose ops would be recorded differently.
+---@return string
+local function current_modes()
+  local recording, autocast = core.modes()
+  return ("%s %s %s %s %d"):format(
+    recording,
+    autocast,
+    core.matmul_mode(),
+    tracing.is_deterministic,
+    tracing.revision
+  )
+end
+
+---The call's arguments and inputs, unless the trace was made for other kinds of tensor.
+---@param trace Trace
+---@param values any[] from its guards
+---@return Tensor[] arguments
 ---@return Tensor[]? inputs
-local function fit(recording, tensors)
-  local trace = recording.replay.trace
-  if not recording.is_unchanged() then return end
-  for _, holds in ipairs(trace.conditions) do
-    if not holds() then return end
+local function tensors_for(trace, values)
+  local tensors = {}
+  for i, symbol in ipairs(trace.arguments) do
+    tensors[i] = values[symbol.at]
   end
   local gathered = inputs.gather(trace, tensors)
-  return gathered and not next(inputs.aliased(trace, gathered)) and gathered or nil
+  return tensors, gathered and not next(inputs.aliased(trace, gathered)) and gathered or nil
+end
+
+---@param replay Replay
+---@param values any[]
+---@param tensors Tensor[]
+---@param gathered Tensor[]
+---@return table results
+---@return Tensor[] made
+local function run(replay, values, tensors, gathered)
+  local effects = replay.trace.effects
+  effects:prepare(values)
+  local made = replay:run(tensors, gathered)
+  return effects:apply(values, made), made
 end
 
 ---@param trace Trace
@@ -60,88 +78,87 @@ local function plan_for_devices(trace)
   return plan_of(trace, stages(trace.steps), tracing.is_deterministic and 0 or TIMES_ALGORITHMS)
 end
 
----@param fn function
----@param arguments table
----@param tensors Tensor[]
----@param plan_for fun(trace: Trace): Plan
----@return Recording recording with no key
----@return Tensor[] inputs
-local function record(fn, arguments, tensors, plan_for)
-  local trace, gathered = trace_of.settled(fn, arguments, tensors)
-  local roots = { fn }
-  for i = 1, arguments.n do
-    if not check.is_tensor(arguments[i]) and not values.is_plain_table(arguments[i]) then
-      roots[#roots + 1] = arguments[i]
-    end
-  end
-  local is_unchanged = guards(roots, trace.modules, function(x)
-    local storage, leaf = core.identity(x)
-    local buffer = trace.by_storage[storage]
-    return buffer and buffer.tensor ~= nil or not buffer and trace.touched[leaf] == true
-  end)
-  return { key = "", is_unchanged = is_unchanged, replay = replay_of(trace, plan_for(trace)) },
-    gathered
+---@class Cache
+---@field fn function
+---@field plan_for fun(trace: Trace): Plan
+---@field recordings Recording[] the latest used come first
+---@field pasts table see `State`
+---@field calls integer
+---@field recorded integer
+---@field has_warned boolean?
+local Cache = {}
+Cache.__index = Cache
+
+---@param format string
+---@param ... any
+function Cache:warn(format, ...)
+  if self.has_warned then return end
+  self.has_warned = true
+  local info = type(self.fn) == "function" and debug.getinfo(self.fn, "S")
+  local where = info and (" at %s:%d"):format(info.short_src, info.linedefined) or ""
+  io.stderr:write(("neap.compile: the function%s %s\n"):format(where, format:format(...)))
 end
 
----@param fn function
----@param recorded integer
----@param calls integer
-local function warn(fn, recorded, calls)
-  local info = type(fn) == "function" and debug.getinfo(fn, "S")
-  io.stderr:write(
-    ("neap.compile: the function%s has been recorded %d times in %d calls. "):format(
-      info and (" at %s:%d"):format(info.short_src, info.linedefined) or "",
-      recorded,
-      calls
-    ),
-    "Keep its shapes fixed, and pass what changes as a tensor argument.\n"
-  )
+---@param modes string
+---@param arguments table
+---@return table? results
+---@return Tensor[]? made
+function Cache:record(modes, arguments)
+  local recordings = self.recordings
+  for i = #recordings, 1, -1 do
+    if not recordings[i].guards then table.remove(recordings, i) end
+  end
+  recordings[MOST_RECORDINGS] = nil
+  local trace, values = trace_of(self.fn, arguments, self.pasts)
+  local replay = not trace.refusal and replay_of(trace, self.plan_for(trace)) or nil
+  local recording = { modes = modes, guards = trace.guards, replay = replay, refusal = trace.refusal }
+  table.insert(recordings, 1, recording)
+  if not next(alive) then watch_collector() end
+  alive[recording], self.recorded = true, self.recorded + 1
+  if self.recorded >= MOST_RECORDINGS and self.recorded > self.calls / 4 then
+    self:warn(
+      "has been recorded %d times in %d calls. Keep its shapes and branches fixed.",
+      self.recorded,
+      self.calls
+    )
+  end
+  if replay then return run(replay, values, tensors_for(trace, values)) end
+end
+
+---@param arguments table
+---@return table? results nil if the function must run for real
+---@return Tensor[]? made the new tensors that are among them or were assigned
+function Cache:call(arguments)
+  local modes, recordings = current_modes(), self.recordings
+  self.calls = self.calls + 1
+  for i, each in ipairs(recordings) do
+    local guards, replay, tensors, gathered = each.guards, each.replay, nil, nil
+    local values = each.modes == modes and guards and guards:check(arguments)
+    if values and replay then
+      tensors, gathered = tensors_for(replay.trace, values)
+    end
+    if gathered or values and each.refusal then
+      if i > 1 then table.insert(recordings, 1, table.remove(recordings, i)) end
+      if replay then return run(replay, values, tensors, gathered) end
+      return self:warn("runs without compiling, as %s.", each.refusal)
+    end
+  end
+  return self:record(modes, arguments)
 end
 
 ---@param fn function
 ---@param plan_for (fun(trace: Trace): Plan)? for tests
 ---@return function
 return function(fn, plan_for)
-  plan_for = plan_for or plan_for_devices
-  local recordings, recorded, calls, has_warned = {}, 0, 0, false -- the latest used come first
-
-  local function call(...)
-    local arguments = values.pack(...)
-    local key, tensors = describe_call(fn, arguments)
-    local recording, gathered
-    calls = calls + 1
-    for i, each in ipairs(recordings) do
-      gathered = each.key == key and fit(each, tensors) or nil
-      recording = gathered and table.remove(recordings, i)
-      if recording then break end
-    end
-    if not recording then
-      recordings[MOST_RECORDINGS] = nil
-      recording, gathered = record(fn, arguments, tensors, plan_for)
-      recording.key, recorded = key, recorded + 1
-      if recorded >= MOST_RECORDINGS and recorded > calls / 4 and not has_warned then
-        has_warned = true
-        warn(fn, recorded, calls)
-      end
-    end
-    table.insert(recordings, 1, recording)
-    return recording.replay:run(tensors, gathered --[[@as Tensor[] ]])
-  end
-
-  ---@param mark integer
-  ---@param ok boolean
-  ---@param results any
-  ---@return any ...
-  local function finish(mark, ok, results)
-    local kept = {}
-    if ok then values.map(results, function(x) kept[#kept + 1] = x end) end
-    core.keep(mark, kept)
-    if not ok then error(results, 0) end
-    return unpack(results, 1, results.n)
-  end
-
+  local cache = setmetatable({ fn = fn, recordings = {}, calls = 0, recorded = 0 }, Cache)
+  cache.plan_for, cache.pasts = plan_for or plan_for_devices, setmetatable({}, { __mode = "k" })
   return function(...)
     if tracing.current or core.detect_nan() or fields.are_watched() then return fn(...) end
-    return finish(core.mark(), pcall(call, ...))
+    local mark = core.mark()
+    local ok, results, made = pcall(cache.call, cache, { n = select("#", ...), ... })
+    core.keep(mark, made)
+    if not ok then error(results, 0) end
+    if not results then return fn(...) end
+    return core.spare(mark, unpack(results, 1, results.n))
   end
 end

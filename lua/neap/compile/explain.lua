@@ -8,7 +8,6 @@ local step = require "neap.compile.ir.step"
 local target = require "neap.compile.target"
 local trace_of = require "neap.compile.trace"
 local tracing = require "neap.base.tracing"
-local values = require "neap.compile.trace.values"
 local view = require "neap.compile.ir.view"
 
 ---@class ExplainedLaunch
@@ -67,9 +66,9 @@ end
 ---@param chosen Target?
 ---@return ExplainedLaunch[]
 local function explain(fn, arguments, chosen)
-  local tensors, rows = {}, {}
-  values.map(arguments, function(x) tensors[#tensors + 1] = x end)
-  for i, s in ipairs(stages(trace_of.settled(fn, arguments, tensors).steps, chosen).steps) do
+  local trace, rows = trace_of(fn, arguments, {}), {}
+  if trace.refusal then check.fail("explain", "the function would not be compiled, as %s", trace.refusal) end
+  for i, s in ipairs(stages(trace.steps, chosen).steps) do
     rows[i] = {
       name = s.name or s.op,
       bytes = s.bytes or bytes_of(s),
@@ -87,12 +86,8 @@ end
 return function(fn, arguments, target_name)
   if tracing.current then check.fail("explain", "cannot be called inside a compiled function") end
   local chosen, mark = target_named(target_name), core.mark()
-  local ok, rows = pcall(
-    explain,
-    fn,
-    values.pack(unpack(arguments, 1, arguments.n or table.maxn(arguments))),
-    chosen
-  )
+  local count = arguments.n or table.maxn(arguments)
+  local ok, rows = pcall(explain, fn, { n = count, unpack(arguments, 1, count) }, chosen)
   core.keep(mark)
   return ok and rows or error(rows, 0)
 end

@@ -3,8 +3,6 @@
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local generator = require "neap.base.generator"
-local trace_of = require "neap.compile.trace"
-local values = require "neap.compile.trace.values"
 
 ---Scratch memory holds nothing between calls, so all the plans on a device share it.
 ---@type table<string, { tensor: Tensor?, bytes: integer }>
@@ -75,24 +73,19 @@ function Replay:run_programs()
   end
 end
 
----@param template table
----@return table
-function Replay:results(template)
+---@return Tensor[]
+function Replay:results()
   local results = {}
-  for key, value in pairs(template) do
-    if trace_of.is_result(value) then
-      results[key] = self:tensor(value.view, true)
-      if value.is_sealed then core.seal(results[key]) end
-    else
-      results[key] = values.is_plain_table(value) and self:results(value) or value
-    end
+  for i, result in ipairs(self.trace.results) do
+    results[i] = self:tensor(result.view, true)
+    if result.is_sealed then core.seal(results[i]) end
   end
   return results
 end
 
 ---@param arguments Tensor[]
 ---@param inputs Tensor[] one for each of the trace's
----@return table results
+---@return Tensor[] results one for each of the trace's
 function Replay:run(arguments, inputs)
   local trace, plan = self.trace, self.plan
   for _, prepare in ipairs(trace.preparations) do
@@ -121,7 +114,7 @@ function Replay:run(arguments, inputs)
       core.set_grad(x, self:tensor(leaf.after, not leaf.after.buffer.is_gradient), factors[factor])
     end
   end
-  local results = self:results(trace.results)
+  local results = self:results()
   for _, input in ipairs(trace.inputs) do
     plan.slots[(plan.homes[input.buffer] or input.buffer).slot] = false
   end

@@ -1,4 +1,4 @@
--- What a cache that several processes share needs of the file system.
+-- What Lua's `io` and `os` lack of the file system.
 local ffi = require "ffi"
 local libraries = require "neap.base.libraries"
 
@@ -8,6 +8,8 @@ ffi.cdef [[
   int neap_disk_symlink(const char *target, const char *path) __asm__("symlink");
   int neap_disk_link(const char *target, const char *path) __asm__("link");
   int neap_disk_access(const char *path, int mode) __asm__("access");
+  int neap_disk_chmod(const char *path, unsigned mode) __asm__("chmod");
+  int neap_disk_statx(int at, const char *path, int flags, unsigned mask, void *to) __asm__("statx");
   int neap_disk_fileno(void *stream) __asm__("fileno");
   int neap_disk_flock(int descriptor, int operation) __asm__("flock");
   int neap_disk_fsync(int descriptor) __asm__("fsync");
@@ -24,6 +26,7 @@ ffi.cdef [[
 ]]
 
 local C, LOCK_EX, W_OK, EINTR = ffi.C, 2, 2, 4
+local AT_FDCWD, STATX_TYPE_AND_MODE, S_IFREG = -100, 3, 8
 local NAME_OFFSET = 19 -- in a struct dirent64
 
 ---@param path string
@@ -37,14 +40,15 @@ function disk.size(path)
 end
 
 ---@param path string
----@return string[] names in a folder, if there is one, but for those that start with a dot
+---@return string[] names in a folder, if there is one
 function disk.list(path)
   local folder, names = C.neap_disk_opendir(path), {}
   if folder == nil then return names end
   while true do
     local entry = C.neap_disk_readdir(folder)
     if entry == nil then break end
-    names[#names + 1] = ffi.string(entry + NAME_OFFSET):match "^[^.].*"
+    local name = ffi.string(entry + NAME_OFFSET)
+    names[#names + 1] = name ~= "." and name ~= ".." and name or nil
   end
   C.neap_disk_closedir(folder)
   return names
@@ -64,7 +68,19 @@ function disk.link(target, path) return C.neap_disk_link(target, path) == 0 end
 ---@return boolean
 function disk.is_writable(path) return C.neap_disk_access(path, W_OK) == 0 end
 
----Waits until a file is on the disk.
+---@param path string
+---@return integer? permissions if it is a regular file
+function disk.mode(path)
+  local status = ffi.new "struct { uint32_t before[7]; uint16_t mode; uint64_t after[28]; }"
+  if C.neap_disk_statx(AT_FDCWD, path, 0, STATX_TYPE_AND_MODE, status) ~= 0 then return nil end
+  return math.floor(status.mode / 2 ^ 12) == S_IFREG and status.mode % 2 ^ 9 or nil
+end
+
+---@param path string
+---@param permissions integer
+function disk.set_mode(path, permissions) C.neap_disk_chmod(path, permissions) end
+
+---Waits until a file, or a folder's list of names, is on the disk.
 ---@param path string
 ---@return boolean ok
 function disk.sync(path)
@@ -75,7 +91,7 @@ function disk.sync(path)
   return ok
 end
 
----Waits for a file's lock.
+---Waits for the lock of a file or a folder.
 ---@param path string
 ---@return file*? lock which ends when it is closed; nil where there can be none
 function disk.lock(path)

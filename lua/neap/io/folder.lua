@@ -5,55 +5,18 @@
 -- change: the new files are then moved into place, with that one last. If the process dies among those
 -- moves, the next one to open the folder finishes them.
 local check = require "neap.base.check"
-local ffi = require "ffi"
+local disk = require "neap.io.disk"
 local file = require "neap.io.file"
 local json = require "neap.io.json"
 local system = require "neap.base.system"
 
 local folder = {}
 
-ffi.cdef [[
-  typedef struct { uint64_t inode, offset; uint16_t size; uint8_t kind; char name[256]; } neap_entry;
-  void *neap_opendir(const char *path) __asm__("opendir");
-  neap_entry *neap_readdir(void *folder) __asm__("readdir");
-  int neap_closedir(void *folder) __asm__("closedir");
-  int neap_dirfd(void *folder) __asm__("dirfd");
-  int neap_flock(int descriptor, int operation) __asm__("flock");
-  int neap_fsync(int descriptor) __asm__("fsync");
-  int neap_folder_access(const char *path, int wanted) __asm__("access");
-  int neap_folder_chmod(const char *path, unsigned mode) __asm__("chmod");
-  int neap_statx(int at, const char *path, int flags, unsigned wanted, void *status) __asm__("statx");
-]]
-local C = ffi.C
-local LOCK_EX, W_OK, AT_FDCWD, STATX_TYPE_AND_MODE, S_IFREG = 2, 2, -100, 3, 8
-
 local DRAFT, READY, PLAN = ".neap-draft", ".neap-ready", ".plan.json"
-
----@param path string
----@return string[] names none if it is not a folder
-local function list(path)
-  local names, handle = {}, C.neap_opendir(path)
-  if handle == nil then return names end
-  for entry in function() return C.neap_readdir(handle) end do
-    if entry == nil then break end
-    local name = ffi.string(entry.name)
-    names[#names + 1] = name ~= "." and name ~= ".." and name or nil
-  end
-  C.neap_closedir(handle)
-  return names
-end
-
----@param path string
----@return integer? permissions if it is a regular file
-local function mode_of(path)
-  local status = ffi.new "struct { uint32_t before[7]; uint16_t mode; uint64_t after[28]; }"
-  if C.neap_statx(AT_FDCWD, path, 0, STATX_TYPE_AND_MODE, status) ~= 0 then return nil end
-  return math.floor(status.mode / 2 ^ 12) == S_IFREG and status.mode % 2 ^ 9 or nil
-end
 
 ---@param path string of a folder of files, or of nothing
 local function discard(path)
-  for _, name in ipairs(list(path)) do
+  for _, name in ipairs(disk.list(path)) do
     os.remove(path .. "/" .. name)
   end
   os.remove(path)
@@ -66,16 +29,13 @@ local function must(caller, ok, problem)
   if not ok then check.fail(caller, "%s", problem) end
 end
 
----Calls `fn(sync)` while no other process changes the folder; `sync` puts its names on the disk.
----@param caller string
+---Calls `fn()` while no other process changes the folder, where the file system has locks.
 ---@param path string
----@param fn fun(sync: function)
-local function locked(caller, path, fn)
-  local handle = C.neap_opendir(path)
-  if handle == nil then check.fail(caller, "%s: it is not a folder that can be read", path) end
-  C.neap_flock(C.neap_dirfd(handle), LOCK_EX) -- some file systems have no locks
-  local ok, problem = pcall(fn, function() C.neap_fsync(C.neap_dirfd(handle)) end)
-  C.neap_closedir(handle)
+---@param fn function
+local function locked(path, fn)
+  local lock = disk.lock(path)
+  local ok, problem = pcall(fn)
+  if lock then lock:close() end
   check.conclude(ok, problem)
 end
 
@@ -86,22 +46,21 @@ local function is_plain(name) return type(name) == "string" and name:find "^[^/.
 ---Carries out a committed change, and drops any other. It may be cut short anywhere, and run again.
 ---@param caller string
 ---@param path string
----@param sync function
-local function carry_out(caller, path, sync)
+local function carry_out(caller, path)
   local ready = path .. READY .. "/"
   local plan = file.exists(ready .. PLAN) and json.read(caller, ready .. PLAN)
   local last = json.is_object(plan) and is_plain(plan.last) and plan.last
   if last and file.exists(ready .. last) and not file.exists(path .. last) then
-    sync()
+    disk.sync(path)
     for _, name in ipairs(json.is_list(plan.stale) and plan.stale or {}) do
       if is_plain(name) and file.exists(path .. name) then must(caller, os.remove(path .. name)) end
     end
-    for _, name in ipairs(list(ready)) do
+    for _, name in ipairs(disk.list(ready)) do
       if name ~= PLAN and name ~= last then must(caller, os.rename(ready .. name, path .. name)) end
     end
-    sync()
+    disk.sync(path)
     must(caller, os.rename(ready .. last, path .. last))
-    sync()
+    disk.sync(path)
   end
   discard(path .. READY)
 end
@@ -111,7 +70,7 @@ end
 ---@param path string ending in a slash
 function folder.recover(caller, path)
   if not file.exists(path .. READY) then return end
-  locked(caller, path, function(sync) carry_out(caller, path, sync) end)
+  locked(path, function() carry_out(caller, path) end)
 end
 
 ---Drafts the change, and raises if any of its names could not be replaced.
@@ -125,17 +84,17 @@ local function draft_change(caller, path, last, write)
   if problem then check.fail(caller, "%s: %s", path, problem) end
   local stale = json.list {}
   for _, name in ipairs(write(draft)) do
-    if is_plain(name) and not file.exists(draft .. name) and mode_of(path .. name) then
+    if is_plain(name) and not file.exists(draft .. name) and disk.mode(path .. name) then
       stale[#stale + 1] = name
     end
   end
-  for _, name in ipairs(list(draft)) do
+  for _, name in ipairs(disk.list(draft)) do
     if file.exists(path .. name) then
-      local mode = mode_of(path .. name)
-      if not mode or C.neap_folder_access(path .. name, W_OK) ~= 0 then
+      local mode = disk.mode(path .. name)
+      if not mode or not disk.is_writable(path .. name) then
         check.fail(caller, "%s: it is not a file that can be written", path .. name)
       end
-      C.neap_folder_chmod(draft .. name, mode) -- some file systems have no modes
+      disk.set_mode(draft .. name, mode) -- some file systems have no modes
     end
   end
   json.write(caller, draft .. PLAN, { last = last, stale = stale })
@@ -151,15 +110,15 @@ function folder.replace(caller, path, last, write)
   local is_new = not file.exists(path)
   local cause = system.make_folder(path)
   if cause then check.fail(caller, "%s: %s", path, cause) end
-  locked(caller, path, function(sync)
-    carry_out(caller, path, sync)
+  locked(path, function()
+    carry_out(caller, path)
     discard(path .. DRAFT)
     local ok, problem = pcall(function()
       draft_change(caller, path, last, write)
       must(caller, os.rename(path .. DRAFT, path .. READY))
       if file.exists(path .. last) then must(caller, os.remove(path .. last)) end
     end)
-    if ok then return carry_out(caller, path, sync) end
+    if ok then return carry_out(caller, path) end
     discard(path .. DRAFT)
     discard(path .. READY)
     if is_new then os.remove(path) end

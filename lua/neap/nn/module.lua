@@ -127,10 +127,14 @@ local function without_names(entries)
   return entries
 end
 
+---@param value any
+---@return boolean?
+local function is_trained(value) return is_parameter[value] end
+
 ---A list of `{ name, tensor }`, in the order of assignment, with shared parameters once.
 ---@return { [1]: string, [2]: Tensor }[]
 function Module:named_parameters()
-  return distinct(self, function(value) return is_parameter[value] end)
+  return tracing.search(distinct, self, is_trained)
 end
 
 ---The same for the tensors that are not parameters.
@@ -146,7 +150,7 @@ function Module:parameters() return without_names(checked(self):named_parameters
 ---This module and all those under it.
 ---@return Module[]
 function Module:modules()
-  local list = without_names(distinct(self, M.is_module))
+  local list = without_names(tracing.search(distinct, self, M.is_module))
   table.insert(list, 1, self)
   return list
 end
@@ -284,7 +288,6 @@ local function new_class(name, own_forward)
     __call = function(self, ...)
       local forward = self.forward
       if not forward then check.fail(name, "the module has no forward method") end
-      if tracing.current then tracing.current.modules[self] = true end
       fields.note(self)
       local finish = forward == own_forward and core.keep or core.spare
       return surplus.note(finish(core.mark(), forward(self, ...)))

@@ -102,10 +102,10 @@ rule.each("embedding_backward", false, function(g, ids) return ops.embedding(ids
 M.dropout = define("dropout", "x p:share", {}, function(x, p)
   if p == 0 then return x end
   local key, draw = generator.next_in_lane(x.device)
-  return ops.dropout(x, key, draw, p)
+  return ops.dropout(x, key, nil, draw, p)
 end)
 
 -- The same draw gives the same mask, so none is stored.
-rule.each("dropout", function(g, key, draw, p) return ops.dropout(g, key, draw, p) end)
+rule.each("dropout", function(g, key, chance, draw, p) return ops.dropout(g, key, chance, draw, p) end)
 
 return M

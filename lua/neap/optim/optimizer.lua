@@ -41,6 +41,7 @@ local Optimizer = {}
 ---@field rates table<integer, table<string, { value: number, tensor: Tensor }>> by group and device
 
 local INTERNALS = {} -- a key
+local RATES = { lr = true, lr_scale = true }
 
 ---What some optimizer takes, here or in another engine.
 local ANY_OPTIONS = "betas eps momentum dampening nesterov centered ns_steps ns_coefficients "
@@ -101,20 +102,18 @@ end
 ---@return Tensor
 local function new_slot(slot, weight, source)
   local shape, wide = layout_of(slot, weight)
-  return core.untraced(function()
-    local x = neap.zeros(shape, { dtype = wide, device = weight.device })
-    return core.pin(source and x:copy_(source:detach()) or x)
-  end)
+  local x = neap.zeros(shape, { dtype = wide, device = weight.device })
+  return core.pin(source and x:copy_(source:detach()) or x)
 end
 
 ---A parameter's state, made if need be, and following the parameter if it has been moved or cast.
----@param own Internals
+---@param states table<Tensor, table<string, Tensor>>
 ---@param weight Tensor
 ---@param part Tensor of it, which this rank updates
 ---@param slots table<string, boolean> those that it needs
 ---@return table<string, Tensor>
-local function state_of(own, weight, part, slots)
-  local state, place = own.states[weight], weight.device .. weight.dtype
+local function state_of(states, weight, part, slots)
+  local state, place = states[weight], weight.device .. weight.dtype
   if not state or getmetatable(state).place ~= place then
     local old = state or {}
     state = setmetatable({}, { place = place })
@@ -124,7 +123,7 @@ local function state_of(own, weight, part, slots)
     if dtype.is_half[weight.dtype] then
       state.master = new_slot("master", part, old.master or part)
     end
-    own.states[weight] = state
+    states[weight] = state
   end
   for slot, is_needed in pairs(slots) do
     if is_needed and not state[slot] then state[slot] = new_slot(slot, part) end
@@ -157,61 +156,24 @@ local function check_group(method, group)
   if method.check then method.check(group) end
 end
 
----Every option but `lr`, which a recording does not hold fixed.
----@param opt Optimizer
----@return string
-local function settings_of(opt)
-  local words = {}
-  for _, group in ipairs(opt.groups) do
-    words[#words + 1] = #group.params
-    for key in pairs(internals_of(opt).method.options) do
-      local value = key ~= "lr" and group[key]
-      for _, part in ipairs(type(value) == "table" and value or { value or false }) do
-        words[#words + 1] = type(part) == "number" and ("%a"):format(part) or tostring(part)
-      end
-    end
-  end
-  return table.concat(words, " ")
-end
-
----@param opt Optimizer
----@param group ParameterGroup
----@return number
-local function rate_of(opt, group)
-  local name = internals_of(opt).method.name
-  return check.argument(name, "lr", "amount", group.lr)
-    * check.argument(name, "lr_scale", "amount", opt.lr_scale)
-end
-
----Gives a group's learning rate on a device. Under `compile`, each replay then sets it anew.
+---Gives a group's learning rate on a device.
 ---@param opt Optimizer
 ---@param g integer
 ---@param group ParameterGroup
 ---@return fun(device: string): Tensor
 local function rate_reader(opt, g, group)
-  local own, lr = internals_of(opt), rate_of(opt, group)
-  own.rates[g] = own.rates[g] or {}
-  local rates = own.rates[g]
+  local own = internals_of(opt)
+  local lr = group.lr * check.argument(own.method.name, "lr_scale", "amount", opt.lr_scale)
   if tracing.current then
-    table.insert(tracing.current.preparations, function()
-      for device in pairs(rates) do
-        rate_on(rates, rate_of(opt, group), device)
-      end
-    end)
+    return function(device) return tracing.scalar(lr, device) end
   end
-  return function(device) return core.untraced(rate_on, rates, lr, device) end
+  own.rates[g] = own.rates[g] or {}
+  return function(device) return rate_on(own.rates[g], lr, device) end
 end
 
 ---@param opt Optimizer
 local function step(opt)
   local own, ranks, updated = internals_of(opt), replicas.of(opt), {}
-  if tracing.current then
-    local states, recorded = own.states, settings_of(opt)
-    table.insert(
-      tracing.current.conditions,
-      function() return own.states == states and settings_of(opt) == recorded end
-    )
-  end
   for _, group in ipairs(opt.groups) do
     check_group(own.method, group)
     ranks.check(group.params)
@@ -222,7 +184,7 @@ local function step(opt)
       local grad = weight.grad
       if grad then
         local part = ranks.part(weight, weight)
-        local state = state_of(own, weight, part, slots)
+        local state = core.untraced(state_of, own.states, weight, part, slots)
         entries[#entries + 1] = { weight = part, grad = ranks.part(weight, grad), state = state }
         updated[#updated + 1] = weight
       end
@@ -324,7 +286,7 @@ function Optimizer:load_state_dict(saved)
       state[slot] = (slot == "step" and replicas.ALONE or ranks).part(weight, x)
     end
     own.states[weight] = state and setmetatable(state, {})
-    if state then state_of(own, weight, ranks.part(weight, weight), {}) end
+    if state then state_of(own.states, weight, ranks.part(weight, weight), {}) end
   end
 end
 
@@ -351,6 +313,7 @@ local function add_group(opt, read_options, given)
   end
   local meta = { __index = opt, __newindex = field_setter(own.method, "params") }
   table.insert(opt.groups, setmetatable(group, meta))
+  tracing.varying[opt], tracing.varying[group] = RATES, RATES
   check_group(own.method, group)
 end
 

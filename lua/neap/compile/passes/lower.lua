@@ -210,7 +210,7 @@ end
 
 function LOWER.dropout(lowering, s)
   local key, draw, p, type = s.inputs[2], s.attrs[1], s.attrs[2], s.compute
-  if key.offset ~= 0 then return end
+  if key.offset ~= 0 or s.inputs[3] then return end
   local function make(k, flat, x)
     local is_kept = k:random(key.buffer, draw, flat, math.floor(math.min(p * 2 ^ 32, 2 ^ 32 - 1)))
     local gain = k:constant(p < 1 and 1 / (1 - p) or 0, type)

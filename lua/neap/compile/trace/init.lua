@@ -1,12 +1,17 @@
 -- Runs a function's Lua with traced tensors for its inputs, and records its launches without running them.
+local Effects = require "neap.compile.trace.effects"
+local Guards = require "neap.compile.trace.guards"
+local State = require "neap.compile.trace.state"
+local builtins = require "neap.compile.trace.builtins"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
+local follow = require "neap.compile.trace.follow"
 local generator = require "neap.base.generator"
 local inputs = require "neap.compile.trace.inputs"
+local scalars_of = require "neap.compile.trace.scalars"
 local step = require "neap.compile.ir.step"
 local tracing = require "neap.base.tracing"
-local values = require "neap.compile.trace.values"
 local view = require "neap.compile.ir.view"
 
 ---A leaf whose gradient the function reads or sets.
@@ -19,7 +24,8 @@ local view = require "neap.compile.ir.view"
 ---@field before View? the traced tensor for that gradient
 ---@field after View|false|nil the gradient that it is left with; nil if it keeps the same
 
----A tensor that each call brings: an argument or a leaf's gradient.
+---A tensor that each call brings: an argument or a leaf's gradient. A tensor from a place that
+---changes counts as an argument.
 ---@class Input
 ---@field name string
 ---@field argument integer?
@@ -42,7 +48,11 @@ local view = require "neap.compile.ir.view"
 ---@field first_storage integer the number of the first that was made during the trace
 ---@field made_results Buffer[]
 ---@field line_of table<integer, string> by the number of a node on the tape
----@field results table the returned values, with a `Result` for each tensor
+---@field results { view: View, is_sealed: boolean }[] the tensors that it made, and returned or assigned
+---@field arguments Symbol[]
+---@field guards Guards
+---@field effects Effects
+---@field refusal string? why the function must run for real, in calls that fit the guards
 ---@field random { keys: table<string, Tensor>, after: GeneratorState }
 local Trace = {}
 Trace.__index = Trace
@@ -72,7 +82,7 @@ function Trace:view(x)
   }
 end
 
-local LIBRARY = debug.getinfo(1, "S").source:match "^(.*)compile.trace.init%.lua$"
+local LIBRARY = follow.LIBRARY
 
 ---The innermost line that is running outside neap.
 ---@return string?
@@ -112,7 +122,7 @@ end
 ---@return Tensor
 function Trace:traced(x, input, pinned)
   if pinned[input.name] then
-    input.identity = values.identity(x)
+    input.identity = inputs.identity(x)
     table.insert(self.pinned, input)
     return x
   end
@@ -136,7 +146,7 @@ end
 
 ---@param x Tensor a leaf
 ---@param reads boolean
----@param call { tensors: Tensor[], traced: Tensor[], pinned: table<string, boolean>, newest_leaf: integer }
+---@param call Call
 function Trace:add_leaf(x, reads, call)
   local number = core.leaf_number(x)
   if self.touched[number] then return end
@@ -178,13 +188,8 @@ function Trace:close_leaves()
   end
 end
 
----@class Result
----@field view View
----@field is_sealed boolean it had a history
-local Result = {}
-
 ---@param x Tensor
----@return Result
+---@return integer its place among the results
 function Trace:add_result(x)
   local storage, _, _, _, has_memory = core.memory_of(x)
   if not has_memory and storage < self.first_storage then core.ops.clone(x) end -- raises
@@ -194,39 +199,62 @@ function Trace:add_result(x)
     table.insert(self.made_results, v.buffer)
   end
   table.insert(self.buffers, v.buffer)
-  return setmetatable({ view = v, is_sealed = x.requires_grad }, Result)
+  table.insert(self.results, { view = v, is_sealed = x.requires_grad })
+  return #self.results
 end
+
+---@class Call
+---@field tensors Tensor[] the arguments
+---@field traced Tensor[]
+---@field pinned table<string, boolean> the names of inputs to use as they are
+---@field newest_leaf integer
+---@field pasts table see `State`
+---@field state State
+---@field reads_history boolean? an argument from a place has a history
 
 ---@param self Trace
 ---@param fn function
 ---@param arguments table
----@param call table see `add_leaf`
+---@param call Call
 local function run(self, fn, arguments, call)
   self.first_storage = core.memory_of(core.ops.empty("bool", "cpu"))
-  local given = values.map(arguments, function(x)
-    local i = #call.traced + 1
+  local state = State.new(arguments, call.pasts, function(x, symbol, is_argument)
+    local i = #call.tensors + 1
+    call.tensors[i], self.arguments[i] = x, symbol
     call.traced[i] = self:traced(x, { name = "argument " .. i, argument = i }, call.pinned)
+    call.reads_history = call.reads_history or x.requires_grad and not is_argument
     return call.traced[i]
   end)
-  local results = values.pack(core.spare(core.mark(), fn(unpack(given, 1, given.n))))
-  self.results = values.map(results, function(x) return self:add_result(x) end)
+  call.state = state
+  local models = builtins(state)
+  local scalars = scalars_of(state, models)
+  local results = follow.pack(core.spare(core.mark(), follow.run(state, models, fn, arguments)))
+  self.effects = Effects.new(state, results, scalars, function(x, is_assigned)
+    if is_assigned and x.requires_grad and (x.is_leaf or self.keeps_graph) then
+      state:refuse "it stores a tensor that requires a gradient"
+    end
+    return self:add_result(x)
+  end)
 end
 
 ---@param fn function
----@param arguments table as `values.pack` makes
----@param tensors Tensor[] those among them
----@param pinned table<string, boolean> the names of inputs to use as they are
+---@param arguments table as `pack` makes
+---@param call Call
 ---@return Trace
-local function record(fn, arguments, tensors, pinned)
+local function record(fn, arguments, call)
   local self = setmetatable({}, Trace)
   for field in
-    ("steps inputs pinned leaves touched by_storage is_written buffers made_results line_of"):gmatch "%S+"
+    ("steps inputs pinned leaves touched by_storage is_written buffers made_results line_of results arguments"):gmatch "%S+"
   do
     self[field] = {}
   end
-  local call = { tensors = tensors, traced = {}, pinned = pinned, newest_leaf = core.leaf_number() }
   local tracer = {
-    launch = function(s) self:add_step(s) end,
+    launch = function(s)
+      self:add_step(s)
+      if s.has_history and view.is_outer(s.outputs[1].buffer) then
+        call.state:refuse "it writes in place to a tensor that lasts and has a gradient history"
+      end
+    end,
     leaf = function(x, reads) self:add_leaf(x, reads, call) end,
   }
   -- Draws count from 0, with keys that each call sets.
@@ -236,7 +264,12 @@ local function record(fn, arguments, tensors, pinned)
   self.random = { keys = keys, after = generator.save() }
   generator.restore(random)
   self:close_leaves()
-  if not ok then error(problem, 0) end
+  call.state:undo()
+  self.refusal = call.state.refusal
+  if not ok and call.reads_history and tostring(problem):find "gradients cannot pass" then
+    self.refusal = "its backward pass enters a tensor that was made outside"
+  end
+  if not ok and not self.refusal then error(problem, 0) end
   for _, input in ipairs(self.inputs) do
     input.is_written = self.is_written[input.buffer]
     local is_on_gpu = input.buffer.device ~= "cpu"
@@ -245,30 +278,36 @@ local function record(fn, arguments, tensors, pinned)
   return self
 end
 
----Records until no input shares memory with another that is written.
----@param fn function
----@param arguments table
----@param tensors Tensor[]
----@return Trace
----@return Tensor[] inputs
-local function settled(fn, arguments, tensors)
-  local pinned = {}
-  local trace, gathered
-  repeat
-    trace = record(fn, arguments, tensors, pinned)
-    gathered = inputs.gather(trace, tensors)
-      or check.fail("compile", "the function changed its own inputs")
-    local aliased = inputs.aliased(trace, gathered)
-    for name in pairs(aliased) do
-      pinned[name] = true
-    end
-  until not next(aliased)
-  return trace, gathered
+---Whether a recording is as good as another would be. One is not if an input shares memory with
+---another that is written, or if the function's own assignments would end it.
+---@param trace Trace
+---@param call Call
+---@return boolean
+local function is_settled(trace, call)
+  local gathered = inputs.gather(trace, call.tensors)
+    or check.fail("compile", "the function changed its own inputs")
+  local aliased = inputs.aliased(trace, gathered)
+  for name in pairs(aliased) do
+    call.pinned[name] = true
+  end
+  local was_behind = trace.effects:collect_debts(call.state)
+  return not (call.state:foresee() or was_behind or next(aliased))
 end
 
-return {
-  settled = settled,
-  ---@param value any
-  ---@return boolean
-  is_result = function(value) return type(value) == "table" and getmetatable(value) == Result end,
-}
+---Records `fn(unpack(arguments))`, and leaves Lua's state and every tensor as they were.
+---@param fn function
+---@param arguments table as `pack` makes
+---@param pasts table what earlier recordings of the function have seen, which this adds to
+---@return Trace
+---@return any[] values of its symbols in this call
+return function(fn, arguments, pasts)
+  local pinned = {}
+  local trace, call
+  repeat
+    call = { tensors = {}, traced = {}, pinned = pinned, newest_leaf = core.leaf_number(), pasts = pasts }
+    trace = record(fn, arguments, call)
+  until trace.refusal or is_settled(trace, call)
+  local values
+  trace.guards, values = Guards.new(call.state)
+  return trace, values
+end

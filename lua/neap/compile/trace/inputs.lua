@@ -1,9 +1,16 @@
 -- Whether a call's tensors can take the places of a trace's traced tensors.
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
-local values = require "neap.compile.trace.values"
 
 local inputs = {}
+
+---Text that differs for tensors that show other memory or are other leaves.
+---@param x Tensor
+---@return string
+function inputs.identity(x)
+  local storage, leaf = core.identity(x)
+  return ("%d %d %d"):format(storage, leaf, select(2, core.memory_of(x)))
+end
 
 ---Whether kernels can treat it as they do a new tensor.
 ---@param x Tensor
@@ -30,7 +37,7 @@ function inputs.gather(trace, arguments)
     if (grad and core.layout(grad) or false) ~= leaf.layout then return end
   end
   for _, input in ipairs(trace.pinned) do
-    if values.identity(tensor_for(input, arguments)) ~= input.identity then return end
+    if inputs.identity(tensor_for(input, arguments)) ~= input.identity then return end
   end
   local tensors = {}
   for i, input in ipairs(trace.inputs) do

@@ -61,13 +61,14 @@ function Cache:prepare(commit)
   end
 end
 
----Whether one commit has here every file that another has.
+---Whether one commit has here every file that another has, hidden ones aside.
 ---@param commit string
 ---@param other string
 ---@return boolean
 function Cache:covers(commit, other)
   for _, name in ipairs(disk.list(self:path(other, ""))) do
-    if not (file.exists(self:path(commit, name)) or self:is_absent(commit, name)) then return false end
+    local is_settled = file.exists(self:path(commit, name)) or self:is_absent(commit, name)
+    if not (is_settled or name:find "^%.") then return false end
   end
   return true
 end
