@@ -43,8 +43,7 @@ local name, mode, device = args[1], args[2], args.device or "cuda"
 local device_name = flags.try(neap.device_name, device)
 
 local Model, batch_size, context, config = unpack(MODELS[name] --[[@as any[] ]])
-local on_gpu, distributed =
-  device ~= "cpu", (args.distributed or args.shard) and neap.distributed
+local on_gpu, distributed = device ~= "cpu", (args.distributed or args.shard) and neap.distributed
 if distributed and device == "cuda" then device = distributed.device() end
 local rank, ranks = distributed and distributed.rank() or 1, distributed and distributed.size() or 1
 config.device = device

@@ -27,7 +27,9 @@ if not models[name] then
 end
 local device = small and "cpu" or "cuda"
 local usable, device_name = pcall(neap.device_name, device)
-if not usable then flags.quit("%s; --small runs on the CPU", device_name:match "device_name: (.*)") end
+if not usable then
+  flags.quit("%s; --small runs on the CPU", device_name:match "device_name: (.*)")
+end
 
 neap.seed(1)
 -- A case gives a module whose forward returns the loss, its inputs, and perhaps its own update.

@@ -25,7 +25,10 @@ describe("the command", function()
 
   it("leaves to a script all that follows it", function()
     process.with_file("print(arg[0] ~= nil, arg.command, ...)", function(path)
-      assert.same({ "true\tnil\t--help\t--\t-v\n", 0 }, { command("--", path, "--help", "--", "-v") })
+      assert.same(
+        { "true\tnil\t--help\t--\t-v\n", 0 },
+        { command("--", path, "--help", "--", "-v") }
+      )
       assert.same({ "true\tnil\t-e\n", 0 }, { process.shell('bin/neap - -e <"$1"', path) })
     end)
     assert.same({ "1\n2\n", 0 }, { command("-e", "print(1)", "-e", "print(2)") })

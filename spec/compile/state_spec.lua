@@ -63,8 +63,9 @@ on_devices("compile and Lua's state", function(device)
     end
     cases["a key that was absent"] = function()
       local config = { nested = {} }
-      return function(x) return x + (config.nested.shift or 0) end,
-        function() config.nested.shift = 1 end
+      return function(x) return x + (config.nested.shift or 0) end, function()
+        config.nested.shift = 1
+      end
     end
     cases["the keys of a table"] = function()
       local terms = { a = 1 }
@@ -77,15 +78,15 @@ on_devices("compile and Lua's state", function(device)
     end
     cases["a list that an op reads"] = function()
       local parts, shape = { ramp() }, { -1, 2 }
-      return function(x) return neap.cat(parts, 1):reshape(shape) * x[2] end,
-        function()
-          parts[2], shape[2] = ramp(), 3
-        end
+      return function(x) return neap.cat(parts, 1):reshape(shape) * x[2] end, function()
+        parts[2], shape[2] = ramp(), 3
+      end
     end
     cases["a metatable"] = function()
       local object = setmetatable({}, { __call = function(_, x) return x + 1 end })
-      return function(x) return object(x) end,
-        function() setmetatable(object, { __call = function(_, x) return x * 5 end }) end
+      return function(x) return object(x) end, function()
+        setmetatable(object, { __call = function(_, x) return x * 5 end })
+      end
     end
     cases["a class's method"] = function()
       local Layer = nn.module "Layer"
@@ -96,7 +97,9 @@ on_devices("compile and Lua's state", function(device)
     end
     cases["one layer's forward"] = function()
       local model = nn.Sequential { nn.Tanh(), nn.ReLU() }
-      return model, function() model[2].forward = function(_, x) return -x end end
+      return model, function()
+        model[2].forward = function(_, x) return -x end
+      end
     end
     for name, change in pairs {
       appended = function(model) model[4] = nn.Tanh() end,
@@ -148,10 +151,11 @@ on_devices("compile and Lua's state", function(device)
       it(name, function()
         local runs = compare(6, function()
           local fn, change = case()
-          return fn, function(i)
-            if i == 4 then change() end
-            return ramp() * i
-          end
+          return fn,
+            function(i)
+              if i == 4 then change() end
+              return ramp() * i
+            end
         end)
         assert.equal(2, runs)
       end)
@@ -208,8 +212,9 @@ on_devices("compile and Lua's state", function(device)
 
     it("and keeps integers whole", function()
       local runs = compare(9, function()
-        return function(n) return ramp "int32" * n + ramp("int32")[1] * n end,
-          function(i) return i < 7 and i or i + 0.5 end
+        return function(n) return ramp "int32" * n + ramp("int32")[1] * n end, function(i)
+          return i < 7 and i or i + 0.5
+        end
       end)
       assert.equal(3, runs)
     end)
@@ -314,7 +319,10 @@ on_devices("compile and Lua's state", function(device)
       step()
       step()
       opt.lr = -1
-      assert.matches("state_spec.lua:%d+: SGD: lr must be a number, 0 or more", select(2, pcall(step)))
+      assert.matches(
+        "state_spec.lua:%d+: SGD: lr must be a number, 0 or more",
+        select(2, pcall(step))
+      )
     end)
   end)
 
@@ -482,7 +490,9 @@ on_devices("compile and Lua's state", function(device)
           f(x)
         end
         for _ = 1, 3 do collectgarbage() end
-        print(math.floor(neap.memory(on.device).live / 2 ^ 20) .. " MiB", f(x):numel())]]):format(device),
+        print(math.floor(neap.memory(on.device).live / 2 ^ 20) .. " MiB", f(x):numel())]]):format(
+        device
+      ),
     }
     assert.matches("^1 MiB", output)
   end)

@@ -29,7 +29,8 @@ describe("NVRTC", function()
     assert.matches("\127ELF", compiled(90, line:format(loader)))
   end)
 
-  it("makes PTX for a card that is newer than it", function()
-    assert.matches("%.entry fill", compiled(990, 'luajit -e "$1"'))
-  end)
+  it(
+    "makes PTX for a card that is newer than it",
+    function() assert.matches("%.entry fill", compiled(990, 'luajit -e "$1"')) end
+  )
 end)

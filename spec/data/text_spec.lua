@@ -36,7 +36,7 @@ describe("read_text", function()
   end)
 
   it("refuses an unknown encoding, and a file that is not in the one given", function()
-    expect.error(function() read_as("Klingon", "a") end, "text_spec.lua", "no encoding 'Klingon'")
+    expect.error(function() read_as("Klingon", "a") end, "no encoding 'Klingon'")
     expect.error(function() read_as("UTF-8//IGNORE", "a") end, "no encoding")
     expect.error(function() read_as("", "a") end, "no encoding")
     expect.error(function() read_as("UTF-8", "a\ncaf\233") end, "not UTF-8 on line 2")

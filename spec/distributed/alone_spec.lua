@@ -59,9 +59,11 @@ describe("distributed, with no launcher,", function()
       assert.equal(wanted, size(settings), settings)
     end
     local shell = PTY .. [[PMIX_RANK=0 sh -c 'SLURM_TASK_PID=$$ "$@"; :' sh]]
-    on_terminal(shell, "-e 'print(neap.distributed.size() .. [[ in all]])'", function(terminal)
-      assert.equal("1 in all", terminal:await " in all")
-    end)
+    on_terminal(
+      shell,
+      "-e 'print(neap.distributed.size() .. [[ in all]])'",
+      function(terminal) assert.equal("1 in all", terminal:await " in all") end
+    )
   end)
 
   it("names the package that a launched job lacks", function()

@@ -10,7 +10,8 @@ describe("the quota of cores", function()
 
   setup(function()
     folder = files.make_folder()
-    local compile = 'unset LD_PRELOAD; cc -shared -fPIC -D_GNU_SOURCE -Isrc -Ikernels kernels/cpu/quota.c -o "$1"'
+    local compile =
+      'unset LD_PRELOAD; cc -shared -fPIC -D_GNU_SOURCE -Isrc -Ikernels kernels/cpu/quota.c -o "$1"'
     assert.same({ "", 0 }, { process.shell(compile, folder .. "quota.so") })
     library = ffi.load(folder .. "quota.so")
   end)

@@ -44,7 +44,8 @@ describe("the hub", function()
       environment[name] = value
     end
     files.write(served .. "log", "")
-    return (process.run({ "-e", script or LOAD }, environment, launcher)), files.read(served .. "log")
+    return (process.run({ "-e", script or LOAD }, environment, launcher)),
+      files.read(served .. "log")
   end
 
   local function offline() return (load { HF_HUB_OFFLINE = "1" }) end
@@ -191,7 +192,10 @@ describe("the hub", function()
     assert.equal(expected, load_as_user())
     publish(SECOND, 2, 258)
     local output = load_as_user()
-    assert.matches("^using an older version of owner/model, since the cache .* cannot be written", output)
+    assert.matches(
+      "^using an older version of owner/model, since the cache .* cannot be written",
+      output
+    )
     assert.equal(expected, output:match "[^\n]*$")
   end)
 

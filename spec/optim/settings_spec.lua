@@ -83,8 +83,8 @@ on_devices("lr_scale", function(device)
       compiled()
     end
     assert.same({ -1.75, -14, 1 }, { a:item(), b:item(), plans })
-    expect.error(neap.compile(function() opt.lr_scale = 3 end), "lr_scale")
-    assert.equal(0.25, opt.lr_scale)
+    neap.compile(function() opt.lr_scale = 3 end)()
+    assert.equal(3, opt.lr_scale)
   end)
 
   it("is kept by state_dict, and is 1 in a state without it", function()

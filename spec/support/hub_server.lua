@@ -32,25 +32,32 @@ local function take_fault(method, path)
   return fault
 end
 
-local function tag_of(name, command) return process.shell(command .. ' <"$1"', folder .. name):match "%x+" end
+local function tag_of(name, command)
+  return process.shell(command .. ' <"$1"', folder .. name):match "%x+"
+end
 
 local function respond(path, from, fault)
   if tonumber(fault) then return fault, "Retry-After: 0\r\n", "not now" end
   local renamed = path:match "^/owner/renamed(/.*)"
   if renamed then return 307, "Location: /owner/model" .. renamed .. "\r\n", "moved" end
-  local name, stored = path:match "^/owner/model/resolve/[^/]+/([%w._-]+)$", path:match "^/store/([%w._-]+)$"
+  local name, stored =
+    path:match "^/owner/model/resolve/[^/]+/([%w._-]+)$", path:match "^/store/([%w._-]+)$"
   local body = (name or stored) and read(name or stored)
   local headers = name and "X-Repo-Commit: " .. read "commit" .. "\r\n" or ""
   if not body then return 404, headers, "" end
   if name and name:find "%.safetensors$" then -- as the real hub does, it points to large files
     local format = '%sX-Linked-ETag: "%s"\r\nX-Linked-Size: %d\r\nLocation: %s/store/%s\r\n'
-    return 302, format:format(headers, tag_of(name, "sha256sum"), #body, read "store" or "", name), "found"
+    return 302,
+      format:format(headers, tag_of(name, "sha256sum"), #body, read "store" or "", name),
+      "found"
   end
   if name then headers = headers .. ('ETag: W/"%s"\r\n'):format(tag_of(name, "sha1sum")) end
   if fault == "damaged" then body = body:sub(1, -5) .. "oops" end
   if not from or fault == "whole" then return 200, headers, body end
   if from >= #body then return 416, "", "" end
-  return 206, ("Content-Range: bytes %d-%d/%d\r\n"):format(from, #body - 1, #body), body:sub(from + 1)
+  return 206,
+    ("Content-Range: bytes %d-%d/%d\r\n"):format(from, #body - 1, #body),
+    body:sub(from + 1)
 end
 
 local listener, address = C.socket(INET, STREAM, 0), ffi.new("Address", INET, {}, { 127, 0, 0, 1 })
@@ -70,7 +77,11 @@ while true do
   files.write(folder .. "log", (read "log" or "") .. line)
   local fault = take_fault(method, path)
   local status, headers, body = respond(path, tonumber(from), fault)
-  local reply = ("HTTP/1.1 %s -\r\nConnection: close\r\nContent-Length: %d\r\n%s\r\n"):format(status, #body, headers)
+  local reply = ("HTTP/1.1 %s -\r\nConnection: close\r\nContent-Length: %d\r\n%s\r\n"):format(
+    status,
+    #body,
+    headers
+  )
   reply = reply .. (method == "GET" and body:sub(1, fault == "cut" and 1000 or -1) or "")
   if fault ~= "drop" then C.send(client, reply, #reply, NO_SIGNAL) end
   C.close(client)

@@ -11,8 +11,8 @@ typedef struct Reader {
   int64_t size;    // of the file
   int64_t next, end;
   bool is_summing;
-  uint32_t crc;               // of what was read from the range, if it is summing
-  Pull pull;  // NULL unless it is redirected
+  uint32_t crc;  // of what was read from the range, if it is summing
+  Pull pull;     // NULL unless it is redirected
   void *source;
 } Reader;
 

@@ -9,7 +9,7 @@ typedef struct Writer {
   int descriptor;  // -1 when closed
   int64_t size;    // so far
   bool is_summing;
-  uint32_t crc;               // of what the range was given, if it is summing
+  uint32_t crc;  // of what the range was given, if it is summing
   char path[PATH_MAX], folder[PATH_MAX];
   char draft[PATH_MAX + 32];  // the file's name until it is committed; empty while it has none
 } Writer;

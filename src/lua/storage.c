@@ -96,6 +96,8 @@ static int view_of(lua_State *L) {
 }
 
 const luaL_Reg storage_functions[] = {
-    {"memory_of", memory_of}, {"layout", layout},   {"identity", identity}, {"version", version},
-    {"is_shared", is_shared}, {"view_of", view_of}, {"fingerprint", fingerprint}, {NULL, NULL},
+    {"memory_of", memory_of},     {"layout", layout},
+    {"identity", identity},       {"version", version},
+    {"is_shared", is_shared},     {"view_of", view_of},
+    {"fingerprint", fingerprint}, {NULL, NULL},
 };

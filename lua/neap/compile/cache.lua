@@ -1,4 +1,5 @@
 -- A compiled function: its recordings, and the choice among them.
+local context = require "neap.base.context"
 local core = require "neap.core"
 local fields = require "neap.base.fields"
 local inputs = require "neap.compile.trace.inputs"
@@ -111,7 +112,8 @@ function Cache:record(modes, arguments)
   recordings[MOST_RECORDINGS] = nil
   local trace, values = trace_of(self.fn, arguments, self.pasts)
   local replay = not trace.refusal and replay_of(trace, self.plan_for(trace)) or nil
-  local recording = { modes = modes, guards = trace.guards, replay = replay, refusal = trace.refusal }
+  local recording =
+    { modes = modes, guards = trace.guards, replay = replay, refusal = trace.refusal }
   table.insert(recordings, 1, recording)
   if not next(alive) then watch_collector() end
   alive[recording], self.recorded = true, self.recorded + 1
@@ -154,8 +156,8 @@ return function(fn, plan_for)
   cache.plan_for, cache.pasts = plan_for or plan_for_devices, setmetatable({}, { __mode = "k" })
   return function(...)
     if tracing.current or core.detect_nan() or fields.are_watched() then return fn(...) end
-    local mark = core.mark()
-    local ok, results, made = pcall(cache.call, cache, { n = select("#", ...), ... })
+    local mark, arguments = core.mark(), { n = select("#", ...), context = context.get(), ... }
+    local ok, results, made = pcall(cache.call, cache, arguments)
     core.keep(mark, made)
     if not ok then error(results, 0) end
     if not results then return fn(...) end

@@ -67,7 +67,9 @@ end
 ---@return ExplainedLaunch[]
 local function explain(fn, arguments, chosen)
   local trace, rows = trace_of(fn, arguments, {}), {}
-  if trace.refusal then check.fail("explain", "the function would not be compiled, as %s", trace.refusal) end
+  if trace.refusal then
+    check.fail("explain", "the function would not be compiled, as %s", trace.refusal)
+  end
   for i, s in ipairs(stages(trace.steps, chosen).steps) do
     rows[i] = {
       name = s.name or s.op,

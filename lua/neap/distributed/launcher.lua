@@ -17,7 +17,9 @@ local function is_from_shell()
   if task == system.process_id() then return false end
   -- A script stands between. It is one rank's if it has no terminal, and has a way to the others.
   local input = task and system.link_target(("/proc/%d/fd/0"):format(task))
-  return not input or input:find "^/dev/pts/" ~= nil or not (number "PMIX_RANK" or number "PMI_SIZE")
+  return not input
+    or input:find "^/dev/pts/" ~= nil
+    or not (number "PMIX_RANK" or number "PMI_SIZE")
 end
 
 ---Open MPI's mpirun comes first, then MPICH's, then srun. A lone task of the last two is no job,

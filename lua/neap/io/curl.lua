@@ -83,7 +83,9 @@ end
 ---@param line string
 local function take_header(response, line)
   local status, name, value = line:match "^HTTP/%S+ (%d+)", line:match "^([%w-]+):%s*(.-)%s*$"
-  if status then response.status, response.headers = tonumber(status), {} end
+  if status then
+    response.status, response.headers = tonumber(status), {}
+  end
   if name then response.headers[name:lower()] = value end
 end
 
@@ -99,9 +101,12 @@ local function callbacks_for(request, response, raised)
     return ok
   end
   local function receiver(fn)
-    return ffi.cast(Receiver, function(bytes, _, count)
-      return passes(fn, ffi.string(bytes, count), response.status) and count or 0
-    end)
+    return ffi.cast(
+      Receiver,
+      function(bytes, _, count)
+        return passes(fn, ffi.string(bytes, count), response.status) and count or 0
+      end
+    )
   end
   return {
     HEADERFUNCTION = receiver(function(line) take_header(response, line) end),
@@ -124,11 +129,21 @@ return function(request)
   local handle = curl.neap_curl_init()
   if handle == nil then check.fail("load", "libcurl cannot start") end
   local response, raised = { headers = {} }, {}
-  local callbacks, message = callbacks_for(request, response, raised), ffi.new("char[?]", ERROR_BYTES)
-  local token = request.token and curl.neap_curl_append(nil, "Authorization: Bearer " .. request.token)
-  for _, options in ipairs { options_for(request), callbacks, { ERRORBUFFER = message, HTTPHEADER = token } } do
+  local callbacks, message =
+    callbacks_for(request, response, raised), ffi.new("char[?]", ERROR_BYTES)
+  local token = request.token
+    and curl.neap_curl_append(nil, "Authorization: Bearer " .. request.token)
+  for _, options in ipairs {
+    options_for(request),
+    callbacks,
+    { ERRORBUFFER = message, HTTPHEADER = token },
+  } do
     for name, value in pairs(options) do
-      curl.neap_curl_set(handle, OPTIONS[name], type(value) == "number" and ffi.cast("long", value) or value)
+      curl.neap_curl_set(
+        handle,
+        OPTIONS[name],
+        type(value) == "number" and ffi.cast("long", value) or value
+      )
     end
   end
   local ok, code = pcall(perform, curl, handle)

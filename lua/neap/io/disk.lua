@@ -110,7 +110,8 @@ end
 function disk.sha256(path)
   local crypto, stream = libraries.open("load", "libcrypto"), io.open(path, "re")
   if not stream then return nil end
-  local digest, sum = ffi.gc(crypto.neap_digest_new(), crypto.neap_digest_free), ffi.new "uint8_t[32]"
+  local digest, sum =
+    ffi.gc(crypto.neap_digest_new(), crypto.neap_digest_free), ffi.new "uint8_t[32]"
   assert(digest ~= nil and crypto.neap_digest_start(digest, crypto.neap_digest_sha256()) == 1)
   for bytes in stream:lines(2 ^ 18) do
     crypto.neap_digest_add(digest, bytes, #bytes)

@@ -70,7 +70,8 @@ function http.complaint(response) return response.problem or "the hub answers " 
 ---@return boolean whether to try again
 local function pause(response, failures)
   local limit = response.status == 429 and response.headers.ratelimit or ""
-  local asked = limit:match ";%s*r=0%s*;%s*t=(%d+)" or (response.headers["retry-after"] or ""):match "^%d+$"
+  local asked = limit:match ";%s*r=0%s*;%s*t=(%d+)"
+    or (response.headers["retry-after"] or ""):match "^%d+$"
   local seconds = math.max(tonumber(asked) or FIRST_WAIT * 2 ^ (failures - 1), 0.1)
   if failures > RETRIES or seconds > LONGEST_WAIT then return false end
   if seconds >= 2 then
@@ -90,7 +91,8 @@ function http.head(server, url, is_hurried)
   local function describes_file(answer)
     local named = answer.headers["x-repo-commit"]
     commit = commit or named
-    return answer.headers["x-linked-etag"] ~= nil or named ~= nil and not is_own(server, answer.location)
+    return answer.headers["x-linked-etag"] ~= nil
+      or named ~= nil and not is_own(server, answer.location)
   end
   repeat
     response = follow(server, { url = url, patience = server.head_seconds }, describes_file)
@@ -114,7 +116,9 @@ end
 local function fetch_rest(server, job, from)
   local stream, done
   local function must(ok, problem)
-    if not ok then check.fail("load", "cannot write %s: %s", job.path, problem:match "[^:]*$":gsub("^ ", "")) end
+    if not ok then
+      check.fail("load", "cannot write %s: %s", job.path, problem:match "[^:]*$":gsub("^ ", ""))
+    end
     return ok
   end
   local function receive(bytes, status)

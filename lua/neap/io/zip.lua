@@ -30,7 +30,9 @@ local function read_member(reader, lib, archive, stat, fn)
     reader:fail("it claims %.0f bytes, which its %.0f cannot hold", size, packed)
   end
   local member = lib.neap_zip_fopen_index(archive, stat.index, 0)
-  if member == nil then reader:fail("it is damaged: %s", ffi.string(lib.neap_zip_strerror(archive))) end
+  if member == nil then
+    reader:fail("it is damaged: %s", ffi.string(lib.neap_zip_strerror(archive)))
+  end
   local ok, result = pcall(fn, reader:redirect(lib.neap_zip_fread, member), size)
   -- libzip compares the checksum when it meets the end, and keeps any earlier failure.
   local surplus = lib.neap_zip_fread(member, ffi.new "char[1]", 1)
@@ -76,7 +78,8 @@ function zip.each(reader, visit)
 end
 
 -- What libzip asks of a source, by its numbers for them.
-local OPEN, READ, CLOSE, STAT, ERROR, WRITE, SEEK_WRITE, TELL_WRITE, SUPPORTS = 0, 1, 2, 3, 4, 11, 12, 13, 14
+local OPEN, READ, CLOSE, STAT, ERROR, WRITE, SEEK_WRITE, TELL_WRITE, SUPPORTS =
+  0, 1, 2, 3, 4, 11, 12, 13, 14
 local READABLE, WRITABLE, HAS_SIZE, FROM_START, FROM_HERE = 0x403f, 0xffff, 4, 0, 1
 local LEVEL, FIRST_DAY = 6, 33 -- NumPy's; a fixed date makes the same tensors the same file
 
@@ -91,7 +94,8 @@ local function output_to(writer)
     [TELL_WRITE] = function() return at end,
     [SEEK_WRITE] = function(data)
       local seek = ffi.cast("neap_zip_seek_t *", data) ---@type any
-      at = tonumber(seek.offset) + (seek.whence == FROM_START and 0 or seek.whence == FROM_HERE and at or size)
+      at = tonumber(seek.offset)
+        + (seek.whence == FROM_START and 0 or seek.whence == FROM_HERE and at or size)
     end,
     [WRITE] = function(data, bytes)
       writer:string(ffi.string(data, bytes), at)
@@ -126,7 +130,11 @@ local function input_from(members)
       local header, size = members[number].header, members[number].size
       local is_header = at < #header
       bytes = math.min(bytes, (is_header and #header or size) - at)
-      ffi.copy(data, ffi.cast("const char *", is_header and header or core.address(dense) - #header) + at, bytes)
+      ffi.copy(
+        data,
+        ffi.cast("const char *", is_header and header or core.address(dense) - #header) + at,
+        bytes
+      )
       at = at + bytes
       return bytes
     end,
@@ -145,7 +153,8 @@ local function callback_for(commands, raised)
       return 8
     end
     if not commands[command] then return 0 end
-    local ok, result = pcall(commands[command], data, tonumber(bytes), tonumber(ffi.cast("intptr_t", number)))
+    local ok, result =
+      pcall(commands[command], data, tonumber(bytes), tonumber(ffi.cast("intptr_t", number)))
     if ok then return result or 0 end
     raised[1] = raised[1] or result
     return -1
@@ -160,7 +169,8 @@ end
 ---@return string? cause of a failure
 local function build(lib, output, input, members, method)
   local source = lib.neap_zip_source_create(output, nil, nil)
-  local archive = source ~= nil and lib.neap_zip_open_from_source(source, CREATE + TRUNCATE, nil) or nil
+  local archive = source ~= nil and lib.neap_zip_open_from_source(source, CREATE + TRUNCATE, nil)
+    or nil
   if archive == nil then return "libzip cannot start an archive" end
   local ok = true
   for number, member in ipairs(members) do
@@ -185,7 +195,8 @@ jit.off(build) -- compiled code may not call back
 function zip.write(writer, members, is_deflated)
   if #members == 0 then return writer:string(EMPTY) end
   local lib, raised = require "neap.io.libzip"(writer.caller), {}
-  local output, input = callback_for(output_to(writer), raised), callback_for(input_from(members), raised)
+  local output, input =
+    callback_for(output_to(writer), raised), callback_for(input_from(members), raised)
   local cause = build(lib, output, input, members, is_deflated and DEFLATED or STORED)
   output:free()
   input:free()

@@ -133,9 +133,7 @@ local function is_trained(value) return is_parameter[value] end
 
 ---A list of `{ name, tensor }`, in the order of assignment, with shared parameters once.
 ---@return { [1]: string, [2]: Tensor }[]
-function Module:named_parameters()
-  return tracing.search(distinct, self, is_trained)
-end
+function Module:named_parameters() return tracing.search(distinct, self, is_trained) end
 
 ---The same for the tensors that are not parameters.
 ---@param module Module

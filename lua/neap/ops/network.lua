@@ -106,6 +106,9 @@ M.dropout = define("dropout", "x p:share", {}, function(x, p)
 end)
 
 -- The same draw gives the same mask, so none is stored.
-rule.each("dropout", function(g, key, chance, draw, p) return ops.dropout(g, key, chance, draw, p) end)
+rule.each(
+  "dropout",
+  function(g, key, chance, draw, p) return ops.dropout(g, key, chance, draw, p) end
+)
 
 return M

@@ -1,6 +1,7 @@
 -- What a twin calls in place of the functions that look into tables, pass values on, or compute with
 -- numbers. Any other that is not Lua pins its arguments.
 local check = require "neap.base.check"
+local context = require "neap.base.context"
 local core = require "neap.core"
 local follow = require "neap.compile.trace.follow"
 local modules = require "neap.base.modules"
@@ -47,8 +48,9 @@ local function on_tables(state)
     [ipairs {}] = following,
     [rawget] = function(t, key) return state:read(t, key) end,
     [rawset] = function(t, key, value)
- state:write(t, key, value)
- return t end,
+      state:write(t, key, value)
+      return t
+    end,
     [getmetatable] = function(t)
       local meta = state:metatable(t)
       return meta and rawget(meta, "__metatable") or meta
@@ -66,7 +68,9 @@ local function on_tables(state)
       return unpack(list, first, last)
     end,
     [table.insert] = function(t, ...)
-      if select("#", ...) == 1 then return state:write(t, follow.operate("__add", state:length(t), 1), ...) end
+      if select("#", ...) == 1 then
+        return state:write(t, follow.operate("__add", state:length(t), 1), ...)
+      end
       local at, value = ...
       for i = length(t), pin(at), -1 do
         state:write(t, i + 1, state:read(t, i))
@@ -217,7 +221,9 @@ return function(state)
       if ... then return ... end
       return assert(peek_all(...))
     end,
-    [pcall] = function(fn, ...) return pcall(function(...) return callee(fn)(...) end, ...) end,
+    [pcall] = function(fn, ...)
+      return pcall(function(...) return callee(fn)(...) end, ...)
+    end,
     [xpcall] = function(fn, handler, ...) return xpcall(callee(fn), callee(handler), ...) end,
     [check.is_tensor] = check.is_tensor,
     [modules.is_module] = modules.is_module,
@@ -225,7 +231,10 @@ return function(state)
     [core.keep] = core.keep,
     [core.spare] = core.spare,
     [tracing.search] = searcher(state),
+    [core.backward] = function(...) return follow.adopt(core.backward(lower(...))) end,
+    [require "table.new"] = function() return follow.new() end,
   }
+  if table.pack then models[table.pack] = function(...) return follow.new(pack(...)) end end
   for fn, model in pairs(on_tables(state)) do
     models[fn] = function(t, ...)
       if is_table(t) then return model(t, ...) end
@@ -241,6 +250,7 @@ return function(state)
     [neap.detect_nan] = 1,
     [scope] = 1,
     [neap.autocast] = 2,
+    [context.run] = 2,
   } do
     models[fn] = function(...)
       local given = pack(...)
@@ -250,6 +260,14 @@ return function(state)
       given[1] = pin(given[1])
       return fn(unpack(given, 1, given.n))
     end
+  end
+  models[context.get] = function()
+    local value = context.get()
+    if value == state.arguments.context then return state:read(state.arguments, "context") end
+    return value
+  end
+  models[debug.getinfo] = function(subject, ...)
+    return follow.adopt(debug.getinfo(pin(subject), lower(...)))
   end
   for _, fn in ipairs { coroutine.create, coroutine.wrap } do
     models[fn] = function(body)

@@ -49,7 +49,9 @@ local function templates(state, add_tensor)
   local known = {}
   local function template(value, is_assigned)
     local kind = type(value)
-    if kind == "nil" or kind == "boolean" or kind == "number" or kind == "string" then return value end
+    if kind == "nil" or kind == "boolean" or kind == "number" or kind == "string" then
+      return value
+    end
     if known[value] then return known[value] end
     local made = is_symbol(value) and value or state:origin(value)
     if made then
@@ -60,7 +62,9 @@ local function templates(state, add_tensor)
       made = state.graph:add(value, itself, value)
       made.is_used = true
     elseif kind ~= "table" or modules.is_module(value) then
-      state:refuse(("it makes a %s that outlasts the call"):format(kind == "table" and "module" or kind))
+      state:refuse(
+        ("it makes a %s that outlasts the call"):format(kind == "table" and "module" or kind)
+      )
     else
       made = { entries = {} }
       known[value] = made
@@ -132,7 +136,8 @@ end
 ---@param add_tensor fun(x: Tensor, is_assigned: boolean): integer
 ---@return Effects
 function Effects.new(state, results, scalars, add_tensor)
-  local self = setmetatable({ assignments = {}, scalars = scalars, tallies = {}, once = {} }, Effects)
+  local self =
+    setmetatable({ assignments = {}, scalars = scalars, tallies = {}, once = {} }, Effects)
   local template = templates(state, add_tensor)
   local function repeated(each)
     local holder, key = template(each.holder.object, true), template(each.key, true)
@@ -159,8 +164,13 @@ function Effects.new(state, results, scalars, add_tensor)
       local object = each.holder.object
       local tally = step and not each.holder.symbol and self:tally(object, each.key) or nil
       assignment = step and { holder = template(object, true), key = each.key, step = step }
-      if assignment then assignment.tally, assignment.key = tally, template(each.key, true) end
-      table.insert(self.once, { object = object, key = peek(each.key), value = peek(each.value), tally = tally })
+      if assignment then
+        assignment.tally, assignment.key = tally, template(each.key, true)
+      end
+      table.insert(
+        self.once,
+        { object = object, key = peek(each.key), value = peek(each.value), tally = tally }
+      )
     end
     self.assignments[#self.assignments + 1] = assignment or nil
   end

@@ -305,7 +305,9 @@ local OPERATORS = {
 
 ---@param value any
 ---@return boolean
-local function is_scalar(value) return type(peek(value)) == "number" or type(peek(value)) == "string" end
+local function is_scalar(value)
+  return type(peek(value)) == "number" or type(peek(value)) == "string"
+end
 
 ---@param event string
 ---@param a any

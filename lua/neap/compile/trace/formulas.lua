@@ -18,9 +18,11 @@ local formulas = {}
 ---@param decoupled boolean
 function formulas.adam(lr, tensors, beta1, beta2, eps, decay, decoupled)
   for first = 1, #tensors, 6 do
-    local weight, grad, mean, square, count, master = unpack(tensors --[[@as any[] ]], first, first + 5)
+    local weight, grad, mean, square, count, master =
+      unpack(tensors --[[@as any[] ]], first, first + 5)
     local wide, device = mean.dtype, mean.device
-    local is_sound = capabilities(device).has_streams and ops.is_sound(grad) or ops.full(1, "bool", device)
+    local is_sound = capabilities(device).has_streams and ops.is_sound(grad)
+      or ops.full(1, "bool", device)
     count:add_(is_sound)
     local rate = (lr / (1 - ops.pow(beta1, count))):to(wide)
     local root = (1 - ops.pow(beta2, count)):rsqrt():to(wide)

@@ -54,7 +54,9 @@ end
 
 function HOLDS.number(list, count)
   for i = 1, count, 3 do
-    if list[i] == nil or not are_same(rawget(list[i], list[i + 1]), list[i + 2]) then return false end
+    if list[i] == nil or not are_same(rawget(list[i], list[i + 1]), list[i + 2]) then
+      return false
+    end
   end
   return true
 end
@@ -75,11 +77,14 @@ function Guards:add_to_batch(symbol, named)
   local is_meta = symbol.fn == debug.getmetatable
   if not symbol.is_pinned or symbol.is_used or is_symbol(t) or is_symbol(key) then return false end
   if symbol.fn ~= rawget and not (is_meta and getmetatable(t) == value) then return false end
-  if is_meta then key, value = false, value or false end
+  if is_meta then
+    key, value = false, value or false
+  end
   local name = type(key) .. type(value) .. tostring(is_meta)
   if not named[name] then
     local holds = HOLDS[is_meta and "metatable" or type(value)] or HOLDS.object
-    named[name] = { holds = holds, list = setmetatable({}, WEAK), count = 0, may_lack = value == nil }
+    named[name] =
+      { holds = holds, list = setmetatable({}, WEAK), count = 0, may_lack = value == nil }
     table.insert(self.batches, named[name])
   end
   local batch = named[name]
@@ -130,13 +135,16 @@ end
 ---@return Guards
 ---@return any[] values as `check` would give for the recorded call
 function Guards.new(state)
-  local self = setmetatable({ batches = {}, program = {}, objects = {}, anchors = {}, size = 1 }, Guards)
+  local self =
+    setmetatable({ batches = {}, program = {}, objects = {}, anchors = {}, size = 1 }, Guards)
   self.values, self.tensors, self.tensor_count = setmetatable({}, WEAK), setmetatable({}, WEAK), 0
   local graph, named, is_reached = state.graph, {}, {}
   graph:settle()
   graph[1].at = 1
   for _, symbol in ipairs(graph) do
-    if symbol.is_pinned and not IS_SCALAR[type(symbol.value)] then is_reached[symbol.value] = true end
+    if symbol.is_pinned and not IS_SCALAR[type(symbol.value)] then
+      is_reached[symbol.value] = true
+    end
   end
   for _, symbol in ipairs(graph) do
     if symbol.fn and (symbol.is_pinned or symbol.is_used or symbol.test) then
@@ -171,7 +179,9 @@ end
 ---@param first integer
 ---@return any ...
 local function operands_from(values, operands, first)
-  if operands[first] then return values[operands[first]], operands_from(values, operands, first + 1) end
+  if operands[first] then
+    return values[operands[first]], operands_from(values, operands, first + 1)
+  end
 end
 
 ---@param values any[]

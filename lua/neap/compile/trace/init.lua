@@ -304,7 +304,13 @@ return function(fn, arguments, pasts)
   local pinned = {}
   local trace, call
   repeat
-    call = { tensors = {}, traced = {}, pinned = pinned, newest_leaf = core.leaf_number(), pasts = pasts }
+    call = {
+      tensors = {},
+      traced = {},
+      pinned = pinned,
+      newest_leaf = core.leaf_number(),
+      pasts = pasts,
+    }
     trace = record(fn, arguments, call)
   until trace.refusal or is_settled(trace, call)
   local values

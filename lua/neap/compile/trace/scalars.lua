@@ -60,13 +60,17 @@ local function elementwise(graph, scalar, name, op)
     for i = 1, given.n do
       if check.is_tensor(given[i]) then
         like = given[i]
-        if name ~= "where" or i > 1 then kind = (kind or like.dtype) == like.dtype and like.dtype or "bool" end
+        if name ~= "where" or i > 1 then
+          kind = (kind or like.dtype) == like.dtype and like.dtype or "bool"
+        end
       end
     end
     kind = kind or "float32"
     for i = op == in_place[name] and 2 or 1, like and given.n or 0 do
       local chosen = varies(given[i]) and dtype_for(graph, name, kind, given[i])
-      if chosen then given[i], has_input = scalar(given[i], chosen, like.device), true end
+      if chosen then
+        given[i], has_input = scalar(given[i], chosen, like.device), true
+      end
     end
     local result = op(lower(unpack(given, 1, given.n)))
     local is_widened = has_input and result.dtype ~= kind and result.dtype ~= "bool"
@@ -137,7 +141,9 @@ return function(state, models)
     return x
   end
   models[ops.dropout] = function(x, key, chance, draw, p)
-    if varies(p) then chance, p = scalar(p, "float64", x.device), 0 end
+    if varies(p) then
+      chance, p = scalar(p, "float64", x.device), 0
+    end
     return ops.dropout(lower(x, key, chance, draw, p))
   end
   -- These take a tensor for an option. For attention, that is as fast only with one query.

@@ -43,6 +43,7 @@ local is_symbol, peek, pin = symbols.is_symbol, symbols.peek, symbols.pin
 
 ---@class State
 ---@field graph Graph
+---@field arguments table as `pack` makes, with the caller's `context`
 ---@field pasts table<any, table<any, Past>> by holder
 ---@field own table<any, "made"|"private"> what the function made, and the library's own tables
 ---@field holders table<any, Holder>
@@ -89,11 +90,14 @@ end
 ---@param take_input fun(x: Tensor, symbol: Symbol, is_argument: boolean?): Tensor gives a traced tensor
 ---@return State
 function State.new(arguments, pasts, take_input)
-  local self = { graph = symbols.graph(), pasts = pasts, take_input = take_input }
+  local self =
+    { graph = symbols.graph(), arguments = arguments, pasts = pasts, take_input = take_input }
   self.own, self.holders, self.origins, self.tensors, self.assignments = {}, {}, {}, {}, {}
   self.own[tracing.current] = "private"
   for name, module in pairs(package.loaded) do
-    if name == "neap.core" or tostring(name):find "^neap%.base%." then self.own[module] = "private" end
+    if name == "neap.core" or tostring(name):find "^neap%.base%." then
+      self.own[module] = "private"
+    end
   end
   pasts[State] = pasts[State] or {}
   local holder = setmetatable(self, State):holder(arguments)
@@ -103,7 +107,10 @@ end
 
 ---For a twin that other code has kept past its recording: it holds no place, and notes nothing.
 State.IDLE = setmetatable({
-  own = setmetatable({}, { __index = function() return "private" end, __newindex = function() end }),
+  own = setmetatable(
+    {},
+    { __index = function() return "private" end, __newindex = function() end }
+  ),
   graph = { apply = function(_, fn, ...) return fn(symbols.peek_all(...)) end },
   origins = {},
   holders = {},
@@ -304,7 +311,8 @@ function State:write(object, key, value)
   local holder, kind = self:holder(object), type(object)
   if self:origin(key) then key = pin(self:origin(key)) end
   local id = peek(key)
-  local new = { holder = holder, key = key, value = value, before = State.readers[kind](object, id) }
+  local new =
+    { holder = holder, key = key, value = value, before = State.readers[kind](object, id) }
   if kind == "table" and type(id) == "number" then
     local length = holder.length ~= false and (holder.length or self:first_length(holder))
     new.is_append = length and value ~= nil and key == self.graph:apply(State.add, length, 1)

@@ -87,10 +87,12 @@ function Graph:apply(fn, ...)
   local branch = self.known[fn]
   for i = 1, count do
     local operand = operands[i]
-    local key = (operand == nil or operand == 0 or operand ~= operand) and tostring(operand) or operand
+    local key = (operand == nil or operand == 0 or operand ~= operand) and tostring(operand)
+      or operand
     if type(operand) == "string" then key = '"' .. operand end
     branch[key] = branch[key] or {}
-    branch, varies, operands[i] = branch[key], varies or symbols.varies(operand), symbols.peek(operand)
+    branch, varies, operands[i] =
+      branch[key], varies or symbols.varies(operand), symbols.peek(operand)
   end
   branch[Symbol] = branch[Symbol] or self:add(fn(unpack(operands, 1, count)), fn, ...)
   branch[Symbol].varies, branch[Symbol].is_formula = varies, true

@@ -201,7 +201,9 @@ local MARKS = {
   CLOSE = function(self, i)
     local text = ""
     for slot in pairs(self.is_captured) do
-      if slot >= i.A then text = ("%s%s = { %s } "):format(text, variable(slot), self:registers(slot)) end
+      if slot >= i.A then
+        text = ("%s%s = { %s } "):format(text, variable(slot), self:registers(slot))
+      end
     end
     return text
   end,
@@ -239,7 +241,8 @@ end
 ---@return string
 local function source_of(prototype)
   local code, info = prototype.code, prototype.info
-  local self = setmetatable({ prototype = prototype, is_captured = {}, is_target = {}, names = {} }, Draft)
+  local self =
+    setmetatable({ prototype = prototype, is_captured = {}, is_target = {}, names = {} }, Draft)
   for _, i in ipairs(code) do
     for _, from in ipairs(i.op == "FNEW" and prototype.constants[-1 - i.D].captures or {}) do
       if from >= IS_LOCAL then self.is_captured[from % 256] = true end

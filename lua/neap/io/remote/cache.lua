@@ -46,7 +46,9 @@ end
 
 ---@param revision string
 ---@return string?
-function Cache:ref(revision) return (system.read(self.folder .. "/refs/" .. revision) or ""):match "%S+" end
+function Cache:ref(revision)
+  return (system.read(self.folder .. "/refs/" .. revision) or ""):match "%S+"
+end
 
 ---@param revision string
 ---@param commit string
@@ -78,7 +80,9 @@ end
 ---@param blob neap.Blob
 ---@return string?
 local function find_flaw(path, blob)
-  if blob.bytes and disk.size(path) ~= blob.bytes then return "its size is not the one that the server gave" end
+  if blob.bytes and disk.size(path) ~= blob.bytes then
+    return "its size is not the one that the server gave"
+  end
   if #blob.tag == 64 and not blob.tag:find "%X" and disk.sha256(path) ~= blob.tag:lower() then
     return "its SHA-256 is not the one that the server gave"
   end
@@ -91,10 +95,14 @@ end
 function Cache:has(name, blob)
   local path = self.folder .. "/blobs/" .. blob.tag
   local bytes = disk.size(path)
-  if bytes or #blob.tag ~= 64 or blob.tag:find "%X" then return bytes ~= nil and bytes == (blob.bytes or bytes) end
+  if bytes or #blob.tag ~= 64 or blob.tag:find "%X" then
+    return bytes ~= nil and bytes == (blob.bytes or bytes)
+  end
   for _, commit in ipairs(disk.list(self.folder .. "/snapshots")) do
     local other = self:path(commit, name)
-    if not system.link_target(other) and not find_flaw(other, blob) then return disk.link(other, path) end
+    if not system.link_target(other) and not find_flaw(other, blob) then
+      return disk.link(other, path)
+    end
   end
   return false
 end

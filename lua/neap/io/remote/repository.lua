@@ -34,7 +34,12 @@ local function is_weights(name) return name:find "%.safetensors$" ~= nil end
 ---@param name string of a file
 ---@return string
 function Repository:url(revision, name)
-  return ("%s/%s/resolve/%s/%s"):format(self.settings.endpoint, self.name, revision:gsub("/", "%%2F"), name)
+  return ("%s/%s/resolve/%s/%s"):format(
+    self.settings.endpoint,
+    self.name,
+    revision:gsub("/", "%%2F"),
+    name
+  )
 end
 
 ---@param url string
@@ -45,7 +50,11 @@ function Repository:refusal(url, response)
   if response.problem then
     return ("%s cannot be reached: %s"):format(self.settings.endpoint, response.problem)
   elseif status == 401 or status == 403 or status == 404 then
-    return ("%s answers %d; if the model is private or gated, %s"):format(url, status, self.settings.token_advice)
+    return ("%s answers %d; if the model is private or gated, %s"):format(
+      url,
+      status,
+      self.settings.token_advice
+    )
   end
   return ("%s answers %d%s"):format(url, status, status < 400 and " and names no commit" or "")
 end
@@ -101,10 +110,14 @@ function Repository:ask(name)
   local response = http.head(self.settings, url)
   local status, headers = response.status, response.headers
   if not response.problem and (status == 200 or response.location) then
-    local tag = (headers["x-linked-etag"] or headers.etag or ""):gsub("^W/", ""):match '^"?([%w-]+)"?$'
+    local tag = (headers["x-linked-etag"] or headers.etag or "")
+      :gsub("^W/", "")
+      :match '^"?([%w-]+)"?$'
     return {
       tag = tag and #tag <= 128 and tag or self.commit .. "-" .. name,
-      bytes = tonumber(headers["x-linked-size"] or status == 200 and headers["content-length"] or nil),
+      bytes = tonumber(
+        headers["x-linked-size"] or status == 200 and headers["content-length"] or nil
+      ),
     }
   elseif status == 404 then
     if headers["x-repo-commit"] then self.cache:note_absence(self.commit, name) end
@@ -119,7 +132,12 @@ end
 ---@param blob neap.Blob
 ---@return string? cause of a failure
 function Repository:add(name, blob)
-  return self.cache:add(self.commit, name, blob, function(partial) return self:download(name, blob, partial) end)
+  return self.cache:add(
+    self.commit,
+    name,
+    blob,
+    function(partial) return self:download(name, blob, partial) end
+  )
 end
 
 ---@param name string
@@ -144,8 +162,12 @@ end
 ---@param name string
 ---@return boolean whether nothing is lost by leaving the last commit
 function Repository:carry_over(name)
-  local is_needed = name:find "%.json$" or name:find "%.jinja$" or is_weights(name) and not self.has_weights
-  if not is_needed or name:find "[^%w._-]" or file.exists(self.cache:path(self.commit, name)) then return true end
+  local is_needed = name:find "%.json$"
+    or name:find "%.jinja$"
+    or is_weights(name) and not self.has_weights
+  if not is_needed or name:find "[^%w._-]" or file.exists(self.cache:path(self.commit, name)) then
+    return true
+  end
   local blob, doubt
   if not self.cache:is_absent(self.commit, name) then
     blob, doubt = self:ask(name)
