@@ -57,7 +57,11 @@ describe("a command whose output is lost", function()
     local train = 'bin/neap train --text "$1text" --recipe cpu --steps 1000000 >/dev/full'
     fails(train, ": No space left")
     local tokenizer = neap.tokenizer.train("ababcdcd", 257)
-    neap.models.save(folder .. "model", small_model("Llama", { vocab = 257 }), { tokenizer = tokenizer })
+    neap.models.save(
+      folder .. "model",
+      small_model("Llama", { vocab = 257 }),
+      { tokenizer = tokenizer }
+    )
     fails(
       'bin/neap generate --model "$1model" --prompt ab --device cpu >/dev/full',
       ": No space left"

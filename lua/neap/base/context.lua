@@ -22,7 +22,7 @@ end
 
 ---Calls `fn(...)`, during which `get` gives `value`.
 ---@param value any
----@param fn function
+---@param fn any that can be called
 ---@param ... any
 ---@return any ...
 function context.run(value, fn, ...)

@@ -73,6 +73,12 @@ local function run(replay, values, tensors, gathered)
   return effects:apply(values, made), made
 end
 
+---@param recordings Recording[]
+---@param i integer
+local function bring_forward(recordings, i)
+  if i > 1 then table.insert(recordings, 1, table.remove(recordings, i)) end
+end
+
 ---@param trace Trace
 ---@return Plan
 local function plan_for_devices(trace)
@@ -134,14 +140,16 @@ function Cache:call(arguments)
   local modes, recordings = current_modes(), self.recordings
   self.calls = self.calls + 1
   for i, each in ipairs(recordings) do
-    local guards, replay, tensors, gathered = each.guards, each.replay, nil, nil
+    local guards, replay = each.guards, each.replay
     local values = each.modes == modes and guards and guards:check(arguments)
     if values and replay then
-      tensors, gathered = tensors_for(replay.trace, values)
-    end
-    if gathered or values and each.refusal then
-      if i > 1 then table.insert(recordings, 1, table.remove(recordings, i)) end
-      if replay then return run(replay, values, tensors, gathered) end
+      local tensors, gathered = tensors_for(replay.trace, values)
+      if gathered then
+        bring_forward(recordings, i)
+        return run(replay, values, tensors, gathered)
+      end
+    elseif values then
+      bring_forward(recordings, i)
       return self:warn("runs without compiling, as %s.", each.refusal)
     end
   end

@@ -114,7 +114,11 @@ function text.read(path, encoding)
     end
   end
   local decoded
-  decoded, problem = (encoding and decode_as or decode)(bytes or "", encoding)
+  if encoding then
+    decoded, problem = decode_as(bytes or "", encoding)
+  else
+    decoded, problem = decode(bytes or "")
+  end
   if not decoded then return check.fail("read_text", "%s %s", path, problem) end
   return (decoded:gsub("^" .. BYTE_ORDER_MARK, ""):gsub("\r\n?", "\n"))
 end

@@ -27,12 +27,14 @@ ffi.cdef [[
 
 local C, LOCK_EX, W_OK, EINTR = ffi.C, 2, 2, 4
 local AT_FDCWD, STATX_TYPE_AND_MODE, S_IFREG = -100, 3, 8
+---@type any, any with "e", so that no program that is started meanwhile keeps a lock
+local APPEND, READ = "ae", "re"
 local NAME_OFFSET = 19 -- in a struct dirent64
 
 ---@param path string
 ---@return integer? bytes if it can be read
 function disk.size(path)
-  local stream = io.open(path, "re")
+  local stream = io.open(path, "rb")
   if not stream then return nil end
   local bytes = stream:seek "end"
   stream:close()
@@ -71,7 +73,7 @@ function disk.is_writable(path) return C.neap_disk_access(path, W_OK) == 0 end
 ---@param path string
 ---@return integer? permissions if it is a regular file
 function disk.mode(path)
-  local status = ffi.new "struct { uint32_t before[7]; uint16_t mode; uint64_t after[28]; }"
+  local status = ffi.new "struct { uint32_t before[7]; uint16_t mode; uint64_t after[28]; }" --[[@as any]]
   if C.neap_disk_statx(AT_FDCWD, path, 0, STATX_TYPE_AND_MODE, status) ~= 0 then return nil end
   return math.floor(status.mode / 2 ^ 12) == S_IFREG and status.mode % 2 ^ 9 or nil
 end
@@ -84,7 +86,7 @@ function disk.set_mode(path, permissions) C.neap_disk_chmod(path, permissions) e
 ---@param path string
 ---@return boolean ok
 function disk.sync(path)
-  local stream = io.open(path, "re")
+  local stream = io.open(path, "rb")
   if not stream then return false end
   local ok = C.neap_disk_fsync(C.neap_disk_fileno(stream)) == 0
   stream:close()
@@ -95,7 +97,7 @@ end
 ---@param path string
 ---@return file*? lock which ends when it is closed; nil where there can be none
 function disk.lock(path)
-  local stream = io.open(path, "ae") or io.open(path, "re") -- it may be another user's
+  local stream = io.open(path, APPEND) or io.open(path, READ) -- it may be a folder, or another user's
   while stream and C.neap_disk_flock(C.neap_disk_fileno(stream), LOCK_EX) ~= 0 do
     if ffi.errno() ~= EINTR then
       stream:close()
@@ -108,7 +110,7 @@ end
 ---@param path string
 ---@return string? digits if it can be read
 function disk.sha256(path)
-  local crypto, stream = libraries.open("load", "libcrypto"), io.open(path, "re")
+  local crypto, stream = libraries.open("load", "libcrypto"), io.open(path, "rb")
   if not stream then return nil end
   local digest, sum =
     ffi.gc(crypto.neap_digest_new(), crypto.neap_digest_free), ffi.new "uint8_t[32]"

@@ -92,7 +92,7 @@ local function draft_change(caller, path, last, write)
     if file.exists(path .. name) then
       local mode = disk.mode(path .. name)
       if not mode or not disk.is_writable(path .. name) then
-        check.fail(caller, "%s: it is not a file that can be written", path .. name)
+        return check.fail(caller, "%s: it is not a file that can be written", path .. name)
       end
       disk.set_mode(draft .. name, mode) -- some file systems have no modes
     end

@@ -62,7 +62,9 @@ function http.is_silent(response) return response.code == 28 end
 
 ---@param response neap.Response
 ---@return string
-function http.complaint(response) return response.problem or "the hub answers " .. response.status end
+function http.complaint(response)
+  return response.problem or ("the hub answers %d"):format(response.status)
+end
 
 ---Waits for as long as the server asks, or else twice as long after each failure.
 ---@param response neap.Response
@@ -87,7 +89,8 @@ end
 ---@param is_hurried boolean? tries only once
 ---@return neap.Response
 function http.head(server, url, is_hurried)
-  local commit, response, failures = nil, nil, 0
+  local commit, failures = nil, 0
+  local response
   local function describes_file(answer)
     local named = answer.headers["x-repo-commit"]
     commit = commit or named
@@ -125,7 +128,7 @@ local function fetch_rest(server, job, from)
     if status ~= 200 and status ~= 206 then return end
     if not stream then
       done = status == 206 and from or 0
-      stream = must(io.open(job.path, status == 206 and "ae" or "we"))
+      stream = must(io.open(job.path, status == 206 and "ab" or "wb"))
     end
     must(stream:write(bytes))
     done = done + #bytes

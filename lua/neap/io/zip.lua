@@ -29,7 +29,7 @@ local function read_member(reader, lib, archive, stat, fn)
   elseif size > packed * (stat.method == DEFLATED and BEST_RATIO or 1) then
     reader:fail("it claims %.0f bytes, which its %.0f cannot hold", size, packed)
   end
-  local member = lib.neap_zip_fopen_index(archive, stat.index, 0)
+  local member = lib.neap_zip_fopen_index(archive, stat.index, 0) --[[@as any]]
   if member == nil then
     reader:fail("it is damaged: %s", ffi.string(lib.neap_zip_strerror(archive)))
   end
@@ -52,7 +52,7 @@ end
 ---@param visit fun(name: string, read: fun(fn: function): any)
 function zip.each(reader, visit)
   local lib, code = require "neap.io.libzip"(reader.caller), ffi.new "int[1]"
-  local archive = lib.neap_zip_open(reader.path, READ_ONLY, code)
+  local archive = lib.neap_zip_open(reader.path, READ_ONLY, code) --[[@as any]]
   if archive == nil then
     local cause = ffi.new "char[256]"
     lib.neap_zip_error_to_str(cause, 256, code[0], ffi.errno())

@@ -138,7 +138,7 @@ function generation.read(path, published)
     return value
   end
   for option, entry in pairs(HONOURED) do
-    local kind, field, idle = unpack(entry)
+    local kind, field, idle = unpack(entry --[[@as any[] ]])
     local value = active(field, idle)
     if value ~= nil then
       settings[option] = check.argument("load", path .. ": " .. field, kind, value)

@@ -48,7 +48,7 @@ function rotary.angles(layer, positions, like)
     rates = rates * (kept + (1 - kept) / scaling.factor)
   end
   local steps = type(positions) == "number" and ops.ramp(0, 1, "float64", like.device, positions, 1)
-    or neap.reshape(positions, -1, 1):to "float64" - 1
+    or neap.reshape(positions --[[@as Tensor]], -1, 1):to "float64" - 1
   local angles = steps * rates
   return neap.cat({ angles:cos(), angles:sin() }, 2):to(dtype.compute(like.dtype))
 end

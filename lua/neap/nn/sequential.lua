@@ -72,4 +72,6 @@ function Sequential:forward(x, ...)
 end
 
 ---@class neap.nn.sequential
-return { Sequential = Sequential }
+local M = { Sequential = Sequential }
+
+return M

@@ -70,7 +70,8 @@ end
 function Tokens:put(token)
   local held = self.by_content[token.content]
   if not held then
-    held = { content = token.content, id = token.id or self.vocab[token.content] or self.next_id }
+    local id = token.id or self.vocab[token.content] or self.next_id
+    held = { content = token.content, id = id } --[[@as any]]
     self.list[#self.list + 1], self.by_content[token.content] = held, held
     self.next_id = math.max(self.next_id, held.id + 1)
   end

@@ -198,8 +198,9 @@ end
 ---@param revision string?
 ---@return BPE
 function bpe.load(source, revision)
-  local path, files, find, settle, read_model = source, {}, nil, nil, nil
+  local path, files, settle, read_model = source, {}, nil, nil
   if hub.is_folder(source) or not (file.exists(source) or source:find "%.json$") then
+    local find
     find, settle = hub.open(source, revision, "tokenizer.json")
     path = assert(find "tokenizer.json")
     for _, name in ipairs(bpe.COMPANIONS) do

@@ -175,7 +175,9 @@ local function gather_special(config, files)
     if is_set(given) and not json.is_list(given) then
       refuse("additional_special_tokens, in %s, must be a list", name)
     end
-    if is_set(given) then table.move(given, 1, #given, #extra + 1, extra) end
+    if is_set(given) then
+      table.move(given --[[@as table]], 1, #given, #extra + 1, extra)
+    end
   end
   config.extra_special_tokens, config.additional_special_tokens = nil, extra
   return keys

@@ -3,17 +3,17 @@ local step = require "neap.compile.ir.step"
 local view = require "neap.compile.ir.view"
 
 ---A view with operators. Results broadcast, and have the formula's compute type.
----@class Symbol: View
+---@class Term: View
 ---@field formula Expansion
----@operator add(Symbol|number): Symbol
----@operator sub(Symbol|number): Symbol
----@operator mul(Symbol|number): Symbol
----@operator div(Symbol|number): Symbol
----@operator pow(Symbol|number): Symbol
-local Symbol = {}
+---@operator add(Term|number): Term
+---@operator sub(Term|number): Term
+---@operator mul(Term|number): Term
+---@operator div(Term|number): Term
+---@operator pow(Term|number): Term
+local Term = {}
 
 for event, op in pairs { __add = "add", __sub = "sub", __mul = "mul", __div = "div", __pow = "pow" } do
-  Symbol[event] = function(a, b) return (type(a) == "table" and a or b).formula:op(op, a, b) end
+  Term[event] = function(a, b) return (type(a) == "table" and a or b).formula:op(op, a, b) end
 end
 
 ---@class Expansion
@@ -40,15 +40,15 @@ end
 function Expansion:as(compute) return new(self.steps, self.origin, compute) end
 
 ---@param v View
----@return Symbol
+---@return Term
 function Expansion:operand(v)
-  local operand = setmetatable(view.copy(v), Symbol) --[[@as Symbol]]
+  local operand = setmetatable(view.copy(v), Term) --[[@as Term]]
   operand.formula = self
   return operand
 end
 
 ---@param s Step
----@return Symbol output
+---@return Term output
 function Expansion:add(s)
   s.origin, s.lines = self.origin.origin or self.origin, self.origin.lines
   table.insert(self.steps, s)
@@ -61,7 +61,7 @@ end
 ---@param out View
 ---@param x View?
 ---@param attrs number[]
----@return Symbol
+---@return Term
 function Expansion:primitive(op, kernel, out, x, attrs)
   local s = step.elementwise(op, self.compute, out, x)
   s.kernel, s.attrs = kernel, attrs
@@ -77,17 +77,17 @@ function Expansion:new(kind, shape) return view.new(self.origin.device, kind, sh
 ---@param out View
 ---@param op string
 ---@param ... View|number
----@return Symbol
+---@return Term
 function Expansion:into(out, op, ...) return self:add(step.elementwise(op, self.compute, out, ...)) end
 
 ---@param out View
 ---@param x View|number
----@return Symbol
+---@return Term
 function Expansion:set(out, x) return self:into(out, "copy", x) end
 
 ---@param op string
 ---@param ... View|number
----@return Symbol
+---@return Term
 function Expansion:op(op, ...)
   local shape = {}
   for _, operand in ipairs { ... } do
@@ -103,7 +103,7 @@ end
 
 ---@param x View
 ---@param kind string
----@return Symbol
+---@return Term
 function Expansion:cast(x, kind) return self:set(self:new(kind, x.shape), x) end
 
 ---Reduces some dimensions to size 1.
@@ -111,7 +111,7 @@ function Expansion:cast(x, kind) return self:set(self:new(kind, x.shape), x) end
 ---@param x View
 ---@param first integer? the last one, by default
 ---@param last integer?
----@return Symbol
+---@return Term
 function Expansion:reduce(op, x, first, last)
   local shape, attrs = { unpack(x.shape) }, { 1, 0 }
   for d = first or #shape, last or #shape do
@@ -122,12 +122,12 @@ end
 
 ---The sum of all of `x`, with no dimensions.
 ---@param x View
----@return Symbol
+---@return Term
 function Expansion:total(x) return self:operand(view.of(self:reduce("sum", x, 1).buffer, {})) end
 
 ---0, 1, 2 and so on, in this shape.
 ---@param shape integer[]
----@return Symbol
+---@return Term
 function Expansion:ramp(shape)
   return self:as("int64"):primitive("ramp", "ramp", self:new("int64", shape), nil, { 0, 1 })
 end
@@ -135,7 +135,7 @@ end
 ---Checks ids as the origin would, and counts them from 0.
 ---@param ids View
 ---@param limit integer
----@return Symbol
+---@return Term
 function Expansion:ids(ids, limit)
   return self:as("int64"):primitive("ids", "ids", self:new("int64", ids.shape), ids, { limit })
 end
@@ -144,7 +144,7 @@ end
 ---@param ids View of size 1 in that dimension
 ---@param dim integer
 ---@param size integer
----@return Symbol
+---@return Term
 function Expansion:one_hot(ids, dim, size)
   local line, shape = {}, { unpack(ids.shape) }
   for d = 1, #shape do

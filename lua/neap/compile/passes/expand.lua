@@ -5,7 +5,7 @@ local step = require "neap.compile.ir.step"
 local view = require "neap.compile.ir.view"
 
 ---By kernel. Each gets its step's inputs as operands; the op's record in src/ops says what they are.
----@type table<string, fun(f: Expansion, s: Step, ...: Symbol)>
+---@type table<string, fun(f: Expansion, s: Step, ...: Term)>
 local FORMULAS = {}
 
 ---One value for each row of `x`, from a column of a contiguous table of them.
@@ -13,7 +13,7 @@ local FORMULAS = {}
 ---@param values View
 ---@param x View
 ---@param column integer? from 0; the table has two, if this is given
----@return Symbol
+---@return Term
 local function per_row(f, values, x, column)
   local shape = { unpack(x.shape) }
   shape[#shape] = column and 2 or 1
@@ -22,7 +22,7 @@ local function per_row(f, values, x, column)
 end
 
 function FORMULAS.norm(f, s, x, weight, bias)
-  local mean, variance = 0, nil ---@type number|Symbol, Symbol?
+  local mean, variance = 0, nil ---@type number|Term, Term?
   if s.op == "layer_norm" then
     -- The second mean takes out the first one's rounding, which matters far from zero.
     local guess = f:reduce("mean", x)
@@ -79,8 +79,8 @@ local EACH_LOSS, MEAN_LOSS = 0, 1 -- see src/ops/variants.h
 ---@param s Step
 ---@param logits View
 ---@param targets View
----@return Symbol is_counted for each row
----@return Symbol is_target for each logit
+---@return Term is_counted for each row
+---@return Term is_target for each logit
 local function classes(f, s, logits, targets)
   local whole, ids, ignore = f:as "int64", per_row(f, targets, logits), s.attrs[1]
   local is_counted = f:new("bool", ids.shape)
@@ -97,7 +97,7 @@ end
 function FORMULAS.cross_entropy(f, s, x, targets)
   local reduction, smoothing, out, stats = s.attrs[2], s.attrs[3], s.outputs[1], s.outputs[2]
   local last_row = stats.offset + view.count(stats) - 2
-  local factor = 1 ---@type number|Symbol
+  local factor = 1 ---@type number|Term
   if reduction == MEAN_LOSS then
     factor = 1 / f:op("maximum", f:total((classes(f, s, x, targets))), 1)
   end
@@ -149,8 +149,8 @@ end
 
 ---@param f Expansion
 ---@param s Step
----@param lr Symbol
----@param inputs Symbol[] those of one parameter; see src/ops/variants.h
+---@param lr Term
+---@param inputs Term[] those of one parameter; see src/ops/variants.h
 local function adam(f, s, lr, inputs)
   local weight, grad, mean, square, count, master = unpack(inputs, 1, 6)
   local beta1, beta2, eps, decay, decoupled = unpack(s.attrs)

@@ -234,7 +234,8 @@ return function(state)
     [core.backward] = function(...) return follow.adopt(core.backward(lower(...))) end,
     [require "table.new"] = function() return follow.new() end,
   }
-  if table.pack then models[table.pack] = function(...) return follow.new(pack(...)) end end
+  local table_pack = rawget(table, "pack") -- which only some builds of LuaJIT have
+  if table_pack then models[table_pack] = function(...) return follow.new(pack(...)) end end
   for fn, model in pairs(on_tables(state)) do
     models[fn] = function(t, ...)
       if is_table(t) then return model(t, ...) end
@@ -271,7 +272,7 @@ return function(state)
   end
   for _, fn in ipairs { coroutine.create, coroutine.wrap } do
     models[fn] = function(body)
-      local made = fn(callee(body))
+      local made = fn(callee(body)) --[[@as any]]
       state.own[made] = "made"
       if fn == coroutine.wrap then models[made] = made end
       return made

@@ -53,7 +53,7 @@ local function templates(state, add_tensor)
       return value
     end
     if known[value] then return known[value] end
-    local made = is_symbol(value) and value or state:origin(value)
+    local made = is_symbol(value) and value or state:origin(value) --[[@as any]]
     if made then
       made.is_used = true
     elseif state:is_new(value) and core.layout(value) then

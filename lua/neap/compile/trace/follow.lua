@@ -289,6 +289,7 @@ function hooks.set_upvalue(cell, value)
   end
 end
 
+---@type table<string, fun(a: any, b: any): any>
 local OPERATORS = {
   __add = State.add,
   __sub = function(a, b) return a - b end,

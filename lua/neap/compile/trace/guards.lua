@@ -9,14 +9,14 @@ local are_same, is_symbol = symbols.are_same, symbols.is_symbol
 
 ---Pinned places of known tables, with one type of key and of value, so that the loop over them is
 ---compiled tight.
----@class Batch
+---@class GuardBatch
 ---@field holds fun(list: any[], count: integer): boolean
 ---@field list any[] the table, the key and the value of each
 ---@field count integer
 ---@field may_lack boolean its values are nil
 
 ---@class Guards
----@field batches Batch[]
+---@field batches GuardBatch[]
 ---@field program { fn: function, operands: integer[], at: integer, pinned: integer?, test: function?, wanted: any }[]
 ---@field values any[] the program's constants, with gaps for the arguments and its results
 ---@field size integer of `values`
@@ -70,7 +70,7 @@ function HOLDS.metatable(list, count)
 end
 
 ---@param symbol Symbol
----@param named table<string, Batch>
+---@param named table<string, GuardBatch>
 ---@return boolean was_added
 function Guards:add_to_batch(symbol, named)
   local t, key, value = symbol.operands[1], symbol.operands[2], symbol.value
@@ -189,8 +189,9 @@ end
 function Guards:run_program(values)
   local program = self.program
   for i = 1, #program do
-    local each, value = program[i], nil
+    local each = program[i]
     local operands = each.operands
+    local value
     if #operands == 2 then
       value = each.fn(values[operands[1]], values[operands[2]])
     else

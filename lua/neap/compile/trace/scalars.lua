@@ -69,7 +69,7 @@ local function elementwise(graph, scalar, name, op)
     for i = op == in_place[name] and 2 or 1, like and given.n or 0 do
       local chosen = varies(given[i]) and dtype_for(graph, name, kind, given[i])
       if chosen then
-        given[i], has_input = scalar(given[i], chosen, like.device), true
+        given[i], has_input = scalar(given[i], chosen, assert(like).device), true
       end
     end
     local result = op(lower(unpack(given, 1, given.n)))

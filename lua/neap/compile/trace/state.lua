@@ -59,6 +59,7 @@ local WEAK_KEYS, WEAK_VALUES = { __mode = "k" }, { __mode = "v" }
 local LENGTH = {} -- a key for the past of a length
 
 ---For each type of holder, how to read a place and how to write one.
+---@type table<type, fun(object: any, key: any): any>
 State.readers = {
   table = rawget,
   ["function"] = function(fn, i) return (select(2, debug.getupvalue(fn, i))) end,
@@ -380,7 +381,7 @@ function State:undo()
     local holder, id = each.holder, peek(each.key)
     if holder.is_listed and not holder.loads[id] and not self:is_new(id) then
       local load = self.graph:add(nil, rawget, holder.symbol or holder.object, id)
-      load.test, load.wanted = has_type, type(rawget(holder.object, id))
+      load.test, load.wanted = has_type, type(State.readers.table(holder.object, id))
     end
   end
   for _, symbol in ipairs(self.graph) do

@@ -6,7 +6,7 @@ local symbols = {}
 ---A twin holds one in place of a number that it read, and of what it computes from that.
 ---@class Symbol
 ---@field fn function?
----@field operands any[] symbols or constants, and their count `n`
+---@field operands table symbols or constants, and their count `n`
 ---@field value any in the call that is being recorded
 ---@field is_formula boolean? it reads nothing but its operands
 ---@field varies boolean? it has been seen to change, or comes from one that has

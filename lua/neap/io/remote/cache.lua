@@ -119,7 +119,8 @@ local function fill(self, path, blob, partial, fetch)
   if not self:has(path:match "[^/]*$", blob) then
     local cause = fetch(partial)
     if cause then return cause end
-    cause = find_flaw(partial, blob) or not disk.sync(partial) and "the disk does not take it"
+    cause = find_flaw(partial, blob)
+    if not (cause or disk.sync(partial)) then cause = "the disk does not take it" end
     cause = cause or select(2, os.rename(partial, kept))
     os.remove(partial)
     if cause then return cause end

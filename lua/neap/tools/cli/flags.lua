@@ -120,9 +120,9 @@ function flags.read(usage, help)
     local is_flag, flag = not has_ended and word:find "^%-.", named[label or word]
     local place = not is_flag and (placed[#values + 1] or rest)
     if place then
-      values[#values + 1], has_ended = value_of(place, word), has_ended or rest
+      values[#values + 1], has_ended = value_of(place, word), has_ended or not not rest
     elseif is_flag and (word == "--help" or word == "-h") then
-      local name = rawget(arg, "command") or "luajit " .. arg[0]
+      local name = rawget(arg, "command") or ("luajit " .. arg[0])
       print(help or (("usage: %s %s"):format(name, usage):gsub(" $", "")))
       os.exit(0)
     elseif is_flag and word == "--" and placed[1] then
