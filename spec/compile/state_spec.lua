@@ -494,6 +494,6 @@ on_devices("compile and Lua's state", function(device)
         device
       ),
     }
-    assert.matches("^1 MiB", output)
+    assert.matches("^[123] MiB", output) -- the code that LuaJIT has compiled may hold one or two
   end)
 end)

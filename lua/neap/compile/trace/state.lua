@@ -59,7 +59,7 @@ local WEAK_KEYS, WEAK_VALUES = { __mode = "k" }, { __mode = "v" }
 local LENGTH = {} -- a key for the past of a length
 
 ---For each type of holder, how to read a place and how to write one.
----@type table<type, fun(object: any, key: any): any>
+---@type table<string, fun(object: any, key: any): any>
 State.readers = {
   table = rawget,
   ["function"] = function(fn, i) return (select(2, debug.getupvalue(fn, i))) end,
