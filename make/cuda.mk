@@ -27,7 +27,7 @@ $(BUILD)/obj/%.o: %.cu $(BUILD)/obj/cuda-targets
 
 # The headers that jit.cu holds as text.
 $(BUILD)/obj/kernels/cuda/jit.o: $(wildcard kernels/device/*.cuh) \
-	src/ops/elementwise.h src/ops/scalar.h src/core/fault.h src/core/philox.h
+	src/ops/attention.h src/ops/elementwise.h src/ops/scalar.h src/core/fault.h src/core/philox.h
 
 cuda: $(BUILD)/neap/cuda.so
 	@:

@@ -24,7 +24,9 @@
 #define REAL_FAMILIES(X, build) \
   NUMBER_FAMILIES(X, build) \
   X(attention, build) \
+  X(attention_step, build) \
   X(cross_entropy, build) \
+  X(mask, build) \
   X(norm, build) \
   X(optim, build) \
   X(random, build) \

@@ -1,9 +1,10 @@
 // Runs generated kernels a tile at a time, through the vector loops of tile_ops.h. The attributes
 // are the code that lua/neap/compile/codegen/cpu.lua prints: the number of sections, where each
 // starts, and then the sections. A section is a header, instructions and indices.
+#include "cpu/generated.h"
+
 #include "core/element.h"
 #include "cpu/pool.h"
-#include "cpu/tile_ops.h"
 
 // An item of work is a tile of HEIGHT x WIDTH, or with folds a band. The first HOISTED instructions
 // give the same for every tile. Places count from the section's start.
@@ -40,6 +41,10 @@ typedef struct Index {
   double row_run, row_stride, column_run, column_stride, sum[];
 } Index;
 
+typedef struct BadId {
+  int64_t id, limit;  // which is 0 until an id is bad
+} BadId;
+
 typedef struct Tile {
   const Launch *launch;
   const Section *section;
@@ -47,7 +52,9 @@ typedef struct Tile {
   char **values, *slots, *aimed;
   int64_t row, column, height, width, band, slot_bytes;
   bool starts_band;
-  int64_t bad_id, limit;  // which is 0 until an id is bad
+  Block hole;  // stands for the input that is absent, from this place on
+  int64_t hole_place;
+  BadId bad;
 } Tile;
 
 // A sum is a constant, a count, and that many terms. A term is a factor and then ROW, COLUMN, or
@@ -105,8 +112,9 @@ static Run run_from(const Tile *t, const Instruction *i, int64_t first) {
   Run run = {first, evaluate(&sum, row, column), b};
   if (i->code != INDEX) {
     const Array *a = t->launch->in[(int)i->input];
-    run.block.data = a->data + run.place * dtype_size(a->dtype);
-    run.block.dtype = a->dtype;
+    run.block.dtype = a ? a->dtype : t->hole.dtype;
+    int64_t bytes = (a ? run.place : run.place - t->hole_place) * dtype_size(run.block.dtype);
+    run.block.data = (a ? a->data : t->hole.data) + bytes;
   }
   return run;
 }
@@ -202,7 +210,7 @@ static void check_ids(Tile *t, const Instruction *i, int64_t *out) {
   const int64_t *ids = (const int64_t *)operand(t, i, 0), limit = (int64_t)i->number;
   for (int64_t k = 0; k < count_of(t, i); k++) {
     bool is_bad = ids[k] < 1 || ids[k] > limit;
-    if (is_bad && !t->limit) t->bad_id = ids[k], t->limit = limit;
+    if (is_bad && !t->bad.limit) t->bad = (BadId){ids[k], limit};
     out[k] = is_bad ? -1 : ids[k] - 1;
   }
 }
@@ -286,6 +294,37 @@ static void run_item(Tile *t, int64_t item) {
   }
 }
 
+static int64_t values_bytes(const Section *s) {
+  return round_up((int64_t)s->length * (int64_t)sizeof(char *), 64);
+}
+
+int64_t section_scratch(const double *section) {
+  const Section *s = (const Section *)section;
+  return values_bytes(s) + (int64_t)s->slots * slot_bytes(s);
+}
+
+// Lays out the scratch memory, which starts with the values, and runs the hoisted instructions.
+static void open_section(Tile *t, const Section *s) {
+  t->section = s;
+  t->code = (const Instruction *)(s + 1);
+  t->slots = (char *)t->values + values_bytes(s);
+  t->slot_bytes = slot_bytes(s);
+  t->row = t->column = 0;
+  t->height = (int64_t)s->height;
+  t->width = (int64_t)s->width;
+  run_code(t, 0, (int)s->hoisted);
+}
+
+void section_fill(const Launch *launch, const double *section, char *scratch, int64_t row,
+                  int64_t column, Block to) {
+  Tile t = {.launch = launch, .values = (char **)scratch, .hole = to};
+  t.hole_place = row * to.row_stride + column;
+  open_section(&t, (const Section *)section);
+  for (int64_t top = row; top < row + to.rows; top += (int64_t)t.section->height) {
+    run_tile(&t, top, row + to.rows, column);
+  }
+}
+
 static const Section *section_of(const Launch *launch, int i) {
   return (const Section *)(launch->attr + (int64_t)launch->attr[1 + i]);
 }
@@ -293,7 +332,7 @@ static const Section *section_of(const Launch *launch, int i) {
 typedef struct Job {
   const Launch *launch;
   int64_t items, cost, scratch_bytes;  // the last for each part
-  Tile *failed;                        // the first id that each part found bad
+  BadId *failed;  // the first that each part found
 } Job;
 
 static Job job_of(const Launch *launch) {
@@ -301,9 +340,8 @@ static Job job_of(const Launch *launch) {
   double work = 0;
   for (int i = 0; i < launch->attr[0]; i++) {
     const Section *s = section_of(launch, i);
-    int64_t values = round_up((int64_t)s->length * (int64_t)sizeof(char *), 64);
     job.items += (int64_t)s->items;
-    job.scratch_bytes = larger(job.scratch_bytes, values + (int64_t)s->slots * slot_bytes(s));
+    job.scratch_bytes = larger(job.scratch_bytes, section_scratch((const double *)s));
     work += s->rows * s->columns * (1 + (s->length - s->hoisted) / 4);
   }
   job.cost = (int64_t)(work / (double)job.items);
@@ -315,32 +353,24 @@ static void run_range(const void *context, int64_t begin, int64_t end, int part)
   char *scratch = job->launch->workspace + part * job->scratch_bytes;
   Tile t = {.launch = job->launch, .values = (char **)scratch};
   for (int i = 0; end > 0; i++) {
-    const Section *s = t.section = section_of(job->launch, i);
+    const Section *s = section_of(job->launch, i);
     int64_t items = (int64_t)s->items;
-    if (begin < items) {
-      t.code = (const Instruction *)(s + 1);
-      t.slots = scratch + round_up((int64_t)s->length * (int64_t)sizeof(char *), 64);
-      t.slot_bytes = slot_bytes(s);
-      t.row = t.column = 0;
-      t.height = (int64_t)s->height;
-      t.width = (int64_t)s->width;
-      run_code(&t, 0, (int)s->hoisted);
-    }
+    if (begin < items) open_section(&t, s);
     for (int64_t item = larger(begin, 0); item < smaller(end, items); item++) run_item(&t, item);
     begin -= items;
     end -= items;
   }
-  job->failed[part] = t;
+  job->failed[part] = t.bad;
 }
 
 static Error generated(const Launch *launch) {
-  Tile failed[MAX_PARTS];
+  BadId failed[MAX_PARTS];
   Job job = job_of(launch);
   job.failed = failed;
   int parts = parallel_parts(job.items, job.cost);
   parallel_for(job.items, job.cost, run_range, &job);
-  for (const Tile *t = failed; t < failed + parts; t++) {
-    if (t->limit) return fault_message(BAD_INDEX, t->bad_id, t->limit);
+  for (const BadId *bad = failed; bad < failed + parts; bad++) {
+    if (bad->limit) return fault_message(BAD_INDEX, bad->id, bad->limit);
   }
   return NULL;
 }

@@ -1,126 +1,120 @@
-// What attention's three kernels share. Each walks over squares of 64 queries by 64 keys, and
-// keeps a square's scores in registers. A head of up to D features is padded to D with zeros.
-//   q [B, H, T, D]    k and v [B, G, S, D]
+// Starts the kernels of device/attention*.cuh: the instance that `compile` made for a launch, or else
+// a built one. Those are plain, plain with dropout, and one that reads all else from its arguments.
 #pragma once
 
-#include "cuda/maths.cuh"
-#include "cuda/mma.cuh"
-#include "ops/attention.h"
-#include "ops/random.h"
+#include "cuda/jit.cuh"
+#include "device/scores.cuh"
 
-enum { SQUARE = 64 };
+struct StoredMask {
+  static constexpr Use HIDES = MAYBE, ADDS = MAYBE;
+  const char *data;
+  int64_t stride[4];  // in bytes
+  DType dtype;
 
-struct Heads {
-  char *data;
-  int64_t batch, head, row;  // strides in bytes
+  explicit StoredMask(const Array *a) : data(a ? a->data : nullptr), dtype(a ? a->dtype : BOOL) {
+    for (int d = 0; d < 4; d++) stride[d] = a ? stride_back(a, 4 - d) * dtype_size(dtype) : 0;
+  }
 
-  INLINE char *at(int b, int h, int i) const { return data + b * batch + h * head + i * row; }
+  INLINE const char *at(int b, int h, int query, int key) const {
+    return data + b * stride[0] + h * stride[1] + query * stride[2] + key * stride[3];
+  }
+
+  INLINE bool shows(int b, int h, int query, int key) const { return *at(b, h, query, key); }
+
+  // It has no branch, since a kernel has many copies of it.
+  INLINE float addend(int b, int h, int query, int key) const {
+    const uint16_t *halves = (const uint16_t *)at(b, h, query, key);
+    uint32_t low = halves[0], high = halves[dtype == FLOAT32];
+    float wide = __uint_as_float(high << 16 | (dtype == FLOAT32 ? low : 0));
+    return dtype == FLOAT16 ? decode_pair(FLOAT16, low).x : wide;
+  }
 };
 
 static inline Heads heads_of(const Array *a) {
   return {a->data, 2 * a->stride[0], 2 * a->stride[1], 2 * a->stride[2]};
 }
 
-// Deals out the blocks, one for each tile of each head. Heads go in sections whose data fits in
-// cache, and in a section the tiles with the most work go first.
-struct Schedule {
-  int heads, tiles, section;
-
-  Schedule(int64_t heads, int64_t tiles, int64_t bytes_a_head) : heads(heads), tiles(tiles) {
-    section = ceil_div(heads, ceil_div(heads, larger((24 << 20) / bytes_a_head, 1)));
+// The part of a job that `attention_squares` has too.
+static inline Attention visibility_of(const Launch *launch, const Array *documents,
+                                      const Array *squares) {
+  Attention job = {};
+  job.T = (int)launch->attr[ATTENTION_QUERIES], job.S = (int)launch->attr[ATTENTION_KEYS];
+  job.down = ceil_div(job.T, SQUARE), job.across = ceil_div(job.S, SQUARE);
+  job.band = attention_band(launch->attr);
+  job.masking = (int)launch->attr[ATTENTION_MASKING];
+  if (documents) {
+    job.documents = (const int64_t *)documents->data;
+    job.document_row = stride_back(documents, 2), job.document_step = stride_back(documents, 1);
   }
-
-  int64_t blocks() const { return (int64_t)heads * tiles; }
-
-  INLINE void find(int &head, int &rank) const {
-    int first = blockIdx.x / (section * tiles) * section, place = blockIdx.x - first * tiles;
-    int size = min(section, heads - first);
-    head = first + place % size;
-    rank = place / size;
+  if (squares) {
+    job.squares = (uint8_t *)squares->data;
+    job.squares_batch = stride_back(squares, 4), job.squares_head = stride_back(squares, 3);
   }
-};
-
-struct Attention {
-  Heads q, k, v;
-  int B, H, G, T, S, width;
-  int reach;  // query i sees the keys up to i + reach
-  float scale;
-  const void *key;
-  uint64_t draw;
-  uint32_t threshold;
-  float gain;
-
-  explicit Attention(const Launch *launch) {
-    const Array *const *in = launch->in;
-    const double *attr = launch->attr;
-    q = heads_of(in[ATTENTION_Q]), k = heads_of(in[ATTENTION_K]), v = heads_of(in[ATTENTION_V]);
-    B = in[ATTENTION_Q]->shape[0], H = in[ATTENTION_Q]->shape[1], T = in[ATTENTION_Q]->shape[2];
-    G = in[ATTENTION_K]->shape[1], S = in[ATTENTION_K]->shape[2];
-    width = in[ATTENTION_Q]->shape[3];
-    reach = attr[ATTENTION_CAUSAL] != 0 ? S - T : S;
-    scale = (float)attr[ATTENTION_SCALE];
-    key = in[ATTENTION_KEY] ? in[ATTENTION_KEY]->data : nullptr;
-    draw = (uint64_t)attr[ATTENTION_DRAW];
-    threshold = attention_threshold(attr[ATTENTION_DROPOUT]);
-    gain = attr[ATTENTION_DROPOUT] < 1 ? 1 / (1 - attr[ATTENTION_DROPOUT]) : 0;
-  }
-
-  INLINE int last_key(int query) const { return min(S - 1, query + reach); }
-
-  // Starts to fill two tiles with the keys and the values from `first` on.
-  template <int D, int THREADS>
-  INLINE void fill_keys(Tile keys, Tile values, int b, int g, int first) const {
-    fill<SQUARE, D, THREADS>(keys, k.at(b, g, first), k.row, S - first, width);
-    fill<SQUARE, D, THREADS>(values, v.at(b, g, first), v.row, S - first, width);
-  }
-};
-
-// Calls visit(n, i, whether dropout keeps it) on this thread's share of a square, whose rows are
-// queries, or with `BY_KEY`, keys. See `attention_tile` for the layout of the random bits.
-template <bool BY_KEY, typename Visit>
-INLINE void each_kept(const Attention &job, Draw draw, int head, int query, int key, Visit visit) {
-  int mine = threadIdx.x % GROUP / WARP * 16;
-  uint64_t first = attention_tile(head, job.T, job.S, query + !BY_KEY * mine, key + BY_KEY * mine);
-  uint64_t step = BY_KEY ? attention_tile(0, job.T, job.S, 16, 0) : WARP;
-  UNROLL for (int tile = 0; tile < SQUARE / 16; tile++) {
-    Bits128 bits = philox(draw, first + tile * step + threadIdx.x % WARP);
-    UNROLL for (int w = 0; w < 4; w++) {
-      uint32_t word = bits.word[w];
-      if (BY_KEY) PTX("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
-      int n = 2 * tile + (BY_KEY ? w % 2 : w / 2), i = 2 * (BY_KEY ? w / 2 : w % 2);
-      visit(n, i, (word & 0xffff) >= job.threshold);
-      visit(n, i + 1, word >> 16 >= job.threshold);
-    }
-  }
+  return job;
 }
 
-// The four threads that share a row.
-INLINE float row_sum(float x) {
-  x += exchange(x, 1);
-  return x + exchange(x, 2);
+static inline Attention job_of(const Launch *launch) {
+  const Array *const *in = launch->in;
+  const double *attr = launch->attr, p = attr[ATTENTION_DROPOUT];
+  Attention job = visibility_of(launch, in[ATTENTION_DOCUMENTS], in[ATTENTION_SQUARES]);
+  job.q = heads_of(in[ATTENTION_Q]), job.k = heads_of(in[ATTENTION_K]);
+  job.v = heads_of(in[ATTENTION_V]);
+  job.B = in[ATTENTION_Q]->shape[0], job.H = in[ATTENTION_Q]->shape[1];
+  job.G = in[ATTENTION_K]->shape[1], job.width = in[ATTENTION_Q]->shape[3];
+  job.scale = (float)attr[ATTENTION_SCALE], job.softcap = (float)attr[ATTENTION_SOFTCAP];
+  job.key = p > 0 ? in[ATTENTION_KEY]->data : nullptr, job.draw = (uint64_t)attr[ATTENTION_DRAW];
+  job.threshold = attention_threshold(p), job.gain = p < 1 ? 1 / (1 - p) : 0;
+  return job;
 }
 
-template <DType HALF_, int D_, bool DROPS_>
-struct Form {
-  static constexpr DType HALF = HALF_;
-  static constexpr int D = D_, TILE_BYTES = SQUARE * D_ * 2;
-  static constexpr bool DROPS = DROPS_;
-};
+static inline Schedule schedule_of(int heads, int64_t tiles, int64_t bytes_a_head) {
+  int64_t sections = ceil_div(heads, larger((24 << 20) / bytes_a_head, 1));
+  return {heads, (int)tiles, (int)ceil_div(heads, sections)};
+}
 
-// Calls `run` with the form of kernel that the launch needs.
-template <typename Run>
-Error with_form(const Launch *launch, Run run) {
-  const Array *q = launch->in[ATTENTION_Q];
-  int64_t width = q->shape[3];
-  if (!dtype_is_half(q->dtype) || width % 8 != 0 || width > 128 ||
-      launch->in[ATTENTION_V]->shape[3] != width || gpu_of(launch->device).capability < 80) {
-    return fail("the kernel needs sm_80, half precision, and one head size of 8, 16, ... or 128");
+static inline bool is_plain(const Launch *launch) {
+  return !launch->in[ATTENTION_SQUARES] && launch->attr[ATTENTION_WINDOW] == 0 &&
+         launch->attr[ATTENTION_SOFTCAP] == 0 && launch->in[ATTENTION_Q]->shape[3] <= 128;
+}
+
+template <typename Pass, typename Mask>
+__global__ void __launch_bounds__(Pass::THREADS, Pass::RESIDENT)
+    attend(const __grid_constant__ Attention job, const __grid_constant__ Mask mask) {
+  Pass::run(job, mask);
+}
+
+template <template <typename, typename> class Pass, DType HALF, int D>
+const void *built_kernel(const Launch *launch) {
+  if constexpr (D <= 128) {
+    if (is_plain(launch) && launch->attr[ATTENTION_DROPOUT] > 0)
+      return (const void *)attend<Pass<Form<HALF, D, ALWAYS, NEVER, false>, NoMask>, NoMask>;
+    if (is_plain(launch))
+      return (const void *)attend<Pass<Form<HALF, D, NEVER, NEVER, false>, NoMask>, NoMask>;
   }
-  bool drops = launch->attr[ATTENTION_DROPOUT] > 0;
-  return with_half(q->dtype, [&](auto half) {
+  return (const void *)attend<Pass<Form<HALF, D, MAYBE, MAYBE, true>, StoredMask>, StoredMask>;
+}
+
+// A block has six tiles of shared memory, and `more` bytes. `entry` is as for `start_template`.
+template <template <typename, typename> class Pass>
+Error start_pass(const Launch *launch, Attention job, int entry, int threads, size_t more) {
+  DType dtype = launch->in[ATTENTION_Q]->dtype;
+  if (!dtype_is_half(dtype) || job.width % 8 != 0 || job.width > 256 ||
+      launch->in[ATTENTION_V]->shape[3] != job.width || gpu_of(launch->device).capability < 80) {
+    return fail("the kernel needs sm_80, half precision, and one head size of 8, 16, ... or 256");
+  }
+  int D = job.width <= 64 ? 64 : job.width <= 128 ? 128 : 256;
+  dim3 blocks(job.schedule.heads * job.schedule.tiles, D > 128 ? 2 : 1);
+  size_t shared = 6 * (SQUARE * D * 2) + more;
+  if (launch->attrs > ATTENTION_CODE)
+    return start_template(launch, ATTENTION_CODE, entry, blocks, threads, shared, &job);
+  StoredMask mask(launch->in[ATTENTION_MASK]);
+  void *arguments[] = {&job, &mask};
+  return with_half(dtype, [&](auto half) {
     constexpr DType HALF = decltype(half)::value;
-    if (width <= 64) return drops ? run(Form<HALF, 64, true>()) : run(Form<HALF, 64, false>());
-    return drops ? run(Form<HALF, 128, true>()) : run(Form<HALF, 128, false>());
+    auto choose = D == 64    ? built_kernel<Pass, HALF, 64>
+                  : D == 128 ? built_kernel<Pass, HALF, 128>
+                             : built_kernel<Pass, HALF, 256>;
+    return start_kernel(launch, choose(launch), blocks, threads, shared, {}, arguments);
   });
 }
 

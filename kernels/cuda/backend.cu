@@ -83,7 +83,8 @@ Error open_device(Device device, DeviceInfo *info) {
   info->has_fast_half = true;
   info->head_alignment = 16;
   unsigned halves = 1U << FLOAT16 | 1U << BFLOAT16;
-  info->attention = {card.gpu.capability >= 80 ? ~halves : ~0U, 8, 128};
+  info->attention = {card.gpu.capability >= 80 ? ~halves : ~0U, 8,
+                     properties.sharedMemPerBlockOptin >= 200 << 10 ? 256 : 128};
   info->attention_step = {1U << FLOAT64, 8, 256};
   CUDA(cudaMalloc(&card.gpu.flag.raised, sizeof(int)));
   CUDA(cudaMemset(card.gpu.flag.raised, 0, sizeof(int)));

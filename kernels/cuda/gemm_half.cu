@@ -1,7 +1,7 @@
 // A matrix product on the tensor cores. Two groups each make half of a square, from slices that
 // arrive two turns ahead.
 #include "cuda/gemm.cuh"
-#include "cuda/mma.cuh"
+#include "device/mma.cuh"
 
 namespace {
 

@@ -26,6 +26,13 @@
   X(reduce, "kernels", "device/reduce.cuh")         \
   X(gemm, "kernels", "device/gemm.cuh")             \
   X(gemv, "kernels", "device/gemv.cuh")             \
+  X(either, "kernels", "device/either.cuh") \
+  X(tile, "kernels", "device/tile.cuh") \
+  X(mma, "kernels", "device/mma.cuh") \
+  X(scores, "kernels", "device/scores.cuh") \
+  X(attention, "kernels", "device/attention.cuh") \
+  X(attention_backward, "kernels", "device/attention_backward.cuh") \
+  X(attention_operands, "src", "ops/attention.h") \
   X(early, "kernels", "device/early.cuh")           \
   X(error_flag, "kernels", "device/error_flag.cuh") \
   X(elementwise, "src", "ops/elementwise.h")        \
@@ -217,6 +224,11 @@ struct Arguments {
   }
 };
 
+cudaKernel_t function_at(double number) {
+  std::lock_guard<std::mutex> guard(lock);
+  return functions[(size_t)number];
+}
+
 // With IS_PACKED, the arguments are the fields of one parameter.
 template <bool IS_PACKED>
 Error launch_compiled(const Launch *launch) {
@@ -228,14 +240,25 @@ Error launch_compiled(const Launch *launch) {
     TRY(arguments.add(launch, (int)attr[at], attr[at + 1], addresses[IS_PACKED ? i > 0 : i]));
   }
   auto sizes = [&](int at) { return dim3(attr[at], attr[at + 1], attr[at + 2]); };
-  std::unique_lock<std::mutex> guard(lock);
-  cudaKernel_t function = functions[(size_t)attr[LAUNCH_FUNCTION]];
-  guard.unlock();
+  cudaKernel_t function = function_at(attr[LAUNCH_FUNCTION]);
   return start_kernel(launch, function, sizes(LAUNCH_BLOCKS), sizes(LAUNCH_THREADS),
                       (size_t)attr[LAUNCH_SHARED], {attr[LAUNCH_EARLY] != 0}, addresses);
 }
 
 }  // namespace
+
+Error start_template(const Launch *launch, int code, int entry, dim3 blocks, dim3 threads,
+                     size_t shared, const void *job) {
+  const double *attr = launch->attr;
+  Arguments arguments;
+  void *addresses[] = {(void *)job, arguments.bytes}, *field;
+  for (int at = code + 1; at < launch->attrs; at += 2) {
+    TRY(arguments.add(launch, (int)attr[at], attr[at + 1], field));
+  }
+  stream_of(launch->device, launch->stream);
+  return start_kernel(launch, function_at(attr[code] + entry), blocks, threads, shared, {},
+                      addresses);
+}
 
 // Compiles sources side by side, so that `compile_kernels` has only to load them. It needs no GPU.
 extern "C" __attribute__((visibility("default"))) Error neap_precompile(

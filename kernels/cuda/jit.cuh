@@ -6,3 +6,9 @@
 // See `compile` in core/backend.h.
 Error compile_kernels(Device device, const char *source, int count, const char *const *names,
                       int *functions);
+
+// Starts an instance of a template, whose parameters are `job` and the arguments of its holes. From
+// `code` on, the attributes are the number of its first function, and those arguments as a generated
+// kernel has them. `entry` counts on from that function.
+Error start_template(const Launch *launch, int code, int entry, dim3 blocks, dim3 threads,
+                     size_t shared, const void *job);

@@ -1,7 +1,7 @@
 // The shared scalar formulas, for a device.
 #pragma once
 
-#include "cuda/pack.cuh"
+#include "device/either.cuh"
 
 #define SCALAR             \
   template <typename real> \
@@ -14,14 +14,6 @@ INLINE float inverse(float x) { return __fdividef(1, x); }
 INLINE double inverse(double x) { return 1 / x; }
 
 #include "ops/scalar.h"
-
-constexpr float LOG2_E = 1.4426950408889634F;
-
-// One instruction. Results below the normal numbers become 0.
-INLINE float power_of_two(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 // e^x for a term of a softmax, where x is at most 0. The error grows only as the term shrinks.
 INLINE float share_of(float x) { return power_of_two(x * LOG2_E); }

@@ -240,3 +240,10 @@ auto with_typed_access(const Launch *launch, bool fits, Run run) {
   return dtype == FLOAT16 ? run(Access<float, WIDE, FLOAT16>())
                           : run(Access<float, WIDE, BFLOAT16>());
 }
+
+// Calls `run` with a half-precision dtype as a constant.
+template <typename Run>
+Error with_half(DType dtype, Run run) {
+  if (dtype == BFLOAT16) return run(std::integral_constant<DType, BFLOAT16>());
+  return run(std::integral_constant<DType, FLOAT16>());
+}

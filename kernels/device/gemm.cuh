@@ -114,7 +114,7 @@ struct Gemm {
     for (int i = 0; i < STAGES; i++, next_stage()) emptied(stage).await(round);
   }
 
-  // The layout is that of cuda/tile.cuh.
+  // The layout is that of tile.cuh.
   static INLINE uint64_t describe(uint32_t start) {
     return (uint64_t)(1 << 30 | 1024 >> 4) << 32 | BOX_BYTES >> 4 << 16 | (start & 0x3ffff) >> 4;
   }

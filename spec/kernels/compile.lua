@@ -39,6 +39,22 @@ for _, name in ipairs { "modern", "packed", "moe", "vit", "resnet50", "mlp", "ls
   collectgarbage()
 end
 
+-- Attention's template, in each kind of form.
+local function attend(x, slope)
+  local at = neap.arange(1, x:size(3))
+  local bias = slope * (at:unsqueeze(2) - at)
+  local y = neap.attention(x, x, x, { mask = bias, dropout = 0.1, window = 9 })
+  y = y + neap.attention(x, x, x, { mask = bias:lt(3), softcap = 9, documents = at })
+  y:sum():backward()
+end
+for capability, kind in pairs { [80] = "bfloat16", [90] = "float16" } do
+  local x = neap.zeros({ 1, 2, 99, capability == 90 and 256 or 64 }, { dtype = kind, requires_grad = true })
+  local arguments = { x, neap.ones(1, { requires_grad = true }) }
+  local sources = sources_of(neap.explain(attend, arguments, { target = "sm_" .. capability }))
+  precompile(capability, sources)
+  print(("attention: %d kernels for sm_%d"):format(#sources, capability))
+end
+
 local launches = {}
 local function note(steps)
   for _, s in ipairs(steps) do

@@ -16,17 +16,24 @@ local function weights_at(index, q, k, options)
   local n, query, key = #index, { unpack(index) }, { unpack(index) }
   if n > 2 then key[n - 2] = math.ceil(index[n - 2] * k:size(-3) / q:size(-3)) end
   local keys, mask = number_of(options.length) or k:size(-2), options.mask
-  local weights, sum = {}, 0
-  for j = 1, options.causal and keys - q:size(-2) + index[n - 1] or keys do
+  local weights, sum, own, cap = {}, 0, keys - q:size(-2) + index[n - 1], options.softcap
+  local function document(j)
+    local at = { unpack(index, 1, n - 3) }
+    at[#at + 1] = j
+    return options.documents:at(at)
+  end
+  for j = 1, options.causal and own or keys do
     local score = Array.total(q:size(-1), function(d)
       query[n], key[n - 1], key[n] = d, j, d
       return q:at(query) * k:at(key)
     end) * (options.scale or q:size(-1) ^ -0.5)
-    query[n] = j
+    score, query[n] = cap and cap * math.tanh(score / cap) or score, j
     local entry = mask and mask:at(query)
     weights[j] = not mask and math.exp(score)
       or mask.dtype == "bool" and entry * math.exp(score)
       or math.exp(score + entry)
+    if math.abs(own - j) >= (options.window or math.huge) then weights[j] = 0 end
+    if options.documents and document(own) ~= document(j) then weights[j] = 0 end
     sum = sum + weights[j]
   end
   for j, weight in ipairs(weights) do
@@ -81,8 +88,35 @@ local function tiles(dropout)
   return samples
 end
 
+-- Ids for B rows of S keys, in runs of about `length`.
+local function documents(B, S, length)
+  local rows = {}
+  for b = 1, B do
+    rows[b] = {}
+    for j = 1, S do
+      rows[b][j] = math.floor((j + 13 * b) / length) % 3 - 1
+    end
+  end
+  return whole(rows)
+end
+
+local function add_variants(samples, dropout)
+  local function add(B, H, G, T, S, D, options)
+    options.dropout = dropout
+    local fields = { dtypes = HALVES, layouts = { "contiguous" } }
+    table.insert(samples, heads(B, H, G, T, S, D, options, fields))
+  end
+  for _, D in ipairs { 64, 128, 200 } do
+    add(2, 4, 2, 300, 300, D, { causal = true, window = 100, documents = documents(2, 300, 140) })
+    add(1, 2, 1, 70, 333, D, { window = 65, softcap = 0.5 })
+    add(2, 2, 2, 131, 77, D, { mask = input.mask { 2, 1, 131, 77 } })
+    add(2, 2, 1, 77, 131, D, { causal = true, mask = x { 2, 77, 131 } })
+  end
+  return samples
+end
+
 local function large_samples()
-  local samples = tiles()
+  local samples = add_variants(tiles())
   for _, sample in ipairs {
     heads(2, 4, 2, 77, 77, 64, CAUSAL, { dtypes = "float64 float32" }),
     heads(2, 3, 3, 50, 131, 24, { scale = 0.3 }),
@@ -91,6 +125,9 @@ local function large_samples()
     heads(1, 4, 2, 3, 200, 64, { causal = true, length = whole(131) }),
     heads(2, 4, 2, 1, 200, 64, { length = whole(131) }),
     heads(2, 4, 2, 1, 200, 128, { length = whole(200), mask = input.mask { 2, 1, 1, 200 } }),
+    heads(2, 4, 2, 1, 200, 64, { length = whole(131), window = 50 }),
+    heads(1, 2, 2, 70, 70, 256, CAUSAL, { dtypes = HALVES }),
+    { x { 2, 2, 70, 44 }, x { 2, 2, 90, 44 }, x { 2, 2, 90, 20 }, dtypes = HALVES },
     heads(1, 2, 2, 130, 130, 64, { scale = 2 }, { dtypes = HALVES }), -- a few keys take all the weight
     heads(1, 2, 2, 130, 130, 64, { scale = -0.1, causal = true }, { dtypes = HALVES }),
   } do
@@ -151,6 +188,15 @@ return {
       heads(2, 2, 1, 1, 5, 2, { length = whole(4), mask = input.mask { 2, 1, 1, 5 } }),
       heads(1, 1, 1, 1, 2, 2, { length = whole(0) }),
       heads(1, 1, 1, 0, 3, 2),
+      heads(1, 2, 1, 5, 5, 2, { window = 2 }),
+      heads(1, 1, 1, 3, 6, 2, { causal = true, window = 2, softcap = 0.7 }),
+      heads(1, 1, 1, 5, 3, 2, { window = 1 }),
+      heads(2, 2, 1, 4, 5, 2, { documents = documents(2, 5, 2) }),
+      heads(1, 1, 1, 2, 3, 2, { softcap = 0.5, mask = x { 2, 3 } }),
+      heads(2, 1, 1, 2, 6, 2, { length = 5, window = 3, documents = documents(1, 6, 3) }),
+      heads(2, 1, 1, 2, 6, 2, { length = whole(5), window = 3, documents = documents(2, 6, 3) }),
+      heads(1, 2, 1, 1, 6, 2, { length = whole(4), window = 2 }),
+      { x { 2, 2, 1, 3, 2 }, x { 2, 2, 1, 3, 2 }, x { 2, 2, 1, 3, 2 }, { mask = x { 2, 1, 1, 3, 3 }, documents = documents(2, 3, 2) } },
     },
     large = large_samples(),
   },
@@ -159,7 +205,7 @@ return {
     call = neap.attention,
     verify = verify_dropout,
     samples = { { x { 20, 32 }, x { 32, 32 }, exactly(neap.eye(32):totable()), { dropout = 0.3 } } },
-    large = tiles(0.2),
+    large = add_variants(tiles(0.2), 0.2),
   },
   rope = {
     reference = rope,

@@ -63,6 +63,10 @@ return function(fn, processors, seen)
     )
     local launches = stages(trace.steps, gpu)
     if seen then seen(launches.steps) end
+    for _, s in ipairs(launches.steps) do
+      if s.entries then s.attrs = { unpack(s.attrs, 1, s.handle_at - 1) } end
+      if s.hole then print_for_cpu(s) end
+    end
     return plan_of(trace, launches, 0, arrange)
   end)
 end

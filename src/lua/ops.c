@@ -123,8 +123,9 @@ static int call_op(lua_State *L) {
   if (outputs > 8) luaL_checkstack(L, outputs + 8, name);
   for (int k = 0; k < outputs; k++) handles[k] = push_handle(L, state);
   check(L, state, name, apply(&call));
-  for (int k = 0; k < outputs; k++) handles[k]->tensor = call.out[k];
-  return outputs;
+  for (int k = 0; k < call.outputs; k++) handles[k]->tensor = call.out[k];
+  lua_pop(L, outputs - call.outputs);  // the last may be left out
+  return call.outputs;
 }
 
 // The first argument is the destination, and but for `copy` also the first input.

@@ -1,5 +1,7 @@
 // Attention that never stores its scores, and rotary positions.
-//   q [B, H, T, D]    k [B, G, S, D]    v [B, G, S, E]    out [B, H, T, E]    lse [B, H, T]
+//   q [B, H, T, D]    k [B, G, S, D]    v [B, G, S, E]    out [B, H, T, E]    lse [B, H, T, 1]
+//   mask, which broadcasts to [B, H, T, S]    documents [B or 1, S]
+// With an added mask, whose numbers may be large, lse has two terms: the top score, and the rest.
 #include "ops/attention.h"
 
 #include <math.h>
@@ -44,8 +46,60 @@ static Error check_heads(Call *call) {
   return NULL;
 }
 
+static bool broadcasts(const Array *a, int ndim, const int64_t *shape) {
+  bool fits = a->ndim == ndim;
+  for (int d = 0; fits && d < ndim; d++) fits = a->shape[d] == shape[d] || a->shape[d] == 1;
+  return fits;
+}
+
+// Checks the mask at input `i` and the documents after it, and lays out their squares.
+static Error check_visibility(Call *call, int i, int64_t batch, int64_t heads, Array *squares) {
+  const Array *mask = input(call, i), *documents = input(call, i + 1);
+  const double *attr = call->attr;
+  int64_t queries = (int64_t)attr[ATTENTION_QUERIES], keys = (int64_t)attr[ATTENTION_KEYS];
+  int kind = !mask ? NO_MASK : mask->dtype == BOOL ? HIDING_MASK : ADDED_MASK;
+  if (call->attrs != ATTENTION_CODE || kind != smaller((int)attr[ATTENTION_MASKING], ADDED_MASK) ||
+      (attr[ATTENTION_MASKING] == LEARNED_MASK && attr[ATTENTION_SOFTCAP] != 0) ||
+      smaller(queries, keys) < 1 || larger(queries, keys) >= INT32_MAX / 2) {
+    return fail("the settings do not suit the operands");
+  }
+  int64_t scores[] = {batch, heads, queries, keys};
+  if (mask && !broadcasts(mask, 4, scores)) return fail("the mask %s does not fit", SHAPE(mask));
+  if (documents && !(broadcasts(documents, 2, (int64_t[]){batch, keys}) && queries <= keys))
+    return fail("the documents %s do not fit", SHAPE(documents));
+  bool has_rows = (mask && stride_back(mask, 4)) || (documents && stride_back(documents, 2));
+  int64_t shape[] = {has_rows ? batch : 1, mask && stride_back(mask, 3) ? heads : 1,
+                     ceil_div(queries, SQUARE), ceil_div(keys, SQUARE)};
+  array_init(squares, UINT8, 4, shape);
+  TRY(need_integer(call, i + 1));
+  return want_dtype(call, i + 1, INT64);
+}
+
+// Says of each square of scores what the mask and the documents do to it.
+static Error infer_attention_squares(Call *call) {
+  const Array *mask = input(call, SQUARES_MASK), *documents = input(call, SQUARES_DOCUMENTS);
+  if (!mask && !documents) return fail("there is neither a mask nor documents");
+  int64_t batch = larger(mask ? size_back(mask, 4) : 1, documents ? size_back(documents, 2) : 1);
+  call->compute = mask && mask->dtype == FLOAT64 ? FLOAT64 : FLOAT32;
+  return check_visibility(call, SQUARES_MASK, batch, mask ? size_back(mask, 3) : 1,
+                          &call->result[call->outputs++]);
+}
+
 static Error check_operands(Call *call) {
   TRY(check_heads(call));
+  const Array *q = input(call, 0), *mask = input(call, ATTENTION_MASK);
+  Array squares;
+  TRY(check_visibility(call, ATTENTION_MASK, q->shape[0], q->shape[1], &squares));
+  const Array *given = input(call, ATTENTION_SQUARES);
+  if (call->attr[ATTENTION_QUERIES] != (double)q->shape[2] ||
+      call->attr[ATTENTION_KEYS] != (double)input(call, 1)->shape[2] ||
+      !given != !(mask || call->in[ATTENTION_DOCUMENTS]) || (given && given->dtype != UINT8)) {
+    return fail("the settings do not suit the operands");
+  }
+  if (mask && mask->dtype != BOOL && mask->dtype != q->dtype && mask->dtype != call->compute)
+    return fail("the mask is %s, and q is %s", dtype_name(mask->dtype), dtype_name(q->dtype));
+  TRY(need_shape(call, ATTENTION_SQUARES, &squares));
+  TRY(want_contiguous(call, ATTENTION_SQUARES));
   double p = call->attr[ATTENTION_DROPOUT];
   if (!(p >= 0 && p <= 1)) return fail("dropout is %.14g; it must be from 0 to 1", p);
   if (p > 0 && !call->in[ATTENTION_KEY]) return fail("dropout needs the generator's key");
@@ -54,27 +108,40 @@ static Error check_operands(Call *call) {
   return NULL;
 }
 
+// The shape of q, with another last size.
+static Array for_each_query(const Call *call, int64_t last) {
+  Array a = *input(call, 0);
+  a.shape[3] = last;
+  return a;
+}
+
+static Array lse_of(const Call *call) {
+  return for_each_query(call, call->attr[ATTENTION_MASKING] >= ADDED_MASK ? 2 : 1);
+}
+
 static Error infer_attention(Call *call) {
   TRY(check_operands(call));
+  Array lse = lse_of(call);
   add_heads(call, input(call, 0), input(call, 2)->shape[3]);
-  add_output(call, call->compute, 3, input(call, 0)->shape);
+  add_output(call, call->compute, 4, lse.shape);
   return NULL;
 }
 
 static Error infer_attention_backward(Call *call) {
   TRY(check_operands(call));
-  Array out = *input(call, 0);
-  out.shape[3] = input(call, 2)->shape[3];
+  Array out = for_each_query(call, input(call, 2)->shape[3]), lse = lse_of(call);
   for (int i = ATTENTION_OUT; i <= ATTENTION_UPSTREAM; i += 2) {
     TRY(need_shape(call, i, &out));
     TRY(want_dtype(call, i, out.dtype));
     TRY(want_heads(call, i));
   }
-  out.ndim = 3;
-  TRY(need_shape(call, ATTENTION_LSE, &out));
+  TRY(need_shape(call, ATTENTION_LSE, &lse));
   TRY(want_dtype(call, ATTENTION_LSE, call->compute));
   TRY(want_contiguous(call, ATTENTION_LSE));
   for (int i = 0; i < 3; i++) add_heads(call, input(call, i), input(call, i)->shape[3]);
+  Array scores = for_each_query(call, input(call, 1)->shape[2]);
+  if (call->attr[ATTENTION_MASKING] == LEARNED_MASK)
+    add_output(call, call->compute, 4, scores.shape);
   return NULL;
 }
 
@@ -111,10 +178,12 @@ static Error infer_rope(Call *call) {
 }
 
 Op attention_ops[] = {
-    {"attention", "q k v key?", "draw dropout causal? scale", "out lse", infer_attention,
-     .flags = AUTOCAST},
-    {"attention_backward", "q k v key? y lse upstream", "draw dropout causal? scale", "dq dk dv",
-     infer_attention_backward},
+    {"attention_squares", "mask? documents?", "settings...", "squares", infer_attention_squares,
+     .flags = NO_GRADIENT},
+    {"attention", "q k v key? mask? documents? squares?", "settings...", "out lse",
+     infer_attention},
+    {"attention_backward", "q k v key? mask? documents? squares? y lse upstream", "settings...",
+     "dq dk dv dmask", infer_attention_backward},
     {"attention_step", "q k v length mask?", "scale", "out", infer_attention_step},
     {"rope", "x angles", "interleaved? inverse?", "out", infer_rope},
     {0},

@@ -36,8 +36,10 @@ static void count_work(Timing *timing, const Kernel *kernel, const Launch *launc
   } else if (strcmp(kernel->name, "attention") == 0 ||
              strcmp(kernel->name, "attention_backward") == 0) {
     double keys = (double)launch->in[ATTENTION_K]->shape[2], queries = (double)first->shape[2];
-    if (launch->attr[ATTENTION_CAUSAL] != 0) keys -= (queries < keys ? queries : keys) / 2;
-    timing->label.operations = (launch->outputs == 3 ? 10 : 4) * (double)array_count(first) * keys;
+    Band band = attention_band(launch->attr);
+    if (launch->attr[ATTENTION_CAUSAL] != 0) keys -= fmin(queries, keys) / 2;
+    keys = fmin(keys, (double)band.high - band.low + 1);
+    timing->label.operations = (launch->outputs > 2 ? 10 : 4) * (double)array_count(first) * keys;
   }
 }
 

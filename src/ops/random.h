@@ -12,16 +12,6 @@ ANYWHERE uint32_t dropout_threshold(double p) {
   return (uint32_t)fmin(p * 4294967296.0, 4294967295.0);
 }
 
-// Attention drops in tiles of 16 queries by 16 keys, in the layout of a tensor core's registers:
-// lane 4 (i % 8) + j % 8 / 2 of a tile gets one philox value, whose word i / 8 + 2 (j / 8) has the
-// 16 bits of an even key j in its low half and of the next in its high half.
-ANYWHERE uint32_t attention_threshold(double p) { return (uint32_t)(p * 65536 + 0.5); }
-
-ANYWHERE uint64_t attention_tile(int64_t head, int64_t queries, int64_t keys, int64_t i,
-                                 int64_t j) {
-  return (uint64_t)((head * ((queries + 15) / 16) + i / 16) * ((keys + 15) / 16) + j / 16) * 32;
-}
-
 ANYWHERE int mantissa_bits(DType dtype) {
   switch (dtype) {
     case FLOAT64: return 53;

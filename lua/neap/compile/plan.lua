@@ -155,7 +155,7 @@ return function(trace, launches, matmul, arrange)
   end
   for _, s in ipairs(steps) do
     s.matmul, s.where = bit.bor(s.matmul or 0, matmul), lines_text(s.lines)
-    local bytes = not s.source and core.workspace(s) or 0
+    local bytes = not (s.source and s.op == "generated") and core.workspace(s) or 0
     s.workspace = bytes > 0 and view.new(s.device, "uint8", { bytes }) or nil
   end
   local before, after = stage(plan, trace, (step.uses(steps)))

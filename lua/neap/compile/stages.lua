@@ -6,6 +6,7 @@ local defer = require "neap.compile.passes.defer"
 local expand = require "neap.compile.passes.expand"
 local group = require "neap.compile.passes.group"
 local lower = require "neap.compile.passes.lower"
+local masks = require "neap.compile.passes.masks"
 local memory = require "neap.compile.passes.memory"
 local pad = require "neap.compile.passes.pad"
 local print_for_cpu = require "neap.compile.codegen.cpu"
@@ -61,6 +62,15 @@ local function shown(stage, steps)
   return steps
 end
 
+local HAS_HOLE = { attention = true, attention_backward = true, attention_squares = true }
+
+---@param s Step
+---@param chosen Target
+local function fill_template(s, chosen)
+  if chosen.capability then return require "neap.compile.codegen.attention"(s, chosen) end
+  if s.hole then print_for_cpu(s) end
+end
+
 ---@param steps Step[]
 ---@param target_of fun(device: string): Target
 ---@return Step[]
@@ -74,6 +84,7 @@ local function print_kernels(steps, target_of)
         chosen
       )
     end
+    if HAS_HOLE[s.kernel] then fill_template(s, target_of(s.device)) end
     for _, launch in ipairs(launches) do
       printed[#printed + 1], launch.name =
         launch, launch.kernel == "matmul" and step.gemm_name(launch, launch.op) or launch.name
@@ -94,7 +105,7 @@ local function run(steps, chosen)
   steps = defer.accumulate(simplify.skip_copies(simplify.share_casts(steps)))
   local factors = defer.scales(steps)
   local rest, casts = defer.casts(simplify.prune(steps), target_of)
-  steps = pad(concatenate(rest, casts), casts, target_of)
+  steps = masks(pad(concatenate(rest, casts), casts, target_of), target_of)
   steps = build(group(lower(shown("simplify", steps), target_of), target_of))
   for _, s in ipairs(shown("group", steps)) do
     if s.kernel == "matmul" and target_of_device(s.device).capability then

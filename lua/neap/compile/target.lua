@@ -9,6 +9,7 @@ local view = require "neap.compile.ir.view"
 ---@field launch_price integer the bytes that could move in the time of a launch
 ---@field work_price number what arithmetic costs against moving bytes, where a GPU has 1
 ---@field widest_held number the longest row that a kernel can both reduce and fold
+---@field largest_stored_mask number elements; attention computes a larger one in its kernels
 ---@field least_reused number? for tests; see `memory.reuse`
 ---@field takes_formulas boolean for library ops; on the CPU, their own loops beat passes over a tile
 local Target = {}
@@ -60,6 +61,7 @@ target.cpu = setmetatable({
   launch_price = 2 ^ 12,
   work_price = 16,
   widest_held = math.huge,
+  largest_stored_mask = 2 ^ 20,
   takes_formulas = false,
 }, Target)
 
@@ -80,6 +82,7 @@ function target.gpu(capability, processors)
       launch_price = 2 ^ 22,
       work_price = 1,
       widest_held = 8192,
+      largest_stored_mask = 0,
       takes_formulas = true,
     }, Target)
   return gpus[key]

@@ -46,4 +46,19 @@ function launch.encode(kernel, grid, arguments)
   return inputs, attrs, is_written
 end
 
+---Adds arguments to a template's attributes; see `start_template` in kernels/cuda/jit.cuh.
+---@param attrs number[]
+---@param arguments LaunchArgument[]
+---@param inputs any[] among which are those that the arguments stand for
+function launch.append(attrs, arguments, inputs)
+  local place_of = {}
+  for i, input in ipairs(inputs) do
+    place_of[input] = i - 1
+  end
+  for _, argument in ipairs(arguments) do
+    local kind, at = KINDS[argument.kind], #attrs
+    attrs[at + 1], attrs[at + 2] = kind, kind <= KINDS.written and place_of[argument.value] or argument.value
+  end
+end
+
 return launch

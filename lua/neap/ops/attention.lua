@@ -1,21 +1,26 @@
--- Attention and rotary positions.
+-- Attention: its arguments, and the choice of its kernel.
 local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
-local generator = require "neap.base.generator"
+local fused = require "neap.ops.fused_attention"
 local plain = require "neap.ops.plain"
-local rule = require "neap.ops.rule"
+local recompute = require("neap.ops.autograd").recompute
 
 local ops = core.ops
 
 ---@class neap.attention
 local M = {}
 
+local MOST_SCORES = 2 ^ 22 -- of one head, that are stored at a time
+
 ---@class AttentionOptions
 ---@field causal boolean? lines the last query up with the last key, and hides later keys
 ---@field mask Tensor? true where a query may look, or numbers to add to the scores
+---@field window integer? a query sees keys less than this far from its own
+---@field documents Tensor? an id for each key; a query sees those with its own key's
+---@field softcap number? c: scores become c · tanh(score / c), before a mask is added
 ---@field scale number? of the scores; 1 / sqrt(D) by default
 ---@field dropout number? of the weights
 ---@field length integer|Tensor? how many of the keys to use
@@ -62,53 +67,76 @@ local function check_mask(mask, q, k)
   ops.expand(mask, scores)
 end
 
----@param op "attention"|"attention_step"
+---@param documents Tensor
 ---@param q Tensor
----@param k Tensor
----@param v Tensor
----@return boolean
-local function has_kernel(op, q, k, v)
-  if core.numel(q) == 0 or core.numel(k) == 0 or core.numel(v) == 0 then return false end
-  local limits = capabilities(q.device)[op] ---@type HeadLimits
-  if not limits.dtypes[q.dtype] then return false end
-  if not limits.multiple then return true end
-  local width = q:size(-1)
-  return width % limits.multiple == 0 and width <= limits.widest and v:size(-1) == width
+---@param keys integer that are used, at most
+local function check_documents(documents, q, keys)
+  local wanted = { unpack(q.shape, 1, q.ndim - 3) }
+  wanted[#wanted + 1] = keys
+  local shape = documents.shape
+  local fits = shape[#shape] == keys and #shape <= #wanted
+  for back = 1, fits and #shape - 1 or 0 do
+    fits = fits and (shape[#shape - back] == 1 or shape[#shape - back] == wanted[#wanted - back])
+  end
+  if not (fits and dtype.is_integer(documents.dtype)) then
+    local format = "documents is %s %s; it must be integers of shape %s, one for each key"
+    check.fail("attention", format, documents.dtype, check.shape_text(shape), check.shape_text(wanted))
+  elseif q:size(-2) > keys then
+    local format = "with documents, each of the %d queries needs its own key, and there are %d"
+    check.fail("attention", format, q:size(-2), keys)
+  end
 end
 
 ---@param q Tensor
 ---@param k Tensor
 ---@param v Tensor
----@param options AttentionOptions
+---@return boolean
+local function has_step_kernel(q, k, v)
+  if core.numel(q) == 0 or core.numel(k) == 0 or core.numel(v) == 0 then return false end
+  local limits, width = capabilities(q.device).attention_step, q:size(-1)
+  if not limits.multiple then return limits.dtypes[q.dtype] end
+  local fits = width % limits.multiple == 0 and width <= limits.widest and v:size(-1) == width
+  return fits and limits.dtypes[q.dtype]
+end
+
+---Attention with no kernel of its own. Long sequences go a few queries at a time, and backward
+---makes their scores again.
+---@param q Tensor
+---@param k Tensor
+---@param v Tensor
+---@param options PlainAttention
 ---@return Tensor
-local function fused(q, k, v, options)
-  local shape = q.shape
-  if #shape ~= 4 then
-    local function heads(x) return x:reshape(-1, x:size(-3), x:size(-2), x:size(-1)) end
-    shape[#shape] = v:size(-1)
-    return fused(heads(q), heads(k), heads(v), options):reshape(shape)
+local function in_pieces(q, k, v, options)
+  local queries, mask, pieces = q:size(-2), options.mask, {}
+  local most = math.max(math.floor(MOST_SCORES / k:size(-2)), 64)
+  if queries <= most then return plain.attention(q, k, v, options) end
+  for first = 1, queries, most do
+    local count, own = math.min(most, queries + 1 - first), setmetatable({}, { __index = options })
+    own.later = queries + 1 - first - count
+    local has_rows = mask and mask.ndim > 1 and mask:size(-2) > 1
+    pieces[#pieces + 1] = recompute(function(a, b, c, part, documents, length)
+      own.mask, own.documents, own.length = part, documents, length
+      return plain.attention(a, b, c, own)
+    end, q:narrow(-2, first, count), k, v, has_rows and mask:narrow(-2, first, count) or mask, options.documents, options.length)
   end
-  local key, draw
-  if options.dropout > 0 then
-    key, draw = generator.next_in_lane(q.device)
-  end
-  return (ops.attention(q, k, v, key, draw or 0, options.dropout, options.causal, options.scale))
+  return ops.cat(pieces, -2)
 end
 
 ---Whether this is one step of generation, which has a kernel that reads only the used keys.
 ---@param q Tensor
 ---@param k Tensor
 ---@param v Tensor
----@param options AttentionOptions
+---@param options PlainAttention
 ---@return boolean
 local function is_step(q, k, v, options)
   return check.is_tensor(options.length)
     and q.ndim == 4
     and q:size(3) == 1
     and options.dropout == 0
+    and not (options.softcap or options.documents)
     and (not options.mask or options.mask.dtype == "bool")
     and not (core.modes() and (q.requires_grad or k.requires_grad or v.requires_grad))
-    and has_kernel("attention_step", q, k, v)
+    and has_step_kernel(q, k, v)
 end
 
 ---@param x Tensor
@@ -128,145 +156,78 @@ local function length_within(length, keys)
   return ops.gather(length:to("int64"):view(1) + 1, allowed, 1):view {}
 end
 
+---@param q Tensor
+---@param k Tensor
+---@param v Tensor
+---@param options PlainAttention
+---@return Tensor
+local function step(q, k, v, options)
+  local mask, keys = options.mask, k:size(-2)
+  if options.window then
+    local near = ops.ramp(options.window + 1, 1, "int64", q.device, keys):gt(options.length:view(1))
+    mask = mask and mask:logical_and(near) or near
+  end
+  mask = mask and mask:expand(q:size(1), q:size(2), 1, keys)
+  return ops.attention_step(q, k, v, options.length, mask, options.scale)
+end
+
+---Checks the options against the operands, and gives them as every path takes them.
+---@param q Tensor
+---@param k Tensor
+---@param given AttentionOptions
+---@return PlainAttention
+local function settle(q, k, given)
+  local mask, length, documents, cap = given.mask, given.length, given.documents, given.softcap
+  local function is_cut(x) return type(length) == "number" and x.ndim > 0 and x:size(-1) == length end
+  if mask and not is_cut(mask) then check_mask(mask, q, k) end
+  if documents then check_documents(documents, q, is_cut(documents) and length or k:size(-2)) end
+  if check.is_tensor(length) and (length:numel() ~= 1 or not dtype.is_integer(length.dtype)) then
+    local shape = check.shape_text(length.shape)
+    check.fail("attention", "length must be one integer, not %s %s", length.dtype, shape)
+  end
+  return {
+    causal = given.causal,
+    window = given.window and math.min(given.window, q:size(-2) + k:size(-2) + 1),
+    documents = documents,
+    softcap = cap and cap > 0 and cap < math.huge and cap or nil,
+    dropout = given.dropout,
+    scale = given.scale or (1 / math.sqrt(math.max(q:size(-1), 1))),
+    mask = mask,
+    length = length,
+  }
+end
+
 ---softmax(scale · q·kᵀ)·v for each head. `k` and `v` may have fewer heads than `q`.
 ---@type fun(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions?): Tensor
 M.attention = define("attention", "q k v", {
   causal = false,
   mask = { "tensor" },
+  window = { "size" },
+  documents = { "tensor" },
+  softcap = { "amount" },
   scale = { "number" },
   dropout = { "share", 0 },
   length = { "value" },
 }, function(q, k, v, given)
   q, k, v = autocast(q), autocast(k), autocast(v)
   check_operands(q, k, v)
-  local scale = given.scale or (1 / math.sqrt(math.max(q:size(-1), 1)))
-  local mask, length, keys = given.mask, given.length, k:size(-2)
-  if mask and not (type(length) == "number" and mask.ndim > 0 and mask:size(-1) == length) then
-    check_mask(mask, q, k)
-  end
+  local options, length, keys = settle(q, k, given), given.length, k:size(-2)
   if check.is_tensor(length) then
-    if length:numel() ~= 1 or not dtype.is_integer(length.dtype) then
-      check.fail(
-        "attention",
-        "length must be one integer, not %s %s",
-        length.dtype,
-        check.shape_text(length.shape)
-      )
-    end
-    if is_step(q, k, v, given) then
-      mask = mask and mask:expand(q:size(1), q:size(2), 1, keys)
-      return ops.attention_step(q, k, v, length, mask, scale)
-    end
-    length = length_within(length, keys)
+    if is_step(q, k, v, options) then return step(q, k, v, options) end
+    options.length = length_within(length, keys)
   elseif length ~= nil then
+    local function cut(x) return x and x.ndim > 0 and x:size(-1) == keys and x:narrow(-1, 1, length) or x end
     k, v = k:narrow(-2, 1, length), v:narrow(-2, 1, length)
-    if mask and mask.ndim > 0 and mask:size(-1) == keys then mask = mask:narrow(-1, 1, length) end
-    length = nil
+    options.mask, options.documents, options.length = cut(options.mask), cut(options.documents), nil
+    if options.mask then check_mask(options.mask, q, k) end
+    if options.documents then check_documents(options.documents, q, length) end
   end
-
-  local options = {
-    causal = given.causal,
-    dropout = given.dropout,
-    scale = scale,
-    mask = mask,
-    length = length,
-  }
   local has_heads = q.ndim > 2
   if not has_heads then
     q, k, v = q:unsqueeze(1), k:unsqueeze(1), v:unsqueeze(1)
   end
-  local is_fused = not mask and not length and has_kernel("attention", q, k, v)
-  local mixed = (is_fused and fused or plain.attention)(q, k, v, options)
+  local mixed = (fused.takes(q, k, v, options) and fused.attention or in_pieces)(q, k, v, options)
   return has_heads and mixed or mixed:squeeze(1)
 end)
-
-rule.all("attention", function(g, q, k, v, key, out, lse, draw, dropout, causal, scale, wanted)
-  if rule.is_recorded() and dropout == 0 then
-    local options = { causal = causal, scale = scale, dropout = 0 }
-    return rule.through(
-      g,
-      wanted,
-      function(a, b, c) return plain.attention(a, b, c, options) end,
-      q,
-      k,
-      v
-    )
-  end
-  return ops.attention_backward(q, k, v, key, out, lse, g, draw, dropout, causal, scale)
-end)
-
-rule.last "attention_backward attention_step"
-
----The [T, D] table of cosines and sines that the primitive takes. Angles are found in float64,
----since float32 would be a thousandth of a turn off by position 100,000.
----@param x Tensor
----@param base number
----@param offset number|Tensor
----@return Tensor
-local function angles_for(x, base, offset)
-  local positions, width = x:size(-2), x:size(-1)
-  local rates = ops.pow(base, ops.ramp(0, -2 / width, "float64", x.device, width / 2))
-  local angles = (ops.ramp(0, 1, "float64", x.device, positions, 1) + offset) * rates
-  return ops.cat({ angles:cos(), angles:sin() }, 2):to(dtype.compute(x.dtype))
-end
-
--- Every layer of a model asks for the same table.
-local tables, table_count, MOST_TABLES = {}, 0, 8
-
----@param x Tensor
----@param base number
----@param offset number
----@return Tensor
-local function cached_angles(x, base, offset)
-  local shape = x.shape
-  local key = ("%s %s %d %d %a %a"):format(
-    x.device,
-    x.dtype,
-    shape[#shape - 1],
-    shape[#shape],
-    base,
-    offset
-  )
-  if not tables[key] then
-    if table_count == MOST_TABLES then
-      tables, table_count = {}, 0
-    end
-    tables[key], table_count = core.pin(core.untraced(angles_for, x, base, offset)), table_count + 1
-  end
-  return tables[key]
-end
-
----Rotary positions: turns each pair of features of [..., T, D] by angles that grow with the row.
----@type fun(x: Tensor, options: { base: number?, offset: number|Tensor?, interleaved: boolean? }?): Tensor
-M.rope = define(
-  "rope",
-  "x",
-  { base = 10000, offset = { "value", 0 }, interleaved = false },
-  function(x, options)
-    local base, offset = options.base, options.offset
-    if x.ndim < 2 or x:size(-1) % 2 ~= 0 then
-      check.fail(
-        "rope",
-        "x has shape %s; it must be [..., T, D] with an even D",
-        check.shape_text(x.shape)
-      )
-    end
-    if base <= 0 or base ~= base then
-      check.fail("rope", "base is %.14g; it must be above 0", base)
-    end
-    if type(offset) == "number" then
-      return ops.rope(x, cached_angles(x, base, offset), options.interleaved)
-    end
-    if not check.is_tensor(offset) or offset:numel() ~= 1 then
-      check.fail("rope", "offset must be one number")
-    end
-    return ops.rope(x, angles_for(x, base, offset:detach():view {}), options.interleaved)
-  end
-)
-
-rule.each(
-  "rope",
-  function(g, angles, interleaved, inverse) return ops.rope(g, angles, interleaved, not inverse) end
-)
 
 return M

@@ -42,32 +42,58 @@ function plain.cross_entropy(logits, targets, ignore, smoothing)
   return ops.where(targets:eq(ignore), 0, losses)
 end
 
+---@class PlainAttention: AttentionOptions
+---@field dropout number
+---@field length any
+---@field later integer? how many more queries follow these
+
+---@param a Tensor?
+---@param b Tensor
+---@return Tensor
+local function both(a, b) return a and a:logical_and(b) or b end
+
+---Which keys each query may see, apart from any mask.
+---@param q Tensor
+---@param key Tensor [S], their positions
+---@param options PlainAttention
+---@return Tensor?
+local function visibility(q, key, options)
+  local queries, window, documents = q:size(-2), options.window, options.documents
+  local visible = options.length and key:le(options.length)
+  if not (options.causal or window or documents) then return visible end
+  local back = ops.ramp(1 - queries - (options.later or 0), 1, "int64", q.device, queries, 1)
+  local own = back + (options.length or #key)
+  if options.causal then visible = key:le(own) end
+  if window then visible = both(visible, (own - key):abs():lt(window)) end
+  if not documents or #key == 0 then return visible end
+  local ids = documents:index_select(-1, own:view(queries):clamp(1))
+  return both(visible, ids:unsqueeze(-1):eq(documents:unsqueeze(-2)):unsqueeze(-3))
+end
+
 ---Attention through a whole matrix of scores.
 ---@param q Tensor [..., H, T, D]
 ---@param k Tensor [..., G, S, D]
 ---@param v Tensor [..., G, S, E]
----@param options { scale: number, causal: boolean, dropout: number, mask: Tensor?, length: Tensor? }
+---@param options PlainAttention
 ---@return Tensor
 function plain.attention(q, k, v, options)
   local shape, groups, keys = q.shape, k:size(-3), k:size(-2)
-  local ndim, queries, mask = #shape, q:size(-2), options.mask
+  local ndim, queries, mask, cap = #shape, q:size(-2), options.mask, options.softcap
   local stacked = q.shape -- the heads of a group, as one tall matrix
   stacked[ndim - 2], stacked[ndim - 1] =
     groups, groups > 0 and shape[ndim - 2] / groups * queries or 0
   local key = ops.ramp(1, 1, "int64", q.device, keys)
-  local visible = options.length and key:le(options.length)
-  if visible then -- the unused part of a cache may hold anything
-    k, v = ops.where(visible:unsqueeze(2), k, 0), ops.where(visible:unsqueeze(2), v, 0)
-  end
-  if options.causal then
-    local back = ops.ramp(1 - queries, 1, "int64", q.device, queries, 1)
-    visible = key:le(back + (options.length or keys))
+  if options.length then -- the unused part of a cache may hold anything
+    local is_used = key:le(options.length):unsqueeze(2)
+    k, v = ops.where(is_used, k, 0), ops.where(is_used, v, 0)
   end
 
   shape[ndim] = keys
   local scores = ops.linear(q:reshape(stacked), k, nil, options.scale, "float32"):view(shape)
+  if cap then scores = (scores / cap):tanh() * cap end
+  local visible = visibility(q, key, options)
   if mask and mask.dtype == "bool" then
-    visible = visible and visible:logical_and(mask) or mask
+    visible = both(visible, mask)
   elseif mask then
     scores = scores + mask
   end

@@ -1,9 +1,11 @@
 -- Prints kernels as the code that kernels/cpu/generated.c runs, which describes it.
 local core = require "neap.core"
+local fused = require "neap.ops.fused_attention"
 local generated = require "neap.compile.ir.generated"
 local index = require "neap.compile.ir.index"
+local kernel = require "neap.compile.ir.kernel"
 
-local TILE = 2048 -- elements
+local TILE, SQUARE = 2048, 64 -- elements; the side of one of attention's
 local HEADER, INSTRUCTION = 10, 12 -- numbers
 
 ---@param words string
@@ -248,13 +250,14 @@ local function append_sum(attrs, sum, origin)
 end
 
 ---@param attrs number[]
----@param s Step
+---@param s { inputs: View[] }
 ---@param inputs_before integer
-local function append_section(attrs, s, inputs_before)
-  local k = assert(s.body)
-  if k:only_maps() then k = k:evened() end
+---@param k Kernel
+---@param height integer of a tile
+---@param width integer
+local function append_section(attrs, s, inputs_before, k, height, width)
   local self = setmetatable({ kernel = k, code = {}, made = {}, spread = {} }, Listing)
-  self.height, self.width = tile_for(k)
+  self.height, self.width = height, width
   for _, v in ipairs(k:live()) do
     self:value(v)
   end
@@ -303,11 +306,33 @@ local function append_section(attrs, s, inputs_before)
   end
 end
 
----Sets the attributes of a generated step, or of a bundle of them.
+---Gives attention the code of its mask; see `read_square` in kernels/cpu/real/mask.c.
+---@param s Step
+---@param hole Hole
+local function fill_hole(s, hole)
+  local squares = s.kernel == "attention_squares" and s.outputs[1] or s.inputs[7]
+  local batch, heads, queries, keys = squares.shape[1], squares.shape[2], s.attrs[1], s.attrs[2]
+  local k = kernel.new(batch * heads * queries, keys)
+  k:include(hole.body, {
+    batch = index.div(k.row, heads * queries),
+    head = index.mod(index.div(k.row, queries), heads),
+    query = index.mod(k.row, queries),
+    key = k.column,
+  })
+  k.stores[1].index = index.add(index.scale(k.row, SQUARE), k.column)
+  s.attrs = { unpack(s.attrs, 1, fused.SETTINGS) }
+  append_section(s.attrs, hole, hole.inputs_before, k, TILE / SQUARE, math.min(keys, SQUARE))
+end
+
+---Sets the attributes of a generated step, of a bundle of them, or of a step with a hole.
 ---@param s Step
 ---@return Step[]
 return function(s)
   if s.alone then return { s.alone } end
+  if s.hole then
+    fill_hole(s, s.hole)
+    return { s }
+  end
   local parts, inputs_before = s.parts or { s }, 0
   s.attrs = { #parts }
   for i = 1, #parts do
@@ -315,7 +340,9 @@ return function(s)
   end
   for i, part in ipairs(parts) do
     s.attrs[1 + i] = #s.attrs
-    append_section(s.attrs, part, inputs_before)
+    local k = assert(part.body)
+    if k:only_maps() then k = k:evened() end
+    append_section(s.attrs, part, inputs_before, k, tile_for(k))
     inputs_before = inputs_before + #part.inputs
   end
   return { s }

@@ -177,8 +177,8 @@ function cuda.load(steps, target_of)
   for _, s in ipairs(steps) do
     local key = s.source and s.device .. s.source
     if key then
-      loaded[key] = loaded[key] or core.compile(s.device, s.source, { "generated" })[1]
-      s.attrs[1] = loaded[key]
+      loaded[key] = loaded[key] or core.compile(s.device, s.source, s.entries or { "generated" })[1]
+      s.attrs[s.handle_at or 1] = loaded[key]
     end
   end
 end

@@ -129,7 +129,7 @@ end
 ---@return string
 function Printer:atom(atom, lane)
   if atom.axis then
-    return atom.axis == "pack" and "packs[p]" or atom.axis == "lane" and lane or "row"
+    return atom.axis == "pack" and "packs[p]" or atom.axis == "lane" and lane or atom.axis
   end
   local text, modulus = self:sum(atom.of, 0, lane), atom.modulus
   if not self.takes_sizes and bit.band(atom.varies, index.ROW) == 0 then

@@ -131,7 +131,7 @@ function generated.bundle(parts)
   return s
 end
 
----@param s Step
+---@param s { inputs: View[] }
 ---@return table<Buffer, integer> places of its inputs
 function generated.inputs_by_buffer(s)
   local places = {}

@@ -29,7 +29,10 @@ local step = {}
 ---@field section Section? of a template
 ---@field inside Buffer? which passes between its parts, and has no memory
 ---@field where string? its lines, as text
+---@field hole Hole? of attention
 ---@field source string? CUDA
+---@field entries string[]? its functions, if it is not a generated kernel
+---@field handle_at integer? then the attribute for the number of the first
 ---@field bytes number?
 ---@field operations number?
 ---@field workspace View?
@@ -167,7 +170,7 @@ function step.takes_longer_rows(use, width)
       and (v.shape[#v.shape] == width or #v.shape == 2)
   end
   return s.kernel == "elementwise" and s.compute ~= "int64"
-    or s.kernel == "attention_backward" and use.writes
+    or s.kernel == "attention_backward" and use.writes and v ~= s.outputs[4]
     or REDUCES_ANY_STRIDES[s.op] == true and not use.writes
 end
 

@@ -95,7 +95,7 @@ end
 ---@param moved View
 ---@return boolean
 local function can_write(s, out, moved)
-  if s.kernel == "attention_backward" then
+  if s.kernel == "attention_backward" and out ~= s.outputs[4] then
     local stride = moved.stride
     local misfit = moved.offset % 8 + stride[1] % 8 + stride[2] % 8 + stride[3] % 8
     return stride[4] == 1 and (s.device == "cpu" or misfit == 0)

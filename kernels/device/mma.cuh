@@ -3,7 +3,7 @@
 // cards do the same with ldmatrix and mma. Both keep results in the same registers.
 #pragma once
 
-#include "cuda/tile.cuh"
+#include "device/tile.cuh"
 
 enum { GROUP = 4 * WARP, GROUP_ROWS = 64 };
 
@@ -209,11 +209,4 @@ INLINE void store_sums(const Sums<N> &sums, Tile tile, char *to, int64_t stride,
     if (row >= rows || column >= columns) continue;
     *(uint4 *)(to + row * stride + 2 * column) = shared_at<uint4>(tile.at(row, column));
   }
-}
-
-// Calls `run` with the dtype as a constant.
-template <typename Run>
-Error with_half(DType dtype, Run run) {
-  if (dtype == BFLOAT16) return run(std::integral_constant<DType, BFLOAT16>());
-  return run(std::integral_constant<DType, FLOAT16>());
 }

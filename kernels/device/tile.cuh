@@ -2,7 +2,7 @@
 // panels of 64 columns, in whose row r the 16-byte chunk c is stored at place c ^ (r % 8).
 #pragma once
 
-#include "cuda/pack.cuh"
+#include "device/either.cuh"
 
 // Cards before sm_80 have none of these instructions, and are never given these kernels.
 #if __CUDA_ARCH__ >= 800
@@ -48,12 +48,17 @@ INLINE void copy_chunk(uint32_t to, const void *from, int bytes = 16) {
 // Starts to fill a tile from rows `stride` bytes apart. Past `rows` and `columns` it gets zeros.
 template <int ROWS, int COLUMNS, int THREADS>
 INLINE void fill(Tile tile, const char *from, int64_t stride, int rows, int columns) {
-  constexpr int ACROSS = COLUMNS / 8, DOWN = THREADS / ACROSS;
+  constexpr int SPAN = COLUMNS < THREADS ? COLUMNS : THREADS, ACROSS = SPAN / 8;
+  constexpr int DOWN = THREADS / ACROSS;
+  if constexpr (COLUMNS > SPAN) {
+    Tile rest = tile.from_panel(SPAN / PANEL);
+    fill<ROWS, COLUMNS - SPAN, THREADS>(rest, from + 2 * SPAN, stride, rows, columns - SPAN);
+  }
   static_assert(DOWN % 8 == 0 && ROWS % DOWN == 0);
   int row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * 8;
   uint32_t to = tile.at(row, column);
   const char *source = from + row * stride + 2 * column;
-  if (rows >= ROWS && columns >= COLUMNS) {
+  if (rows >= ROWS && columns >= SPAN) {
     UNROLL for (int y = 0; y < ROWS; y += DOWN) copy_chunk(to + y * ROW_BYTES, source + y * stride);
     return;
   }

@@ -1,0 +1,125 @@
+// Attention's forward pass, with the softmax taken as the keys go by.
+#pragma once
+
+#include "device/scores.cuh"
+
+// For each of a thread's two rows: the largest score, and its share of the sum beyond that.
+struct Running {
+  float top[2] = {-INFINITY, -INFINITY}, sum[2] = {};
+
+  // Turns scores into weights, and shrinks the sums so far to match. A weight is 2^(factor score).
+  template <int W>
+  INLINE void weigh(Sums<SQUARE> &s, Sums<W> &out, float factor) {
+    UNROLL for (int r = 0; r < 2; r++) {
+      float most = top[r];
+      EACH_SUM(n, i, SQUARE) if (i / 2 == r) most = fmaxf(most, s.value[n][i]);
+      most = row_max(most);
+      float shift = most == -INFINITY ? 0 : most, offset = -shift * factor;
+      float shrink = power_of_two((top[r] - shift) * factor);
+      if (fabsf(offset) > 1024) {  // its rounding would show
+        EACH_SUM(n, i, SQUARE) if (i / 2 == r) s.value[n][i] -= shift;
+        offset = 0;
+      }
+      top[r] = most;
+      sum[r] *= shrink;
+      EACH_SUM(n, i, SQUARE) {
+        if (i / 2 == r) sum[r] += s.value[n][i] = power_of_two(s.value[n][i] * factor + offset);
+      }
+      EACH_SUM(n, i, W) if (i / 2 == r) out.value[n][i] *= shrink;
+    }
+  }
+};
+
+template <typename F, typename Mask>
+struct Forward {
+  // Two groups share each tile of keys.
+  static constexpr int GROUPS = 2, THREADS = GROUPS * GROUP, QUERIES = GROUPS * SQUARE;
+  static constexpr int RESIDENT = HOPPER && F::D <= 128 ? 2 : 1, STAGE = 2 * F::TILE_BYTES;
+  using Mine = Share<F, Mask, false>;
+
+  // A scale that is not positive would turn the maximum round.
+  static INLINE bool scales_early(const Attention &job) {
+    return Mine::IS_SHAPED || !(job.scale > 0);
+  }
+
+  // Adds a square's weighted values to `out`.
+  static INLINE void add_square(const Mine &share, Tile queries, Tile keys, Draw draw,
+                                Running &running, Sums<F::W> &out) {
+    const Attention &job = share.job;
+    bool is_cut = share.is_cut();
+    uint32_t hidden = is_cut ? share.hidden() : 0;
+    Sums<SQUARE> s;
+    multiply<F::HALF, F::D, K_ACROSS, K_ACROSS>(s, queries, keys, false);
+    finish(s);
+    if (scales_early(job)) share.shape(s, [](int, int, float) {});
+    if (is_cut) replace(s, hidden, -INFINITY);
+    running.weigh(s, out, scales_early(job) ? LOG2_E : job.scale * LOG2_E);
+    if (uses<F::DROPS>(job.key)) {
+      share.each_kept(draw, [&](int n, int i, bool is_kept) {
+        if (!is_kept) s.value[n][i] = 0;
+      });
+    }
+    Halves<SQUARE> weights = to_halves<F::HALF>(s);
+    Tile values = keys.moved(F::TILE_BYTES).from_panel(F::left() / PANEL);
+    multiply<F::HALF, K_DOWN>(out, weights, values, true);
+    finish(out);
+  }
+
+  static INLINE void normalise(const Attention &job, int head, int first, const Running &running,
+                               Sums<F::W> &out) {
+    UNROLL for (int r = 0; r < 2; r++) {
+      float sum = row_sum(running.sum[r]), share = sum == 0 ? 0 : job.gain / sum;
+      EACH_SUM(n, i, F::W) if (i / 2 == r) out.value[n][i] *= share;
+      int row = first + my_row() + 8 * r;
+      if (row >= job.T || my_column() != 0 || F::left() != 0) continue;
+      float top = sum == 0 ? 0 : running.top[r] * (scales_early(job) ? 1 : job.scale);
+      float rest = sum == 0 ? INFINITY : logf(sum);
+      int64_t at = (int64_t)head * job.T + row;
+      if (uses<Mask::ADDS>(job.masking >= ADDED_MASK)) {
+        ((float2 *)job.lse)[at] = {top, rest};
+      } else {
+        job.lse[at] = top + rest;
+      }
+    }
+  }
+
+  static INLINE void run(const Attention &job, const Mask &mask) {
+    int head, rank;
+    job.schedule.find(head, rank);
+    int b = head / job.H, h = head % job.H, g = h / (job.H / job.G);
+    int group = __shfl_sync(~0U, threadIdx.x / GROUP, 0);
+    int first = (job.schedule.tiles - 1 - rank) * QUERIES, mine = first + group * SQUARE;
+    int end = job.last_key(first + QUERIES - 1) + 1;
+    Tile keys = {shared_start(), SQUARE * ROW_BYTES};
+    Tile queries = {keys.start + 2 * STAGE, QUERIES * ROW_BYTES};
+    auto fetch = [&](int from, int stage) {
+      int key = next_square<F>(from, end, [&](int key) {
+        return job.state_of<F>(b, h, first, key) | job.state_of<F>(b, h, first + SQUARE, key);
+      });
+      Tile to = keys.moved(stage);
+      if (key < end) job.fill_keys<F::D, THREADS>(to, to.moved(F::TILE_BYTES), b, g, key);
+      commit_copies();
+      return key;
+    };
+    fill<QUERIES, F::D, THREADS>(queries, job.q.at(b, h, first), job.q.row, job.T - first,
+                                 job.width);
+    int key = fetch(F::SKIPS ? max(first + job.band.low, 0) / SQUARE * SQUARE : 0, 0);
+    queries = queries.from_row(group * SQUARE);
+
+    Draw draw = uses<F::DROPS>(job.key) ? draw_open(job.key, job.draw) : Draw();
+    Running running;
+    Sums<F::W> out = {};
+    for (int stage = 0; key < end; stage ^= STAGE) {
+      Mine share = {job, mask, b, h, mine, key, job.state_of<F>(b, h, mine, key)};
+      await_copies();
+      if (!F::SKIPS && key > job.last_key(mine + SQUARE - 1)) break;  // the block's last turn
+      key = fetch(key + SQUARE, stage ^ STAGE);
+      if (!F::SKIPS || __any_sync(~0U, share.state != HIDES_ALL))
+        add_square(share, queries, keys.moved(stage), draw, running, out);
+    }
+    normalise(job, head, mine, running, out);
+    await_copies();
+    store_sums<F::HALF>(out, queries, job.y.at(b, h, mine) + 2 * F::left(), job.y.row, job.T - mine,
+                        job.width - F::left());
+  }
+};
