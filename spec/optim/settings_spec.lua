@@ -39,6 +39,34 @@ describe("an optimizer's fields", function()
     expect.error(function() made("SGD"):step(print) end, "step", "no argument")
   end)
 
+  it("shares no default with another optimizer", function()
+    made("AdamW").betas[1], made("Muon").ns_coefficients[1] = 0.5, 1
+    assert.same({ 0.9, 3.4445 }, { made("AdamW").betas[1], made("Muon").ns_coefficients[1] })
+  end)
+
+  it("follows parameters and groups that are added", function()
+    for _, wrap in ipairs { function(fn) return fn end, neap.compile } do
+      local opt, a, b =
+        made "SGD", neap.nn.parameter(neap.zeros(1)), neap.nn.parameter(neap.zeros(1))
+      local step = wrap(function()
+        opt:zero_grad()
+        neap.add(a, b):sum():backward()
+        opt:step()
+      end)
+      opt.lr, opt.momentum = 1, 1
+      step()
+      table.insert(opt.groups[1].params, a)
+      table.insert(opt.groups, { params = { b }, lr = 2 })
+      opt:load_state_dict(opt:state_dict())
+      step()
+      step()
+      assert.same({ -3, -6 }, { a:item(), b:item() })
+      assert.equal(2, opt:state_dict()["3.momentum_buffer"]:item())
+      table.insert(opt.groups, { params = { a } })
+      expect.error(step, "2 and 4 are the same tensor")
+    end
+  end)
+
   it("holds the user's own", function()
     for _, name in ipairs { "SGD", "AdamW", "RMSprop", "Muon" } do
       local opt = made(name)

@@ -36,7 +36,6 @@ local Optimizer = {}
 
 ---@class Internals
 ---@field method Method
----@field params Tensor[]
 ---@field states table<Tensor, table<string, Tensor>>
 ---@field rates table<integer, table<string, { value: number, tensor: Tensor }>> by group and device
 
@@ -156,6 +155,48 @@ local function check_group(method, group)
   if method.check then method.check(group) end
 end
 
+---Makes a plain table in `opt.groups` a group.
+---@param opt Optimizer
+---@param group table a list of tensors under `params`, and options
+local function adopt(opt, group)
+  local method, options = internals_of(opt).method, {}
+  for key, value in pairs(group) do
+    if key ~= "params" then options[key] = value end
+  end
+  check.options(method.name, method.options)(options)
+  setmetatable(group, { __index = opt, __newindex = field_setter(method, "params") })
+  tracing.varying[group] = RATES
+end
+
+---The parameters that the groups have now, which a user may have added to.
+---@param opt Optimizer
+---@return Tensor[]
+local function params_of(opt)
+  local name, params, seen = internals_of(opt).method.name, {}, {}
+  for _, group in ipairs(opt.groups) do
+    if not getmetatable(check.argument(name, "a group", "table", group)) then adopt(opt, group) end
+    for _, weight in ipairs(check.argument(name, "params", "tensors", group.params)) do
+      params[#params + 1] = weight
+      if not weight.is_leaf or not dtype.is_float(weight.dtype) then
+        check.fail(name, "parameter %d is not a float leaf; make it with nn.parameter", #params)
+      elseif seen[weight] then
+        check.fail(name, "parameters %d and %d are the same tensor", seen[weight], #params)
+      end
+      seen[weight] = #params
+    end
+  end
+  return params
+end
+
+---@param opt Optimizer
+local function check_groups(opt)
+  params_of(opt)
+  for _, group in ipairs(opt.groups) do
+    check_group(internals_of(opt).method, group)
+    replicas.of(opt).check(group.params)
+  end
+end
+
 ---Gives a group's learning rate on a device.
 ---@param opt Optimizer
 ---@param g integer
@@ -174,10 +215,7 @@ end
 ---@param opt Optimizer
 local function step(opt)
   local own, ranks, updated = internals_of(opt), replicas.of(opt), {}
-  for _, group in ipairs(opt.groups) do
-    check_group(own.method, group)
-    ranks.check(group.params)
-  end
+  check_groups(opt)
   for g, group in ipairs(opt.groups) do
     local entries, slots = {}, slots_for(own.method, group)
     for _, weight in ipairs(group.params) do
@@ -206,8 +244,11 @@ end
 
 ---Drops the gradients.
 function Optimizer:zero_grad()
-  for _, weight in ipairs(internals_of(self).params) do
-    weight.grad = nil
+  internals_of(self)
+  for _, group in ipairs(self.groups) do
+    for _, weight in ipairs(group.params) do
+      weight.grad = nil
+    end
   end
 end
 
@@ -216,7 +257,7 @@ end
 ---@return table<string, Tensor>
 function Optimizer:state_dict()
   local own, ranks, saved = internals_of(self), replicas.of(self), {}
-  for i, weight in ipairs(own.params) do
+  for i, weight in ipairs(params_of(self)) do
     local state = own.states[weight] or {}
     for _, slot in ipairs(check.sorted_keys(state)) do
       saved[i .. "." .. slot] = (slot == "step" and replicas.ALONE or ranks).whole(
@@ -241,12 +282,13 @@ end
 ---@return table<table, number> rates by owner
 local function sort_saved(opt, saved)
   local own, name, states, rates = internals_of(opt), "load_state_dict", {}, {}
+  local params = params_of(opt)
   for key, x in pairs(check.argument(name, "the state", "table", saved)) do
     check.argument(name, tostring(key), "tensor", x)
     local owner = key == "lr" and opt
       or opt.groups[tonumber(tostring(key):match "^groups%.(%d+)%.lr$")]
     local position, slot = tostring(key):match "^(%d+)%.(.+)$"
-    local weight = own.params[tonumber(position)]
+    local weight = params[tonumber(position)]
     local is_slot = weight and (slot == "master" or slots_for(own.method, opt)[slot] ~= nil)
     if not owner and not is_slot and key ~= "lr_scale" then
       check.fail(name, "this optimizer has no %s", check.describe(key))
@@ -263,7 +305,7 @@ local function sort_saved(opt, saved)
       states[weight][slot] = x
     end
   end
-  for i, weight in ipairs(own.params) do
+  for i, weight in ipairs(params) do
     for _, slot in ipairs(states[weight] and own.method.slots or {}) do
       if not states[weight][slot] then check.fail(name, "the state lacks '%d.%s'", i, slot) end
     end
@@ -280,7 +322,7 @@ function Optimizer:load_state_dict(saved)
     owner.lr = lr
   end
   self.lr_scale, own.states = saved.lr_scale and saved.lr_scale:item() or 1, {}
-  for _, weight in ipairs(own.params) do
+  for _, weight in ipairs(params_of(self)) do
     local state = states[weight]
     for slot, x in pairs(state or {}) do
       state[slot] = (slot == "step" and replicas.ALONE or ranks).part(weight, x)
@@ -288,33 +330,6 @@ function Optimizer:load_state_dict(saved)
     own.states[weight] = state and setmetatable(state, {})
     if state then state_of(own.states, weight, ranks.part(weight, weight), {}) end
   end
-end
-
----@param opt Optimizer
----@param read_options fun(given: table?): table<string, any>
----@param given table a list of tensors under `params`, and options
-local function add_group(opt, read_options, given)
-  local own, group = internals_of(opt), {}
-  local name = own.method.name
-  for key, value in pairs(check.argument(name, "a group", "table", given)) do
-    if key ~= "params" then group[key] = value end
-  end
-  read_options(group)
-  group.params = {}
-  for i, weight in ipairs(check.argument(name, "params", "tensors", given.params)) do
-    if not weight.is_leaf or not dtype.is_float(weight.dtype) then
-      check.fail(
-        name,
-        "parameter %d is not a float leaf; make it with nn.parameter",
-        #own.params + 1
-      )
-    end
-    group.params[i], own.params[#own.params + 1] = weight, weight
-  end
-  local meta = { __index = opt, __newindex = field_setter(own.method, "params") }
-  table.insert(opt.groups, setmetatable(group, meta))
-  tracing.varying[opt], tracing.varying[group] = RATES, RATES
-  check_group(own.method, group)
 end
 
 ---Makes the constructor of a kind of optimizer.
@@ -327,28 +342,27 @@ return function(method)
   end
   local read = check.signature(method.name, "parameters:table", spec)
   local set_field = field_setter(method, "groups", "lr_scale")
-  local read_options = check.options(method.name, method.options)
   return function(...)
     local parameters, options = read(...)
-    local own = { method = method, params = {}, states = {}, rates = {} }
+    local own = { method = method, states = {}, rates = {} }
     local meta = { __index = Optimizer, __newindex = set_field, [INTERNALS] = own }
     local opt = setmetatable({ groups = {} }, meta)
     for key, value in pairs(options) do
-      opt[key] = value
+      local is_default_list = type(value) == "table" and value == spec[key][2]
+      opt[key] = is_default_list and { unpack(value) } or value
     end
     local is_grouped = type(parameters[1]) == "table"
-    for _, group in ipairs(is_grouped and parameters or { { params = parameters } }) do
-      add_group(opt, read_options, group)
-    end
-    if #own.params == 0 then check.fail(method.name, "got no parameters") end
-    local seen = {}
-    for i, weight in ipairs(own.params) do
-      if seen[weight] then
-        check.fail(method.name, "parameters %d and %d are the same tensor", seen[weight], i)
+    for g, given in ipairs(is_grouped and parameters or { { params = parameters } }) do
+      local group = {}
+      for key, value in pairs(check.argument(method.name, "a group", "table", given)) do
+        group[key] = value
       end
-      seen[weight] = i
+      local params = check.argument(method.name, "params", "tensors", given.params)
+      opt.groups[g], group.params = group, table.move(params, 1, #params, 1, {})
     end
-    tracing.optimizers[opt] = method
+    check_groups(opt)
+    if #params_of(opt) == 0 then check.fail(method.name, "got no parameters") end
+    tracing.optimizers[opt], tracing.varying[opt] = method, RATES
     return opt
   end
 end
