@@ -77,6 +77,19 @@ describe("checkpoints", function()
     end)
   end
 
+  it("of version 1 resume with a model's config, which has gained options", function()
+    local model = neap.models.GPT2 { vocab = 4, context = 4, layers = 1, width = 2, heads = 1 }
+    local causal, tied = model.config.causal, model.config.tied
+    model.config.causal, model.config.tied = nil, nil
+    checkpoint.save(path, { config = model.config })
+    model.config.causal, model.config.tied = causal, tied
+    expect.error(function() checkpoint.resume(path, { config = model.config }) end, "another run")
+    local tensors, metadata = neap.load(path)
+    metadata["neap.checkpoint"], metadata["neap.checksum"] = "1", nil
+    neap.save(path, tensors, { metadata = metadata })
+    assert.equal(4, checkpoint.resume(path, { config = model.config }).config.vocab)
+  end)
+
   it("are refused when their end is zeros, which changes nothing", function()
     local model = nn.Linear(600, 600)
     checkpoint.save(path, { model = model })

@@ -86,11 +86,15 @@ end
 ---@return table<string, any>
 function checkpoint.load(path, device) return (read(path, device)) end
 
+---The options that a model's `config` has, and lacked when version 1 was written.
+local LATER_OPTIONS = { causal = true, generation = true, tied = true }
+
 ---@param saved any
 ---@param given any
 ---@param name string
+---@param optional table<string, boolean> keys that `saved` may lack
 ---@return string? difference
-local function compare_settings(saved, given, name)
+local function compare_settings(saved, given, name, optional)
   if check.is_tensor(given) then
     check.fail("checkpoint", "%s is a tensor; take it from the result instead", name)
   end
@@ -100,7 +104,8 @@ local function compare_settings(saved, given, name)
   end
   for _, keys in ipairs { given, saved } do
     for key in pairs(keys) do
-      local difference = compare_settings(saved[key], given[key], name .. "." .. tostring(key))
+      local difference = not (optional[key] and saved[key] == nil)
+        and compare_settings(saved[key], given[key], name .. "." .. tostring(key), optional)
       if difference then return difference end
     end
   end
@@ -131,14 +136,15 @@ end
 ---@param values table<string, any>
 ---@param outline table<string, any>
 ---@param given table<string, any>
+---@param optional table<string, boolean> see `compare_settings`
 ---@return string? difference
-local function compare(values, outline, given)
+local function compare(values, outline, given, optional)
   local function is_state(name)
     return type(outline[name]) == "table" and outline[name].state and type(values[name]) == "table"
   end
   for _, name in ipairs(json.keys(given)) do
     local difference = not contents.has_state(given[name])
-      and compare_settings(values[name], given[name], name)
+      and compare_settings(values[name], given[name], name, optional)
     if difference then return difference end
   end
   for name, object in pairs(given) do
@@ -199,6 +205,7 @@ end
 ---@return table<string, any> values
 ---@return table<string, any> outline
 ---@return { seed: integer, draws: integer } random
+---@return boolean is_first_version
 local function read_together(path)
   local ok, values, outline, random, checksum = pcall(read, path, "cpu")
   if not ok then
@@ -207,7 +214,7 @@ local function read_together(path)
   end
   local summary = "a checkpoint after %d draws, with the checksum %s and %s"
   lockstep.agree(summary:format(random.draws, checksum, json.encode(outline)))
-  return values, outline, random
+  return values, outline, random, checksum == "none"
 end
 
 ---@param path string
@@ -217,8 +224,8 @@ function checkpoint.resume(path, given)
   local exists = file.exists(path)
   lockstep.agree((exists and "a" or "no") .. " checkpoint to resume")
   if not exists then return nil end
-  local values, outline, random = read_together(path)
-  local difference = compare(values, outline, given)
+  local values, outline, random, is_first_version = read_together(path)
+  local difference = compare(values, outline, given, is_first_version and LATER_OPTIONS or {})
   if difference then check.fail("checkpoint", "%s is from another run: %s", path, difference) end
   restore(path, values, given)
   generator.restore { seed = random.seed, draws = random.draws, keys = {} }
