@@ -9,7 +9,7 @@ local Adapted = nn.module "Adapted"
 ---@param rank integer
 function Adapted:init(base, rank)
   local outputs, inputs = unpack(base.weight.shape)
-  local options = { bias = false, device = base.weight.device }
+  local options = { bias = false, device = base.weight.device, dtype = base.weight.dtype }
   self.base = base
   self.down, self.up = nn.Linear(inputs, rank, options), nn.Linear(rank, outputs, options)
   nn.init.zeros_(self.up.weight)
@@ -24,9 +24,11 @@ function Adapted:forward(x) return self.base(x) + self.up(self.down(x)) end
 ---@param change fun(layer: Module): Module
 local function replace_layers(model, change)
   for _, block in ipairs(model.blocks) do
-    local attention, mlp = block.attention, block.mlp
-    attention.qkv, attention.out = change(attention.qkv), change(attention.out)
-    mlp.up, mlp.down = change(mlp.up), change(mlp.down)
+    for _, part in ipairs(type(block) == "table" and block:modules() or {}) do
+      for _, name in ipairs { "qkv", "out", "up", "down" } do
+        if type(part[name]) == "table" then part[name] = change(part[name]) end
+      end
+    end
   end
 end
 
@@ -40,12 +42,15 @@ local frozen_in = setmetatable({}, { __mode = "k" })
 ---@param rank integer
 function lora.attach(model, rank)
   if frozen_in[model] then error("lora.attach: merge the changes that the model has first", 2) end
-  local frozen, adapted = {}, {}
+  local frozen, adapted, first_with = {}, {}, {}
   for _, parameter in ipairs(model:parameters()) do
     frozen[#frozen + 1] = parameter.requires_grad and parameter or nil
   end
   replace_layers(model, function(base) -- all are made first, so that an error changes nothing
-    adapted[base] = adapted[base] or Adapted(base, rank)
+    if base.forward ~= nn.Linear.forward or adapted[base] then return base end
+    adapted[base] = Adapted(base, rank)
+    local first = first_with[base.weight] or adapted[base] -- a tied matrix gets one change
+    first_with[base.weight], adapted[base].down, adapted[base].up = first, first.down, first.up
     return base
   end)
   replace_layers(model, function(base) return adapted[base] or base end)
@@ -62,10 +67,10 @@ function lora.merge(model)
   local is_merged = {}
   neap.no_grad(replace_layers, model, function(layer)
     if layer.forward ~= Adapted.forward then return layer end
-    if not is_merged[layer] then
+    if not is_merged[layer.up] then
       layer.base.weight:add_(layer.up.weight:matmul(layer.down.weight))
     end
-    is_merged[layer] = true
+    is_merged[layer.up] = true
     return layer.base
   end)
   for _, parameter in ipairs(frozen_in[model]) do

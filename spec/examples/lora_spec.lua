@@ -21,4 +21,17 @@ describe("examples/lora.lua", function()
     end
     expect.error(function() lora.merge(model) end, "no changes")
   end)
+
+  it("reaches a wrapped block, and changes a tied matrix once", function()
+    local model, ids = small_model("Llama"):to "float64", neap.arange(1, 6):unsqueeze(1)
+    local first, second = model.blocks[1].mlp, model.blocks[2].mlp
+    second.up.weight, model.blocks[3] = first.up.weight, model.blocks[1]
+    model.blocks[1], model.blocks[4] = neap.nn.Sequential(model.blocks[1]), neap.tanh
+    lora.attach(model, 2)
+    assert.is_nil(first.up.up.base)
+    neap.nn.init.normal_(first.up.up.weight)
+    local logits = model(ids)
+    lora.merge(model)
+    expect.close(logits, model(ids), 1e-9)
+  end)
 end)
