@@ -18,6 +18,7 @@ from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 ENCODE = """
 local neap, json = require "neap", require "neap.io.json"
 local tok, job, report = neap.tokenizer.load(arg[1]), json.read("interop", arg[2]), {}
+collectgarbage() -- of the parsed file, which would otherwise fall to the first text
 for i, text in ipairs(job.texts) do
   local started = os.clock()
   local ids = tok:encode(text, job.options)
