@@ -130,6 +130,22 @@ describe("models.save", function()
     expect.error(function() models.save(folder, model, { dtype = "float16" }) end, "norm.weight")
   end)
 
+  it("leaves a folder whose generation_config.json is read as Transformers reads it", function()
+    reloaded "Llama"
+    local function load_with(text)
+      files.write(folder .. "generation_config.json", text)
+      return models.load(folder)
+    end
+    assert.same({ 3 }, load_with("{}").config.stop)
+    assert.is_nil(load_with('{"eos_token_id": null}').config.stop)
+    local model = load_with '{"min_length": 9, "min_new_tokens": 0, "suppress_tokens": [0, 500]}'
+    assert.same({ 1 }, model.config.generation.suppress_tokens)
+    assert.equal(0, #model:generate({ 5 }, { stop = neap.arange(2, 40):totable() }))
+    load_with('{"cache_implementation": "static"}'):generate { 5 }
+    model = load_with '{"cache_implementation": "quantized"}'
+    expect.error(function() model:generate { 5 } end, "cache_implementation")
+  end)
+
   it("removes the older model's files, and no others", function()
     local index =
       '{"weight_map": {"a": "part-1.safetensors", "b": "../x.safetensors", "c": "notes"}}'

@@ -211,13 +211,10 @@ end
 ---@param vocab integer
 ---@return integer[]?
 function config.read_stop(path, published, vocab)
-  local ids, stop = given(published.eos_token_id), {}
+  local ids = given(published.eos_token_id)
   if ids == nil then return nil end
   check.argument("load", path .. ": eos_token_id", "wholes", ids)
-  for _, id in ipairs(type(ids) == "number" and { ids } or ids) do
-    stop[#stop + 1] = id >= 0 and id < vocab and id + 1 or nil
-  end
-  return stop
+  return generation.read_ids(type(ids) == "number" and { ids } or ids, vocab)
 end
 
 ---Brings the special tokens of either file up to date with a model.

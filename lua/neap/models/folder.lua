@@ -78,10 +78,17 @@ function folder.load(source, options)
   local class, c = config.read(config_path, published)
   local generation_path = find "generation_config.json"
   local settings = generation_path and read_object(generation_path) or {}
-  c.stop = config.read_stop(generation_path or "", settings, c.vocab)
-    or config.read_stop(config_path, published, c.vocab)
-  c.generation =
-    generation.read(generation_path or config_path, generation_path and settings or published)
+  local names_stop = settings.eos_token_id ~= nil
+  c.stop = config.read_stop(
+    names_stop and generation_path or config_path,
+    names_stop and settings or published,
+    c.vocab
+  )
+  c.generation = generation.read(
+    generation_path or config_path,
+    generation_path and settings or published,
+    c.vocab
+  )
   c.device, c.dtype, c.dropout, c.recompute =
     options.device, options.dtype, options.dropout, options.recompute
 

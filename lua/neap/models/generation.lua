@@ -8,7 +8,7 @@ local generation = {}
 local HONOURED = {
   max_tokens = { "count", "max_new_tokens" },
   max_length = { "size", "max_length" },
-  min_tokens = { "count", "min_new_tokens", 0 },
+  min_tokens = { "count", "min_new_tokens" },
   min_length = { "count", "min_length", 0 },
   temperature = { "amount", "temperature" },
   top_k = { "size", "top_k", 0 },
@@ -25,6 +25,7 @@ local REFUSED = {
   assistant_ensemble_weight = json.null,
   bad_words_ids = json.null,
   begin_suppress_tokens = json.null,
+  cache_implementation = json.null, -- only "quantized" does
   constraints = json.null,
   dola_layers = json.null,
   encoder_no_repeat_ngram_size = 0,
@@ -115,21 +116,32 @@ function generation.settle(model, given)
   return options
 end
 
----@param ids integer[]
----@param shift integer
----@return integer[]
-local function shifted(ids, shift)
-  local list = {}
-  for i, id in ipairs(ids) do
-    list[i] = id + shift
+---@param published integer[] from 0
+---@param vocab integer
+---@return integer[] ids from 1, without those that the model cannot give
+function generation.read_ids(published, vocab)
+  local ids = {}
+  for _, id in ipairs(published) do
+    ids[#ids + 1] = id >= 0 and id < vocab and id + 1 or nil
   end
-  return list
+  return ids
+end
+
+---@param ids integer[] from 1
+---@return integer[] published from 0
+local function write_ids(ids)
+  local published = json.list {}
+  for i, id in ipairs(ids) do
+    published[i] = id - 1
+  end
+  return published
 end
 
 ---@param path string for messages
 ---@param published table a generation_config.json, or the config.json of a model that has none
+---@param vocab integer
 ---@return table settings for `config.generation`
-function generation.read(path, published)
+function generation.read(path, published, vocab)
   local settings, draws = {}, published.do_sample == true
   local function active(field, idle)
     local value = published[field]
@@ -147,7 +159,9 @@ function generation.read(path, published)
   for field, idle in pairs(REFUSED) do
     settings[field] = active(field, idle)
   end
-  settings.suppress_tokens = settings.suppress_tokens and shifted(settings.suppress_tokens, 1)
+  if settings.cache_implementation ~= "quantized" then settings.cache_implementation = nil end
+  settings.suppress_tokens = settings.suppress_tokens
+    and generation.read_ids(settings.suppress_tokens, vocab)
   if draws then
     settings.temperature = settings.temperature or 1
     settings.top_k = published.top_k ~= 0 and (settings.top_k or THEIR_TOP_K) or nil
@@ -179,8 +193,7 @@ function generation.write(model, published)
   local options, refused = generation.of_model("save", model)
   local draws = generation.temperature(options) > 0
   generation.clear(published, draws)
-  options.suppress_tokens = options.suppress_tokens
-    and json.list(shifted(options.suppress_tokens, -1))
+  options.suppress_tokens = options.suppress_tokens and write_ids(options.suppress_tokens)
   if draws then
     published.do_sample, options.top_k = true, options.top_k or 0
   end
