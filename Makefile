@@ -32,8 +32,9 @@ OLD_CUDA := $(if $(WANTED_NVCC),$(shell $(NVCC) --version 2>/dev/null \
 	| sed -nE 's/.*release (([0-9]|1[01])\.[0-9]+|12\.[0-7])([^0-9].*)?$$/\1/p'))
 TOO_OLD = neap needs CUDA 12.8 or later, and $(NVCC) is $(OLD_CUDA); set NVCC to a newer one
 WITH_CUDA := $(if $(OLD_CUDA),,$(WANTED_NVCC))
-JOBS := $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
-SUBMAKE = $(MAKE) --no-print-directory $(JOBS)
+# Only in a recipe does MAKEFLAGS show -j, and only a line with + shares the jobs.
+JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
+SUBMAKE = +$(MAKE) --no-print-directory $(JOBS)
 
 .PHONY: all core cuda clean
 .DELETE_ON_ERROR:

@@ -21,6 +21,14 @@ local function plan(line, nvcc)
 end
 
 describe("the build", function()
+  it("shares one set of jobs among its makes, with no warning", function()
+    local output, status = process.shell(MAKE .. "make -n for-this-machine CUDA=0")
+    assert.equal(0, status, output)
+    assert.matches(" core *\n", output)
+    assert.equal(1, select(2, output:gsub("directory %-j%d", "")))
+    assert.is_nil(output:find "warning:")
+  end)
+
   it("is for the CPU, and says why, with an nvcc before 12.8", function()
     for _, release in ipairs { "9.2", "11.8", "12.0", "12.6" } do
       with_nvcc(release, function(nvcc)
