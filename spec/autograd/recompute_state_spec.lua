@@ -45,6 +45,11 @@ on_devices("state under recompute", function(device)
     return (x * self.weight * before * self.buffer:sum(1) / 8):tanh()
   end)
 
+  MODELS.reassigned = with_buffer(function(self, x)
+    self.calls, self.buffer = (self.calls or 0) + 1, self.buffer * 0.5 + x:detach():mean(1)
+    return (x * self.weight * self.buffer[1] / self.calls):tanh()
+  end)
+
   MODELS.written_in_part = with_buffer(function(self, x)
     self.buffer[2]:add_(neap.rand(3, on))
     self.buffer:index_add_(

@@ -4,15 +4,19 @@ local core = require "neap.core"
 
 local fields = {}
 
----@alias Snapshot table<Module, table> the fields that each module had when it was first called
+---The fields that each module had when it was first called.
+---@alias Snapshot table<Module, { copy: table, put_back: fun() }>
 
----@type Snapshot[] of the runs that are under way
+---Those of the runs that are under way. Each run makes a new list, which `compile` then takes for the
+---library's own.
+---@type Snapshot[]
 local open = {}
 
 ---Whether a function given to `recompute` is running.
 ---@return boolean
 function fields.are_watched() return open[1] ~= nil end
 
+---`compile` follows a module's call to here, and so into `put_back`, whose writes it must see.
 ---@param snapshot Snapshot
 ---@param module Module
 local function add(snapshot, module)
@@ -21,7 +25,16 @@ local function add(snapshot, module)
   for key, value in pairs(module) do
     copy[key] = value
   end
-  snapshot[module] = copy
+  local function put_back()
+    fields.note(module)
+    for key in pairs(module) do
+      if copy[key] == nil then rawset(module, key, nil) end
+    end
+    for key, value in pairs(copy) do
+      if not rawequal(rawget(module, key), value) then rawset(module, key, value) end
+    end
+  end
+  snapshot[module] = { copy = copy, put_back = put_back }
 end
 
 ---Comes before each call of a module.
@@ -36,10 +49,10 @@ end
 ---chain each step's graph to the one before.
 ---@param snapshot Snapshot
 function fields.cut_histories(snapshot)
-  for _, copy in pairs(snapshot) do
-    for key, x in pairs(copy) do
+  for _, entry in pairs(snapshot) do
+    for key, x in pairs(entry.copy) do
       if check.is_tensor(x) and core.identity(x) ~= 0 and not x.is_leaf then
-        copy[key] = core.pin(core.seal(x:detach()))
+        entry.copy[key] = core.pin(core.seal(x:detach()))
       end
     end
   end
@@ -47,21 +60,16 @@ end
 
 ---@param snapshot Snapshot
 function fields.restore(snapshot)
-  for module, copy in pairs(snapshot) do
-    fields.note(module)
-    for key in pairs(module) do
-      rawset(module, key, nil)
-    end
-    for key, value in pairs(copy) do
-      rawset(module, key, value)
-    end
+  for _, entry in pairs(snapshot) do
+    entry.put_back()
   end
 end
 
+---@param outer Snapshot[]
 ---@param ... any
 ---@return any ...
-local function close(...)
-  open[#open] = nil
+local function close(outer, ...)
+  open = outer
   return ...
 end
 
@@ -71,8 +79,9 @@ end
 ---@param ... any
 ---@return any ...
 function fields.watch(snapshot, fn, ...)
-  open[#open + 1] = snapshot
-  return close(pcall(fn, ...))
+  local outer = open
+  open = { snapshot, unpack(outer) }
+  return close(outer, pcall(fn, ...))
 end
 
 return fields
