@@ -194,14 +194,6 @@ INLINE Wide dot(const real *x, const real *y, int64_t n) {
   return total + rest;
 }
 
-// The sum of the squares of x[i] - centre, in float64.
-static inline double wide_squares(const real *x, int64_t n, double centre) {
-  double total = 0;
-#pragma omp simd reduction(+ : total)
-  for (int64_t i = 0; i < n; i++) total += ((double)x[i] - centre) * ((double)x[i] - centre);
-  return total;
-}
-
 static inline Wide sum_of(const real *x, int64_t n) { return dot(x, NULL, n); }
 
 // The largest of `start` and the values that are not NaN.

@@ -87,8 +87,25 @@ on_devices("norms and deviations", function(device)
   it("give a variance that fits, though its sum does not", function()
     for kind, size in pairs { float32 = 1e19, float64 = 1e154 } do
       local x = neap.tensor({ size, -size }, { dtype = kind, device = device }):tile { 50 }
-      expect.close(size * size, x:var { correction = 0 })
+      x.requires_grad = true
+      local variance = x:var { correction = 0 }
+      expect.close(size * size, variance)
+      expect.close(x / 50, neap.gradients(variance, { x })[1])
     end
+  end)
+
+  it("give a deviation though float32 holds neither the mean nor the distances", function()
+    local on = { device = device, requires_grad = true }
+    each_way(device, function(wrap)
+      local run = wrap(function(x)
+        local y = x:std()
+        return y:detach(), neap.gradients(y, { x })[1]
+      end)
+      expect.close(math.sqrt(2), (run(neap.tensor({ 2 ^ 24, 2 ^ 24 + 2 }, on))))
+      local y, grad = run(neap.tensor({ 3e38, 3e38, 3e38, -3e38 }, on))
+      expect.close(3e38, y)
+      expect.close({ 1 / 6, 1 / 6, 1 / 6, -1 / 2 }, grad)
+    end)
   end)
 
   it("pass on infinities and NaN", function()
@@ -125,14 +142,20 @@ end)
 
 describe("on the CPU, rms_norm and layer_norm", function()
   it("take rows whose squares overflow or vanish", function()
-    local x, upstream = neap.randn(2, 70, { requires_grad = true }), neap.randn(2, 70)
-    for _, name in ipairs { "rms_norm", "layer_norm" } do
-      local wanted = x[name](x, { eps = 0 })
-      local grad = neap.gradients(wanted, { x }, { upstream = upstream })[1]
-      for _, scale in ipairs { 1e25, 1e-25 } do
-        local y = neap[name](x * scale, { eps = 0 })
-        expect.close(wanted, y)
-        expect.close(grad, neap.gradients(y, { x }, { upstream = upstream })[1])
+    for kind, size in pairs { float32 = 1e25, float64 = 1e200 } do
+      local x = neap.randn(2, 70, { dtype = kind, requires_grad = true })
+      local upstream = neap.randn(2, 70, { dtype = kind })
+      for _, name in ipairs { "rms_norm", "layer_norm" } do
+        local wanted = x[name](x, { eps = 0 })
+        local grad = neap.gradients(wanted, { x }, { upstream = upstream })[1]
+        for _, scale in ipairs { size, 1 / size } do
+          for _, create_graph in ipairs { false, true } do
+            local y = neap[name](x * scale, { eps = 0 })
+            local options = { upstream = upstream, create_graph = create_graph }
+            expect.close(wanted, y)
+            expect.close(grad, neap.gradients(y, { x }, options)[1])
+          end
+        end
       end
     end
   end)

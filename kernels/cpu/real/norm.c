@@ -41,14 +41,16 @@ static double spread(const real *x, int64_t n, real guess, real *rest, const cha
   return variance < 0 ? 0 : variance;
 }
 
-// The same, or without `centres` the mean square, for values whose squares overflow or vanish.
-static double wide_spread(const real *x, int64_t n, bool centres, real *guess, real *rest) {
-  double sum = 0;
-  for (int64_t i = 0; centres && i < n; i++) sum += x[i];
-  double mean = sum / (double)n;
+// A row's scale, and with `centres` its mean, for values whose squares overflow or vanish.
+static real wide_scale(const real *x, int64_t n, double eps, bool centres, real *guess,
+                       real *rest) {
+  long double mean = 0, squares = 0;
+  for (int64_t i = 0; centres && i < n; i++) mean += x[i];
+  mean /= n;
   *guess = (real)mean;
   *rest = (real)(mean - *guess);
-  return wide_squares(x, n, mean) / (double)n;
+  for (int64_t i = 0; i < n; i++) squares += (x[i] - mean) * (x[i] - mean);
+  return (real)(1 / sqrt(squares / n + eps));
 }
 
 static void forward_rows(const void *job, int64_t begin, int64_t end, int part) {
@@ -73,11 +75,9 @@ static void forward_rows(const void *job, int64_t begin, int64_t end, int part) 
     } else {
       squares = dot(x, x, n) / (double)n;
     }
-    double floored = squares + launch->attr[0];
-    if (COMPUTE == FLOAT32 && !(floored > 0x1p-100 && floored < INFINITY)) {
-      squares = wide_spread(x, n, centres, &guess, &rest);
-    }
-    real scale = (real)(1 / sqrt(squares + launch->attr[0]));
+    double eps = launch->attr[0], floored = squares + eps;
+    bool fits = floored > (COMPUTE == FLOAT32 ? 0x1p-100 : 0x1p-900) && floored < INFINITY;
+    real scale = fits ? (real)(1 / sqrt(floored)) : wide_scale(x, n, eps, centres, &guess, &rest);
     int64_t i = 0;
     for (; i + LANES <= n; i += LANES) {
       Vector unit = (vector_at(x, i) - guess - rest) * scale;

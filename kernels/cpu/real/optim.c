@@ -77,6 +77,13 @@ static Error adam(const Launch *launch) {
   return NULL;
 }
 
+static double wide_squares(const real *x, int64_t n) {
+  double total = 0;
+#pragma omp simd reduction(+ : total)
+  for (int64_t i = 0; i < n; i++) total += (double)x[i] * (double)x[i];
+  return total;
+}
+
 static double square_span(const Launch *launch, int i, int64_t first, int64_t count) {
   _Alignas(64) real buffer[TILE];
   double total = 0;
@@ -84,7 +91,7 @@ static double square_span(const Launch *launch, int i, int64_t first, int64_t co
     int64_t n = smaller(TILE, first + count - at);
     const real *x = span_load(buffer, launch->in[i], at, n);
     double squares = dot(x, x, n);  // done again if some may have overflowed or vanished
-    total += squares > 0x1p-80 && squares < INFINITY ? squares : wide_squares(x, n, 0);
+    total += squares > 0x1p-80 && squares < INFINITY ? squares : wide_squares(x, n);
   }
   return total;
 }

@@ -22,7 +22,11 @@ local function wide(x) return x:to(dtype.compute(x.dtype)) end
 function plain.norm(x, weight, bias, eps, centres)
   local y = wide(x)
   if centres then y = y - y:mean(-1, KEEP) end
-  y = y * (y:square():mean(-1, KEEP) + eps):rsqrt()
+  if y:numel() > 0 then -- the result is the same in any unit, and this one keeps squares in range
+    local unit = y:detach():abs():max(-1, KEEP):clamp(math.sqrt(eps), nil)
+    y = y / unit
+    y = y * (y:square():mean(-1, KEEP) + (math.sqrt(eps) / unit):square()):rsqrt()
+  end
   if weight then y = y * weight end
   if bias then y = y + bias end
   return y:to(x.dtype)

@@ -172,16 +172,18 @@ local function largest(x, dims)
   return ops.maximum(ops.max(x, true, nil, dims), -ops.min(x, true, nil, dims))
 end
 
----Divides float64 values by a power of 2 that brings their squares into range. The primitives find
----the squares of narrower floats in float64, so those stay as they are.
+---Divides float64 values by a power of 2 that brings their squares into range. The squares of narrower
+---floats are found in float64, so those stay as they are.
 ---@param x Tensor
 ---@param dims Dims?
+---@param shift integer? the power (600)
 ---@return Tensor
 ---@return Tensor? unit the divisor
-local function in_range(x, dims)
+local function in_range(x, dims, shift)
   if x.dtype ~= "float64" or x:numel() == 0 then return x end
   local top = largest(x, dims)
-  local unit = (top:gt(2 ^ 400):to "float64" - top:lt(2 ^ -400):to "float64"):mul_(600):exp2_()
+  local side = top:gt(2 ^ 400):to "float64" - top:lt(2 ^ -400):to "float64"
+  local unit = side:mul_(shift or 600):exp2_()
   return x / unit, unit
 end
 
@@ -193,25 +195,27 @@ local function times(y, unit) return unit and y * ops.reshape(unit, y.shape) or 
 ---@param x Tensor
 ---@param dims Dims?
 ---@param correction number
----@return Tensor centred
+---@param shift integer? see `in_range`
+---@return Tensor centred in float64, as float32 may hold neither the mean nor a distance from it
 ---@return number freedom
 ---@return Tensor? unit see `in_range`
-local function deviations(x, dims, correction)
-  local scaled, unit = in_range(x, dims)
-  local mean = ops.mean(scaled, true, "float64", dims):to(x.dtype)
-  return scaled - mean, math.max(0, count_of(x.shape, dims) - correction), unit
+local function deviations(x, dims, correction, shift)
+  local scaled, unit = in_range(x, dims, shift)
+  local centred = scaled - ops.mean(scaled, true, "float64", dims)
+  return centred, math.max(0, count_of(x.shape, dims) - correction), unit
 end
 
 ---@type fun(x: Tensor, dims: Dims|table?, options: { keepdim: boolean?, correction: number? }?): Tensor
 M.var = composite("var", { correction = 1 }, function(x, dims, options)
-  local centred, freedom, unit = deviations(x, dims, options.correction)
-  return times(times(ops.squares(centred, options.keepdim, "float64", dims) / freedom, unit), unit)
+  -- Only the sum needs room, and the gradient passes through the square of the unit.
+  local centred, freedom, unit = deviations(x, dims, options.correction, 50)
+  return times(times(ops.squares(centred, options.keepdim, nil, dims) / freedom, unit), unit)
 end)
 
 ---@type fun(x: Tensor, dims: Dims|table?, options: { keepdim: boolean?, correction: number? }?): Tensor
 M.std = composite("std", { correction = 1 }, function(x, dims, options)
   local centred, freedom, unit = deviations(x, dims, options.correction)
-  return times(ops.norm(centred, options.keepdim, "float64", dims) / math.sqrt(freedom), unit)
+  return times(ops.norm(centred, options.keepdim, nil, dims) / math.sqrt(freedom), unit)
 end)
 
 ---x ^ power, with a gradient of 0 and not infinity at 0.
