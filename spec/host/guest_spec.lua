@@ -2,6 +2,8 @@
 local gpu = require "spec.support.gpu"
 local process = require "spec.support.process"
 
+local IS_SANITIZED = (os.getenv "LD_PRELOAD" or ""):find "asan"
+
 local PRELUDE = [[
   local ffi = require "ffi"
   ffi.cdef [=[
@@ -149,6 +151,63 @@ describe("as a guest, neap", function()
       )
     end
   )
+
+  it("gives a state's memory back to the system when it closes", function()
+    if IS_SANITIZED then return pending "the sanitizer holds on to freed memory" end
+    prints(
+      "^true\ttrue\n$",
+      [=[
+      local function resident_mib()
+        return io.open("/proc/self/status"):read("*a"):match "VmRSS:%s*(%d+)" / 1024
+      end
+      local before = resident_mib()
+      local L = open_state [[
+        local neap = require "neap"
+        local x = neap.ones(2 ^ 22, { requires_grad = true })
+        kept = { x:exp():sin(), neap.compile(function() return x:detach():sort(1):sum() end) }
+        kept[2]()
+        for i = 3, 20000 do kept[i] = neap.ones(1000) end
+        neap.ones(2 ^ 24):free()
+      ]]
+      local open = resident_mib()
+      C.lua_close(L)
+      print(open > before + 150, resident_mib() < before + 20)
+    ]=]
+    )
+  end)
+
+  it("trains on a thread with a stack of 128 KiB", function()
+    if IS_SANITIZED then return pending "the sanitizer makes frames larger" end
+    prints(
+      "^1\n$",
+      [=[
+      ffi.cdef "int pthread_attr_init(void *), pthread_attr_setstacksize(void *, size_t);"
+      local _, train = open_state [[
+        local ffi, neap = require "ffi", require "neap"
+        local function train(done)
+          for _, dtype in ipairs { "float32", "float64", "bfloat16" } do
+            local model = neap.models.Llama { vocab = 300, layers = 1, width = 128, heads = 2 }:to(dtype)
+            local opt, ids = neap.optim.AdamW(model:parameters()), neap.randint(1, 300, { 2, 64 })
+            local function step()
+              neap.cross_entropy(neap.recompute(model, ids), ids):backward()
+              opt:step()
+              opt:zero_grad()
+            end
+            step()
+            neap.compile(step)()
+          end
+          done[0] = 1
+        end
+        return tonumber(ffi.cast("uintptr_t", ffi.cast("void *(*)(double *)", train)))
+      ]]
+      local settings, thread, done = ffi.new "long[16]", ffi.new "unsigned long[1]", ffi.new "double[1]"
+      assert(C.pthread_attr_init(settings) + C.pthread_attr_setstacksize(settings, 2 ^ 17) == 0)
+      assert(C.pthread_create(thread, settings, ffi.cast("void *", train), done) == 0)
+      C.pthread_join(thread[0], nil)
+      print(done[0])
+    ]=]
+    )
+  end)
 
   it(
     "keeps a loan past the close of its state",
