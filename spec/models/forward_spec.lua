@@ -194,6 +194,38 @@ describe("a language model", function()
     expect.close(changed(ids), model(ids))
   end)
 
+  it("follows its config under a forward that does not call its own", function()
+    local model = small_model "Llama"
+    function model:forward(x) return self.blocks[1](self.tokens(x)) end
+    local before = model(ids)
+    model.config.rope_base = 5
+    assert.is_false(model(ids):allclose(before))
+  end)
+
+  it("refuses Transformers' names for its parts and settings", function()
+    local model = small_model "Llama"
+    expect.error(function() model.lm_head = nn.Linear(32, 40) end, "lm_head", "'head'")
+    expect.error(function() model.stop = 3 end, "stop", "'config'")
+    local compiled = neap.compile(function(x) return model(x) end)
+    model.config.temperature, model.config.name = 2, "mine"
+    compiled(ids)
+    model.config.rope_theta = 5
+    expect.error(function() compiled(ids) end, "rope_theta", "'rope_base'")
+    model.config.rope_theta, model.config.eos_token_id = nil, 3
+    expect.error(function() model:generate { 1 } end, "eos_token_id", "'stop'")
+  end)
+
+  it("gets a mask to a wrapped block in a Sequential, and lets no wrapper drop another", function()
+    local model = small_model "Llama"
+    local wanted, block = model(ids, mask), model.blocks[1]
+    model.blocks[1] = nn.Sequential(function(x) return block(x) end)
+    expect.close(wanted, model(ids, mask))
+    local attention, x = block.attention, model.tokens(ids)
+    block.attention = function(y) return attention(y) end
+    expect.error(function() block(x, mask) end, "attention", "ignore the mask")
+    expect.error(function() block.mlp(x, mask) end, "takes no mask")
+  end)
+
   it("gives each call's mask and positions to a compiled block", function()
     local model = small_model("Llama"):eval()
     local calls = { {}, { mask = mask }, { mask = ids:ne(2) }, { positions = ids * 3 }, {} }

@@ -9,7 +9,10 @@ local transformer = require "neap.models.transformer"
 
 local MLP = module.builtin(
   "MLP",
-  function(self, x) return self.down(self.up(x):gelu { approximate = "tanh" }) end
+  layer.unary(
+    "MLP",
+    function(self, x) return self.down(self.up(x):gelu { approximate = "tanh" }) end
+  )
 )
 
 ---@param width integer

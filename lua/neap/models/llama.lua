@@ -7,10 +7,13 @@ local nn = require "neap.nn"
 local rotary = require "neap.nn.rotary"
 local transformer = require "neap.models.transformer"
 
-local GatedMLP = module.builtin("GatedMLP", function(self, x)
-  local gate, value = self.up(x):chunk(2, -1)
-  return self.down(neap.swiglu(gate, value))
-end)
+local GatedMLP = module.builtin(
+  "GatedMLP",
+  layer.unary("GatedMLP", function(self, x)
+    local gate, value = self.up(x):chunk(2, -1)
+    return self.down(neap.swiglu(gate, value))
+  end)
+)
 
 ---@param width integer
 ---@param hidden integer

@@ -1,6 +1,7 @@
 -- A model's parts as they are now, which a user may have replaced or changed since it was made.
 local check = require "neap.base.check"
 local module = require "neap.nn.module"
+local settings = require "neap.base.settings"
 
 local parts = {}
 
@@ -39,13 +40,39 @@ local COPIED = {
   rope_scaling = { SelfAttention = "rope_scaling" },
 }
 
----Those options, as each model's layers last had them.
+---The options that a model follows after it is made.
+local FOLLOWED = { context = true, generation = true, recompute = true, stop = true }
+for option in pairs(COPIED) do
+  FOLLOWED[option] = true
+end
+
+---@type Settings
+local KNOWN = { title = "config", names = FOLLOWED, absent = "" }
+
+---The other keys that each model's `config` has been allowed to have.
+---@type table<Module, table<any, boolean>>
+local allowed_in = setmetatable({}, { __mode = "k" })
+
+---Raises if a model's `config` has gained a slip for one of those.
+---@param model Module
+local function check_keys(model)
+  local allowed = allowed_in[model] or {}
+  for key, value in pairs(model.config) do
+    if not allowed[key] then
+      settings.check(KNOWN, model.config, key, value)
+      allowed[key], allowed_in[model] = true, allowed
+    end
+  end
+end
+
+---The copied options, as each model's layers last had them.
 ---@type table<Module, table<string, any>>
 local copied_to = setmetatable({}, { __mode = "k" })
 
 ---Hands to the layers what has changed in the model's `config` since the last call.
 ---@param model Module
 function parts.follow_config(model)
+  check_keys(model)
   local before, now = copied_to[model], model.config
   copied_to[model] = before or {}
   for option, field_of in pairs(COPIED) do

@@ -1,4 +1,5 @@
 -- What follows the ids in a call of a language model, and how it reaches the attention layers.
+local capacity = require "neap.nn.capacity"
 local check = require "neap.base.check"
 local context = require "neap.base.context"
 local core = require "neap.core"
@@ -72,15 +73,6 @@ function pass.reader(name)
   end
 end
 
----@param part any a module or a function
----@return boolean
-function pass.takes_one_argument(part)
-  local is_module = module.is_module(part)
-  local fn = is_module and part.forward or part
-  local info = type(fn) == "function" and debug.getinfo(fn, "u") or { isvararg = true }
-  return not info.isvararg and info.nparams < (is_module and 3 or 2)
-end
-
 ---Calls a block or an attention layer, and raises if it has no way to use the mask.
 ---@param what string the part, for a message
 ---@param part any
@@ -89,10 +81,11 @@ end
 ---@return Tensor
 function pass.call_masked(what, part, x, mask)
   if not mask or module.stock_name(part) == "Identity" then return (part(x)) end
+  if capacity(part) > 0 then return (part(x, mask)) end
   local current = context.get() ---@type neap.Pass?
   local before = current and current.attended
-  x = part(x, mask)
-  if current and current.attended == before and pass.takes_one_argument(part) then
+  x = part(x)
+  if not (current and current.mask == mask and current.attended > before) then
     check.fail(what, "it would ignore the mask; give its forward the arguments (x, mask)")
   end
   return x

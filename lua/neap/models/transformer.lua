@@ -1,4 +1,5 @@
 -- What the language models share, with the one forward path that training and generation both take.
+local capacity = require "neap.nn.capacity"
 local check = require "neap.base.check"
 local context = require "neap.base.context"
 local layer = require "neap.nn.layer"
@@ -75,14 +76,15 @@ local function initialise(model)
   end
 end
 
----Makes it an error to give options to a model whose `forward`, a user's, has no place for them.
+---Makes a model whose `forward` is a user's follow its config, and refuse options that it would lose.
 ---@param metatable table of a class's models
-local function refuse_lost_options(metatable)
+local function guard_calls(metatable)
   local call = metatable.__call
   function metatable.__call(self, ...)
-    if select(2, ...) ~= nil and pass.takes_one_argument(self) then
+    if select(2, ...) ~= nil and capacity(self) == 0 then
       check.fail(module.name(self), "argument 2 is one too many for a forward that takes no mask")
     end
+    if not module.stock_name(self) then parts.follow_config(self) end
     return call(self, ...)
   end
 end
@@ -110,7 +112,7 @@ function transformer.class(name, required, options, init, embed)
     for key in required:gmatch "%S+" do
       check.argument(name, key, "size", config[key])
     end
-    if is_first then refuse_lost_options(getmetatable(self)) end
+    if is_first then guard_calls(getmetatable(self)) end
     self.config, is_first = config, false
     init(self, config)
     parts.follow_config(self)

@@ -6,6 +6,7 @@ local surplus = require "neap.nn.surplus"
 
 local layer = {
   is_unary = {}, ---@type table<function, boolean> the `forward` of each layer with one input
+  is_chain = {}, ---@type table<function, boolean> and of each that hands its arguments to its steps
 }
 
 ---Options that no layer reads once it is made, of neap's layers or another engine's.

@@ -1,8 +1,8 @@
 -- Runs modules or functions in turn.
+local capacity = require "neap.nn.capacity"
 local check = require "neap.base.check"
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
-local neap = require "neap.ops"
 local surplus = require "neap.nn.surplus"
 
 ---Its steps may be given one by one, or in a list.
@@ -25,33 +25,6 @@ function Sequential:init(...)
   end
 end
 
----@type table<any, boolean>
-local is_op = {}
-for _, op in pairs(neap) do
-  is_op[op] = true
-end
-
----How many arguments a step takes after its input. An op has its options there, so it takes none.
----@param step any
----@return number
-local function capacity(step)
-  local is_function = type(step) == "function"
-  local fn = is_function and step
-    or module.is_module(step) and step.forward
-    or getmetatable(step).__call
-  if fn == Sequential.forward then
-    local most = 0
-    for _, inner in ipairs(step) do
-      most = math.max(most, capacity(inner))
-    end
-    return most
-  end
-  if is_op[fn] or layer.is_unary[fn] then return 0 end
-  if type(fn) ~= "function" then return math.huge end
-  local info = debug.getinfo(fn, "u")
-  return info.isvararg and math.huge or math.max(info.nparams - (is_function and 1 or 2), 0)
-end
-
 ---@param x any
 ---@param ... any such as a mask, for each step that takes them
 ---@return any
@@ -70,6 +43,8 @@ function Sequential:forward(x, ...)
   end
   return x
 end
+
+layer.is_chain[Sequential.forward] = true
 
 ---@class neap.nn.sequential
 local M = { Sequential = Sequential }
