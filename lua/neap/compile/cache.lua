@@ -92,15 +92,15 @@ end
 ---@field pasts table see `State`
 ---@field calls integer
 ---@field recorded integer
----@field has_warned boolean?
+---@field has_warned table<string, boolean> by format
 local Cache = {}
 Cache.__index = Cache
 
 ---@param format string
 ---@param ... any
 function Cache:warn(format, ...)
-  if self.has_warned then return end
-  self.has_warned = true
+  if self.has_warned[format] then return end
+  self.has_warned[format] = true
   local info = type(self.fn) == "function" and debug.getinfo(self.fn, "S")
   local where = info and (" at %s:%d"):format(info.short_src, info.linedefined) or ""
   io.stderr:write(("neap.compile: the function%s %s\n"):format(where, format:format(...)))
@@ -146,7 +146,12 @@ function Cache:call(arguments)
       local tensors, gathered = tensors_for(replay.trace, values)
       if gathered then
         bring_forward(recordings, i)
-        return run(replay, values, tensors, gathered)
+        local results, made = run(replay, values, tensors, gathered)
+        local omitted = replay.trace.effects.omitted
+        if omitted then
+          self:warn("does not repeat %s. To count calls, count outside it.", omitted)
+        end
+        return results, made
       end
     elseif values then
       bring_forward(recordings, i)
@@ -160,7 +165,8 @@ end
 ---@param plan_for (fun(trace: Trace): Plan)? for tests
 ---@return function
 return function(fn, plan_for)
-  local cache = setmetatable({ fn = fn, recordings = {}, calls = 0, recorded = 0 }, Cache)
+  local cache =
+    setmetatable({ fn = fn, recordings = {}, calls = 0, recorded = 0, has_warned = {} }, Cache)
   cache.plan_for, cache.pasts = plan_for or plan_for_devices, setmetatable({}, { __mode = "k" })
   return function(...)
     if tracing.current or core.detect_nan() or fields.are_watched() then return fn(...) end

@@ -114,6 +114,9 @@ function Replay:run(arguments, inputs)
       core.set_grad(x, self:tensor(leaf.after, not leaf.after.buffer.is_gradient), factors[factor])
     end
   end
+  for i, is_required in pairs(trace.requires_grad) do
+    core.set_requires_grad(arguments[i], is_required)
+  end
   local results = self:results()
   for _, input in ipairs(trace.inputs) do
     plan.slots[(plan.homes[input.buffer] or input.buffer).slot] = false

@@ -94,6 +94,11 @@ local function on_tables(state)
         state:write(t, i, value)
       end
     end,
+    [require "table.clear"] = function(t)
+      for key in follow.next, t do
+        state:write(t, key, nil)
+      end
+    end,
     [table.move] = function(t, first, last, at, to)
       local moved = {}
       first, last, at = pin(first), pin(last), pin(at)
@@ -183,9 +188,12 @@ local function add_formulas(state, models)
     end
   end
   for name in
-    ("abs acos asin atan atan2 ceil cos cosh deg exp floor fmod log log10 max min pow rad sin sinh sqrt tan tanh"):gmatch "%S+"
+    ("abs acos asin atan atan2 ceil cos cosh deg exp floor fmod ldexp log log10 max min pow rad sin sinh sqrt tan tanh"):gmatch "%S+"
   do
     models[math[name]] = formula(math[name])
+  end
+  for _, fn in pairs(bit) do
+    models[fn] = formula(fn)
   end
   local format = formula(string.format)
   models[string.format] = function(pattern, ...) return format(pin(pattern), ...) end
@@ -212,6 +220,11 @@ end
 ---@param state State
 ---@return table<function, function>
 return function(state)
+  local function caught(ok, ...)
+    state.has_caught = state.has_caught
+      or not ok and type((...)) == "string" and (...):find "given to compile" ~= nil
+    return ok, ...
+  end
   local models = {
     [type] = function(value) return type(peek(value)) end,
     [rawequal] = function(a, b) return follow.compare(rawequal, a, b) end,
@@ -222,9 +235,14 @@ return function(state)
       return assert(peek_all(...))
     end,
     [pcall] = function(fn, ...)
-      return pcall(function(...) return callee(fn)(...) end, ...)
+      return caught(pcall(function(...) return callee(fn)(...) end, ...))
     end,
-    [xpcall] = function(fn, handler, ...) return xpcall(callee(fn), callee(handler), ...) end,
+    [xpcall] = function(fn, handler, ...) return caught(xpcall(callee(fn), callee(handler), ...)) end,
+    [string.gmatch] = function(...)
+      local iterator = string.gmatch(lower(...))
+      state.own[iterator] = "made"
+      return iterator
+    end,
     [check.is_tensor] = check.is_tensor,
     [modules.is_module] = modules.is_module,
     [check.signature] = check.signature, -- an op keeps what this makes
@@ -247,7 +265,6 @@ return function(state)
   -- These call the function that they are given.
   for fn, at in pairs {
     [neap.no_grad] = 1,
-    [neap.recompute] = 1,
     [neap.detect_nan] = 1,
     [scope] = 1,
     [neap.autocast] = 2,
@@ -272,30 +289,60 @@ return function(state)
   end
   for _, fn in ipairs { coroutine.create, coroutine.wrap } do
     models[fn] = function(body)
-      local made = fn(callee(body)) --[[@as any]]
+      local twin = callee(body)
+      local made = fn(function(...)
+        state.own[coroutine.running()] = "made"
+        return twin(...)
+      end) --[[@as any]]
       state.own[made] = "made"
       if fn == coroutine.wrap then models[made] = made end
       return made
     end
   end
-  models[coroutine.yield] = coroutine.yield
+  models[coroutine.yield] = function(...)
+    if not state.own[coroutine.running()] then state:refuse "it yields" end
+    return coroutine.yield(...)
+  end
   models[coroutine.resume] = function(thread, ...)
     if not state.own[thread] then state:refuse "it resumes a coroutine" end
     return coroutine.resume(thread, ...)
   end
 
   -- What is printed is no part of a recording.
-  for _, fn in ipairs { print, io.write, io.stdout.write } do
+  models[print] = function(...)
+    local given = pack(...)
+    for i = 1, given.n do
+      if is_table(given[i]) then given[i] = models[tostring](given[i]) end
+    end
+    print(peek_all(unpack(given, 1, given.n)))
+  end
+  for _, fn in ipairs { io.write, io.stdout.write } do
     models[fn] = function(...) return fn(peek_all(...)) end
   end
   for fn, reason in pairs {
     [math.random] = "it calls math.random",
+    [math.randomseed] = "it calls math.randomseed",
+    [setfenv] = "it calls setfenv",
     [io.read] = "it reads a file",
     [io.stdin.read] = "it reads a file",
     [io.lines] = "it reads a file",
     [io.stdin.lines] = "it reads a file",
   } do
     models[fn] = function() state:refuse(reason) end
+  end
+  for name in ("new cast copy fill string"):gmatch "%S+" do
+    local fn = package.loaded.ffi and package.loaded.ffi[name]
+    if fn then models[fn] = function() state:refuse "it calls into the FFI" end end
+  end
+  -- What a module makes as it loads must last, so the call that loads one runs for real.
+  models[require] = function(name)
+    name = pin(name)
+    if type(name) ~= "string" or name:find "^neap%." then return require(name) end
+    local loaded = state:read(package.loaded, name)
+    for _, search in ipairs(loaded and {} or package.loaders) do
+      if type(search(name)) == "function" then state:refuse "it loads a module" end
+    end
+    return loaded or require(name)
   end
 
   -- What runs outside the trace keeps the library's own state.

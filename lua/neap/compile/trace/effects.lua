@@ -1,8 +1,8 @@
 -- What a replay must do in Lua for the function: make its results, and repeat its assignments.
 local State = require "neap.compile.trace.state"
-local check = require "neap.base.check"
 local core = require "neap.core"
 local modules = require "neap.base.modules"
+local new_table = require "table.new"
 local symbols = require "neap.compile.trace.symbols"
 
 local is_symbol, peek = symbols.is_symbol, symbols.peek
@@ -11,10 +11,11 @@ local is_symbol, peek = symbols.is_symbol, symbols.peek
 ---@class Template
 ---@field made integer? its place among the tensors that the replay makes
 ---@field entries Template[]? of a new table: keys and values in turn
+---@field length integer? of that table, which may have gaps
 ---@field meta Template?
 
----A number outside any module that the function counts up, and reads for nothing else. Like a `print`,
----that is an effect of recording. But if another recording reads it, it first gets what it is owed.
+---A number that stands alone, which the function adds 1 to and reads for nothing else. It counts runs of
+---the Lua, as a `print` shows them. But if another recording reads it, it first gets what it is owed.
 ---@class Tally
 ---@field owed number
 ---@field left number? what the place held when it was last written
@@ -22,10 +23,11 @@ local is_symbol, peek = symbols.is_symbol, symbols.peek
 
 ---@class Effects
 ---@field results Template
----@field assignments { holder: Template, key: Template, value: Template, tally: Tally?, step: number? }[]
+---@field assignments { holder: Template, key: Template, value: Template, tally: Tally?, step: integer?, count: string? }[]
 ---@field scalars Scalar[]
 ---@field tallies Tally[] those that this recording keeps alive
 ---@field once { object: any, key: any, value: any, tally: Tally? }[]?
+---@field omitted string? a count that the last replay left as it was
 local Effects = {}
 Effects.__index = Effects
 
@@ -66,7 +68,7 @@ local function templates(state, add_tensor)
         ("it makes a %s that outlasts the call"):format(kind == "table" and "module" or kind)
       )
     else
-      made = { entries = {} }
+      made = { entries = {}, length = #value }
       known[value] = made
       for key, entry in next, value do
         table.insert(made.entries, template(key, is_assigned))
@@ -80,23 +82,33 @@ local function templates(state, add_tensor)
   return template
 end
 
----The load that an assignment only counts on from, and by how much.
+---The load that an assignment only counts on from: that of an upvalue, of the one entry of a plain
+---table, or of the length of a list that gets `true`.
 ---@param each Assignment
 ---@return Symbol? load
----@return number? step
+---@return integer? step how often it adds 1
 local function counted(each)
-  local holder, value, step = each.holder, each.value, 0
-  if modules.is_module(holder.object) then return end
-  if each.is_append then
-    local is_note = type(value) ~= "table" and not check.is_tensor(value)
-    return is_note and holder.first_length or nil
+  local holder, value, object = each.holder, each.value, each.holder.object
+  local is_table = type(object) == "table"
+  if holder.symbol or is_table and getmetatable(object) then return end
+  if each.is_append then return value == true and holder.first_length or nil end
+  if is_table and next(object, (next(object))) ~= nil then return end
+  local step = 0
+  while is_symbol(value) and value.fn == State.add and value.operands[2] == 1 do
+    value, step = value.operands[1], step + 1
   end
-  while is_symbol(value) and value.fn == State.add do
-    local a, b = value.operands[1], value.operands[2]
-    if is_symbol(a) and is_symbol(b) then return end
-    value, step = is_symbol(a) and a or b, step + (is_symbol(a) and b or a)
-  end
-  if step ~= 0 and value == holder.loads[each.key] then return value, step end
+  if step > 0 and value == holder.loads[each.key] then return value, step end
+end
+
+---@param each Assignment
+---@return string
+local function described(each)
+  local object = each.holder.object
+  if each.is_append then return "the `true` that it appends to a list" end
+  local name = type(object) == "function" and debug.getupvalue(object, each.key) or each.key
+  return ("the 1 that it adds to " .. (type(name) == "string" and "'%s'" or "entry %s")):format(
+    name
+  )
 end
 
 ---@param object any
@@ -162,17 +174,15 @@ function Effects.new(state, results, scalars, add_tensor)
       assignment = repeated(each)
     elseif load then
       local object = each.holder.object
-      local tally = step and not each.holder.symbol and self:tally(object, each.key) or nil
-      assignment = step and { holder = template(object, true), key = each.key, step = step }
-      if assignment then
-        assignment.tally, assignment.key = tally, template(each.key, true)
-      end
+      local tally = step and self:tally(object, each.key) or nil
+      assignment = { holder = template(object, true), key = tally and template(each.key, true) }
+      assignment.tally, assignment.step, assignment.count = tally, step, described(each)
       table.insert(
         self.once,
-        { object = object, key = peek(each.key), value = peek(each.value), tally = tally }
+        { object = object, key = each.id, value = peek(each.value), tally = tally }
       )
     end
-    self.assignments[#self.assignments + 1] = assignment or nil
+    table.insert(self.assignments, assignment)
   end
   state.graph:settle()
   return self
@@ -198,7 +208,7 @@ local function make(template, values, tensors, tables)
   if template.at then return values[template.at] end
   if template.made then return tensors[template.made] end
   if not tables[template] then
-    local t, entries = {}, template.entries
+    local t, entries = new_table(template.length, 0), template.entries
     tables[template] = t
     for i = 1, #entries, 2 do
       t[make(entries[i], values, tensors, tables)] = make(entries[i + 1], values, tensors, tables)
@@ -210,10 +220,9 @@ end
 
 ---@param object any
 ---@param key any
----@param step number
----@param tally Tally?
+---@param step integer
+---@param tally Tally
 local function count_on(object, key, step, tally)
-  if not tally then return end
   local now = State.readers[type(object)](object, key)
   if tally.is_read then return State.writers[type(object)](object, key, now + step) end
   tally.owed, tally.left = (tally.left == now and tally.owed or 0) + step, now
@@ -232,10 +241,11 @@ function Effects:apply(values, tensors)
   end
   for i, each in ipairs(self.assignments) do
     local object, key = made[3 * i - 2], made[3 * i - 1]
-    if not each.step then
+    if not each.count then
       State.writers[type(object)](object, key, made[3 * i])
     elseif not once then
-      count_on(object, key, each.step, each.tally)
+      if each.tally then count_on(object, key, each.step, each.tally) end
+      if not (each.tally and each.tally.is_read) then self.omitted = each.count end
     end
   end
   if once then self:finish_recording() end

@@ -2,6 +2,7 @@
 -- give Lua's operators their meaning on symbols and tell a `State` what is read and assigned.
 local State = require "neap.compile.trace.state"
 local check = require "neap.base.check"
+local new_table = require "table.new"
 local symbols = require "neap.compile.trace.symbols"
 local translate = require "neap.compile.trace.translate"
 local util = require "jit.util"
@@ -131,7 +132,7 @@ end
 ---@param twin function
 ---@return function
 local function wrapped(twin)
-  local function outer(...) return follow.lower(twin(...)) end
+  local function outer(...) return follow.lower(twin(follow.adopt(...))) end
   callees[outer], state.own[outer] = twin, "made"
   return outer
 end
@@ -154,6 +155,16 @@ local function is_simple(value, depth)
   return true
 end
 
+---@param prototype Prototype
+---@param captured table[]
+---@param globals table
+---@return function
+local function translated(prototype, captured, globals)
+  local twin = translate.twin(prototype, hooks, captured, globals)
+  if not twin then state:refuse "it calls a function that is too long to follow" end
+  return assert(twin)
+end
+
 ---@param fn function
 ---@param manner string? nil for a user's
 ---@return function
@@ -164,17 +175,24 @@ local function twin_of(fn, manner)
     cells[id] = cells[id] or { owner = fn, index = i, manner = manner }
     own[i] = cells[id]
   end
-  return translate.twin(prototype, hooks, own, state:fix(getfenv(fn)))
+  if not manner then pin(state.graph:add(getfenv(fn), getfenv, fn)) end
+  return translated(prototype, own, state:fix(getfenv(fn)))
 end
 
-local RESUMER = util.funcinfo(coroutine.wrap(error)).ffid
+---The builtins that keep a position of their own, and why a call of an older one cannot be replayed.
+local ITERATORS = {
+  [util.funcinfo(coroutine.wrap(error)).ffid] = "it resumes a coroutine",
+  [util.funcinfo((""):gmatch "").ffid] = "it steps through an older string",
+  [util.funcinfo((io.stdin:lines())).addr] = "it reads a file",
+}
 
 ---@param fn function
 ---@return function
 local function callee_of(fn)
   local info = util.funcinfo(fn)
-  if info.ffid == RESUMER and not state.own[fn] then
-    state:refuse "it resumes a coroutine"
+  local reason = ITERATORS[info.ffid or info.addr]
+  if reason and not state.own[fn] then
+    state:refuse(reason)
   elseif not info.bytecodes or info.linedefined < 0 then
     return function(...) return fn(follow.lower(...)) end
   elseif info.source:sub(1, #follow.LIBRARY) ~= follow.LIBRARY then
@@ -212,6 +230,7 @@ function hooks.callee(fn, name)
     callees[fn] = callees[fn] or models[fn] or callee_of(fn)
     return callees[fn]
   end
+  if type(fn) == "cdata" and state ~= State.IDLE then state:refuse "it calls into the FFI" end
   local call = metamethod(fn, "__call")
   if not call then error("attempt to call " .. described(fn, name), 2) end
   return function(...) return hooks.callee(call)(fn, ...) end
@@ -224,6 +243,9 @@ end
 local function is_element(object, key)
   if type(object) ~= "cdata" then return false end
   local ok, value = pcall(State.readers.cdata, object, peek(key))
+  if type(value) == "cdata" and state ~= State.IDLE then
+    state:refuse "it uses a pointer, a struct or a 64-bit integer in an FFI object"
+  end
   return ok and (type(value) == "number" or type(value) == "boolean")
 end
 
@@ -282,7 +304,11 @@ function hooks.set_upvalue(cell, value)
   if not cell.owner then
     cell[1] = value
   elseif cell.manner == "op" then
-    debug.setupvalue(cell.owner, cell.index, pin(value))
+    debug.setupvalue(
+      cell.owner,
+      cell.index,
+      type(value) == "table" and lowered(value) or pin(value)
+    )
   else
     cell.is_assigned = true
     state:write(cell.owner, cell.index, value)
@@ -362,7 +388,7 @@ end
 
 hooks.less, hooks.at_most = comparison "__lt", comparison "__le"
 
----Compares two tensors as the ones that they stand for.
+---Compares two values as the ones that they stand for.
 ---@param compare fun(a: any, b: any): boolean
 ---@param a any
 ---@param b any
@@ -371,10 +397,7 @@ function follow.compare(compare, a, b)
   if is_symbol(a) or is_symbol(b) then
     return type(peek(a)) == type(peek(b)) and state.graph:decide(compare, a, b)
   end
-  local first, second = state.origins[a], state.origins[b]
-  if not (first and second) or first == true and second == true then return compare(a, b) end
-  a, b = first == true and a or first, second == true and b or second
-  return pin(state.graph:add(compare(peek(a), peek(b)), compare, a, b))
+  return state:compare(compare, a, b)
 end
 
 ---@param a any
@@ -418,9 +441,10 @@ function hooks.bounds(first, last, step)
 end
 
 ---@param template table?
+---@param length integer?
 ---@return table
-function hooks.new(template)
-  local t = {}
+function hooks.new(template, length)
+  local t = new_table(length or 0, 8) -- with room for names, as growing would shrink the list
   for key, value in next, template or t do
     if value ~= template then t[key] = value end -- which marks a key that is set later
   end
@@ -433,7 +457,7 @@ end
 ---@param globals table
 ---@return function
 function hooks.closure(prototype, captured, globals)
-  return wrapped(translate.twin(prototype, hooks, captured, globals))
+  return wrapped(translated(prototype, captured, globals))
 end
 
 follow.callee, follow.new, follow.pack = hooks.callee, hooks.new, hooks.pack
@@ -443,7 +467,9 @@ follow.operate, follow.less, follow.metamethod = hooks.operate, hooks.less, meta
 ---@param ... any
 ---@return any ...
 local function finish(ok, ...)
+  local problem = not ok and lowered((...))
   state, callees, cells, models = State.IDLE, IGNORED, IGNORED, IGNORED
+  if problem then return check.conclude(ok, problem) end
   return check.conclude(ok, ...)
 end
 

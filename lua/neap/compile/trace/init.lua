@@ -9,6 +9,7 @@ local dtype = require "neap.base.dtype"
 local follow = require "neap.compile.trace.follow"
 local generator = require "neap.base.generator"
 local inputs = require "neap.compile.trace.inputs"
+local regions = require "neap.compile.trace.regions"
 local scalars_of = require "neap.compile.trace.scalars"
 local step = require "neap.compile.ir.step"
 local tracing = require "neap.base.tracing"
@@ -50,6 +51,7 @@ local view = require "neap.compile.ir.view"
 ---@field line_of table<integer, string> by the number of a node on the tape
 ---@field results { view: View, is_sealed: boolean }[] the tensors that it made, and returned or assigned
 ---@field arguments Symbol[]
+---@field requires_grad table<integer, boolean> what the function sets it to, by argument
 ---@field guards Guards
 ---@field effects Effects
 ---@field refusal string? why the function must run for real, in calls that fit the guards
@@ -58,6 +60,7 @@ local Trace = {}
 Trace.__index = Trace
 
 local LARGEST_COPIED = 64 * 2 ^ 20 -- bytes
+local MOST_TRIES = 4
 
 ---@param x Tensor
 ---@return View
@@ -227,8 +230,15 @@ local function run(self, fn, arguments, call)
   end)
   call.state = state
   local models = builtins(state)
+  regions(state, models)
   local scalars = scalars_of(state, models)
   local results = follow.pack(core.spare(core.mark(), follow.run(state, models, fn, arguments)))
+  if state.has_caught then state:refuse "it catches the error of what a replay cannot do" end
+  for i, x in ipairs(call.traced) do
+    if core.layout(x) and x.requires_grad ~= call.tensors[i].requires_grad then
+      self.requires_grad[i] = x.requires_grad
+    end
+  end
   self.effects = Effects.new(state, results, scalars, function(x, is_assigned)
     if is_assigned and x.requires_grad and (x.is_leaf or self.keeps_graph) then
       state:refuse "it stores a tensor that requires a gradient"
@@ -244,7 +254,7 @@ end
 local function record(fn, arguments, call)
   local self = setmetatable({}, Trace)
   for field in
-    ("steps inputs pinned leaves touched by_storage is_written buffers made_results line_of results arguments"):gmatch "%S+"
+    ("steps inputs pinned leaves touched by_storage is_written buffers made_results line_of results arguments requires_grad"):gmatch "%S+"
   do
     self[field] = {}
   end
@@ -282,8 +292,9 @@ end
 ---another that is written, or if the function's own assignments would end it.
 ---@param trace Trace
 ---@param call Call
+---@param tries integer so far. What is new in each try would never be foreseen.
 ---@return boolean
-local function is_settled(trace, call)
+local function is_settled(trace, call, tries)
   local gathered = inputs.gather(trace, call.tensors)
     or check.fail("compile", "the function changed its own inputs")
   local aliased = inputs.aliased(trace, gathered)
@@ -291,7 +302,7 @@ local function is_settled(trace, call)
     call.pinned[name] = true
   end
   local was_behind = trace.effects:collect_debts(call.state)
-  return not (call.state:foresee() or was_behind or next(aliased))
+  return not (call.state:foresee() and tries < MOST_TRIES or was_behind or next(aliased))
 end
 
 ---Records `fn(unpack(arguments))`, and leaves Lua's state and every tensor as they were.
@@ -301,7 +312,7 @@ end
 ---@return Trace
 ---@return any[] values of its symbols in this call
 return function(fn, arguments, pasts)
-  local pinned = {}
+  local pinned, tries = {}, 0
   local trace, call
   repeat
     call = {
@@ -311,8 +322,8 @@ return function(fn, arguments, pasts)
       newest_leaf = core.leaf_number(),
       pasts = pasts,
     }
-    trace = record(fn, arguments, call)
-  until trace.refusal or is_settled(trace, call)
+    trace, tries = record(fn, arguments, call), tries + 1
+  until trace.refusal or is_settled(trace, call, tries)
   local values
   trace.guards, values = Guards.new(call.state)
   return trace, values

@@ -41,7 +41,7 @@ local function is_whole(number) return number % 1 == 0 and math.abs(number) < 2 
 local function dtype_for(graph, name, kind, symbol)
   if dtype.is_float(kind) then
     return (COMPARES[name] or STORES[name]) and kind or dtype.compute(kind)
-  elseif not (COMPARES[name] or COUNTS[name] or STORES[name]) or kind == "bool" then
+  elseif not (COUNTS[name] or (COMPARES[name] or STORES[name]) and kind ~= "bool") then
     return
   elseif graph:decide(is_whole, symbol) then
     return STORES[name] and kind or "int64"
@@ -73,7 +73,10 @@ local function elementwise(graph, scalar, name, op)
       end
     end
     local result = op(lower(unpack(given, 1, given.n)))
-    local is_widened = has_input and result.dtype ~= kind and result.dtype ~= "bool"
+    local is_widened = has_input
+      and result.dtype ~= kind
+      and result.dtype ~= "bool"
+      and kind ~= "bool"
     is_widened = is_widened and dtype.is_float(result.dtype) == dtype.is_float(kind)
     return is_widened and result:to(kind) or result
   end
@@ -145,6 +148,35 @@ return function(state, models)
       chance, p = scalar(p, "float64", x.device), 0
     end
     return ops.dropout(lower(x, key, chance, draw, p))
+  end
+  local function operate(event, a, b) return follow.operate("__" .. event, a, b) end
+  models[ops.ramp] = function(first, step, kind, ...)
+    if not (varies(first) or varies(step)) then return ops.ramp(lower(first, step, kind, ...)) end
+    local steps = ops.ramp(0, 1, "float64", lower(...))
+    return operate("add", operate("mul", steps, step), first):to(kind)
+  end
+  -- The loss is linear in its smoothing.
+  models[ops.cross_entropy] = function(logits, targets, ignore, reduction, smoothing)
+    local function loss(s) return ops.cross_entropy(lower(logits, targets, ignore, reduction, s)) end
+    if not varies(smoothing) then return loss(smoothing) end
+    if not follow.less(0, smoothing) then return loss(0) end
+    local sharp = operate("mul", loss(0), operate("sub", 1, smoothing))
+    return sharp + operate("mul", loss(1), smoothing)
+  end
+  -- A scale moves to the first operand, unless that would be rounded to half precision.
+  local function can_scale(x, scale)
+    local is_wide = check.is_tensor(x) and (x.dtype == "float32" or x.dtype == "float64")
+    return varies(scale) and is_wide and not select(2, core.modes())
+  end
+  for _, name in ipairs { "linear", "attention" } do
+    local op, at = ops[name], name == "linear" and 4 or 8
+    models[op] = function(...)
+      local given = follow.pack(...)
+      if can_scale(given[1], given[at]) then
+        given[1], given[at] = operate("mul", given[1], given[at]), 1
+      end
+      return op(lower(unpack(given, 1, given.n)))
+    end
   end
   -- These take a tensor for an option. For attention, that is as fast only with one query.
   local function with_tensor(options, name, kind, x)

@@ -19,13 +19,14 @@ local is_symbol, peek, pin = symbols.is_symbol, symbols.peek, symbols.pin
 ---@field below table<any, Past>? the places in the table that floats there
 
 ---@class Holder
----@field object table|function|ffi.cdata*
+---@field object any a table, a function or an FFI object
 ---@field symbol Symbol? if it floats
 ---@field pasts table<any, Past>? nil if all that it holds is taken to change
 ---@field is_argument boolean?
 ---@field loads table<any, Symbol> by key
 ---@field cells table<any, { value: any, raw: any }> by key: what a twin sees, and what is there
 ---@field assignments table<any, Assignment>? the last for each key
+---@field latest Assignment?
 ---@field moving Symbol[] the keys of assignments that another call may make elsewhere
 ---@field first_length Symbol?
 ---@field length Symbol|false|nil false after assignments that did more than append
@@ -37,7 +38,9 @@ local is_symbol, peek, pin = symbols.is_symbol, symbols.peek, symbols.pin
 ---@field holder Holder
 ---@field key any
 ---@field value any
+---@field id any what the key is in this call
 ---@field before any
+---@field replaced table? the cell that was there
 ---@field is_append boolean?
 ---@field is_overwritten boolean?
 
@@ -49,8 +52,10 @@ local is_symbol, peek, pin = symbols.is_symbol, symbols.peek, symbols.pin
 ---@field holders table<any, Holder>
 ---@field origins table<Tensor, Symbol|true> the tensors that it read; a symbol for a traced one
 ---@field tensors table<Tensor, boolean> those that it uses as they are, and whether each was a leaf
+---@field is_keyed table<table, boolean> whether an input has been a key of a table that it made
 ---@field assignments Assignment[]
 ---@field take_input fun(x: Tensor, symbol: Symbol, is_argument: boolean?): Tensor
+---@field has_caught boolean? the function has caught an error that only a recording raises
 ---@field refusal string? why the function cannot be replayed
 local State = {}
 State.__index = State
@@ -76,6 +81,17 @@ local function has_layout(value, layout) return core.layout(value) == layout end
 local function length_of(t) return #t end
 local function is_present(t, key) return rawget(t, key) ~= nil end
 
+---@param object ffi.cdata*
+---@param key any
+---@param value number
+---@return number what the element would hold
+local function as_element(object, key, value)
+  local before = object[key]
+  object[key] = value
+  value, object[key] = object[key], before
+  return value
+end
+
 ---@param t table
 ---@return integer
 local function count_keys(t)
@@ -94,7 +110,7 @@ function State.new(arguments, pasts, take_input)
   local self =
     { graph = symbols.graph(), arguments = arguments, pasts = pasts, take_input = take_input }
   self.own, self.holders, self.origins, self.tensors, self.assignments = {}, {}, {}, {}, {}
-  self.own[tracing.current] = "private"
+  self.is_keyed, self.own[tracing.current] = {}, "private"
   for name, module in pairs(package.loaded) do
     if name == "neap.core" or tostring(name):find "^neap%.base%." then
       self.own[module] = "private"
@@ -236,12 +252,40 @@ local function pin_moving(holder, kind)
   end
 end
 
+---Compares two tensors that the function read, as the ones that they stand for.
+---@param compare fun(a: any, b: any): boolean
+---@param a any
+---@param b any
+---@return boolean
+function State:compare(compare, a, b)
+  local first, second = self.origins[a], self.origins[b]
+  if not (first and second) or first == true and second == true then return compare(a, b) end
+  a, b = first == true and a or first, second == true and b or second
+  return pin(self.graph:add(compare(peek(a), peek(b)), compare, a, b))
+end
+
+---The key under which a table of the function's own has this value. One tensor may be several inputs.
+---@param t any
+---@param key any
+---@return any
+function State:own_key(t, key)
+  if self.own[t] ~= "made" or not self.origins[key] then return pin(key) end
+  self.is_keyed[t] = self.is_keyed[t] or self.origins[key] ~= true
+  for other in next, self.is_keyed[t] and rawget(t, key) == nil and t or {} do
+    if self:compare(rawequal, key, other) then return other end
+  end
+  return key
+end
+
 ---@param object table|function|ffi.cdata*
 ---@param key any
 ---@return any
 function State:read(object, key)
-  if self.own[object] then return State.readers[type(object)](object, pin(key)) end
+  if self.own[object] then return State.readers[type(object)](object, self:own_key(object, key)) end
   local holder, reader = self:holder(object), State.readers[type(object)]
+  if is_symbol(key) and holder.latest and holder.latest.key == key then
+    return holder.cells[key.value].value
+  end
   local chosen = symbols.varies(key) and key or self:origin(key)
   if chosen and holder.assignments then
     key, chosen = pin(chosen), nil
@@ -291,6 +335,7 @@ function State:length(t)
   local holder = self:holder(t)
   if holder.length ~= false then return holder.length or self:first_length(holder) end
   pin(holder.first_length)
+  self:depend(t, count_keys)
   pin_moving(holder)
   return #t
 end
@@ -306,14 +351,14 @@ function State.add(a, b) return a + b end
 function State:write(object, key, value)
   local meta = type(object) == "table" and debug.getmetatable(object)
   if self.own[object] or meta and rawget(meta, "__mode") and self:is_new(key) then
-    State.writers[type(object)](object, pin(key), value)
+    State.writers[type(object)](object, self:own_key(object, key), value)
     return
   end
   local holder, kind = self:holder(object), type(object)
   if self:origin(key) then key = pin(self:origin(key)) end
   local id = peek(key)
-  local new =
-    { holder = holder, key = key, value = value, before = State.readers[kind](object, id) }
+  local new = { holder = holder, key = key, id = id, value = value, replaced = holder.cells[id] }
+  new.before = State.readers[kind](object, id)
   if kind == "table" and type(id) == "number" then
     local length = holder.length ~= false and (holder.length or self:first_length(holder))
     new.is_append = length and value ~= nil and key == self.graph:apply(State.add, length, 1)
@@ -323,7 +368,11 @@ function State:write(object, key, value)
   holder.assignments = holder.assignments or {}
   if holder.assignments[key] then holder.assignments[key].is_overwritten = true end
   if is_symbol(key) then table.insert(holder.moving, key) end
-  holder.cells[id] = { value = value, raw = State.readers[kind](object, id) }
+  local raw = State.readers[kind](object, id)
+  if kind == "cdata" then
+    value = is_symbol(value) and self.graph:apply(as_element, object, key, value) or raw
+  end
+  holder.cells[id], holder.latest = { value = value, raw = raw }, new
   holder.assignments[key], self.assignments[#self.assignments + 1] = new, new
 end
 
@@ -374,11 +423,11 @@ end
 function State:undo()
   for i = #self.assignments, 1, -1 do
     local each = self.assignments[i]
-    local object, id = each.holder.object, peek(each.key)
+    local object, id = each.holder.object, each.id
     State.writers[type(object)](object, id, each.before)
   end
   for _, each in ipairs(self.assignments) do -- whether the key was there counts towards the list
-    local holder, id = each.holder, peek(each.key)
+    local holder, id = each.holder, each.id
     if holder.is_listed and not holder.loads[id] and not self:is_new(id) then
       local load = self.graph:add(nil, rawget, holder.symbol or holder.object, id)
       load.test, load.wanted = has_type, type(State.readers.table(holder.object, id))
@@ -394,7 +443,7 @@ end
 function State:foresee()
   local is_news = false
   for _, each in ipairs(self.assignments) do
-    local load = each.is_append and each.holder.first_length or each.holder.loads[peek(each.key)]
+    local load = each.is_append and each.holder.first_length or each.holder.loads[each.id]
     local after = each.is_append and each.key or each.value
     if load and load.is_pinned and not load.past.has_changed and not each.is_overwritten then
       local kind, value = type(load.value), peek(after)

@@ -64,6 +64,8 @@ end
 local Graph = {}
 Graph.__index = Graph
 
+local LARGE = 50000 -- symbols, past which a formula is kept only if it varies
+
 ---@return Graph
 function symbols.graph() return setmetatable({ known = {} }, Graph) end
 
@@ -80,9 +82,18 @@ end
 ---Equal formulas share a symbol.
 ---@param fn function of numbers and strings, with no effects, which cannot fail on other values of the same types
 ---@param ... any
----@return Symbol
+---@return Symbol|any
 function Graph:apply(fn, ...)
   local operands, count, varies = { ... }, select("#", ...), false
+  for i = 1, count do
+    varies = varies or symbols.varies(operands[i])
+  end
+  if #self > LARGE and not varies then
+    for i = 1, count do
+      operands[i] = symbols.pin(operands[i])
+    end
+    return fn(unpack(operands, 1, count))
+  end
   self.known[fn] = self.known[fn] or {}
   local branch = self.known[fn]
   for i = 1, count do
@@ -91,8 +102,7 @@ function Graph:apply(fn, ...)
       or operand
     if type(operand) == "string" then key = '"' .. operand end
     branch[key] = branch[key] or {}
-    branch, varies, operands[i] =
-      branch[key], varies or symbols.varies(operand), symbols.peek(operand)
+    branch, operands[i] = branch[key], symbols.peek(operand)
   end
   branch[Symbol] = branch[Symbol] or self:add(fn(unpack(operands, 1, count)), fn, ...)
   branch[Symbol].varies, branch[Symbol].is_formula = varies, true

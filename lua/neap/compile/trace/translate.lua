@@ -43,8 +43,8 @@ local STATEMENTS = {
   UGET = "$A = get_upvalue(U[#D + 1])",
   UCLO = "$CLOSE $J",
   FNEW = "$A = closure($SD, { $CELLS }, E)",
-  TNEW = "$A = new()",
-  TDUP = "$A = new($SD)",
+  TNEW = "$A = new(nil, $SIZE)",
+  TDUP = "$A = new($SD, $SIZE)",
   GGET = "$A = get(E, $SD)",
   GSET = "set(E, $SD, $A)",
   TGETV = "$A = get($B, $C, $N)",
@@ -53,7 +53,8 @@ local STATEMENTS = {
   TSETV = "set($B, $C, $A, $N)",
   TSETS = "set($B, $SC, $A, $N)",
   TSETB = "set($B, #C, $A, $N)",
-  TSETM = "for i = 1, M.n do $A1[$ND - 2 ^ 52 + i - 1] = M[i] end",
+  TSETM = "_ = $ND - 2 ^ 52 if M.n > 1 and _ + M.n > 3 then $A1 = new($A1, _ + M.n) end " -- as LuaJIT grows it
+    .. "for i = 1, M.n do $A1[_ + i - 1] = M[i] end",
   CALL = "$TAKE($F($X))",
   CALLM = "$TAKE($F($X))",
   CALLT = "do return $F($X) end",
@@ -180,6 +181,16 @@ local MARKS = {
   N = function(self, i) return self.names[i.B] or "nil" end,
   J = function(self, i, pc) return self:jump(pc + 1 + i.D - 0x8000) end,
   O = function(self, _, pc) return self:jump(pc + 2) end,
+  SIZE = function(self, i, pc) -- of a constructor's list, which decides the length of one with gaps
+    if i.op == "TNEW" then return tostring(math.max(i.D % 2048 - 1, 0)) end
+    local code, size = self.prototype.code, #self.prototype.constants[-1 - i.D]
+    for at = pc + 1, #code do
+      local each = code[at]
+      if each.op == "TSETB" and each.B == i.A then size = math.max(size, each.C) end
+      if each.A == i.A and not each.op:find "^TSET" then break end
+    end
+    return tostring(size)
+  end,
   SPAN = function(self, i) return self:registers(i.B, i.C) end,
   CLEARED = function(self, i) return self:registers(i.A, i.D) end,
   F = function(self, i) return ("callee(%s, %s)"):format(self:registers(i.A), self.names[i.A]) end,
@@ -296,10 +307,11 @@ end
 ---@param hooks table<string, function> those in `HOOKS`; the same in every call
 ---@param cells table[] one for each upvalue. A twin's own are `{ value }`.
 ---@param globals table
----@return function
+---@return function? nil if Lua cannot hold so large a function
 function translate.twin(prototype, hooks, cells, globals)
   if not prototype.make then
-    local chunk, list = assert(loadstring(source_of(prototype), prototype.info.source)), {}
+    local chunk, list = loadstring(source_of(prototype), prototype.info.source), {}
+    if not chunk then return end
     for name in HOOKS:gmatch "%S+" do
       list[#list + 1] = hooks[name]
     end
