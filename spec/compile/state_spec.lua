@@ -2,46 +2,10 @@
 local neap = require "neap"
 local on_devices = require "spec.support.on_devices"
 local process = require "spec.support.process"
+local replays = require "spec.support.replays"
 
 local nn, optim = neap.nn, neap.optim
-
-local function assert_near(wanted, got, what)
-  assert.same({ wanted.dtype, wanted.shape }, { got.dtype, got.shape }, what)
-  local a, b = wanted:detach():to "float64", got:detach():to "float64"
-  local off = ((a - b):abs() / (a:abs() + 1)):max():item()
-  assert(off <= 1e-5, ("%s is off by %g"):format(what or "the result", off))
-end
-
--- `build` gives a function, and one that prepares call number i and gives its arguments. Runs one
--- copy plainly and one compiled. Gives how often the second ran its Lua.
-local function compare(calls, build)
-  local results, runs = {}, 0
-  for _, is_compiled in ipairs { false, true } do
-    neap.seed(1)
-    local fn, prepare = build()
-    local call = not is_compiled and fn
-      or neap.compile(function(...)
-        runs = runs + 1
-        return fn(...)
-      end)
-    for i = 1, calls do
-      local got = call((prepare or type)(i)):detach():clone()
-      results[i] = results[i] or got
-      assert_near(results[i], got, "call " .. i)
-    end
-  end
-  return runs
-end
-
--- Runs `fn` with standard error caught.
-local function quietly(fn, ...)
-  local real, lines = io.stderr, {}
-  rawset(io, "stderr", { write = function(_, text) lines[#lines + 1] = text end })
-  local ok, problem = pcall(fn, ...)
-  rawset(io, "stderr", real)
-  assert(ok, problem)
-  return table.concat(lines)
-end
+local compare, quietly = replays.compare, replays.quietly
 
 on_devices("compile and Lua's state", function(device)
   local on = { device = device }
@@ -187,6 +151,10 @@ on_devices("compile and Lua's state", function(device)
       arithmetic = function(x, n) return x * n + (1 - n) / x - n ^ x % 3 end,
       ["math's functions"] = function(x, n) return x * math.min(1, math.cos(n) ^ 2) end,
       comparisons = function(x, n) return x:gt(n):where(x, n) + x:ge(n + 0.6) end,
+      ["a mask"] = function(x, n) return x:gt(2) * n end,
+      ["a range"] = function(x, n)
+        return x + neap.arange(math.floor(2 * n), math.floor(2 * n) + 5, on)
+      end,
       bounds = function(x, n) return x:clamp(n, n + 1):maximum(n + 0.5) end,
       ["a tensor of no dimensions"] = function(x, n) return x[2] * n end,
       ["writes in place"] = function(x, n) return x:clone():mul_(n):masked_fill_(x:gt(4), n) end,
@@ -246,7 +214,7 @@ on_devices("compile and Lua's state", function(device)
     end)
 
     it("and writes through such a slice", function()
-      quietly(compare, 6, function()
+      compare(6, function()
         local rows = neap.zeros({ 6, 2 }, on)
         return function(i)
           rows[i] = i
@@ -352,7 +320,7 @@ on_devices("compile and Lua's state", function(device)
         table.insert(losses, x:max())
       end)
       for i = 1, 3 do
-        f(ramp() * i)
+        quietly(f, ramp() * i)
       end
       assert.same({ 21, 6, 42, 12, 63, 18 }, neap.stack(losses):totable())
       assert.equal(1, runs)
@@ -396,7 +364,7 @@ on_devices("compile and Lua's state", function(device)
       local use = neap.compile(function(x) return x * steps end)
       for i = 1, 4 do
         for _ = 1, 3 do
-          count()
+          quietly(count)
         end
         assert.equal(3 * i, use(ramp()):item(1))
       end
@@ -447,7 +415,7 @@ on_devices("compile and Lua's state", function(device)
     end
     for reason, case in pairs(cases) do
       it(reason, function()
-        local warning = quietly(compare, 5, case)
+        local _, warning = compare(5, case)
         assert.equal(1, select(2, warning:gsub("runs without compiling, as it", "")))
       end)
     end
