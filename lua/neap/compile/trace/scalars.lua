@@ -168,31 +168,34 @@ return function(state, models)
     local is_wide = check.is_tensor(x) and (x.dtype == "float32" or x.dtype == "float64")
     return varies(scale) and is_wide and not select(2, core.modes())
   end
-  for _, name in ipairs { "linear", "attention" } do
-    local op, at = ops[name], name == "linear" and 4 or 8
-    models[op] = function(...)
-      local given = follow.pack(...)
-      if can_scale(given[1], given[at]) then
-        given[1], given[at] = operate("mul", given[1], given[at]), 1
-      end
-      return op(lower(unpack(given, 1, given.n)))
+  models[ops.linear] = function(x, weight, bias, scale, ...)
+    if can_scale(x, scale) then
+      x, scale = operate("mul", x, scale), 1
     end
+    return ops.linear(lower(x, weight, bias, scale, ...))
+  end
+  local function with(options, name, value)
+    local copy = follow.new()
+    for key, each in follow.next, options do
+      copy[key] = key == name and value or each
+    end
+    return copy
   end
   -- These take a tensor for an option. For attention, that is as fast only with one query.
   local function with_tensor(options, name, kind, x)
     local value = type(peek(options)) == "table" and state:read(options, name)
     if not varies(value) or not check.is_tensor(x) then return options end
     if kind == "int64" and not state.graph:decide(is_whole, value) then return options end
-    local copy = follow.new()
-    for key, each in follow.next, options do
-      copy[key] = key == name and scalar(value, kind, x.device) or each
-    end
-    return copy
+    return with(options, name, scalar(value, kind, x.device))
   end
   models[neap.rope] = function(x, options, ...)
     return follow.plain(neap.rope)(x, with_tensor(options, "offset", "float64", x), ...)
   end
   models[neap.attention] = function(q, k, v, options, ...)
+    local scale = type(peek(options)) == "table" and state:read(options, "scale")
+    if can_scale(q, scale) then
+      q, options = operate("mul", q, scale), with(options, "scale", 1)
+    end
     local is_step = check.is_tensor(q) and q.ndim > 1 and q:size(-2) == 1
     if is_step and type(peek(options)) == "table" and not state:read(options, "mask") then
       options = with_tensor(options, "length", "int64", q)
