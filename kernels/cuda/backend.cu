@@ -11,6 +11,7 @@
   X(reduce)         \
   X(scan)           \
   X(select)         \
+  X(scatter)        \
   X(sort)           \
   X(matmul)         \
   X(embedding)      \

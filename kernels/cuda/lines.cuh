@@ -4,6 +4,18 @@
 #include "cuda/launch.cuh"
 #include "ops/lines.h"
 
+// Calls `run` with a value of a type that has this many bytes.
+template <typename Run>
+Error with_word(int bytes, Run run) {
+  switch (bytes) {
+    case 16: return run(uint4());
+    case 8: return run(uint64_t());
+    case 4: return run(uint32_t());
+    case 2: return run(uint16_t());
+    default: return run(uint8_t());
+  }
+}
+
 // Long sums and products are kept in double, or for integers in uint64_t, which wraps.
 template <typename Run>
 auto with_wide(const Launch *launch, Run run) {

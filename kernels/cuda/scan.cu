@@ -91,7 +91,8 @@ Job job_of(const Launch *launch) {
   job.by_warps = job.lines.inner < 8 && job.lines.length >= WARP / 2;
   int row_group = job.by_warps ? WARP : 1;
   bool is_busy = job.lines.outer * job.lines.inner * row_group >= ENOUGH_THREADS;
-  job.chunk = is_busy ? job.lines.length : balanced_chunk(job.lines.length, 32 * row_group);
+  job.chunk =
+      is_busy ? job.lines.length : balanced_chunk(job.lines.length, job.by_warps ? 4 * WARP : 32);
   job.chunks = ceil_div(job.lines.length, job.chunk);
   return job;
 }

@@ -75,6 +75,12 @@ local function by_slice(reference)
       { x { 100, 300 }, 1, ids({ 501 }, 100), x { 501, 300 }, dtypes = SOME },
       { x { 5, 2, 7 }, 2, ids({ 3001 }, 2), x { 5, 3001, 7 }, dtypes = SOME, slack = 4 },
       { x { 129, 500 }, 2, ids({ 300 }, 500), x { 129, 300 }, dtypes = SOME },
+      { x { 3, 900, 24 }, 2, ids({ 2500 }, 40), x { 3, 2500, 24 }, dtypes = "float", slack = 4 },
+      { x { 70001, 2 }, 1, ids({ 40000 }, 70001), x { 40000, 2 }, dtypes = SOME },
+      { x { 2, 5, 16 }, 2, ids({ 70001 }, 3), x { 2, 70001, 16 }, dtypes = "float32", slack = 8 },
+      { x { 40, 16 }, 1, ids({ 70001 }, 40), x { 70001, 16 }, dtypes = "int32 bfloat16" },
+      { x { 90, 1040 }, 1, ids({ 211 }, 90), x { 211, 1040 }, dtypes = "float" },
+      { x { 5000, 8 }, 1, ids({ 70 }, 30), x { 70, 8 }, dtypes = SOME },
     },
     reference = function(a, dim, list, source)
       return reference(a, dim, spread(a, a:dim(dim), list), source)
