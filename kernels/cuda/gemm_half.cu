@@ -15,11 +15,11 @@ struct Slices {
   int64_t stride;
   int lines;
 
-  INLINE Slices(uint32_t start, const Factor &f, int64_t item, int64_t first)
+  INLINE Slices(uint32_t start, const Factor &f, int64_t offset, int lines)
       : tile{start, (IS_K_ACROSS ? +GEMM_SIDE : +DEPTH) * ROW_BYTES},
-        data(f.data + 2 * (item * f.batch + first * (IS_K_ACROSS ? f.stride : 1))),
+        data(f.data + 2 * offset),
         stride(2 * f.stride),
-        lines((int)(f.size - first)) {}
+        lines(lines) {}
 
   INLINE Tile at(int stage) const { return tile.moved(stage * 2 * SLICE_BYTES); }
 
@@ -32,10 +32,10 @@ struct Slices {
 };
 
 template <DType HALF>
-INLINE void write_out(const Gemm &gemm, Sums<GEMM_SIDE> &sums, Tile spare, int64_t item,
-                      int64_t row, int64_t column) {
-  int rows = (int)(gemm.a.size - row), columns = (int)(gemm.b.size - column);
-  int64_t corner = (item * gemm.a.size + row) * gemm.b.size + column;
+INLINE void write_out(const Gemm &gemm, Sums<GEMM_SIDE> &sums, Tile spare, int top) {
+  Square square = gemm.find_square();
+  int rows = square.rows - top, columns = square.columns, column = square.column;
+  int64_t corner = square.out + top * gemm.b.size;
   EACH_SUM(n, i, GEMM_SIDE) {
     int x = 8 * n + my_column() + i % 2;
     sums.value[n][i] *= (float)gemm.scale;
@@ -58,10 +58,11 @@ INLINE void write_out(const Gemm &gemm, Sums<GEMM_SIDE> &sums, Tile spare, int64
 template <DType HALF, bool A_ACROSS, bool B_ACROSS>
 __global__ void __launch_bounds__(THREADS, HOPPER ? 2 : 1)
     multiply_squares(const __grid_constant__ Gemm gemm) {
-  int64_t item, row, column;
-  gemm.find_square(item, row, column);
-  Slices<A_ACROSS> a(shared_start(), gemm.a, item, row);
-  Slices<B_ACROSS> b(shared_start() + SLICE_BYTES, gemm.b, item, column);
+  Square square = gemm.find_square();
+  if (square.rows <= 0) return;
+  int k = __shfl_sync(~0U, square.depth, 0);  // tells the compiler that all threads agree
+  Slices<A_ACROSS> a(shared_start(), gemm.a, square.a, square.rows);
+  Slices<B_ACROSS> b(shared_start() + SLICE_BYTES, gemm.b, square.b, square.columns);
   auto fill_next = [&](int stage, int depth) {
     if (depth > 0) {
       a.fill_next(stage, depth);
@@ -69,10 +70,10 @@ __global__ void __launch_bounds__(THREADS, HOPPER ? 2 : 1)
     }
     commit_copies();
   };
-  for (int stage = 0; stage < STAGES - 1; stage++) fill_next(stage, gemm.k - stage * DEPTH);
+  for (int stage = 0; stage < STAGES - 1; stage++) fill_next(stage, k - stage * DEPTH);
   int group = __shfl_sync(~0U, threadIdx.x / GROUP, 0);
   Sums<GEMM_SIDE> sums = {};
-  for (int depth = gemm.k, stage = 0; depth > 0; depth -= DEPTH, stage = (stage + 1) % STAGES) {
+  for (int depth = k, stage = 0; depth > 0; depth -= DEPTH, stage = (stage + 1) % STAGES) {
     await_copies<STAGES - 2>();
     // Whichever way it lies, the second group's half is the second half of the slice.
     Tile mine = a.at(stage).moved(group * SLICE_BYTES / 2);
@@ -82,7 +83,7 @@ __global__ void __launch_bounds__(THREADS, HOPPER ? 2 : 1)
   }
   await_copies();
   Tile spare = {shared_start() + group * SLICE_BYTES, GROUP_ROWS * ROW_BYTES};
-  write_out<HALF>(gemm, sums, spare, item, row + group * GROUP_ROWS, column);
+  write_out<HALF>(gemm, sums, spare, group * GROUP_ROWS);
 }
 
 // An operand as it is stored.
@@ -128,15 +129,13 @@ Error align(const Launch *launch, const Gemm &gemm, Factor &f, char *to) {
 
 }  // namespace
 
-size_t half_gemm_workspace(const Launch *launch) {
-  Gemm gemm(launch);
+size_t half_gemm_workspace(const Gemm &gemm) {
   return copy_bytes(gemm, gemm.a) + copy_bytes(gemm, gemm.b);
 }
 
-Error half_gemm(const Launch *launch) {
-  Gemm gemm(launch);
-  TRY(align(launch, gemm, gemm.b, launch->workspace + copy_bytes(gemm, gemm.a)));
-  TRY(align(launch, gemm, gemm.a, launch->workspace));
+Error half_gemm(const Launch *launch, Gemm gemm, char *workspace) {
+  TRY(align(launch, gemm, gemm.b, workspace + copy_bytes(gemm, gemm.a)));
+  TRY(align(launch, gemm, gemm.a, workspace));
   return with_half(gemm.dtype, [&](auto half) {
     constexpr DType HALF = decltype(half)::value;
     return with_layouts(gemm, [&](auto a, auto b) {

@@ -33,10 +33,9 @@ struct Carrier {
   static INLINE int x() { return threadIdx.x % ACROSS * RUN; }
   static INLINE int y() { return threadIdx.x / ACROSS; }
 
-  INLINE Carrier(const Factor &f, DType dtype, int64_t item, int64_t first)
-      : lines((int)smaller(f.size - first, GEMM_SIDE)) {
-    int64_t offset = item * f.batch + first * (IS_K_ACROSS ? f.stride : 1) + y() * f.stride + x();
-    data = f.data + offset * dtype_size(dtype);
+  INLINE Carrier(const Factor &f, DType dtype, int64_t offset, int lines)
+      : lines(min(lines, +GEMM_SIDE)) {
+    data = f.data + (offset + y() * f.stride + x()) * dtype_size(dtype);
   }
 
   // `depth` is what remains of the summed dimension.
@@ -82,17 +81,17 @@ __global__ void __launch_bounds__(BLOCK, sizeof(real) == 4 && !CONVERTS ? 2 : 1)
   constexpr int DEPTH = sizeof(real) == 4 ? 16 : 8;
   __shared__ __align__(16) real left[2][DEPTH][PITCH], right[2][DEPTH][PITCH];
   DType dtype = CONVERTS ? gemm.dtype : DTYPE<real>;
-  int64_t item, row, column;
-  gemm.find_square(item, row, column);
-  Carrier<real, DEPTH, A_ACROSS> a(gemm.a, dtype, item, row);
-  Carrier<real, DEPTH, B_ACROSS> b(gemm.b, dtype, item, column);
+  Square square = gemm.find_square();
+  if (square.rows <= 0) return;
+  Carrier<real, DEPTH, A_ACROSS> a(gemm.a, dtype, square.a, square.rows);
+  Carrier<real, DEPTH, B_ACROSS> b(gemm.b, dtype, square.b, square.columns);
   // A warp covers 4 x 8 runs, so that it reads few different ones.
   int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, size = dtype_size(dtype);
   int y = (warp / 2 * 4 + lane / 16 * 2 + lane % 2) * RUN, x = (warp % 2 * 8 + lane / 2 % 8) * RUN;
   real sums[2 * RUN][2 * RUN] = {};
-  a.fetch(gemm.a, dtype, size, a_is_aligned, gemm.k);
-  b.fetch(gemm.b, dtype, size, b_is_aligned, gemm.k);
-  for (int depth = gemm.k, stage = 0; depth > 0; depth -= DEPTH, stage ^= 1) {
+  a.fetch(gemm.a, dtype, size, a_is_aligned, square.depth);
+  b.fetch(gemm.b, dtype, size, b_is_aligned, square.depth);
+  for (int depth = square.depth, stage = 0; depth > 0; depth -= DEPTH, stage ^= 1) {
     a.put(left[stage]);
     b.put(right[stage]);
     __syncthreads();
@@ -112,16 +111,16 @@ __global__ void __launch_bounds__(BLOCK, sizeof(real) == 4 && !CONVERTS ? 2 : 1)
       }
     }
   }
-  gemm.find_square(item, row, column);
+  square = gemm.find_square();
   UNROLL for (int j = 0; j < 2 * RUN; j++) {
-    int64_t n = column + x + j / RUN * HALF_SIDE + j % RUN;
-    if (n >= gemm.b.size) continue;
-    real bias = gemm.bias.data ? convert<real>(gemm.bias.data, dtype, n) : 0;
+    int n = x + j / RUN * HALF_SIDE + j % RUN;
+    if (n >= square.columns) continue;
+    real bias = gemm.bias.data ? convert<real>(gemm.bias.data, dtype, square.column + n) : 0;
     UNROLL for (int i = 0; i < 2 * RUN; i++) {
-      int64_t m = row + y + i / RUN * HALF_SIDE + i % RUN;
-      if (m >= gemm.a.size) continue;
+      int m = y + i / RUN * HALF_SIDE + i % RUN;
+      if (m >= square.rows) continue;
       real value = sums[i][j] * (real)gemm.scale + bias;
-      int64_t at = (item * gemm.a.size + m) * gemm.b.size + n;
+      int64_t at = square.out + m * gemm.b.size + n;
       if (gemm.accumulates) value += ((real *)gemm.out.data)[at];
       if (CONVERTS) {
         convert_back(gemm.out, at, value);
@@ -143,8 +142,7 @@ Error start_as(const Launch *launch, const Gemm &gemm) {
 
 }  // namespace
 
-Error plain_gemm(const Launch *launch) {
-  Gemm gemm(launch);
+Error plain_gemm(const Launch *launch, const Gemm &gemm) {
   if (gemm.dtype == FLOAT32) return start_as<float, false>(launch, gemm);
   if (gemm.dtype == FLOAT64) return start_as<double, false>(launch, gemm);
   if (launch->compute == FLOAT32) return start_as<float, true>(launch, gemm);

@@ -133,10 +133,6 @@ Plan make_plan(const Problem &p) {
   return plan;
 }
 
-bool has_tensor_cores(const Launch *launch) {
-  return dtype_is_half(launch->in[0]->dtype) && gpu_of(launch->device).capability >= 80;
-}
-
 // Null if the product is for our own kernels.
 Plan *plan_of(const Launch *launch, const Gemm &gemm) {
   if (launch->matmul & OWN_GEMM || launch->compute == INT64 || gemm.k == 0) return nullptr;
@@ -160,7 +156,7 @@ Plan *plan_of(const Launch *launch, const Gemm &gemm) {
 
 size_t matmul_workspace(const Launch *launch) {
   if (const Plan *plan = plan_of(launch, Gemm(launch))) return plan->workspace;
-  return has_tensor_cores(launch) ? half_gemm_workspace(launch) : 0;
+  return has_tensor_cores(launch) ? half_gemm_workspace(Gemm(launch)) : 0;
 }
 
 cublasStatus_t multiply(const Launch *launch, const Gemm &gemm, Plan &plan, size_t choice) {
@@ -212,14 +208,15 @@ Error matmul(const Launch *launch) {
   Gemm gemm(launch);
   if (is_vector_gemm(gemm)) return vector_gemm(launch);
   Plan *plan = plan_of(launch, gemm);
-  if (!plan) return has_tensor_cores(launch) ? half_gemm(launch) : plain_gemm(launch);
+  if (!plan && has_tensor_cores(launch)) return half_gemm(launch, gemm, launch->workspace);
+  if (!plan) return plain_gemm(launch, gemm);
   if (gemm.bias.data) {
     set(cublasLtMatmulDescSetAttribute, &plan->product, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
         gemm.bias.data);
   }
   if (plan->choices.size() > 1 && !is_capturing(launch)) keep_fastest(launch, gemm, *plan);
   cublasStatus_t status = multiply(launch, gemm, *plan, 0);
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return plain_gemm(launch);
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return plain_gemm(launch, gemm);
   return status ? fail("cuBLASLt: %s", cublasLtGetStatusString(status)) : nullptr;
 }
 

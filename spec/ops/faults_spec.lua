@@ -38,6 +38,28 @@ local function specs(device)
     "division by zero"
   )
   raises("an integer % by zero raises", function() return 7 % whole { 0 } end, "division by zero")
+
+  for _, dtype in ipairs { "float32", "bfloat16" } do
+    local function grouped(counts, wrap)
+      local x, weights = ones(300, 8):to(dtype), ones(3, 8, 8):to(dtype)
+      local function product(sizes) return x:grouped_matmul(weights, sizes) end
+      return function() return (wrap and wrap(product) or product)(whole(counts)) end
+    end
+    local name = " of " .. dtype .. " rows raise"
+    raises("too few counts" .. name, grouped { 1, 2, 3 }, "grouped_matmul", "add up to 6", "300")
+    raises("too many counts" .. name, grouped({ 200, 300, 1 }, neap.compile), "add up to 501")
+    raises("negative counts" .. name, grouped { 150, -1, 151 }, "a count is -1")
+    raises("huge counts" .. name, grouped { 2 ^ 40, 0, 0 }, "a count is 1099511627776")
+  end
+
+  for _, name in ipairs { "index_copy_", "index_add_" } do
+    it(name .. " with a bad id writes nothing", function()
+      local x = ones(3, 8)
+      expect.error(function() x[name](x, 1, whole { 1, 4, 2 }, 5):totable() end, "index 4")
+      assert.equal(24, x:sum():item())
+    end)
+  end
+
   raises("a fault is raised by the read of another tensor", function()
     lookup { 9 }()
     return ones(1)

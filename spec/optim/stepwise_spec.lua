@@ -99,6 +99,19 @@ on_devices("SGD, RMSprop and Muon", function(device)
     )
   end)
 
+  it("Muon moves each matrix of a stack as it would alone", function()
+    for _, shape in ipairs { { 3, 5, 2 }, { 3, 2, 5 } } do
+      local values = neap.randn(shape, wide) * neap.tensor({ 1, 0, 100 }, wide):view(3, 1, 1)
+      local stack = parameter(values:totable())
+      train(optim.Muon({ stack }, { lr = 0.1 }), stack, 3)
+      for i = 1, 3 do
+        local alone = parameter(values[i]:totable())
+        train(optim.Muon({ alone }, { lr = 0.1 }), alone, 3)
+        compare.tensors("a matrix", stack[i], alone, 1e-10)
+      end
+    end
+  end)
+
   for _, name in ipairs { "SGD", "RMSprop", "Muon" } do
     local options = { lr = 1e-4, momentum = 0.5 }
 

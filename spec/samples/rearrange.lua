@@ -130,11 +130,27 @@ return {
       { x { 4 }, 1, -1, -2 },
       { x { 0, 2 }, 1, 1, 1 },
       { x { 2 }, 1, 1, 0, { value = -INF }, dtypes = "float", derivatives = 0 },
+      { x { 2, 4 }, 2, 3, 2, { mode = "reflect" } },
+      { x { 4, 2 }, 1, -2, 3, { mode = "reflect" } },
+      { x { 2, 3 }, 2, 4, -1, { mode = "replicate" } },
+      { x { 3, 2 }, 1, 3, 1, { mode = "circular" } },
+      { x { 4 }, 1, -1, 2, { mode = "circular" } },
     },
-    large = { { x { 129, 1001 }, 2, 3, 4, dtypes = "float32" } },
+    large = {
+      { x { 129, 1001 }, 2, 3, 4, dtypes = "float32" },
+      { x { 5, 33, 64 }, 2, 7, 32, { mode = "reflect" }, dtypes = "float32 bfloat16" },
+      { x { 129, 101 }, 2, 70, 1, { mode = "replicate" }, dtypes = "float32" },
+    },
     reference = function(a, dim, before, after, options)
       local size, value = a:size(dim) + before + after, options and options.value or 0
-      return remap(a, dim, size, function(i) return i - before end, value)
+      local n, mode = a:size(dim), options and options.mode
+      local first, last = 1 - math.min(before, 0), n + math.min(after, 0)
+      return remap(a, dim, size, function(i)
+        i = i - before
+        if mode == "reflect" then return i < 1 and 2 - i or i > n and 2 * n - i or i end
+        if mode == "replicate" then return math.max(1, math.min(i, n)) end
+        return mode == "circular" and (i - first) % (last - first + 1) + first or i
+      end, value)
     end,
   },
   tril = triangle(function(above, diagonal) return above <= diagonal end),

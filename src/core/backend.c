@@ -12,6 +12,14 @@ const Kernel *kernel_find(const Kernel *kernels, const char *name) {
 
 Error fault_message(Fault fault, int64_t value, int64_t limit) {
   if (fault == ZERO_DIVISOR) return fail("integer division by zero");
+  if (fault == BAD_COUNT) {
+    return fail("a count is %" PRId64 "; each must be from 0 to the %" PRId64 " rows", value,
+                limit);
+  }
+  if (fault == BAD_TOTAL) {
+    return fail("the counts add up to %" PRId64 "; they must cover the %" PRId64 " rows", value,
+                limit);
+  }
   if (fault == BAD_WEIGHTS) {
     return fail("row %" PRId64 " needs finite weights, none below 0 and at least %" PRId64
                 " above 0",

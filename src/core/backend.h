@@ -5,7 +5,7 @@
 #include "core/array.h"
 #include "core/fault.h"
 
-enum { BACKEND_VERSION = 4 };  // changes with anything that a backend sees
+enum { BACKEND_VERSION = 5 };  // changes with anything that a backend sees
 
 // 0 is the CPU, and n is the nth GPU.
 typedef int Device;

@@ -33,6 +33,8 @@ static void count_work(Timing *timing, const Kernel *kernel, const Launch *launc
   timing->is_half = dtype_is_half(first->dtype);
   if (strcmp(kernel->name, "matmul") == 0) {
     timing->label.operations = 2 * (double)array_count(launch->out) * (double)size_back(first, 1);
+  } else if (strcmp(kernel->name, "grouped_matmul") == 0) {
+    timing->label.operations = 2 * (double)array_count(first) * (double)size_back(launch->out, 1);
   } else if (strcmp(kernel->name, "attention") == 0 ||
              strcmp(kernel->name, "attention_backward") == 0) {
     double keys = (double)launch->in[ATTENTION_K]->shape[2], queries = (double)first->shape[2];

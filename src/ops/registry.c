@@ -11,6 +11,7 @@
   X(create) \
   X(elementwise) \
   X(embedding) \
+  X(grouped) \
   X(launch) \
   X(matmul) \
   X(norm) \

@@ -3,6 +3,7 @@
 #include "ops/matmul.h"
 
 #include "cpu/gemm.h"
+#include "ops/grouped.h"
 
 enum { CONVERTED_SIDE = 384, FLOPS_AN_ELEMENT = 16 };
 
@@ -104,4 +105,67 @@ static Error matmul(const Launch *launch) {
   return NULL;
 }
 
-const Kernel BUILT(matmul_kernels)[] = {{"matmul", matmul, matmul_workspace}, {0}};
+static Error check_counts(const Array *counts, int64_t rows) {
+  int64_t total = 0;
+  for (int64_t group = 0; group < counts->shape[0]; group++) {
+    int64_t count = read_integer(counts->data, counts->dtype, group);
+    if (count < 0 || count > rows) return fault_message(BAD_COUNT, count, rows);
+    total += count;
+  }
+  return total == rows ? NULL : fault_message(BAD_TOTAL, total, rows);
+}
+
+// A group's matrix in a stack of them, or else its rows.
+static Array part_of(const Array *a, int64_t group, int64_t first, int64_t count) {
+  Array part = *a;
+  part.data += (a->ndim == 3 ? group : first) * a->stride[0] * dtype_size(a->dtype);
+  part.ndim = 2;
+  for (int d = 0; d < 2; d++) {
+    part.shape[d] = size_back(a, 2 - d);
+    part.stride[d] = stride_back(a, 2 - d);
+  }
+  if (a->ndim == 2) part.shape[0] = count;
+  return part;
+}
+
+static Array transpose_of(Array a) {
+  Array t = a;
+  for (int d = 0; d < 2; d++) t.shape[d] = a.shape[1 - d], t.stride[d] = a.stride[1 - d];
+  return t;
+}
+
+// The most that `plan` could ask for any group.
+static size_t grouped_workspace(const Launch *launch) {
+  const Array *x = launch->in[0];
+  int64_t depth = larger(1, x->shape[launch->variant == GROUPED_ROWS ? 1 : 0]);
+  int64_t converted = x->dtype == COMPUTE ? 0 : 3 * CONVERTED_SIDE * CONVERTED_SIDE;
+  return scratch_bytes(cpu_threads(), gemm_scratch(size_back(launch->out, 1), depth) + converted);
+}
+
+// The groups take turns, each with all the threads.
+static Error grouped_matmul(const Launch *launch) {
+  const Array *counts = launch->in[2];
+  TRY(check_counts(counts, launch->in[0]->shape[0]));
+  for (int64_t group = 0, first = 0, count; group < counts->shape[0]; group++, first += count) {
+    count = read_integer(counts->data, counts->dtype, group);
+    Array a = part_of(launch->in[0], group, first, count);
+    Array b = part_of(launch->in[1], group, first, count);
+    Array out = part_of(launch->out, group, first, count);
+    if (launch->variant == GROUPED_DEPTH) a = transpose_of(a);
+    Launch one = *launch;
+    one.variant = PLAIN_B;
+    one.in = (const Array *[]){&a, &b, NULL};
+    one.out = &out;
+    one.attr = (double[]){1, out.dtype};
+    if (array_count(&out) == 0) continue;
+    if (matmul_workspace(&one) > grouped_workspace(launch)) return fail("the scratch is too small");
+    TRY(matmul(&one));
+  }
+  return NULL;
+}
+
+const Kernel BUILT(matmul_kernels)[] = {
+    {"matmul", matmul, matmul_workspace},
+    {"grouped_matmul", grouped_matmul, grouped_workspace},
+    {0},
+};

@@ -92,6 +92,10 @@ local kinds = {
     "a whole number or a list of them",
     function(v) return is_whole(v) or is_list(v, is_whole) end,
   },
+  numbers = {
+    "a number or a list of them",
+    function(v) return is_number(v) or is_list(v, is_number) end,
+  },
   padding = {
     "a whole number, a list of them, 'same' or 'valid'",
     function(v) return is_whole(v) or is_list(v, is_whole) or v == "same" or v == "valid" end,

@@ -1,7 +1,7 @@
 -- Neural network modules.
 local module = require "neap.nn.module"
 
----@class neap.nn: neap.nn.basic, neap.nn.attention, neap.nn.batch_norm, neap.nn.convolution, neap.nn.recurrent, neap.nn.sequential
+---@class neap.nn: neap.nn.basic, neap.nn.attention, neap.nn.batch_norm, neap.nn.convolution, neap.nn.recurrent, neap.nn.sequential, neap.nn.experts, neap.nn.channel_norm, neap.nn.resize
 local nn =
   { module = module.class, parameter = module.parameter, init = require "neap.nn.initialisers" }
 
@@ -12,6 +12,9 @@ for _, family in ipairs {
   "convolution",
   "recurrent",
   "sequential",
+  "experts",
+  "channel_norm",
+  "resize",
 } do
   for name, class in pairs(require("neap.nn." .. family)) do
     nn[name] = class

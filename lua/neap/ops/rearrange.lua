@@ -90,12 +90,57 @@ M.repeat_interleave = define(
   end
 )
 
----Adds slices of one value at both ends of a dimension. A negative count cuts slices off.
----@type fun(x: Tensor, dim: integer, before: integer, after: integer, options: { value: number|boolean? }?): Tensor
+---For each mode of `pad` that copies slices: the most that it can add at an end of a dimension of
+---`size`, and the position that each place copies, both from 0.
+---@type table<string, { most: (fun(size: integer): number), source: fun(at: Tensor, size: integer): Tensor }>
+local COPYING = {
+  reflect = {
+    most = function(size) return size - 1 end,
+    source = function(at, size) return size - 1 - (size - 1 - at:abs()):abs() end,
+  },
+  replicate = {
+    most = function(size) return size > 0 and math.huge or 0 end,
+    source = function(at, size) return at:clamp(0, size - 1) end,
+  },
+  circular = {
+    most = function(size) return size end,
+    source = function(at, size) return at % size end,
+  },
+}
+
+---@param x Tensor
+---@param dim integer
+---@param before integer
+---@param after integer
+---@param options { mode: string, value: number|boolean }
+---@return Tensor
+local function pad_with_copies(x, dim, before, after, options)
+  local mode, size, added = COPYING[options.mode], x:size(dim), math.max(before, after, 0)
+  if not mode then
+    local format = "mode is %s; it must be constant, %s"
+    check.fail("pad", format, check.describe(options.mode), check.key_list(COPYING))
+  elseif options.value ~= 0 then
+    check.fail("pad", "mode '%s' takes no value", options.mode)
+  end
+  if options.mode == "circular" then -- it wraps what is left after the cuts
+    size = size + math.min(before, 0) + math.min(after, 0)
+    x = x:narrow(dim, 1 - math.min(before, 0), size)
+    before, after = math.max(before, 0), math.max(after, 0)
+  end
+  if added > math.max(mode.most(size), 0) then
+    local format = "mode '%s' cannot add %.14g slices to a dimension of %.14g"
+    check.fail("pad", format, options.mode, added, size)
+  end
+  local at = ops.ramp(-before, 1, "int64", x.device, size + before + after)
+  return ops.gather(#at > 0 and mode.source(at, size) + 1 or at, x, dim)
+end
+
+---Adds slices at both ends of a dimension: of one value, or copies. A negative count cuts slices off.
+---@type fun(x: Tensor, dim: integer, before: integer, after: integer, options: { value: number|boolean?, mode: string? }?): Tensor
 M.pad = define(
   "pad",
   "x dim:number before:whole after:whole",
-  { value = { "value", 0 } },
+  { value = { "value", 0 }, mode = "constant" },
   function(x, dim, before, after, options)
     if check.is_tensor(options.value) then
       check.fail("pad", "value must be a number or a boolean, not a tensor")
@@ -106,6 +151,7 @@ M.pad = define(
     if cut > size then
       check.fail("pad", "cannot cut %.14g slices from a dimension of %.14g", cut, size)
     end
+    if options.mode ~= "constant" then return pad_with_copies(x, dim, before, after, options) end
     local function border(count)
       shape[dim] = math.max(count, 0)
       return ops.expand(filler, shape)

@@ -12,21 +12,22 @@ local ADJUSTMENTS = {
   match_rms_adamw = function(rows, columns) return 0.2 * math.sqrt(math.max(rows, columns)) end,
 }
 
----Brings the singular values of a matrix near 1, by Newton-Schulz steps. They tolerate rounding,
+---Brings the singular values of each matrix near 1, by Newton-Schulz steps. They tolerate rounding,
 ---so a GPU does them in bfloat16.
----@param matrix Tensor
+---@param matrix Tensor or a stack of them
 ---@param group ParameterGroup
 ---@return Tensor
 local function orthogonalise(matrix, group)
   local a, b, c = unpack(group.ns_coefficients)
-  local is_tall = matrix:size(1) > matrix:size(2)
-  local x = (is_tall and matrix:t() or matrix) / matrix:norm():clamp(group.eps)
+  local is_tall = matrix:size(-2) > matrix:size(-1)
+  local norm = matrix:norm({ -2, -1 }, { keepdim = true })
+  local x = (is_tall and matrix:transpose(-2, -1) or matrix) / norm:clamp(group.eps)
   if capabilities(x.device).has_fast_half and x.dtype == "float32" then x = x:to "bfloat16" end
   for _ = 1, group.ns_steps do
     local gram = x:matmul_bt(x)
     x = gram:matmul_bt(gram, { scale = c }):add_(gram * b):matmul(x):add_(x * a)
   end
-  return (is_tall and x:t() or x):to(matrix.dtype)
+  return (is_tall and x:transpose(-2, -1) or x):to(matrix.dtype)
 end
 
 ---@type Formula
@@ -37,7 +38,7 @@ local function descend(weight, grad, lr, state, group)
   local direction = group.nesterov and fresh:add_(average * momentum) or average
   local step = neap.autocast("float32", orthogonalise, direction, group)
   if group.weight_decay > 0 then weight:mul_(1 - lr * group.weight_decay) end
-  weight:sub_(step * (lr * ADJUSTMENTS[group.adjust_lr_fn](unpack(weight.shape))))
+  weight:sub_(step * (lr * ADJUSTMENTS[group.adjust_lr_fn](weight:size(-2), weight:size(-1))))
 end
 
 ---@param group ParameterGroup
@@ -52,8 +53,9 @@ local function check_group(group)
     check.argument("Muon", "each of ns_coefficients", "number", group.ns_coefficients[i])
   end
   for _, weight in ipairs(group.params) do
-    if weight.ndim ~= 2 then
-      local format = "a parameter has shape %s; Muon takes matrices, so give the rest to AdamW"
+    if weight.ndim ~= 2 and weight.ndim ~= 3 then
+      local format =
+        "a parameter has shape %s; Muon takes matrices and stacks of them, so give the rest to AdamW"
       check.fail("Muon", format, check.shape_text(weight.shape))
     end
   end

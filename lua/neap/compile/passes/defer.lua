@@ -7,6 +7,7 @@ local view = require "neap.compile.ir.view"
 local defer = {}
 
 local CAN_ADD = { matmul = true, embedding_backward = true }
+local IS_GEMM = { matmul = true, grouped_matmul = true }
 local NEAR = 8 -- steps; a GEMM that is put off keeps its operands alive
 
 ---@param v View|false
@@ -160,7 +161,7 @@ local function can_carry(uses, s, at)
     return false
   end
   local casts = uses[to.buffer]
-  for _, use in ipairs(casts[2] and casts[2].step.kernel == "matmul" and uses[from.buffer] or {}) do
+  for _, use in ipairs(casts[2] and IS_GEMM[casts[2].step.kernel] and uses[from.buffer] or {}) do
     if use.writes then return use.at > at and simplify.is_written_once(casts) end
   end
   return false
