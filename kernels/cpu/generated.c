@@ -332,7 +332,7 @@ static const Section *section_of(const Launch *launch, int i) {
 typedef struct Job {
   const Launch *launch;
   int64_t items, cost, scratch_bytes;  // the last for each part
-  BadId *failed;  // the first that each part found
+  BadId *failed;                       // the first that each part found
 } Job;
 
 static Job job_of(const Launch *launch) {

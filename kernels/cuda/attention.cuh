@@ -1,8 +1,10 @@
-// Starts the kernels of device/attention*.cuh: the instance that `compile` made for a launch, or else
-// a built one. Those are plain, plain with dropout, and one that reads all else from its arguments.
+// Starts the kernels of device/attention*.cuh: the instance that `compile` made for a launch, or
+// else a built one. Those are plain, plain with dropout, and one that reads all else from its
+// arguments.
 #pragma once
 
 #include "cuda/jit.cuh"
+#include "cuda/pack.cuh"
 #include "device/scores.cuh"
 
 struct StoredMask {

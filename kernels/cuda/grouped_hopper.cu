@@ -1,10 +1,9 @@
 // A half-precision grouped GEMM on Hopper. A block stays on its SM and makes tiles of two squares,
 // side by side. One warp asks TMA for slices, also those of the next tile; two groups multiply
 // them.
-#include <cuda.h>
-
 #include "cuda/gemm.cuh"
-#include "cuda/mma.cuh"
+#include "cuda/jit.cuh"
+#include "device/mma.cuh"
 
 namespace {
 
@@ -165,20 +164,11 @@ __global__ void __launch_bounds__(THREADS, 1) multiply_tiles(const __grid_consta
 #endif
 }
 
-// Boxes of 64 x 64 of each item, which arrive as tile.cuh lays them out, with zeros past the edges.
-bool describe_to_tma(const Gemm &gemm, const Factor &f, CUtensorMap *map) {
-  static auto encode = [] {
-    void *function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return (decltype(&cuTensorMapEncodeTiled))function;
-  }();
+Error map_of(const Gemm &gemm, const Factor &f, CUtensorMap *map) {
   cuuint64_t width = f.is_k_across ? gemm.k : f.size, height = f.is_k_across ? f.size : gemm.k;
   cuuint64_t sizes[] = {width, height, f.batch ? (cuuint64_t)gemm.batch : 1};
   cuuint64_t strides[] = {2 * (cuuint64_t)f.stride, 2 * (f.batch ? f.batch : height * f.stride)};
-  cuuint32_t box[] = {BOX, BOX, 1}, steps[] = {1, 1, 1};
-  return encode && !encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, f.data, sizes, strides, box,
-                           steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return describe_to_tma(f.data, 3, sizes, strides, map);
 }
 
 int64_t tiles_of(const Gemm &gemm) {
@@ -212,9 +202,8 @@ Error hopper_grouped(const Launch *launch, const Gemm &gemm) {
              across,
              across * (gemm.cuts_rows ? 1 : gemm.squares_down),
              (int)tiles_of(gemm)};
-  if (!describe_to_tma(gemm, gemm.a, &job.a) || !describe_to_tma(gemm, gemm.b, &job.b)) {
-    return fail("the driver cannot describe the operands to TMA");
-  }
+  TRY(map_of(gemm, gemm.a, &job.a));
+  TRY(map_of(gemm, gemm.b, &job.b));
   Grid grid = {smaller(job.tiles, gpu_of(launch->device).processors), THREADS, SHARED_BYTES};
   return with_half(gemm.dtype, [&](auto half) {
     constexpr DType HALF = decltype(half)::value;

@@ -1,5 +1,4 @@
 // Compiles CUDA source with NVRTC, which is opened on first use, and keeps the results on disk.
-#include <cuda.h>
 #include <dlfcn.h>
 #include <nvrtc.h>
 #include <unistd.h>
@@ -21,23 +20,23 @@
 #include "ops/variants.h"
 
 // The headers that a kernel may include lie in the library as text. make/cuda.mk lists them too.
-#define HEADERS(X)                                  \
-  X(values, "kernels", "device/values.cuh")         \
-  X(reduce, "kernels", "device/reduce.cuh")         \
-  X(gemm, "kernels", "device/gemm.cuh")             \
-  X(gemv, "kernels", "device/gemv.cuh")             \
-  X(either, "kernels", "device/either.cuh") \
-  X(tile, "kernels", "device/tile.cuh") \
-  X(mma, "kernels", "device/mma.cuh") \
-  X(scores, "kernels", "device/scores.cuh") \
-  X(attention, "kernels", "device/attention.cuh") \
+#define HEADERS(X)                                                  \
+  X(values, "kernels", "device/values.cuh")                         \
+  X(reduce, "kernels", "device/reduce.cuh")                         \
+  X(gemm, "kernels", "device/gemm.cuh")                             \
+  X(gemv, "kernels", "device/gemv.cuh")                             \
+  X(either, "kernels", "device/either.cuh")                         \
+  X(tile, "kernels", "device/tile.cuh")                             \
+  X(mma, "kernels", "device/mma.cuh")                               \
+  X(scores, "kernels", "device/scores.cuh")                         \
+  X(attention, "kernels", "device/attention.cuh")                   \
   X(attention_backward, "kernels", "device/attention_backward.cuh") \
-  X(attention_operands, "src", "ops/attention.h") \
-  X(early, "kernels", "device/early.cuh")           \
-  X(error_flag, "kernels", "device/error_flag.cuh") \
-  X(elementwise, "src", "ops/elementwise.h")        \
-  X(scalar, "src", "ops/scalar.h")                  \
-  X(fault, "src", "core/fault.h")                   \
+  X(attention_operands, "src", "ops/attention.h")                   \
+  X(early, "kernels", "device/early.cuh")                           \
+  X(error_flag, "kernels", "device/error_flag.cuh")                 \
+  X(elementwise, "src", "ops/elementwise.h")                        \
+  X(scalar, "src", "ops/scalar.h")                                  \
+  X(fault, "src", "core/fault.h")                                   \
   X(philox, "src", "core/philox.h")
 
 #define EMBED(name, folder, path)                                                                \
@@ -174,22 +173,10 @@ Error load(Device device, const char *source, cudaLibrary_t &library) {
   return nullptr;
 }
 
-// Boxes of 64 x 64, which arrive as tile.cuh lays them out, with zeros past the edges.
 Error map_of(const Array *a, CUtensorMap *map) {
-  static auto encode = [] {
-    void *function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return (decltype(&cuTensorMapEncodeTiled))function;
-  }();
   cuuint64_t sizes[] = {(cuuint64_t)a->shape[1], (cuuint64_t)a->shape[0]},
              stride = 2 * a->stride[0];
-  cuuint32_t box[] = {64, 64}, steps[] = {1, 1};
-  if (encode && !encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, a->data, sizes, &stride, box, steps,
-                        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) {
-    return nullptr;
-  }
-  return fail("the driver cannot describe a matrix of shape %s to TMA", SHAPE(a));
+  return describe_to_tma(a->data, 2, sizes, &stride, map);
 }
 
 // A launch's arguments, one after another, each aligned as a field of a struct would be.
@@ -246,6 +233,22 @@ Error launch_compiled(const Launch *launch) {
 }
 
 }  // namespace
+
+Error describe_to_tma(void *data, int ndim, const cuuint64_t *sizes, const cuuint64_t *strides,
+                      CUtensorMap *map) {
+  static auto encode = [] {
+    void *function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return (decltype(&cuTensorMapEncodeTiled))function;
+  }();
+  cuuint32_t box[] = {64, 64, 1}, steps[] = {1, 1, 1};
+  if (encode && !encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, ndim, data, sizes, strides, box, steps,
+                        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) {
+    return nullptr;
+  }
+  return fail("the driver cannot describe a matrix to TMA");
+}
 
 Error start_template(const Launch *launch, int code, int entry, dim3 blocks, dim3 threads,
                      size_t shared, const void *job) {

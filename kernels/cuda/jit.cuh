@@ -1,6 +1,8 @@
 // Kernels that are compiled at run time.
 #pragma once
 
+#include <cuda.h>
+
 #include "cuda/launch.cuh"
 
 // See `compile` in core/backend.h.
@@ -8,7 +10,12 @@ Error compile_kernels(Device device, const char *source, int count, const char *
                       int *functions);
 
 // Starts an instance of a template, whose parameters are `job` and the arguments of its holes. From
-// `code` on, the attributes are the number of its first function, and those arguments as a generated
-// kernel has them. `entry` counts on from that function.
+// `code` on, the attributes are the number of its first function, and those arguments as a
+// generated kernel has them. `entry` counts on from that function.
 Error start_template(const Launch *launch, int code, int entry, dim3 blocks, dim3 threads,
                      size_t shared, const void *job);
+
+// Half-precision matrices in boxes of 64 x 64, which arrive as tile.cuh lays them out, with zeros
+// past the edges. The 2 or 3 sizes start with the fastest, and the others' strides are in bytes.
+Error describe_to_tma(void *data, int ndim, const cuuint64_t *sizes, const cuuint64_t *strides,
+                      CUtensorMap *map);

@@ -10,6 +10,7 @@ extern "C" {
 #include "core/element.h"
 }
 
+#include "device/either.cuh"
 #include "device/error_flag.cuh"
 
 struct Gpu {
@@ -31,7 +32,7 @@ static inline ErrorFlag error_flag_of(const Launch *launch) {
 
 Error cuda_error(cudaError_t status);  // NULL for success
 
-enum { WARP = 32, BLOCK = 256 };
+enum { BLOCK = 256 };
 
 // What Hopper and later cards add to a launch.
 struct Manner {

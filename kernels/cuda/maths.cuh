@@ -1,7 +1,7 @@
 // The shared scalar formulas, for a device.
 #pragma once
 
-#include "device/either.cuh"
+#include "cuda/pack.cuh"
 
 #define SCALAR             \
   template <typename real> \

@@ -2,17 +2,9 @@
 // may be of any dtype. Several move in 16-byte accesses, and need `packs_fit`.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <type_traits>
 
 #include "cuda/launch.cuh"
-
-enum { WIDE = 8 };
-
-#define UNROLL _Pragma("unroll")
-#define INLINE __device__ __forceinline__
 
 template <typename real>
 constexpr DType DTYPE = std::is_same_v<real, float>    ? FLOAT32
@@ -45,25 +37,6 @@ INLINE void write_as(void *data, DType dtype, int64_t i, real x) {
   } else {
     write_integer(data, dtype, i, (int64_t)x);
   }
-}
-
-// Two half-precision numbers in a word, the first in the low bits.
-INLINE uint32_t encode_pair(DType dtype, float first, float second) {
-  uint32_t word;
-  if (dtype == BFLOAT16) {
-    __nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
-    memcpy(&word, &pair, sizeof word);
-  } else {
-    __half2 pair = __floats2half2_rn(first, second);
-    memcpy(&word, &pair, sizeof word);
-  }
-  return word;
-}
-
-INLINE float2 decode_pair(DType dtype, uint32_t word) {
-  if (dtype == BFLOAT16) return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
-  __half2_raw pair = {(unsigned short)word, (unsigned short)(word >> 16)};
-  return __half22float2(pair);
 }
 
 template <typename real, int N>

@@ -98,7 +98,8 @@ struct ForQueries {
     int head, rank;
     job.schedule.find(head, rank);
     int b = head / job.H, h = head % job.H, g = h / (job.H / job.G);
-    int first = (job.schedule.tiles - 1 - rank) * SQUARE, end = job.last_key(first + SQUARE - 1) + 1;
+    int first = (job.schedule.tiles - 1 - rank) * SQUARE,
+        end = job.last_key(first + SQUARE - 1) + 1;
     Tile keys = {shared_start(), SQUARE * ROW_BYTES}, values = keys.moved(F::TILE_BYTES);
     Tile queries = keys.moved(2 * STAGE), upstream = values.moved(2 * STAGE);
     auto state_of = [&](int key) { return job.state_of<F>(b, h, first, key); };
@@ -127,7 +128,8 @@ struct ForQueries {
       differentiate(share, draw, s, ds, [&](int, int i) { return notes[i / 2]; });
       if (Mask::ADDS != NEVER && job.dmask && F::left() == 0) store_gradients(share, ds);
       Halves<SQUARE> gradients = to_halves<F::HALF>(ds);
-      multiply<F::HALF, K_DOWN>(dq, gradients, keys.moved(stage).from_panel(F::left() / PANEL), true);
+      multiply<F::HALF, K_DOWN>(dq, gradients, keys.moved(stage).from_panel(F::left() / PANEL),
+                                true);
       finish(dq);
     }
     EACH_SUM(n, i, F::W) dq.value[n][i] *= job.scale;
@@ -140,7 +142,8 @@ struct ForQueries {
 // The rows of its squares are keys. It goes through every head that shares them.
 template <typename F, typename Mask>
 struct ForKeys {
-  static constexpr int THREADS = GROUP, RESIDENT = F::D == 64 && HOPPER && Mask::ADDS == NEVER ? 3 : 2;
+  static constexpr int THREADS = GROUP,
+                       RESIDENT = F::D == 64 && HOPPER && Mask::ADDS == NEVER ? 3 : 2;
   static constexpr int STAGE = 2 * F::TILE_BYTES, NOTES_BYTES = SQUARE * NOTE_BYTES<Mask>;
 
   // Starts to fill the two tiles of a stage, and its notes.
@@ -204,7 +207,8 @@ struct ForKeys {
     }
     await_copies();
     int rows = job.S - first, columns = job.width - F::left();
-    store_sums<F::HALF>(dk, keys, job.dk.at(b, g, first) + 2 * F::left(), job.dk.row, rows, columns);
+    store_sums<F::HALF>(dk, keys, job.dk.at(b, g, first) + 2 * F::left(), job.dk.row, rows,
+                        columns);
     store_sums<F::HALF>(dv, values, job.dv.at(b, g, first) + 2 * F::left(), job.dv.row, rows,
                         columns);
   }

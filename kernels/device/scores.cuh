@@ -185,7 +185,8 @@ struct Share {
     }
     if (!(is_changed() && uses<Mask::ADDS>(job.masking >= ADDED_MASK))) return;
     EACH_SUM(n, i, SQUARE) {
-      float addend = mask.addend(b, h, min(query_of(n, i), job.T - 1), min(key_of(n, i), job.S - 1));
+      float addend =
+          mask.addend(b, h, min(query_of(n, i), job.T - 1), min(key_of(n, i), job.S - 1));
       s.value[n][i] = addend == -INFINITY ? addend : s.value[n][i] + addend;
     }
   }
@@ -201,8 +202,7 @@ struct Share {
       Bits128 bits = philox(draw, first + tile * step + threadIdx.x % WARP);
       UNROLL for (int w = 0; w < 4; w++) {
         uint32_t word = bits.word[w];
-        if (BY_KEY)
-          PTX("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+        if (BY_KEY) PTX("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
         int n = 2 * tile + (BY_KEY ? w % 2 : w / 2), i = 2 * (BY_KEY ? w / 2 : w % 2);
         visit(n, i, (word & 0xffff) >= job.threshold);
         visit(n, i + 1, word >> 16 >= job.threshold);
@@ -231,7 +231,8 @@ INLINE void find_squares(const Attention &job, const Mask &mask) {
   int b = head / job.H, h = head % job.H;
   int query = row % job.down * SQUARE, key = at % job.across * SQUARE;
   bool shows = false, changes = false;
-  for (int top = 0; top < SQUARE && band_crosses(job.band, query, key) && !(shows && changes); top += 8) {
+  for (int top = 0; top < SQUARE && band_crosses(job.band, query, key) && !(shows && changes);
+       top += 8) {
     UNROLL for (int place = 0; place < 8 * SQUARE; place += WARP) {
       int i = min(query + top + place / SQUARE, job.T - 1);
       int j = min(key + place % SQUARE + (int)threadIdx.x % WARP, job.S - 1);

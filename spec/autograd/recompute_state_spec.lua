@@ -11,6 +11,8 @@ local function nested(fn, ...)
   return neap.recompute(function(...) return neap.recompute(fn, ...):sin():asin() end, ...)
 end
 
+local function as_method(model, x) return neap.recompute(model.forward, model, x) end
+
 on_devices("state under recompute", function(device)
   local on = { device = device }
 
@@ -92,7 +94,7 @@ on_devices("state under recompute", function(device)
       it(("is as without it, for %s, %s"):format(name, how), function()
         for passes = 1, name == "written_in_part" and 1 or 2 do
           local wanted = trained(make, directly, as_it_is, passes)
-          for _, run in ipairs { neap.recompute, nested } do
+          for _, run in ipairs { neap.recompute, nested, as_method } do
             for key, x in pairs(trained(make, run, wrap, passes)) do
               expect.close(wanted[key], x, 2e-3)
             end

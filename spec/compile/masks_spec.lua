@@ -80,7 +80,10 @@ local function compare(case, inputs, tolerance, ...)
     for _ = 1, way > 1 and inputs[1].device ~= "cpu" and 3 or 1 do
       for n, got in ipairs(fn(unpack(inputs))) do
         local off = distance(got, wanted[n])
-        assert(off <= tolerance * (n == 5 and 8 or 1), ("result %d of way %d is off by %g"):format(n, way, off))
+        assert(
+          off <= tolerance * (n == 5 and 8 or 1),
+          ("result %d of way %d is off by %g"):format(n, way, off)
+        )
       end
     end
   end
@@ -106,7 +109,9 @@ on_devices("attention with a mask", function(device)
     local even = v:to("float32"):mean(3, { keepdim = true }):repeat_interleave(2, 2):expand(y.shape)
     assert.is_true(distance(y, even) < 0.02)
     local got = neap.gradients(y, { v }, { upstream = upstream })[1]
-    assert.is_true(distance(got, neap.gradients(even, { v }, { upstream = upstream:to "float32" })[1]) < 0.02)
+    assert.is_true(
+      distance(got, neap.gradients(even, { v }, { upstream = upstream:to "float32" })[1]) < 0.02
+    )
   end)
 
   it("goes a few queries at a time where it has no kernel", function()
@@ -119,7 +124,9 @@ on_devices("attention with a mask", function(device)
       local y = neap.attention(q, k, k, options)
       return neap.cat { y, neap.gradients(y:square():sum(), { q })[1] }
     end
-    assert.is_true(distance(run(neap.tensor(#k, { dtype = "int64", device = device })), run()) < 1e-4)
+    assert.is_true(
+      distance(run(neap.tensor(#k, { dtype = "int64", device = device })), run()) < 1e-4
+    )
   end)
 end)
 

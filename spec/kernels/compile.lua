@@ -48,7 +48,10 @@ local function attend(x, slope)
   y:sum():backward()
 end
 for capability, kind in pairs { [80] = "bfloat16", [90] = "float16" } do
-  local x = neap.zeros({ 1, 2, 99, capability == 90 and 256 or 64 }, { dtype = kind, requires_grad = true })
+  local x = neap.zeros(
+    { 1, 2, 99, capability == 90 and 256 or 64 },
+    { dtype = kind, requires_grad = true }
+  )
   local arguments = { x, neap.ones(1, { requires_grad = true }) }
   local sources = sources_of(neap.explain(attend, arguments, { target = "sm_" .. capability }))
   precompile(capability, sources)

@@ -196,7 +196,12 @@ return {
       heads(2, 1, 1, 2, 6, 2, { length = 5, window = 3, documents = documents(1, 6, 3) }),
       heads(2, 1, 1, 2, 6, 2, { length = whole(5), window = 3, documents = documents(2, 6, 3) }),
       heads(1, 2, 1, 1, 6, 2, { length = whole(4), window = 2 }),
-      { x { 2, 2, 1, 3, 2 }, x { 2, 2, 1, 3, 2 }, x { 2, 2, 1, 3, 2 }, { mask = x { 2, 1, 1, 3, 3 }, documents = documents(2, 3, 2) } },
+      {
+        x { 2, 2, 1, 3, 2 },
+        x { 2, 2, 1, 3, 2 },
+        x { 2, 2, 1, 3, 2 },
+        { mask = x { 2, 1, 1, 3, 3 }, documents = documents(2, 3, 2) },
+      },
     },
     large = large_samples(),
   },

@@ -1,7 +1,7 @@
 // Attention in blocks of queries: only one block's scores exist at a time.
+#include "cpu/attention.h"
 #include "core/philox.h"
 #include "cpu/gemm.h"
-#include "cpu/attention.h"
 #include "cpu/maths.h"
 
 enum { BLOCK = SQUARE };
@@ -71,7 +71,8 @@ static Job plan(const Launch *launch) {
              attention_threshold(p)};
   const Array *const *in = launch->in;
   job.band = attention_band(launch->attr);
-  job.masking = (Masking){launch, in[ATTENTION_MASK], in[ATTENTION_DOCUMENTS], in[ATTENTION_SQUARES]};
+  job.masking =
+      (Masking){launch, in[ATTENTION_MASK], in[ATTENTION_DOCUMENTS], in[ATTENTION_SQUARES]};
   job.terms = launch->attr[ATTENTION_MASKING] >= ADDED_MASK ? 2 : 1;
   job.items = job.B * (launch->outputs > 2 ? job.G : job.H);
   job.cost = job.T * job.S * ceil_div(job.D, 4);
@@ -127,9 +128,9 @@ static void store_rows(const Array *a, int64_t batch, int64_t head, int64_t firs
 static int state_of(const Job *job, const Queries *queries, int64_t key) {
   const Array *squares = job->masking.squares;
   if (!squares) return CHANGES_NONE;
-  return squares->data[queries->batch * stride_back(squares, 4) +
-                       queries->head * stride_back(squares, 3) +
-                       queries->first / SQUARE * squares->shape[3] + key / SQUARE];
+  return squares
+      ->data[queries->batch * stride_back(squares, 4) + queries->head * stride_back(squares, 3) +
+             queries->first / SQUARE * squares->shape[3] + key / SQUARE];
 }
 
 static Queries queries_from(const Job *job, const Buffers *at, int64_t batch, int64_t head,
@@ -176,7 +177,8 @@ static void store_product(const Array *out, const Buffers *at, const Queries *qu
                           const real *a, Operand b) {
   int64_t width = out->shape[3], m = queries->m;
   bool is_direct = is_matrix(out) && queries->n > 0;
-  real *to = is_direct ? (real *)head_row(out, queries->batch, queries->head, queries->first) : at->y;
+  real *to =
+      is_direct ? (real *)head_row(out, queries->batch, queries->head, queries->first) : at->y;
   if (queries->n == 0) memset(to, 0, (size_t)(m * width) * sizeof *to);
   EACH_RUN(run, queries) {
     gemm(at->with, m, width, run->count, scale, (Operand){a + run->column, queries->n, 1},
@@ -201,7 +203,8 @@ static void add_square(const Job *job, const Buffers *at, const Queries *queries
     real *p = at->p + i * queries->n + column;
     const real *addends = at->square + i * SQUARE;
 #pragma omp simd
-    for (int64_t j = 0; j < width; j++) p[j] = addends[j] == -INFINITY ? addends[j] : p[j] + addends[j];
+    for (int64_t j = 0; j < width; j++)
+      p[j] = addends[j] == -INFINITY ? addends[j] : p[j] + addends[j];
   }
 }
 
@@ -219,7 +222,8 @@ static void score(const Job *job, const Buffers *at, const Queries *queries, Ope
   EACH_RUN(run, queries) {
     for (int64_t j = 0; j < run->count; j += SQUARE) {
       if (state_of(job, queries, run->first + j) != CHANGES_SOME) continue;
-      add_square(job, at, queries, run->first + j, run->column + j, smaller(SQUARE, run->count - j));
+      add_square(job, at, queries, run->first + j, run->column + j,
+                 smaller(SQUARE, run->count - j));
     }
   }
   for (int64_t i = queries->m - 1; i >= 0 && queries->first + i + job->band.low > 0; i--) {
@@ -317,9 +321,11 @@ static void forward_heads(const void *context, int64_t begin, int64_t end, int p
 }
 
 static void store_mask_gradient(const Job *job, const Queries *queries, int64_t i, const real *ds) {
-  real *row = (real *)head_row(&job->launch->out[3], queries->batch, queries->head, queries->first + i);
+  real *row =
+      (real *)head_row(&job->launch->out[3], queries->batch, queries->head, queries->first + i);
   memset(row, 0, (size_t)job->S * sizeof *row);
-  EACH_RUN(run, queries) memcpy(row + run->first, ds + run->column, (size_t)run->count * sizeof *ds);
+  EACH_RUN(run, queries)
+  memcpy(row + run->first, ds + run->column, (size_t)run->count * sizeof *ds);
 }
 
 // Turns a query's scores into its weights, and the weights' gradient into the scaled products'.
@@ -389,8 +395,7 @@ static Error attention(const Launch *launch) {
   Job job = plan(launch);
   if (launch->attr[ATTENTION_DROPOUT] > 0)
     job.draw = draw_open(launch->in[ATTENTION_KEY]->data, (uint64_t)launch->attr[ATTENTION_DRAW]);
-  parallel_for(job.items, job.cost,
-               launch->outputs > 2 ? backward_groups : forward_heads, &job);
+  parallel_for(job.items, job.cost, launch->outputs > 2 ? backward_groups : forward_heads, &job);
   return NULL;
 }
 

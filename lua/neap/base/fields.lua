@@ -1,6 +1,7 @@
 -- Gives the second run under `recompute` the modules as the first one found them.
 local check = require "neap.base.check"
 local core = require "neap.core"
+local modules = require "neap.base.modules"
 
 local fields = {}
 
@@ -45,6 +46,15 @@ function fields.note(module)
   end
 end
 
+---Calls `note` on the modules among a function's arguments, as the `self` of a method is.
+---@param note fun(module: Module)
+---@param ... any
+function fields.note_among(note, ...)
+  for i = 1, select("#", ...) do
+    if modules.is_module((select(i, ...))) then note((select(i, ...))) end
+  end
+end
+
 ---Cuts the tensors in a snapshot from their histories. Otherwise a module that stores a result would
 ---chain each step's graph to the one before.
 ---@param snapshot Snapshot
@@ -81,6 +91,7 @@ end
 function fields.watch(snapshot, fn, ...)
   local outer = open
   open = { snapshot, unpack(outer) }
+  fields.note_among(fields.note, ...)
   return close(outer, pcall(fn, ...))
 end
 

@@ -57,7 +57,8 @@ function launch.append(attrs, arguments, inputs)
   end
   for _, argument in ipairs(arguments) do
     local kind, at = KINDS[argument.kind], #attrs
-    attrs[at + 1], attrs[at + 2] = kind, kind <= KINDS.written and place_of[argument.value] or argument.value
+    attrs[at + 1], attrs[at + 2] =
+      kind, kind <= KINDS.written and place_of[argument.value] or argument.value
   end
 end
 

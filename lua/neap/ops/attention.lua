@@ -80,7 +80,13 @@ local function check_documents(documents, q, keys)
   end
   if not (fits and dtype.is_integer(documents.dtype)) then
     local format = "documents is %s %s; it must be integers of shape %s, one for each key"
-    check.fail("attention", format, documents.dtype, check.shape_text(shape), check.shape_text(wanted))
+    check.fail(
+      "attention",
+      format,
+      documents.dtype,
+      check.shape_text(shape),
+      check.shape_text(wanted)
+    )
   elseif q:size(-2) > keys then
     local format = "with documents, each of the %d queries needs its own key, and there are %d"
     check.fail("attention", format, q:size(-2), keys)
@@ -114,10 +120,18 @@ local function in_pieces(q, k, v, options)
     local count, own = math.min(most, queries + 1 - first), setmetatable({}, { __index = options })
     own.later = queries + 1 - first - count
     local has_rows = mask and mask.ndim > 1 and mask:size(-2) > 1
-    pieces[#pieces + 1] = recompute(function(a, b, c, part, documents, length)
-      own.mask, own.documents, own.length = part, documents, length
-      return plain.attention(a, b, c, own)
-    end, q:narrow(-2, first, count), k, v, has_rows and mask:narrow(-2, first, count) or mask, options.documents, options.length)
+    pieces[#pieces + 1] = recompute(
+      function(a, b, c, part, documents, length)
+        own.mask, own.documents, own.length = part, documents, length
+        return plain.attention(a, b, c, own)
+      end,
+      q:narrow(-2, first, count),
+      k,
+      v,
+      has_rows and mask:narrow(-2, first, count) or mask,
+      options.documents,
+      options.length
+    )
   end
   return ops.cat(pieces, -2)
 end
@@ -216,7 +230,9 @@ M.attention = define("attention", "q k v", {
     if is_step(q, k, v, options) then return step(q, k, v, options) end
     options.length = length_within(length, keys)
   elseif length ~= nil then
-    local function cut(x) return x and x.ndim > 0 and x:size(-1) == keys and x:narrow(-1, 1, length) or x end
+    local function cut(x)
+      return x and x.ndim > 0 and x:size(-1) == keys and x:narrow(-1, 1, length) or x
+    end
     k, v = k:narrow(-2, 1, length), v:narrow(-2, 1, length)
     options.mask, options.documents, options.length = cut(options.mask), cut(options.documents), nil
     if options.mask then check_mask(options.mask, q, k) end

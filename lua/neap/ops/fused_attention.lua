@@ -66,13 +66,23 @@ function fused.attention(q, k, v, options)
   if mask and mask.dtype ~= "bool" and mask.dtype ~= q.dtype then
     mask = mask:to(dtype.compute(q.dtype))
   end
-  mask, documents = mask and in_one_batch(mask, batch, 3), documents and in_one_batch(documents, batch, 1)
+  mask, documents =
+    mask and in_one_batch(mask, batch, 3), documents and in_one_batch(documents, batch, 1)
   if options.dropout > 0 then
     key, draw = generator.next_in_lane(q.device)
   end
-  local masking = not mask and fused.NO_MASK or mask.dtype == "bool" and fused.HIDING_MASK or fused.ADDED_MASK
-  local settings = { q:size(-2), k:size(-2), options.causal and 1 or 0, options.window or 0, masking }
-  table.move({ options.scale, options.softcap or 0, options.dropout, draw }, 1, 4, #settings + 1, settings)
+  local masking = not mask and fused.NO_MASK
+    or mask.dtype == "bool" and fused.HIDING_MASK
+    or fused.ADDED_MASK
+  local settings =
+    { q:size(-2), k:size(-2), options.causal and 1 or 0, options.window or 0, masking }
+  table.move(
+    { options.scale, options.softcap or 0, options.dropout, draw },
+    1,
+    4,
+    #settings + 1,
+    settings
+  )
   local squares = (mask or documents) and ops.attention_squares(mask, documents, settings)
   local mixed = ops.attention(heads(q), heads(k), heads(v), key, mask, documents, squares, settings)
   shape[#shape] = v:size(-1)
@@ -98,15 +108,18 @@ local function written_out(settings, documents)
   end
 end
 
-rule.all("attention", function(g, q, k, v, key, mask, documents, squares, out, lse, settings, wanted)
-  if rule.is_recorded() and settings[fused.DROPOUT] == 0 then
-    return rule.through(g, wanted, written_out(settings, documents), q, k, v, nil, mask)
+rule.all(
+  "attention",
+  function(g, q, k, v, key, mask, documents, squares, out, lse, settings, wanted)
+    if rule.is_recorded() and settings[fused.DROPOUT] == 0 then
+      return rule.through(g, wanted, written_out(settings, documents), q, k, v, nil, mask)
+    end
+    if wanted[5] then settings[fused.MASKING] = fused.LEARNED_MASK end
+    local dq, dk, dv, dmask =
+      ops.attention_backward(q, k, v, key, mask, documents, squares, out, lse, g, settings)
+    return dq, dk, dv, nil, dmask
   end
-  if wanted[5] then settings[fused.MASKING] = fused.LEARNED_MASK end
-  local dq, dk, dv, dmask =
-    ops.attention_backward(q, k, v, key, mask, documents, squares, out, lse, g, settings)
-  return dq, dk, dv, nil, dmask
-end)
+)
 
 rule.last "attention_backward attention_step"
 

@@ -25,7 +25,9 @@ local PASS = [[
 extern "C" __global__ void __launch_bounds__($PASS<F, Mask>::THREADS, $PASS<F, Mask>::RESIDENT)
 run_$PASS]] .. PARAMETERS .. " { $PASS<F, Mask>::run(job, mask); }\n"
 
-local SQUARES = 'extern "C" __global__ void classify' .. PARAMETERS .. " { find_squares(job, mask); }\n"
+local SQUARES = 'extern "C" __global__ void classify'
+  .. PARAMETERS
+  .. " { find_squares(job, mask); }\n"
 
 local PASSES = { attention = { "Forward" }, attention_backward = { "ForQueries", "ForKeys" } }
 
@@ -40,14 +42,19 @@ local function mask_of(s)
   local hole, axes, k = s.hole, {}, kernel.new(1, 1)
   if not hole then return "using Mask = NoMask;\n", {} end
   local squares = PASSES[s.kernel] and s.inputs[7] or s.outputs[1]
-  local sizes = { batch = squares.shape[1], head = squares.shape[2], query = s.attrs[1], key = s.attrs[2] }
+  local sizes =
+    { batch = squares.shape[1], head = squares.shape[2], query = s.attrs[1], key = s.attrs[2] }
   for name, size in pairs(sizes) do
     axes[name] = index.axis(name, size, index.ROW) -- so that no value has lanes
   end
   k:include(hole.body, axes)
   local p = printer.new({ inputs = hole.inputs } --[[@as Step]], k, 1)
   p:print(function() return true end)
-  local section = p:finish("  $BODY\n  return $VALUE;\n", { BODY = p:take(), VALUE = p:text(k.stores[1].value) }, {})
+  local section = p:finish(
+    "  $BODY\n  return $VALUE;\n",
+    { BODY = p:take(), VALUE = p:text(k.stores[1].value) },
+    {}
+  )
   local hides = s.attrs[fused.MASKING] == fused.HIDING_MASK
   return MASK:format(use(hides), use(not hides), section.fields, section.code), section.arguments
 end
@@ -79,7 +86,11 @@ return function(s, target)
   local form = passes and form_of(s, target) or not passes and s.hole and ""
   if not form or s.attrs[fused.MASKING] ~= fused.NO_MASK and not s.hole then return end
   local mask, arguments = mask_of(s)
-  s.source = ('#include "device/%s.cuh"\n\n%s%s\n'):format(passes and s.kernel or "scores", form, mask)
+  s.source = ('#include "device/%s.cuh"\n\n%s%s\n'):format(
+    passes and s.kernel or "scores",
+    form,
+    mask
+  )
   s.entries, s.handle_at = { not passes and "classify" or nil }, fused.SETTINGS + 1
   for i, pass in ipairs(passes or {}) do
     s.source, s.entries[i] = s.source .. PASS:gsub("%$PASS", pass), "run_" .. pass

@@ -59,7 +59,8 @@ end
 local function element_at(node, place)
   local flat = index.constant(0)
   for _, part in ipairs(node.writes[1].walk) do
-    flat = index.add(index.scale(flat, part.size), index.mod(index.div(place, part.stride), part.size))
+    flat =
+      index.add(index.scale(flat, part.size), index.mod(index.div(place, part.stride), part.size))
   end
   return flat
 end
@@ -80,7 +81,8 @@ function Inlining:value(buffer, place)
     for i, read in ipairs(node.reads) do
       operands[i] = self:value(read.view.buffer, index.along(read.walk, read.view.offset, flat))
     end
-    known[place.key], self.has_inlined = k:cast(node.make(k, flat, unpack(operands)), buffer.dtype), true
+    known[place.key], self.has_inlined =
+      k:cast(node.make(k, flat, unpack(operands)), buffer.dtype), true
   end
   known[place.key] = known[place.key] or k:load(buffer, buffer.dtype, place)
   return known[place.key]
@@ -104,7 +106,8 @@ local function fill_hole(s, k, value)
   local nowhere = view.new(s.device, "float64", { 1 }).buffer
   k:store { buffer = nowhere, dtype = "float64", index = index.constant(0), value = value }
   local inputs = generated.step(k, { s }).inputs
-  s.inputs[MASK_AT[s.kernel]], s.hole = false, { body = k, inputs = inputs, inputs_before = #s.inputs }
+  s.inputs[MASK_AT[s.kernel]], s.hole =
+    false, { body = k, inputs = inputs, inputs_before = #s.inputs }
   for _, v in ipairs(inputs) do
     s.inputs[#s.inputs + 1] = v.buffer ~= nowhere and v
   end

@@ -48,6 +48,7 @@ return function(state, models)
     end
     local function run(...)
       open[region], present = true, rewind(state, region)
+      fields.note_among(models[fields.note], ...)
       return finish(follow.callee(fn)(...))
     end
     return neap.recompute(run, ...)
