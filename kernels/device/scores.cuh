@@ -83,9 +83,8 @@ struct Attention {
     return squares ? squares[at + key / SQUARE] : +CHANGES_NONE;
   }
 
-  INLINE bool shares_document(int b, int query, int key) const {
-    const int64_t *ids = documents + b * document_row;
-    return ids[(query + S - T) * document_step] == ids[key * document_step];
+  INLINE int64_t document(int b, int key) const {
+    return documents[b * document_row + key * document_step];
   }
 
   // Starts to fill two tiles with the keys and the values from `first` on.
@@ -159,7 +158,7 @@ struct Share {
     for (int n = 0; n < SQUARE / 8; n++) {
       UNROLL for (int i = 0; i < 4; i++) {
         int seer = min(query_of(n, i), job.T - 1), seen = min(key_of(n, i), job.S - 1);
-        bool shows = !job.documents || job.shares_document(b, seer, seen);
+        bool shows = !job.documents || job.document(b, seer + job.S - job.T) == job.document(b, seen);
         if (is_masked) shows &= mask.shows(b, h, seer, seen);
         bits |= (uint32_t)!shows << (4 * n + i);
       }
@@ -222,31 +221,55 @@ INLINE float row_max(float x) {
   return fmaxf(x, __shfl_xor_sync(~0U, x, 2));
 }
 
-// The kernel of `attention_squares`. A warp has one square, and stops once it knows.
-template <typename Mask>
-INLINE void find_squares(const Attention &job, const Mask &mask) {
-  int64_t at = ((int64_t)blockIdx.x * blockDim.x + threadIdx.x) / WARP, row = at / job.across;
-  int64_t head = row / job.down;
-  if (head >= (int64_t)job.B * job.H) return;
-  int b = head / job.H, h = head % job.H;
-  int query = row % job.down * SQUARE, key = at % job.across * SQUARE;
+INLINE int state_for(bool shows, bool changes) {
+  return !shows ? HIDES_ALL : changes ? CHANGES_SOME : CHANGES_NONE;
+}
+
+// What the documents do to a square, found by a warp. Most squares have one on each side.
+INLINE int state_by_documents(const Attention &job, int b, int query, int key) {
+  int64_t own[2], seen[2];
+  UNROLL for (int half = 0; half < 2; half++) {
+    int at = half * WARP + threadIdx.x % WARP;
+    own[half] = job.document(b, min(query + at, job.T - 1) + job.S - job.T);
+    seen[half] = job.document(b, min(key + at, job.S - 1));
+  }
+  bool is_one = __all_sync(~0U, own[0] == own[1] && own[0] == __shfl_sync(~0U, own[0], 0));
   bool shows = false, changes = false;
-  for (int top = 0; top < SQUARE && band_crosses(job.band, query, key) && !(shows && changes);
-       top += 8) {
+  for (int lane = 0; lane < (is_one ? 1 : WARP); lane++) {
+    UNROLL for (int pair = 0; pair < 4; pair++) {
+      bool is_same = __shfl_sync(~0U, own[pair / 2], lane) == seen[pair % 2];
+      shows |= is_same, changes |= !is_same;
+    }
+  }
+  return state_for(__any_sync(~0U, shows), __any_sync(~0U, changes));
+}
+
+// The same for the mask. It stops once it knows.
+template <typename Mask>
+INLINE int state_by_mask(const Attention &job, const Mask &mask, int b, int h, int query, int key) {
+  bool shows = false, changes = false, adds = uses<Mask::ADDS>(job.masking >= ADDED_MASK);
+  for (int top = 0; top < SQUARE && !(shows && changes); top += 8) {
     UNROLL for (int place = 0; place < 8 * SQUARE; place += WARP) {
       int i = min(query + top + place / SQUARE, job.T - 1);
       int j = min(key + place % SQUARE + (int)threadIdx.x % WARP, job.S - 1);
-      float addend = 0;
-      if (uses<Mask::ADDS>(job.masking >= ADDED_MASK)) addend = mask.addend(b, h, i, j);
-      if (uses<Mask::HIDES>(job.masking == HIDING_MASK) && !mask.shows(b, h, i, j))
-        addend = -INFINITY;
-      if (job.documents && !job.shares_document(b, i, j)) addend = -INFINITY;
-      shows |= addend != -INFINITY;
-      changes |= addend != 0;
+      float addend = adds ? mask.addend(b, h, i, j) : mask.shows(b, h, i, j) ? 0 : -INFINITY;
+      shows |= addend != -INFINITY, changes |= addend != 0;
     }
-    shows = __any_sync(~0U, shows);
-    changes = __any_sync(~0U, changes);
+    shows = __any_sync(~0U, shows), changes = __any_sync(~0U, changes);
   }
-  if (threadIdx.x % WARP == 0)
-    job.squares[at] = !shows ? HIDES_ALL : changes ? CHANGES_SOME : CHANGES_NONE;
+  return state_for(shows, changes);
+}
+
+// The kernel of `attention_squares`. A warp has one square.
+template <typename Mask>
+INLINE void find_squares(const Attention &job, const Mask &mask) {
+  int64_t at = ((int64_t)blockIdx.x * blockDim.x + threadIdx.x) / WARP, row = at / job.across;
+  int head = row / job.down, b = head / job.H, h = head % job.H;
+  int query = row % job.down * SQUARE, key = at % job.across * SQUARE;
+  if (b >= job.B) return;
+  int state = band_crosses(job.band, query, key) ? CHANGES_NONE : HIDES_ALL;
+  if (state != HIDES_ALL && job.documents) state = state_by_documents(job, b, query, key);
+  if (state != HIDES_ALL && job.masking != NO_MASK)
+    state = min(state, state_by_mask(job, mask, b, h, query, key));
+  if (threadIdx.x % WARP == 0) job.squares[at] = state;
 }

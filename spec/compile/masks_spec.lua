@@ -147,6 +147,22 @@ describe("a mask that is written by hand", function()
     end)
   end
 
+  it("has its squares found once for all layers, until it changes", function()
+    local x, ids = neap.randn(1, 1, 70, 8), neap.ones({ 70 }, { dtype = "int64" })
+    local function fn()
+      local y = x
+      for layer = 1, 4 do
+        if layer == 4 then ids:narrow(1, 1, 64):add_(1) end
+        y = neap.attention(y, x, x, { documents = ids })
+      end
+      return y
+    end
+    assert.equal(2, select(2, tostring(neap.explain(fn, {})):gsub("attention_squares", "")))
+    local wanted = fn()
+    ids:fill_(1)
+    assert.equal(0, distance(neap.compile(fn)(), wanted))
+  end)
+
   it("is computed in the CPU's kernels once it is large", function()
     neap.seed(1)
     local inputs = inputs_for("cpu", "float32", 700, 777, 4)

@@ -190,7 +190,7 @@ return {
       heads(1, 1, 1, 0, 3, 2),
       heads(1, 2, 1, 5, 5, 2, { window = 2 }),
       heads(1, 1, 1, 3, 6, 2, { causal = true, window = 2, softcap = 0.7 }),
-      heads(1, 1, 1, 5, 3, 2, { window = 1 }),
+      heads(1, 1, 1, 6, 3, 2, { window = 2 }),
       heads(2, 2, 1, 4, 5, 2, { documents = documents(2, 5, 2) }),
       heads(1, 1, 1, 2, 3, 2, { softcap = 0.5, mask = x { 2, 3 } }),
       heads(2, 1, 1, 2, 6, 2, { length = 5, window = 3, documents = documents(1, 6, 3) }),

@@ -271,13 +271,28 @@ end
 
 local COMPARISONS = { eq = "==", ne = "!=", lt = "<", le = "<=", gt = ">", ge = ">=" }
 
----Whether a value surely fits in 32 bits.
+---@type table<Value, number>
+local bounds = setmetatable({}, { __mode = "k" })
+
+local BOUNDED = { add = "+", sub = "-", mul = "*", neg = "-", abs = "abs" }
+
+---What a whole number's size cannot pass.
+---@param v Value
+---@return number
+local function bound(v)
+  if v.kind == "index" then return v.index.high end
+  if v.kind == "id" or v.kind == "constant" then return math.abs(v.constant) end
+  if v.kind ~= "apply" or not BOUNDED[v.op] then return math.huge end
+  if not bounds[v] then
+    local a, b = math.max(bound(v[1]), 1), v[2] and math.max(bound(v[2]), 1) or 0
+    bounds[v] = v.op == "mul" and a * b or a + b
+  end
+  return bounds[v]
+end
+
 ---@param v Value
 ---@return boolean
-local function is_narrow(v)
-  return v.kind == "index" and v.index.high < 2 ^ 31
-    or (v.kind == "id" or v.kind == "constant") and math.abs(v.constant) < 2 ^ 31
-end
+local function is_narrow(v) return bound(v) < 2 ^ 31 end
 
 function EXPRESSIONS.apply(p, v)
   local operands, divisor =
@@ -292,6 +307,9 @@ function EXPRESSIONS.apply(p, v)
       COMPARISONS[v.op],
       operands[2]
     )
+  elseif v.type == "int64" and is_narrow(v) then
+    local format = v[2] and "(int)%s " .. BOUNDED[v.op] .. " (int)%s" or BOUNDED[v.op] .. "((int)%s)"
+    return format:format(unpack(operands))
   elseif divisor and math.abs(math.log(math.abs(divisor), 2)) < 100 then
     return ("__fmul_rn(%s, %s)"):format(operands[1], p:argument("float32", 1 / divisor))
   end

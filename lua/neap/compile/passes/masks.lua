@@ -1,4 +1,5 @@
 -- Has attention's kernels compute a mask that elementwise ops make, so that it is never stored.
+local fused = require "neap.ops.fused_attention"
 local generated = require "neap.compile.ir.generated"
 local index = require "neap.compile.ir.index"
 local kernel = require "neap.compile.ir.kernel"
@@ -28,12 +29,13 @@ local MOST_VALUES = 96
 local Inlining = {}
 Inlining.__index = Inlining
 
----@param buffer Buffer
----@param since integer
+---@param uses Use[] of a buffer
+---@param first integer
+---@param last integer
 ---@return boolean
-function Inlining:is_unchanged(buffer, since)
-  for _, use in ipairs(self.uses[buffer]) do
-    if use.writes and use.at >= since and use.at <= self.at then return false end
+local function is_unchanged(uses, first, last)
+  for _, use in ipairs(uses) do
+    if use.writes and use.at >= first and use.at <= last then return false end
   end
   return true
 end
@@ -47,7 +49,7 @@ function Inlining:maker(buffer)
   local nodes = lower({ uses[1].step }, self.target_of)
   if #nodes > 1 or not nodes[1].work then return end
   for _, read in ipairs(nodes[1].reads) do
-    if not (read.is_direct and self:is_unchanged(read.view.buffer, uses[1].at)) then return end
+    if not (read.is_direct and is_unchanged(self.uses[read.view.buffer], uses[1].at, self.at)) then return end
   end
   return nodes[1]
 end
@@ -113,11 +115,45 @@ local function fill_hole(s, k, value)
   end
 end
 
+---Whether the step at `second` would make the same squares as that at `first`.
+---@param steps Step[]
+---@param uses table<Buffer, Use[]>
+---@param first integer
+---@param second integer
+---@return boolean
+local function repeats(steps, uses, first, second)
+  local a, b = steps[first], steps[second]
+  for i = 1, 2 do
+    local x, y = a.inputs[i], b.inputs[i]
+    local is_same = x and y and view.are_same(x, y) and is_unchanged(uses[x.buffer], first, second)
+    if (x or y) and not is_same then return false end
+  end
+  return true
+end
+
+---Has the layers that share a mask and documents share their squares.
+---@param steps Step[]
+---@return Step[]
+local function share_squares(steps)
+  local uses, latest, gone = step.uses_on_demand(steps), {}, {}
+  for at, s in ipairs(steps) do
+    local key = s.kernel == "attention_squares" and table.concat(s.attrs, " ", 1, fused.MASKING)
+    if key and latest[key] and repeats(steps, uses, latest[key], at) then
+      step.move_uses(uses[s.outputs[1].buffer], steps[latest[key]].outputs[1].buffer)
+      gone[s] = true
+    elseif key then
+      latest[key] = at
+    end
+  end
+  return step.without(steps, gone)
+end
+
 ---On a GPU, a stored mask becomes code too, which knows its dtype and strides.
 ---@param steps Step[]
 ---@param target_of fun(s: Step): Target?
 ---@return Step[]
 return function(steps, target_of)
+  steps = share_squares(steps)
   local uses, has_inlined = step.uses_on_demand(steps), false
   for at, s in ipairs(steps) do
     local mask = MASK_AT[s.kernel] and s.inputs[MASK_AT[s.kernel]]
