@@ -36,6 +36,18 @@ static inline Heads heads_of(const Array *a) {
   return {a->data, 2 * a->stride[0], 2 * a->stride[1], 2 * a->stride[2]};
 }
 
+static inline Error describe(const Launch *launch, int input, Source &source) {
+  const Array *a = launch->in[input];
+  source = {heads_of(a), {}, (int)a->shape[2], (int)a->shape[3]};
+  int major = 0;
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, launch->device - 1);
+  if (major != 9) return nullptr;
+  cuuint64_t sizes[4], strides[4];
+  for (int d = 0; d < 4; d++)
+    sizes[d] = size_back(a, d + 1), strides[d] = 2 * stride_back(a, d + 1);
+  return describe_to_tma(a->data, 4, sizes, strides + 1, (CUtensorMap *)&source.map);
+}
+
 // The part of a job that `attention_squares` has too.
 static inline Attention visibility_of(const Launch *launch, const Array *documents,
                                       const Array *squares) {
@@ -55,18 +67,23 @@ static inline Attention visibility_of(const Launch *launch, const Array *documen
   return job;
 }
 
-static inline Attention job_of(const Launch *launch) {
+static inline Error open_job(const Launch *launch, Attention &job) {
   const Array *const *in = launch->in;
   const double *attr = launch->attr, p = attr[ATTENTION_DROPOUT];
-  Attention job = visibility_of(launch, in[ATTENTION_DOCUMENTS], in[ATTENTION_SQUARES]);
-  job.q = heads_of(in[ATTENTION_Q]), job.k = heads_of(in[ATTENTION_K]);
-  job.v = heads_of(in[ATTENTION_V]);
+  job = visibility_of(launch, in[ATTENTION_DOCUMENTS], in[ATTENTION_SQUARES]);
   job.B = in[ATTENTION_Q]->shape[0], job.H = in[ATTENTION_Q]->shape[1];
   job.G = in[ATTENTION_K]->shape[1], job.width = in[ATTENTION_Q]->shape[3];
   job.scale = (float)attr[ATTENTION_SCALE], job.softcap = (float)attr[ATTENTION_SOFTCAP];
   job.key = p > 0 ? in[ATTENTION_KEY]->data : nullptr, job.draw = (uint64_t)attr[ATTENTION_DRAW];
   job.threshold = attention_threshold(p), job.gain = p < 1 ? 1 / (1 - p) : 0;
-  return job;
+  if (!dtype_is_half(in[ATTENTION_Q]->dtype) || job.width % 8 != 0 || job.width > 256 ||
+      in[ATTENTION_V]->shape[3] != job.width || gpu_of(launch->device).capability < 80) {
+    return fail("the kernel needs sm_80, half precision, and one head size of 8, 16, ... or 256");
+  }
+  stream_of(launch->device, launch->stream);
+  TRY(describe(launch, ATTENTION_Q, job.q));
+  TRY(describe(launch, ATTENTION_K, job.k));
+  return describe(launch, ATTENTION_V, job.v);
 }
 
 static inline Schedule schedule_of(int heads, int64_t tiles, int64_t bytes_a_head) {
@@ -96,17 +113,14 @@ const void *built_kernel(const Launch *launch) {
   return (const void *)attend<Pass<Form<HALF, D, MAYBE, MAYBE, true>, StoredMask>, StoredMask>;
 }
 
-// A block has six tiles of shared memory, and `more` bytes. `entry` is as for `start_template`.
+// A block has six tiles of shared memory, a barrier, and `more` bytes. `entry` is as for
+// `start_template`.
 template <template <typename, typename> class Pass>
-Error start_pass(const Launch *launch, Attention job, int entry, int threads, size_t more) {
+Error start_pass(const Launch *launch, Attention &job, int entry, int threads, size_t more) {
   DType dtype = launch->in[ATTENTION_Q]->dtype;
-  if (!dtype_is_half(dtype) || job.width % 8 != 0 || job.width > 256 ||
-      launch->in[ATTENTION_V]->shape[3] != job.width || gpu_of(launch->device).capability < 80) {
-    return fail("the kernel needs sm_80, half precision, and one head size of 8, 16, ... or 256");
-  }
   int D = job.width <= 64 ? 64 : job.width <= 128 ? 128 : 256;
   dim3 blocks(job.schedule.heads * job.schedule.tiles, D > 128 ? 2 : 1);
-  size_t shared = 6 * (SQUARE * D * 2) + more;
+  size_t shared = 6 * (SQUARE * D * 2) + 16 + more;
   if (launch->attrs > ATTENTION_CODE)
     return start_template(launch, ATTENTION_CODE, entry, blocks, threads, shared, &job);
   StoredMask mask(launch->in[ATTENTION_MASK]);

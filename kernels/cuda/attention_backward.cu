@@ -14,9 +14,10 @@ size_t attention_backward_workspace(const Launch *launch) {
 
 Error attention_backward(const Launch *launch) {
   const Array *out = launch->out;
-  Attention job = job_of(launch);
+  Attention job;
+  TRY(open_job(launch, job));
   job.y = heads_of(launch->in[ATTENTION_OUT]);
-  job.upstream = heads_of(launch->in[ATTENTION_UPSTREAM]);
+  TRY(describe(launch, ATTENTION_UPSTREAM, job.upstream));
   job.dq = heads_of(&out[0]), job.dk = heads_of(&out[1]), job.dv = heads_of(&out[2]);
   job.lse = (float *)launch->in[ATTENTION_LSE]->data, job.notes = launch->workspace;
   if (job.masking == LEARNED_MASK) {

@@ -26,6 +26,7 @@
   X(gemm, "kernels", "device/gemm.cuh")                             \
   X(gemv, "kernels", "device/gemv.cuh")                             \
   X(either, "kernels", "device/either.cuh")                         \
+  X(barrier, "kernels", "device/barrier.cuh")                       \
   X(tile, "kernels", "device/tile.cuh")                             \
   X(mma, "kernels", "device/mma.cuh")                               \
   X(scores, "kernels", "device/scores.cuh")                         \
@@ -241,7 +242,7 @@ Error describe_to_tma(void *data, int ndim, const cuuint64_t *sizes, const cuuin
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
     return (decltype(&cuTensorMapEncodeTiled))function;
   }();
-  cuuint32_t box[] = {64, 64, 1}, steps[] = {1, 1, 1};
+  cuuint32_t box[] = {64, 64, 1, 1}, steps[] = {1, 1, 1, 1};
   if (encode && !encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, ndim, data, sizes, strides, box, steps,
                         CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) {

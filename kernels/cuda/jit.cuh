@@ -16,6 +16,6 @@ Error start_template(const Launch *launch, int code, int entry, dim3 blocks, dim
                      size_t shared, const void *job);
 
 // Half-precision matrices in boxes of 64 x 64, which arrive as tile.cuh lays them out, with zeros
-// past the edges. The 2 or 3 sizes start with the fastest, and the others' strides are in bytes.
+// past the edges. The 2 to 4 sizes start with the fastest, and the others' strides are in bytes.
 Error describe_to_tma(void *data, int ndim, const cuuint64_t *sizes, const cuuint64_t *strides,
                       CUtensorMap *map);

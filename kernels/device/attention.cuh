@@ -3,29 +3,40 @@
 
 #include "device/scores.cuh"
 
-// For each of a thread's two rows: the largest score, and its share of the sum beyond that.
+// For each of a thread's two rows: a score near the largest, and its share of the sum beyond that.
+// A weight is 2^(factor (score - top)). `top` moves only when one would pass 2^8, which is seldom.
 struct Running {
   float top[2] = {-INFINITY, -INFINITY}, sum[2] = {};
+  float offset[2] = {};  // -factor top, unless its rounding would show
+  bool is_far = false;   // it would, for some row of the warp
 
-  // Turns scores into weights, and shrinks the sums so far to match. A weight is 2^(factor score).
+  INLINE float shift(int r) const { return top[r] == -INFINITY ? 0 : top[r]; }
+
+  template <int W>
+  INLINE void move_top(const float (&most)[2], Sums<W> &out, float factor) {
+    is_far = false;
+    UNROLL for (int r = 0; r < 2; r++) {
+      float old = top[r], largest = row_max(most[r]);
+      if ((largest - old) * factor > 8) top[r] = largest;
+      float shrink = power_of_two((old - shift(r)) * factor);
+      offset[r] = -shift(r) * factor;
+      if (fabsf(offset[r]) > 1024) offset[r] = 0, is_far = true;
+      sum[r] *= shrink;
+      EACH_SUM(n, i, W) if (i / 2 == r) out.value[n][i] *= shrink;
+    }
+    is_far = __any_sync(~0U, is_far);
+  }
+
+  // Turns scores into weights.
   template <int W>
   INLINE void weigh(Sums<SQUARE> &s, Sums<W> &out, float factor) {
-    UNROLL for (int r = 0; r < 2; r++) {
-      float most = top[r];
-      EACH_SUM(n, i, SQUARE) if (i / 2 == r) most = fmaxf(most, s.value[n][i]);
-      most = row_max(most);
-      float shift = most == -INFINITY ? 0 : most, offset = -shift * factor;
-      float shrink = power_of_two((top[r] - shift) * factor);
-      if (fabsf(offset) > 1024) {  // its rounding would show
-        EACH_SUM(n, i, SQUARE) if (i / 2 == r) s.value[n][i] -= shift;
-        offset = 0;
-      }
-      top[r] = most;
-      sum[r] *= shrink;
-      EACH_SUM(n, i, SQUARE) {
-        if (i / 2 == r) sum[r] += s.value[n][i] = power_of_two(s.value[n][i] * factor + offset);
-      }
-      EACH_SUM(n, i, W) if (i / 2 == r) out.value[n][i] *= shrink;
+    float most[2] = {s.value[0][0], s.value[0][2]};
+    EACH_SUM(n, i, SQUARE) most[i / 2] = fmaxf(most[i / 2], s.value[n][i]);
+    if (__any_sync(~0U, fmaxf(most[0] - top[0], most[1] - top[1]) * factor > 8))
+      move_top(most, out, factor);
+    if (is_far) EACH_SUM(n, i, SQUARE) s.value[n][i] -= offset[i / 2] == 0 ? shift(i / 2) : 0;
+    EACH_SUM(n, i, SQUARE) {
+      sum[i / 2] += s.value[n][i] = power_of_two(s.value[n][i] * factor + offset[i / 2]);
     }
   }
 };
@@ -42,14 +53,16 @@ struct Forward {
     return Mine::IS_SHAPED || !(job.scale > 0);
   }
 
-  // Adds a square's weighted values to `out`.
+  // Adds a square's weighted values to `out`, and calls `meanwhile` during the first product.
+  template <typename Meanwhile>
   static INLINE void add_square(const Mine &share, Tile queries, Tile keys, Draw draw,
-                                Running &running, Sums<F::W> &out) {
+                                Running &running, Sums<F::W> &out, Meanwhile meanwhile) {
     const Attention &job = share.job;
     bool is_cut = share.is_cut();
     uint32_t hidden = is_cut ? share.hidden() : 0;
     Sums<SQUARE> s;
     multiply<F::HALF, F::D, K_ACROSS, K_ACROSS>(s, queries, keys, false);
+    meanwhile();
     finish(s);
     if (scales_early(job)) share.shape(s, [](int, int, float) {});
     if (is_cut) replace(s, hidden, -INFINITY);
@@ -92,18 +105,18 @@ struct Forward {
     int end = job.last_key(first + QUERIES - 1) + 1;
     Tile keys = {shared_start(), SQUARE * ROW_BYTES};
     Tile queries = {keys.start + 2 * STAGE, QUERIES * ROW_BYTES};
-    auto fetch = [&](int from, int stage) {
-      int key = next_square<F>(from, end, [&](int key) {
+    Loader<F::D, THREADS> loader(keys.start + 3 * STAGE);
+    auto next = [&](int from) {
+      return next_square<F>(from, end, [&](int key) {
         return job.state_of<F>(b, h, first, key) | job.state_of<F>(b, h, first + SQUARE, key);
       });
-      Tile to = keys.moved(stage);
-      if (key < end) job.fill_keys<F::D, THREADS>(to, to.moved(F::TILE_BYTES), b, g, key);
-      commit_copies();
-      return key;
     };
-    fill<QUERIES, F::D, THREADS>(queries, job.q.at(b, h, first), job.q.row, job.T - first,
-                                 job.width);
-    int key = fetch(F::SKIPS ? max(first + job.band.low, 0) / SQUARE * SQUARE : 0, 0);
+    int key = next(F::SKIPS ? max(first + job.band.low, 0) / SQUARE * SQUARE : 0);
+    loader.batch([&] {
+      UNROLL for (int row = 0; row < QUERIES; row += SQUARE)
+          loader.rows(queries.from_row(row), job.q, b, h, first + row);
+      if (key < end) load_keys(loader, job, keys, b, g, key);
+    });
     queries = queries.from_row(group * SQUARE);
 
     Draw draw = uses<F::DROPS>(job.key) ? draw_open(job.key, job.draw) : Draw();
@@ -111,14 +124,22 @@ struct Forward {
     Sums<F::W> out = {};
     for (int stage = 0; key < end; stage ^= STAGE) {
       Mine share = {job, mask, b, h, mine, key, job.state_of<F>(b, h, mine, key)};
-      await_copies();
+      loader.await();
       if (!F::SKIPS && key > job.last_key(mine + SQUARE - 1)) break;  // the block's last turn
-      key = fetch(key + SQUARE, stage ^ STAGE);
-      if (!F::SKIPS || __any_sync(~0U, share.state != HIDES_ALL))
-        add_square(share, queries, keys.moved(stage), draw, running, out);
+      auto fetch = [&] {
+        key = next(key + SQUARE);
+        loader.batch([&] {
+          if (key < end) load_keys(loader, job, keys.moved(stage ^ STAGE), b, g, key);
+        });
+      };
+      if (F::SKIPS && __all_sync(~0U, share.state == HIDES_ALL)) {
+        fetch();
+      } else {
+        add_square(share, queries, keys.moved(stage), draw, running, out, fetch);
+      }
     }
     normalise(job, head, mine, running, out);
-    await_copies();
+    loader.await();
     store_sums<F::HALF>(out, queries, job.y.at(b, h, mine) + 2 * F::left(), job.y.row, job.T - mine,
                         job.width - F::left());
   }

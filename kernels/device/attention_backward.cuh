@@ -103,16 +103,13 @@ struct ForQueries {
     Tile keys = {shared_start(), SQUARE * ROW_BYTES}, values = keys.moved(F::TILE_BYTES);
     Tile queries = keys.moved(2 * STAGE), upstream = values.moved(2 * STAGE);
     auto state_of = [&](int key) { return job.state_of<F>(b, h, first, key); };
-    auto fetch = [&](int from, int stage) {
-      int key = next_square<F>(from, end, state_of);
-      if (key < end) job.fill_keys<F::D, GROUP>(keys.moved(stage), values.moved(stage), b, g, key);
-      commit_copies();
-      return key;
-    };
-    fill<SQUARE, F::D, GROUP>(queries, job.q.at(b, h, first), job.q.row, job.T - first, job.width);
-    fill<SQUARE, F::D, GROUP>(upstream, job.upstream.at(b, h, first), job.upstream.row,
-                              job.T - first, job.width);
-    int key = fetch(F::SKIPS ? max(first + job.band.low, 0) / SQUARE * SQUARE : 0, 0);
+    Loader<F::D, THREADS> loader(keys.start + 3 * STAGE);
+    int key = F::SKIPS ? max(first + job.band.low, 0) / SQUARE * SQUARE : 0;
+    key = next_square<F>(key, end, state_of);
+    loader.batch([&] {
+      load_queries(loader, job, queries, b, h, first);
+      if (key < end) load_keys(loader, job, keys, b, g, key);
+    });
     Note notes[2];
     UNROLL for (int r = 0; r < 2; r++) notes[r] = make_note(job, b, h, first + my_row() + 8 * r);
 
@@ -120,11 +117,14 @@ struct ForQueries {
     Sums<F::W> dq = {};
     for (int stage = 0; key < end; stage ^= STAGE) {
       Share<F, Mask, false> share = {job, mask, b, h, first, key, state_of(key)};
-      await_copies();
+      loader.await();
       Sums<SQUARE> s, ds;
       multiply<F::HALF, F::D, K_ACROSS, K_ACROSS>(s, queries, keys.moved(stage), false);
       multiply<F::HALF, F::D, K_ACROSS, K_ACROSS>(ds, upstream, values.moved(stage), false);
-      key = fetch(key + SQUARE, stage ^ STAGE);
+      key = next_square<F>(key + SQUARE, end, state_of);
+      loader.batch([&] {
+        if (key < end) load_keys(loader, job, keys.moved(stage ^ STAGE), b, g, key);
+      });
       differentiate(share, draw, s, ds, [&](int, int i) { return notes[i / 2]; });
       if (Mask::ADDS != NEVER && job.dmask && F::left() == 0) store_gradients(share, ds);
       Halves<SQUARE> gradients = to_halves<F::HALF>(ds);
@@ -133,7 +133,7 @@ struct ForQueries {
       finish(dq);
     }
     EACH_SUM(n, i, F::W) dq.value[n][i] *= job.scale;
-    await_copies();
+    loader.await();
     store_sums<F::HALF>(dq, queries, job.dq.at(b, h, first) + 2 * F::left(), job.dq.row,
                         job.T - first, job.width - F::left());
   }
@@ -145,16 +145,6 @@ struct ForKeys {
   static constexpr int THREADS = GROUP,
                        RESIDENT = F::D == 64 && HOPPER && Mask::ADDS == NEVER ? 3 : 2;
   static constexpr int STAGE = 2 * F::TILE_BYTES, NOTES_BYTES = SQUARE * NOTE_BYTES<Mask>;
-
-  // Starts to fill the two tiles of a stage, and its notes.
-  static INLINE void fill_queries(const Attention &job, Tile queries, uint32_t notes, int b, int h,
-                                  int query) {
-    fill<SQUARE, F::D, GROUP>(queries, job.q.at(b, h, query), job.q.row, job.T - query, job.width);
-    fill<SQUARE, F::D, GROUP>(queries.moved(F::TILE_BYTES), job.upstream.at(b, h, query),
-                              job.upstream.row, job.T - query, job.width);
-    int64_t row = (int64_t)(b * job.H + h) * job.down * SQUARE + query, at = 16 * threadIdx.x;
-    if (at < NOTES_BYTES) copy_chunk(notes + at, (char *)job.notes + row * NOTE_BYTES<Mask> + at);
-  }
 
   static INLINE Note read_note(uint32_t notes, int n, int i) {
     uint32_t at = notes + (8 * n + my_column()) * NOTE_BYTES<Mask>;
@@ -171,29 +161,34 @@ struct ForKeys {
     int end = F::SKIPS ? min(job.T, first + SQUARE - job.band.low) : job.T;
     Tile start = {shared_start(), SQUARE * ROW_BYTES};
     Tile keys = start.moved(2 * STAGE), values = keys.moved(F::TILE_BYTES);
-    uint32_t notes = start.start + 3 * STAGE;
+    uint32_t notes = start.start + 3 * STAGE + 16;
     int h = g * sharers, query = begin, past = h + sharers;
     auto state_of = [&](int query) { return job.state_of<F>(b, h, query, first); };
-    auto fetch = [&](int stage) {  // moves on to the first square that is wanted
+    Loader<F::D, THREADS> loader(start.start + 3 * STAGE);
+    auto fetch = [&](int stage, bool is_first) {  // moves on to the first square that is wanted
       while (h < past && (query = next_square<F>(query, end, state_of)) >= end) h++, query = begin;
-      if (h < past)
-        fill_queries(job, start.moved(stage * STAGE), notes + stage * NOTES_BYTES, b, h, query);
-      commit_copies();
+      loader.batch([&] {
+        if (is_first) load_keys(loader, job, keys, b, g, first);
+        if (h >= past) return;
+        int64_t row = (int64_t)(b * job.H + h) * job.down * SQUARE + query;
+        load_queries(loader, job, start.moved(stage * STAGE), b, h, query);
+        loader.run(notes + stage * NOTES_BYTES, (char *)job.notes + row * NOTE_BYTES<Mask>,
+                   NOTES_BYTES);
+      });
     };
-    job.fill_keys<F::D, GROUP>(keys, values, b, g, first);
-    fetch(0);
+    fetch(0, true);
 
     Draw draw = uses<F::DROPS>(job.key) ? draw_open(job.key, job.draw) : Draw();
     Sums<F::W> dk = {}, dv = {};
     for (int stage = 0; h < past; stage ^= 1) {
       Share<F, Mask, true> share = {job, mask, b, h, query, first, state_of(query)};
       Tile queries = start.moved(stage * STAGE), upstream = queries.moved(F::TILE_BYTES);
-      await_copies();
+      loader.await();
       Sums<SQUARE> s, ds;
       multiply<F::HALF, F::D, K_ACROSS, K_ACROSS>(s, keys, queries, false);
       multiply<F::HALF, F::D, K_ACROSS, K_ACROSS>(ds, values, upstream, false);
       query += SQUARE;
-      fetch(stage ^ 1);
+      fetch(stage ^ 1, false);
       auto note = [&](int n, int i) { return read_note(notes + stage * NOTES_BYTES, n, i); };
       Halves<SQUARE> weights = to_halves<F::HALF>(differentiate(share, draw, s, ds, note));
       Halves<SQUARE> gradients = to_halves<F::HALF>(ds);
@@ -205,7 +200,7 @@ struct ForKeys {
       dk.value[n][i] *= job.scale;
       dv.value[n][i] *= job.gain;
     }
-    await_copies();
+    loader.await();
     int rows = job.S - first, columns = job.width - F::left();
     store_sums<F::HALF>(dk, keys, job.dk.at(b, g, first) + 2 * F::left(), job.dk.row, rows,
                         columns);

@@ -8,40 +8,10 @@
 // Blocks work in pairs, one above the other, and each fetches half of the slice that they share.
 #pragma once
 
+#include "device/barrier.cuh"
 #include "device/reduce.cuh"
 
 #define PTX(text, ...) asm volatile(text ::__VA_ARGS__ : "memory")
-
-// Describes a matrix to TMA, in boxes of 64 x 64; see `map_of` in jit.cu.
-struct alignas(64) TensorMap {
-  uint64_t words[16];
-};
-
-// A barrier in shared memory. Its phases alternate, and `turn` counts them.
-struct Barrier {
-  uint32_t at;
-
-  INLINE void init(int count) const {
-    PTX("mbarrier.init.shared.b64 [%0], %1;", "r"(at), "r"(count));
-  }
-  INLINE void arrive() const { PTX("mbarrier.arrive.shared.b64 _, [%0];", "r"(at)); }
-
-  INLINE void arrive_in(int block) const {
-    PTX("{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, "
-        "[a];}",
-        "r"(at), "r"(block));
-  }
-
-  INLINE void expect(int bytes) const {
-    PTX("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;", "r"(at), "r"(bytes));
-  }
-
-  // Waits for the end of that turn. Turn -1 has ended already.
-  INLINE void await(int turn) const {
-    PTX("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra AGAIN;}",
-        "r"(at), "r"(turn & 1));
-  }
-};
 
 // clang-format off
 #define SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])

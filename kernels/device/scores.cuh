@@ -6,6 +6,7 @@
 // for those, `shows` and `addend` of a batch, a head, a query and a key.
 #pragma once
 
+#include "device/barrier.cuh"
 #include "device/mma.cuh"
 #include "ops/attention.h"
 
@@ -41,6 +42,88 @@ struct Heads {
   INLINE char *at(int b, int h, int i) const { return data + b * batch + h * head + i * row; }
 };
 
+struct Source : Heads {
+  TensorMap map;  // only on Hopper
+  int rows, width;
+};
+
+// Fills tiles a batch at a time: on Hopper by TMA, at the word of one thread. The whole block makes
+// the same calls.
+template <int D, int THREADS>
+struct Loader {
+  static constexpr int BYTES = SQUARE * D * 2;
+
+  Barrier filled;
+  bool asks;
+  int turn = 0, bytes = 0;
+
+  // Its barrier takes 8 bytes of shared memory.
+  INLINE explicit Loader(uint32_t at) : filled{at} {
+    asks = __shfl_sync(~0U, threadIdx.x / WARP, 0) == THREADS / WARP - 1;
+#if HOPPER
+    if (threadIdx.x == 0) {
+      filled.init(1);
+      PTX("fence.proxy.async.shared::cta;" ::: "memory");
+    }
+    __syncthreads();
+#endif
+  }
+
+  // Whether this thread should start the copies. It is the same one each time.
+  INLINE bool has_work() const {
+    uint32_t is_chosen = !HOPPER;
+#if HOPPER
+    if (asks) PTX("{.reg .pred p; elect.sync _|p, ~0; selp.b32 %0, 1, 0, p;}" : "=r"(is_chosen));
+#endif
+    return is_chosen;
+  }
+
+  // Calls `start`, which may use the next two functions, and closes the batch.
+  template <typename Start>
+  INLINE void batch(Start start) {
+    if (!has_work()) return;
+    bytes = 0;
+    start();
+    if constexpr (HOPPER) filled.expect(bytes);
+    if constexpr (!HOPPER) commit_copies();
+  }
+
+  // The 64 rows from `first` on.
+  INLINE void rows(Tile tile, const Source &from, int b, int h, int first) {
+    bytes += BYTES;
+#if HOPPER
+    UNROLL for (int panel = 0; panel < D / PANEL; panel++) {
+      PTX("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(tile.from_panel(panel).start),
+          "l"(&from.map), "r"(panel * PANEL), "r"(first), "r"(h), "r"(b), "r"(filled.at)
+          : "memory");
+    }
+#else
+    fill<SQUARE, D, THREADS>(tile, from.at(b, h, first), from.row, from.rows - first, from.width);
+#endif
+  }
+
+  // A multiple of 16 bytes, with no more than that for each thread.
+  INLINE void run(uint32_t to, const char *from, int count) {
+    bytes += count;
+#if HOPPER
+    PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(to),
+        "l"(from), "r"(count), "r"(filled.at)
+        : "memory");
+#else
+    if (int at = 16 * threadIdx.x; at < count) copy_chunk(to + at, from + at);
+#endif
+  }
+
+  // Waits for the last batch, and until no thread is using what the next will replace.
+  INLINE void await() {
+    if constexpr (!HOPPER) return await_copies();
+    if constexpr (HOPPER) filled.await(turn++);
+    __syncthreads();
+  }
+};
+
 // Deals out the blocks, one for each tile of each head. Heads go in sections whose data fits in
 // cache, and in a section the tiles with the most work go first.
 struct Schedule {
@@ -64,7 +147,8 @@ struct Attention {
   int64_t squares_batch, squares_head;
   int down, across;  // how many squares
   Schedule schedule;
-  Heads q, k, v, y, upstream, dq, dk, dv;
+  Source q, k, v, upstream;
+  Heads y, dq, dk, dv;
   float *lse, *dmask;
   void *notes;
   float scale, softcap;
@@ -86,14 +170,23 @@ struct Attention {
   INLINE int64_t document(int b, int key) const {
     return documents[b * document_row + key * document_step];
   }
-
-  // Starts to fill two tiles with the keys and the values from `first` on.
-  template <int D, int THREADS>
-  INLINE void fill_keys(Tile keys, Tile values, int b, int g, int first) const {
-    fill<SQUARE, D, THREADS>(keys, k.at(b, g, first), k.row, S - first, width);
-    fill<SQUARE, D, THREADS>(values, v.at(b, g, first), v.row, S - first, width);
-  }
 };
+
+// Starts to fill two tiles with the keys and the values from `first` on.
+template <int D, int THREADS>
+INLINE void load_keys(Loader<D, THREADS> &loader, const Attention &job, Tile to, int b, int g,
+                      int first) {
+  loader.rows(to, job.k, b, g, first);
+  loader.rows(to.moved(loader.BYTES), job.v, b, g, first);
+}
+
+// The same with the queries and their results' gradient.
+template <int D, int THREADS>
+INLINE void load_queries(Loader<D, THREADS> &loader, const Attention &job, Tile to, int b, int h,
+                         int first) {
+  loader.rows(to, job.q, b, h, first);
+  loader.rows(to.moved(loader.BYTES), job.upstream, b, h, first);
+}
 
 // The first of `first`, `first + SQUARE` and so on that is wanted, or one from `end` on.
 template <typename F, typename IsWanted>
@@ -158,7 +251,8 @@ struct Share {
     for (int n = 0; n < SQUARE / 8; n++) {
       UNROLL for (int i = 0; i < 4; i++) {
         int seer = min(query_of(n, i), job.T - 1), seen = min(key_of(n, i), job.S - 1);
-        bool shows = !job.documents || job.document(b, seer + job.S - job.T) == job.document(b, seen);
+        bool shows =
+            !job.documents || job.document(b, seer + job.S - job.T) == job.document(b, seen);
         if (is_masked) shows &= mask.shows(b, h, seer, seen);
         bits |= (uint32_t)!shows << (4 * n + i);
       }
@@ -233,7 +327,8 @@ INLINE int state_by_documents(const Attention &job, int b, int query, int key) {
     own[half] = job.document(b, min(query + at, job.T - 1) + job.S - job.T);
     seen[half] = job.document(b, min(key + at, job.S - 1));
   }
-  bool is_one = __all_sync(~0U, own[0] == own[1] && own[0] == __shfl_sync(~0U, own[0], 0));
+  int64_t first = __shfl_sync(~0U, own[0], 0);
+  bool is_one = __all_sync(~0U, own[0] == first && own[1] == first);
   bool shows = false, changes = false;
   for (int lane = 0; lane < (is_one ? 1 : WARP); lane++) {
     UNROLL for (int pair = 0; pair < 4; pair++) {

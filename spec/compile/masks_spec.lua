@@ -114,6 +114,17 @@ on_devices("attention with a mask", function(device)
     )
   end)
 
+  it("reads operands that are broadcast, and scores that keep rising", function()
+    local on = { device = device, dtype = "float16" }
+    local rising = neap.linspace(0, 1, 300, on):unsqueeze(2) * neap.ones(64, on)
+    for _, size in ipairs { 4, 400 } do
+      local q, k = neap.full({ 64 }, size, on):expand(2, 2, 300, 64), rising:expand(2, 2, 300, 64)
+      local v, all = neap.randn({ 2, 1, 300, 64 }, on):expand(k.shape), neap.ones({ 300, 300 }, on)
+      local wanted = formula(q, k, v, { mask = all:tril():to "bool" })
+      assert.is_true(distance(neap.attention(q, k, v, { causal = true }), wanted) < 3e-3)
+    end
+  end)
+
   it("goes a few queries at a time where it has no kernel", function()
     local on = { device = device }
     local q, k = neap.randn({ 150, 4 }, on), neap.randn({ 2 ^ 16 + 5, 4 }, on)

@@ -308,7 +308,8 @@ function EXPRESSIONS.apply(p, v)
       operands[2]
     )
   elseif v.type == "int64" and is_narrow(v) then
-    local format = v[2] and "(int)%s " .. BOUNDED[v.op] .. " (int)%s" or BOUNDED[v.op] .. "((int)%s)"
+    local format = v[2] and "(int)%s " .. BOUNDED[v.op] .. " (int)%s"
+      or BOUNDED[v.op] .. "((int)%s)"
     return format:format(unpack(operands))
   elseif divisor and math.abs(math.log(math.abs(divisor), 2)) < 100 then
     return ("__fmul_rn(%s, %s)"):format(operands[1], p:argument("float32", 1 / divisor))

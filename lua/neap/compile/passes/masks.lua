@@ -49,7 +49,9 @@ function Inlining:maker(buffer)
   local nodes = lower({ uses[1].step }, self.target_of)
   if #nodes > 1 or not nodes[1].work then return end
   for _, read in ipairs(nodes[1].reads) do
-    if not (read.is_direct and is_unchanged(self.uses[read.view.buffer], uses[1].at, self.at)) then return end
+    if not (read.is_direct and is_unchanged(self.uses[read.view.buffer], uses[1].at, self.at)) then
+      return
+    end
   end
   return nodes[1]
 end

@@ -1,0 +1,40 @@
+// What Hopper's TMA needs: a description of its source, and a barrier to tell when it is done.
+#pragma once
+
+#include "device/either.cuh"
+
+// See `describe_to_tma` in cuda/jit.cuh.
+struct alignas(64) TensorMap {
+  uint64_t words[16];
+};
+
+#define ON_BARRIER(text, ...) asm volatile(text ::"r"(at), ##__VA_ARGS__ : "memory")
+
+// A barrier in shared memory. Its phases alternate, and `turn` counts them.
+struct Barrier {
+  uint32_t at;
+
+  INLINE void init(int count) const {
+    ON_BARRIER("mbarrier.init.shared.b64 [%0], %1;", "r"(count));
+  }
+  INLINE void arrive() const { ON_BARRIER("mbarrier.arrive.shared.b64 _, [%0];"); }
+
+  INLINE void arrive_in(int block) const {
+    ON_BARRIER(
+        "{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; "
+        "mbarrier.arrive.shared::cluster.b64 _, [a];}",
+        "r"(block));
+  }
+
+  // Arrives, and keeps the phase open until so many bytes have come.
+  INLINE void expect(int bytes) const {
+    ON_BARRIER("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;", "r"(bytes));
+  }
+
+  // Waits for the end of that turn. Turn -1 has ended already.
+  INLINE void await(int turn) const {
+    ON_BARRIER(
+        "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra AGAIN;}",
+        "r"(turn & 1));
+  }
+};
