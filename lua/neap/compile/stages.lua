@@ -12,6 +12,7 @@ local pad = require "neap.compile.passes.pad"
 local print_for_cpu = require "neap.compile.codegen.cpu"
 local share_input = require "neap.compile.passes.share_input"
 local simplify = require "neap.compile.passes.simplify"
+local stack = require "neap.compile.passes.stack"
 local step = require "neap.compile.ir.step"
 local target = require "neap.compile.target"
 
@@ -102,7 +103,7 @@ local function run(steps, chosen)
   local pruned = simplify.prune(steps)
   steps = expand(pruned, target_of)
   if #steps > #pruned then simplify.rename(steps) end
-  steps = defer.accumulate(simplify.skip_copies(simplify.share_casts(steps)))
+  steps = stack(defer.accumulate(simplify.skip_copies(simplify.share_casts(steps))))
   local factors = defer.scales(steps)
   local rest, casts = defer.casts(simplify.prune(steps), target_of)
   steps = masks(pad(concatenate(rest, casts), casts, target_of), target_of)

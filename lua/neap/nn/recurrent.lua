@@ -12,12 +12,14 @@ local M = {}
 ---@class Cell
 ---@field gates integer
 ---@field parts integer of its state; the first is its output
+---@field only_adds boolean? it uses its two shares only as their sum
 ---@field step fun(from_input: Tensor, from_state: Tensor, state: Tensor[]): Tensor[]
 
 ---@type Cell
 local LSTM = {
   gates = 4,
   parts = 2,
+  only_adds = true,
   step = function(from_input, from_state, state)
     local input, forget, candidate, output = (from_input + from_state):chunk(4, 2)
     local memory = forget:sigmoid() * state[2] + input:sigmoid() * candidate:tanh()
@@ -75,8 +77,12 @@ end
 ---@return Tensor[] state
 local function run_pass(self, cell, x, state, depth, direction)
   local pass, outputs = suffix(depth, direction), {}
-  local weight, bias = self["weight_hh" .. pass], self["bias_hh" .. pass]
-  local inputs = neap.linear(x, self["weight_ih" .. pass], self["bias_ih" .. pass]):unbind()
+  local weight, bias, first_bias =
+    self["weight_hh" .. pass], self["bias_hh" .. pass], self["bias_ih" .. pass]
+  if cell.only_adds and bias and first_bias then
+    first_bias, bias = first_bias + bias, nil
+  end
+  local inputs = neap.linear(x, self["weight_ih" .. pass], first_bias):unbind()
   for i = 1, #inputs do
     local t = direction == 1 and i or #inputs + 1 - i
     state = core.keep(core.mark(), cell.step(inputs[t], neap.linear(state[1], weight, bias), state))
