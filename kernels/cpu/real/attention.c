@@ -209,11 +209,10 @@ static void add_square(const Job *job, const Buffers *at, const Queries *queries
 }
 
 // Makes the block's scores, and hides all but those past each query's last key.
-static void score(const Job *job, const Buffers *at, const Queries *queries, Operand q) {
+static void score(const Job *job, const Buffers *at, const Queries *queries, Operand q, Operand k) {
   real cap = (real)job->launch->attr[ATTENTION_SOFTCAP], *p = at->p;
   int64_t n = queries->n;
-  multiply_across(at, queries, job->D, cap ? job->scale / cap : job->scale, q,
-                  (Operand){at->k, job->D, 1}, p);
+  multiply_across(at, queries, job->D, cap ? job->scale / cap : job->scale, q, k, p);
   if (cap) {
     loops[ROW_tanh](queries->m * n, p, p, NULL, NULL);
 #pragma omp simd
@@ -309,11 +308,14 @@ static void forward_heads(const void *context, int64_t begin, int64_t end, int p
   Buffers at = buffers_of(job, part);
   for (int64_t item = begin; item < end; item++) {
     int64_t batch = item / job->H, head = item % job->H, group = head / (job->H / job->G);
-    load_rows(at.k, in[ATTENTION_K], batch, group, 0, job->S);
-    Operand v = load_rows(at.v, in[ATTENTION_V], batch, group, 0, job->S);
+    bool is_read_once = job->T <= BLOCK / 4;
+    Operand k =
+        (is_read_once ? see_rows : load_rows)(at.k, in[ATTENTION_K], batch, group, 0, job->S);
+    Operand v =
+        (is_read_once ? see_rows : load_rows)(at.v, in[ATTENTION_V], batch, group, 0, job->S);
     for (int64_t first = 0; first < job->T; first += BLOCK) {
       Queries queries = queries_from(job, &at, batch, head, first);
-      score(job, &at, &queries, see_rows(at.q, in[ATTENTION_Q], batch, head, first, queries.m));
+      score(job, &at, &queries, see_rows(at.q, in[ATTENTION_Q], batch, head, first, queries.m), k);
       weigh(job, &at, &queries);
       store_product(job->launch->out, &at, &queries, 1, at.p, v);
     }
@@ -359,7 +361,7 @@ static void backward_block(const Job *job, const Buffers *at, int64_t batch, int
   Operand y = see_rows(at->y, in[ATTENTION_OUT], batch, head, first, m);
   real along[BLOCK];
   for (int64_t i = 0; i < m; i++) along[i] = (real)dot(g.data + i * g.row, y.data + i * y.row, E);
-  score(job, at, &queries, q);
+  score(job, at, &queries, q, (Operand){at->k, D, 1});
   multiply_across(at, &queries, E, 1, g, (Operand){at->v, E, 1}, at->dp);
   for (int64_t i = 0; i < m; i++) unweigh(job, at, &queries, i, along[i]);
   add_by_key(at->dv, E, at, &queries, 1, at->p, g);
