@@ -234,6 +234,19 @@ describe("explain", function()
     assert.is_nil(x.grad)
   end)
 
+  it("gives the line of a tail call to a layer or an op", function()
+    local layer, line = neap.nn.Linear(8, 8), debug.getinfo(1, "l").currentline
+    local function by_layer(x) return layer(x) end
+    local function by_op(x) return x:matmul(x) end
+    local function deep(x, depth)
+      if depth > 0 then return deep(x, depth - 1) end
+      return by_op(by_layer(x))
+    end
+    local rows = neap.explain(function(x) return deep(x, 2e4) end, { neap.ones { 8, 8 } })
+    assert.matches(":" .. line + 1 .. "$", rows[1].lines[1])
+    assert.matches(":" .. line + 2 .. "$", rows[#rows].lines[1])
+  end)
+
   it("shows the same lines in a profile", function()
     local line, show = debug.getinfo(1, "l").currentline, _G.print
     local compiled = neap.compile(function(x) return x:exp() + 1 end)

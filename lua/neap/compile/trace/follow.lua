@@ -47,6 +47,19 @@ local hooks = { unpack = unpack }
 ---@return table
 function hooks.pack(...) return { n = select("#", ...), ... } end
 
+---@param ... any
+---@return any ...
+function hooks.results(...) return ... end
+
+---Whether a tail call keeps its caller's frame, so that the launches of a layer or an op have its line.
+---@param fn any
+---@return boolean
+function hooks.keeps_line(fn)
+  if type(fn) ~= "function" then return true end
+  local source = util.funcinfo(fn).source
+  return source ~= nil and not state.own[fn] and source:sub(1, #follow.LIBRARY) == follow.LIBRARY
+end
+
 ---@param value any
 ---@param name string? where it came from
 ---@return string

@@ -57,8 +57,7 @@ local STATEMENTS = {
     .. "for i = 1, M.n do $A1[_ + i - 1] = M[i] end",
   CALL = "$TAKE($F($X))",
   CALLM = "$TAKE($F($X))",
-  CALLT = "do return $F($X) end",
-  CALLMT = "do return $F($X) end",
+  CALLT = "if keeps_line($A) then return results($F($X)) else return $F($X) end",
   ITERC = "$TAKE(callee($A3)($A2, $A1))",
   ITERL = "if $A ~= nil then $A1 = $A $J end",
   VARG = "$TAKE(...)",
@@ -78,12 +77,14 @@ for op in ("ADD SUB MUL DIV MOD"):gmatch "%S+" do
     STATEMENTS[op .. kind] = ("$A = operate('__%s', %s)"):format(op:lower(), operands)
   end
 end
-for alias, op in ("ITERN=ITERC ISNEXT=JMP RETM=RET RET0=RET RET1=RET"):gmatch "(%w+)=(%w+)" do
+for alias, op in
+  ("CALLMT=CALLT ITERN=ITERC ISNEXT=JMP RETM=RET RET0=RET RET1=RET"):gmatch "(%w+)=(%w+)"
+do
   STATEMENTS[alias] = STATEMENTS[op]
 end
 
 local HOOKS = "get set callee operate concatenate length less at_most equal bounds new closure "
-  .. "get_upvalue set_upvalue pack unpack"
+  .. "get_upvalue set_upvalue pack unpack keeps_line results"
 local MOST_LOCALS = 100 -- further registers lie in a table
 local IS_LOCAL, HAS_WIDE_FRAMES = 0x8000, 8 -- flags of an upvalue and of a dump
 
