@@ -125,6 +125,14 @@ on_devices("attention with a mask", function(device)
     end
   end)
 
+  it("reads keys and values where they lie, for a few queries", function()
+    local on = { device = device }
+    local k, v = neap.randn({ 2, 150, 2, 2, 8 }, on):permute({ 1, 4, 2, 3, 5 }):chunk(2, 4)
+    local q, options = neap.randn({ 2, 4, 3, 8 }, on), { mask = neap.arange(1, 150, on):gt(70) }
+    k, v = k:squeeze(4), v:squeeze(4)
+    assert.is_true(distance(neap.attention(q, k, v, options), formula(q, k, v, options)) < 2e-5)
+  end)
+
   it("goes a few queries at a time where it has no kernel", function()
     local on = { device = device }
     local q, k = neap.randn({ 150, 4 }, on), neap.randn({ 2 ^ 16 + 5, 4 }, on)
@@ -184,6 +192,19 @@ describe("a mask that is written by hand", function()
     end
   end)
 
+  it("is stored on the CPU if it is small beside the queries", function()
+    local function reads_a_mask(batch)
+      local x = neap.zeros(1, 1, 1100, 8):expand(batch, 1, 1100, 8)
+      local plan = neap.explain(function()
+        local at = neap.arange(1, 1100)
+        return neap.attention(x, x, x, { mask = at:unsqueeze(2):ge(at) })
+      end, {})
+      return plan[#plan - 1].bytes > 1100 ^ 2
+    end
+    assert.is_false(reads_a_mask(2))
+    assert.is_true(reads_a_mask(64))
+  end)
+
   it("is stored if what it was made from has changed since", function()
     local x = neap.randn(1, 1, 70, 8)
     local function fn()
@@ -203,6 +224,9 @@ describe("attention's options", function()
       expect.error(function() neap.attention(x, x, x, options) end, "attention", ...)
     end
     refuses({ window = 0 }, "window")
+    for _, length in ipairs { 6, -1, 2.5, true } do
+      refuses({ length = length }, "length is", "from 0 to the 5 keys")
+    end
     refuses({ softcap = -1 }, "softcap")
     refuses({ documents = ids:to "float32" }, "integers of shape [2, 5]")
     refuses({ documents = ids:narrow(2, 1, 4) }, "[2, 4]")

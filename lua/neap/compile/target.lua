@@ -9,7 +9,7 @@ local view = require "neap.compile.ir.view"
 ---@field launch_price integer the bytes that could move in the time of a launch
 ---@field work_price number what arithmetic costs against moving bytes, where a GPU has 1
 ---@field widest_held number the longest row that a kernel can both reduce and fold
----@field largest_stored_mask number elements; attention computes a larger one in its kernels
+---@field largest_stored_mask number elements, or more beside many queries; see passes/masks.lua
 ---@field least_reused number? for tests; see `memory.reuse`
 ---@field takes_formulas boolean for library ops; on the CPU, their own loops beat passes over a tile
 local Target = {}

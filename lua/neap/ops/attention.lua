@@ -192,6 +192,11 @@ end
 ---@return PlainAttention
 local function settle(q, k, given)
   local mask, length, documents, cap = given.mask, given.length, given.documents, given.softcap
+  local is_count = type(length) == "number" and length % 1 == 0 and length >= 0
+  if length ~= nil and not (check.is_tensor(length) or is_count and length <= k:size(-2)) then
+    local format = "length is %s; it must be a whole number from 0 to the %d keys"
+    check.fail("attention", format, check.describe(length), k:size(-2))
+  end
   local function is_cut(x) return type(length) == "number" and x.ndim > 0 and x:size(-1) == length end
   if mask and not is_cut(mask) then check_mask(mask, q, k) end
   if documents then check_documents(documents, q, is_cut(documents) and length or k:size(-2)) end

@@ -12,6 +12,7 @@ local view = require "neap.compile.ir.view"
 local MASK_AT = { attention_squares = 1, attention = 5, attention_backward = 5 }
 local AXES, QUERY, KEY, OTHER = { "batch", "head", "query", "key" }, 1, 2, 4 -- bits of `varies`
 local MOST_VALUES = 96
+local STORED_PER_QUERY_ELEMENT = 4
 
 ---A mask as code.
 ---@class Hole
@@ -150,6 +151,18 @@ local function share_squares(steps)
   return step.without(steps, gone)
 end
 
+---A small mask is read faster than every head can compute it. Memory stays linear in the length.
+---@param s Step
+---@param uses table<Buffer, Use[]>
+---@param target Target
+---@return number elements
+local function largest_stored(s, uses, target)
+  if target.largest_stored_mask == 0 then return 0 end
+  local attention = s.kernel == "attention_squares" and uses[s.outputs[1].buffer][2].step or s
+  local in_proportion = STORED_PER_QUERY_ELEMENT * view.count(attention.inputs[1])
+  return math.max(target.largest_stored_mask, in_proportion)
+end
+
 ---On a GPU, a stored mask becomes code too, which knows its dtype and strides.
 ---@param steps Step[]
 ---@param target_of fun(s: Step): Target?
@@ -160,7 +173,7 @@ return function(steps, target_of)
   for at, s in ipairs(steps) do
     local mask = MASK_AT[s.kernel] and s.inputs[MASK_AT[s.kernel]]
     local target = mask and target_of(s)
-    if mask and target and mask.buffer.count > target.largest_stored_mask then
+    if mask and target and mask.buffer.count > largest_stored(s, uses, target) then
       local self = { k = kernel.new(1, 1), at = at, uses = uses, target_of = target_of, known = {} }
       local value = setmetatable(self, Inlining):value(mask.buffer, place_in(mask))
       if self.has_inlined or target.capability then fill_hole(s, self.k, value) end
