@@ -133,6 +133,30 @@ on_devices("attention with a mask", function(device)
     assert.is_true(distance(neap.attention(q, k, v, options), formula(q, k, v, options)) < 2e-5)
   end)
 
+  it("has a second derivative of the weights that it dropped", function()
+    local kind = device == "cpu" and "float64" or "bfloat16"
+    local q, k, v, _, ids, upstream = unpack(inputs_for(device, kind, 70, 150, 8))
+    local options = { causal = true, documents = ids, dropout = 0.3 }
+    local function fn(a, create_graph)
+      local y = neap.attention(a, k, v, options)
+      local dq = neap.gradients(y, { a }, { upstream = upstream, create_graph = create_graph })[1]
+      return dq, create_graph and neap.gradients(dq:sum(), { a })[1]
+    end
+    local function seeded(f, ...)
+      neap.seed(2)
+      return f(...)
+    end
+    for _, f in ipairs { fn, neap.compile(fn) } do
+      local first, second = seeded(f, q, true)
+      assert.is_true(distance(first, (seeded(fn, q))) < (device == "cpu" and 1e-12 or 0.03))
+      if device == "cpu" then
+        assert.is_true(
+          distance(second, (seeded(fn, q + 1e-5) - seeded(fn, q - 1e-5)) / 2e-5) < 1e-6
+        )
+      end
+    end
+  end)
+
   it("goes a few queries at a time where it has no kernel", function()
     local on = { device = device }
     local q, k = neap.randn({ 150, 4 }, on), neap.randn({ 2 ^ 16 + 5, 4 }, on)

@@ -10,6 +10,8 @@ local ops = core.ops
 
 local fused = {}
 
+local SHOWN_KEYS = 64 -- a width of head that every device takes
+
 -- The places of the primitives' settings, and the kinds of mask.
 fused.CAUSAL, fused.WINDOW, fused.MASKING, fused.SCALE = 3, 4, 5, 6
 fused.SOFTCAP, fused.DROPOUT, fused.SETTINGS = 7, 8, 9
@@ -90,10 +92,31 @@ function fused.attention(q, k, v, options)
   return #shape == 4 and mixed or mixed:reshape(shape)
 end
 
+---Which weights the kernel's dropout kept. With equal scores and one-hot values, it gives them back.
+---@param q Tensor
+---@param key Tensor the generator's
+---@param settings number[]
+---@return Tensor kept [B, H, T, S]
+local function kept_by(q, key, settings)
+  local queries, keys, own, parts = settings[1], settings[2], { unpack(settings) }, {}
+  own[fused.CAUSAL], own[fused.WINDOW], own[fused.MASKING], own[fused.SOFTCAP] =
+    0, 0, fused.NO_MASK, 0
+  local function heads(x, rows) return x:expand(q:size(1), q:size(2), rows, SHOWN_KEYS) end
+  local zeros = ops.full(0, q.dtype, q.device, SHOWN_KEYS)
+  local a, b = heads(zeros, queries), heads(zeros, keys)
+  local at = ops.ramp(1, 1, "int64", q.device, keys, 1)
+  for first = 1, keys, SHOWN_KEYS do
+    local v = at:eq(ops.ramp(first, 1, "int64", q.device, SHOWN_KEYS)):to(q.dtype)
+    parts[#parts + 1] = ops.attention(a, b, heads(v, keys), key, nil, nil, nil, own):ne(0)
+  end
+  return ops.cat(parts, -1):narrow(-1, 1, keys)
+end
+
 ---@param settings number[]
 ---@param documents Tensor?
+---@param kept Tensor?
 ---@return fun(q: Tensor, k: Tensor, v: Tensor, key: nil, mask: Tensor?): Tensor
-local function written_out(settings, documents)
+local function written_out(settings, documents, kept)
   local window, cap = settings[fused.WINDOW], settings[fused.SOFTCAP]
   return function(q, k, v, _, mask)
     return plain.attention(q, k, v, {
@@ -101,7 +124,8 @@ local function written_out(settings, documents)
       window = window > 0 and window or nil,
       softcap = cap > 0 and cap or nil,
       scale = settings[fused.SCALE],
-      dropout = 0,
+      dropout = settings[fused.DROPOUT],
+      kept = kept,
       mask = mask,
       documents = documents,
     })
@@ -111,8 +135,9 @@ end
 rule.all(
   "attention",
   function(g, q, k, v, key, mask, documents, squares, out, lse, settings, wanted)
-    if rule.is_recorded() and settings[fused.DROPOUT] == 0 then
-      return rule.through(g, wanted, written_out(settings, documents), q, k, v, nil, mask)
+    if rule.is_recorded() then
+      local kept = key and kept_by(q, key, settings)
+      return rule.through(g, wanted, written_out(settings, documents, kept), q, k, v, nil, mask)
     end
     if wanted[5] then settings[fused.MASKING] = fused.LEARNED_MASK end
     local dq, dk, dv, dmask =

@@ -50,6 +50,7 @@ end
 ---@field dropout number
 ---@field length any
 ---@field later integer? how many more queries follow these
+---@field kept Tensor? the weights that dropout keeps, if they have been drawn
 
 ---@param a Tensor?
 ---@param b Tensor
@@ -103,7 +104,10 @@ function plain.attention(q, k, v, options)
   end
   local weights = ops.softmax(visible and ops.where(visible, scores, -math.huge) or scores, true)
   stacked[ndim], shape[ndim] = keys, v:size(-1)
-  return weights:dropout(options.dropout):to(v.dtype):view(stacked):matmul(v):view(shape)
+  local p, kept = options.dropout, options.kept
+  weights = kept and ops.where(kept, weights * (p < 1 and 1 / (1 - p) or 0), 0)
+    or weights:dropout(p)
+  return weights:to(v.dtype):view(stacked):matmul(v):view(shape)
 end
 
 return plain
