@@ -85,8 +85,8 @@ function rematerialise.choose(reads, group, around)
   local network, made, candidates, most = min_cut(), {}, {}, #reads + MOST_CANDIDATES
   for i, read in ipairs(reads) do
     local access = read.access
-    local value, work =
-      rematerialise.value_of(access), i <= most and work_to_repeat(access, group, around)
+    local value = rematerialise.value_of(access)
+    local work = (i <= most or candidates[value]) and work_to_repeat(access, group, around)
     local link, vertices = access.sources[1], made[value] or {}
     local part = link and link.node.work and 0 or access.view.offset -- slices of a leaf are priced apart
     local is_new = not vertices[part]
