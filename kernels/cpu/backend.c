@@ -25,6 +25,7 @@
   NUMBER_FAMILIES(X, build) \
   X(attention, build) \
   X(attention_step, build) \
+  X(convolution, build) \
   X(cross_entropy, build) \
   X(mask, build) \
   X(norm, build) \

@@ -17,6 +17,7 @@
   X(grouped)        \
   X(embedding)      \
   X(window)         \
+  X(convolution)    \
   X(norm)           \
   X(softmax)        \
   X(cross_entropy)  \
@@ -82,7 +83,7 @@ Error open_device(Device device, DeviceInfo *info) {
   card.gpu.capability = compiled.ptxVersion;
   info->memory = properties.totalGlobalMem;
   info->processors = card.gpu.processors = properties.multiProcessorCount;
-  info->has_fast_half = true;
+  info->has_fast_half = info->needs_cudnn = true;
   info->head_alignment = 16;
   unsigned halves = 1U << FLOAT16 | 1U << BFLOAT16;
   info->attention = {card.gpu.capability >= 80 ? ~halves : ~0U, 8,

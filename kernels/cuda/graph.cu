@@ -93,3 +93,36 @@ bool follows_kernels(const Launch *launch) {
     return !cudaGraphNodeGetType(node, &type) && type == cudaGraphNodeTypeKernel;
   });
 }
+
+// The milliseconds of a few runs, from a graph so that the host's pace does not count.
+static float time_of(const Launch *launch, int runs, const std::function<bool()> &queue_one) {
+  cudaStream_t queue = stream_of(launch->device, launch->stream);
+  void *graph = nullptr;
+  if (!queue_one() || graphs.begin(launch->device, launch->stream)) return INFINITY;
+  bool is_whole = true;
+  for (int i = 0; i < runs; i++) is_whole = queue_one() && is_whole;
+  if (graphs.end(launch->device, launch->stream, &graph)) return INFINITY;
+  cudaEvent_t events[2] = {};
+  for (cudaEvent_t &event : events) {
+    graphs.run(launch->device, launch->stream, graph);
+    cudaEventCreate(&event);
+    cudaEventRecord(event, queue);
+  }
+  float milliseconds = INFINITY;
+  cudaEventSynchronize(events[1]);
+  cudaEventElapsedTime(&milliseconds, events[0], events[1]);
+  for (cudaEvent_t event : events) cudaEventDestroy(event);
+  graphs.forget(graph);
+  return is_whole ? milliseconds : INFINITY;
+}
+
+// The card's clock drifts, so the choices are timed in both orders.
+size_t fastest_of(const Launch *launch, size_t count, int runs,
+                  const std::function<bool(size_t)> &run) {
+  std::vector<float> times(count);
+  for (size_t turn = 0; turn < 2 * count; turn++) {
+    size_t i = turn < count ? turn : 2 * count - 1 - turn;
+    times[i] += time_of(launch, runs, [&] { return run(i); });
+  }
+  return std::min_element(times.begin(), times.end()) - times.begin();
+}

@@ -170,38 +170,11 @@ cublasStatus_t multiply(const Launch *launch, const Gemm &gemm, Plan &plan, size
                         stream_of(launch->device, launch->stream));
 }
 
-// The milliseconds of a few runs, from a graph so that the host's pace does not count.
-float time_of(const Launch *launch, const Gemm &gemm, Plan &plan, size_t choice, int runs) {
-  cudaStream_t queue = stream_of(launch->device, launch->stream);
-  void *graph = nullptr;
-  if (multiply(launch, gemm, plan, choice) || graphs.begin(launch->device, launch->stream))
-    return INFINITY;
-  for (int run = 0; run < runs; run++) multiply(launch, gemm, plan, choice);
-  if (graphs.end(launch->device, launch->stream, &graph)) return INFINITY;
-  cudaEvent_t events[2] = {};
-  for (cudaEvent_t &event : events) {
-    graphs.run(launch->device, launch->stream, graph);
-    cudaEventCreate(&event);
-    cudaEventRecord(event, queue);
-  }
-  float milliseconds = INFINITY;
-  cudaEventSynchronize(events[1]);
-  cudaEventElapsedTime(&milliseconds, events[0], events[1]);
-  for (cudaEvent_t event : events) cudaEventDestroy(event);
-  graphs.forget(graph);
-  return milliseconds;
-}
-
-// The card's clock drifts, so the choices are timed in both orders.
 void keep_fastest(const Launch *launch, const Gemm &gemm, Plan &plan) {
   double operations = 2.0 * gemm.batch * gemm.a.size * gemm.b.size * gemm.k;
   int runs = (int)fmin(ceil(3e11 / operations), 16);
-  size_t count = plan.choices.size(), best = 0;
-  std::vector<float> times(count);
-  for (size_t i = 0; i < count; i++) times[i] = time_of(launch, gemm, plan, i, runs);
-  for (size_t i = count; i-- > 0;) times[i] += time_of(launch, gemm, plan, i, runs);
-  for (size_t i = 1; i < count; i++) best = times[i] < times[best] ? i : best;
-  plan.choices = {plan.choices[best]};
+  auto run = [&](size_t choice) { return !multiply(launch, gemm, plan, choice); };
+  plan.choices = {plan.choices[fastest_of(launch, plan.choices.size(), runs, run)]};
 }
 
 Error matmul(const Launch *launch) {

@@ -213,7 +213,7 @@ Error norm_backward(const Launch *launch) {
     return start(launch, differentiate<decltype(access)>, grid, job);
   }));
   if (array_count(&launch->out[1]) == 0) return nullptr;
-  return sum_rows(launch, job.partials, grid.blocks, 2 * job.width, launch->out[1].data);
+  return sum_rows(launch, job.partials, grid.blocks, 2 * job.width, span_of(&launch->out[1]));
 }
 
 }  // namespace

@@ -246,9 +246,9 @@ Error reduce(const Launch *launch) {
 
 }  // namespace
 
-Error sum_rows(const Launch *launch, const void *from, int64_t rows, int64_t width, void *to) {
-  Span source = {(char *)from, launch->compute}, target = {(char *)to, launch->compute};
-  return run(launch, {SUM, {1, rows, width}, rows, source, target, nullptr, nullptr, 1});
+Error sum_rows(const Launch *launch, const void *from, int64_t rows, int64_t width, Span to) {
+  Span source = {(char *)from, launch->compute};
+  return run(launch, {SUM, {1, rows, width}, rows, source, to, nullptr, nullptr, 1});
 }
 
 extern const Kernel reduce_kernels[] = {

@@ -1,172 +1,142 @@
-// Sliding windows. Each thread gathers what it writes, so no two add to the same element.
-#include "cuda/pack.cuh"
-#include "ops/window.h"
+// Unfolding and pooling. Each thread gathers the pack of channels that it writes, so no two add to
+// the same element.
+#include "cuda/pixels.cuh"
 
 namespace {
 
-// An item is an element of [N, C, height, width]: a place or a stop, as the kernel says.
 struct Job {
-  Span in, out;
-  int32_t *places;
+  Span in, out, taps;
   Window w;
-  int64_t items, samples;
-  Divider channels, height, width, y_stride, x_stride;
+  int64_t channels;
+  Pixels pixels;
 };
 
-struct Item {
-  int64_t plane, y, x;
-};
-
-INLINE Item item_of(const Job &job, int64_t i) {
-  int64_t x = job.width.split(i), y = job.height.split(i);
-  return {i, y, x};
+template <typename A>
+INLINE typename A::Values seen_at(const Job &job, int64_t row, const Spot &spot) {
+  return load<typename A::real, A::N>(job.in.data, A::typed(job.in).dtype,
+                                      row * job.channels + spot.pack * A::N);
 }
 
-// Where, in [C, T, N, Y, X], the stops of one tap on one plane begin.
-INLINE int64_t tap_start(const Job &job, int64_t plane, int64_t tap) {
-  int64_t sample = plane, channel = job.channels.split(sample);
-  return ((channel * job.w.taps + tap) * job.samples + sample) * job.w.stops;
-}
-
-// The stop at which a tap lies on a place, or -1 if there is none.
-INLINE int64_t stop_of(const Axis &a, const Divider &stride, int64_t place, int64_t tap) {
-  int64_t stop = place + a.padding - tap * a.dilation;
-  if (stop < 0) return -1;
-  int64_t rest = stride.split(stop);
-  return rest == 0 && stop < a.stops ? stop : -1;
-}
-
-// The stops at which a window with no dilation covers a place.
-INLINE Range stops_over(const Axis &a, const Divider &stride, int64_t place) {
-  int64_t padded = place + a.padding;
-  return {padded < a.size ? 0 : stride.quotient(padded - a.size) + 1,
-          smaller(a.stops, stride.quotient(padded) + 1)};
-}
-
-template <typename real>
+template <typename A>
 __global__ void unfold_stops(const __grid_constant__ Job job) {
-  const Window &w = job.w;
-  EACH_ITEM(item, job.items) {
-    Item stop = item_of(job, item);
-    int64_t to = tap_start(job, stop.plane, 0) + stop.y * w.x.stops + stop.x;
-    for (int64_t i = 0; i < w.y.size; i++) {
-      for (int64_t j = 0; j < w.x.size; j++, to += job.samples * w.stops) {
-        int64_t y = axis_place(&w.y, stop.y, i), x = axis_place(&w.x, stop.x, j);
-        real seen = 0;
-        if (y >= 0 && y < w.y.extent && x >= 0 && x < w.x.extent) {
-          seen = read_as<real>(job.in.data, job.in.dtype, stop.plane * w.area + y * w.x.extent + x);
-        }
-        write_as(job.out.data, job.out.dtype, to, seen);
-      }
+  EACH_ITEM(item, job.pixels.items) {
+    Spot spot = job.pixels.spot(item);
+    int64_t next = 0, start = (item - spot.pack) * job.w.taps * A::N + spot.pack * A::N;
+    auto put = [&](typename A::Values values) {
+      store(job.out.data, A::typed(job.out).dtype, start + next++ * job.channels, values);
+    };
+    EACH_TAP(job.w, spot, false) {
+      while (next < tap) put({});
+      put(seen_at<A>(job, pixel, spot));
     }
+    while (next < job.w.taps) put({});
   }
 }
 
-template <typename real>
-__global__ void fold_places(const __grid_constant__ Job job) {
-  const Window &w = job.w;
-  EACH_ITEM(item, job.items) {
-    Item place = item_of(job, item);
-    int64_t first = tap_start(job, place.plane, 0);
-    real sum = 0;
-    for (int64_t i = 0; i < w.y.size; i++) {
-      int64_t y = stop_of(w.y, job.y_stride, place.y, i);
-      for (int64_t j = 0; y >= 0 && j < w.x.size; j++) {
-        int64_t x = stop_of(w.x, job.x_stride, place.x, j);
-        int64_t from = first + (i * w.x.size + j) * job.samples * w.stops + y * w.x.stops + x;
-        if (x >= 0) sum += read_as<real>(job.in.data, job.in.dtype, from);
-      }
+// With IS_UNFOLDED, each tap has channels of its own; otherwise the result is a mean.
+template <typename A, bool FROM_PLACE, bool IS_UNFOLDED>
+__global__ void sum_taps(const __grid_constant__ Job job) {
+  EACH_ITEM(item, job.pixels.items) {
+    Spot spot = job.pixels.spot(item);
+    typename A::Values sum = {};
+    EACH_TAP(job.w, spot, FROM_PLACE) {
+      auto seen = seen_at<A>(job, IS_UNFOLDED ? pixel * job.w.taps + tap : pixel, spot);
+      UNROLL for (int i = 0; i < A::N; i++) sum[i] += seen[i];
     }
-    write_as(job.out.data, job.out.dtype, item, sum);
+    UNROLL for (int i = 0; i < A::N; i++) sum[i] /= IS_UNFOLDED ? 1 : job.w.taps;
+    store(job.out.data, A::typed(job.out).dtype, item * A::N, sum);
   }
 }
 
-template <typename real>
+template <typename Tap, int N>
+struct alignas(N * sizeof(Tap)) Taps {
+  Tap at[N];
+};
+
+template <typename A, typename Tap>
 __global__ void pool_stops(const __grid_constant__ Job job) {
-  const Window &w = job.w;
-  EACH_ITEM(item, job.items) {
-    Item stop = item_of(job, item);
-    Range rows = axis_covered(&w.y, stop.y), columns = axis_covered(&w.x, stop.x);
-    int64_t best = -1;
-    real top = 0;
-    for (int64_t y = rows.begin; y < rows.end; y++) {
-      for (int64_t at = y * w.x.extent + columns.begin; at < y * w.x.extent + columns.end; at++) {
-        real value = read_as<real>(job.in.data, job.in.dtype, stop.plane * w.area + at);
-        if (best >= 0 && (value <= top || top != top)) continue;
-        best = at;
-        top = value;
+  EACH_ITEM(item, job.pixels.items) {
+    Spot spot = job.pixels.spot(item);
+    typename A::Values top = {};
+    int winners[A::N] = {};
+    bool is_first = true;
+    EACH_TAP(job.w, spot, false) {
+      auto seen = seen_at<A>(job, pixel, spot);
+      UNROLL for (int i = 0; i < A::N; i++) {
+        bool wins = is_first | (!(seen[i] <= top[i]) & (top[i] == top[i]));
+        top[i] = wins ? seen[i] : top[i];
+        winners[i] = wins ? (int)tap : winners[i];
       }
+      is_first = false;
     }
-    write_as(job.out.data, job.out.dtype, item, top);
-    job.places[item] = (int32_t)best + 1;
+    store(job.out.data, A::typed(job.out).dtype, item * A::N, top);
+    Taps<Tap, A::N> taps;
+    UNROLL for (int i = 0; i < A::N; i++) taps.at[i] = (Tap)winners[i];
+    ((Taps<Tap, A::N> *)job.taps.data)[item] = taps;
   }
 }
 
-template <typename real>
+template <typename A, typename Tap>
 __global__ void unpool_places(const __grid_constant__ Job job) {
-  const Window &w = job.w;
-  EACH_ITEM(item, job.items) {
-    Item place = item_of(job, item);
-    Range rows = stops_over(w.y, job.y_stride, place.y);
-    Range columns = stops_over(w.x, job.x_stride, place.x);
-    real sum = 0;
-    for (int64_t y = rows.begin; y < rows.end; y++) {
-      for (int64_t x = columns.begin; x < columns.end; x++) {
-        int64_t stop = place.plane * w.stops + y * w.x.stops + x;
-        if (job.places[stop] != place.y * w.x.extent + place.x + 1) continue;
-        sum += read_as<real>(job.in.data, job.in.dtype, stop);
-      }
+  EACH_ITEM(item, job.pixels.items) {
+    Spot spot = job.pixels.spot(item);
+    typename A::Values sum = {};
+    EACH_TAP(job.w, spot, true) {
+      auto taps =
+          ((const Taps<Tap, A::N> *)job.taps.data)[pixel * job.pixels.across.by + spot.pack];
+      auto g = seen_at<A>(job, pixel, spot);
+      UNROLL for (int i = 0; i < A::N; i++) sum[i] += taps.at[i] == (Tap)tap ? g[i] : 0;
     }
-    write_as(job.out.data, job.out.dtype, item, sum);
+    store(job.out.data, A::typed(job.out).dtype, item * A::N, sum);
   }
 }
 
-// `planes` is an operand of shape [N, C, ...]. The items have the last two sizes of the output.
-Error slide(const Launch *launch, void (*kernel)(Job), const Array *planes, const Array *places) {
-  Window w = window_of(launch->attr);
-  int64_t height = size_back(launch->out, 2), width = size_back(launch->out, 1);
-  Job job = {span_of(launch->in[0]),
-             span_of(launch->out),
-             places ? (int32_t *)places->data : nullptr,
-             w,
-             planes->shape[0] * planes->shape[1] * height * width,
-             planes->shape[0],
-             Divider(planes->shape[1]),
-             Divider(height),
-             Divider(width),
-             Divider(w.y.stride),
-             Divider(w.x.stride)};
-  return start(launch, kernel, grid_for(job.items), job);
+// `choose` gives the kernel for an Access.
+template <typename Choose>
+Error slide(const Launch *launch, const Array *taps, Choose choose) {
+  const Array *in = launch->in[0], *out = launch->out;
+  Job job = {span_of(in), span_of(out), span_of(taps), window_of(launch->attr),
+             smaller(in->shape[4], out->shape[4])};
+  bool fits = job.channels % WIDE == 0 && packs_fit(in) && packs_fit(out) && in->dtype != BOOL &&
+              job.taps.dtype != INT32;
+  auto run = [&](auto access) {
+    job.pixels = {out->shape, job.channels / access.N};
+    return start(launch, choose(access), grid_for(job.pixels.items), job);
+  };
+  return launch->compute == INT64 ? run(Access<int64_t, 1>())
+                                  : with_typed_access(launch, fits, run);
 }
 
 Error unfold(const Launch *launch) {
-  return with_number(launch, [&](auto zero) {
-    return slide(launch, unfold_stops<decltype(zero)>, launch->in[0], nullptr);
-  });
+  return slide(launch, nullptr, [](auto a) { return unfold_stops<decltype(a)>; });
 }
 
-Error fold(const Launch *launch) {
-  return with_number(launch, [&](auto zero) {
-    return slide(launch, fold_places<decltype(zero)>, launch->out, nullptr);
-  });
+template <bool FROM_PLACE, bool IS_UNFOLDED>
+Error sum(const Launch *launch) {
+  return slide(launch, nullptr,
+               [](auto a) { return sum_taps<decltype(a), FROM_PLACE, IS_UNFOLDED>; });
 }
 
 Error max_pool(const Launch *launch) {
-  return with_number(launch, [&](auto zero) {
-    return slide(launch, pool_stops<decltype(zero)>, launch->out, &launch->out[1]);
+  return slide(launch, &launch->out[1], [&](auto a) {
+    using A = decltype(a);
+    return launch->out[1].dtype == INT32 ? pool_stops<A, int32_t> : pool_stops<A, uint8_t>;
   });
 }
 
 Error max_pool_backward(const Launch *launch) {
-  return with_number(launch, [&](auto zero) {
-    return slide(launch, unpool_places<decltype(zero)>, launch->out, launch->in[1]);
+  return slide(launch, launch->in[1], [&](auto a) {
+    using A = decltype(a);
+    return launch->in[1]->dtype == INT32 ? unpool_places<A, int32_t> : unpool_places<A, uint8_t>;
   });
 }
 
 }  // namespace
 
 extern const Kernel window_kernels[] = {{"unfold", unfold},
-                                        {"fold", fold},
+                                        {"fold", sum<true, true>},
+                                        {"avg_pool", sum<false, false>},
+                                        {"avg_pool_backward", sum<true, false>},
                                         {"max_pool", max_pool},
                                         {"max_pool_backward", max_pool_backward},
                                         {}};

@@ -1,4 +1,6 @@
+local capabilities = require "neap.base.capabilities"
 local compare = require "spec.support.compare"
+local libraries = require "neap.base.libraries"
 local neap = require "neap"
 local on_devices = require "spec.support.on_devices"
 
@@ -19,6 +21,56 @@ on_devices("convolution and pooling layers", function(device)
     local conv = nn.Conv1d(1, 1, 2, { padding = "same", bias = false, device = device })
     conv:load_state_dict { weight = neap.tensor { { { 1, 10 } } } }
     assert.same({ { 21, 32, 3 } }, conv(neap.tensor({ { 1, 2, 3 } }, on)):totable())
+  end)
+
+  it(
+    "ConvTranspose2d undoes Conv2d's change of shape, with its weight the other way round",
+    function()
+      local options = { stride = 2, padding = 1, output_padding = { 1, 0 }, groups = 2 }
+      local up, x = nn.ConvTranspose2d(4, 6, 3, options):to(device), neap.randn({ 2, 4, 3, 5 }, on)
+      assert.same(
+        { { 4, 3, 3, 3 }, { 6 }, { 2, 6, 6, 9 } },
+        { up.weight.shape, up.bias.shape, up(x).shape }
+      )
+      compare.tensors("y", up(x), neap.conv_transpose2d(x, up.weight, up.bias, options))
+    end
+  )
+
+  it("the layers for volumes give contiguous results", function()
+    local net = nn.Sequential(
+      nn.Conv3d(2, 4, 3),
+      nn.BatchNorm3d(4),
+      nn.ConvTranspose3d(4, 3, { 1, 2, 3 }),
+      nn.MaxPool3d(2),
+      nn.AvgPool3d { 1, 1, 2 }
+    )
+    local y = net:to(device)(neap.randn({ 2, 2, 6, 7, 8 }, on))
+    assert.same({ { 2, 3, 2, 3, 2 }, true }, { y.shape, y:is_contiguous() })
+  end)
+
+  it("has kernels that give what GEMMs on an unfolded copy do", function()
+    local can, find = capabilities(neap.ones(1, on).device), libraries.find
+    local needed, plain = can.needs_cudnn, dofile "lua/neap/ops/convolution.lua"
+    local settings = neap.cuda.set_matmul { tf32 = true } -- or float32 would not go to cuDNN
+    finally(function()
+      can.needs_cudnn, libraries.find = needed, find
+      neap.cuda.set_matmul(settings)
+    end)
+    for name, groups in pairs { conv2d = 2, conv_transpose2d = 1 } do
+      local leaf = { device = device, requires_grad = true }
+      local x, weight = neap.randn({ 3, 16, 9, 7 }, leaf), neap.randn({ 16, 8, 3, 2 }, leaf)
+      local options = { stride = { 2, 1 }, padding = 1, dilation = { 1, 2 }, groups = groups }
+      local function run(op)
+        local y = op(x, weight, nil, options)
+        return { y, unpack(neap.gradients(y:square():sum(), { x, weight })) }
+      end
+      can.needs_cudnn, libraries.find = true, function() end
+      local wanted = run(plain[name])
+      can.needs_cudnn, libraries.find = needed, find
+      for i, got in ipairs(run(neap[name])) do
+        compare.tensors(name, got, wanted[i], 2 ^ -8)
+      end
+    end
   end)
 
   it("pools step by their size unless told otherwise", function()

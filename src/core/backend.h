@@ -53,6 +53,7 @@ typedef struct DeviceInfo {
   int processors;  // a GPU's SMs
   size_t memory;
   bool has_fast_half;  // a GEMM is no slower in bfloat16 than in float32
+  bool needs_cudnn;    // for fast convolutions, other than depthwise ones
   int head_alignment;  // in bytes, that attention needs of each row; 0 for none
   HeadLimits attention, attention_step;
 } DeviceInfo;

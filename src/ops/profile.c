@@ -9,6 +9,7 @@
 #include "core/device.h"
 #include "ops/attention.h"
 #include "ops/variants.h"
+#include "ops/window.h"
 
 static double bytes_of(const Array *a) {
   return a ? (double)smaller(array_count(a), array_span(a)) * dtype_size(a->dtype) : 0;
@@ -35,6 +36,10 @@ static void count_work(Timing *timing, const Kernel *kernel, const Launch *launc
     timing->label.operations = 2 * (double)array_count(launch->out) * (double)size_back(first, 1);
   } else if (strcmp(kernel->name, "grouped_matmul") == 0) {
     timing->label.operations = 2 * (double)array_count(first) * (double)size_back(launch->out, 1);
+  } else if (strcmp(kernel->name, "convolution") == 0) {
+    Convolution c = convolution_of(launch);
+    double products = (double)array_count(c.stops) * (double)(c.w.taps * c.inputs);
+    timing->label.operations = is_depthwise(&c) ? 0 : 2 * products;
   } else if (strcmp(kernel->name, "attention") == 0 ||
              strcmp(kernel->name, "attention_backward") == 0) {
     double keys = (double)launch->in[ATTENTION_K]->shape[2], queries = (double)first->shape[2];

@@ -13,6 +13,7 @@ local core = require "neap.core"
 ---@field has_graphs boolean it can queue many launches as one
 ---@field compiles boolean it compiles kernels from source
 ---@field has_fast_half boolean a GEMM is no slower in bfloat16 than in float32
+---@field needs_cudnn boolean for fast convolutions, other than depthwise ones
 ---@field attention HeadLimits
 ---@field attention_step HeadLimits
 

@@ -7,6 +7,7 @@ local libraries = {}
 ---Each is a name, its files, Debian's package, and what needs it.
 libraries.ALL = {
   { "OpenBLAS", "libopenblas.so.0", "libopenblas0", "matrix products on the CPU" },
+  { "cuDNN", "libcudnn.so.9", "NVIDIA's libcudnn9", "faster convolutions on a GPU" },
   { "Oniguruma", "libonig.so.5", "libonig5", "tokenizers" },
   {
     "utf8proc",

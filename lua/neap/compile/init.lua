@@ -32,7 +32,7 @@ function M.explain(fn, arguments, options)
 end
 
 ---Whether results must be the same in every process. With false, compiled functions time several
----ways to do each matrix product and keep the fastest. Returns the setting as it was.
+---ways to do each GEMM or convolution and keep the fastest. Returns the setting as it was.
 ---@param wanted boolean?
 ---@return boolean
 function M.deterministic(wanted)

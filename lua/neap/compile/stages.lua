@@ -5,6 +5,7 @@ local concatenate = require "neap.compile.passes.concatenate"
 local defer = require "neap.compile.passes.defer"
 local expand = require "neap.compile.passes.expand"
 local group = require "neap.compile.passes.group"
+local layout = require "neap.compile.passes.layout"
 local lower = require "neap.compile.passes.lower"
 local masks = require "neap.compile.passes.masks"
 local memory = require "neap.compile.passes.memory"
@@ -72,6 +73,16 @@ local function fill_template(s, chosen)
   if s.hole then print_for_cpu(s) end
 end
 
+---GEMMs and convolutions are named with their sizes: the latter's are [N, D, H, W, C].
+---@param s Step
+---@return string?
+local function name_of(s)
+  if s.kernel == "matmul" then return step.gemm_name(s, s.op) end
+  if s.kernel ~= "convolution" then return s.name end
+  local function text(v) return table.concat(v.shape, "x") end
+  return ("%s %s to %s"):format(s.op, text(s.inputs[1]), text(s.outputs[1]))
+end
+
 ---@param steps Step[]
 ---@param target_of fun(device: string): Target
 ---@return Step[]
@@ -87,8 +98,7 @@ local function print_kernels(steps, target_of)
     end
     if HAS_HOLE[s.kernel] then fill_template(s, target_of(s.device)) end
     for _, launch in ipairs(launches) do
-      printed[#printed + 1], launch.name =
-        launch, launch.kernel == "matmul" and step.gemm_name(launch, launch.op) or launch.name
+      printed[#printed + 1], launch.name = launch, name_of(launch)
     end
   end
   return printed
@@ -103,7 +113,8 @@ local function run(steps, chosen)
   local pruned = simplify.prune(steps)
   steps = expand(pruned, target_of)
   if #steps > #pruned then simplify.rename(steps) end
-  steps = stack(defer.accumulate(simplify.skip_copies(simplify.share_casts(steps))))
+  steps = layout(simplify.share_casts(steps), target_of)
+  steps = stack(defer.accumulate(simplify.skip_copies(steps)))
   local factors = defer.scales(steps)
   local rest, casts = defer.casts(simplify.prune(steps), target_of)
   steps = masks(pad(concatenate(rest, casts), casts, target_of), target_of)

@@ -40,25 +40,32 @@ local function track(self, mean, variance)
   self.num_batches_tracked:add_(1)
 end
 
+---The statistics, from sums that do not depend on each other: one pass over `x` finds them, and one
+---finds their gradients. Such sums lose the variance of values that lie far from zero, so a first
+---pass brings those near it. Half precision has lost more of that variance than float32 sums would.
 ---@param self Module
 ---@param x Tensor [N, C, L]
----@return Tensor centred
+---@param is_half boolean its values came from half precision
+---@return Tensor near `x`, less some constant for each channel
+---@return Tensor? mean of `near`, [C], unless that is to count as 0
 ---@return Tensor variance [C]
-local function centre(self, x)
+local function statistics(self, x, is_half)
   if self.running_mean and not self.training then
-    return x - self.running_mean:unsqueeze(2), self.running_var:to(x.dtype)
+    return x - self.running_mean:unsqueeze(2), nil, self.running_var:to(x.dtype)
   end
   local count = x:size(1) * x:size(3)
   if count < 2 then
     check.fail(module.name(self), "a batch needs over 1 value a channel, and this has %d", count)
   end
-  local mean = x:mean(ACROSS)
-  local centred = x - mean:unsqueeze(2)
-  local variance = centred:square():mean(ACROSS)
+  local guess = not is_half and x:detach():mean(ACROSS)
+  local near = guess and x - guess:unsqueeze(2) or x
+  local mean = near:mean(ACROSS)
+  local variance = (near:square():mean(ACROSS) - mean:square()):relu()
   if self.running_mean then
-    track(self, mean:detach(), variance:detach() * (count / (count - 1)))
+    local whole = guess and guess + mean:detach() or mean:detach()
+    track(self, whole, variance:detach() * (count / (count - 1)))
   end
-  return centred, variance
+  return near, mean, variance
 end
 
 ---@param name string
@@ -84,12 +91,14 @@ local function batch_norm(name, layout, ndims)
       elseif not dtype.is_float(x.dtype) then
         check.fail(name, "x is %s; it must be a float", x.dtype)
       end
-      local wide = x:to(dtype.compute(x.dtype))
-      local centred, variance =
-        centre(self, wide:reshape(shape[1], shape[2], (shape[3] or 1) * (shape[4] or 1)))
+      local length = (shape[3] or 1) * (shape[4] or 1) * (shape[5] or 1)
+      local wide = x:to(dtype.compute(x.dtype)):reshape(shape[1], shape[2], length)
+      local near, mean, variance = statistics(self, wide, dtype.is_half[x.dtype])
       local scale = (variance + self.eps):rsqrt()
-      local y = centred * (self.weight and scale * self.weight or scale):unsqueeze(2)
-      if self.bias then y:add_(self.bias:unsqueeze(2)) end
+      if self.weight then scale = scale * self.weight end
+      local y, shift =
+        near * scale:unsqueeze(2), mean and (self.bias or 0) - mean * scale or self.bias
+      if shift then y:add_(shift:unsqueeze(2)) end
       return y:to(x.dtype):reshape(shape)
     end
   )
@@ -97,5 +106,6 @@ end
 
 M.BatchNorm1d = batch_norm("BatchNorm1d", "[N, C] or [N, C, L]", { [2] = true, [3] = true })
 M.BatchNorm2d = batch_norm("BatchNorm2d", "[N, C, H, W]", { [4] = true })
+M.BatchNorm3d = batch_norm("BatchNorm3d", "[N, C, D, H, W]", { [5] = true })
 
 return M

@@ -16,23 +16,26 @@ local function read_sides(name, size, directions)
   if #sides ~= 1 and #sides ~= directions then
     check.fail(name, "size has %d numbers, for %d directions", #sides, directions)
   end
-  for _, side in ipairs(sides) do
-    check.argument(name, "size", "size", side)
+  local all = {}
+  for i = 1, directions do
+    all[i] = check.argument(name, "size", "size", sides[i] or sides[1])
   end
-  return { sides[1], directions == 2 and sides[#sides] or nil }
+  return all
 end
 
 ---@param directions integer
----@param op fun(x: Tensor, weight: Tensor, bias: Tensor?, options: ConvolutionOptions): Tensor
+---@param is_transposed boolean?
 ---@return Module
-local function convolution(directions, op)
-  local name = "Conv" .. directions .. "d"
+local function convolution(directions, is_transposed)
+  local name = (is_transposed and "ConvTranspose%dd" or "Conv%dd"):format(directions)
+  local op = neap[(is_transposed and "conv_transpose%dd" or "conv%dd"):format(directions)]
   return layer.unary_class(
     name,
     "inputs:size outputs:size size:wholes",
     {
       stride = { "wholes", 1 },
-      padding = { "padding", 0 },
+      padding = { is_transposed and "wholes" or "padding", 0 },
+      output_padding = is_transposed and { "wholes", 0 } or nil,
       dilation = { "wholes", 1 },
       groups = { "size", 1 },
       bias = true,
@@ -44,15 +47,19 @@ local function convolution(directions, op)
         check.fail(name, format, inputs, outputs, groups)
       end
       self.stride, self.padding = options.stride, options.padding
-      self.dilation, self.groups = options.dilation, groups
-      local bound = 1 / math.sqrt(inputs / groups * sides[1] * (sides[2] or 1))
-      self.weight = layer.uniform({ outputs, inputs / groups, unpack(sides) }, bound, options)
+      self.dilation, self.groups, self.output_padding =
+        options.dilation, groups, options.output_padding
+      local shape = is_transposed and { inputs, outputs / groups, unpack(sides) }
+        or { outputs, inputs / groups, unpack(sides) }
+      local bound = 1 / math.sqrt(shape[2] * sides[1] * (sides[2] or 1) * (sides[3] or 1))
+      self.weight = layer.uniform(shape, bound, options)
       self.bias = options.bias and layer.uniform({ outputs }, bound, options) or nil
     end,
     function(self, x)
       return op(x, self.weight, self.bias, {
         stride = self.stride,
         padding = self.padding,
+        output_padding = self.output_padding,
         dilation = self.dilation,
         groups = self.groups,
       })
@@ -60,7 +67,9 @@ local function convolution(directions, op)
   )
 end
 
-M.Conv1d, M.Conv2d = convolution(1, neap.conv1d), convolution(2, neap.conv2d)
+M.Conv1d, M.Conv2d, M.Conv3d = convolution(1), convolution(2), convolution(3)
+M.ConvTranspose1d, M.ConvTranspose2d, M.ConvTranspose3d =
+  convolution(1, true), convolution(2, true), convolution(3, true)
 
 ---@param kind string
 ---@param directions integer
@@ -88,5 +97,6 @@ end
 
 M.MaxPool1d, M.MaxPool2d = pool("Max", 1, neap.max_pool1d), pool("Max", 2, neap.max_pool2d)
 M.AvgPool1d, M.AvgPool2d = pool("Avg", 1, neap.avg_pool1d), pool("Avg", 2, neap.avg_pool2d)
+M.MaxPool3d, M.AvgPool3d = pool("Max", 3, neap.max_pool3d), pool("Avg", 3, neap.avg_pool3d)
 
 return M

@@ -1,17 +1,18 @@
--- Convolution and pooling. Inputs are [N, C, H, W] or [N, C, W], and N may be left out. A window of
--- T taps makes Y by X stops; see src/ops/window.c.
+-- Convolutions and their transposes. C channels become O in G groups, and a window of T taps makes
+-- M stops in all; see src/ops/window.h.
+local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
+local libraries = require "neap.base.libraries"
 local rule = require "neap.ops.rule"
+local sliding = require "neap.ops.window"
 
-local ops = core.ops
+local ops, triple = core.ops, sliding.triple
 
 ---@class neap.convolution
 local M = {}
-
----@alias Sides integer|integer[] one number for every direction, or one for each
 
 ---@class ConvolutionOptions
 ---@field stride Sides?
@@ -19,106 +20,45 @@ local M = {}
 ---@field dilation Sides?
 ---@field groups integer?
 
+---@class TransposedOptions: ConvolutionOptions
+---@field output_padding Sides?
+
+---How a weight slides. Each list is a triple.
+---@class Sliding
+---@field sides integer[] of the input, or of a transposed convolution's result
+---@field size integer[]
+---@field stride integer[]
+---@field padding integer[]
+---@field dilation integer[]
+---@field groups integer
+
+local PACK = 8 -- channels, of which tensor cores need a multiple
+local LARGEST_COPY = 2 ^ 30 -- bytes
+local ALLOW_TF32 = 1 -- see src/core/backend.h
+
 rule.each("unfold", function(g, window) return ops.fold(g, window) end)
 rule.each("fold", function(g, window) return ops.unfold(g, window) end)
 rule.each(
-  "max_pool",
-  function(g, places, window) return ops.max_pool_backward(g, places, window) end
+  "convolve",
+  function(g, weight, window) return ops.convolve_input(g:to(weight.dtype), weight, window) end,
+  function(g, x, window) return ops.convolve_weight(g:to(x.dtype), x, window) end
 )
 rule.each(
-  "max_pool_backward",
-  function(g, places) return g:flatten(3):gather(3, places:flatten(3)):reshape(places.shape) end
+  "convolve_input",
+  function(g, weight, window) return ops.convolve(g:to(weight.dtype), weight, window) end,
+  function(g, y, window) return ops.convolve_weight(y, g:to(y.dtype), window) end
+)
+rule.each(
+  "convolve_weight",
+  function(g, x, window) return ops.convolve(x, g:to(x.dtype), window) end,
+  function(g, y, window) return ops.convolve_input(y, g:to(y.dtype), window) end
 )
 
----A setting for rows and for columns. With one direction, the rows get `neutral`.
----@param what string
----@param value Sides
----@param directions integer
----@param neutral integer
+---@param s Sliding
+---@param groups integer?
 ---@return integer[]
-local function pair(what, value, directions, neutral)
-  if type(value) == "number" then value = { value } end
-  if #value ~= 1 and #value ~= directions then
-    check.fail("window", "%s has %d numbers, for %d directions", what, #value, directions)
-  end
-  return { directions == 2 and value[1] or neutral, value[#value] }
-end
-
----`x` as [N, C, H, W].
----@param x Tensor
----@param directions integer
----@return Tensor
-local function as_planes(x, directions)
-  local shape, sides = x.shape, directions == 2 and "H, W" or "W"
-  if #shape == directions + 1 then table.insert(shape, 1, 1) end
-  if #shape ~= directions + 2 then
-    local text = check.shape_text(x.shape)
-    check.fail("window", "x has shape %s; it must be [N, C, %s] or [C, %s]", text, sides, sides)
-  end
-  if directions == 1 then table.insert(shape, 3, 1) end
-  return ops.view(x, shape)
-end
-
----Drops the dimensions of `y` that `as_planes` added to `x`.
----@param y Tensor
----@param x Tensor
----@param directions integer
----@return Tensor
-local function shaped_as(y, x, directions)
-  if directions == 1 then y = y:squeeze(3) end
-  return y.ndim > x.ndim and y:squeeze(1) or y
-end
-
----@param planes Tensor
----@param ... integer[] the size, stride, padding and dilation
----@return integer[] window
-local function window_on(planes, ...)
-  local window = { planes:size(3), planes:size(4) }
-  for _, setting in ipairs { ... } do
-    window[#window + 1], window[#window + 2] = setting[1], setting[2]
-  end
-  return window
-end
-
----The padding that keeps the size of the planes. Where it is uneven, they get the extra zeros.
----@param planes Tensor
----@param size integer[]
----@param stride integer[]
----@param dilation integer[]
----@return Tensor planes
----@return integer[] padding
-local function pad_to_same(planes, size, stride, dilation)
-  local padding = {}
-  for i = 1, 2 do
-    if stride[i] ~= 1 then
-      check.fail("conv", "padding 'same' needs a stride of 1, not %.14g", stride[i])
-    end
-    local total = dilation[i] * (size[i] - 1)
-    if total % 2 == 1 then planes = planes:pad(2 + i, 0, 1) end
-    padding[i] = math.floor(total / 2)
-  end
-  return planes, padding
-end
-
----@param planes Tensor
----@param weight Tensor
----@param bias Tensor?
----@param groups integer
----@param directions integer
-local function check_filters(planes, weight, bias, groups, directions)
-  local shape, channels = weight.shape, planes:size(2)
-  local text = check.shape_text(shape)
-  if #shape ~= directions + 2 then
-    local sides = directions == 2 and "height, width" or "width"
-    check.fail("conv", "weight has shape %s; it must be [out, in / groups, %s]", text, sides)
-  elseif shape[2] * groups ~= channels then
-    local format = "x has %d channels, but a weight of shape %s with groups = %d needs %d"
-    check.fail("conv", format, channels, text, groups, shape[2] * groups)
-  elseif shape[1] % groups ~= 0 then
-    check.fail("conv", "%d output channels do not divide among %d groups", shape[1], groups)
-  elseif bias and (bias.ndim ~= 1 or #bias ~= shape[1]) then
-    check.fail("conv", "bias has shape %s; it must be [%d]", check.shape_text(bias.shape), shape[1])
-  end
+local function attributes(s, groups)
+  return sliding.attributes(s.sides, s.size, s.stride, s.padding, s.dilation, { groups })
 end
 
 ---`x` as autocast would pass it to a matrix product.
@@ -129,26 +69,184 @@ local function lowered(x)
   return autocast and (x.dtype == "float32" or dtype.is_half[x.dtype]) and x:to(autocast) or x
 end
 
----One GEMM for each of G groups: [O / G, C / G · T] by [C / G · T, N · Y · X].
----@param planes Tensor
+---@type boolean?
+local has_cudnn
+
+---Without tensor cores, cuDNN is slower than GEMMs on an unfolded copy, and only saves its memory.
+---@param x Tensor
+---@param weight Tensor
+---@param s Sliding
+---@return boolean
+local function suits_cudnn(x, weight, s)
+  local has_tf32 = x.dtype == "float32" and bit.band(core.matmul_mode(), ALLOW_TF32) ~= 0
+  local bytes = #x * s.groups * weight:size(5) * dtype.size[x.dtype]
+  for i, side in ipairs(s.sides) do
+    bytes = bytes * side * s.size[i] / s.stride[i]
+  end
+  return dtype.is_half[x.dtype] or has_tf32 or bytes > LARGEST_COPY
+end
+
+---Whether to use the device's kernels for convolutions, which need no unfolded copy.
+---@param x Tensor
+---@param weight Tensor
+---@param s Sliding
+---@return boolean
+local function has_kernels(x, weight, s)
+  if not dtype.is_float(x.dtype) or x.dtype:find "^float8" or weight.dtype:find "^float8" then
+    return false
+  end
+  if x:numel() == 0 or weight:numel() == 0 then return false end
+  if #weight == s.groups and weight:size(5) == 1 or not capabilities(x.device).needs_cudnn then
+    return true
+  end
+  if not suits_cudnn(x, weight, s) then return false end
+  if has_cudnn == nil then has_cudnn = libraries.find "cuDNN" ~= nil end
+  return has_cudnn
+end
+
+---One GEMM for each group: [M, T · C / G] by [T · C / G, O / G].
+---@param x Tensor [N, D, H, W, C]
+---@param weight Tensor [O, taps along each axis, C / G]
+---@param s Sliding
+---@return Tensor [N, Z, Y, X, O]
+local function unfolded(x, weight, s)
+  local seen, groups, inputs = ops.unfold(x, attributes(s)), s.groups, weight:size(5)
+  local shape, taps = seen.shape, s.size[1] * s.size[2] * s.size[3]
+  local stops = shape[1] * shape[2] * shape[3] * shape[4]
+  seen = seen:view(stops, taps, groups, inputs):permute(3, 1, 2, 4)
+  local filters = weight:reshape(groups, #weight / groups, taps * inputs)
+  shape[5] = #weight
+  return seen
+    :reshape(groups, stops, taps * inputs)
+    :matmul_bt(filters)
+    :transpose(1, 2)
+    :reshape(shape)
+end
+
+---The transpose of `unfolded`.
+---@param y Tensor [N, Z, Y, X, O]
+---@param weight Tensor
+---@param s Sliding
+---@return Tensor [N, D, H, W, C]
+local function folded(y, weight, s)
+  local shape, groups, inputs = y.shape, s.groups, weight:size(5)
+  local stops, taps = shape[1] * shape[2] * shape[3] * shape[4], s.size[1] * s.size[2] * s.size[3]
+  local filters = weight:reshape(groups, #weight / groups, taps * inputs)
+  local shares = y:view(stops, groups, #weight / groups):transpose(1, 2):matmul(filters)
+  shape[5] = taps * groups * inputs
+  shares = shares:view(groups, stops, taps, inputs):permute(2, 3, 1, 4):reshape(shape)
+  return ops.fold(shares, attributes(s))
+end
+
+---Whether the windows tile the input, so that a plain GEMM does best: they have one tap, or so few
+---channels that a convolution's kernel would waste most of its work.
+---@param s Sliding
+---@param channels integer
+---@return boolean
+local function has_patches(s, channels)
+  for i, size in ipairs(s.size) do
+    local tiles = size == s.stride[i] and s.padding[i] == 0 and s.dilation[i] == 1
+    if not tiles or size < 1 or size > s.sides[i] or size > 1 and channels % PACK == 0 then
+      return false
+    end
+  end
+  return s.groups == 1
+end
+
+---@param volumes Tensor [N, C, D, H, W]
+---@param weight Tensor [O, C, taps along each axis]
+---@param bias Tensor?
+---@param s Sliding
+---@return Tensor [N, Z, Y, X, O]
+local function by_patches(volumes, weight, bias, s)
+  local cut, shape, depth = { #volumes, volumes:size(2) }, { #volumes }, volumes:size(2)
+  for i, size in ipairs(s.size) do
+    local stops = math.floor(s.sides[i] / size)
+    if stops * size < s.sides[i] then volumes = volumes:narrow(2 + i, 1, stops * size) end
+    cut[2 * i + 1], cut[2 * i + 2], shape[i + 1], depth = stops, size, stops, depth * size
+  end
+  local patches = sliding.reordered(volumes:reshape(cut), 1, 3, 5, 7, 2, 4, 6, 8)
+  patches, shape[5] = patches:view(shape[1] * shape[2] * shape[3] * shape[4], depth), #weight
+  return ops.linear(patches, weight:reshape(#weight, depth), bias, 1):view(shape)
+end
+
+---@param volumes Tensor
 ---@param weight Tensor
 ---@param bias Tensor?
 ---@param groups integer
----@param window integer[]
----@return Tensor [N, O, Y, X]
-local function convolve(planes, weight, bias, groups, window)
-  local seen = ops.unfold(lowered(planes), window)
-  local channels, taps, samples, rows, columns = unpack(seen.shape)
-  local outputs, depth = #weight, channels / groups * taps
-  local y = weight
-    :reshape(groups, outputs / groups, depth)
-    :matmul(seen:view(groups, depth, samples * rows * columns))
-  y = y:view(outputs, samples, rows, columns):transpose(1, 2):clone()
-  if not bias then return y end
-  if lowered(bias).dtype ~= y.dtype and bias.dtype ~= planes.dtype then
-    check.fail("conv", "x is %s and bias is %s; they must have one dtype", planes.dtype, bias.dtype)
+---@param directions integer
+---@param is_transposed boolean?
+local function check_filters(volumes, weight, bias, groups, directions, is_transposed)
+  local shape, channels = weight.shape, volumes:size(2)
+  local text = check.shape_text(shape)
+  if #shape ~= directions + 2 then
+    local sides = ({ "width", "height, width", "depth, height, width" })[directions]
+    local first = is_transposed and "in, out" or "out, in"
+    check.fail("conv", "weight has shape %s; it must be [%s / groups, %s]", text, first, sides)
   end
-  return y:add_(bias:to(dtype.is_half[y.dtype] and "float32" or y.dtype):view(outputs, 1, 1))
+  local inputs, outputs = shape[2] * groups, shape[1]
+  if is_transposed then
+    inputs, outputs = outputs, inputs
+  end
+  if inputs ~= channels then
+    local format = "x has %d channels, but a weight of shape %s with groups = %d needs %d"
+    check.fail("conv", format, channels, text, groups, inputs)
+  elseif shape[1] % groups ~= 0 then
+    local side = is_transposed and "input" or "output"
+    check.fail("conv", "%d %s channels do not divide among %d groups", shape[1], side, groups)
+  elseif bias and (bias.ndim ~= 1 or #bias ~= outputs) then
+    check.fail("conv", "bias has shape %s; it must be [%d]", check.shape_text(bias.shape), outputs)
+  elseif bias and bias.dtype ~= volumes.dtype then
+    local widened = volumes.dtype:find "^float8" and "bfloat16" or lowered(volumes).dtype
+    if lowered(bias).dtype == widened then return end
+    check.fail(
+      "conv",
+      "x is %s and bias is %s; they must have one dtype",
+      volumes.dtype,
+      bias.dtype
+    )
+  end
+end
+
+---Has the padding keep the sides. Where it is uneven, the volumes get the extra zeros.
+---@param volumes Tensor
+---@param s Sliding
+---@return Tensor volumes
+local function pad_to_same(volumes, s)
+  for i, size in ipairs(s.size) do
+    if s.stride[i] ~= 1 then
+      check.fail("conv", "padding 'same' needs a stride of 1, not %.14g", s.stride[i])
+    end
+    local total = s.dilation[i] * (size - 1)
+    if total % 2 == 1 then volumes = volumes:pad(2 + i, 0, 1) end
+    s.padding[i], s.sides[i] = math.floor(total / 2), volumes:size(2 + i)
+  end
+  return volumes
+end
+
+---@param volumes Tensor
+---@param filters Tensor
+---@param options table<string, any>
+---@param directions integer
+---@return Sliding
+local function sliding_of(volumes, filters, options, directions)
+  local padding = type(options.padding) == "string" and 0 or options.padding
+  return {
+    sides = { unpack(volumes.shape, 3) },
+    size = { unpack(filters.shape, 3) },
+    stride = triple("stride", options.stride, directions, 1),
+    padding = triple("padding", padding, directions, 0),
+    dilation = triple("dilation", options.dilation, directions, 1),
+    groups = options.groups,
+  }
+end
+
+---@param y Tensor with channels last
+---@param bias Tensor?
+---@return Tensor
+local function with_bias(y, bias)
+  if not bias then return y end
+  return y:add_(bias:to(dtype.is_half[y.dtype] and "float32" or y.dtype))
 end
 
 ---@param directions integer
@@ -160,66 +258,83 @@ local function convolution(directions)
     dilation = { "wholes", 1 },
     groups = { "size", 1 },
   }, function(x, weight, bias, options)
-    local planes, padding = as_planes(x, directions), options.padding
-    check_filters(planes, weight, bias, options.groups, directions)
-    local size = pair("the window", { unpack(weight.shape, 3) }, directions, 1)
-    local stride = pair("stride", options.stride, directions, 1)
-    local dilation = pair("dilation", options.dilation, directions, 1)
-    if padding == "same" then
-      planes, padding = pad_to_same(planes, size, stride, dilation)
-    else
-      padding = pair("padding", padding == "valid" and 0 or padding, directions, 0)
+    local volumes = sliding.as_volumes(x, directions)
+    check_filters(volumes, weight, bias, options.groups, directions)
+    volumes, weight = lowered(volumes), sliding.as_volumes(weight, directions)
+    local s = sliding_of(volumes, weight, options, directions)
+    if options.padding == "same" then volumes = pad_to_same(volumes, s) end
+    if has_patches(s, volumes:size(2)) then
+      return sliding.result(by_patches(volumes, weight, bias, s), x, directions)
     end
-    local window = window_on(planes, size, stride, padding, dilation)
-    return shaped_as(convolve(planes, weight, bias, options.groups, window), x, directions)
+    volumes, weight = sliding.channels_last(volumes), weight:permute(1, 3, 4, 5, 2)
+    if weight:size(5) == 1 and s.groups > 1 and #weight > s.groups then -- this makes it depthwise
+      volumes, s.groups = volumes:repeat_interleave(#weight / s.groups, 5), #weight
+    end
+    local y = has_kernels(volumes, weight, s)
+        and ops.convolve(volumes, weight, attributes(s, s.groups))
+      or unfolded(volumes, weight, s)
+    return sliding.result(with_bias(y, bias), x, directions)
   end)
 end
 
 ---The weight is [out, in / groups, ...], and is not flipped.
-M.conv1d, M.conv2d = convolution(1), convolution(2)
+M.conv1d, M.conv2d, M.conv3d = convolution(1), convolution(2), convolution(3)
 
----@param kind string
----@param directions integer
----@param reduce fun(planes: Tensor, window: integer[]): Tensor
----@return fun(x: Tensor, size: Sides, options: { stride: Sides?, padding: Sides? }?): Tensor
-local function pool(kind, directions, reduce)
-  local name = ("%s_pool%dd"):format(kind, directions)
-  local spec = { stride = { "wholes" }, padding = { "wholes", 0 } }
-  return define(name, "x size:wholes", spec, function(x, sides, options)
-    local planes, size = as_planes(x, directions), pair("size", sides, directions, 1)
-    local stride = pair("stride", options.stride or sides, directions, 1)
-    local padding = pair("padding", options.padding, directions, 0)
-    for i = 1, 2 do
-      if size[i] > 0 and 2 * padding[i] > size[i] then
-        check.fail(name, "padding %.14g is over half the window's size, %.14g", padding[i], size[i])
-      end
+---Gives `s` the sides of a transposed convolution's result. If a window would make more stops on
+---those than the volumes have, they get zeros.
+---@param volumes Tensor
+---@param s Sliding
+---@param extra integer[]
+---@return Tensor volumes
+local function widen(volumes, s, extra)
+  for i, stride in ipairs(s.stride) do
+    local stops, dilation = s.sides[i], s.dilation[i]
+    if stride < 1 or dilation < 1 then
+      check.fail(
+        "conv",
+        "stride is %.14g and dilation %.14g; neither can be under 1",
+        stride,
+        dilation
+      )
+    elseif extra[i] < 0 or extra[i] >= math.max(stride, dilation) then
+      local format =
+        "output_padding is %.14g; it must be from 0 to under the stride or the dilation"
+      check.fail("conv", format, extra[i])
     end
-    local window = window_on(planes, size, stride, padding, { 1, 1 })
-    return shaped_as(reduce(planes, window), x, directions)
+    s.sides[i] = (stops - 1) * stride - 2 * s.padding[i] + dilation * (s.size[i] - 1) + extra[i] + 1
+    if s.sides[i] < 1 or stops < 1 then
+      check.fail("conv", "a side of %d would give the result a side of %.14g", stops, s.sides[i])
+    end
+    if extra[i] >= stride then volumes = volumes:pad(2 + i, 0, math.floor(extra[i] / stride)) end
+  end
+  return volumes
+end
+
+---@param directions integer
+---@return fun(x: Tensor, weight: Tensor, bias: Tensor|TransposedOptions?, options: TransposedOptions?): Tensor
+local function transposed(directions)
+  return define("conv_transpose" .. directions .. "d", "x weight bias?", {
+    stride = { "wholes", 1 },
+    padding = { "wholes", 0 },
+    output_padding = { "wholes", 0 },
+    dilation = { "wholes", 1 },
+    groups = { "size", 1 },
+  }, function(x, weight, bias, options)
+    local volumes = sliding.as_volumes(x, directions)
+    check_filters(volumes, weight, bias, options.groups, directions, true)
+    volumes, weight = lowered(volumes), sliding.as_volumes(weight, directions)
+    local s = sliding_of(volumes, weight, options, directions)
+    volumes = widen(volumes, s, triple("output_padding", options.output_padding, directions, 0))
+    volumes, weight = sliding.channels_last(volumes), weight:permute(1, 3, 4, 5, 2)
+    local y = has_kernels(volumes, weight, s)
+        and ops.convolve_input(volumes, weight, attributes(s, s.groups))
+      or folded(volumes, weight, s)
+    return sliding.result(with_bias(y, bias), x, directions)
   end)
 end
 
----@param planes Tensor
----@param window integer[]
----@return Tensor
-local function largest(planes, window) return (ops.max_pool(planes, window)) end
-
----@param planes Tensor
----@param window integer[]
----@return Tensor
-local function average(planes, window)
-  if not dtype.is_float(planes.dtype) then
-    check.fail("avg_pool", "x is %s; it must be a float", planes.dtype)
-  end
-  local samples, channels, height, width = unpack(planes.shape)
-  local seen = ops.unfold(planes:reshape(samples * channels, 1, height, width), window)
-  return seen:mean(2):view(samples, channels, seen:size(4), seen:size(5))
-end
-
----The largest of each window; the first of equals takes the gradient. Padding never wins.
-M.max_pool1d, M.max_pool2d = pool("max", 1, largest), pool("max", 2, largest)
-
----The mean of each window, in which padding counts as zeros.
-M.avg_pool1d, M.avg_pool2d = pool("avg", 1, average), pool("avg", 2, average)
+---The gradient of a convolution's input, as an op. The weight is [in, out / groups, ...].
+M.conv_transpose1d, M.conv_transpose2d, M.conv_transpose3d =
+  transposed(1), transposed(2), transposed(3)
 
 return M

@@ -154,7 +154,7 @@ function step.dependencies(steps)
   return all
 end
 
-local REDUCES_ANY_STRIDES = { sum = true, mean = true, max = true, min = true }
+step.REDUCES_ANY_STRIDES = { sum = true, mean = true, max = true, min = true }
 
 ---Whether a use would still work if its buffer's rows, of `width`, were further apart.
 ---@param use Use
@@ -171,7 +171,7 @@ function step.takes_longer_rows(use, width)
   end
   return s.kernel == "elementwise" and s.compute ~= "int64"
     or s.kernel == "attention_backward" and use.writes and v ~= s.outputs[4]
-    or REDUCES_ANY_STRIDES[s.op] == true and not use.writes
+    or step.REDUCES_ANY_STRIDES[s.op] == true and not use.writes
 end
 
 ---Moves a use's rows of `width` to `pitch` apart.
