@@ -157,6 +157,13 @@ on_devices("attention with a mask", function(device)
     end
   end)
 
+  it("gives a result that can be viewed anyhow, and changed before backward", function()
+    local q, k, v = unpack(inputs_for(device, "bfloat16", 5, 5, 8))
+    local y = neap.attention(q, k, v, { mask = neap.eye(5, { device = device }):to "bool" })
+    y:view(8, 5, 8):mul_(2):sum():backward()
+    assert.equal(4, v.grad:min():item())
+  end)
+
   it("goes a few queries at a time where it has no kernel", function()
     local on = { device = device }
     local q, k = neap.randn({ 150, 4 }, on), neap.randn({ 2 ^ 16 + 5, 4 }, on)
@@ -189,6 +196,16 @@ describe("a mask that is written by hand", function()
       end
     end)
   end
+
+  it("costs no copy of the result", function()
+    local x, layer = neap.randn({ 2, 70, 4, 8 }, { requires_grad = true }), neap.nn.Linear(32, 32)
+    local function fn(mask)
+      local heads = x:transpose(2, 3)
+      local y = neap.attention(heads, heads, heads, { mask = mask })
+      layer(y:transpose(2, 3):flatten(3)):sum():backward()
+    end
+    assert.equal(#neap.explain(fn, {}) + 1, #neap.explain(fn, { neap.rand(70, 70):gt(0.5) }))
+  end)
 
   it("has its squares found once for all layers, until it changes", function()
     local x, ids = neap.randn(1, 1, 70, 8), neap.ones({ 70 }, { dtype = "int64" })

@@ -89,6 +89,10 @@ function fused.attention(q, k, v, options)
   local mixed = ops.attention(heads(q), heads(k), heads(v), key, mask, documents, squares, settings)
   shape[#shape] = v:size(-1)
   if mixed:size(-1) > v:size(-1) then mixed = mixed:narrow(-1, 1, v:size(-1)) end
+  local is_unusual = width and (width > 128 or math.min(q:size(-1), v:size(-1)) < width)
+  if mask or is_unusual then -- a program may count on viewing such a result, or on changing it
+    mixed = mixed:clone()
+  end
   return #shape == 4 and mixed or mixed:reshape(shape)
 end
 

@@ -172,13 +172,39 @@ local function bypass(uses, copy, at)
   return true
 end
 
+---Has the readers of a copy of a copy use the original, if the second copy undoes the first.
+---@param uses table<Buffer, Use[]>
+---@param copy Step
+---@return boolean
+local function undoes(uses, copy)
+  local from, to = copy.inputs[1], copy.outputs[1]
+  local first = uses[from.buffer][1].step
+  local original = step.is_copy(first) and first.inputs[1]
+  if not original or original.dtype ~= from.dtype or from.dtype ~= to.dtype then return false end
+  for _, v in ipairs { original, from, to } do
+    if not (view.covers(v) and is_written_once(uses[v.buffer])) then return false end
+  end
+  local seen = #original.shape == #first.outputs[1].shape
+    and view.moved(from, first.outputs[1], original)
+  if not (seen and view.are_alike(seen, to)) then return false end
+  step.move_uses({ unpack(uses[to.buffer], 2) }, original.buffer)
+  table.move(
+    uses[to.buffer],
+    2,
+    #uses[to.buffer],
+    #uses[original.buffer] + 1,
+    uses[original.buffer]
+  )
+  return true
+end
+
 ---Has a step write straight to where its output would be copied.
 ---@param steps Step[]
 ---@return Step[]
 function simplify.skip_copies(steps)
   local uses, gone = step.uses_on_demand(steps), {}
   for at, s in ipairs(steps) do
-    gone[s] = step.is_copy(s) and bypass(uses, s, at)
+    gone[s] = step.is_copy(s) and (undoes(uses, s) or bypass(uses, s, at))
   end
   return step.without(steps, gone)
 end

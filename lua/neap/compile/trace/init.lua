@@ -273,6 +273,7 @@ local function record(fn, arguments, call)
   local ok, problem = pcall(tracing.run, self, core.trace, tracer, run, self, fn, arguments, call)
   self.random = { keys = keys, after = generator.save() }
   generator.restore(random)
+  if not call.state then error(problem, 0) end
   self:close_leaves()
   call.state:undo()
   self.refusal = call.state.refusal
