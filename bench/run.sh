@@ -1,10 +1,10 @@
 #!/bin/sh
-# usage: run.sh FOLDER [gpu|ops|zoo|papers|cpu|cpu_ops|zoo_cpu]...
+# usage: run.sh FOLDER [gpu|ops|zoo|papers|mobile|cpu|cpu_ops|zoo_cpu]...
 # Runs neap's benchmarks and PyTorch's in turn, and leaves what each printed in FOLDER. The first run
 # of each starts with no cached kernels. MODELS picks some of the models of zoo, papers or zoo_cpu.
 set -eu
 
-PARTS='gpu ops zoo papers cpu cpu_ops zoo_cpu'
+PARTS='gpu ops zoo papers mobile cpu cpu_ops zoo_cpu'
 ZOO='modern packed moe vit resnet50 mlp lstm'
 PAPERS='sandwich parallel dit'
 
@@ -83,6 +83,8 @@ measure_models() {
 measure_zoo() { measure_models zoo models "$ZOO"; }
 
 measure_papers() { measure_models papers papers "$PAPERS"; }
+
+measure_mobile() { measure_models mobile mobile mobilenet; }
 
 # Both of PyTorch's modes write to one file, so the faster counts.
 measure_zoo_cpu() {

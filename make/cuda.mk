@@ -2,9 +2,11 @@
 
 # By default, each current family of cards that this nvcc knows.
 CUDA_ARCH ?= $(filter 75 80 90 100 120,$(subst sm_,,$(shell $(NVCC) --list-gpu-code)))
+# The last of them is also compiled to PTX, for newer cards. CUDA_PTX=0 saves that third of the time.
+PTX_ARCH = $(if $(filter 0,$(CUDA_PTX)),,$(lastword $(CUDA_ARCH)))
 # Hopper's own matrix instructions need the target 90a, whose code runs on every sm_90 card.
 GENCODE = $(foreach arch,$(patsubst 90,90a,$(CUDA_ARCH)),-gencode=arch=compute_$(arch),code=sm_$(arch)) \
-	$(foreach arch,$(lastword $(CUDA_ARCH)),-gencode=arch=compute_$(arch),code=compute_$(arch))
+	$(foreach arch,$(PTX_ARCH),-gencode=arch=compute_$(arch),code=compute_$(arch))
 CUDA_ROOT = $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
 CUDA_LIBDIR = $(firstword $(wildcard $(CUDA_ROOT)/lib64) $(CUDA_ROOT)/lib)
 NVCCFLAGS ?= -O2 -Xfatbin=-compress-all

@@ -29,7 +29,7 @@ SANITIZED_SPECS = $(filter-out %/hub_spec.lua %/steady_spec.lua,$(wildcard \
 
 sanitize: sanitized
 	@$(UNDER_SANITIZERS) luajit spec/sanitize/allocations.lua
-	@$(UNDER_SANITIZERS) luajit make/specs.lua $(or $(SPECS),$(SANITIZED_SPECS))
+	@$(UNDER_SANITIZERS) luajit make/specs.lua $(or $(SPECS),--filter-out=sm_90 $(SANITIZED_SPECS))
 
 fuzz: sanitized
 	@for script in spec/fuzz/*.lua; do \

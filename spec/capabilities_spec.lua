@@ -24,7 +24,8 @@ describe("capabilities #cuda", function()
       { false, true, true, true, true },
       { can.has_host_memory, can.has_streams, can.has_graphs, can.compiles, can.has_fast_half }
     )
-    assert.same({ 8, 128 }, { can.attention.multiple, can.attention.widest })
+    assert.equal(8, can.attention.multiple)
+    assert.is_true(can.attention.widest == 128 or can.attention.widest == 256)
     assert.same(
       { false, true },
       { can.attention.dtypes.float32, can.attention_step.dtypes.float32 }

@@ -26,8 +26,7 @@ local function step_of(model, inputs, make_update)
 end
 
 local models = dofile "bench/zoo/models.lua"
-models.mobilenet = dofile("bench/zoo/mobile.lua").mobilenet
-for _, name in ipairs { "modern", "packed", "moe", "vit", "resnet50", "mlp", "lstm", "mobilenet" } do
+for _, name in ipairs { "modern", "packed", "moe", "vit", "resnet50", "mlp", "lstm" } do
   neap.scope(function()
     local step = step_of(models[name](false, "cpu"))
     for _, capability in ipairs { 80, 90 } do

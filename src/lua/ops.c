@@ -123,7 +123,7 @@ static int call_op(lua_State *L) {
   if (outputs > 8) luaL_checkstack(L, outputs + 8, name);
   for (int k = 0; k < outputs; k++) handles[k] = push_handle(L, state);
   check(L, state, name, apply(&call));
-  for (int k = 0; k < call.outputs; k++) handles[k]->tensor = call.out[k];
+  for (int k = 0; k < outputs && k < call.outputs; k++) handles[k]->tensor = call.out[k];
   lua_pop(L, outputs - call.outputs);  // the last may be left out
   return call.outputs;
 }

@@ -30,7 +30,7 @@ typedef struct Queries {
   Run *runs, *past;
 } Queries;
 
-#define EACH_RUN(run, queries) for (const Run *run = (queries)->runs; run < (queries)->past; run++)
+#define EACH_RUN_OF(queries) for (const Run *run = (queries)->runs; run < (queries)->past; run++)
 
 // One part's scratch memory.
 typedef struct Buffers {
@@ -150,7 +150,7 @@ static Queries queries_from(const Job *job, const Buffers *at, int64_t batch, in
 // How many of the block's keys come before this one.
 static int64_t columns_before(const Queries *queries, int64_t key) {
   int64_t count = 0;
-  EACH_RUN(run, queries) count += larger(0, smaller(key - run->first, run->count));
+  EACH_RUN_OF(queries) count += larger(0, smaller(key - run->first, run->count));
   return count;
 }
 
@@ -166,7 +166,7 @@ static Operand rows_from(Operand x, int64_t row) {
 // out [m, n] = scale · a · the block's rows of b, transposed.
 static void multiply_across(const Buffers *at, const Queries *queries, int64_t depth, real scale,
                             Operand a, Operand b, real *out) {
-  EACH_RUN(run, queries) {
+  EACH_RUN_OF(queries) {
     gemm(at->with, queries->m, run->count, depth, scale, a, transposed(rows_from(b, run->first)),
          false, out + run->column, queries->n);
   }
@@ -180,7 +180,7 @@ static void store_product(const Array *out, const Buffers *at, const Queries *qu
   real *to =
       is_direct ? (real *)head_row(out, queries->batch, queries->head, queries->first) : at->y;
   if (queries->n == 0) memset(to, 0, (size_t)(m * width) * sizeof *to);
-  EACH_RUN(run, queries) {
+  EACH_RUN_OF(queries) {
     gemm(at->with, m, width, run->count, scale, (Operand){a + run->column, queries->n, 1},
          rows_from(b, run->first), run->column > 0, to, is_direct ? out->stride[2] : width);
   }
@@ -190,7 +190,7 @@ static void store_product(const Array *out, const Buffers *at, const Queries *qu
 // Adds scale · a [m, n], transposed, · b to the block's keys' rows of `out`.
 static void add_by_key(real *out, int64_t width, const Buffers *at, const Queries *queries,
                        real scale, const real *a, Operand b) {
-  EACH_RUN(run, queries) {
+  EACH_RUN_OF(queries) {
     gemm(at->with, run->count, width, queries->m, scale, (Operand){a + run->column, 1, queries->n},
          b, true, out + run->first * width, width);
   }
@@ -218,7 +218,7 @@ static void score(const Job *job, const Buffers *at, const Queries *queries, Ope
 #pragma omp simd
     for (int64_t j = 0; j < queries->m * n; j++) at->derivatives[j] = 1 - p[j] * p[j], p[j] *= cap;
   }
-  EACH_RUN(run, queries) {
+  EACH_RUN_OF(queries) {
     for (int64_t j = 0; j < run->count; j += SQUARE) {
       if (state_of(job, queries, run->first + j) != CHANGES_SOME) continue;
       add_square(job, at, queries, run->first + j, run->column + j,
@@ -250,7 +250,7 @@ INLINE int64_t hide(real *p, int64_t seen, int64_t n) {
 static void draw_keep(const Job *job, const Queries *queries, int64_t query, int64_t seen,
                       real *keep) {
   int64_t head = queries->batch * job->H + queries->head;
-  EACH_RUN(run, queries) {
+  EACH_RUN_OF(queries) {
     for (int64_t j = 0; j < smaller(run->count, seen - run->column); j += 16) {
       uint64_t tile =
           attention_tile(head, job->T, job->S, query, run->first + j) + (uint64_t)(query % 8 * 4);
@@ -326,7 +326,7 @@ static void store_mask_gradient(const Job *job, const Queries *queries, int64_t 
   real *row =
       (real *)head_row(&job->launch->out[3], queries->batch, queries->head, queries->first + i);
   memset(row, 0, (size_t)job->S * sizeof *row);
-  EACH_RUN(run, queries)
+  EACH_RUN_OF(queries)
   memcpy(row + run->first, ds + run->column, (size_t)run->count * sizeof *ds);
 }
 

@@ -23,7 +23,7 @@ local MOST_SCORES = 2 ^ 22 -- of one head, that are stored at a time
 ---@field softcap number? c: scores become c · tanh(score / c), before a mask is added
 ---@field scale number? of the scores; 1 / sqrt(D) by default
 ---@field dropout number? of the weights
----@field length integer|Tensor? how many of the keys to use
+---@field length any a number or a tensor: how many of the keys to use
 
 ---@param q Tensor
 ---@param k Tensor
@@ -128,7 +128,7 @@ local function in_pieces(q, k, v, options)
       q:narrow(-2, first, count),
       k,
       v,
-      has_rows and mask:narrow(-2, first, count) or mask,
+      mask and has_rows and mask:narrow(-2, first, count) or mask,
       options.documents,
       options.length
     )

@@ -73,18 +73,19 @@ function fused.attention(q, k, v, options)
   if options.dropout > 0 then
     key, draw = generator.next_in_lane(q.device)
   end
-  local masking = not mask and fused.NO_MASK
-    or mask.dtype == "bool" and fused.HIDING_MASK
-    or fused.ADDED_MASK
-  local settings =
-    { q:size(-2), k:size(-2), options.causal and 1 or 0, options.window or 0, masking }
-  table.move(
-    { options.scale, options.softcap or 0, options.dropout, draw },
-    1,
-    4,
-    #settings + 1,
-    settings
-  )
+  local masking = mask and (mask.dtype == "bool" and fused.HIDING_MASK or fused.ADDED_MASK)
+    or fused.NO_MASK
+  local settings = {
+    q:size(-2),
+    k:size(-2),
+    options.causal and 1 or 0,
+    options.window or 0,
+    masking,
+    options.scale,
+    options.softcap or 0,
+    options.dropout,
+    draw,
+  }
   local squares = (mask or documents) and ops.attention_squares(mask, documents, settings)
   local mixed = ops.attention(heads(q), heads(k), heads(v), key, mask, documents, squares, settings)
   shape[#shape] = v:size(-1)

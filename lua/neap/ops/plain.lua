@@ -48,7 +48,6 @@ end
 
 ---@class PlainAttention: AttentionOptions
 ---@field dropout number
----@field length any
 ---@field later integer? how many more queries follow these
 ---@field kept Tensor? the weights that dropout keeps, if they have been drawn
 

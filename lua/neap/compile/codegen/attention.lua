@@ -48,7 +48,7 @@ local function mask_of(s)
     axes[name] = index.axis(name, size, index.ROW) -- so that no value has lanes
   end
   k:include(hole.body, axes)
-  local p = printer.new({ inputs = hole.inputs } --[[@as Step]], k, 1)
+  local p = printer.new(hole, k, 1)
   p:print(function() return true end)
   local section = p:finish(
     "  $BODY\n  return $VALUE;\n",

@@ -17,7 +17,7 @@ local PACK = 4 -- a bit of `varies`
 
 ---@class Printer
 ---@field kernel Kernel
----@field step Step
+---@field step Step|Hole
 ---@field values Value[]
 ---@field lanes integer N
 ---@field is_wide boolean an Index has 64 bits
@@ -67,7 +67,7 @@ function printer.spacing(k, each, lanes)
   return stride == 1 and is_aligned and "packed" or "apart"
 end
 
----@param s Step
+---@param s Step|Hole
 ---@param k Kernel its body, in any shape
 ---@param lanes integer
 ---@return Printer
@@ -129,7 +129,7 @@ end
 ---@return string
 function Printer:atom(atom, lane)
   if atom.axis then
-    return atom.axis == "pack" and "packs[p]" or atom.axis == "lane" and lane or atom.axis
+    return atom.axis == "pack" and "packs[p]" or atom.axis == "lane" and lane or assert(atom.axis)
   end
   local text, modulus = self:sum(atom.of, 0, lane), atom.modulus
   if not self.takes_sizes and bit.band(atom.varies, index.ROW) == 0 then
@@ -281,7 +281,7 @@ local BOUNDED = { add = "+", sub = "-", mul = "*", neg = "-", abs = "abs" }
 ---@return number
 local function bound(v)
   if v.kind == "index" then return v.index.high end
-  if v.kind == "id" or v.kind == "constant" then return math.abs(v.constant) end
+  if v.kind == "id" or v.kind == "constant" then return math.abs(v.constant or 0) end
   if v.kind ~= "apply" or not BOUNDED[v.op] then return math.huge end
   if not bounds[v] then
     local a, b = math.max(bound(v[1]), 1), v[2] and math.max(bound(v[2]), 1) or 0

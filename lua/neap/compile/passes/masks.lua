@@ -111,10 +111,11 @@ local function fill_hole(s, k, value)
   local nowhere = view.new(s.device, "float64", { 1 }).buffer
   k:store { buffer = nowhere, dtype = "float64", index = index.constant(0), value = value }
   local inputs = generated.step(k, { s }).inputs
-  s.inputs[MASK_AT[s.kernel]], s.hole =
-    false, { body = k, inputs = inputs, inputs_before = #s.inputs }
+  local operands = s.inputs --[[@as (View|false)[] ]]
+  s.hole, operands[MASK_AT[s.kernel]] =
+    { body = k, inputs = inputs, inputs_before = #operands }, false
   for _, v in ipairs(inputs) do
-    s.inputs[#s.inputs + 1] = v.buffer ~= nowhere and v
+    operands[#operands + 1] = v.buffer ~= nowhere and v
   end
 end
 

@@ -82,6 +82,7 @@ return function(steps)
   for _, s in ipairs(steps) do
     local buffer = s.accumulates and s.outputs[1].buffer
     local list, at = buffer and not is_seen[buffer] and uses[buffer] or {}, 1
+    if buffer then is_seen[buffer] = true end
     while list[at] do
       local chain = {}
       for use in function() return list[at + #chain] end do
@@ -89,7 +90,7 @@ return function(steps)
         chain[#chain + 1] = use
       end
       if #chain >= FEWEST then merge(chain, replaced) end
-      at, is_seen[buffer] = at + math.max(#chain, 1), true
+      at = at + math.max(#chain, 1)
     end
   end
   local result = {}
