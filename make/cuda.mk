@@ -2,7 +2,7 @@
 
 # By default, each current family of cards that this nvcc knows.
 CUDA_ARCH ?= $(filter 75 80 90 100 120,$(subst sm_,,$(shell $(NVCC) --list-gpu-code)))
-# The last of them is also compiled to PTX, for newer cards. CUDA_PTX=0 saves that third of the time.
+# The last of them is also compiled to PTX, for newer cards. CUDA_PTX=0 leaves that out.
 PTX_ARCH = $(if $(filter 0,$(CUDA_PTX)),,$(lastword $(CUDA_ARCH)))
 # Hopper's own matrix instructions need the target 90a, whose code runs on every sm_90 card.
 GENCODE = $(foreach arch,$(patsubst 90,90a,$(CUDA_ARCH)),-gencode=arch=compute_$(arch),code=sm_$(arch)) \
