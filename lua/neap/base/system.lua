@@ -56,8 +56,12 @@ function system.make_folder(path)
   end
 end
 
+---@param path string
+---@param permissions integer
+function system.set_mode(path, permissions) ffi.C.neap_chmod(path, permissions) end
+
 ---@param path string of a file that only its owner should read
-function system.make_private(path) ffi.C.neap_chmod(path, tonumber("600", 8)) end
+function system.make_private(path) system.set_mode(path, tonumber("600", 8)) end
 
 ---@param seconds number which a signal may cut short
 function system.sleep(seconds) ffi.C.neap_usleep(seconds * 1e6) end

@@ -8,7 +8,6 @@ ffi.cdef [[
   int neap_disk_symlink(const char *target, const char *path) __asm__("symlink");
   int neap_disk_link(const char *target, const char *path) __asm__("link");
   int neap_disk_access(const char *path, int mode) __asm__("access");
-  int neap_disk_chmod(const char *path, unsigned mode) __asm__("chmod");
   int neap_disk_statx(int at, const char *path, int flags, unsigned mask, void *to) __asm__("statx");
   int neap_disk_fileno(void *stream) __asm__("fileno");
   int neap_disk_flock(int descriptor, int operation) __asm__("flock");
@@ -77,10 +76,6 @@ function disk.mode(path)
   if C.neap_disk_statx(AT_FDCWD, path, 0, STATX_TYPE_AND_MODE, status) ~= 0 then return nil end
   return math.floor(status.mode / 2 ^ 12) == S_IFREG and status.mode % 2 ^ 9 or nil
 end
-
----@param path string
----@param permissions integer
-function disk.set_mode(path, permissions) C.neap_disk_chmod(path, permissions) end
 
 ---Waits until a file, or a folder's list of names, is on the disk.
 ---@param path string

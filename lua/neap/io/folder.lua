@@ -94,7 +94,7 @@ local function draft_change(caller, path, last, write)
       if not mode or not disk.is_writable(path .. name) then
         return check.fail(caller, "%s: it is not a file that can be written", path .. name)
       end
-      disk.set_mode(draft .. name, mode) -- some file systems have no modes
+      system.set_mode(draft .. name, mode) -- some file systems have no modes
     end
   end
   json.write(caller, draft .. PLAN, { last = last, stale = stale })

@@ -1,4 +1,5 @@
 -- Attention: its arguments, and the choice of its kernel.
+local as_autocast = require "neap.ops.as_autocast"
 local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
@@ -153,13 +154,6 @@ local function is_step(q, k, v, options)
     and has_step_kernel(q, k, v)
 end
 
----@param x Tensor
----@return Tensor
-local function autocast(x)
-  local _, wanted = core.modes()
-  return wanted and (x.dtype == "float32" or dtype.is_half[x.dtype]) and x:to(wanted) or x
-end
-
 ---The length as an int64 scalar, picked from those that the cache allows. Any other is a bad
 ---index, which a device reports without the host reading the length.
 ---@param length Tensor
@@ -228,7 +222,7 @@ M.attention = define("attention", "q k v", {
   dropout = { "share", 0 },
   length = { "value" },
 }, function(q, k, v, given)
-  q, k, v = autocast(q), autocast(k), autocast(v)
+  q, k, v = as_autocast(q), as_autocast(k), as_autocast(v)
   check_operands(q, k, v)
   local options, length, keys = settle(q, k, given), given.length, k:size(-2)
   if check.is_tensor(length) then

@@ -1,5 +1,6 @@
 -- Convolutions and their transposes. C channels become O in G groups, and a window of T taps makes
 -- M stops in all; see src/ops/window.h.
+local as_autocast = require "neap.ops.as_autocast"
 local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
@@ -59,14 +60,6 @@ rule.each(
 ---@return integer[]
 local function attributes(s, groups)
   return sliding.attributes(s.sides, s.size, s.stride, s.padding, s.dilation, { groups })
-end
-
----`x` as autocast would pass it to a matrix product.
----@param x Tensor
----@return Tensor
-local function lowered(x)
-  local _, autocast = core.modes()
-  return autocast and (x.dtype == "float32" or dtype.is_half[x.dtype]) and x:to(autocast) or x
 end
 
 ---@type boolean?
@@ -197,8 +190,8 @@ local function check_filters(volumes, weight, bias, groups, directions, is_trans
   elseif bias and (bias.ndim ~= 1 or #bias ~= outputs) then
     check.fail("conv", "bias has shape %s; it must be [%d]", check.shape_text(bias.shape), outputs)
   elseif bias and bias.dtype ~= volumes.dtype then
-    local widened = volumes.dtype:find "^float8" and "bfloat16" or lowered(volumes).dtype
-    if lowered(bias).dtype == widened then return end
+    local widened = volumes.dtype:find "^float8" and "bfloat16" or as_autocast(volumes).dtype
+    if as_autocast(bias).dtype == widened then return end
     check.fail(
       "conv",
       "x is %s and bias is %s; they must have one dtype",
@@ -260,7 +253,7 @@ local function convolution(directions)
   }, function(x, weight, bias, options)
     local volumes = sliding.as_volumes(x, directions)
     check_filters(volumes, weight, bias, options.groups, directions)
-    volumes, weight = lowered(volumes), sliding.as_volumes(weight, directions)
+    volumes, weight = as_autocast(volumes), sliding.as_volumes(weight, directions)
     local s = sliding_of(volumes, weight, options, directions)
     if options.padding == "same" then volumes = pad_to_same(volumes, s) end
     if has_patches(s, volumes:size(2)) then
@@ -322,7 +315,7 @@ local function transposed(directions)
   }, function(x, weight, bias, options)
     local volumes = sliding.as_volumes(x, directions)
     check_filters(volumes, weight, bias, options.groups, directions, true)
-    volumes, weight = lowered(volumes), sliding.as_volumes(weight, directions)
+    volumes, weight = as_autocast(volumes), sliding.as_volumes(weight, directions)
     local s = sliding_of(volumes, weight, options, directions)
     volumes = widen(volumes, s, triple("output_padding", options.output_padding, directions, 0))
     volumes, weight = sliding.channels_last(volumes), weight:permute(1, 3, 4, 5, 2)

@@ -41,10 +41,7 @@ local function use(is_used) return is_used and "ALWAYS" or "NEVER" end
 local function mask_of(s)
   local hole, axes, k = s.hole, {}, kernel.new(1, 1)
   if not hole then return "using Mask = NoMask;\n", {} end
-  local squares = PASSES[s.kernel] and s.inputs[7] or s.outputs[1]
-  local sizes =
-    { batch = squares.shape[1], head = squares.shape[2], query = s.attrs[1], key = s.attrs[2] }
-  for name, size in pairs(sizes) do
+  for name, size in pairs(hole.sizes) do
     axes[name] = index.axis(name, size, index.ROW) -- so that no value has lanes
   end
   k:include(hole.body, axes)

@@ -310,9 +310,8 @@ end
 ---@param s Step
 ---@param hole Hole
 local function fill_hole(s, hole)
-  local squares = s.kernel == "attention_squares" and s.outputs[1] or s.inputs[7]
-  local batch, heads, queries, keys = squares.shape[1], squares.shape[2], s.attrs[1], s.attrs[2]
-  local k = kernel.new(batch * heads * queries, keys)
+  local heads, queries, keys = hole.sizes.head, hole.sizes.query, hole.sizes.key
+  local k = kernel.new(hole.sizes.batch * heads * queries, keys)
   k:include(hole.body, {
     batch = index.div(k.row, heads * queries),
     head = index.mod(index.div(k.row, queries), heads),

@@ -17,6 +17,7 @@ local STORED_PER_QUERY_ELEMENT = 4
 ---A mask as code.
 ---@class Hole
 ---@field body Kernel over the axes batch, head, query and key. It stores the mask, to no memory.
+---@field sizes table<string, integer> of those axes
 ---@field inputs View[] what it loads, which follow the step's own inputs, and then its store's
 ---@field inputs_before integer
 
@@ -112,8 +113,11 @@ local function fill_hole(s, k, value)
   k:store { buffer = nowhere, dtype = "float64", index = index.constant(0), value = value }
   local inputs = generated.step(k, { s }).inputs
   local operands = s.inputs --[[@as (View|false)[] ]]
-  s.hole, operands[MASK_AT[s.kernel]] =
-    { body = k, inputs = inputs, inputs_before = #operands }, false
+  local squares = s.kernel == "attention_squares" and s.outputs[1] or s.inputs[7]
+  local sizes =
+    { batch = squares.shape[1], head = squares.shape[2], query = s.attrs[1], key = s.attrs[2] }
+  s.hole = { body = k, sizes = sizes, inputs = inputs, inputs_before = #operands }
+  operands[MASK_AT[s.kernel]] = false
   for _, v in ipairs(inputs) do
     operands[#operands + 1] = v.buffer ~= nowhere and v
   end

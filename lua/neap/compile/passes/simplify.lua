@@ -187,14 +187,9 @@ local function undoes(uses, copy)
   local seen = #original.shape == #first.outputs[1].shape
     and view.moved(from, first.outputs[1], original)
   if not (seen and view.are_alike(seen, to)) then return false end
-  step.move_uses({ unpack(uses[to.buffer], 2) }, original.buffer)
-  table.move(
-    uses[to.buffer],
-    2,
-    #uses[to.buffer],
-    #uses[original.buffer] + 1,
-    uses[original.buffer]
-  )
+  local readers = table.move(uses[to.buffer], 2, #uses[to.buffer], 1, {})
+  step.move_uses(readers, original.buffer)
+  table.move(readers, 1, #readers, #uses[original.buffer] + 1, uses[original.buffer])
   return true
 end
 

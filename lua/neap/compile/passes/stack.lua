@@ -85,7 +85,8 @@ return function(steps)
     if buffer then is_seen[buffer] = true end
     while list[at] do
       local chain = {}
-      for use in function() return list[at + #chain] end do
+      for i = at, #list do
+        local use = list[i]
         if not is_shallow(use) or chain[1] and not continues(uses, chain[1], use) then break end
         chain[#chain + 1] = use
       end
