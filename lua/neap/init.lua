@@ -37,6 +37,7 @@ neap.distributed = require "neap.distributed"
 neap.tokenizer = require "neap.tokenizer"
 neap.data = require "neap.data"
 neap.models = require "neap.models"
+neap.train = require "neap.train"
 neap.plot = require "neap.tools.plot"
 neap.progress = require "neap.tools.progress"
 

@@ -2,8 +2,6 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 
-local ops = core.ops
-
 ---@class ProfileRow
 ---@field name string
 ---@field device string
@@ -13,49 +11,17 @@ local ops = core.ops
 ---@field bytes number each operand counted once
 ---@field operations number of matrix products and attention
 
----The best rate of a few launches.
----@param work function
----@param field "bytes"|"operations"
----@return number
-local function best_rate(work, field)
-  local best = 0
-  for _, launch in
-    ipairs(core.profile(function()
-      for _ = 1, 4 do
-        work()
-      end
-    end))
-  do
-    best = math.max(best, launch[field] / launch.seconds)
-  end
-  return best
-end
-
-local ceilings = {} ---@type table<string, number>
-
----The rate of a large copy, or of a large product in that dtype.
----@param device string
----@param dtype string? of a product
----@return number
-local function ceiling(device, dtype)
-  local key, mark = device .. (dtype or ""), core.mark()
-  if not ceilings[key] then
-    local side = device == "cpu" and (dtype and 768 or 4096) or (dtype and 4096 or 8192)
-    local x = ops.sin(ops.ramp(0, 1, "float32", device, side, side)):to(dtype or "float32")
-    local function work() core.free(dtype and ops.linear(x, x, nil, 1) or ops.clone(x)) end
-    ceilings[key] = best_rate(work, dtype and "operations" or "bytes")
-  end
-  return core.keep(mark, ceilings[key])
-end
-
 ---@param row ProfileRow
 ---@param is_half boolean
 ---@return string
 local function rate_text(row, is_half)
   local computes = row.operations > 0
   local rate = (computes and row.operations or row.bytes) / row.seconds
-  local ok, best =
-    pcall(ceiling, row.device, computes and (is_half and "bfloat16" or "float32") or nil)
+  local ok, best = pcall(
+    require "neap.ops.ceiling",
+    row.device,
+    computes and (is_half and "bfloat16" or "float32") or nil
+  )
   local unit = computes and "GFLOP/s" or "GB/s   "
   return ("%9.0f %s %4s"):format(
     rate / 1e9,

@@ -9,6 +9,7 @@ local json = require "neap.io.json"
 local lockstep = require "neap.distributed.lockstep"
 local module = require "neap.nn.module"
 local safetensors = require "neap.io.safetensors"
+local system = require "neap.base.system"
 
 local checkpoint = {}
 
@@ -85,6 +86,38 @@ end
 ---@param device string
 ---@return table<string, any>
 function checkpoint.load(path, device) return (read(path, device)) end
+
+---The values that hold no tensors, read from the header alone and so not yet checked.
+---@param path string
+---@return table<string, any> values which are none if there is no such file
+function checkpoint.peek(path)
+  if not file.exists(path) then return {} end
+  local _, header = formats.load(path, { device = "cpu", names = {}, is_checkpoint = true })
+  local outline, values = json.decode(header and header[CONTENTS_KEY] or ""), {}
+  for name, part in pairs(json.is_object(outline) and outline or {}) do
+    values[name] = contents.join(part, {})
+  end
+  return values
+end
+
+---Raises now, and not after the training, if no checkpoint can be written at `path`.
+---@param path string
+function checkpoint.probe(path)
+  lockstep.on_first("checkpoint.probe", function()
+    local probe = ("%s.%d.probe"):format(path, system.process_id())
+    local stream, cause = io.open(probe, "w")
+    if not stream then
+      return check.fail(
+        "checkpoint",
+        "cannot write %s: %s",
+        path,
+        tostring(cause):match "[^:]*$":sub(2)
+      )
+    end
+    stream:close()
+    os.remove(probe)
+  end)
+end
 
 ---The options that a model's `config` has, and lacked when version 1 was written.
 local LATER_OPTIONS = { causal = true, generation = true, tied = true }

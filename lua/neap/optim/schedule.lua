@@ -37,4 +37,24 @@ function M.cosine_schedule(...)
   end
 end
 
+local read_trapezoid = check.signature(
+  "trapezoid_schedule",
+  "peak:amount steps:size",
+  { warmup = { "count", 0 }, decay = { "count" }, final = { "amount", 0 } }
+)
+
+---Warms up to `peak`, stays there, and over the last `decay` steps falls in a line toward `final`,
+---which it reaches just after step `steps`.
+---@param ... number|{ warmup: integer?, decay: integer?, final: number? } peak, steps, options
+---@return fun(step: integer): number
+function M.trapezoid_schedule(...)
+  local peak, steps, options = read_trapezoid(...)
+  local rise, final = M.warmup_schedule(peak, options.warmup), options.final
+  local decay = options.decay or math.floor(steps / 2)
+  return function(step)
+    local rate, left = rise(step), math.max(steps + 1 - step, 0)
+    return math.min(rate, final + (peak - final) * left / (decay + 1))
+  end
+end
+
 return M

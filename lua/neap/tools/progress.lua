@@ -13,7 +13,7 @@ local core = require "neap.core"
 local Progress = {}
 Progress.__index = Progress
 
-local WIDTH, REDRAW_SECONDS, PLAIN_LINES = 20, 0.1, 20
+local WIDTH, REDRAW_SECONDS, PLAIN_LINES, PLAIN_SECONDS = 20, 0.1, 20, 60
 local CLEAR = "\r\27[K"
 local UNWRAPPED, WRAPPED = "\27[?7l", "\27[?7h" -- a line that wraps cannot be redrawn
 local MOST_LOSSES, LEVELS = 1000, { "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█" }
@@ -53,12 +53,21 @@ local function record(bar, step, loss)
   end
 end
 
+---@param seconds integer
+---@return string such as "4:05" or "2:04:05"
+local function duration(seconds)
+  local hours, minutes = math.floor(seconds / 3600), math.floor(seconds / 60) % 60
+  local start = hours > 0 and ("%d:%02d"):format(hours, minutes) or minutes
+  return ("%s:%02d"):format(start, seconds % 60)
+end
+
 ---Shows that `done` steps are finished. `describe` gives the rest of the line, and may give the
 ---loss for the curve; it is called only when the line is drawn, so it may wait for the GPU.
 ---@param done integer
 ---@param describe (fun(): string, number?)?
 function Progress:update(done, describe)
   local is_due = done % math.ceil(self.total / PLAIN_LINES) == 0
+    or core.clock() - math.max(self.shown, self.started) >= PLAIN_SECONDS
   if self.is_live then is_due = core.clock() - self.shown >= REDRAW_SECONDS end
   if not is_due and done < self.total then return end
   local note, loss = "", nil
@@ -73,13 +82,12 @@ function Progress:update(done, describe)
   local filled = math.min(WIDTH, math.floor(WIDTH * done / self.total))
   io.write(
     self.is_live and CLEAR .. UNWRAPPED or "",
-    ("[%s%s] %d/%d  %d:%02d left  %s"):format(
+    ("[%s%s] %d/%d  %s left  %s"):format(
       #self.losses > 0 and sparkline(self, filled) or ("#"):rep(filled),
       ("."):rep(WIDTH - filled),
       done,
       self.total,
-      math.floor(left / 60),
-      left % 60,
+      duration(left),
       note or ""
     ),
     self.is_live and WRAPPED or "",
@@ -97,7 +105,7 @@ end
 function Progress:print(line)
   io.write(self.is_live and CLEAR or "", line, "\n")
   io.flush()
-  self.shown = 0
+  if self.is_live then self.shown = 0 end
 end
 
 local read_options = check.options("progress", { done = { "count", 0 } })

@@ -21,15 +21,20 @@ function flags.quit(format, ...)
   os.exit(1)
 end
 
+---@param ok boolean
+---@param ... any
+---@return any ...
+local function conclude(ok, ...)
+  if ok then return ... end
+  local text = tostring((...)):gsub("^.*(interrupted)!$", "%1")
+  flags.quit("%s", text:match "^[^:]*:%d+: [%w_.]+: (.*)" or text:match "^[%w_.]+: (.*)" or text)
+end
+
 ---Calls `fn(...)`. If that raises, ends the program with the message alone.
 ---@param fn function
 ---@param ... any
----@return any
-function flags.try(fn, ...)
-  local ok, result = pcall(fn, ...)
-  if not ok then flags.quit("%s", (tostring(result):gsub("^.-:%d+: [%w_.]+: ", ""))) end
-  return result
-end
+---@return any ...
+function flags.try(fn, ...) return conclude(pcall(fn, ...)) end
 
 ---Writes at once, and ends the program if that fails, so that no long job runs for nothing.
 ---@param text string
@@ -148,6 +153,21 @@ function flags.read(usage, help)
     flags.quit("%s is missing; expected %s", missing.label, usage)
   end
   return values
+end
+
+---The flags that were read, as a library's options: `--micro-batch` becomes `micro_batch`.
+---@param values table<string, any>
+---@param sizes string the flags that may not be 0, apart by spaces
+---@return table<string, any>
+function flags.options(values, sizes)
+  for key in sizes:gmatch "%S+" do
+    if values[key] == 0 then flags.quit("--%s must be at least 1", key) end
+  end
+  local options = {}
+  for key, value in pairs(values) do
+    options[key:gsub("-", "_")] = value
+  end
+  return options
 end
 
 return flags

@@ -19,11 +19,13 @@ With no script or code, neap opens a prompt. neap, nn and optim are loaded.
   -v, --version  prints the version
 
 Commands:
-  train          trains a language model on a text file; see neap train --help
-  generate       writes text with a model; see neap generate --help
+  train          trains a language model from nothing
+  generate       writes text with a model
   doctor         shows devices and libraries, and runs a quick test
   help NAME      prints the reference's entry for a name
-  annotations    prints definitions for editors that use the Lua language server]]
+  annotations    prints definitions for editors that use the Lua language server
+
+Each command lists its flags with --help.]]
 
 ---@param format string
 ---@param ... any
@@ -40,21 +42,13 @@ local function run_or_quit(chunk, ...)
   if not ok then quit("%s", message) end
 end
 
----@param file string in examples/
----@return function
-local function example(file)
-  return function()
-    _G.arg[0] = system.resource("examples/" .. file)
-    local chunk, problem = loadfile(arg[0])
-    if not chunk then return quit("%s", problem) end
-    local ok, message = pcall(chunk, unpack(arg))
-    if not ok then quit("%s", tostring(message):gsub("^.*(interrupted)!$", "%1")) end
-  end
-end
-
 ---Each reads its own arguments from `arg`.
 ---@type table<string, function>
-local commands = { train = example "train_gpt.lua", generate = example "generate.lua" }
+local commands = {}
+
+for _, name in ipairs { "train", "generate" } do
+  commands[name] = function() flags.try(require("neap.tools.cli." .. name)) end
+end
 
 function commands.doctor()
   flags.read ""

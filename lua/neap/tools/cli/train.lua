@@ -1,0 +1,100 @@
+-- neap train
+local flags = require "neap.tools.cli.flags"
+local neap = require "neap"
+local report = require "neap.tools.cli.report"
+
+local SHARED = "[--out PATH] [--steps N] [--log FOLDER] [--seed N] [--device NAME] [--shard]"
+local OF_DATA = "[--depth N] [--tokenizer NAME] [--vocab N] [--column NAME] [--encoding NAME] [--context N] "
+  .. "[--batch N] [--micro-batch N] [--lr X] [--precision float32|bfloat16|float8] [--save-seconds X] "
+  .. "[--validate-steps N]"
+
+local HELP = [[
+usage: neap train --data PATH --out FOLDER [FLAG]...
+       neap train --text FILE [--out FILE] [--recipe cpu|gpu] [FLAG]...
+
+With --data, trains a language model from nothing, and writes a folder that neap generate and
+Transformers load. Ctrl-C saves and stops, and the same command goes on from there.
+
+  --data PATH         text, JSON Lines (either may be gzipped) or Parquet, or a folder of them
+  --out FOLDER        for the model, and under training/ its checkpoint, tokens and logs
+  --depth N           the model's size: N layers, 64 N wide; 12 has about 110M parameters
+  --tokenizer NAME    a published tokenizer; by default one is trained
+  --vocab N           the size of the one that is trained
+  --column NAME       the field of each record that holds its text (text)
+  --encoding NAME     of the text files (UTF-8)
+  --context N         tokens in a row
+  --batch N           rows in a step, over all ranks
+  --micro-batch N     the most rows in one pass; a step adds up its passes
+  --lr X              Muon's peak rate, which AdamW's follows (0.02)
+  --precision NAME    float32, bfloat16 or float8
+  --save-seconds X    between checkpoints (600)
+  --validate-steps N  between validations
+
+With --text, trains a character-level GPT-2 on one file, and keeps a checkpoint in --out.
+
+Both take:
+  --steps N           the length of the run
+  --log FOLDER        for TensorBoard
+  --seed N            (1)
+  --device NAME       cpu or cuda; by default a GPU if there is one
+  --shard             under mpirun or srun, shares the optimizers' state among the ranks
+
+Defaults that are not shown follow the depth, the data and the machine.]]
+
+---@param model Module
+---@param ids Tensor
+---@param count integer
+---@return Tensor ids and `count` more, each drawn from the last that fit in the context
+local function slide(model, ids, count)
+  local device = model.config.device
+  ids = ids:to(device)
+  for _ = 1, count do
+    local window = ids[{ { -math.min(#ids, model.config.context), -1 } }]
+    local logits = neap.autocast(device == "cpu" and "float32" or "bfloat16", model, window)[-1]
+    ids = neap.cat { ids, (logits:to "float32" / 0.8):softmax():multinomial(1) }
+  end
+  return ids
+end
+
+---@param options table<string, any>
+local function on_characters(options)
+  local outcome, model, tokenizer, first = require("neap.train.characters").train(options)
+  report.exit_if_stopped(outcome, options.out ~= nil)
+  if neap.distributed.rank() > 1 then return end
+  local sample = tokenizer:decode(neap.no_grad(slide, model, first, 400))
+  print("\n" .. sample:gsub("[%z\1-\8\11-\31\127]", "?") .. "\n")
+  print(("best validation loss %.4f"):format(outcome.best))
+end
+
+---@param options table<string, any>
+local function on_data(options)
+  local outcome, model, tokenizer = neap.train.pretrain(options)
+  report.exit_if_stopped(outcome, true)
+  if neap.distributed.rank() > 1 then return end
+  assert(model and tokenizer)
+  print(("saved %s, which writes:\n"):format(options.out))
+  local count = math.min(160, model.config.context - 1)
+  local sampling =
+    { max_tokens = count, min_tokens = math.ceil(count / 2), temperature = 0.7, top_k = 40 }
+  local ids = model:generate({ model.config.stop[1] }, sampling)
+  print(report.printable(tokenizer:decode(ids, { skip_special_tokens = true })))
+end
+
+return function()
+  local given = flags.read(
+    ("[--data PATH] [--text FILE] [--recipe cpu|gpu] %s %s"):format(SHARED, OF_DATA),
+    HELP
+  )
+  if not (given.data or given.text) then flags.quit "--data or --text is missing; see --help" end
+  if given.data and not given.out then
+    flags.quit "--out is missing; it names the model's folder"
+  end
+  for flag in (given.data and "--text --recipe" or OF_DATA):gmatch "%-%-([%w-]+)" do
+    if given[flag] then
+      flags.quit("--%s does not go with %s", flag, given.data and "--data" or "--text")
+    end
+  end
+  local options = flags.options(given, "steps depth vocab context batch micro-batch validate-steps")
+  options.on_event = report.observer()
+  return (given.data and on_data or on_characters)(options)
+end

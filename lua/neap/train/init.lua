@@ -1,0 +1,87 @@
+-- Whole jobs on language models, and the parts that they are made of. Each loads on first use.
+local check = require "neap.base.check"
+
+local train = {}
+
+---A job runs for long and calls its user's code, so unlike `define` this frees nothing at its end.
+---@param name string which is also its file's
+---@param signature string see `check.signature`
+---@param options table<string, any> see `check.options`
+---@param required string? the options that must be given, apart by spaces
+---@return function
+local function job(name, signature, options, required)
+  local title, read = "train." .. name, nil
+  local function public(...)
+    read = read or check.signature(title, signature, options)
+    local given = select(-1, read(...))
+    for key in (required or ""):gmatch "%S+" do
+      if given[key] == nil then check.fail(title, "the option %s is missing", key) end
+    end
+    return check.conclude(true, require("neap.train." .. name)(read(...)))
+  end
+  return public
+end
+
+---@type fun(options: table<string, any>): neap.Outcome
+train.loop = job("loop", "", {
+  model = { "table" },
+  steps = { "size" },
+  step = { "callable" },
+  validate = { "callable" },
+  validate_steps = { "size" },
+  validate_first = false,
+  checkpoint = { "string" },
+  state = { "table" },
+  settings = { "table" },
+  notes = { "table" },
+  save_seconds = { "amount", 600 },
+  save_steps = { "size" },
+  on_save = { "callable" },
+  log = { "string" },
+  peak = { "amount" },
+  on_event = { "callable" },
+}, "model steps step")
+
+---@type fun(optimizers: Optimizer|Optimizer[], loss_of: function, options: { clip: number? }?): neap.TrainStep
+train.step = job("step", "optimizers:table loss_of:callable", { clip = { "amount", 1 } })
+
+---@type fun(options: table<string, any>): neap.Recipe
+train.recipe = job("recipe", "", {
+  tokens = { "size" },
+  device = "cpu",
+  depth = { "size" },
+  vocab = { "size" },
+  context = { "size" },
+  batch = { "size" },
+  steps = { "size" },
+}, "tokens")
+
+---@type fun(model: Module, options: { lr: number?, weight_decay: number? }?): Optimizer[]
+train.optimizers =
+  job("optimizers", "model:table", { lr = { "amount", 0.02 }, weight_decay = { "amount", 0.01 } })
+
+---@type fun(options: table<string, any>): neap.Outcome, Module?, BPE?
+train.pretrain = job("pretrain", "", {
+  data = { "string" },
+  out = { "string" },
+  column = { "string" },
+  encoding = { "string" },
+  tokenizer = { "string" },
+  depth = { "size" },
+  vocab = { "size" },
+  context = { "size" },
+  batch = { "size" },
+  micro_batch = { "size" },
+  steps = { "size" },
+  lr = { "amount" },
+  seed = { "count" },
+  precision = { "string" },
+  device = { "string" },
+  shard = false,
+  log = { "string" },
+  save_seconds = { "amount" },
+  validate_steps = { "size" },
+  on_event = { "callable" },
+}, "data out")
+
+return train

@@ -1,0 +1,208 @@
+-- Trains a language model from nothing: from text to token files to a folder that Transformers loads.
+local check = require "neap.base.check"
+local data = require "neap.data"
+local distributed = require "neap.distributed"
+local feed = require "neap.train.feed"
+local machine = require "neap.train.machine"
+local models = require "neap.models"
+local neap = require "neap.ops"
+local optim = require "neap.optim"
+local signals = require "neap.train.signals"
+local tokenizers = require "neap.tokenizer"
+local train = require "neap.train"
+local workspace = require "neap.train.workspace"
+
+local BYTES_A_TOKEN = 3.5 -- a guess, until there is a tokenizer
+
+-- A run keeps these for life, and remembers those until it is given others.
+local FIXED = { "depth", "vocab", "context", "batch", "lr", "seed" }
+local REMEMBERED =
+  { "column", "encoding", "tokenizer", "micro_batch", "precision", "validate_steps" }
+
+---The options, with those that were left out taken from the run that is being resumed.
+---@param given table<string, any>
+---@param saved table<string, any> the checkpoint's plain values
+---@return table<string, any>
+local function resumed_options(given, saved)
+  local options, settings = setmetatable({}, { __index = given }), saved.settings
+  if settings == nil then return options end
+  if type(settings) ~= "table" or not settings.corpus then
+    check.fail("train", "%s holds a checkpoint of another kind of job", given.out)
+  end
+  for _, name in ipairs(FIXED) do
+    if given[name] and given[name] ~= settings[name] then
+      local message =
+        "%s is a run with %s = %s, not %s; leave that out to go on, or give another folder"
+      check.fail("train", message, given.out, name, settings[name], given[name])
+    end
+    options[name] = settings[name]
+  end
+  for _, name in ipairs(REMEMBERED) do
+    options[name] = given[name] or (saved.notes or {})[name]
+  end
+  options.steps = given.steps or saved.steps
+  return options
+end
+
+---@param options table<string, any>
+---@param tokens number
+---@param vocab integer?
+---@return neap.Recipe
+local function recipe_for(options, tokens, vocab)
+  return train.recipe {
+    tokens = math.max(math.ceil(tokens), 1),
+    device = options.device,
+    depth = options.depth,
+    vocab = vocab or options.vocab,
+    context = options.context,
+    batch = options.batch,
+    steps = options.steps,
+  }
+end
+
+---Finds the token files, or makes them. Every rank asks, and all but one wait for the folder's lock.
+---@param options table<string, any>
+---@param folder string
+---@param tell fun(event: neap.Event)
+---@return Corpus? corpus or nil if a signal came first
+---@return integer vocab_or_signal
+local function corpus_for(options, folder, tell)
+  if data.is_corpus(options.data) then
+    if options.tokenizer then
+      check.fail("train", "%s is prepared, so it has its own tokenizer", options.data)
+    end
+    local corpus = data.corpus(options.data)
+    return corpus, corpus.tokenizer.size
+  end
+  local tokenizer = options.tokenizer and tokenizers.load(options.tokenizer)
+  local vocab = tokenizer and tokenizer.size
+    or recipe_for(options, data.size(options.data) / BYTES_A_TOKEN).vocab
+  local signal
+  local ok, corpus = pcall(signals.catching, data.prepare, options.data, folder, {
+    tokenizer = tokenizer,
+    vocab = not tokenizer and vocab or nil,
+    column = options.column,
+    encoding = options.encoding,
+    on_progress = function(done, total)
+      tell { kind = "prepare", step = done, steps = total }
+      signal = signals.pending()
+      if signal then error "stopped" end
+    end,
+  })
+  if signal then return nil, signal end
+  return check.conclude(ok, corpus), vocab
+end
+
+---@param options table<string, any>
+---@param names string[]
+---@return table<string, any>
+local function pick(options, names)
+  local picked = {}
+  for _, name in ipairs(names) do
+    picked[name] = options[name]
+  end
+  return picked
+end
+
+---@param recipe neap.Recipe
+---@param corpus Corpus
+---@param device string
+---@return Module
+local function new_model(recipe, corpus, device)
+  local config = recipe.config
+  config.device, config.stop = device, { corpus.separator }
+  return models.Qwen3(config)
+end
+
+---@param model Module
+---@param optimizers Optimizer[]
+---@param batches neap.Feed
+---@param recipe neap.Recipe
+---@param precision string
+---@return fun(step: integer): table
+local function stepper(model, optimizers, batches, recipe, precision)
+  local corpus, tokens = batches.corpus, recipe.batch * recipe.context
+  local rate = optim.trapezoid_schedule(
+    1,
+    recipe.steps,
+    { warmup = math.min(40, math.floor(recipe.steps / 20)) }
+  )
+  local bits_a_nat = corpus.size / corpus.bytes / math.log(2)
+  local weight = batches.parts * distributed.size() / tokens -- the last part may be padded
+  local update = train.step(optimizers, function(ids, targets, documents)
+    local logits = neap.autocast(precision, model, ids, { documents = documents })
+    local loss = neap.cross_entropy(logits, targets, { reduction = "sum" }) * weight
+    return loss, { bits_per_byte = loss * bits_a_nat }
+  end)
+  return function(step)
+    for _, opt in ipairs(optimizers) do
+      opt.lr_scale = rate(step)
+    end
+    local metrics = update(batches.parts, function(part) return batches:take(step, part) end)
+    batches:fetch(step + 1, 1)
+    metrics.lr, metrics.tokens = optimizers[1].lr * rate(step), tokens
+    return metrics
+  end
+end
+
+---@param given table<string, any> see `train.pretrain`
+---@return neap.Outcome
+---@return Module?
+---@return BPE?
+return function(given)
+  if given.tokenizer and given.vocab then
+    check.fail("train", "give a tokenizer or a vocab, not both")
+  end
+  local function tell(event)
+    return distributed.rank() == 1 and given.on_event and given.on_event(event)
+  end
+  local device = machine.device(given.device)
+  machine.precision(device, given.precision)
+  data.size(given.data) -- a wrong path makes no folder
+  local places = workspace(given.out)
+  local options = resumed_options(given, places.saved)
+  options.device, options.lr, options.seed = device, options.lr or 0.02, options.seed or 1
+  local corpus, vocab = corpus_for(options, places.corpus, tell)
+  if not corpus then return { step = places.saved.step or 0, signal = vocab } end
+  if places.saved.settings and places.saved.settings.corpus ~= corpus.fingerprint then
+    local message =
+      "%s was trained on other tokens; give the data and tokenizer that it had, or another folder"
+    check.fail("train", message, given.out)
+  end
+  local recipe, precision =
+    recipe_for(options, corpus.size, corpus.tokenizer.size),
+    machine.precision(device, options.precision)
+  options.depth, options.vocab, options.context, options.batch =
+    recipe.depth, vocab, recipe.context, recipe.batch
+  local settings = pick(options, FIXED)
+  settings.corpus = corpus.fingerprint
+
+  neap.seed(options.seed)
+  local model = new_model(recipe, corpus, device)
+  local optimizers = train.optimizers(model, { lr = options.lr })
+  distributed.parallel(model, optimizers, { shard = options.shard })
+  local most = machine.tokens_a_pass(device, precision, recipe.config, recipe.parameters)
+    / recipe.context
+  local batches = feed.new(corpus, recipe, options.micro_batch or most, options.seed, device)
+  local summary = "depth %d, %d steps of %d × %d tokens from %.0f, in %s"
+  summary =
+    summary:format(recipe.depth, recipe.steps, recipe.batch, recipe.context, corpus.size, precision)
+  tell { kind = "note", text = machine.describe(model, summary, device) }
+  local outcome = train.loop {
+    model = model,
+    steps = recipe.steps,
+    step = stepper(model, optimizers, batches, recipe, precision),
+    validate = batches:validator(model, precision),
+    validate_steps = options.validate_steps or math.min(500, 50 * math.ceil(recipe.steps / 500)),
+    checkpoint = places.checkpoint,
+    state = { model = model, muon = optimizers[1], adamw = optimizers[2] },
+    settings = settings,
+    notes = pick(options, REMEMBERED),
+    save_seconds = options.save_seconds,
+    on_save = function() models.save(places.model, model, { tokenizer = corpus.tokenizer }) end,
+    log = options.log or places.logs,
+    peak = distributed.size() * machine.peak(device, precision) / recipe.operations,
+    on_event = given.on_event,
+  }
+  return outcome, model, corpus.tokenizer
+end

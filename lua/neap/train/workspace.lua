@@ -1,0 +1,44 @@
+-- A job's output folder: the model at its top, and what the job needs to go on under training/.
+local check = require "neap.base.check"
+local checkpoint = require "neap.io.checkpoint"
+local file = require "neap.io.file"
+local system = require "neap.base.system"
+
+---@class neap.Workspace
+---@field model string the folder, ending in a slash
+---@field checkpoint string
+---@field logs string
+---@field corpus string
+---@field saved table<string, any> the plain values of the checkpoint, such as `settings` and `steps`
+
+---Makes the folder, or opens it for resuming. One that holds somebody else's model is refused.
+---@param out string
+---@return neap.Workspace
+return function(out)
+  if out == "" then check.fail("train", "the output folder's name is empty") end
+  local top = out:gsub("/*$", "/", 1)
+  local own = top .. "training/"
+  local path = own .. "checkpoint.safetensors"
+  if file.exists((top:gsub("/$", ""))) and not file.exists(top) then
+    check.fail("train", "%s is a file, not a folder", out)
+  end
+  for _, name in ipairs {
+    "config.json",
+    "adapter_config.json",
+    "model.safetensors",
+    "tokenizer.json",
+  } do
+    if file.exists(top .. name) and not file.exists(path) then
+      check.fail("train", "%s already holds a model, and no checkpoint to go on from", out)
+    end
+  end
+  local problem = system.make_folder(own)
+  if problem then check.fail("train", "cannot write %s: %s", out, problem) end
+  return {
+    model = top,
+    checkpoint = path,
+    logs = own .. "logs",
+    corpus = own .. "corpus",
+    saved = checkpoint.peek(path),
+  }
+end
