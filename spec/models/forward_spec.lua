@@ -100,6 +100,36 @@ on_devices("a language model", function(device)
       expect.close(gradient(apart), gradient(packed), 1e-3)
     end)
 
+    it(class .. " takes padding among documents that are not in one piece", function()
+      local model, ids = make(class), neap.randint(1, 40, { 3, 12 }):to(device)
+      local documents = neap.randint(-1, 1, { 3, 12 }):to(device)
+      documents[3]:fill_(5)
+      local options = { documents = documents:to "int32", mask = ids:gt(8) }
+      for _, got in ipairs { model(ids, options), neap.compile(model)(ids, options) } do
+        for row = 1, 3 do
+          for _, id in ipairs(row < 3 and { -1, 0, 1 } or { 5 }) do
+            local own = documents[row]:eq(id):logical_and(options.mask[row])
+            expect.close(model(ids[row][own]:unsqueeze(1))[1], got[row][own], 1e-4)
+          end
+        end
+      end
+    end)
+
+    it(class .. " gives an attention of the user's the documents in its mask", function()
+      local model = make(class, { recompute = true })
+      model.blocks[1] = wrap(model.blocks[1], function(inner, ...) return inner(...) end)
+      model.blocks[2].attention = function(x, mask)
+        x = x:unsqueeze(2)
+        return neap.attention(x, x, x, { causal = true, mask = mask }):squeeze(2)
+      end
+      local apart = neap.cat({ model(whole { { 3, 1, 4 } }), model(whole { { 9, 2 } }) }, 2)
+      local ids, options = whole { { 3, 1, 4, 9, 2 } }, { documents = whole { 5, 5, 5, 2, 2 } }
+      expect.close(apart, model(ids, options), 1e-4)
+      model(ids, options):sum():backward()
+      model.blocks[2].attention = function(x) return x:cumsum(2) end
+      expect.error(function() model(ids, options) end, "ignore the mask")
+    end)
+
     it(class .. " takes positions for each row, or for all", function()
       local model, ids = make(class), whole { { 3, 1, 4 }, { 3, 1, 4 } }
       local got = model(ids, { positions = whole { { 1, 2, 3 }, { 2, 9, 30 } } })
@@ -238,6 +268,20 @@ describe("a language model", function()
     for i, options in ipairs(calls) do
       expect.close(wanted[i], neap.no_grad(model, ids, options), 1e-4)
     end
+  end)
+
+  it("keeps documents apart in memory that is linear in the length", function()
+    local model, length = small_model("Llama", { layers = 1 }), 4096
+    local long = neap.ones({ 1, length }, { dtype = "int64" })
+    local options = { documents = long:cumsum(2):floor_divide(50), mask = long:eq(1) }
+    local function kept(...)
+      collectgarbage()
+      local before = neap.memory().live
+      local logits = model(long, ...)
+      collectgarbage()
+      return neap.memory().live - before, logits
+    end
+    assert.is_true(kept(options) - kept() < length * length / 8)
   end)
 
   it("refuses arguments that it would not use", function()

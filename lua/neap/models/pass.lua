@@ -4,8 +4,8 @@ local check = require "neap.base.check"
 local context = require "neap.base.context"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
+local masks = require "neap.nn.masks"
 local module = require "neap.nn.module"
-local neap = require "neap.ops"
 
 local pass = {}
 
@@ -31,19 +31,10 @@ local function for_each_token(name, option, x, ids)
   return x:to(ids.device):expand(ids.shape)
 end
 
----@param mask Tensor? [..., T]
----@param documents Tensor? [..., T]
----@return Tensor visible [..., 1, T or 1, T]
----@return Tensor positions [..., T], which count the tokens that each may see up to itself
-local function visibility(mask, documents)
-  local visible = mask and mask:unsqueeze(-2)
-  if documents then
-    local same = documents:unsqueeze(-1):eq(documents:unsqueeze(-2))
-    visible = visible and same:logical_and(visible) or same
-  end
-  local counts = documents and neap.tril(visible):sum(-1) or neap.cumsum(mask, -1)
-  return neap.unsqueeze(visible, -3), counts:clamp(1)
-end
+---Under `recompute` a pass is needed again, after the call has freed its temporaries.
+---@param x Tensor?
+---@return Tensor?
+local function lasting(x) return x and core.pin(core.share(x)) end
 
 ---Makes the reader of a model's arguments.
 ---@param name string
@@ -63,29 +54,46 @@ function pass.reader(name)
       return around
     end
     if not next(fitted) then return nil end
-    local mask, positions
-    if fitted.mask or fitted.documents then
-      mask, positions = visibility(fitted.mask, fitted.documents)
-    end
-    -- Under `recompute` they are needed again after the call has freed its temporaries.
-    positions = core.pin(core.share(fitted.positions or positions))
-    return { attended = 0, mask = mask and core.pin(mask), positions = positions }
+    local mask, documents = fitted.mask, fitted.documents
+    documents = documents and documents:to "int64"
+    return {
+      attended = 0,
+      mask = lasting(mask and mask:unsqueeze(-2):unsqueeze(-2)),
+      documents = lasting(documents),
+      positions = lasting(fitted.positions or masks.positions(mask, documents)),
+      angles = {},
+    }
   end
 end
 
----Calls a block or an attention layer, and raises if it has no way to use the mask.
+---The library's layers read the documents from the pass. A user's own gets them in its mask.
+---@param current neap.Pass
+---@param mask Tensor?
+---@return Tensor
+local function with_documents(current, mask)
+  current.written_out = current.written_out
+    or core.pin(masks.write_out(current.mask, current.documents))
+  return masks.both(mask ~= current.mask and mask or nil, current.written_out)
+end
+
+---Calls a block or an attention layer, and raises if it has no way to use the mask or the documents.
 ---@param what string the part, for a message
 ---@param part any
 ---@param x Tensor
 ---@param mask Tensor?
 ---@return Tensor
 function pass.call_masked(what, part, x, mask)
-  if not mask or module.stock_name(part) == "Identity" then return (part(x)) end
-  if capacity(part) > 0 then return (part(x, mask)) end
-  local current = context.get() ---@type neap.Pass?
+  local current, stock = context.get(), module.stock_name(part) ---@type neap.Pass?, string?
+  local is_packed = current and current.documents
+  if not (mask or is_packed) or stock == "Identity" then return (part(x)) end
+  if stock == "Block" or stock == "SelfAttention" then return (part(x, mask)) end
+  if capacity(part) > 0 then
+    return (part(x, is_packed and with_documents(current, mask) or mask))
+  end
   local before = current and current.attended
   x = part(x)
-  if not (current and current.mask == mask and current.attended > before) then
+  local is_known = current and (not mask or mask == current.mask or mask == current.written_out)
+  if not (is_known and current.attended > before) then
     check.fail(what, "it would ignore the mask; give its forward the arguments (x, mask)")
   end
   return x

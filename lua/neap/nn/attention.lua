@@ -3,6 +3,7 @@ local basic = require "neap.nn.basic"
 local check = require "neap.base.check"
 local context = require "neap.base.context"
 local layer = require "neap.nn.layer"
+local masks = require "neap.nn.masks"
 local neap = require "neap.ops"
 local rotary = require "neap.nn.rotary"
 
@@ -53,17 +54,12 @@ end
 ---@class neap.Pass
 ---@field attended integer how many of them have run
 ---@field mask Tensor? bool, which holds besides any that a layer is given
+---@field documents Tensor? [..., T]
+---@field written_out Tensor? [..., 1, T, T]: the mask and the documents, if a user's layer needed them
 ---@field positions Tensor? [..., T]
+---@field angles table<string, Tensor>? of those positions, which layers share
 ---@field attend neap.Attend? takes the place of rope and causal attention, to use a cache
 ---@field last_of Module? a model that need give only its last token's logits
-
----@param mask Tensor? bool, or numbers to add
----@param visible Tensor? bool
----@return Tensor?
-local function both(mask, visible)
-  if not (mask and visible) or mask == visible then return mask or visible end
-  return mask.dtype == "bool" and mask:logical_and(visible) or visible:where(mask, -math.huge)
-end
 
 ---@param self Module
 ---@param q Tensor [..., H, T, D]
@@ -80,10 +76,14 @@ local function attend(self, q, k, v, mask)
     end
     return pass.attend(self, q, k, v)
   end
-  q, k = rotary.apply(self, q, k, pass.positions)
-  mask = both(mask, pass.mask)
-  local dropout = self.training and self.dropout or 0
-  return neap.attention(q, k, v, { causal = self.causal, dropout = dropout, mask = mask })
+  q, k = rotary.apply(self, q, k, pass.positions, pass.angles)
+  if pass.documents and mask == pass.written_out then mask = nil end
+  return neap.attention(q, k, v, {
+    causal = self.causal,
+    dropout = self.training and self.dropout or 0,
+    mask = masks.both(mask, pass.mask),
+    documents = pass.documents,
+  })
 end
 
 ---@param self Module

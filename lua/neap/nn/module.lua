@@ -4,9 +4,12 @@ local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local fields = require "neap.base.fields"
 local modules = require "neap.base.modules"
+local paths = require "neap.nn.paths"
 local settings = require "neap.base.settings"
 local surplus = require "neap.nn.surplus"
 local tracing = require "neap.base.tracing"
+
+local distinct, keys_of, walk = paths.distinct, paths.keys_of, paths.walk
 
 local M = {}
 
@@ -17,10 +20,6 @@ local M = {}
 ---@field [string] any
 ---@overload fun(...): any
 local Module = { training = true }
-
----For each module, its keys in the order of assignment.
----@type table<table, any[]>
-local keys_of = setmetatable({}, { __mode = "k" })
 
 ---@type table<Tensor, boolean>
 local is_parameter = setmetatable({}, { __mode = "k" })
@@ -58,66 +57,6 @@ function M.parameter(x)
   return parameter
 end
 
----The keys of a module in the order of assignment, then any others: numbers rising, then names.
----@param owner table
----@return any[]
-local function ordered_keys(owner)
-  local keys, seen, rest = {}, {}, {}
-  for _, key in ipairs(keys_of[owner] or {}) do
-    if not seen[key] then
-      keys[#keys + 1], seen[key] = key, true
-    end
-  end
-  for key in pairs(owner) do
-    if not seen[key] and (type(key) == "number" or type(key) == "string") then
-      rest[#rest + 1] = key
-    end
-  end
-  table.sort(rest, function(a, b)
-    if type(a) == type(b) then return a < b end
-    return type(a) == "number"
-  end)
-  for _, key in ipairs(rest) do
-    keys[#keys + 1] = key
-  end
-  return keys
-end
-
----Calls `visit` on every module and tensor under `root`, once for each path that leads to it.
----@param root Module
----@param visit fun(name: string, value: any)
----@param is_shallow boolean? whether to stay out of the modules that it finds
-local function walk(root, visit, is_shallow)
-  local open = {} -- the owners above, so that a link back to one ends the path
-  local function descend(owner, prefix)
-    open[owner] = true
-    for _, key in ipairs(ordered_keys(owner)) do
-      local value, name = rawget(owner, key), prefix .. tostring(key)
-      local is_module = M.is_module(value)
-      if check.is_tensor(value) or (is_module and not open[value]) then visit(name, value) end
-      local is_plain = type(value) == "table" and not getmetatable(value)
-      if (is_plain or (is_module and not is_shallow)) and not open[value] then
-        descend(value, name .. ".")
-      end
-    end
-    open[owner] = nil
-  end
-  descend(checked(root), "")
-end
-
----@param root Module
----@param accepts fun(value: any): boolean?
----@return { [1]: string, [2]: any }[]
-local function distinct(root, accepts)
-  local entries, seen = {}, {}
-  walk(root, function(name, value)
-    if accepts(value) and not seen[value] then
-      entries[#entries + 1], seen[value] = { name, value }, true
-    end
-  end)
-  return entries
-end
-
 ---@param entries { [1]: string, [2]: any }[]
 ---@return any[]
 local function without_names(entries)
@@ -133,7 +72,7 @@ local function is_trained(value) return is_parameter[value] end
 
 ---A list of `{ name, tensor }`, in the order of assignment, with shared parameters once.
 ---@return { [1]: string, [2]: Tensor }[]
-function Module:named_parameters() return tracing.search(distinct, self, is_trained) end
+function Module:named_parameters() return tracing.search(distinct, checked(self), is_trained) end
 
 ---The same for the tensors that are not parameters.
 ---@param module Module
@@ -145,19 +84,57 @@ end
 ---@return Tensor[]
 function Module:parameters() return without_names(checked(self):named_parameters()) end
 
----This module and all those under it.
----@return Module[]
-function Module:modules()
-  local list = without_names(tracing.search(distinct, self, M.is_module))
-  table.insert(list, 1, self)
+---A list of `{ name, module }`: this one, named "", and all those under it, with shared ones once.
+---@return { [1]: string, [2]: Module }[]
+function Module:named_modules()
+  local list = tracing.search(distinct, checked(self), M.is_module)
+  table.insert(list, 1, { "", self })
   return list
+end
+
+---@return Module[]
+function Module:modules() return without_names(Module.named_modules(self)) end
+
+local read_get = check.signature("get_submodule", "name:string", {})
+
+---@param ... string a name, as `named_modules` gives
+---@return Module
+function Module:get_submodule(...)
+  checked(self)
+  local name = read_get(...)
+  if name == "" then return self end
+  local owner, key = paths.place(self, name)
+  local found = owner and rawget(owner, key)
+  if not M.is_module(found) then
+    local what = found and "is " .. check.describe(found) .. ", not a module" or "does not exist"
+    check.fail("get_submodule", "'%s' %s", name, what)
+  end
+  return found
+end
+
+local read_set = check.signature("set_submodule", "name:string module:callable", { strict = false })
+
+---Replaces the module with this name. Unless `strict`, it may also add one to an owner that exists.
+---@param ... string|Module|{ strict: boolean? } the name, the module and options
+function Module:set_submodule(...)
+  checked(self)
+  local name, new, options = read_set(...)
+  local owner, key = paths.place(self, name)
+  local old = owner and rawget(owner, key)
+  local leaves_gap = owner and type(key) == "number" and key ~= #owner + 1
+  if not owner or key == "" or not old and (options.strict or leaves_gap) then
+    check.fail("set_submodule", "'%s' does not exist", name)
+  elseif old and not M.is_module(old) and type(old) ~= "function" then
+    check.fail("set_submodule", "'%s' is %s, not a module", name, check.describe(old))
+  end
+  owner[key] = new
 end
 
 ---Every parameter and buffer by name. The tensors share the module's memory.
 ---@return table<string, Tensor>
 function Module:state_dict()
   local state = {}
-  walk(self, function(name, value)
+  walk(checked(self), function(name, value)
     if check.is_tensor(value) then state[name] = value:detach() end
   end)
   return state

@@ -83,14 +83,17 @@ end
 ---@param q Tensor [..., H, T, D]
 ---@param k Tensor [..., G, T, D]
 ---@param positions Tensor? [..., T]; 1 to T by default
+---@param shared table<string, Tensor>? the angles that other layers have found for these positions
 ---@return Tensor q
 ---@return Tensor k
-function rotary.apply(layer, q, k, positions)
+function rotary.apply(layer, q, k, positions, shared)
   if not layer.rope_base then return q, k end
   if not positions and not layer.rope_scaling then
     return q:rope { base = layer.rope_base }, k:rope { base = layer.rope_base }
   end
-  local angles = rotary.angles(layer, positions or q:size(-2), q)
+  local key = shared and rotary.key(layer) .. dtype.compute(q.dtype)
+  local angles = shared and shared[key] or rotary.angles(layer, positions or q:size(-2), q)
+  if shared and not shared[key] then shared[key] = core.pin(angles) end
   local turn = positions and turn_each or rotary.turn
   return turn(q, angles), turn(k, angles)
 end

@@ -1,0 +1,95 @@
+-- The names of what a module owns, such as `blocks.1.attention`.
+local check = require "neap.base.check"
+local modules = require "neap.base.modules"
+
+local paths = {}
+
+---For each module, its keys in the order of assignment.
+---@type table<table, any[]>
+local keys_of = setmetatable({}, { __mode = "k" })
+paths.keys_of = keys_of
+
+---@param value any
+---@return boolean
+local function is_plain(value) return type(value) == "table" and not getmetatable(value) end
+
+---The keys of a module in the order of assignment, then any others: numbers rising, then names.
+---@param owner table
+---@return any[]
+local function ordered_keys(owner)
+  local keys, seen, rest = {}, {}, {}
+  for _, key in ipairs(keys_of[owner] or {}) do
+    if not seen[key] then
+      keys[#keys + 1], seen[key] = key, true
+    end
+  end
+  for key in pairs(owner) do
+    if not seen[key] and (type(key) == "number" or type(key) == "string") then
+      rest[#rest + 1] = key
+    end
+  end
+  table.sort(rest, function(a, b)
+    if type(a) == type(b) then return a < b end
+    return type(a) == "number"
+  end)
+  for _, key in ipairs(rest) do
+    keys[#keys + 1] = key
+  end
+  return keys
+end
+
+---Calls `visit` on every module and tensor under `root`, once for each path that leads to it.
+---@param root Module
+---@param visit fun(name: string, value: any)
+---@param is_shallow boolean? whether to stay out of the modules that it finds
+function paths.walk(root, visit, is_shallow)
+  local open = {} -- the owners above, so that a link back to one ends the path
+  local function descend(owner, prefix)
+    open[owner] = true
+    for _, key in ipairs(ordered_keys(owner)) do
+      local value, name = rawget(owner, key), prefix .. tostring(key)
+      local is_module = modules.is_module(value)
+      if check.is_tensor(value) or (is_module and not open[value]) then visit(name, value) end
+      if (is_plain(value) or (is_module and not is_shallow)) and not open[value] then
+        descend(value, name .. ".")
+      end
+    end
+    open[owner] = nil
+  end
+  descend(root, "")
+end
+
+---What `accepts`, each by the first path that leads to it.
+---@param root Module
+---@param accepts fun(value: any): boolean?
+---@return { [1]: string, [2]: any }[]
+function paths.distinct(root, accepts)
+  local entries, seen = {}, {}
+  paths.walk(root, function(name, value)
+    if accepts(value) and not seen[value] then
+      entries[#entries + 1], seen[value] = { name, value }, true
+    end
+  end)
+  return entries
+end
+
+---The place that a path names, which may be empty. A key may itself hold dots.
+---@param owner table
+---@param path string
+---@return table? owner nil if the way to it is missing
+---@return any key
+function paths.place(owner, path)
+  local function key_for(word)
+    return rawget(owner, word) == nil and word:find "^%-?%d+$" and tonumber(word) or word
+  end
+  if rawget(owner, path) ~= nil or not path:find "%." then return owner, key_for(path) end
+  for dot in path:gmatch "()%." do
+    local inner = rawget(owner, key_for(path:sub(1, dot - 1)))
+    if is_plain(inner) or modules.is_module(inner) then
+      local found, key = paths.place(inner, path:sub(dot + 1))
+      if found then return found, key end
+    end
+  end
+end
+
+return paths
