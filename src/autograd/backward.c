@@ -9,7 +9,8 @@ typedef struct Stop {
   Node *node;
   bool is_target;  // its upstream gradients are results
   bool leads;      // to a target through its inputs
-  int readers;     // of an observed leaf: the edges to it that have yet to be passed
+  bool is_held;    // a leaf whose hook must see its whole gradient before any is added to it
+  int readers;     // of a leaf that is observed or held: the edges to it that have yet to be passed
   Tensor **upstream;
 } Stop;
 
@@ -19,6 +20,7 @@ typedef struct Pass {
   Stop *stops;  // oldest first
   size_t count, capacity, slot_count;
   Tensor **slots;
+  bool holds_leaves;
 } Pass;
 
 static Error visit(Pass *pass, Node *node) {
@@ -68,7 +70,11 @@ static Error plan(Pass *pass) {
   for (Stop *stop = pass->stops; stop < pass->stops + pass->count; stop++) {
     stop->upstream = pass->slots + pass->slot_count;
     pass->slot_count += (size_t)stop->node->outputs;
-    if (!goal->targets && !stop->node->op) stop->is_target = true;
+    if (!goal->targets && !stop->node->op) {
+      stop->is_target = true;
+      stop->is_held = stop->node->hooks && stop->node->hooks[0];
+      pass->holds_leaves = pass->holds_leaves || stop->is_held;
+    }
     if (is_sealed(stop->node) && !(stop->is_target && goal->target_count == 1)) {
       return fail(
           "gradients cannot pass into or out of a function given to compile; call backward "
@@ -147,13 +153,40 @@ static Error deliver(Pass *pass, const Edge *edge, Tensor **grad) {
                 device_name(edge->device));
   }
   TRY(conform(tape, &edge->layout, grad));
-  if (!pass->goal->targets && !edge->node->op) {
+  bool is_held = pass->holds_leaves && find_stop(pass, edge->node)->is_held;
+  if (!pass->goal->targets && !edge->node->op && !is_held) {
     TRY(leaf_open(tape, edge->node, &edge->layout, edge->device, true));
     return add_to_leaf(tape, edge->node, grad);
   }
   Tensor **total = &find_stop(pass, edge->node)->upstream[edge->output];
   if (*total) return add_to(tape, total, *grad, !tape->recording && is_sole_owner(*total));
   *total = tensor_retain(*grad);
+  return NULL;
+}
+
+// A hook gets memory that no other gradient shares, so it may write there.
+static Error run_hooks(Tape *tape, Stop *stop) {
+  for (int k = 0; stop->node->hooks && k < stop->node->outputs; k++) {
+    Tensor **grad = &stop->upstream[k];
+    if (!*grad || !stop->node->hooks[k]) continue;
+    if (stop->node->hooks[k] == SPENT_HOOK) {
+      return fail(
+          "a tensor's hooks were freed by an earlier pass; give that one { retain_graph = true }");
+    }
+    if (!is_sole_owner(*grad)) TRY(transform(tape, known_ops.clone, grad, 0, NULL));
+    TRY(tape->host.run_hook(tape->host.self, stop->node->hooks[k], grad));
+  }
+  return NULL;
+}
+
+// Adds to a held leaf what its hook makes of its gradient.
+static Error release(Pass *pass, Stop *leaf) {
+  if (!leaf->is_held || !leaf->upstream[0]) return NULL;
+  TRY(run_hooks(pass->tape, leaf));
+  Tensor **grad = leaf->upstream;
+  TRY(leaf_open(pass->tape, leaf->node, &(*grad)->array, tensor_device(*grad), true));
+  TRY(add_to_leaf(pass->tape, leaf->node, grad));
+  tensor_replace(grad, NULL);
   return NULL;
 }
 
@@ -193,7 +226,10 @@ static Error take_turn(Pass *pass, Stop *stop) {
   uint64_t outer = pass->tape->in_turn;
   pass->tape->in_turn = node->sequence;
   Error error = run_rule(pass->tape, &turn);
-  if (!error && !pass->goal->retain_graph) node_drop_saved(node);
+  if (!error && !pass->goal->retain_graph) {
+    node_drop_saved(node);
+    node_drop_hooks(node);
+  }
   for (int k = 0; !stop->is_target && k < node->outputs; k++)
     tensor_replace(&stop->upstream[k], NULL);
   for (int i = 0; i < node->inputs; i++) {
@@ -239,14 +275,16 @@ static Error count_readers(Pass *pass, const Node *node, int change) {
     if (!source || source->op) continue;
     Stop *leaf = find_stop(pass, source);
     leaf->readers += change;
-    if (leaf->readers == 0) TRY(pass->goal->observe(pass->goal->observer, source->sequence, true));
+    if (leaf->readers != 0) continue;
+    TRY(release(pass, leaf));
+    if (pass->goal->observe) TRY(pass->goal->observe(pass->goal->observer, source->sequence, true));
   }
   return NULL;
 }
 
 static Error announce_leaves(Pass *pass) {
   for (const Stop *stop = pass->stops; stop < pass->stops + pass->count; stop++) {
-    if (!stop->node->op)
+    if (!stop->node->op && pass->goal->observe)
       TRY(pass->goal->observe(pass->goal->observer, stop->node->sequence, false));
     TRY(count_readers(pass, stop->node, 1));
   }
@@ -262,14 +300,16 @@ static Error run(Pass *pass) {
   }
   TRY(plan(pass));
   TRY(seed(pass));
-  if (goal->observe) TRY(announce_leaves(pass));
+  bool follows_leaves = goal->observe || pass->holds_leaves;
+  if (follows_leaves) TRY(announce_leaves(pass));
   for (size_t s = pass->count; s-- > 0;) {
     Stop *stop = &pass->stops[s];
     bool reached = false;
     // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): `plan` gave every stop its slots
     for (int k = 0; k < stop->node->outputs; k++) reached = reached || stop->upstream[k];
+    if (reached) TRY(stop->is_held ? release(pass, stop) : run_hooks(pass->tape, stop));
     if (reached && stop->leads) TRY(take_turn(pass, stop));
-    if (goal->observe) TRY(count_readers(pass, stop->node, -1));
+    if (follows_leaves) TRY(count_readers(pass, stop->node, -1));
   }
   for (int t = 0; t < goal->target_count; t++) {
     const Stop *stop = find_stop(pass, node_of(goal->targets[t]));

@@ -12,6 +12,15 @@ void node_drop_saved(Node *node) {
   node->region = NULL;
 }
 
+// A hook that uses its own tensor would otherwise keep that, and the graph behind it, for ever.
+void node_drop_hooks(Node *node) {
+  for (int k = 0; node->hooks && k < node->outputs; k++) {
+    if (node->hooks[k] <= 0) continue;
+    node->tape->host.forget_closure(node->tape->host.self, node->hooks[k]);
+    node->hooks[k] = SPENT_HOOK;
+  }
+}
+
 // Works through a list, since a graph can be far deeper than the C stack.
 static void destroy(Origin *origin) {
   Node *dead = (Node *)origin;
@@ -27,6 +36,8 @@ static void destroy(Origin *origin) {
     if (node->op == known_ops.custom)
       node->tape->host.forget_closure(node->tape->host.self, (int)node->attr[0]);
     node_drop_saved(node);
+    node_drop_hooks(node);
+    free(node->hooks);
     tensor_release(node->grad);
     tensor_release(node->deferred);
     free(node);
@@ -136,6 +147,20 @@ Error tape_set_gradient(Tape *tape, const Tensor *leaf, const Tensor *grad, Tens
   TRY(error);
   node->grad = alias;
   node->deferred = alias ? tensor_retain(deferred) : NULL;
+  return NULL;
+}
+
+int tape_hook(const Tensor *x) {
+  return x->origin && node_of(x)->hooks ? (int)larger(node_of(x)->hooks[x->output], 0) : 0;
+}
+
+Error tape_set_hook(Tape *tape, const Tensor *x, int closure) {
+  Node *node = node_of(x);
+  if (!node->hooks && closure) node->hooks = calloc((size_t)node->outputs, sizeof(int));
+  int dropped = node->hooks ? tape_hook(x) : closure;
+  if (dropped) tape->host.forget_closure(tape->host.self, dropped);
+  if (!node->hooks) return closure ? OUT_OF_HOST_MEMORY : NULL;
+  node->hooks[x->output] = closure;
   return NULL;
 }
 

@@ -8,6 +8,7 @@ Error node_new(Tape *tape, Op *op, int inputs, Tensor *const *given, int outputs
                const double *attr, Node **out);
 void node_release(Node *node);
 void node_drop_saved(Node *node);
+void node_drop_hooks(Node *node);
 
 // Makes `x` an output of `node`, or a constant if that is NULL.
 void set_origin(Tensor *x, Node *node, int output);

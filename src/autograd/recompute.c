@@ -78,6 +78,12 @@ void region_end(Tape *tape) {
   region_release(region);
 }
 
+bool region_is_repeating(const Tape *tape) {
+  const Region *region = tape->region;
+  while (region && !region->twins) region = region->outer;
+  return region != NULL;
+}
+
 static Error guard(Region *region, Storage *storage) {
   if (region->twins || storage->serial >= region->first.first_serial) return NULL;
   for (int i = 0; i < region->guard_count; i++) {

@@ -39,10 +39,13 @@ struct Node {
   double *attr;
   Region *region;  // set while its saved values wait to be recomputed
   int place;       // in the region
+  int *hooks;      // NULL, or for each output a closure that is given its gradient, or 0
   Node *next_dead;
 };
 
 enum { SAVED_OUTPUT = 16 };
+
+enum { SPENT_HOOK = -1 };  // freed by a pass, as saved values are
 
 enum { NAMED_INPUTS = 12, ALL_INPUTS = NAMED_INPUTS };
 
@@ -70,6 +73,7 @@ typedef struct Host {
   void *self;
   Error (*run_rule)(void *self, Turn *turn);
   Error (*run_closure)(void *self, int closure);
+  Error (*run_hook)(void *self, int closure, Tensor **grad);  // which it may replace
   void (*forget_closure)(void *self, int closure);
   // Told, during a trace, before a leaf's gradient is read or replaced.
   Error (*touch_leaf)(Tape *tape, Node *leaf, const Array *layout, Device device, bool reads);
@@ -112,6 +116,12 @@ Error tape_get_gradient(Tape *tape, const Tensor *leaf, Tensor **out);
 // it is next read: most gradients are never read after the optimizer's step.
 Error tape_set_gradient(Tape *tape, const Tensor *leaf, const Tensor *grad, Tensor *deferred);
 
+// The closure that backward gives the gradient of `x` to, or 0.
+int tape_hook(const Tensor *x);
+
+// Replaces that closure, for an `x` that has an origin. The tape owns it, even after a failure.
+Error tape_set_hook(Tape *tape, const Tensor *x, int closure);
+
 // Gives `x` an origin that a backward pass refuses to enter: its history is in a compiled function.
 Error tape_seal(Tape *tape, Tensor *x);
 
@@ -139,3 +149,6 @@ Error tape_backward(Tape *tape, const Backward *pass);
 // ops, and takes the values from there. The region owns the closure, even after a failure.
 Error region_begin(Tape *tape, int closure);
 void region_end(Tape *tape);
+
+// Whether backward is running a region's closure.
+bool region_is_repeating(const Tape *tape);

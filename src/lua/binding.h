@@ -54,7 +54,8 @@ enum {
   KEPT_NAMES,     // public function -> its name
   KEPT_ROOT,      // how the source names of neap's own Lua files begin
   KEPT_RUN_RULE,
-  KEPT_TRACER,  // the table that is told of a trace
+  KEPT_TRACER,   // the table that is told of a trace
+  KEPT_LOCATOR,  // the function that says in which layer an error is
   KEPT_ERROR,
   KEPT_COUNT = KEPT_ERROR
 };
@@ -108,6 +109,7 @@ Device check_device(lua_State *L, State *state, int index, const char *name);
 
 // Stores the function at `index` until the tape forgets it.
 int keep_closure(lua_State *L, State *state, int index);
+void push_closure(lua_State *L, State *state, int closure);  // nil for 0
 
 // Each sets its fields in the table on top of the stack. The state is at index 1.
 void add_functions(lua_State *L, const luaL_Reg *functions);

@@ -30,16 +30,25 @@ static const char *find_caller(lua_State *L, State *state, const char *name) {
   return name;
 }
 
+// Leaves " (in path)" on the stack if a layer is running, and else "".
+static void push_layer(lua_State *L, State *state) {
+  push_kept(L, state, KEPT_LOCATOR);
+  bool is_known = lua_pcall(L, 0, 1, 0) == 0 && lua_isstring(L, -1);
+  lua_pushfstring(L, is_known ? " (in %s)" : "", lua_tostring(L, -1));
+  lua_remove(L, -2);
+}
+
 _Noreturn void raise_error(lua_State *L, State *state, const char *name, Error error) {
   if (error == caught) {
     push_kept(L, state, KEPT_ERROR);
   } else {
     char message[1024];  // a finalizer could overwrite the core's copy
     snprintf(message, sizeof message, "%s", error);
-    luaL_checkstack(L, 4, message);
+    luaL_checkstack(L, 6, message);
     name = find_caller(L, state, name);
     lua_pushfstring(L, "%s: %s", name, message);
-    lua_concat(L, 2);
+    push_layer(L, state);
+    lua_concat(L, 3);
   }
   lua_error(L);
   abort();
@@ -67,5 +76,16 @@ static int set_root(lua_State *L) {
   return 0;
 }
 
-const luaL_Reg error_functions[] = {
-    {"fail", lua_fail}, {"name_function", name_function}, {"set_root", set_root}, {NULL, NULL}};
+// set_locator(fn): as an error is raised, fn() may give the path of the layer that is running.
+static int set_locator(lua_State *L) {
+  luaL_checktype(L, 1, LUA_TFUNCTION);
+  lua_settop(L, 1);
+  pop_kept(L, enter(L), KEPT_LOCATOR);
+  return 0;
+}
+
+const luaL_Reg error_functions[] = {{"fail", lua_fail},
+                                    {"name_function", name_function},
+                                    {"set_root", set_root},
+                                    {"set_locator", set_locator},
+                                    {NULL, NULL}};

@@ -159,6 +159,33 @@ static int closure(lua_State *L) {
   return 1;
 }
 
+// hook(x) gives the function that backward hands the gradient of x to, if there is one, and whether
+// a pass ends at x.
+static int hook(lua_State *L) {
+  State *state = enter(L);
+  const Tensor *x = check_current(L, state, "tensor");
+  bool is_end = x->origin && node_of(x)->inputs == 0;
+  push_closure(L, state, tape_hook(x));
+  lua_pushboolean(L, is_end);
+  return 2;
+}
+
+// set_hook(x, fn?). The function must give a tensor like the one that it gets.
+static int set_hook(lua_State *L) {
+  State *state = enter(L);
+  const char *name = "register_hook";
+  luaL_argcheck(L, check_current(L, state, name)->origin, 1, "it has no gradient");
+  int kept = lua_isnoneornil(L, 2) ? 0 : keep_closure(L, state, 2);
+  check(L, state, name, tape_set_hook(&state->tape, check_tensor(L, state, 1, name), kept));
+  return 0;
+}
+
+// is_repeating() says whether this is the second run of a function given to recompute.
+static int is_repeating(lua_State *L) {
+  lua_pushboolean(L, region_is_repeating(&enter(L)->tape));
+  return 1;
+}
+
 const luaL_Reg gradient_functions[] = {
     {"requires_grad", requires_grad},
     {"set_requires_grad", set_requires_grad},
@@ -171,5 +198,8 @@ const luaL_Reg gradient_functions[] = {
     {"detect_nan", detect_nan},
     {"recompute", recompute},
     {"closure", closure},
+    {"hook", hook},
+    {"set_hook", set_hook},
+    {"is_repeating", is_repeating},
     {NULL, NULL},
 };

@@ -114,9 +114,7 @@ static void push_attr(lua_State *L, State *state, const Turn *turn, int named, i
   } else if (strcmp(attr->names[named], "dtype") == 0) {
     lua_pushstring(L, value == NO_DTYPE ? NULL : dtype_name((DType)value));
   } else if (strcmp(attr->names[named], "closure") == 0) {
-    push_kept(L, state, KEPT_CLOSURES);
-    lua_rawgeti(L, -1, (int)value);
-    lua_remove(L, -2);
+    push_closure(L, state, (int)value);
   } else {
     lua_pushnumber(L, value);
   }

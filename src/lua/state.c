@@ -60,6 +60,12 @@ int keep_closure(lua_State *L, State *state, int index) {
   return state->last_closure;
 }
 
+void push_closure(lua_State *L, State *state, int closure) {
+  push_kept(L, state, KEPT_CLOSURES);
+  lua_rawgeti(L, -1, closure);
+  lua_remove(L, -2);
+}
+
 static void forget_closure(void *self, int closure) {
   lua_State *store = ((State *)self)->store;
   lua_pushnil(store);
@@ -71,10 +77,36 @@ static Error run_closure(void *self, int closure) {
   State *state = self;
   lua_State *L = state->thread;
   uint64_t mark = state->serial;
-  push_kept(L, state, KEPT_CLOSURES);
-  lua_rawgeti(L, -1, closure);
-  lua_remove(L, -2);
+  push_closure(L, state, closure);
   Error error = lua_pcall(L, 0, 0, 0) ? catch_error(L, state) : NULL;
+  if (state->thread != L) switch_thread(L, state);
+  spare_handles(state, mark);
+  return error;
+}
+
+// The closure gives a tensor like the one that it gets.
+static int run_hook_protected(lua_State *L) {
+  State *state = lua_touserdata(L, 2);
+  Tensor **grad = lua_touserdata(L, 3);
+  lua_settop(L, 1);
+  push_handle(L, state)->tensor = tensor_retain(*grad);
+  lua_call(L, 1, 1);
+  if (state->thread != L) switch_thread(L, state);
+  Tensor *result = check_tensor(L, state, -1, "backward");
+  check(L, state, "backward", tape_refresh(&state->tape, result));
+  tensor_replace(grad, tensor_retain(result));
+  return 0;
+}
+
+static Error run_hook(void *self, int closure, Tensor **grad) {
+  State *state = self;
+  lua_State *L = state->thread;
+  uint64_t mark = state->serial;
+  lua_pushcfunction(L, run_hook_protected);
+  push_closure(L, state, closure);
+  lua_pushlightuserdata(L, state);
+  lua_pushlightuserdata(L, grad);
+  Error error = lua_pcall(L, 3, 0, 0) ? catch_error(L, state) : NULL;
   if (state->thread != L) switch_thread(L, state);
   spare_handles(state, mark);
   return error;
@@ -122,7 +154,8 @@ static State *new_state(lua_State *L) {
   lua_settop(L, 0);
   State *state = lua_newuserdata(L, sizeof *state);
   *state = (State){.thread = L};
-  tape_init(&state->tape, (Host){state, run_rule, run_closure, forget_closure, touch_leaf});
+  tape_init(&state->tape,
+            (Host){state, run_rule, run_closure, run_hook, forget_closure, touch_leaf});
   state->tape.context.heap.collect = collect;
   lua_newtable(L);
   lua_pushcfunction(L, close_state);
@@ -141,6 +174,7 @@ static State *new_state(lua_State *L) {
   lua_pushnil(L);
   lua_pushvalue(L, 1);
   lua_pushcclosure(L, run_rule_protected, 1);
+  lua_pushnil(L);
   lua_pushnil(L);
   lua_pushnil(L);
   lua_xmove(L, state->store, KEPT_COUNT);

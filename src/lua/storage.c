@@ -23,14 +23,16 @@ static int memory_of(lua_State *L) {
 }
 
 // layout(x) gives a string that differs if the device, dtype, shape or strides do, or whether x is
-// a leaf, has a history or has neither. It gives nil for a freed tensor, or any other value.
+// a leaf, has a history or a hook, or has none. It gives nil for a freed tensor, or any other
+// value.
 static int layout(lua_State *L) {
   const Tensor *x = tensor_at(L, enter(L), 1);
   lua_pushnil(L);
   if (!x) return 1;
   const Array *a = &x->array;
   int64_t words[1 + 2 * MAX_DIMS];
-  words[0] = tensor_device(x) | a->dtype << 8 | a->ndim << 16 | (!!x->origin + is_leaf(x)) << 24;
+  words[0] = tensor_device(x) | a->dtype << 8 | a->ndim << 16 | (!!x->origin + is_leaf(x)) << 24 |
+             !!tape_hook(x) << 26;
   for (int d = 0; d < a->ndim; d++) {
     words[1 + 2 * d] = a->shape[d];
     words[2 + 2 * d] = a->shape[d] == 1 ? 0 : a->stride[d];
@@ -48,7 +50,7 @@ static int identity(lua_State *L) {
 }
 
 // fingerprint(tensors, count) gives a string that changes if any of them comes to show other
-// memory, or to have another history.
+// memory, or to have another history or hook.
 static int fingerprint(lua_State *L) {
   State *state = enter(L);
   luaL_checktype(L, 1, LUA_TTABLE);
@@ -59,7 +61,8 @@ static int fingerprint(lua_State *L) {
     lua_rawgeti(L, 1, i);
     const Tensor *x = tensor_at(L, state, -1), *base = x && x->base ? x->base : x;
     uint64_t words[] = {x ? x->storage->serial : 0,
-                        base && base->origin ? node_of(base)->sequence : 0};
+                        base && base->origin ? node_of(base)->sequence : 0,
+                        x ? (uint64_t)tape_hook(x) : 0};
     lua_pop(L, 1);
     luaL_addlstring(&buffer, (const char *)words, sizeof words);
   }

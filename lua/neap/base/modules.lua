@@ -1,11 +1,13 @@
 -- The modules that are alive. Scopes spare the tensors that they hold.
 local modules = {}
 
----@type table<table, boolean>
+---For each, its keys in the order of assignment.
+---@type table<table, any[]>
 local alive = setmetatable({}, { __mode = "k" })
+modules.keys_of = alive
 
 ---@param module Module
-function modules.add(module) alive[module] = true end
+function modules.add(module) alive[module] = {} end
 
 ---@param value any
 ---@return boolean

@@ -5,6 +5,8 @@ local core = require "neap.core"
 ---@class Hooks
 ---@field preparations function[] run before each replay
 ---@field keeps_graph boolean? a backward pass retained its graph
+---@field followed fun(fn: function): function has the recording follow a function that the core calls
+---@field refuse fun(reason: string) stops the recording, as the function must run for real
 
 local tracing = {
   current = nil, ---@type Hooks?

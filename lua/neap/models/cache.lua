@@ -82,7 +82,7 @@ end
 function Cache:call(ids, positions, attend)
   local model = self.model
   local pass = { attended = 0, attend = attend, positions = positions }
-  pass.last_of = module.stock_name(model) and model or nil -- a user's forward may need them all
+  pass.last_of = module.bare_name(model) and model or nil -- a user's forward may need them all
   return context.run(pass, model, ids):select(2, -1)
 end
 

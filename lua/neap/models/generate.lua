@@ -14,7 +14,7 @@ local GPU_STEPS_UNREAD = 8 -- how far a GPU runs ahead of the host, when nobody 
 local INT64 = { dtype = "int64" }
 
 local OPTIONS = generation.options()
-OPTIONS.stop, OPTIONS.on_token, OPTIONS.cache = { "wholes" }, { "callable" }, true
+OPTIONS.stop, OPTIONS.on_token, OPTIONS.cache = { "wholes" }, { "callable" }, { "boolean" }
 local read_options = check.options("generate", OPTIONS)
 
 ---@param prompt any
@@ -101,7 +101,7 @@ local function job_for(model, prompts, options, is_asked)
     is_ragged = shortest < longest,
     count = token_budget(parts.context(model), longest, options, is_asked),
     least = least,
-    may_cache = options.cache,
+    may_cache = options.cache or options.cache == nil and not parts.has_hooks(model),
     sampling = {
       temperature = options.temperature,
       top_k = options.top_k,

@@ -7,7 +7,16 @@ local parts = {}
 
 ---@param part any
 ---@return Tensor? weight if the part is a plain embedding
-function parts.weight_of(part) return module.stock_name(part) == "Embedding" and part.weight or nil end
+function parts.weight_of(part) return module.bare_name(part) == "Embedding" and part.weight or nil end
+
+---@param part any
+---@return boolean has_hooks on it, or on any module under it
+function parts.has_hooks(part)
+  for _, each in ipairs(module.is_module(part) and part:modules() or {}) do
+    if module.has_hooks(each) then return true end
+  end
+  return false
+end
 
 ---The matrix of a tied head: the embedding's, or that of the only one within a wrapper.
 ---@param model Module

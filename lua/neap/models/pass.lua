@@ -4,7 +4,6 @@ local check = require "neap.base.check"
 local context = require "neap.base.context"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
-local masks = require "neap.nn.masks"
 local module = require "neap.nn.module"
 
 local pass = {}
@@ -60,7 +59,7 @@ function pass.reader(name)
       attended = 0,
       mask = lasting(mask and mask:unsqueeze(-2):unsqueeze(-2)),
       documents = lasting(documents),
-      positions = lasting(fitted.positions or masks.positions(mask, documents)),
+      positions = lasting(fitted.positions or require("neap.nn.masks").positions(mask, documents)),
       angles = {},
     }
   end
@@ -71,6 +70,7 @@ end
 ---@param mask Tensor?
 ---@return Tensor
 local function with_documents(current, mask)
+  local masks = require "neap.nn.masks"
   current.written_out = current.written_out
     or core.pin(masks.write_out(current.mask, current.documents))
   return masks.both(mask ~= current.mask and mask or nil, current.written_out)

@@ -32,7 +32,7 @@ end
 ---@param part any
 ---@return boolean
 local function is_known(part)
-  local name = module.stock_name(part)
+  local name = module.bare_name(part)
   return (IS_PER_TOKEN[name] or name == "SelfAttention" and part.causal) and not holds_code(part)
 end
 
@@ -40,10 +40,10 @@ end
 ---@param modules Module[] the model and all under it
 ---@return integer? tokens that a trial needs, or nil if the model needs none
 function probe.length(model, modules)
-  if not module.stock_name(model) then return LONG end
+  if not module.bare_name(model) then return LONG end
   for _, block in ipairs(model.blocks) do
-    local attention = module.stock_name(block) == "Block" and block.attention
-    if module.stock_name(attention) ~= "SelfAttention" then return LONG end
+    local attention = module.bare_name(block) == "Block" and block.attention
+    if module.bare_name(attention) ~= "SelfAttention" then return LONG end
   end
   for i = 2, #modules do
     if not is_known(modules[i]) then return SHORT end

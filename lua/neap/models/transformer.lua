@@ -2,6 +2,7 @@
 local capacity = require "neap.nn.capacity"
 local check = require "neap.base.check"
 local context = require "neap.base.context"
+local core = require "neap.core"
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
@@ -45,12 +46,14 @@ function transformer.head(c)
 end
 
 ---@alias neap.Embed fun(self: Module, ids: Tensor, positions: Tensor?): Tensor
+---@alias neap.Finish fun(self: Module, x: Tensor): Tensor takes over after the last norm
 
 ---@param self Module
 ---@param embed neap.Embed
+---@param finish neap.Finish
 ---@param ids Tensor [B, T]
----@return Tensor logits [B, T, V]
-local function logits(self, embed, ids)
+---@return Tensor
+local function through_layers(self, embed, finish, ids)
   local current = context.get() or {}
   local x = embed(self, ids, current.positions)
   for i = 1, table.maxn(self.blocks) do
@@ -58,7 +61,13 @@ local function logits(self, embed, ids)
     x = self.config.recompute and neap.recompute(pass.call_masked, "block", block, x, current.mask)
       or pass.call_masked("block", block, x, current.mask)
   end
-  x = self.norm(current.last_of == self and x:narrow(-2, -1, 1) or x)
+  return finish(self, (self.norm(current.last_of == self and x:narrow(-2, -1, 1) or x)))
+end
+
+---@param self Module
+---@param x Tensor [B, T, C]
+---@return Tensor [B, T, V]
+local function logits(self, x)
   if self.head then return self.head(x) end
   return neap.linear(x, parts.tied_weight(self))
 end
@@ -108,6 +117,10 @@ function transformer.class(name, required, options, init, embed)
   options.context, options.stop, options.generation = { "size" }, { "wholes" }, { "table" }
   options.causal, options.tied = true, true
   local read_pass, is_first = pass.reader(name), true
+  local function run(self, finish, ids, ...)
+    parts.follow_config(self)
+    return context.run(read_pass(ids, ...), through_layers, self, embed, finish, ids)
+  end
   local class = layer.class(name, "", options, function(self, config)
     for key in required:gmatch "%S+" do
       check.argument(name, key, "size", config[key])
@@ -118,10 +131,9 @@ function transformer.class(name, required, options, init, embed)
     parts.follow_config(self)
     if not config.uninitialised then initialise(self) end
     config.uninitialised = nil -- the config may go on to make another model
-  end, function(self, ids, ...)
-    parts.follow_config(self)
-    return context.run(read_pass(ids, ...), logits, self, embed, ids)
-  end)
+  end, function(self, ids, ...) return run(self, logits, ids, ...) end)
+  function class:log_probs(...) return (require "neap.models.log_probs"(self, run, ...)) end
+  core.name_function(class.log_probs, "log_probs")
   local to = class.to
   function class:to(...)
     if module.is_module(self) then rawset(self, transformer.DECODER, nil) end -- it holds the old weights

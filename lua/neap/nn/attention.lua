@@ -3,7 +3,6 @@ local basic = require "neap.nn.basic"
 local check = require "neap.base.check"
 local context = require "neap.base.context"
 local layer = require "neap.nn.layer"
-local masks = require "neap.nn.masks"
 local neap = require "neap.ops"
 local rotary = require "neap.nn.rotary"
 
@@ -81,7 +80,7 @@ local function attend(self, q, k, v, mask)
   return neap.attention(q, k, v, {
     causal = self.causal,
     dropout = self.training and self.dropout or 0,
-    mask = masks.both(mask, pass.mask),
+    mask = pass.mask and require("neap.nn.masks").both(mask, pass.mask) or mask,
     documents = pass.documents,
   })
 end

@@ -4,12 +4,17 @@ local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local fields = require "neap.base.fields"
 local modules = require "neap.base.modules"
-local paths = require "neap.nn.paths"
 local settings = require "neap.base.settings"
 local surplus = require "neap.nn.surplus"
 local tracing = require "neap.base.tracing"
 
-local distinct, keys_of, walk = paths.distinct, paths.keys_of, paths.walk
+local keys_of = modules.keys_of
+
+---The keys under which a module keeps its hooks. They are no names, so a search passes them by.
+local BEFORE, AFTER = {}, {}
+
+---@return table
+local function paths() return require "neap.nn.paths" end
 
 local M = {}
 
@@ -37,6 +42,17 @@ function M.stock_name(value)
   local own = M.is_module(value) and getmetatable(value).own_forward
   return own and own == value.forward and M.name(value) or nil
 end
+
+---@param value any
+---@return boolean
+function M.has_hooks(value)
+  return M.is_module(value) and (rawget(value, BEFORE) or rawget(value, AFTER)) ~= nil
+end
+
+---The same as `stock_name`, if also no hook runs. Only then may other code stand in for a call.
+---@param value any
+---@return string?
+function M.bare_name(value) return not M.has_hooks(value) and M.stock_name(value) or nil end
 
 ---@param receiver any of a method
 ---@return Module
@@ -72,13 +88,15 @@ local function is_trained(value) return is_parameter[value] end
 
 ---A list of `{ name, tensor }`, in the order of assignment, with shared parameters once.
 ---@return { [1]: string, [2]: Tensor }[]
-function Module:named_parameters() return tracing.search(distinct, checked(self), is_trained) end
+function Module:named_parameters()
+  return tracing.search(paths().distinct, checked(self), is_trained)
+end
 
 ---The same for the tensors that are not parameters.
 ---@param module Module
 ---@return { [1]: string, [2]: Tensor }[]
 function M.named_buffers(module)
-  return distinct(module, function(x) return check.is_tensor(x) and not is_parameter[x] end)
+  return paths().distinct(module, function(x) return check.is_tensor(x) and not is_parameter[x] end)
 end
 
 ---@return Tensor[]
@@ -87,7 +105,7 @@ function Module:parameters() return without_names(checked(self):named_parameters
 ---A list of `{ name, module }`: this one, named "", and all those under it, with shared ones once.
 ---@return { [1]: string, [2]: Module }[]
 function Module:named_modules()
-  local list = tracing.search(distinct, checked(self), M.is_module)
+  local list = tracing.search(paths().distinct, checked(self), M.is_module)
   table.insert(list, 1, { "", self })
   return list
 end
@@ -95,78 +113,74 @@ end
 ---@return Module[]
 function Module:modules() return without_names(Module.named_modules(self)) end
 
-local read_get = check.signature("get_submodule", "name:string", {})
-
 ---@param ... string a name, as `named_modules` gives
 ---@return Module
-function Module:get_submodule(...)
-  checked(self)
-  local name = read_get(...)
-  if name == "" then return self end
-  local owner, key = paths.place(self, name)
-  local found = owner and rawget(owner, key)
-  if not M.is_module(found) then
-    local what = found and "is " .. check.describe(found) .. ", not a module" or "does not exist"
-    check.fail("get_submodule", "'%s' %s", name, what)
-  end
-  return found
-end
-
-local read_set = check.signature("set_submodule", "name:string module:callable", { strict = false })
+function Module:get_submodule(...) return paths().get(checked(self), ...) end
 
 ---Replaces the module with this name. Unless `strict`, it may also add one to an owner that exists.
 ---@param ... string|Module|{ strict: boolean? } the name, the module and options
-function Module:set_submodule(...)
-  checked(self)
-  local name, new, options = read_set(...)
-  local owner, key = paths.place(self, name)
-  local old = owner and rawget(owner, key)
-  local leaves_gap = owner and type(key) == "number" and key ~= #owner + 1
-  if not owner or key == "" or not old and (options.strict or leaves_gap) then
-    check.fail("set_submodule", "'%s' does not exist", name)
-  elseif old and not M.is_module(old) and type(old) ~= "function" then
-    check.fail("set_submodule", "'%s' is %s, not a module", name, check.describe(old))
+function Module:set_submodule(...) paths().set(checked(self), ...) end
+
+---@param name string of a method that adds a hook
+---@param key table
+---@return fun(self: Module, hook: function, options: { prepend: boolean? }?): HookHandle
+local function registering(name, key)
+  local read = check.signature(name, "hook:callable", { prepend = false })
+  return function(self, ...)
+    checked(self)
+    local hook, options = read(...)
+    return require("neap.base.hooks").add(self, key, hook, options.prepend)
   end
-  owner[key] = new
 end
+
+---`hook(module, arguments)` comes before each `forward`, and may give other arguments.
+Module.register_forward_pre_hook = registering("register_forward_pre_hook", BEFORE)
+
+---`hook(module, arguments, ...)` gets the results of each `forward`, and may give others.
+Module.register_forward_hook = registering("register_forward_hook", AFTER)
 
 ---Every parameter and buffer by name. The tensors share the module's memory.
 ---@return table<string, Tensor>
 function Module:state_dict()
   local state = {}
-  walk(checked(self), function(name, value)
+  paths().walk(checked(self), function(name, value)
     if check.is_tensor(value) then state[name] = value:detach() end
   end)
   return state
 end
 
----Copies in the values of a `state_dict`. If any name or shape differs, nothing is changed.
----@param state table<string, Tensor>
----@return self
-function Module:load_state_dict(state)
-  local own = checked(self):state_dict()
-  for name in pairs(check.argument("load_state_dict", "the state", "table", state)) do
-    if not own[name] then
+local read_load = check.signature("load_state_dict", "state:table", { strict = true })
+
+---Copies in the values of a `state_dict`. If any shape differs, or any name, nothing is changed.
+---With `strict = false` names may differ, and it gives the missing and the unexpected ones.
+---@param ... table<string, Tensor>|{ strict: boolean? }
+---@return Module|string[] self or missing
+---@return string[]? unexpected
+function Module:load_state_dict(...)
+  local own, state, options = checked(self):state_dict(), read_load(...)
+  local missing, unexpected = {}, {}
+  for name in pairs(state) do
+    if not own[name] and options.strict then
       check.fail("load_state_dict", "the module has no %s", check.describe(name))
     end
+    unexpected[name] = not own[name] or nil
   end
   for name, x in pairs(own) do
-    local given =
-      check.shape_text(check.argument("load_state_dict", name, "tensor", state[name]).shape)
-    if given ~= check.shape_text(x.shape) then
-      check.fail(
-        "load_state_dict",
-        "%s has shape %s; it must be %s",
-        name,
-        given,
-        check.shape_text(x.shape)
-      )
+    if state[name] == nil and not options.strict then
+      missing[name], own[name] = true, nil
+    else
+      local given = check.argument("load_state_dict", name, "tensor", state[name])
+      local shape, wanted = check.shape_text(given.shape), check.shape_text(x.shape)
+      if shape ~= wanted then
+        check.fail("load_state_dict", "%s has shape %s; it must be %s", name, shape, wanted)
+      end
     end
   end
   for name, x in pairs(own) do
     x:copy_(state[name]:detach())
   end
-  return self
+  if options.strict then return self end
+  return check.sorted_keys(missing), check.sorted_keys(unexpected)
 end
 
 ---@param x Tensor
@@ -179,6 +193,7 @@ local function move(x, target)
   local grad = x.grad
   moved.requires_grad = x.requires_grad
   moved.grad = grad and grad:to(target)
+  if x.requires_grad then core.set_hook(moved, (core.hook(x))) end
   core.set_data(x, moved)
 end
 
@@ -192,7 +207,7 @@ function Module:to(...)
     if not dtype.is_float(core.ops.empty(nil, nil, 0):to(target).dtype) then
       check.fail("to", "a module's dtype must be a float, not %s", target)
     end
-    for _, entry in ipairs(distinct(self, check.is_tensor)) do
+    for _, entry in ipairs(paths().distinct(self, check.is_tensor)) do
       core.keep(core.mark(), move(entry[2], target))
     end
   end
@@ -225,7 +240,7 @@ end
 ---@return { [1]: string, [2]: any }[] parts the tensors and modules directly under it
 local function parts_of(module)
   local parts = {}
-  walk(module, function(name, value) parts[#parts + 1] = { name, value } end, true)
+  paths().walk(module, function(name, value) parts[#parts + 1] = { name, value } end, true)
   return M.name(module), parts
 end
 
@@ -264,6 +279,11 @@ local function new_class(name, own_forward)
       local forward = self.forward
       if not forward then check.fail(name, "the module has no forward method") end
       fields.note(self)
+      local before, after = rawget(self, BEFORE), rawget(self, AFTER)
+      if before or after then
+        local hooked = require "neap.nn.hooked"
+        return surplus.note(core.spare(core.mark(), hooked(self, before, after, ...)))
+      end
       local finish = forward == own_forward and core.keep or core.spare
       return surplus.note(finish(core.mark(), forward(self, ...)))
     end,
@@ -272,13 +292,14 @@ local function new_class(name, own_forward)
     __index = Module,
     __call = function(_, ...)
       local self = setmetatable({}, instance)
-      keys_of[self] = {}
       modules.add(self)
       if self.init then self:init(...) end
       return self
     end,
   }) --[[@as Module]]
 end
+
+core.set_locator(function() return require "neap.nn.running"() end)
 
 ---Makes a class of modules. Give it `init` and `forward`; calling the class makes a module, and
 ---calling a module runs `forward`.

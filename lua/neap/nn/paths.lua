@@ -4,11 +4,6 @@ local modules = require "neap.base.modules"
 
 local paths = {}
 
----For each module, its keys in the order of assignment.
----@type table<table, any[]>
-local keys_of = setmetatable({}, { __mode = "k" })
-paths.keys_of = keys_of
-
 ---@param value any
 ---@return boolean
 local function is_plain(value) return type(value) == "table" and not getmetatable(value) end
@@ -18,7 +13,7 @@ local function is_plain(value) return type(value) == "table" and not getmetatabl
 ---@return any[]
 local function ordered_keys(owner)
   local keys, seen, rest = {}, {}, {}
-  for _, key in ipairs(keys_of[owner] or {}) do
+  for _, key in ipairs(modules.keys_of[owner] or {}) do
     if not seen[key] then
       keys[#keys + 1], seen[key] = key, true
     end
@@ -78,7 +73,7 @@ end
 ---@param path string
 ---@return table? owner nil if the way to it is missing
 ---@return any key
-function paths.place(owner, path)
+local function place(owner, path)
   local function key_for(word)
     return rawget(owner, word) == nil and word:find "^%-?%d+$" and tonumber(word) or word
   end
@@ -86,10 +81,44 @@ function paths.place(owner, path)
   for dot in path:gmatch "()%." do
     local inner = rawget(owner, key_for(path:sub(1, dot - 1)))
     if is_plain(inner) or modules.is_module(inner) then
-      local found, key = paths.place(inner, path:sub(dot + 1))
+      local found, key = place(inner, path:sub(dot + 1))
       if found then return found, key end
     end
   end
+end
+
+local read_get = check.signature("get_submodule", "name:string", {})
+
+---@param root Module
+---@param ... any see `Module:get_submodule`
+---@return Module
+function paths.get(root, ...)
+  local name = read_get(...)
+  if name == "" then return root end
+  local owner, key = place(root, name)
+  local found = owner and rawget(owner, key)
+  if not modules.is_module(found) then
+    local what = found and "is " .. check.describe(found) .. ", not a module" or "does not exist"
+    check.fail("get_submodule", "'%s' %s", name, what)
+  end
+  return found
+end
+
+local read_set = check.signature("set_submodule", "name:string module:callable", { strict = false })
+
+---@param root Module
+---@param ... any see `Module:set_submodule`
+function paths.set(root, ...)
+  local name, new, options = read_set(...)
+  local owner, key = place(root, name)
+  local old = owner and rawget(owner, key)
+  local leaves_gap = owner and type(key) == "number" and key ~= #owner + 1
+  if not owner or key == "" or not old and (options.strict or leaves_gap) then
+    check.fail("set_submodule", "'%s' does not exist", name)
+  elseif old and not modules.is_module(old) and type(old) ~= "function" then
+    check.fail("set_submodule", "'%s' is %s, not a module", name, check.describe(old))
+  end
+  owner[key] = new
 end
 
 return paths

@@ -22,6 +22,16 @@ function M.backward(y, ...)
   tape.backward(y, upstream, options.retain_graph)
 end
 
+local read_hook = check.signature("register_hook", "x hook:callable", {})
+
+---Has backward call `hook(g)` with the gradient of `x`, which it may replace by returning another.
+---@param ... Tensor|fun(g: Tensor): Tensor? `x` and the hook
+---@return HookHandle
+function M.register_hook(...)
+  local x, hook = read_hook(...)
+  return require "neap.ops.hooks"(x, hook)
+end
+
 local read_gradients = check.signature(
   "gradients",
   "y inputs:tensors",

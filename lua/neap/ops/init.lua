@@ -29,6 +29,6 @@ for _, part in ipairs {
     if name:find "_like$" then methods[name] = value end
   end
 end
-methods.backward, methods.free = M.backward, M.free
+methods.backward, methods.free, methods.register_hook = M.backward, M.free, M.register_hook
 
 return M

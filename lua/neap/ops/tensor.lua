@@ -12,6 +12,7 @@ local index = require "neap.ops.index"
 ---@field is_leaf boolean
 ---@field grad Tensor?
 ---@field backward fun(y: Tensor, upstream: Tensor?, options: { retain_graph: boolean? }?)
+---@field register_hook fun(x: Tensor, hook: fun(g: Tensor): Tensor?): HookHandle
 ---@field free fun(x: Tensor)
 ---@field to_bytes fun(x: Tensor): string
 ---@field data_ptr fun(x: Tensor): ffi.cdata*
@@ -44,7 +45,21 @@ local getters = {
   grad = core.grad,
 }
 
-local setters = { requires_grad = core.set_requires_grad, grad = core.set_grad }
+---The hooks of leaves that have been frozen, which the tape has forgotten with them.
+---@type table<Tensor, function>
+local dormant = setmetatable({}, { __mode = "k" })
+
+---@param x Tensor
+---@param on boolean
+local function set_requires_grad(x, on)
+  local hook = core.hook(x) or dormant[x]
+  core.set_requires_grad(x, on)
+  if not hook then return end
+  dormant[x] = not on and hook or nil
+  if on then core.set_hook(x, hook) end
+end
+
+local setters = { requires_grad = set_requires_grad, grad = core.set_grad }
 
 ---@param x Tensor
 ---@param key any

@@ -17,6 +17,8 @@ follow.LIBRARY = debug.getinfo(1, "S").source:match "^(.*)compile.trace.follow%.
 ---An op's own state is no input, so it is followed only to carry what its arguments bring.
 local MANNERS = {
   ["ops/autograd.lua"] = "followed",
+  ["ops/hooks.lua"] = "followed",
+  ["base/hooks.lua"] = "followed",
   ["compile/cache.lua"] = "followed",
   ["compile/trace/formulas.lua"] = "followed",
   ["compile/init.lua"] = "op",

@@ -222,13 +222,15 @@ end
 local function run(self, fn, arguments, call)
   self.first_storage = core.memory_of(core.ops.empty("bool", "cpu"))
   local state = State.new(arguments, call.pasts, function(x, symbol, is_argument)
+    if x.is_leaf and core.hook(x) then self.refuse "an argument has a hook" end
     local i = #call.tensors + 1
     call.tensors[i], self.arguments[i] = x, symbol
     call.traced[i] = self:traced(x, { name = "argument " .. i, argument = i }, call.pinned)
     call.reads_history = call.reads_history or x.requires_grad and not is_argument
     return call.traced[i]
   end)
-  call.state = state
+  call.state, self.followed = state, follow.callback
+  function self.refuse(reason) state:refuse(reason) end
   local models = builtins(state)
   regions(state, models)
   local scalars = scalars_of(state, models)
@@ -273,6 +275,7 @@ local function record(fn, arguments, call)
   local ok, problem = pcall(tracing.run, self, core.trace, tracer, run, self, fn, arguments, call)
   self.random = { keys = keys, after = generator.save() }
   generator.restore(random)
+  self.refuse = nil -- it holds all that the function read
   if not call.state then error(problem, 0) end
   self:close_leaves()
   call.state:undo()
