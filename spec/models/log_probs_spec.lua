@@ -141,7 +141,11 @@ describe("linear_log_probs", function()
       assert.is_true(neap.memory().live - before < rows * VOCAB * 4 / 6)
       found:sum():backward()
       local products = 0
-      local function step() x:linear_log_probs(weight, targets):sum():backward() end
+      local function step()
+        local total = x:linear_log_probs(weight, targets):sum()
+        total:backward()
+        return total
+      end
       for _, row in ipairs(neap.explain(step, {})) do
         products = products + ((row.name:find "linear" or row.name:find "matmul") and 1 or 0)
       end

@@ -85,6 +85,7 @@ end
 function pass.call_masked(what, part, x, mask)
   local current, stock = context.get(), module.stock_name(part) ---@type neap.Pass?, string?
   local is_packed = current and current.documents
+  mask = mask or current and current.mask -- which a wrapper or a hook need not pass on
   if not (mask or is_packed) or stock == "Identity" then return (part(x)) end
   if stock == "Block" or stock == "SelfAttention" then return (part(x, mask)) end
   if capacity(part) > 0 then

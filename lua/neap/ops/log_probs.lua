@@ -68,22 +68,22 @@ end
 ---@param weight Tensor [V, C]
 ---@param bias Tensor?
 ---@param targets Tensor [N]
----@return Tensor result [N]
----@return Tensor derivatives [N, C] of each result by its own row
+---@return Tensor losses [N]
+---@return Tensor derivatives [N, C] of each loss by its own row
 local function with_derivatives(x, weight, bias, targets)
   local logits = ops.linear(x, weight, bias, 1)
   local losses, stats = ops.cross_entropy(logits, targets, IGNORED, NO_REDUCTION, 0)
-  local g = ops.full(-1, losses.dtype, x.device, #x)
+  local g = ops.full(1, losses.dtype, x.device, #x)
   g = ops.cross_entropy_backward(logits, targets, stats, g, IGNORED, NO_REDUCTION, 0)
-  return 0 - losses, ops.matmul(g, weight, nil, 1)
+  return losses, ops.matmul(g, weight, nil, 1)
 end
 
 local attach = autograd.custom {
-  forward = function(_, result) return result end,
+  forward = function(_, losses) return losses end,
   backward = function(g, _, rows, _, derivatives, weight, bias, targets)
     if not rule.is_recorded() then return g:unsqueeze(2) * derivatives end
     local function plain(x)
-      return log_probs.of_logits(ops.linear(x:to(weight.dtype), weight, bias, 1), targets)
+      return -log_probs.of_logits(ops.linear(x:to(weight.dtype), weight, bias, 1), targets)
     end
     return rule.through(g, { true }, plain, rows)
   end,
@@ -98,11 +98,11 @@ local attach = autograd.custom {
 ---@return Tensor
 local function frozen(rows, weight, bias, targets)
   local inputs, ids = pieces_of(rows:detach(), targets, #weight)
-  local results, derivatives = {}, {}
+  local losses, derivatives = {}, {}
   for i, x in ipairs(inputs) do
-    results[i], derivatives[i] = core.keep(core.mark(), with_derivatives(x, weight, bias, ids[i]))
+    losses[i], derivatives[i] = core.keep(core.mark(), with_derivatives(x, weight, bias, ids[i]))
   end
-  return attach(rows, joined(results), joined(derivatives), weight, bias, targets)
+  return 0 - attach(rows, joined(losses), joined(derivatives), weight, bias, targets)
 end
 
 ---Calls `find` on the rows that have a target, if that can be read at no cost, and else on all.

@@ -95,25 +95,20 @@ end
 
 ---The loss of predicting `targets` from `logits`, whose last dimension is the classes.
 ---@type fun(logits: Tensor, targets: Tensor|integer[], options: CrossEntropyOptions?): Tensor
-M.cross_entropy = define(
-  "cross_entropy",
-  "logits targets:ids",
-  {
-    ignore = { "whole", -100 },
-    reduction = "mean",
-    smoothing = { "share", 0 },
-    weight = { "values" },
-  },
-  function(logits, targets, options)
-    if not check.is_tensor(targets) then
-      targets = core.from_table(targets, "int64"):to(logits.device)
-    end
-    local reduction, weight = reduction_code(options.reduction), class_weights(logits, options)
-    if dtype.is_float(targets.dtype) then return soft(logits, targets, weight, options) end
-    if weight then return weighted(logits, targets, weight, options) end
-    return (ops.cross_entropy(logits, targets, options.ignore, reduction, options.smoothing))
+M.cross_entropy = define("cross_entropy", "logits targets:ids", {
+  ignore = { "whole", -100 },
+  reduction = "mean",
+  smoothing = { "share", 0 },
+  weight = { "values" },
+}, function(logits, targets, options)
+  if not check.is_tensor(targets) then
+    targets = core.from_table(targets, "int64"):to(logits.device)
   end
-)
+  local reduction, weight = reduction_code(options.reduction), class_weights(logits, options)
+  if dtype.is_float(targets.dtype) then return soft(logits, targets, weight, options) end
+  if weight then return weighted(logits, targets, weight, options) end
+  return (ops.cross_entropy(logits, targets, options.ignore, reduction, options.smoothing))
+end)
 
 ---log_softmax(linear(x, weight, bias)) at each target, and 0 where that is -100. No logits are kept.
 ---@type fun(x: Tensor, weight: Tensor, targets: Tensor, options: { bias: Tensor? }?): Tensor
