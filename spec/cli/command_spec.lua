@@ -37,7 +37,7 @@ describe("the command", function()
   it("gives its version and its usage", function()
     assert.same({ "neap " .. neap.version .. "\n", 0 }, { command "--version" })
     assert.matches("^usage: neap .*doctor", (command "--help"))
-    assert.matches("^usage: neap train %-%-text", (command("train", "--help")))
+    assert.matches("^usage: neap train %-%-data", (command("train", "--help")))
     assert.matches("^usage: neap generate %-%-model", (command("generate", "--help")))
   end)
 

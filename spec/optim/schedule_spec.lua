@@ -2,6 +2,15 @@ local expect = require "spec.support.expect"
 local optim = require("neap").optim
 
 describe("schedules:", function()
+  it("trapezoid_schedule rises, holds, and falls so that the last step still counts", function()
+    local rate, rates = optim.trapezoid_schedule(4, 8, { warmup = 2, decay = 3 }), {}
+    for step = 1, 10 do
+      rates[step] = rate(step)
+    end
+    assert.same({ 2, 4, 4, 4, 4, 3, 2, 1, 0, 0 }, rates)
+    assert.equal(2, optim.trapezoid_schedule(3, 2, { final = 1 })(2))
+  end)
+
   it("a warm-up rises in a line, and stays", function()
     local rate = optim.warmup_schedule(2, 4)
     assert.same({ 0.5, 1, 2, 2 }, { rate(1), rate(2), rate(4), rate(100) })

@@ -121,7 +121,6 @@ function characters.train(options)
   local steps = options.steps or options.out and checkpoint.peek(options.out).steps or recipe.steps
   local step, validate = work(model, opt, tokens, recipe, steps)
   local summary = ("%d characters of %d kinds"):format(#tokens, tokenizer.size)
-  options.on_event { kind = "note", text = machine.describe(model, summary, device) }
   -- The step stands for the schedule, and the random state for the place in the data.
   local checksum = (tokens * neap.arange(1, #tokens)):sum():item()
   local outcome = train.loop {
@@ -136,6 +135,7 @@ function characters.train(options)
     settings = { recipe = recipe, seed = seed, text_checksum = checksum },
     notes = { characters = tokenizer:decode(neap.arange(1, tokenizer.size)) },
     log = options.log,
+    summary = machine.describe(model, summary, device),
     on_event = options.on_event,
   }
   return outcome, model, tokenizer, tokens:narrow(1, 1, 1)
@@ -162,6 +162,24 @@ function characters.load(path, device)
   local model = new_model(saved.settings.recipe, tokenizer.size, device)
   model:load_state_dict(saved.model)
   return model:eval(), tokenizer
+end
+
+---Writes past the model's short context, drawing each token from the last that fit in it.
+---@param model Module
+---@param prompt Tensor
+---@param count integer
+---@param sampling table<string, any> options of `generate`
+---@return Tensor ids that are new
+function characters.continue(model, prompt, count, sampling)
+  local ids, options = prompt:totable(), { max_tokens = 1, cache = false }
+  for name, value in pairs(sampling) do
+    options[name] = value
+  end
+  for _ = 1, count do
+    local window = { unpack(ids, math.max(#ids - model.config.context + 2, 1)) }
+    ids[#ids + 1] = model:generate(window, options):item()
+  end
+  return neap.tensor(ids, { dtype = "int64" }):narrow(1, #prompt + 1, count)
 end
 
 return characters

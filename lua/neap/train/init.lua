@@ -39,8 +39,23 @@ train.loop = job("loop", "", {
   on_save = { "callable" },
   log = { "string" },
   peak = { "amount" },
+  summary = { "string" },
   on_event = { "callable" },
 }, "model steps step")
+
+---@type fun(options: table<string, any>): neap.Metrics
+train.evaluate = job("evaluate", "", {
+  model = { "table" },
+  tokenizer = { "table" },
+  data = { "string" },
+  column = { "string" },
+  encoding = { "string" },
+  context = { "size" },
+  limit = { "size" },
+  first_answer = { "count", 0 },
+  precision = { "string" },
+  on_event = { "callable" },
+}, "model tokenizer data")
 
 ---@type fun(optimizers: Optimizer|Optimizer[], loss_of: function, options: { clip: number? }?): neap.TrainStep
 train.step = job("step", "optimizers:table loss_of:callable", { clip = { "amount", 1 } })

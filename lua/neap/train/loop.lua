@@ -16,9 +16,9 @@ local READ_SECONDS = 0.1
 
 ---What a job tells its `on_event`.
 ---@class neap.Event
----@field kind "note"|"prepare"|"start"|"step"|"validation"|"save"
----@field text string? of a note
----@field step integer? the steps that are done, or for "prepare" the bytes
+---@field kind "note"|"prepare"|"record"|"start"|"step"|"validation"|"save"
+---@field text string? of a note, or the summary at the start
+---@field step integer? the steps that are done, or the bytes prepared, or the records read
 ---@field steps integer? how many there are
 ---@field metrics neap.Metrics?
 ---@field path string? of the checkpoint
@@ -172,7 +172,7 @@ end
 
 function Loop:run()
   local options = self.options
-  self:tell { kind = "start", path = self.saved_step and options.checkpoint }
+  self:tell { kind = "start", text = options.summary, path = self.saved_step and options.checkpoint }
   if options.validate and options.validate_first and self.step == 0 then self:validate() end
   options.model:train()
   while self.step < options.steps and not self.signal do

@@ -187,7 +187,6 @@ return function(given)
   local summary = "depth %d, %d steps of %d × %d tokens from %.0f, in %s"
   summary =
     summary:format(recipe.depth, recipe.steps, recipe.batch, recipe.context, corpus.size, precision)
-  tell { kind = "note", text = machine.describe(model, summary, device) }
   local outcome = train.loop {
     model = model,
     steps = recipe.steps,
@@ -202,6 +201,7 @@ return function(given)
     on_save = function() models.save(places.model, model, { tokenizer = corpus.tokenizer }) end,
     log = options.log or places.logs,
     peak = distributed.size() * machine.peak(device, precision) / recipe.operations,
+    summary = machine.describe(model, summary, device),
     on_event = given.on_event,
   }
   return outcome, model, corpus.tokenizer

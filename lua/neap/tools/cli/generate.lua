@@ -1,41 +1,117 @@
--- Lets a published or fine-tuned model continue a text, or answer it if the model chats.
-local chat = dofile(require("neap.base.system").resource "examples/chat.lua")
+-- neap generate
+local file = require "neap.io.file"
 local flags = require "neap.tools.cli.flags"
+local machine = require "neap.train.machine"
 local neap = require "neap"
-return function()
-  local args = flags.read(
-    "--model NAME --prompt TEXT [--tokens N] [--temperature X] [--top-k N] [--top-p X] "
-      .. "[--format auto|plain] [--seed N] [--device NAME] [--dtype float32|bfloat16|float16]"
-  )
-  local device = args.device or neap.best_device()
-  local dtype = args.dtype or (device == "cpu" and "float32" or "bfloat16")
-  neap.seed(args.seed or os.time())
+local report = require "neap.tools.cli.report"
 
-  local tok = flags.try(neap.tokenizer.load, args.model)
-  local model = flags.try(neap.models.load, args.model, { device = device, dtype = dtype })
-  local format = args.format ~= "plain" and chat.format(model, tok) or nil
-  local prompt = flags.try(chat.prompt, tok, args.prompt, format)
-  if #prompt == 0 then flags.quit "--prompt is empty" end
+local USAGE = "--model NAME --prompt TEXT [--tokens N] [--temperature X] [--top-k N] [--top-p X] "
+  .. "[--format auto|plain] [--seed N] [--device NAME] [--dtype float32|bfloat16|float16]"
 
-  ---Writes all but the control characters, which a terminal would obey.
-  ---@param text string
-  local function show(text)
-    flags.write((text:gsub("[%z\1-\8\11-\31\127]", ""):gsub("\194[\128-\159]", "")))
+local HELP = [[
+usage: neap generate --model NAME --prompt TEXT [FLAG]...
+
+Continues the prompt, or answers it if the model chats.
+
+  --model NAME     a folder, a name on the hub, or a checkpoint of neap train --text
+  --tokens N       the most that are written (200, or as many as fit)
+  --temperature X  0 takes the likeliest token (the model's own, or 0.8)
+  --top-k N        draws from this many of the likeliest (the model's own, or 50)
+  --top-p X        draws from the fewest whose chances add up to this
+  --format plain   continues the prompt even if the model chats
+  --seed N         by default, the time
+  --device NAME    cpu or cuda; by default a GPU if there is one
+  --dtype NAME     float32, bfloat16 or float16]]
+
+---Many base models come with a template too, but do not stop where it ends a reply.
+---@param model Module
+---@param tok BPE
+---@return boolean
+local function chats(model, tok)
+  if not (tok.chat_template and model.config.stop) then return false end
+  local talk = { { role = "user", content = "a" }, { role = "assistant", content = "b" } }
+  local asked = #tok:chat({ talk[1] }, { add_generation_prompt = true })
+  local ids = tok:chat(talk):totable()
+  for i = math.min(asked + 1, #ids - 1), #ids do
+    for _, id in ipairs(model.config.stop) do
+      if ids[i] == id then return true end
+    end
   end
+  return false
+end
 
-  local has_own_sampling = model.config.generation.temperature ~= nil
-  local text_of, started = tok:stream(), neap.clock()
-  local lead = format and "" or args.prompt
-  local ids = flags.try(model.generate, model, prompt, {
-    max_tokens = args.tokens or math.max(1, math.min(200, model.config.context - #prompt)),
-    temperature = args.temperature or not has_own_sampling and 0.8 or nil,
-    top_k = args["top-k"] or not (args["top-p"] or has_own_sampling) and 50 or nil,
-    top_p = args["top-p"],
-    on_token = function(id)
-      show(lead .. text_of(id))
-      lead = ""
-    end,
-  })
-  show(lead .. text_of() .. "\n")
-  io.stderr:write(("%d tokens, %.1f a second\n"):format(#ids, #ids / (neap.clock() - started)))
+---@param given table<string, any>
+---@param model Module
+---@param tok BPE
+---@return Tensor ids
+---@return string lead that is shown before the new text
+local function prompt_of(given, model, tok)
+  local plain = tok:encode(given.prompt, { add_special_tokens = true })
+  if given.format == "plain" or not chats(model, tok) then return plain, given.prompt end
+  local messages = { { role = "user", content = given.prompt } }
+  local ids = tok:chat(messages, { add_generation_prompt = true })
+  return ids, tok:decode(ids) == tok:decode(plain) and given.prompt or ""
+end
+
+---@param given table<string, any>
+---@param model Module
+---@return table<string, any> options of `generate`
+local function sampling_of(given, model)
+  local has_own = (model.config.generation or {}).temperature ~= nil
+  return {
+    temperature = given.temperature or not has_own and 0.8 or nil,
+    top_k = given["top-k"] or not (given["top-p"] or has_own) and 50 or nil,
+    top_p = given["top-p"],
+  }
+end
+
+---@param text string
+local function show(text) flags.write(report.printable(text)) end
+
+---@param given table<string, any>
+---@param device string
+---@return fun(): Tensor write which shows the text, and gives its ids
+local function folder_writer(given, device)
+  local dtype = given.dtype or (device == "cpu" and "float32" or "bfloat16")
+  local tok = neap.tokenizer.load(given.model)
+  local model = neap.models.load(given.model, { device = device, dtype = dtype })
+  local prompt, lead = prompt_of(given, model, tok)
+  if #prompt == 0 then flags.quit "--prompt is empty" end
+  local options, text_of = sampling_of(given, model), tok:stream()
+  options.max_tokens = given.tokens or math.max(1, math.min(200, model.config.context - #prompt))
+  function options.on_token(id)
+    show(lead .. text_of(id))
+    lead = ""
+  end
+  return function()
+    local ids = model:generate(prompt, options)
+    show(lead .. text_of())
+    return ids
+  end
+end
+
+---@param given table<string, any>
+---@param device string
+---@return fun(): Tensor
+local function checkpoint_writer(given, device)
+  local characters = require "neap.train.characters"
+  local model, tok = characters.load(given.model, device)
+  local prompt, options = tok:encode(given.prompt), sampling_of(given, model)
+  if #prompt == 0 then flags.quit "--prompt is empty" end
+  function options.on_token(id) show(tok:decode { id }) end
+  return function()
+    show(given.prompt)
+    return characters.continue(model:to(given.dtype or "float32"), prompt, given.tokens or 200, options)
+  end
+end
+
+return function()
+  local given = flags.read(USAGE, HELP)
+  neap.seed(given.seed or os.time())
+  local is_file = file.exists(given.model) and not file.exists(given.model .. "/")
+  local write = (is_file and checkpoint_writer or folder_writer)(given, machine.device(given.device))
+  local started = neap.clock()
+  local count = #write()
+  show "\n"
+  io.stderr:write(("%d tokens, %.1f a second\n"):format(count, count / (neap.clock() - started)))
 end

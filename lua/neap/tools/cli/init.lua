@@ -21,6 +21,7 @@ With no script or code, neap opens a prompt. neap, nn and optim are loaded.
 Commands:
   train          trains a language model from nothing
   generate       writes text with a model
+  eval           measures a model on texts or multiple-choice questions
   doctor         shows devices and libraries, and runs a quick test
   help NAME      prints the reference's entry for a name
   annotations    prints definitions for editors that use the Lua language server
@@ -46,7 +47,7 @@ end
 ---@type table<string, function>
 local commands = {}
 
-for _, name in ipairs { "train", "generate" } do
+for _, name in ipairs { "train", "generate", "eval" } do
   commands[name] = function() flags.try(require("neap.tools.cli." .. name)) end
 end
 

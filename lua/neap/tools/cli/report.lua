@@ -45,6 +45,7 @@ function report.observer()
       if bar and percent > shown then bar:update(percent, function() return text end) end
       bar, shown = percent < 100 and bar or nil, percent
     elseif event.kind == "start" then
+      if event.text then say(event.text) end
       if event.path then say(("resuming %s after step %d"):format(event.path, event.step)) end
       bar = progress(event.steps, { done = event.step })
     elseif event.kind == "step" then

@@ -41,27 +41,14 @@ Both take:
 
 Defaults that are not shown follow the depth, the data and the machine.]]
 
----@param model Module
----@param ids Tensor
----@param count integer
----@return Tensor ids and `count` more, each drawn from the last that fit in the context
-local function slide(model, ids, count)
-  local device = model.config.device
-  ids = ids:to(device)
-  for _ = 1, count do
-    local window = ids[{ { -math.min(#ids, model.config.context), -1 } }]
-    local logits = neap.autocast(device == "cpu" and "float32" or "bfloat16", model, window)[-1]
-    ids = neap.cat { ids, (logits:to "float32" / 0.8):softmax():multinomial(1) }
-  end
-  return ids
-end
-
 ---@param options table<string, any>
 local function on_characters(options)
-  local outcome, model, tokenizer, first = require("neap.train.characters").train(options)
+  local characters = require "neap.train.characters"
+  local outcome, model, tokenizer, first = characters.train(options)
   report.exit_if_stopped(outcome, options.out ~= nil)
   if neap.distributed.rank() > 1 then return end
-  local sample = tokenizer:decode(neap.no_grad(slide, model, first, 400))
+  local ids = characters.continue(model, first, 400, { temperature = 0.8 })
+  local sample = tokenizer:decode(first) .. tokenizer:decode(ids)
   print("\n" .. sample:gsub("[%z\1-\8\11-\31\127]", "?") .. "\n")
   print(("best validation loss %.4f"):format(outcome.best))
 end
