@@ -1,12 +1,13 @@
 -- The time of one training step on four models, as one line of JSON.
 --
 --   luajit bench/train.lua MODEL eager|best [--device cpu] [--deterministic] [--profile]
---     [--distributed] [--shard]
+--     [--distributed] [--shard] [--float8]
 --
 -- A step is forward, loss, backward, clipping at norm 1 and AdamW. Weights and optimizer state are
 -- float32; a GPU computes in bfloat16, a CPU in float32. `best` compiles the step, and unless
 -- --deterministic is given, lets it time its matrix products. With --distributed, under mpirun, every
--- rank trains on a batch of the same size; --shard also shards the optimizer's state.
+-- rank trains on a batch of the same size; --shard also shards the optimizer's state. --float8
+-- computes under autocast("float8").
 local ffi = require "ffi"
 
 ffi.cdef "int clock_gettime(int clock, long *time);"
@@ -37,7 +38,7 @@ local MODELS = {
 
 local args = flags.read(
   "<tiny|char|gpt2|qwen3> <eager|best> [--device NAME] [--deterministic] [--profile] "
-    .. "[--distributed] [--shard]"
+    .. "[--distributed] [--shard] [--float8]"
 )
 local name, mode, device = args[1], args[2], args.device or "cuda"
 local device_name = flags.try(neap.device_name, device)
@@ -46,6 +47,7 @@ local Model, batch_size, context, config = unpack(MODELS[name] --[[@as any[] ]])
 local on_gpu, distributed = device ~= "cpu", (args.distributed or args.shard) and neap.distributed
 if distributed and device == "cuda" then device = distributed.device() end
 local rank, ranks = distributed and distributed.rank() or 1, distributed and distributed.size() or 1
+local precision = args.float8 and "float8" or on_gpu and "bfloat16" or "float32"
 config.device = device
 
 neap.seed(rank)
@@ -63,8 +65,7 @@ if distributed then distributed.parallel(model, opt, { shard = args.shard }) end
 ---@return Tensor
 local function step()
   opt:zero_grad()
-  local loss =
-    neap.cross_entropy(neap.autocast(on_gpu and "bfloat16" or "float32", model, batch[1]), batch[2])
+  local loss = neap.cross_entropy(neap.autocast(precision, model, batch[1]), batch[2])
   loss:backward()
   neap.optim.clip_grad_norm(parameters, 1)
   opt:step()
@@ -98,7 +99,7 @@ table.sort(rounds)
 
 local report = table.concat({
   ('"model": "%s", "mode": "%s", "neap": "%s"'):format(name, mode, neap.version),
-  ('"device": "%s", "parameters": %d'):format(device_name, count),
+  ('"device": "%s", "precision": "%s", "parameters": %d'):format(device_name, precision, count),
   ('"step_ms": %.3f, "tokens_per_s": %.0f'):format(
     rounds[4] * 1e3,
     ranks * batch_size * context / rounds[4]

@@ -8,7 +8,7 @@ local sources_of = require("neap.compile.codegen.cuda").sources
 
 local precompile = require("neap.core").precompile
 
-local function step_of(model, inputs, make_update)
+local function step_of(precision, model, inputs, make_update)
   local parameters = model:parameters()
   local opt = neap.optim.AdamW(parameters)
   local update = make_update and make_update(parameters)
@@ -18,7 +18,7 @@ local function step_of(model, inputs, make_update)
     end
   return function()
     model:zero_grad()
-    local loss = neap.autocast("bfloat16", model, unpack(inputs))
+    local loss = neap.autocast(precision, model, unpack(inputs))
     loss:backward()
     update()
     return loss:detach()
@@ -28,12 +28,24 @@ end
 local models = dofile "bench/zoo/models.lua"
 for _, name in ipairs { "modern", "packed", "moe", "vit", "resnet50", "mlp", "lstm" } do
   neap.scope(function()
-    local step = step_of(models[name](false, "cpu"))
+    local step = step_of("bfloat16", models[name](false, "cpu"))
     for _, capability in ipairs { 80, 90 } do
       local sources = sources_of(neap.explain(step, {}, { target = "sm_" .. capability }))
       assert(#sources > 0, name .. " has no generated kernels")
       precompile(capability, sources)
       print(("%s: %d kernels for sm_%d"):format(name, #sources, capability))
+    end
+  end)
+  collectgarbage()
+end
+
+for _, name in ipairs { "modern", "vit" } do
+  neap.scope(function()
+    local step = step_of("float8", models[name](false, "cpu"))
+    for _, capability in ipairs { 89, 90 } do
+      local sources = sources_of(neap.explain(step, {}, { target = "sm_" .. capability }))
+      precompile(capability, sources)
+      print(("%s in float8: %d kernels for sm_%d"):format(name, #sources, capability))
     end
   end)
   collectgarbage()

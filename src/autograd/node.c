@@ -179,7 +179,7 @@ static int flowing_outputs(const Node *node) {
 
 static void link_views(const Call *call) {
   Tensor *x = call->given[0], *base = x->base ? x->base : x;
-  if (call->in[0] != x || call->op == known_ops.custom) return;
+  if (call->in[0] != x || call->op->flags & OWN_HISTORY) return;
   for (int k = 0; k < call->outputs; k++) {
     call->out[k]->base = tensor_retain(base);
     call->out[k]->history = base->history;

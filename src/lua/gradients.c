@@ -119,17 +119,21 @@ static int backward(lua_State *L) {
   return 1;
 }
 
-// modes() gives whether ops are being recorded, and autocast's dtype.
+// modes() gives whether ops are being recorded, the dtype that autocast casts to, and whether it
+// does large products in float8. set_modes takes the same three.
 static int modes(lua_State *L) {
   const Tape *tape = &enter(L)->tape;
   lua_pushboolean(L, tape->recording);
-  lua_pushstring(L, tape->context.autocast == NO_DTYPE ? NULL : dtype_name(tape->context.autocast));
-  return 2;
+  DType dtype = autocast_dtype(&tape->context);
+  lua_pushstring(L, dtype == NO_DTYPE ? NULL : dtype_name(dtype));
+  lua_pushboolean(L, tape->context.autocast == FLOAT8_E4M3);
+  return 3;
 }
 
 static int set_modes(lua_State *L) {
   State *state = enter(L);
-  state->tape.context.autocast = check_dtype(L, state, 2, "autocast");
+  state->tape.context.autocast =
+      lua_toboolean(L, 3) ? FLOAT8_E4M3 : check_dtype(L, state, 2, "autocast");
   state->tape.recording = lua_toboolean(L, 1);
   return 0;
 }

@@ -26,7 +26,7 @@ static Error autocast(Call *call) {
   for (int i = 0; i < call->inputs; i++) {
     const Array *a = input(call, i);
     if (a && (a->dtype == FLOAT32 || dtype_is_half(a->dtype))) {
-      TRY(want_dtype(call, i, call->context->autocast));
+      TRY(want_dtype(call, i, autocast_dtype(call->context)));
     }
   }
   return NULL;

@@ -15,6 +15,7 @@ enum OpFlags {
   AUTOCAST = 4,      // float inputs take autocast's dtype
   COLLECTIVE = 8,    // every rank of a job calls it; see collective.h
   NO_GRADIENT = 16,  // its outputs are constants, whatever its inputs are
+  OWN_HISTORY = 32,  // with VIEW: to autograd, the output is a new tensor and not a view
 };
 
 typedef struct Op {
@@ -47,7 +48,7 @@ static inline bool op_is_constant(const Op *op) {
 // All that one interpreter's calls have in common.
 typedef struct Context {
   Heap heap;
-  DType autocast;                  // NO_DTYPE when off
+  DType autocast;                  // NO_DTYPE when off; see `autocast_dtype`
   unsigned matmul;                 // ALLOW_TF32 and OWN_GEMM
   bool detects_nan;                // see nan.h
   Error (*intercept)(Call *call);  // takes the place of each launch while `heap.trace` is set
@@ -55,6 +56,11 @@ typedef struct Context {
   Error (*observe)(Call *call);    // told of each call that succeeds
   Error (*before_write)(struct Context *context, Tensor *x);  // told before `x` changes in place
 } Context;
+
+// What autocast casts to. Under float8 that is bfloat16: the host rounds to float8, with scales.
+static inline DType autocast_dtype(const Context *context) {
+  return context->autocast == FLOAT8_E4M3 ? BFLOAT16 : context->autocast;
+}
 
 struct Call {
   // Set by the caller, after `call_init`.

@@ -36,10 +36,10 @@ end
 ---Text that differs between calls whose ops would be recorded differently.
 ---@return string
 local function current_modes()
-  local recording, autocast = core.modes()
+  local recording, autocast, is_float8 = core.modes()
   return ("%s %s %s %s %d"):format(
     recording,
-    autocast,
+    is_float8 and "float8" or autocast,
     core.matmul_mode(),
     tracing.is_deterministic,
     tracing.revision

@@ -4,6 +4,7 @@ local bundle = require "neap.compile.passes.bundle"
 local concatenate = require "neap.compile.passes.concatenate"
 local defer = require "neap.compile.passes.defer"
 local expand = require "neap.compile.passes.expand"
+local float8 = require "neap.compile.passes.float8"
 local group = require "neap.compile.passes.group"
 local layout = require "neap.compile.passes.layout"
 local lower = require "neap.compile.passes.lower"
@@ -110,7 +111,7 @@ end
 local function run(steps, chosen)
   local target_of, target_of_device = target.chooser(chosen)
   simplify.rename(shown("trace", steps))
-  local pruned = simplify.prune(steps)
+  local pruned = float8(simplify.prune(steps), target_of_device)
   steps = expand(pruned, target_of)
   if #steps > #pruned then simplify.rename(steps) end
   steps = layout(simplify.share_casts(steps), target_of)

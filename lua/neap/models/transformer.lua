@@ -2,6 +2,7 @@
 local capacity = require "neap.nn.capacity"
 local check = require "neap.base.check"
 local context = require "neap.base.context"
+local core = require "neap.core"
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
@@ -44,6 +45,14 @@ function transformer.head(c)
   return not c.tied and nn.Linear(c.width, c.vocab, layer.inherit(c, { bias = false })) or nil
 end
 
+---@param self Module
+---@param x Tensor
+---@return Tensor
+local function apply_head(self, x)
+  if self.head then return self.head(x) end
+  return neap.linear(x, parts.tied_weight(self))
+end
+
 ---@alias neap.Embed fun(self: Module, ids: Tensor, positions: Tensor?): Tensor
 
 ---@param self Module
@@ -59,8 +68,9 @@ local function logits(self, embed, ids)
       or pass.call_masked("block", block, x, current.mask)
   end
   x = self.norm(current.last_of == self and x:narrow(-2, -1, 1) or x)
-  if self.head then return self.head(x) end
-  return neap.linear(x, parts.tied_weight(self))
+  -- The logits' gradient spans more than float8's range.
+  if select(3, core.modes()) then return neap.autocast("bfloat16", apply_head, self, x) end
+  return apply_head(self, x)
 end
 
 ---GPT-2's scheme: what is added to the residual stream shrinks with the depth.

@@ -46,10 +46,11 @@ end
 
 ---@param recording boolean
 ---@param autocast string?
+---@param is_float8 boolean
 ---@param ... any
 ---@return any ...
-local function restore_modes(recording, autocast, ...)
-  core.set_modes(recording, autocast)
+local function restore_modes(recording, autocast, is_float8, ...)
+  core.set_modes(recording, autocast, is_float8)
   return check.conclude(...)
 end
 
@@ -59,29 +60,30 @@ end
 ---@return any ...
 function M.no_grad(fn, ...)
   check.argument("no_grad", "fn", "callable", fn)
-  local recording, autocast = core.modes()
-  core.set_modes(false, autocast)
-  return restore_modes(recording, autocast, pcall(fn, ...))
+  local recording, autocast, is_float8 = core.modes()
+  core.set_modes(false, autocast, is_float8)
+  return restore_modes(recording, autocast, is_float8, pcall(fn, ...))
 end
 
 ---Calls `fn(...)` with matrix products and attention done in a half-precision dtype, whatever
----their float32 inputs. "float32" turns that off.
----@param wanted "bfloat16"|"float16"|"float32"
+---their float32 inputs. "float32" turns that off. "float8" is "bfloat16", with the operands of
+---large linear layers rounded to float8.
+---@param wanted "bfloat16"|"float16"|"float8"|"float32"
 ---@param fn function
 ---@param ... any
 ---@return any ...
 function M.autocast(wanted, fn, ...)
-  if not dtype.is_half[wanted] and wanted ~= "float32" then
+  if not dtype.is_half[wanted] and wanted ~= "float32" and wanted ~= "float8" then
     check.fail(
       "autocast",
-      "the dtype must be bfloat16, float16 or float32, not %s",
+      "the dtype must be bfloat16, float16, float8 or float32, not %s",
       check.describe(wanted)
     )
   end
   check.argument("autocast", "fn", "callable", fn)
-  local recording, autocast = core.modes()
-  core.set_modes(recording, wanted ~= "float32" and wanted or nil)
-  return restore_modes(recording, autocast, pcall(fn, ...))
+  local recording, autocast, is_float8 = core.modes()
+  core.set_modes(recording, dtype.is_half[wanted] and wanted or nil, wanted == "float8")
+  return restore_modes(recording, autocast, is_float8, pcall(fn, ...))
 end
 
 ---@param detected boolean

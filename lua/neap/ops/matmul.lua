@@ -54,6 +54,20 @@ rule.each(
   pass
 )
 
+rule.all(
+  "float8_linear",
+  function(g, wanted, x_shape, weight_dtype, x8, x_unit, weight8, weight_unit)
+    local x, weight = { values = x8, unit = x_unit }, { values = weight8, unit = weight_unit }
+    local x_grad, weight_grad = require("neap.ops.float8").gradients(
+      as_rows(g),
+      wanted[3] and x,
+      wanted[2] and weight,
+      weight_dtype
+    )
+    return nil, x_grad and ops.reshape(x_grad, x_shape), weight_grad, wanted[4] and g or nil
+  end
+)
+
 ---@param a Tensor
 ---@param b Tensor
 ---@param bias Tensor?
@@ -91,6 +105,8 @@ M.linear = define("linear", "x weight bias?", {}, function(x, weight, bias)
       check.shape_text(weight.shape)
     )
   end
+  local float8 = select(3, core.modes()) and require "neap.ops.float8"
+  if float8 and float8.suits(x, weight, bias) then return float8.linear(x, weight, bias) end
   return ops.linear(x, weight, bias, 1)
 end)
 

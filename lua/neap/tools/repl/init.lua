@@ -20,7 +20,7 @@ end
 ---@param ... any
 ---@return boolean ok
 function repl.attempt(session, fn, ...)
-  local is_terminal, recording, autocast = core.is_terminal(0), core.modes()
+  local is_terminal, recording, autocast, is_float8 = core.is_terminal(0), core.modes()
   if is_terminal then core.catch_interrupts(true) end
   local ok, message = xpcall(fn, function(problem)
     if is_terminal and core.catch_interrupts(false) > 0 then io.write "\n" end
@@ -28,7 +28,7 @@ function repl.attempt(session, fn, ...)
     return explain(problem)
   end, ...)
   if is_terminal then core.catch_interrupts(false) end
-  core.set_modes(recording, autocast)
+  core.set_modes(recording, autocast, is_float8)
   if not ok then complain(tostring(message)) end
   return ok
 end
