@@ -113,6 +113,7 @@ describe("experts refuse", function()
     { "one dtype", neap.grouped_matmul, x, weights:to "float64", { 1, 2 } },
     { "add up to 0", neap.grouped_matmul, x, neap.ones(0, 2, 4), {} },
     { "bincount: index 0", neap.bincount, { 0, 1 }, 2 },
+    { "bincount: index 9", neap.compile(neap.bincount), neap.tensor({ 1, 9 }):to "int64", 2 },
     { "like the ids", neap.bincount, { 1 }, 2, { weights = x } },
   } do
     it(case[1], function()

@@ -82,6 +82,9 @@ Op select_ops[] = {
     {"gather", "ids x", "dim", "out", infer_gather},
     {"gather_backward", "ids source", "dim size", "out", infer_gather_backward, .kernel = "scatter",
      .variant = SCATTER_ADD},
+    // The same, so that an error that comes later, from a program or a GPU, has the user's name.
+    {"bincount", "ids source", "dim size", "out", infer_gather_backward, .kernel = "scatter",
+     .variant = SCATTER_ADD},
     SCATTER("scatter", "out", infer_scatter, SCATTER_SET),
     SCATTER("scatter_add", "out", infer_scatter, SCATTER_ADD),
     SCATTER("scatter_", "", infer_scatter_in_place, SCATTER_SET),

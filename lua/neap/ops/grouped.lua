@@ -54,7 +54,7 @@ M.bincount = define(
     elseif not dtype.is_float(weights.dtype) then
       weights = weights:to "int64"
     end
-    return ops.gather_backward(ids:flatten(), weights:flatten(), 1, classes)
+    return ops.bincount(ids:flatten(), weights:flatten(), 1, classes)
   end
 )
 

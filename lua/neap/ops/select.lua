@@ -27,6 +27,7 @@ rule.each(
 local function gathered(g, ids, dim) return ops.gather(ids, g, dim) end
 
 rule.each("gather_backward", false, gathered)
+rule.each("bincount", false, gathered)
 rule.each("scatter_add", false, gathered, function(g) return g end)
 
 ---Marks the ids that no later one in their line repeats. The mask broadcasts to the source.
