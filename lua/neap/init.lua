@@ -28,7 +28,6 @@ local methods = require "neap.ops.tensor"
 methods.to_bytes, methods.data_ptr, methods.to_dlpack = neap.to_bytes, neap.data_ptr, neap.to_dlpack
 
 neap.cuda = require "neap.cuda"
-neap.profile = require "neap.profile"
 neap.nn = require "neap.nn"
 neap.optim = require "neap.optim"
 neap.distributed = require "neap.distributed"
@@ -40,5 +39,8 @@ neap.models = require "neap.models"
 neap.train = require "neap.train"
 neap.plot = require "neap.tools.plot"
 neap.progress = require "neap.tools.progress"
+
+---@type fun(fn: function, ...: any): ProfileRow[]
+function neap.profile(...) return require "neap.profile"(...) end
 
 return neap

@@ -6,7 +6,9 @@ local streams = require "neap.cuda.streams"
 ---@class neap.cuda
 local M = { Stream = streams.Stream, current_stream = streams.current, record = streams.record }
 
-M.kernel = require "neap.cuda.kernel"
+---@param definition { source: string, name: string }
+---@return function
+function M.kernel(definition) return require "neap.cuda.kernel"(definition) end
 
 ---Whether there is a GPU to use, and if not, why.
 ---@return boolean

@@ -1,17 +1,25 @@
 -- The public ops, under the names that users write. The layers above are written on this table.
 local methods = require "neap.ops.tensor"
 
----@class neap.ops: neap.create, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.rope, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.einsum, neap.convolution, neap.pooling, neap.formulas, neap.grouped, neap.channel_norm, neap.resize, neap.autograd, neap.devices
+---@class neap.ops: neap.create, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.rope, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.convolution, neap.pooling, neap.formulas, neap.grouped, neap.channel_norm, neap.resize, neap.autograd, neap.devices
 local M = {
   is_tensor = require("neap.base.check").is_tensor,
-  gradcheck = require "neap.ops.gradcheck",
 }
+
+-- Few programs use these two, so they load on first use.
+
+---@type fun(fn: function, inputs: Tensor[], options: { eps: number?, tolerance: number? }?): true
+function M.gradcheck(...) return require "neap.ops.gradcheck"(...) end
+
+---@type fun(spec: string, ...: Tensor): Tensor
+function M.einsum(...) return require("neap.ops.einsum").einsum(...) end
+methods.einsum = M.einsum
 
 -- Every op is a function and a method.
 for family in
   ([[
   move shape in_place elementwise derivatives reduce matmul network loss attention rope
-  scan select sort sample rearrange einsum convolution pooling formulas
+  scan select sort sample rearrange convolution pooling formulas
   grouped channel_norm resize
 ]]):gmatch "%S+"
 do
