@@ -28,6 +28,8 @@ local methods = require "neap.ops.tensor"
 methods.to_bytes, methods.data_ptr, methods.to_dlpack = neap.to_bytes, neap.data_ptr, neap.to_dlpack
 
 neap.cuda = require "neap.cuda"
+---@type fun(fn: function, ...: any): ProfileRow[]
+function neap.profile(...) return require "neap.profile"(...) end
 neap.nn = require "neap.nn"
 neap.optim = require "neap.optim"
 neap.distributed = require "neap.distributed"
@@ -39,8 +41,5 @@ neap.models = require "neap.models"
 neap.train = require "neap.train"
 neap.plot = require "neap.tools.plot"
 neap.progress = require "neap.tools.progress"
-
----@type fun(fn: function, ...: any): ProfileRow[]
-function neap.profile(...) return require "neap.profile"(...) end
 
 return neap

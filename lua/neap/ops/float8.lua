@@ -62,7 +62,7 @@ end
 local function round(x)
   local maximum = x:abs():max(2):max():to("float32"):view(1, 1)
   local exponent = (maximum / LARGEST):log2():ceil():maximum(LEAST_EXPONENT)
-  local scaled = x * (-exponent):exp2():to "bfloat16"
+  local scaled = x * exponent:neg():exp2():to "bfloat16"
   local values, unit = scaled:to "float8_e4m3", exponent:exp2():to "bfloat16"
   return { values = values, unit = unit }
 end
