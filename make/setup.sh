@@ -4,6 +4,8 @@
 # With --check it only names them.
 set -eu
 
+DUCKDB=${HOME:-}/.local/share/neap/duckdb
+
 compiles() { printf '#include <%s>\n' "$1" | ${CC:-cc} -E -isystem "${LUA_INCDIR:-.}" -x c -; }
 
 is_met() {
@@ -23,6 +25,7 @@ is_met() {
     libzip) /sbin/ldconfig -p | grep -E 'libzip\.so\.[45] ' ;;
     libcurl) /sbin/ldconfig -p | grep -F libcurl.so.4 ;;
     libcrypto) /sbin/ldconfig -p | grep -E 'libcrypto\.so\.(3|1\.1) ' ;;
+    duckdb) test -f "$DUCKDB/lib/libduckdb.so" || luajit -e 'require("ffi").load "libduckdb.so"' ;;
     mpi) command -v mpirun && CC=${MPICC:-mpicc} compiles mpi.h ;;
     python3-venv) python3 -c 'import ensurepip' ;;
     libedit | libcairo) luajit -e "require('ffi').load '$1.so.2'" ;;
@@ -58,9 +61,23 @@ quit() {
   exit 1
 }
 
+# Debian has no DuckDB. Builds after 1.3 do not load beside Debian 12's C++ library, which CUDA uses.
+install_duckdb() {
+  if command -v micromamba >/dev/null; then
+    echo "neap: installing DuckDB into $DUCKDB"
+    micromamba create -q -y -p "$DUCKDB" -c conda-forge libduckdb=1.3 || quit "could not install DuckDB"
+  else
+    echo "neap: with no libduckdb, and no micromamba to install it, Parquet is not tested" >&2
+  fi
+}
+
 find_missing() {
   missing='' packages=''
   for need; do
+    if [ "$need" = duckdb ] && $installs; then
+      is_met duckdb || install_duckdb
+      continue
+    fi
     is_met "$need" || missing="$missing $need" packages="$packages $(packages_for "$need")"
   done
 }

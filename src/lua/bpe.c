@@ -198,4 +198,12 @@ static int new_bpe(lua_State *L) {
   return 1;
 }
 
-const luaL_Reg bpe_functions[] = {{"new_bpe", new_bpe}, {NULL, NULL}};
+// scan_utf8(bytes) gives how many at the start are UTF-8, and how many are ASCII.
+static int scan_utf8(lua_State *L) {
+  Span text = check_span(L, 1);
+  lua_pushnumber(L, (double)utf8_valid_length(text));
+  lua_pushnumber(L, (double)ascii_length(text));
+  return 2;
+}
+
+const luaL_Reg bpe_functions[] = {{"new_bpe", new_bpe}, {"scan_utf8", scan_utf8}, {NULL, NULL}};

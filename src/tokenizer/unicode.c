@@ -22,10 +22,21 @@ static size_t scan_character(Span text, size_t at, bool *is_whole) {
 
 size_t character_length(Span text, size_t at) { return scan_character(text, at, &(bool){false}); }
 
+size_t ascii_length(Span text) {
+  size_t at = 0;
+  for (uint64_t word = 0; at + sizeof word <= text.length; at += sizeof word) {
+    memcpy(&word, text.data + at, sizeof word);
+    if (word & 0x8080808080808080u) break;
+  }
+  while (at < text.length && (uint8_t)text.data[at] < 0x80) at++;
+  return at;
+}
+
 size_t utf8_valid_length(Span text) {
   size_t at = 0;
   for (bool is_whole = true; at < text.length;) {
-    size_t length = scan_character(text, at, &is_whole);
+    size_t length = (uint8_t)text.data[at] < 0x80 ? ascii_length(span_part(text, at, text.length))
+                                                  : scan_character(text, at, &is_whole);
     if (!is_whole) break;
     at += length;
   }
@@ -127,10 +138,7 @@ static Error decompose(Span text, int options, Ids *codes, Queue *marks) {
 }
 
 Error normalise(NormalForm form, Span *text, Bytes *buffer) {
-  if (form == AS_WRITTEN) return NULL;
-  size_t ascii = 0;
-  while (ascii < text->length && (uint8_t)text->data[ascii] < 0x80) ascii++;
-  if (ascii == text->length) return NULL;
+  if (form == AS_WRITTEN || ascii_length(*text) == text->length) return NULL;
 
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, open_utf8proc);

@@ -8,6 +8,9 @@ typedef enum NormalForm { AS_WRITTEN, NFC, NFD, NFKC, NFKD } NormalForm;
 // How many bytes the character at `at` has.
 size_t character_length(Span text, size_t at);
 
+// How many bytes at the start of `text` are ASCII.
+size_t ascii_length(Span text);
+
 // How many bytes at the start of `text` are whole, well-formed characters.
 size_t utf8_valid_length(Span text);
 

@@ -20,6 +20,12 @@ libraries.ALL = {
   { "libzip", "libzip.so.5 libzip.so.4", "libzip-dev", ".npz files" },
   { "libcurl", "libcurl.so.4", "libcurl4", "downloads" },
   { "libcrypto", "libcrypto.so.3 libcrypto.so.1.1", "libssl-dev", "checking downloads" },
+  {
+    "DuckDB",
+    "libduckdb.so ~/.local/share/neap/duckdb/lib/libduckdb.so",
+    "libduckdb (micromamba create -p ~/.local/share/neap/duckdb -c conda-forge libduckdb=1.3)",
+    "Parquet files",
+  },
 }
 
 ---@type table<string, { [1]: any, [2]: string }>
@@ -33,6 +39,7 @@ function libraries.find(name)
   for _, row in ipairs(libraries.ALL) do
     if row[1] == name then
       for file in row[2]:gmatch "%S+" do
+        file = file:gsub("^~", { ["~"] = os.getenv "HOME" })
         local found, library = pcall(ffi.load, file)
         if found then
           opened[name] = { library, file }

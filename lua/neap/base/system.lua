@@ -43,6 +43,10 @@ function system.columns()
   return ffi.C.neap_ioctl(1, TIOCGWINSZ, size) == 0 and size[1] > 0 and size[1] or 80
 end
 
+---@param number integer an errno
+---@return string
+function system.explain(number) return ffi.string(ffi.C.neap_strerror(number)) end
+
 ---Makes a folder and those above it.
 ---@param path string
 ---@return string? problem
@@ -51,7 +55,7 @@ function system.make_folder(path)
   for last in (path .. "/"):gmatch "[^/]()/" do
     if ffi.C.neap_mkdir(path:sub(1, last - 1), tonumber("777", 8)) ~= 0 then
       local number = ffi.errno()
-      if number ~= EEXIST then return ffi.string(ffi.C.neap_strerror(number)) end
+      if number ~= EEXIST then return system.explain(number) end
     end
   end
 end

@@ -1,31 +1,16 @@
 -- Checking UTF-8.
+local core = require "neap.core"
+
 local utf8 = {}
 
 ---Matches one character of valid UTF-8, or the bytes of one flaw.
 utf8.CHARACTER = "[%z\1-\127\192-\255][\128-\191]*"
 
-local SEQUENCES = {
-  "^[\194-\223][\128-\191]()",
-  "^\224[\160-\191][\128-\191]()",
-  "^[\225-\236\238\239][\128-\191][\128-\191]()",
-  "^\237[\128-\159][\128-\191]()",
-  "^\240[\144-\191][\128-\191][\128-\191]()",
-  "^[\241-\243][\128-\191][\128-\191][\128-\191]()",
-  "^\244[\128-\143][\128-\191][\128-\191]()",
-}
-
 ---@param bytes string
 ---@return integer? position of the first byte that is not UTF-8
 function utf8.find_flaw(bytes)
-  local at = bytes:find "[\128-\255]"
-  while at do
-    local after
-    for _, sequence in ipairs(SEQUENCES) do
-      after = after or bytes:match(sequence, at)
-    end
-    if not after then return at end
-    at = bytes:find("[\128-\255]", after)
-  end
+  local valid = core.scan_utf8(bytes)
+  return valid < #bytes and valid + 1 or nil
 end
 
 -- The well-formed sequences that are neither control codes nor barred from XML.

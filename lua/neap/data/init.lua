@@ -52,7 +52,16 @@ data.read_jsonl = define(
   "read_jsonl",
   "path:string",
   { encoding = { "string" } },
-  function(path, options) return (require "neap.data.jsonl"(path, options.encoding)) end
+  function(path, options) return (require("neap.data.jsonl").read(path, options.encoding)) end
+)
+
+---An iterator over the records in a file or a folder, each with its place, such as "a.jsonl:12".
+---@type fun(source: string, options: { encoding: string? }?): fun(): table?, string?
+data.records = define(
+  "records",
+  "source:string",
+  { encoding = { "string" } },
+  function(source, options) return (require("neap.data.source").records(source, options.encoding)) end
 )
 
 return data

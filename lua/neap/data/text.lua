@@ -1,126 +1,196 @@
--- Reads text files as people save them, and gives clean UTF-8.
+-- Reads text files as people save them, and gives clean UTF-8 in pieces of whole characters.
+local Bytes = require "neap.data.bytes"
 local check = require "neap.base.check"
+local core = require "neap.core"
 local iconv = require "neap.base.iconv"
 local utf8 = require "neap.base.utf8"
 
 local text = {}
 
-local BYTE_ORDER_MARK = "\239\187\191"
+text.BYTE_ORDER_MARK = "\239\187\191"
 
 local ADVICE = "give its encoding, or convert it with iconv"
+
+local OTHER_FILES = {
+  ["^%%PDF%-%d"] = "PDF",
+  ["^PAR1\21"] = "Parquet, whose name must end in .parquet",
+  ["^PK\3\4"] = "a ZIP archive; unpack it first",
+  ["^%(\181/\253"] = "Zstandard; unpack it first",
+  ["^\253" .. "7zXZ"] = "xz; unpack it first",
+  ["^BZh%d1AY&SY"] = "bzip2; unpack it first",
+}
 
 ---Windows-1252, which is what "Latin-1" files mostly are, leaves five of Latin-1's codes out.
 ---@type table<string, string>
 local WINDOWS = setmetatable({}, {
   __index = function(self, byte)
-    local character, is_whole = iconv(byte, "WINDOWS-1252")
-    self[byte] = is_whole and character or assert(iconv(byte, "ISO-8859-1"))
+    local character, is_whole = assert(iconv "WINDOWS-1252")(byte, true)
+    self[byte] = is_whole and character or assert(iconv "ISO-8859-1")(byte, true)
     return self[byte]
   end,
 })
 
----@param before string
----@return integer line on which what follows is
-local function line_after(before) return select(2, before:gsub("\n", "")) + 1 end
+---@param part string
+---@return integer
+function text.count_newlines(part)
+  local count, at = 0, part:find("\n", 1, true)
+  while at do
+    count, at = count + 1, part:find("\n", at + 1, true)
+  end
+  return count
+end
 
----Explains why text that is not UTF-8 should not be taken for Latin-1 either.
----@param bytes string
----@param flaw integer the first
----@return string? problem
-local function doubt_latin1(bytes, flaw)
-  local sound, flawed, high, crowded = 0, 0, 0, 0
-  for run in bytes:gmatch "[\128-\255]+" do
-    if utf8.find_flaw(run) then
-      flawed = flawed + 1
-    else
-      sound = sound + 1
+---Takes the next bytes, and the line on which they begin. Gives their text, or nil and a problem.
+---@alias neap.Decoder fun(bytes: string, is_last: boolean, line: integer): string?, string?
+
+---A decoder of Latin-1, which gives up when what it has seen is better explained in another way.
+---@param damaged string the problem, if that way is UTF-8
+---@return neap.Decoder
+local function latin1(damaged)
+  local sound, flawed, high, crowded, all = 0, 0, 0, 0, 0
+  return function(bytes)
+    all = all + #bytes
+    for run in bytes:gmatch "[\128-\255]+" do
+      if utf8.find_flaw(run) then
+        flawed = flawed + 1
+      else
+        sound = sound + 1
+      end
+      high, crowded = high + #run, crowded + (#run > 3 and #run or 0)
     end
-    high, crowded = high + #run, crowded + (#run > 3 and #run or 0)
-  end
-  if sound >= flawed or bytes:find("^" .. BYTE_ORDER_MARK) then
-    return ("is UTF-8 until line %d, which is not"):format(line_after(bytes:sub(1, flaw)))
-  end
-  -- Western languages spread their accents among plain letters; other scripts have whole words.
-  if crowded > high / 2 and crowded > #bytes / 10 then
-    return "is not UTF-8, and looks like Shift JIS, GBK or Windows-1251; " .. ADVICE
+    if sound >= flawed then return nil, damaged end
+    -- Western languages spread their accents among plain letters; other scripts have whole words.
+    if crowded > high / 2 and crowded > all / 10 then
+      return nil, "is not UTF-8, and looks like Shift JIS, GBK or Windows-1251; " .. ADVICE
+    end
+    return (bytes:gsub("[\128-\255]", WINDOWS))
   end
 end
 
-local OTHER_FILES = { ["^\31\139"] = "gzip; unpack it first", ["^%%PDF%-%d"] = "PDF" }
-
----@param bytes string
----@param encoding string
----@return string? text
----@return string? problem
-local function decode_as(bytes, encoding)
-  local decoded, is_whole = iconv(bytes, (encoding:gsub("^[Ll]atin%-", "latin")))
-  if not decoded then
-    local message = "there is no encoding %s; `iconv -l` lists them"
-    return check.fail("read_text", message, check.describe(encoding))
-  elseif not is_whole then
-    return nil, ("is not %s on line %d"):format(encoding, line_after(decoded))
-  elseif decoded:find("\0", 1, true) then
-    return nil, ("is not text in %s: it has zero bytes"):format(encoding)
+---A decoder of UTF-8, or of Latin-1 if the first piece that is not ASCII is that.
+---@param is_sure boolean that it is UTF-8
+---@return neap.Decoder
+local function narrow(is_sure)
+  local held, other = "", nil
+  return function(bytes, is_last, line)
+    bytes, held = held .. bytes, ""
+    if other then return other(bytes, is_last, line) end
+    local valid, ascii = core.scan_utf8(bytes)
+    if #bytes - valid <= (is_last and 0 or 3) then
+      is_sure, held = is_sure or ascii < valid, bytes:sub(valid + 1)
+      return bytes:sub(1, valid)
+    end
+    line = line + text.count_newlines(bytes:sub(1, valid))
+    local damaged = ("is UTF-8 until line %d, which is not"):format(line)
+    if is_sure then return nil, damaged end
+    other = latin1(damaged)
+    return other(bytes, is_last, line)
   end
-  return decoded
 end
 
----@param bytes string
----@return string? text
----@return string? problem
-local function decode(bytes)
-  if bytes:find "^\255\254%z%z" or bytes:find "^%z%z\254\255" then
-    return nil, "is in UTF-32; " .. ADVICE
+---@param convert neap.Converter
+---@param problem string in which %d stands for the line
+---@return neap.Decoder
+local function converting(convert, problem)
+  return function(bytes, is_last, line)
+    local decoded, is_whole = convert(bytes, is_last)
+    if is_whole then return decoded end
+    return nil, problem:format(line + text.count_newlines(decoded))
   end
-  local wide = ({ ["\255\254"] = "UTF-16LE", ["\254\255"] = "UTF-16BE" })[bytes:sub(1, 2)]
-    or bytes:find "^%Z%z%Z%z" and "UTF-16LE"
-    or bytes:find "^%z%Z%z%Z" and "UTF-16BE"
-  local decoded, is_whole = bytes, true ---@type string?, boolean?
+end
+
+---@class neap.Text
+---@field bytes neap.Bytes
+---@field line integer on which the next piece begins
+---@field private encoding string?
+---@field private decode neap.Decoder?
+---@field private after_return boolean? whether the last piece ended in a carriage return
+local Text = {}
+Text.__index = Text
+
+---Closes the file, and raises an error that begins with its name.
+---@param format string
+---@param ... any
+---@return any ... never
+function Text:fail(format, ...)
+  self.bytes:close()
+  check.fail(self.bytes.caller, "%s%s", self.bytes.path, format:format(...))
+end
+
+---@private
+---@param start string the file's first bytes
+---@return neap.Decoder
+function Text:choose_decoder(start)
+  for pattern, kind in pairs(OTHER_FILES) do
+    if start:find(pattern) then self:fail(" is not text but %s", kind) end
+  end
+  if self.encoding then
+    local convert = iconv((self.encoding:gsub("^[Ll]atin%-", "latin")))
+      or self:fail(
+        ": there is no encoding %s; `iconv -l` lists them",
+        check.describe(self.encoding)
+      )
+    return converting(convert, "is not " .. self.encoding .. " on line %d")
+  elseif start:find "^\255\254%z%z" or start:find "^%z%z\254\255" then
+    self:fail(" is in UTF-32; %s", ADVICE)
+  end
+  local wide = ({ ["\255\254"] = "UTF-16LE", ["\254\255"] = "UTF-16BE" })[start:sub(1, 2)]
+    or start:find "^%Z%z%Z%z" and "UTF-16LE"
+    or start:find "^%z%Z%z%Z" and "UTF-16BE"
   if wide then
-    decoded, is_whole = iconv(bytes, wide)
+    local problem = "begins like UTF-16, but is cut short or damaged on line %d"
+    return converting(assert(iconv(wide)), problem)
   end
-  if not (decoded and is_whole) then
-    return nil, "begins like UTF-16, but is cut short or damaged"
-  end
-  if decoded:find("\0", 1, true) then
-    return nil, "is not text in UTF-8, Latin-1, or UTF-16 with a byte-order mark: it has zero bytes"
-  end
-  local flaw = not wide and utf8.find_flaw(decoded)
-  if not flaw then return decoded end
-  local problem = doubt_latin1(decoded, flaw)
-  if problem then return nil, problem end
-  return (decoded:gsub("[\128-\255]", WINDOWS))
+  self:refuse_zeros(start)
+  return narrow(start:sub(1, 3) == text.BYTE_ORDER_MARK)
 end
 
-local MOST_BYTES = 2 ^ 26
+---@private
+---@param piece string
+function Text:refuse_zeros(piece)
+  local zero = piece:find("\0", 1, true)
+  if not zero then return end
+  local tried = self.encoding or "UTF-8, Latin-1, or UTF-16 with a byte-order mark"
+  local line = self.line + text.count_newlines(piece:sub(1, zero))
+  self:fail(" is not text in %s: it has zero bytes on line %d, as a binary file does", tried, line)
+end
 
----The text of a file, as UTF-8 with "\n" ending its lines.
+---@return string? piece of about a mebibyte at most, with "\n" ending its lines
+function Text:read()
+  local bytes, is_last = self.bytes:read()
+  if not bytes then return nil end
+  local is_first = not self.decode
+  self.decode = self.decode or self:choose_decoder(bytes)
+  local piece, problem = self.decode(bytes, is_last, self.line)
+  if not piece then return self:fail(" %s", problem) end
+  self:refuse_zeros(piece)
+  if is_first and piece:sub(1, 3) == text.BYTE_ORDER_MARK then piece = piece:sub(4) end
+  if self.after_return and piece:sub(1, 1) == "\n" then piece = piece:sub(2) end
+  self.after_return = piece:sub(-1) == "\r"
+  if piece:find("\r", 1, true) then piece = piece:gsub("\r\n?", "\n") end
+  self.line = self.line + text.count_newlines(piece)
+  return piece
+end
+
+---@param caller string the public function at work
 ---@param path string
 ---@param encoding string? the default is whichever fits of UTF-8, UTF-16 and Latin-1
+---@return neap.Text
+function text.open(caller, path, encoding)
+  return setmetatable({ bytes = Bytes.open(caller, path), encoding = encoding, line = 1 }, Text)
+end
+
+---The text of a file of up to 64 MiB.
+---@param path string
+---@param encoding string?
 ---@return string
 function text.read(path, encoding)
-  local file, problem = io.open(path, "rb")
-  if not file then return check.fail("read_text", "%s", problem) end
-  local bytes
-  bytes, problem = file:read(MOST_BYTES + 1)
-  file:close()
-  if problem then check.fail("read_text", "%s: %s", path, problem) end
-  if #(bytes or "") > MOST_BYTES then
-    check.fail("read_text", "%s is over the limit of 64 MiB", path)
+  local stream, pieces = text.open("read_text", path, encoding), {}
+  for piece in stream.read, stream do
+    if #pieces == 64 and piece ~= "" then stream:fail " is over the limit of 64 MiB" end
+    pieces[#pieces + 1] = piece
   end
-  for start, kind in pairs(OTHER_FILES) do
-    if (bytes or ""):find(start) then
-      check.fail("read_text", "%s is not text but %s", path, kind)
-    end
-  end
-  local decoded
-  if encoding then
-    decoded, problem = decode_as(bytes or "", encoding)
-  else
-    decoded, problem = decode(bytes or "")
-  end
-  if not decoded then return check.fail("read_text", "%s %s", path, problem) end
-  return (decoded:gsub("^" .. BYTE_ORDER_MARK, ""):gsub("\r\n?", "\n"))
+  return table.concat(pieces)
 end
 
 return text

@@ -5,6 +5,15 @@ local libraries = require "neap.base.libraries"
 local disk = {}
 
 ffi.cdef [[
+  typedef struct {
+    uint32_t before[7];
+    uint16_t mode;
+    uint64_t inode, size, between[8];
+    int64_t seconds;
+    uint32_t nanoseconds;
+    uint64_t after[16];
+  } neap_disk_status;
+
   int neap_disk_symlink(const char *target, const char *path) __asm__("symlink");
   int neap_disk_link(const char *target, const char *path) __asm__("link");
   int neap_disk_access(const char *path, int mode) __asm__("access");
@@ -12,6 +21,8 @@ ffi.cdef [[
   int neap_disk_fileno(void *stream) __asm__("fileno");
   int neap_disk_flock(int descriptor, int operation) __asm__("flock");
   int neap_disk_fsync(int descriptor) __asm__("fsync");
+  int neap_disk_ftruncate(int descriptor, int64_t bytes) __asm__("ftruncate64");
+  const char *neap_disk_realpath(const char *path, char *out) __asm__("realpath");
   void *neap_disk_opendir(const char *path) __asm__("opendir");
   const char *neap_disk_readdir(void *folder) __asm__("readdir64");
   int neap_disk_closedir(void *folder) __asm__("closedir");
@@ -25,7 +36,8 @@ ffi.cdef [[
 ]]
 
 local C, LOCK_EX, W_OK, EINTR = ffi.C, 2, 2, 4
-local AT_FDCWD, STATX_TYPE_AND_MODE, S_IFREG = -100, 3, 8
+local AT_FDCWD, STATX_BASIC_STATS, PATH_MAX = -100, 0x7ff, 4096
+local KINDS = { [4] = "folder", [8] = "file" }
 ---@type any, any with "e", so that no program that is started meanwhile keeps a lock
 local APPEND, READ = "ae", "re"
 local NAME_OFFSET = 19 -- in a struct dirent64
@@ -69,12 +81,52 @@ function disk.link(target, path) return C.neap_disk_link(target, path) == 0 end
 ---@return boolean
 function disk.is_writable(path) return C.neap_disk_access(path, W_OK) == 0 end
 
+---@class neap.Status
+---@field kind "file"|"folder"|"other"
+---@field permissions integer
+---@field size integer
+---@field modified string the time, to the nanosecond
+
+---Follows links.
+---@param path string
+---@return neap.Status? status
+---@return integer? errno if there is none
+function disk.status(path)
+  local status = ffi.new "neap_disk_status" --[[@as any]]
+  if C.neap_disk_statx(AT_FDCWD, path, 0, STATX_BASIC_STATS, status) ~= 0 then
+    return nil, ffi.errno()
+  end
+  return {
+    kind = KINDS[math.floor(status.mode / 2 ^ 12)] or "other",
+    permissions = status.mode % 2 ^ 9,
+    size = tonumber(status.size),
+    modified = ("%.0f.%09d"):format(tonumber(status.seconds), status.nanoseconds),
+  }
+end
+
 ---@param path string
 ---@return integer? permissions if it is a regular file
 function disk.mode(path)
-  local status = ffi.new "struct { uint32_t before[7]; uint16_t mode; uint64_t after[28]; }" --[[@as any]]
-  if C.neap_disk_statx(AT_FDCWD, path, 0, STATX_TYPE_AND_MODE, status) ~= 0 then return nil end
-  return math.floor(status.mode / 2 ^ 12) == S_IFREG and status.mode % 2 ^ 9 or nil
+  local status = disk.status(path)
+  return status and status.kind == "file" and status.permissions or nil
+end
+
+---@param path string
+---@return string? absolute with no links, if there is such a file
+function disk.resolve(path)
+  local buffer = ffi.new("char[?]", PATH_MAX)
+  return C.neap_disk_realpath(path, buffer) ~= nil and ffi.string(buffer) or nil
+end
+
+---@param stream file*
+---@return integer
+function disk.descriptor(stream) return C.neap_disk_fileno(stream) end
+
+---@param stream file*
+---@param bytes integer
+---@return boolean ok
+function disk.truncate(stream, bytes)
+  return C.neap_disk_ftruncate(C.neap_disk_fileno(stream), bytes) == 0
 end
 
 ---Waits until a file, or a folder's list of names, is on the disk.
