@@ -45,6 +45,14 @@ function transformer.head(c)
   return not c.tied and nn.Linear(c.width, c.vocab, layer.inherit(c, { bias = false })) or nil
 end
 
+---@param self Module
+---@param x Tensor
+---@return Tensor
+local function apply_head(self, x)
+  if self.head then return self.head(x) end
+  return neap.linear(x, parts.tied_weight(self))
+end
+
 ---@alias neap.Embed fun(self: Module, ids: Tensor, positions: Tensor?): Tensor
 ---@alias neap.Finish fun(self: Module, x: Tensor): Tensor takes over after the last norm
 
@@ -61,15 +69,10 @@ local function through_layers(self, embed, finish, ids)
     x = self.config.recompute and neap.recompute(pass.call_masked, "block", block, x, current.mask)
       or pass.call_masked("block", block, x, current.mask)
   end
-  return finish(self, (self.norm(current.last_of == self and x:narrow(-2, -1, 1) or x)))
-end
-
----@param self Module
----@param x Tensor [B, T, C]
----@return Tensor [B, T, V]
-local function logits(self, x)
-  if self.head then return self.head(x) end
-  return neap.linear(x, parts.tied_weight(self))
+  x = self.norm(current.last_of == self and x:narrow(-2, -1, 1) or x)
+  -- The logits' gradient spans more than float8's range.
+  if select(3, core.modes()) then return neap.autocast("bfloat16", finish, self, x) end
+  return finish(self, x)
 end
 
 ---GPT-2's scheme: what is added to the residual stream shrinks with the depth.
@@ -131,7 +134,7 @@ function transformer.class(name, required, options, init, embed)
     parts.follow_config(self)
     if not config.uninitialised then initialise(self) end
     config.uninitialised = nil -- the config may go on to make another model
-  end, function(self, ids, ...) return run(self, logits, ids, ...) end)
+  end, function(self, ids, ...) return run(self, apply_head, ids, ...) end)
   function class:log_probs(...) return (require "neap.models.log_probs"(self, run, ...)) end
   core.name_function(class.log_probs, "log_probs")
   local to = class.to
