@@ -27,15 +27,23 @@ assert(job_speed, "--out must be a new folder, and --steps 2 or more")
 
 local device = model.config.device
 local precision = machine.precision(device, args.precision)
-local corpus = neap.data.corpus(neap.data.is_corpus(args.data) and args.data or args.out .. "/training/corpus")
-local update = neap.train.step(neap.train.optimizers(model:train()), function(ids, targets, documents)
-  return neap.cross_entropy(neap.autocast(precision, model, ids, { documents = documents }), targets)
-end)
+local corpus =
+  neap.data.corpus(neap.data.is_corpus(args.data) and args.data or args.out .. "/training/corpus")
+local update = neap.train.step(
+  neap.train.optimizers(model:train()),
+  function(ids, targets, documents)
+    return neap.cross_entropy(
+      neap.autocast(precision, model, ids, { documents = documents }),
+      targets
+    )
+  end
+)
 
 local batches = {}
 for step = 1, options.steps do
   local first = (step - 1) * options.batch + 1
-  local ids, targets, documents = corpus:rows("training", first, options.batch, options.context, { seed = 1 })
+  local ids, targets, documents =
+    corpus:rows("training", first, options.batch, options.context, { seed = 1 })
   batches[step] = { ids:to(device), targets:to(device), documents:to(device) }
 end
 
@@ -47,5 +55,6 @@ for step, batch in ipairs(batches) do
 end
 local bare_speed = (options.steps - 1) * options.batch * options.context / (neap.clock() - started)
 
-local REPORT = '{"device": "%s", "job_tokens_per_s": %.0f, "bare_tokens_per_s": %.0f, "share": %.3f}'
+local REPORT =
+  '{"device": "%s", "job_tokens_per_s": %.0f, "bare_tokens_per_s": %.0f, "share": %.3f}'
 print(REPORT:format(neap.device_name(device), job_speed, bare_speed, job_speed / bare_speed))

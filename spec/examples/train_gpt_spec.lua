@@ -53,8 +53,13 @@ describe("examples/train_gpt.lua", function()
   it("leaves a checkpoint that neap generate writes with, past its context", function()
     files.with_folder(function(folder)
       local text, out = files.write(folder .. "text", TEXT), folder .. "out"
-      assert.equal(0, select(2, train("--text", text, "--recipe=cpu", "--out", out, "--steps", "2")))
-      local function generate(...) return process.run { "bin/neap", "generate", "--model", out, ... } end
+      assert.equal(
+        0,
+        select(2, train("--text", text, "--recipe=cpu", "--out", out, "--steps", "2"))
+      )
+      local function generate(...)
+        return process.run { "bin/neap", "generate", "--model", out, ... }
+      end
       local output, status = generate("--prompt", "voilà", "--tokens", "70")
       assert.equal(0, status, output)
       assert.matches("^voilà.*\n70 tokens", output)

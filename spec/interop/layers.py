@@ -1,4 +1,4 @@
-"""Holds experts, channel norms, resizing and padding to PyTorch's values and gradients."""
+"""Holds experts, channel norms, resizing, padding, losses and hooks to PyTorch's values and gradients."""
 
 import itertools
 import tempfile
@@ -79,8 +79,64 @@ def others() -> Iterator[Case]:
     )
 
 
+def losses() -> Iterator[Case]:
+    weights, labels = (0.5, 2.0, 0.0, 1.5), (2, -100, 4, 3, 1, 2)
+    classes = torch.tensor([label - (label > 0) for label in labels])
+    for reduction, smoothing, weight in itertools.product(["mean", "sum", "none"], [0, 0.3], [{}, {"weight": weights}]):
+        ours = {"reduction": reduction, "smoothing": smoothing} | weight
+        theirs = {"reduction": reduction, "label_smoothing": smoothing} | {k: torch.tensor(v) for k, v in weight.items()}
+        yield f"x:cross_entropy({lua(labels)}, {lua(ours)})", lambda x, o=theirs: F.cross_entropy(x, classes, **o), [(6, 4)]
+        yield (
+            f"x:cross_entropy({{ 2, 1, 4 }}, {lua(ours | {'ignore': 4})})",
+            lambda x, o=theirs: F.cross_entropy(x, torch.tensor([1, 0, 3]), ignore_index=3, **o),
+            [(3, 4)],
+        )
+        yield (
+            f"x:cross_entropy(y:softmax(), {lua(ours)})",
+            lambda x, y, o=theirs: F.cross_entropy(x.movedim(2, 1), y.softmax(2).movedim(2, 1), **o),
+            [(2, 3, 4)] * 2,
+        )
+    chosen = torch.arange(600)[:, None]
+    for ours, theirs in ("y, z", lambda y, z: (y, z)), ("y:detach(), z:detach()", lambda y, z: (y.detach(), z.detach())):
+        yield (
+            f"(function(w, b) return x:linear_log_probs(w, neap.arange(1, 600):to(x.device), {{ bias = b }}) end)({ours})",
+            lambda x, y, z, o=theirs: F.linear(x, *o(y, z)).log_softmax(1).gather(1, chosen)[:, 0] + 0 * (y.sum() + z.sum()),
+            [(600, 3), (9000, 3), (9000,)],
+        )
+
+
+HOOKED = """(function()
+  local layer = neap.nn.Tanh()
+  layer:register_forward_pre_hook(function(_, given) return given[1] * y end)
+  layer:register_forward_hook(function(_, given, out) return out + given[1] end)
+  layer:register_forward_hook(function(_, _, out) return out:square() end, { prepend = true })
+  local hidden = layer(x)
+  hidden:register_hook(function(g) return g:clamp(-0.5, 0.5) end)
+  y:register_hook(function(g) return g:square() end)
+  y:register_hook(function(g) return g + 1 end)
+  return hidden * y + hidden
+end)()"""
+
+
+def hooked(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    layer = torch.nn.Tanh()
+    layer.register_forward_pre_hook(lambda _, given: given[0] * y)
+    layer.register_forward_hook(lambda _, given, out: out + given[0])
+    layer.register_forward_hook(lambda _, given, out: out.square(), prepend=True)
+    hidden = layer(x)
+    hidden.register_hook(lambda g: g.clamp(-0.5, 0.5))
+    y.register_hook(lambda g: g.square())
+    y.register_hook(lambda g: g + 1)
+    return hidden * y + hidden
+
+
+def shrunk(case: Case) -> Case:
+    """Near a zero of its cosine, a large sum's last bit would decide the gradients."""
+    return f"{case[0]} / 32", lambda *inputs: case[1](*inputs) / 32, case[2]
+
+
 torch.manual_seed(1)
-cases = [*resizing(), *others()]
+cases = [*resizing(), *others(), *map(shrunk, losses()), (HOOKED, hooked, [(4, 5), (5,)])]
 given = {
     f"{i}.{k}": torch.randn(shape) for i, case in enumerate(cases, 1) for k, shape in enumerate(case[2], 1)
 }

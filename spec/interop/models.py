@@ -41,6 +41,8 @@ local ids, positions = given.ids + 1, given.positions + 1
 neap.save(folder .. "/report.safetensors", {
   masked = model(ids, { mask = given.mask }),
   placed = model(ids, { positions = positions }),
+  packed = model(ids, { documents = given.documents }),
+  chosen = model:log_probs(ids, ids:roll(-1, 2), { documents = given.documents, mask = given.mask }),
 })
 """
 
@@ -164,16 +166,27 @@ def check_masks(folder: Path) -> None:
     ids, positions = torch.randint(211, (3, 12)), torch.randint(1, 9, (3, 12)).cumsum(1)
     mask = torch.ones(3, 12, dtype=torch.bool)
     mask[0, :4] = mask[1, 9:] = mask[2, 5] = False
-    for family in ("gpt2", "llama", "qwen3"):
+    documents = (torch.rand(3, 12) < 0.3).cumsum(1)
+
+    def apart(model: PreTrainedModel, used: torch.Tensor) -> torch.Tensor:
+        """The logits of the used tokens, with each document given alone."""
+        owners = (documents + 100 * torch.arange(3)[:, None])[used]
+        return torch.cat([model(ids[used][owners == owner][None]).logits[0] for owner in owners.unique()])
+
+    for family in ("gpt2", "llama", "qwen2", "qwen3"):
         save_tiny(folder, family)
-        save_file({"ids": ids, "mask": mask, "positions": positions}, folder / "given.safetensors")
+        given = {"ids": ids, "mask": mask, "positions": positions, "documents": documents}
+        save_file(given, folder / "given.safetensors")
         luajit(folder, source=PADDED)
         report, model = load_file(folder / "report.safetensors"), load(folder)
         masked = model(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(0)).logits
         placed = model(ids, attention_mask=torch.ones_like(mask), position_ids=positions).logits
         assert error_of(report["masked"][mask], masked[mask]) < 1e-4, family
         assert error_of(report["placed"], placed) < 1e-4, family
-    print("models: masks and positions act as in Transformers")
+        assert error_of(report["packed"].flatten(0, 1), apart(model, torch.ones_like(mask))) < 1e-4, family
+        chosen = apart(model, mask).log_softmax(1).gather(1, ids.roll(-1, 1)[mask][:, None])[:, 0]
+        assert error_of(report["chosen"][mask], chosen) < 1e-4, family
+    print("models: masks, positions, documents and log-probabilities are as in Transformers")
 
 
 def check_generation_fields(folder: Path) -> None:

@@ -82,6 +82,21 @@ describe("a module", function()
     assert.same(before, model.zeta.weight:totable())
   end)
 
+  it("loads part of a state unless strict, and names what did not match", function()
+    local model = Net()
+    local state = { gain = neap.full({ 2 }, 5), stray = neap.ones(1), shift = neap.ones(3) }
+    expect.error(function() model:load_state_dict(state, { strict = false }) end, "shift", "[3]")
+    assert.not_same({ 5, 5 }, model.gain:totable())
+    state.shift = nil
+    local missing, unexpected = model:load_state_dict(state, { strict = false })
+    assert.equal(
+      "again.bias again.weight blocks.1.weight count shift zeta.bias zeta.weight",
+      table.concat(missing, " ")
+    )
+    assert.same({ { "stray" }, { 5, 5 } }, { unexpected, model.gain:totable() })
+    assert.equal(model, model:load_state_dict(model:state_dict()))
+  end)
+
   it("casts its floats and their gradients in place", function()
     local model = Net()
     local gain = model.gain

@@ -96,19 +96,39 @@ end
 local function cross_entropy(logits, targets, options)
   options = options or {}
   local logs, classes = logits:along(-1, log_softmax), logits:size(-1)
-  local smoothing, counted = options.smoothing or 0, 0
-  local losses = Array.build(targets.shape, function(_, row)
-    if targets[row] == (options.ignore or -100) then return 0 end
+  local smoothing, counted, is_soft = options.smoothing or 0, 0, #targets.shape == #logits.shape
+  local function weight(class) return options.weight and options.weight[class] or 1 end
+  local losses = Array.build({ unpack(logits.shape, 1, #logits.shape - 1) }, function(_, row)
+    if not is_soft and targets[row] == (options.ignore or -100) then return 0 end
     local first = (row - 1) * classes
-    local spread = smoothing > 0 and Array.total(classes, function(i) return logs[first + i] end)
-      or 0
-    counted = counted + 1
-    return -(1 - smoothing) * logs[first + targets[row]] - smoothing * spread / classes
+    local function loss(class) return -weight(class) * logs[first + class] end
+    local own = is_soft
+        and Array.total(classes, function(i) return targets[first + i] * loss(i) end)
+      or loss(targets[row])
+    counted = counted + (is_soft and 1 or weight(targets[row]))
+    return (1 - smoothing) * own
+      + (smoothing > 0 and smoothing * Array.total(classes, loss) / classes or 0)
   end)
   if options.reduction == "none" then return losses end
   local sum = Array.total(#losses, function(i) return losses[i] end)
-  return Array.new({}, { options.reduction == "sum" and sum or sum / math.max(counted, 1) })
+  return Array.new({}, { (options.reduction == "sum" or counted == 0) and sum or sum / counted })
 end
+
+local function linear_log_probs(a, weight, targets)
+  local classes, width = weight:size(1), weight:size(2)
+  local logs = Array.build({ #targets, classes }, function(at)
+    return Array.total(
+      width,
+      function(c) return a[(at[1] - 1) * width + c] * weight:at { at[2], c } end
+    )
+  end):along(-1, log_softmax)
+  return Array.build(
+    targets.shape,
+    function(_, row) return targets[row] == -100 and 0 or logs:at { row, targets[row] } end
+  )
+end
+
+local function loss_dtype(dtype) return dtype == "float64" and dtype or "float32" end
 
 local function loss_samples()
   local function ignoring(targets) targets[{ { 1, -1, 3 } }] = -100 end
@@ -152,7 +172,7 @@ return {
     end
   ),
   cross_entropy = {
-    result = function(dtype) return dtype == "float64" and dtype or "float32" end,
+    result = loss_dtype,
     reference = cross_entropy,
     samples = {
       { x { 3, 4 }, ids({ 3 }, 4) },
@@ -161,9 +181,24 @@ return {
       { x { 3, 4 }, targets { 2, -100, 4 }, { smoothing = 0.2 } },
       { x { 3, 4 }, targets { 2, 1, 4 }, { ignore = 1, reduction = "sum" } },
       { x { 2, 3 }, targets { -100, -100 } },
+      { x { 2, 3 }, targets { -100, -100 }, { weight = { 1, 2, 3 } } },
+      { x { 3, 3 }, targets { 2, -100, 3 }, { weight = { 1, 0.25, 0.5 }, smoothing = 0.2 } },
+      { x { 2, 2, 3 }, ids({ 2, 2 }, 3), { weight = { 0, 2, 3 }, reduction = "none" } },
+      { x { 3 }, ids({}, 3), { weight = { 1, 2, 3 }, reduction = "sum" } },
+      { x { 2, 2, 3 }, x({ 2, 2, 3 }, { low = 0, high = 1 }) },
+      { x { 2, 3 }, x({ 2, 3 }, { low = 0, high = 1 }), { weight = { 1, 2, 3 }, smoothing = 0.2 } },
       { exactly { { 1000, 992, -INF }, { -1000, 0, 1 } }, targets { 2, 1 }, derivatives = 0 },
     },
     large = loss_samples(),
+  },
+  linear_log_probs = {
+    result = loss_dtype,
+    reference = linear_log_probs,
+    samples = {
+      { x { 2, 2, 3 }, x { 4, 3 }, ids({ 2, 2 }, 4, { dtype = "int32" }) },
+      { x { 3, 2 }, x { 4, 2 }, targets { 2, -100, 4 } },
+      { x { 2 }, x { 3, 2 }, ids({}, 3) },
+    },
   },
   embedding = {
     reference = function(chosen, weight)

@@ -12,7 +12,8 @@ describe("train.evaluate", function()
     neap.seed(1)
     folder = files.make_folder()
     tok = neap.tokenizer.train(TEXT, 280, { special_tokens = { "<|end|>" } })
-    model = neap.models.Llama { vocab = 280, context = 32, layers = 1, width = 16, heads = 2, stop = 1 }
+    model =
+      neap.models.Llama { vocab = 280, context = 32, layers = 1, width = 16, heads = 2, stop = 1 }
     model.tokens.weight:detach():mul_(20)
   end)
   after_each(function() files.remove_folder(folder) end)
@@ -38,7 +39,8 @@ describe("train.evaluate", function()
   it("scores each token of each text once, after the end of another", function()
     local texts, total, tokens, bytes = { TEXT, "dog", "", "a <|end|> b" }, 0, 0, 0
     for i, text in ipairs(texts) do
-      local ids = neap.cat { tok:encode "<|end|>", tok:encode(text, { split_special_tokens = true }) }
+      local ids =
+        neap.cat { tok:encode "<|end|>", tok:encode(text, { split_special_tokens = true }) }
       for place = 2, #ids do
         local last = math.min(math.ceil((place - 1) / 7) * 7 + 1, #ids)
         total = total + nats(ids, math.max(last - 7, 1), place)
@@ -63,17 +65,25 @@ describe("train.evaluate", function()
       end
       whole[i], by_character[i] = total, total / ({ 15, 1, 5 })[i]
     end
-    local best, best_by_character = neap.tensor(whole):argmin(1):item(), neap.tensor(by_character):argmin(1):item()
+    local best, best_by_character =
+      neap.tensor(whole):argmin(1):item(), neap.tensor(by_character):argmin(1):item()
     assert.not_equal(best, best_by_character)
     local letter = ("ABC"):sub(best, best)
     local metrics = evaluate {
       { question = "lazy dog", choices = choices, answer = best - 1 },
       { question = "lazy dog ", choices = choices, answer = choices[best] },
       { query = "lazy dog", options = choices, gold = letter:lower() },
-      { question = "lazy dog", choices = { text = choices, label = { "1", "2", "3" } }, answerKey = tostring(best) },
+      {
+        question = "lazy dog",
+        choices = { text = choices, label = { "1", "2", "3" } },
+        answerKey = tostring(best),
+      },
       { ctx = "lazy dog", endings = choices, label = tostring(best_by_character - 1) },
     }
-    assert.same({ 5, 4 / 5, 1 / 5 }, { metrics.questions, metrics.accuracy, metrics.normalized_accuracy })
+    assert.same(
+      { 5, 4 / 5, 1 / 5 },
+      { metrics.questions, metrics.accuracy, metrics.normalized_accuracy }
+    )
     local from_one = { { question = "lazy dog", choices = choices, answer = best } }
     assert.equal(1, evaluate(from_one, { first_answer = 1 }).accuracy)
   end)
@@ -109,13 +119,22 @@ describe("train.evaluate", function()
   end)
 
   it("is what neap eval prints", function()
-    local wanted = evaluate { { text = TEXT }, { question = "the", choices = { "dog", "fox" }, answer = 1 } }
+    local wanted =
+      evaluate { { text = TEXT }, { question = "the", choices = { "dog", "fox" }, answer = 1 } }
     neap.models.save(folder .. "model", model, { tokenizer = tok })
     local function command(...)
-      local flags = { "--model", folder .. "model", "--data", folder .. "data.jsonl", "--device", "cpu", ... }
+      local flags =
+        { "--model", folder .. "model", "--data", folder .. "data.jsonl", "--device", "cpu", ... }
       return (process.run { "bin/neap", "eval", unpack(flags) })
     end
-    assert.matches(("bits per byte +%.4f\nquestions +1\naccuracy"):format(wanted.bits_per_byte), command())
-    assert.near(wanted.perplexity, json.decode(command "--json").perplexity, 1e-4 * wanted.perplexity)
+    assert.matches(
+      ("bits per byte +%.4f\nquestions +1\naccuracy"):format(wanted.bits_per_byte),
+      command()
+    )
+    assert.near(
+      wanted.perplexity,
+      json.decode(command "--json").perplexity,
+      1e-4 * wanted.perplexity
+    )
   end)
 end)

@@ -41,7 +41,10 @@ describe("train.loop", function()
       during = function(_, model) modes[#modes + 1] = model.training end,
       validate = function() return { loss = ({ 3, [3] = 1, [5] = 2 })[#modes + 1] } end,
     }
-    assert.equal("start0 validation0 step1 step2 validation2 step3 save3 step4 validation4 save4", events)
+    assert.equal(
+      "start0 validation0 step1 step2 validation2 step3 save3 step4 validation4 save4",
+      events
+    )
     assert.same({ step = 4, validation = { loss = 2 }, best = 1 }, outcome)
     assert.same({ true, true, true, true }, modes)
     assert.is_false(model.training)
@@ -50,7 +53,8 @@ describe("train.loop", function()
   for name, signal in pairs { SIGINT = 2, SIGTERM = 15 } do
     it("saves on " .. name .. ", and resumes to the same bits", function()
       job { checkpoint = folder .. "whole" }
-      local outcome = job { checkpoint = path, during = function(n) return n == 5 and ffi.C.raise(signal) end }
+      local outcome =
+        job { checkpoint = path, during = function(n) return n == 5 and ffi.C.raise(signal) end }
       assert.same({ 5, signal }, { outcome.step, outcome.signal })
       local resumed, _, events = job { checkpoint = path }
       assert.matches("^start5 step6", events)
@@ -76,9 +80,18 @@ describe("train.loop", function()
   it("refuses other settings, and a path that it cannot write, before any step", function()
     job { checkpoint = path, settings = { width = 8 } }
     local function never() error "stepped" end
-    assert.error_matches(function() job { checkpoint = path, settings = { width = 9 } } end, "width = 8, not 9")
-    assert.error_matches(function() job { checkpoint = folder .. "no/where", during = never } end, "No such file")
-    assert.error_matches(function() train.loop { steps = 1, step = never } end, "the option model is missing")
+    assert.error_matches(
+      function() job { checkpoint = path, settings = { width = 9 } } end,
+      "width = 8, not 9"
+    )
+    assert.error_matches(
+      function() job { checkpoint = folder .. "no/where", during = never } end,
+      "No such file"
+    )
+    assert.error_matches(
+      function() train.loop { steps = 1, step = never } end,
+      "the option model is missing"
+    )
   end)
 end)
 
@@ -88,14 +101,19 @@ describe("train.step", function()
     local function after(count)
       neap.seed(2)
       local model = nn.Linear(4, 3)
-      local update = train.step(optim.SGD(model:parameters(), { lr = 0.1 }), function(rows)
-        return model(rows):square():mean(), { size = rows:abs():mean() }
-      end, { clip = 0.5 })
+      local update = train.step(
+        optim.SGD(model:parameters(), { lr = 0.1 }),
+        function(rows) return model(rows):square():mean(), { size = rows:abs():mean() } end,
+        { clip = 0.5 }
+      )
       local metrics
       for _ = 1, 3 do
         metrics = update(count, function(i) return (select(i, x:chunk(count, 1))) end)
       end
-      return neap.cat { model.weight:flatten(), neap.stack { metrics.loss, metrics.size, metrics.gradient_norm } }
+      return neap.cat {
+        model.weight:flatten(),
+        neap.stack { metrics.loss, metrics.size, metrics.gradient_norm },
+      }
     end
     local whole = after(1)
     assert.near(x:abs():mean():item(), whole:item(-2), 1e-6)
@@ -117,7 +135,11 @@ describe("train.optimizers", function()
     end
     for _, entry in ipairs(model:named_parameters()) do
       local is_hidden = entry[1]:find "^blocks" and entry[2].ndim == 2
-      assert.equal(is_hidden and 1 or entry[1] ~= "norm.weight" and 2 or nil, owners[entry[2]], entry[1])
+      assert.equal(
+        is_hidden and 1 or entry[1] ~= "norm.weight" and 2 or nil,
+        owners[entry[2]],
+        entry[1]
+      )
     end
   end)
 end)
@@ -134,7 +156,9 @@ describe("train.recipe", function()
   it("grows with the data, and keeps what it is given", function()
     local small, large = train.recipe { tokens = 1e5 }, train.recipe { tokens = 1e9 }
     assert.same({ 2, 4 }, { small.depth, large.depth })
-    assert.is_true(small.vocab < large.vocab and small.steps * small.batch < large.steps * large.batch)
+    assert.is_true(
+      small.vocab < large.vocab and small.steps * small.batch < large.steps * large.batch
+    )
     local given = train.recipe { tokens = 1e9, vocab = 300, context = 7, batch = 5, steps = 3 }
     assert.same({ 300, 7, 5, 3 }, { given.vocab, given.context, given.batch, given.steps })
   end)

@@ -13,7 +13,11 @@ local CHECKPOINT = "/training/checkpoint.safetensors"
 local function write_data(folder)
   local lines = {}
   for i = 1, 400 do
-    lines[i] = ('{"text": "The %s sees %d of the %s."}'):format(ANIMALS[i % 5 + 1], i, ANIMALS[i % 3 + 1])
+    lines[i] = ('{"text": "The %s sees %d of the %s."}'):format(
+      ANIMALS[i % 5 + 1],
+      i,
+      ANIMALS[i % 3 + 1]
+    )
   end
   os.execute(("mkdir '%sdata'"):format(folder))
   files.write(folder .. "data/a.jsonl", table.concat(lines, "\n"))
@@ -30,7 +34,8 @@ on_devices("pretraining", function(device)
   after_each(function() files.remove_folder(folder) end)
 
   local function pretrain(out, options)
-    options.data, options.out, options.device = options.data or folder .. "data", folder .. out, device
+    options.data, options.out, options.device =
+      options.data or folder .. "data", folder .. out, device
     return neap.train.pretrain(options)
   end
 
@@ -42,7 +47,8 @@ on_devices("pretraining", function(device)
   end
 
   local function command(out, ...)
-    local flags = "--depth 1 --vocab 300 --context 32 --batch 6 --precision float32 --device " .. device
+    local flags = "--depth 1 --vocab 300 --context 32 --batch 6 --precision float32 --device "
+      .. device
     local words = { "bin/neap", "train", "--data", folder .. "data", "--out", folder .. out, ... }
     for word in flags:gmatch "%S+" do
       words[#words + 1] = word
@@ -53,12 +59,16 @@ on_devices("pretraining", function(device)
   it("learns, and leaves a folder that neap generate and neap eval open", function()
     local output, status = process.run(command("run", "--steps", "60"))
     assert.equal(0, status, output)
-    assert.matches("60/60  0:00 left  loss [%d.]+  [%d.]+ bits/byte  %d+ tokens/s  %d+%% of peak", output)
+    assert.matches(
+      "60/60  0:00 left  loss [%d.]+  [%d.]+ bits/byte  %d+ tokens/s  %d+%% of peak",
+      output
+    )
     assert.is_true(tonumber(output:match "step 60: validation loss (%S+)") < 2, output)
     assert.matches("which writes:\n\n.*The ", output)
     assert.matches("tfevents", files.list(folder .. "run/training/logs")[1])
     local model = { "--model", folder .. "run", "--device", device }
-    output = process.run { "bin/neap", "generate", "--prompt", "The otter", "--top-k", "1", unpack(model) }
+    output =
+      process.run { "bin/neap", "generate", "--prompt", "The otter", "--top-k", "1", unpack(model) }
     assert.matches("^The otter sees ", output)
     output = process.run { "bin/neap", "eval", "--data", folder .. "data/a.jsonl", unpack(model) }
     assert.is_true(tonumber(output:match "bits per byte +(%S+)") < 1.5, output)
@@ -66,12 +76,18 @@ on_devices("pretraining", function(device)
 
   it("resumes to the same bits from its data and folder alone", function()
     pretrain("whole", small { seed = 5, lr = 0.01, micro_batch = 4 })
-    local function on_event(event) return event.kind == "step" and event.step == 1 and ffi.C.raise(15) end
-    local outcome = pretrain("broken", small { seed = 5, lr = 0.01, micro_batch = 4, on_event = on_event })
+    local function on_event(event)
+      return event.kind == "step" and event.step == 1 and ffi.C.raise(15)
+    end
+    local outcome =
+      pretrain("broken", small { seed = 5, lr = 0.01, micro_batch = 4, on_event = on_event })
     assert.same({ 1, 15 }, { outcome.step, outcome.signal })
     assert.equal(8, pretrain("broken", {}).step)
     for _, name in ipairs { CHECKPOINT, "/model.safetensors" } do
-      assert.is_true(files.read(folder .. "whole" .. name) == files.read(folder .. "broken" .. name), name)
+      assert.is_true(
+        files.read(folder .. "whole" .. name) == files.read(folder .. "broken" .. name),
+        name
+      )
     end
   end)
 
@@ -85,7 +101,10 @@ on_devices("pretraining", function(device)
 
   it("takes another run's corpus, or its tokenizer", function()
     local wanted = pretrain("first", small {}).validation.loss
-    for out, source in pairs { a = { data = folder .. "first/training/corpus" }, b = { tokenizer = folder .. "first" } } do
+    for out, source in pairs {
+      a = { data = folder .. "first/training/corpus" },
+      b = { tokenizer = folder .. "first" },
+    } do
       small(source).vocab = nil
       assert.equal(wanted, pretrain(out, source).validation.loss)
     end
@@ -94,7 +113,10 @@ on_devices("pretraining", function(device)
   it("refuses what would spoil a folder, and changes nothing in it", function()
     pretrain("run", small {})
     local before = files.read(folder .. "run" .. CHECKPOINT)
-    assert.error_matches(function() pretrain("run", { depth = 2 }) end, "a run with depth = 1, not 2")
+    assert.error_matches(
+      function() pretrain("run", { depth = 2 }) end,
+      "a run with depth = 1, not 2"
+    )
     files.write(folder .. "data/c.txt", "More text.")
     assert.error_matches(function() pretrain("run", {}) end, "was trained on other tokens")
     assert.is_true(before == files.read(folder .. "run" .. CHECKPOINT))
@@ -106,7 +128,10 @@ on_devices("pretraining", function(device)
   end)
 
   it("explains data that is missing or too short", function()
-    assert.error_matches(function() pretrain("run", { data = folder .. "none" }) end, "No such file")
+    assert.error_matches(
+      function() pretrain("run", { data = folder .. "none" }) end,
+      "No such file"
+    )
     assert.same({ "data" }, files.list(folder))
     local brief = files.write(folder .. "brief.txt", "brief")
     assert.error_matches(function() pretrain("run", { data = brief }) end, "too short")

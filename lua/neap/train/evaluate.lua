@@ -80,7 +80,8 @@ function Evaluation:add_question(question, place)
   end
   local totals, rates, waiting = {}, {}, #rows
   for i, ids in ipairs(rows) do
-    local count, _, characters = #ids - math.max(known, 1), question.choices[i]:gsub(utf8.CHARACTER, "")
+    local count, _, characters =
+      #ids - math.max(known, 1), question.choices[i]:gsub(utf8.CHARACTER, "")
     if count < 1 or count > self.context then
       local message = "%s: choice %d has %d tokens to score, and must have 1 to %d"
       check.fail("evaluate", message, place, i, count, self.context)
@@ -145,7 +146,12 @@ local function new_evaluation(model, options)
   local ending = { tok:id "<|endoftext|>" or (config.stop or {})[1] }
   return setmetatable({
     options = options,
-    scorer = Scorer.new(model, precision, device, machine.tokens_a_pass(device, precision, config, 0)),
+    scorer = Scorer.new(
+      model,
+      precision,
+      device,
+      machine.tokens_a_pass(device, precision, config, 0)
+    ),
     context = context,
     opening = opening,
     start = #opening > 0 and opening or neap.tensor(ending, { dtype = "int64" }),

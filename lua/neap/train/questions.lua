@@ -70,7 +70,9 @@ function questions.read(record, place, options)
   local given, answer = first_of(record, CHOICES), first_of(record, ANSWERS)
   local choices = type(given) == "table" and (given.text or given)
   if type(choices) ~= "table" or #choices < 2 then fail "choices must be a list of two or more" end
-  for i, choice in ipairs(choices --[[@as table]]) do
+  for i, choice in
+    ipairs(choices --[[@as table]])
+  do
     if type(choice) ~= "string" or choice == "" then
       fail("choice %d is %s; it must be some text", i, check.describe(choice))
     end
@@ -80,8 +82,14 @@ function questions.read(record, place, options)
   if answer == nil then fail "the field answer is missing" end
   local right, number = place_of(answer, choices --[[@as table]], given.label, options.first_answer)
   if not choices[right] then
-    local advice = number and (", which count from %d (see first_answer)"):format(options.first_answer)
-    fail("the answer %s is none of the %d choices%s", check.describe(answer), #choices, advice or "")
+    local advice = number
+      and (", which count from %d (see first_answer)"):format(options.first_answer)
+    fail(
+      "the answer %s is none of the %d choices%s",
+      check.describe(answer),
+      #choices,
+      advice or ""
+    )
   end
   return { text = text, choices = choices, answer = right, number = number }
 end

@@ -20,6 +20,21 @@ local function language(case, device)
   return model, batch, loss
 end
 
+-- Its hooks are linear, so they do the same to the ranks' parts of a gradient as to the whole.
+local function hooked(case, device)
+  local model, batch = language(case, device)
+  model.config.recompute = true
+  model.tokens.weight:register_hook(function(g) return g:roll(1, 2) end)
+  model.blocks[1].mlp:register_forward_hook(function(_, _, y)
+    y:register_hook(function(g) return g * 3 end)
+    return y:tanh()
+  end)
+  local function loss(ids, targets)
+    return -model:log_probs(ids, targets, { documents = ids:lt(5):cumsum(2) }):mean()
+  end
+  return model, batch, loss
+end
+
 -- It has a parameter that is frozen, one that is transposed, one of no dimensions and one unused.
 local Odd = nn.module "Odd"
 
@@ -74,6 +89,8 @@ local cases = {
   { name = "an uneven batch", batch = 7, shard = true, is_compiled = true },
   { name = "fewer rows than ranks", batch = 1 },
   { name = "unused experts", task = experts, parts = 2, shard = true },
+  { name = "hooks", task = hooked, parts = 2 },
+  { name = "compiled hooks", task = hooked, shard = true, is_compiled = true },
   { name = "autocast", autocast = "bfloat16", is_compiled = true, tolerance = 0.05 },
   { name = "bfloat16 weights", dtype = "bfloat16", shard = true, tolerance = 0.05 },
 }

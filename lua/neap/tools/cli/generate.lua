@@ -101,7 +101,12 @@ local function checkpoint_writer(given, device)
   function options.on_token(id) show(tok:decode { id }) end
   return function()
     show(given.prompt)
-    return characters.continue(model:to(given.dtype or "float32"), prompt, given.tokens or 200, options)
+    return characters.continue(
+      model:to(given.dtype or "float32"),
+      prompt,
+      given.tokens or 200,
+      options
+    )
   end
 end
 
@@ -109,7 +114,10 @@ return function()
   local given = flags.read(USAGE, HELP)
   neap.seed(given.seed or os.time())
   local is_file = file.exists(given.model) and not file.exists(given.model .. "/")
-  local write = (is_file and checkpoint_writer or folder_writer)(given, machine.device(given.device))
+  local write = (is_file and checkpoint_writer or folder_writer)(
+    given,
+    machine.device(given.device)
+  )
   local started = neap.clock()
   local count = #write()
   show "\n"
