@@ -1,5 +1,6 @@
 -- The log-probabilities of chosen tokens are those of the logits, without the memory.
 local expect = require "spec.support.expect"
+local interpret = require "spec.support.interpret"
 local neap = require "neap"
 local on_devices = require "spec.support.on_devices"
 local small_model = require "spec.support.small_model"
@@ -105,6 +106,17 @@ on_devices("log_probs", function(device)
     end)
   end
 
+  it("has a GPU's plan that gives the same", function()
+    local model, ids, targets = make("Qwen3", {}), batch(6, 64)
+    local options = { documents = ids:lt(VOCAB / 8):cumsum(2), mask = ids:gt(99) }
+    local planned = device == "cpu" and interpret(outcome) or neap.compile(outcome)
+    for _ = 1, 2 do
+      local wanted = outcome(model, from_logits, ids, targets, options)
+      expect_same(wanted, planned(model, model.log_probs, ids, targets, options), 1e-4)
+      freeze(model)
+    end
+  end)
+
   it("is 0 where nothing is chosen, with gradients of 0", function()
     local model, ids = make("Qwen3", { vocab = 40 }), batch(2, 5, 40)
     for _, x in ipairs(outcome(model, model.log_probs, ids, ids * 0 - 100)) do
@@ -150,6 +162,16 @@ describe("linear_log_probs", function()
         products = products + ((row.name:find "linear" or row.name:find "matmul") and 1 or 0)
       end
       assert.equal(weight.requires_grad and 4 * 8 - 1 or 2 * 8, products)
+    end
+  end)
+
+  it("has a plan that never gathers the pieces' gradients", function()
+    local rows, classes = 4096, 50000
+    local x, weight = neap.zeros({ rows, 512 }), nn.Linear(512, classes, { bias = false }).weight
+    local targets = neap.ones({ rows }, { dtype = "int64" })
+    local function step() x:linear_log_probs(weight, targets):sum():backward() end
+    for _, row in ipairs(neap.explain(step, {})) do
+      assert.is_true(row.bytes < rows * classes * 2, row.name)
     end
   end)
 

@@ -142,7 +142,7 @@ describe("an error in a layer", function()
 
   it("names a user's module for its own op, and a shared layer by the way taken", function()
     local Net, shared = nn.module "Net", nn.Linear(2, 3)
-    function Net:forward(x) return x + neap.ones(7) end
+    function Net.forward(_, x) return x + neap.ones(7) end
     local model = nn.Sequential(nn.Sequential(shared), nn.Sequential(shared))
     expect.error(function() model(neap.ones(2)) end, "(in 2.1)")
     model[2] = Net()

@@ -22,7 +22,7 @@ local function op_names()
       names[name] = true
     end
   end
-  for name in ("backward seed free to_bytes data_ptr to_dlpack"):gmatch "%S+" do
+  for name in ("backward register_hook seed free to_bytes data_ptr to_dlpack"):gmatch "%S+" do
     names[name] = nil
   end
   return names

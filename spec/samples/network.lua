@@ -194,6 +194,7 @@ return {
   linear_log_probs = {
     result = loss_dtype,
     reference = linear_log_probs,
+    dtypes = "float32 float64", -- half-precision logits are rounded, which the result's dtype hides
     samples = {
       { x { 2, 2, 3 }, x { 4, 3 }, ids({ 2, 2 }, 4, { dtype = "int32" }) },
       { x { 3, 2 }, x { 4, 2 }, targets { 2, -100, 4 } },

@@ -5,6 +5,8 @@ local step = require "neap.compile.ir.step"
 local view = require "neap.compile.ir.view"
 
 local FEWEST = 4
+local WIDEST = 4 -- times a kept operand, as an LSTM's gates are its state
+local MOST_EXCESS = 2 ^ 26 -- bytes
 
 ---@param v View a matrix
 ---@return View
@@ -51,6 +53,21 @@ local function continues(uses, first, use)
     and math.min(uses[s.inputs[1].buffer][1].at, uses[s.inputs[2].buffer][1].at) <= first.at
 end
 
+---The bytes by which a GEMM would grow the stacks out of proportion to what backward keeps, as the
+---gradient of a piece of the logits would.
+---@param uses table<Buffer, Use[]>
+---@param first Use
+---@param use Use
+---@return number
+local function excess(uses, first, use)
+  local a, b = use.step.inputs[1], use.step.inputs[2]
+  if view.count(a) < view.count(b) then
+    a, b = b, a
+  end
+  if use == first or uses[a.buffer][1].at <= first.at then return 0 end
+  return math.max(view.count(a) - WIDEST * view.count(b), 0) * dtype.size[a.dtype]
+end
+
 ---@param chain Use[]
 ---@param replaced table<Step, Step[]>
 local function merge(chain, replaced)
@@ -84,10 +101,12 @@ return function(steps)
     local list, at = buffer and not is_seen[buffer] and uses[buffer] or {}, 1
     if buffer then is_seen[buffer] = true end
     while list[at] do
-      local chain = {}
+      local chain, bytes = {}, 0
       for i = at, #list do
         local use = list[i]
         if not is_shallow(use) or chain[1] and not continues(uses, chain[1], use) then break end
+        bytes = bytes + excess(uses, chain[1] or use, use)
+        if bytes > MOST_EXCESS then break end
         chain[#chain + 1] = use
       end
       if #chain >= FEWEST then merge(chain, replaced) end
