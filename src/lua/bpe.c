@@ -5,7 +5,9 @@
 
 #include "core/device.h"
 #include "lua/binding.h"
+#include "tokenizer/batch.h"
 
+#define BATCH "neap.batch"
 #define BPE "neap.bpe"
 #define NAME "tokenizer"
 
@@ -91,12 +93,14 @@ static const TokenText *token_of(const Bpe *bpe, int64_t id) {
   return is_inside && bpe->tokens.at[id - 1].is_defined ? &bpe->tokens.at[id - 1] : NULL;
 }
 
-// bytes(bpe, id) gives a string or nothing.
+// bytes(bpe, id) gives a string and whether the token is special, or nothing.
 static int bytes(lua_State *L) {
   const Bpe *bpe = &check_box(L)->bpe;
   const TokenText *token = token_of(bpe, check_id(L, 2) + 1);
-  if (token) lua_pushlstring(L, bpe->texts.at + token->start, token->length);
-  return token != NULL;
+  if (!token) return 0;
+  lua_pushlstring(L, bpe->texts.at + token->start, token->length);
+  lua_pushboolean(L, token->is_special);
+  return 2;
 }
 
 // encode(bpe, text, splits_special)
@@ -107,12 +111,15 @@ static int encode(lua_State *L) {
   bool splits_special = lua_toboolean(L, 3);
   Handle *handle = push_handle(L, state);
   box->ids.count = 0;
-  check(L, state, "encode", bpe_encode(&box->bpe, text, splits_special, &box->ids));
+  Encoder encoder = {&box->bpe};
+  Error error = encoder_run(&encoder, text, splits_special, &box->ids);
+  encoder_free(&encoder);
+  check(L, state, "encode", error);
   Ids ids = box->ids;  // taken out, as a finalizer may run while the tensor is made
   box->ids = (Ids){0};
   Array layout;
   array_init(&layout, INT64, 1, &(int64_t){(int64_t)ids.count});
-  Error error = tensor_new(&state->tape.context.heap, CPU, &layout, &handle->tensor);
+  error = tensor_new(&state->tape.context.heap, CPU, &layout, &handle->tensor);
   for (size_t i = 0; !error && i < ids.count; i++) {
     ((int64_t *)handle->tensor->array.data)[i] = ids.at[i] + 1;
   }
@@ -170,11 +177,93 @@ static int train(lua_State *L) {
   return 1;
 }
 
+// find_cut(bpe, text, from) gives how many bytes, `from` or more, can be encoded apart, or nothing.
+static int find_cut(lua_State *L) {
+  const Splitter *splitter = &check_box(L)->bpe.splitter;
+  size_t from = (size_t)luaL_checknumber(L, 3), cut = 0;
+  check(L, enter(L), "encode", splitter_find_cut(splitter, check_span(L, 2), from, &cut));
+  lua_pushnumber(L, (double)cut);
+  return cut > 0;
+}
+
+// Gives the userdata on top of the stack its methods. The state is at index 1.
+static void set_class(lua_State *L, const char *name, const luaL_Reg *methods) {
+  if (luaL_newmetatable(L, name)) {
+    add_functions(L, methods);
+    lua_pushvalue(L, -1);
+    lua_setfield(L, -2, "__index");
+  }
+  lua_setmetatable(L, -2);
+}
+
+// start(batch, texts, leaders) begins to encode each text, after its leader if that is an id.
+static int start_batch(lua_State *L) {
+  Batch *batch = luaL_checkudata(L, 1, BATCH);
+  luaL_argcheck(L, batch->pieces.count == 0, 1, "it has not finished");
+  luaL_checktype(L, 2, LUA_TTABLE);
+  luaL_checktype(L, 3, LUA_TTABLE);
+  lua_getfenv(L, 1);
+  lua_pushvalue(L, 2);
+  lua_rawseti(L, -2, 2);
+  for (int i = 1; i <= (int)lua_objlen(L, 2); i++) {
+    lua_rawgeti(L, 2, i);
+    lua_rawgeti(L, 3, i);
+    int32_t leader = lua_toboolean(L, -1) ? check_id(L, -1) : ABSENT;
+    check(L, enter(L), "encode", batch_add(batch, check_span(L, -2), leader));
+    lua_pop(L, 2);
+  }
+  batch_start(batch);
+  return 0;
+}
+
+// finish(batch, width) gives the ids as a token file has them, or nil, a cause and the text's
+// place.
+static int finish_batch(lua_State *L) {
+  Batch *batch = luaL_checkudata(L, 1, BATCH);
+  Error error = batch_finish(batch, luaL_checkint(L, 2) == 2 ? 2 : 4);
+  if (!error) {
+    lua_pushlstring(L, batch->packed.at, batch->packed.count);
+    return 1;
+  }
+  lua_pushnil(L);
+  lua_pushstring(L, error);
+  lua_pushnumber(L, (double)batch->failed + 1);
+  return 3;
+}
+
+static int close_batch(lua_State *L) {
+  batch_free(luaL_checkudata(L, 1, BATCH));
+  return 0;
+}
+
+static const luaL_Reg batch_methods[] = {
+    {"__gc", close_batch},    {"close", close_batch}, {"start", start_batch},
+    {"finish", finish_batch}, {NULL, NULL},
+};
+
+// batch(bpe). Its environment keeps the bpe and the texts alive for its threads.
+static int new_batch(lua_State *L) {
+  const Bpe *bpe = &check_box(L)->bpe;
+  lua_settop(L, 1);
+  lua_pushvalue(L, lua_upvalueindex(1));
+  lua_insert(L, 1);
+  batch_init(lua_newuserdata(L, sizeof(Batch)), bpe, cpu_threads());
+  set_class(L, BATCH, batch_methods);
+  lua_newtable(L);
+  lua_pushvalue(L, 2);
+  lua_rawseti(L, -2, 1);
+  lua_setfenv(L, -2);
+  return 1;
+}
+
 static const luaL_Reg methods[] = {
-    {"__gc", free_box},       {"add_token", add_token}, {"define", define},
-    {"add_merge", add_merge}, {"add_added", add_added}, {"add_stage", add_stage},
-    {"find", find},           {"bytes", bytes},         {"encode", encode},
-    {"decode", decode},       {"train", train},         {NULL, NULL},
+    {"__gc", free_box},       {"add_token", add_token},
+    {"define", define},       {"add_merge", add_merge},
+    {"add_added", add_added}, {"add_stage", add_stage},
+    {"find", find},           {"bytes", bytes},
+    {"encode", encode},       {"decode", decode},
+    {"train", train},         {"find_cut", find_cut},
+    {"batch", new_batch},     {NULL, NULL},
 };
 
 // new_bpe(normal_form?, takes_whole_words)
@@ -189,12 +278,7 @@ static int new_bpe(lua_State *L) {
   bpe_init(&box->bpe);
   box->bpe.splitter.form = form;
   box->bpe.takes_whole_words = takes_whole_words;
-  if (luaL_newmetatable(L, BPE)) {
-    add_functions(L, methods);
-    lua_pushvalue(L, -1);
-    lua_setfield(L, -2, "__index");
-  }
-  lua_setmetatable(L, -2);
+  set_class(L, BPE, methods);
   return 1;
 }
 

@@ -49,20 +49,7 @@ Error append_symbols(const Bpe *bpe, Span word, Symbols *symbols) {
   return NULL;
 }
 
-enum { MOST_SEEN = 1 << 16, LONGEST_SEEN = 64 };  // words, and bytes of one
-
-typedef struct Run {
-  size_t start, count;  // in the encoder's `ids`
-} Run;
-
-typedef struct Encoder {
-  const Bpe *bpe;
-  Ids *ids;
-  Symbols symbols;
-  Queue queue;      // ranks and places of merges, some of which no longer apply
-  Dictionary seen;  // word -> place in `runs`, so that a word is merged once
-  LIST(Run) runs;
-} Encoder;
+enum { MOST_SEEN = 1 << 17, LONGEST_SEEN = 64 };  // words, and bytes of one
 
 static Error offer_pair(Encoder *encoder, int32_t place) {
   const Symbol *symbols = encoder->symbols.at;
@@ -99,6 +86,18 @@ static Error merge_word(Encoder *encoder, Span word) {
   return NULL;
 }
 
+static Error remember_word(Encoder *encoder, Span word, size_t start) {
+  Ids *ids = encoder->ids, *runs = &encoder->runs;
+  if (encoder->seen.entries.count == MOST_SEEN) {  // the common words soon come back
+    dictionary_free(&encoder->seen);
+    runs->count = 0;
+  }
+  int32_t place = (int32_t)runs->count;
+  PUSH(runs, (int32_t)(ids->count - start));
+  for (size_t i = start; i < ids->count; i++) PUSH(runs, ids->at[i]);
+  return dictionary_set(&encoder->seen, word, place);
+}
+
 static Error take_word(void *context, Span word) {
   Encoder *encoder = context;
   const Bpe *bpe = encoder->bpe;
@@ -109,25 +108,28 @@ static Error take_word(void *context, Span word) {
 
   int32_t place = dictionary_get(&encoder->seen, word);
   if (place != ABSENT) {
-    Run run = encoder->runs.at[place];
-    TRY(RESERVE(ids, run.count));
-    for (size_t i = 0; i < run.count; i++) ids->at[ids->count++] = ids->at[run.start + i];
+    const int32_t *run = &encoder->runs.at[place];
+    TRY(RESERVE(ids, (size_t)run[0]));
+    for (int32_t i = 1; i <= run[0]; i++) ids->at[ids->count++] = run[i];
     return NULL;
   }
   size_t start = ids->count;
   TRY(merge_word(encoder, word));
-  if (encoder->runs.count == MOST_SEEN) return NULL;
-  PUSH(&encoder->runs, (Run){start, ids->count - start});
-  return dictionary_set(&encoder->seen, word, (int32_t)encoder->runs.count - 1);
+  return remember_word(encoder, word, start);
 }
 
-Error bpe_encode(Bpe *bpe, Span text, bool splits_special, Ids *ids) {
-  Encoder encoder = {bpe, ids};
-  Error error =
-      splitter_run(&bpe->splitter, text, &(Sink){take_word, take_id, &encoder, splits_special});
-  free(encoder.symbols.at);
-  free(encoder.queue.at);
-  dictionary_free(&encoder.seen);
-  free(encoder.runs.at);
+Error encoder_run(Encoder *encoder, Span text, bool splits_special, Ids *ids) {
+  encoder->ids = ids;
+  Sink sink = {take_word, take_id, encoder, splits_special};
+  Error error = splitter_run(&encoder->bpe->splitter, text, &sink);
+  free(encoder->symbols.at);  // these two are as large as the longest word needed
+  free(encoder->queue.at);
+  *encoder = (Encoder){encoder->bpe, .seen = encoder->seen, .runs = encoder->runs};
   return error;
+}
+
+void encoder_free(Encoder *encoder) {
+  dictionary_free(&encoder->seen);
+  free(encoder->runs.at);
+  *encoder = (Encoder){encoder->bpe};
 }

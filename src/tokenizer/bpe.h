@@ -47,8 +47,19 @@ Error bpe_add_token(Bpe *bpe, int32_t id, Span bytes);
 // Earlier merges are applied first.
 Error bpe_add_merge(Bpe *bpe, Merge merge);
 
+// What one thread encodes with. It starts as all zeros but for `bpe`.
+typedef struct Encoder {
+  const Bpe *bpe;
+  Ids *ids;  // being appended to
+  Symbols symbols;
+  Queue queue;      // ranks and places of merges, some of which no longer apply
+  Dictionary seen;  // word -> place in `runs`, so that a word is merged once
+  Ids runs;         // each is a count, and that many ids
+} Encoder;
+
 // Appends to `ids`. A byte that has no token is left out.
-Error bpe_encode(Bpe *bpe, Span text, bool splits_special, Ids *ids);
+Error encoder_run(Encoder *encoder, Span text, bool splits_special, Ids *ids);
+void encoder_free(Encoder *encoder);
 
 // Learns merges from `text` until there are `size` tokens or no pairs. `bpe` has a token for each
 // byte, and no merges. The commonest pair goes first, and among equals, that of the lowest ids.

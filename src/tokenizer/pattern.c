@@ -5,10 +5,10 @@
 
 enum { NO_OPTIONS = 0, MISMATCH = -1 };
 
-typedef struct Region {  // how Oniguruma's own begins
+struct Region {  // how Oniguruma's own begins
   int allocated, count;
   int *begins, *ends;
-} Region;
+};
 
 typedef struct Culprit {  // the part of a pattern that an error is about
   void *encoding;
@@ -55,20 +55,19 @@ Error pattern_compile(Pattern *pattern, Span source) {
   Culprit culprit = {onig.utf8};
   int code = onig.new(&pattern->code, source.data, source.data + source.length, NO_OPTIONS,
                       onig.utf8, onig.syntax, &culprit);
-  if (code != 0) return explain(code, &culprit);
-  pattern->region = onig.region_new();
-  return pattern->region ? NULL : OUT_OF_HOST_MEMORY;
+  return code == 0 ? NULL : explain(code, &culprit);
 }
 
-Error pattern_find(const Pattern *pattern, Span text, size_t from, Match *match) {
+Error pattern_find(const Pattern *pattern, Region **region, Span text, size_t from, Match *match) {
   *match = (Match){text.length, text.length};
   if (text.length > INT32_MAX) return "the normalised text is over 2 GiB; give it in parts";
+  if (!*region) *region = onig.region_new();
+  if (!*region) return OUT_OF_HOST_MEMORY;
   const char *end = text.data + text.length;
-  int code = onig.search(pattern->code, text.data, end, text.data + from, end, pattern->region,
-                         NO_OPTIONS);
+  int code = onig.search(pattern->code, text.data, end, text.data + from, end, *region, NO_OPTIONS);
   if (code < MISMATCH) return explain(code, &(Culprit){onig.utf8});
   if (code == MISMATCH) return NULL;
-  *match = (Match){(size_t)pattern->region->begins[0], (size_t)pattern->region->ends[0]};
+  *match = (Match){(size_t)(*region)->begins[0], (size_t)(*region)->ends[0]};
   return match->begin < from ? "the split pattern fails: \\K moves a match backwards" : NULL;
 }
 
@@ -80,7 +79,10 @@ Error pattern_holds(const Pattern *pattern, Span text, size_t at, bool *holds) {
 }
 
 void pattern_free(Pattern *pattern) {
-  if (pattern->region) onig.region_free(pattern->region, true);
   if (pattern->code) onig.free(pattern->code);
   *pattern = (Pattern){0};
+}
+
+void region_free(Region *region) {
+  if (region) onig.region_free(region, true);
 }

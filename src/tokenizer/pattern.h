@@ -6,8 +6,10 @@
 
 typedef struct Pattern {
   void *code;
-  struct Region *region;
 } Pattern;
+
+// What searches work in, so that threads can share a pattern. The first search makes it.
+typedef struct Region Region;
 
 typedef struct Match {
   size_t begin, end;  // with no match, both are the text's length
@@ -17,9 +19,10 @@ typedef struct Match {
 Error pattern_compile(Pattern *pattern, Span source);
 
 // Finds the first match from `from` on, which may be empty.
-Error pattern_find(const Pattern *pattern, Span text, size_t from, Match *match);
+Error pattern_find(const Pattern *pattern, Region **region, Span text, size_t from, Match *match);
 
 // Whether a match begins at `at`.
 Error pattern_holds(const Pattern *pattern, Span text, size_t at, bool *holds);
 
 void pattern_free(Pattern *pattern);
+void region_free(Region *region);

@@ -25,6 +25,7 @@ Error splitter_add_token(Splitter *splitter, Span text, Added token) {
   if (token.is_normalised) TRY(normalise(splitter->form, &text, &splitter->normal));
   Matcher *matcher = token.is_normalised ? &splitter->normalised : &splitter->raw;
   PUSH(&splitter->added, token);
+  if (text.length > splitter->longest_added) splitter->longest_added = text.length;
   TRY(dictionary_set(&matcher->places, text, (int32_t)splitter->added.count - 1));
   return add_length(&matcher->lengths[(uint8_t)text.data[0]], (int32_t)text.length);
 }
@@ -36,22 +37,31 @@ Error splitter_add_stage(Splitter *splitter, Span pattern, bool drops_gaps) {
   return pattern.data ? pattern_compile(&stage->pattern, pattern) : NULL;
 }
 
-static Error split_words(Splitter *splitter, int level, Span text, const Sink *sink) {
+// One run over a text.
+typedef struct Pass {
+  const Splitter *splitter;
+  const Sink *sink;
+  Region *region;
+  Bytes normal, spaced[MAX_STAGES];
+} Pass;
+
+static Error split_words(Pass *pass, int level, Span text) {
   if (text.length == 0) return NULL;
-  if (level == splitter->stage_count) return sink->word(sink->context, text);
-  Stage *stage = &splitter->stages[level];
+  if (level == pass->splitter->stage_count) return pass->sink->word(pass->sink->context, text);
+  const Stage *stage = &pass->splitter->stages[level];
   if (stage->adds_space) {
-    stage->spaced.count = 0;
-    if (text.data[0] != ' ') PUSH(&stage->spaced, ' ');
-    TRY(bytes_append(&stage->spaced, text));
-    return split_words(splitter, level + 1, (Span){stage->spaced.at, stage->spaced.count}, sink);
+    Bytes *spaced = &pass->spaced[level];
+    spaced->count = 0;
+    if (text.data[0] != ' ') PUSH(spaced, ' ');
+    TRY(bytes_append(spaced, text));
+    return split_words(pass, level + 1, (Span){spaced->at, spaced->count});
   }
   for (size_t done = 0, from = 0; done < text.length;) {
     Match match;
-    TRY(pattern_find(&stage->pattern, text, from, &match));
+    TRY(pattern_find(&stage->pattern, &pass->region, text, from, &match));
     Span gap = span_part(text, done, match.begin);
-    if (!stage->drops_gaps) TRY(split_words(splitter, level + 1, gap, sink));
-    TRY(split_words(splitter, level + 1, span_part(text, match.begin, match.end), sink));
+    if (!stage->drops_gaps) TRY(split_words(pass, level + 1, gap));
+    TRY(split_words(pass, level + 1, span_part(text, match.begin, match.end)));
     done = from = match.end;
     // An empty match cuts the text too, and the next search starts a character later.
     if (match.begin == match.end && from < text.length) from += character_length(text, from);
@@ -73,13 +83,14 @@ static int32_t match_at(const Matcher *matcher, Span text, size_t at, size_t *en
   return ABSENT;
 }
 
-static Error split_added(Splitter *splitter, const Matcher *matcher, Span text, const Sink *sink);
+static Error split_added(Pass *pass, const Matcher *matcher, Span text);
 
 // Takes text in which `matcher` found nothing to the next step.
-static Error split_rest(Splitter *splitter, const Matcher *matcher, Span text, const Sink *sink) {
-  if (matcher == &splitter->normalised) return split_words(splitter, 0, text, sink);
-  TRY(normalise(splitter->form, &text, &splitter->normal));
-  return split_added(splitter, &splitter->normalised, text, sink);
+static Error split_rest(Pass *pass, const Matcher *matcher, Span text) {
+  const Splitter *splitter = pass->splitter;
+  if (matcher == &splitter->normalised) return split_words(pass, 0, text);
+  TRY(normalise(splitter->form, &text, &pass->normal));
+  return split_added(pass, &splitter->normalised, text);
 }
 
 static Error touches_word(const Splitter *splitter, Span text, size_t begin, size_t end,
@@ -90,16 +101,16 @@ static Error touches_word(const Splitter *splitter, Span text, size_t begin, siz
 
 // As in the tokenizers library, the search goes on from a token's own end, so it also finds a token
 // within the white space that another has swallowed.
-static Error split_added(Splitter *splitter, const Matcher *matcher, Span text, const Sink *sink) {
+static Error split_added(Pass *pass, const Matcher *matcher, Span text) {
   size_t done = 0, space_end = 0;
   for (size_t at = 0, end = 0; at < text.length; at = end) {
     end = at + 1;
     int32_t place = match_at(matcher, text, at, &end);
     if (place == ABSENT) continue;
-    const Added *token = &splitter->added.at[place];
-    if (token->is_special && sink->splits_special) continue;
+    const Added *token = &pass->splitter->added.at[place];
+    if (token->is_special && pass->sink->splits_special) continue;
     bool is_in_word = false;
-    if (token->is_single_word) TRY(touches_word(splitter, text, at, end, &is_in_word));
+    if (token->is_single_word) TRY(touches_word(pass->splitter, text, at, end, &is_in_word));
     if (is_in_word) continue;
     if (token->strips_right && space_end < end) {
       space_end = end + leading_space(span_part(text, end, text.length));
@@ -108,18 +119,23 @@ static Error split_added(Splitter *splitter, const Matcher *matcher, Span text, 
     if (token->strips_left && stop <= done) continue;
     Span before = span_part(text, done, done < at ? at : done);
     if (token->strips_left) before.length -= trailing_space(before);
-    TRY(split_rest(splitter, matcher, before, sink));
-    TRY(sink->added(sink->context, token->id));
+    TRY(split_rest(pass, matcher, before));
+    TRY(pass->sink->added(pass->sink->context, token->id));
     done = stop;
   }
-  return split_rest(splitter, matcher, span_part(text, done, text.length), sink);
+  return split_rest(pass, matcher, span_part(text, done, text.length));
 }
 
-Error splitter_run(Splitter *splitter, Span text, const Sink *sink) {
+Error splitter_run(const Splitter *splitter, Span text, const Sink *sink) {
   if (text.length > MAX_TEXT) return "the text is over 1 GiB; give it in parts";
   size_t valid = utf8_valid_length(text);
   if (valid < text.length) return fail("the text is not UTF-8 at byte %zu", valid + 1);
-  return split_added(splitter, &splitter->raw, text, sink);
+  Pass pass = {splitter, sink};
+  Error error = split_added(&pass, &splitter->raw, text);
+  region_free(pass.region);
+  free(pass.normal.at);
+  for (int i = 0; i < splitter->stage_count; i++) free(pass.spaced[i].at);
+  return error;
 }
 
 static void free_matcher(Matcher *matcher) {
@@ -128,10 +144,7 @@ static void free_matcher(Matcher *matcher) {
 }
 
 void splitter_free(Splitter *splitter) {
-  for (int i = 0; i < splitter->stage_count; i++) {
-    pattern_free(&splitter->stages[i].pattern);
-    free(splitter->stages[i].spaced.at);
-  }
+  for (int i = 0; i < splitter->stage_count; i++) pattern_free(&splitter->stages[i].pattern);
   pattern_free(&splitter->after_word);
   pattern_free(&splitter->before_word);
   free_matcher(&splitter->raw);

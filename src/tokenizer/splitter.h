@@ -24,7 +24,6 @@ typedef struct Stage {
   Pattern pattern;
   bool drops_gaps;  // between the matches
   bool adds_space;  // before a piece that has none; such a stage has no pattern
-  Bytes spaced;
 } Stage;
 
 // All zeros leaves text whole.
@@ -35,7 +34,8 @@ typedef struct Splitter {
   Pattern after_word, before_word;  // compiled for the first token that is a single word
   Stage stages[MAX_STAGES];
   int stage_count;
-  Bytes normal;
+  size_t longest_added;
+  Bytes normal;  // of the last token that was added
 } Splitter;
 
 // Takes the parts of a text, in order.
@@ -52,5 +52,11 @@ Error splitter_add_token(Splitter *splitter, Span text, Added token);
 // With no pattern (its data is NULL), the stage adds a space.
 Error splitter_add_stage(Splitter *splitter, Span pattern, bool drops_gaps);
 
-Error splitter_run(Splitter *splitter, Span text, const Sink *sink);
+// Threads may run one splitter at once.
+Error splitter_run(const Splitter *splitter, Span text, const Sink *sink);
+
+// Finds a place, from `from` on, where cutting the text changes none of its words, whatever follows
+// the text. `*cut` is 0 if there is none. Special tokens are taken as plain text.
+Error splitter_find_cut(const Splitter *splitter, Span text, size_t from, size_t *cut);
+
 void splitter_free(Splitter *splitter);

@@ -64,4 +64,52 @@ data.records = define(
   function(source, options) return (require("neap.data.source").records(source, options.encoding)) end
 )
 
+---About how many bytes of text a file, a folder or a corpus holds.
+---@type fun(source: string): integer
+data.size = define("size", "source:string", {}, function(path)
+  if data.is_corpus(path) then return require("neap.data.manifest").finished("size", path).bytes end
+  local source = require "neap.data.source"
+  return (source.size("size", source.files("size", path)))
+end)
+
+---@class neap.PrepareOptions
+---@field tokenizer BPE?
+---@field vocab integer?
+---@field column string?
+---@field encoding string?
+---@field on_progress fun(done: integer, total: integer)?
+
+---Encodes a file or a folder into a corpus in `folder`, unless that has been done.
+---@type fun(source: string, folder: string, options: neap.PrepareOptions?): Corpus
+data.prepare = define(
+  "prepare",
+  "source:string folder:string",
+  {
+    tokenizer = { "table" },
+    vocab = { "size" },
+    column = "text",
+    encoding = { "string" },
+    on_progress = { "callable" },
+  },
+  function(source, folder, options) return (require "neap.data.prepare"(source, folder, options)) end
+)
+
+---Opens a folder that `prepare` has made.
+---@type fun(folder: string): Corpus
+data.corpus = define(
+  "corpus",
+  "folder:string",
+  {},
+  function(folder) return (require("neap.data.corpus").open("corpus", folder)) end
+)
+
+---Whether `prepare` has made this folder, or begun to.
+---@type fun(path: string): boolean
+data.is_corpus = define(
+  "is_corpus",
+  "path:string",
+  {},
+  function(path) return require("neap.data.manifest").exists(path) end
+)
+
 return data

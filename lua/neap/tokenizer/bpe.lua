@@ -29,6 +29,7 @@ local INT64 = { dtype = "int64" }
 ---@field encode fun(self: BPE, text: string, options: { add_special_tokens: boolean?, split_special_tokens: boolean? }?): Tensor
 ---@field stream fun(self: BPE, options: { skip_special_tokens: boolean? }?): fun(ids: Tensor|integer[]|integer?): string
 ---@field token fun(self: BPE, id: integer): string?
+---@field byte_counts fun(self: BPE): Tensor
 local BPE = {}
 BPE.__index = BPE
 
@@ -115,6 +116,15 @@ method("token", "id:whole", {}, function(self, id)
   return self.literals[id] or bytes and alphabet.spell(bytes) or nil
 end)
 
+method("byte_counts", "", {}, function(self)
+  local counts = {}
+  for id = 1, self.size do
+    local bytes, is_special = self.encoder:bytes(id)
+    counts[id] = bytes and not is_special and #bytes or 0
+  end
+  return neap.tensor(counts, INT64)
+end)
+
 ---@param path string
 ---@param ... nil
 function BPE:save(path, ...)
@@ -123,6 +133,10 @@ function BPE:save(path, ...)
   if ... ~= nil then check.fail("save", "argument 2 is one too many") end
   file.write("save", path, function(writer) writer:string(loaded.files["tokenizer.json"]) end)
 end
+
+---@param tok BPE
+---@return neap.Loaded
+function bpe.loaded(tok) return vocabulary_of[tok] end
 
 ---@param value any
 ---@return boolean

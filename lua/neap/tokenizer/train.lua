@@ -48,8 +48,9 @@ end
 ---@param text string
 ---@param size integer
 ---@param special_tokens string[]
+---@param config table? for a tokenizer_config.json
 ---@return BPE
-return function(text, size, special_tokens)
+return function(text, size, special_tokens, config)
   local description, tokens = untrained(special_tokens)
   if size < #tokens or size > 2 ^ 20 then
     check.fail("train", "the size is %.14g; it must be from %d to 2^20", size, #tokens)
@@ -65,5 +66,12 @@ return function(text, size, special_tokens)
     model.merges[i] = { left, right }
     model.vocab[left .. right], tokens[#tokens + 1] = #tokens, left .. right
   end
-  return bpe.new("train", "the result", { ["tokenizer.json"] = json.encode(description) })
+  return bpe.new(
+    "train",
+    "the result",
+    {
+      ["tokenizer.json"] = json.encode(description),
+      ["tokenizer_config.json"] = config and json.encode(config),
+    }
+  )
 end
