@@ -11,6 +11,11 @@ local LIST, FLOAT = {}, {}
 
 json.null = setmetatable({}, { __tostring = function() return "null" end })
 
+---What Lua's tables lose of decoded ones: an object's keys in order, and in `floats`, the keys of
+---whole numbers that were written as floats. A table with neither to tell may be absent.
+---@type table<table, { [integer]: string, floats: table<string|integer, boolean>? }>
+json.layouts = setmetatable({}, { __mode = "k" })
+
 ---Marks a table as a list, which `encode` cannot tell of an empty one. Decoded lists are marked.
 ---@generic T
 ---@param list T[]
@@ -40,7 +45,7 @@ end
 ---@return any value nil if it is not JSON, or repeats a key
 ---@return string? cause
 function json.decode(source)
-  local value, cause = core.parse_json(source, json.null, LIST)
+  local value, cause = core.parse_json(source, json.null, LIST, json.layouts)
   if value ~= nil then return value end
   local start = source:sub(1, 4)
   local is_wide = start:find "^\255\254"

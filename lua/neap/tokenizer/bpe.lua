@@ -17,8 +17,13 @@ local utf8 = require "neap.base.utf8"
 local bpe = {}
 
 -- What Transformers keeps beside a tokenizer.json.
-bpe.COMPANIONS =
-  { "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja" }
+bpe.COMPANIONS = {
+  "tokenizer_config.json",
+  "special_tokens_map.json",
+  "added_tokens.json",
+  "chat_template.jinja",
+  "chat_template.json",
+}
 
 local INT64 = { dtype = "int64" }
 
@@ -28,6 +33,8 @@ local INT64 = { dtype = "int64" }
 ---@field id fun(self: BPE, token: string): integer?
 ---@field encode fun(self: BPE, text: string, options: { add_special_tokens: boolean?, split_special_tokens: boolean? }?): Tensor
 ---@field stream fun(self: BPE, options: { skip_special_tokens: boolean? }?): fun(ids: Tensor|integer[]|integer?): string
+---@field render fun(self: BPE, messages: table[], options: table?): string
+---@field chat fun(self: BPE, messages: table[], options: table?): Tensor, Tensor?
 ---@field token fun(self: BPE, id: integer): string?
 local BPE = {}
 BPE.__index = BPE
@@ -114,6 +121,26 @@ method("token", "id:whole", {}, function(self, id)
   local bytes = id >= 1 and id <= self.size and self.encoder:bytes(id)
   return self.literals[id] or bytes and alphabet.spell(bytes) or nil
 end)
+
+for name, options in pairs {
+  render = {},
+  chat = { replies = false, split_special_tokens = true },
+} do
+  options.add_generation_prompt, options.chat_template = false, { "string" }
+  options.tools, options.variables = { "table" }, { "table" }
+  local checked = define(
+    name,
+    "tok:table messages:table",
+    options,
+    function(tok, ...)
+      return require("neap.tokenizer.chat")[name](vocabulary_of[tok], tok.chat_template, ...)
+    end
+  )
+  BPE[name] = function(self, ...)
+    if not vocabulary_of[self] then check.fail(name, "call it with a colon, as in tok:%s", name) end
+    return check.conclude(true, checked(self, ...))
+  end
+end
 
 ---@param path string
 ---@param ... nil

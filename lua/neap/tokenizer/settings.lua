@@ -7,6 +7,7 @@ local stages = require "neap.tokenizer.stages"
 local refuse = stages.refuse
 
 local CONFIG, MAP, ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+local TEMPLATE = "chat_template.json"
 local FORCES_CLEAN_UP = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
 local END = "<|endoftext|>"
@@ -268,13 +269,21 @@ local function add_tokens(tokens, config, class, files, keys)
   end
 end
 
----@param template any a string, or a list of templates with names
----@return string?
-local function default_template(template)
-  for _, entry in ipairs(json.is_list(template) and template or {}) do
-    if json.is_object(entry) and entry.name == "default" then template = entry.template end
+---chat_template.json is a processor's file, so the tokenizer's own come first.
+---@param config table
+---@param files table<string, string>
+---@return table<string, string> templates by name
+local function read_templates(config, files)
+  local given, templates = files["chat_template.jinja"] or config.chat_template, {}
+  if not is_set(given) then given = read_object(files[TEMPLATE], TEMPLATE).chat_template end
+  if type(given) == "string" then return { default = given } end
+  for name, entry in pairs(type(given) == "table" and given or {}) do
+    if json.is_object(entry) then
+      name, entry = entry.name, entry.template
+    end
+    if type(name) == "string" and type(entry) == "string" then templates[name] = entry end
   end
-  return type(template) == "string" and template or nil
+  return templates
 end
 
 ---@class neap.TokenizerSettings
@@ -283,6 +292,7 @@ end
 ---@field splits_special boolean unless `encode` is told otherwise
 ---@field cleans_up boolean whether decoding drops spaces before punctuation
 ---@field chat_template string?
+---@field templates table<string, string> by name, with that one as "default"
 ---@field is_changed boolean whether the description was
 
 ---Changes a description as the files beside it ask. Raises a bare message if it cannot.
@@ -308,12 +318,14 @@ return function(description, size, files, read_model)
   set_prefix_space(description, config, class)
   add_tokens(tokens, config, class or PLAIN, files, keys)
   description.added_tokens = tokens.list
+  local templates = read_templates(config, files)
   return {
     config = config,
     tokens = tokens.list,
     splits_special = is_set(config.split_special_tokens),
     cleans_up = is_set(config.clean_up_tokenization_spaces) and is_set(config[FORCES_CLEAN_UP]),
-    chat_template = files["chat_template.jinja"] or default_template(config.chat_template),
+    chat_template = templates.default,
+    templates = templates,
     is_changed = before ~= json.encode { tokens.list, description.pre_tokenizer },
   }
 end
