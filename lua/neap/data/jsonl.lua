@@ -64,7 +64,7 @@ end
 ---@return integer line
 function Rows:parse(find_end)
   local line, source = self.line, self:take(find_end)
-  local record, cause = core.parse_json(source, nil, LIST)
+  local record, cause = core.parse_json(source, nil, LIST, json.layouts)
   if cause then
     cause = cause:gsub(
       "%(line (%d+), ([^(]*)$",

@@ -11,9 +11,10 @@ local LIST, FLOAT = {}, {}
 
 json.null = setmetatable({}, { __tostring = function() return "null" end })
 
----What Lua's tables lose of decoded ones: an object's keys in order, and in `floats`, the keys of
----whole numbers that were written as floats. A table with neither to tell may be absent.
----@type table<table, { [integer]: string, floats: table<string|integer, boolean>? }>
+---What Lua loses of decoded tables. A layout has a flag for each value, in order: "n" for null, "f"
+---for a whole number that was written as a float, or "-". In an object's, the key and a zero byte
+---follow each flag. A list whose flags are all "-" has none.
+---@type table<table, string>
 json.layouts = setmetatable({}, { __mode = "k" })
 
 ---Marks a table as a list, which `encode` cannot tell of an empty one. Decoded lists are marked.

@@ -17,8 +17,7 @@ local MOST_DEPTH = 100
 local REASONING = { "reasoning_content", "thinking", "reasoning" }
 
 -- A Lua table has no order. These keys come first, as they are usually written, and then the rest by name.
-local RANKS = {}
-for rank, key in ipairs {
+local USUAL_ORDER = {
   "role",
   "type",
   "name",
@@ -28,9 +27,7 @@ for rank, key in ipairs {
   "arguments",
   "properties",
   "required",
-} do
-  RANKS[key] = rank
-end
+}
 
 -- An empty Lua table is a list under these keys, and otherwise a dict.
 local HOLDS_LIST = {
@@ -42,74 +39,77 @@ local HOLDS_LIST = {
   tools = true,
 }
 
+---The keys of a table, in order, with the flags of `json.layouts` where it was decoded.
 ---@param object table
+---@param key any under which it lies
 ---@param place string
----@return string[]
-local function keys_of(object, place)
-  local meta, keys, ranks = getmetatable(object), {}, {}
-  local order = json.layouts[object] or type(meta) == "table" and meta.__jsonorder
-  for rank, key in ipairs(order or {}) do
-    ranks[key] = rank
+---@return any[] keys
+---@return table<any, string> flags
+---@return boolean is_list
+local function keys_of(object, key, place)
+  local meta, layout = getmetatable(object), json.layouts[object]
+  meta = type(meta) == "table" and meta or {}
+  local is_list = json.is_list(object)
+    or meta.__jsontype == "array"
+    or HOLDS_LIST[key] and not (next(object) or layout or meta.__jsontype)
+    or false
+  local keys, flags, ranks, count = {}, {}, {}, 0
+  for flag, name in (layout or ""):gmatch(is_list and "(.)" or "(.)(%Z*)%z") do
+    name, count = name or count + 1, count + 1
+    flags[name], ranks[name] = flag, count
+    if flag == "n" and object[name] == nil then keys[#keys + 1] = name end
   end
-  ranks = order and ranks or RANKS
-  for key in pairs(object) do
-    keys[#keys + 1] = type(key) == "string" and key
-      or fail("%s must be a list with no gaps, or have only strings as keys", place)
+  for rank, name in ipairs(meta.__jsonorder or not layout and USUAL_ORDER or {}) do
+    ranks[name] = rank - 2 ^ 31
   end
+  local function refuse()
+    fail("%s must be a list with no gaps, or have only strings as keys", place)
+  end
+  for name in pairs(object) do
+    keys[#keys + 1] = type(name) == (is_list and "number" or "string") and name or refuse()
+  end
+  budget.spend(#keys)
   table.sort(keys, function(a, b)
     local first, second = ranks[a] or math.huge, ranks[b] or math.huge
     return first < second or first == second and a < b
   end)
-  return keys
-end
-
----@param value table
----@param key any under which it lies
----@return boolean
-local function is_list(value, key)
-  local meta = getmetatable(value)
-  if type(meta) == "table" and meta.__jsontype then return meta.__jsontype == "array" end
-  if next(value) == nil and HOLDS_LIST[key] and not json.layouts[value] then return true end
-  local count = 0
-  for _ in pairs(json.is_list(value) and value or {}) do
-    count = count + 1
-    if value[count] == nil then return false end
+  for i = 1, is_list and #keys or 0 do
+    if keys[i] ~= i then refuse() end
   end
-  return json.is_list(value)
+  return keys, flags, is_list
 end
 
----@param holder table
----@param key any
+---@param value any
+---@param key any under which it lies
 ---@param mark integer? for its strings
 ---@param place string what to call it in a message
 ---@param depth integer
 ---@return any
-local function convert(holder, key, mark, place, depth)
-  local value = holder[key]
+local function convert(value, key, mark, place, depth)
   if type(value) == "string" then
     budget.bytes(#value)
     if utf8.find_flaw(value) then fail("%s holds text that is not UTF-8", place) end
     return mark and text.new(value, string.char(mark):rep(#value)) or value
   elseif type(value) == "number" then
-    local layout = json.layouts[holder]
-    local is_float = value % 1 ~= 0 or layout and layout.floats and layout.floats[key]
-    return is_float and values.float(value) or values.int(value)
-  elseif type(value) == "boolean" or value == json.null then
-    return value == json.null and values.none or value
+    return value % 1 ~= 0 and values.float(value) or values.int(value)
+  elseif type(value) == "boolean" then
+    return value
+  elseif value == nil or value == json.null then
+    return values.none
   elseif type(value) ~= "table" then
     fail("%s holds %s, which a template cannot read", place, check.describe(value))
   elseif depth > MOST_DEPTH then
     fail("%s nests over the limit of %d levels", place, MOST_DEPTH)
   end
-  local is_array = is_list(value, key)
-  local result = is_array and values.new("list", {}) or values.dict()
-  for i, name in ipairs(is_array and value or keys_of(value, place)) do
-    budget.spend(1)
-    local item = convert(value, is_array and i or name, mark, place, depth + 1)
-    if is_array then
-      result[i] = item
+  local keys, flags, is_list = keys_of(value, key, place)
+  local result = is_list and values.new("list", {}) or values.dict()
+  for _, name in ipairs(keys) do
+    local item = flags[name] == "f" and type(value[name]) == "number" and values.float(value[name])
+      or convert(value[name], name, mark, place, depth + 1)
+    if is_list then
+      result[name] = item
     else
-      values.put(result, convert({ name }, 1, mark, place, depth), item)
+      values.put(result, convert(name, nil, mark, place, depth), item)
     end
   end
   return result
@@ -130,7 +130,7 @@ local function read_message(message, place, is_marked)
     fail("%s must be a table with a role, such as { role = 'user', content = 'Hello' }", place)
   end
   local mark = is_marked and (message.role == "assistant" and inputs.REPLIED or inputs.GIVEN) or nil
-  local given, dict, reasoning = convert({ message }, 1, mark, place, 1), values.dict(), nil
+  local given, dict, reasoning = convert(message, nil, mark, place, 1), values.dict(), nil
   for _, name in ipairs(REASONING) do
     if reasoning == nil then reasoning = values.given(given.at[name]) end
   end
@@ -150,7 +150,7 @@ end
 ---@param is_marked boolean whether to mark the caller's text
 ---@return table<string, any>
 function inputs.read(messages, options, config, is_marked)
-  if #messages == 0 or not is_list(messages) then
+  if #messages == 0 or not select(3, keys_of(messages, nil, "the messages")) then
     fail "the messages must be a list of one or more"
   end
   local mark = is_marked and inputs.GIVEN or nil
@@ -159,15 +159,16 @@ function inputs.read(messages, options, config, is_marked)
     token = json.is_object(token) and token.content or token
     if name:find "_token$" and type(token) == "string" then variables[name] = token end
   end
-  for _, name in ipairs(keys_of(options.variables or {}, "variables")) do
+  for name, value in pairs(options.variables or {}) do
+    if type(name) ~= "string" then fail "the variables must have names" end
     if name == "messages" or name == "tools" or name == "add_generation_prompt" then
       fail("%s cannot be among the variables", name)
     end
-    local is_trusted = name:find "_token$" or is_word(options.variables[name])
-    variables[name] = convert(options.variables, name, not is_trusted and mark or nil, name, 1)
+    local is_trusted = name:find "_token$" or is_word(value)
+    variables[name] = convert(value, name, not is_trusted and mark or nil, name, 1)
   end
   if options.tools then
-    variables.tools = convert(options, "tools", mark, "tools", 1)
+    variables.tools = convert(options.tools, "tools", mark, "tools", 1)
     if values.kind(variables.tools) ~= "list" then fail "tools must be a list" end
   end
   variables.messages = values.new("list", {})

@@ -11,8 +11,20 @@ local replies = {}
 
 local QUESTION, ANSWER =
   { role = "user", content = "Question" }, { role = "assistant", content = "Answer" }
+local SAMPLES = {
+  { QUESTION, ANSWER },
+  { QUESTION, ANSWER, QUESTION, ANSWER },
+  { QUESTION, { role = "assistant", content = "Answer", reasoning_content = "Thought" } },
+}
 
----@alias neap.Span { first: integer, last: integer }
+---@class neap.Span
+---@field first integer
+---@field last integer
+
+---@class neap.Turn: neap.Span
+---@field starts_saying integer? the first byte that the assistant gave
+---@field said integer? and the last
+---@field other integer? the first that anyone else gave
 
 ---@param format string
 ---@param ... any
@@ -41,10 +53,10 @@ function replies.observer(template)
   }
 end
 
----The numbered parts, each with the last of its bytes that the assistant gave, and the first.
+---The parts that the observer numbered.
 ---@param rendered neap.Rendered
 ---@param keeps_blank boolean?
----@return { first: integer, last: integer, said: integer?, starts_saying: integer?, other: integer? }[]
+---@return neap.Turn[]
 local function numbered(rendered, keeps_blank)
   local all, kept, previous = {}, {}, 0
   for first, last, mark in text.runs(rendered.marks) do
@@ -96,24 +108,41 @@ local function header_of(prompt, lead)
   while size < #lead and lead:byte(size + 1) == prompt:byte(size + 1) do
     size = size + 1
   end
-  local is_header = lead:sub(1, size):find "%w" and not lead:sub(size + 1):lower():find "assistant"
-  return is_header and lead:sub(1, size) or lead
+  local shared = lead:sub(1, size):gsub("<[^<>%s]*$", "") -- tags that differ may start alike
+  local is_header = shared:find "%w" and not lead:sub(size + 1):lower():find "assistant"
+  return is_header and shared or lead
+end
+
+---The last special token of a sample's turn, short of the next user's header if the turn has that.
+---@param rendered neap.Rendered
+---@param turn neap.Turn
+---@return string? content
+local function ending_of(rendered, turn)
+  local bytes, last = rendered.bytes, turn.last
+  local at = (rendered.marks:find "[^%z]" or 1) - 1 -- the end of the first user's header
+  while at > 0 and bytes:byte(at) == bytes:byte(last) do
+    at, last = at - 1, last - 1
+  end
+  local special = table.remove(specials_in(rendered, turn.said + 1, last))
+    or specials_in(rendered, turn.said + 1, turn.last)[1]
+  return special and special.token.content
 end
 
 ---@class neap.TurnForm
 ---@field headers string[] longest first
----@field is_end table<string, boolean> the special tokens that follow a plain reply
+---@field is_end table<string, boolean> the special tokens that end a plain reply
+---@field prompt string what the generation prompt puts where a turn would be
 
 ---@param render fun(messages: table[], add_generation_prompt: boolean): neap.Rendered
 ---@return neap.TurnForm
 function replies.learn(render)
   local form, asked = { headers = {}, is_end = {} }, render({ QUESTION }, true).bytes
-  for _, messages in ipairs { { QUESTION, ANSWER }, { QUESTION, ANSWER, QUESTION, ANSWER } } do
+  for _, messages in ipairs(SAMPLES) do
     local rendered = render(messages, false)
     local turn = numbered(rendered)[1]
     if not (turn and turn.said) then give_up "no loop over the messages writes them" end
     local before = rendered.bytes:sub(1, turn.first - 1)
-    if #messages == 2 then
+    if not form.prompt then
       if asked:sub(1, #before):gsub("%s+$", "") ~= before:gsub("%s+$", "") then
         give_up "a reply changes the text before it"
       end
@@ -121,8 +150,8 @@ function replies.learn(render)
     end
     local header = header_of(form.prompt, rendered.bytes:sub(turn.first, turn.starts_saying - 1))
     table.insert(form.headers, header)
-    local special = specials_in(rendered, turn.said + 1, turn.last)[1]
-    if special then form.is_end[special.token.content] = true end
+    local ending = ending_of(rendered, turn)
+    if ending then form.is_end[ending] = true end
   end
   if form.prompt:find "%w" then table.insert(form.headers, form.prompt) end
   table.sort(form.headers, function(a, b) return #a > #b end)
@@ -141,7 +170,12 @@ local function find_end(rendered, first, last, form, eos)
     if special.token.content == eos then return special.last end
     if form.is_end[special.token.content] then usual = special.last end
   end
-  if #specials > 0 then return usual or specials[#specials].last end
+  if usual then return usual end
+  for i = #specials, 1, -1 do -- a turn may end with the generation prompt
+    local is_prompt = last == #rendered.bytes
+      and form.prompt:find(specials[i].token.content, 1, true)
+    if not is_prompt then return specials[i].last end
+  end
   local following = specials_in(rendered, last + 1, last + 1)[1]
   if following and following.token.content == eos then return following.last end
   return not following and not next(form.is_end) and last or nil

@@ -60,7 +60,7 @@ operators["-"] = arithmetic("-", function(x, y) return x - y end)
 operators["/"] = arithmetic("/", function(x, y) return x / y, true end)
 operators["//"] = arithmetic("//", function(x, y) return (divide(x, y)) end)
 operators["**"] = arithmetic("**", function(x, y)
-  if not (math.abs(x ^ y) < math.huge) then budget.refuse "a power that is not a finite number" end
+  if (x ^ y) * 0 ~= 0 then budget.refuse "a power that is not a finite number" end
   return x ^ y, y < 0
 end)
 
@@ -98,7 +98,7 @@ local function format_field(field, value)
   if field == "%r" then return printer.repr(value) end
   local number = values.number(value)
   local is_known = field:find "^%%[-+0]?%d?%d?d$" or field:find "^%%[-+0]?%d?%d?%.?%d?f$"
-  if not is_known or number and not (math.abs(number) < 2 ^ 53) then
+  if not is_known or number and (number ~= number or math.abs(number) >= 2 ^ 53) then
     budget.refuse("the format '%s'", field:sub(1, 20))
   end
   return field:format(number or values.misuse(value, "is not a number"))

@@ -12,7 +12,8 @@ local TAGS = {}
 local function read_body(self, closers)
   local body = { type = "body" }
   while closers ~= "" or self:peek().type ~= "end" do
-    local token, node = self:peek(), nil
+    local token = self:peek()
+    local node
     if self:take "data" then
       node = { type = "print", { type = "constant", value = token.value } }
     elseif self:take "{{" then
@@ -29,7 +30,8 @@ local function read_body(self, closers)
       node = TAGS[name](self)
       self:expect "%}"
     end
-    node.line, body[#body + 1] = token.line, node
+    node.line = token.line
+    body[#body + 1] = node
   end
   return body
 end
