@@ -41,4 +41,9 @@ neap.train = require "neap.train"
 neap.plot = require "neap.tools.plot"
 neap.progress = require "neap.tools.progress"
 
+neap.lora = {} ---@type neap.lora
+for _, name in ipairs { "attach", "without", "merge", "save", "load" } do
+  neap.lora[name] = function(...) return require("neap.models.lora")[name](...) end
+end
+
 return neap

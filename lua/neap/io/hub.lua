@@ -2,8 +2,9 @@
 -- huggingface_hub keeps them, so the two share one cache.
 local check = require "neap.base.check"
 local file = require "neap.io.file"
+local json = require "neap.io.json"
 
-local hub = {}
+local hub = { ADAPTER = "adapter_config.json" }
 
 ---Whether this is safe as part of both a URL and a path.
 ---@param name string
@@ -24,9 +25,10 @@ end
 ---@param source string a folder, or a name on the hub
 ---@param revision string? a branch, tag or commit on the hub
 ---@param required string a file that it must have
+---@param alternative string? one that may stand in for that
 ---@return fun(name: string, is_required: boolean?): string? find
 ---@return fun() settle to call once all has loaded: it makes this the version to use with no hub
-function hub.open(source, revision, required)
+function hub.open(source, revision, required, alternative)
   local look ---@type fun(name: string): string?, string?
   local settle = function() end
   if hub.is_folder(source) then
@@ -56,8 +58,36 @@ function hub.open(source, revision, required)
     if not doubt then check.fail("load", "%s has no %s", source, name) end
     check.fail("load", "%s of %s is not in the cache, and %s", name, source, doubt)
   end
-  find(required, true)
+  if not (alternative and (find(required) or find(alternative))) then find(required, true) end
   return find, settle
+end
+
+---The same, but an adapter that lacks the required file stands for its base model.
+---@param source string
+---@param revision string?
+---@param required string
+---@return fun(name: string, is_required: boolean?): string? find
+---@return fun() settle
+---@return (fun(name: string, is_required: boolean?): string?)? find_in_adapter if it was one
+function hub.open_model(source, revision, required)
+  local find, settle = hub.open(source, revision, required, hub.ADAPTER)
+  if find(required) then return find, settle end
+  local path = assert(find(hub.ADAPTER))
+  local config = json.read("load", path)
+  local base = json.is_object(config) and config.base_model_name_or_path
+  if type(base) ~= "string" or base == "" then
+    check.fail("load", "%s names no base model; load that, and then call lora.load", path)
+  end
+  local at = type(config.revision) == "string" and not hub.is_folder(base) and config.revision
+  local ok, find_in_base, settle_base = pcall(hub.open, base, at or nil, required)
+  if not ok then
+    local cause = tostring(find_in_base):gsub("^.-load: ", "")
+    check.fail("load", "the base model of %s: %s", source, cause)
+  end
+  return find_in_base, function()
+    settle_base()
+    settle()
+  end, find
 end
 
 return hub

@@ -19,16 +19,17 @@ local weights = require "neap.models.weights"
 local folder = {}
 
 local WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+local GENERATION = "generation_config.json"
 
 -- What other programs may have written of a model, and would still read in place of ours.
 local OTHER_WEIGHTS = { INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json" }
-local OTHER_TOKENIZER = [[
+folder.TOKENIZER_FILES = [[
   added_tokens.json chat_template.jinja chat_template.json merges.txt special_tokens_map.json
   tokenizer.model tokenizer_config.json vocab.json
 ]]
 
 ---What each loaded model's files said, so that saving keeps the fields that neap does not use.
----@type table<Module, { config: table, generation: table }>
+---@type table<Module, { config: table, generation: table, source: string?, revision: string? }>
 local origin_of = setmetatable({}, { __mode = "k" })
 
 ---@param path string
@@ -67,16 +68,31 @@ local function find_weights(source, find)
 end
 
 ---@param source string
+---@return string that names the same model from any working folder
+function folder.full_name(source)
+  local here = source:find "^[^/]" and hub.is_folder(source) and system.link_target "/proc/self/cwd"
+  return ((here and here .. "/" .. source or source):gsub("(.)/+$", "%1"))
+end
+
+---@param model Module
+---@return string? source from which it was loaded, unless that was an adapter
+---@return string? revision
+function folder.source_of(model)
+  local origin = origin_of[model] or {}
+  return origin.source, origin.revision
+end
+
+---@param source string
 ---@param options table see `models.load`
 ---@return Module
 function folder.load(source, options)
   check_precision("load", options.dtype)
   neap.device_name(options.device)
-  local find, settle = hub.open(source, options.revision, "config.json")
+  local find, settle, find_in_adapter = hub.open_model(source, options.revision, "config.json")
   local config_path = assert(find "config.json")
   local published = read_object(config_path)
   local class, c = config.read(config_path, published)
-  local generation_path = find "generation_config.json"
+  local generation_path = find_in_adapter and find_in_adapter(GENERATION) or find(GENERATION)
   local settings = generation_path and read_object(generation_path) or {}
   local names_stop = settings.eos_token_id ~= nil
   c.stop = config.read_stop(
@@ -103,7 +119,10 @@ function folder.load(source, options)
   local ok, model = pcall(models[class] --[[@as function]], c)
   if not ok then check.fail("load", "%s: %s", config_path, model:gsub("^.-:%d+: [%w_]+: ", "")) end
   weights.read(path, model, tensors)
+  if find_in_adapter then require("neap.models.lora.peft").absorb(model, find_in_adapter) end
   origin_of[model] = { config = published, generation = settings }
+  origin_of[model].source = not find_in_adapter and folder.full_name(source) or nil
+  origin_of[model].revision = options.revision
   settle()
   return model:eval()
 end
@@ -137,7 +156,7 @@ local function outdated_files(path, has_tokenizer)
       end
     end
   end
-  for name in (has_tokenizer and OTHER_TOKENIZER or ""):gmatch "%S+" do
+  for name in (has_tokenizer and folder.TOKENIZER_FILES or ""):gmatch "%S+" do
     names[#names + 1] = name
   end
   return names
@@ -153,35 +172,50 @@ local function copy_of(fields)
   return copy
 end
 
+---Gives what writes the files beside a language model's weights: its settings for `generate`, and
+---its tokenizer's.
+---@param model Module
+---@param vocab integer
+---@param model_type string
+---@param tokenizer BPE?
+---@return fun(draft: string)
+function folder.companions(model, vocab, model_type, tokenizer)
+  if tokenizer and not bpe.is_tokenizer(tokenizer) then
+    check.fail("save", "the tokenizer must come from tokenizer.load or tokenizer.train")
+  end
+  local settings = copy_of((origin_of[model] or {}).generation)
+  generation.write(model, settings)
+  config.write_tokens(model, vocab, settings)
+  local files = tokenizer and bpe.export(tokenizer, model_type)
+  return function(draft)
+    if files then save_tokenizer(draft, files) end
+    json.write("save", draft .. GENERATION, settings)
+  end
+end
+
 ---@param path string
 ---@param model Module
 ---@param options table see `models.save`
 function folder.save(path, model, options)
   if not (module.is_module(model) and model.config and model.blocks and model.tokens) then
     check.fail("save", "the model must be one of those in neap.models")
-  elseif options.tokenizer and not bpe.is_tokenizer(options.tokenizer) then
-    check.fail("save", "the tokenizer must come from tokenizer.load or tokenizer.train")
   end
   local actual = live.read(model)
   local precision = options.dtype or weights.precision(model)
   check_precision("save", precision)
   local tensors = weights.write(model, actual, precision)
-  local origin = origin_of[model] or {}
-  local published, settings = copy_of(origin.config), copy_of(origin.generation)
+  local published = copy_of((origin_of[model] or {}).config)
   config.write(actual, published)
   published.dtype, published.torch_dtype = precision, precision
-  generation.write(model, settings)
   config.write_tokens(model, actual.options.vocab, published)
-  config.write_tokens(model, actual.options.vocab, settings)
-
-  local files = options.tokenizer and bpe.export(options.tokenizer, published.model_type)
+  local write_companions =
+    folder.companions(model, actual.options.vocab, published.model_type, options.tokenizer)
 
   if path == "" then check.fail("save", "the folder's name is empty") end
   path = path:gsub("/*$", "/", 1)
   folders.replace("save", path, "config.json", function(draft)
     storage.save(draft .. WEIGHTS, tensors, { metadata = { format = "pt" } })
-    if files then save_tokenizer(draft, files) end
-    json.write("save", draft .. "generation_config.json", settings)
+    write_companions(draft)
     json.write("save", draft .. "config.json", published)
     return outdated_files(path, options.tokenizer ~= nil)
   end)

@@ -71,6 +71,23 @@ local function link_of(model, name, x)
   return link
 end
 
+---What Transformers has in the place of a Linear, if it is where a language model's class puts one.
+---@param model Module
+---@param path string
+---@param weight Tensor
+---@return string[]? names of its layers
+---@return integer[]? rows of each
+function weights.published(model, path, weight)
+  local family = model.positions and GPT2 or LLAMA
+  local is_known = model.config and model.tokens and family[path:gsub("^blocks%.%d+", "#")]
+  if type(is_known) ~= "table" then return nil end
+  local link = link_of(model, path .. ".weight", weight)
+  for i, name in ipairs(link.names) do
+    link.names[i] = (name == HEAD and "" or family.prefix) .. name:gsub("%.weight$", "")
+  end
+  return link.names, link.rows
+end
+
 ---Drops the names' prefix, and the constants that older versions saved.
 ---@param tensors table<string, Tensor>
 ---@return table<string, Tensor> tensors

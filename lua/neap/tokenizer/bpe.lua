@@ -201,7 +201,7 @@ function bpe.load(source, revision)
   local path, files, settle, read_model = source, {}, nil, nil
   if hub.is_folder(source) or not (file.exists(source) or source:find "%.json$") then
     local find
-    find, settle = hub.open(source, revision, "tokenizer.json")
+    find, settle = hub.open_model(source, revision, "tokenizer.json")
     path = assert(find "tokenizer.json")
     for _, name in ipairs(bpe.COMPANIONS) do
       local found = find(name)
