@@ -108,6 +108,10 @@ local kinds = {
     "a tensor or a list of numbers",
     function(v) return check.is_tensor(v) or type(v) == "table" end,
   },
+  source = {
+    "a name or a table",
+    function(v) return type(v) == "string" or type(v) == "table" end,
+  },
   pointer = {
     "an FFI pointer or array, or a light userdata",
     function(v)

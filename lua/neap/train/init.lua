@@ -1,5 +1,6 @@
 -- Whole jobs on language models, and the parts that they are made of. Each loads on first use.
 local check = require "neap.base.check"
+local define = require "neap.base.define"
 
 local train = {}
 
@@ -98,5 +99,71 @@ train.pretrain = job("pretrain", "", {
   validate_steps = { "size" },
   on_event = { "callable" },
 }, "data out")
+
+---@type fun(options: table<string, any>): neap.Outcome, Module, BPE
+train.finetune = job("finetune", "", {
+  model = { "source" },
+  data = { "source" },
+  out = { "string" },
+  tokenizer = { "table" },
+  reference = { "table" },
+  column = { "string" },
+  encoding = { "string" },
+  format = "auto",
+  context = { "size" },
+  long_rows = "skip",
+  held_out = { "count" },
+  shuffle = true,
+  lora = { "size" },
+  lora_alpha = { "amount" },
+  lora_dropout = { "share" },
+  lora_targets = { "table" },
+  merge = false,
+  reward = { "callable" },
+  group = { "size" },
+  max_tokens = { "size" },
+  beta = { "amount" },
+  batch = { "size" },
+  pass_tokens = { "size" },
+  steps = { "size" },
+  epochs = { "amount" },
+  lr = { "amount" },
+  seed = { "count", 1 },
+  precision = { "string" },
+  device = { "string" },
+  shard = false,
+  log = { "string" },
+  save_seconds = { "amount" },
+  validate_steps = { "size" },
+  on_event = { "callable" },
+}, "model data")
+
+---@param name string in losses.lua
+---@param signature string
+---@param options table<string, any>
+---@return function
+local function formula(name, signature, options)
+  local function body(...) return require("neap.train.losses")[name](...) end
+  return define("train." .. name, signature, options, body)
+end
+
+---@type fun(chosen: Tensor, rejected: Tensor, reference_chosen: Tensor, reference_rejected: Tensor, options: { beta: number?, reduction: string? }?): Tensor, Tensor
+train.dpo_loss = formula(
+  "dpo_loss",
+  "chosen rejected reference_chosen reference_rejected",
+  { beta = { "amount", 0.1 }, reduction = "mean" }
+)
+
+---@type fun(rewards: Tensor): Tensor
+train.advantages = formula("advantages", "rewards", {})
+
+---@type fun(log_probs: Tensor, advantages: Tensor, mask: Tensor, options: table<string, any>?): Tensor, Tensor?
+train.grpo_loss = formula("grpo_loss", "log_probs advantages mask", {
+  old = { "tensor" },
+  reference = { "tensor" },
+  beta = { "amount", 0 },
+  epsilon = { "share", 0.2 },
+  reduction = "mean",
+})
 
 return train

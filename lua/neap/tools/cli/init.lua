@@ -20,6 +20,7 @@ With no script or code, neap opens a prompt. neap, nn and optim are loaded.
 
 Commands:
   train          trains a language model from nothing
+  finetune       tunes a model on texts, chats, preferences or a reward
   generate       writes text with a model
   eval           measures a model on texts or multiple-choice questions
   doctor         shows devices and libraries, and runs a quick test
@@ -47,7 +48,7 @@ end
 ---@type table<string, function>
 local commands = {}
 
-for _, name in ipairs { "train", "generate", "eval" } do
+for _, name in ipairs { "train", "finetune", "generate", "eval" } do
   commands[name] = function() flags.try(require("neap.tools.cli." .. name)) end
 end
 

@@ -1,0 +1,76 @@
+-- GRPO's examples: a group of replies that the model draws for each prompt, with their advantages.
+local check = require "neap.base.check"
+local core = require "neap.core"
+local job = require "neap.distributed.job"
+local neap = require "neap.ops"
+local seeded = require "neap.train.tuning.seeded"
+local train = require "neap.train"
+
+---Draws from the model's own distribution, whatever its settings for `generate` are, since the loss
+---takes the replies to have come from that.
+---@param tuning neap.Tuning
+---@param prompts integer[][]
+---@return Tensor[] replies, each with the token that ended it
+local function draw(tuning, prompts)
+  local model, is_stop = tuning.model, {}
+  for _, id in ipairs(model.config.stop or {}) do
+    is_stop[id] = true
+  end
+  local own = model.config.generation
+  model.config.generation = nil
+  local ok, replies = pcall(neap.autocast, tuning.precision, model.generate, model, prompts, {
+    max_tokens = tuning.reply_tokens,
+    temperature = 1,
+    stop = {},
+    on_token = function(id) return not is_stop[id] end,
+  })
+  model.config.generation = own
+  return check.conclude(ok, replies)
+end
+
+---@param tuning neap.Tuning
+---@param reply Tensor
+---@param note string of its prompt
+---@return number
+local function reward_of(tuning, reply, note)
+  local noted = core.parse_json(note, nil, {})
+  local record = noted.record or tuning.options.data[noted.index]
+  local place, last = noted.place, reply:item(-1)
+  for _, id in ipairs(tuning.model.config.stop or {}) do
+    reply = id == last and reply:narrow(1, 1, #reply - 1) or reply
+    last = id ~= last and last or nil
+  end
+  local text = tuning.speech.tok:decode(reply, { skip_special_tokens = true })
+  local ok, reward = pcall(tuning.options.reward, text, record)
+  if not ok then check.fail("finetune", "the reward failed on %s: %s", place, tostring(reward)) end
+  reward = type(reward) == "boolean" and (reward and 1 or 0) or reward
+  if type(reward) ~= "number" or reward - reward ~= 0 then
+    local message = "the reward on %s is %s; it must be a finite number"
+    check.fail("finetune", message, place, check.describe(reward))
+  end
+  return reward
+end
+
+---@param tuning neap.Tuning
+---@param given neap.Example[] this rank's prompts
+---@param step integer which with the rank decides the draws
+---@return neap.Example[]
+---@return number[] totals of the rewards and of the replies' tokens, and how many there are
+return function(tuning, given, step)
+  local group, prompts, examples, rewards, totals = tuning.group, {}, {}, {}, { 0, 0, 0 }
+  if not given[1] then return examples, totals end
+  for i = 1, #given * group do
+    prompts[i] = given[math.ceil(i / group)][1]
+  end
+  local replies = seeded(tuning.options.seed, step * job.size + job.rank, draw, tuning, prompts)
+  for i, reply in ipairs(replies) do
+    rewards[i] = reward_of(tuning, reply, given[math.ceil(i / group)].note)
+    examples[i] = { neap.cat({ neap.tensor(prompts[i], { dtype = "int64" }), -reply }):totable() }
+    totals = { totals[1] + rewards[i], totals[2] + #reply, i }
+  end
+  local groups = neap.tensor(rewards, { dtype = "float64" }):view(-1, group)
+  for i, advantage in ipairs(train.advantages(groups):flatten():totable()) do
+    examples[i].value = advantage
+  end
+  return examples, totals
+end
