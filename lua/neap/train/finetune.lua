@@ -15,6 +15,7 @@ local neap = require "neap.ops"
 local objectives = require "neap.train.tuning.objectives"
 local optim = require "neap.optim"
 local read_options = require "neap.train.tuning.options"
+local sites = require "neap.models.lora.sites"
 local steps = require "neap.train.tuning.steps"
 local tokenizers = require "neap.tokenizer"
 local train = require "neap.train"
@@ -36,6 +37,7 @@ local LEAST_STEPS, MOST_EPOCHS = 100, 3 -- by default, little data is repeated t
 ---@field kind "cpu"|"gpu"
 ---@field precision string
 ---@field model Module
+---@field has_lora boolean
 ---@field reference Module? which is `model` itself if that has LoRA to switch off
 ---@field speech neap.Speech
 ---@field context integer the most inputs in a sequence
@@ -61,8 +63,9 @@ function Tuning:open_models()
   local tok = options.tokenizer or tokenizers.load(options.model)
   self.model = is_named and self:load(options.lora and not options.merge) or options.model
   self.speech = Speech.new(self.model, tok, options.format)
+  self.has_lora = options.lora ~= nil or sites.of(self.model, "LoRA")[1] ~= nil
   if (self.beta or 0) == 0 then return end
-  self.reference = options.reference or options.lora and self.model or is_named and self:load(true)
+  self.reference = options.reference or self.has_lora and self.model or is_named and self:load(true)
   if not self.reference then
     local message = "%s on a module needs lora, or a copy of it as the reference"
     check.fail("finetune", message, self.objective.title)
@@ -100,7 +103,7 @@ end
 ---@param parameters integer
 function Tuning:plan_passes(parameters)
   local options, config = self.options, self.model.config
-  local held = parameters * (options.lora and 0.2 or self.reference and 1.2 or 1)
+  local held = parameters * (self.has_lora and 0.2 or self.reference and 1.2 or 1)
   local capacity = machine.tokens_a_pass(self.device, self.precision, config, held)
   if self.dataset.longest > capacity then config.recompute = true end
   self.packer = Packer.new(self.dataset.longest, options.pass_tokens or capacity, self.device)
@@ -119,7 +122,7 @@ function Tuning:saver(out)
   local options, model = self.options, self.model
   local with = { tokenizer = self.speech.tok }
   local function save_whole() models.save(out, model, with) end
-  if not options.lora then return save_whole end
+  if not self.has_lora then return save_whole end
   if not options.merge and folder.source_of(model) then
     return function() lora.save(out, model, with) end
   elseif not options.merge then
@@ -158,7 +161,7 @@ function Tuning:summary(count)
   local held = #dataset.store.lengths - dataset.count
   local text = ("%s%s, %d steps of %d rows from %d, %s, in %s"):format(
     self.objective.title,
-    self.options.lora and " with LoRA" or "",
+    self.has_lora and " with LoRA" or "",
     count,
     dataset.batch,
     dataset.count,
@@ -213,10 +216,10 @@ return function(given)
   neap.seed(options.seed)
   local model, count, trained, parameters = self.model, self:count_steps(), self:choose_parameters()
   self:plan_passes(parameters)
-  local lr = options.lr or self.objective.rates[options.lora and "lora" or "full"]
+  local lr = options.lr or self.objective.rates[self.has_lora and "lora" or "full"]
   local opt = optim.AdamW(trained:parameters(), { lr = lr, weight_decay = 0 })
   distributed.parallel(trained, opt, { shard = options.shard })
-  local operations = parameters * ((options.lora and 4 or 6) + (self.reference and 2 or 0))
+  local operations = parameters * ((self.has_lora and 4 or 6) + (self.reference and 2 or 0))
   local outcome = train.loop {
     model = model,
     steps = count,

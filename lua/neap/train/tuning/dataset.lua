@@ -66,8 +66,9 @@ function Dataset.read(tuning, beside)
   for record, place in Dataset.records(options) do
     index = index + 1
     local ok, problem = pcall(tuning.objective.read, tuning, record, function(example)
-      local kept = type(options.data) == "string" and record or nil
-      example.note = options.reward and json.encode { record = kept, index = index, place = place }
+      if options.reward then
+        example.note, example.place = json.encode(type(options.data) == "table" and index or record), place
+      end
       self:add(tuning, example, place)
     end)
     if not ok then

@@ -7,7 +7,8 @@ local records = {}
 ---@class neap.Example
 ---@field [integer] integer[]
 ---@field value number? that its objective needs
----@field note string? that is stored with it
+---@field note string? for a reward: its record as JSON, or the record's index in a list
+---@field place string? of that record
 
 ---@param format string
 ---@param ... any

@@ -6,16 +6,23 @@ local neap = require "neap.ops"
 local seeded = require "neap.train.tuning.seeded"
 local train = require "neap.train"
 
+---@param model Module
+---@return table<integer, boolean>
+local function stops_of(model)
+  local is_stop = {}
+  for _, id in ipairs(model.config.stop or {}) do
+    is_stop[id] = true
+  end
+  return is_stop
+end
+
 ---Draws from the model's own distribution, whatever its settings for `generate` are, since the loss
 ---takes the replies to have come from that.
 ---@param tuning neap.Tuning
 ---@param prompts integer[][]
 ---@return Tensor[] replies, each with the token that ended it
 local function draw(tuning, prompts)
-  local model, is_stop = tuning.model, {}
-  for _, id in ipairs(model.config.stop or {}) do
-    is_stop[id] = true
-  end
+  local model, is_stop = tuning.model, stops_of(tuning.model)
   local own = model.config.generation
   model.config.generation = nil
   local ok, replies = pcall(neap.autocast, tuning.precision, model.generate, model, prompts, {
@@ -30,16 +37,12 @@ end
 
 ---@param tuning neap.Tuning
 ---@param reply Tensor
----@param note string of its prompt
+---@param prompt neap.Example
 ---@return number
-local function reward_of(tuning, reply, note)
-  local noted = core.parse_json(note, nil, {})
-  local record = noted.record or tuning.options.data[noted.index]
-  local place, last = noted.place, reply:item(-1)
-  for _, id in ipairs(tuning.model.config.stop or {}) do
-    reply = id == last and reply:narrow(1, 1, #reply - 1) or reply
-    last = id ~= last and last or nil
-  end
+local function reward_of(tuning, reply, prompt)
+  local noted, place = core.parse_json(prompt.note, nil, {}), prompt.place
+  local record = type(noted) == "number" and tuning.options.data[noted] or noted
+  if stops_of(tuning.model)[reply:item(-1)] then reply = reply:narrow(1, 1, #reply - 1) end
   local text = tuning.speech.tok:decode(reply, { skip_special_tokens = true })
   local ok, reward = pcall(tuning.options.reward, text, record)
   if not ok then check.fail("finetune", "the reward failed on %s: %s", place, tostring(reward)) end
@@ -64,7 +67,7 @@ return function(tuning, given, step)
   end
   local replies = seeded(tuning.options.seed, step * job.size + job.rank, draw, tuning, prompts)
   for i, reply in ipairs(replies) do
-    rewards[i] = reward_of(tuning, reply, given[math.ceil(i / group)].note)
+    rewards[i] = reward_of(tuning, reply, given[math.ceil(i / group)])
     examples[i] = { neap.cat({ neap.tensor(prompts[i], { dtype = "int64" }), -reply }):totable() }
     totals = { totals[1] + rewards[i], totals[2] + #reply, i }
   end

@@ -1,5 +1,6 @@
 -- Encoded examples in a nameless file, so that memory holds only where each is and how long.
--- An example is the lengths of two sequences, their ids, all as int32, and then its note.
+-- An example is the lengths of two sequences, their ids, all as int32, then its note,
+-- a zero byte and its place.
 local check = require "neap.base.check"
 local ffi = require "ffi"
 local system = require "neap.base.system"
@@ -47,6 +48,7 @@ function Store:add(example)
   for i = 1, #bytes do
     hash = (hash * MULTIPLIER + bytes:byte(i)) % MODULUS
   end
+  bytes = bytes .. "\0" .. (example.place or "")
   must(self.stream:write(bytes))
   self.lengths[#self.lengths + 1], self.fingerprint = Store.length_of(example), hash
   self.offsets[#self.offsets + 1] = self.offsets[#self.offsets] + #bytes
@@ -65,7 +67,7 @@ function Store:get(index)
     end
     done = done + words[k - 1]
   end
-  example.note = bytes:sub(WORD * done + 1)
+  example.note, example.place = bytes:match("^(%Z*)%z(.*)$", WORD * done + 1)
   return example
 end
 
