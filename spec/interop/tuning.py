@@ -17,12 +17,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 STEPS, BATCH = 4, 2
-IDS = torch.arange(3, 15).unsqueeze(0)
+IDS = torch.arange(1, 11).unsqueeze(0)
 
 LOGITS = """
 local neap = require "neap"
 local base, adapter, out = unpack(arg)
-local ids, attached = neap.arange(4, 15):unsqueeze(1), neap.lora.load(adapter, neap.models.load(base))
+local ids, attached = neap.arange(2, 11):unsqueeze(1), neap.lora.load(adapter, neap.models.load(base))
 neap.lora.save(out, attached)
 neap.save(out .. "/logits.safetensors", {
   attached = neap.no_grad(attached, ids),

@@ -32,6 +32,7 @@ local LEAST_STEPS, MOST_EPOCHS = 100, 3 -- by default, little data is repeated t
 ---@class neap.Tuning
 ---@field options table<string, any> see `train.finetune`
 ---@field say fun(text: string)
+---@field records fun(): table?, string?
 ---@field objective neap.Objective
 ---@field device string
 ---@field kind "cpu"|"gpu"
@@ -174,8 +175,8 @@ end
 ---@param options table<string, any>
 ---@return neap.Tuning
 local function new_tuning(options)
-  local first = Dataset.records(options)() or {} -- a wrong path downloads no model
-  local is_pair = not options.column and (first.chosen or first.rejected)
+  local first, records = Dataset.open(options) -- a wrong path downloads no model
+  local is_pair = first and not options.column and (first.chosen or first.rejected)
   local objective = objectives[options.reward and "grpo" or is_pair and "dpo" or "supervised"]
   if options.beta and not objective.beta then
     check.fail("finetune", "beta goes with preference pairs or a reward")
@@ -186,6 +187,7 @@ local function new_tuning(options)
   local device = is_named and machine.device(options.device) or options.model:parameters()[1].device
   return setmetatable({
     options = options,
+    records = records,
     objective = objective,
     beta = options.beta or objective.beta,
     device = device,

@@ -24,7 +24,7 @@ Dataset.__index = Dataset
 
 ---@param options table<string, any> see `train.finetune`
 ---@return fun(): table?, string? each record, and its place
-function Dataset.records(options)
+local function records_of(options)
   local source, index = options.data, 0
   if type(source) == "string" then return data.records(source, { encoding = options.encoding }) end
   return function()
@@ -32,6 +32,21 @@ function Dataset.records(options)
     if source[index] == nil then return nil end
     local place = "record " .. index
     return check.argument("finetune", place, "table", source[index]), place
+  end
+end
+
+---The data is read only once, since it may be a pipe.
+---@param options table<string, any>
+---@return table? first record
+---@return fun(): table?, string? all of them
+function Dataset.open(options)
+  local next_record = records_of(options)
+  local peeked = { next_record() }
+  return peeked[1], function()
+    if not peeked then return next_record() end
+    local record, place = unpack(peeked)
+    peeked = nil
+    return record, place
   end
 end
 
@@ -63,7 +78,7 @@ end
 function Dataset.read(tuning, beside)
   local self = setmetatable({ store = Store.new(beside), longest = 0, skipped = 0 }, Dataset)
   local options, index, told_at = tuning.options, 0, core.clock()
-  for record, place in Dataset.records(options) do
+  for record, place in tuning.records do
     index = index + 1
     local ok, problem = pcall(tuning.objective.read, tuning, record, function(example)
       if options.reward then
