@@ -76,7 +76,10 @@ def check_adapters(folder: Path) -> None:
         (tiny / "qwen3", {"target_modules": ["q_proj", "down_proj"], "layers_to_transform": [1]}),
         (SMOLLM2, {"target_modules": ["q_proj", "v_proj", "gate_proj"]}),
     ]:
-        theirs = get_peft_model(load(base), LoraConfig(r=4, lora_alpha=6, init_lora_weights=False, **options))
+        theirs = get_peft_model(load(base), LoraConfig(r=4, lora_alpha=6, **options))
+        for name, parameter in theirs.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(parameter, std=0.05)
         theirs.save_pretrained(folder / "theirs")
         luajit(base, folder / "theirs", folder / "ours", source=LOGITS)
         with torch.no_grad():
@@ -99,9 +102,12 @@ def their_losses(folder: Path, model: Any, records: list[dict], lr: float) -> li
     )  # fmt: skip
     opt = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr, weight_decay=0)
     rate = torch.optim.lr_scheduler.LambdaLR(opt, lambda done: 0.55 + 0.45 * math.cos(math.pi * done / (STEPS - 1)))
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)  # neap learns nothing after a reply's last token
+    gap = "('' if loop.last and not add_generation_prompt else '\\n')"
+    tokenizer.chat_template = tokenizer.chat_template.replace("'<|im_end|>' + '\n'", f"'<|im_end|>' + {gap}")
     trainer = (DPOTrainer if is_dpo else SFTTrainer)(
         model, args=config, train_dataset=Dataset.from_list(records), optimizers=(opt, rate),
-        processing_class=AutoTokenizer.from_pretrained(SMOLLM2),
+        processing_class=tokenizer,
     )  # fmt: skip
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()

@@ -39,8 +39,9 @@ end
 
 ---A base model may have a template whose replies end in a token at which it does not stop.
 function Speech:stop_after_replies()
-  local sequence, stop = self:conversation(SAMPLE, 1), { unpack(self.model.config.stop or {}) }
-  for i = #sequence, 1, -1 do
+  local ok, sequence = pcall(self.conversation, self, SAMPLE, 1) -- a template may demand more
+  local stop = { unpack(self.model.config.stop or {}) }
+  for i = ok and #sequence or 0, 1, -1 do
     local id = -sequence[i]
     if id > 0 and self.tok:decode(id, { skip_special_tokens = true }) == "" then
       for _, known in ipairs(stop) do
