@@ -45,7 +45,7 @@ on_devices("fine-tuning", function(device)
     tok = neap.tokenizer.train(TEXT, 300, { special_tokens = { "<end>", "<|im_start|>", "<|im_end|>" } })
     save_base("Llama", CHATML)
   end)
-  after_each(function() files.remove_folder(folder) end)
+  after_each(function() process.shell('rm -r "$1"', folder) end)
 
   local function write(list)
     local lines = {}

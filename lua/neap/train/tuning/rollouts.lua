@@ -40,7 +40,7 @@ end
 ---@param prompt neap.Example
 ---@return number
 local function reward_of(tuning, reply, prompt)
-  local noted, place = core.parse_json(prompt.note, nil, {}), prompt.place
+  local noted, place = core.parse_json(prompt.note, nil, {}, {}), prompt.place
   local record = type(noted) == "number" and tuning.options.data[noted] or noted
   if stops_of(tuning.model)[reply:item(-1)] then reply = reply:narrow(1, 1, #reply - 1) end
   local text = tuning.speech.tok:decode(reply, { skip_special_tokens = true })
