@@ -1,5 +1,6 @@
 # make          builds into build/, with CUDA if nvcc 12.8 or later is found and MPI if mpicc is
-# make train    trains a small language model; TEXT=file gives it your own text, STEPS=n its length
+# make train    trains a small language model; TEXT=path gives it your own text, STEPS=n its length,
+#               and OUT=folder the place to save it in, or to go on from
 # make test     runs the specs; SPECS=path picks some
 # make test-interop  compares files, tokenizers and real models with Python's; it downloads them
 # make sanitize  runs specs under the address, leak and undefined-behaviour sanitizers

@@ -4,11 +4,9 @@
 
 # A file's name reaches the shell through the environment, where make leaves its $ and quotes alone.
 override TEXT := $(value TEXT)
-export TEXT
+override OUT := $(value OUT)
+export TEXT OUT
 export NEAP_BUILD := $(BUILD)
-
-# About half a minute on two cores.
-CPU_STEPS := 600
 
 # The compute capabilities of this machine's cards, such as 90, and those that nvcc can compile for.
 CARDS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
@@ -34,10 +32,9 @@ train:
 	@test -z "$$TEXT" || test -r "$$TEXT" || { printf 'neap: cannot read %s\n' "$$TEXT" >&2; exit 1; }
 	@$(SETUP) $(BUILD_NEEDS) $(if $(TEXT),,fortunes)
 	@$(SUBMAKE) for-this-machine $(if $(TEXT),,$(BUILD)/fortunes.txt)
-	@if $(if $(WITH_GPU),luajit make/has_gpu.lua,false); \
-	then set -- --device cuda $(if $(STEPS),--steps '$(STEPS)'); \
-	else set -- --device cpu --steps '$(or $(STEPS),$(CPU_STEPS))'; fi; \
-	luajit examples/train_gpt.lua --text "$${TEXT:-$(BUILD)/fortunes.txt}" "$$@"
+	@if $(if $(WITH_GPU),luajit make/has_gpu.lua,false); then device=cuda; else device=cpu; fi; \
+	bin/neap train --data "$${TEXT:-$(BUILD)/fortunes.txt}" --device $$device \
+		--out "$${OUT:-$(BUILD)/runs/$$(date +%Y%m%d-%H%M%S)}" $(if $(STEPS),--steps '$(STEPS)')
 
 $(BUILD)/fortunes.txt: make/fortunes.sh
 	@mkdir -p $(@D)

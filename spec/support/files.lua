@@ -35,6 +35,8 @@ end
 
 function files.remove_folder(folder)
   for _, name in ipairs(files.list(folder)) do
+    local is_folder = lfs.symlinkattributes(folder .. name, "mode") == "directory"
+    if is_folder then files.remove_folder(folder .. name .. "/") end
     os.remove(folder .. name)
   end
   assert(lfs.rmdir(folder))

@@ -81,7 +81,7 @@ on_devices("pretraining", function(device)
     end
     local outcome =
       pretrain("broken", small { seed = 5, lr = 0.01, micro_batch = 4, on_event = on_event })
-    assert.same({ 1, 15 }, { outcome.step, outcome.signal })
+    assert.same({ 2, 15 }, { outcome.step, outcome.signal })
     assert.equal(8, pretrain("broken", {}).step)
     for _, name in ipairs { CHECKPOINT, "/model.safetensors" } do
       assert.is_true(
@@ -120,8 +120,13 @@ on_devices("pretraining", function(device)
     files.write(folder .. "data/c.txt", "More text.")
     assert.error_matches(function() pretrain("run", {}) end, "was trained on other tokens")
     assert.is_true(before == files.read(folder .. "run" .. CHECKPOINT))
+    assert.equal(401, neap.data.corpus(folder .. "run/training/corpus").documents)
     os.remove(folder .. "data/c.txt")
-    assert.equal(9, pretrain("run", { steps = 9 }).step)
+    os.rename(folder .. "data", folder .. "moved")
+    assert.equal(9, pretrain("run", { data = folder .. "moved", steps = 9 }).step)
+    assert.same({ "checkpoint.safetensors", "corpus", "logs" }, files.list(folder .. "run/training"))
+    os.rename(folder .. "moved", folder .. "data")
+    assert.equal(9, pretrain("run", { data = folder .. "run/training/corpus" }).step)
     os.remove(folder .. "run" .. CHECKPOINT)
     assert.error_matches(function() pretrain("run", small {}) end, "already holds a model")
     assert.error_matches(function() pretrain("data/b.txt", small {}) end, "is a file, not a folder")

@@ -37,13 +37,20 @@ local LABELLED = [[
 
 local turns = {}
 
+---@param model Module
+---@return integer[] ids at which it stops
+function turns.stops(model)
+  local stop = model.config.stop
+  return type(stop) == "table" and stop or { stop }
+end
+
 ---A model is taken to chat if it stops at the end of a turn.
 ---@param model Module
 ---@param tok BPE
 ---@return string[]? format
 ---@return integer? id that ends a reply
 function turns.format(model, tok)
-  local stop = model.config.stop or {}
+  local stop = turns.stops(model)
   for _, id in ipairs(stop) do
     for _, format in ipairs(FORMATS) do
       if tok:id(format[3]) == id then return format, id end
@@ -91,6 +98,23 @@ function turns.template(tok, format, ending, is_labelled)
     parts.ending, parts.gap = quote(format[3]), quote(format[2]:sub(#format[3] + 1):match "^%s*")
   end
   return ((format and TURNS or is_labelled and LABELLED or PLAIN):gsub("%$(%a+)", parts))
+end
+
+---Whether a model was tuned to chat. One that was, and has no template, is given one. Many base
+---models come with a template too, but do not stop where it ends a reply.
+---@param model Module
+---@param tok BPE
+---@return boolean
+function turns.chats(model, tok)
+  local format, ending = turns.format(model, tok)
+  if format then tok.chat_template = tok.chat_template or turns.template(tok, format, ending) end
+  if format or not (tok.chat_template and ending) then return format ~= nil end
+  local talk = { { role = "user", content = "a" }, { role = "assistant", content = "b" } }
+  local ids, is_reply = tok:chat(talk, { replies = true })
+  for _, id in ipairs(turns.stops(model)) do
+    if ids:eq(id):logical_and(is_reply):any():item() then return true end
+  end
+  return false
 end
 
 return turns

@@ -5,6 +5,7 @@ local data = require "neap.data"
 local machine = require "neap.train.machine"
 local neap = require "neap.ops"
 local questions = require "neap.train.questions"
+local turns = require "neap.tokenizer.turns"
 local utf8 = require "neap.base.utf8"
 
 local LONGEST_DEFAULT = 2048
@@ -37,12 +38,13 @@ end
 function Evaluation:add_text(text)
   local ids = self:encode(text, self.start)
   local function on_score(total) self:count("nats", -total) end
-  for first = 2, #ids, self.context do
+  local start = math.max(#self.start, 1) + 1
+  for first = start, #ids, self.context do
     local last = math.min(first + self.context - 1, #ids)
     self.scorer:add(ids[{ { math.max(last - self.context, 1), last } }], last - first + 1, on_score)
   end
-  if #ids < 2 then return end
-  self:count("tokens", #ids - 1)
+  if #ids < start then return end
+  self:count("tokens", #ids - start + 1)
   self:count("bytes", #text - (#self.start == 0 and #self.options.tokenizer:decode(ids[1]) or 0))
 end
 
@@ -141,9 +143,8 @@ local function new_evaluation(model, options)
   end
   local device = model:parameters()[1].device
   local precision = machine.precision(device, options.precision)
-  local framed = tok:encode("", { add_special_tokens = true })
-  local opening = framed:narrow(1, 1, math.min(#framed, 1))
-  local ending = { tok:id "<|endoftext|>" or (config.stop or {})[1] }
+  local opening = neap.tensor((turns.frame(tok)), { dtype = "int64" })
+  local ending = { tok:id "<|endoftext|>" or turns.stops(model)[1] }
   return setmetatable({
     options = options,
     scorer = Scorer.new(

@@ -3,11 +3,11 @@ local check = require "neap.base.check"
 local data = require "neap.data"
 local distributed = require "neap.distributed"
 local feed = require "neap.train.feed"
+local find_tokens = require "neap.train.tokens"
 local machine = require "neap.train.machine"
 local models = require "neap.models"
 local neap = require "neap.ops"
 local optim = require "neap.optim"
-local signals = require "neap.train.signals"
 local tokenizers = require "neap.tokenizer"
 local train = require "neap.train"
 local workspace = require "neap.train.workspace"
@@ -60,37 +60,13 @@ local function recipe_for(options, tokens, vocab)
   }
 end
 
----Finds the token files, or makes them. Every rank asks, and all but one wait for the folder's lock.
 ---@param options table<string, any>
----@param folder string
----@param tell fun(event: neap.Event)
----@return Corpus? corpus or nil if a signal came first
----@return integer vocab_or_signal
-local function corpus_for(options, folder, tell)
-  if data.is_corpus(options.data) then
-    if options.tokenizer then
-      check.fail("train", "%s is prepared, so it has its own tokenizer", options.data)
-    end
-    local corpus = data.corpus(options.data)
-    return corpus, corpus.tokenizer.size
-  end
-  local tokenizer = options.tokenizer and tokenizers.load(options.tokenizer)
-  local vocab = tokenizer and tokenizer.size
-    or recipe_for(options, data.size(options.data) / BYTES_A_TOKEN).vocab
-  local signal
-  local ok, corpus = pcall(signals.catching, data.prepare, options.data, folder, {
-    tokenizer = tokenizer,
-    vocab = not tokenizer and vocab or nil,
-    column = options.column,
-    encoding = options.encoding,
-    on_progress = function(done, total)
-      tell { kind = "prepare", step = done, steps = total }
-      signal = signals.pending()
-      if signal then error "stopped" end
-    end,
-  })
-  if signal then return nil, signal end
-  return check.conclude(ok, corpus), vocab
+---@return BPE? tokenizer that the data is to be encoded with
+---@return integer? vocab of the one to train, if there is none
+local function tokenizer_for(options)
+  if data.is_corpus(options.data) then return end
+  if options.tokenizer then return tokenizers.load(options.tokenizer) end
+  return nil, recipe_for(options, data.size(options.data) / BYTES_A_TOKEN).vocab
 end
 
 ---@param options table<string, any>
@@ -153,8 +129,8 @@ return function(given)
   if given.tokenizer and given.vocab then
     check.fail("train", "give a tokenizer or a vocab, not both")
   end
-  local function tell(event)
-    return distributed.rank() == 1 and given.on_event and given.on_event(event)
+  if (given.tokenizer or given.vocab) and data.is_corpus(given.data) then
+    check.fail("train", "%s is prepared, so it has its own tokenizer", given.data)
   end
   local device = machine.device(given.device)
   machine.precision(device, given.precision)
@@ -162,18 +138,21 @@ return function(given)
   local places = workspace(given.out)
   local options = resumed_options(given, places.saved)
   options.device, options.lr, options.seed = device, options.lr or 0.02, options.seed or 1
-  local corpus, vocab = corpus_for(options, places.corpus, tell)
-  if not corpus then return { step = places.saved.step or 0, signal = vocab } end
-  if places.saved.settings and places.saved.settings.corpus ~= corpus.fingerprint then
-    local message =
-      "%s was trained on other tokens; give the data and tokenizer that it had, or another folder"
-    check.fail("train", message, given.out)
-  end
+  local tokenizer, vocab = tokenizer_for(options)
+  local corpus, signal = find_tokens {
+    options = options,
+    folder = places.corpus,
+    fingerprint = (places.saved.settings or {}).corpus,
+    tokenizer = tokenizer,
+    vocab = vocab,
+    tell = function(event) return distributed.rank() == 1 and given.on_event and given.on_event(event) end,
+  }
+  if not corpus then return { step = places.saved.step or 0, signal = signal } end
   local recipe, precision =
     recipe_for(options, corpus.size, corpus.tokenizer.size),
     machine.precision(device, options.precision)
   options.depth, options.vocab, options.context, options.batch =
-    recipe.depth, vocab, recipe.context, recipe.batch
+    recipe.depth, options.vocab or vocab or corpus.tokenizer.size, recipe.context, recipe.batch
   local settings = pick(options, FIXED)
   settings.corpus = corpus.fingerprint
 

@@ -4,6 +4,7 @@ local flags = require "neap.tools.cli.flags"
 local machine = require "neap.train.machine"
 local neap = require "neap"
 local report = require "neap.tools.cli.report"
+local turns = require "neap.tokenizer.turns"
 
 local USAGE = "--model NAME --prompt TEXT [--tokens N] [--temperature X] [--top-k N] [--top-p X] "
   .. "[--format auto|plain] [--seed N] [--device NAME] [--dtype float32|bfloat16|float16]"
@@ -23,23 +24,6 @@ Continues the prompt, or answers it if the model chats.
   --device NAME    cpu or cuda; by default a GPU if there is one
   --dtype NAME     float32, bfloat16 or float16]]
 
----Many base models come with a template too, but do not stop where it ends a reply.
----@param model Module
----@param tok BPE
----@return boolean
-local function chats(model, tok)
-  if not (tok.chat_template and model.config.stop) then return false end
-  local talk = { { role = "user", content = "a" }, { role = "assistant", content = "b" } }
-  local asked = #tok:chat({ talk[1] }, { add_generation_prompt = true })
-  local ids = tok:chat(talk):totable()
-  for i = math.min(asked + 1, #ids - 1), #ids do
-    for _, id in ipairs(model.config.stop) do
-      if ids[i] == id then return true end
-    end
-  end
-  return false
-end
-
 ---@param given table<string, any>
 ---@param model Module
 ---@param tok BPE
@@ -47,7 +31,7 @@ end
 ---@return string lead that is shown before the new text
 local function prompt_of(given, model, tok)
   local plain = tok:encode(given.prompt, { add_special_tokens = true })
-  if given.format == "plain" or not chats(model, tok) then return plain, given.prompt end
+  if given.format == "plain" or not turns.chats(model, tok) then return plain, given.prompt end
   local messages = { { role = "user", content = given.prompt } }
   local ids = tok:chat(messages, { add_generation_prompt = true })
   return ids, tok:decode(ids) == tok:decode(plain) and given.prompt or ""
