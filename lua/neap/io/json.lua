@@ -11,6 +11,12 @@ local LIST, FLOAT = {}, {}
 
 json.null = setmetatable({}, { __tostring = function() return "null" end })
 
+---What Lua loses of decoded tables. A layout has a flag for each value, in order: "n" for null, "f"
+---for a whole number that was written as a float, or "-". In an object's, the key and a zero byte
+---follow each flag. A list whose flags are all "-" has none.
+---@type table<table, string>
+json.layouts = setmetatable({}, { __mode = "k" })
+
 ---Marks a table as a list, which `encode` cannot tell of an empty one. Decoded lists are marked.
 ---@generic T
 ---@param list T[]
@@ -40,7 +46,7 @@ end
 ---@return any value nil if it is not JSON, or repeats a key
 ---@return string? cause
 function json.decode(source)
-  local value, cause = core.parse_json(source, json.null, LIST)
+  local value, cause = core.parse_json(source, json.null, LIST, json.layouts)
   if value ~= nil then return value end
   local start = source:sub(1, 4)
   local is_wide = start:find "^\255\254"

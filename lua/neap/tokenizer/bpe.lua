@@ -17,8 +17,13 @@ local utf8 = require "neap.base.utf8"
 local bpe = {}
 
 -- What Transformers keeps beside a tokenizer.json.
-bpe.COMPANIONS =
-  { "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja" }
+bpe.COMPANIONS = {
+  "tokenizer_config.json",
+  "special_tokens_map.json",
+  "added_tokens.json",
+  "chat_template.jinja",
+  "chat_template.json",
+}
 
 local INT64 = { dtype = "int64" }
 
@@ -28,7 +33,10 @@ local INT64 = { dtype = "int64" }
 ---@field id fun(self: BPE, token: string): integer?
 ---@field encode fun(self: BPE, text: string, options: { add_special_tokens: boolean?, split_special_tokens: boolean? }?): Tensor
 ---@field stream fun(self: BPE, options: { skip_special_tokens: boolean? }?): fun(ids: Tensor|integer[]|integer?): string
+---@field render fun(self: BPE, messages: table[], options: table?): string
+---@field chat fun(self: BPE, messages: table[], options: table?): Tensor, Tensor?
 ---@field token fun(self: BPE, id: integer): string?
+---@field byte_counts fun(self: BPE): Tensor
 local BPE = {}
 BPE.__index = BPE
 
@@ -115,6 +123,35 @@ method("token", "id:whole", {}, function(self, id)
   return self.literals[id] or bytes and alphabet.spell(bytes) or nil
 end)
 
+method("byte_counts", "", {}, function(self)
+  local counts = {}
+  for id = 1, self.size do
+    local bytes, is_special = self.encoder:bytes(id)
+    counts[id] = bytes and not is_special and #bytes or 0
+  end
+  return neap.tensor(counts, INT64)
+end)
+
+for name, options in pairs {
+  render = {},
+  chat = { replies = false, split_special_tokens = true },
+} do
+  options.add_generation_prompt, options.chat_template = false, { "string" }
+  options.tools, options.variables = { "table" }, { "table" }
+  local checked = define(
+    name,
+    "tok:table messages:table",
+    options,
+    function(tok, ...)
+      return require("neap.tokenizer.chat")[name](vocabulary_of[tok], tok.chat_template, ...)
+    end
+  )
+  BPE[name] = function(self, ...)
+    if not vocabulary_of[self] then check.fail(name, "call it with a colon, as in tok:%s", name) end
+    return check.conclude(true, checked(self, ...))
+  end
+end
+
 ---@param path string
 ---@param ... nil
 function BPE:save(path, ...)
@@ -123,6 +160,10 @@ function BPE:save(path, ...)
   if ... ~= nil then check.fail("save", "argument 2 is one too many") end
   file.write("save", path, function(writer) writer:string(loaded.files["tokenizer.json"]) end)
 end
+
+---@param tok BPE
+---@return neap.Loaded
+function bpe.loaded(tok) return vocabulary_of[tok] end
 
 ---@param value any
 ---@return boolean
@@ -201,7 +242,7 @@ function bpe.load(source, revision)
   local path, files, settle, read_model = source, {}, nil, nil
   if hub.is_folder(source) or not (file.exists(source) or source:find "%.json$") then
     local find
-    find, settle = hub.open(source, revision, "tokenizer.json")
+    find, settle = hub.open_model(source, revision, "tokenizer.json")
     path = assert(find "tokenizer.json")
     for _, name in ipairs(bpe.COMPANIONS) do
       local found = find(name)
