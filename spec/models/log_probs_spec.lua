@@ -167,7 +167,7 @@ describe("linear_log_probs", function()
 
   it("has a plan that never gathers the pieces' gradients", function()
     local rows, classes = 4096, 50000
-    local x, weight = neap.zeros({ rows, 512 }), nn.Linear(512, classes, { bias = false }).weight
+    local x, weight = neap.zeros({ rows, 512 }), nn.parameter(neap.zeros(classes, 512))
     local targets = neap.ones({ rows }, { dtype = "int64" })
     local function step() x:linear_log_probs(weight, targets):sum():backward() end
     for _, row in ipairs(neap.explain(step, {})) do

@@ -73,7 +73,7 @@ local function with_documents(current, mask)
   local masks = require "neap.nn.masks"
   current.written_out = current.written_out
     or core.pin(masks.write_out(current.mask, current.documents))
-  return masks.both(mask ~= current.mask and mask or nil, current.written_out)
+  return masks.both(mask ~= current.mask and mask or nil, current.written_out) --[[@as Tensor]]
 end
 
 ---Calls a block or an attention layer, and raises if it has no way to use the mask or the documents.
@@ -84,17 +84,15 @@ end
 ---@return Tensor
 function pass.call_masked(what, part, x, mask)
   local current, stock = context.get(), module.stock_name(part) ---@type neap.Pass?, string?
-  local is_packed = current and current.documents
+  local packed = current and current.documents and current
   mask = mask or current and current.mask -- which a wrapper or a hook need not pass on
-  if not (mask or is_packed) or stock == "Identity" then return (part(x)) end
+  if not (mask or packed) or stock == "Identity" then return (part(x)) end
   if stock == "Block" or stock == "SelfAttention" then return (part(x, mask)) end
-  if capacity(part) > 0 then
-    return (part(x, is_packed and with_documents(current, mask) or mask))
-  end
+  if capacity(part) > 0 then return (part(x, packed and with_documents(packed, mask) or mask)) end
   local before = current and current.attended
   x = part(x)
-  local is_known = current and (not mask or mask == current.mask or mask == current.written_out)
-  if not (is_known and current.attended > before) then
+  local is_own = current and (mask == current.mask or mask == current.written_out)
+  if not (current and is_own and current.attended > before) then
     check.fail(what, "it would ignore the mask; give its forward the arguments (x, mask)")
   end
   return x

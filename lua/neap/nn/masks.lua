@@ -30,7 +30,8 @@ end
 ---@param documents Tensor [..., T]
 ---@return Tensor visible [..., 1, T, T]
 function masks.write_out(mask, documents)
-  return masks.both(documents:unsqueeze(-1):eq(documents:unsqueeze(-2)):unsqueeze(-3), mask)
+  local same = documents:unsqueeze(-1):eq(documents:unsqueeze(-2)):unsqueeze(-3)
+  return mask and same:logical_and(mask) or same
 end
 
 return masks

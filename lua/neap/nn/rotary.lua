@@ -91,7 +91,7 @@ function rotary.apply(layer, q, k, positions, shared)
   if not positions and not layer.rope_scaling then
     return q:rope { base = layer.rope_base }, k:rope { base = layer.rope_base }
   end
-  local key = shared and rotary.key(layer) .. dtype.compute(q.dtype)
+  local key = rotary.key(layer) .. dtype.compute(q.dtype)
   local angles = shared and shared[key] or rotary.angles(layer, positions or q:size(-2), q)
   if shared and not shared[key] then shared[key] = core.pin(angles) end
   local turn = positions and turn_each or rotary.turn
