@@ -54,12 +54,14 @@ local function apply_head(self, x)
 end
 
 ---@alias neap.Embed fun(self: Module, ids: Tensor, positions: Tensor?): Tensor
+---@alias neap.Finish fun(self: Module, x: Tensor): Tensor takes over after the last norm
 
 ---@param self Module
 ---@param embed neap.Embed
+---@param finish neap.Finish
 ---@param ids Tensor [B, T]
----@return Tensor logits [B, T, V]
-local function logits(self, embed, ids)
+---@return Tensor
+local function through_layers(self, embed, finish, ids)
   local current = context.get() or {}
   local x = embed(self, ids, current.positions)
   for i = 1, table.maxn(self.blocks) do
@@ -69,8 +71,8 @@ local function logits(self, embed, ids)
   end
   x = self.norm(current.last_of == self and x:narrow(-2, -1, 1) or x)
   -- The logits' gradient spans more than float8's range.
-  if select(3, core.modes()) then return neap.autocast("bfloat16", apply_head, self, x) end
-  return apply_head(self, x)
+  if select(3, core.modes()) then return neap.autocast("bfloat16", finish, self, x) end
+  return finish(self, x)
 end
 
 ---GPT-2's scheme: what is added to the residual stream shrinks with the depth.
@@ -118,6 +120,10 @@ function transformer.class(name, required, options, init, embed)
   options.context, options.stop, options.generation = { "size" }, { "wholes" }, { "table" }
   options.causal, options.tied = true, true
   local read_pass, is_first = pass.reader(name), true
+  local function run(self, finish, ids, ...)
+    parts.follow_config(self)
+    return context.run(read_pass(ids, ...), through_layers, self, embed, finish, ids)
+  end
   local class = layer.class(name, "", options, function(self, config)
     for key in required:gmatch "%S+" do
       check.argument(name, key, "size", config[key])
@@ -128,10 +134,9 @@ function transformer.class(name, required, options, init, embed)
     parts.follow_config(self)
     if not config.uninitialised then initialise(self) end
     config.uninitialised = nil -- the config may go on to make another model
-  end, function(self, ids, ...)
-    parts.follow_config(self)
-    return context.run(read_pass(ids, ...), logits, self, embed, ids)
-  end)
+  end, function(self, ids, ...) return run(self, apply_head, ids, ...) end)
+  function class:log_probs(...) return (require "neap.models.log_probs"(self, run, ...)) end
+  core.name_function(class.log_probs, "log_probs")
   local to = class.to
   function class:to(...)
     if module.is_module(self) then rawset(self, transformer.DECODER, nil) end -- it holds the old weights
