@@ -23,13 +23,15 @@ UNDER_SANITIZERS = NEAP_BUILD=$(SANITIZED) NEAP_ISA=plain \
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)"
 
 # Left out are the specs that measure memory, start servers or compilers, or mostly run Lua.
+# So is Parquet: the sanitizer cannot follow the exceptions of a C++ library that is opened later.
 SANITIZED_SPECS = $(filter-out %/hub_spec.lua %/steady_spec.lua,$(wildcard \
 	$(patsubst %,spec/%/*_spec.lua,autograd compile data host io nn ops optim property tokenizer) \
 	$(patsubst %,spec/%_spec.lua,detect_nan errors models/models scope seed tensor)))
 
 sanitize: sanitized
 	@$(UNDER_SANITIZERS) luajit spec/sanitize/allocations.lua
-	@$(UNDER_SANITIZERS) luajit make/specs.lua $(or $(SPECS),--filter-out=sm_90 $(SANITIZED_SPECS))
+	@$(UNDER_SANITIZERS) luajit make/specs.lua $(or $(SPECS),--filter-out=sm_90 --filter-out=Parquet \
+		$(SANITIZED_SPECS))
 
 fuzz: sanitized
 	@for script in spec/fuzz/*.lua; do \

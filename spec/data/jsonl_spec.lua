@@ -24,6 +24,12 @@ describe("read_jsonl", function()
     )
   end)
 
+  it("reads past 64 MiB, but no one row of that size", function()
+    local row = ('{"a": 1}%s\n'):format((" "):rep(2 ^ 20))
+    assert.equal(65, #read(row:rep(65)))
+    expect.error(function() read("{}\n" .. row:sub(1, -2):rep(65)) end, "line 2", "64 MiB")
+  end)
+
   it("names the line that is wrong", function()
     expect.error(function() read "{}\n\n{" end, "line 3 is not JSON")
     expect.error(function() read "{}\n[1]" end, "line 2 is not a JSON object")

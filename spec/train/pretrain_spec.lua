@@ -124,7 +124,10 @@ on_devices("pretraining", function(device)
     os.remove(folder .. "data/c.txt")
     os.rename(folder .. "data", folder .. "moved")
     assert.equal(9, pretrain("run", { data = folder .. "moved", steps = 9 }).step)
-    assert.same({ "checkpoint.safetensors", "corpus", "logs" }, files.list(folder .. "run/training"))
+    assert.same(
+      { "checkpoint.safetensors", "corpus", "logs" },
+      files.list(folder .. "run/training")
+    )
     os.rename(folder .. "moved", folder .. "data")
     assert.equal(9, pretrain("run", { data = folder .. "run/training/corpus" }).step)
     os.remove(folder .. "run" .. CHECKPOINT)

@@ -163,12 +163,14 @@ static int decode(lua_State *L) {
   return 2;
 }
 
-// train(bpe, text, size) gives the left and right ids of each merge, in one list.
+// train(bpe, text, size, most?) gives the left and right ids of each merge, in one list.
 static int train(lua_State *L) {
   Box *box = check_box(L);
   Merges *learned = &box->learned;
   learned->count = 0;
-  check(L, enter(L), "train", bpe_train(&box->bpe, check_span(L, 2), check_id(L, 3) + 1, learned));
+  size_t most = (size_t)luaL_optnumber(L, 4, 0x1p53);
+  check(L, enter(L), "train",
+        bpe_train(&box->bpe, check_span(L, 2), most, check_id(L, 3) + 1, learned));
   lua_createtable(L, 2 * (int)learned->count, 0);
   for (int i = 0; i < 2 * (int)learned->count; i++) {
     lua_pushinteger(L, (i % 2 ? learned->at[i / 2].right : learned->at[i / 2].left) + 1);

@@ -82,9 +82,10 @@ static int parse_json(lua_State *L) {
   if (!lua_isnil(L, LAYOUTS)) luaL_checktype(L, LAYOUTS, LUA_TTABLE);
   json_t **document = lua_newuserdata(L, sizeof(json_t *));
   *document = NULL;
-  lua_newtable(L);
-  lua_pushcfunction(L, free_document);
-  lua_setfield(L, -2, "__gc");
+  if (luaL_newmetatable(L, "neap.json")) {
+    lua_pushcfunction(L, free_document);
+    lua_setfield(L, -2, "__gc");
+  }
   lua_setmetatable(L, -2);
 
   json_error_t error;

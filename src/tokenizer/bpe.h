@@ -63,7 +63,8 @@ void encoder_free(Encoder *encoder);
 
 // Learns merges from `text` until there are `size` tokens or no pairs. `bpe` has a token for each
 // byte, and no merges. The commonest pair goes first, and among equals, that of the lowest ids.
-Error bpe_train(Bpe *bpe, Span text, int32_t size, Merges *merges);
+// Memory grows with the bytes of the distinct words, so the text is left once they pass `most`.
+Error bpe_train(Bpe *bpe, Span text, size_t most, int32_t size, Merges *merges);
 
 // Makes the symbol at `place` and the next into one.
 static inline void join_symbols(Symbol *symbols, int32_t place, int32_t id) {

@@ -10,6 +10,7 @@ typedef struct Pair {
 
 typedef struct Trainer {
   Dictionary words;  // word -> how often it comes
+  size_t most;       // bytes of those
   Symbols symbols;
   Ids weights;       // for each symbol, how often its word comes
   Dictionary known;  // pair of ids -> place in `pairs`
@@ -19,8 +20,10 @@ typedef struct Trainer {
 } Trainer;
 
 static Error count_word(void *context, Span word) {
+  Trainer *trainer = context;
+  if (trainer->words.keys.count > trainer->most) return NULL;
   int32_t *count = NULL;
-  TRY(dictionary_place(&((Trainer *)context)->words, word, &count));
+  TRY(dictionary_place(&trainer->words, word, &count));
   *count = *count == ABSENT ? 1 : *count + 1;
   return NULL;
 }
@@ -108,8 +111,8 @@ static Error learn(Trainer *trainer, Bpe *bpe, Span text, int32_t size, Merges *
   return NULL;
 }
 
-Error bpe_train(Bpe *bpe, Span text, int32_t size, Merges *merges) {
-  Trainer trainer = {0};
+Error bpe_train(Bpe *bpe, Span text, size_t most, int32_t size, Merges *merges) {
+  Trainer trainer = {.most = most};
   Error error = learn(&trainer, bpe, text, size, merges);
   for (size_t i = 0; i < trainer.pairs.count; i++) free(trainer.pairs.at[i].places.at);
   dictionary_free(&trainer.words);

@@ -14,6 +14,9 @@ local SETTINGS = {
   threads = "1",
 }
 
+-- These keep it from holding what it has read, and from reading ahead. Older versions refuse them.
+local FRUGAL = { "enable_external_file_cache = false", "streaming_buffer_size = '1KB'" }
+
 local duck ---@type table<string, function>
 
 ---@alias neap.Cell fun(row: integer): any
@@ -222,8 +225,9 @@ local function connect(caller, path)
   duck.destroy_config(config)
   self:check(message[0])
   duck.connect(self.own.database[0], self.own.connection)
-  -- The cache would keep all that has been read. Older versions have none, and refuse this.
-  duck.query(self.own.connection[0], "SET enable_external_file_cache = false", nil)
+  for _, setting in ipairs(FRUGAL) do
+    duck.query(self.own.connection[0], "SET " .. setting, nil)
+  end
   return self
 end
 

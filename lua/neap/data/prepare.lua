@@ -16,6 +16,7 @@ local system = require "neap.base.system"
 local train = require "neap.tokenizer.train"
 
 local END_OF_TEXT, DEFAULT_VOCAB = "<|endoftext|>", 2 ^ 15
+local MOST_WORD_BYTES = 6 * 2 ^ 20 -- of distinct words to learn from; each takes about 70 in memory
 
 ---@class neap.Preparation
 ---@field source string
@@ -81,7 +82,7 @@ local function learn_tokenizer(job)
     eos_token = END_OF_TEXT,
   }
   local size = job.options.vocab or DEFAULT_VOCAB
-  return train(table.concat(slices, END_OF_TEXT), size, { END_OF_TEXT }, config)
+  return train(table.concat(slices, END_OF_TEXT), size, { END_OF_TEXT }, config, MOST_WORD_BYTES)
 end
 
 ---Empties the folder of any other corpus, and saves the tokenizer there.

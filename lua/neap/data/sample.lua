@@ -48,6 +48,19 @@ function Sample:offer(part)
   end
 end
 
+---@return string[] slices by their lots, so that the first of them are a sample too
+function Sample:sorted()
+  local lots, order = self.lots, {}
+  for i = 1, #lots do
+    order[i] = i
+  end
+  table.sort(order, function(a, b) return lots[a] < lots[b] end)
+  for i, place in ipairs(order) do
+    order[i] = self.slices[place]
+  end
+  return order
+end
+
 ---Of a source over 2 GiB, only the start of each file is read, or of small files only some.
 ---@param files neap.SourceFile[]
 ---@param options { column: string, encoding: string? }
@@ -73,5 +86,5 @@ return function(files, options, poll)
       documents.close()
     end
   end
-  return sample.slices
+  return sample:sorted()
 end

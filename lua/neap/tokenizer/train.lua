@@ -49,14 +49,16 @@ end
 ---@param size integer
 ---@param special_tokens string[]
 ---@param config table? for a tokenizer_config.json
+---@param most integer? bytes of distinct words, past which the rest of the text is left
 ---@return BPE
-return function(text, size, special_tokens, config)
+return function(text, size, special_tokens, config, most)
   local description, tokens = untrained(special_tokens)
   if size < #tokens or size > 2 ^ 20 then
     check.fail("train", "the size is %.14g; it must be from %d to 2^20", size, #tokens)
   end
   local model = description.model
-  local halves = bpe.vocabulary("train", "special_tokens", description).encoder:train(text, size)
+  local halves =
+    bpe.vocabulary("train", "special_tokens", description).encoder:train(text, size, most)
   for i = 1, #halves / 2 do
     local left, right = tokens[halves[2 * i - 1]], tokens[halves[2 * i]]
     if model.vocab[left .. right] then
@@ -66,12 +68,8 @@ return function(text, size, special_tokens, config)
     model.merges[i] = { left, right }
     model.vocab[left .. right], tokens[#tokens + 1] = #tokens, left .. right
   end
-  return bpe.new(
-    "train",
-    "the result",
-    {
-      ["tokenizer.json"] = json.encode(description),
-      ["tokenizer_config.json"] = config and json.encode(config),
-    }
-  )
+  return bpe.new("train", "the result", {
+    ["tokenizer.json"] = json.encode(description),
+    ["tokenizer_config.json"] = config and json.encode(config),
+  })
 end

@@ -96,7 +96,8 @@ function Feed:validator(model, precision)
   local bytes_of = byte_counts(self.corpus.tokenizer, model.config.vocab):to(self.device)
   local function sums_from(first)
     local count, on = math.min(self.rows, rows - first + 1), self.device
-    local ids, targets, documents = self.corpus:rows("validation", first, count, self.context)
+    local ids, targets, documents =
+      self.corpus:rows("validation", first, count, self.context, { seed = 1 })
     local logits = neap.autocast(precision, model, ids:to(on), { documents = documents:to(on) })
     local losses = neap.cross_entropy(logits, targets:to(on), { reduction = "none" }):to "float64"
     local bytes = bytes_of[targets:to(on)]:to "float64"

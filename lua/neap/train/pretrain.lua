@@ -145,7 +145,9 @@ return function(given)
     fingerprint = (places.saved.settings or {}).corpus,
     tokenizer = tokenizer,
     vocab = vocab,
-    tell = function(event) return distributed.rank() == 1 and given.on_event and given.on_event(event) end,
+    tell = function(event)
+      return distributed.rank() == 1 and given.on_event and given.on_event(event)
+    end,
   }
   if not corpus then return { step = places.saved.step or 0, signal = signal } end
   local recipe, precision =
