@@ -37,7 +37,8 @@ return function(encoding)
   end
 
   return function(bytes, is_last)
-    local source, parts, number = held .. bytes, {}, nil
+    local source, parts = held .. bytes, {}
+    local number
     left[0] = #source
     repeat
       number = convert(source, parts)

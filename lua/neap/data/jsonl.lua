@@ -11,7 +11,7 @@ local QUOTE, BACKSLASH, NEWLINE = ('"\\\n'):byte(1, 3)
 local DEPTHS = { ["{"] = 1, ["["] = 1, ["}"] = -1, ["]"] = -1 }
 
 ---@class neap.JsonRows
----@field stream neap.Text
+---@field stream neap.TextStream
 ---@field piece string? nil past the end
 ---@field at integer the first byte of `piece` that has not been taken
 ---@field line integer of that byte
@@ -142,13 +142,14 @@ local function objects(rows)
     end
     is_first = false
     local start = rows:peek()
-    if not start then return is_array and rows:expect "{" or nil end
+    if not start and is_array then rows:expect "{" end
+    if not start then return nil end
     if start ~= "{" then rows.stream:fail(": line %d is not a JSON object", rows.line) end
     return rows:parse(object_end())
   end
 end
 
----@param stream neap.Text
+---@param stream neap.TextStream
 ---@param is_lines boolean whether each row must be a line
 ---@return fun(): table?, integer? rows which gives each with its line
 function jsonl.rows(stream, is_lines)

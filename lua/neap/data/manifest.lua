@@ -82,7 +82,7 @@ function manifest.finished(caller, folder)
 end
 
 ---@param folder string ending in a slash
----@param state neap.Manifest|table
+---@param state table a manifest, or before the tokenizer is saved its first two fields
 function manifest.write(folder, state) json.write("prepare", folder .. manifest.NAME, state) end
 
 return manifest

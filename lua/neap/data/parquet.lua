@@ -109,7 +109,8 @@ end
 ---@param logical ffi.cdata* a type, which is destroyed
 ---@return neap.Column
 local function plan(logical)
-  local id, column = duck.get_type_id(logical), nil
+  local id = duck.get_type_id(logical)
+  local column
   if id == BOOLEAN then
     column = column_of("BOOLEAN", "bool *", plain)
   elseif id > BOOLEAN and id <= DOUBLE or id == DECIMAL then
@@ -258,7 +259,7 @@ end
 return function(caller, path, wanted)
   local file = connect(caller, path)
   file:select "CAST(count(*) AS DOUBLE)"
-  local total = assert(file:fetch({ 1 }, { column_of("DOUBLE", "double *", plain) }))(0)[1]
+  local total = assert(file:fetch({ "n" }, { column_of("DOUBLE", "double *", plain) }))(0).n
   local names, columns = file:select_rows(wanted)
   local done, row, cell, count = 0, 0, file:fetch(names, columns)
   return {

@@ -69,7 +69,7 @@ function source.files(caller, path)
 end
 
 ---@class neap.Rows
----@field next fun(): any, integer? gives a record and its line or row, or a piece of plain text
+---@field next fun(): any, any gives a record and its line or row, or a piece of plain text
 ---@field share fun(): number of the file, that has been read
 ---@field close fun()
 

@@ -41,11 +41,11 @@ function text.count_newlines(part)
 end
 
 ---Takes the next bytes, and the line on which they begin. Gives their text, or nil and a problem.
----@alias neap.Decoder fun(bytes: string, is_last: boolean, line: integer): string?, string?
+---@alias neap.TextDecoder fun(bytes: string, is_last: boolean, line: integer): string?, string?
 
 ---A decoder of Latin-1, which gives up when what it has seen is better explained in another way.
 ---@param damaged string the problem, if that way is UTF-8
----@return neap.Decoder
+---@return neap.TextDecoder
 local function latin1(damaged)
   local sound, flawed, high, crowded, all = 0, 0, 0, 0, 0
   return function(bytes)
@@ -69,7 +69,7 @@ end
 
 ---A decoder of UTF-8, or of Latin-1 if the first piece that is not ASCII is that.
 ---@param is_sure boolean that it is UTF-8
----@return neap.Decoder
+---@return neap.TextDecoder
 local function narrow(is_sure)
   local held, other = "", nil
   return function(bytes, is_last, line)
@@ -90,7 +90,7 @@ end
 
 ---@param convert neap.Converter
 ---@param problem string in which %d stands for the line
----@return neap.Decoder
+---@return neap.TextDecoder
 local function converting(convert, problem)
   return function(bytes, is_last, line)
     local decoded, is_whole = convert(bytes, is_last)
@@ -99,11 +99,11 @@ local function converting(convert, problem)
   end
 end
 
----@class neap.Text
+---@class neap.TextStream
 ---@field bytes neap.Bytes
 ---@field line integer on which the next piece begins
 ---@field private encoding string?
----@field private decode neap.Decoder?
+---@field private decode neap.TextDecoder?
 ---@field private after_return boolean? whether the last piece ended in a carriage return
 local Text = {}
 Text.__index = Text
@@ -119,7 +119,7 @@ end
 
 ---@private
 ---@param start string the file's first bytes
----@return neap.Decoder
+---@return neap.TextDecoder
 function Text:choose_decoder(start)
   for pattern, kind in pairs(OTHER_FILES) do
     if start:find(pattern) then self:fail(" is not text but %s", kind) end
@@ -175,7 +175,7 @@ end
 ---@param caller string the public function at work
 ---@param path string
 ---@param encoding string? the default is whichever fits of UTF-8, UTF-16 and Latin-1
----@return neap.Text
+---@return neap.TextStream
 function text.open(caller, path, encoding)
   return setmetatable({ bytes = Bytes.open(caller, path), encoding = encoding, line = 1 }, Text)
 end

@@ -68,8 +68,7 @@ return function(text, size, special_tokens, config, most)
     model.merges[i] = { left, right }
     model.vocab[left .. right], tokens[#tokens + 1] = #tokens, left .. right
   end
-  return bpe.new("train", "the result", {
-    ["tokenizer.json"] = json.encode(description),
-    ["tokenizer_config.json"] = config and json.encode(config),
-  })
+  local files = { ["tokenizer.json"] = json.encode(description) }
+  if config then files["tokenizer_config.json"] = json.encode(config) end
+  return bpe.new("train", "the result", files)
 end
