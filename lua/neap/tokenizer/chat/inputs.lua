@@ -39,6 +39,11 @@ local HOLDS_LIST = {
   tools = true,
 }
 
+---A template may build a special token round such a word, as in `'<|' + role + '|>'`.
+---@param value any
+---@return boolean
+local function is_word(value) return type(value) == "string" and value:find "^[%w_]+$" ~= nil end
+
 ---The keys of a table, in order, with the flags of `json.layouts` where it was decoded.
 ---@param object table
 ---@param key any under which it lies
@@ -81,17 +86,19 @@ end
 
 ---@param value any
 ---@param key any under which it lies
+---@param flag string? as in `json.layouts`
 ---@param mark integer? for its strings
 ---@param place string what to call it in a message
 ---@param depth integer
 ---@return any
-local function convert(value, key, mark, place, depth)
+local function convert(value, key, flag, mark, place, depth)
   if type(value) == "string" then
     budget.bytes(#value)
     if utf8.find_flaw(value) then fail("%s holds text that is not UTF-8", place) end
+    if key == "type" and is_word(value) then return value end
     return mark and text.new(value, string.char(mark):rep(#value)) or value
   elseif type(value) == "number" then
-    return value % 1 ~= 0 and values.float(value) or values.int(value)
+    return (flag == "f" or value % 1 ~= 0) and values.float(value) or values.int(value)
   elseif type(value) == "boolean" then
     return value
   elseif value == nil or value == json.null then
@@ -104,21 +111,15 @@ local function convert(value, key, mark, place, depth)
   local keys, flags, is_list = keys_of(value, key, place)
   local result = is_list and values.new("list", {}) or values.dict()
   for _, name in ipairs(keys) do
-    local item = flags[name] == "f" and type(value[name]) == "number" and values.float(value[name])
-      or convert(value[name], name, mark, place, depth + 1)
+    local item = convert(value[name], name, flags[name], mark, place, depth + 1)
     if is_list then
       result[name] = item
     else
-      values.put(result, convert(name, nil, mark, place, depth), item)
+      values.put(result, convert(name, nil, nil, mark, place, depth), item)
     end
   end
   return result
 end
-
----A template may build a special token round such a word, as in `'<|' + role + '|>'`.
----@param value any
----@return boolean
-local function is_word(value) return type(value) == "string" and value:find "^[%w_]+$" ~= nil end
 
 ---Fields that are null are dropped, and reasoning goes under both names that templates read.
 ---@param message any
@@ -130,7 +131,7 @@ local function read_message(message, place, is_marked)
     fail("%s must be a table with a role, such as { role = 'user', content = 'Hello' }", place)
   end
   local mark = is_marked and (message.role == "assistant" and inputs.REPLIED or inputs.GIVEN) or nil
-  local given, dict, reasoning = convert(message, nil, mark, place, 1), values.dict(), nil
+  local given, dict, reasoning = convert(message, nil, nil, mark, place, 1), values.dict(), nil
   for _, name in ipairs(REASONING) do
     if reasoning == nil then reasoning = values.given(given.at[name]) end
   end
@@ -159,16 +160,19 @@ function inputs.read(messages, options, config, is_marked)
     token = json.is_object(token) and token.content or token
     if name:find "_token$" and type(token) == "string" then variables[name] = token end
   end
-  for name, value in pairs(options.variables or {}) do
-    if type(name) ~= "string" then fail "the variables must have names" end
+  local given = options.variables or {}
+  local names, flags, is_list = keys_of(given, nil, "the variables")
+  if is_list then fail "the variables must have names" end
+  for _, name in ipairs(names) do
     if name == "messages" or name == "tools" or name == "add_generation_prompt" then
       fail("%s cannot be among the variables", name)
     end
-    local is_trusted = name:find "_token$" or is_word(value)
-    variables[name] = convert(value, name, not is_trusted and mark or nil, name, 1)
+    local is_trusted = name:find "_token$" or is_word(given[name])
+    variables[name] =
+      convert(given[name], name, flags[name], not is_trusted and mark or nil, name, 1)
   end
   if options.tools then
-    variables.tools = convert(options.tools, "tools", mark, "tools", 1)
+    variables.tools = convert(options.tools, "tools", nil, mark, "tools", 1)
     if values.kind(variables.tools) ~= "list" then fail "tools must be a list" end
   end
   variables.messages = values.new("list", {})

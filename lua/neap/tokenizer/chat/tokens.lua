@@ -77,40 +77,36 @@ end
 ---Encodes the text between the template's special tokens as plain text.
 ---@param loaded neap.Loaded
 ---@param rendered neap.Rendered
----@param size integer how many of its bytes
 ---@return integer[]
-local function encode_apart(loaded, rendered, size)
+local function encode_apart(loaded, rendered)
   local ids, bytes, at = {}, rendered.bytes, 1
   local function add(last)
     local part = loaded.encoder:encode(bytes:sub(at, last), true):totable()
     table.move(part, 1, #part, #ids + 1, ids)
   end
   for _, special in ipairs(rendered.specials) do
-    if special.last > size then break end
     local token, last = special.token, special.first - 1
     add(token.lstrip and unicode.skip_back(bytes, last, unicode.SPACES) or last)
     ids[#ids + 1] = token.id + 1
     at = token.rstrip and unicode.skip(bytes, special.last + 1, unicode.SPACES) or special.last + 1
   end
-  add(size)
+  add(#bytes)
   return ids
 end
 
 ---@param loaded neap.Loaded
 ---@param rendered neap.Rendered
 ---@param protects boolean whether the caller's text must make no special token
----@param size integer? how many of its bytes; the default is all
 ---@return integer[] ids
-function tokens.encode(loaded, rendered, protects, size)
-  size = size or #rendered.bytes
-  if protects and rendered.has_lookalike then return encode_apart(loaded, rendered, size) end
-  local ids = loaded.encoder:encode(rendered.bytes:sub(1, size), false):totable()
+function tokens.encode(loaded, rendered, protects)
+  if protects and rendered.has_lookalike then return encode_apart(loaded, rendered) end
+  local ids = loaded.encoder:encode(rendered.bytes, false):totable()
   local by_id, count = specials(loaded).by_id, 0
   for _, id in ipairs(ids) do
     count = count + (by_id[id] and 1 or 0)
   end
   -- A normal form can make a special token of other characters.
-  return protects and count > #rendered.specials and encode_apart(loaded, rendered, size) or ids
+  return protects and count > #rendered.specials and encode_apart(loaded, rendered) or ids
 end
 
 ---@param loaded neap.Loaded
@@ -124,21 +120,40 @@ local function spell(loaded, ids)
   return parts
 end
 
+---Where tokens do not spell the text, as after a normal form, this finds how many bytes they spell
+---for its start. It goes on from the last special token, since no merge crosses one.
+---@param loaded neap.Loaded
+---@param rendered neap.Rendered
+---@param protects boolean
+---@return fun(size: integer): integer for sizes that do not fall
+local function measurer(loaded, rendered, protects)
+  local first, before, passed = 1, 0, 0
+  local function measure(last)
+    local part =
+      tokens.scan(loaded, rendered.bytes:sub(first, last), rendered.marks:sub(first, last))
+    return before + #table.concat(spell(loaded, tokens.encode(loaded, part, protects)))
+  end
+  return function(size)
+    local special = rendered.specials[passed + 1]
+    while special and special.last <= size do
+      before, first = measure(special.last) - #special.token.content, special.first
+      passed, special = passed + 1, rendered.specials[passed + 2]
+    end
+    return measure(size)
+  end
+end
+
 ---Which tokens hold a byte of some spans.
 ---@param loaded neap.Loaded
 ---@param rendered neap.Rendered
 ---@param protects boolean
 ---@param ids integer[]
----@param spans { first: integer, last: integer }[] in order
+---@param spans neap.Span[] in order
 ---@return boolean[]
 function tokens.mask(loaded, rendered, protects, ids, spans)
   local parts, mask = spell(loaded, ids), {}
-  local is_verbatim = table.concat(parts) == rendered.bytes
-  ---How many bytes the tokens spell for the start of the text, which a normal form may change.
-  local function spelt(size)
-    if is_verbatim then return size end
-    return #table.concat(spell(loaded, tokens.encode(loaded, rendered, protects, size)))
-  end
+  local spelt = table.concat(parts) == rendered.bytes and function(size) return size end
+    or measurer(loaded, rendered, protects)
   local at, done = 1, 0
   for _, span in ipairs(spans) do
     local before, last = spelt(span.first - 1), spelt(span.last)

@@ -13,7 +13,7 @@ local values = require "neap.tokenizer.jinja.values"
 local Parser = {}
 Parser.__index = Parser
 
-local MOST_DEPTH = 100
+local MOST_DEPTH, MOST_ARGUMENTS = 100, 255
 
 local CONSTANTS = { ["true"] = true, ["false"] = false, none = values.none }
 CONSTANTS.True, CONSTANTS.False, CONSTANTS.None = true, false, values.none
@@ -92,11 +92,24 @@ function Parser:list(closer, read)
   end
 end
 
+---As `list`, for what is between the brackets of a call or a macro.
+---@param read fun()
+function Parser:argument_list(read)
+  local count = 0
+  self:list(")", function()
+    count = count + 1
+    if count > MOST_ARGUMENTS then
+      self:fail("it is over the limit of %d arguments", MOST_ARGUMENTS)
+    end
+    read()
+  end)
+end
+
 ---Adds a call's arguments to a node, after its "(". The named ones come last, and `names` has them.
 ---@param node neap.JinjaNode
 ---@return neap.JinjaNode
 function Parser:arguments(node)
-  self:list(")", function()
+  self:argument_list(function()
     if self:take "*" or self:take "**" then self:fail "unpacking arguments is not supported" end
     if self:peek().type == "name" and self:peek(1).type == "=" then
       node.names = node.names or {}

@@ -60,6 +60,7 @@ operators["-"] = arithmetic("-", function(x, y) return x - y end)
 operators["/"] = arithmetic("/", function(x, y) return x / y, true end)
 operators["//"] = arithmetic("//", function(x, y) return (divide(x, y)) end)
 operators["**"] = arithmetic("**", function(x, y)
+  if x < 0 then budget.refuse "a power of a negative number" end -- Jinja's sign depends on the spelling
   if (x ^ y) * 0 ~= 0 then budget.refuse "a power that is not a finite number" end
   return x ^ y, y < 0
 end)
@@ -104,9 +105,11 @@ local function format_field(field, value)
   return field:format(number or values.misuse(value, "is not a number"))
 end
 
+local MAY_GO_UNUSED = { dict = true, list = true, range = true, undefined = true }
+
 operators["%"] = function(format, given)
   if kind_of(format) ~= "str" then return remainder(format, given) end
-  if text.is_safe(format) then budget.refuse "% on a safe string" end
+  if text.is_safe(format) then budget.refuse "formatting a safe string" end
   local items, parts, at, used = kind_of(given) == "tuple" and given or { given }, {}, 1, 0
   for first, field in text.bytes(format):gmatch "()(%%[^%a%%]*.?)" do
     parts[#parts + 1], at = text.sub(format, at, first - 1), first + #field
@@ -114,8 +117,8 @@ operators["%"] = function(format, given)
     if used > #items then break end
     parts[#parts + 1] = field == "%%" and "%" or format_field(field, items[used])
   end
-  if used ~= #items then
-    budget.fail("the format has %d values, and needs another number", #items)
+  if used > #items or used < #items and not MAY_GO_UNUSED[kind_of(given)] then
+    budget.fail("the format has too %s values", used > #items and "few" or "many")
   end
   parts[#parts + 1] = text.sub(format, at)
   return text.join(parts)

@@ -130,7 +130,7 @@ end
 function TAGS.macro(self)
   local name, parameters, defaults = self:expect "name", { type = "tuple" }, { type = "tuple" }
   self:expect "("
-  self:list(")", function()
+  self:argument_list(function()
     parameters[#parameters + 1] = { type = "store", name = self:expect "name" }
     if #defaults > 0 or self:peek().type == "=" then
       self:expect "="

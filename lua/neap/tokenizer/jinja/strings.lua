@@ -11,10 +11,7 @@ local bytes_of, given, SPACES = values.bytes, values.given, unicode.SPACES
 ---@type table<string, neap.Callable>
 local strings = {}
 
----@param name string
----@param signature string see `values.callable`
----@param fn function
-local function method(name, signature, fn) strings[name] = values.callable(name, signature, fn) end
+local method = values.definer(strings)
 
 for name, sides in pairs { strip = "lr", lstrip = "l", rstrip = "r" } do
   method(name, "/ self characters?", function(self, characters)

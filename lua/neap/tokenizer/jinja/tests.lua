@@ -6,14 +6,7 @@ local values = require "neap.tokenizer.jinja.values"
 ---@type table<string, neap.Callable>
 local tests = {}
 
----@param names string
----@param signature string see `values.callable`
----@param fn function
-local function test(names, signature, fn)
-  for name in names:gmatch "%S+" do
-    tests[name] = values.callable(name, signature, fn)
-  end
-end
+local test = values.definer(tests)
 
 for name, kinds in pairs {
   undefined = "undefined",

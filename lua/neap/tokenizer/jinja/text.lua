@@ -11,7 +11,7 @@ local text = {}
 
 ---@alias neap.Text string|neap.Marked
 
-local MARKED, BOX_STEPS = { kind = "str" }, 8
+local MARKED, BOX_STEPS = { kind = "str" }, 16
 
 ---@param value neap.Text
 ---@return string

@@ -265,6 +265,18 @@ function values.callable(name, signature, fn)
   end
 end
 
+---Gives a function that adds a callable to a table, under each of some names.
+---@param all table<string, neap.Callable>
+---@param start string? of every signature
+---@return fun(names: string, signature: string, fn: function)
+function values.definer(all, start)
+  return function(names, signature, fn)
+    for name in names:gmatch "%S+" do
+      all[name] = values.callable(name, (start or "") .. signature, fn)
+    end
+  end
+end
+
 ---@param value any an optional argument
 ---@return any value nil for none
 function values.given(value)
