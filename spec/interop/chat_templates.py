@@ -42,6 +42,13 @@ end
 print(json.encode(results))
 """
 
+SAVE = """
+local neap = require "neap"
+local tok, chat = neap.tokenizer.load(arg[1]), { { role = "user" } }
+print(tok:render(chat), tok:render(chat, { tools = {} }), tok:render(chat, { chat_template = "rag" }))
+neap.models.save(arg[1], neap.models.Llama { vocab = tok.size, layers = 1, width = 8, heads = 2 }, { tokenizer = tok })
+"""
+
 Message = dict[str, Any]
 ODD = " Ünï 東京 🙂 ΟΔΟΣ e\u0301 \"q\" 'a' <b> & \\ \t\u00a0\n\nnext\u2003 "
 
@@ -199,9 +206,21 @@ def compare(path: Path, base: str, totals: Counter[str]) -> None:
     totals.update(templates=1, agree=not counts["refused"], unused=not counts["same"])
 
 
+def check_saving(base: str) -> None:
+    """Named templates come back from a folder that neap saves, even over the one that it read."""
+    tokenizer = tokenizer_for("", base)
+    templates = tokenizer.chat_template = {"default": "{{ 1 }}", "tool_use": "{{ 2 }}", "rag": "{{ 3 }}"}
+    for in_files in (True, False):
+        with tempfile.TemporaryDirectory() as folder:
+            tokenizer.save_pretrained(folder, save_jinja_files=in_files)
+            assert luajit(folder, source=SAVE).split() == ["1", "2", "3"]
+            assert PreTrainedTokenizerFast.from_pretrained(folder).chat_template == templates
+
+
 def main() -> None:
     logging.set_verbosity_error()
     base, totals = train(), Counter[str]()
+    check_saving(base)
     for path in sorted(Path(os.environ.get("TEMPLATES") or fetch()).glob("*.jinja")):
         compare(path, base, totals)
     print(

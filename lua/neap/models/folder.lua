@@ -219,6 +219,9 @@ function folder.save(path, model, options)
     json.write("save", draft .. "config.json", published)
     return outdated_files(path, options.tokenizer ~= nil)
   end)
+  for _, name in ipairs(options.tokenizer and bpe.named_templates(path) or {}) do
+    os.remove(path .. name) -- it would be read in place of those in tokenizer_config.json
+  end
 end
 
 return folder

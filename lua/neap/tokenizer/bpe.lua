@@ -5,6 +5,7 @@ local build = require "neap.tokenizer.build"
 local check = require "neap.base.check"
 local clean_up = require "neap.tokenizer.clean_up"
 local define = require "neap.base.define"
+local disk = require "neap.io.disk"
 local dtype = require "neap.base.dtype"
 local export = require "neap.tokenizer.export"
 local file = require "neap.io.file"
@@ -148,7 +149,7 @@ for name, options in pairs {
   )
   BPE[name] = function(self, ...)
     if not vocabulary_of[self] then check.fail(name, "call it with a colon, as in tok:%s", name) end
-    return check.conclude(true, checked(self, ...))
+    return check.conclude(true, checked(self, ...)) -- a tail call would lose the caller's line
   end
 end
 
@@ -235,6 +236,17 @@ local function read_whole(reader)
   return (reader:string(reader.size):gsub("^\239\187\191", ""))
 end
 
+---The files of a folder's named templates.
+---@param folder string ending in a slash
+---@return string[] paths within it
+function bpe.named_templates(folder)
+  local paths = {}
+  for _, name in ipairs(disk.list(folder .. "additional_chat_templates")) do
+    if name:find "^[^.].*%.jinja$" then paths[#paths + 1] = "additional_chat_templates/" .. name end
+  end
+  return paths
+end
+
 ---@param source string a file, a folder or a name on the hub
 ---@param revision string?
 ---@return BPE
@@ -247,6 +259,10 @@ function bpe.load(source, revision)
     for _, name in ipairs(bpe.COMPANIONS) do
       local found = find(name)
       files[name] = found and file.read("load", found, read_whole)
+    end
+    local folder = path:match "^.*/"
+    for _, name in ipairs(bpe.named_templates(folder)) do
+      files[name] = file.read("load", folder .. name, read_whole)
     end
     function read_model()
       local found = find "config.json"

@@ -76,15 +76,17 @@ return function(files, settings, chat_template, model_type)
   for name, text in pairs(files) do
     exported[name] = text
   end
+  local names = json.keys(settings.templates)
   if chat_template ~= settings.chat_template then
     exported["chat_template.jinja"], config.chat_template = chat_template, nil
     exported["chat_template.json"] = nil
-  elseif files["chat_template.json"] and not files["chat_template.jinja"] then
-    config.chat_template = json.list {} -- Transformers' tokenizers do not read that file
-    for i, name in ipairs(json.keys(settings.templates)) do
+  elseif #names > (chat_template and 1 or 0) then
+    exported["chat_template.jinja"], config.chat_template = nil, json.list {}
+    for i, name in ipairs(names) do
       config.chat_template[i] = { name = name, template = settings.templates[name] }
     end
-    if #config.chat_template <= 1 and chat_template then config.chat_template = chat_template end
+  elseif not files["chat_template.jinja"] then
+    config.chat_template = chat_template -- Transformers' tokenizers do not read chat_template.json
   end
   exported["tokenizer_config.json"] = json.encode(config, true)
   return exported

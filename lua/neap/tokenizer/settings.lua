@@ -274,7 +274,12 @@ end
 ---@param files table<string, string>
 ---@return table<string, string> templates by name
 local function read_templates(config, files)
-  local given, templates = files["chat_template.jinja"] or config.chat_template, {}
+  local given, templates = config.chat_template, { default = files["chat_template.jinja"] }
+  for path, template in pairs(files) do
+    local name = path:match "/(.+)%.jinja$"
+    if name then templates[name] = template end
+  end
+  if next(templates) then return templates end
   if not is_set(given) then given = read_object(files[TEMPLATE], TEMPLATE).chat_template end
   if type(given) == "string" then return { default = given } end
   for name, entry in pairs(type(given) == "table" and given or {}) do
