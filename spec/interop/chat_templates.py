@@ -14,7 +14,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from support.lua import ROOT, TEXT, luajit
+from support.lua import ROOT, SMOLLM2, TEXT, luajit
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast, logging
 
@@ -71,11 +71,18 @@ TOOLS = [
         "weather",
         "The weather, in °C or °F. It's <live>.",
         place={"type": "string", "description": "A town, such as Zürich"},
-        unit={"type": "string", "enum": ["c", "f"], "description": "Of heat", "default": None},
+        unit={"type": "string", "enum": ["c", "f"], "description": "Of heat", "default": "c"},
         days={"type": "array", "items": {"type": "integer"}, "description": "From today"},
-        near={"type": "object", "properties": {"km": {"type": "number", "minimum": 1.0}}, "description": "Range"},
+        near={"type": "object", "properties": {"km": {"type": "number", "minimum": 1.0}}, "description": "Range",
+              "additionalProperties": {"type": "number", "const": None}},
     ),
     tool("clock", "The time."),
+]
+OPTIONS = [
+    {"add_generation_prompt": False},
+    {"add_generation_prompt": True},
+    {"add_generation_prompt": True, "variables": {"enable_thinking": False}},
+    {"add_generation_prompt": True, "variables": {"enable_thinking": True, "functions": "[]", "datetime": "noon"}},
 ]
 ARGUMENTS = {"place": "Zürich \"old\"", "days": [1, 2], "near": {"km": 2.0, "e": 1e-7}, "all": True, "unit": None}
 
@@ -100,6 +107,7 @@ def conversations() -> list[tuple[list[Message], list[Message] | None]]:
         [ask, say("assistant", "<think>\nReply, thought.\n</think>\n\nReply one."), *more],
         [say(m["role"], [{"type": "text", "text": m["content"]}] * 2) for m in (system, ask, reply, more[0])],
         [say("user", [{"type": "image"}, {"type": "text", "text": "Ask this."}])],
+        [say("user", [{"type": "text", "text": "Ask", "source_lang_code": "en", "target_lang_code": "de"}])],
     ]
     with_tools = [
         [ask],
@@ -144,7 +152,8 @@ def train() -> str:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.normalizer, tokenizer.decoder = normalizers.NFC(), decoders.ByteLevel()
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    trainer = trainers.BpeTrainer(vocab_size=900, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=900, initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator([TEXT.read_text()[:100_000], "Reply Ask\n\n" * 500], trainer)
     return tokenizer.to_str()
 
@@ -168,12 +177,11 @@ def check_mask(tokenizer: Any, job: dict[str, Any], settings: dict[str, Any], id
         assert ids[: len(prompt)] != prompt or start >= len(prompt), "the mask takes in the prompt"
 
 
-def compare(path: Path, base: str, totals: Counter[str]) -> None:
-    tokenizer = tokenizer_for(path.read_text(), base)
+def compare(name: str, tokenizer: PreTrainedTokenizerFast, totals: Counter[str]) -> None:
     jobs = [
-        {"messages": messages, "options": {"add_generation_prompt": prompts, **({"tools": tools} if tools else {}), **more}}
+        {"messages": messages, "options": {**options, **({"tools": tools} if tools else {})}}
         for messages, tools in conversations()
-        for prompts, more in [(False, {}), (True, {})] + [(True, {"variables": {"enable_thinking": on}}) for on in (True, False)]
+        for options in OPTIONS
     ]
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
@@ -190,10 +198,10 @@ def compare(path: Path, base: str, totals: Counter[str]) -> None:
         if isinstance(text, dict):
             counts["both fail" if expected is None else "refused"] += 1
             if expected is not None and counts["refused"] == 1:
-                print(f"  {path.stem}: {text['error']}")
+                print(f"  {name}: {text['error']}")
             continue
-        assert text == expected, (path.name, job, text, expected)
-        assert ids == tokenizer.encode(expected, add_special_tokens=False), (path.name, job)
+        assert text == expected, (name, job, text, expected)
+        assert ids == tokenizer.encode(expected, add_special_tokens=False), (name, job)
         counts["same"] += 1
         if any(message["role"] == "assistant" for message in job["messages"]):
             counts["no mask" if isinstance(mask, dict) else "masked"] += 1
@@ -201,7 +209,7 @@ def compare(path: Path, base: str, totals: Counter[str]) -> None:
                 try:
                     check_mask(tokenizer, job, settings, ids, mask)
                 except (AssertionError, ValueError) as error:
-                    raise AssertionError((path.name, job, text)) from error
+                    raise AssertionError((name, job, text)) from error
     totals.update(counts)
     totals.update(templates=1, agree=not counts["refused"], unused=not counts["same"])
 
@@ -222,7 +230,10 @@ def main() -> None:
     base, totals = train(), Counter[str]()
     check_saving(base)
     for path in sorted(Path(os.environ.get("TEMPLATES") or fetch()).glob("*.jinja")):
-        compare(path, base, totals)
+        compare(path.stem, tokenizer_for(path.read_text(), base), totals)
+    real = Counter[str]()
+    compare(SMOLLM2, PreTrainedTokenizerFast.from_pretrained(SMOLLM2), real)
+    assert real["agree"] and real["masked"] and not real["no mask"]
     print(
         f"chat templates: {totals['agree']} of {totals['templates']} agree on every chat "
         f"({totals['unused']} by failing on all); {totals['same']} chats have Transformers' text and ids, "

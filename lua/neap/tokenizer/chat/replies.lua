@@ -108,6 +108,9 @@ local function header_of(prompt, lead)
   while size < #lead and lead:byte(size + 1) == prompt:byte(size + 1) do
     size = size + 1
   end
+  while (lead:byte(size + 1) or 0) >= 128 and lead:byte(size + 1) < 192 do
+    size = size - 1 -- to the start of a character
+  end
   local shared = lead:sub(1, size):gsub("<[^<>%s]*$", "") -- tags that differ may start alike
   local is_header = shared:find "%w" and not lead:sub(size + 1):lower():find "assistant"
   return is_header and shared or lead

@@ -121,25 +121,23 @@ local function spell(loaded, ids)
 end
 
 ---Where tokens do not spell the text, as after a normal form, this finds how many bytes they spell
----for its start. It goes on from the last special token, since no merge crosses one.
+---for its start. Each stretch is measured behind the one before, on which its spelling may depend.
 ---@param loaded neap.Loaded
 ---@param rendered neap.Rendered
 ---@param protects boolean
 ---@return fun(size: integer): integer for sizes that do not fall
 local function measurer(loaded, rendered, protects)
-  local first, before, passed = 1, 0, 0
+  local first, done, total = 1, 0, 0
   local function measure(last)
-    local part =
-      tokens.scan(loaded, rendered.bytes:sub(first, last), rendered.marks:sub(first, last))
-    return before + #table.concat(spell(loaded, tokens.encode(loaded, part, protects)))
+    local bytes, marks = rendered.bytes:sub(first, last), rendered.marks:sub(first, last)
+    local ids = tokens.encode(loaded, tokens.scan(loaded, bytes, marks), protects)
+    return #table.concat(spell(loaded, ids))
   end
   return function(size)
-    local special = rendered.specials[passed + 1]
-    while special and special.last <= size do
-      before, first = measure(special.last) - #special.token.content, special.first
-      passed, special = passed + 1, rendered.specials[passed + 2]
+    if size > done then
+      total, first, done = total + measure(size) - measure(done), done + 1, size
     end
-    return measure(size)
+    return total
   end
 end
 
