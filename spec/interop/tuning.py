@@ -17,12 +17,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 STEPS, BATCH = 4, 2
-IDS = torch.arange(1, 11).unsqueeze(0)
+IDS = AutoTokenizer.from_pretrained(SMOLLM2)("The capital of Peru is Lima, on the coast.", return_tensors="pt").input_ids
 
 LOGITS = """
 local neap = require "neap"
-local base, adapter, out = unpack(arg)
-local ids, attached = neap.arange(2, 11):unsqueeze(1), neap.lora.load(adapter, neap.models.load(base))
+local base, adapter, out, given = unpack(arg)
+local ids = neap.tensor(require("neap.io.json").decode(given), { dtype = "int64" }) + 1
+local attached = neap.lora.load(adapter, neap.models.load(base))
 neap.lora.save(out, attached)
 neap.save(out .. "/logits.safetensors", {
   attached = neap.no_grad(attached, ids),
@@ -81,13 +82,14 @@ def check_adapters(folder: Path) -> None:
             if "lora_B" in name:
                 torch.nn.init.normal_(parameter, std=0.05)
         theirs.save_pretrained(folder / "theirs")
-        luajit(base, folder / "theirs", folder / "ours", source=LOGITS)
+        ids = IDS % theirs.config.vocab_size
+        luajit(base, folder / "theirs", folder / "ours", ids.tolist(), source=LOGITS)
         with torch.no_grad():
-            wanted = theirs.eval()(IDS).logits
+            wanted = theirs.eval()(ids).logits
             with theirs.disable_adapter():
-                assert (theirs(IDS).logits - wanted).abs().max() > 0.01
+                assert (theirs(ids).logits - wanted).abs().max() > 0.01
             found = load_file(folder / "ours/logits.safetensors")
-            found["in PEFT"] = AutoPeftModelForCausalLM.from_pretrained(folder / "ours", dtype=torch.float32)(IDS).logits
+            found["in PEFT"] = AutoPeftModelForCausalLM.from_pretrained(folder / "ours", dtype=torch.float32)(ids).logits
         for logits in found.values():
             torch.testing.assert_close(logits, wanted, atol=5e-4, rtol=0)
     print("tuning: adapters go to and from PEFT with the same logits")

@@ -86,7 +86,7 @@ on_devices("fine-tuning", function(device)
       { messages = turns },
       { prompt = { unpack(turns, 1, 3) }, completion = { turns[4] } },
       { prompt = "the quick", completion = "brown fox" },
-      { text = "over the dog" },
+      { text = "the lazy dog" },
     }
     for _, class in ipairs { "Llama", "GPT2" } do
       save_base(class, CHATML)
@@ -100,7 +100,7 @@ on_devices("fine-tuning", function(device)
         local before = case[1] > 0 and { unpack(turns, 1, case[1]) } or { said("user", "the quick") }
         add(tok:chat(before, { add_generation_prompt = true }), case[2], "<|im_end|>")
       end
-      add(tok:encode "over", " the dog", "<end>")
+      add(tok:encode "the", " lazy dog", "<end>")
       local events = tune(list, { steps = 1, batch = 4 })
       assert.near(total / count, events.step[1].loss, 1e-5)
       assert.near(total / count, events.validation[1].loss, 1e-5)
@@ -120,12 +120,19 @@ on_devices("fine-tuning", function(device)
     end
   end)
 
-  it("records its step a few times, whatever the lengths", function()
-    local model, traced = neap.models.load(folder .. "base", { device = device }), 0
-    model.norm:register_forward_hook(function(self) traced = traced + (self.training and 1 or 0) end)
-    local list = records(120, reply)
-    tune(list, { model = model, tokenizer = tok, steps = 60, batch = 3, held_out = 0 })
-    assert.is_true(traced <= 8, traced)
+  it("packs any lengths into a few shapes, with little padding", function()
+    local Packer, shapes, used, padded = require "neap.train.tuning.packing", {}, 0, 0
+    local part = Packer.part
+    finally(function() Packer.part = part end)
+    function Packer.part(...)
+      local made = part(...)
+      shapes[table.concat(made.ids.shape, " ")] = true
+      used, padded = used + made.documents:lt(#made.values):sum():item(), padded + made.ids:numel()
+      return made
+    end
+    tune(records(120, reply), { steps = 60, batch = 5, held_out = 0 })
+    assert.is_true(#json.keys(shapes) <= 4) -- with that of the validation
+    assert.is_true(used > 0.8 * padded)
   end)
 
   it("leaves a model that answers and stops, with or without a template", function()
@@ -173,7 +180,7 @@ on_devices("fine-tuning", function(device)
     assert.equal(0, status, output)
     local before, after = output:match "validation.- reward (%S+).*validation.- reward (%S+)"
     assert.is_true(tonumber(before) < 1 and tonumber(after) > 4, output)
-    expect.error(function() tune(records(2, prompt), { reward = function() end }) end, "data.jsonl:1 is nil")
+    expect.error(function() tune(records(1, prompt), { reward = function() end }) end, "data.jsonl:1 is nil")
   end)
 
   it("resumes to the same bits, and refuses another run's folder", function()
@@ -190,7 +197,7 @@ on_devices("fine-tuning", function(device)
         return (select(2, tune(records(11, case[1]), options)))
       end
       run "whole"
-      assert.equal(1, run("broken", function() ffi.C.raise(15) end).step)
+      assert.equal(2, run("broken", function() ffi.C.raise(15) end).step)
       expect.error(function() run("broken", nil, 0.02) end, "another run", "lr")
       assert.equal(7, run("broken").step)
       local function checkpoint(out) return files.read(folder .. name .. out .. "/training/checkpoint.safetensors") end
