@@ -242,10 +242,12 @@ def check_finetuning(folder: Path) -> None:
         )  # fmt: skip
         before, after = map(float, re.findall(r"validation loss \w+: (\S+)", output))
         ids = torch.tensor(AutoTokenizer.from_pretrained(out).encode(TEXT.read_text(), verbose=False))
-        rows = ids.unfold(0, context + 1, context)
-        rows = rows[-max(1, min(len(rows) // 10, 8 * batch)) :]
-        logits = load(out)(rows[:, :-1]).logits
-        theirs = float(torch.nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten()))
+        model = load(out)
+        ids = torch.cat([ids, torch.tensor([model.config.eos_token_id])])
+        rows = [ids[first : first + context + 1] for first in range(0, len(ids) - 1, context)]
+        rows = rows[-min(len(rows) // 10, 8 * batch) :]
+        logits = torch.cat([model(row[None, :-1]).logits[0] for row in rows])
+        theirs = float(torch.nn.functional.cross_entropy(logits, torch.cat([row[1:] for row in rows])))
         print(f"models: {name} fine-tuning takes the loss from {before} to {after}; Transformers finds {theirs:.5f}")
         assert after < before and abs(after - theirs) < 1e-4
 

@@ -28,13 +28,14 @@ neap.models.save(arg[3], neap.models[arg[4]](config), { tokenizer = tok })
 print(json.encode { tok.size, report })
 """
 
-# Runs finetune.lua, and prints the rows that it trains on.
+# Runs finetune.lua, and prints the sequences that it trains on, with the ids to learn negated.
 FINETUNE = """
-local neap, json = require "neap", require "neap.io.json"
-local batches, rows = neap.data.batches, nil
-function neap.data.batches(data, size, options)
-  if options.drop_last then rows = { (data[1] - 1):totable(), (data[2] - 1):totable() } end
-  return batches(data, size, options)
+require "neap"
+local Store, json = require "neap.train.tuning.store", require "neap.io.json"
+local add, rows = Store.add, {}
+function Store:add(example)
+  rows[#rows + 1] = example[1]
+  add(self, example)
 end
 arg[0] = "examples/finetune.lua"
 dofile(arg[0])
@@ -146,7 +147,7 @@ def check_finetuning(folder: Path) -> None:
     llama = train("Qwen2TokenizerFast", ["<s>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"])
     llama.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", llama.token_to_id("<s>"))])
     llama.save(str(folder / "llama.json"))
-    pairs = [("What is  12?", "A number."), ("\n\n東京", "1 city\n"), ("held", "out")]
+    pairs = [("What is  12?", "A number."), ("\n\n東京", "1 city\n")]
     lines = (json.dumps({"prompt": prompt, "completion": reply}) for prompt, reply in pairs)
     (folder / "pairs.jsonl").write_text("\n".join(lines))
     for source, stop, layout in [
@@ -162,9 +163,8 @@ def check_finetuning(folder: Path) -> None:
         flags = ["--data", folder / "pairs.jsonl", "--steps", 1, "--format", layout, "--device", "cpu"]
         printed = luajit("--model", base, "--out", out, *flags, source=FINETUNE)
         tokenizer = AutoTokenizer.from_pretrained(out)
-        for (prompt, reply), inputs, targets in zip(pairs, *json.loads(printed.splitlines()[-1])):
-            learnt = [target for target in targets if target >= 0]
-            asked = inputs[: targets.index(learnt[0]) + 1]
+        for (prompt, reply), row in zip(pairs, json.loads(printed.splitlines()[-1]), strict=True):
+            asked, learnt = [each - 1 for each in row if each > 0], [-each - 1 for each in row if each < 0]
             turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
             assert tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True)["input_ids"] == asked, source
             assert tokenizer.apply_chat_template(turns)["input_ids"] == asked + learnt, (source, layout)
