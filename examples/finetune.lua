@@ -20,6 +20,7 @@ os.remove(probe)
 local options, bar = flags.options(args, "lora steps batch context"), nil
 options.out, options.merge, options.long_rows = nil, args.lora ~= nil, "refuse"
 options.format = args.format == "plain" and "plain" or "bare"
+options.batch = args.batch or (args.device or neap.best_device()) == "cpu" and 2 or 16
 options.steps, options.lr = args.steps or 100, args.lr or (args.lora and 1e-3 or 5e-5)
 
 function options.on_event(event)

@@ -127,15 +127,16 @@ def check_losses(folder: Path) -> None:
     for name, records, lr, options in [
         ("full", replies, 5e-5, {}),
         ("LoRA", replies, 1e-3, {"lora": 8, "lora_alpha": 16}),
-        ("DPO", pairs, 2e-4, {"lora": 8, "lora_alpha": 16}),
+        ("DPO", pairs[:4] * 2, 1e-3, {"lora": 8, "lora_alpha": 16}),
     ]:
         events = tune(folder, records, **same, **options, steps=STEPS, lr=lr, out=str(folder / name))
         ours, model = [metrics["loss"] for metrics in events["step"]], load(SMOLLM2)
+        model.get_input_embeddings().padding_idx = None  # or it would freeze the token that ends a reply
         model = PeftModel.from_pretrained(model, folder / "start", is_trainable=True) if options else model
         theirs = their_losses(folder, model, records, lr)
         gap = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
         print(f"tuning: {name} has the losses {[round(loss, 4) for loss in ours]}, within {gap:.1e} of TRL's")
-        assert gap < 1e-3, theirs
+        assert gap < 1e-4, theirs
         with torch.no_grad():
             wanted = model.eval()(IDS).logits
             del model

@@ -70,8 +70,7 @@ end
 ---@param source string
 ---@return string that names the same model from any working folder
 function folder.full_name(source)
-  local here = source:find "^[^/]" and hub.is_folder(source) and system.link_target "/proc/self/cwd"
-  return ((here and here .. "/" .. source or source):gsub("(.)/+$", "%1"))
+  return hub.is_folder(source) and require("neap.io.disk").resolve(source) or source
 end
 
 ---@param model Module

@@ -34,6 +34,8 @@ local LoRA = module.builtin(
   end)
 )
 
+LoRA.per_token = true -- so that `log_probs` may give a head its rows in pieces
+
 ---@param base Module a Linear
 ---@param pieces neap.Piece[]
 ---@param options { rank: integer, scale: number, dropout: number }

@@ -35,7 +35,7 @@ end
 
 ---Calls `visit` on every module and tensor under `root`, once for each path that leads to it.
 ---@param root Module
----@param visit fun(name: string, value: any)
+---@param visit fun(name: string, value: any, owner: table, key: any)
 ---@param is_shallow boolean? whether to stay out of the modules that it finds
 function paths.walk(root, visit, is_shallow)
   local open = {} -- the owners above, so that a link back to one ends the path
@@ -44,7 +44,9 @@ function paths.walk(root, visit, is_shallow)
     for _, key in ipairs(ordered_keys(owner)) do
       local value, name = rawget(owner, key), prefix .. tostring(key)
       local is_module = modules.is_module(value)
-      if check.is_tensor(value) or (is_module and not open[value]) then visit(name, value) end
+      if check.is_tensor(value) or (is_module and not open[value]) then
+        visit(name, value, owner, key)
+      end
       if (is_plain(value) or (is_module and not is_shallow)) and not open[value] then
         descend(value, name .. ".")
       end

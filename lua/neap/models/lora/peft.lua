@@ -142,7 +142,7 @@ local function target_modules(names, model, found)
   end
   for _, list in ipairs { found, sites.of(model, "Linear") } do
     for _, site in ipairs(list) do
-      for _, name in ipairs(site.owner.pieces and {} or sites.matrices(model, site)) do
+      for _, name in ipairs((sites.matrices(model, site))) do
         count = count + (is_last[name:match "[^.]*$"] and 1 or 0)
       end
     end

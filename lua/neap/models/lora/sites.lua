@@ -1,5 +1,6 @@
 -- The places in a module that hold a Linear or a LoRA, and what Transformers calls them.
 local module = require "neap.nn.module"
+local paths = require "neap.nn.paths"
 local weights = require "neap.models.weights"
 
 local sites = {}
@@ -13,25 +14,14 @@ local sites = {}
 ---A layer that is shared has a site for each path to it.
 ---@param root Module
 ---@param class "Linear"|"LoRA"
----@return neap.Site[] in the order of their paths
+---@return neap.Site[]
 function sites.of(root, class)
-  local found, open = {}, {}
-  local function descend(owner, prefix)
-    open[owner] = true
-    for key, value in pairs(owner) do
-      local is_named = type(key) == "string" or type(key) == "number"
-      if is_named and module.stock_name(value) == class then
-        found[#found + 1] = { owner = owner, key = key, path = prefix .. key, layer = value }
-      elseif is_named and type(value) == "table" and not open[value] then
-        if module.is_module(value) or not getmetatable(value) then
-          descend(value, prefix .. key .. ".")
-        end
-      end
+  local found = {}
+  paths.walk(root, function(path, value, owner, key)
+    if module.stock_name(value) == class and module.stock_name(owner) ~= "LoRA" then
+      found[#found + 1] = { owner = owner, key = key, path = path, layer = value }
     end
-    open[owner] = nil
-  end
-  descend(root, "")
-  table.sort(found, function(a, b) return a.path < b.path end)
+  end)
   return found
 end
 

@@ -12,8 +12,9 @@ local LEAST_SAVING = 0.04 -- of the tokens, for which another size is worth its 
 
 ---@class neap.Packer
 ---@field width integer of a full row
+---@field capacity integer tokens that a pass has room for; a longer example is a part by itself
 ---@field rows integer in a full part
----@field sizes integer[] tokens, rising
+---@field sizes integer[] that a part may have, in tokens
 ---@field device string
 local Packer = {}
 Packer.__index = Packer
@@ -41,9 +42,11 @@ local function round_up(x, multiple) return math.ceil(x / multiple) * multiple e
 ---@param device string
 ---@return neap.Packer
 function Packer.new(longest, capacity, device)
-  local width = round_up(math.max(longest, math.min(capacity, WIDEST_SHARED), 1), GRAIN)
+  capacity = round_up(math.max(capacity, 1), GRAIN)
+  local width = math.max(round_up(longest, GRAIN), math.min(capacity, WIDEST_SHARED))
   local rows = math.max(math.floor(capacity / width), 1)
-  local self = { width = width, rows = rows, sizes = { rows * width }, device = device }
+  local self = { width = width, capacity = capacity, rows = rows, device = device }
+  self.sizes = { rows * width, width > capacity and capacity or nil }
   return setmetatable(self, Packer)
 end
 
@@ -54,7 +57,10 @@ local function longest_first(lengths)
   for i in ipairs(lengths) do
     order[i] = i
   end
-  table.sort(order, function(a, b) return lengths[a] > lengths[b] or lengths[a] == lengths[b] and a < b end)
+  table.sort(
+    order,
+    function(a, b) return lengths[a] > lengths[b] or lengths[a] == lengths[b] and a < b end
+  )
   return order
 end
 
@@ -84,7 +90,7 @@ function Packer:lay_out(lengths)
   local rows, layouts = {}, {}
   for _, i in ipairs(longest_first(lengths)) do
     local r = 1
-    while rows[r] and rows[r].used + lengths[i] > self.width do
+    while rows[r] and rows[r].used + lengths[i] > math.min(self.width, self.capacity) do
       r = r + 1
     end
     rows[r] = rows[r] or { used = 0 }

@@ -91,6 +91,7 @@ function steps.stepper(tuning, opt, count)
   local packer, most = tuning.packer, tuning.dataset.batch * 2 * (tuning.group or 1)
   local rate = optim.cosine_schedule(1, count, { warmup = math.floor(count / 10), final = 0.1 })
   local update = train.step(opt, loss_function(tuning))
+  local config, recomputes = tuning.model.config, tuning.model.config.recompute
   packer:choose_sizes(samples_of(tuning, count))
   return function(step)
     local examples, totals = examples_at(tuning, tuning.dataset:of_step(step), step)
@@ -99,8 +100,11 @@ function steps.stepper(tuning, opt, count)
     local weight, tokens = weigh(tuning, examples)
     local scale = #layouts * job.size / weight -- the step takes the mean of its parts and ranks
     opt.lr_scale = rate(step)
-    local metrics =
-      update(#layouts, function(i) return packer:part(examples, layouts[i], most, scale) end)
+    local metrics = update(#layouts, function(i)
+      config.recompute = recomputes or layouts[i].size > packer.capacity
+      return packer:part(examples, layouts[i], most, scale)
+    end)
+    config.recompute = recomputes
     metrics.lr, metrics.tokens = opt.lr * opt.lr_scale, tokens
     if totals then
       metrics.reward, metrics.reply_tokens = totals[1] / totals[3], totals[2] / totals[3]
