@@ -59,7 +59,7 @@ and stops, and the same command goes on from there. The records decide what is l
 Defaults that are not shown follow the objective and the machine.]]
 
 ---@param path string
----@return function
+---@return function?
 local function read_reward(path)
   local source, problem = system.read(path)
   if not source then return flags.quit("cannot read the reward: %s", problem) end
@@ -76,7 +76,7 @@ end
 
 return function()
   local given = flags.read(USAGE, HELP)
-  local options =
+  local options = ---@type table
     flags.options(given, "lora group max-tokens steps batch context pass-tokens validate-steps")
   options.shuffle, options.no_shuffle = not options.no_shuffle, nil
   options.reward = given.reward and read_reward(given.reward)

@@ -41,13 +41,13 @@ end
 ---@return fun(): table?, string? all of them
 function Dataset.open(options)
   local next_record = records_of(options)
-  local peeked = { next_record() }
-  return peeked[1],
+  local first, first_place = next_record()
+  local is_taken = false
+  return first,
     function()
-      if not peeked then return next_record() end
-      local record, place = unpack(peeked)
-      peeked = nil
-      return record, place
+      if is_taken then return next_record() end
+      is_taken = true
+      return first, first_place
     end
 end
 

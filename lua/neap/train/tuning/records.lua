@@ -104,7 +104,8 @@ end
 ---@type neap.ReadRecord
 function records.preference(tuning, record, add)
   local chosen = messages_in(record, "chosen", "assistant")
-  local rejected, prompt = messages_in(record, "rejected", "assistant"), nil
+  local rejected = messages_in(record, "rejected", "assistant")
+  local prompt
   if chosen[1].role == "assistant" and rejected[1].role == "assistant" then
     prompt = messages_in(record, "prompt", "user")
   else

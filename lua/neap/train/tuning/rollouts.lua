@@ -20,7 +20,7 @@ end
 ---takes the replies to have come from that.
 ---@param tuning neap.Tuning
 ---@param prompts integer[][]
----@return Tensor[] replies, each with the token that ended it
+---@return Tensor[] replies with the tokens that ended them
 local function draw(tuning, prompts)
   local model, is_stop = tuning.model, stops_of(tuning.model)
   local own = model.config.generation
@@ -60,7 +60,7 @@ end
 ---@return neap.Example[]
 ---@return number[] totals of the rewards and of the replies' tokens, and how many there are
 return function(tuning, given, step)
-  local group, prompts, examples, rewards, totals = tuning.group, {}, {}, {}, { 0, 0, 0 }
+  local group, prompts, examples, rewards, totals = assert(tuning.group), {}, {}, {}, { 0, 0, 0 }
   if not given[1] then return examples, totals end
   for i = 1, #given * group do
     prompts[i] = given[math.ceil(i / group)][1]
@@ -68,7 +68,8 @@ return function(tuning, given, step)
   local replies = seeded(tuning.options.seed, step * job.size + job.rank, draw, tuning, prompts)
   for i, reply in ipairs(replies) do
     rewards[i] = reward_of(tuning, reply, given[math.ceil(i / group)])
-    examples[i] = { neap.cat({ neap.tensor(prompts[i], { dtype = "int64" }), -reply }):totable() }
+    examples[i] =
+      { neap.cat({ neap.tensor(prompts[i], { dtype = "int64" }), reply:neg() }):totable() }
     totals = { totals[1] + rewards[i], totals[2] + #reply, i }
   end
   local groups = neap.tensor(rewards, { dtype = "float64" }):view(-1, group)

@@ -90,7 +90,7 @@ function Speech:conversation(messages, count, tools)
     return self.tok:chat(messages, { tools = tools, add_generation_prompt = true }):totable()
   else
     local ids, is_reply = self.tok:chat(messages, { tools = tools, replies = true })
-    sequence = is_reply:where(-ids, ids):totable()
+    sequence = assert(is_reply):where(ids:neg(), ids):totable()
   end
   for i = #sequence, 1, -1 do
     local is_first = sequence[i] < 0 and (sequence[i - 1] or 1) > 0

@@ -25,7 +25,7 @@ end
 ---@return fun(part: neap.Part): Tensor, table<string, Tensor>?
 local function loss_function(tuning)
   local model, reference, precision = tuning.model, tuning.reference, tuning.precision
-  local loss, beta = tuning.objective.loss, tuning.beta
+  local loss, beta = tuning.objective.loss, tuning.beta or 0
   local function score(scorer, part)
     local options = { positions = part.positions, documents = part.documents }
     return neap.autocast(precision, scorer.log_probs, scorer, part.ids, part.targets, options)
@@ -61,7 +61,8 @@ local function weigh(tuning, examples)
   for i, length in ipairs(Packer.lengths_of(examples)) do
     weight, tokens = weight + tuning.objective.weight(examples[i]), tokens + length
   end
-  return unpack(summed { weight, tokens })
+  local totals = summed { weight, tokens }
+  return totals[1], totals[2]
 end
 
 ---@param tuning neap.Tuning
@@ -100,6 +101,7 @@ function steps.stepper(tuning, opt, count)
     local weight, tokens = weigh(tuning, examples)
     local scale = #layouts * job.size / weight -- the step takes the mean of its parts and ranks
     opt.lr_scale = rate(step)
+    ---@type table<string, Tensor|number>
     local metrics = update(#layouts, function(i)
       config.recompute = recomputes or layouts[i].size > packer.capacity
       return packer:part(examples, layouts[i], most, scale)
