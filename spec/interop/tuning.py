@@ -147,8 +147,8 @@ def check_losses(folder: Path) -> None:
 def check_reward(folder: Path) -> None:
     animals = "cat dog fox owl bee ant cow hen pig rat eel elk bat yak emu ram ape cod jay koi".split()
     records = [{"prompt": f"Describe the {animal}."} for animal in animals]
-    reward = 'return function(reply) return reply:find "^The " and 1 or 0 end'
-    events = tune(folder, records, reward=reward, lora=8, steps=10, lr=1e-3, max_tokens=4, held_out=4)
+    reward = 'return function(reply) return reply:find "^An? " and 1 or 0 end'
+    events = tune(folder, records, reward=reward, lora=8, steps=10, lr=2e-3, max_tokens=3, held_out=4)
     before, after = (metrics["reward"] for metrics in events["validation"])
     print(f"tuning: GRPO takes the reward on held-out prompts from {before:.2f} to {after:.2f}")
     assert after > before + 0.2
