@@ -110,7 +110,9 @@ function Tuning:plan_passes(parameters)
   local options, config = self.options, self.model.config
   local held = parameters * (self.has_lora and 0.2 or self.reference and 1.2 or 1)
   local capacity = machine.tokens_a_pass(self.device, self.precision, config, held)
-  self.packer = Packer.new(self.dataset.longest, options.pass_tokens or capacity, self.device)
+  local count = self.dataset.batch * (self.group or 1)
+  self.packer =
+    Packer.new(self.dataset.longest, count, options.pass_tokens or capacity, self.device)
 end
 
 ---@return integer

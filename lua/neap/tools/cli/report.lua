@@ -28,7 +28,8 @@ local function describe(metrics)
     end
   end
   table.sort(others)
-  return table.concat(words, "  ") .. (others[1] and "  " .. table.concat(others, "  ") or "")
+  words[#words + 1] = others[1] and table.concat(others, "  ")
+  return table.concat(words, "  ")
 end
 
 ---@return fun(event: neap.Event)

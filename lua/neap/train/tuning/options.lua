@@ -12,6 +12,7 @@ local NEEDS = {
   group = "reward",
   max_tokens = "reward",
 }
+local MOST_REPLIES = 1024
 local CHOICES = { format = " auto bare plain ", long_rows = " skip refuse " }
 
 ---@param format string
@@ -40,7 +41,9 @@ return function(options)
   end
   if options.steps and options.epochs then refuse "give steps or epochs, not both" end
   if options.epochs == 0 then refuse "epochs must be above 0" end
-  if options.group == 1 then refuse "a group needs at least two replies" end
+  if options.group and (options.group < 2 or options.group > MOST_REPLIES) then
+    refuse("the group is %.14g; it must be from 2 to %d", options.group, MOST_REPLIES)
+  end
   if options.tokenizer and not bpe.is_tokenizer(options.tokenizer) then
     refuse "the tokenizer must come from tokenizer.load or tokenizer.train"
   end

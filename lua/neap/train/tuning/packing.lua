@@ -38,11 +38,12 @@ Packer.__index = Packer
 local function round_up(x, multiple) return math.ceil(x / multiple) * multiple end
 
 ---@param longest integer inputs of an example
+---@param count integer examples in a step
 ---@param capacity number tokens in a pass
 ---@param device string
 ---@return neap.Packer
-function Packer.new(longest, capacity, device)
-  capacity = round_up(math.max(capacity, 1), GRAIN)
+function Packer.new(longest, count, capacity, device)
+  capacity = round_up(math.max(math.min(capacity, 2 * count * longest), 1), GRAIN)
   local width = math.max(round_up(longest, GRAIN), math.min(capacity, WIDEST_SHARED))
   local rows = math.max(math.floor(capacity / width), 1)
   local self = { width = width, capacity = capacity, rows = rows, device = device }

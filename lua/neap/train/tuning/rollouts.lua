@@ -5,12 +5,13 @@ local job = require "neap.distributed.job"
 local neap = require "neap.ops"
 local seeded = require "neap.train.tuning.seeded"
 local train = require "neap.train"
+local turns = require "neap.tokenizer.turns"
 
 ---@param model Module
 ---@return table<integer, boolean>
 local function stops_of(model)
   local is_stop = {}
-  for _, id in ipairs(model.config.stop or {}) do
+  for _, id in ipairs(turns.stops(model)) do
     is_stop[id] = true
   end
   return is_stop

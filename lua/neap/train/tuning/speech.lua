@@ -20,8 +20,6 @@ Speech.__index = Speech
 ---@param format string
 ---@return neap.Speech
 function Speech.new(model, tok, format)
-  local stop = model.config.stop
-  model.config.stop = type(stop) == "number" and { stop } or stop
   local self = setmetatable({ model = model, tok = tok, format = format }, Speech)
   self.opening, self.closing = turns.frame(tok)
   self.ending = select(2, turns.format(model, tok))
@@ -40,7 +38,7 @@ end
 ---A base model may have a template whose replies end in a token at which it does not stop.
 function Speech:stop_after_replies()
   local ok, sequence = pcall(self.conversation, self, SAMPLE, 1) -- a template may demand more
-  local stop = { unpack(self.model.config.stop or {}) }
+  local stop = { unpack(turns.stops(self.model)) }
   for i = ok and #sequence or 0, 1, -1 do
     local id = -sequence[i]
     if id > 0 and self.tok:decode(id, { skip_special_tokens = true }) == "" then
