@@ -104,14 +104,15 @@ function Tuning:choose_parameters()
   return trained, total
 end
 
----Sizes the passes for the machine. A row that is too long for it saves memory by recomputing.
+---Sizes the passes for the machine.
 ---@param parameters integer
 function Tuning:plan_passes(parameters)
   local options, config = self.options, self.model.config
   local held = parameters * (self.has_lora and 0.2 or self.reference and 1.2 or 1)
   local capacity = machine.tokens_a_pass(self.device, self.precision, config, held)
-  if self.dataset.longest > capacity then config.recompute = true end
-  self.packer = Packer.new(self.dataset.longest, options.pass_tokens or capacity, self.device)
+  local count = self.dataset.batch * (self.group or 1)
+  self.packer =
+    Packer.new(self.dataset.longest, count, options.pass_tokens or capacity, self.device)
 end
 
 ---@return integer
