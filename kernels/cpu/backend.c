@@ -30,6 +30,7 @@
   X(mask, build) \
   X(norm, build) \
   X(optim, build) \
+  X(quantized, build) \
   X(random, build) \
   X(rope, build) \
   X(softmax, build)

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "lua/binding.h"
+#include "ops/quantized.h"
 
 typedef struct Reader {
   lua_State *L;
@@ -160,6 +161,22 @@ static int variant(lua_State *L) {
   return op != NULL;
 }
 
+// weight_types() gives, by name, each type's number and the values and bytes of its block.
+static int list_weight_types(lua_State *L) {
+  lua_newtable(L);
+  for (int id = 0; id < WEIGHT_TYPES; id++) {
+    lua_newtable(L);
+    lua_pushinteger(L, id);
+    lua_setfield(L, -2, "id");
+    lua_pushinteger(L, weight_types[id].values);
+    lua_setfield(L, -2, "values");
+    lua_pushinteger(L, weight_types[id].bytes);
+    lua_setfield(L, -2, "bytes");
+    lua_setfield(L, -2, weight_types[id].name);
+  }
+  return 1;
+}
+
 void open_ops(lua_State *L) {
   lua_createtable(L, 0, op_count());
   lua_newtable(L);
@@ -177,4 +194,6 @@ void open_ops(lua_State *L) {
   lua_setfield(L, -2, "negate");
   lua_pushcfunction(L, variant);
   lua_setfield(L, -2, "variant");
+  lua_pushcfunction(L, list_weight_types);
+  lua_setfield(L, -2, "weight_types");
 }

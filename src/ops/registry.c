@@ -16,6 +16,7 @@
   X(matmul) \
   X(norm) \
   X(optim) \
+  X(quantized) \
   X(random) \
   X(reduce) \
   X(softmax) \

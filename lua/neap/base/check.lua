@@ -25,11 +25,24 @@ end
 ---@return boolean
 function check.is_tensor(value) return getmetatable(value) == metatable end
 
+---@param value any
+---@return boolean
+function check.is_quantized(value)
+  local meta = type(value) == "userdata" and getmetatable(value)
+  return type(meta) == "table" and meta.is_quantized == true
+end
+
+---Whether `linear` and `embedding` take it as their weight.
+---@param value any
+---@return boolean
+function check.is_weight(value) return check.is_tensor(value) or check.is_quantized(value) end
+
 ---A few words on a value, for a message.
 ---@param value any
 ---@return string
 function check.describe(value)
   if check.is_tensor(value) then return "a tensor" end
+  if check.is_quantized(value) then return "a quantised weight (see its dequantize method)" end
   if type(value) == "string" then return ("'%s'"):format(value:sub(1, 40)) end
   if type(value) == "number" or type(value) == "boolean" or value == nil then
     return tostring(value)
@@ -70,6 +83,7 @@ local is_number = has_type "number"
 ---@type table<string, { [1]: string, [2]: fun(value: any): boolean }>
 local kinds = {
   tensor = { "a tensor", check.is_tensor },
+  weight = { "a tensor", check.is_weight },
   number = { "a number", is_number },
   boolean = { "true or false", has_type "boolean" },
   string = { "a string", has_type "string" },

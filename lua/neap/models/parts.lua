@@ -23,7 +23,7 @@ end
 ---@return Tensor [V, C]
 function parts.tied_weight(model)
   local tokens, found = model.tokens, {}
-  if type(tokens) == "table" and check.is_tensor(tokens.weight) then return tokens.weight end
+  if type(tokens) == "table" and check.is_weight(tokens.weight) then return tokens.weight end
   for _, part in ipairs(module.is_module(tokens) and tokens:modules() or {}) do
     found[#found + 1] = module.name(part) == "Embedding" and part.weight or nil
   end

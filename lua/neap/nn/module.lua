@@ -145,6 +145,9 @@ function Module:state_dict()
   local state = {}
   paths().walk(checked(self), function(name, value)
     if check.is_tensor(value) then state[name] = value:detach() end
+    for part, blocks in pairs(check.is_quantized(value) and value:state_dict() or {}) do
+      state[name .. "." .. part] = blocks
+    end
   end)
   return state
 end
@@ -204,6 +207,7 @@ function Module:to(...)
   checked(self)
   for i = 1, math.max(select("#", ...), 1) do
     local target = check.argument("to", "the target", "string", (select(i, ...)))
+    paths().replace(self, check.is_quantized, function(weight) return weight:to(target) end)
     if not dtype.is_float(core.ops.empty(nil, nil, 0):to(target).dtype) then
       check.fail("to", "a module's dtype must be a float, not %s", target)
     end

@@ -33,9 +33,9 @@ local function ordered_keys(owner)
   return keys
 end
 
----Calls `visit` on every module and tensor under `root`, once for each path that leads to it.
+---Calls `visit` on every module, tensor and quantised weight under `root`, once for each path to it.
 ---@param root Module
----@param visit fun(name: string, value: any)
+---@param visit fun(name: string, value: any, owner: table, key: any)
 ---@param is_shallow boolean? whether to stay out of the modules that it finds
 function paths.walk(root, visit, is_shallow)
   local open = {} -- the owners above, so that a link back to one ends the path
@@ -44,7 +44,7 @@ function paths.walk(root, visit, is_shallow)
     for _, key in ipairs(ordered_keys(owner)) do
       local value, name = rawget(owner, key), prefix .. tostring(key)
       local is_module = modules.is_module(value)
-      if check.is_tensor(value) or (is_module and not open[value]) then visit(name, value) end
+      if check.is_weight(value) or (is_module and not open[value]) then visit(name, value, owner, key) end
       if (is_plain(value) or (is_module and not is_shallow)) and not open[value] then
         descend(value, name .. ".")
       end
@@ -66,6 +66,23 @@ function paths.distinct(root, accepts)
     end
   end)
   return entries
+end
+
+---Puts `change(value, name)` wherever `accepts` a value. A shared one is changed once, and stays
+---shared. If `change` raises, nothing is replaced.
+---@param root Module
+---@param accepts fun(value: any): boolean?
+---@param change fun(value: any, name: string): any
+function paths.replace(root, accepts, change)
+  local changed, places = {}, {}
+  paths.walk(root, function(name, value, owner, key)
+    if not accepts(value) then return end
+    changed[value] = changed[value] or change(value, name)
+    places[#places + 1] = { owner, key, changed[value] }
+  end)
+  for _, each in ipairs(places) do
+    rawset(unpack(each))
+  end
 end
 
 ---The place that a path names, which may be empty. A key may itself hold dots.

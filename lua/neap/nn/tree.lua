@@ -30,6 +30,8 @@ local function draw(module, parts_of, open)
     local key, value = part[1], part[2]
     if check.is_tensor(value) then
       shapes[#shapes + 1] = key .. " " .. check.shape_text(value.shape)
+    elseif check.is_quantized(value) then
+      shapes[#shapes + 1] = key .. " " .. tostring(value)
     elseif not open[value] then
       local text, before = draw(value, parts_of, open), branches[#branches]
       local list = key:match "^(.-)%d+$"

@@ -84,9 +84,10 @@ end
 rule.last "softmax_backward log_softmax_backward rms_norm_backward layer_norm_backward"
 
 ---The rows of `weight` at `ids`.
----@type fun(ids: Tensor|integer[], weight: Tensor): Tensor
-M.embedding = define("embedding", "ids:ids weight", {}, function(ids, weight)
+---@type fun(ids: Tensor|integer[], weight: Tensor|Quantized): Tensor
+M.embedding = define("embedding", "ids:ids weight:weight", {}, function(ids, weight)
   if not check.is_tensor(ids) then ids = core.from_table(ids, "int64"):to(weight.device) end
+  if check.is_quantized(weight) then return require("neap.ops.quantized").embedding(ids, weight) end
   return ops.embedding(ids, weight)
 end)
 
