@@ -22,7 +22,8 @@ static void round_block(const WeightType *type, const float *x, Unpacked *block)
   block->minimum = as_half(top_minimum / (float)type->high_scale);
   for (int g = 0; g < groups; g++) {
     block->scales[g] = (int8_t)fminf(rintf(scales[g] / block->scale), (float)type->high_scale);
-    block->minimums[g] = (int8_t)fminf(rintf(minimums[g] / block->minimum), (float)type->high_scale);
+    block->minimums[g] =
+        (int8_t)fminf(rintf(minimums[g] / block->minimum), (float)type->high_scale);
     for (int i = g * type->group; i < (g + 1) * type->group; i++) {
       float q = (x[i] + block->minimum * block->minimums[g]) / (block->scale * block->scales[g]);
       block->values[i] = (int8_t)fmaxf(fminf(rintf(q), (float)type->high), (float)type->low);
@@ -71,7 +72,8 @@ static Error quantized_linear(const Launch *launch) {
       blocks_expand((WeightTypeId)attr[0], (uint8_t *)w->data + j * w->shape[1], k, (float *)row);
       int64_t place = first + row_place(j, (int64_t)attr[1]);
       for (int64_t i = 0; i < m; i++) {
-        double sum = dot(row, inputs + i * k, k) + (bias ? read_float(bias->data, bias->dtype, place) : 0);
+        double sum =
+            dot(row, inputs + i * k, k) + (bias ? read_float(bias->data, bias->dtype, place) : 0);
         write_double(launch->out->data, launch->out->dtype, i * n + place, sum);
       }
     }

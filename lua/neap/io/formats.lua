@@ -1,6 +1,7 @@
 -- Picks the format for `load`, by what a file holds, and for `save`, by its name.
 local check = require "neap.base.check"
 local core = require "neap.core"
+local dtype = require "neap.base.dtype"
 local file = require "neap.io.file"
 local npy = require "neap.io.npy"
 local npz = require "neap.io.npz"
@@ -15,7 +16,8 @@ local INDEX = ".safetensors.index.json"
 ---What the caller of `load` asks of a format.
 ---@class neap.Loading
 ---@field wants fun(name: string): boolean?
----@field may_map boolean?
+---@field may_map boolean? nil leaves it to the format
+---@field expands boolean? whether quantised tensors must become floats
 ---@field verifies boolean? any checksum, for which it must want every tensor
 ---@field place fun(read: function, ...): Tensor gives `read(...)` on the right device
 
@@ -27,6 +29,8 @@ local function read(reader, loading)
   local start = reader:string(math.min(reader.size, 32))
   if start:sub(1, #npy.SIGNATURE) == npy.SIGNATURE then
     return loading.place(npy.read, reader:range(0, reader.size), reader.size, loading.may_map)
+  elseif start:find "^GGUF" or reader.path:lower():find "%.gguf$" then
+    return require("neap.io.gguf").read(reader, loading)
   elseif zip.begins(start) then
     return npz.read(reader, loading)
   elseif start:find "^version https://git%-lfs" then
@@ -38,18 +42,29 @@ local function read(reader, loading)
 end
 
 ---@param path string
----@param options { device: string, names: string[]?, mapped: boolean?, is_checkpoint: boolean? }
+---@param options { device: string, dtype: string?, names: string[]?, mapped: boolean?, is_checkpoint: boolean? }
 ---@return any ... the tensor or tensors, and any metadata
 function formats.load(path, options)
   local device, wanted = core.describe(options.device), {}
   for _, name in pairs(options.names or {}) do
     wanted[check.argument("load", "each of names", "string", name)] = true
   end
+  if
+    options.dtype and not dtype.is_float(core.ops.empty(nil, nil, 0):to(options.dtype).dtype)
+    or check.names_device(options.dtype or "")
+  then
+    check.fail("load", "dtype must be a float, not %s", options.dtype)
+  end
+  local function place(x)
+    x = x:to(device)
+    return options.dtype and dtype.is_float(x.dtype) and x:to(options.dtype) or x
+  end
   local loading = {
+    expands = options.dtype ~= nil or device ~= "cpu",
     may_map = options.mapped,
     verifies = options.is_checkpoint and not options.names,
     wants = function(name) return not options.names or wanted[name] end,
-    place = function(make, ...) return core.keep(core.mark(), make(...):to(device)) end,
+    place = function(make, ...) return core.keep(core.mark(), place(make(...))) end,
   }
   local function confirm(tensors, ...)
     for name in pairs(wanted) do
@@ -62,11 +77,16 @@ function formats.load(path, options)
   if path:find "%.json$" and not options.is_checkpoint then
     return confirm(shards.read(path, loading))
   end
-  return confirm(file.read("load", path, read, loading))
+  if not path:lower():find "%.gguf$" then return confirm(file.read("load", path, read, loading)) end
+  local found, settle = require("neap.io.hub").open_gguf(path)
+  local tensors, metadata = confirm(file.read("load", found, read, loading))
+  settle()
+  return tensors, metadata
 end
 
 ---@param value any
-local function check_named(value)
+---@param takes_blocks boolean
+local function check_named(value, takes_blocks)
   if type(value) ~= "table" then
     check.fail("save", "needs a table of tensors by name, not %s", check.describe(value))
   elseif type(value.state_dict) == "function" then
@@ -75,12 +95,15 @@ local function check_named(value)
   for name, x in pairs(value) do
     check.argument("save", "each name", "string", name)
     if name:find "%z" then check.fail("save", "the name %q holds a zero byte", name) end
-    check.argument("save", name, "tensor", x)
+    if not (takes_blocks and check.is_quantized(x)) then
+      check.argument("save", name, "tensor", x)
+    end
   end
 end
 
 -- The options that each ending of a name takes.
 local OPTIONS = {
+  [".gguf"] = { metadata = true },
   [".npy"] = {},
   [".npz"] = { compress = true },
   [".safetensors"] = { metadata = true },
@@ -104,7 +127,10 @@ function formats.save(path, value, options)
     check.argument("save", "the value for a .npy file", "tensor", value)
     return file.write("save", path, npy.write, value)
   end
-  check_named(value)
+  check_named(value, ending == ".gguf")
+  if ending == ".gguf" then
+    return file.write("save", path, require("neap.io.gguf").write, value, options)
+  end
   if ending == INDEX then return shards.write(path, value, options) end
   file.write("save", path, (ending == ".npz" and npz or safetensors).write, value, options)
 end

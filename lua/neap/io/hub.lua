@@ -62,14 +62,46 @@ function hub.open(source, revision, required, alternative)
   return find, settle
 end
 
----The same, but an adapter that lacks the required file stands for its base model.
+---@param path string
+---@return boolean
+function hub.ends_in_gguf(path)
+  return path:lower():find "%.gguf$" ~= nil and not hub.is_folder(path)
+end
+
+---Some programs keep GGUF files under names with no ending.
+---@param source string
+---@return boolean
+function hub.is_gguf(source)
+  if hub.ends_in_gguf(source) then return true end
+  local function start(reader) return reader:string(math.min(reader.size, 4)) end
+  local ok, signature = pcall(file.read, "load", source, start)
+  return ok and signature == "GGUF"
+end
+
+---@param source string a path, or owner/model/file.gguf on the hub
+---@param revision string?
+---@return string path
+---@return fun() settle
+function hub.open_gguf(source, revision)
+  local repository, name = source:match "^(%w[^/]*/[^/]+)/([^/]+)$"
+  if repository and not file.exists(source) then
+    local find, settle = hub.open(repository, revision, name)
+    return assert(find(name)), settle
+  end
+  if revision then check.fail("load", "%s is a file, which has no revision", source) end
+  return source, function() end
+end
+
+---The same as `open`, but an adapter that lacks the required file stands for its base model. Where
+---the model is a GGUF file, its path comes in place of `find`.
 ---@param source string
 ---@param revision string?
 ---@param required string
----@return fun(name: string, is_required: boolean?): string? find
+---@return string|fun(name: string, is_required: boolean?): string? find
 ---@return fun() settle
 ---@return (fun(name: string, is_required: boolean?): string?)? find_in_adapter if it was one
 function hub.open_model(source, revision, required)
+  if hub.is_gguf(source) then return hub.open_gguf(source, revision) end
   local find, settle = hub.open(source, revision, required, hub.ADAPTER)
   if find(required) then return find, settle end
   local path = assert(find(hub.ADAPTER))
@@ -79,7 +111,8 @@ function hub.open_model(source, revision, required)
     check.fail("load", "%s names no base model; load that, and then call lora.load", path)
   end
   local at = type(config.revision) == "string" and not hub.is_folder(base) and config.revision
-  local ok, find_in_base, settle_base = pcall(hub.open, base, at or nil, required)
+  local ok, find_in_base, settle_base =
+    pcall(hub.is_gguf(base) and hub.open_gguf or hub.open, base, at or nil, required)
   if not ok then
     local cause = tostring(find_in_base):gsub("^.-load: ", "")
     check.fail("load", "the base model of %s: %s", source, cause)

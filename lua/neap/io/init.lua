@@ -6,12 +6,13 @@ local define = require "neap.base.define"
 ---@class neap.io
 local M = {}
 
----The tensor in a .npy file, or the tensors by name in any other. Safetensors also gives metadata.
----@type fun(path: string, options: { device: string?, names: string[]?, mapped: boolean? }?): any, table<string, string>?
+---The tensor in a .npy file, or the tensors by name in any other. Safetensors and GGUF also give
+---metadata.
+---@type fun(path: string, options: { device: string?, dtype: string?, names: string[]?, mapped: boolean? }?): any, table<string, any>?
 M.load = define(
   "load",
   "path:string",
-  { device = "cpu", names = { "table" }, mapped = false },
+  { device = "cpu", dtype = { "string" }, names = { "table" }, mapped = { "boolean" } },
   function(path, options) return require("neap.io.formats").load(path, options) end
 )
 
@@ -22,8 +23,8 @@ local save_options = check.options(
 
 ---Replaces the file at `path`, whole or not at all. The end of its name gives the format.
 ---@param path string
----@param value Tensor|table<string, Tensor>
----@param options { metadata: table<string, string>?, compress: boolean?, shard_bytes: integer? }?
+---@param value Tensor|table<string, Tensor|Quantized>
+---@param options { metadata: table<string, any>?, compress: boolean?, shard_bytes: integer? }?
 ---@param ... nil
 function M.save(path, value, options, ...)
   if ... ~= nil then check.fail("save", "argument 4 is one too many") end

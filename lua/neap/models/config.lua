@@ -265,6 +265,9 @@ function config.write(model, published)
     published[field] = c.dropout == 0 and published[field] or c.dropout
   end
   if kind == "gpt2" then return end
+  if c.rope_scaling and c.rope_scaling.factors then
+    check.fail("save", "Transformers has no place for the factors of rope_scaling")
+  end
   -- The older spelling, which both versions read.
   published.rope_theta = json.float(c.rope_base)
   published.rope_scaling = c.rope_scaling and { rope_type = "llama3" }

@@ -29,7 +29,7 @@ folder.TOKENIZER_FILES = [[
 ]]
 
 ---What each loaded model's files said, so that saving keeps the fields that neap does not use.
----@type table<Module, { config: table, generation: table, source: string?, revision: string? }>
+---@type table<Module, { config: table, generation: table, header: neap.GgufHeader?, source: string?, revision: string? }>
 local origin_of = setmetatable({}, { __mode = "k" })
 
 ---@param path string
@@ -70,7 +70,7 @@ end
 ---@param source string
 ---@return string that names the same model from any working folder
 function folder.full_name(source)
-  local here = source:find "^[^/]" and hub.is_folder(source) and system.link_target "/proc/self/cwd"
+  local here = source:find "^[^/]" and file.exists(source) and system.link_target "/proc/self/cwd"
   return ((here and here .. "/" .. source or source):gsub("(.)/+$", "%1"))
 end
 
@@ -82,13 +82,28 @@ function folder.source_of(model)
   return origin.source, origin.revision
 end
 
----@param source string
+---@param path string
+---@param find_in_adapter (fun(name: string): string?)?
 ---@param options table see `models.load`
 ---@return Module
-function folder.load(source, options)
-  check_precision("load", options.dtype)
-  neap.device_name(options.device)
-  local find, settle, find_in_adapter = hub.open_model(source, options.revision, "config.json")
+local function read_gguf(path, find_in_adapter, options)
+  local model, header = require "neap.models.gguf.load"(path, options)
+  local c, found = model.config, find_in_adapter and find_in_adapter(GENERATION)
+  local settings = found and read_object(found) or {}
+  if found then
+    c.stop = config.read_stop(found, settings, c.vocab) or c.stop
+    c.generation = generation.read(found, settings, c.vocab)
+  end
+  origin_of[model] = { config = {}, generation = settings, header = header }
+  return model
+end
+
+---@param source string
+---@param find fun(name: string, is_required: boolean?): string?
+---@param find_in_adapter (fun(name: string): string?)?
+---@param options table see `models.load`
+---@return Module
+local function read_folder(source, find, find_in_adapter, options)
   local config_path = assert(find "config.json")
   local published = read_object(config_path)
   local class, c = config.read(config_path, published)
@@ -106,7 +121,7 @@ function folder.load(source, options)
     c.vocab
   )
   c.device, c.dtype, c.dropout, c.recompute =
-    options.device, options.dtype, options.dropout, options.recompute
+    options.device, options.dtype or "float32", options.dropout, options.recompute
 
   local path = find_weights(source, find)
   local loaded = storage.load(path)
@@ -119,8 +134,23 @@ function folder.load(source, options)
   local ok, model = pcall(models[class] --[[@as function]], c)
   if not ok then check.fail("load", "%s: %s", config_path, model:gsub("^.-:%d+: [%w_]+: ", "")) end
   weights.read(path, model, tensors)
-  if find_in_adapter then require("neap.models.lora.peft").absorb(model, find_in_adapter) end
   origin_of[model] = { config = published, generation = settings }
+  return model
+end
+
+---@param source string
+---@param options table see `models.load`
+---@return Module
+function folder.load(source, options)
+  check_precision("load", options.dtype or "float32")
+  neap.device_name(options.device)
+  local find, settle, find_in_adapter = hub.open_model(source, options.revision, "config.json")
+  local model = type(find) == "string" and read_gguf(find, find_in_adapter, options)
+    or read_folder(source, find --[[@as function]], find_in_adapter, options)
+  if find_in_adapter then -- merging would expand quantised matrices, so there the changes stay apart
+    local peft = require "neap.models.lora.peft";
+    (check.is_quantized(model.tokens.weight) and peft.read or peft.absorb)(model, find_in_adapter)
+  end
   origin_of[model].source = not find_in_adapter and folder.full_name(source) or nil
   origin_of[model].revision = options.revision
   settle()
@@ -199,6 +229,10 @@ end
 function folder.save(path, model, options)
   if not (module.is_module(model) and model.config and model.blocks and model.tokens) then
     check.fail("save", "the model must be one of those in neap.models")
+  end
+  if hub.ends_in_gguf(path) then
+    check_precision("save", options.dtype or "float32")
+    return require "neap.models.gguf.save"(path, model, options, (origin_of[model] or {}).header)
   end
   local actual = live.read(model)
   local precision = options.dtype or weights.precision(model)

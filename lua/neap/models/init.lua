@@ -10,17 +10,17 @@ local models = {
   Qwen3 = llama.Qwen3,
 }
 
----A model that Transformers saved, from a folder or by its name on the hub.
+---A model that Transformers saved, from a folder or by its name on the hub, or one in a GGUF file.
 ---@type fun(source: string, options: { device: string?, dtype: string?, revision: string?, dropout: number?, recompute: boolean? }?): Module
 models.load = define("load", "source:string", {
   device = "cpu",
-  dtype = "float32",
+  dtype = { "string" },
   revision = { "string" },
   dropout = { "share", 0 },
   recompute = false,
 }, function(...) return require("neap.models.folder").load(...) end)
 
----Writes a folder that Transformers loads.
+---Writes a folder that Transformers loads, or a .gguf file that llama.cpp runs.
 ---@type fun(folder: string, model: Module, options: { tokenizer: BPE?, dtype: string? }?)
 models.save = define(
   "save",

@@ -32,7 +32,7 @@ end
 ---@param value any
 ---@return string
 local function show(value)
-  if check.is_tensor(value) then return check.shape_text(value.shape) end
+  if check.is_weight(value) then return check.shape_text(value.shape) end
   if type(value) == "table" and not getmetatable(value) then return json.encode(value) end
   if type(value) == "number" then return json.encode(value) end
   if not module.is_module(value) then return value and check.describe(value) or "none" end

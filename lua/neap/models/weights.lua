@@ -4,6 +4,7 @@ local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local json = require "neap.io.json"
 local neap = require "neap.ops"
+local paths = require "neap.nn.paths"
 
 local weights = {}
 
@@ -181,10 +182,40 @@ end
 ---@return string
 function weights.precision(model)
   local found = model.tokens.weight.dtype
-  for _, x in pairs(model:state_dict()) do
+  for _, named in ipairs(paths.distinct(model, check.is_weight)) do
+    local x = named[2]
     if x.dtype ~= found and found ~= "float64" then found = dtype.compute(x.dtype) end
   end
   return found
+end
+
+---Raises if the model has a tensor that its class would not make.
+---@param model Module
+---@param live neap.Live
+---@return table<string, Tensor|Quantized> by name
+function weights.held(model, live)
+  local held, places = {}, live.skeleton:state_dict()
+  paths.walk(model, function(name, value)
+    if not check.is_weight(value) then return end
+    if not places[name] then
+      check.fail("save", "Transformers has no place for %s; merge or remove it first", name)
+    end
+    held[name] = check.is_tensor(value) and value:detach() or value
+  end)
+  return held
+end
+
+---@param name string for messages
+---@param own Tensor|Quantized
+---@param precision string
+---@return Tensor
+function weights.convert(name, own, precision)
+  local exact = check.is_quantized(own) and own:dequantize "float32" or own --[[@as Tensor]]
+  local x = exact:to(precision)
+  if x.dtype == "float16" and exact.dtype ~= "float16" and x:abs():max():item() == math.huge then
+    check.fail("save", "%s is too large for float16", name)
+  end
+  return x
 end
 
 ---@param model Module
@@ -192,20 +223,12 @@ end
 ---@param precision string
 ---@return table<string, Tensor> tensors by their published names
 function weights.write(model, live, precision)
-  local state, places, tensors = model:state_dict(), live.skeleton:state_dict(), {}
-  for _, name in ipairs(json.keys(state)) do
-    if not places[name] then
-      check.fail("save", "Transformers has no place for %s; merge or remove it first", name)
-    end
-  end
+  local state, places, tensors = weights.held(model, live), live.skeleton:state_dict(), {}
   places["head.weight"] = not live.options.tied and places["head.weight"] or nil
   for _, name in ipairs(json.keys(places)) do
     local link = link_of(live.skeleton, name, places[name])
     local own = state[name] or neap.zeros(places[name].shape) -- a bias that the model goes without
-    local x = own:to(precision)
-    if x.dtype == "float16" and own.dtype ~= "float16" and x:abs():max():item() == math.huge then
-      check.fail("save", "%s is too large for float16", name)
-    end
+    local x = core.keep(core.mark(), weights.convert(name, own, precision))
     for i, part in ipairs { x:split(link.rows, 1) } do
       local prefix = link.names[i] == HEAD and "" or (live.class == "GPT2" and GPT2 or LLAMA).prefix
       tensors[prefix .. link.names[i]] = link.is_transposed and part:t() or part

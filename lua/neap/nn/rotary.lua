@@ -11,9 +11,18 @@ local rotary = {}
 rotary.SCALING =
   { "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings" }
 
----@param given table
----@return table<string, number> copy
+local read_factors = check.options("rope_scaling", { factors = { "numbers" } })
+
+---@param given table Llama 3's settings, or `factors`, by which each pair is slowed
+---@return table<string, any> copy
 function rotary.read_scaling(given)
+  if type(given.factors) == "table" then
+    local factors = { unpack(read_factors(given).factors) }
+    if not (math.min(math.huge, unpack(factors)) > 0) then
+      check.fail("rope_scaling", "factors must be above 0")
+    end
+    return { factors = factors }
+  end
   local spec = {}
   for _, key in ipairs(rotary.SCALING) do
     spec[key] = { "amount" }
@@ -28,25 +37,38 @@ function rotary.read_scaling(given)
   return scaling
 end
 
+---@param layer table
+---@param device string
+---@return Tensor rates [D / 2] by which each pair turns from one position to the next
+function rotary.rates(layer, device)
+  local width, base = layer.head_dim, layer.rope_base
+  if width % 2 ~= 0 then check.fail("rope", "head_dim is %d; it must be even", width) end
+  if base <= 0 or base ~= base then
+    check.fail("rope", "base is %.14g; it must be above 0", base)
+  end
+  local rates = ops.pow(base, ops.ramp(0, -2 / width, "float64", device, width / 2))
+  local scaling = layer.rope_scaling and rotary.read_scaling(layer.rope_scaling)
+  if scaling and scaling.factors then
+    if #scaling.factors ~= width / 2 then
+      check.fail("rope_scaling", "it needs %d factors", width / 2)
+    end
+    rates = rates / neap.tensor(scaling.factors, { dtype = "float64", device = device })
+  elseif scaling then -- slow pairs are slowed by the factor, fast ones kept, and the others blended
+    local turns = rates * (scaling.original_max_position_embeddings / (2 * math.pi))
+    local low, high = scaling.low_freq_factor, scaling.high_freq_factor
+    local kept = ((turns - low) / (high - low)):clamp(0, 1)
+    rates = rates * (kept + (1 - kept) / scaling.factor)
+  end
+  return rates
+end
+
 ---The cosines and sines of some positions, as the primitive `rope` takes them.
 ---@param layer Module
 ---@param positions Tensor|integer N of them, or for 1 to N
 ---@param like Tensor which will be turned
 ---@return Tensor angles [N, D]
 function rotary.angles(layer, positions, like)
-  local width, base = layer.head_dim, layer.rope_base
-  if width % 2 ~= 0 then check.fail("rope", "head_dim is %d; it must be even", width) end
-  if base <= 0 or base ~= base then
-    check.fail("rope", "base is %.14g; it must be above 0", base)
-  end
-  local rates = ops.pow(base, ops.ramp(0, -2 / width, "float64", like.device, width / 2))
-  local scaling = layer.rope_scaling and rotary.read_scaling(layer.rope_scaling)
-  if scaling then -- slow pairs are slowed by the factor, fast ones kept, and the others blended
-    local turns = rates * (scaling.original_max_position_embeddings / (2 * math.pi))
-    local low, high = scaling.low_freq_factor, scaling.high_freq_factor
-    local kept = ((turns - low) / (high - low)):clamp(0, 1)
-    rates = rates * (kept + (1 - kept) / scaling.factor)
-  end
+  local rates = rotary.rates(layer, like.device)
   local steps = type(positions) == "number" and ops.ramp(0, 1, "float64", like.device, positions, 1)
     or neap.reshape(positions --[[@as Tensor]], -1, 1):to "float64" - 1
   local angles = steps * rates
@@ -61,7 +83,7 @@ function rotary.key(layer)
   for _, name in ipairs(layer.rope_scaling and rotary.SCALING or {}) do
     key = key .. " " .. tostring(layer.rope_scaling[name])
   end
-  return key
+  return key .. table.concat((layer.rope_scaling or {}).factors or {}, " ")
 end
 
 ---@param x Tensor [..., T, D]

@@ -198,6 +198,8 @@ local function attempt(caller, place, fn, ...)
   return result
 end
 
+bpe.attempt = attempt
+
 ---@param caller string
 ---@param place string what to call it in a message
 ---@param description any
@@ -214,6 +216,17 @@ end
 function bpe.new(caller, place, files, read_model)
   local description, cause = json.decode(files["tokenizer.json"])
   if description == nil then check.fail(caller, "%s: it is not JSON: %s", place, cause) end
+  return bpe.from_description(caller, place, description, files, read_model)
+end
+
+---The same, with tokenizer.json already decoded.
+---@param caller string
+---@param place string
+---@param description any
+---@param files table<string, string>
+---@param read_model (fun(): table)?
+---@return BPE
+function bpe.from_description(caller, place, description, files, read_model)
   local loaded = bpe.vocabulary(caller, place, description) --[[@as neap.Loaded]]
   local folder = place:match "^(.+)/" or place
   local settings =
@@ -240,9 +253,18 @@ end
 ---@return BPE
 function bpe.load(source, revision)
   local path, files, settle, read_model = source, {}, nil, nil
-  if hub.is_folder(source) or not (file.exists(source) or source:find "%.json$") then
+  if
+    hub.is_folder(source)
+    or hub.is_gguf(source)
+    or not (file.exists(source) or source:find "%.json$")
+  then
     local find
     find, settle = hub.open_model(source, revision, "tokenizer.json")
+    if type(find) == "string" then
+      local tokenizer = require("neap.tokenizer.gguf").load(find)
+      settle()
+      return tokenizer
+    end
     path = assert(find "tokenizer.json")
     for _, name in ipairs(bpe.COMPANIONS) do
       local found = find(name)

@@ -5,6 +5,7 @@ local json = require "neap.io.json"
 local stages = {}
 
 local GPT2_PATTERN = [['s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+]]
+stages.GPT2_PATTERN = GPT2_PATTERN
 
 ---@param format string
 ---@param ... any

@@ -28,7 +28,7 @@ local function is_commit(word) return word ~= nil and #word == 40 and not word:f
 
 ---@param name string
 ---@return boolean
-local function is_weights(name) return name:find "%.safetensors$" ~= nil end
+local function is_weights(name) return (name:find "%.safetensors$" or name:find "%.gguf$") ~= nil end
 
 ---@param revision string
 ---@param name string of a file
