@@ -9,7 +9,8 @@ INCLUDES := -Isrc -Ikernels -isystem $(LUA_INCDIR) -D_GNU_SOURCE
 FRAMES := -Wframe-larger-than=40960 -Wvla -Walloca
 COMPILE = $(CC) -std=c11 $(CFLAGS) $(WARNINGS) $(FRAMES) $(INCLUDES) -fPIC -fno-plt -fvisibility=hidden -pthread -MMD -MP
 
-IS_X86 := $(filter x86_64%,$(shell $(CC) -dumpmachine 2>/dev/null))
+MACHINE := $(shell $(CC) -dumpmachine 2>/dev/null)
+IS_X86 := $(filter x86_64%,$(MACHINE))
 # glibc has had vector forms of all the functions that we use since 2.35.
 LIBMVEC := $(if $(IS_X86),$(shell echo 'void _ZGVdN8v_erff(); int main() { _ZGVdN8v_erff(); }' \
 	| $(CC) -x c - -lmvec -o /dev/null 2>/dev/null && echo -lmvec))
@@ -34,6 +35,20 @@ $(BUILD)/obj/$1/%.o: %.c
 	@$$(COMPILE) $$(KERNEL_FLAGS) -DBUILD=$1 $(foreach word,$(subst _, ,$1),$(FLAGS_$(word))) -c $$< -o $$@
 endef
 $(foreach build,$(KERNEL_BUILDS),$(eval $(call kernel_build,$(build))))
+
+# The quantised kernels have builds of their own: an instruction set, and the float build under it.
+QUANTIZED_BUILDS := plain_plain $(if $(IS_X86),avx2_avx2 vnni_avx512) $(if $(filter aarch64%,$(MACHINE)),neon_plain)
+QUANTIZED_avx2 := -mf16c
+QUANTIZED_vnni := -mf16c -mavx512vnni
+QUANTIZED_neon := -march=armv8.2-a+dotprod
+
+define quantized_build
+CORE_OBJECTS += $(patsubst %.c,$(BUILD)/obj/$1/%.o,$(wildcard kernels/cpu/quantized/*.c))
+$(BUILD)/obj/$1/%.o: %.c
+	@mkdir -p $$(@D)
+	@$$(COMPILE) $$(KERNEL_FLAGS) -DISA=$1 -DBUILD=float_$2 $(FLAGS_float) $(FLAGS_$2) $(QUANTIZED_$1) -c $$< -o $$@
+endef
+$(foreach build,$(QUANTIZED_BUILDS),$(eval $(call quantized_build,$(firstword $(subst _, ,$(build))),$(lastword $(subst _, ,$(build))))))
 
 $(BUILD)/obj/%.o: %.c
 	@mkdir -p $(@D)

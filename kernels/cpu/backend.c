@@ -4,10 +4,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/sysinfo.h>
 
 #include "core/backend.h"
+#include "cpu/quantized.h"
 #include "cpu/tile_ops.h"
 
 // clang-format off
@@ -30,7 +32,6 @@
   X(mask, build) \
   X(norm, build) \
   X(optim, build) \
-  X(quantized, build) \
   X(random, build) \
   X(rope, build) \
   X(softmax, build)
@@ -56,30 +57,46 @@ const TileOps *tile_ops[COMPUTE_TYPES] = {&tile_ops_float_plain, &tile_ops_doubl
                                           &tile_ops_int64_plain};
 extern const Kernel generated_kernel;
 
+extern const QuantizedKernels quantized_kernels_plain, quantized_kernels_avx2,
+    quantized_kernels_vnni, quantized_kernels_neon;
+const QuantizedKernels *quantized_kernels = &quantized_kernels_plain;
+bool cpu_dots_bfloat16;
+
 #define CHOOSE(type, build) (builds[type] = (build), tile_ops[type] = &tile_ops_##build)
 
-// NEAP_ISA=plain or avx2 holds the choice down.
+// NEAP_ISA=plain, avx2 or avx512 holds the choice down. The last leaves out bfloat16 instructions.
 static const char *choose_builds(void) {
-  const char *chosen = "plain";
-#ifdef __x86_64__
-  const char *limit = getenv("NEAP_ISA");
+  const char *chosen = "plain", *limit = getenv("NEAP_ISA");
   if (limit && strcmp(limit, "plain") == 0) return chosen;
+#ifdef __x86_64__
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return chosen;
   CHOOSE(FLOAT32, float_avx2);
   CHOOSE(FLOAT64, double_avx2);
+  quantized_kernels = &quantized_kernels_avx2;  // every processor with AVX2 has F16C
   chosen = "avx2";
   if (limit && strcmp(limit, "avx2") == 0) return chosen;
   if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq")) {
     CHOOSE(FLOAT32, float_avx512);
     chosen = "avx512";
+    if (!__builtin_cpu_supports("avx512vnni")) return chosen;
+    quantized_kernels = &quantized_kernels_vnni;
+    cpu_dots_bfloat16 =
+        __builtin_cpu_supports("avx512bf16") && !(limit && strcmp(limit, chosen) == 0);
+  }
+#elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {
+    quantized_kernels = &quantized_kernels_neon;
+    chosen = "neon";
   }
 #endif
   return chosen;
 }
 
 static const Kernel *find(const char *name, DType compute) {
-  const Kernel *kernel = strcmp(name, generated_kernel.name) == 0 ? &generated_kernel : NULL;
+  if (strcmp(name, generated_kernel.name) == 0) return &generated_kernel;
+  if (strcmp(name, quantized_kernels->linear.name) == 0) return &quantized_kernels->linear;
+  const Kernel *kernel = kernel_find(quantized_kernels->rounding, name);
   for (const Kernel *const *family = builds[compute]; *family && !kernel; family++) {
     kernel = kernel_find(*family, name);
   }

@@ -42,6 +42,11 @@ neap.train = require "neap.train"
 neap.plot = require "neap.tools.plot"
 neap.progress = require "neap.tools.progress"
 
+---@type fun(model: Module, type: string, options: { skip: string[]? }?): Module
+function neap.quantize(...) return require("neap.models.quantize").quantize(...) end
+---@type fun(model: Module): Module
+function neap.dequantize(...) return require("neap.models.quantize").dequantize(...) end
+
 neap.lora = {} ---@type neap.lora
 for _, name in ipairs { "attach", "without", "merge", "save", "load" } do
   neap.lora[name] = function(...) return require("neap.models.lora")[name](...) end

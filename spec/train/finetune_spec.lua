@@ -20,7 +20,10 @@ local function said(role, content) return { role = role, content = content } end
 local function records(count, make)
   local list = {}
   for i = 1, count do
-    list[i] = make(("the dog "):rep(i % 5) .. (i % 2 == 0 and "fox" or "dog"), i % 2 == 0 and "quick" or "lazy dog")
+    list[i] = make(
+      ("the dog "):rep(i % 5) .. (i % 2 == 0 and "fox" or "dog"),
+      i % 2 == 0 and "quick" or "lazy dog"
+    )
   end
   return list
 end
@@ -28,13 +31,16 @@ end
 local function reply(ask, answer) return { prompt = ask, completion = answer } end
 local function pair(ask, answer) return { prompt = ask, chosen = answer, rejected = "over" } end
 local function prompt(ask) return { prompt = ask, letter = "o" } end
-local function chat(ask, answer) return { messages = { said("user", ask), said("assistant", answer) } } end
+local function chat(ask, answer)
+  return { messages = { said("user", ask), said("assistant", answer) } }
+end
 
 on_devices("fine-tuning", function(device)
   local folder, tok
 
   local function save_base(class, template)
-    local config = { vocab = tok.size, context = 96, layers = 1, width = 32, heads = 2, stop = tok:id "<end>" }
+    local config =
+      { vocab = tok.size, context = 96, layers = 1, width = 32, heads = 2, stop = tok:id "<end>" }
     tok.chat_template = template
     neap.models.save(folder .. "base", neap.models[class](config), { tokenizer = tok })
   end
@@ -42,7 +48,11 @@ on_devices("fine-tuning", function(device)
   before_each(function()
     neap.seed(1)
     folder = files.make_folder()
-    tok = neap.tokenizer.train(TEXT, 300, { special_tokens = { "<end>", "<|im_start|>", "<|im_end|>" } })
+    tok = neap.tokenizer.train(
+      TEXT,
+      300,
+      { special_tokens = { "<end>", "<|im_start|>", "<|im_end|>" } }
+    )
     save_base("Llama", CHATML)
   end)
   after_each(function() process.shell('rm -r "$1"', folder) end)
@@ -69,7 +79,16 @@ on_devices("fine-tuning", function(device)
   end
 
   local function command(list, out, flags)
-    local words = { "bin/neap", "finetune", "--model", folder .. "base", "--data", write(list), "--out", folder .. out }
+    local words = {
+      "bin/neap",
+      "finetune",
+      "--model",
+      folder .. "base",
+      "--data",
+      write(list),
+      "--out",
+      folder .. out,
+    }
     for word in (flags .. " --precision float32 --device " .. device):gmatch "%S+" do
       words[#words + 1] = word
     end
@@ -77,11 +96,27 @@ on_devices("fine-tuning", function(device)
   end
 
   local function generate(out, text)
-    return (process.run { "bin/neap", "generate", "--model", folder .. out, "--prompt", text, "--top-k", "1" })
+    return (
+      process.run {
+        "bin/neap",
+        "generate",
+        "--model",
+        folder .. out,
+        "--prompt",
+        text,
+        "--top-k",
+        "1",
+      }
+    )
   end
 
   it("takes the mean loss of the replies alone, as if each row ran by itself", function()
-    local turns = { said("user", "fox"), said("assistant", "<end> dog"), said("user", "the"), said("assistant", "lazy") }
+    local turns = {
+      said("user", "fox"),
+      said("assistant", "<end> dog"),
+      said("user", "the"),
+      said("assistant", "lazy"),
+    }
     local list = {
       { messages = turns },
       { prompt = { unpack(turns, 1, 3) }, completion = { turns[4] } },
@@ -92,12 +127,16 @@ on_devices("fine-tuning", function(device)
       save_base(class, CHATML)
       local model, total, count = neap.models.load(folder .. "base"), 0, 0
       local function add(before, text, ending)
-        local learnt = tok:encode(text, { split_special_tokens = true }):pad(1, 0, 1, { value = tok:id(ending) })
-        local logits = model(neap.cat { before, learnt }:unsqueeze(1))[1]:narrow(1, #before, #learnt)
-        total, count = total + neap.cross_entropy(logits, learnt, { reduction = "sum" }):item(), count + #learnt
+        local learnt =
+          tok:encode(text, { split_special_tokens = true }):pad(1, 0, 1, { value = tok:id(ending) })
+        local logits =
+          model(neap.cat { before, learnt }:unsqueeze(1))[1]:narrow(1, #before, #learnt)
+        total, count =
+          total + neap.cross_entropy(logits, learnt, { reduction = "sum" }):item(), count + #learnt
       end
       for _, case in ipairs { { 1, "<end> dog" }, { 3, "lazy" }, { 3, "lazy" }, { 0, "brown fox" } } do
-        local before = case[1] > 0 and { unpack(turns, 1, case[1]) } or { said("user", "the quick") }
+        local before = case[1] > 0 and { unpack(turns, 1, case[1]) }
+          or { said("user", "the quick") }
         add(tok:chat(before, { add_generation_prompt = true }), case[2], "<|im_end|>")
       end
       add(tok:encode "over", " the dog", "<end>")
@@ -110,7 +149,10 @@ on_devices("fine-tuning", function(device)
   it("takes the same steps in any number of passes", function()
     for _, make in ipairs { reply, pair } do
       local function losses(pass_tokens)
-        return tune(records(20, make), { steps = 4, batch = 7, lr = 0.003, pass_tokens = pass_tokens }).step
+        return tune(
+          records(20, make),
+          { steps = 4, batch = 7, lr = 0.003, pass_tokens = pass_tokens }
+        ).step
       end
       local whole, parted = losses(4096), losses(16)
       for step, metrics in ipairs(whole) do
@@ -122,42 +164,65 @@ on_devices("fine-tuning", function(device)
 
   it("records its step a few times, whatever the lengths", function()
     local model, traced = neap.models.load(folder .. "base", { device = device }), 0
-    model.norm:register_forward_hook(function(self) traced = traced + (self.training and 1 or 0) end)
+    model.norm:register_forward_hook(
+      function(self) traced = traced + (self.training and 1 or 0) end
+    )
     local list = records(120, reply)
     tune(list, { model = model, tokenizer = tok, steps = 60, batch = 3, held_out = 0 })
     assert.is_true(traced <= 8, traced)
   end)
 
   it("leaves a model that answers and stops, with or without a template", function()
-    for name, case in pairs { own = { CHATML, chat }, labelled = { nil, chat }, plain = { nil, reply } } do
+    for name, case in pairs {
+      own = { CHATML, chat },
+      labelled = { nil, chat },
+      plain = { nil, reply },
+    } do
       save_base("Llama", case[1])
-      local output, status = process.run(command(records(20, case[2]), name, "--steps 150 --batch 8 --lr 0.01"))
+      local output, status =
+        process.run(command(records(20, case[2]), name, "--steps 150 --batch 8 --lr 0.01"))
       assert.equal(0, status, output)
-      assert.matches(name == "plain" and "^the dog foxquick\n" or "^quick\n", generate(name, "the dog fox"))
+      assert.matches(
+        name == "plain" and "^the dog foxquick\n" or "^quick\n",
+        generate(name, "the dog fox")
+      )
     end
   end)
 
   it("saves an adapter, or with merge the same model whole", function()
     local ids, logits = neap.arange(1, 8):unsqueeze(1), {}
     for i, out in ipairs { "adapter", "whole" } do
-      local _, _, model = tune(records(9, reply), { lora = 2, lr = 0.02, out = out, merge = i == 2, save_seconds = 0 })
+      local _, _, model = tune(
+        records(9, reply),
+        { lora = 2, lr = 0.02, out = out, merge = i == 2, save_seconds = 0 }
+      )
       logits[i] = neap.models.load(folder .. out)(ids)
       expect.close(logits[i], model(ids:to(device)):to "cpu", 1e-4)
-      assert.same({ tok:id "<end>", tok:id "<|im_end|>" }, neap.models.load(folder .. out).config.stop)
+      assert.same(
+        { tok:id "<end>", tok:id "<|im_end|>" },
+        neap.models.load(folder .. out).config.stop
+      )
     end
     expect.close(logits[1], logits[2], 1e-5)
     assert.equal("adapter_config.json", files.list(folder .. "adapter")[1])
-    local events = tune(records(9, pair), { model = folder .. "adapter", lora = 2, lr = 0, out = "next" })
+    local events =
+      tune(records(9, pair), { model = folder .. "adapter", lora = 2, lr = 0, out = "next" })
     assert.matches("saved whole", events.note[1])
     expect.close(logits[1], neap.models.load(folder .. "next")(ids), 1e-5)
   end)
 
   it("learns a preference, from replies or from whole conversations", function()
     local function whole(ask, answer)
-      return { prompt = ask, chosen = chat(ask, answer).messages, rejected = chat(ask, "over").messages }
+      return {
+        prompt = ask,
+        chosen = chat(ask, answer).messages,
+        rejected = chat(ask, "over").messages,
+      }
     end
     for _, lora in ipairs { false, 4 } do
-      local function run(make) return tune(records(20, make), { steps = 20, lr = 0.02, lora = lora or nil }).validation end
+      local function run(make)
+        return tune(records(20, make), { steps = 20, lr = 0.02, lora = lora or nil }).validation
+      end
       local scores = run(pair)
       assert.near(math.log(2), scores[1].loss, 1e-6)
       assert.is_true(scores[2].loss < 0.67 and scores[2].margin > 0)
@@ -173,7 +238,9 @@ on_devices("fine-tuning", function(device)
     assert.equal(0, status, output)
     local before, after = output:match "validation.- reward (%S+).*validation.- reward (%S+)"
     assert.is_true(tonumber(before) < 1 and tonumber(after) > 4, output)
-    expect.error(function() tune(records(2, prompt), { reward = function() end }) end, "data.jsonl:1 is nil")
+    expect.error(function()
+      tune(records(2, prompt), { reward = function() end })
+    end, "data.jsonl:1 is nil")
   end)
 
   it("resumes to the same bits, and refuses another run's folder", function()
@@ -183,7 +250,8 @@ on_devices("fine-tuning", function(device)
       grpo = { prompt, { lora = 2, reward = load(REWARD)(), max_tokens = 5, beta = 0.1 } },
     } do
       local function run(out, on_event, lr)
-        local options = { out = name .. out, steps = 7, batch = 3, lr = lr or 0.01, on_event = on_event }
+        local options =
+          { out = name .. out, steps = 7, batch = 3, lr = lr or 0.01, on_event = on_event }
         for key, value in pairs(case[2]) do
           options[key] = value
         end
@@ -193,7 +261,9 @@ on_devices("fine-tuning", function(device)
       assert.equal(1, run("broken", function() ffi.C.raise(15) end).step)
       expect.error(function() run("broken", nil, 0.02) end, "another run", "lr")
       assert.equal(7, run("broken").step)
-      local function checkpoint(out) return files.read(folder .. name .. out .. "/training/checkpoint.safetensors") end
+      local function checkpoint(out)
+        return files.read(folder .. name .. out .. "/training/checkpoint.safetensors")
+      end
       assert.is_true(checkpoint "whole" == checkpoint "broken", name)
     end
   end)
@@ -212,7 +282,10 @@ on_devices("fine-tuning", function(device)
     end
     local list = records(12, reply)
     list[3], list[5] = reply(TEXT, "a"), reply("a", TEXT)
-    assert.matches("^skipped 2 of 12 rows.*data.jsonl:3: it has %d+ tokens", tune(list, { steps = 1 }).note[1])
+    assert.matches(
+      "^skipped 2 of 12 rows.*data.jsonl:3: it has %d+ tokens",
+      tune(list, { steps = 1 }).note[1]
+    )
     expect.error(function() tune(list, { long_rows = "refuse" }) end, "data.jsonl:3: it has")
     expect.error(function() tune(list, { context = 2 }) end, "every row is too long")
     expect.error(function() tune({}, {}) end, "nothing to learn")
@@ -222,13 +295,15 @@ on_devices("fine-tuning", function(device)
   it("gives under mpirun the losses of one process", function()
     if mpirun.absent then return pending(mpirun.absent) end
     for name, make in pairs { supervised = reply, dpo = pair } do
-      local list, flags = records(13, make), "--steps 6 --batch 5 --lr 0.01 --pass-tokens 16 --lora 2"
+      local list, flags =
+        records(13, make), "--steps 6 --batch 5 --lr 0.01 --pass-tokens 16 --lora 2"
       local shared, status = mpirun.run(2, command(list, name, flags .. " --shard"))
       assert.equal(0, status, shared)
       local function loss(printed) return tonumber(printed:match "step 6: validation loss (%S+)") end
       assert.near(loss(process.run(command(list, name .. "alone", flags))), loss(shared), 2e-4)
     end
-    local flags = "--steps 3 --batch 1 --max-tokens 4 --reward " .. files.write(folder .. "reward.lua", REWARD)
+    local flags = "--steps 3 --batch 1 --max-tokens 4 --reward "
+      .. files.write(folder .. "reward.lua", REWARD)
     local output, status = mpirun.run(2, command(records(13, prompt), "grpo", flags))
     assert.equal(0, status, output)
   end)

@@ -25,7 +25,8 @@ describe("the tuning objectives", function()
   end)
 
   it("GRPO follows the advantage, until the ratio is clipped", function()
-    local scores, mask = leaf { { -1, -2, 0 / 0 }, { -1, -2, -3 } }, neap.arange(1, 6):ne(3):view(2, 3)
+    local scores, mask =
+      leaf { { -1, -2, 0 / 0 }, { -1, -2, -3 } }, neap.arange(1, 6):ne(3):view(2, 3)
     local advantages = leaf({ 2, -1 }):detach()
     train.grpo_loss(scores, advantages, mask):backward()
     expect.close({ { -0.4, -0.4, 0 }, { 0.2, 0.2, 0.2 } }, scores.grad)
@@ -36,6 +37,9 @@ describe("the tuning objectives", function()
       train.grpo_loss(scores, advantages, mask, { reference = scores + 1, beta = 0.5 })
     expect.close(math.exp(1) - 2, divergence)
     expect.close(-0.2 + (math.exp(1) - 2) / 2, loss)
-    expect.error(function() train.grpo_loss(scores, advantages, mask, { beta = 1 }) end, "reference")
+    expect.error(
+      function() train.grpo_loss(scores, advantages, mask, { beta = 1 }) end,
+      "reference"
+    )
   end)
 end)

@@ -80,7 +80,9 @@ static Error infer_quantized_linear(Call *call) {
                 dtype_name(shape.dtype));
   }
   int parts = call->inputs - QUANTIZED_PARTS;
-  if (parts < 1 || call->attrs != parts * PART_ATTRS) return fail("each part needs its layout");
+  if (parts < 1 || parts > MOST_PARTS || call->attrs != parts * PART_ATTRS) {
+    return fail("it takes 1 to %d parts, each with its layout", MOST_PARTS);
+  }
   int64_t rows = 0;
   for (int part = 0; part < parts; part++) TRY(check_part(call, part, &rows));
   shape.shape[shape.ndim - 1] = rows;

@@ -45,10 +45,18 @@ static const WeightType weight_types[WEIGHT_TYPES] = {BLOCK_TYPES(BLOCK_ROW)
 // attributes: its type, and 0 or the rows of a head whose two halves are interleaved.
 enum { QUANTIZED_X, QUANTIZED_BIAS, QUANTIZED_PARTS };
 enum { PART_TYPE, PART_INTERLEAVED, PART_ATTRS };
+enum { MOST_PARTS = 32 };
 
 // Where a stored row belongs in its part.
 static inline int64_t row_place(int64_t stored, int64_t interleaved) {
   if (!interleaved) return stored;
   int64_t within = stored % interleaved;
   return stored - within + within / 2 + within % 2 * (interleaved / 2);
+}
+
+// The reverse.
+static inline int64_t row_stored(int64_t place, int64_t interleaved) {
+  if (!interleaved) return place;
+  int64_t within = place % interleaved, half = interleaved / 2;
+  return place - within + within % half * 2 + within / half;
 }

@@ -3,6 +3,7 @@
 #include "ops/matmul.h"
 
 #include "cpu/gemm.h"
+#include "cpu/quantized.h"
 #include "ops/grouped.h"
 
 enum { CONVERTED_SIDE = 384, FLOPS_AN_ELEMENT = 16 };
@@ -93,16 +94,26 @@ static void multiply_range(const void *context, int64_t begin, int64_t end, int 
   for (int64_t item = begin; item < end; item++) multiply_block(job, item, scratch);
 }
 
-static size_t matmul_workspace(const Launch *launch) {
+static size_t blocks_workspace(const Launch *launch) {
   Job job = plan(launch);
   return scratch_bytes(parallel_parts(job.p.batch * job.down * job.across, job.cost), job.scratch);
 }
 
-static Error matmul(const Launch *launch) {
+static Error multiply_blocks(const Launch *launch) {
   TRY(gemm_open());
   Job job = plan(launch);
   parallel_for(job.p.batch * job.down * job.across, job.cost, multiply_range, &job);
   return NULL;
+}
+
+static size_t matmul_workspace(const Launch *launch) {
+  bool is_half = quantized_kernels->suits_half(launch);
+  return is_half ? quantized_kernels->half_matmul.workspace(launch) : blocks_workspace(launch);
+}
+
+static Error matmul(const Launch *launch) {
+  bool is_half = quantized_kernels->suits_half(launch);
+  return is_half ? quantized_kernels->half_matmul.run(launch) : multiply_blocks(launch);
 }
 
 static Error check_counts(const Array *counts, int64_t rows) {
@@ -158,8 +169,8 @@ static Error grouped_matmul(const Launch *launch) {
     one.out = &out;
     one.attr = (double[]){1, out.dtype};
     if (array_count(&out) == 0) continue;
-    if (matmul_workspace(&one) > grouped_workspace(launch)) return fail("the scratch is too small");
-    TRY(matmul(&one));
+    if (blocks_workspace(&one) > grouped_workspace(launch)) return fail("the scratch is too small");
+    TRY(multiply_blocks(&one));
   }
   return NULL;
 }

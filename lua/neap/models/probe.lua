@@ -15,7 +15,9 @@ local probe = {}
 local SHORT, LONG = 16, 256
 
 local IS_PER_TOKEN = {}
-for name in ("Linear LoRA Embedding LayerNorm RMSNorm Dropout Identity MLP GatedMLP Block"):gmatch "%S+" do
+for name in
+  ("Linear LoRA Embedding LayerNorm RMSNorm Dropout Identity MLP GatedMLP Block"):gmatch "%S+"
+do
   IS_PER_TOKEN[name] = true
 end
 

@@ -54,6 +54,7 @@ end
 ---@return Tensor weight [O, I] of the base, with the change added
 function LoRA:merged()
   local weight = self.base.weight
+  if not neap.is_tensor(weight) then weight = weight:dequantize() end
   return (weight + spread(self):matmul(self.down.weight)):to(weight.dtype)
 end
 

@@ -44,7 +44,9 @@ function paths.walk(root, visit, is_shallow)
     for _, key in ipairs(ordered_keys(owner)) do
       local value, name = rawget(owner, key), prefix .. tostring(key)
       local is_module = modules.is_module(value)
-      if check.is_weight(value) or (is_module and not open[value]) then visit(name, value, owner, key) end
+      if check.is_weight(value) or (is_module and not open[value]) then
+        visit(name, value, owner, key)
+      end
       if (is_plain(value) or (is_module and not is_shallow)) and not open[value] then
         descend(value, name .. ".")
       end

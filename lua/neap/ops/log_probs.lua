@@ -137,7 +137,7 @@ function log_probs.of_head(head, classes, x, targets)
 end
 
 ---@param x Tensor [..., C]
----@param weight Tensor [V, C]
+---@param weight Tensor|Quantized [V, C]
 ---@param bias Tensor?
 ---@param targets Tensor [...]
 ---@return Tensor
@@ -145,6 +145,16 @@ function log_probs.of_linear(x, weight, bias, targets)
   if weight.ndim ~= 2 or x.ndim == 0 or x:size(-1) ~= weight:size(2) then
     local format = "x has shape %s and the weight has %s; they must be [..., C] and [V, C]"
     check.fail("log_probs", format, check.shape_text(x.shape), check.shape_text(weight.shape))
+  end
+  if check.is_quantized(weight) then
+    local linear = require("neap.ops.quantized").linear
+    bias = bias and core.pin(core.share(bias))
+    return log_probs.of_head(
+      function(rows) return linear(rows, weight, bias) end,
+      #weight,
+      x,
+      targets
+    )
   end
   local records = core.modes()
   local is_trained = records and (weight.requires_grad or bias and bias.requires_grad)

@@ -114,7 +114,7 @@ end)
 ---@type fun(x: Tensor, weight: Tensor, targets: Tensor, options: { bias: Tensor? }?): Tensor
 M.linear_log_probs = define(
   "linear_log_probs",
-  "x weight targets",
+  "x weight:weight targets",
   { bias = { "tensor" } },
   function(x, weight, targets, options)
     return require("neap.ops.log_probs").of_linear(x, weight, options.bias, targets)

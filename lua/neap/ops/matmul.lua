@@ -98,7 +98,9 @@ M.matmul_bt = define(
 ---x·weightᵀ + bias, where the weight is [out, in].
 ---@type fun(x: Tensor, weight: Tensor|Quantized, bias: Tensor?): Tensor
 M.linear = define("linear", "x weight:weight bias?", {}, function(x, weight, bias)
-  if check.is_quantized(weight) then return require("neap.ops.quantized").linear(x, weight, bias) end
+  if check.is_quantized(weight) then
+    return require("neap.ops.quantized").linear(x, weight, bias)
+  end
   if weight.ndim ~= 2 then
     check.fail(
       "linear",

@@ -71,10 +71,24 @@ end
 ---@return integer width
 local function width_of(part)
   local type, data, head = type_named(part.type), part.data, part.interleaved or 2
-  if data.dtype ~= "uint8" or data.ndim ~= 2 or data:numel() == 0 or data:size(2) % type.bytes > 0 then
-    check.fail("quantize", "%s needs a uint8 matrix with rows of %d-byte blocks", part.type, type.bytes)
+  if
+    data.dtype ~= "uint8"
+    or data.ndim ~= 2
+    or data:numel() == 0
+    or data:size(2) % type.bytes > 0
+  then
+    check.fail(
+      "quantize",
+      "%s needs a uint8 matrix with rows of %d-byte blocks",
+      part.type,
+      type.bytes
+    )
   elseif data.device ~= "cpu" then
-    check.fail("quantize", "a quantised weight runs only on the CPU, and this is on %s", data.device)
+    check.fail(
+      "quantize",
+      "a quantised weight runs only on the CPU, and this is on %s",
+      data.device
+    )
   elseif part.interleaved and (head % 2 ~= 0 or #data % head ~= 0) then
     check.fail("quantize", "%d rows are not interleaved heads of %s", #data, head)
   end
@@ -116,7 +130,9 @@ end
 ---@param x Tensor [rows, width]
 ---@param type string
 ---@return neap.Part
-function quantized.round(x, type) return { type = type, data = ops.quantize(x, type_named(type).id) } end
+function quantized.round(x, type)
+  return { type = type, data = ops.quantize(x, type_named(type).id) }
+end
 
 ---@param blocks Tensor [rows, bytes]
 ---@param id integer
@@ -190,7 +206,9 @@ end
 ---@param weight Quantized
 ---@return Tensor
 function quantized.embedding(ids, weight)
-  if weight.blocks[2] or weight.layouts[2] > 0 then refuse "lookup while it is stacked or interleaved" end
+  if weight.blocks[2] or weight.layouts[2] > 0 then
+    refuse "lookup while it is stacked or interleaved"
+  end
   return ops.dequantize(ops.embedding(ids, weight.blocks[1]), weight.layouts[1], weight.dtype)
 end
 

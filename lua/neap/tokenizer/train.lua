@@ -66,12 +66,8 @@ return function(text, size, special_tokens, config)
     model.merges[i] = { left, right }
     model.vocab[left .. right], tokens[#tokens + 1] = #tokens, left .. right
   end
-  return bpe.new(
-    "train",
-    "the result",
-    {
-      ["tokenizer.json"] = json.encode(description),
-      ["tokenizer_config.json"] = config and json.encode(config),
-    }
-  )
+  return bpe.new("train", "the result", {
+    ["tokenizer.json"] = json.encode(description),
+    ["tokenizer_config.json"] = config and json.encode(config),
+  })
 end

@@ -83,7 +83,8 @@ function Tuning:set_lengths()
   self.window = options.context or math.min(defaults.window, limit)
   if not options.reward then return end
   self.group = options.group or GROUP
-  self.reply_tokens = options.max_tokens or math.min(defaults.reply_tokens, math.ceil(self.context / 2))
+  self.reply_tokens = options.max_tokens
+    or math.min(defaults.reply_tokens, math.ceil(self.context / 2))
 end
 
 ---@return Module that holds the parameters to train, which are all that a checkpoint needs
@@ -92,7 +93,10 @@ function Tuning:choose_parameters()
   local options, trained, total = self.options, module.class "Trained"(), 0
   if options.lora then
     local alpha, dropout, targets = options.lora_alpha, options.lora_dropout, options.lora_targets
-    lora.attach(self.model, { rank = options.lora, alpha = alpha, dropout = dropout, targets = targets })
+    lora.attach(
+      self.model,
+      { rank = options.lora, alpha = alpha, dropout = dropout, targets = targets }
+    )
   end
   for _, entry in ipairs(self.model:named_parameters()) do
     trained[entry[1]], total = entry[2].requires_grad and entry[2] or nil, total + entry[2]:numel()
@@ -114,7 +118,8 @@ end
 function Tuning:count_steps()
   local options, epoch = self.options, self.dataset.count / self.dataset.batch
   local default = math.max(epoch, math.min(MOST_EPOCHS * epoch, LEAST_STEPS))
-  return options.steps or math.max(math.ceil(options.epochs and options.epochs * epoch or default), 1)
+  return options.steps
+    or math.max(math.ceil(options.epochs and options.epochs * epoch or default), 1)
 end
 
 ---@param out string

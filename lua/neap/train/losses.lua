@@ -67,7 +67,10 @@ end
 ---@return Tensor? divergence from the reference, reduced as the loss is
 function losses.grpo_loss(log_probs, advantages, mask, options)
   local old, reference, epsilon = options.old or log_probs, options.reference, options.epsilon
-  if advantages.ndim == log_probs.ndim - 1 and advantages:numel() * log_probs:size(-1) == mask:numel() then
+  if
+    advantages.ndim == log_probs.ndim - 1
+    and advantages:numel() * log_probs:size(-1) == mask:numel()
+  then
     advantages = advantages:unsqueeze(-1):expand(log_probs.shape)
   end
   local others = { advantages = advantages, mask = mask, old = old, reference = reference }

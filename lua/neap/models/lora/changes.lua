@@ -188,8 +188,9 @@ function changes.merge(model)
     local layer, weight = site.layer, site.layer.base.weight
     if not result_of[layer.up] then
       local sum = merged(layer)
-      result_of[layer.up] = is_held[weight] and module.parameter(sum) or weight
-      if not is_held[weight] then weight:detach():copy_(sum) end
+      local is_kept = is_held[weight] or check.is_quantized(weight)
+      result_of[layer.up] = is_kept and module.parameter(sum) or weight
+      if not is_kept then weight:detach():copy_(sum) end
       core.free(sum)
     end
     site.owner[site.key], layer.base.weight = layer.base, result_of[layer.up]

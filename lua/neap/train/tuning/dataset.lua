@@ -42,12 +42,13 @@ end
 function Dataset.open(options)
   local next_record = records_of(options)
   local peeked = { next_record() }
-  return peeked[1], function()
-    if not peeked then return next_record() end
-    local record, place = unpack(peeked)
-    peeked = nil
-    return record, place
-  end
+  return peeked[1],
+    function()
+      if not peeked then return next_record() end
+      local record, place = unpack(peeked)
+      peeked = nil
+      return record, place
+    end
 end
 
 ---@param tuning neap.Tuning
@@ -58,9 +59,14 @@ function Dataset:add(tuning, example, place)
   local length = math.max(#example[1], #(example[2] or {})) + (tuning.reply_tokens or -1)
   if length > tuning.context then
     local with = reply > 0 and " with its reply" or ""
-    local problem = ("it has %d tokens%s, and the context is %d"):format(length, with, tuning.context)
+    local problem = ("it has %d tokens%s, and the context is %d"):format(
+      length,
+      with,
+      tuning.context
+    )
     if tuning.options.long_rows == "refuse" then error(problem, 0) end
-    self.skipped, self.first_skipped = self.skipped + 1, self.first_skipped or place .. ": " .. problem
+    self.skipped, self.first_skipped =
+      self.skipped + 1, self.first_skipped or place .. ": " .. problem
     return
   end
   for _, sequence in ipairs(example) do
@@ -82,12 +88,18 @@ function Dataset.read(tuning, beside)
     index = index + 1
     local ok, problem = pcall(tuning.objective.read, tuning, record, function(example)
       if options.reward then
-        example.note, example.place = json.encode(type(options.data) == "table" and index or record), place
+        example.note, example.place =
+          json.encode(type(options.data) == "table" and index or record), place
       end
       self:add(tuning, example, place)
     end)
     if not ok then
-      check.fail("finetune", "%s: %s", place, (tostring(problem):gsub("^[^\n]-:%d+: [%w_.]+: ", "")))
+      check.fail(
+        "finetune",
+        "%s: %s",
+        place,
+        (tostring(problem):gsub("^[^\n]-:%d+: [%w_.]+: ", ""))
+      )
     elseif core.clock() - told_at >= PROGRESS_SECONDS then
       tuning.say(("encoded %d records"):format(index))
       told_at = core.clock()

@@ -30,7 +30,12 @@ return function(options)
   end
   for name, words in pairs(CHOICES) do
     if not (options[name]:find "^%a+$" and words:find(" " .. options[name] .. " ")) then
-      refuse("%s is %s; it must be one of:%s", name, check.describe(options[name]), words:sub(1, -2))
+      refuse(
+        "%s is %s; it must be one of:%s",
+        name,
+        check.describe(options[name]),
+        words:sub(1, -2)
+      )
     end
   end
   if options.steps and options.epochs then refuse "give steps or epochs, not both" end

@@ -54,7 +54,10 @@ local function longest_first(lengths)
   for i in ipairs(lengths) do
     order[i] = i
   end
-  table.sort(order, function(a, b) return lengths[a] > lengths[b] or lengths[a] == lengths[b] and a < b end)
+  table.sort(
+    order,
+    function(a, b) return lengths[a] > lengths[b] or lengths[a] == lengths[b] and a < b end
+  )
   return order
 end
 

@@ -27,7 +27,10 @@ local function messages_in(record, field, role)
   end
   for i, message in ipairs(value) do
     local content = type(message) == "table" and (message.content or message.tool_calls)
-    if not (type(content) == "string" or type(content) == "table") or type(message.role) ~= "string" then
+    if
+      not (type(content) == "string" or type(content) == "table")
+      or type(message.role) ~= "string"
+    then
       refuse("message %d of %s needs a role and a content, both strings", i, field)
     end
   end
@@ -65,7 +68,8 @@ function records.supervised(tuning, record, add)
   if column or not (record.messages or record.prompt or record.completion) then
     local text = record[column or "text"]
     if type(text) ~= "string" then
-      local wanted = column and "a string in " .. column or "messages, a prompt and a completion, or a text"
+      local wanted = column and "a string in " .. column
+        or "messages, a prompt and a completion, or a text"
       refuse("it needs %s; its fields are %s", wanted, check.key_list(record):sub(1, 200))
     end
     speech:text(text, tuning.window, function(sequence) add { sequence } end)

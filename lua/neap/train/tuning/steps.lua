@@ -99,8 +99,10 @@ function steps.stepper(tuning, opt, count)
     local weight, tokens = weigh(tuning, examples)
     local scale = #layouts * job.size / weight -- the step takes the mean of its parts and ranks
     opt.lr_scale = rate(step)
-    local metrics =
-      update(#layouts, function(i) return packer:part(examples, layouts[i], most, scale) end)
+    local metrics = update(
+      #layouts,
+      function(i) return packer:part(examples, layouts[i], most, scale) end
+    )
     metrics.lr, metrics.tokens = opt.lr * opt.lr_scale, tokens
     if totals then
       metrics.reward, metrics.reply_tokens = totals[1] / totals[3], totals[2] / totals[3]

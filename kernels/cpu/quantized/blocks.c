@@ -1,9 +1,5 @@
 // The layouts of the blocks. Each is a list of fields, which serves to read it and to write it.
-#include "cpu/blocks.h"
-
-#include <stddef.h>
-
-#include "core/element.h"
+#include "cpu/quantized/blocks.h"
 
 // `bits` bits of each of `count` numbers, from bit `shift` up. The first `run` numbers take the
 // low bits of `run` bytes, the next take the bits above, and so on until the bytes are full.
@@ -46,8 +42,6 @@ static const Layout layouts[] = {
 };
 // clang-format on
 
-#define INLINE static inline __attribute__((always_inline))
-
 // Reads a field into `block`, or writes it into `bytes`.
 INLINE void move_field(const Field *field, uint8_t *restrict bytes, uint8_t *restrict block,
                        bool writes) {
@@ -64,12 +58,7 @@ INLINE void move_field(const Field *field, uint8_t *restrict bytes, uint8_t *res
   }
 }
 
-static float read_half(const uint8_t *at) { return narrow_decode(at[0] | at[1] << 8, 5, 10); }
-
-static void write_half(uint8_t *at, float x) {
-  uint32_t bits = narrow_encode(x, 5, 10);
-  at[0] = (uint8_t)bits, at[1] = (uint8_t)(bits >> 8);
-}
+static void write_half(uint8_t *at, float x) { *(Half *)at = (uint16_t)narrow_encode(x, 5, 10); }
 
 INLINE void unpack(WeightTypeId type, const uint8_t *bytes, Unpacked *block) {
   const Layout *layout = &layouts[type];
@@ -82,34 +71,35 @@ INLINE void unpack(WeightTypeId type, const uint8_t *bytes, Unpacked *block) {
   }
   for (int i = 0; i < values; i++) block->values[i] = (int8_t)(block->values[i] - layout->offset);
   if (values == weight_types[type].group) block->scales[0] = block->minimums[0] = 1;
-  block->scale = read_half(bytes + layout->scale_at);
+  block->scale = splat_half(bytes + layout->scale_at)[0];
   if (layout->minimum_sign) {
-    block->minimum = (float)layout->minimum_sign * read_half(bytes + layout->minimum_at);
+    block->minimum = (float)layout->minimum_sign * splat_half(bytes + layout->minimum_at)[0];
   }
 }
 
-void block_unpack(WeightTypeId type, const uint8_t *bytes, Unpacked *block) {
-#define UNPACK(name, ...) \
-  case TYPE_##name: unpack(TYPE_##name, bytes, block); break;
-  switch (type) {
-    BLOCK_TYPES(UNPACK)
-    default: break;
-  }
-}
-
-void block_pack(WeightTypeId type, const Unpacked *block, uint8_t *bytes) {
+INLINE void pack(WeightTypeId type, const Unpacked *block, uint8_t *bytes) {
   const Layout *layout = &layouts[type];
   Unpacked stored = *block;
   for (int i = 0; i < weight_types[type].values; i++) {
     stored.values[i] = (int8_t)(stored.values[i] + layout->offset);
   }
   memset(bytes, 0, (size_t)weight_types[type].bytes);
-  for (const Field *field = layout->fields; field->count; field++) {
-    move_field(field, bytes, (uint8_t *)&stored, true);
+#pragma GCC unroll 9
+  for (int i = 0; i < MOST_FIELDS; i++) {
+    if (layout->fields[i].count) move_field(&layout->fields[i], bytes, (uint8_t *)&stored, true);
   }
   write_half(bytes + layout->scale_at, block->scale);
   if (layout->minimum_sign) {
     write_half(bytes + layout->minimum_at, (float)layout->minimum_sign * block->minimum);
+  }
+}
+
+void block_pack(WeightTypeId type, const Unpacked *block, uint8_t *bytes) {
+#define PACK(name, ...) \
+  case TYPE_##name: pack(TYPE_##name, block, bytes); break;
+  switch (type) {
+    BLOCK_TYPES(PACK)
+    default: break;
   }
 }
 
@@ -134,7 +124,6 @@ void blocks_expand(WeightTypeId type, const uint8_t *bytes, int64_t count, float
   case TYPE_##name: expand(TYPE_##name, bytes, count, out); break;
   switch (type) {
     BLOCK_TYPES(EXPAND)
-    default:
-      for (int64_t i = 0; i < count; i++) out[i] = read_float(bytes, weight_types[type].dtype, i);
+    default: break;
   }
 }
