@@ -131,6 +131,7 @@ local function read_folder(source, find, find_in_adapter, options)
     check.fail("load", "%s: it has too few tensors for %.14g layers", path, c.layers)
   end
   c.tied, c.uninitialised = c.tied and is_tied, true
+  if options.as_stored and not find_in_adapter then c.dtype = weights.shared_half(tensors) or c.dtype end
   local ok, model = pcall(models[class] --[[@as function]], c)
   if not ok then check.fail("load", "%s: %s", config_path, model:gsub("^.-:%d+: [%w_]+: ", "")) end
   weights.read(path, model, tensors)
@@ -139,7 +140,7 @@ local function read_folder(source, find, find_in_adapter, options)
 end
 
 ---@param source string
----@param options table see `models.load`
+---@param options table see `models.load`; `as_stored` leaves weights in half precision if they all are
 ---@return Module
 function folder.load(source, options)
   check_precision("load", options.dtype or "float32")

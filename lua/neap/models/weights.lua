@@ -177,6 +177,17 @@ function weights.read(place, model, tensors)
   end
 end
 
+---@param tensors table<string, Tensor>
+---@return string? dtype if they all have it, and it is of half precision
+function weights.shared_half(tensors)
+  local found = nil
+  for _, x in pairs(tensors) do
+    if x.dtype ~= (found or x.dtype) or not x.dtype:find "float16$" then return nil end
+    found = x.dtype
+  end
+  return found
+end
+
 ---The model's float dtype, or one that holds all of them if it has several.
 ---@param model Module
 ---@return string

@@ -7,6 +7,7 @@ local changes = require "neap.models.lora.changes"
 local check = require "neap.base.check"
 local distributed = require "neap.distributed"
 local folder = require "neap.models.folder"
+local hub = require "neap.io.hub"
 local lora = require "neap.models.lora"
 local machine = require "neap.train.machine"
 local models = require "neap.models"
@@ -55,7 +56,8 @@ Tuning.__index = Tuning
 ---@return Module
 function Tuning:load(is_frozen)
   local dtype = is_frozen and self.precision ~= "float32" and "bfloat16" or "float32"
-  return models.load(self.options.model, { device = self.device, dtype = dtype })
+  local stays_quantized = is_frozen and self.kind == "cpu" and hub.is_gguf(self.options.model)
+  return models.load(self.options.model, { device = self.device, dtype = not stays_quantized and dtype or nil })
 end
 
 ---Finds the model, and what the objective compares it with.

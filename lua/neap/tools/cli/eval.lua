@@ -14,7 +14,7 @@ usage: neap eval --model NAME --data PATH [FLAG]...
 Prints a model's perplexity and bits per byte on texts, and its accuracy on records such as
 {"question": "Ice is", "choices": ["hot", "cold"], "answer": "cold"}.
 
-  --model NAME      a folder, or a name on the hub
+  --model NAME      a folder, a name on the hub, or a GGUF file
   --data PATH       text, JSON Lines (either may be gzipped) or Parquet, or a folder of them
   --column NAME     the field that holds each text (text) or question (question)
   --encoding NAME   of the text files (UTF-8)

@@ -23,7 +23,7 @@ and stops, and the same command goes on from there. The records decide what is l
   {"prompt": ..., "chosen": ..., "rejected": ...}      the preference, by DPO
   {"prompt": ...}, with --reward                       replies that score well, by GRPO
 
-  --model NAME          a folder, or a name on the hub
+  --model NAME          a folder, a name on the hub, or a GGUF file
   --data PATH           text, JSON Lines (either may be gzipped) or Parquet, or a folder of them
   --out FOLDER          for the result, and under training/ its checkpoint and logs
   --lora N              trains changes of this rank, and saves an adapter; by default, every weight

@@ -1,6 +1,7 @@
 -- neap generate
 local file = require "neap.io.file"
 local flags = require "neap.tools.cli.flags"
+local hub = require "neap.io.hub"
 local machine = require "neap.train.machine"
 local neap = require "neap"
 local report = require "neap.tools.cli.report"
@@ -14,7 +15,7 @@ usage: neap generate --model NAME --prompt TEXT [FLAG]...
 
 Continues the prompt, or answers it if the model chats.
 
-  --model NAME     a folder, a name on the hub, or a checkpoint of neap train --text
+  --model NAME     a folder, a name on the hub, a GGUF file, or a checkpoint of neap train --text
   --tokens N       the most that are written (200, or as many as fit)
   --temperature X  0 takes the likeliest token (the model's own, or 0.8)
   --top-k N        draws from this many of the likeliest (the model's own, or 50)
@@ -56,7 +57,7 @@ local function show(text) flags.write(report.printable(text)) end
 ---@param device string
 ---@return fun(): Tensor write which shows the text, and gives its ids
 local function folder_writer(given, device)
-  local dtype = given.dtype or (device == "cpu" and "float32" or "bfloat16")
+  local dtype = given.dtype or device ~= "cpu" and "bfloat16" or nil
   local tok = neap.tokenizer.load(given.model)
   local model = neap.models.load(given.model, { device = device, dtype = dtype })
   local prompt, lead = prompt_of(given, model, tok)
@@ -97,7 +98,7 @@ end
 return function()
   local given = flags.read(USAGE, HELP)
   neap.seed(given.seed or os.time())
-  local is_file = file.exists(given.model) and not file.exists(given.model .. "/")
+  local is_file = file.exists(given.model) and not file.exists(given.model .. "/") and not hub.is_gguf(given.model)
   local write = (is_file and checkpoint_writer or folder_writer)(
     given,
     machine.device(given.device)

@@ -23,6 +23,7 @@ Commands:
   finetune       tunes a model on texts, chats, preferences or a reward
   generate       writes text with a model
   eval           measures a model on texts or multiple-choice questions
+  quantize       writes a model as a small GGUF file
   doctor         shows devices and libraries, and runs a quick test
   help NAME      prints the reference's entry for a name
   annotations    prints definitions for editors that use the Lua language server
@@ -48,7 +49,7 @@ end
 ---@type table<string, function>
 local commands = {}
 
-for _, name in ipairs { "train", "finetune", "generate", "eval" } do
+for _, name in ipairs { "train", "finetune", "generate", "eval", "quantize" } do
   commands[name] = function() flags.try(require("neap.tools.cli." .. name)) end
 end
 
