@@ -13,7 +13,7 @@ for piece in ('4294967296 null true " , : ( ) [ ] > u8 True U64 U16 BOOL state t
 end
 
 local function damage(bytes)
-  local reach = math.random(2) == 1 and math.min(#bytes, 128) or #bytes -- headers come first
+  local reach = math.min(#bytes, ({ 128, 1024, #bytes, #bytes })[math.random(4)]) -- headers come first
   local at, kind = math.random(math.max(reach, 1)), math.random(12)
   if kind == 1 then return bytes:sub(1, at) end
   local from = math.random(math.max(#bytes, 1))
@@ -28,9 +28,13 @@ end
 local function load(path)
   local loaded = neap.load(path, { mapped = math.random(2) == 1 })
   for _, x in pairs(neap.is_tensor(loaded) and { loaded } or loaded) do
-    x:clone()
+    (neap.is_tensor(x) and x or x:dequantize()):clone()
   end
 end
+
+local function run_model(path) neap.models.load(path)(neap.ones({ 1, 1 }, { dtype = "int64" })) end
+
+local function encode(path) neap.tokenizer.load(path):encode "the quick fox" end
 
 local function read_tokens(path)
   local tokens = neap.data.token_file(path)
@@ -48,6 +52,8 @@ local function samples(folder)
     return { name, files.read(folder .. name), load }
   end
   local llm_c = require("neap.io.binary").pack("444", 20240520, 1, 8) .. ("\0"):rep(1012 + 16)
+  local blocks = neap.quantize(neap.nn.Linear(32, 2), "q4_0").weight
+  local gguf = files.read "spec/fixtures/llama.gguf"
   return {
     saved("x.npy", tensors.a),
     saved("large.npy", neap.ones(2 ^ 14)),
@@ -55,6 +61,9 @@ local function samples(folder)
     saved("packed.npz", tensors, { compress = true }),
     saved("x.safetensors", tensors, { metadata = { format = "pt" } }),
     saved("x.safetensors.index.json", tensors, { shard_bytes = 30 }),
+    saved("x.gguf", { a = tensors.a, q = blocks }, { metadata = { n = 1, list = { "a", "b" } } }),
+    { "model.gguf", gguf, run_model },
+    { "tokenizer.gguf", gguf, encode },
     { "streamed.npz", files.read "spec/fixtures/streamed.npz", load },
     { "run", files.read "spec/fixtures/checkpoint_1.safetensors", resume },
     { "summed", files.read "spec/fixtures/checkpoint_2.safetensors", resume },

@@ -81,6 +81,18 @@ describe("the hub", function()
     process.shell('chmod -R u+w "$@"; rm -r "$@"', served, home)
   end)
 
+  it("gives a GGUF file by its name in a repository, and then without the hub", function()
+    files.write(served .. "model.gguf", files.read "spec/fixtures/llama.gguf")
+    local script = [[
+      local neap, name = require "neap", "owner/model/model.gguf"
+      io.write(neap.models.load(name).config.vocab, " ", neap.tokenizer.load(name).size)
+      io.write(" ", #neap.load(name)["token_embd.weight"])
+    ]]
+    local printed, log = load(nil, script)
+    assert.same({ "272 272 272", 1 }, { printed, count(log, "GET") })
+    assert.same({ "272 272 272", "" }, { load({ HF_HUB_OFFLINE = "1" }, script) })
+  end)
+
   it("downloads once, into the cache that Python uses, and then needs no server", function()
     local output, log = load()
     assert.equal(expected, output)

@@ -131,7 +131,9 @@ local function read_folder(source, find, find_in_adapter, options)
     check.fail("load", "%s: it has too few tensors for %.14g layers", path, c.layers)
   end
   c.tied, c.uninitialised = c.tied and is_tied, true
-  if options.as_stored and not find_in_adapter then c.dtype = weights.shared_half(tensors) or c.dtype end
+  if options.as_stored and not find_in_adapter then
+    c.dtype = weights.shared_half(tensors) or c.dtype
+  end
   local ok, model = pcall(models[class] --[[@as function]], c)
   if not ok then check.fail("load", "%s: %s", config_path, model:gsub("^.-:%d+: [%w_]+: ", "")) end
   weights.read(path, model, tensors)

@@ -98,7 +98,9 @@ end
 return function()
   local given = flags.read(USAGE, HELP)
   neap.seed(given.seed or os.time())
-  local is_file = file.exists(given.model) and not file.exists(given.model .. "/") and not hub.is_gguf(given.model)
+  local is_file = file.exists(given.model)
+    and not file.exists(given.model .. "/")
+    and not hub.is_gguf(given.model)
   local write = (is_file and checkpoint_writer or folder_writer)(
     given,
     machine.device(given.device)

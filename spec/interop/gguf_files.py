@@ -1,0 +1,193 @@
+"""Holds neap's GGUF files, models and tokenizers to PyPI's gguf and to llama.cpp.
+
+Arguments name the checks to run; the default is all.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import gguf
+import numpy as np
+from huggingface_hub import hf_hub_download
+from support import llama
+from support.lua import GPT2, ROOT, SMOLLM2, TEXT, luajit
+
+TYPES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K".split()
+
+EXPAND = """
+local neap = require "neap"
+neap.save(arg[2], (neap.load(arg[1], { dtype = "float32" })))
+local tensors, metadata = neap.load(arg[1])
+neap.save(arg[3], tensors, { metadata = metadata })
+"""
+
+# As llama-perplexity: whole chunks, each begun anew, of which the second half is scored.
+PERPLEXITY = """
+local neap = require "neap"
+local model, tok = neap.models.load(arg[1]), neap.tokenizer.load(arg[1])
+local context, chunks, total = tonumber(arg[3]), tonumber(arg[4]), 0
+local ids = tok:encode(io.open(arg[2]):read "*a", { add_special_tokens = true })
+local lead = tok:encode("", { add_special_tokens = true })
+for chunk = 0, chunks - 1 do
+  local row = ids:narrow(1, chunk * context + 1, context):clone():unsqueeze(1)
+  if #lead > 0 then row[{ 1, 1 }] = lead[1] end
+  local scores = neap.no_grad(model.log_probs, model, row[{ {}, { 1, -2 } }], row[{ {}, { 2, -1 } }])
+  total = total - scores[{ 1, { context / 2 + 1, -1 } }]:mean():item()
+end
+print(math.exp(total / chunks))
+"""
+
+GREEDY = """
+local neap = require "neap"
+local model, tok = neap.models.load(arg[1]), neap.tokenizer.load(arg[1])
+local ids = tok:encode(arg[2], { add_special_tokens = true })
+local new = model:generate(ids, { max_tokens = tonumber(arg[3]), temperature = 0 })
+io.write(tok:decode(ids), tok:decode(new, { skip_special_tokens = true }))
+"""
+
+ENCODE = """
+local neap, json = require "neap", require "neap.io.json"
+local tok, results = neap.tokenizer.load(arg[1]), {}
+for i, text in ipairs(json.read("load", arg[2])) do
+  results[i] = json.list((tok:encode(text) - 1):totable())
+end
+if tok.chat_template then
+  local talk = { { role = "user", content = "Hello" }, { role = "assistant", content = "Hi" } }
+  results[#results + 1] = (tok:chat(talk) - 1):totable()
+end
+print(json.encode(results))
+"""
+
+# The weights are large, so that a mistake in any part of a model shows in its perplexity.
+CREATE = """
+local neap, json = require "neap", require "neap.io.json"
+neap.seed(1)
+local tok, config = neap.tokenizer.load(arg[4]), json.decode(arg[3])
+config.vocab, config.context, config.layers, config.width, config.heads = tok.size, 256, 2, 64, 4
+local model = neap.models[arg[2]](config)
+for _, parameter in ipairs(model:parameters()) do
+  parameter:detach():add_(neap.randn(parameter.shape) * 0.2)
+end
+neap.models.save(arg[1], model, { tokenizer = tok })
+neap.models.save(arg[1] .. ".gguf", model, { tokenizer = tok })
+"""
+
+LLAMA3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 32}
+FAMILIES = [
+    ("GPT2", {}, GPT2),
+    ("Llama", {"kv_heads": 2, "tied": False}, SMOLLM2),
+    ("Llama", {"kv_heads": 2, "head_dim": 32, "rope_scaling": LLAMA3}, SMOLLM2),
+    ("Qwen2", {"kv_heads": 2}, SMOLLM2),
+    ("Qwen3", {"kv_heads": 1, "head_dim": 32}, SMOLLM2),
+]
+
+
+def fields_of(reader: gguf.GGUFReader) -> dict[str, object]:
+    return {key: (field.types, field.contents()) for key, field in reader.fields.items()}
+
+
+def check_expansion(path: Path) -> None:
+    """neap expands the file as gguf does, and writes back what it read."""
+    floats, again = path.with_suffix(".npz"), path.with_suffix(".again.gguf")
+    luajit(path, floats, again, source=EXPAND)
+    ours, first, second = np.load(floats), gguf.GGUFReader(path), gguf.GGUFReader(again)
+    written = {tensor.name: tensor for tensor in second.tensors}
+    assert sorted(ours) == sorted(written) == sorted(tensor.name for tensor in first.tensors)
+    for tensor in first.tensors:
+        wanted = gguf.dequantize(tensor.data, tensor.tensor_type)
+        assert np.array_equal(ours[tensor.name], wanted), tensor.name
+        assert written[tensor.name].tensor_type == tensor.tensor_type, tensor.name
+        assert np.array_equal(written[tensor.name].data, tensor.data), tensor.name
+    assert fields_of(first) == fields_of(second)
+    floats.unlink()
+    again.unlink()
+
+
+def types(folder: Path) -> None:
+    random, writer = np.random.default_rng(1), gguf.GGUFWriter(folder / "types.gguf", "test")
+    for name in TYPES:
+        kind = gguf.GGMLQuantizationType[name]
+        values, size = gguf.GGML_QUANT_SIZES[kind]
+        blocks = random.integers(0, 256, (200_000 // size, size), dtype=np.uint8)
+        with np.errstate(all="ignore"):
+            blocks = blocks[np.isfinite(gguf.dequantize(blocks, kind)).all(1)]
+        count = 512 // values
+        writer.add_tensor(name, blocks[: 64 * count].reshape(64, -1), raw_dtype=kind)
+    for kind in "uint8 int8 uint16 int16 uint32 int32 uint64 int64 float32 float64 bool".split():
+        getattr(writer, "add_" + kind)(kind, 1)
+    writer.add_array("words", ["a", "é"])
+    writer.add_array("whole floats", [1.0, 2.0])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    check_expansion(folder / "types.gguf")
+    print(f"random blocks of {len(TYPES)} types expand exactly")
+
+
+def encode(source: object, texts: list[str], folder: Path) -> list[list[int]]:
+    (folder / "texts.json").write_text(json.dumps(texts))
+    return json.loads(luajit(source, folder / "texts.json", source=ENCODE))
+
+
+def vocabularies(folder: Path) -> None:
+    """llama.cpp keeps vocabularies with the ids that their own tokenizers give."""
+    for name in "gpt-2 llama-bpe qwen2 starcoder refact command-r mpt".split():
+        path = llama.SOURCE / f"models/ggml-vocab-{name}.gguf"
+        texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+        wanted = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
+        assert encode(path, texts, folder)[: len(texts)] == wanted, name
+        print(f"{name}: the ids of {len(texts)} texts agree")
+
+
+def compare(title: str, path: Path, context: int, chunks: int, tolerance: float, *flags: str) -> float:
+    ours = float(luajit(path, TEXT, context, chunks, source=PERPLEXITY))
+    theirs = llama.perplexity(path, TEXT, context, chunks, *flags)
+    print(f"{title}: perplexity {ours:.4f}, and in llama.cpp {theirs:.4f} ({ours / theirs - 1:+.2%})", flush=True)
+    assert abs(ours / theirs - 1) < tolerance
+    return ours
+
+
+def check_greedy(path: Path, prompt: str, count: int) -> None:
+    ours, theirs = luajit(path, prompt, count, source=GREEDY), llama.greedy(path, prompt, count)
+    assert ours == theirs and len(ours) > len(prompt), (ours, theirs)
+
+
+def families(folder: Path) -> None:
+    check_greedy(ROOT / "spec/fixtures/llama.gguf", "the quick", 30)
+    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    for number, (name, config, tokenizer) in enumerate(FAMILIES):
+        saved = folder / f"model{number}"
+        luajit(saved, name, json.dumps(config), tokenizer, source=CREATE)
+        published = json.loads((saved / "config.json").read_text())
+        (saved / "config.json").write_text(json.dumps({"n_ctx": 256} | published))  # for GPT-2's converter
+        converted = llama.convert(saved, folder / "converted.gguf", "f32")
+        ours = compare(f"{name} by neap", saved.with_suffix(".gguf"), 256, 2, 2e-3, *exact)
+        assert abs(compare(f"{name} by the converter", converted, 256, 2, 2e-3, *exact) / ours - 1) < 1e-4
+
+
+def published(folder: Path) -> None:
+    for name in "config.json generation_config.json tokenizer.json tokenizer_config.json model.safetensors".split():
+        hf_hub_download(SMOLLM2, name, local_dir=folder / "model")
+    whole = llama.convert(folder / "model", folder / "bf16.gguf", "bf16")
+    texts = [TEXT.read_text()[:200_000], "<|im_start|>é 12345 東京 🙂\r\n\t  I'LL"]
+    assert encode(whole, texts, folder) == encode(SMOLLM2, texts, folder)
+    compare("SmolLM2 in bf16 by llama.cpp", whole, 512, 4, 0.01)
+    for kind in "q8_0", "q4_k_m":
+        path = llama.quantize(whole, folder / "theirs.gguf", kind)
+        compare(f"SmolLM2 in {kind} by llama.cpp", path, 512, 4, 0.01)
+    check_expansion(path)
+    for kind in "bf16", "q8_0", "q4_k_m":
+        path = folder / "ours.gguf"
+        luajit("bin/neap", "quantize", "--model", SMOLLM2, "--out", path, "--type", kind)
+        compare(f"SmolLM2 in {kind} by neap", path, 512, 4, 0.01)
+        check_greedy(path, "The days of the week are Monday, Tuesday,", 12)
+    assert encode(path, texts, folder) == encode(SMOLLM2, texts, folder)
+
+
+llama.build()
+for check in [globals()[name] for name in sys.argv[1:]] or [types, vocabularies, families, published]:
+    with tempfile.TemporaryDirectory() as scratch:
+        check(Path(scratch))
