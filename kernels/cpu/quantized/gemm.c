@@ -46,14 +46,12 @@ INLINE void decode(WeightTypeId id, const uint8_t *block, int64_t count, float *
     read_header(id, block, &header);
 #pragma GCC unroll 16
     for (int first = 0; first < type->values; first += PIECE) {
-      Piece piece = read_piece(id, block, &header, first);
-      *(Bytes *)((char *)chunk + done + first) = piece.bytes;
-#pragma GCC unroll 2
-      for (int i = 0; i < PIECE; i += type->group) {
-        int64_t place = (done + first + i) / type->group * PANEL;
-        scales[place] = piece.scales[i / 4];
-        minimums[place] = minimum_factor(id) * piece.minimums[i / 4];
-      }
+      *(Bytes *)((char *)chunk + done + first) = piece_bytes(id, block, first);
+    }
+#pragma GCC unroll 16
+    for (int g = 0; g < type->values / type->group; g++, scales += PANEL, minimums += PANEL) {
+      *scales = header.scales[g];
+      *minimums = minimum_factor(id) * header.minimums[g];
     }
   }
 }
@@ -120,28 +118,25 @@ INLINE void multiply_blocks(int group, bool wide, const Window *window, const Pa
                             int64_t top, Vector (*out)[VECTORS]) {
   const Linear *linear = window->linear;
   const void *rows[STRIP];
-  find_rows(rows, linear->rounded + (top * linear->k + window->at) / ROUNDED,
-            linear->k / ROUNDED * (int64_t)sizeof(Rounded), linear->m - top);
+  int64_t k = linear->k, size = rounded_size(k), first = window->at / group;
+  find_rows(rows, linear->rounded + top * size, size, linear->m - top);
   Vector sums[STRIP][VECTORS];
   EACH_SUM sums[i][j] = out[i][j];
   for (int64_t g = 0; g < window->count / group; g++) {
-    int64_t block = g / (ROUNDED / group), half = g % (ROUNDED / group);
     Mask dots[STRIP][VECTORS];
     EACH_SUM dots[i][j] = (Mask){0};
 #pragma GCC unroll 1
-    for (int64_t word = 0; word < group / 4; word++) {
-      const float *w = panel->words[g * (group / 4) + word];
+    for (int64_t word = g * (group / 4); word < (g + 1) * (group / 4); word++) {
       EACH_SUM {
-        Mask x = splat_word(((const Rounded *)rows[i])[block].bytes + half * group + word * 4);
-        dots[i][j] = dot_vector(dots[i][j], (Mask)vector_at(w, j * LANES), x, wide);
+        Mask x = splat_word((const Word *)rows[i] + window->at / 4 + word);
+        dots[i][j] = dot_vector(dots[i][j], (Mask)vector_at(panel->words[word], j * LANES), x, wide);
       }
     }
     EACH_SUM {
-      const Rounded *x = (const Rounded *)rows[i] + block;
-      Vector scales = vector_at(panel->scales[g], j * LANES) * x->scale;
+      const float *x = (const float *)rows[i] + first + g;
+      Vector scales = vector_at(panel->scales[g], j * LANES) * x[scales_at(k, group) / 4];
       sums[i][j] += __builtin_convertvector(dots[i][j], Vector) * scales;
-      float total = group == ROUNDED ? x->sum : x->half_sums[half];
-      if (!wide) sums[i][j] += vector_at(panel->minimums[g], j * LANES) * total;
+      if (!wide) sums[i][j] += vector_at(panel->minimums[g], j * LANES) * x[sums_at(k, group) / 4];
     }
   }
   EACH_SUM out[i][j] = sums[i][j];

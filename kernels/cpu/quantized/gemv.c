@@ -15,39 +15,72 @@ typedef struct Pass {
   float sums[SUMS];  // [streams, inputs]
 } Pass;
 
+// The sums of a pass, and the terms of the minimums apart from them.
+typedef struct Totals {
+  Floats sums, minimums;
+} Totals;
+
+INLINE Floats dots_at(WeightTypeId id, const uint8_t *block, const uint8_t *x, int first) {
+  Bytes w = piece_bytes(id, block, first);
+  Ints dots = dot_piece((Ints){0}, w, *(const Bytes *)(x + first), is_wide(id));
+  return __builtin_convertvector(dots, Floats);
+}
+
+// Adds the block that meets row `x` from `at` on. Every lane takes the minimum's term.
+INLINE void add_short(WeightTypeId id, const uint8_t *block, const uint8_t *x, int64_t k,
+                      int64_t at, Totals *totals) {
+  Floats dots = dots_at(id, block, x + at, 0);
+  if ((int)PIECE < ROUNDED) dots += dots_at(id, block, x + at, PIECE);
+  float scale = *(const float *)(x + scales_at(k, ROUNDED) + at / 8);
+  float sum = *(const float *)(x + sums_at(k, ROUNDED) + at / 8);
+  totals->sums += dots * (short_scale(block) * scale);
+  if (minimum_factor(id) != 0) totals->minimums += short_minimum(id, block) * sum;
+}
+
+// The same, with the groups' scales and minimums taken a vector at a time.
+INLINE void add_long(WeightTypeId id, const uint8_t *block, const uint8_t *x, int64_t k,
+                     int64_t at, Totals *totals) {
+  int group = weight_types[id].group;
+  const float *x_scales = (const float *)(x + scales_at(k, group)) + at / group;
+  const float *x_sums = (const float *)(x + sums_at(k, group)) + at / group;
+  Header header;
+  read_header(id, block, &header);
+  float scales[MOST_GROUPS];
+#pragma GCC unroll 4
+  for (int g = 0; g < LONGEST_BLOCK / group; g += PIECE_LANES) {
+    *(Floats *)(scales + g) = *(Floats *)(header.scales + g) * *(const Floats *)(x_scales + g);
+    totals->minimums += *(Floats *)(header.minimums + g) * *(const Floats *)(x_sums + g);
+  }
+  __asm__("" : "+m"(scales));  // a broadcast from memory is free, and one from a register is not
+  Floats sums[2] = {totals->sums};
+#pragma GCC unroll 16
+  for (int first = 0; first < LONGEST_BLOCK; first += PIECE) {
+    Floats lanes = group < PIECE ? by_sixteen(scales + first / group) : splat(scales[first / group]);
+    sums[first / PIECE % 2] += dots_at(id, block, x + at, first) * lanes;
+  }
+  totals->sums = sums[0] + sums[1];
+}
+
 INLINE void pass_blocks(WeightTypeId id, int inputs, const Linear *linear, Pass *pass) {
   const WeightType *type = &weight_types[id];
-  int streams = SUMS / inputs;
-  int64_t width = linear->k / ROUNDED, offset = 0;
-  const Rounded *x = linear->rounded + pass->first_input * width;
-  Floats sums[SUMS] = {{0}}, minimums[SUMS] = {{0}};
-  for (const Rounded *end = x + width; x < end; x += type->values / ROUNDED) {
-    Header headers[SUMS];
+  bool is_long = type->values == LONGEST_BLOCK;
+  int64_t k = linear->k, size = rounded_size(k);
+  const uint8_t *x = linear->rounded + pass->first_input * size;
+  Totals totals[SUMS] = {{{0}}};
+  for (int64_t at = 0, offset = 0; at < k; at += type->values, offset += type->bytes) {
 #pragma GCC unroll 4
-    for (int s = 0; s < streams; s++) {
-      prefetch((const char *)pass->rows[s] + offset + AHEAD, type->bytes);
-      read_header(id, pass->rows[s] + offset, &headers[s]);
+    for (int j = 0; j < SUMS; j++) {
+      const uint8_t *block = pass->rows[j / inputs] + offset;
+      if (j % inputs == 0) prefetch((const char *)block + AHEAD, type->bytes);
+      if (is_long) add_long(id, block, x + j % inputs * size, k, at, &totals[j]);
+      if (!is_long) add_short(id, block, x + j % inputs * size, k, at, &totals[j]);
     }
-#pragma GCC unroll 16
-    for (int first = 0; first < type->values; first += PIECE) {
-#pragma GCC unroll 4
-      for (int j = 0; j < SUMS; j++) {
-        Piece piece = read_piece(id, pass->rows[j / inputs] + offset, &headers[j / inputs], first);
-        const Rounded *input = x + j % inputs * width + first / ROUNDED;
-        Bytes bytes = *(const Bytes *)(input->bytes + first % ROUNDED);
-        Ints dots = dot_piece((Ints){0}, piece.bytes, bytes, is_wide(id));
-        sums[j] += __builtin_convertvector(dots, Floats) * (piece.scales * input->scale);
-        // Each lane of a group takes the sum of the whole group.
-        Floats totals = type->group == ROUNDED ? splat(input->sum)
-                                               : by_sixteen(input->half_sums + first / 16 % 2);
-        if (minimum_factor(id) != 0) minimums[j] += piece.minimums * totals;
-      }
-    }
-    offset += type->bytes;
   }
-  float factor = minimum_factor(id) * 4 / (float)type->group;
+  float factor = minimum_factor(id) / (is_long ? 1 : PIECE_LANES);
 #pragma GCC unroll 4
-  for (int j = 0; j < SUMS; j++) pass->sums[j] = piece_sum(sums[j] + factor * minimums[j]);
+  for (int j = 0; j < SUMS; j++) {
+    pass->sums[j] = piece_sum(totals[j].sums + factor * totals[j].minimums);
+  }
 }
 
 INLINE void pass_floats(WeightTypeId id, int inputs, const Linear *linear, Pass *pass) {

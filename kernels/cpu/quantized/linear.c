@@ -7,7 +7,7 @@
 enum { MOST_GEMV_ROWS = 8 };
 
 // NaN or infinity among the values makes the scale so too, and with it every result.
-INLINE void round_values(const float *restrict x, Rounded *restrict out) {
+INLINE void round_values(const float *restrict x, uint8_t *restrict row, int64_t k, int64_t at) {
   int32_t top = 0, sums[2] = {0};
 #pragma omp simd reduction(max : top)
   for (int i = 0; i < ROUNDED; i++) {
@@ -19,7 +19,7 @@ INLINE void round_values(const float *restrict x, Rounded *restrict out) {
 #pragma omp simd
   for (int i = 0; i < ROUNDED; i++) {
     whole[i] = (int8_t)float_bits(x[i] * inverse + 0x1.8p23F);  // the sum's low bits
-    out->bytes[i] = (int8_t)whole[i];
+    row[at + i] = (uint8_t)whole[i];
   }
   for (int half = 0; half < 2; half++) {
     int32_t sum = 0;
@@ -27,9 +27,13 @@ INLINE void round_values(const float *restrict x, Rounded *restrict out) {
     for (int i = 0; i < ROUNDED / 2; i++) sum += whole[half * ROUNDED / 2 + i];
     sums[half] = sum;
   }
-  out->scale = size / 127;
-  out->sum = out->scale * (float)(sums[0] + sums[1]);
-  for (int half = 0; half < 2; half++) out->half_sums[half] = out->scale * (float)sums[half];
+  float scale = size / 127;
+  ((float *)(row + scales_at(k, 32)))[at / 32] = scale;
+  ((float *)(row + sums_at(k, 32)))[at / 32] = scale * (float)(sums[0] + sums[1]);
+  for (int half = 0; half < 2; half++) {
+    ((float *)(row + scales_at(k, 16)))[at / 16 + half] = scale;
+    ((float *)(row + sums_at(k, 16)))[at / 16 + half] = scale * (float)sums[half];
+  }
 }
 
 static void prepare_rows(const void *job, int64_t begin, int64_t end, int thread) {
@@ -43,7 +47,7 @@ static void prepare_rows(const void *job, int64_t begin, int64_t end, int thread
       const float *x =
           span_load(linear->floats ? linear->floats + first : buffer, linear->x, first, n);
       for (int64_t i = 0; linear->rounded && i < n; i += ROUNDED) {
-        round_values(x + i, linear->rounded + (first + i) / ROUNDED);
+        round_values(x + i, linear->rounded + row * rounded_size(k), k, at + i);
       }
       if (!linear->pairs || linear->pairs == (uint32_t *)linear->x->data) continue;
       uint32_t *pairs = linear->pairs + row * ceil_div(k, 2) + at / 2;
@@ -74,7 +78,7 @@ static size_t place(Linear *linear, char *workspace) {
   int64_t count = linear->m * linear->k;
   DType dtype = linear->x->dtype;
   void *own = linear->x->data;
-  if (rounded) linear->rounded = take(workspace, &used, count / ROUNDED * (int64_t)sizeof(Rounded));
+  if (rounded) linear->rounded = take(workspace, &used, linear->m * rounded_size(linear->k));
   if (floats) linear->floats = dtype == FLOAT32 ? own : take(workspace, &used, 4 * count);
   if (pairs) {
     bool is_ready = dtype == BFLOAT16 && linear->k % 2 == 0;

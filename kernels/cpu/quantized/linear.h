@@ -9,14 +9,13 @@
 #define linear_gemm_scratch OF_ISA(linear_gemm_scratch)
 #define rounding_kernels OF_ISA(rounding_kernels)
 
+// A row of x is rounded to k bytes, with a scale for each 32. After the bytes come floats: for
+// groups of 32 and then of 16, the scale of each group and then the sum of its values.
 enum { ROUNDED = 32 };
 
-// That many values of x, which are scale · bytes.
-typedef struct Rounded {
-  int8_t bytes[ROUNDED];
-  float scale;
-  float sum, half_sums[2];  // of those values, and of each 16
-} Rounded;
+INLINE int64_t rounded_size(int64_t k) { return round_up(k + k / ROUNDED * 24, 64); }
+INLINE int64_t scales_at(int64_t k, int group) { return group == ROUNDED ? k : k + k / 4; }
+INLINE int64_t sums_at(int64_t k, int group) { return scales_at(k, group) + k / group * 4; }
 
 typedef struct Part {
   WeightTypeId type;
@@ -30,7 +29,7 @@ typedef struct Linear {
   int parts;
   Part part[MOST_PARTS];
   // x in each form that some part needs. Pairs are bfloat16, with a zero after an odd row.
-  Rounded *rounded;
+  uint8_t *rounded;
   float *floats;
   uint32_t *pairs;
   bool dots_pairs;  // whether a part of bfloat16 takes those

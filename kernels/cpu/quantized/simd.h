@@ -20,11 +20,20 @@ enum { PIECE = VECTOR_BYTES < 32 ? 16 : 32, PIECE_LANES = PIECE / 4 };
 typedef uint8_t Bytes __attribute__((vector_size(PIECE), aligned(1), may_alias));
 typedef int32_t Ints __attribute__((vector_size(PIECE)));
 typedef uint32_t Words __attribute__((vector_size(PIECE)));
-typedef float Floats __attribute__((vector_size(PIECE)));
+typedef float Floats __attribute__((vector_size(PIECE), aligned(4), may_alias));
 typedef uint32_t Word __attribute__((aligned(1), may_alias));
 typedef uint16_t Half __attribute__((aligned(1), may_alias));
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
+
+// One float for each 16 bytes of a piece.
+INLINE Floats by_sixteen(const float *floats) {
+  Floats lanes = splat(floats[0]);
+#if defined(__AVX2__)
+  lanes = (Floats)_mm256_blend_ps((__m256)lanes, _mm256_set1_ps(floats[1]), 0xf0);
+#endif
+  return lanes;
+}
 
 // `bits` bits of each byte, from bit `first` up, moved to bit `to` and up.
 INLINE Bytes bits_moved(const uint8_t *at, int first, int bits, int to) {
@@ -107,7 +116,7 @@ INLINE Floats splat_half(const uint8_t *at) {
 INLINE void scale_bytes(float *out, uint64_t bytes, Floats scale) {
 #if defined(__AVX2__)
   Ints wide = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)bytes));
-  _mm256_storeu_ps(out, (__m256)(__builtin_convertvector(wide, Floats) * scale));
+  *(Floats *)out = __builtin_convertvector(wide, Floats) * scale;
 #else
   for (int i = 0; i < 8; i++) out[i] = (float)(int8_t)(bytes >> 8 * i) * scale[0];
 #endif
