@@ -144,6 +144,14 @@ local function expand(blocks, id, head, dtype)
   return ops.dequantize(blocks, id, dtype):flatten(1, -2)
 end
 
+---The floats of one part.
+---@param part neap.Part
+---@param dtype string
+---@return Tensor [rows, width]
+function quantized.expand(part, dtype)
+  return expand(part.data, type_named(part.type).id, part.interleaved or 0, dtype)
+end
+
 ---@param weight Quantized
 ---@param dtype string
 ---@return Tensor
