@@ -108,7 +108,7 @@ function hub.open_model(source, revision, required)
   local config = json.read("load", path)
   local base = json.is_object(config) and config.base_model_name_or_path
   if type(base) ~= "string" or base == "" then
-    check.fail("load", "%s names no base model; load that, and then call lora.load", path)
+    return check.fail("load", "%s names no base model; load that, and then call lora.load", path)
   end
   local at = type(config.revision) == "string" and not hub.is_folder(base) and config.revision
   local ok, find_in_base, settle_base =

@@ -151,13 +151,15 @@ function folder.load(source, options)
   local model = type(find) == "string" and read_gguf(find, find_in_adapter, options)
     or read_folder(source, find --[[@as function]], find_in_adapter, options)
   if find_in_adapter then -- merging would expand quantised matrices, so there the changes stay apart
-    local peft = require "neap.models.lora.peft";
-    (check.is_quantized(model.tokens.weight) and peft.read or peft.absorb)(model, find_in_adapter)
+    local peft = require "neap.models.lora.peft"
+    local apply = check.is_quantized(model.tokens.weight) and peft.read or peft.absorb
+    apply(model, find_in_adapter)
   end
   origin_of[model].source = not find_in_adapter and folder.full_name(source) or nil
   origin_of[model].revision = options.revision
   settle()
-  return model:eval()
+  model:eval()
+  return model
 end
 
 ---@param path string ending in a slash

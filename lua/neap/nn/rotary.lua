@@ -18,8 +18,8 @@ local read_factors = check.options("rope_scaling", { factors = { "numbers" } })
 function rotary.read_scaling(given)
   if type(given.factors) == "table" then
     local factors = { unpack(read_factors(given).factors) }
-    if not (math.min(math.huge, unpack(factors)) > 0) then
-      check.fail("rope_scaling", "factors must be above 0")
+    for _, factor in ipairs(factors) do
+      if factor <= 0 or factor ~= factor then check.fail("rope_scaling", "factors must be above 0") end
     end
     return { factors = factors }
   end

@@ -5,6 +5,7 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local elements = require "neap.io.elements"
 local json = require "neap.io.json"
+local neap = require "neap.ops"
 local quantized = require "neap.ops.quantized"
 local types = require "neap.io.gguf.types"
 local values = require "neap.io.gguf.values"
@@ -150,7 +151,7 @@ function gguf.write_outputs(writer, outputs, metadata)
   end
 end
 
----@param part neap.Part
+---@param part { data: Tensor, interleaved: integer? }
 ---@param head integer? the rows of a head, if they are to be interleaved
 ---@return Tensor data with its rows in that order
 function gguf.reorder(part, head)
@@ -166,7 +167,7 @@ end
 function gguf.write(writer, tensors, options)
   local outputs = {}
   for i, name in ipairs(json.keys(tensors)) do
-    local x = tensors[name]
+    local x = tensors[name] --[[@as any]]
     local is_quantized = check.is_quantized(x)
     local stored = is_quantized and x.type or x.dtype
     local kind = types.find(stored)
@@ -176,7 +177,7 @@ function gguf.write(writer, tensors, options)
       for k, part in ipairs(is_quantized and x.parts or { { data = x } }) do
         rows[k] = gguf.reorder(part)
       end
-      return rows[2] and require("neap.ops").cat(rows) or rows[1]
+      return rows[2] and neap.cat(rows) or rows[1]
     end
     outputs[i] = { name = name, shape = x.shape, type = kind, make = make }
   end

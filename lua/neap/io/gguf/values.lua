@@ -85,13 +85,13 @@ local function pack_items(key, items, is_list, former)
     end
     return values.STRING, table.concat(parts)
   end
-  local kinds, bytes = number_kinds(key, is_list), nil
+  local kinds = number_kinds(key, is_list)
   if former and former.pointer and former ~= values.BOOL then table.insert(kinds, 1, former) end
-  repeat
-    former = table.remove(kinds, 1) --[[@as neap.GgufKind]]
-    bytes = pack_numbers(items, former)
-  until bytes
-  return former, bytes
+  for _, kind in ipairs(kinds) do
+    local bytes = pack_numbers(items, kind)
+    if bytes then return kind, bytes end
+  end
+  error "float32 takes any number"
 end
 
 local IS_PLAIN = { string = true, number = true, boolean = true }

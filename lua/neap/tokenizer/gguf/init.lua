@@ -40,8 +40,8 @@ local function read_vocab(header, tokens)
     end
     if vocab[token] == i - 1 and (kind == UNKNOWN or kind == CONTROL or kind == USER_DEFINED) then
       local flags = { content = token, normalized = false, special = kind ~= USER_DEFINED }
-      list[#list + 1] = added.read(flags, "tokens")
-      list[#list].id = i - 1
+      local entry = added.read(flags, "tokens")
+      list[#list + 1], entry.id = entry, i - 1
     end
   end
   return vocab, list
@@ -66,7 +66,7 @@ local function read_frame(header, tokens, adds_bos)
   local function add(role, default)
     if not header:get(KEY .. "add_" .. role, "boolean", default) then return end
     local token, id = read_role(header, tokens, role)
-    if not token then refuse("it adds a %s to each text, and has none", role) end
+    if not token then return refuse("it adds a %s to each text, and has none", role) end
     single[#single + 1] = { SpecialToken = { id = token, type_id = 0 } }
     special[token] = { id = token, ids = { id }, tokens = { token } }
   end
