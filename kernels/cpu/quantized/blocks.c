@@ -58,6 +58,8 @@ INLINE void move_field(const Field *field, uint8_t *restrict bytes, uint8_t *res
   }
 }
 
+INLINE float read_half(const uint8_t *at) { return splat_halves(*(const Half *)at)[0]; }
+
 static void write_half(uint8_t *at, float x) { *(Half *)at = (uint16_t)narrow_encode(x, 5, 10); }
 
 INLINE void unpack(WeightTypeId type, const uint8_t *bytes, Unpacked *block) {
@@ -71,9 +73,9 @@ INLINE void unpack(WeightTypeId type, const uint8_t *bytes, Unpacked *block) {
   }
   for (int i = 0; i < values; i++) block->values[i] = (int8_t)(block->values[i] - layout->offset);
   if (values == weight_types[type].group) block->scales[0] = block->minimums[0] = 1;
-  block->scale = splat_half(bytes + layout->scale_at)[0];
+  block->scale = read_half(bytes + layout->scale_at);
   if (layout->minimum_sign) {
-    block->minimum = (float)layout->minimum_sign * splat_half(bytes + layout->minimum_at)[0];
+    block->minimum = (float)layout->minimum_sign * read_half(bytes + layout->minimum_at);
   }
 }
 

@@ -2,7 +2,7 @@
 // row, and strips of x pass over it with their sums in registers. It is made of words: four bytes
 // of a block, two bfloat16 values or one float.
 #include "cpu/quantized/linear.h"
-#include "cpu/quantized/pieces.h"
+#include "cpu/quantized/spans.h"
 
 #if defined(__AVX512F__) || defined(__aarch64__)
 enum { STRIP = 6 };  // of rows of x; these have 32 registers
@@ -37,21 +37,35 @@ static int64_t values_a_word(const Window *window) {
   return weight_types[window->part->type].dtype == NO_DTYPE ? 4 : takes_pairs(window) ? 2 : 1;
 }
 
-// Decodes `count` values, from a block on, into a chunk and a column of the scales and minimums.
-INLINE void decode(WeightTypeId id, const uint8_t *block, int64_t count, float *chunk,
-                   float *scales, float *minimums) {
+// Decodes `count` values, from a span on, into a chunk and a column of the scales and minimums.
+INLINE void decode(WeightTypeId id, const uint8_t *span, int64_t count, float *chunk, float *scales,
+                   float *minimums) {
   const WeightType *type = &weight_types[id];
-  for (int64_t done = 0; done < count; done += type->values, block += type->bytes) {
-    Header header;
-    read_header(id, block, &header);
-#pragma GCC unroll 16
-    for (int first = 0; first < type->values; first += PIECE) {
-      *(Bytes *)((char *)chunk + done + first) = piece_bytes(id, block, first);
+  bool is_long = type->values == LONGEST_BLOCK;
+  Padded padded;
+  for (int64_t done = 0; done < count; done += span_values(id), span += span_bytes(id)) {
+    if (span_values(id) > type->values && count - done < span_values(id)) {
+      span = pad_block(id, span, &padded);
     }
 #pragma GCC unroll 16
-    for (int g = 0; g < type->values / type->group; g++, scales += PANEL, minimums += PANEL) {
-      *scales = header.scales[g];
-      *minimums = minimum_factor(id) * header.minimums[g];
+    for (int first = 0; first < span_values(id); first += VECTOR_BYTES) {
+      *(Bytes *)((char *)chunk + done + first) = decode_bytes(id, span, first);
+    }
+    float factors[2 * MOST_GROUPS];
+    if (!is_long) {
+      *(Vector *)factors = short_scales(id, span);
+      *(Vector *)(factors + LANES) = minimum_factor(id) * short_minimums(id, span);
+    }
+#pragma GCC unroll 8
+    for (int at = 0; at < is_long * 2 * LONGEST_BLOCK / type->group; at += LANES) {
+      Vector signs = shuffle(splat(1), splat(minimum_factor(id)), (lane_numbers() & 1) * LANES);
+      *(Vector *)(factors + at) = long_factors(id, span, at) * signs;
+    }
+    __asm__("" : "+m"(factors));  // lanes are cheaper to take from memory
+#pragma GCC unroll 16
+    for (int g = 0; g < span_values(id) / type->group; g++, scales += PANEL, minimums += PANEL) {
+      *scales = factors[is_long ? 2 * g : 8 * g];
+      *minimums = factors[is_long ? 2 * g + 1 : 8 * g + LANES];
     }
   }
 }
@@ -106,7 +120,7 @@ static void pack(const Window *window, Panel *panel) {
   _Pragma("GCC unroll 6") for (int i = 0; i < STRIP; i++) \
       _Pragma("GCC unroll 2") for (int64_t j = 0; j < VECTORS; j++)
 
-INLINE Mask splat_word(const void *at) { return (int32_t) * (const Word *)at + (Mask){0}; }
+INLINE Bytes splat_word(const Word *at) { return (Bytes)(*at + (Words){0}); }
 
 // The rows of a strip. Those past the last repeat it.
 INLINE void find_rows(const void **rows, const void *first, int64_t row_bytes, int64_t left) {
@@ -118,7 +132,8 @@ INLINE void multiply_blocks(int group, bool wide, const Window *window, const Pa
                             int64_t top, Vector (*out)[VECTORS]) {
   const Linear *linear = window->linear;
   const void *rows[STRIP];
-  int64_t k = linear->k, size = rounded_size(k), first = window->at / group;
+  int64_t size = rounded_size(linear->k);
+  int64_t factors = factors_at(linear->k, group) / 4 + window->at / group * 2;
   find_rows(rows, linear->rounded + top * size, size, linear->m - top);
   Vector sums[STRIP][VECTORS];
   EACH_SUM sums[i][j] = out[i][j];
@@ -128,15 +143,15 @@ INLINE void multiply_blocks(int group, bool wide, const Window *window, const Pa
 #pragma GCC unroll 1
     for (int64_t word = g * (group / 4); word < (g + 1) * (group / 4); word++) {
       EACH_SUM {
-        Mask x = splat_word((const Word *)rows[i] + window->at / 4 + word);
-        dots[i][j] = dot_vector(dots[i][j], (Mask)vector_at(panel->words[word], j * LANES), x, wide);
+        Bytes x = splat_word((const Word *)rows[i] + window->at / 4 + word);
+        dots[i][j] = dot_bytes(dots[i][j], (Bytes)vector_at(panel->words[word], j * LANES), x, wide);
       }
     }
     EACH_SUM {
-      const float *x = (const float *)rows[i] + first + g;
-      Vector scales = vector_at(panel->scales[g], j * LANES) * x[scales_at(k, group) / 4];
+      const float *x = (const float *)rows[i] + factors + 2 * g;
+      Vector scales = vector_at(panel->scales[g], j * LANES) * x[0];
       sums[i][j] += __builtin_convertvector(dots[i][j], Vector) * scales;
-      if (!wide) sums[i][j] += vector_at(panel->minimums[g], j * LANES) * x[sums_at(k, group) / 4];
+      if (!wide) sums[i][j] += vector_at(panel->minimums[g], j * LANES) * x[1];
     }
   }
   EACH_SUM out[i][j] = sums[i][j];
@@ -154,8 +169,8 @@ INLINE void multiply_floats(bool pairs, const Window *window, const Panel *panel
   for (int64_t word = 0, count = ceil_div(window->count, each); word < count; word++) {
     EACH_SUM {
       Vector w = vector_at(panel->words[word], j * LANES);
-      Mask x = splat_word((const Word *)rows[i] + word);
-      if (pairs) sums[i][j] = dot_pairs(sums[i][j], (Mask)w, x);
+      Bytes x = splat_word((const Word *)rows[i] + word);
+      if (pairs) sums[i][j] = dot_pairs(sums[i][j], (Bytes)w, x);
       if (!pairs) sums[i][j] += w * (Vector)x;
     }
   }

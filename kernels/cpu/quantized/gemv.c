@@ -1,13 +1,11 @@
 // For a few rows of x, where the time goes to reading the weight. Each of its rows is decoded in
 // registers, and several are read at once, from places far apart, to keep the memory busy.
 #include "cpu/quantized/linear.h"
-#include "cpu/quantized/pieces.h"
+#include "cpu/quantized/spans.h"
 
 // A pass takes `streams` rows of the weight by `inputs` rows of x.
 enum { SUMS = 4 };
-#ifndef AHEAD
-#define AHEAD 512
-#endif
+enum { AHEAD = 512 };  // bytes of a stream that are asked for early
 
 typedef struct Pass {
   const uint8_t *rows[SUMS];
@@ -15,71 +13,77 @@ typedef struct Pass {
   float sums[SUMS];  // [streams, inputs]
 } Pass;
 
-// The sums of a pass, and the terms of the minimums apart from them.
+// The products of the bytes, and apart from them the terms of the minimums.
 typedef struct Totals {
-  Floats sums, minimums;
+  Vector sums, minimums;
 } Totals;
 
-INLINE Floats dots_at(WeightTypeId id, const uint8_t *block, const uint8_t *x, int first) {
-  Bytes w = piece_bytes(id, block, first);
-  Ints dots = dot_piece((Ints){0}, w, *(const Bytes *)(x + first), is_wide(id));
-  return __builtin_convertvector(dots, Floats);
+INLINE Vector dots_at(WeightTypeId id, const uint8_t *span, const uint8_t *x, int first) {
+  Mask dots = dot_bytes((Mask){0}, decode_bytes(id, span, first), bytes_at(x + first), is_wide(id));
+  return __builtin_convertvector(dots, Vector);
 }
 
-// Adds the block that meets row `x` from `at` on. Every lane takes the minimum's term.
-INLINE void add_short(WeightTypeId id, const uint8_t *block, const uint8_t *x, int64_t k,
-                      int64_t at, Totals *totals) {
-  Floats dots = dots_at(id, block, x + at, 0);
-  if ((int)PIECE < ROUNDED) dots += dots_at(id, block, x + at, PIECE);
-  float scale = *(const float *)(x + scales_at(k, ROUNDED) + at / 8);
-  float sum = *(const float *)(x + sums_at(k, ROUNDED) + at / 8);
-  totals->sums += dots * (short_scale(block) * scale);
-  if (minimum_factor(id) != 0) totals->minimums += short_minimum(id, block) * sum;
-}
-
-// The same, with the groups' scales and minimums taken a vector at a time.
-INLINE void add_long(WeightTypeId id, const uint8_t *block, const uint8_t *x, int64_t k,
-                     int64_t at, Totals *totals) {
-  int group = weight_types[id].group;
-  const float *x_scales = (const float *)(x + scales_at(k, group)) + at / group;
-  const float *x_sums = (const float *)(x + sums_at(k, group)) + at / group;
-  Header header;
-  read_header(id, block, &header);
-  float scales[MOST_GROUPS];
-#pragma GCC unroll 4
-  for (int g = 0; g < LONGEST_BLOCK / group; g += PIECE_LANES) {
-    *(Floats *)(scales + g) = *(Floats *)(header.scales + g) * *(const Floats *)(x_scales + g);
-    totals->minimums += *(Floats *)(header.minimums + g) * *(const Floats *)(x_sums + g);
+// Adds a span times the bytes `x` with their `factors`. Every lane takes its minimum's term.
+INLINE void add_short(WeightTypeId id, const uint8_t *span, const uint8_t *x, const float *factors,
+                      Totals *totals) {
+  Vector dots = dots_at(id, span, x, 0), scales = splat(factors[0]), sums = splat(factors[1]);
+  if (VECTOR_BYTES < ROUNDED) dots += dots_at(id, span, x, VECTOR_BYTES);
+  if (VECTOR_BYTES > ROUNDED) {
+    Vector both = vector_at(factors, 0);
+    scales = shuffle(both, both, lane_numbers() / 8 * 2);
+    sums = shuffle(both, both, lane_numbers() / 8 * 2 + 1);
   }
-  __asm__("" : "+m"(scales));  // a broadcast from memory is free, and one from a register is not
-  Floats sums[2] = {totals->sums};
+  totals->sums += dots * (short_scales(id, span) * scales);
+  if (minimum_factor(id) != 0) totals->minimums += short_minimums(id, span) * sums;
+}
+
+// The same for a long block, whose minimums' terms are left in the odd lanes.
+INLINE void add_long(WeightTypeId id, const uint8_t *block, const uint8_t *x, const float *factors,
+                     Totals *totals) {
+  int group = weight_types[id].group, covered = LANES / 2 * group;
+  Vector products = {0};
 #pragma GCC unroll 16
-  for (int first = 0; first < LONGEST_BLOCK; first += PIECE) {
-    Floats lanes = group < PIECE ? by_sixteen(scales + first / group) : splat(scales[first / group]);
-    sums[first / PIECE % 2] += dots_at(id, block, x + at, first) * lanes;
+  for (int first = 0; first < LONGEST_BLOCK; first += VECTOR_BYTES) {
+    if (first % covered == 0) {
+      int at = first / group * 2;
+      products = long_factors(id, block, at) * vector_at(factors, at);
+      totals->minimums += products;
+    }
+    Mask places = (first % covered + lane_numbers() * 4) / group * 2;
+    totals->sums += dots_at(id, block, x, first) * shuffle(products, products, places);
   }
-  totals->sums = sums[0] + sums[1];
 }
 
 INLINE void pass_blocks(WeightTypeId id, int inputs, const Linear *linear, Pass *pass) {
   const WeightType *type = &weight_types[id];
   bool is_long = type->values == LONGEST_BLOCK;
-  int64_t k = linear->k, size = rounded_size(k);
-  const uint8_t *x = linear->rounded + pass->first_input * size;
+  int64_t k = linear->k, size = rounded_size(k), offset = 0, step = span_values(id);
+  const uint8_t *x = linear->rounded + pass->first_input * size, *rows[SUMS];
+  const uint8_t *factors = x + factors_at(k, type->group);
   Totals totals[SUMS] = {{{0}}};
-  for (int64_t at = 0, offset = 0; at < k; at += type->values, offset += type->bytes) {
+  Padded padded[SUMS];
+  memcpy(rows, pass->rows, sizeof rows);
+  for (int64_t left = k; left > 0; left -= step, x += step, factors += step / type->group * 8) {
+    if (step > type->values && __builtin_expect(left < step, 0)) {
+#pragma GCC unroll 4
+      for (int s = 0; s < SUMS / inputs; s++) rows[s] = pad_block(id, rows[s] + offset, &padded[s]);
+      offset = 0;
+    }
 #pragma GCC unroll 4
     for (int j = 0; j < SUMS; j++) {
-      const uint8_t *block = pass->rows[j / inputs] + offset;
-      if (j % inputs == 0) prefetch((const char *)block + AHEAD, type->bytes);
-      if (is_long) add_long(id, block, x + j % inputs * size, k, at, &totals[j]);
-      if (!is_long) add_short(id, block, x + j % inputs * size, k, at, &totals[j]);
+      const uint8_t *span = rows[j / inputs] + offset, *bytes = x + j % inputs * size;
+      const float *own = (const float *)(factors + j % inputs * size);
+      if (j % inputs == 0) prefetch((const char *)span + AHEAD, span_bytes(id));
+      if (is_long) add_long(id, span, bytes, own, &totals[j]);
+      if (!is_long) add_short(id, span, bytes, own, &totals[j]);
     }
+    offset += span_bytes(id);
   }
-  float factor = minimum_factor(id) / (is_long ? 1 : PIECE_LANES);
+  float factor = minimum_factor(id) / (float)(is_long ? 1 : smaller(LANES, ROUNDED / 4));
+  Mask counts = is_long ? -(lane_numbers() & 1) : ~(Mask){0};
 #pragma GCC unroll 4
   for (int j = 0; j < SUMS; j++) {
-    pass->sums[j] = piece_sum(totals[j].sums + factor * totals[j].minimums);
+    pass->sums[j] = lane_sum(totals[j].sums + factor * (Vector)((Mask)totals[j].minimums & counts));
   }
 }
 

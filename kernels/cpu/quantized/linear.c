@@ -28,12 +28,11 @@ INLINE void round_values(const float *restrict x, uint8_t *restrict row, int64_t
     sums[half] = sum;
   }
   float scale = size / 127;
-  ((float *)(row + scales_at(k, 32)))[at / 32] = scale;
-  ((float *)(row + sums_at(k, 32)))[at / 32] = scale * (float)(sums[0] + sums[1]);
-  for (int half = 0; half < 2; half++) {
-    ((float *)(row + scales_at(k, 16)))[at / 16 + half] = scale;
-    ((float *)(row + sums_at(k, 16)))[at / 16 + half] = scale * (float)sums[half];
-  }
+  float *factors = (float *)(row + factors_at(k, ROUNDED)) + at / ROUNDED * 2;
+  float *finer = (float *)(row + factors_at(k, ROUNDED / 2)) + at / ROUNDED * 4;
+  factors[0] = finer[0] = finer[2] = scale;
+  factors[1] = scale * (float)(sums[0] + sums[1]);
+  finer[1] = scale * (float)sums[0], finer[3] = scale * (float)sums[1];
 }
 
 static void prepare_rows(const void *job, int64_t begin, int64_t end, int thread) {
@@ -42,6 +41,9 @@ static void prepare_rows(const void *job, int64_t begin, int64_t end, int thread
   _Alignas(64) float buffer[TILE];
   int64_t k = linear->k;
   for (int64_t row = begin; row < end; row++) {
+    if (linear->rounded && k % 64) {
+      round_values((const float[ROUNDED]){0}, linear->rounded + row * rounded_size(k), k, k);
+    }
     for (int64_t at = 0; at < k; at += TILE) {
       int64_t n = smaller(TILE, k - at), first = row * k + at;
       const float *x =

@@ -9,13 +9,15 @@
 #define linear_gemm_scratch OF_ISA(linear_gemm_scratch)
 #define rounding_kernels OF_ISA(rounding_kernels)
 
-// A row of x is rounded to k bytes, with a scale for each 32. After the bytes come floats: for
-// groups of 32 and then of 16, the scale of each group and then the sum of its values.
+// A row of x is rounded to bytes, with a scale for each 32, and padded with zeros to 64. Then come
+// its factors, for groups of 32 and again for groups of 16: each one's scale, and its values' sum.
 enum { ROUNDED = 32 };
 
-INLINE int64_t rounded_size(int64_t k) { return round_up(k + k / ROUNDED * 24, 64); }
-INLINE int64_t scales_at(int64_t k, int group) { return group == ROUNDED ? k : k + k / 4; }
-INLINE int64_t sums_at(int64_t k, int group) { return scales_at(k, group) + k / group * 4; }
+INLINE int64_t factors_at(int64_t k, int group) {
+  return round_up(k, 64) + (group == ROUNDED ? 0 : round_up(k, 64) / 4);
+}
+
+INLINE int64_t rounded_size(int64_t k) { return round_up(round_up(k, 64) * 7 / 4, 64); }
 
 typedef struct Part {
   WeightTypeId type;

@@ -14,132 +14,165 @@
 
 #define OF_ISA(name) JOIN(name, ISA)
 
-// Blocks are decoded a piece at a time. Each 4 bytes of one share a lane of sums.
-enum { PIECE = VECTOR_BYTES < 32 ? 16 : 32, PIECE_LANES = PIECE / 4 };
-
-typedef uint8_t Bytes __attribute__((vector_size(PIECE), aligned(1), may_alias));
-typedef int32_t Ints __attribute__((vector_size(PIECE)));
-typedef uint32_t Words __attribute__((vector_size(PIECE)));
-typedef float Floats __attribute__((vector_size(PIECE), aligned(4), may_alias));
+typedef uint8_t Bytes __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
+typedef uint32_t Words __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint8_t Sixteen __attribute__((vector_size(16), aligned(1), may_alias));
 typedef uint32_t Word __attribute__((aligned(1), may_alias));
 typedef uint16_t Half __attribute__((aligned(1), may_alias));
 
-INLINE Floats splat(float x) { return x - (Floats){0}; }
+INLINE Vector splat(float x) { return x - (Vector){0}; }
+INLINE Bytes bytes_at(const uint8_t *at) { return *(const Bytes *)at; }
 
-// One float for each 16 bytes of a piece.
-INLINE Floats by_sixteen(const float *floats) {
-  Floats lanes = splat(floats[0]);
-#if defined(__AVX2__)
-  lanes = (Floats)_mm256_blend_ps((__m256)lanes, _mm256_set1_ps(floats[1]), 0xf0);
-#endif
-  return lanes;
-}
-
-// `bits` bits of each byte, from bit `first` up, moved to bit `to` and up.
-INLINE Bytes bits_moved(const uint8_t *at, int first, int bits, int to) {
-  Words words = (Words)(*(const Bytes *)at);
-  words = first > to ? words >> (first - to) : words << (to - first);
-  return (Bytes)words & (uint8_t)(((1 << bits) - 1) << to);
-}
-
-INLINE Bytes bits_of(const uint8_t *at, int first, int bits) {
-  return bits_moved(at, first, bits, 0);
-}
-
-// dot_piece and dot_vector add to each lane the four products of its bytes. Those of x are within
-// ±127. Those of w are signed if `is_wide`, and otherwise below 64; but VNNI takes any unsigned.
+// `dot_bytes` adds to each lane the four products of its bytes. Those of x are within ±127. Those
+// of w are signed if `is_wide`, and otherwise below 64; but VNNI takes any that are unsigned.
+// `dot_pairs` adds the two products of its bfloat16 values, on a processor that can.
 #if defined(__AVX512VNNI__)
-enum { DOT_IS_UNSIGNED = true };
-
-INLINE Ints dot_piece(Ints sums, Bytes w, Bytes x, bool is_wide) {
-  (void)is_wide;
-  return (Ints)_mm256_dpbusd_epi32((__m256i)sums, (__m256i)w, (__m256i)x);
-}
+enum { DOT_IS_UNSIGNED = true, MAY_DOT_PAIRS = true };
 
 // GCC copies the sums round the intrinsic, for which a GEMM has no registers to spare.
-INLINE Mask dot_vector(Mask sums, Mask w, Mask x, bool is_wide) {
+INLINE Mask dot_bytes(Mask sums, Bytes w, Bytes x, bool is_wide) {
   (void)is_wide;
   __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(w), "v"(x));
   return sums;
 }
-#else
-enum { DOT_IS_UNSIGNED = false };
 
-INLINE Ints dot_piece(Ints sums, Bytes w, Bytes x, bool is_wide) {
-#if defined(__AVX2__)
-  __m256i sizes = is_wide ? _mm256_abs_epi8((__m256i)w) : (__m256i)w;
-  __m256i others = is_wide ? _mm256_sign_epi8((__m256i)x, (__m256i)w) : (__m256i)x;
-  return sums + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16(sizes, others), _mm256_set1_epi16(1));
-#elif defined(__ARM_FEATURE_DOTPROD)
-  (void)is_wide;
-  return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)w, (int8x16_t)x);
-#else
-  (void)is_wide;
-  typedef int16_t Shorts __attribute__((vector_size(PIECE)));
-  Shorts a = (Shorts)w, b = (Shorts)x;
-  Ints pairs = (Ints)((a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
-  return sums + (pairs << 16 >> 16) + (pairs >> 16);
-#endif
-}
-
-INLINE Mask dot_vector(Mask sums, Mask w, Mask x, bool is_wide) {
-  return (Mask)dot_piece((Ints)sums, (Bytes)w, (Bytes)x, is_wide);
-}
-#endif
-
-// Adds to each lane the two products of its bfloat16 values, if the processor can.
-#if defined(__AVX512VNNI__)
-enum { MAY_DOT_PAIRS = true };
-
-INLINE Vector dot_pairs(Vector sums, Mask w, Mask x) {
+INLINE Vector dot_pairs(Vector sums, Bytes w, Bytes x) {
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(w), "v"(x));
   return sums;
 }
 #else
-enum { MAY_DOT_PAIRS = false };
+enum { DOT_IS_UNSIGNED = false, MAY_DOT_PAIRS = false };
 
-INLINE Vector dot_pairs(Vector sums, Mask w, Mask x) { return (void)w, (void)x, sums; }
-#endif
-
-// A float16 in every lane.
-INLINE Floats splat_half(const uint8_t *at) {
+INLINE Mask dot_bytes(Mask sums, Bytes w, Bytes x, bool is_wide) {
 #if defined(__AVX2__)
-  return (Floats)_mm256_cvtph_ps(_mm_set1_epi16((short)*(const Half *)at));
+  __m256i sizes = is_wide ? _mm256_abs_epi8((__m256i)w) : (__m256i)w;
+  __m256i others = is_wide ? _mm256_sign_epi8((__m256i)x, (__m256i)w) : (__m256i)x;
+  return sums + (Mask)_mm256_madd_epi16(_mm256_maddubs_epi16(sizes, others), _mm256_set1_epi16(1));
 #elif defined(__ARM_FEATURE_DOTPROD)
-  return (Floats)vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(*(const Half *)at)));
+  (void)is_wide;
+  return (Mask)vdotq_s32((int32x4_t)sums, (int8x16_t)w, (int8x16_t)x);
 #else
-  return splat(narrow_decode(*(const Half *)at, 5, 10));
+  (void)is_wide;
+  typedef int16_t Shorts __attribute__((vector_size(VECTOR_BYTES)));
+  Shorts a = (Shorts)w, b = (Shorts)x;
+  Mask pairs = (Mask)((a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
+  return sums + (pairs << 16 >> 16) + (pairs >> 16);
 #endif
 }
 
-// Writes 8 signed bytes as floats, times `scale`.
-INLINE void scale_bytes(float *out, uint64_t bytes, Floats scale) {
-#if defined(__AVX2__)
-  Ints wide = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)bytes));
-  *(Floats *)out = __builtin_convertvector(wide, Floats) * scale;
+INLINE Vector dot_pairs(Vector sums, Bytes w, Bytes x) { return (void)w, (void)x, sums; }
+#endif
+
+// The two float16 values of `halves`, by turns.
+INLINE Vector splat_halves(uint32_t halves) {
+#if defined(__AVX512F__)
+  return (Vector)_mm512_cvtph_ps(_mm256_set1_epi32((int)halves));
+#elif defined(__AVX2__)
+  return (Vector)_mm256_cvtph_ps(_mm_set1_epi32((int)halves));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return (Vector)vcvt_f32_f16(vreinterpret_f16_u32(vdup_n_u32(halves)));
 #else
-  for (int i = 0; i < 8; i++) out[i] = (float)(int8_t)(bytes >> 8 * i) * scale[0];
+  float low = narrow_decode(halves & 0xffff, 5, 10), high = narrow_decode(halves >> 16, 5, 10);
+  return (Vector){low, high, low, high};
 #endif
 }
 
-// The piece from value `first` on, of 32 values that lie in the low and then the high halves of 16
-// bytes.
-INLINE Bytes nibbles(const uint8_t *at, int first) {
-#if defined(__AVX2__)
+// The float16 at `offset` in every lane. With 64 bytes, the upper lanes take that of the next block.
+INLINE Vector splat_half(const uint8_t *block, int offset, int apart) {
+#if defined(__AVX512F__)
+  __m256i places = _mm256_set_m128i(_mm_set1_epi16((short)((offset + apart) / 2)),
+                                    _mm_set1_epi16((short)(offset / 2)));
+  if (offset + apart < 32) {
+    return (Vector)_mm512_cvtph_ps(_mm256_permutexvar_epi16(places, _mm256_loadu_epi8(block)));
+  }
+  __m512i all = _mm512_permutexvar_epi16(_mm512_castsi256_si512(places), (__m512i)bytes_at(block));
+  return (Vector)_mm512_cvtph_ps(_mm512_castsi512_si256(all));
+#elif defined(__AVX2__)
+  (void)apart;
+  return (Vector)_mm256_cvtph_ps(_mm_set1_epi16((short)*(const Half *)(block + offset)));
+#else
+  (void)apart;
+  return splat_halves(*(const Half *)(block + offset) * 0x10001U);
+#endif
+}
+
+// A vector of signed bytes, from `first` on, as floats.
+INLINE Vector widen(Sixteen bytes, int first) {
+#if defined(__AVX512F__)
   (void)first;
-  Words twice = (Words)_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)at));
-  return (Bytes)(twice >> (Words){0, 0, 0, 0, 4, 4, 4, 4}) & 15;
+  Mask wide = (Mask)_mm512_cvtepi8_epi32((__m128i)bytes);
+#elif defined(__AVX2__)
+  Mask wide = (Mask)_mm256_cvtepi8_epi32(first ? _mm_srli_si128((__m128i)bytes, 8) : (__m128i)bytes);
 #else
-  return bits_of(at, first / 4, 4);
+  Mask wide = (((Mask)bytes)[first / 4] + (Mask){0}) << (Mask){24, 16, 8, 0} >> 24;
+#endif
+  return __builtin_convertvector(wide, Vector);
+}
+
+INLINE Sixteen pick_bytes(Sixteen bytes, Sixteen places) {
+#ifdef __clang__
+  Sixteen picked = {0};
+  for (int i = 0; i < 16; i++) picked[i] = bytes[places[i]];
+  return picked;
+#else
+  return __builtin_shuffle(bytes, places);
+#endif
+}
+
+// `bits` bits of each byte, from bit `first` up, moved to bit `to` and up.
+INLINE Bytes bits_of(Bytes bytes, int first, int bits, int to) {
+  Words words = first > to ? (Words)bytes >> (first - to) : (Words)bytes << (to - first);
+  return (Bytes)words & (uint8_t)(((1 << bits) - 1) << to);
+}
+
+// The same of up to 32 bytes, which a longer vector takes again for their next bits.
+INLINE Bytes layers_of(const uint8_t *at, int first, int bits, int to) {
+#if defined(__AVX512F__)
+  Mask turns = (to - first - ((lane_numbers() >= 8) & bits)) & 31;
+  __m512i twice = _mm512_broadcast_i64x4(_mm256_loadu_epi8(at));
+  return (Bytes)_mm512_rolv_epi32(twice, (__m512i)turns) & (uint8_t)(((1 << bits) - 1) << to);
+#else
+  return bits_of(bytes_at(at), first, bits, to);
+#endif
+}
+
+// The next three read values from `first` on of a block of 32. With 64 bytes they go on to the
+// next block, which is `apart`.
+
+INLINE Bytes whole_bytes(const uint8_t *at, int first, int apart) {
+#if defined(__AVX512F__)
+  __m512i low = _mm512_castsi256_si512(_mm256_loadu_epi8(at + first));
+  return (Bytes)_mm512_inserti64x4(low, _mm256_loadu_epi8(at + apart), 1);
+#else
+  (void)apart;
+  return bytes_at(at + first);
+#endif
+}
+
+// From the low and then the high halves of 16 bytes.
+INLINE Bytes nibbles(const uint8_t *at, int first, int apart) {
+  (void)first, (void)apart;
+#if defined(__AVX512F__)
+  __m512i twice = _mm512_broadcast_i32x4(_mm_loadu_epi8(at));
+  twice = _mm512_mask_broadcast_i32x4(twice, 0xff00, _mm_loadu_epi8(at + apart));
+  return (Bytes)((Words)twice >> (Words)(lane_numbers() & 4)) & 15;
+#elif defined(__AVX2__)
+  Words twice = (Words)_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)at));
+  return (Bytes)(twice >> (Words)(lane_numbers() & 4)) & 15;
+#else
+  return bits_of(bytes_at(at), first / 4, 4, 0);
 #endif
 }
 
 // Adds 16 to each byte whose bit is set.
-INLINE Bytes with_fifth_bits(Bytes low, uint32_t bits) {
-#if defined(__AVX512VNNI__)
-  return (Bytes)_mm256_mask_add_epi8((__m256i)low, bits, (__m256i)low, _mm256_set1_epi8(16));
+INLINE Bytes with_fifth_bits(Bytes low, const uint8_t *at, int first, int apart) {
+  uint32_t bits = *(const Word *)at >> first;
+#if defined(__AVX512F__)
+  uint64_t both = bits | (uint64_t)(*(const Word *)(at + apart)) << 32;
+  return (Bytes)_mm512_mask_add_epi8((__m512i)low, both, (__m512i)low, _mm512_set1_epi8(16));
 #else
-  typedef uint64_t Longs __attribute__((vector_size(PIECE)));
+  (void)apart;
+  typedef uint64_t Longs __attribute__((vector_size(VECTOR_BYTES)));
   const uint64_t each = 0x0101010101010101;
 #if defined(__AVX2__)
   Longs places = {0, each, 2 * each, 3 * each};
@@ -168,18 +201,8 @@ INLINE Vector floats_at(const uint8_t *row, DType dtype, int64_t i) {
   if (dtype == FLOAT16) return (Vector)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(at)));
   return (Vector)vshll_n_u16(vld1_u16(at), 16);
 #else
-  Vector floats;
+  Vector floats = {0};
   for (int lane = 0; lane < LANES; lane++) floats[lane] = read_float(at, dtype, lane);
   return floats;
 #endif
-}
-
-INLINE float piece_sum(Floats v) {
-#if VECTOR_BYTES >= 32
-  typedef float Four __attribute__((vector_size(16)));
-  Four four = (Four){v[0], v[1], v[2], v[3]} + (Four){v[4], v[5], v[6], v[7]};
-#else
-  Floats four = v;
-#endif
-  return (four[0] + four[2]) + (four[1] + four[3]);
 }
