@@ -30,7 +30,8 @@ local function measure(name)
   local data = is_tensor and floats:to(name) or quantized.round(floats, name).data
   local bytes, weights = #data:to_bytes(), {}
   for i = 1, COLD_BYTES / bytes do
-    weights[i] = is_tensor and data:clone() or quantized.new { { type = name, data = data:clone() } }
+    weights[i] = is_tensor and data:clone()
+      or quantized.new { { type = name, data = data:clone() } }
   end
   local function x(rows) return neap.randn({ rows, WIDTH }, { dtype = dtype }) end
   local function rate(rows, runs)

@@ -144,7 +144,8 @@ INLINE void multiply_blocks(int group, bool wide, const Window *window, const Pa
     for (int64_t word = g * (group / 4); word < (g + 1) * (group / 4); word++) {
       EACH_SUM {
         Bytes x = splat_word((const Word *)rows[i] + window->at / 4 + word);
-        dots[i][j] = dot_bytes(dots[i][j], (Bytes)vector_at(panel->words[word], j * LANES), x, wide);
+        dots[i][j] =
+            dot_bytes(dots[i][j], (Bytes)vector_at(panel->words[word], j * LANES), x, wide);
       }
     }
     EACH_SUM {

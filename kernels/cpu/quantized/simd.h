@@ -77,7 +77,8 @@ INLINE Vector splat_halves(uint32_t halves) {
 #endif
 }
 
-// The float16 at `offset` in every lane. With 64 bytes, the upper lanes take that of the next block.
+// The float16 at `offset` in every lane. With 64 bytes, the upper lanes take that of the next
+// block.
 INLINE Vector splat_half(const uint8_t *block, int offset, int apart) {
 #if defined(__AVX512F__)
   __m256i places = _mm256_set_m128i(_mm_set1_epi16((short)((offset + apart) / 2)),
@@ -102,7 +103,8 @@ INLINE Vector widen(Sixteen bytes, int first) {
   (void)first;
   Mask wide = (Mask)_mm512_cvtepi8_epi32((__m128i)bytes);
 #elif defined(__AVX2__)
-  Mask wide = (Mask)_mm256_cvtepi8_epi32(first ? _mm_srli_si128((__m128i)bytes, 8) : (__m128i)bytes);
+  Mask wide =
+      (Mask)_mm256_cvtepi8_epi32(first ? _mm_srli_si128((__m128i)bytes, 8) : (__m128i)bytes);
 #else
   Mask wide = (((Mask)bytes)[first / 4] + (Mask){0}) << (Mask){24, 16, 8, 0} >> 24;
 #endif

@@ -55,7 +55,8 @@ INLINE Vector long_factors(WeightTypeId type, const uint8_t *block, int first) {
   // The first eight have 6 bits. The rest have 4 in the last bytes, and 2 above the first eight.
   typedef uint16_t Eight __attribute__((vector_size(16)));
   Sixteen head = *(const Sixteen *)block;
-  Eight low = (Eight)pick_bytes(head, (Sixteen){4, 8, 5, 9, 6, 10, 7, 11, 12, 12, 13, 13, 14, 14, 15, 15});
+  Eight low =
+      (Eight)pick_bytes(head, (Sixteen){4, 8, 5, 9, 6, 10, 7, 11, 12, 12, 13, 13, 14, 14, 15, 15});
   Eight high = (Eight)pick_bytes(head, (Sixteen){0, 0, 0, 0, 0, 0, 0, 0, 4, 8, 5, 9, 6, 10, 7, 11});
   Eight is_late = {0, 0, 0, 0, 0xffff, 0xffff, 0xffff, 0xffff};
   Eight six = (low & (0x3f3f ^ (is_late & 0x3f30))) | (low >> 4 & (is_late & 0x0f00)) |
@@ -66,7 +67,8 @@ INLINE Vector long_factors(WeightTypeId type, const uint8_t *block, int first) {
 // A span's bytes from value `first` on. That and the type must be constants.
 INLINE Bytes decode_bytes(WeightTypeId type, const uint8_t *span, int first) {
   int apart = weight_types[type].bytes, layer = first / 32, within = first % 32;
-  int low = first / 64 * 32 + within, low6 = first / 128 * 64 + first % 64, high6 = first / 128 * 32;
+  int low = first / 64 * 32 + within, low6 = first / 128 * 64 + first % 64,
+      high6 = first / 128 * 32;
   switch (type) {
     case TYPE_q8_0: return whole_bytes(span + 2, first, apart) ^ (DOT_IS_UNSIGNED ? 128 : 0);
     case TYPE_q4_0: return nibbles(span + 2, first, apart);

@@ -19,7 +19,9 @@ function rotary.read_scaling(given)
   if type(given.factors) == "table" then
     local factors = { unpack(read_factors(given).factors) }
     for _, factor in ipairs(factors) do
-      if factor <= 0 or factor ~= factor then check.fail("rope_scaling", "factors must be above 0") end
+      if factor <= 0 or factor ~= factor then
+        check.fail("rope_scaling", "factors must be above 0")
+      end
     end
     return { factors = factors }
   end
