@@ -25,6 +25,7 @@ is_met() {
     libzip) /sbin/ldconfig -p | grep -E 'libzip\.so\.[45] ' ;;
     libcurl) /sbin/ldconfig -p | grep -F libcurl.so.4 ;;
     libcrypto) /sbin/ldconfig -p | grep -E 'libcrypto\.so\.(3|1\.1) ' ;;
+    libmicrohttpd) /sbin/ldconfig -p | grep -F libmicrohttpd.so.12 ;;
     duckdb) test -f "$DUCKDB/lib/libduckdb.so" || luajit -e 'require("ffi").load "libduckdb.so"' ;;
     mpi) command -v mpirun && CC=${MPICC:-mpicc} compiles mpi.h ;;
     python3-venv) python3 -c 'import ensurepip' ;;
@@ -45,6 +46,7 @@ packages_for() {
     oniguruma) echo libonig5 ;;
     utf8proc) echo libutf8proc-dev ;; # each of these libraries' own packages is named by its version
     libzip) echo libzip-dev ;;
+    libmicrohttpd) echo libmicrohttpd-dev ;;
     libcrypto) echo libssl-dev ;;
     libcurl) echo libcurl4 ;;
     libedit | libcairo) echo "${1}2" ;;

@@ -41,7 +41,7 @@ $(BUILD)/fortunes.txt: make/fortunes.sh
 	@sh $< >$@
 
 test:
-	@$(SETUP) $(BUILD_NEEDS) busted oniguruma utf8proc libzip duckdb $(HUB_NEEDS) $(if $(filter 0,$(MPI)),,mpi)
+	@$(SETUP) $(BUILD_NEEDS) busted oniguruma utf8proc libzip libmicrohttpd duckdb $(HUB_NEEDS) $(if $(filter 0,$(MPI)),,mpi)
 	@$(SUBMAKE) for-this-machine
 	@luajit make/specs.lua $(SPECS)
 
@@ -58,7 +58,7 @@ $(INTEROP)/ready: spec/interop/requirements.txt
 
 .PHONY: test-interop
 test-interop: $(INTEROP)/ready
-	@$(SETUP) $(BUILD_NEEDS) oniguruma utf8proc libzip duckdb $(HUB_NEEDS) $(if $(TEXT),,fortunes)
+	@$(SETUP) $(BUILD_NEEDS) oniguruma utf8proc libzip libmicrohttpd duckdb $(HUB_NEEDS) $(if $(TEXT),,fortunes)
 	@$(SUBMAKE) for-this-machine $(if $(TEXT),,$(BUILD)/fortunes.txt)
 	@for script in $(or $(SPECS),spec/interop/*.py); do \
 		TEXT="$${TEXT:-$(BUILD)/fortunes.txt}" $(INTEROP)/bin/python -B "$$script" || exit; done

@@ -14,7 +14,7 @@ description = {
     MPI, for data-parallel training, is built if mpicc is found: MPI=0 leaves it out.
     NVCC and MPICC name those two compilers.
     The tokenizer opens Oniguruma and utf8proc when it needs them, .npz files libzip, and downloads
-    libcurl and libcrypto.
+    libcurl and libcrypto. The server opens libmicrohttpd.
     The prompt opens libedit for line editing, and plots open cairo to save PNG.
   ]],
   license = "MIT",

@@ -47,6 +47,9 @@ function neap.quantize(...) return require("neap.models.quantize").quantize(...)
 ---@type fun(model: Module): Module
 function neap.dequantize(...) return require("neap.models.quantize").dequantize(...) end
 
+---@type fun(model: Module, tokenizer: BPE, options: table<string, any>?): neap.Server
+function neap.serve(...) return require "neap.serve"(...) end
+
 neap.lora = {} ---@type neap.lora
 for _, name in ipairs { "attach", "without", "merge", "save", "load" } do
   neap.lora[name] = function(...) return require("neap.models.lora")[name](...) end

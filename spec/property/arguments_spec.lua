@@ -5,7 +5,7 @@ local neap = require "neap"
 -- These reach files, the network or the terminal, or leave their mark on the process.
 local LEFT_OUT = [[
   save load checkpoint data.read_text data.read_jsonl data.token_file models.load models.save
-  tokenizer.load tensorboard plot progress profile set_memory_limit empty_cache deterministic
+  tokenizer.load tensorboard plot progress profile serve set_memory_limit empty_cache deterministic
   to_dlpack free distributed.print distributed.set_timeout
 ]]
 

@@ -20,6 +20,7 @@ libraries.ALL = {
   { "libzip", "libzip.so.5 libzip.so.4", "libzip-dev", ".npz files" },
   { "libcurl", "libcurl.so.4", "libcurl4", "downloads" },
   { "libcrypto", "libcrypto.so.3 libcrypto.so.1.1", "libssl-dev", "checking downloads" },
+  { "libmicrohttpd", "libmicrohttpd.so.12", "libmicrohttpd-dev", "neap serve" },
   {
     "DuckDB",
     "libduckdb.so ~/.local/share/neap/duckdb/lib/libduckdb.so",

@@ -24,6 +24,7 @@ Commands:
   generate       writes text with a model
   eval           measures a model on texts or multiple-choice questions
   quantize       writes a model as a small GGUF file
+  serve          answers OpenAI's API over HTTP with a model
   doctor         shows devices and libraries, and runs a quick test
   help NAME      prints the reference's entry for a name
   annotations    prints definitions for editors that use the Lua language server
@@ -49,7 +50,7 @@ end
 ---@type table<string, function>
 local commands = {}
 
-for _, name in ipairs { "train", "finetune", "generate", "eval", "quantize" } do
+for _, name in ipairs { "train", "finetune", "generate", "eval", "quantize", "serve" } do
   commands[name] = function() flags.try(require("neap.tools.cli." .. name)) end
 end
 
