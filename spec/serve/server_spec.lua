@@ -156,7 +156,7 @@ describe("a server", function()
         ["more than the model's 4096"] = { context = 4097 },
         ["more than the cache holds"] = { context = 200, cache_tokens = 128 },
       } do
-        assert.matches(message, expect.error(neap.serve, model, small.tok, options))
+        expect.error(function() neap.serve(model, small.tok, options) end, message)
       end
     end)
   end)

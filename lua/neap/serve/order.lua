@@ -44,6 +44,17 @@ local function check_length(ids, served, param)
   end
 end
 
+---@param ids Tensor which it frees
+---@param served neap.Served
+---@param param string
+---@return integer[]
+local function as_list(ids, served, param)
+  check_length(ids, served, param)
+  local list = ids:totable()
+  ids:free()
+  return list
+end
+
 ---@param prompt any
 ---@param served neap.Served
 ---@param needs_text boolean
@@ -53,8 +64,7 @@ local function read_prompt(prompt, served, needs_text)
   if type(prompt) == "string" then
     local tok = served.tok
     local ids = problem.blaming("prompt", tok.encode, tok, prompt, { add_special_tokens = true })
-    check_length(ids, served, "prompt")
-    return ids:totable(), prompt
+    return as_list(ids, served, "prompt"), prompt
   elseif not json.is_list(prompt) then
     problem.raise("invalid_value", "prompt", "a prompt must be a string or a list of token ids")
   end
@@ -82,8 +92,7 @@ local function read_chat(given, served)
     chat_template = served.template,
     variables = given.chat_template_kwargs,
   })
-  check_length(ids, served, "messages")
-  return ids:totable()
+  return as_list(ids, served, "messages")
 end
 
 ---@param given table<string, any>
