@@ -4,6 +4,7 @@
 local check = require "neap.base.check"
 local context = require "neap.base.context"
 local core = require "neap.core"
+local mix = require "neap.nn.mix"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
 local rotary = require "neap.nn.rotary"
@@ -99,7 +100,7 @@ function Cache:fill(ids, row, gap)
     angles = angles and angles:narrow(1, gap + 1, count)
     q, k = rotary.turn(q, angles), rotary.turn(k, angles)
     slot.keys[part], slot.values[part] = k, v
-    return neap.attention(q, k, v, { causal = true })
+    return mix(layer, q, k, v, { causal = true })
   end)
 end
 
@@ -138,7 +139,7 @@ function Cache:advance(ids)
     keys:index_copy_(3, place, rotary.turn(k, angles):to(keys.dtype))
     values:index_copy_(3, place, v:to(values.dtype))
     q = rotary.turn(q, angles):to(keys.dtype)
-    return neap.attention(q, keys, values, { length = place, mask = self.mask })
+    return mix(layer, q, keys, values, { length = place, mask = self.mask })
   end)
 end
 

@@ -5,6 +5,7 @@ local compiling = require "neap.compile"
 local context = require "neap.base.context"
 local core = require "neap.core"
 local generator = require "neap.base.generator"
+local mix = require "neap.nn.mix"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
 local rotary = require "neap.nn.rotary"
@@ -60,7 +61,7 @@ local function attend_across_rows(layer, q, k, v)
     check.fail("generate", "the model adds or removes tokens")
   end
   q, k = rotary.apply(layer, q:transpose(1, 3), k:transpose(1, 3))
-  return neap.attention(q, k, v:transpose(1, 3), { causal = true }):transpose(1, 3)
+  return mix(layer, q, k, v:transpose(1, 3), { causal = true }):transpose(1, 3)
 end
 
 ---Compares a sequence's logits with those of a call in which, as in a step, a row has one token.

@@ -3,7 +3,7 @@ local basic = require "neap.nn.basic"
 local check = require "neap.base.check"
 local context = require "neap.base.context"
 local layer = require "neap.nn.layer"
-local neap = require "neap.ops"
+local mix = require "neap.nn.mix"
 local rotary = require "neap.nn.rotary"
 
 ---@class neap.nn.attention
@@ -17,6 +17,9 @@ local OPTIONS = {
   dropout = { "share", 0 },
   rope_base = { "amount" },
   rope_scaling = { "table" },
+  window = { "size" },
+  softcap = { "amount" },
+  scale = { "number" },
   qk_norm = false,
   eps = { "amount", 1e-6 },
 }
@@ -34,6 +37,7 @@ local function init(self, width, heads, options)
     check.fail("SelfAttention", "%d heads do not divide among %d kv_heads", heads, self.kv_heads)
   end
   self.causal, self.dropout, self.rope_base = options.causal, options.dropout, options.rope_base
+  self.window, self.softcap, self.scale = options.window, options.softcap, options.scale
   if options.rope_scaling and not options.rope_base then
     check.fail("SelfAttention", "rope_scaling needs a rope_base")
   end
@@ -77,7 +81,7 @@ local function attend(self, q, k, v, mask)
   end
   q, k = rotary.apply(self, q, k, pass.positions, pass.angles)
   if pass.documents and mask == pass.written_out then mask = nil end
-  return neap.attention(q, k, v, {
+  return mix(self, q, k, v, {
     causal = self.causal,
     dropout = self.training and self.dropout or 0,
     mask = pass.mask and require("neap.nn.masks").both(mask, pass.mask) or mask,
