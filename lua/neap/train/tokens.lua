@@ -70,7 +70,8 @@ end
 ---@return Corpus? corpus or nil if a signal came first
 ---@return integer? signal
 return function(job)
-  local options, corpus, signal = job.options, nil, nil
+  local options = job.options
+  local corpus, signal
   distributed.barrier() -- a rank that held the lock would wait for ever for the others to join
   if data.is_corpus(options.data) then
     corpus = data.corpus(options.data)
