@@ -58,7 +58,7 @@ SUFFIXES = """[@] [@] [@:] [:@] [@:@] [::-1] [@:@:@] .a .z .k .items() .keys() .
 .splitlines(true) .replace(@,@) .join(@) .startswith(@) .endswith((@,@)) .removeprefix(@) .removesuffix(@) .find(@)
 .find(@,@) .rfind(@) .index(@) .count(@) .upper() .lower() .title() .capitalize() .isalpha() .isdigit() .isspace()
 .isalnum() .format(@) .append(@) .pop .copy() .0 ['items']""".split()
-FORMS = ["(@)", "[@, @]", "(@,)", "{@: @}", "not @", "-@", "(@ if @)", "@ if @ else @", "range(@)|list", "dict(@, k=@)"]
+FORMS = ["(@)", "[@, @]", "(@,)", "{n and (@): @}", "not @", "-@", "(@ if @)", "@ if @ else @", "range(@)|list", "dict(@, k=@)"]
 STATEMENTS = [
     "{{ @ }}",
     "{{ a }}{{ n }}",

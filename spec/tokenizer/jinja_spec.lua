@@ -75,6 +75,7 @@ describe("Jinja", function()
       [rows .. "{{ r|selectattr('k')|sort(attribute='k')|join('-', 'k') }}"] = "A-b",
       [rows .. "{{ r|map(attribute='v')|unique|list, r|sum('v') }}"] = "([2, 1], 5)",
       [rows .. "{{ r|rejectattr('v', 'eq', 2)|first|dictsort }}"] = "[('k', 'A'), ('v', 1)]",
+      ["{{ {'items': {'type': 1}}.items.type is defined }}"] = "False",
       ["{{ 'full' if []|select }} {{ x|default(3) }} {{ ''|default(4, true) }}"] = "full 3 4",
       ["{{ {'items': 1}['items'] }} {{ {'items': 1}.items()|list }}"] = "1 [('items', 1)]",
     }

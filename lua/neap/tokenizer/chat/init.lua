@@ -37,7 +37,7 @@ local function choose(loaded, default, options)
   local named = default == loaded.settings.chat_template and loaded.settings.templates or {}
   local source = named[options.chat_template or options.tools and "tool_use"]
     or options.chat_template
-    or default
+    or default ---@type any
   if source == nil then
     local names = next(named) and "; its named ones are " .. check.key_list(named) or ""
     check.fail("chat", "the tokenizer has no chat template: set tok.chat_template%s", names)
@@ -56,7 +56,7 @@ end
 ---@param messages table[]
 ---@param options table
 ---@param is_marked boolean
----@return neap.Text
+---@return neap.Str
 local function render(loaded, template, messages, options, is_marked)
   budget.reset()
   local variables = attempt("", inputs.read, messages, options, loaded.settings.config, is_marked)
@@ -114,7 +114,7 @@ function chat.chat(loaded, default, messages, options)
   local ids = tokens.encode(loaded, rendered, protects)
   if not options.replies then return neap.tensor(ids, { dtype = "int64" }) end
   local ok, spans = pcall(find_replies, loaded, template, rendered, messages, options)
-  if not ok then check.fail("chat", "%s", (spans:gsub("^[^\n]-:%d+: chat: ", ""))) end
+  if not ok then check.fail("chat", "%s", (tostring(spans):gsub("^[^\n]-:%d+: chat: ", ""))) end
   local mask = tokens.mask(loaded, rendered, protects, ids, spans)
   return neap.tensor(ids, { dtype = "int64" }), neap.tensor(mask, { dtype = "bool" })
 end

@@ -18,8 +18,9 @@ local function view(name)
     for i, key in ipairs(name == "values" and items or {}) do
       items[i] = values.get(self, key)
     end
-    items.name = name
-    return values.new("view", items)
+    local result = values.new("view", items)
+    result.name = name
+    return result
   end)
 end
 
@@ -61,7 +62,7 @@ local copy = callable("copy", "/ self", function(self) return self end)
 ---@param hidden string? names
 ---@return table<string, neap.Callable|false>
 local function attributes(methods, refused, hidden)
-  local all = setmetatable({}, { __index = methods })
+  local all = setmetatable({}, { __index = methods }) ---@type table<string, any>
   for name in refused:gmatch "%S+" do
     all[name] = function() budget.refuse("the method '%s'", name) end
   end
@@ -86,7 +87,7 @@ local METHODS = {
   loop = attributes({ cycle = cycle }, "changed"),
 }
 
--- Attributes of numbers, ranges, generators and macros.
+-- Attributes of numbers, views and generators.
 local REFUSED = attributes(
   {},
   [[as_integer_ratio bit_count bit_length conjugate denominator imag is_integer numerator real hex
@@ -119,6 +120,7 @@ local LOOP = {
 local function find_attribute(object, name)
   local kind = kind_of(object)
   if kind == "undefined" then values.misuse(object, "") end
+  if kind == "function" and object.is_method then return nil end
   if kind == "namespace" then return object.at[name] end
   if kind == "loop" and LOOP[name] then return LOOP[name](object.index, object) end
   local methods = METHODS[kind]
@@ -132,7 +134,7 @@ local function find_attribute(object, name)
     table.insert(arguments, 1, object)
     return method(arguments, named)
   end
-  return values.new("function", { call = call })
+  return values.new("function", { call = call, is_method = true })
 end
 
 ---`object.name`

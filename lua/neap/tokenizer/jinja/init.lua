@@ -34,7 +34,7 @@ end
 ---@param template neap.JinjaNode
 ---@param variables table<string, any> as in `values`
 ---@param observer neap.JinjaObserver?
----@return neap.Text
+---@return neap.Str
 function jinja.render(template, variables, observer)
   local state = { line = 1, calls = 0, observer = observer or {} }
   local ok, result = pcall(interpret, template, variables, state)

@@ -25,13 +25,14 @@ local MOST_CALLS = 100
 ---@type neap.JinjaState of the rendering in progress
 local state
 
----An expression gives its value. A statement adds to `out`, and may give "break" or "continue".
----@type table<string, fun(node: neap.JinjaNode, scope: neap.JinjaScope, out: neap.Text[]): any>
+---An expression gives its value. A statement adds to the list `out`, whose `size` is in bytes,
+---and may give "break" or "continue".
+---@type table<string, fun(node: neap.JinjaNode, scope: neap.JinjaScope, out: table): any>
 local RULES = {}
 
 ---@param node neap.JinjaNode
 ---@param scope neap.JinjaScope
----@param out neap.Text[]?
+---@param out neap.Str[]?
 ---@return any
 local function run(node, scope, out)
   spend(1)
@@ -191,7 +192,7 @@ RULES.test = RULES.filter
 
 ---@param body neap.JinjaNode
 ---@param scope neap.JinjaScope
----@return neap.Text
+---@return neap.Str
 local function output_of(body, scope)
   local out = {}
   run(body, scope, out)
@@ -305,7 +306,7 @@ end
 ---@param template neap.JinjaNode
 ---@param variables table<string, any>
 ---@param fresh neap.JinjaState
----@return neap.Text
+---@return neap.Str
 return function(template, variables, fresh)
   state = fresh
   return output_of(template[1], enter(template, variables))

@@ -93,7 +93,7 @@ end
 
 ---@param field string such as "%5.2f"
 ---@param value any
----@return neap.Text
+---@return neap.Str
 local function format_field(field, value)
   if field == "%s" then return printer.str(value) end
   if field == "%r" then return printer.repr(value) end

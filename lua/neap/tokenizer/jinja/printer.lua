@@ -50,8 +50,8 @@ local function scalar_text(value)
   return kind == "none" and "None" or kind == "float" and float_text(value.number) or nil
 end
 
----@param value neap.Text
----@return neap.Text
+---@param value neap.Str
+---@return neap.Str
 local function quote(value)
   local bytes = text.bytes(value)
   local mark = bytes:find("'", 1, true) and not bytes:find('"', 1, true) and '"' or "'"
@@ -66,7 +66,7 @@ local function quote(value)
 end
 
 ---@param value any
----@return neap.Text
+---@return neap.Str
 function printer.repr(value)
   local kind, parts = kind_of(value), {}
   budget.spend(4)
@@ -92,14 +92,14 @@ function printer.repr(value)
 end
 
 ---@param value any
----@return neap.Text
+---@return neap.Str
 function printer.str(value)
   local kind = kind_of(value)
   return kind == "str" and value or kind == "undefined" and "" or printer.repr(value)
 end
 
 ---@param value any
----@return neap.Text
+---@return neap.Str
 function printer.safe(value)
   value = printer.str(value)
   budget.bytes(#text.bytes(value))
@@ -107,7 +107,7 @@ function printer.safe(value)
 end
 
 ---@param value any
----@return neap.Text safe with HTML's entities, unless it was safe already
+---@return neap.Str safe with HTML's entities, unless it was safe already
 function printer.escape(value)
   if text.is_safe(value) then return value end
   return printer.safe(text.gsub(printer.str(value), "[&<>'\"]", function(c) return ENTITIES[c] end))
@@ -125,12 +125,12 @@ end
 ---@class neap.JsonStyle
 ---@field is_ascii boolean
 ---@field sorts boolean
----@field indent neap.Text?
----@field comma neap.Text
----@field colon neap.Text
+---@field indent neap.Str?
+---@field comma neap.Str
+---@field colon neap.Str
 
 ---@param value any
----@return neap.Text
+---@return neap.Str
 local function json_word(value)
   if kind_of(value) == "str" then return value end
   local word = scalar_text(value) or values.misuse(value, "cannot be written as JSON")
@@ -139,8 +139,8 @@ end
 
 ---@param value any
 ---@param style neap.JsonStyle
----@param margin neap.Text? what starts a line at this depth
----@return neap.Text
+---@param margin neap.Str? what starts a line at this depth
+---@return neap.Str
 function printer.json(value, style, margin)
   local kind, parts = kind_of(value), {}
   budget.spend(4)

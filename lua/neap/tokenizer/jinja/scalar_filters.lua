@@ -49,7 +49,7 @@ filter(
 )
 
 ---@param width any a string, or a number of spaces
----@return neap.Text
+---@return neap.Str
 local function indentation(width)
   return kind_of(width) == "str" and width or text.rep(" ", values.whole(width))
 end

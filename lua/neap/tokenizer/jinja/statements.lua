@@ -99,6 +99,8 @@ local function capture(self, closer, has_filter)
   return node
 end
 
+---@param self neap.JinjaParser
+---@return neap.JinjaNode
 function TAGS.set(self)
   local target
   if self:peek(1).type == "." then
@@ -112,10 +114,16 @@ function TAGS.set(self)
   return { type = "set", value, target }
 end
 
+---@param self neap.JinjaParser
+---@return neap.JinjaNode
 function TAGS.filter(self) return { type = "print", capture(self, "endfilter", true) } end
 
+---@param self neap.JinjaParser
+---@return neap.JinjaNode
 function TAGS.generation(self) return { type = "generation", capture(self, "endgeneration") } end
 
+---@param self neap.JinjaParser
+---@return neap.JinjaNode
 function TAGS.with(self)
   local sources, targets = { type = "tuple" }, { type = "tuple" }
   while self:peek().type ~= "%}" do
@@ -127,6 +135,8 @@ function TAGS.with(self)
   return { type = "with", sources, { type = "scope", targets, block(self, "endwith") } }
 end
 
+---@param self neap.JinjaParser
+---@return neap.JinjaNode
 function TAGS.macro(self)
   local name, parameters, defaults = self:expect "name", { type = "tuple" }, { type = "tuple" }
   self:expect "("

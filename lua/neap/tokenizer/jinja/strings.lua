@@ -32,10 +32,10 @@ local function count_of(limit)
   return (limit == nil or values.whole(limit) < 0) and math.huge or values.whole(limit)
 end
 
----@param self neap.Text
+---@param self neap.Str
 ---@param separator string
 ---@param limit number
----@return neap.Text[]
+---@return neap.Str[]
 local function split_at(self, separator, limit)
   if separator == "" then budget.fail "the separator is empty" end
   local bytes, parts, at = bytes_of(self), {}, 1
@@ -48,9 +48,9 @@ local function split_at(self, separator, limit)
   return parts
 end
 
----@param self neap.Text
+---@param self neap.Str
 ---@param limit number
----@return neap.Text[]
+---@return neap.Str[]
 local function split_words(self, limit)
   local bytes, parts = bytes_of(self), {}
   budget.spend(#bytes)
@@ -65,17 +65,17 @@ local function split_words(self, limit)
   return parts
 end
 
----@param self neap.Text
+---@param self neap.Str
 ---@param separator any
 ---@param limit any
----@return neap.Text[]
+---@return neap.Str[]
 local function split(self, separator, limit)
   if given(separator) == nil then return split_words(self, count_of(limit)) end
   return split_at(self, bytes_of(separator), count_of(limit))
 end
 
----@param self neap.Text
----@return neap.Text
+---@param self neap.Str
+---@return neap.Str
 local function reverse(self) return text.join(values.reverse(unicode.characters(self))) end
 
 method("split", "self sep? maxsplit?", function(...) return values.new("list", split(...)) end)
@@ -100,6 +100,7 @@ method("splitlines", "self keepends?", function(self, keeps_ends)
   local bytes, lines, first = bytes_of(self), {}, 1
   budget.bytes(#bytes)
   for at, character in bytes:gmatch "()([\n-\r\28-\30\194\226][\128-\191]*)" do
+    ---@cast at integer
     local is_end = #character == 1 or ("\u{85}\u{2028}\u{2029}"):find(character, 1, true)
     budget.spend(1)
     if is_end and at >= first then
@@ -176,10 +177,10 @@ method("count", "/ self part", function(self, part)
   return #split_at(bytes_of(self), bytes_of(part), math.huge) - 1
 end)
 
----@param self neap.Text
+---@param self neap.Str
 ---@param is_capital fun(previous: string): boolean of the character before, which is "" at the start
 ---@param is_title boolean?
----@return neap.Text
+---@return neap.Str
 local function recase(self, is_capital, is_title)
   local bytes, at, previous = bytes_of(self), 1, ""
   return text.gsub(self, utf8.CHARACTER, function(character)
@@ -199,11 +200,11 @@ for name, is_capital in pairs {
   method(name, "/ self", function(self) return recase(self, is_capital, name ~= "upper") end)
 end
 
-for name, categories in pairs { isalpha = "L", isalnum = "[LN]", isdigit = "Nd", isspace = false } do
+for name, categories in pairs { isalpha = "L", isalnum = "[LN]", isdigit = "Nd", isspace = "" } do
   method(name, "/ self", function(self)
     for character in bytes_of(self):gmatch(utf8.CHARACTER) do
       budget.spend(4)
-      local category = categories and unicode.category(character)
+      local category = categories ~= "" and unicode.category(character)
       if name == "isdigit" and category == "No" then budget.refuse("isdigit of %s", character) end
       if not (category and category:find(categories) or not category and SPACES[character]) then
         return false
@@ -217,6 +218,7 @@ function strings.format(arguments, named)
   local self, parts, at, count, is_numbered = arguments[1], {}, 1, 0, false
   local bytes = bytes_of(self)
   for first, brace in bytes:gmatch "()([{}])" do
+    ---@cast first integer
     if first >= at then
       parts[#parts + 1] = text.sub(self, at, first - 1)
       local field, value = bytes:match("^{([%w_]*)}", first), nil

@@ -9,15 +9,15 @@ local text = {}
 ---@field marks string one for each byte; "\0" is no mark
 ---@field is_safe boolean? it is Jinja's Markup, which escapes what is added to it
 
----@alias neap.Text string|neap.Marked
+---@alias neap.Str string|neap.Marked
 
 local MARKED, BOX_STEPS = { kind = "str" }, 16
 
----@param value neap.Text
+---@param value neap.Str
 ---@return string
 function text.bytes(value) return type(value) == "string" and value or value.bytes end
 
----@param value neap.Text
+---@param value neap.Str
 ---@return string
 function text.marks(value) return type(value) == "string" and ("\0"):rep(#value) or value.marks end
 
@@ -34,10 +34,10 @@ end
 ---@return boolean
 function text.is_safe(value) return getmetatable(value) == MARKED and value.is_safe == true end
 
----@param value neap.Text
+---@param value neap.Str
 ---@param first integer a byte
 ---@param last integer?
----@return neap.Text
+---@return neap.Str
 function text.sub(value, first, last)
   local bytes = text.bytes(value):sub(first, last)
   budget.bytes(#bytes + 32)
@@ -45,9 +45,9 @@ function text.sub(value, first, last)
   return text.new(bytes, value.marks:sub(first, last), value.is_safe)
 end
 
----@param parts neap.Text[]
----@param separator neap.Text?
----@return neap.Text
+---@param parts neap.Str[]
+---@param separator neap.Str?
+---@return neap.Str
 function text.join(parts, separator)
   separator = separator or ""
   local size, is_plain = #text.bytes(separator) * (#parts - 1), type(separator) == "string"
@@ -69,9 +69,9 @@ function text.join(parts, separator)
   )
 end
 
----@param value neap.Text
+---@param value neap.Str
 ---@param count integer
----@return neap.Text
+---@return neap.Str
 function text.rep(value, count)
   count = text.bytes(value) == "" and 0 or math.max(count, 0)
   budget.bytes(#text.bytes(value) * count)
@@ -81,7 +81,7 @@ end
 
 ---Iterates over the runs of equal bytes in `marks`.
 ---@param marks string
----@return fun(): integer?, integer, integer first, last and the mark
+---@return function runs which gives the first byte of each, the last, and the mark
 function text.runs(marks)
   local last = 0
   return function()
@@ -95,10 +95,10 @@ function text.runs(marks)
 end
 
 ---As `string.gsub`, for a pattern that matches one character.
----@param value neap.Text
+---@param value neap.Str
 ---@param pattern string
 ---@param replace fun(character: string): string?
----@return neap.Text
+---@return neap.Str
 function text.gsub(value, pattern, replace)
   local size = #text.bytes(value)
   budget.bytes(size)
@@ -119,9 +119,9 @@ function text.gsub(value, pattern, replace)
   return text.new(table.concat(bytes), table.concat(marks), value.is_safe)
 end
 
----@param value neap.Text
+---@param value neap.Str
 ---@param change fun(mark: integer): integer
----@return neap.Text
+---@return neap.Str
 function text.remark(value, change)
   local marks = {}
   budget.bytes(#text.bytes(value))

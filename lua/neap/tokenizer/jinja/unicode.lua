@@ -107,11 +107,12 @@ function unicode.offset(bytes, count)
   return at
 end
 
----@param value neap.Text
----@return neap.Text[]
+---@param value neap.Str
+---@return neap.Str[]
 function unicode.characters(value)
   local characters = {}
   for first, after in text.bytes(value):gmatch("()" .. utf8.CHARACTER .. "()") do
+    ---@cast first integer
     characters[#characters + 1] = text.sub(value, first, after - 1)
   end
   return characters

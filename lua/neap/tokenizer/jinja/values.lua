@@ -1,4 +1,4 @@
--- Python's values. An int is a Lua number, a bool a boolean, and a str a `neap.Text`. The rest are
+-- Python's values. An int is a Lua number, a bool a boolean, and a str a `neap.Str`. The rest are
 -- tables whose metatable names their kind.
 local budget = require "neap.tokenizer.jinja.budget"
 local text = require "neap.tokenizer.jinja.text"
