@@ -5,12 +5,13 @@ local job = require "neap.distributed.job"
 local neap = require "neap.ops"
 local seeded = require "neap.train.tuning.seeded"
 local train = require "neap.train"
+local turns = require "neap.tokenizer.turns"
 
 ---@param model Module
 ---@return table<integer, boolean>
 local function stops_of(model)
   local is_stop = {}
-  for _, id in ipairs(model.config.stop or {}) do
+  for _, id in ipairs(turns.stops(model)) do
     is_stop[id] = true
   end
   return is_stop
@@ -20,7 +21,7 @@ end
 ---takes the replies to have come from that.
 ---@param tuning neap.Tuning
 ---@param prompts integer[][]
----@return Tensor[] replies, each with the token that ended it
+---@return Tensor[] replies with the tokens that ended them
 local function draw(tuning, prompts)
   local model, is_stop = tuning.model, stops_of(tuning.model)
   local own = model.config.generation
@@ -60,7 +61,7 @@ end
 ---@return neap.Example[]
 ---@return number[] totals of the rewards and of the replies' tokens, and how many there are
 return function(tuning, given, step)
-  local group, prompts, examples, rewards, totals = tuning.group, {}, {}, {}, { 0, 0, 0 }
+  local group, prompts, examples, rewards, totals = assert(tuning.group), {}, {}, {}, { 0, 0, 0 }
   if not given[1] then return examples, totals end
   for i = 1, #given * group do
     prompts[i] = given[math.ceil(i / group)][1]
@@ -68,7 +69,8 @@ return function(tuning, given, step)
   local replies = seeded(tuning.options.seed, step * job.size + job.rank, draw, tuning, prompts)
   for i, reply in ipairs(replies) do
     rewards[i] = reward_of(tuning, reply, given[math.ceil(i / group)])
-    examples[i] = { neap.cat({ neap.tensor(prompts[i], { dtype = "int64" }), -reply }):totable() }
+    examples[i] =
+      { neap.cat({ neap.tensor(prompts[i], { dtype = "int64" }), reply:neg() }):totable() }
     totals = { totals[1] + rewards[i], totals[2] + #reply, i }
   end
   local groups = neap.tensor(rewards, { dtype = "float64" }):view(-1, group)
