@@ -19,6 +19,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import PreTrainedTokenizerFast, logging
 
 PACKAGE = "llama-cpp-python==0.3.38"
+SPECIAL = r"<[|｜][^\s<>'\"{}]+>|<[\w:]+\|>|<\w+_of_turn>|<seed:[be]os>|\[/?[A-Z_]{4,}\]|\[e~\["
 
 # For each job: the text, the ids, and the mask of the replies, or for each the error.
 RUN = """
@@ -138,7 +139,7 @@ def fetch() -> Path:
 
 def tokenizer_for(template: str, base: str) -> PreTrainedTokenizerFast:
     """A small tokenizer, whose special tokens are what looks like one in the template."""
-    spelt = re.findall(r"<[|｜][^\s<>'\"{}]+>|<[\w:]+\|>|<\w+_of_turn>|<seed:[be]os>|\[/?[A-Z_]{4,}\]|\[e~\[", template)
+    spelt = re.findall(SPECIAL, template)
     return PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(base),
         bos_token="<s>",

@@ -43,22 +43,31 @@ VARIABLES = {
     "ds": [{"k": "b.", "v": 2}, {"k": "A.", "v": 1}, {"v": 2}],
 }
 ATOMS = [*VARIABLES, *VARIABLES, "missing", "none", "true", "False", "0", "1", "2", "-1", "-3", "0.1", "1e16", "1e-5"]
-ATOMS += ["''", "'a'", "','", "' '", "'k'", "'v'", "'1_0'", "' 2.5 '", "'\\u00e9\\n\\q'", "'%s-%d'", "'{}{{'", "[]", "{}", "()"]
+ATOMS += ["''", "'a'", "','", "' '", "'k'", "'v'", "'1_0'", "' 2.5 '", "'\\u00e9\\n\\q'", "'%s-%d'", "'{}{{'"]
+ATOMS += ["[]", "{}", "()"]
 OPERATORS = "+ + - * / // % ** ~ ~ == != < <= > >= in and or".split() + ["not in"]
-FILTERS = """string safe e trim trim(@) upper lower capitalize title replace(@,@) replace('a',@,1) indent indent(@,@,@)
-format(@,@) tojson tojson(indent=n) tojson(indent=0) tojson(indent=w) tojson(ensure_ascii=true,sort_keys=true) tojson(separators=(',',':')) float int int(@)
-abs length default(@) default(@,true) list items|list first last reverse reverse|list join join(@) join(',','k') sort
-sort(reverse=true) sort(attribute=@) dictsort dictsort(true) dictsort(by='value') unique|list min max max(attribute='v')
-sum sum(attribute=@) map('upper')|list map(attribute=@)|list map(attribute='k',default=@)|join select|list select
-reject('in',@)|list selectattr('k')|list selectattr(@,'==',@)|list rejectattr('k','defined')|first""".split()
-TESTS = """defined undefined none boolean integer float number string mapping sequence iterable callable true false even odd
-divisibleby(@) sameas(@) eq(@) lt(@) in(@)""".split()
-SUFFIXES = """[@] [@] [@:] [:@] [@:@] [::-1] [@:@:@] .a .z .k .items() .keys() .values() .get(@) .get(@,@) .strip() .lstrip(@)
+FILTERS = """
+string safe e trim trim(@) upper lower capitalize title replace(@,@) replace('a',@,1) indent indent(@,@,@)
+format(@,@) tojson tojson(indent=n) tojson(indent=0) tojson(indent=w) tojson(ensure_ascii=true,sort_keys=true)
+tojson(separators=(',',':')) float int int(@) abs length default(@) default(@,true) list items|list first last
+reverse reverse|list join join(@) join(',','k') sort sort(reverse=true) sort(attribute=@) dictsort dictsort(true)
+dictsort(by='value') unique|list min max max(attribute='v') sum sum(attribute=@) map('upper')|list
+map(attribute=@)|list map(attribute='k',default=@)|join select|list select reject('in',@)|list selectattr('k')|list
+selectattr(@,'==',@)|list rejectattr('k','defined')|first
+""".split()
+TESTS = """
+defined undefined none boolean integer float number string mapping sequence iterable callable true false even odd
+divisibleby(@) sameas(@) eq(@) lt(@) in(@)
+""".split()
+SUFFIXES = """
+[@] [@] [@:] [:@] [@:@] [::-1] [@:@:@] .a .z .k .items() .keys() .values() .get(@) .get(@,@) .strip() .lstrip(@)
 .rstrip(@) .split() .split(@) .split(@,1) .split(none,@) .rsplit(@,1) .rsplit(none,1) .partition(@) .splitlines()
 .splitlines(true) .replace(@,@) .join(@) .startswith(@) .endswith((@,@)) .removeprefix(@) .removesuffix(@) .find(@)
 .find(@,@) .rfind(@) .index(@) .count(@) .upper() .lower() .title() .capitalize() .isalpha() .isdigit() .isspace()
-.isalnum() .format(@) .append(@) .pop .copy() .0 ['items']""".split()
-FORMS = ["(@)", "[@, @]", "(@,)", "{n and (@): @}", "not @", "-@", "(@ if @)", "@ if @ else @", "range(@)|list", "dict(@, k=@)"]
+.isalnum() .format(@) .append(@) .pop .copy() .0 ['items']
+""".split()
+FORMS = ["(@)", "[@, @]", "(@,)", "{n and (@): @}", "not @", "-@", "(@ if @)", "@ if @ else @"]
+FORMS += ["range(@)|list", "dict(@, k=@)"]
 STATEMENTS = [
     "{{ @ }}",
     "{{ a }}{{ n }}",
@@ -101,7 +110,8 @@ def expression(depth: int) -> str:
 
 def statement(depth: int) -> str:
     form = random.choice(STATEMENTS if depth else STATEMENTS[:6])
-    form = re.sub(r"\{[%#{]", lambda found: random.choice(SPACES) + found[0] + random.choice(["", "", "", "-", "+"]), form)
+    signs = ["", "", "", "-", "+"]
+    form = re.sub(r"\{[%#{]", lambda found: random.choice(SPACES) + found[0] + random.choice(signs), form)
     form = re.sub(r"[%#}]\}", lambda found: random.choice(["", "", "-"]) + found[0] + random.choice(SPACES), form)
     return re.sub("[@$]", lambda found: expression(0) if found[0] == "@" else statement(depth - 1), form)
 

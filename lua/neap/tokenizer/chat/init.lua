@@ -35,9 +35,10 @@ end
 ---@return neap.ChatTemplate
 local function choose(loaded, default, options)
   local named = default == loaded.settings.chat_template and loaded.settings.templates or {}
+  ---@type any
   local source = named[options.chat_template or options.tools and "tool_use"]
     or options.chat_template
-    or default ---@type any
+    or default
   if source == nil then
     local names = next(named) and "; its named ones are " .. check.key_list(named) or ""
     check.fail("chat", "the tokenizer has no chat template: set tok.chat_template%s", names)

@@ -100,7 +100,7 @@ method("splitlines", "self keepends?", function(self, keeps_ends)
   local bytes, lines, first = bytes_of(self), {}, 1
   budget.bytes(#bytes)
   for at, character in bytes:gmatch "()([\n-\r\28-\30\194\226][\128-\191]*)" do
-    ---@cast at integer
+    ---@cast at any
     local is_end = #character == 1 or ("\u{85}\u{2028}\u{2029}"):find(character, 1, true)
     budget.spend(1)
     if is_end and at >= first then
@@ -156,9 +156,9 @@ end
 
 method("find", "/ self part start?", function(self, part, start)
   local bytes, from = bytes_of(self), given(start) ~= nil and values.whole(start) or 0
-  local length = unicode.length(bytes)
+  local length, wanted = unicode.length(bytes), bytes_of(part)
   from = from < 0 and math.max(from + length, 0) or from
-  local found = from <= length and text.find(bytes, bytes_of(part), unicode.offset(bytes, from))
+  local found = from <= length and text.find(bytes, wanted, unicode.offset(bytes, from))
   return found and unicode.length(bytes:sub(1, found - 1)) or -1
 end)
 
@@ -218,7 +218,7 @@ function strings.format(arguments, named)
   local self, parts, at, count, is_numbered = arguments[1], {}, 1, 0, false
   local bytes = bytes_of(self)
   for first, brace in bytes:gmatch "()([{}])" do
-    ---@cast first integer
+    ---@cast first any
     if first >= at then
       parts[#parts + 1] = text.sub(self, at, first - 1)
       local field, value = bytes:match("^{([%w_]*)}", first), nil

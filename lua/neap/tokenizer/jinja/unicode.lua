@@ -112,7 +112,7 @@ end
 function unicode.characters(value)
   local characters = {}
   for first, after in text.bytes(value):gmatch("()" .. utf8.CHARACTER .. "()") do
-    ---@cast first integer
+    ---@cast first any
     characters[#characters + 1] = text.sub(value, first, after - 1)
   end
   return characters
