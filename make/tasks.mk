@@ -116,7 +116,7 @@ LUADIR ?= $(PREFIX)/share/lua/5.1
 LIBDIR ?= $(PREFIX)/lib/lua/5.1
 BINDIR ?= $(PREFIX)/bin
 
-# The command reads its help from docs/, and runs its jobs from examples/.
+# The command reads its help from docs/.
 install: all
 	@$(SETUP) --check luajit
 	@mkdir -p "$(DESTDIR)$(LUADIR)" "$(DESTDIR)$(LIBDIR)/neap" "$(DESTDIR)$(BINDIR)"

@@ -82,7 +82,7 @@ function system.link_target(path)
 end
 
 ---Finds a file that is installed inside the library, and lies at the top of a checkout.
----@param name string such as "examples/train_gpt.lua"
+---@param name string such as "docs/reference/nn.md"
 ---@return string path
 function system.resource(name)
   local folder = system.root:sub(2)

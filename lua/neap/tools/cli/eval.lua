@@ -17,7 +17,7 @@ Prints a model's perplexity and bits per byte on texts, and its accuracy on reco
   --model NAME      a folder, a name on the hub, or a GGUF file
   --data PATH       text, JSON Lines (either may be gzipped) or Parquet, or a folder of them
   --column NAME     the field that holds each text (text) or question (question)
-  --encoding NAME   of the text files (UTF-8)
+  --encoding NAME   of the text files; UTF-8, UTF-16 and Latin-1 need none
   --context N       the most tokens that the model sees at once (its own, up to 2048)
   --limit N         reads only the first N records
   --first-answer N  the number of the first choice, where answers are numbers (0)

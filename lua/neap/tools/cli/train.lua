@@ -21,12 +21,12 @@ Transformers load. Ctrl-C saves and stops, and the same command goes on from the
   --tokenizer NAME    a published tokenizer; by default one is trained
   --vocab N           the size of the one that is trained
   --column NAME       the field of each record that holds its text (text)
-  --encoding NAME     of the text files (UTF-8)
+  --encoding NAME     of the text files; UTF-8, UTF-16 and Latin-1 need none
   --context N         tokens in a row
   --batch N           rows in a step, over all ranks
   --micro-batch N     the most rows in one pass; a step adds up its passes
   --lr X              Muon's peak rate, which AdamW's follows (0.02)
-  --precision NAME    float32, bfloat16 or float8
+  --precision NAME    float32, bfloat16, or float8, which has its rounding but is no faster
   --save-seconds X    between checkpoints (600)
   --validate-steps N  between validations
 
