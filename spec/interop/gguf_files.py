@@ -47,6 +47,15 @@ local new = model:generate(ids, { max_tokens = tonumber(arg[3]), temperature = 0
 io.write(tok:decode(ids), tok:decode(new, { skip_special_tokens = true }))
 """
 
+# How far the logits of a text's later tokens fall below the best, at the worst.
+SHORTFALL = """
+local neap = require "neap"
+local model, tok = neap.models.load(arg[1]), neap.tokenizer.load(arg[1])
+local ids, given = tok:encode(arg[3]), #tok:encode(arg[2])
+local logits = model(ids:unsqueeze(1))[{ 1, { given, -2 } }]
+print((logits:max(2) - logits:gather(2, ids[{ { given + 1, -1 } }]:unsqueeze(2)):squeeze(2)):max():item())
+"""
+
 ENCODE = """
 local neap, json = require "neap", require "neap.io.json"
 local tok, results = neap.tokenizer.load(arg[1]), {}
@@ -150,9 +159,12 @@ def compare(title: str, path: Path, context: int, chunks: int, tolerance: float,
     return ours
 
 
-def check_greedy(path: Path, prompt: str, count: int) -> None:
+def check_greedy(path: Path, prompt: str, count: int, tie: float = 0) -> None:
+    """Engines round activations apart for quantised weights, so there logits within `tie` count as equal."""
     ours, theirs = luajit(path, prompt, count, source=GREEDY), llama.greedy(path, prompt, count)
-    assert ours == theirs and len(ours) > len(prompt), (ours, theirs)
+    shortfall = 0 if ours == theirs else float(luajit(path, prompt, theirs, source=SHORTFALL))
+    print("  greedy text:", "the same" if ours == theirs else f"parts at logits {shortfall:.3f} apart", flush=True)
+    assert len(theirs) > len(prompt) and (ours == theirs or shortfall < tie), (ours, theirs)
 
 
 def families(folder: Path) -> None:
@@ -164,8 +176,8 @@ def families(folder: Path) -> None:
         published = json.loads((saved / "config.json").read_text())
         (saved / "config.json").write_text(json.dumps({"n_ctx": 256} | published))  # for GPT-2's converter
         converted = llama.convert(saved, folder / "converted.gguf", "f32")
-        ours = compare(f"{name} by neap", saved.with_suffix(".gguf"), 256, 2, 2e-3, *exact)
-        assert abs(compare(f"{name} by the converter", converted, 256, 2, 2e-3, *exact) / ours - 1) < 1e-4
+        ours = compare(f"{name} by neap", saved.with_suffix(".gguf"), 256, 2, 1e-4, *exact)
+        assert abs(compare(f"{name} by the converter", converted, 256, 2, 1e-4, *exact) / ours - 1) < 1e-4
 
 
 def published(folder: Path) -> None:
@@ -183,7 +195,8 @@ def published(folder: Path) -> None:
         path = folder / "ours.gguf"
         luajit("bin/neap", "quantize", "--model", SMOLLM2, "--out", path, "--type", kind)
         compare(f"SmolLM2 in {kind} by neap", path, 512, 4, 0.01)
-        check_greedy(path, "The days of the week are Monday, Tuesday,", 12)
+        for prompt in "The days of the week are Monday, Tuesday,", "Once upon a time,", "def fibonacci(n):":
+            check_greedy(path, prompt, 24, 0 if kind == "bf16" else 0.3)
     assert encode(path, texts, folder) == encode(SMOLLM2, texts, folder)
 
 
