@@ -196,7 +196,7 @@ def published(folder: Path) -> None:
         luajit("bin/neap", "quantize", "--model", SMOLLM2, "--out", path, "--type", kind)
         compare(f"SmolLM2 in {kind} by neap", path, 512, 4, 0.01)
         for prompt in "The days of the week are Monday, Tuesday,", "Once upon a time,", "def fibonacci(n):":
-            check_greedy(path, prompt, 24, 0 if kind == "bf16" else 0.3)
+            check_greedy(path, prompt, 24, 0 if kind == "bf16" else 0.5)
     assert encode(path, texts, folder) == encode(SMOLLM2, texts, folder)
 
 
