@@ -14,6 +14,9 @@ local SETTINGS = {
   threads = "1",
 }
 
+-- These keep it from holding what it has read, and from reading ahead. Older versions refuse them.
+local FRUGAL = { "enable_external_file_cache = false", "streaming_buffer_size = '1KB'" }
+
 local duck ---@type table<string, function>
 
 ---@alias neap.Cell fun(row: integer): any
@@ -106,7 +109,8 @@ end
 ---@param logical ffi.cdata* a type, which is destroyed
 ---@return neap.Column
 local function plan(logical)
-  local id, column = duck.get_type_id(logical), nil
+  local id = duck.get_type_id(logical)
+  local column
   if id == BOOLEAN then
     column = column_of("BOOLEAN", "bool *", plain)
   elseif id > BOOLEAN and id <= DOUBLE or id == DECIMAL then
@@ -222,8 +226,9 @@ local function connect(caller, path)
   duck.destroy_config(config)
   self:check(message[0])
   duck.connect(self.own.database[0], self.own.connection)
-  -- The cache would keep all that has been read. Older versions have none, and refuse this.
-  duck.query(self.own.connection[0], "SET enable_external_file_cache = false", nil)
+  for _, setting in ipairs(FRUGAL) do
+    duck.query(self.own.connection[0], "SET " .. setting, nil)
+  end
   return self
 end
 
@@ -254,7 +259,7 @@ end
 return function(caller, path, wanted)
   local file = connect(caller, path)
   file:select "CAST(count(*) AS DOUBLE)"
-  local total = assert(file:fetch({ 1 }, { column_of("DOUBLE", "double *", plain) }))(0)[1]
+  local total = assert(file:fetch({ "n" }, { column_of("DOUBLE", "double *", plain) }))(0).n
   local names, columns = file:select_rows(wanted)
   local done, row, cell, count = 0, 0, file:fetch(names, columns)
   return {

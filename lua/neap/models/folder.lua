@@ -70,8 +70,7 @@ end
 ---@param source string
 ---@return string that names the same model from any working folder
 function folder.full_name(source)
-  local here = source:find "^[^/]" and file.exists(source) and system.link_target "/proc/self/cwd"
-  return ((here and here .. "/" .. source or source):gsub("(.)/+$", "%1"))
+  return file.exists(source) and require("neap.io.disk").resolve(source) or source
 end
 
 ---@param model Module
@@ -258,6 +257,9 @@ function folder.save(path, model, options)
     json.write("save", draft .. "config.json", published)
     return outdated_files(path, options.tokenizer ~= nil)
   end)
+  for _, name in ipairs(options.tokenizer and bpe.named_templates(path) or {}) do
+    os.remove(path .. name) -- it would be read in place of those in tokenizer_config.json
+  end
 end
 
 return folder
