@@ -160,6 +160,19 @@ INLINE real lane_sum(Vector v) {
   return v[0];
 }
 
+// Lane i of the result is the sum of the lanes of `all[i]`, which are overwritten.
+INLINE Vector lane_sums(Vector all[LANES]) {
+#pragma GCC unroll 4
+  for (int half = LANES / 2; half > 0; half /= 2) {
+    Mask lanes = lane_numbers(), places = lanes + ((Mask)((lanes & half) != 0) & (LANES - half));
+#pragma GCC unroll 8
+    for (int i = 0; i < half; i++) {
+      all[i] = shuffle(all[i], all[i + half], places) + shuffle(all[i], all[i + half], places + half);
+    }
+  }
+  return all[0];
+}
+
 INLINE real lane_best(Vector v, bool largest) {
 #pragma GCC unroll 4
   for (int half = LANES / 2; half > 0; half /= 2) v = vector_best(v, swap_lanes(v, half), largest);

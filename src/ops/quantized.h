@@ -47,14 +47,7 @@ enum { QUANTIZED_X, QUANTIZED_BIAS, QUANTIZED_PARTS };
 enum { PART_TYPE, PART_INTERLEAVED, PART_ATTRS };
 enum { MOST_PARTS = 32 };
 
-// Where a stored row belongs in its part.
-static inline int64_t row_place(int64_t stored, int64_t interleaved) {
-  if (!interleaved) return stored;
-  int64_t within = stored % interleaved;
-  return stored - within + within / 2 + within % 2 * (interleaved / 2);
-}
-
-// The reverse.
+// Where a row of a part is stored.
 static inline int64_t row_stored(int64_t place, int64_t interleaved) {
   if (!interleaved) return place;
   int64_t within = place % interleaved, half = interleaved / 2;

@@ -80,7 +80,6 @@ static void read_chunk(const Window *window, Panel *panel, int64_t column, int64
       part->data + row * part->row_bytes + (window->at + done) / type->values * type->bytes;
   float *chunk = panel->chunks[column % LANES];
   int64_t group = type->group ? done / type->group : 0, bytes = count / type->values * type->bytes;
-  prefetch((const char *)from + LANES * part->row_bytes, bytes);
 #define DECODE(name, ...)                                                  \
   case TYPE_##name:                                                        \
     decode(TYPE_##name, from, count, chunk, &panel->scales[group][column], \
@@ -92,7 +91,8 @@ static void read_chunk(const Window *window, Panel *panel, int64_t column, int64
   }
   if (takes_pairs(window)) {
     chunk[(count - 1) / 2] = 0;
-    memcpy(chunk, from, (size_t)bytes);
+    if (bytes == sizeof(float[CHUNK])) memcpy(chunk, from, sizeof(float[CHUNK]));  // inline
+    if (bytes != sizeof(float[CHUNK])) memcpy(chunk, from, (size_t)bytes);
   } else {
     int64_t i = 0;
     for (; type->dtype == FLOAT16 && i + LANES <= count; i += LANES) {
@@ -193,22 +193,45 @@ static void multiply_strip(const Window *window, const Panel *panel, int64_t top
   }
 }
 
+// Asks for the rows of the next panel, which are read long after: a share for each strip.
+static void fetch_next(const Window *window, int64_t strip, int64_t strips) {
+  const Part *part = window->part;
+  int64_t first = window->left + PANEL;
+  int64_t lines = smaller(PANEL, part->rows - first) * part->row_bytes / 64;
+  for (int64_t line = lines * strip / strips; line < lines * (strip + 1) / strips; line++) {
+    __builtin_prefetch(part->data + first * part->row_bytes + line * 64, 0, 2);
+  }
+}
+
+static void store_row(const Array *out, int64_t place, const float *sums, int64_t width) {
+  if (out->dtype == FLOAT32 && width == PANEL) {
+    memcpy(element_at(out, place), sums, sizeof(float[PANEL]));
+  } else {
+    span_store(out, place, sums, width);
+  }
+}
+
 static void multiply_band(Window window, Panel *panel, int64_t top, int64_t height) {
   const Linear *linear = window.linear;
+  const Array *out = linear->out;
   int64_t first = window.part->first + window.left, depth = DEPTH * values_a_word(&window);
-  int64_t width = smaller(PANEL, window.part->rows - window.left);
+  int64_t width = smaller(PANEL, window.part->rows - window.left), strips = ceil_div(height, STRIP);
   float bias[PANEL] = {0};
   if (linear->bias) tile_read(bias, element_at(linear->bias, first), linear->bias->dtype, 1, width);
-  for (int64_t i = 0; i < round_up(height, STRIP); i++) memcpy(panel->sums[i], bias, sizeof bias);
   for (window.at = 0; window.at < linear->k; window.at += depth) {
     window.count = smaller(depth, linear->k - window.at);
+    bool is_first = window.at == 0, is_last = window.at + depth >= linear->k;
     pack(&window, panel);
-    for (int64_t i = 0; i < height; i += STRIP) {
-      multiply_strip(&window, panel, top + i, panel->sums[i]);
-      if (window.at + depth < linear->k) continue;
-      for (int64_t row = i; row < smaller(i + STRIP, height); row++) {
-        span_store(linear->out, (top + row) * linear->n + first, panel->sums[row], width);
+    for (int64_t strip = 0; strip < strips; strip++) {
+      int64_t row = top + strip * STRIP, rows = is_last ? smaller(STRIP, top + height - row) : 0;
+      float(*sums)[PANEL] = panel->sums + (is_first && is_last ? 0 : strip * STRIP);
+      for (int64_t i = 0; i < STRIP && is_first; i++) memcpy(sums[i], bias, sizeof bias);
+      for (int64_t i = 0; i < rows; i++) {
+        prefetch(element_at(out, (row + i) * linear->n + first), (int64_t)PANEL * dtype_size(out->dtype));
       }
+      if (is_last) fetch_next(&window, strip, strips);
+      multiply_strip(&window, panel, row, sums[0]);
+      for (int64_t i = 0; i < rows; i++) store_row(out, (row + i) * linear->n + first, sums[i], width);
     }
   }
 }

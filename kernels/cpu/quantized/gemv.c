@@ -125,30 +125,52 @@ BLOCK_TYPES(OF_BLOCKS)
 FLOAT_TYPES(OF_FLOATS)
 static const RunPass passes[WEIGHT_TYPES][3] = {BLOCK_TYPES(MENTION) FLOAT_TYPES(MENTION)};
 
-INLINE void store(const Linear *linear, int64_t input, int64_t column, float sum) {
+// Each stream is a run of a part's rows, and gives this many of them in a turn.
+enum { TURN = 16 };
+
+// Writes the results of stored rows from `row` on, for one row of x.
+static void store(const Linear *linear, const Part *part, int64_t input, int64_t row, int64_t count,
+                  float *sums) {
   const Array *bias = linear->bias, *out = linear->out;
-  if (bias) sum += read_float(bias->data, bias->dtype, column);
-  write_float(out->data, out->dtype, input * linear->n + column, sum);
+  bool is_plain = !bias && out->dtype == FLOAT32;
+  int64_t head = part->interleaved ?: INT32_MAX, within = row % head;
+  for (int64_t i = 0; i < count; i++, within = within + 1 == head ? 0 : within + 1) {
+    int64_t shift = part->interleaved ? within / 2 + within % 2 * (head / 2) - within : 0;
+    int64_t column = part->first + row + i + shift, place = input * linear->n + column;
+    if (is_plain) {
+      ((float *)out->data)[place] = sums[i];
+    } else {
+      float added = bias ? read_float(bias->data, bias->dtype, column) : 0;
+      write_float(out->data, out->dtype, place, sums[i] + added);
+    }
+  }
 }
 
-// The SUMS rows that are `apart` from `row` on, and before `end`, by every row of x.
-static void multiply_rows(const Linear *linear, const Part *part, int64_t row, int64_t apart,
-                          int64_t end) {
-  Pass pass;
-  for (int64_t done = 0, left; (left = linear->m - done) > 0;) {
-    int power = left >= 4 ? 2 : left >= 2, inputs = 1 << power, streams = SUMS >> power;
-    pass.first_input = done;
-    for (int64_t top = row; top < end; top += streams * apart) {
-      for (int s = 0; s < streams; s++) {
-        pass.rows[s] = part->data + smaller(top + s * apart, end - 1) * part->row_bytes;
+// `count` rows of each stream. The streams start `apart` from `top` on, and stop at `end`.
+typedef struct Turn {
+  const Part *part;
+  int64_t top, apart, count, end;
+} Turn;
+
+// Multiplies them by 1 << power rows of x.
+static void multiply_turn(const Linear *linear, Turn turn, int64_t first_input, int power) {
+  const Part *part = turn.part;
+  int inputs = 1 << power, streams = SUMS >> power;
+  RunPass run = passes[part->type][power];
+  Pass pass = {.first_input = first_input};
+  for (int64_t top = turn.top; top < turn.end; top += streams * turn.apart) {
+    float sums[SUMS][TURN];
+    for (int64_t i = 0; i < turn.count; i++) {
+      for (int s = 0; s < SUMS; s++) {
+        pass.rows[s] = part->data + smaller(top + s * turn.apart + i, turn.end - 1) * part->row_bytes;
       }
-      passes[part->type][power](linear, &pass);
-      for (int s = 0; s < streams && top + s * apart < end; s++) {
-        int64_t column = part->first + row_place(top + s * apart, part->interleaved);
-        for (int i = 0; i < inputs; i++) store(linear, done + i, column, pass.sums[s * inputs + i]);
-      }
+      run(linear, &pass);
+      for (int j = 0; j < SUMS; j++) sums[j][i] = pass.sums[j];
     }
-    done += inputs;
+    for (int j = 0; j < SUMS; j++) {
+      int64_t row = top + (j >> power) * turn.apart, count = smaller(turn.count, turn.end - row);
+      store(linear, part, first_input + (j & (inputs - 1)), row, count, sums[j]);
+    }
   }
 }
 
@@ -158,8 +180,12 @@ static void multiply_range(const void *job, int64_t begin, int64_t end, int thre
   for (const Part *part = linear->part; part < linear->part + linear->parts; part++) {
     int64_t first = larger(begin - part->first, 0), past = smaller(end - part->first, part->rows);
     int64_t apart = ceil_div(past - first, SUMS);
-    for (int64_t row = first; row < first + apart; row++) {
-      multiply_rows(linear, part, row, apart, past);
+    for (int64_t done = 0; done < apart; done += TURN) {
+      Turn turn = {part, first + done, apart, smaller(TURN, apart - done), past};
+      for (int64_t input = 0, power; input < linear->m; input += 1 << power) {
+        power = smaller((linear->m - input) / 2, 2);
+        multiply_turn(linear, turn, input, (int)power);
+      }
     }
   }
 }

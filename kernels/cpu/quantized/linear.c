@@ -8,31 +8,24 @@ enum { MOST_GEMV_ROWS = 8 };
 
 // NaN or infinity among the values makes the scale so too, and with it every result.
 INLINE void round_values(const float *restrict x, uint8_t *restrict row, int64_t k, int64_t at) {
-  int32_t top = 0, sums[2] = {0};
-#pragma omp simd reduction(max : top)
-  for (int i = 0; i < ROUNDED; i++) {
-    int32_t size = (int32_t)(float_bits(x[i]) & INT32_MAX);
-    top = size > top ? size : top;
+  Vector sizes = {0}, zeros = {0}, wholes[2] = {{0}};
+  for (int64_t i = 0; i < ROUNDED; i += LANES) {
+    sizes = vector_best((Vector)((Mask)vector_at(x, i) & INT32_MAX), sizes, true);
+    zeros += vector_at(x, i) * 0;
   }
-  float size = bits_float((uint32_t)top), inverse = size > 0x1p-120F ? 127 / size : 0;
-  int32_t whole[ROUNDED];
-#pragma omp simd
-  for (int i = 0; i < ROUNDED; i++) {
-    whole[i] = (int8_t)float_bits(x[i] * inverse + 0x1.8p23F);  // the sum's low bits
-    row[at + i] = (uint8_t)whole[i];
+  float size = lane_best(sizes, true), inverse = size > 0x1p-120F ? 127 / size : 0;
+  for (int64_t i = 0; i < ROUNDED; i += LANES) {
+    Vector shifted = vector_at(x, i) * inverse + 0x1.8p23F;  // its low bits are the nearest integer
+    store_low_bytes(row + at + i, (Mask)shifted);
+    wholes[i / (ROUNDED / 2)] += shifted - 0x1.8p23F;
   }
-  for (int half = 0; half < 2; half++) {
-    int32_t sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int i = 0; i < ROUNDED / 2; i++) sum += whole[half * ROUNDED / 2 + i];
-    sums[half] = sum;
-  }
-  float scale = size / 127;
+  float sums[2] = {lane_sum(wholes[0] + zeros), lane_sum(wholes[1])};
+  float scale = size / 127 + sums[0] * 0;
   float *factors = (float *)(row + factors_at(k, ROUNDED)) + at / ROUNDED * 2;
   float *finer = (float *)(row + factors_at(k, ROUNDED / 2)) + at / ROUNDED * 4;
   factors[0] = finer[0] = finer[2] = scale;
-  factors[1] = scale * (float)(sums[0] + sums[1]);
-  finer[1] = scale * (float)sums[0], finer[3] = scale * (float)sums[1];
+  factors[1] = scale * (sums[0] + sums[1]);
+  finer[1] = scale * sums[0], finer[3] = scale * sums[1];
 }
 
 static void prepare_rows(const void *job, int64_t begin, int64_t end, int thread) {

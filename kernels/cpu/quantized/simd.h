@@ -109,6 +109,17 @@ INLINE Vector widen(Sixteen bytes, int first) {
   return __builtin_convertvector(wide, Vector);
 }
 
+INLINE void store_low_bytes(uint8_t *out, Mask words) {
+#if defined(__AVX512F__)
+  _mm_storeu_epi8(out, _mm512_cvtepi32_epi8((__m512i)words));
+#elif defined(__AVX2__)
+  Mask low = (Mask)_mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0c080400));
+  ((Word *)out)[0] = (uint32_t)low[0], ((Word *)out)[1] = (uint32_t)low[4];
+#else
+  for (int lane = 0; lane < LANES; lane++) out[lane] = (uint8_t)words[lane];
+#endif
+}
+
 INLINE Sixteen pick_bytes(Sixteen bytes, Sixteen places) {
 #ifdef __clang__
   Sixteen picked = {0};

@@ -4,43 +4,135 @@
 #include "cpu/attention.h"
 #include "cpu/maths.h"
 
+enum { MOST_HEADS = 8, KEYS = 16 };  // that are taken together
+
+// Heads that share their keys, and so read them once. Rows are padded with zeros to `width`.
+typedef struct Heads {
+  const Launch *launch;
+  int64_t batch, first, count, group;
+  int64_t keys, width, stride;
+  real *x, *y;  // [MOST_HEADS, width]
+  real *rows;   // [KEYS, width]
+  real *p;      // [count, stride]
+} Heads;
+
+static int64_t padded_width(const Launch *launch) {
+  return round_up(larger(launch->in[ATTENTION_K]->shape[3], launch->in[ATTENTION_V]->shape[3]), LANES);
+}
+
 static int64_t step_scratch(const Launch *launch) {
-  const int64_t *k = launch->in[ATTENTION_K]->shape, *v = launch->in[ATTENTION_V]->shape;
-  return 3 * larger(k[3], v[3]) + k[2];
+  const int64_t *k = launch->in[ATTENTION_K]->shape;
+  int64_t heads = smaller(MOST_HEADS, launch->out->shape[1] / k[1]);
+  return (2 * MOST_HEADS + KEYS) * padded_width(launch) + heads * round_up(k[2], KEYS);
 }
 
 static int64_t step_cost(const Launch *launch) {
   return launch->in[ATTENTION_K]->shape[2] * launch->in[ATTENTION_K]->shape[3];
 }
 
-// One query at a time, straight from the cache.
+// Up to KEYS rows of a cache from `first` on, in whole vectors. Gives their stride.
+static int64_t see_rows(const Heads *heads, const Array *a, int64_t first, const real **rows) {
+  int64_t count = smaller(KEYS, heads->keys - first), width = a->shape[3];
+  int64_t padded = round_up(width, LANES), row_bytes = a->stride[2] * dtype_size(a->dtype);
+  char *data = head_row(a, heads->batch, heads->group, first);
+  for (int64_t j = 2 * (int64_t)KEYS; j < smaller(3 * (int64_t)KEYS, heads->keys - first); j++) {
+    prefetch(data + j * row_bytes, width * dtype_size(a->dtype));
+  }
+  *rows = a->dtype == COMPUTE && width == padded ? (const real *)data : heads->rows;
+  if (*rows != heads->rows) return a->stride[2];
+  bool is_gapless = a->stride[2] == padded && width == padded;
+  if (is_gapless) tile_read(heads->rows, data, a->dtype, 1, count * width);
+  for (int64_t j = 0; j < count && !is_gapless; j++) {
+    *(Vector *)(heads->rows + (j + 1) * padded - LANES) = (Vector){0};
+    tile_read(heads->rows + j * padded, data + j * row_bytes, a->dtype, 1, width);
+  }
+  return padded;
+}
+
+static void score(const Heads *heads) {
+  const Array *k = heads->launch->in[ATTENTION_K];
+  for (int64_t first = 0; first < heads->keys; first += KEYS) {
+    const real *keys = NULL;
+    int64_t stride = see_rows(heads, k, first, &keys), count = smaller(KEYS, heads->keys - first);
+    for (int64_t top = 0; top < count; top += LANES) {
+      int64_t places[LANES];
+      for (int j = 0; j < LANES; j++) places[j] = smaller(top + j, count - 1) * stride;
+      for (int64_t h = 0; h < heads->count; h++) {
+        Vector sums[LANES];
+#pragma GCC unroll 16
+        for (int j = 0; j < LANES; j++) sums[j] = (Vector){0};
+        for (int64_t i = 0; i < k->shape[3]; i += LANES) {
+          Vector x = vector_at(heads->x + h * heads->width, i);
+#pragma GCC unroll 16
+          for (int j = 0; j < LANES; j++) sums[j] += x * vector_at(keys + i, places[j]);
+        }
+        *(Vector *)(heads->p + h * heads->stride + first + top) = lane_sums(sums);
+      }
+    }
+  }
+}
+
+// Turns a head's scores into its weights.
+static void weigh(const Heads *heads, int64_t h) {
+  const Array *mask = heads->launch->in[STEP_MASK];
+  const char *shows = mask ? head_row(mask, heads->batch, heads->first + h, 0) : NULL;
+  real *p = heads->p + h * heads->stride;
+  double scale = heads->launch->attr[0];
+  int64_t n = heads->keys;
+  for (int64_t j = 0; j < n; j++) p[j] = (real)(scale * p[j]);
+  for (int64_t j = 0; shows && j < n; j++) p[j] = shows[j * mask->stride[3]] ? p[j] : -INFINITY;
+  for (int64_t j = n; j < heads->stride; j++) p[j] = -INFINITY;
+  real top = max_of(p, heads->stride, -INFINITY);
+  double sum = exponentials(p, p, top == -INFINITY ? 0 : top, heads->stride);
+  real share = sum == 0 ? 0 : (real)(1 / sum);
+  for (int64_t j = 0; j < heads->stride; j++) p[j] *= share;
+}
+
+static void mix_values(const Heads *heads) {
+  const Array *v = heads->launch->in[ATTENTION_V];
+  memset(heads->y, 0, (size_t)(heads->count * heads->width) * sizeof(real));
+  for (int64_t first = 0; first < heads->keys; first += KEYS) {
+    const real *values = NULL;
+    int64_t stride = see_rows(heads, v, first, &values), count = smaller(KEYS, heads->keys - first);
+    for (int64_t h = 0; h < heads->count; h++) {
+      const real *p = heads->p + h * heads->stride + first;
+      for (int64_t i = 0; i < v->shape[3]; i += LANES) {
+        Vector sums[2] = {{0}};
+        if (count == KEYS) {
+#pragma GCC unroll 16
+          for (int j = 0; j < KEYS; j++) sums[j % 2] += p[j] * vector_at(values + i, j * stride);
+        }
+        for (int j = 0; j < count % KEYS; j++) sums[0] += p[j] * vector_at(values + i, j * stride);
+        *(Vector *)(heads->y + h * heads->width + i) += sums[0] + sums[1];
+      }
+    }
+  }
+}
+
 static void step_heads(const void *context, int64_t begin, int64_t end, int part) {
   const Launch *launch = context;
-  const Array *q = launch->in[ATTENTION_Q], *k = launch->in[ATTENTION_K];
-  const Array *v = launch->in[ATTENTION_V], *mask = launch->in[STEP_MASK];
-  int64_t H = q->shape[1], D = q->shape[3], E = v->shape[3], width = larger(D, E);
-  int64_t n = *(const int64_t *)launch->in[STEP_LENGTH]->data;
-  real *x = scratch_of(launch, part, step_scratch(launch)), *row = x + width, *y = row + width;
-  real *p = y + width;
-  for (int64_t item = begin; item < end; item++) {
-    int64_t batch = item / H, head = item % H, group = head / (H / k->shape[1]);
-    tile_read(x, head_row(q, batch, head, 0), q->dtype, 1, D);
-    for (int64_t j = 0; j < n; j++) {
-      const real *key = tile_load(row, head_row(k, batch, group, j), k->dtype, 1, D);
-      bool is_hidden = mask && !head_row(mask, batch, head, 0)[j * mask->stride[3]];
-      p[j] = is_hidden ? -INFINITY : (real)(launch->attr[0] * dot(x, key, D));
+  const Array *q = launch->in[ATTENTION_Q], *out = launch->out;
+  int64_t H = q->shape[1], sharing = H / launch->in[ATTENTION_K]->shape[1];
+  Heads heads = {launch, .keys = *(const int64_t *)launch->in[STEP_LENGTH]->data};
+  int64_t width = heads.width = padded_width(launch);
+  heads.stride = round_up(heads.keys, KEYS);
+  heads.x = scratch_of(launch, part, step_scratch(launch)), heads.y = heads.x + MOST_HEADS * width;
+  heads.rows = heads.y + MOST_HEADS * width, heads.p = heads.rows + KEYS * width;
+  for (int64_t item = begin; item < end; item += heads.count) {
+    heads.batch = item / H, heads.first = item % H, heads.group = heads.first / sharing;
+    heads.count = smaller(smaller(MOST_HEADS, end - item), sharing - heads.first % sharing);
+    memset(heads.x, 0, (size_t)(heads.count * width) * sizeof(real));
+    for (int64_t h = 0; h < heads.count; h++) {
+      const char *query = head_row(q, heads.batch, heads.first + h, 0);
+      tile_read(heads.x + h * width, query, q->dtype, 1, q->shape[3]);
     }
-    real top = max_of(p, n, -INFINITY);
-    double sum = exponentials(p, p, top == -INFINITY ? 0 : top, n);
-    real share = sum == 0 ? 0 : (real)(1 / sum);
-    memset(y, 0, (size_t)E * sizeof *y);
-    for (int64_t j = 0; j < n; j++) {
-      const real *value = tile_load(row, head_row(v, batch, group, j), v->dtype, 1, E);
-      real weight = p[j] * share;
-#pragma omp simd
-      for (int64_t i = 0; i < E; i++) y[i] += weight * value[i];
+    score(&heads);
+    for (int64_t h = 0; h < heads.count; h++) weigh(&heads, h);
+    mix_values(&heads);
+    for (int64_t h = 0; h < heads.count; h++) {
+      char *row = head_row(out, heads.batch, heads.first + h, 0);
+      tile_write(row, out->dtype, 1, heads.y + h * width, out->shape[3]);
     }
-    tile_write(head_row(launch->out, batch, head, 0), launch->out->dtype, 1, y, E);
   }
 }
 

@@ -63,11 +63,13 @@ end
 ---@return Tensor
 local function through_layers(self, embed, finish, ids)
   local current = context.get() or {}
+  local mark = core.mark()
   local x = embed(self, ids, current.positions)
   for i = 1, table.maxn(self.blocks) do
     local block = self.blocks[i] or check.fail("blocks", "%d is missing; use table.remove", i)
     x = self.config.recompute and neap.recompute(pass.call_masked, "block", block, x, current.mask)
       or pass.call_masked("block", block, x, current.mask)
+    core.keep(mark, x) -- or every block's input would last until the end
   end
   x = self.norm(current.last_of == self and x:narrow(-2, -1, 1) or x)
   -- The logits' gradient spans more than float8's range.
