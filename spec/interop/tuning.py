@@ -17,12 +17,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 STEPS, BATCH = 4, 2
-IDS = torch.arange(1, 11).unsqueeze(0)
+IDS = AutoTokenizer.from_pretrained(SMOLLM2)("The capital of Peru is Lima, on the coast.", return_tensors="pt").input_ids
 
 LOGITS = """
 local neap = require "neap"
-local base, adapter, out = unpack(arg)
-local ids, attached = neap.arange(2, 11):unsqueeze(1), neap.lora.load(adapter, neap.models.load(base))
+local base, adapter, out, given = unpack(arg)
+local ids = neap.tensor(require("neap.io.json").decode(given), { dtype = "int64" }) + 1
+local attached = neap.lora.load(adapter, neap.models.load(base))
 neap.lora.save(out, attached)
 neap.save(out .. "/logits.safetensors", {
   attached = neap.no_grad(attached, ids),
@@ -81,13 +82,14 @@ def check_adapters(folder: Path) -> None:
             if "lora_B" in name:
                 torch.nn.init.normal_(parameter, std=0.05)
         theirs.save_pretrained(folder / "theirs")
-        luajit(base, folder / "theirs", folder / "ours", source=LOGITS)
+        ids = IDS % theirs.config.vocab_size
+        luajit(base, folder / "theirs", folder / "ours", ids.tolist(), source=LOGITS)
         with torch.no_grad():
-            wanted = theirs.eval()(IDS).logits
+            wanted = theirs.eval()(ids).logits
             with theirs.disable_adapter():
-                assert (theirs(IDS).logits - wanted).abs().max() > 0.01
+                assert (theirs(ids).logits - wanted).abs().max() > 0.01
             found = load_file(folder / "ours/logits.safetensors")
-            found["in PEFT"] = AutoPeftModelForCausalLM.from_pretrained(folder / "ours", dtype=torch.float32)(IDS).logits
+            found["in PEFT"] = AutoPeftModelForCausalLM.from_pretrained(folder / "ours", dtype=torch.float32)(ids).logits
         for logits in found.values():
             torch.testing.assert_close(logits, wanted, atol=5e-4, rtol=0)
     print("tuning: adapters go to and from PEFT with the same logits")
@@ -125,15 +127,16 @@ def check_losses(folder: Path) -> None:
     for name, records, lr, options in [
         ("full", replies, 5e-5, {}),
         ("LoRA", replies, 1e-3, {"lora": 8, "lora_alpha": 16}),
-        ("DPO", pairs, 2e-4, {"lora": 8, "lora_alpha": 16}),
+        ("DPO", pairs[:4] * 2, 1e-3, {"lora": 8, "lora_alpha": 16}),
     ]:
         events = tune(folder, records, **same, **options, steps=STEPS, lr=lr, out=str(folder / name))
         ours, model = [metrics["loss"] for metrics in events["step"]], load(SMOLLM2)
+        model.get_input_embeddings().padding_idx = None  # or it would freeze the token that ends a reply
         model = PeftModel.from_pretrained(model, folder / "start", is_trainable=True) if options else model
         theirs = their_losses(folder, model, records, lr)
         gap = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
         print(f"tuning: {name} has the losses {[round(loss, 4) for loss in ours]}, within {gap:.1e} of TRL's")
-        assert gap < 1e-3, theirs
+        assert gap < 1e-4, theirs
         with torch.no_grad():
             wanted = model.eval()(IDS).logits
             del model
@@ -144,8 +147,8 @@ def check_losses(folder: Path) -> None:
 def check_reward(folder: Path) -> None:
     animals = "cat dog fox owl bee ant cow hen pig rat eel elk bat yak emu ram ape cod jay koi".split()
     records = [{"prompt": f"Describe the {animal}."} for animal in animals]
-    reward = 'return function(reply) return reply:find "^The " and 1 or 0 end'
-    events = tune(folder, records, reward=reward, lora=8, steps=10, lr=1e-3, max_tokens=4, held_out=4)
+    reward = 'return function(reply) return reply:find "^An? " and 1 or 0 end'
+    events = tune(folder, records, reward=reward, lora=8, steps=10, lr=2e-3, max_tokens=3, held_out=4)
     before, after = (metrics["reward"] for metrics in events["validation"])
     print(f"tuning: GRPO takes the reward on held-out prompts from {before:.2f} to {after:.2f}")
     assert after > before + 0.2

@@ -70,8 +70,7 @@ end
 ---@param source string
 ---@return string that names the same model from any working folder
 function folder.full_name(source)
-  local here = source:find "^[^/]" and file.exists(source) and system.link_target "/proc/self/cwd"
-  return ((here and here .. "/" .. source or source):gsub("(.)/+$", "%1"))
+  return file.exists(source) and require("neap.io.disk").resolve(source) or source
 end
 
 ---@param model Module
@@ -131,6 +130,9 @@ local function read_folder(source, find, find_in_adapter, options)
     check.fail("load", "%s: it has too few tensors for %.14g layers", path, c.layers)
   end
   c.tied, c.uninitialised = c.tied and is_tied, true
+  if options.as_stored and not find_in_adapter then
+    c.dtype = weights.shared_half(tensors) or c.dtype
+  end
   local ok, model = pcall(models[class] --[[@as function]], c)
   if not ok then check.fail("load", "%s: %s", config_path, model:gsub("^.-:%d+: [%w_]+: ", "")) end
   weights.read(path, model, tensors)
@@ -139,7 +141,7 @@ local function read_folder(source, find, find_in_adapter, options)
 end
 
 ---@param source string
----@param options table see `models.load`
+---@param options table see `models.load`; `as_stored` leaves weights in half precision if they all are
 ---@return Module
 function folder.load(source, options)
   check_precision("load", options.dtype or "float32")
@@ -148,13 +150,15 @@ function folder.load(source, options)
   local model = type(find) == "string" and read_gguf(find, find_in_adapter, options)
     or read_folder(source, find --[[@as function]], find_in_adapter, options)
   if find_in_adapter then -- merging would expand quantised matrices, so there the changes stay apart
-    local peft = require "neap.models.lora.peft";
-    (check.is_quantized(model.tokens.weight) and peft.read or peft.absorb)(model, find_in_adapter)
+    local peft = require "neap.models.lora.peft"
+    local apply = check.is_quantized(model.tokens.weight) and peft.read or peft.absorb
+    apply(model, find_in_adapter)
   end
   origin_of[model].source = not find_in_adapter and folder.full_name(source) or nil
   origin_of[model].revision = options.revision
   settle()
-  return model:eval()
+  model:eval()
+  return model
 end
 
 ---@param path string ending in a slash
@@ -253,6 +257,9 @@ function folder.save(path, model, options)
     json.write("save", draft .. "config.json", published)
     return outdated_files(path, options.tokenizer ~= nil)
   end)
+  for _, name in ipairs(options.tokenizer and bpe.named_templates(path) or {}) do
+    os.remove(path .. name) -- it would be read in place of those in tokenizer_config.json
+  end
 end
 
 return folder

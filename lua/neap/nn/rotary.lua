@@ -18,8 +18,10 @@ local read_factors = check.options("rope_scaling", { factors = { "numbers" } })
 function rotary.read_scaling(given)
   if type(given.factors) == "table" then
     local factors = { unpack(read_factors(given).factors) }
-    if not (math.min(math.huge, unpack(factors)) > 0) then
-      check.fail("rope_scaling", "factors must be above 0")
+    for _, factor in ipairs(factors) do
+      if factor <= 0 or factor ~= factor then
+        check.fail("rope_scaling", "factors must be above 0")
+      end
     end
     return { factors = factors }
   end
@@ -113,7 +115,7 @@ function rotary.apply(layer, q, k, positions, shared)
   if not positions and not layer.rope_scaling then
     return q:rope { base = layer.rope_base }, k:rope { base = layer.rope_base }
   end
-  local key = shared and rotary.key(layer) .. dtype.compute(q.dtype)
+  local key = rotary.key(layer) .. dtype.compute(q.dtype)
   local angles = shared and shared[key] or rotary.angles(layer, positions or q:size(-2), q)
   if shared and not shared[key] then shared[key] = core.pin(angles) end
   local turn = positions and turn_each or rotary.turn

@@ -7,6 +7,7 @@ local changes = require "neap.models.lora.changes"
 local check = require "neap.base.check"
 local distributed = require "neap.distributed"
 local folder = require "neap.models.folder"
+local hub = require "neap.io.hub"
 local lora = require "neap.models.lora"
 local machine = require "neap.train.machine"
 local models = require "neap.models"
@@ -55,7 +56,11 @@ Tuning.__index = Tuning
 ---@return Module
 function Tuning:load(is_frozen)
   local dtype = is_frozen and self.precision ~= "float32" and "bfloat16" or "float32"
-  return models.load(self.options.model, { device = self.device, dtype = dtype })
+  local stays_quantized = is_frozen and self.kind == "cpu" and hub.is_gguf(self.options.model)
+  return models.load(
+    self.options.model,
+    { device = self.device, dtype = not stays_quantized and dtype or nil }
+  )
 end
 
 ---Finds the model, and what the objective compares it with.
@@ -104,14 +109,15 @@ function Tuning:choose_parameters()
   return trained, total
 end
 
----Sizes the passes for the machine. A row that is too long for it saves memory by recomputing.
+---Sizes the passes for the machine.
 ---@param parameters integer
 function Tuning:plan_passes(parameters)
   local options, config = self.options, self.model.config
   local held = parameters * (self.has_lora and 0.2 or self.reference and 1.2 or 1)
   local capacity = machine.tokens_a_pass(self.device, self.precision, config, held)
-  if self.dataset.longest > capacity then config.recompute = true end
-  self.packer = Packer.new(self.dataset.longest, options.pass_tokens or capacity, self.device)
+  local count = self.dataset.batch * (self.group or 1)
+  self.packer =
+    Packer.new(self.dataset.longest, count, options.pass_tokens or capacity, self.device)
 end
 
 ---@return integer
