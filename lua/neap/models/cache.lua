@@ -49,6 +49,14 @@ function Cache:size()
   return elements
 end
 
+---Lets go of the keys and values now, so that the next cache can have their memory.
+function Cache:free()
+  for _, slot in ipairs(self.slots) do
+    core.free(slot.keys)
+    core.free(slot.values)
+  end
+end
+
 ---The slot for an attention call, made anew unless it suits these values.
 ---@param index integer
 ---@param v Tensor [rows, G, T, D]

@@ -72,6 +72,7 @@ function Decoder.take(model, job)
   }
   local key = describe(batch, job.sampling)
   if last and last.key == key then return last end
+  if last then last.cache:free() end
   local cache, sampler = Cache.new(model, batch), Sampler.new(job.sampling, batch)
   return setmetatable({
     key = key,
