@@ -3,6 +3,7 @@
 #               and OUT=folder the place to save it in, or to go on from
 # make test     runs the specs; SPECS=path picks some
 # make test-interop  compares files, tokenizers and real models with Python's; it downloads them
+# make test-neon  checks the quantised kernels for ARM, under qemu
 # make sanitize  runs specs under the address, leak and undefined-behaviour sanitizers
 # make fuzz     gives damaged files to the parsers, under sanitizers; ROUNDS=n sets how many
 # make test-install  installs rocks outside the checkout, and trains from there

@@ -53,7 +53,7 @@ check_c() {
       echo "kernels/mpi/collective.c -- -std=c11 $INCLUDES $mpi"
     fi
     find kernels/cpu/*/ -name '*.c' |
-      sed "s|\$| -- -std=c11 $INCLUDES -DREAL=float -DBUILD=float_plain|"
+      sed "s|\$| -- -std=c11 $INCLUDES -DREAL=float -DBUILD=float_plain -DISA=plain|"
   } | xargs -L 1 -P "$(nproc)" clang-tidy --quiet --extra-arg=-fno-caret-diagnostics
 }
 

@@ -50,6 +50,8 @@ packages_for() {
     libedit | libcairo) echo "${1}2" ;;
     mpi) echo openmpi-bin libopenmpi-dev ;;
     busted) echo lua-busted ;;
+    aarch64-linux-gnu-gcc) echo gcc-aarch64-linux-gnu libc6-dev-arm64-cross ;;
+    qemu-aarch64) echo qemu-user ;;
     luacheck) echo lua-check ;;
     luarocks) echo luarocks lua5.1 liblua5.1-0-dev ;;
     *) echo "$1" ;;

@@ -69,6 +69,18 @@ test-kernels:
 	@$(SUBMAKE) core cuda CUDA_ARCH='$(or $(GIVEN_ARCH),$(KNOWN_CARDS),90)'
 	@luajit spec/kernels/compile.lua
 
+# The CPU's kernels are built for ARM, and run on a processor with dot products and on one without.
+.PHONY: test-neon
+test-neon:
+	@$(SETUP) aarch64-linux-gnu-gcc qemu-aarch64
+	@$(SUBMAKE) $(BUILD)/arm/check_quantized CC=aarch64-linux-gnu-gcc BUILD=$(BUILD)/arm WERROR=1
+	@qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu max $(BUILD)/arm/check_quantized neon
+	@qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu cortex-a72 $(BUILD)/arm/check_quantized plain
+
+$(BUILD)/check_quantized: $(BUILD)/obj/spec/kernels/quantized.o \
+		$(filter-out $(BUILD)/obj/src/%,$(CORE_OBJECTS)) $(filter $(BUILD)/obj/src/core/%,$(CORE_OBJECTS))
+	@$(CC) $(LDFLAGS) -o $@ $^ -pthread -ldl $(LIBMVEC) -lm
+
 test-install:
 	@$(SETUP) $(BUILD_NEEDS) git luarocks zip
 	@CUDA='$(CUDA)' CUDA_ARCH='$(GIVEN_ARCH)' sh make/test-install.sh

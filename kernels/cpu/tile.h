@@ -167,7 +167,8 @@ INLINE Vector lane_sums(Vector all[LANES]) {
     Mask lanes = lane_numbers(), places = lanes + ((Mask)((lanes & half) != 0) & (LANES - half));
 #pragma GCC unroll 8
     for (int i = 0; i < half; i++) {
-      all[i] = shuffle(all[i], all[i + half], places) + shuffle(all[i], all[i + half], places + half);
+      all[i] =
+          shuffle(all[i], all[i + half], places) + shuffle(all[i], all[i + half], places + half);
     }
   }
   return all[0];

@@ -228,11 +228,13 @@ static void multiply_band(Window window, Panel *panel, int64_t top, int64_t heig
       float(*sums)[PANEL] = panel->sums + (is_first && is_last ? 0 : strip * STRIP);
       for (int64_t i = 0; i < STRIP && is_first; i++) memcpy(sums[i], bias, sizeof bias);
       for (int64_t i = 0; i < rows; i++) {
-        prefetch(element_at(out, (row + i) * linear->n + first), (int64_t)PANEL * dtype_size(out->dtype));
+        prefetch(element_at(out, (row + i) * linear->n + first),
+                 (int64_t)PANEL * dtype_size(out->dtype));
       }
       if (is_last) fetch_next(&window, strip, strips);
       multiply_strip(&window, panel, row, sums[0]);
-      for (int64_t i = 0; i < rows; i++) store_row(out, (row + i) * linear->n + first, sums[i], width);
+      for (int64_t i = 0; i < rows; i++)
+        store_row(out, (row + i) * linear->n + first, sums[i], width);
     }
   }
 }

@@ -162,7 +162,8 @@ static void multiply_turn(const Linear *linear, Turn turn, int64_t first_input, 
     float sums[SUMS][TURN];
     for (int64_t i = 0; i < turn.count; i++) {
       for (int s = 0; s < SUMS; s++) {
-        pass.rows[s] = part->data + smaller(top + s * turn.apart + i, turn.end - 1) * part->row_bytes;
+        pass.rows[s] =
+            part->data + smaller(top + s * turn.apart + i, turn.end - 1) * part->row_bytes;
       }
       run(linear, &pass);
       for (int j = 0; j < SUMS; j++) sums[j][i] = pass.sums[j];

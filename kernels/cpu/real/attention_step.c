@@ -17,7 +17,8 @@ typedef struct Heads {
 } Heads;
 
 static int64_t padded_width(const Launch *launch) {
-  return round_up(larger(launch->in[ATTENTION_K]->shape[3], launch->in[ATTENTION_V]->shape[3]), LANES);
+  return round_up(larger(launch->in[ATTENTION_K]->shape[3], launch->in[ATTENTION_V]->shape[3]),
+                  LANES);
 }
 
 static int64_t step_scratch(const Launch *launch) {
