@@ -1,8 +1,7 @@
--- What gives `generate` its next tokens: a cache and a compiled step, which reads a token and draws
--- the next on the model's device, or else the model's forward on all the tokens so far.
+-- What gives `generate` its next tokens: a cache and a compiled step, which reads a token and gives
+-- the next one's logits, or else the model's forward on all the tokens so far.
 -- Recording the step takes as long as a GPU needs for many tokens, so a model keeps its last one.
 local Cache = require "neap.models.cache"
-local Sampler = require "neap.models.sampler"
 local check = require "neap.base.check"
 local compiling = require "neap.compile"
 local core = require "neap.core"
@@ -25,37 +24,20 @@ local MOST_KEPT = 2 ^ 26 -- elements of a cache
 ---@field longest integer of them
 ---@field is_ragged boolean
 ---@field count integer the most new tokens
----@field least integer new tokens before a row may stop
 ---@field may_cache boolean
----@field sampling neap.Sampling
 
 ---@class neap.Decoder
 ---@field key string what it was made for
 ---@field model Module
 ---@field batch neap.Batch
 ---@field cache neap.Cache
----@field sampler neap.Sampler
 ---@field passes_trial fun(ids: Tensor): boolean
 ---@field step neap.Step with the cache
+---@field greedy_step neap.Step the same, to the likeliest ids [B, 1]
 local Decoder = {}
 Decoder.__index = Decoder
 
----@alias neap.Step fun(ids: Tensor): Tensor from the last ids [B, 1] to the next
-
----@param ... table of plain values and lists
----@return string
-local function describe(...)
-  local words = { (select(2, core.modes())) }
-  for _, settings in ipairs { ... } do
-    for _, name in ipairs(check.sorted_keys(settings)) do
-      local value = settings[name]
-      if type(value) == "number" then value = ("%a"):format(value) end
-      words[#words + 1] = name
-      words[#words + 1] = type(value) == "table" and table.concat(value, ",") or tostring(value)
-    end
-  end
-  return table.concat(words, " ")
-end
+---@alias neap.Step fun(ids: Tensor): Tensor from the last ids [B, 1] to the next logits [B, V]
 
 ---The model's decoder if it suits, or else a new one. Nobody else has it until it is kept again.
 ---@param model Module
@@ -70,17 +52,18 @@ function Decoder.take(model, job)
     is_ragged = job.is_ragged,
     device = (parts.weight_of(model.tokens) or model:parameters()[1]).device,
   }
-  local key = describe(batch, job.sampling)
+  local key = ("%s %d %d %s %s"):format(
+    tostring((select(2, core.modes()))), batch.rows, batch.capacity, batch.is_ragged, batch.device)
   if last and last.key == key then return last end
-  local cache, sampler = Cache.new(model, batch), Sampler.new(job.sampling, batch)
+  local cache = Cache.new(model, batch)
   return setmetatable({
     key = key,
     model = model,
     batch = batch,
     cache = cache,
-    sampler = sampler,
     passes_trial = probe.new(model),
-    step = compiling.compile(function(ids) return sampler:draw(cache:advance(ids)) end),
+    step = compiling.compile(function(ids) return cache:advance(ids) end),
+    greedy_step = compiling.compile(function(ids) return cache:advance(ids):argmax(-1):unsqueeze(-1) end),
   }, Decoder)
 end
 
@@ -103,14 +86,14 @@ end
 
 ---Starts with no cache. Rows of different lengths go through the model one by one, with no padding.
 ---@param job neap.Job
----@return Tensor ids
+---@return Tensor logits
 ---@return neap.Step
 function Decoder:start_plain(job)
   local groups = {}
   for i, ids in ipairs(job.is_ragged and job.prompts or { neap.stack(job.prompts) }) do
     groups[i] = core.pin(ids:to(self.batch.device):view(-1, ids:size(-1)))
   end
-  local function draw()
+  local function forward()
     local logits = {}
     for i, ids in ipairs(groups) do
       local all = check.argument("generate", "the result of forward", "tensor", self.model(ids))
@@ -120,27 +103,26 @@ function Decoder:start_plain(job)
       end
       logits[i] = all:select(2, -1):clone()
     end
-    return self.sampler:draw(neap.cat(logits))
+    return neap.cat(logits)
   end
   local function step(last)
     for i, ids in ipairs(groups) do
       groups[i] = core.pin(neap.cat({ ids, last:narrow(1, i, #ids) }, 2))
     end
-    return draw()
+    return forward()
   end
-  return draw(), function(last) return core.keep(core.mark(), step(last)) end
+  return forward(), function(last) return core.keep(core.mark(), step(last)) end
 end
 
 ---Reads the prompts.
 ---@param job neap.Job
 ---@param modules Module[] the model and all under it
----@return Tensor ids [B, 1], the first
+---@return Tensor logits [B, V], the first
 ---@return neap.Step
 function Decoder:start(job, modules)
   parts.follow_config(self.model)
-  self.sampler:start(job.prompts, job.longest, job.least)
   if not self:can_cache(job, modules) then return self:start_plain(job) end
-  return self.sampler:draw(self.cache:start(job.prompts, job.longest)), self.step
+  return self.cache:start(job.prompts, job.longest), self.step
 end
 
 return Decoder

@@ -1,21 +1,25 @@
 -- model:generate: its arguments, its loop, and when each row ends.
 local Decoder = require "neap.models.decoder"
+local Sequence = require "neap.models.sequence"
 local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
-local generation = require "neap.models.generation"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
 local parts = require "neap.models.parts"
+local sampler = require "neap.models.sampler"
 
 local DEFAULT_TOKENS, MOST_TOKENS = 64, 2 ^ 24
 local GPU_STEPS_UNREAD = 8 -- how far a GPU runs ahead of the host, when nobody is watching
 local INT64 = { dtype = "int64" }
 
-local OPTIONS = generation.options()
-OPTIONS.stop, OPTIONS.on_token, OPTIONS.cache = { "wholes" }, { "callable" }, { "boolean" }
-local read_options = check.options("generate", OPTIONS)
+local read_options = Sequence.reader("generate", {
+  on_token = { "callable" },
+  on_text = { "callable" },
+  cache = { "boolean" },
+  details = { "boolean" },
+})
 
 ---@param prompt any
 ---@param vocab integer
@@ -94,46 +98,34 @@ local function job_for(model, prompts, options, is_asked)
   for _, ids in ipairs(prompts) do
     shortest, longest = math.min(shortest, #ids), math.max(longest, #ids)
   end
-  local least = options.min_tokens or (options.min_length or 0) - longest
   return {
     prompts = prompts,
     longest = longest,
     is_ragged = shortest < longest,
     count = token_budget(parts.context(model), longest, options, is_asked),
-    least = least,
     may_cache = options.cache or options.cache == nil and not parts.has_hooks(model),
-    sampling = {
-      temperature = options.temperature,
-      top_k = options.top_k,
-      top_p = options.top_p or 1,
-      min_p = options.min_p or 0,
-      repetition_penalty = options.repetition_penalty or 1,
-      no_repeat_ngram_size = options.no_repeat_ngram_size or 0,
-      suppress_tokens = options.suppress_tokens or {},
-      held_back = least > 0 and options.stop or {},
-    },
   }
 end
 
----Makes the function that takes each step's ids, and says whether any row wants more.
----@param outputs integer[][] one for each row, to be filled
----@param stop integer[]
----@param on_token function?
----@return fun(ids: integer[]): boolean
-local function collector(outputs, stop, on_token)
-  local is_stop, has_ended, open = {}, {}, #outputs
-  for _, id in ipairs(stop) do
-    is_stop[id] = true
-  end
-  return function(ids)
-    for row, id in ipairs(ids) do
-      if not has_ended[row] then
-        if not is_stop[id] then table.insert(outputs[row], id) end
-        has_ended[row] = is_stop[id] or on_token and on_token(id, row) == false
-        open = has_ended[row] and open - 1 or open
+---Makes the function that reports what each step has added, and says whether any row wants more.
+---@param sequences neap.Sequence[]
+---@param options table
+---@return fun(): boolean
+local function reporter(sequences, options)
+  local on_token, on_text, told = options.on_token, options.on_text, {}
+  return function()
+    local is_open = false
+    for row, sequence in ipairs(sequences) do
+      if sequence.failure then check.fail("generate", "%s", sequence.failure) end
+      if on_token and #sequence.ids > (told[row] or 0) then
+        told[row] = #sequence.ids
+        if on_token(sequence.ids[told[row]], row) == false then sequence:finish() end
       end
+      local text = on_text and sequence:take_text() or ""
+      if text ~= "" then on_text(text, row) end
+      is_open = is_open or not sequence.finish_reason
     end
-    return open > 0
+    return is_open
   end
 end
 
@@ -157,26 +149,47 @@ local function evaluating(modules, fn, ...)
   return check.conclude(ok, first, second)
 end
 
----@param model Module
----@param job neap.Job
----@param is_watched boolean
----@param collect fun(ids: integer[]): boolean
-local function decode(model, job, is_watched, collect)
-  local own, modules = Decoder.take(model, job), model:modules()
-  local ids, step = core.keep(core.mark(), evaluating(modules, own.start, own, job, modules))
-  local runs_ahead = capabilities(ids.device).has_streams and not is_watched
-  local most_unread = runs_ahead and GPU_STEPS_UNREAD or 1
-  local unread, is_open = {}, true
-  for made = 1, job.count do
-    ids = made > 1 and evaluating(modules, step, ids) or ids
+---Greedy rows that nobody watches need no word from the host, so a GPU runs ahead of it.
+---@param ids Tensor [B, 1], the first
+---@param step fun(ids: Tensor): Tensor
+---@param sequences neap.Sequence[]
+---@param report fun(): boolean
+local function run_ahead(ids, step, sequences, report)
+  local unread, count = {}, sequences[1].count
+  for made = 1, count do
+    ids = made > 1 and step(ids) or ids
     unread[#unread + 1] = ids
-    if #unread == most_unread or made == job.count then
+    if #unread == GPU_STEPS_UNREAD or made == count then
       for _, each in ipairs(neap.stack(unread):squeeze(3):totable()) do
-        is_open = is_open and collect(each)
+        for row, id in ipairs(each) do
+          sequences[row]:push(id)
+        end
       end
+      if not report() then return end
       unread = {}
     end
-    if not is_open then break end
+  end
+end
+
+---@param model Module
+---@param job neap.Job
+---@param sequences neap.Sequence[]
+---@param options table
+local function decode(model, job, sequences, options)
+  local own, modules, report = Decoder.take(model, job), model:modules(), reporter(sequences, options)
+  local logits, step = core.keep(core.mark(), evaluating(modules, own.start, own, job, modules))
+  local placed = { dtype = "int64", device = logits.device }
+  local is_alone = sequences[1].is_plain and not (options.on_token or options.on_text)
+  if is_alone and step == own.step and capabilities(logits.device).has_streams then
+    local function greedy_step(ids) return evaluating(modules, own.greedy_step, ids) end
+    run_ahead(logits:argmax(-1):unsqueeze(-1), greedy_step, sequences, report)
+  else
+    local ids = sampler.draw(sequences, logits)
+    while report() do
+      logits:free()
+      logits = evaluating(modules, step, neap.tensor(ids, placed):unsqueeze(2))
+      ids = sampler.draw(sequences, logits)
+    end
   end
   own:keep()
 end
@@ -186,32 +199,32 @@ end
 ---@param given table?
 ---@param ... nil
 ---@return Tensor|Tensor[] ids that follow, on the CPU
+---@return table? details
 local function generate(model, prompt, given, ...)
   if not module.is_module(model) then
     check.fail("generate", "call it with a colon, as in model:generate(ids)")
   elseif ... ~= nil then
     check.fail("generate", "argument 3 is one too many")
   end
-  local options = generation.settle(model, read_options(given))
+  local options = read_options(model, given)
+  if options.on_text and not options.tokenizer then
+    check.fail("generate", "on_text needs the option tokenizer")
+  end
   local embedding = parts.weight_of(model.tokens) -- a user's own checks its ids itself
   local vocab = embedding and #embedding or 2 ^ 31 - 1
   local prompts, is_batch = read_prompts(prompt, vocab)
-  local stop = options.stop or model.config.stop or {}
-  options.stop = type(stop) == "number" and { stop } or stop
-  for _, ids in ipairs { options.stop, options.suppress_tokens } do
-    if #ids > 0 then read_prompt(ids, vocab) end
+  local job = job_for(model, prompts, options, given ~= nil and given.max_tokens ~= nil)
+  local least = options.min_tokens or (options.min_length or 0) - job.longest
+  local sequences, outputs, details = {}, {}, {}
+  for row, ids in ipairs(prompts) do
+    sequences[row] = Sequence.new(options, ids, job.count, least)
   end
-  local job, outputs =
-    job_for(model, prompts, options, given ~= nil and given.max_tokens ~= nil), {}
-  for row in ipairs(prompts) do
-    outputs[row] = {}
+  if job.count > 0 then neap.no_grad(decode, model, job, sequences, options) end
+  for row, sequence in ipairs(sequences) do
+    outputs[row], details[row] = neap.tensor(sequence.ids, INT64), sequence:details()
   end
-  local collect = collector(outputs, options.stop, options.on_token)
-  if job.count > 0 then neap.no_grad(decode, model, job, options.on_token ~= nil, collect) end
-  for row, ids in ipairs(outputs) do
-    outputs[row] = neap.tensor(ids, INT64)
-  end
-  return is_batch and outputs or outputs[1]
+  if not (options.details or options.log_probs) then return is_batch and outputs or outputs[1] end
+  return is_batch and outputs or outputs[1], is_batch and details or details[1]
 end
 core.name_function(generate, "generate")
 

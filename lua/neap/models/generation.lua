@@ -91,11 +91,12 @@ function generation.of_model(caller, model)
 end
 
 ---A call's options over the model's own.
+---@param caller string
 ---@param model Module
 ---@param given table
 ---@return table
-function generation.settle(model, given)
-  local options, refused = generation.of_model("generate", model)
+function generation.settle(caller, model, given)
+  local options, refused = generation.of_model(caller, model)
   if given.max_length then options.max_tokens = nil end
   if given.top_k or given.top_p or given.min_p then
     options.temperature = options.temperature ~= 0 and options.temperature or nil
@@ -107,11 +108,11 @@ function generation.settle(model, given)
   for _, name in ipairs(json.keys(refused)) do
     if options.temperature > 0 or not IS_FOR_DRAWS[name] then
       local message = "the model's %s is not supported; to go without it, set "
-      check.fail("generate", message .. "model.config.generation.%s = nil", name, name)
+      check.fail(caller, message .. "model.config.generation.%s = nil", name, name)
     end
   end
   if options.repetition_penalty == 0 then
-    check.fail("generate", "repetition_penalty must be above 0; 1 is none")
+    check.fail(caller, "repetition_penalty must be above 0; 1 is none")
   end
   return options
 end

@@ -103,7 +103,7 @@ end
 
 ---@param ... any
 ---@return Tensor|Tensor[]
-local function generate(...) return (require "neap.models.generate"(...)) end
+local function generate(...) return check.conclude(true, require "neap.models.generate"(...)) end
 
 ---A class of models made from one table of options.
 ---@param name string

@@ -37,6 +37,7 @@ local INT64 = { dtype = "int64" }
 ---@field render fun(self: BPE, messages: table[], options: table?): string
 ---@field chat fun(self: BPE, messages: table[], options: table?): Tensor, Tensor?
 ---@field token fun(self: BPE, id: integer): string?
+---@field bytes fun(self: BPE, id: integer): string?, boolean?
 ---@field byte_counts fun(self: BPE): Tensor
 local BPE = {}
 BPE.__index = BPE
@@ -123,6 +124,15 @@ method("token", "id:whole", {}, function(self, id)
   local bytes = id >= 1 and id <= self.size and self.encoder:bytes(id)
   return self.literals[id] or bytes and alphabet.spell(bytes) or nil
 end)
+
+---@param id integer
+---@return string? bytes of text that it stands for
+---@return boolean? is_special
+function BPE:bytes(id)
+  local loaded = vocabulary_of[self] or check.fail("bytes", "call it with a colon, as in tok:bytes")
+  if check.argument("bytes", "id", "size", id) > loaded.size then return nil end
+  return loaded.encoder:bytes(id)
+end
 
 method("byte_counts", "", {}, function(self)
   local counts = {}
