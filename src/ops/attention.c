@@ -26,7 +26,8 @@ static void add_heads(Call *call, const Array *like, int64_t width) {
   array_order(add_output(call, like->dtype, 4, shape), (int[]){0, 2, 1, 3});
 }
 
-static Error check_heads(Call *call) {
+// `batch` is that of the keys and values.
+static Error check_heads(Call *call, int64_t batch) {
   const Array *q = input(call, 0), *k = input(call, 1), *v = input(call, 2);
   TRY(need_float(call, 0));
   if (k->dtype != q->dtype || v->dtype != q->dtype) {
@@ -34,7 +35,7 @@ static Error check_heads(Call *call) {
                 dtype_name(k->dtype), dtype_name(v->dtype));
   }
   bool fits = q->ndim == 4 && k->ndim == 4 && v->ndim == 4;
-  fits = fits && k->shape[0] == q->shape[0] && k->shape[3] == q->shape[3];
+  fits = fits && k->shape[0] == batch && k->shape[3] == q->shape[3];
   for (int d = 0; fits && d < 3; d++) fits = v->shape[d] == k->shape[d];
   if (!fits || array_count(k) == 0 || array_count(v) == 0 || array_count(q) == 0 ||
       q->shape[1] % k->shape[1] != 0) {
@@ -86,7 +87,7 @@ static Error infer_attention_squares(Call *call) {
 }
 
 static Error check_operands(Call *call) {
-  TRY(check_heads(call));
+  TRY(check_heads(call, size_back(input(call, 0), 4)));
   const Array *q = input(call, 0), *mask = input(call, ATTENTION_MASK);
   Array squares;
   TRY(check_visibility(call, ATTENTION_MASK, q->shape[0], q->shape[1], &squares));
@@ -148,7 +149,7 @@ static Error infer_attention_backward(Call *call) {
 // One query for each head, over the first `length` keys of a cache. `mask` is bool [B, H, 1, S].
 static Error infer_attention_step(Call *call) {
   const Array *q = input(call, 0), *k = input(call, 1);
-  TRY(check_heads(call));
+  TRY(check_heads(call, size_back(input(call, 0), 4)));
   Array scores = *q;
   scores.shape[3] = k->shape[2];
   if (q->shape[2] != 1) return fail("q %s must have one query for each head", SHAPE(q));
@@ -157,6 +158,27 @@ static Error infer_attention_step(Call *call) {
   TRY(want_dtype(call, STEP_LENGTH, INT64));
   TRY(need_shape(call, STEP_MASK, &scores));
   TRY(want_dtype(call, STEP_MASK, BOOL));
+  for (int i = 0; i < 3; i++) TRY(want_heads(call, i));
+  add_heads(call, input(call, 0), input(call, 2)->shape[3]);
+  return NULL;
+}
+
+// The same over one cache [1, G, S, D], which is cut into pages. Row b uses the first `length[b]`
+// keys of the pages that row b of `pages` names, counting from 1.
+static Error infer_attention_pages(Call *call) {
+  const Array *q = input(call, 0), *pages = input(call, STEP_PAGES);
+  TRY(check_heads(call, 1));
+  if (q->shape[2] != 1) return fail("q %s must have one query for each head", SHAPE(q));
+  if (pages->ndim != 2 || pages->shape[0] != q->shape[0] ||
+      array_count(input(call, STEP_LENGTH)) != q->shape[0]) {
+    return fail("each row of q %s needs a length and a row of pages", SHAPE(q));
+  }
+  if (!(call->attr[STEP_WINDOW] >= 0)) return fail("the window must not be negative");
+  for (int i = STEP_LENGTH; i <= STEP_PAGES; i++) {
+    TRY(need_integer(call, i));
+    TRY(want_dtype(call, i, INT64));
+    TRY(want_contiguous(call, i));
+  }
   for (int i = 0; i < 3; i++) TRY(want_heads(call, i));
   add_heads(call, input(call, 0), input(call, 2)->shape[3]);
   return NULL;
@@ -185,6 +207,8 @@ Op attention_ops[] = {
     {"attention_backward", "q k v key? mask? documents? squares? y lse upstream", "settings...",
      "dq dk dv dmask", infer_attention_backward},
     {"attention_step", "q k v length mask?", "scale", "out", infer_attention_step},
+    {"attention_pages", "q k v length pages", "scale window softcap", "out", infer_attention_pages,
+     .flags = NO_GRADIENT, .variant = 1},
     {"rope", "x angles", "interleaved? inverse?", "out", infer_rope},
     {0},
 };

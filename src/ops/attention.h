@@ -7,8 +7,12 @@
 enum { ATTENTION_Q, ATTENTION_K, ATTENTION_V, ATTENTION_KEY };
 enum { ATTENTION_MASK = 4, ATTENTION_DOCUMENTS, ATTENTION_SQUARES };
 enum { ATTENTION_OUT = 7, ATTENTION_LSE, ATTENTION_UPSTREAM };
-enum { STEP_LENGTH = 3, STEP_MASK };
+enum { STEP_LENGTH = 3, STEP_MASK, STEP_PAGES = STEP_MASK };
 enum { SQUARES_MASK, SQUARES_DOCUMENTS };  // those of `attention_squares`
+
+// A step over pages has a table of them in place of a mask, and more attributes than its scale.
+enum { STEP_SCALE, STEP_WINDOW, STEP_SOFTCAP };
+enum { PAGE_KEYS = 32 };
 
 // The attributes of all but a step. Under `compile`, code may take the mask's place: it lies in
 // further attributes, and reads further inputs.

@@ -1,20 +1,33 @@
-// Attention of one query for each head, to the used part of a cache.
+// Attention of one query for each head, to the used part of a cache, which may be in pages.
+#include <assert.h>
 #include <inttypes.h>
 
 #include "cpu/attention.h"
 #include "cpu/maths.h"
 
 enum { MOST_HEADS = 8, KEYS = 16 };  // that are taken together
+static_assert(PAGE_KEYS % KEYS == 0, "those keys lie in one page");
 
 // Heads that share their keys, and so read them once. Rows are padded with zeros to `width`.
 typedef struct Heads {
   const Launch *launch;
   int64_t batch, first, count, group;
   int64_t keys, width, stride;
+  const int64_t *pages;  // the row's, from the first that its window reaches; or NULL
+  int64_t hidden;        // keys in that one that are before the window
   real *x, *y;  // [MOST_HEADS, width]
   real *rows;   // [KEYS, width]
   real *p;      // [count, stride]
 } Heads;
+
+static const Array *pages_of(const Launch *launch) {
+  return launch->variant ? launch->in[STEP_PAGES] : NULL;
+}
+
+static int64_t most_keys(const Launch *launch) {
+  const Array *pages = pages_of(launch);
+  return pages ? pages->shape[1] * PAGE_KEYS : launch->in[ATTENTION_K]->shape[2];
+}
 
 static int64_t padded_width(const Launch *launch) {
   return round_up(larger(launch->in[ATTENTION_K]->shape[3], launch->in[ATTENTION_V]->shape[3]),
@@ -24,20 +37,41 @@ static int64_t padded_width(const Launch *launch) {
 static int64_t step_scratch(const Launch *launch) {
   const int64_t *k = launch->in[ATTENTION_K]->shape;
   int64_t heads = smaller(MOST_HEADS, launch->out->shape[1] / k[1]);
-  return (2 * MOST_HEADS + KEYS) * padded_width(launch) + heads * round_up(k[2], KEYS);
+  return (2 * MOST_HEADS + KEYS) * padded_width(launch) + heads * round_up(most_keys(launch), KEYS);
 }
 
 static int64_t step_cost(const Launch *launch) {
-  return launch->in[ATTENTION_K]->shape[2] * launch->in[ATTENTION_K]->shape[3];
+  return most_keys(launch) * launch->in[ATTENTION_K]->shape[3];
+}
+
+static char *cache_row(const Heads *heads, const Array *a, int64_t j) {
+  if (!heads->pages) return head_row(a, heads->batch, heads->group, j);
+  return head_row(a, 0, heads->group, (heads->pages[j / PAGE_KEYS] - 1) * PAGE_KEYS + j % PAGE_KEYS);
+}
+
+// Finds the keys of the heads' row.
+static void find_keys(Heads *heads) {
+  const Launch *launch = heads->launch;
+  const Array *pages = pages_of(launch);
+  heads->keys = ((const int64_t *)launch->in[STEP_LENGTH]->data)[pages ? heads->batch : 0];
+  if (pages) {
+    double window = launch->attr[STEP_WINDOW];
+    int64_t past = window > 0 && window < (double)heads->keys ? heads->keys - (int64_t)window : 0;
+    heads->pages = (const int64_t *)pages->data + heads->batch * pages->shape[1] + past / PAGE_KEYS;
+    heads->hidden = past % PAGE_KEYS, heads->keys -= past - heads->hidden;
+  }
+  heads->stride = round_up(heads->keys, KEYS);
 }
 
 // Up to KEYS rows of a cache from `first` on, in whole vectors. Gives their stride.
 static int64_t see_rows(const Heads *heads, const Array *a, int64_t first, const real **rows) {
   int64_t count = smaller(KEYS, heads->keys - first), width = a->shape[3];
   int64_t padded = round_up(width, LANES), row_bytes = a->stride[2] * dtype_size(a->dtype);
-  char *data = head_row(a, heads->batch, heads->group, first);
-  for (int64_t j = 2 * (int64_t)KEYS; j < smaller(3 * (int64_t)KEYS, heads->keys - first); j++) {
-    prefetch(data + j * row_bytes, width * dtype_size(a->dtype));
+  char *data = cache_row(heads, a, first);
+  int64_t ahead = first + 2 * (int64_t)KEYS;
+  const char *later = ahead < heads->keys ? cache_row(heads, a, ahead) : data;
+  for (int64_t j = 0; j < smaller(KEYS, heads->keys - ahead); j++) {
+    prefetch(later + j * row_bytes, width * dtype_size(a->dtype));
   }
   *rows = a->dtype == COMPUTE && width == padded ? (const real *)data : heads->rows;
   if (*rows != heads->rows) return a->stride[2];
@@ -75,12 +109,15 @@ static void score(const Heads *heads) {
 
 // Turns a head's scores into its weights.
 static void weigh(const Heads *heads, int64_t h) {
-  const Array *mask = heads->launch->in[STEP_MASK];
+  const Array *mask = heads->pages ? NULL : heads->launch->in[STEP_MASK];
   const char *shows = mask ? head_row(mask, heads->batch, heads->first + h, 0) : NULL;
   real *p = heads->p + h * heads->stride;
-  double scale = heads->launch->attr[0];
+  double scale = heads->launch->attr[STEP_SCALE];
+  real cap = heads->pages ? (real)heads->launch->attr[STEP_SOFTCAP] : 0;
   int64_t n = heads->keys;
   for (int64_t j = 0; j < n; j++) p[j] = (real)(scale * p[j]);
+  for (int64_t j = 0; cap > 0 && j < n; j++) p[j] = cap * tanh(p[j] / cap);
+  for (int64_t j = 0; j < heads->hidden; j++) p[j] = -INFINITY;
   for (int64_t j = 0; shows && j < n; j++) p[j] = shows[j * mask->stride[3]] ? p[j] : -INFINITY;
   for (int64_t j = n; j < heads->stride; j++) p[j] = -INFINITY;
   real top = max_of(p, heads->stride, -INFINITY);
@@ -114,14 +151,14 @@ static void step_heads(const void *context, int64_t begin, int64_t end, int part
   const Launch *launch = context;
   const Array *q = launch->in[ATTENTION_Q], *out = launch->out;
   int64_t H = q->shape[1], sharing = H / launch->in[ATTENTION_K]->shape[1];
-  Heads heads = {launch, .keys = *(const int64_t *)launch->in[STEP_LENGTH]->data};
+  Heads heads = {.launch = launch};
   int64_t width = heads.width = padded_width(launch);
-  heads.stride = round_up(heads.keys, KEYS);
   heads.x = scratch_of(launch, part, step_scratch(launch)), heads.y = heads.x + MOST_HEADS * width;
   heads.rows = heads.y + MOST_HEADS * width, heads.p = heads.rows + KEYS * width;
   for (int64_t item = begin; item < end; item += heads.count) {
     heads.batch = item / H, heads.first = item % H, heads.group = heads.first / sharing;
     heads.count = smaller(smaller(MOST_HEADS, end - item), sharing - heads.first % sharing);
+    find_keys(&heads);
     memset(heads.x, 0, (size_t)(heads.count * width) * sizeof(real));
     for (int64_t h = 0; h < heads.count; h++) {
       const char *query = head_row(q, heads.batch, heads.first + h, 0);
@@ -142,12 +179,23 @@ static size_t step_workspace(const Launch *launch) {
   return scratch_bytes(parallel_parts(heads, step_cost(launch)), step_scratch(launch));
 }
 
-static Error attention_step(const Launch *launch) {
-  int64_t length = *(const int64_t *)launch->in[STEP_LENGTH]->data;
-  int64_t keys = launch->in[ATTENTION_K]->shape[2];
+static Error check_row(const Launch *launch, int64_t row) {
+  const Array *pages = pages_of(launch);
+  int64_t length = ((const int64_t *)launch->in[STEP_LENGTH]->data)[row], keys = most_keys(launch);
   if (length < 0 || length > keys) {
     return fail("length %" PRId64 " is outside 0..%" PRId64, length, keys);
   }
+  int64_t count = launch->in[ATTENTION_K]->shape[2] / PAGE_KEYS;
+  for (int64_t i = 0; pages && i < ceil_div(length, PAGE_KEYS); i++) {
+    int64_t page = ((const int64_t *)pages->data)[row * pages->shape[1] + i];
+    if (page < 1 || page > count) return fail("page %" PRId64 " is outside 1..%" PRId64, page, count);
+  }
+  return NULL;
+}
+
+static Error attention_step(const Launch *launch) {
+  int64_t lengths = array_count(launch->in[STEP_LENGTH]);
+  for (int64_t row = 0; row < lengths; row++) TRY(check_row(launch, row));
   parallel_for(launch->out->shape[0] * launch->out->shape[1], step_cost(launch), step_heads,
                launch);
   return NULL;
@@ -155,5 +203,6 @@ static Error attention_step(const Launch *launch) {
 
 const Kernel BUILT(attention_step_kernels)[] = {
     {"attention_step", attention_step, step_workspace},
+    {"attention_pages", attention_step, step_workspace},
     {0},
 };

@@ -17,6 +17,19 @@ local tracing = {
   varying = setmetatable({}, { __mode = "k" }), ---@type table<table, table<string, boolean>>
 }
 
+---Text that differs between calls whose ops would be recorded differently.
+---@return string
+function tracing.modes()
+  local recording, autocast, is_float8 = core.modes()
+  return ("%s %s %s %s %d"):format(
+    recording,
+    is_float8 and "float8" or autocast,
+    core.matmul_mode(),
+    tracing.is_deterministic,
+    tracing.revision
+  )
+end
+
 ---A float64 tensor of a number, which must not be written to. In a recording it launches nothing.
 ---@param value number
 ---@param device string

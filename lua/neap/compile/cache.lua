@@ -33,19 +33,6 @@ local function watch_collector()
   end
 end
 
----Text that differs between calls whose ops would be recorded differently.
----@return string
-local function current_modes()
-  local recording, autocast, is_float8 = core.modes()
-  return ("%s %s %s %s %d"):format(
-    recording,
-    is_float8 and "float8" or autocast,
-    core.matmul_mode(),
-    tracing.is_deterministic,
-    tracing.revision
-  )
-end
-
 ---The call's arguments and inputs, unless the trace was made for other kinds of tensor.
 ---@param trace Trace
 ---@param values any[] from its guards
@@ -137,7 +124,7 @@ end
 ---@return table? results nil if the function must run for real
 ---@return Tensor[]? made the new tensors that are among them or were assigned
 function Cache:call(arguments)
-  local modes, recordings = current_modes(), self.recordings
+  local modes, recordings = tracing.modes(), self.recordings
   self.calls = self.calls + 1
   for i, each in ipairs(recordings) do
     local guards, replay = each.guards, each.replay

@@ -2,7 +2,6 @@
 -- the next one's logits, or else the model's forward on all the tokens so far.
 -- Recording the step takes as long as a GPU needs for many tokens, so a model keeps its last one.
 local Cache = require "neap.models.cache"
-local check = require "neap.base.check"
 local compiling = require "neap.compile"
 local core = require "neap.core"
 local neap = require "neap.ops"
@@ -50,7 +49,7 @@ function Decoder.take(model, job)
     rows = #job.prompts,
     capacity = math.ceil((job.longest + job.count) / ROUNDING) * ROUNDING,
     is_ragged = job.is_ragged,
-    device = (parts.weight_of(model.tokens) or model:parameters()[1]).device,
+    device = parts.device(model),
   }
   local key = ("%s %d %d %s %s"):format(
     tostring((select(2, core.modes()))), batch.rows, batch.capacity, batch.is_ragged, batch.device)
@@ -78,11 +77,8 @@ end
 function Decoder:can_cache(job, modules)
   local length = probe.length(self.model, modules)
   if not job.may_cache or not length then return job.may_cache end
-  length = math.min(length, self.batch.capacity, parts.context(self.model) or length)
-  -- The prompts' tokens, then others, so that the trial has variety however short they are.
-  local others = neap.arange(0, length - 1) % self.model.config.vocab + 1
-  local ids = neap.cat { neap.cat(job.prompts), others }:narrow(1, 1, length)
-  return self.passes_trial(ids:to(self.batch.device):clone())
+  length = math.min(length, self.batch.capacity)
+  return self.passes_trial(probe.ids(self.model, neap.cat(job.prompts), length))
 end
 
 ---Starts with no cache. Rows of different lengths go through the model one by one, with no padding.
@@ -97,12 +93,7 @@ function Decoder:start_plain(job)
   local function forward()
     local logits = {}
     for i, ids in ipairs(groups) do
-      local all = check.argument("generate", "the result of forward", "tensor", self.model(ids))
-      if all.ndim ~= 3 or #all ~= #ids then
-        local shape = check.shape_text(all.shape)
-        check.fail("generate", "forward gave %s; it must give [%d, T, V]", shape, #ids)
-      end
-      logits[i] = all:select(2, -1):clone()
+      logits[i] = probe.last_logits(self.model, ids)
     end
     return neap.cat(logits)
   end

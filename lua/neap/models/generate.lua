@@ -4,13 +4,14 @@ local Sequence = require "neap.models.sequence"
 local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
-local dtype = require "neap.base.dtype"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
 local parts = require "neap.models.parts"
+local prompting = require "neap.models.prompting"
 local sampler = require "neap.models.sampler"
 
-local DEFAULT_TOKENS, MOST_TOKENS = 64, 2 ^ 24
+local evaluating = parts.evaluating
+
 local GPU_STEPS_UNREAD = 8 -- how far a GPU runs ahead of the host, when nobody is watching
 local INT64 = { dtype = "int64" }
 
@@ -21,77 +22,28 @@ local read_options = Sequence.reader("generate", {
   details = { "boolean" },
 })
 
----@param prompt any
----@param vocab integer
----@return Tensor ids on the CPU
-local function read_prompt(prompt, vocab)
-  if not check.is_tensor(prompt) then
-    prompt = neap.tensor(check.argument("generate", "a prompt of ids", "shape", prompt), INT64)
-  end
-  if prompt.ndim ~= 1 or not dtype.is_integer(prompt.dtype) or #prompt == 0 then
-    local shape = check.shape_text(prompt.shape)
-    check.fail(
-      "generate",
-      "a prompt is %s %s; it must be a vector of one id or more",
-      prompt.dtype,
-      shape
-    )
-  end
-  prompt = prompt:to("cpu"):to "int64"
-  local low, high = prompt:min():item(), prompt:max():item()
-  if low < 1 or high > vocab then
-    local hint = low == 0 and " (add 1 to 0-based ids)" or ""
-    check.fail("generate", "id %.14g is outside 1..%d%s", low < 1 and low or high, vocab, hint)
-  end
-  return prompt
-end
-
+---@param model Module
 ---@param given any
----@param vocab integer
 ---@return Tensor[] prompts
 ---@return boolean is_batch
-local function read_prompts(given, vocab)
-  if type(given) == "string" then check.fail("generate", "it takes ids: use tok:encode(text)") end
-  check.argument("generate", "the prompt", "ids", given)
+local function read_prompts(model, given)
   local is_batch
   if check.is_tensor(given) then
     is_batch = given.ndim == 2 and #given > 0
   else
-    is_batch = given[1] ~= nil and type(given[1]) ~= "number"
+    is_batch = type(given) == "table" and given[1] ~= nil and type(given[1]) ~= "number"
   end
   local prompts = {}
   for row = 1, is_batch and #given or 1 do
-    prompts[row] = read_prompt(is_batch and given[row] or given, vocab)
+    prompts[row] = prompting.read("generate", model, is_batch and given[row] or given)
   end
   return prompts, is_batch
-end
-
----@param context integer?
----@param longest integer
----@param options table
----@param is_asked boolean whether the call itself gave `max_tokens`, which must then fit
----@return integer count of new tokens
-local function token_budget(context, longest, options, is_asked)
-  local limit, count = context or MOST_TOKENS, options.max_tokens
-  if not count and options.max_length then
-    count = options.max_length - longest
-    if count < 1 then
-      local message = "a prompt of %d tokens fills the max_length of %.14g; give max_tokens"
-      check.fail("generate", message, longest, options.max_length)
-    end
-  end
-  if not is_asked then count = math.min(count or DEFAULT_TOKENS, math.max(1, limit - longest)) end
-  if longest + count > limit then
-    local message = "a prompt of %d tokens and %.14g new ones are more than the context of %d"
-    check.fail("generate", message, longest, count, limit)
-  end
-  return count
 end
 
 ---@param model Module
 ---@param prompts Tensor[]
 ---@param options table
----@param is_asked boolean see `token_budget`
+---@param is_asked boolean see `prompting.budget`
 ---@return neap.Job
 local function job_for(model, prompts, options, is_asked)
   local shortest, longest = math.huge, 0
@@ -102,7 +54,7 @@ local function job_for(model, prompts, options, is_asked)
     prompts = prompts,
     longest = longest,
     is_ragged = shortest < longest,
-    count = token_budget(parts.context(model), longest, options, is_asked),
+    count = prompting.budget("generate", parts.context(model), longest, options, is_asked),
     may_cache = options.cache or options.cache == nil and not parts.has_hooks(model),
   }
 end
@@ -127,26 +79,6 @@ local function reporter(sequences, options)
     end
     return is_open
   end
-end
-
----Calls `fn(...)` with no dropout. The modules are as they were whenever `on_token` runs, so it may
----yield to a coroutine that trains them or generates too, and need never be resumed.
----@param modules Module[]
----@param fn function
----@param ... any
----@return any, any
-local function evaluating(modules, fn, ...)
-  local training = {}
-  for i = 1, #modules do
-    if modules[i].training then
-      training[#training + 1], modules[i].training = modules[i], false
-    end
-  end
-  local ok, first, second = pcall(fn, ...)
-  for i = 1, #training do
-    training[i].training = true
-  end
-  return check.conclude(ok, first, second)
 end
 
 ---Greedy rows that nobody watches need no word from the host, so a GPU runs ahead of it.
@@ -210,9 +142,7 @@ local function generate(model, prompt, given, ...)
   if options.on_text and not options.tokenizer then
     check.fail("generate", "on_text needs the option tokenizer")
   end
-  local embedding = parts.weight_of(model.tokens) -- a user's own checks its ids itself
-  local vocab = embedding and #embedding or 2 ^ 31 - 1
-  local prompts, is_batch = read_prompts(prompt, vocab)
+  local prompts, is_batch = read_prompts(model, prompt)
   local job = job_for(model, prompts, options, given ~= nil and given.max_tokens ~= nil)
   local least = options.min_tokens or (options.min_length or 0) - job.longest
   local sequences, outputs, details = {}, {}, {}

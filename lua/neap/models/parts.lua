@@ -40,6 +40,30 @@ function parts.context(model)
   return learned and #learned or model.config.context
 end
 
+---@param model Module
+---@return string device that its ids go to
+function parts.device(model) return (parts.weight_of(model.tokens) or model:parameters()[1]).device end
+
+---Calls `fn(...)` with no dropout. The modules are as they were whenever `on_token` runs, so it may
+---yield to a coroutine that trains them or generates too, and need never be resumed.
+---@param modules Module[]
+---@param fn function
+---@param ... any
+---@return any, any
+function parts.evaluating(modules, fn, ...)
+  local training = {}
+  for i = 1, #modules do
+    if modules[i].training then
+      training[#training + 1], modules[i].training = modules[i], false
+    end
+  end
+  local ok, first, second = pcall(fn, ...)
+  for i = 1, #training do
+    training[i].training = true
+  end
+  return check.conclude(ok, first, second)
+end
+
 ---The options that layers copy into fields of their own: option -> class -> field.
 local COPIED = {
   causal = { SelfAttention = "causal" },

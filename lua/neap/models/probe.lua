@@ -8,6 +8,7 @@ local generator = require "neap.base.generator"
 local mix = require "neap.nn.mix"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
+local parts = require "neap.models.parts"
 local rotary = require "neap.nn.rotary"
 
 local probe = {}
@@ -52,6 +53,30 @@ function probe.length(model, modules)
     if not is_known(modules[i]) then return SHORT end
   end
   return holds_code(model) and SHORT or nil
+end
+
+---The tokens of a trial: a prompt's, then others, so that it has variety however short that is.
+---@param model Module
+---@param prompt Tensor on the CPU
+---@param length integer the most
+---@return Tensor ids on the model's device
+function probe.ids(model, prompt, length)
+  length = math.min(length, parts.context(model) or length)
+  local others = neap.arange(0, length - 1) % model.config.vocab + 1
+  return neap.cat({ prompt, others }):narrow(1, 1, length):to(parts.device(model)):clone()
+end
+
+---What stands in for the cache when a model cannot have one: its forward on all the tokens.
+---@param model Module
+---@param ids Tensor [B, T]
+---@return Tensor logits [B, V] of the last
+function probe.last_logits(model, ids)
+      local all = check.argument("generate", "the result of forward", "tensor", model(ids))
+      if all.ndim ~= 3 or #all ~= #ids then
+        local shape = check.shape_text(all.shape)
+        check.fail("generate", "forward gave %s; it must give [%d, T, V]", shape, #ids)
+      end
+      return all:select(2, -1):clone()
 end
 
 ---Attention among tokens that each came in a row of their own.

@@ -107,6 +107,10 @@ end
 ---@return Tensor|Tensor[]
 local function generate(...) return check.conclude(true, require "neap.models.generate"(...)) end
 
+---@param ... any
+---@return neap.Conversation
+local function session(...) return (require "neap.models.session"(...)) end
+
 ---A class of models made from one table of options.
 ---@param name string
 ---@param required string the options that must be given, apart by spaces
@@ -144,7 +148,7 @@ function transformer.class(name, required, options, init, embed)
     if module.is_module(self) then rawset(self, transformer.DECODER, nil) end -- it holds the old weights
     return to(self, ...)
   end
-  class.generate = generate
+  class.generate, class.session = generate, session
   return class
 end
 

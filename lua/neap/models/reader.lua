@@ -1,0 +1,189 @@
+-- Gives the logits that follow each of many sequences, from the model as it is now. It empties its
+-- cache when anything that the model reads has changed, and does without one where it must.
+local Paged = require "neap.models.paged_cache"
+local Pages = require "neap.models.pages"
+local Watch = require "neap.compile.watch"
+local check = require "neap.base.check"
+local core = require "neap.core"
+local neap = require "neap.ops"
+local parts = require "neap.models.parts"
+local probe = require "neap.models.probe"
+
+---@class neap.Reader
+---@field model Module
+---@field may_cache boolean? nil: unless the model has a hook
+---@field pages neap.Pages
+---@field cache neap.PagedCache? nil while the model goes without
+---@field watch neap.Watch? over all that the model reads
+---@field modules Module[]
+---@field passes_trial fun(ids: Tensor): boolean
+---@field owners table<neap.History, any>? weak; only a reader that grows has it
+local Reader = {}
+Reader.__index = Reader
+
+---@param model Module
+---@param tokens integer that the cache holds
+---@param may_cache boolean?
+---@param grows boolean? whether it then doubles, and takes back histories whose owners were collected
+---@return neap.Reader
+function Reader.new(model, tokens, may_cache, grows)
+  return setmetatable({
+    model = model,
+    may_cache = may_cache,
+    pages = Pages.new(Pages.enough_for(tokens)),
+    modules = {},
+    passes_trial = probe.new(model),
+    owners = grows and setmetatable({}, { __mode = "v" }) or nil,
+  }, Reader)
+end
+
+function Reader:drop_cache()
+  self.pages:clear()
+  if self.cache then self.cache:free() end
+  self.cache = nil
+end
+
+---Decides afresh whether the model can have a cache.
+---@param prompt integer[] for a trial
+function Reader:judge(prompt)
+  local model, cache = self.model, self.cache
+  local has_same_code = self.watch and self.watch:state()
+  self.pages:clear()
+  if not has_same_code then
+    self:drop_cache()
+    cache, self.watch = nil, nil
+    if self.may_cache == false or not self.may_cache and parts.has_hooks(model) then return end
+  end
+  local start = neap.tensor(prompt, { dtype = "int64" })
+  if not has_same_code then
+    local ids = core.pin(probe.ids(model, start, 2):unsqueeze(1))
+    probe.last_logits(model, ids) -- what it makes on first use cannot be traced
+    self.watch = Watch.new(function() return model(ids) end)
+  end
+  local length = probe.length(model, self.modules)
+  if not self.watch or length and not self.passes_trial(probe.ids(model, start, length)) then
+    return self:drop_cache()
+  end
+  self.cache = cache or Paged.new(model, self.pages.count)
+end
+
+---@param fn function
+---@param ... any
+function Reader:noting(fn, ...)
+  fn(...)
+  -- Code that changes what it reads, in a way that guards cannot follow, would never get far.
+  if self.watch and not self.watch:note() then
+    self.watch = nil
+    self:drop_cache()
+  end
+end
+
+---@param prompt integer[]?
+---@param fn function
+---@param ... any
+function Reader:checked(prompt, fn, ...)
+  local watch = self.watch
+  if not (watch and parts.evaluating(self.modules, watch.holds, watch)) then
+    parts.follow_config(self.model)
+    self.modules = self.model:modules()
+    if watch or prompt then
+      local ok, problem = pcall(parts.evaluating, self.modules, self.judge, self, prompt or { 1 })
+      if not ok then self.watch = nil end
+      if not ok then self:drop_cache() end
+      check.conclude(ok, problem)
+    end
+  end
+  parts.evaluating(self.modules, self.noting, self, fn, ...)
+end
+
+---Calls `fn(...)`, which may use `fill`, `advance` and `forward`, and frees the tensors that it made.
+---@param prompt integer[]? of a sequence that is starting, when a model with no cache may get one
+---@param fn function
+---@param ... any
+function Reader:run(prompt, fn, ...)
+  local mark = core.mark()
+  local ok, problem = pcall(neap.no_grad, self.checked, self, prompt, fn, ...)
+  core.keep(mark)
+  check.conclude(ok, problem)
+end
+
+---@param count integer pages in all, at least
+function Reader:grow(count)
+  if count <= self.pages.count then return end
+  if self.cache then self.cache:grow(count) end
+  self.pages:grow(count)
+end
+
+---@param needed fun(): integer free pages
+function Reader:make_free(needed)
+  local pages, owners = self.pages, self.owners or {}
+  if next(owners, (next(owners))) then collectgarbage() end
+  for history in pairs(pages.histories) do
+    if not owners[history] then pages:close(history) end
+  end
+  local lacking = needed() - pages.free
+  if lacking > 0 then self:grow(pages.count + math.max(pages.count, lacking)) end
+end
+
+---Makes room for more of a sequence's tokens.
+---@param history neap.History
+---@param count integer
+---@return boolean has_room
+function Reader:reserve(history, count)
+  local pages = self.pages
+  if pages:needed(history, count) > pages.free then
+    if not self.owners then return false end
+    self:make_free(function() return pages:needed(history, count) end)
+  end
+  local from, to = pages:reserve(history, count)
+  if from and to then self.cache:copy(from, to) end
+  return true
+end
+
+---@param history neap.History with room
+---@param ids integer[] all of the sequence's
+---@param count integer of them to read
+---@return Tensor logits [1, V]
+function Reader:fill(history, ids, count)
+  local logits = core.keep(core.mark(), self.cache:fill(history, ids, count))
+  self.pages:commit(history, ids, count)
+  return logits
+end
+
+---Reads the last token of each.
+---@param rows { history: neap.History, ids: integer[] }[] with room
+---@return Tensor logits [B, V]
+function Reader:advance(rows)
+  local histories, last = {}, {}
+  for i, row in ipairs(rows) do
+    histories[i], last[i] = row.history, row.ids[#row.ids]
+  end
+  local logits = self.cache:advance(histories, last)
+  for _, row in ipairs(rows) do
+    self.pages:commit(row.history, row.ids, 1)
+  end
+  return logits
+end
+
+---With no cache.
+---@param ids integer[]
+---@return Tensor logits [1, V]
+function Reader:forward(ids)
+  local all = neap.tensor({ ids }, { dtype = "int64", device = parts.device(self.model) })
+  return core.keep(core.mark(), probe.last_logits(self.model, all))
+end
+
+---Allocates the cache and records the step of one row, which would otherwise hold up a reply.
+function Reader:prepare()
+  self:run({ 1 }, function()
+    local pages = self.pages
+    if not self.cache or next(self.cache.steps) or pages.free == 0 then return end
+    local history = pages:open()
+    self:reserve(history, 1)
+    if not self.cache.slots[1] then self.cache:fill(history, { 1 }, 1) end
+    self.cache:advance({ history }, { 1 })
+    pages:close(history)
+  end)
+end
+
+return Reader
