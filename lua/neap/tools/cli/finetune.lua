@@ -75,8 +75,8 @@ local function read_reward(path)
 end
 
 return function()
-  local given = flags.read(USAGE, HELP)
-  local options = ---@type table
+  local given = flags.read(USAGE, HELP) --[[@as table<string, any>]]
+  local options =
     flags.options(given, "lora group max-tokens steps batch context pass-tokens validate-steps")
   options.shuffle, options.no_shuffle = not options.no_shuffle, nil
   options.reward = given.reward and read_reward(given.reward)
