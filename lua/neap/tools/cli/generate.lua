@@ -8,7 +8,7 @@ local report = require "neap.tools.cli.report"
 local turns = require "neap.tokenizer.turns"
 
 local USAGE = "--model NAME --prompt TEXT [--tokens N] [--temperature X] [--top-k N] [--top-p X] "
-  .. "[--format auto|plain] [--seed N] [--device NAME] [--dtype float32|bfloat16|float16]"
+  .. "[--format auto|bare|plain] [--seed N] [--device NAME] [--dtype float32|bfloat16|float16]"
 
 local HELP = [[
 usage: neap generate --model NAME --prompt TEXT [FLAG]...
@@ -20,7 +20,7 @@ Continues the prompt, or answers it if the model chats.
   --temperature X  0 takes the likeliest token (the model's own, or 0.8)
   --top-k N        draws from this many of the likeliest (the model's own, or 50)
   --top-p X        draws from the fewest whose chances add up to this
-  --format plain   continues the prompt even if the model chats
+  --format NAME    bare leaves out the template's own system message, and plain all of it
   --seed N         by default, the time
   --device NAME    cpu or cuda; by default a GPU if there is one
   --dtype NAME     float32, bfloat16 or float16]]
@@ -32,6 +32,7 @@ Continues the prompt, or answers it if the model chats.
 ---@return string lead that is shown before the new text
 local function prompt_of(given, model, tok)
   local plain = tok:encode(given.prompt, { add_special_tokens = true })
+  if given.format == "bare" and turns.format(model, tok) then tok.chat_template = nil end
   if given.format == "plain" or not turns.chats(model, tok) then return plain, given.prompt end
   local messages = { { role = "user", content = given.prompt } }
   local ids = tok:chat(messages, { add_generation_prompt = true })
