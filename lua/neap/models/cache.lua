@@ -4,6 +4,7 @@
 local check = require "neap.base.check"
 local context = require "neap.base.context"
 local core = require "neap.core"
+local mix = require "neap.nn.mix"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
 local rotary = require "neap.nn.rotary"
@@ -47,6 +48,14 @@ function Cache:size()
     elements = elements + 2 * slot.keys:numel()
   end
   return elements
+end
+
+---Lets go of the keys and values now, so that the next cache can have their memory.
+function Cache:free()
+  for _, slot in ipairs(self.slots) do
+    core.free(slot.keys)
+    core.free(slot.values)
+  end
 end
 
 ---The slot for an attention call, made anew unless it suits these values.
@@ -99,7 +108,7 @@ function Cache:fill(ids, row, gap)
     angles = angles and angles:narrow(1, gap + 1, count)
     q, k = rotary.turn(q, angles), rotary.turn(k, angles)
     slot.keys[part], slot.values[part] = k, v
-    return neap.attention(q, k, v, { causal = true })
+    return mix(layer, q, k, v, { causal = true })
   end)
 end
 
@@ -138,7 +147,7 @@ function Cache:advance(ids)
     keys:index_copy_(3, place, rotary.turn(k, angles):to(keys.dtype))
     values:index_copy_(3, place, v:to(values.dtype))
     q = rotary.turn(q, angles):to(keys.dtype)
-    return neap.attention(q, keys, values, { length = place, mask = self.mask })
+    return mix(layer, q, keys, values, { length = place, mask = self.mask })
   end)
 end
 
