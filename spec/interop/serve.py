@@ -36,7 +36,7 @@ neap.models.save(arg[2] .. ".gguf", model, { tokenizer = tok })
 """
 
 ALONE = """
-local json, neap = require "neap.io.json", require "neap"
+local neap, json = require "neap", require "neap.io.json"
 local tok, model = neap.tokenizer.load(arg[1]), neap.models.load(arg[1], { dtype = "float32" })
 assert(require("neap.tokenizer.turns").chats(model, tok))
 for _, job in ipairs(json.decode(arg[2])) do
@@ -156,10 +156,10 @@ def crowd(server: Server, jobs: list[tuple[str, int]], wanted: list[str]) -> Non
             assert server.chat(text, max_tokens=count, temperature=0).choices[0].message.content == wanted[index]
         elif index % 4 == 1:
             chunks = server.chat(text, max_tokens=count, temperature=0, stream=True)
-            assert "".join(chunk.choices[0].delta.content for chunk in chunks) == wanted[index]
+            assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == wanted[index]
         elif index % 4 == 2:
             with server.chat(text, stream=True, extra_body=endless) as chunks:
-                start = next(chunks).choices[0].delta.content
+                start = [next(chunks).choices[0].delta.content for _ in range(2)][1]
             assert start.startswith(wanted[index]) or wanted[index].startswith(start)
         else:
             connection = server.send("POST", "/v1/chat/completions", {"messages": user(text), **endless})

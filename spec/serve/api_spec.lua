@@ -77,8 +77,8 @@ describe("the server's API", function()
       local choice = event.choices[1]
       local at = choice.index + 1
       assert.equal(not texts[at] and "assistant" or nil, choice.delta.role)
-      texts[at], reasons[at] = (texts[at] or "") .. choice.delta.content, choice.finish_reason
-      for _, entry in ipairs(choice.logprobs.content) do
+      texts[at], reasons[at] = (texts[at] or "") .. (choice.delta.content or ""), choice.finish_reason
+      for _, entry in ipairs(choice.logprobs.content or {}) do
         table.insert(tokens[at], entry.bytes)
       end
     end

@@ -10,7 +10,7 @@ local STREAM_HEADERS = {
 }
 
 ---@class neap.OpenChoice: neap.Choice
----@field request table? the engine's, until the choice has been written to its end
+---@field request neap.Request? the engine's, until the choice has been written to its end
 ---@field written integer? tokens so far
 ---@field offset integer? see `neap.Piece`
 
@@ -19,6 +19,7 @@ local STREAM_HEADERS = {
 ---@field given table<string, any>
 ---@field served neap.Served
 ---@field shape table
+---@field has_usage boolean? whether a stream ends with it
 ---@field id string
 ---@field created integer
 ---@field choices neap.OpenChoice[]
@@ -55,18 +56,10 @@ function Answer.new(exchange, given, choices, served)
     id = ("%s%x%012x%x"):format(shape.prefix, os.time(), exchange.started * 1e6, made),
     created = os.time(),
     choices = choices,
+    has_usage = (given.stream_options or {}).include_usage,
     whole = {},
     counts = { prompt = 0, cached = 0, drawn = 0 },
   }, Answer)
-end
-
----@param engine table
-function Answer:start(engine)
-  for _, choice in ipairs(self.choices) do
-    local param = choice.options.schema and "response_format" or nil
-    choice.request = problem.blaming(param, engine.add, engine, choice.prompt, choice.options)
-  end
-  if self.given.stream then self.exchange:respond(200, STREAM_HEADERS) end
 end
 
 ---Frees whatever it holds in the engine.
@@ -107,7 +100,7 @@ end
 function Answer:take_piece(choice)
   local request, is_first = assert(choice.request), choice.written == nil
   local sequence = request.sequence
-  local piece = { text = sequence:take_text(), is_first = is_first }
+  local piece = { text = sequence:take_text() }
   if piece.text == "" and not request.finish_reason then return nil end
   if is_first and self.given.echo then piece.text = choice.text .. piece.text end
   if choice.options.log_probs then
@@ -122,7 +115,7 @@ end
 
 ---Counts the tokens of a choice that has ended. A prompt counts once, however many choices it has.
 ---@param index integer
----@param request table
+---@param request neap.Request
 function Answer:count(index, request)
   local counts = self.counts
   counts.drawn = counts.drawn + request.sequence.drawn
@@ -132,50 +125,63 @@ function Answer:count(index, request)
   end
 end
 
+---@param data string
+function Answer:write_event(data) self.exchange:write("data: " .. data .. "\n\n") end
+
+---@param written table a piece of a choice
+function Answer:write_chunk(written)
+  self:write_event(self:encode({ written }, self.has_usage and json.null or nil))
+end
+
+---@param engine neap.Engine
+function Answer:start(engine)
+  for _, choice in ipairs(self.choices) do
+    local param = choice.options.schema and "response_format" or nil
+    choice.request = problem.blaming(param, engine.add, engine, choice.prompt, choice.options)
+  end
+  if not self.given.stream then return end
+  self.exchange:respond(200, STREAM_HEADERS)
+  for index = 1, self.shape.edge and #self.choices or 0 do
+    self:write_chunk(self.shape.edge(index - 1))
+  end
+end
+
+---Writes what a choice has that is new, or keeps it for the whole answer.
 ---@param index integer
----@return table? written what the choice has that is new, in OpenAI's shape
 function Answer:follow(index)
   local choice, is_streamed = self.choices[index], self.given.stream
-  local request = assert(choice.request)
+  local request, edge = assert(choice.request), is_streamed and self.shape.edge
   local reason = request.finish_reason
   if reason == "error" then error(request.sequence.failure, 0) end
   local piece = (reason or is_streamed) and self:take_piece(choice)
-  if not piece then return nil end
+  if not piece then return end
   local written = self.shape.choice(self.served.tok, piece, is_streamed)
-  written.index, written.finish_reason, choice.offset = index - 1, reason or json.null, piece.offset
-  if reason then
-    self:count(index, request)
-    choice.request = nil
+  written.index, written.finish_reason = index - 1, not edge and reason or json.null
+  choice.offset = piece.offset
+  if is_streamed then
+    self:write_chunk(written)
+  else
+    self.whole[index] = written
   end
-  return written
-end
-
----@param data string[]
-function Answer:write_events(data)
-  if data[1] then self.exchange:write("data: " .. table.concat(data, "\n\ndata: ") .. "\n\n") end
+  if not reason then return end
+  if edge then self:write_chunk(edge(index - 1, reason)) end
+  self:count(index, request)
+  choice.request = nil
 end
 
 ---Writes what the engine's last step made.
 ---@return boolean is_done
 function Answer:advance()
-  local given, events, is_done = self.given, {}, true
-  local has_usage = given.stream_options and given.stream_options.include_usage
+  local is_done = true
   for index, choice in ipairs(self.choices) do
-    local written = choice.request and self:follow(index)
-    if written and given.stream then
-      events[#events + 1] = self:encode({ written }, has_usage and json.null or nil)
-    elseif written then
-      self.whole[index] = written
-    end
+    if choice.request then self:follow(index) end
     is_done = is_done and not choice.request
   end
-  if is_done and given.stream then
-    if has_usage then events[#events + 1] = self:encode({}, self:usage()) end
-    events[#events + 1] = "[DONE]"
-  end
-  self:write_events(events)
-  if is_done and given.stream then self.exchange:finish() end
-  if is_done and not given.stream then
+  if is_done and self.given.stream then
+    if self.has_usage then self:write_event(self:encode({}, self:usage())) end
+    self:write_event "[DONE]"
+    self.exchange:finish()
+  elseif is_done then
     Answer.send(self.exchange, 200, self:encode(self.whole, self:usage()))
   end
   return is_done

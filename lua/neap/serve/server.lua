@@ -21,7 +21,7 @@ local SIGNAL_SECONDS = 0.5 -- a signal that comes just before a wait, or to anot
 ---@field options table<string, any>
 ---@field served neap.Served
 ---@field created integer
----@field engine table
+---@field engine neap.Engine
 ---@field listener neap.Listener? until it closes
 ---@field answers table<neap.Exchange, neap.Answer> that are under way
 ---@field notes table<neap.Exchange, string> for the log
@@ -42,7 +42,7 @@ local function fail(server, exchange, cause)
   server.answers[exchange] = nil
   server.notes[exchange] = found == cause and found.code or problem.printable(tostring(cause))
   if answer and exchange.status then
-    answer:write_events { problem.encode(found) }
+    answer:write_event(problem.encode(found))
     return exchange:finish()
   end
   Answer.send(exchange, found.status, problem.encode(found), {

@@ -7,7 +7,6 @@ local LEAST_LOG_PROB = -9999 -- JSON has no infinity
 ---@class neap.Piece
 ---@field text string
 ---@field log_probs table[]? of its tokens, as a Sequence has them
----@field is_first boolean
 ---@field offset integer characters of the prompt and the reply before its first token
 
 ---@param entry { log_prob: number }
@@ -83,7 +82,7 @@ end
 ---@return table
 function shapes.chat.choice(tok, piece, is_streamed)
   local message = { content = piece.text }
-  if piece.is_first then
+  if not is_streamed then
     message.role, message.refusal = "assistant", json.null
   end
   return {
@@ -91,6 +90,20 @@ function shapes.chat.choice(tok, piece, is_streamed)
     logprobs = piece.log_probs
         and { content = chat_log_probs(tok, piece.log_probs), refusal = json.null }
       or json.null,
+  }
+end
+
+---A chat's stream gives the role and the finish reason in chunks of their own. OpenAI's client
+---would count the logprobs of a first chunk twice.
+---@param index integer from 0
+---@param reason string? for the last chunk; without it, this is the first
+---@return table
+function shapes.chat.edge(index, reason)
+  return {
+    index = index,
+    delta = reason and {} or { role = "assistant", content = "" },
+    logprobs = json.null,
+    finish_reason = reason or json.null,
   }
 end
 
