@@ -4,8 +4,10 @@ local flags = require "neap.tools.cli.flags"
 local hub = require "neap.io.hub"
 local machine = require "neap.train.machine"
 local neap = require "neap"
-local report = require "neap.tools.cli.report"
 local turns = require "neap.tokenizer.turns"
+local writing = require "neap.tools.cli.writing"
+
+local sampling_of, show = writing.sampling, writing.show
 
 local USAGE = "--model NAME --prompt TEXT [--tokens N] [--temperature X] [--top-k N] [--top-p X] "
   .. "[--format auto|bare|plain] [--seed N] [--device NAME] [--dtype float32|bfloat16|float16]"
@@ -40,27 +42,10 @@ local function prompt_of(given, model, tok)
 end
 
 ---@param given table<string, any>
----@param model Module
----@return table<string, any> options of `generate`
-local function sampling_of(given, model)
-  local has_own = (model.config.generation or {}).temperature ~= nil
-  return {
-    temperature = given.temperature or not has_own and 0.8 or nil,
-    top_k = given["top-k"] or not (given["top-p"] or has_own) and 50 or nil,
-    top_p = given["top-p"],
-  }
-end
-
----@param text string
-local function show(text) flags.write(report.printable(text)) end
-
----@param given table<string, any>
 ---@param device string
 ---@return fun(): Tensor write which shows the text, and gives its ids
 local function folder_writer(given, device)
-  local dtype = given.dtype or device ~= "cpu" and "bfloat16" or nil
-  local tok = neap.tokenizer.load(given.model)
-  local model = neap.models.load(given.model, { device = device, dtype = dtype })
+  local model, tok = writing.load(given, device)
   local prompt, lead = prompt_of(given, model, tok)
   if #prompt == 0 then flags.quit "--prompt is empty" end
   local options, text_of = sampling_of(given, model), tok:stream()

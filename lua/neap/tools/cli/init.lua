@@ -22,6 +22,7 @@ Commands:
   train          trains a language model from nothing
   finetune       tunes a model on texts, chats, preferences or a reward
   generate       writes text with a model
+  chat           talks with a model
   eval           measures a model on texts or multiple-choice questions
   quantize       writes a model as a small GGUF file
   doctor         shows devices and libraries, and runs a quick test
@@ -49,7 +50,7 @@ end
 ---@type table<string, function>
 local commands = {}
 
-for _, name in ipairs { "train", "finetune", "generate", "eval", "quantize" } do
+for _, name in ipairs { "train", "finetune", "generate", "chat", "eval", "quantize" } do
   commands[name] = function() flags.try(require("neap.tools.cli." .. name)) end
 end
 

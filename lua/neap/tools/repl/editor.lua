@@ -40,13 +40,14 @@ local function int(value) return ffi.new("int", value) end
 
 ---The lines of earlier runs, and a function that adds one. Adding appends, so that prompts which
 ---are open at once lose nothing.
+---@param is_private boolean? whether there is no file
 ---@return fun(): string? lines
 ---@return fun(line: string) add
-local function open_history()
+local function open_history(is_private)
   local home = os.getenv "HOME"
   local path = os.getenv "NEAP_HISTORY" or home and home .. "/.neap_history" or ""
   local is_new = not require("neap.core").exists(path)
-  local file = io.open(path, "a+")
+  local file = not is_private and io.open(path, "a+")
   if not file then
     return (""):gmatch ".", function() end
   end
@@ -77,8 +78,9 @@ end
 
 ---Gives a function that reads a line, or nil at the end of input or on Ctrl-C.
 ---@param complete fun(text: string): string, string[] what to insert, and the choices
+---@param is_private boolean? whether to leave the history file alone
 ---@return (fun(prompt: string): string?)? read nil if libedit is not installed
-return function(complete)
+return function(complete, is_private)
   local found, edit = pcall(ffi.load, "libedit.so.2")
   if not found then
     found, edit = pcall(ffi.load, "libedit.so.0")
@@ -91,7 +93,7 @@ return function(complete)
   local history, event, prompt = edit.history_init(), ffi.new "void *[2]", ""
   edit.history(history, event, SET_SIZE, int(HISTORY_LINES))
   edit.history(history, event, SET_UNIQUE, int(1))
-  local earlier, remember = open_history()
+  local earlier, remember = open_history(is_private)
   for line in earlier do
     edit.history(history, event, ENTER, line)
   end

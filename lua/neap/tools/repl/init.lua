@@ -67,13 +67,7 @@ local function reader(session)
   core.catch_interrupts(false)
   print(("neap %s. ? gives help, Tab completes, Ctrl-D leaves."):format(neap.version))
   local function complete(text) return require("neap.tools.repl.complete").line(session, text) end
-  local edit = core.is_terminal(1) and require "neap.tools.repl.editor"(complete)
-  if edit then return edit end
-  if core.is_terminal(1) then print "For line editing, install libedit (Debian: libedit2)." end
-  return function(prompt)
-    io.stderr:write(prompt)
-    return io.stdin:read "*l"
-  end
+  return require "neap.tools.repl.input"(complete)
 end
 
 ---Runs until the input ends.

@@ -1,0 +1,35 @@
+-- What neap generate and neap chat make of their flags, and how they show text.
+local flags = require "neap.tools.cli.flags"
+local neap = require "neap"
+local report = require "neap.tools.cli.report"
+
+local writing = {}
+
+---@param given table<string, any>
+---@param device string
+---@return Module
+---@return BPE
+function writing.load(given, device)
+  local dtype = given.dtype or device ~= "cpu" and "bfloat16" or nil
+  local tok = neap.tokenizer.load(given.model)
+  return neap.models.load(given.model, { device = device, dtype = dtype }), tok
+end
+
+---@param given table<string, any>
+---@param model Module
+---@return table<string, any> options of `generate`
+function writing.sampling(given, model)
+  local has_own = (model.config.generation or {}).temperature ~= nil
+  return {
+    temperature = given.temperature or not has_own and 0.8 or nil,
+    top_k = given["top-k"] or not (given["top-p"] or has_own) and 50 or nil,
+    top_p = given["top-p"],
+    min_p = given["min-p"],
+    repetition_penalty = given["repetition-penalty"],
+  }
+end
+
+---@param text string
+function writing.show(text) flags.write(report.printable(text)) end
+
+return writing
