@@ -4,10 +4,11 @@
 --
 -- Rates are tokens a second, of the quickest round. Each reply follows `history` tokens (1024), and
 -- the engine runs `rows` (16) short prompts at once.
+local neap = require "neap"
+
 local Engine = require "neap.models.engine"
 local flags = require "neap.tools.cli.flags"
 local json = require "neap.io.json"
-local neap = require "neap"
 
 local NEW, TURN, SLICE, ROUNDS = 64, 24, 16, 3
 

@@ -32,6 +32,7 @@ local read_options = Sequence.reader("generate", {
 ---@field read integer how many of them went through the model
 ---@field reused integer how many were in the cache
 ---@field told integer tokens that `on_token` has had
+---@field raised any the model's error, if that ended it
 ---@field has_started boolean?
 ---@field finish_reason string?
 local Request = {}
@@ -229,6 +230,7 @@ function Engine:step(chunk)
   end
   local ok, problem = pcall(self.reader.run, self.reader, newest, self.work, self, chunk or self.chunk)
   for _, request in ipairs(ok and {} or self.running) do
+    request.raised = problem
     request.sequence:fail(tostring(problem))
   end
   self:report()

@@ -5,7 +5,7 @@ local SIZE = 32 -- tokens in a page; see src/ops/attention.h
 ---The tokens of one sequence that are in the cache.
 ---@class neap.History
 ---@field ids integer[]
----@field pages integer[] that hold them, in order
+---@field pages integer[] that hold them, in order. Those that they fill can all be found.
 
 ---@class neap.Pages
 ---@field count integer
@@ -85,7 +85,7 @@ end
 ---@param index integer of a page of them
 ---@return string
 function Pages:key(history, ids, index)
-  local previous = self.serials[history.pages[index - 1]] or 0
+  local previous = index == 1 and 0 or self.serials[history.pages[index - 1]]
   return ("%d:%s"):format(previous, table.concat(ids, " ", (index - 1) * SIZE + 1, index * SIZE))
 end
 

@@ -99,11 +99,9 @@ function Session:step(tokens)
   if tokens ~= nil then check.argument("session", "the slice", "size", tokens) end
   if not request or request.finish_reason then return false end
   self.engine:step(tokens)
-  if request.sequence.failure then
-    check.fail("session", "%s", request.sequence.failure)
-  elseif request == self.request then
-    self.read = request.read
-  end
+  if request.raised then error(request.raised, 0) end
+  if request.sequence.failure then check.fail("session", "%s", request.sequence.failure) end
+  self.read = self.request.read
   tell_text(request.sequence)
   return not self.request.finish_reason
 end

@@ -126,7 +126,7 @@ function Chat:say(text)
     self:answer(prompt)
   else
     table.remove(self.exchanges)
-    note("%s", (tostring(prompt):gsub("^[^:]*:%d+: chat: ", "")))
+    note("%s", (tostring(prompt):gsub("^.-chat: ", "")))
   end
   return ok
 end
@@ -139,7 +139,7 @@ local function open(given)
   options.tokenizer, options.on_text = tok, writing.show
   if not (turns.chats(model, tok) or tok.chat_template) then
     note "the model has no chat template, so it continues a transcript"
-    tok.chat_template, options.stop_strings = turns.template(tok, nil, nil, true), "\nuser:"
+    tok.chat_template, options.stop_strings = turns.template(tok, nil, nil, true), { "\n\nuser:", "\n\nassistant:" }
   end
   if (given.context or 0) > context then flags.quit("--context may be at most the model's %d", context) end
   local self = setmetatable({ tok = tok, options = options, exchanges = { { "a" } } }, Chat)

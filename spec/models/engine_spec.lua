@@ -1,0 +1,150 @@
+local Engine = require "neap.models.engine"
+local core = require "neap.core"
+local expect = require "spec.support.expect"
+local neap = require "neap"
+local on_devices = require "spec.support.on_devices"
+local small_model = require "spec.support.small_model"
+
+local function random_ids(count) return neap.randint(1, 40, { count }) end
+
+local function drain(engine)
+  repeat
+  until not engine:step()
+  local stats = engine:stats()
+  assert.same({ stats.pages, 0, 0 }, { stats.free_pages, stats.running, stats.waiting })
+end
+
+-- Each token must be the likeliest in a pass over the whole sequence, with no cache.
+local function expect_alone(model, prompt, request, count)
+  local reply = request.sequence.ids
+  assert.equal(count, #reply, request.sequence.failure)
+  local ids = neap.cat { prompt, neap.tensor(reply, { dtype = "int64" }) }
+  local logits = neap.no_grad(model, ids:unsqueeze(1):to(model.tokens.weight.device))[1]
+  assert.same(logits:narrow(1, #prompt, count):argmax(2):totable(), reply)
+end
+
+-- More requests than fit, with prefixes in common. Some leave, and some are sent back to wait.
+local function crowd(model, engine)
+  local opening, prompts, requests, ends, was_sent_back = random_ids(70), {}, {}, 0, false
+  for i = 1, 12 do
+    prompts[i] = neap.cat { opening:narrow(1, 1, i * 37 % 70), random_ids(i % 3 + 1) }
+    requests[i] = engine:add(prompts[i], {
+      max_tokens = 10 + 3 * i,
+      on_token = function(_, own) return i % 4 == 0 and #own.sequence.ids == 7 and own:cancel() or nil end,
+      on_finish = function() ends = ends + 1 end,
+    })
+  end
+  while engine:step() do
+    was_sent_back = was_sent_back or engine.waiting[1] and engine.waiting[1].told > 0
+  end
+  drain(engine)
+  assert.same({ 12, true }, { ends, was_sent_back })
+  for i, request in ipairs(requests) do
+    assert.equal(i % 4 == 0 and "cancelled" or "length", request.finish_reason)
+    expect_alone(model, prompts[i], request, i % 4 == 0 and 7 or 10 + 3 * i)
+  end
+end
+
+local function varied_model()
+  local model = small_model("Qwen3", { context = 128 })
+  local layer = model.blocks[1].attention
+  layer.window, layer.softcap, layer.scale = 37, 2, 0.7
+  return model
+end
+
+on_devices("the engine", function(device)
+  it("gives each of a crowd what it would get alone", function()
+    neap.seed(1)
+    for _, model in ipairs { varied_model(), small_model("GPT2", { context = 128 }) } do
+      crowd(model, Engine.new(model:to(device), { capacity = 256, rows = 6, chunk = 24 }))
+    end
+  end)
+end)
+
+describe("the engine", function()
+  before_each(function() neap.seed(1) end)
+
+  it("does the same as a device with graphs and no kernel for pages does it", function()
+    local model = varied_model()
+    local engine = Engine.new(model, { capacity = 256, rows = 6, chunk = 24 })
+    local cache = engine.reader.cache
+    cache.can, cache.steps = { has_graphs = true }, {}
+    local prompt = random_ids(40)
+    local alone = engine:add(prompt, { max_tokens = 4 })
+    drain(engine)
+    expect_alone(model, prompt, alone, 4)
+    assert.is_function(cache.steps["from start 1 4"])
+    crowd(model, engine)
+    assert.is_true(#require("neap.base.check").sorted_keys(cache.steps) <= 5)
+  end)
+
+  it("reads a bounded chunk in each step, and a shared prefix once", function()
+    local engine, opening = Engine.new(small_model "Llama", { chunk = 20 }), random_ids(70)
+    local first, second = engine:add(opening, { max_tokens = 9 }), engine:add(opening, { max_tokens = 9 })
+    for step = 1, 3 do
+      engine:step()
+      assert.equal(20 * step, first.read + second.read)
+    end
+    engine:step()
+    engine:step()
+    assert.same({ 6, 64, 4 }, { second.read, second.reused, engine:stats().pages - engine:stats().free_pages })
+    drain(engine)
+    assert.same(first.sequence.ids, second.sequence.ids)
+    local later = engine:add(opening)
+    drain(engine)
+    assert.same({ 64, 96 - 70 }, { later.reused, #later.sequence.ids })
+  end)
+
+  it("refuses what can never fit, and survives errors of the model and of callbacks", function()
+    local model, prompt = small_model "Llama", random_ids(5)
+    local engine = Engine.new(model, { capacity = 64, rows = 2 })
+    expect.error(function() engine:add(prompt, { max_tokens = 60 }) end, "the context of 64")
+    local rude = engine:add(prompt, { max_tokens = 3, on_token = function() error "mine" end })
+    local other, waiting = engine:add(prompt, { max_tokens = 3 }), engine:add(prompt)
+    expect.error(function() engine:step() end, "mine")
+    rude:cancel()
+    waiting:cancel()
+    drain(engine)
+    expect_alone(model, prompt, other, 3)
+
+    local norm, failed = model.norm, engine:add(prompt)
+    model.norm = function() error "broken" end
+    drain(engine)
+    assert.equal("error", failed.finish_reason)
+    assert.matches("broken", failed.sequence.failure)
+    model.norm = norm
+    other = engine:add(prompt, { max_tokens = 3 })
+    drain(engine)
+    expect_alone(model, prompt, other, 3)
+  end)
+end)
+
+describe("attention_pages", function()
+  local function integers(list) return neap.tensor(list, { dtype = "int64" }) end
+
+  it("is attention over each row's own pages", function()
+    neap.seed(1)
+    local lengths, pages = { 70, 32, 1 }, { { 4, 1, 3 }, { 2, 9, 9 }, { 3, 0, 0 } }
+    for _, dtype in ipairs { "float64", "float32", "bfloat16" } do
+      for _, options in ipairs { {}, { window = 5 }, { window = 38, softcap = 1.5 } } do
+        local function random(...) return neap.randn(...):to(dtype) end
+        local q, k, v = random(3, 6, 1, 20), random(1, 2, 128, 20), random(1, 2, 128, 32)
+        local got = core.ops.attention_pages(q, k, v, integers(lengths), integers(pages), 1 / math.sqrt(20), options.window or 0, options.softcap or 0)
+        for row, length in ipairs(lengths) do
+          local places = ((integers(pages[row]):unsqueeze(2) - 1) * 32 + neap.arange(1, 32)):view(-1):narrow(1, 1, length)
+          local wanted = neap.attention(q[row], k[1]:index_select(2, places), v[1]:index_select(2, places), options)
+          expect.close(wanted, got[row])
+        end
+      end
+    end
+  end)
+
+  it("refuses a page or a length outside the cache", function()
+    local q, k = neap.zeros(1, 1, 1, 4), neap.zeros(1, 1, 64, 4)
+    local function call(length, pages)
+      return function() core.ops.attention_pages(q, k, k, integers { length }, integers { pages }, 1, 0, 0) end
+    end
+    expect.error(call(33, { 1, 3 }), "page 3 is outside 1..2")
+    expect.error(call(33, { 1 }), "length 33 is outside 0..32")
+  end)
+end)
