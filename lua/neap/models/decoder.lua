@@ -53,7 +53,12 @@ function Decoder.take(model, job)
     device = (parts.weight_of(model.tokens) or model:parameters()[1]).device,
   }
   local key = ("%s %d %d %s %s"):format(
-    tostring((select(2, core.modes()))), batch.rows, batch.capacity, batch.is_ragged, batch.device)
+    tostring((select(2, core.modes()))),
+    batch.rows,
+    batch.capacity,
+    batch.is_ragged,
+    batch.device
+  )
   if last and last.key == key then return last end
   local cache = Cache.new(model, batch)
   return setmetatable({
@@ -63,7 +68,9 @@ function Decoder.take(model, job)
     cache = cache,
     passes_trial = probe.new(model),
     step = compiling.compile(function(ids) return cache:advance(ids) end),
-    greedy_step = compiling.compile(function(ids) return cache:advance(ids):argmax(-1):unsqueeze(-1) end),
+    greedy_step = compiling.compile(
+      function(ids) return cache:advance(ids):argmax(-1):unsqueeze(-1) end
+    ),
   }, Decoder)
 end
 

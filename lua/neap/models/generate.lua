@@ -176,7 +176,8 @@ end
 ---@param sequences neap.Sequence[]
 ---@param options table
 local function decode(model, job, sequences, options)
-  local own, modules, report = Decoder.take(model, job), model:modules(), reporter(sequences, options)
+  local own, modules, report =
+    Decoder.take(model, job), model:modules(), reporter(sequences, options)
   local logits, step = core.keep(core.mark(), evaluating(modules, own.start, own, job, modules))
   local placed = { dtype = "int64", device = logits.device }
   local is_alone = sequences[1].is_plain and not (options.on_token or options.on_text)

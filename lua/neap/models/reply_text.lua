@@ -19,8 +19,13 @@ function ReplyText.new(tokenizer, stops, last)
   -- A tokenizer may drop the space that begins a text, but a reply that continues one keeps it.
   local stream, bytes = tokenizer:stream(NO_SPECIAL), last and tokenizer:bytes(last)
   local given = bytes and stream(last)
-  if given and given ~= bytes and " " .. given ~= bytes then stream = tokenizer:stream(NO_SPECIAL) end
-  return setmetatable({ stream = stream, stops = stops, held = "", pieces = {}, taken = 0 }, ReplyText)
+  if given and given ~= bytes and " " .. given ~= bytes then
+    stream = tokenizer:stream(NO_SPECIAL)
+  end
+  return setmetatable(
+    { stream = stream, stops = stops, held = "", pieces = {}, taken = 0 },
+    ReplyText
+  )
 end
 
 ---@param text string

@@ -188,7 +188,8 @@ local function choose(logits, sequences)
     end
   end
   for width, group in pairs(groups) do
-    local theirs, drawn = rows_of(logits, group.rows), nil
+    local theirs = rows_of(logits, group.rows)
+    local drawn
     if width == 1 then
       drawn = theirs:argmax(2)
     elseif width == vocab then
@@ -236,21 +237,24 @@ end
 ---@param logits Tensor [B, V], which stay as they are
 ---@return integer[] ids for the model to read next: 1 where none was drawn
 function sampler.draw(sequences, logits)
-  local mark, open, rows, ids = core.mark(), {}, {}, {}
+  local rows, ids = {}, {}
   for row, sequence in ipairs(sequences) do
-    ids[row] = 1
-    if not sequence.finish_reason then
-      open[#open + 1], rows[#open + 1] = sequence, row
-    end
+    ids[row], rows[#rows + 1] = 1, not sequence.finish_reason and row or nil
   end
-  if #open == 0 then return ids end
-  logits = rows_of(logits:detach(), rows):to(dtype.compute(logits.dtype))
-  local drawn = choose(constrain(logits, open), open)
-  local entries = score(logits, open, drawn)
-  core.keep(mark)
-  for i, id in pairs(drawn) do
-    ids[rows[i]] = id
-    open[i]:push(id, entries[i])
+  while #rows > 0 do
+    local mark, open, refused = core.mark(), {}, {}
+    for i, row in ipairs(rows) do
+      open[i] = sequences[row]
+    end
+    local theirs = rows_of(logits:detach(), rows):to(dtype.compute(logits.dtype))
+    local drawn = choose(constrain(theirs, open), open)
+    local entries = score(theirs, open, drawn)
+    core.keep(mark)
+    for i, row in ipairs(rows) do
+      ids[row] = drawn[i] or 1
+      refused[#refused + 1] = drawn[i] and open[i]:push(drawn[i], entries[i]) and row or nil
+    end
+    rows = refused
   end
   return ids
 end

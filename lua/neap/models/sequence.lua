@@ -96,7 +96,12 @@ local function check_ranges(caller, options)
   end
   if math.abs(options.seed or 0) > 2 ^ 53 then check.fail(caller, "seed must be within ±2^53") end
   if (options.log_probs or 0) > MOST_LIKELIEST then
-    check.fail(caller, "log_probs is %.14g; it may be at most %d", options.log_probs, MOST_LIKELIEST)
+    check.fail(
+      caller,
+      "log_probs is %.14g; it may be at most %d",
+      options.log_probs,
+      MOST_LIKELIEST
+    )
   end
   local tokenizer = options.tokenizer
   if tokenizer and not (tokenizer.size and tokenizer.bytes and tokenizer.stream) then
@@ -130,7 +135,7 @@ function Sequence.reader(caller, extra)
     check_ids(caller, options, embedding and #embedding or 2 ^ 31 - 1)
     check_ranges(caller, options)
     options.stop_strings = read_stop_strings(caller, options.stop_strings or {})
-    options.grammar = options.schema and require "neap.models.schema"(caller, options.schema)
+    options.parser = options.schema and require "neap.models.schema"(caller, options.schema)
     return options
   end
 end
@@ -183,8 +188,8 @@ function Sequence.new(options, prompt, count, least)
     local ReplyText = require "neap.models.reply_text"
     self.reply = ReplyText.new(options.tokenizer, options.stop_strings, last)
   end
-  self.guide = options.grammar
-    and require("neap.models.schema.guide").new(options.grammar, options.tokenizer, options.stop)
+  self.guide = options.parser
+    and require("neap.models.schema.guide").new(options.parser, options.tokenizer, options.stop)
   self.changes_logits = self:remember(prompt)
     or (self.guide or options.logit_bias or next(self:penalties())) ~= nil
   self.is_plain = not (self.key or self.log_probs or self.changes_logits)
@@ -229,7 +234,7 @@ function Sequence:penalties()
     amounts[id] = (options.presence_penalty or 0) + (options.frequency_penalty or 0) * uses
   end
   if self.history then ban_repeats(self.history, options.no_repeat_ngram_size, amounts) end
-  local waits = self.drawn < self.least or self.guide and not self.guide:is_complete()
+  local waits = self.drawn < self.least or self.guide and not self.guide.is_complete
   for _, ids in ipairs { waits and options.stop or {}, options.suppress_tokens } do
     for _, id in ipairs(ids) do
       amounts[id] = math.huge
@@ -254,18 +259,22 @@ end
 ---Takes its next token.
 ---@param id integer
 ---@param log_prob neap.LogProb?
+---@return boolean? is_refused by its guide, so that another must be drawn from the same logits
 function Sequence:push(id, log_prob)
   if self.finish_reason then return end
-  self.drawn = self.drawn + 1
+  local is_stop = false
   for _, stop in ipairs(self.options.stop) do
-    if id == stop then return self:finish() end
+    is_stop = is_stop or id == stop
   end
+  if self.guide and not is_stop and not self.guide:advance(id) then return true end
+  self.drawn = self.drawn + 1
+  if is_stop then return self:finish() end
   self.ids[#self.ids + 1] = id
   self:note(id)
   if self.log_probs then self.log_probs[#self.ids] = log_prob end
   if self.reply and self.reply:add(id) then
     self.finish_reason = "stop"
-  elseif self.guide and not self.guide:advance(id) then
+  elseif self.guide and not self.guide.is_open then
     self:finish()
   elseif self.drawn == self.count then
     self:finish "length"

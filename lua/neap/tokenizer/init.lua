@@ -38,6 +38,10 @@ function tokenizer.characters(sample)
 
   return {
     size = #tokens,
+    bytes = function(_, id) return tokens[id] end,
+    stream = function(self)
+      return function(ids) return self:decode(type(ids) == "number" and { ids } or ids or {}) end
+    end,
     id = function(_, token) return id_of[token] end,
     encode = function(_, source)
       local ids = {}
