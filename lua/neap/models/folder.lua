@@ -104,7 +104,7 @@ end
 ---@return Module
 local function read_folder(source, find, find_in_adapter, options)
   local config_path = assert(find "config.json")
-  local published = read_object(config_path)
+  local published = config.text_part(read_object(config_path))
   local class, c = config.read(config_path, published)
   local generation_path = find_in_adapter and find_in_adapter(GENERATION) or find(GENERATION)
   local settings = generation_path and read_object(generation_path) or {}
@@ -128,6 +128,9 @@ local function read_folder(source, find, find_in_adapter, options)
   local tensors, is_tied = weights.tidy(loaded)
   if c.layers > #json.keys(tensors) then
     check.fail("load", "%s: it has too few tensors for %.14g layers", path, c.layers)
+  end
+  if (c.experts or 0) > #json.keys(tensors) and #c.dense_layers < c.layers then
+    check.fail("load", "%s: it has too few tensors for %.14g experts", path, c.experts)
   end
   c.tied, c.uninitialised = c.tied and is_tied, true
   if options.as_stored and not find_in_adapter then

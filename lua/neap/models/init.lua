@@ -3,12 +3,26 @@
 local define = require "neap.base.define"
 local llama = require "neap.models.llama"
 
+---@class neap.models
+---@field [string] Module
 local models = {
   GPT2 = require "neap.models.gpt2",
   Llama = llama.Llama,
   Qwen2 = llama.Qwen2,
   Qwen3 = llama.Qwen3,
 }
+
+---The other classes, by the files that hold them.
+local LATER = {
+  Gemma2 = "gemma",
+  Gemma3 = "gemma",
+  Mistral = "mistral",
+  Phi3 = "mistral",
+  Qwen3MoE = "qwen_moe",
+}
+setmetatable(models, {
+  __index = function(_, name) return LATER[name] and require("neap.models." .. LATER[name])[name] end,
+})
 
 ---A model that Transformers saved, from a folder or by its name on the hub, or one in a GGUF file.
 ---@type fun(source: string, options: { device: string?, dtype: string?, revision: string?, dropout: number?, recompute: boolean? }?): Module

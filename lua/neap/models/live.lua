@@ -9,14 +9,14 @@ local rotary = require "neap.nn.rotary"
 local live = {}
 
 ---The fields that a layer's `forward` reads, other than its parts.
-local SETTINGS = { "heads", "kv_heads", "head_dim", "causal", "rope_base", "rope_scaling", "eps" }
+local SETTINGS = { "heads", "kv_heads", "head_dim", "causal", "rope_base", "rope_scaling", "rope_dim", "window", "softcap", "scale", "eps", "top_k", "normalize" }
 
 ---The fields that may hold a part of a model or of a layer of one.
 local PARTS = {}
 for name in
   (
-    "tokens positions norm head norm1 attention norm2 mlp dropout "
-    .. "qkv q_norm k_norm out up down weight bias"
+    "tokens positions norm head norm1 attention norm2 mlp dropout post_norm1 post_norm2 "
+    .. "qkv q_norm k_norm out router up down weight bias"
   ):gmatch "%S+"
 do
   PARTS[#PARTS + 1] = name
@@ -57,10 +57,51 @@ local function find(model, path, class)
 end
 
 ---@param model Module
+---@param c table<string, any>
+local function read_experts(model, c)
+  c.dense_layers = {}
+  for i, block in ipairs(model.blocks) do
+    local path = ("blocks.%d.mlp"):format(i)
+    if module.is_module(block) and module.stock_name(block.mlp) == "MoE" then
+      c.experts, c.expert_hidden = unpack(block.mlp.down.shape)
+      c.top_k, c.normalize = block.mlp.top_k, block.mlp.normalize
+    else
+      c.hidden = find(model, path .. ".down", "Linear").weight:size(2)
+      table.insert(c.dense_layers, i)
+    end
+  end
+end
+
+---@param model Module
+---@param c table<string, any>
+local function read_gemma(model, c)
+  local is_third = module.name(model) == "Gemma3"
+  c.full_layers, c.window = {}, model.config.window
+  if is_third then
+    c.rope_base, c.local_rope_base = model.config.rope_base, model.config.local_rope_base
+  end
+  for i in ipairs(model.blocks) do
+    local attention = find(model, ("blocks.%d.attention"):format(i), "SelfAttention")
+    c.window, c.scale, c.softcap = attention.window or c.window, attention.scale, attention.softcap
+    if not attention.window then
+      table.insert(c.full_layers, i)
+      c.rope_base = attention.rope_base
+      c.rope_scaling = attention.rope_scaling and rotary.read_scaling(attention.rope_scaling)
+    elseif is_third then
+      c.local_rope_base = attention.rope_base
+    end
+  end
+  c.logit_softcap = c.logit_softcap or 0
+  if not is_third then c.softcap = c.softcap or 0 end
+end
+
+---@param model Module
 ---@return string class
 ---@return table options
 local function options_of(model)
-  local is_gpt2 = module.name(model) == "GPT2"
+  local class = module.name(model)
+  local is_gpt2, is_gemma, is_mixture = class == "GPT2", class:find "^Gemma", class == "Qwen3MoE"
+  local norm = is_gpt2 and "LayerNorm" or is_gemma and "OffsetRMSNorm" or "RMSNorm"
   local vocab, width = unpack(find(model, "tokens", "Embedding").weight.shape)
   local attention = find(model, "blocks.1.attention", "SelfAttention")
   local c = {
@@ -70,8 +111,9 @@ local function options_of(model)
     layers = #model.blocks,
     heads = attention.heads,
     causal = attention.causal or false,
-    hidden = find(model, "blocks.1.mlp.down", "Linear").weight:size(2),
-    eps = find(model, "norm", is_gpt2 and "LayerNorm" or "RMSNorm").eps,
+    hidden = is_mixture and (model.config.hidden or 3 * width) or find(model, "blocks.1.mlp.down", "Linear").weight:size(2),
+    logit_softcap = parts.logit_cap(model),
+    eps = find(model, "norm", norm).eps,
     tied = not model.head or find(model, "head", "Linear").weight == model.tokens.weight,
     dropout = attention.dropout,
   }
@@ -79,8 +121,14 @@ local function options_of(model)
   c.kv_heads, c.head_dim = attention.kv_heads, attention.head_dim
   c.rope_base = attention.rope_base
   c.rope_scaling = attention.rope_scaling and rotary.read_scaling(attention.rope_scaling)
+  if is_gemma then read_gemma(model, c) end
+  if is_mixture then read_experts(model, c) end
+  if is_gemma or is_mixture then return class, c end
+  c.window = attention.window
+  if class == "Phi3" then c.rope_dim = attention.rope_dim end
+  if class == "Phi3" or class == "Mistral" then return class, c end
   local has_bias = find(model, "blocks.1.attention.qkv", "Linear").bias
-  return attention.q_norm and "Qwen3" or has_bias and "Qwen2" or "Llama", c
+  return attention.q_norm and "Qwen3" or has_bias and "Qwen2" or c.window and "Mistral" or "Llama", c
 end
 
 ---Raises unless a part has the layers, settings and shapes of one that the options make.
@@ -95,7 +143,8 @@ local function compare(part, made, prefix)
     if module.is_module(own) then compare(own, wanted, name .. ".") end
   end
   for _, key in ipairs(made.blocks and {} or SETTINGS) do
-    compare_field(prefix .. key, part[key], made[key])
+    local is_off = key == "softcap" and (part[key] or 0) == 0 and (made[key] or 0) == 0
+    if not is_off then compare_field(prefix .. key, part[key], made[key]) end
   end
   for _, key in ipairs(PARTS) do
     local own = part[key]

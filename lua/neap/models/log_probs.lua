@@ -4,6 +4,7 @@ local core = require "neap.core"
 local fields = require "neap.base.fields"
 local log_probs = require "neap.ops.log_probs"
 local module = require "neap.nn.module"
+local neap = require "neap.ops"
 local parts = require "neap.models.parts"
 
 ---@param model Module
@@ -12,13 +13,17 @@ local parts = require "neap.models.parts"
 ---@return Tensor
 local function from_hidden(model, x, targets)
   local head = model.head
-  if not head then return log_probs.of_linear(x, parts.tied_weight(model), nil, targets) end
-  if module.bare_name(head) == "Linear" then
-    return log_probs.of_linear(x, head.weight, head.bias, targets)
-  elseif module.is_module(head) and head.per_token == true and not parts.has_hooks(head) then
-    return log_probs.of_head(function(rows) return (head(rows)) end, model.config.vocab, x, targets)
+  local function capped(rows)
+    return (parts.capped(model, head and head(rows) or neap.linear(rows, parts.tied_weight(model))))
   end
-  return log_probs.of_logits(head(x), targets)
+  local is_linear = module.bare_name(head) == "Linear"
+  local is_per_token = module.is_module(head) and head.per_token == true
+  if parts.logit_cap(model) and (is_linear or not head) or is_per_token and not parts.has_hooks(head) then
+    return log_probs.of_head(capped, model.config.vocab, x, targets)
+  end
+  if not head then return log_probs.of_linear(x, parts.tied_weight(model), nil, targets) end
+  if is_linear then return log_probs.of_linear(x, head.weight, head.bias, targets) end
+  return log_probs.of_logits(capped(x), targets)
 end
 
 ---@param model Module

@@ -1,6 +1,7 @@
 -- A model's parts as they are now, which a user may have replaced or changed since it was made.
 local check = require "neap.base.check"
 local module = require "neap.nn.module"
+local rotary = require "neap.nn.rotary"
 local settings = require "neap.base.settings"
 
 local parts = {}
@@ -34,6 +35,32 @@ function parts.tied_weight(model)
 end
 
 ---@param model Module
+---@return number? cap on its logits
+function parts.logit_cap(model)
+  local cap = model.config.logit_softcap
+  return cap and cap > 0 and cap < math.huge and cap or nil
+end
+
+---@param model Module
+---@param logits Tensor of its head
+---@param ... any the head's other results
+---@return Tensor
+---@return any ...
+function parts.capped(model, logits, ...)
+  local cap = parts.logit_cap(model)
+  return cap and (logits / cap):tanh() * cap or logits, ...
+end
+
+---@param modules Module[]
+---@return integer? length past which a sequence must be read again, with other rotary angles
+function parts.rope_switch(modules)
+  for _, part in ipairs(modules) do
+    local switch = module.name(part) == "SelfAttention" and rotary.switch(part)
+    if switch then return switch end
+  end
+end
+
+---@param model Module
 ---@return integer? context the most positions
 function parts.context(model)
   local learned = parts.weight_of(model.positions)
@@ -44,10 +71,25 @@ end
 local COPIED = {
   causal = { SelfAttention = "causal" },
   dropout = { SelfAttention = "dropout", Dropout = "p" },
-  eps = { LayerNorm = "eps", RMSNorm = "eps" },
+  eps = { LayerNorm = "eps", RMSNorm = "eps", OffsetRMSNorm = "eps" },
+  local_rope_base = { SelfAttention = "rope_base" },
   rope_base = { SelfAttention = "rope_base" },
   rope_scaling = { SelfAttention = "rope_scaling" },
+  scale = { SelfAttention = "scale" },
+  softcap = { SelfAttention = "softcap" },
+  window = { SelfAttention = "window" },
 }
+
+---Where a model has local and full layers, some options are for one kind.
+---@param config table<string, any>
+---@param option string
+---@param part Module
+---@return boolean
+local function is_for(config, option, part)
+  if option == "window" then return part.is_local ~= false end
+  if option == "local_rope_base" then return part.is_local == true end
+  return not (option:find "^rope" and config.local_rope_base and part.is_local)
+end
 
 ---The options that a model follows after it is made.
 local FOLLOWED = { context = true, generation = true, recompute = true, stop = true }
@@ -88,7 +130,7 @@ function parts.follow_config(model)
     if before and before[option] ~= now[option] then
       for _, part in ipairs(model:modules()) do
         local field = field_of[module.name(part)]
-        if field then part[field] = now[option] end
+        if field and is_for(now, option, part) then part[field] = now[option] end
       end
     end
     copied_to[model][option] = now[option]

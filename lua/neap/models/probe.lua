@@ -17,7 +17,10 @@ local SHORT, LONG = 16, 256
 
 local IS_PER_TOKEN = {}
 for name in
-  ("Linear LoRA Embedding LayerNorm RMSNorm Dropout Identity MLP GatedMLP Block"):gmatch "%S+"
+  ([[
+    Linear LoRA Embedding LayerNorm RMSNorm OffsetRMSNorm Dropout Identity MLP GatedMLP GeGLU MoE
+    Block
+  ]]):gmatch "%S+"
 do
   IS_PER_TOKEN[name] = true
 end

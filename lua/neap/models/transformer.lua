@@ -22,11 +22,14 @@ transformer.DECODER = {}
 ---@return Tensor
 local function block_forward(self, x, mask, ...)
   if ... ~= nil then check.fail("Block", "argument 3 is one too many") end
-  x = x + self.dropout(pass.call_masked("attention", self.attention, self.norm1(x), mask))
-  return x + self.dropout((self.mlp((self.norm2(x)))))
+  local y = pass.call_masked("attention", self.attention, self.norm1(x), mask)
+  x = x + self.dropout(self.post_norm1 and self.post_norm1(y) or y)
+  y = self.mlp((self.norm2(x)))
+  return x + self.dropout(self.post_norm2 and self.post_norm2(y) or y)
 end
 
----A residual block: attention, then a feed-forward network, each behind a norm.
+---A residual block: attention, then a feed-forward network, each behind a norm. It may be given
+---`post_norm1` and `post_norm2`, to follow them.
 transformer.Block = module.builtin("Block", block_forward)
 
 ---@param norm fun(): Module
@@ -49,8 +52,8 @@ end
 ---@param x Tensor
 ---@return Tensor
 local function apply_head(self, x)
-  if self.head then return self.head(x) end
-  return neap.linear(x, parts.tied_weight(self))
+  if self.head then return parts.capped(self, self.head(x)) end
+  return parts.capped(self, neap.linear(x, parts.tied_weight(self)))
 end
 
 ---@alias neap.Embed fun(self: Module, ids: Tensor, positions: Tensor?): Tensor
@@ -79,7 +82,7 @@ end
 ---@param model Module
 local function initialise(model)
   for _, entry in ipairs(model:named_parameters()) do
-    local adds = entry[1]:find "%.out%." or entry[1]:find "%.down%."
+    local adds = entry[1]:find "%.out%." or (entry[1] .. "."):find "%.down%."
     if entry[1]:find "bias$" then
       nn.init.zeros_(entry[2])
     elseif entry[2].ndim > 1 then

@@ -3,6 +3,7 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local json = require "neap.io.json"
+local module = require "neap.nn.module"
 local neap = require "neap.ops"
 local paths = require "neap.nn.paths"
 
@@ -43,12 +44,55 @@ local LLAMA = {
   ["#.mlp.down"] = { "layers.#.mlp.down_proj" },
 }
 
+---@param changes table<string, string[]>
+---@return table
+local function like_llama(changes) return setmetatable(changes, { __index = LLAMA }) end
+
+local GEMMA = like_llama {
+  ["#.post_norm1"] = { "layers.#.post_attention_layernorm" },
+  ["#.norm2"] = { "layers.#.pre_feedforward_layernorm" },
+  ["#.post_norm2"] = { "layers.#.post_feedforward_layernorm" },
+}
+
+local NAMES = {
+  Gemma2 = GEMMA,
+  Gemma3 = GEMMA,
+  Phi3 = like_llama {
+    ["#.attention.qkv"] = { "layers.#.self_attn.qkv_proj" },
+    ["#.mlp.up"] = { "layers.#.mlp.gate_up_proj" },
+  },
+  Qwen3MoE = like_llama { ["#.mlp.router"] = { "layers.#.mlp.gate" } },
+}
+
+-- The matrices of one expert, which our layer has transposed, side by side, and in a stack.
+local EXPERT = { up = { "gate_proj", "up_proj" }, down = { "down_proj" } }
+
+---@param model Module
+---@return table
+local function names_of(model) return NAMES[module.name(model)] or model.positions and GPT2 or LLAMA end
+
 local HEAD = "lm_head.weight"
 
 ---@class neap.Link
 ---@field names string[] published, without the prefix
 ---@field rows integer[] how many each of them has
----@field is_transposed boolean
+---@field is_transposed boolean?
+---@field experts integer? in the stack
+
+---@param number integer of a block
+---@param kind "up"|"down"
+---@param x Tensor [experts, in, out]
+---@return neap.Link
+local function link_of_experts(number, kind, x)
+  local link = { names = {}, rows = {}, experts = #x }
+  for expert = 0, #x - 1 do
+    for _, name in ipairs(EXPERT[kind]) do
+      table.insert(link.names, ("layers.%d.mlp.experts.%d.%s.weight"):format(number - 1, expert, name))
+      table.insert(link.rows, x:size(3) / #EXPERT[kind])
+    end
+  end
+  return link
+end
 
 ---@param model Module as its class made it
 ---@param name string of one of its tensors
@@ -57,7 +101,8 @@ local HEAD = "lm_head.weight"
 local function link_of(model, name, x)
   local number, rest = name:match "^blocks%.(%d+)(%..*)$"
   local layer, kind = (number and "#" .. rest or name):match "^(.*)%.(%a+)$"
-  local layers = (model.positions and GPT2 or LLAMA)[layer] --[[@as string[] ]]
+  if layer == "#.mlp" then return link_of_experts(tonumber(number) --[[@as integer]], kind, x) end
+  local layers = names_of(model)[layer] --[[@as string[] ]]
   local link = { names = {}, rows = {} }
   link.is_transposed = model.positions ~= nil and number ~= nil and x.ndim == 2
   for i, pattern in ipairs(layers) do
@@ -79,7 +124,7 @@ end
 ---@return string[]? names of its layers
 ---@return integer[]? rows of each
 function weights.published(model, path, weight)
-  local family = model.positions and GPT2 or LLAMA
+  local family = names_of(model)
   local is_known = model.config and model.tokens and family[path:gsub("^blocks%.%d+", "#")]
   if type(is_known) ~= "table" then return nil end
   local link = link_of(model, path .. ".weight", weight)
@@ -89,7 +134,7 @@ function weights.published(model, path, weight)
   return link.names, link.rows
 end
 
----Drops the names' prefix, and the constants that older versions saved.
+---Drops the names' prefix, the constants that older versions saved, and Gemma 3's vision tower.
 ---@param tensors table<string, Tensor>
 ---@return table<string, Tensor> tensors
 ---@return boolean is_tied whether the head is absent or equal to the embedding
@@ -100,7 +145,8 @@ function weights.tidy(tensors)
       or name:find "%.attn%.masked_bias$"
       or name:find "rotary_emb%.inv_freq$"
     local short = name:match "^transformer%.(.*)" or name:match "^model%.(.*)" or name
-    if is_constant then
+    short = short:match "^language_model%.model%.(.*)" or short:match "^language_model%.(.*)" or short
+    if is_constant or short:find "^vision_tower%." or short:find "^multi_modal_projector%." then
       core.free(x)
     else
       tidy[short] = x
@@ -119,6 +165,7 @@ end
 ---@return Tensor[] parts
 local function take_parts(place, link, shape, tensors)
   local parts = {}
+  if link.experts then shape[3] = nil end
   for i, name in ipairs(link.names) do
     local x = tensors[name] or check.fail("load", "%s: it lacks %s", place, name)
     shape[1] = link.rows[i]
@@ -143,10 +190,11 @@ end
 
 ---@param parameter Tensor
 ---@param parts Tensor[]
----@param is_transposed boolean
-local function assign(parameter, parts, is_transposed)
+---@param link neap.Link
+local function assign(parameter, parts, link)
   local x = (#parts > 1 and neap.cat(parts) or parts[1]):to(parameter.device):to(parameter.dtype)
-  x = (is_transposed and x:t():contiguous() or x):detach()
+  if link.experts then x = x:view(link.experts, -1, x:size(2)):transpose(2, 3):contiguous() end
+  x = (link.is_transposed and x:t():contiguous() or x):detach()
   x.requires_grad = true
   core.set_data(parameter, x)
   for _, part in ipairs(parts) do
@@ -166,7 +214,7 @@ function weights.read(place, model, tensors)
   local jobs = {}
   for i, entry in ipairs(model:named_parameters()) do
     local link = link_of(model, entry[1], entry[2])
-    jobs[i] = { entry[2], take_parts(place, link, entry[2].shape, tensors), link.is_transposed }
+    jobs[i] = { entry[2], take_parts(place, link, entry[2].shape, tensors), link }
   end
   local extra = json.keys(tensors)[1]
   if extra then
@@ -240,8 +288,9 @@ function weights.write(model, live, precision)
     local link = link_of(live.skeleton, name, places[name])
     local own = state[name] or neap.zeros(places[name].shape) -- a bias that the model goes without
     local x = core.keep(core.mark(), weights.convert(name, own, precision))
+    if link.experts then x = x:transpose(2, 3):flatten(1, 2) end
     for i, part in ipairs { x:split(link.rows, 1) } do
-      local prefix = link.names[i] == HEAD and "" or (live.class == "GPT2" and GPT2 or LLAMA).prefix
+      local prefix = link.names[i] == HEAD and "" or names_of(live.skeleton).prefix
       tensors[prefix .. link.names[i]] = link.is_transposed and part:t() or part
     end
   end

@@ -17,6 +17,7 @@ local OPTIONS = {
   dropout = { "share", 0 },
   rope_base = { "amount" },
   rope_scaling = { "table" },
+  rope_dim = { "size" },
   window = { "size" },
   softcap = { "amount" },
   scale = { "number" },
@@ -41,6 +42,10 @@ local function init(self, width, heads, options)
   if options.rope_scaling and not options.rope_base then
     check.fail("SelfAttention", "rope_scaling needs a rope_base")
   end
+  if (options.rope_dim or 0) > self.head_dim then
+    check.fail("SelfAttention", "rope_dim is %d, and a head only %d", options.rope_dim, self.head_dim)
+  end
+  self.rope_dim = options.rope_dim
   self.rope_scaling = options.rope_scaling and rotary.read_scaling(options.rope_scaling)
   local linear = layer.inherit(options, { bias = options.bias })
   self.qkv = basic.Linear(width, (heads + 2 * self.kv_heads) * self.head_dim, linear)

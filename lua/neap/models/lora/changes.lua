@@ -93,7 +93,8 @@ function changes.attach(model, options)
     check.argument("lora.attach", "each of the targets", "string", type(key) == "number" and target)
   end
   local function is_wanted(site, name)
-    local is_named = not targets and not (site.path == "head" and model.tokens)
+    local is_router = site.key == "router" and module.stock_name(site.owner) == "MoE"
+    local is_named = not (targets or is_router or site.path == "head" and model.tokens)
     for _, target in ipairs(targets or {}) do
       if ends_with(site.path, target) or ends_with(name, target) then
         is_named, is_used[target] = true, true
