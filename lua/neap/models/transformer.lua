@@ -66,11 +66,13 @@ end
 ---@return Tensor
 local function through_layers(self, embed, finish, ids)
   local current = context.get() or {}
+  local mark = core.mark()
   local x = embed(self, ids, current.positions)
   for i = 1, table.maxn(self.blocks) do
     local block = self.blocks[i] or check.fail("blocks", "%d is missing; use table.remove", i)
     x = self.config.recompute and neap.recompute(pass.call_masked, "block", block, x, current.mask)
       or pass.call_masked("block", block, x, current.mask)
+    core.keep(mark, x) -- or every block's input would last until the end
   end
   x = self.norm(current.last_of == self and x:narrow(-2, -1, 1) or x)
   -- The logits' gradient spans more than float8's range.
@@ -106,7 +108,11 @@ end
 
 ---@param ... any
 ---@return Tensor|Tensor[]
-local function generate(...) return (require "neap.models.generate"(...)) end
+local function generate(...) return check.conclude(true, require "neap.models.generate"(...)) end
+
+---@param ... any
+---@return neap.Conversation
+local function session(...) return (require "neap.models.session"(...)) end
 
 ---A class of models made from one table of options.
 ---@param name string
@@ -145,7 +151,7 @@ function transformer.class(name, required, options, init, embed)
     if module.is_module(self) then rawset(self, transformer.DECODER, nil) end -- it holds the old weights
     return to(self, ...)
   end
-  class.generate = generate
+  class.generate, class.session = generate, session
   return class
 end
 
