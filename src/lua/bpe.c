@@ -50,10 +50,11 @@ static int add_token(lua_State *L) {
   return 0;
 }
 
-// define(bpe, id, text, is_special)
+// define(bpe, id, text, is_special, is_byte)
 static int define(lua_State *L) {
   Bpe *bpe = &check_box(L)->bpe;
   check(L, enter(L), NAME, bpe_define(bpe, check_id(L, 2), check_span(L, 3), lua_toboolean(L, 4)));
+  bpe->tokens.at[check_id(L, 2)].is_byte = lua_toboolean(L, 5);
   return 0;
 }
 
@@ -73,11 +74,45 @@ static int add_added(lua_State *L) {
   return 0;
 }
 
-// add_stage(bpe, pattern?, drops_gaps)
-static int add_stage(lua_State *L) {
+// add_edit(bpe, from, to)
+static int add_edit(lua_State *L) {
   Splitter *splitter = &check_box(L)->bpe.splitter;
-  Span pattern = lua_isnoneornil(L, 2) ? (Span){0} : check_span(L, 2);
-  check(L, enter(L), NAME, splitter_add_stage(splitter, pattern, lua_toboolean(L, 3)));
+  check(L, enter(L), NAME, splitter_add_edit(splitter, check_span(L, 2), check_span(L, 3)));
+  return 0;
+}
+
+// add_stage(bpe, kind, pattern?)
+static int add_stage(lua_State *L) {
+  static const char *const kinds[] = {"split", "keep", "space", "never", "first", "always", NULL};
+  Splitter *splitter = &check_box(L)->bpe.splitter;
+  StageKind kind = luaL_checkoption(L, 2, NULL, kinds);
+  Span pattern = kind <= MATCHES ? check_span(L, 3) : (Span){0};
+  check(L, enter(L), NAME, splitter_add_stage(splitter, kind, pattern));
+  return 0;
+}
+
+// add_piece(bpe, id, spelling, text, is_byte)
+static int add_piece(lua_State *L) {
+  Bpe *bpe = &check_box(L)->bpe;
+  Span spelling = check_span(L, 3), text = check_span(L, 4);
+  check(L, enter(L), NAME, bpe_add_piece(bpe, check_id(L, 2), spelling, text, lua_toboolean(L, 5)));
+  return 0;
+}
+
+// use_characters(bpe, byte_ids, unknown?, fuses_unknown, keeps_words), once the pieces are added.
+// The ids are by byte, from 0. With `keeps_words`, words are not cut at their joints.
+static int use_characters(lua_State *L) {
+  Bpe *bpe = &check_box(L)->bpe;
+  luaL_checktype(L, 2, LUA_TTABLE);
+  bpe->is_of_characters = true;
+  bpe->unknown = lua_toboolean(L, 3) ? check_id(L, 3) : ABSENT;
+  bpe->fuses_unknown = lua_toboolean(L, 4);
+  if (lua_toboolean(L, 5)) dictionary_free(&bpe->splitter.joints);
+  for (int byte = 0; byte < 256; byte++) {
+    lua_rawgeti(L, 2, byte);
+    bpe->byte_ids[byte] = lua_toboolean(L, -1) ? check_id(L, -1) : ABSENT;
+    lua_pop(L, 1);
+  }
   return 0;
 }
 
@@ -103,16 +138,17 @@ static int bytes(lua_State *L) {
   return 2;
 }
 
-// encode(bpe, text, splits_special)
+// encode(bpe, text, splits_special, follows_token)
 static int encode(lua_State *L) {
   State *state = enter(L);
   Box *box = check_box(L);
   Span text = check_span(L, 2);
   bool splits_special = lua_toboolean(L, 3);
+  Start start = lua_toboolean(L, 4) ? AFTER_TOKEN : AT_START;
   Handle *handle = push_handle(L, state);
   box->ids.count = 0;
   Encoder encoder = {&box->bpe};
-  Error error = encoder_run(&encoder, text, splits_special, &box->ids);
+  Error error = encoder_run(&encoder, text, splits_special, start, &box->ids);
   encoder_free(&encoder);
   check(L, state, "encode", error);
   Ids ids = box->ids;  // taken out, as a finalizer may run while the tensor is made
@@ -128,8 +164,18 @@ static int encode(lua_State *L) {
   return 1;
 }
 
+// As in the tokenizers library, a run of byte tokens with any flaw is U+FFFD throughout.
+static Error end_run(size_t start, Bytes *out) {
+  size_t count = out->count - start;
+  if (count == 0 || utf8_valid_length((Span){out->at + start, count}) == count) return NULL;
+  for (out->count = start; count > 0; count--) TRY(bytes_append(out, REPLACEMENT));
+  return NULL;
+}
+
 // A model's vocabulary may be padded past its tokenizer's, so an id with no token gives nothing.
-static Error gather_bytes(const Bpe *bpe, const Array *ids, bool skips_special, Bytes *out) {
+static Error gather_bytes(const Bpe *bpe, const Array *ids, bool skips_special, bool is_whole, Bytes *out) {
+  bool ends_runs = is_whole && bpe->is_of_characters;
+  size_t run = 0;
   for (int64_t i = 0; i < ids->shape[0]; i++) {
     int64_t id = ((const int64_t *)ids->data)[i * ids->stride[0]];
     const TokenText *token = token_of(bpe, id);
@@ -138,9 +184,11 @@ static Error gather_bytes(const Bpe *bpe, const Array *ids, bool skips_special, 
                   id == 0 ? " (add 1 to 0-based ids)" : "");
     }
     if (!token || (skips_special && token->is_special)) continue;
+    if (ends_runs && !token->is_byte) TRY(end_run(run, out));
     TRY(bytes_append(out, (Span){bpe->texts.at + token->start, token->length}));
+    if (!token->is_byte) run = out->count;
   }
-  return NULL;
+  return ends_runs ? end_run(run, out) : NULL;
 }
 
 // decode(bpe, ids, skips_special, held, is_final) gives text, and the bytes that are now held back.
@@ -154,10 +202,13 @@ static int decode(lua_State *L) {
                 2, "not an int64 vector on the CPU");
   box->bytes.count = box->text.count = 0;
   check(L, state, "decode", bytes_append(&box->bytes, check_span(L, 4)));
-  check(L, state, "decode", gather_bytes(&box->bpe, &ids->array, lua_toboolean(L, 3), &box->bytes));
+  const Bpe *bpe = &box->bpe;
+  bool skips = lua_toboolean(L, 3), is_final = lua_toboolean(L, 5);
+  bool is_whole = is_final && box->bytes.count == 0;
+  check(L, state, "decode", gather_bytes(bpe, &ids->array, skips, is_whole, &box->bytes));
   Span all = {box->bytes.at, box->bytes.count};
   size_t held = 0;
-  check(L, state, "decode", utf8_repair(all, lua_toboolean(L, 5), &box->text, &held));
+  check(L, state, "decode", utf8_repair(all, is_final, bpe->is_of_characters, &box->text, &held));
   lua_pushlstring(L, box->text.at, box->text.count);
   lua_pushlstring(L, all.data + all.length - held, held);
   return 2;
@@ -265,7 +316,7 @@ static const luaL_Reg methods[] = {
     {"find", find},           {"bytes", bytes},
     {"encode", encode},       {"decode", decode},
     {"train", train},         {"find_cut", find_cut},
-    {"batch", new_batch},     {NULL, NULL},
+    {"batch", new_batch}, {"add_edit", add_edit}, {"add_piece", add_piece}, {"use_characters", use_characters},     {NULL, NULL},
 };
 
 // new_bpe(normal_form?, takes_whole_words)

@@ -11,7 +11,7 @@ enum { MAX_WORKERS = 32 };  // more would wait for the one thread that reads
 
 typedef struct Piece {
   Span text;       // the caller's, until `batch_finish`
-  int32_t leader;  // an id to go first, or ABSENT
+  int32_t leader;  // an id to go first, or ABSENT if the text goes on from the one before
   Ids ids;
 } Piece;
 

@@ -1,7 +1,7 @@
 #include "tokenizer/bpe.h"
 
 void bpe_init(Bpe *bpe) {
-  *bpe = (Bpe){0};
+  *bpe = (Bpe){.unknown = ABSENT};
   for (int byte = 0; byte < 256; byte++) bpe->byte_ids[byte] = ABSENT;
 }
 
@@ -29,6 +29,13 @@ Error bpe_add_token(Bpe *bpe, int32_t id, Span bytes) {
   return dictionary_set(&bpe->ids, bytes, id);
 }
 
+Error bpe_add_piece(Bpe *bpe, int32_t id, Span spelling, Span text, bool is_byte) {
+  TRY(bpe_define(bpe, id, text, false));
+  bpe->tokens.at[id].is_byte = is_byte;
+  TRY(splitter_add_joints(&bpe->splitter, spelling));
+  return dictionary_set(&bpe->ids, spelling, id);
+}
+
 Error bpe_add_merge(Bpe *bpe, Merge merge) {
   PUSH(&bpe->merges, merge);
   int32_t rank = (int32_t)bpe->merges.count - 1;
@@ -46,6 +53,41 @@ Error append_symbols(const Bpe *bpe, Span word, Symbols *symbols) {
     if (previous != ABSENT) symbols->at[previous].next = place;
     previous = place;
   }
+  return NULL;
+}
+
+// Appends to the only word in `symbols`, which has room.
+static void link_symbol(Symbols *symbols, int32_t id) {
+  int32_t place = (int32_t)symbols->count++;
+  symbols->at[place] = (Symbol){id, place - 1, ABSENT};
+  if (place > 0) symbols->at[place - 1].next = place;
+}
+
+static bool has_bytes(const Bpe *bpe, Span character) {
+  for (size_t i = 0; i < character.length; i++) {
+    if (bpe->byte_ids[(uint8_t)character.data[i]] == ABSENT) return false;
+  }
+  return true;
+}
+
+// As in the tokenizers library, an unknown token is owed until the next character that has a token.
+static Error link_characters(const Bpe *bpe, Span word, Symbols *symbols) {
+  if (word.length > INT32_MAX) return "the text has a word of over 2 GiB";
+  TRY(RESERVE(symbols, word.length));
+  bool is_owed = false;
+  for (size_t at = 0, end = 0; at < word.length; at = end) {
+    end = at + character_length(word, at);
+    Span character = span_part(word, at, end);
+    int32_t id = dictionary_get(&bpe->ids, character);
+    if (id == ABSENT && has_bytes(bpe, character)) {
+      while (at < end) link_symbol(symbols, bpe->byte_ids[(uint8_t)word.data[at++]]);
+      continue;
+    }
+    if (is_owed && (id != ABSENT || !bpe->fuses_unknown)) link_symbol(symbols, bpe->unknown);
+    is_owed = id == ABSENT && bpe->unknown != ABSENT;
+    if (id != ABSENT) link_symbol(symbols, id);
+  }
+  if (is_owed) link_symbol(symbols, bpe->unknown);
   return NULL;
 }
 
@@ -67,7 +109,7 @@ static Error take_id(void *context, int32_t id) {
 static Error merge_word(Encoder *encoder, Span word) {
   const Bpe *bpe = encoder->bpe;
   encoder->symbols.count = 0;
-  TRY(append_symbols(bpe, word, &encoder->symbols));
+  TRY((bpe->is_of_characters ? link_characters : append_symbols)(bpe, word, &encoder->symbols));
   Symbol *symbols = encoder->symbols.at;
   int32_t count = (int32_t)encoder->symbols.count;
   for (int32_t place = 0; place < count; place++) TRY(offer_pair(encoder, place));
@@ -118,9 +160,9 @@ static Error take_word(void *context, Span word) {
   return remember_word(encoder, word, start);
 }
 
-Error encoder_run(Encoder *encoder, Span text, bool splits_special, Ids *ids) {
+Error encoder_run(Encoder *encoder, Span text, bool splits_special, Start start, Ids *ids) {
   encoder->ids = ids;
-  Sink sink = {take_word, take_id, encoder, splits_special};
+  Sink sink = {take_word, take_id, encoder, splits_special, start};
   Error error = splitter_run(&encoder->bpe->splitter, text, &sink);
   free(encoder->symbols.at);  // these two are as large as the longest word needed
   free(encoder->queue.at);

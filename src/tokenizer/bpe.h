@@ -22,6 +22,7 @@ typedef LIST(Merge) Merges;
 typedef struct TokenText {
   size_t start, length;  // in `texts`
   bool is_defined, is_special;
+  bool is_byte;  // it stands for a byte of a character that has no token
 } TokenText;
 
 typedef struct Bpe {
@@ -31,6 +32,10 @@ typedef struct Bpe {
   Merges merges;
   int32_t byte_ids[256];
   bool takes_whole_words;  // a word that is a token needs no merges
+  // As in SentencePiece, a word may start as characters. One with no token is then its bytes, if
+  // they all have one, or else `unknown`, if that is not ABSENT.
+  bool is_of_characters, fuses_unknown;
+  int32_t unknown;
   LIST(TokenText) tokens;  // by id
   Bytes texts;
 } Bpe;
@@ -43,6 +48,9 @@ Error bpe_define(Bpe *bpe, int32_t id, Span text, bool is_special);
 
 // Defines a token that words are made of.
 Error bpe_add_token(Bpe *bpe, int32_t id, Span bytes);
+
+// The same where words start as characters. The token decodes to `text`, which may be one byte.
+Error bpe_add_piece(Bpe *bpe, int32_t id, Span spelling, Span text, bool is_byte);
 
 // Earlier merges are applied first.
 Error bpe_add_merge(Bpe *bpe, Merge merge);
@@ -58,7 +66,7 @@ typedef struct Encoder {
 } Encoder;
 
 // Appends to `ids`. A byte that has no token is left out.
-Error encoder_run(Encoder *encoder, Span text, bool splits_special, Ids *ids);
+Error encoder_run(Encoder *encoder, Span text, bool splits_special, Start start, Ids *ids);
 void encoder_free(Encoder *encoder);
 
 // Learns merges from `text` until there are `size` tokens or no pairs. `bpe` has a token for each

@@ -41,7 +41,7 @@ static Error try_cut(const Splitter *splitter, Span text, size_t at, size_t reac
   *holds = true;
   for (int start = 0; start < 2 && *holds; start++, begin += character_length(text, begin)) {
     uint64_t whole = 0, halves = 0;
-    Sink sink = {digest_word, digest_added, &whole, true};
+    Sink sink = {digest_word, digest_added, &whole, true, AFTER_TEXT};
     TRY(splitter_run(splitter, span_part(text, begin, end), &sink));
     sink.context = &halves;
     TRY(splitter_run(splitter, span_part(text, begin, at), &sink));

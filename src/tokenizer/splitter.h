@@ -1,5 +1,5 @@
 // Cuts text into added tokens and words, in the order that Hugging Face's tokenizers do: added
-// tokens, the normal form, added tokens that are matched after it, then each pattern in turn.
+// tokens, the normal form and edits, added tokens that are matched after those, then each stage.
 #pragma once
 
 #include "tokenizer/dictionary.h"
@@ -7,6 +7,7 @@
 #include "tokenizer/unicode.h"
 
 enum { MAX_ADDED_LENGTH = 1024, MAX_STAGES = 16, MAX_TEXT = 1 << 30 };
+enum { MAX_EDIT_LENGTH = 64, MAX_GROWTH = 6 };  // enough for two edits that make U+2581 of a byte
 
 typedef struct Added {
   int32_t id;
@@ -20,22 +21,43 @@ typedef struct Matcher {
   Ids lengths[256];   // of the tokens that begin with each byte, longest first
 } Matcher;
 
+// Replaces each `from` in a text, or if that is empty, puts `to` before the text.
+typedef struct Edit {
+  Bytes from, to;
+} Edit;
+
+typedef enum StageKind {
+  MATCHES_AND_GAPS,
+  MATCHES,
+  LEADING_SPACE,  // before a piece that has none
+  // These write each space as U+2581. The last two put one before a piece that has none: before
+  // the first of a text, or before each.
+  MARKS,
+  MARKS_AND_FIRST,
+  MARKS_AND_EACH,
+} StageKind;
+
 typedef struct Stage {
-  Pattern pattern;
-  bool drops_gaps;  // between the matches
-  bool adds_space;  // before a piece that has none; such a stage has no pattern
+  StageKind kind;
+  Pattern pattern;  // of the first two kinds
 } Stage;
+
+// Where a text stands in a longer one, which says whether anything is put before it.
+typedef enum Start { AT_START, AFTER_TOKEN, AFTER_TEXT } Start;
 
 // All zeros leaves text whole.
 typedef struct Splitter {
   NormalForm form;
+  LIST(Edit) edits;
+  size_t growth;  // of a text by the edits: the sum of how many times each may lengthen it
   LIST(Added) added;
   Matcher raw, normalised;
   Pattern after_word, before_word;  // compiled for the first token that is a single word
   Stage stages[MAX_STAGES];
   int stage_count;
+  Dictionary joints;  // see `splitter_add_joints`
   size_t longest_added;
-  Bytes normal;  // of the last token that was added
+  Bytes normal[2];  // of the last token that was added
 } Splitter;
 
 // Takes the parts of a text, in order.
@@ -44,13 +66,20 @@ typedef struct Sink {
   Error (*added)(void *context, int32_t id);
   void *context;
   bool splits_special;  // special tokens are taken as plain text
+  Start start;
 } Sink;
 
-// Set `form` first.
+Error splitter_add_edit(Splitter *splitter, Span from, Span to);
+
+// Set `form` and add the edits first.
 Error splitter_add_token(Splitter *splitter, Span text, Added token);
 
-// With no pattern (its data is NULL), the stage adds a space.
-Error splitter_add_stage(Splitter *splitter, Span pattern, bool drops_gaps);
+Error splitter_add_stage(Splitter *splitter, StageKind kind, Span pattern);
+
+// Notes a token of one character, or the pairs of neighbours in a longer one. Once any is noted,
+// words are also cut before each character that is a token, unless a token holds it together with
+// the one before. No merge could cross there, so text that no stage splits is merged in short runs.
+Error splitter_add_joints(Splitter *splitter, Span token);
 
 // Threads may run one splitter at once.
 Error splitter_run(const Splitter *splitter, Span text, const Sink *sink);

@@ -43,7 +43,7 @@ size_t utf8_valid_length(Span text) {
   return at;
 }
 
-Error utf8_repair(Span text, bool is_final, Bytes *out, size_t *held) {
+Error utf8_repair(Span text, bool is_final, bool marks_bytes, Bytes *out, size_t *held) {
   for (*held = 0;;) {
     size_t valid = utf8_valid_length(text);
     TRY(bytes_append(out, span_part(text, 0, valid)));
@@ -55,7 +55,7 @@ Error utf8_repair(Span text, bool is_final, Bytes *out, size_t *held) {
       *held = flawed;
       return NULL;
     }
-    TRY(bytes_append(out, (Span){"\xef\xbf\xbd", 3}));
+    for (size_t i = marks_bytes ? flawed : 1; i > 0; i--) TRY(bytes_append(out, REPLACEMENT));
   }
 }
 

@@ -1,4 +1,4 @@
--- A byte-level BPE tokenizer, as the user holds it.
+-- A BPE tokenizer, as the user holds it.
 local added = require "neap.tokenizer.added"
 local alphabet = require "neap.tokenizer.alphabet"
 local build = require "neap.tokenizer.build"
@@ -12,6 +12,7 @@ local file = require "neap.io.file"
 local hub = require "neap.io.hub"
 local json = require "neap.io.json"
 local neap = require "neap.ops"
+local pieces = require "neap.tokenizer.pieces"
 local read_settings = require "neap.tokenizer.settings"
 local utf8 = require "neap.base.utf8"
 
@@ -97,16 +98,19 @@ function BPE:decode(ids, options, ...)
     or check.fail("decode", "call it with a colon, as in tok:decode")
   if ... ~= nil then check.fail("decode", "argument 3 is one too many") end
   local skips = decode_options(options).skip_special_tokens
-  local text = vocabulary.encoder:decode(as_vector(ids), skips, "", true)
+  local vector = as_vector(ids)
+  local text = vocabulary.encoder:decode(vector, skips, "", true)
+  if vocabulary.decoding then text = pieces.trimmer(vocabulary, skips)(text, vector) end
   return vocabulary.settings.cleans_up and clean_up(text, true) or text
 end
 
 method("stream", "", DECODING, function(self, options)
   local held, unsettled = "", ""
+  local trim = self.decoding and pieces.trimmer(self, options.skip_special_tokens)
   return function(ids)
-    local text
-    text, held =
-      self.encoder:decode(as_vector(ids or {}), options.skip_special_tokens, held, not ids)
+    local vector, text = as_vector(ids or {}), nil
+    text, held = self.encoder:decode(vector, options.skip_special_tokens, held, not ids)
+    if trim then text = trim(text, vector) end
     if self.settings.cleans_up then
       text, unsettled = clean_up(unsettled .. text, not ids)
     end
@@ -115,7 +119,7 @@ method("stream", "", DECODING, function(self, options)
 end)
 
 method("id", "token:string", {}, function(self, token)
-  local bytes = alphabet.read(token)
+  local bytes = not self.decoding and alphabet.read(token)
   return self.literal_ids[token] or bytes and self.encoder:find(bytes) or nil
 end)
 

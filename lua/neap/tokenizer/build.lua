@@ -3,6 +3,7 @@ local alphabet = require "neap.tokenizer.alphabet"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local json = require "neap.io.json"
+local pieces = require "neap.tokenizer.pieces"
 local stages = require "neap.tokenizer.stages"
 
 local refuse = stages.refuse
@@ -11,9 +12,11 @@ local MOST_TOKENS = 2 ^ 22
 
 ---@class neap.Vocabulary
 ---@field encoder any
+---@field edits string[][] see `stages.normal_form`
 ---@field size integer
 ---@field literal_ids table<string, integer> tokens that are not spelt in the alphabet of bytes
 ---@field literals table<integer, string> the same, by id
+---@field decoding neap.Decoding? if its words are made of characters, and so all its tokens are literal
 ---@field before integer[] what `add_special_tokens` adds
 ---@field after integer[]
 
@@ -32,9 +35,9 @@ end
 local function check_model(model)
   if not json.is_object(model) then refuse "it is not a tokenizer.json: it has no model" end
   if model.type ~= "BPE" and (model.type ~= nil or model.merges == nil) then
-    refuse("the model %s is not supported; neap reads byte-level BPE", check.describe(model.type))
+    refuse("the model %s is not supported; neap reads BPE", check.describe(model.type))
   end
-  for part in ("dropout continuing_subword_prefix end_of_word_suffix byte_fallback"):gmatch "%S+" do
+  for part in ("dropout continuing_subword_prefix end_of_word_suffix"):gmatch "%S+" do
     local value = model[part]
     if value and value ~= json.null and value ~= "" and value ~= 0 then
       refuse("BPE with %s is not supported", part)
@@ -43,6 +46,13 @@ local function check_model(model)
   if not (json.is_object(model.vocab) and json.is_list(model.merges)) then
     refuse "its model needs an object named vocab and a list named merges"
   end
+end
+
+---@param model table
+---@param decoder any
+local function check_byte_level(model, decoder)
+  stages.check_decoder(decoder)
+  if model.byte_fallback == true then refuse "byte-level BPE with byte_fallback is not supported" end
   for _, letter in ipairs(type(model.unk_token) == "string" and alphabet.letters or {}) do
     if not model.vocab[letter] then refuse "an unk_token for missing bytes is not supported" end
   end
@@ -54,11 +64,14 @@ end
 local function add_vocab(self, vocab)
   local tokens = {}
   for token, published in pairs(vocab) do
-    local id, bytes = read_id(published, token), alphabet.read(token)
+    local id, bytes = read_id(published, token), not self.decoding and alphabet.read(token)
     if tokens[id] then refuse("two tokens have the id %d", published) end
     tokens[id], self.size = token, math.max(self.size, id)
     if bytes then
       self.encoder:add_token(id, bytes)
+    elseif self.decoding then
+      self.encoder:add_piece(id, token, pieces.text(self.decoding, token))
+      self.literal_ids[token], self.literals[id] = id, token
     else
       self.encoder:define(id, token, false)
       self.literal_ids[token], self.literals[id] = id, token
@@ -71,8 +84,9 @@ end
 ---@param merges any[] each "left right" or { left, right }
 ---@param vocab table<string, integer>
 ---@return table<integer, boolean> is_merged by the file's id
+---@return table<integer, boolean> is_used by a merge
 local function add_merges(self, merges, vocab)
-  local is_merged = {}
+  local is_merged, is_used = {}, {}
   for i, merge in ipairs(merges) do
     local left, right
     if type(merge) == "string" then
@@ -80,14 +94,16 @@ local function add_merges(self, merges, vocab)
     elseif json.is_list(merge) and #merge == 2 then
       left, right = merge[1], merge[2]
     end
-    if vocab[left] and vocab[right] and vocab[left .. right] then
-      self.encoder:add_merge(vocab[left] + 1, vocab[right] + 1, vocab[left .. right] + 1)
-      is_merged[vocab[left .. right]] = true
+    local first, second = vocab[left], vocab[right]
+    local joined = first and second and vocab[left .. right]
+    if joined then
+      self.encoder:add_merge(first + 1, second + 1, joined + 1)
+      is_merged[joined], is_used[first], is_used[second] = true, true, true
     elseif not (type(merge) == "string" and merge:find "^#version") then
       refuse("merge %d is not two tokens of the vocab that make a third", i)
     end
   end
-  return is_merged
+  return is_merged, is_used
 end
 
 ---@param self neap.Vocabulary
@@ -107,11 +123,12 @@ local function add_added(self, entry, vocab, tokens, is_merged)
   self.encoder:add_added(id, token, is_special, entry.normalized == true, left, right, alone)
   -- An added token that also comes out of merges stands for the bytes that it spells.
   local bytes = vocab[token] and alphabet.read(token)
-  self.encoder:define(
-    id,
-    bytes and (#bytes == 1 or is_merged[entry.id]) and bytes or token,
-    is_special
-  )
+  local text, is_byte = bytes and (#bytes == 1 or is_merged[entry.id]) and bytes or token, false
+  if self.decoding then
+    local edits = entry.normalized == true and self.edits or {}
+    text, is_byte = pieces.text(self.decoding, pieces.edited(edits, token))
+  end
+  self.encoder:define(id, text, is_special, is_byte)
   self.literal_ids[token], self.literals[id], tokens[id] = id, token, token
   self.size = math.max(self.size, id)
 end
@@ -122,13 +139,18 @@ end
 return function(description)
   local model = json.is_object(description) and description.model ---@type any
   check_model(model)
-  stages.check_decoder(description.decoder)
-  local form = stages.normal_form(description.normalizer)
+  local form, edits = stages.normal_form(description.normalizer)
   local encoder = core.new_bpe(form, model.ignore_merges == true)
-  local self = { encoder = encoder, size = 0, literal_ids = {}, literals = {} }
-  stages.add_splits(encoder, description.pre_tokenizer)
+  local self = { encoder = encoder, edits = edits, size = 0, literal_ids = {}, literals = {} }
+  stages.add_splits(encoder, edits, description.pre_tokenizer)
+  if stages.byte_level(description) then
+    check_byte_level(model, description.decoder)
+  else
+    self.decoding = stages.decoding(description.decoder)
+  end
   local tokens = add_vocab(self, model.vocab)
-  local is_merged = add_merges(self, model.merges, model.vocab)
+  local is_merged, is_used = add_merges(self, model.merges, model.vocab)
+  if self.decoding then pieces.finish(encoder, model, is_used) end
   local added = description.added_tokens or json.null
   if added ~= json.null and not json.is_list(added) then refuse "its added_tokens are no list" end
   for _, entry in ipairs(added) do

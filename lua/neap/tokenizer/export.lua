@@ -13,7 +13,9 @@ local DROPPED = { "add_bos_token", "add_eos_token", "auto_map", "fix_mistral_reg
 ---@return boolean
 local function splits_like_qwen2(description)
   local steps = stages.pre_tokenizers(description.pre_tokenizer)
-  return stages.normal_form(description.normalizer) == "NFC"
+  local form, edits = stages.normal_form(description.normalizer)
+  return form == "NFC"
+    and not edits[1]
     and description.model.ignore_merges ~= true
     and #steps == 2
     and steps[1].behavior == "Isolated"
@@ -58,7 +60,8 @@ return function(files, settings, chat_template, model_type)
   -- The class of a model would keep only the vocab and the merges of tokenizer.json.
   config.tokenizer_class = "PreTrainedTokenizerFast"
   config.model_input_names = config.model_input_names or { "input_ids", "attention_mask" }
-  config.add_prefix_space = stages.byte_level(description).add_prefix_space == true
+  local byte_level = stages.byte_level(description)
+  config.add_prefix_space = byte_level and byte_level.add_prefix_space == true
   config.clean_up_tokenization_spaces = settings.cleans_up
   config.added_tokens_decoder = {}
   for _, token in ipairs(settings.tokens) do

@@ -69,7 +69,7 @@ function tokenizer.characters(sample)
   }
 end
 
----The byte-level BPE in a tokenizer.json, in a model's folder, or under a name on the hub.
+---The BPE in a tokenizer.json, in a model's folder, or under a name on the hub.
 ---@type fun(source: string, options: { revision: string? }?): BPE
 tokenizer.load = define(
   "load",

@@ -35,6 +35,10 @@ local QWEN = {
   keeps_split = true,
   resets_flags = true,
 }
+local GEMMA = { tokens = {} }
+for name in ("bos eos unk pad mask"):gmatch "%S+" do
+  GEMMA.tokens[name .. "_token"] = "<" .. name .. ">"
+end
 local ROBERTA = { tokens = {}, takes_prefix_space = true }
 for i, token in ipairs { "<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>" } do
   ROBERTA.tokens[NAMES[i]] = token
@@ -47,6 +51,7 @@ local CLASSES = {
   TokenizersBackend = PLAIN,
   Bloom = PLAIN,
   Llama = PLAIN,
+  Gemma = GEMMA,
   GPT2 = GPT2,
   CodeGen = GPT2,
   Whisper = GPT2,
@@ -56,10 +61,16 @@ local CLASSES = {
   Roberta = ROBERTA,
   Bart = ROBERTA,
   llama = PLAIN,
+  mistral = PLAIN,
+  phi3 = PLAIN,
+  gemma2 = GEMMA,
+  gemma3 = GEMMA,
+  gemma3_text = GEMMA,
   gpt2 = GPT2,
   gpt_neox = NEOX,
   qwen2 = QWEN,
   qwen3 = QWEN,
+  qwen3_moe = QWEN,
   roberta = ROBERTA,
   bart = ROBERTA,
 }
@@ -119,7 +130,7 @@ end
 ---@param class neap.TokenizerClass?
 local function set_prefix_space(description, config, class)
   local step, wanted = stages.byte_level(description), is_set(config.add_prefix_space)
-  if wanted == (step.add_prefix_space == true) then return end
+  if not step or wanted == (step.add_prefix_space == true) then return end
   if not class and type(config.add_prefix_space) == "boolean" then
     local name = check.describe(config.tokenizer_class)
     refuse("add_prefix_space, in %s, is not supported for the tokenizer_class %s", CONFIG, name)

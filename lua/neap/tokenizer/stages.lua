@@ -7,6 +7,9 @@ local stages = {}
 local GPT2_PATTERN = [['s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+]]
 stages.GPT2_PATTERN = GPT2_PATTERN
 
+local MARK = "▁" -- SentencePiece's space
+stages.MARK = MARK
+
 ---@param format string
 ---@param ... any
 ---@return any ... never
@@ -37,17 +40,36 @@ local function flatten(part, what, field, steps)
   return steps
 end
 
+---@param step table a Replace
+---@param what string
+---@return string[] from and to
+local function read_replace(step, what)
+  local from = json.is_object(step.pattern) and step.pattern.String
+  if type(from) ~= "string" or from == "" or type(step.content) ~= "string" then
+    refuse("the %s Replace is supported only from one string to another", what)
+  end
+  return { from, step.content }
+end
+
 ---@param normalizer any
 ---@return string? form such as NFC
+---@return string[][] edits which follow it, each from and to. From nothing, it is a prefix.
 function stages.normal_form(normalizer)
-  local loose, last = "", nil
+  local loose, last, edits = "", nil, {}
   for _, step in ipairs(flatten(normalizer, "normalizer", "normalizers")) do
-    if not step.type:find "^NFK?[CD]$" then
+    if step.type == "Prepend" and type(step.prepend) == "string" then
+      edits[#edits + 1] = { "", step.prepend }
+    elseif step.type == "Replace" then
+      edits[#edits + 1] = read_replace(step, "normalizer")
+    elseif not step.type:find "^NFK?[CD]$" then
       refuse("the normalizer %s is not supported", check.describe(step.type))
+    elseif edits[1] then
+      refuse("the normalizer %s after Prepend or Replace is not supported", step.type)
+    else
+      loose, last = step.type:match "K" or loose, step.type:sub(-1)
     end
-    loose, last = step.type:match "K" or loose, step.type:sub(-1)
   end
-  return last and "NF" .. loose .. last
+  return last and "NF" .. loose .. last, edits
 end
 
 ---Spells out the two classes that Oniguruma 6.9.8 reads differently from its later versions, which
@@ -79,12 +101,29 @@ end
 local PRE_TOKENIZERS = {}
 
 function PRE_TOKENIZERS.ByteLevel(encoder, step)
-  if step.add_prefix_space == true then encoder:add_stage() end
-  if step.use_regex ~= false then encoder:add_stage(GPT2_PATTERN) end
+  if step.add_prefix_space == true then encoder:add_stage "space" end
+  if step.use_regex ~= false then encoder:add_stage("split", GPT2_PATTERN) end
+end
+
+---@param step table a Metaspace
+---@return "never"|"first"|"always" which pieces get a space before them
+local function scheme_of(step)
+  local scheme = step.add_prefix_space == false and "never" or step.prepend_scheme or "always"
+  if step.replacement ~= MARK then
+    refuse("Metaspace with the replacement %s is not supported", check.describe(step.replacement))
+  elseif scheme ~= "never" and scheme ~= "first" and scheme ~= "always" then
+    refuse("Metaspace with the prepend_scheme %s is not supported", check.describe(scheme))
+  end
+  return scheme
+end
+
+function PRE_TOKENIZERS.Metaspace(encoder, step)
+  encoder:add_stage(scheme_of(step))
+  if step.split ~= false then encoder:add_stage("split", ("%s[^%s]*+"):format(MARK, MARK)) end
 end
 
 function PRE_TOKENIZERS.Digits(encoder, step)
-  encoder:add_stage(step.individual_digits == true and [[\p{N}]] or [[\p{N}+]])
+  encoder:add_stage("split", step.individual_digits == true and [[\p{N}]] or [[\p{N}+]])
 end
 
 function PRE_TOKENIZERS.Split(encoder, step)
@@ -92,11 +131,12 @@ function PRE_TOKENIZERS.Split(encoder, step)
   if step.behavior ~= "Isolated" and not drops_gaps then
     refuse("Split with the behavior %s is not supported", check.describe(step.behavior))
   end
+  local kind = drops_gaps and "keep" or "split"
   local pattern = json.is_object(step.pattern) and step.pattern or {}
   if type(pattern.Regex) == "string" then
-    encoder:add_stage(modernise(pattern.Regex), drops_gaps)
+    encoder:add_stage(kind, modernise(pattern.Regex))
   elseif type(pattern.String) == "string" then
-    encoder:add_stage(pattern.String:gsub("%p", "\\%0"), drops_gaps)
+    encoder:add_stage(kind, (pattern.String:gsub("%p", "\\%0")))
   else
     refuse "its Split has no pattern"
   end
@@ -108,15 +148,29 @@ function stages.pre_tokenizers(pre_tokenizer)
   return flatten(pre_tokenizer, "pre_tokenizer", "pretokenizers")
 end
 
----@param description table a tokenizer.json that is known to be sound
----@return table step its last pre-tokenizer
+---@param description table a tokenizer.json
+---@return table? step its last pre-tokenizer, unless its words are made of characters
 function stages.byte_level(description)
-  return table.remove(stages.pre_tokenizers(description.pre_tokenizer))
+  local last = table.remove(stages.pre_tokenizers(description.pre_tokenizer))
+  return last and last.type == "ByteLevel" and last or nil
+end
+
+---Whether a step splits at spaces, of which the last edit has left none. Gemma's does.
+---@param step table
+---@param edit string[]?
+---@return boolean
+local function is_idle(step, edit)
+  local at_spaces = step.type == "Split" and json.is_object(step.pattern) and step.pattern.String == " "
+  return at_spaces and step.invert ~= true and edit ~= nil and edit[1] == " " and edit[2] == MARK
 end
 
 ---@param encoder any
+---@param edits string[][] see `normal_form`
 ---@param pre_tokenizer any
-function stages.add_splits(encoder, pre_tokenizer)
+function stages.add_splits(encoder, edits, pre_tokenizer)
+  for _, edit in ipairs(edits) do
+    encoder:add_edit(edit[1], edit[2])
+  end
   local steps = stages.pre_tokenizers(pre_tokenizer)
   for i, step in ipairs(steps) do
     if not PRE_TOKENIZERS[step.type] then
@@ -124,20 +178,57 @@ function stages.add_splits(encoder, pre_tokenizer)
     elseif step.type == "ByteLevel" and i < #steps then
       refuse "a pre_tokenizer after ByteLevel is not supported"
     end
-    PRE_TOKENIZERS[step.type](encoder, step)
-  end
-  if #steps == 0 or steps[#steps].type ~= "ByteLevel" then
-    refuse "a pre_tokenizer that does not end in ByteLevel is not supported"
+    if not is_idle(step, edits[#edits]) then PRE_TOKENIZERS[step.type](encoder, step) end
   end
 end
 
----@param decoder any
+---@param decoder any of a byte-level tokenizer
 function stages.check_decoder(decoder)
   for _, step in ipairs(flatten(decoder, "decoder", "decoders")) do
     if step.type ~= "ByteLevel" then
       refuse("the decoder %s is not supported", check.describe(step.type))
     end
   end
+end
+
+---How tokens that are made of characters become text. In each, U+2581 is a space.
+---@class neap.Decoding
+---@field reads_bytes boolean? whether a token such as <0x0A> is that byte
+---@field strips integer the most spaces that the start of a text loses
+---@field bares_first boolean? whether the first token loses every U+2581
+
+---The decoders that may follow each other, each once, with what comes first.
+local TURNS = { Replace = 1, Metaspace = 1, ByteFallback = 2, Fuse = 3, Strip = 4 }
+
+---@param decoder any
+---@return neap.Decoding
+function stages.decoding(decoder)
+  local steps, turn, is_spaced = flatten(decoder, "decoder", "decoders"), 0, false
+  local self = { strips = 0, reads_bytes = not steps[1] }
+  for _, step in ipairs(steps) do
+    local name = check.describe(step.type)
+    if not TURNS[step.type] then refuse("the decoder %s is not supported", name) end
+    local is_fused = turn == TURNS.Fuse
+    if TURNS[step.type] <= turn or step.type == "Strip" and not is_fused then
+      refuse("the decoder %s is not supported at its place in the sequence", name)
+    end
+    turn = TURNS[step.type]
+    if step.type == "Replace" then
+      is_spaced = table.concat(read_replace(step, "decoder"), "\255") == MARK .. "\255 "
+    elseif step.type == "Metaspace" then
+      is_spaced, self.bares_first = true, scheme_of(step) ~= "never"
+    elseif step.type == "Strip" then
+      if step.content ~= " " or step.stop ~= 0 or step.start ~= 0 and step.start ~= 1 then
+        refuse "the decoder Strip is supported only for one space at the start"
+      end
+      self.strips = step.start
+    end
+    self.reads_bytes = self.reads_bytes or step.type == "ByteFallback"
+  end
+  if steps[1] and not is_spaced then
+    refuse("a decoder that does not make a space of %s is not supported", MARK)
+  end
+  return self
 end
 
 ---@param value any

@@ -81,7 +81,7 @@ end
 local function encode_apart(loaded, rendered)
   local ids, bytes, at = {}, rendered.bytes, 1
   local function add(last)
-    local part = loaded.encoder:encode(bytes:sub(at, last), true):totable()
+    local part = loaded.encoder:encode(bytes:sub(at, last), true, at > 1):totable()
     table.move(part, 1, #part, #ids + 1, ids)
   end
   for _, special in ipairs(rendered.specials) do
