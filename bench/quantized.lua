@@ -1,8 +1,6 @@
 -- usage: luajit bench/quantized.lua [TYPE...]
 -- The CPU's GEMV and GEMM for each type of weight, as the best of many runs. The GEMV is timed on
 -- weights that stay in the cache, which shows its arithmetic, and on more than any cache holds.
-package.path = "lua/?.lua;lua/?/init.lua;" .. package.path
-package.cpath = (os.getenv "NEAP_BUILD" or "build") .. "/?.so;" .. package.cpath
 local neap = require "neap"
 local quantized = require "neap.ops.quantized"
 

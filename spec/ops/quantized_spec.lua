@@ -3,8 +3,7 @@ local neap = require "neap"
 local process = require "spec.support.process"
 local quantized = require "neap.ops.quantized"
 
--- Root mean square errors on normal values. llama.cpp's are 0.0054, 0.086, 0.078, 0.043, 0.038,
--- 0.071, 0.036 and 0.0177.
+-- Root mean square errors on normal values. spec/interop/rounding.py compares with llama.cpp's.
 local MOST_ERRORS = {
   q8_0 = 0.005,
   q4_0 = 0.083,

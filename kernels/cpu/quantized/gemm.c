@@ -198,6 +198,7 @@ static void multiply_strip(const Window *window, const Panel *panel, int64_t top
 static void fetch_next(const Window *window, int64_t strip, int64_t strips) {
   const Part *part = window->part;
   int64_t first = window->left + PANEL;
+  if (part->row_bytes > 4 * window->linear->k) return;  // a view of a wider matrix
   int64_t lines = smaller(PANEL, part->rows - first) * part->row_bytes / 64;
   for (int64_t line = lines * strip / strips; line < lines * (strip + 1) / strips; line++) {
     __builtin_prefetch(part->data + first * part->row_bytes + line * 64, 0, 2);
