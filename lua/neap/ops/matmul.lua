@@ -54,6 +54,12 @@ rule.each(
   pass
 )
 
+rule.each(
+  "quantized_linear",
+  function(g, parts, layouts) return require("neap.ops.quantized").times_weight(g, parts, layouts) end,
+  pass
+)
+
 rule.all(
   "float8_linear",
   function(g, wanted, x_shape, weight_dtype, x8, x_unit, weight8, weight_unit)

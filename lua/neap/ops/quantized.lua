@@ -3,7 +3,6 @@
 -- guard it by identity.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local rule = require "neap.ops.rule"
 
 local cat, ops = require("neap.ops.shape").cat, core.ops
 
@@ -225,7 +224,7 @@ end
 ---@param parts Tensor[]
 ---@param layouts integer[]
 ---@return Tensor [..., in]
-local function times_weight(g, parts, layouts)
+function quantized.times_weight(g, parts, layouts)
   local sum, done = nil, 0
   local function add(blocks, id, head)
     local rows = expand(blocks, id, head, g.dtype)
@@ -244,7 +243,5 @@ local function times_weight(g, parts, layouts)
   end
   return sum --[[@as Tensor]]
 end
-
-rule.each("quantized_linear", times_weight, function(g) return g end)
 
 return quantized
