@@ -55,6 +55,15 @@ describe("a session", function()
     assert.equal(10, turn(model, model:session(), opening))
   end)
 
+  it("reads everything again when a sequence's length changes how its keys turn", function()
+    local scaling = { factors = { 1, 1, 1, 1 }, long_factors = { 9, 7, 5, 3 }, original_max_position_embeddings = 40 }
+    local model, prompt = small_model("Llama", { rope_scaling = scaling }), random_ids(50)
+    local session = model:session()
+    assert.equal(2 * 37, turn(model, session, prompt:narrow(1, 1, 37)))
+    assert.equal(50 - 32, turn(model, model:session(), prompt))
+    turn(model, session, prompt:narrow(1, 1, 33))
+  end)
+
   it("takes back the pages of sessions that were dropped", function()
     local model = small_model "Llama"
     local kept = model:session { reserve = 96 }

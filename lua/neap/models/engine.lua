@@ -151,7 +151,7 @@ function Engine:admit()
   while self.waiting[1] and #self.running < self.rows do
     local request = self.waiting[1]
     request.history = pages:open()
-    pages:share(request.history, request.ids)
+    self.reader:seek(request.history, request.ids)
     owed = owed + pages:needed(request.history, request:unread() + 1)
     if self.running[1] and owed > pages.free then return request:give_back() end
     table.insert(self.running, table.remove(self.waiting, 1))
@@ -198,7 +198,7 @@ function Engine:work(budget)
   local reader, batch = self.reader, {}
   for _, request in ipairs(self.running) do
     local history, ids = request.history --[[@as neap.History]], request.ids
-    if budget > 0 then reader.pages:share(history, ids) end
+    reader:seek(history, ids)
     local first, unread = #history.ids + 1, request:unread()
     local count = request:is_over() and 0 or unread == 1 and 1 or math.min(unread, budget)
     if not reader.cache and count > 0 then

@@ -81,9 +81,10 @@ end
 ---@param ids Tensor [B, T], where B or T is 1
 ---@param positions Tensor [B, T]
 ---@param places Tensor [B * T]
+---@param reach Tensor|integer [B, 1]: the length of each whole sequence
 ---@param attend neap.Attend which gets the whole cache
 ---@return Tensor logits [B, V]
-function Paged:run(ids, positions, places, attend)
+function Paged:run(ids, positions, places, reach, attend)
   local angles = {}
   local function as_row(x, like) return (#ids > 1 and x:transpose(1, 3) or x):to(like.dtype) end
   return self:call(ids, positions, function(layer, q, k, v)
@@ -92,7 +93,7 @@ function Paged:run(ids, positions, places, attend)
       check.fail("generate", "a model that adds or removes tokens needs cache = false")
     end
     local slot = self.slots[index] or self:slot_for(index, v)
-    q, k = rotary.apply(layer, q, k, positions, angles)
+    q, k = rotary.apply(layer, q, k, positions, angles, reach)
     slot.keys:index_copy_(3, places, as_row(k, slot.keys))
     slot.values:index_copy_(3, places, as_row(v, slot.values))
     return attend(layer, q:to(slot.keys.dtype), slot.keys, slot.values)
@@ -113,6 +114,7 @@ function Paged:fill(history, ids, count)
     self:integers { table.move(ids, first, last, 1, {}) },
     neap.arange(first, last, { device = self.device }):unsqueeze(1),
     places:narrow(1, first, count),
+    #ids,
     function(layer, q, keys, values) return mix(layer, q, own(keys), own(values), { causal = true }) end
   )
 end
@@ -194,7 +196,7 @@ function Paged:advance(histories, ids)
   local name, method, width = self:method(histories, used)
   local function step(given, pages)
     local lengths = given[2]:unsqueeze(2)
-    return self:run(given[1]:unsqueeze(2), lengths, given[3], method(lengths, pages))
+    return self:run(given[1]:unsqueeze(2), lengths, given[3], lengths, method(lengths, pages))
   end
   local key = ("%s %d %d"):format(name, rows, width)
   if self.slots[1] and (self.can.has_graphs or rows <= MOST_COMPILED_ROWS) then

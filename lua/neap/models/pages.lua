@@ -5,6 +5,7 @@ local SIZE = 32 -- tokens in a page; see src/ops/attention.h
 ---The tokens of one sequence that are in the cache.
 ---@class neap.History
 ---@field ids integer[]
+---@field kind integer from 0; equal tokens give equal keys only within one
 ---@field pages integer[] that hold them, in order. Those that they fill can all be found.
 
 ---@class neap.Pages
@@ -85,14 +86,14 @@ end
 ---@param index integer of a page of them
 ---@return string
 function Pages:key(history, ids, index)
-  local previous = index == 1 and 0 or self.serials[history.pages[index - 1]]
+  local previous = index == 1 and -history.kind or self.serials[history.pages[index - 1]]
   return ("%d:%s"):format(previous, table.concat(ids, " ", (index - 1) * SIZE + 1, index * SIZE))
 end
 
 ---@param from neap.History? whose tokens and pages it starts with
 ---@return neap.History
 function Pages:open(from)
-  local history = { ids = {}, pages = {} }
+  local history = { ids = {}, pages = {}, kind = from and from.kind or 0 }
   self.histories[history] = true
   if not from then return history end
   table.move(from.ids, 1, #from.ids, 1, history.ids)

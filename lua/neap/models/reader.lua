@@ -8,6 +8,7 @@ local core = require "neap.core"
 local neap = require "neap.ops"
 local parts = require "neap.models.parts"
 local probe = require "neap.models.probe"
+local rotary = require "neap.nn.rotary"
 
 ---@class neap.Reader
 ---@field model Module
@@ -16,6 +17,7 @@ local probe = require "neap.models.probe"
 ---@field cache neap.PagedCache? nil while the model goes without
 ---@field watch neap.Watch? over all that the model reads
 ---@field modules Module[]
+---@field switches table<integer, boolean> lengths past which a layer turns all its keys another way
 ---@field passes_trial fun(ids: Tensor): boolean
 ---@field owners table<neap.History, any>? weak; only a reader that grows has it
 local Reader = {}
@@ -32,6 +34,7 @@ function Reader.new(model, tokens, may_cache, grows)
     may_cache = may_cache,
     pages = Pages.new(Pages.enough_for(tokens)),
     modules = {},
+    switches = {},
     passes_trial = probe.new(model),
     owners = grows and setmetatable({}, { __mode = "v" }) or nil,
   }, Reader)
@@ -64,7 +67,11 @@ function Reader:judge(prompt)
   if not self.watch or length and not self.passes_trial(probe.ids(model, start, length)) then
     return self:drop_cache()
   end
-  self.cache = cache or Paged.new(model, self.pages.count)
+  self.cache, self.switches = cache or Paged.new(model, self.pages.count), {}
+  for _, part in ipairs(self.modules) do
+    local switch = rotary.switch(part)
+    if switch then self.switches[switch] = true end
+  end
 end
 
 ---@param fn function
@@ -123,6 +130,19 @@ function Reader:make_free(needed)
   end
   local lacking = needed() - pages.free
   if lacking > 0 then self:grow(pages.count + math.max(pages.count, lacking)) end
+end
+
+---Gives a history all of a sequence's tokens that the cache has, short of the last.
+---@param history neap.History
+---@param ids integer[] which start as the history's do
+function Reader:seek(history, ids)
+  local kind = 0
+  for length in pairs(self.switches) do
+    kind = kind + (#ids > length and 1 or 0)
+  end
+  if kind ~= history.kind then self.pages:cut(history, 0) end
+  history.kind = kind
+  self.pages:share(history, ids)
 end
 
 ---Makes room for more of a sequence's tokens.

@@ -161,9 +161,10 @@ end
 ---@param k Tensor [..., G, T, D]
 ---@param positions Tensor? [..., T]; 1 to T by default
 ---@param shared table<string, Tensor>? the angles that other layers have found for these positions
+---@param reach Tensor|integer? see `angles`; by default the highest position
 ---@return Tensor q
 ---@return Tensor k
-function rotary.apply(layer, q, k, positions, shared)
+function rotary.apply(layer, q, k, positions, shared, reach)
   if not layer.rope_base then return q, k end
   if not (positions or layer.rope_scaling or layer.rope_dim) then
     return q:rope { base = layer.rope_base }, k:rope { base = layer.rope_base }
@@ -171,7 +172,7 @@ function rotary.apply(layer, q, k, positions, shared)
   local key = rotary.key(layer) .. dtype.compute(q.dtype)
   local angles = shared and shared[key]
   if not angles then
-    local reach = positions and rotary.switch(layer) and positions:max() or q:size(-2)
+    reach = reach or positions and rotary.switch(layer) and positions:max() or q:size(-2)
     angles = rotary.angles(layer, positions or q:size(-2), q, reach)
   end
   if shared and not shared[key] then shared[key] = core.pin(angles) end
