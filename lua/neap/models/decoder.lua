@@ -52,7 +52,12 @@ function Decoder.take(model, job)
     device = parts.device(model),
   }
   local key = ("%s %d %d %s %s"):format(
-    tostring((select(2, core.modes()))), batch.rows, batch.capacity, batch.is_ragged, batch.device)
+    tostring((select(2, core.modes()))),
+    batch.rows,
+    batch.capacity,
+    batch.is_ragged,
+    batch.device
+  )
   if last and last.key == key then return last end
   if last then last.cache:free() end
   local cache = Cache.new(model, batch)
@@ -63,7 +68,9 @@ function Decoder.take(model, job)
     cache = cache,
     passes_trial = probe.new(model),
     step = compiling.compile(function(ids) return cache:advance(ids) end),
-    greedy_step = compiling.compile(function(ids) return cache:advance(ids):argmax(-1):unsqueeze(-1) end),
+    greedy_step = compiling.compile(
+      function(ids) return cache:advance(ids):argmax(-1):unsqueeze(-1) end
+    ),
   }, Decoder)
 end
 

@@ -32,6 +32,7 @@ local read_options = Sequence.reader("generate", {
 ---@field read integer how many of them went through the model
 ---@field reused integer how many were in the cache
 ---@field told integer tokens that `on_token` has had
+---@field raised any the model's error, if that ended it
 ---@field has_started boolean?
 ---@field finish_reason string?
 local Request = {}
@@ -150,7 +151,7 @@ function Engine:admit()
   while self.waiting[1] and #self.running < self.rows do
     local request = self.waiting[1]
     request.history = pages:open()
-    pages:share(request.history, request.ids)
+    self.reader:seek(request.history, request.ids)
     owed = owed + pages:needed(request.history, request:unread() + 1)
     if self.running[1] and owed > pages.free then return request:give_back() end
     table.insert(self.running, table.remove(self.waiting, 1))
@@ -197,7 +198,7 @@ function Engine:work(budget)
   local reader, batch = self.reader, {}
   for _, request in ipairs(self.running) do
     local history, ids = request.history --[[@as neap.History]], request.ids
-    if budget > 0 then reader.pages:share(history, ids) end
+    reader:seek(history, ids)
     local first, unread = #history.ids + 1, request:unread()
     local count = request:is_over() and 0 or unread == 1 and 1 or math.min(unread, budget)
     if not reader.cache and count > 0 then
@@ -229,6 +230,7 @@ function Engine:step(chunk)
   end
   local ok, problem = pcall(self.reader.run, self.reader, newest, self.work, self, chunk or self.chunk)
   for _, request in ipairs(ok and {} or self.running) do
+    request.raised = problem
     request.sequence:fail(tostring(problem))
   end
   self:report()
