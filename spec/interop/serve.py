@@ -178,15 +178,18 @@ def check_crowds(server: Server, source: object, tokens: int, rounds: int) -> No
     starts = [chance.randrange(len(words) - 30) for _ in range(CLIENTS)]
     jobs = [(" ".join(words[at : at + chance.randint(2, 20)]), chance.randint(tokens // 2, tokens)) for at in starts]
     wanted = [json.loads(line) for line in luajit(source, json.dumps(jobs), source=ALONE).split("\n")[:-1]]
+    time.sleep(2)
     sizes = [server.resident_mib()]
     for turn in range(rounds):
         crowd(server, jobs[turn:] + jobs[:turn], wanted[turn:] + wanted[:turn])
         sizes.append(server.resident_mib())
+    time.sleep(3)
     before = server.cpu_seconds()
     time.sleep(2)
     idle = server.cpu_seconds() - before
-    print(f"{server.name}: MiB at first and after each crowd: {[round(size) for size in sizes]}; idle, {idle:.2f} s of CPU")
-    assert sizes[-1] < sizes[len(sizes) // 2] * 1.05 + 4 and idle < 0.05
+    last = server.resident_mib()
+    print(f"{server.name}: {sizes[0]:.0f} MiB, up to {max(sizes):.0f} after a crowd, and {last:.0f} at rest")
+    assert last < sizes[0] * 1.02 + 8 and idle < 0.05, idle
 
 
 def check_queue_and_drain(server: Server) -> None:
@@ -209,5 +212,5 @@ with tempfile.TemporaryDirectory() as top:
 with serving(SMOLLM2, "--cache-tokens", "2048") as server:
     assert "Paris" in server.chat("What is the capital of France?", temperature=0, max_tokens=16).choices[0].message.content
     check_client(server)
-    check_crowds(server, SMOLLM2, 8, 3)
+    check_crowds(server, SMOLLM2, 8, 2)
 print("the openai client works, and crowds get the answers of clients alone")

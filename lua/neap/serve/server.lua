@@ -3,6 +3,7 @@ local Answer = require "neap.serve.answer"
 local Engine = require "neap.models.engine"
 local check = require "neap.base.check"
 local core = require "neap.core"
+local devices = require "neap.base.devices"
 local generation = require "neap.models.generation"
 local http = require "neap.serve.http"
 local parts = require "neap.models.parts"
@@ -11,7 +12,7 @@ local routes = require "neap.serve.routes"
 local signals = require "neap.train.signals"
 local turns = require "neap.tokenizer.turns"
 
-local CACHE_TOKENS = 8192
+local CACHE_TOKENS, REST_SECONDS = 8192, 1
 local SIGNAL_SECONDS = 0.5 -- a signal that comes just before a wait, or to another thread, waits this long
 
 ---@class neap.Server
@@ -25,6 +26,7 @@ local SIGNAL_SECONDS = 0.5 -- a signal that comes just before a wait, or to anot
 ---@field listener neap.Listener? until it closes
 ---@field answers table<neap.Exchange, neap.Answer> that are under way
 ---@field notes table<neap.Exchange, string> for the log
+---@field worked_at number? when the model last ran, unless its spare memory has gone back since
 ---@field drain_deadline number?
 local Server = {}
 Server.__index = Server
@@ -169,6 +171,7 @@ function Server:step(seconds)
   exchange_bytes(self, next(self.answers) and 0 or math.max(0, math.min(seconds, left)))
   if next(self.answers) then
     self.engine:step()
+    self.worked_at = core.clock()
     for exchange in pairs(self.answers) do
       attempt(self, exchange, advance)
     end
@@ -197,13 +200,17 @@ function Server:close()
   self.listener = nil
 end
 
----Serves until SIGINT or SIGTERM, and then drains.
+---Serves until SIGINT or SIGTERM, and then drains. When idle, it gives spare memory back.
 ---@param on_ready function? called once those signals are caught
 function Server:run(on_ready)
   signals.catching(function()
     if on_ready then on_ready() end
     repeat
       if signals.pending() then self:drain() end
+      if self.worked_at and core.clock() > self.worked_at + REST_SECONDS then
+        self.worked_at = nil
+        devices.empty_cache()
+      end
     until not self:step(SIGNAL_SECONDS)
   end)
 end
