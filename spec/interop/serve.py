@@ -189,7 +189,7 @@ def check_crowds(server: Server, source: object, tokens: int, rounds: int) -> No
     idle = server.cpu_seconds() - before
     last = server.resident_mib()
     print(f"{server.name}: {sizes[0]:.0f} MiB, up to {max(sizes):.0f} after a crowd, and {last:.0f} at rest")
-    assert last < sizes[0] * 1.02 + 8 and idle < 0.05, idle
+    assert last < sizes[0] * 1.01 + 8 and idle < 0.05, idle
 
 
 def check_queue_and_drain(server: Server) -> None:

@@ -61,6 +61,8 @@ describe("a server", function()
   it("limits the queue and the context, and frees the place of a client that leaves", function()
     serving({ batch = 1, queue = 1, context = 4000 }, function(server, lines)
       assert.matches("context of 4000", Client.ask(server, TEXT, request(4000)).body.error.message)
+      local long = Client.ask(server, TEXT, { prompt = ("a"):rep(128001) })
+      assert.matches("limit of 128000 bytes", long.body.error.message)
       for _, is_streamed in ipairs { false, true } do
         local running = Client.connect(server):send(TEXT, request(3900, is_streamed))
         holds(server, 1, 0)
@@ -90,6 +92,14 @@ describe("a server", function()
       end)
       assert.same({}, slow:response())
       assert.equal(200, next:response().status)
+    end)
+  end)
+
+  it("frees the connection of a client that leaves halfway through its request", function()
+    serving({ connections = 1 }, function(server)
+      local head = "POST " .. TEXT .. " HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{"
+      Client.connect(server):write(head):close()
+      assert.equal(200, Client.ask(server, "/health").status)
     end)
   end)
 

@@ -1,4 +1,5 @@
 // Questions about devices.
+#include <malloc.h>
 #include <unistd.h>
 
 #include "core/clock.h"
@@ -89,6 +90,9 @@ static int limit_memory(lua_State *L) {
 // trim(device)
 static int trim(lua_State *L) {
   allocator_trim(check_device(L, enter(L), 1, "empty_cache"));
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
   return 0;
 }
 

@@ -217,17 +217,16 @@ function Exchange:finish()
   self:write ""
 end
 
----Drops the clients that are late or gone: the daemon does not watch a suspended connection, and
----any byte resets its timer.
+---Waits for work, and drops the clients that hang up. The daemon does not watch a suspended
+---connection, and misses a hang-up that comes together with bytes.
 ---@param seconds number the longest wait
 ---@return boolean has_work
 function Listener:wait(seconds)
   local now, waiting, sockets = core.clock(), {}, {}
   for _, connection in pairs(self.connections) do
-    if connection.is_suspended then
+    if connection.is_suspended or connection.deadline then
       waiting[#waiting + 1], sockets[#sockets + 1] = connection, connection.socket
-    elseif connection.deadline then
-      seconds = math.max(0, math.min(seconds, connection.deadline - now))
+      seconds = math.max(0, math.min(seconds, (connection.deadline or math.huge) - now))
     end
   end
   local has_work, gone = microhttpd.wait(self.daemon, sockets, seconds)
@@ -237,6 +236,7 @@ function Listener:wait(seconds)
   return has_work or #gone > 0
 end
 
+---The daemon's own timer starts again at every byte.
 function Listener:drop_late()
   local now = core.clock()
   for _, connection in pairs(self.connections) do
@@ -250,8 +250,9 @@ function Listener:poll(seconds)
   self:wait(seconds)
   local limit = core.clock() + MOST_POLL_SECONDS
   repeat
+    local ended = #self.ended
     microhttpd.run(self.daemon)
-    local has_work = self:wait(0)
+    local has_work = self:wait(0) or #self.ended > ended -- the next request may be in its buffer
   until not has_work or core.clock() > limit
   self:drop_late()
 end
@@ -264,10 +265,10 @@ function Listener:take()
   return arrived, ended
 end
 
----@return boolean whether any request is under way
+---@return boolean whether any request that came whole is still being answered
 function Listener:is_busy()
   for _, connection in pairs(self.connections) do
-    if connection.exchange then return true end
+    if connection.exchange and not connection.exchange.pieces then return true end
   end
   return false
 end

@@ -6,6 +6,7 @@ local problem = require "neap.serve.problem"
 local order = {}
 
 local TEXT_TOKENS = 16 -- OpenAI's default for a plain completion
+local BYTES_PER_TOKEN = 32 -- far above what real text has, so a longer one need not be encoded
 local MOST_CHOICES, MOST_LOG_PROBS, SEEDS = 128, 2 ^ 18, 2 ^ 52
 
 ---What is being served.
@@ -44,6 +45,17 @@ local function check_length(ids, served, param)
   end
 end
 
+---@param bytes integer of a prompt's text
+---@param served neap.Served
+---@param param string
+local function check_bytes(bytes, served, param)
+  local most = served.context * BYTES_PER_TOKEN
+  if bytes > most then
+    local message = "the prompt is over the limit of %d bytes for a context of %d tokens"
+    problem.raise("context_length_exceeded", param, message, most, served.context)
+  end
+end
+
 ---@param ids Tensor which it frees
 ---@param served neap.Served
 ---@param param string
@@ -62,6 +74,7 @@ end
 ---@return string? text
 local function read_prompt(prompt, served, needs_text)
   if type(prompt) == "string" then
+    check_bytes(#prompt, served, "prompt")
     local tok = served.tok
     local ids = problem.blaming("prompt", tok.encode, tok, prompt, { add_special_tokens = true })
     return as_list(ids, served, "prompt"), prompt
@@ -84,9 +97,12 @@ local function read_chat(given, served)
   if not (served.template or tok.chat_template) then
     problem.raise("invalid_value", "messages", "the model has no chat template: use /v1/completions")
   end
+  local bytes = 0
   for _, message in ipairs(given.messages) do
+    bytes = bytes + BYTES_PER_TOKEN + #message.content
     if message.role == "developer" then message.role = "system" end
   end
+  check_bytes(bytes, served, "messages")
   local ids = problem.blaming("messages", tok.chat, tok, given.messages, {
     add_generation_prompt = true,
     chat_template = served.template,
@@ -110,15 +126,15 @@ local function token_budget(given, length, served)
 end
 
 ---@param format table<string, any>?
----@return table? schema
+---@return string? schema as text, by which each choice finds it compiled
 local function schema_of(format)
   if not format then return nil end
   if (format.type == "json_schema") ~= (format.json_schema ~= nil) then
     local message = "response_format takes a json_schema if that is its type, and only then"
     problem.raise("invalid_value", "response_format", message)
   end
-  if format.type == "json_object" then return { type = "object" } end
-  return format.json_schema and format.json_schema.schema
+  if format.type == "json_object" then return '{"type":"object"}' end
+  return format.json_schema and json.encode(format.json_schema.schema)
 end
 
 ---@param given table<string, any>

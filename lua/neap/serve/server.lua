@@ -26,7 +26,7 @@ local SIGNAL_SECONDS = 0.5 -- a signal that comes just before a wait, or to anot
 ---@field listener neap.Listener? until it closes
 ---@field answers table<neap.Exchange, neap.Answer> that are under way
 ---@field notes table<neap.Exchange, string> for the log
----@field worked_at number? when the model last ran, unless its spare memory has gone back since
+---@field worked_at number? when it last had work, unless its spare memory has gone back since
 ---@field drain_deadline number?
 local Server = {}
 Server.__index = Server
@@ -104,6 +104,7 @@ local function exchange_bytes(server, seconds)
   for _, exchange in ipairs(arrived) do
     if not exchange.is_over then attempt(server, exchange, routes.serve) end
     exchange.body = nil
+    if exchange.size > 0 then server.worked_at = core.clock() end
   end
   for _, exchange in ipairs(log and ended or {}) do
     log(log_line(server, exchange))
