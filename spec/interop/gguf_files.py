@@ -4,6 +4,8 @@ Arguments name the checks to run; the default is all.
 """
 
 import json
+import math
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -11,8 +13,11 @@ from pathlib import Path
 import gguf
 import numpy as np
 from huggingface_hub import hf_hub_download
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from support import llama
 from support.lua import GPT2, ROOT, SMOLLM2, TEXT, luajit
+from transformers import LlamaTokenizer
+from transformers.convert_slow_tokenizer import generate_merges
 
 TYPES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K".split()
 
@@ -74,7 +79,7 @@ CREATE = """
 local neap, json = require "neap", require "neap.io.json"
 neap.seed(1)
 local tok, config = neap.tokenizer.load(arg[4]), json.decode(arg[3])
-config.vocab, config.context, config.layers, config.width, config.heads = tok.size, 256, 2, 64, 4
+config.vocab, config.context, config.layers, config.width, config.heads = tok.size, 256, config.layers or 2, 64, 4
 local model = neap.models[arg[2]](config)
 for _, parameter in ipairs(model:parameters()) do
   parameter:detach():add_(neap.randn(parameter.shape) * 0.2)
@@ -90,6 +95,21 @@ FAMILIES = [
     ("Llama", {"kv_heads": 2, "head_dim": 32, "rope_scaling": LLAMA3}, SMOLLM2),
     ("Qwen2", {"kv_heads": 2}, SMOLLM2),
     ("Qwen3", {"kv_heads": 1, "head_dim": 32}, SMOLLM2),
+    ("Qwen3MoE", {"kv_heads": 2, "experts": 6, "expert_hidden": 32}, SMOLLM2),
+]
+LONGROPE = {
+    "factors": [1, 1.1, 1.2, 1.5, 2, 2.5],
+    "long_factors": [1.2, 2, 4, 9, 20, 40],
+    "original_max_position_embeddings": 64,
+    "attention_factor": math.sqrt(1 + math.log(4) / math.log(64)),
+}
+PIECES = [
+    ("Mistral", {"kv_heads": 2, "window": 256}),
+    ("Phi3", {"kv_heads": 2, "tied": False}),
+    ("Phi3", {"rope_dim": 12, "rope_scaling": LONGROPE}),
+    ("Gemma2", {"kv_heads": 2, "head_dim": 32, "window": 20, "softcap": 3, "logit_softcap": 5}),
+    ("Gemma3", {"layers": 6, "kv_heads": 1, "window": 20, "rope_scaling": {"linear": 8}}),
+    ("Gemma3", {"layers": 3, "window": 20, "full_layers": [1, 3], "local_rope_base": 50}),
 ]
 
 
@@ -143,7 +163,7 @@ def encode(source: object, texts: list[str], folder: Path) -> list[list[int]]:
 
 def vocabularies(folder: Path) -> None:
     """llama.cpp keeps vocabularies with the ids that their own tokenizers give."""
-    for name in "gpt-2 llama-bpe qwen2 starcoder refact command-r mpt".split():
+    for name in "gpt-2 llama-bpe qwen2 starcoder refact command-r mpt llama-spm phi-3".split():
         path = llama.SOURCE / f"models/ggml-vocab-{name}.gguf"
         texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
         wanted = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
@@ -180,6 +200,34 @@ def families(folder: Path) -> None:
         assert abs(compare(f"{name} by the converter", converted, 256, 2, 1e-4, *exact) / ours - 1) < 1e-4
 
 
+def pieces(folder: Path) -> None:
+    """The converter reads the tokenizer.model that SentencePiece trains, and neap what Transformers makes of it."""
+    options = dict(model_type="bpe", vocab_size=1200, byte_fallback=True, normalization_rule_name="identity")
+    options |= dict(remove_extra_whitespaces=False, minloglevel=2, num_threads=1)
+    SentencePieceTrainer.train(input=TEXT, model_prefix=folder / "tokenizer", **options)
+    theirs = SentencePieceProcessor(str(folder / "tokenizer.model"))
+    vocab = {theirs.id_to_piece(number): number for number in range(len(theirs))}
+    merges = generate_merges(vocab, {token: theirs.get_score(number) for token, number in vocab.items()})
+    exact, texts = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"], ["A " + TEXT.read_text()[:50_000], "é 12345 東京 🙂\n\t  I"]
+    for number, (name, config) in enumerate(PIECES):
+        saved, has_prefix = folder / f"model{number}", not name.startswith("Gemma")
+        tokenizer = LlamaTokenizer(vocab=vocab, merges=merges, add_prefix_space=has_prefix, add_bos_token=True)
+        tokenizer.save_pretrained(folder / "source")
+        luajit(saved, name, json.dumps(config), folder / "source", source=CREATE)
+        written = saved.with_suffix(".gguf")
+        ours = compare(f"{name} by neap", written, 256, 2, 1e-3, *exact)
+        assert encode(written, texts, folder) == encode(saved, texts, folder)
+        if "full_layers" in config:  # the converter knows only the usual ones
+            continue
+        shutil.copy(folder / "tokenizer.model", saved)
+        published = json.loads((saved / "config.json").read_text())
+        (saved / "config.json").write_text(json.dumps({"original_max_position_embeddings": 256} | published))
+        converted = llama.convert(saved, folder / "converted.gguf", "f32")
+        assert abs(compare(f"{name} by the converter", converted, 256, 2, 1e-3, *exact) / ours - 1) < 1e-4
+        assert abs(float(luajit(saved, TEXT, 256, 2, source=PERPLEXITY)) / ours - 1) < 1e-4
+        assert not has_prefix or encode(converted, texts, folder) == theirs.encode(texts)
+
+
 def published(folder: Path) -> None:
     for name in "config.json generation_config.json tokenizer.json tokenizer_config.json model.safetensors".split():
         hf_hub_download(SMOLLM2, name, local_dir=folder / "model")
@@ -201,6 +249,6 @@ def published(folder: Path) -> None:
 
 
 llama.build()
-for check in [globals()[name] for name in sys.argv[1:]] or [types, vocabularies, families, published]:
+for check in [globals()[name] for name in sys.argv[1:]] or [types, vocabularies, families, pieces, published]:
     with tempfile.TemporaryDirectory() as scratch:
         check(Path(scratch))

@@ -20,6 +20,8 @@ local rotary = require "neap.nn.rotary"
 ---@field capacity integer
 ---@field slots neap.Slot[] in the order of the calls, so that a layer may run twice
 ---@field angles table<string, Tensor> [S, D] by `rotary.key`
+---@field is_long table<string, boolean> whether those are for a sequence past `rotary.switch`
+---@field longest integer of the prompts
 ---@field length Tensor [1]: how many places are in use
 ---@field gaps Tensor? [B, 1]: the unused places before each row, if the prompts differ in length
 ---@field mask Tensor? [B, 1, 1, S]: false at those places
@@ -33,6 +35,7 @@ function Cache.new(model, batch)
   local rows, capacity, whole =
     batch.rows, batch.capacity, { dtype = "int64", device = batch.device }
   local self = { model = model, rows = rows, capacity = capacity, slots = {}, angles = {} }
+  self.longest, self.is_long = 0, {}
   self.length = core.pin(neap.zeros({ 1 }, whole))
   if batch.is_ragged then
     self.gaps = core.pin(neap.zeros({ rows, 1 }, whole))
@@ -80,7 +83,12 @@ end
 function Cache:angles_for(layer, q)
   if not layer.rope_base then return nil end
   local key = rotary.key(layer) .. q.dtype
-  self.angles[key] = self.angles[key] or core.pin(rotary.angles(layer, self.capacity, q))
+  local is_long = self.longest > (rotary.switch(layer) or math.huge)
+  if self.is_long[key] ~= is_long then -- in place, as a recorded step reads them
+    local angles = rotary.angles(layer, self.capacity, q, self.longest)
+    self.angles[key] = self.angles[key] and self.angles[key]:copy_(angles) or core.pin(angles)
+    self.is_long[key] = is_long
+  end
   return self.angles[key]
 end
 
@@ -117,6 +125,7 @@ end
 ---@param longest integer
 ---@return Tensor logits [B, V]
 function Cache:start(prompts, longest)
+  self.longest = longest
   local device, logits = self.length:fill_(longest).device, {}
   if not self.gaps then return self:fill(neap.stack(prompts):to(device), 1, 0) end
   for _, slot in ipairs(self.slots) do

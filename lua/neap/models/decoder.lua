@@ -106,6 +106,25 @@ function Decoder:start_plain(job)
   return forward(), function(last) return core.keep(core.mark(), step(last)) end
 end
 
+---Makes a step that reads every token again once the rows pass the length at which rope changes.
+---@param job neap.Job whose prompts have one length
+---@param switch integer
+---@return neap.Step
+function Decoder:switching_step(job, switch)
+  local columns = { core.pin(neap.stack(job.prompts)) }
+  return function(ids)
+    local length = job.longest + #columns
+    if length > switch + 1 then return self.step(ids) end
+    columns[#columns + 1] = core.pin(ids:to("cpu"):clone())
+    if length <= switch then return self.step(ids) end
+    local all, rows = neap.cat(columns, 2), {}
+    for row = 1, #all do
+      rows[row] = all[row]
+    end
+    return self.cache:start(rows, length)
+  end
+end
+
 ---Reads the prompts.
 ---@param job neap.Job
 ---@param modules Module[] the model and all under it
@@ -113,8 +132,13 @@ end
 ---@return neap.Step
 function Decoder:start(job, modules)
   parts.follow_config(self.model)
-  if not self:can_cache(job, modules) then return self:start_plain(job) end
-  return self.cache:start(job.prompts, job.longest), self.step
+  local switch, crosses = parts.rope_switch(modules), false
+  for _, ids in ipairs(switch and job.prompts or {}) do
+    crosses = crosses or #ids <= switch and job.longest + job.count - 1 > switch
+  end
+  if crosses and job.is_ragged or not self:can_cache(job, modules) then return self:start_plain(job) end
+  local step = crosses and self:switching_step(job, switch --[[@as integer]]) or self.step
+  return self.cache:start(job.prompts, job.longest), step
 end
 
 return Decoder

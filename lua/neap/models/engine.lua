@@ -64,7 +64,7 @@ function Engine.new(model, given)
   local reader = Reader.new(model, settings.capacity, settings.cache)
   reader:prepare()
   local self = Engine.over(reader, settings.rows, settings.chunk)
-  self.context = math.min(parts.context(model) or math.huge, settings.capacity)
+  self.context = math.min(parts.paged_context(model) or math.huge, settings.capacity)
   return self
 end
 

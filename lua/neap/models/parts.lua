@@ -91,6 +91,14 @@ function parts.evaluating(modules, fn, ...)
   return check.conclude(ok, first, second)
 end
 
+---Sequences that share pages and steps must all be turned by the same angles.
+---@param model Module
+---@return integer? context the most positions in a paged cache
+function parts.paged_context(model)
+  local context, switch = parts.context(model), parts.rope_switch(model:modules())
+  return switch and math.min(context or switch, switch) or context
+end
+
 ---The options that layers copy into fields of their own: option -> class -> field.
 local COPIED = {
   causal = { SelfAttention = "causal" },

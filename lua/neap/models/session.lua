@@ -78,7 +78,7 @@ function Session:start(prompt, given)
     check.fail("session", "on_text needs the option tokenizer")
   end
   local is_asked, on_token = given ~= nil and given.max_tokens ~= nil, options.on_token
-  local count = prompting.budget("session", parts.context(model), #ids, options, is_asked)
+  local count = prompting.budget("session", parts.paged_context(model), #ids, options, is_asked)
   local sequence, same = Sequence.new(options, ids, count), 0
   options.on_token = on_token and function(id) return on_token(id) end
   function options.on_finish() tell_text(sequence) end
@@ -172,7 +172,7 @@ local function session(model, given, ...)
     check.fail("session", "argument 2 is one too many")
   end
   local settings = read_settings(given)
-  local kind, context = tostring(settings.cache), parts.context(model)
+  local kind, context = tostring(settings.cache), parts.paged_context(model)
   readers[kind] = readers[kind] or setmetatable({}, { __mode = "kv" })
   local reserve = math.min(settings.reserve or 0, context or 2 ^ 24)
   local first = settings.reserve and reserve or math.min(FIRST_CAPACITY, context or math.huge)

@@ -107,7 +107,7 @@ end
 
 ---@param step table a Metaspace
 ---@return "never"|"first"|"always" which pieces get a space before them
-local function scheme_of(step)
+function stages.scheme_of(step)
   local scheme = step.add_prefix_space == false and "never" or step.prepend_scheme or "always"
   if step.replacement ~= MARK then
     refuse("Metaspace with the replacement %s is not supported", check.describe(step.replacement))
@@ -118,7 +118,7 @@ local function scheme_of(step)
 end
 
 function PRE_TOKENIZERS.Metaspace(encoder, step)
-  encoder:add_stage(scheme_of(step))
+  encoder:add_stage(stages.scheme_of(step))
   if step.split ~= false then encoder:add_stage("split", ("%s[^%s]*+"):format(MARK, MARK)) end
 end
 
@@ -159,7 +159,7 @@ end
 ---@param step table
 ---@param edit string[]?
 ---@return boolean
-local function is_idle(step, edit)
+function stages.is_idle(step, edit)
   local at_spaces = step.type == "Split" and json.is_object(step.pattern) and step.pattern.String == " "
   return at_spaces and step.invert ~= true and edit ~= nil and edit[1] == " " and edit[2] == MARK
 end
@@ -178,7 +178,7 @@ function stages.add_splits(encoder, edits, pre_tokenizer)
     elseif step.type == "ByteLevel" and i < #steps then
       refuse "a pre_tokenizer after ByteLevel is not supported"
     end
-    if not is_idle(step, edits[#edits]) then PRE_TOKENIZERS[step.type](encoder, step) end
+    if not stages.is_idle(step, edits[#edits]) then PRE_TOKENIZERS[step.type](encoder, step) end
   end
 end
 
@@ -216,7 +216,7 @@ function stages.decoding(decoder)
     if step.type == "Replace" then
       is_spaced = table.concat(read_replace(step, "decoder"), "\255") == MARK .. "\255 "
     elseif step.type == "Metaspace" then
-      is_spaced, self.bares_first = true, scheme_of(step) ~= "never"
+      is_spaced, self.bares_first = true, stages.scheme_of(step) ~= "never"
     elseif step.type == "Strip" then
       if step.content ~= " " or step.stop ~= 0 or step.start ~= 0 and step.start ~= 1 then
         refuse "the decoder Strip is supported only for one space at the start"

@@ -8,6 +8,8 @@ local families = {}
 ---@field layers table<string, string[]> # is a block's number; several names lie one above another
 ---@field interleaves boolean? whether rope's pairs are neighbours in the rows of q and k
 ---@field has_rope_factors boolean? whether llama.cpp reads rope_freqs.weight
+---@field has_long_rope boolean? or a pair of tensors, for short and for long sequences
+---@field shifts_norms boolean? whether a norm's weights are stored with their 1 added
 
 ---@generic K, V
 ---@param base table<K, V>
@@ -49,7 +51,13 @@ local LAYERS = {
   ["#.norm2"] = { "blk.#.ffn_norm" },
   ["#.mlp.up"] = { "blk.#.ffn_gate", "blk.#.ffn_up" },
   ["#.mlp.down"] = { "blk.#.ffn_down" },
+  ["#.post_norm1"] = { "blk.#.post_attention_norm" },
+  ["#.post_norm2"] = { "blk.#.post_ffw_norm" },
+  ["#.mlp.router"] = { "blk.#.ffn_gate_inp" },
 }
+
+-- Stacks of experts' matrices, which our layer has transposed and side by side.
+local EXPERTS = { up = { "ffn_gate_exps", "ffn_up_exps" }, down = { "ffn_down_exps" } }
 
 local FUSED_LAYERS =
   with(LAYERS, { ["#.attention.qkv"] = { "blk.#.attn_qkv" }, ["#.mlp.up"] = { "blk.#.ffn_up" } })
@@ -72,6 +80,43 @@ local ALL = {
   },
   { name = "qwen2", class = "Qwen2", keys = ROTARY_KEYS, layers = LAYERS },
   { name = "qwen3", class = "Qwen3", keys = ROTARY_KEYS, layers = LAYERS },
+  {
+    name = "qwen3moe",
+    class = "Qwen3MoE",
+    keys = with(ROTARY_KEYS, {
+      experts = { "expert_count", "size" },
+      top_k = { "expert_used_count", "size" },
+      expert_hidden = { "expert_feed_forward_length", "size" },
+    }),
+    layers = LAYERS,
+  },
+  {
+    name = "phi3",
+    class = "Phi3",
+    keys = with(ROTARY_KEYS, { rope_dim = { "rope.dimension_count", "size", false } }),
+    layers = FUSED_LAYERS,
+    has_long_rope = true,
+  },
+  {
+    name = "gemma2",
+    class = "Gemma2",
+    keys = with(ROTARY_KEYS, {
+      softcap = { "attn_logit_softcapping", "amount", 50 },
+      logit_softcap = { "final_logit_softcapping", "amount", 30 },
+    }),
+    layers = LAYERS,
+    shifts_norms = true,
+  },
+  {
+    name = "gemma3",
+    class = "Gemma3",
+    keys = with(ROTARY_KEYS, {
+      local_rope_base = { "rope.freq_base_swa", "amount", 1e4 },
+      logit_softcap = { "final_logit_softcapping", "amount", 0 },
+    }),
+    layers = LAYERS,
+    shifts_norms = true,
+  },
 }
 
 ---@param field "name"|"class"
@@ -80,6 +125,7 @@ local ALL = {
 ---@return string? known the values that there are, if there is none
 function families.find(field, value)
   local known = {}
+  value = field == "class" and value == "Mistral" and "Llama" or value -- llama.cpp has one for both
   for i, family in ipairs(ALL) do
     if family[field] == value then return family end
     known[i] = family[field]
@@ -93,6 +139,25 @@ end
 ---@field shape integer[]
 ---@field first integer of the rows
 ---@field interleaved integer? see `neap.Part`
+---@field is_stack boolean? of experts [E, rows, C], which are columns in the model
+---@field shift number? which the file has added
+
+---@param number integer of a block
+---@param kind "up"|"down"
+---@param shape integer[] [E, in, out]
+---@return neap.GgufLink[]
+local function links_of_experts(number, kind, shape)
+  local links, rows = {}, shape[3] / #EXPERTS[kind]
+  for i, name in ipairs(EXPERTS[kind]) do
+    links[i] = {
+      name = ("blk.%d.%s.weight"):format(number - 1, name),
+      shape = { shape[1], rows, shape[2] },
+      first = (i - 1) * rows + 1,
+      is_stack = true,
+    }
+  end
+  return links
+end
 
 ---@param family neap.GgufFamily
 ---@param model Module as its class made it
@@ -102,6 +167,7 @@ end
 function families.links(family, model, name, shape)
   local number, rest = name:match "^blocks%.(%d+)(%..*)$"
   local layer, kind = (number and "#" .. rest or name):match "^(.*)%.(%a+)$"
+  if layer == "#.mlp" then return links_of_experts(tonumber(number) --[[@as integer]], kind, shape) end
   local patterns, links, first = family.layers[layer], {}, 1
   local attention = #patterns == 3 and model.blocks[tonumber(number)].attention
   for i, pattern in ipairs(patterns) do
@@ -113,6 +179,7 @@ function families.links(family, model, name, shape)
       shape = { rows, unpack(shape, 2) },
       first = first,
       interleaved = family.interleaves and attention and i < 3 and attention.head_dim or nil,
+      shift = family.shifts_norms and #shape == 1 and 1 or nil,
     }
     first = first + rows
   end
@@ -123,6 +190,6 @@ end
 ---@param name string in a model
 ---@param shape integer[]
 ---@return boolean
-function families.is_matrix(name, shape) return #shape == 2 and name ~= "positions.weight" end
+function families.is_matrix(name, shape) return #shape == 2 and name ~= "positions.weight" and not name:find "%.router%." end
 
 return families

@@ -30,6 +30,7 @@ end
 ---@return table<string, neap.GgufLink[]> by the model's names
 local function match(header, family, model)
   local reader, links_of, is_used = header.reader, {}, { [rope.FACTORS] = family.has_rope_factors }
+  is_used[rope.SHORT], is_used[rope.LONG] = family.has_long_rope, family.has_long_rope
   for _, named in ipairs(model:named_parameters()) do
     links_of[named[1]] = families.links(family, model, named[1], named[2].shape)
     for _, link in ipairs(links_of[named[1]]) do
@@ -71,10 +72,10 @@ local function expand_into(header, links, parameter)
   for i, part in ipairs(read_parts(header, links)) do
     pieces[i] = quantized.expand(part, "float32"):view(links[i].shape)
   end
-  local x = (pieces[2] and neap.cat(pieces) or pieces[1])
-    :to(parameter.device)
-    :to(parameter.dtype)
-    :detach()
+  local x = pieces[2] and neap.cat(pieces, links[1].is_stack and 2 or 1) or pieces[1]
+  if links[1].is_stack then x = x:transpose(2, 3):contiguous() end
+  if links[1].shift then x = x - links[1].shift end
+  x = x:to(parameter.device):to(parameter.dtype):detach()
   x.requires_grad = true
   core.set_data(parameter, x)
 end

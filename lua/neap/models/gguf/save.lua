@@ -42,7 +42,7 @@ end
 ---@param dtype string? of every matrix
 ---@return neap.GgufOutput
 local function output_of(name, own, link, dtype)
-  local is_matrix = families.is_matrix(name, link.shape)
+  local is_matrix = link.is_stack or families.is_matrix(name, link.shape)
   local part = is_matrix
     and not dtype
     and check.is_quantized(own)
@@ -52,7 +52,10 @@ local function output_of(name, own, link, dtype)
     or check.fail("save", "GGUF has no %s; give another dtype", stored)
   local function make()
     if part then return gguf.reorder(part, link.interleaved) end
-    local x = weights.convert(name, own, stored):narrow(1, link.first, link.shape[1])
+    local x = weights.convert(name, own, stored)
+    x = link.is_stack and x:transpose(2, 3):narrow(2, link.first, link.shape[2]):flatten(1, 2)
+      or x:narrow(1, link.first, link.shape[1])
+    if link.shift then x = x + link.shift end
     return gguf.reorder({ data = x:reshape(#x, -1):contiguous() }, link.interleaved)
   end
   return { name = link.name, shape = link.shape, type = kind, make = make }
@@ -121,10 +124,15 @@ return function(path, model, options, origin)
   end
   local outputs, metadata =
     outputs_of(model, actual, family, options.dtype), inherit(origin, c.vocab, tok ~= nil)
+  if family.name == "phi3" then -- by its name, llama.cpp knows which of its tokens strip spaces
+    metadata["general.name"] = metadata["general.name"] or "Phi3"
+  end
   if tok then require("neap.tokenizer.gguf").write(tok, c.vocab, metadata) end
-  settings.write(model, family, c, metadata)
+  settings.write(model, family, actual, metadata)
   metadata["general.file_type"] = file_type_of(outputs)
   metadata["general.quantization_version"] = QUANTIZATION_VERSION
-  outputs[#outputs + 1] = rope.write(family, c, metadata)
+  for _, output in ipairs { rope.write(family, c, metadata) } do
+    outputs[#outputs + 1] = output
+  end
   file.write("save", path, gguf.write_outputs, outputs, metadata)
 end

@@ -2,6 +2,7 @@
 local check = require "neap.base.check"
 local ffi = require "ffi"
 local generation = require "neap.models.generation"
+local variants = require "neap.models.gguf.variants"
 
 local settings = {}
 
@@ -82,10 +83,14 @@ end
 local function refuse_the_rest(header, family, c)
   local head = c.head_dim or c.width / c.heads
   local fixed = { ["attention.value_length"] = head, ["rope.dimension_count"] = head }
+  local is_read = { ["rope.scaling.attn_factor"] = family.has_long_rope }
+  for _, entry in pairs(family.keys) do
+    is_read[entry[1]] = true
+  end
   for _, each in ipairs { FIXED, fixed } do
     for name, value in pairs(each) do
       local key = family.name .. "." .. name
-      if header:get(key, "number", value) ~= value then
+      if not is_read[name] and header:get(key, "number", value) ~= value then
         header.reader:fail("%s = %.14g is not supported", key, header.fields[key])
       end
     end
@@ -107,6 +112,8 @@ function settings.read(header, family)
   if c.layers > #header.entries then
     reader:fail("it has too few tensors for %.14g layers", c.layers)
   end
+  local read_variant = (variants[family.class] or {}).read
+  if read_variant then read_variant(header, family.name, c) end
   local tokens = header.named["token_embd.weight"] or reader:fail "it lacks token_embd.weight"
   local listed = header:seek(TOKENS, "string")
   c.vocab, c.tied = tokens.shape[1] or 1, not header.named["output.weight"]
@@ -139,9 +146,10 @@ end
 
 ---@param model Module
 ---@param family neap.GgufFamily
----@param c table<string, any> the options that make the model
+---@param actual neap.Live
 ---@param metadata table<string, any>
-function settings.write(model, family, c, metadata)
+function settings.write(model, family, actual, metadata)
+  local c = actual.options
   local own = { vocab_size = c.vocab, ["attention.value_length"] = c.head_dim }
   own["rope.dimension_count"] = c.head_dim
   if not c.causal then own["attention.causal"] = false end
@@ -149,6 +157,7 @@ function settings.write(model, family, c, metadata)
     own[entry[1]] = c[option]
     if entry[3] == nil and not c[option] then check.fail("save", "GGUF needs config.%s", option) end
   end
+  if variants[actual.class] then variants[actual.class].write(c, own) end
   for key, value in pairs(own) do
     metadata[family.name .. "." .. key] = value
   end

@@ -5,6 +5,7 @@ local bpe = require "neap.tokenizer.bpe"
 local check = require "neap.base.check"
 local file = require "neap.io.file"
 local json = require "neap.io.json"
+local scores = require "neap.tokenizer.gguf.scores"
 local splits = require "neap.tokenizer.gguf.splits"
 local stages = require "neap.tokenizer.stages"
 
@@ -94,7 +95,8 @@ local function describe_bytes(header, description)
 end
 
 ---By `tokenizer.ggml.model`.
-local KINDS = { gpt2 = describe_bytes }
+---@type table<string, fun(header: neap.GgufHeader, description: table, tokens: string[]): boolean>
+local KINDS = { gpt2 = describe_bytes, llama = scores.describe }
 
 ---@param header neap.GgufHeader
 ---@return { description: table, config: table } as in tokenizer.json and tokenizer_config.json
@@ -112,7 +114,7 @@ local function describe(header)
   local vocab, list = read_vocab(header, tokens)
   local description =
     { version = "1.0", added_tokens = list, model = { type = "BPE", vocab = vocab } }
-  description.post_processor = read_frame(header, tokens, KINDS[kind](header, description))
+  description.post_processor = read_frame(header, tokens, KINDS[kind](header, description, tokens))
 
   local config = { tokenizer_class = "PreTrainedTokenizerFast" }
   for role in pairs(ROLES) do
@@ -154,15 +156,16 @@ function gguf.load(path) return (file.read("load", path, Header.with, read)) end
 
 ---@param description table
 ---@param size integer
+---@param name any the model's general.name
 ---@return string[] tokens
 ---@return integer[] kinds
-local function write_vocab(description, size)
+local function write_vocab(description, size, name)
   local tokens, kinds = {}, {}
   for token, id in pairs(description.model.vocab) do
     tokens[id + 1], kinds[id + 1] = token, NORMAL
   end
   for _, token in ipairs(description.added_tokens or {}) do
-    if token.lstrip or token.rstrip or token.single_word then
+    if token.lstrip or token.rstrip and not scores.strips_right(name, token.content) or token.single_word then
       refuse("it cannot say that %s strips spaces, or stands alone", check.describe(token.content))
     end
     tokens[token.id + 1], kinds[token.id + 1] =
@@ -180,7 +183,8 @@ end
 ---@param description table
 ---@param fields table<string, any> without their prefix
 local function write_bytes(description, fields)
-  local form, merges = stages.normal_form(description.normalizer), {}
+  local merges, form, edits = {}, stages.normal_form(description.normalizer)
+  if edits[1] then refuse "it has no name for the normalizers Prepend and Replace" end
   if form and form ~= "NFC" then refuse("it has no name for the normalizer %s", form) end
   for _, merge in ipairs(description.model.merges) do
     local text = type(merge) == "table" and table.concat(merge, " ") or merge
@@ -212,8 +216,9 @@ end
 local function write(tok, size, metadata)
   local loaded, fields, names = bpe.loaded(tok), {}, {}
   local description = json.decode(loaded.files["tokenizer.json"])
-  fields.tokens, fields.token_type = write_vocab(description, size)
-  write_bytes(description, fields)
+  fields.tokens, fields.token_type = write_vocab(description, size, loaded.decoding and metadata["general.name"])
+  local write_model = loaded.decoding and scores.write or write_bytes
+  write_model(description, fields)
   write_roles(tok, fields)
   for key, value in pairs(fields) do
     metadata[KEY .. key] = value
