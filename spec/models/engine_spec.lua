@@ -30,7 +30,9 @@ local function crowd(model, engine)
     prompts[i] = neap.cat { opening:narrow(1, 1, i * 37 % 70), random_ids(i % 3 + 1) }
     requests[i] = engine:add(prompts[i], {
       max_tokens = 10 + 3 * i,
-      on_token = function(_, own) return i % 4 == 0 and #own.sequence.ids == 7 and own:cancel() or nil end,
+      on_token = function(_, own)
+        return i % 4 == 0 and #own.sequence.ids == 7 and own:cancel() or nil
+      end,
       on_finish = function() ends = ends + 1 end,
     })
   end
@@ -80,14 +82,18 @@ describe("the engine", function()
 
   it("reads a bounded chunk in each step, and a shared prefix once", function()
     local engine, opening = Engine.new(small_model "Llama", { chunk = 20 }), random_ids(70)
-    local first, second = engine:add(opening, { max_tokens = 9 }), engine:add(opening, { max_tokens = 9 })
+    local first, second =
+      engine:add(opening, { max_tokens = 9 }), engine:add(opening, { max_tokens = 9 })
     for step = 1, 3 do
       engine:step()
       assert.equal(20 * step, first.read + second.read)
     end
     engine:step()
     engine:step()
-    assert.same({ 6, 64, 4 }, { second.read, second.reused, engine:stats().pages - engine:stats().free_pages })
+    assert.same(
+      { 6, 64, 4 },
+      { second.read, second.reused, engine:stats().pages - engine:stats().free_pages }
+    )
     drain(engine)
     assert.same(first.sequence.ids, second.sequence.ids)
     local later = engine:add(opening)
@@ -129,10 +135,26 @@ describe("attention_pages", function()
       for _, options in ipairs { {}, { window = 5 }, { window = 38, softcap = 1.5 } } do
         local function random(...) return neap.randn(...):to(dtype) end
         local q, k, v = random(3, 6, 1, 20), random(1, 2, 128, 20), random(1, 2, 128, 32)
-        local got = core.ops.attention_pages(q, k, v, integers(lengths), integers(pages), 1 / math.sqrt(20), options.window or 0, options.softcap or 0)
+        local got = core.ops.attention_pages(
+          q,
+          k,
+          v,
+          integers(lengths),
+          integers(pages),
+          1 / math.sqrt(20),
+          options.window or 0,
+          options.softcap or 0
+        )
         for row, length in ipairs(lengths) do
-          local places = ((integers(pages[row]):unsqueeze(2) - 1) * 32 + neap.arange(1, 32)):view(-1):narrow(1, 1, length)
-          local wanted = neap.attention(q[row], k[1]:index_select(2, places), v[1]:index_select(2, places), options)
+          local places = ((integers(pages[row]):unsqueeze(2) - 1) * 32 + neap.arange(1, 32))
+            :view(-1)
+            :narrow(1, 1, length)
+          local wanted = neap.attention(
+            q[row],
+            k[1]:index_select(2, places),
+            v[1]:index_select(2, places),
+            options
+          )
           expect.close(wanted, got[row])
         end
       end
@@ -142,7 +164,9 @@ describe("attention_pages", function()
   it("refuses a page or a length outside the cache", function()
     local q, k = neap.zeros(1, 1, 1, 4), neap.zeros(1, 1, 64, 4)
     local function call(length, pages)
-      return function() core.ops.attention_pages(q, k, k, integers { length }, integers { pages }, 1, 0, 0) end
+      return function()
+        core.ops.attention_pages(q, k, k, integers { length }, integers { pages }, 1, 0, 0)
+      end
     end
     expect.error(call(33, { 1, 3 }), "page 3 is outside 1..2")
     expect.error(call(33, { 1 }), "length 33 is outside 0..32")

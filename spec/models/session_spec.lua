@@ -31,7 +31,8 @@ describe("a session", function()
         local prompt = neap.cat { session:ids(), random_ids(count) }
         assert.equal(count + 1, turn(model, session, prompt)) -- and the reply's last token
       end
-      local edited = neap.cat { session:ids():narrow(1, 1, 50), session:ids():narrow(1, 51, 9) % 40 + 1 }
+      local edited =
+        neap.cat { session:ids():narrow(1, 1, 50), session:ids():narrow(1, 51, 9) % 40 + 1 }
       assert.equal(9, turn(model, session, edited))
       assert.equal(1, turn(model, session, edited))
     end
@@ -56,7 +57,11 @@ describe("a session", function()
   end)
 
   it("reads everything again when a sequence's length changes how its keys turn", function()
-    local scaling = { factors = { 1, 1, 1, 1 }, long_factors = { 9, 7, 5, 3 }, original_max_position_embeddings = 40 }
+    local scaling = {
+      factors = { 1, 1, 1, 1 },
+      long_factors = { 9, 7, 5, 3 },
+      original_max_position_embeddings = 40,
+    }
     local model, prompt = small_model("Llama", { rope_scaling = scaling }), random_ids(50)
     local session = model:session()
     assert.equal(2 * 37, turn(model, session, prompt:narrow(1, 1, 37)))
@@ -128,8 +133,14 @@ describe("a session", function()
       function() model.blocks[3] = small_model("Llama").blocks[1] end,
       function() model:to "float64" end,
       function() neap.quantize(model:to "float32", "q8_0") end,
-      function() model:load_state_dict(neap.quantize(small_model("Llama", { layers = 3 }), "q8_0"):state_dict()) end,
-      function() model.blocks[1].mlp = function(x) return mlp(x) * gain + shift end end,
+      function()
+        model:load_state_dict(
+          neap.quantize(small_model("Llama", { layers = 3 }), "q8_0"):state_dict()
+        )
+      end,
+      function()
+        model.blocks[1].mlp = function(x) return mlp(x) * gain + shift end
+      end,
       function() gain = 3 end,
       function() shift:copy_(neap.randn(32)) end,
     } do
@@ -185,7 +196,9 @@ describe("a session", function()
     expect.error(function() session:step(0) end, "the slice")
     expect.error(function() session.step() end, "with a colon")
     expect.error(function() model:session { size = 1 } end, "size")
-    expect.error(function() session:generate(prompt, { on_token = function() error "mine" end }) end, "mine")
+    expect.error(function()
+      session:generate(prompt, { on_token = function() error "mine" end })
+    end, "mine")
     assert.equal(1, turn(model, session, prompt))
     local norm = model.norm
     model.norm = nn.Linear(3, 3)

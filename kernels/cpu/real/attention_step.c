@@ -15,9 +15,9 @@ typedef struct Heads {
   int64_t keys, width, stride;
   const int64_t *pages;  // the row's, from the first that its window reaches; or NULL
   int64_t hidden;        // keys in that one that are before the window
-  real *x, *y;  // [MOST_HEADS, width]
-  real *rows;   // [KEYS, width]
-  real *p;      // [count, stride]
+  real *x, *y;           // [MOST_HEADS, width]
+  real *rows;            // [KEYS, width]
+  real *p;               // [count, stride]
 } Heads;
 
 static const Array *pages_of(const Launch *launch) {
@@ -46,7 +46,8 @@ static int64_t step_cost(const Launch *launch) {
 
 static char *cache_row(const Heads *heads, const Array *a, int64_t j) {
   if (!heads->pages) return head_row(a, heads->batch, heads->group, j);
-  return head_row(a, 0, heads->group, (heads->pages[j / PAGE_KEYS] - 1) * PAGE_KEYS + j % PAGE_KEYS);
+  return head_row(a, 0, heads->group,
+                  (heads->pages[j / PAGE_KEYS] - 1) * PAGE_KEYS + j % PAGE_KEYS);
 }
 
 // Finds the keys of the heads' row.
@@ -188,7 +189,8 @@ static Error check_row(const Launch *launch, int64_t row) {
   int64_t count = launch->in[ATTENTION_K]->shape[2] / PAGE_KEYS;
   for (int64_t i = 0; pages && i < ceil_div(length, PAGE_KEYS); i++) {
     int64_t page = ((const int64_t *)pages->data)[row * pages->shape[1] + i];
-    if (page < 1 || page > count) return fail("page %" PRId64 " is outside 1..%" PRId64, page, count);
+    if (page < 1 || page > count)
+      return fail("page %" PRId64 " is outside 1..%" PRId64, page, count);
   }
   return NULL;
 }

@@ -143,7 +143,9 @@ function Decoder:start(job, modules)
   for _, ids in ipairs(switch and job.prompts or {}) do
     crosses = crosses or #ids <= switch and job.longest + job.count - 1 > switch
   end
-  if crosses and job.is_ragged or not self:can_cache(job, modules) then return self:start_plain(job) end
+  if crosses and job.is_ragged or not self:can_cache(job, modules) then
+    return self:start_plain(job)
+  end
   local step = crosses and self:switching_step(job, switch --[[@as integer]]) or self.step
   return self.cache:start(job.prompts, job.longest), step
 end

@@ -127,7 +127,8 @@ function Request:unread() return #self.ids - #self.history.ids end
 function Request:is_over()
   local sequence = self.sequence
   local reads_on = self.is_lent and sequence.count == 0 and not sequence.failure
-  return sequence.finish_reason ~= nil and not (reads_on and self.engine.reader.cache and self:unread() > 0)
+  return sequence.finish_reason ~= nil
+    and not (reads_on and self.engine.reader.cache and self:unread() > 0)
 end
 
 ---Runs the callbacks that are due. The engine is sound at each, which may raise, yield or call it.
@@ -136,7 +137,9 @@ function Engine:report()
     local sequence, on_token = request.sequence, request.sequence.options.on_token
     if request.told < #sequence.ids and not request.finish_reason then
       request.told = #sequence.ids
-      if on_token and on_token(sequence.ids[request.told], request) == false then sequence:finish() end
+      if on_token and on_token(sequence.ids[request.told], request) == false then
+        sequence:finish()
+      end
     end
     if not request.finish_reason and request:is_over() then request:close() end
   end
@@ -197,7 +200,9 @@ end
 function Engine:work(budget)
   local reader, batch = self.reader, {}
   for _, request in ipairs(self.running) do
-    local history, ids = request.history --[[@as neap.History]], request.ids
+    local history, ids =
+      request.history, --[[@as neap.History]]
+      request.ids
     reader:seek(history, ids)
     local first, unread = #history.ids + 1, request:unread()
     local count = request:is_over() and 0 or unread == 1 and 1 or math.min(unread, budget)
@@ -228,7 +233,8 @@ function Engine:step(chunk)
   for _, request in ipairs(self.running) do
     newest, request.has_started = not request.has_started and request.ids or newest, true
   end
-  local ok, problem = pcall(self.reader.run, self.reader, newest, self.work, self, chunk or self.chunk)
+  local ok, problem =
+    pcall(self.reader.run, self.reader, newest, self.work, self, chunk or self.chunk)
   for _, request in ipairs(ok and {} or self.running) do
     request.raised = problem
     request.sequence:fail(tostring(problem))

@@ -140,7 +140,9 @@ local function gathered(lengths, pages)
   local positions = neap.arange(1 - width, 0, { device = pages.device }) + lengths
   local places = places_in(pages):view(#pages, width):gather(2, positions:clamp(1, width)):view(-1)
   local mask, all = positions:gt(0):view(#pages, 1, 1, width), lengths:narrow(1, 1, 1) * 0 + width
-  local function own(x) return x[1]:index_select(2, places):unflatten(2, #pages, width):transpose(1, 2) end
+  local function own(x)
+    return x[1]:index_select(2, places):unflatten(2, #pages, width):transpose(1, 2)
+  end
   return function(layer, q, keys, values)
     return mix(layer, q, own(keys), own(values), { length = all, mask = mask })
   end

@@ -40,7 +40,8 @@ end
 function Pages:set_free(page)
   local left = self.keys[page] and self.before[0] or 0
   local right = self.after[left]
-  self.after[left], self.before[right], self.before[page], self.after[page] = page, page, left, right
+  self.after[left], self.before[right], self.before[page], self.after[page] =
+    page, page, left, right
   self.free = self.free + 1
 end
 

@@ -74,12 +74,12 @@ end
 ---@param ids Tensor [B, T]
 ---@return Tensor logits [B, V] of the last
 function probe.last_logits(model, ids)
-      local all = check.argument("generate", "the result of forward", "tensor", model(ids))
-      if all.ndim ~= 3 or #all ~= #ids then
-        local shape = check.shape_text(all.shape)
-        check.fail("generate", "forward gave %s; it must give [%d, T, V]", shape, #ids)
-      end
-      return all:select(2, -1):clone()
+  local all = check.argument("generate", "the result of forward", "tensor", model(ids))
+  if all.ndim ~= 3 or #all ~= #ids then
+    local shape = check.shape_text(all.shape)
+    check.fail("generate", "forward gave %s; it must give [%d, T, V]", shape, #ids)
+  end
+  return all:select(2, -1):clone()
 end
 
 ---Attention among tokens that each came in a row of their own.

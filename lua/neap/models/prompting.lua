@@ -16,7 +16,8 @@ function prompting.read(caller, model, prompt)
   if type(prompt) == "string" then check.fail(caller, "it takes ids: use tok:encode(text)") end
   check.argument(caller, "the prompt", "ids", prompt)
   if not check.is_tensor(prompt) then
-    prompt = neap.tensor(check.argument(caller, "a prompt of ids", "shape", prompt), { dtype = "int64" })
+    prompt =
+      neap.tensor(check.argument(caller, "a prompt of ids", "shape", prompt), { dtype = "int64" })
   end
   if prompt.ndim ~= 1 or not dtype.is_integer(prompt.dtype) or #prompt == 0 then
     local shape = check.shape_text(prompt.shape)

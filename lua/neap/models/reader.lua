@@ -46,43 +46,48 @@ function Reader:drop_cache()
   self.cache = nil
 end
 
----Decides afresh whether the model can have a cache.
+function Reader:start_over()
+  self.watch = nil
+  self:drop_cache()
+end
+
+---@param ids Tensor [1, T]
+---@return neap.Watch?
+function Reader:new_watch(ids)
+  local model = self.model
+  if self.may_cache == false or not self.may_cache and parts.has_hooks(model) then return nil end
+  probe.last_logits(model, ids) -- what it makes on first use cannot be traced
+  return Watch.new(function() return model(ids) end)
+end
+
+---Decides afresh whether the model can have a cache. If only values have changed, it keeps the
+---memory and the recordings of the one that it had.
 ---@param prompt integer[] for a trial
 function Reader:judge(prompt)
-  local model, cache = self.model, self.cache
-  local has_same_code = self.watch and self.watch:state()
+  local model, start = self.model, neap.tensor(prompt, { dtype = "int64" })
   self.pages:clear()
-  if not has_same_code then
-    self:drop_cache()
-    cache, self.watch = nil, nil
-    if self.may_cache == false or not self.may_cache and parts.has_hooks(model) then return end
+  if not (self.watch and self.watch:state()) then
+    self:start_over()
+    self.watch = self:new_watch(core.pin(probe.ids(model, start, 2):unsqueeze(1)))
   end
-  local start = neap.tensor(prompt, { dtype = "int64" })
-  if not has_same_code then
-    local ids = core.pin(probe.ids(model, start, 2):unsqueeze(1))
-    probe.last_logits(model, ids) -- what it makes on first use cannot be traced
-    self.watch = Watch.new(function() return model(ids) end)
-  end
-  local length = probe.length(model, self.modules)
+  local length = self.watch and probe.length(model, self.modules)
   if not self.watch or length and not self.passes_trial(probe.ids(model, start, length)) then
     return self:drop_cache()
   end
-  self.cache, self.switches = cache or Paged.new(model, self.pages.count), {}
+  self.cache, self.switches = self.cache or Paged.new(model, self.pages.count), {}
   for _, part in ipairs(self.modules) do
     local switch = rotary.switch(part)
     if switch then self.switches[switch] = true end
   end
 end
 
+---Calls `fn(...)`. What the model changes in itself meanwhile leaves the cache good.
 ---@param fn function
 ---@param ... any
 function Reader:noting(fn, ...)
   fn(...)
   -- Code that changes what it reads, in a way that guards cannot follow, would never get far.
-  if self.watch and not self.watch:note() then
-    self.watch = nil
-    self:drop_cache()
-  end
+  if self.watch and not self.watch:note() then self:start_over() end
 end
 
 ---@param prompt integer[]?
@@ -95,8 +100,7 @@ function Reader:checked(prompt, fn, ...)
     self.modules = self.model:modules()
     if watch or prompt then
       local ok, problem = pcall(parts.evaluating, self.modules, self.judge, self, prompt or { 1 })
-      if not ok then self.watch = nil end
-      if not ok then self:drop_cache() end
+      if not ok then self:start_over() end
       check.conclude(ok, problem)
     end
   end
@@ -121,6 +125,7 @@ function Reader:grow(count)
   self.pages:grow(count)
 end
 
+---Takes back the pages of dropped owners, and grows if those are too few.
 ---@param needed fun(): integer free pages
 function Reader:make_free(needed)
   local pages, owners = self.pages, self.owners or {}

@@ -73,7 +73,8 @@ end
 function Session:start(prompt, given)
   local reader = reader_of(self)
   local model, cached = reader.model, self.history.ids
-  local options, ids = read_options(model, given), prompting.read("session", model, prompt):totable()
+  local options, ids =
+    read_options(model, given), prompting.read("session", model, prompt):totable()
   if options.on_text and not options.tokenizer then
     check.fail("session", "on_text needs the option tokenizer")
   end
@@ -90,7 +91,7 @@ function Session:start(prompt, given)
   self.held, self.read, self.request = ids, 0, self.engine:enqueue(ids, sequence, self.history)
 end
 
----Reads a slice of the prompt, or draws one token.
+---Reads a slice of the prompt, and draws one token if none of it is left.
 ---@param tokens integer? the most of the prompt
 ---@return boolean is_open whether the reply needs more steps
 function Session:step(tokens)
@@ -109,7 +110,9 @@ end
 ---@param request neap.Request
 ---@return Tensor ids
 ---@return table details
-local function results(request) return neap.tensor(request.sequence.ids, INT64), request.sequence:details() end
+local function results(request)
+  return neap.tensor(request.sequence.ids, INT64), request.sequence:details()
+end
 
 ---The last reply, as far as it has come.
 ---@return Tensor ids

@@ -43,7 +43,12 @@ local function init(self, width, heads, options)
     check.fail("SelfAttention", "rope_scaling needs a rope_base")
   end
   if (options.rope_dim or 0) > self.head_dim then
-    check.fail("SelfAttention", "rope_dim is %d, and a head only %d", options.rope_dim, self.head_dim)
+    check.fail(
+      "SelfAttention",
+      "rope_dim is %d, and a head only %d",
+      options.rope_dim,
+      self.head_dim
+    )
   end
   self.rope_dim = options.rope_dim
   self.rope_scaling = options.rope_scaling and rotary.read_scaling(options.rope_scaling)

@@ -130,7 +130,11 @@ function rotary.key(layer)
   local key = ("%d %a"):format(layer.rope_dim or layer.head_dim, layer.rope_base)
   for _, name in ipairs(check.sorted_keys(layer.rope_scaling or {})) do
     local value = layer.rope_scaling[name]
-    key = ("%s %s %s"):format(key, name, type(value) == "table" and table.concat(value, " ") or value)
+    key = ("%s %s %s"):format(
+      key,
+      name,
+      type(value) == "table" and table.concat(value, " ") or value
+    )
   end
   return key
 end

@@ -50,9 +50,7 @@ Chat.__index = Chat
 
 ---@param format string
 ---@param ... any
-local function note(format, ...)
-  io.stderr:write("[", report.printable(format:format(...)), "]\n")
-end
+local function note(format, ...) io.stderr:write("[", report.printable(format:format(...)), "]\n") end
 
 ---@param first integer of the exchanges
 ---@return Tensor ids
@@ -86,7 +84,9 @@ function Chat:prompt()
       last = middle
     end
   end
-  if first > 1 then note("the context is full: forgetting the first %d of the exchanges", first - 1) end
+  if first > 1 then
+    note("the context is full: forgetting the first %d of the exchanges", first - 1)
+  end
   self.exchanges = table.move(self.exchanges, first, #self.exchanges, 1, {})
   return self:ids_from(1)
 end
@@ -110,10 +110,19 @@ function Chat:answer(prompt)
   if signal then note "stopped" end
   if signal and #ids == 0 then table.remove(self.exchanges) end
   if details.finish_reason == "length" then
-    note("the reply was cut off at %s", #ids < self.tokens and "the end of the context" or "--tokens")
+    note(
+      "the reply was cut off at %s",
+      #ids < self.tokens and "the end of the context" or "--tokens"
+    )
   end
   if self.shows_stats then
-    note("read %d of %d tokens and wrote %d, in %.2f s", session.read, #prompt, #ids, neap.clock() - started)
+    note(
+      "read %d of %d tokens and wrote %d, in %.2f s",
+      session.read,
+      #prompt,
+      #ids,
+      neap.clock() - started
+    )
   end
 end
 
@@ -139,15 +148,23 @@ local function open(given)
   options.tokenizer, options.on_text = tok, writing.show
   if not (turns.chats(model, tok) or tok.chat_template) then
     note "the model has no chat template, so it continues a transcript"
-    tok.chat_template, options.stop_strings = turns.template(tok, nil, nil, true), { "\n\nuser:", "\n\nassistant:" }
+    tok.chat_template, options.stop_strings =
+      turns.template(tok, nil, nil, true), { "\n\nuser:", "\n\nassistant:" }
   end
-  if (given.context or 0) > context then flags.quit("--context may be at most the model's %d", context) end
+  if (given.context or 0) > context then
+    flags.quit("--context may be at most the model's %d", context)
+  end
   local self = setmetatable({ tok = tok, options = options, exchanges = { { "a" } } }, Chat)
   self.system = given.system and { role = "system", content = given.system }
-  self.context, self.tokens, self.shows_stats = given.context or context, given.tokens or MOST_TOKENS, given.stats
+  self.context, self.tokens, self.shows_stats =
+    given.context or context, given.tokens or MOST_TOKENS, given.stats
   local least = self:ids_from(1) -- a mistake in the flags shows before anything is typed
   if #least >= self.context then
-    flags.quit("the shortest prompt has %d tokens, which fill the context of %d", #least, self.context)
+    flags.quit(
+      "the shortest prompt has %d tokens, which fill the context of %d",
+      #least,
+      self.context
+    )
   end
   self.session, self.exchanges = model:session(), {}
   options.max_tokens = 0
