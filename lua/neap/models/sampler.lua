@@ -84,11 +84,20 @@ end
 local function pick_within(logits, weights, bounds, sequences)
   local places = pick(weights, sequences)
   local pivots = logits:gather(2, places)
-  local is_earlier = neap.arange(1, logits:size(2), { device = logits.device }):lt(places)
-  local above = is_earlier:where(weights * logits:ge(pivots), weights * logits:gt(pivots))
+  local above = weights * logits:ge(pivots)
+  -- Most draws pass even with all their equals counted. For the rest, the later equals come out.
+  local at_most, is_sure = (above:sum(2, KEEP) - weights:gather(2, places)):totable(), true
+  for row, place in ipairs(places:totable()) do
+    if at_most[row][1] >= bounds[row] then
+      local later = { row, { place[1], -1 } }
+      above[later]:mul_(logits[later]:gt(pivots[row]))
+      is_sure = false
+    end
+  end
+  if is_sure then return places end
   local rows, their_bounds, theirs = {}, {}, {}
   for row, weight in ipairs(above:sum(2):totable()) do
-    if weight > 0 and weight >= bounds[row] then
+    if weight > 0 and math.min(weight, at_most[row][1]) >= bounds[row] then
       local at = #rows + 1
       rows[at], their_bounds[at], theirs[at] = row, bounds[row], sequences[row]
     end
