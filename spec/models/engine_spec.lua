@@ -80,6 +80,25 @@ describe("the engine", function()
     assert.is_true(#require("neap.base.check").sorted_keys(cache.steps) <= 5)
   end)
 
+  it("batches rows on both sides of the length at which rope changes", function()
+    local model = small_model("Llama", {
+      rope_scaling = {
+        factors = { 1, 1, 1, 1 },
+        long_factors = { 9, 7, 5, 3 },
+        original_max_position_embeddings = 40,
+      },
+    })
+    local engine, ids, requests = Engine.new(model), random_ids(50), {}
+    for _, length in ipairs { 33, 38, 50 } do
+      requests[length] = engine:add(ids:narrow(1, 1, length), { max_tokens = 6 })
+    end
+    drain(engine)
+    for length, request in pairs(requests) do
+      local wanted = model:generate(ids:narrow(1, 1, length), { max_tokens = 6, cache = false })
+      assert.same(wanted:totable(), request.sequence.ids)
+    end
+  end)
+
   it("reads a bounded chunk in each step, and a shared prefix once", function()
     local engine, opening = Engine.new(small_model "Llama", { chunk = 20 }), random_ids(70)
     local first, second =

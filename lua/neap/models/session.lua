@@ -79,7 +79,7 @@ function Session:start(prompt, given)
     check.fail("session", "on_text needs the option tokenizer")
   end
   local is_asked, on_token = given ~= nil and given.max_tokens ~= nil, options.on_token
-  local count = prompting.budget("session", parts.paged_context(model), #ids, options, is_asked)
+  local count = prompting.budget("session", parts.context(model), #ids, options, is_asked)
   local sequence, same = Sequence.new(options, ids, count), 0
   options.on_token = on_token and function(id) return on_token(id) end
   function options.on_finish() tell_text(sequence) end
