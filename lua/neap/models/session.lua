@@ -173,7 +173,7 @@ local function session(model, given, ...)
     check.fail("session", "argument 2 is one too many")
   end
   local settings = read_settings(given)
-  local kind, context = tostring(settings.cache), parts.paged_context(model)
+  local kind, context = tostring(settings.cache), parts.context(model)
   readers[kind] = readers[kind] or setmetatable({}, { __mode = "kv" })
   local reserve = math.min(settings.reserve or 0, context or 2 ^ 24)
   local first = settings.reserve and reserve or math.min(FIRST_CAPACITY, context or math.huge)
