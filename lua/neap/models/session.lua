@@ -175,7 +175,7 @@ local function session(model, given, ...)
   local settings = read_settings(given)
   local kind, context = tostring(settings.cache), parts.context(model)
   readers[kind] = readers[kind] or setmetatable({}, { __mode = "kv" })
-  local reserve = math.min(settings.reserve or 0, context or 2 ^ 24)
+  local reserve = math.min(settings.reserve or 0, context or (2 ^ 24))
   local first = settings.reserve and reserve or math.min(FIRST_CAPACITY, context or math.huge)
   local reader = readers[kind][model] or Reader.new(model, first, settings.cache, true)
   readers[kind][model] = reader

@@ -144,7 +144,7 @@ end
 ---@return neap.Chat
 local function open(given)
   local model, tok = writing.load(given, machine.device(given.device))
-  local options, context = writing.sampling(given, model), model.config.context or 2 ^ 24
+  local options, context = writing.sampling(given, model), model.config.context or (2 ^ 24)
   options.tokenizer, options.on_text = tok, writing.show
   if not (turns.chats(model, tok) or tok.chat_template) then
     note "the model has no chat template, so it continues a transcript"
@@ -198,7 +198,7 @@ local function input()
 end
 
 return function()
-  local given = flags.read(USAGE, HELP)
+  local given = flags.read(USAGE, HELP) --[[@as table<string, any>]]
   flags.options(given, "tokens context top-k")
   neap.seed(given.seed or os.time())
   local chat, ok = open(given), true
