@@ -23,7 +23,7 @@ static Error read_width(Call *call, int i, const WeightType *type, int64_t *widt
 }
 
 static Error infer_quantize(Call *call) {
-  const WeightType *type = NULL;
+  const WeightType *type = weight_types;
   TRY(read_type(call, 0, &type));
   TRY(need_float(call, 0));
   TRY(need_dims(call, 0, 1));
@@ -39,7 +39,7 @@ static Error infer_quantize(Call *call) {
 }
 
 static Error infer_dequantize(Call *call) {
-  const WeightType *type = NULL;
+  const WeightType *type = weight_types;
   int64_t width = 0;
   TRY(read_type(call, 0, &type));
   TRY(read_width(call, 0, type, &width));
@@ -54,7 +54,7 @@ static Error infer_dequantize(Call *call) {
 
 // Adds the rows of a part to `rows`.
 static Error check_part(Call *call, int part, int64_t *rows) {
-  const WeightType *type = NULL;
+  const WeightType *type = weight_types;
   int64_t width = 0;
   TRY(read_type(call, part * PART_ATTRS + PART_TYPE, &type));
   TRY(read_width(call, QUANTIZED_PARTS + part, type, &width));

@@ -45,9 +45,9 @@ static const Layout layouts[] = {
 // Reads a field into `block`, or writes it into `bytes`.
 INLINE void move_field(const Field *field, uint8_t *restrict bytes, uint8_t *restrict block,
                        bool writes) {
-  int mask = (1 << field->bits) - 1, each = 8 / field->bits;
+  int mask = (1 << field->bits) - 1, each = 8 / field->bits, turns = field->count / field->run;
 #pragma GCC unroll 8
-  for (int turn = 0; turn < field->count / field->run; turn++) {
+  for (int turn = 0; turn < turns; turn++) {
     uint8_t *stored = bytes + field->at + (ptrdiff_t)(turn / each * field->run);
     uint8_t *numbers = block + field->target + (ptrdiff_t)(turn * field->run);
     int place = field->skip + turn % each * field->bits;

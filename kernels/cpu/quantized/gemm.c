@@ -42,13 +42,15 @@ INLINE void decode(WeightTypeId id, const uint8_t *span, int64_t count, float *c
                    float *minimums) {
   const WeightType *type = &weight_types[id];
   bool is_long = type->values == LONGEST_BLOCK;
+  int values = span_values(id), groups = values / type->group,
+      long_count = is_long ? 2 * groups : 0;
   Padded padded;
-  for (int64_t done = 0; done < count; done += span_values(id), span += span_bytes(id)) {
-    if (span_values(id) > type->values && count - done < span_values(id)) {
+  for (int64_t done = 0; done < count; done += values, span += span_bytes(id)) {
+    if (values > type->values && count - done < values) {
       span = pad_block(id, span, &padded);
     }
 #pragma GCC unroll 16
-    for (int first = 0; first < span_values(id); first += VECTOR_BYTES) {
+    for (int first = 0; first < values; first += VECTOR_BYTES) {
       *(Bytes *)((char *)chunk + done + first) = decode_bytes(id, span, first);
     }
     float factors[2 * MOST_GROUPS];
@@ -57,13 +59,13 @@ INLINE void decode(WeightTypeId id, const uint8_t *span, int64_t count, float *c
       *(Vector *)(factors + LANES) = minimum_factor(id) * short_minimums(id, span);
     }
 #pragma GCC unroll 8
-    for (int at = 0; at < is_long * 2 * LONGEST_BLOCK / type->group; at += LANES) {
+    for (int at = 0; at < long_count; at += LANES) {
       Vector signs = shuffle(splat(1), splat(minimum_factor(id)), (lane_numbers() & 1) * LANES);
       *(Vector *)(factors + at) = long_factors(id, span, at) * signs;
     }
     __asm__("" : "+m"(factors));  // lanes are cheaper to take from memory
 #pragma GCC unroll 16
-    for (int g = 0; g < span_values(id) / type->group; g++, scales += PANEL, minimums += PANEL) {
+    for (int g = 0; g < groups; g++, scales += PANEL, minimums += PANEL) {
       *scales = factors[is_long ? 2 * g : 8 * g];
       *minimums = factors[is_long ? 2 * g + 1 : 8 * g + LANES];
     }
@@ -140,8 +142,9 @@ INLINE void multiply_blocks(int group, bool wide, const Window *window, const Pa
   for (int64_t g = 0; g < window->count / group; g++) {
     Mask dots[STRIP][VECTORS];
     EACH_SUM dots[i][j] = (Mask){0};
+    int64_t past = (g + 1) * (group / 4);
 #pragma GCC unroll 1
-    for (int64_t word = g * (group / 4); word < (g + 1) * (group / 4); word++) {
+    for (int64_t word = past - group / 4; word < past; word++) {
       EACH_SUM {
         Bytes x = splat_word((const Word *)rows[i] + window->at / 4 + word);
         dots[i][j] =

@@ -61,12 +61,13 @@ INLINE void pass_blocks(WeightTypeId id, int inputs, const Linear *linear, Pass 
   const uint8_t *x = linear->rounded + pass->first_input * size, *rows[SUMS];
   const uint8_t *factors = x + factors_at(k, type->group);
   Totals totals[SUMS] = {{{0}}};
+  int streams = SUMS / inputs;
   Padded padded[SUMS];
   memcpy(rows, pass->rows, sizeof rows);
   for (int64_t left = k; left > 0; left -= step, x += step, factors += step / type->group * 8) {
     if (step > type->values && __builtin_expect(left < step, 0)) {
 #pragma GCC unroll 4
-      for (int s = 0; s < SUMS / inputs; s++) rows[s] = pad_block(id, rows[s] + offset, &padded[s]);
+      for (int s = 0; s < streams; s++) rows[s] = pad_block(id, rows[s] + offset, &padded[s]);
       offset = 0;
     }
 #pragma GCC unroll 4

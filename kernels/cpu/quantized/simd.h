@@ -14,6 +14,12 @@
 
 #define OF_ISA(name) JOIN(name, ISA)
 
+// A copy for each type takes long to compile, and is worth it only where speed counts.
+#if !defined(__OPTIMIZE__) || defined(__SANITIZE_ADDRESS__)
+#undef INLINE
+#define INLINE static inline
+#endif
+
 typedef uint8_t Bytes __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
 typedef uint32_t Words __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint8_t Sixteen __attribute__((vector_size(16), aligned(1), may_alias));

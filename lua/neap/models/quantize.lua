@@ -96,7 +96,8 @@ local function round(weight, types, shares)
     if width % quantized.types[types[i]].values > 0 then return weight end
   end
   local exact = ({ f16 = "float16", bf16 = "bfloat16" })[check.is_quantized(weight) and weight.type]
-  local x = check.is_tensor(weight) and weight:detach() or weight:dequantize(exact or "float32")
+  local x = check.is_quantized(weight) and weight:dequantize(exact or "float32")
+    or core.detach(weight)
   for i, share in ipairs(shares) do
     parts[i], done = quantized.round(x:narrow(1, done + 1, share.rows), types[i]), done + share.rows
   end

@@ -147,6 +147,7 @@ function log_probs.of_linear(x, weight, bias, targets)
     check.fail("log_probs", format, check.shape_text(x.shape), check.shape_text(weight.shape))
   end
   if check.is_quantized(weight) then
+    ---@cast weight Quantized
     local linear = require("neap.ops.quantized").linear
     bias = bias and core.pin(core.share(bias))
     return log_probs.of_head(
@@ -156,6 +157,7 @@ function log_probs.of_linear(x, weight, bias, targets)
       targets
     )
   end
+  ---@cast weight Tensor
   local records = core.modes()
   local is_trained = records and (weight.requires_grad or bias and bias.requires_grad)
   if not (records and weight.requires_grad) then weight = as_autocast(weight) end -- once

@@ -14,7 +14,7 @@ quantized.types = core.weight_types()
 local MOST_PARTS = 32
 local MOST_EXPANDED = 2 ^ 21 -- elements that backward holds at once
 
----@class neap.Part
+---@class neap.WeightPart
 ---@field type string a key of `quantized.types`
 ---@field data Tensor uint8 [rows, bytes of a row]
 ---@field interleaved integer? the rows of a head, if row i of its first half is stored before row i of its second
@@ -26,7 +26,7 @@ local MOST_EXPANDED = 2 ^ 21 -- elements that backward holds at once
 ---@field device string
 ---@field requires_grad boolean
 ---@field type string of its parts, such as "q4_k" or "q4_k+q6_k"
----@field parts neap.Part[]
+---@field parts neap.WeightPart[]
 ---@field package blocks Tensor[] the parts, as the op takes them
 ---@field package layouts integer[]
 ---@operator len: integer
@@ -66,7 +66,7 @@ local function type_named(name)
     or check.fail("quantize", format, check.describe(name), check.key_list(quantized.types))
 end
 
----@param part neap.Part
+---@param part neap.WeightPart
 ---@return integer width
 local function width_of(part)
   local type, data, head = type_named(part.type), part.data, part.interleaved or 2
@@ -95,7 +95,7 @@ local function width_of(part)
 end
 
 ---A weight that shares the memory of its parts.
----@param parts neap.Part[]
+---@param parts neap.WeightPart[]
 ---@param dtype string? float32 by default
 ---@return Quantized
 function quantized.new(parts, dtype)
@@ -128,7 +128,7 @@ end
 ---Rounds floats to blocks.
 ---@param x Tensor [rows, width]
 ---@param type string
----@return neap.Part
+---@return neap.WeightPart
 function quantized.round(x, type)
   return { type = type, data = ops.quantize(x, type_named(type).id) }
 end
@@ -144,7 +144,7 @@ local function expand(blocks, id, head, dtype)
 end
 
 ---The floats of one part.
----@param part neap.Part
+---@param part neap.WeightPart
 ---@param dtype string
 ---@return Tensor [rows, width]
 function quantized.expand(part, dtype)

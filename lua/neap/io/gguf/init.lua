@@ -39,7 +39,7 @@ end
 ---@param reader neap.Reader
 ---@param entry neap.GgufEntry which is not empty
 ---@param may_map boolean
----@return neap.Part
+---@return neap.WeightPart
 function gguf.read_part(reader, entry, may_map)
   local kind = gguf.type_of(reader, entry)
   local width = types.bytes(kind, { entry.shape[#entry.shape] or 1 })

@@ -92,7 +92,7 @@ end
 ---@field name string
 ---@field shape integer[]
 ---@field first integer of the rows
----@field interleaved integer? see `neap.Part`
+---@field interleaved integer? see `neap.WeightPart`
 
 ---@param family neap.GgufFamily
 ---@param model Module as its class made it

@@ -53,7 +53,7 @@ end
 
 ---@param header neap.GgufHeader
 ---@param links neap.GgufLink[]
----@return neap.Part[]
+---@return neap.WeightPart[]
 local function read_parts(header, links)
   local list = {}
   for i, link in ipairs(links) do

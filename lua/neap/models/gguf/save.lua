@@ -15,7 +15,7 @@ local QUANTIZATION_VERSION = 2 -- of the blocks' layouts
 
 ---@param weight Quantized
 ---@param link neap.GgufLink
----@return neap.Part? part with just those rows, unless they lie in several
+---@return neap.WeightPart? part with just those rows, unless they lie in several
 local function rows_of(weight, link)
   local first, count = link.first, link.shape[1]
   for _, part in ipairs(weight.parts) do
