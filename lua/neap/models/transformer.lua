@@ -22,7 +22,9 @@ transformer.DECODER = {}
 ---@return Tensor
 local function block_forward(self, x, mask, ...)
   if ... ~= nil then check.fail("Block", "argument 3 is one too many") end
+  local mark = core.mark()
   x = x + self.dropout(pass.call_masked("attention", self.attention, self.norm1(x), mask))
+  if module.stock_name(self) then core.keep(mark, x) end -- before the widest tensors are made
   return x + self.dropout((self.mlp((self.norm2(x)))))
 end
 
@@ -63,13 +65,13 @@ end
 ---@return Tensor
 local function through_layers(self, embed, finish, ids)
   local current = context.get() or {}
-  local mark = core.mark()
+  local mark, frees = core.mark(), module.stock_name(self)
   local x = embed(self, ids, current.positions)
   for i = 1, table.maxn(self.blocks) do
     local block = self.blocks[i] or check.fail("blocks", "%d is missing; use table.remove", i)
     x = self.config.recompute and neap.recompute(pass.call_masked, "block", block, x, current.mask)
       or pass.call_masked("block", block, x, current.mask)
-    core.keep(mark, x) -- or every block's input would last until the end
+    if frees then core.keep(mark, x) end -- or every block's input would last until the end
   end
   x = self.norm(current.last_of == self and x:narrow(-2, -1, 1) or x)
   -- The logits' gradient spans more than float8's range.
