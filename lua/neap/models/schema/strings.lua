@@ -125,6 +125,7 @@ function strings.automaton(patterns, least, most, job)
     return node
   end
   for i, pattern in ipairs(patterns) do
+    job.spend(32 * #pattern)
     local regex = { ANYTHING, parse(pattern, job.fail), ANYTHING, kind = "sequence" }
     starts[i] = link(regex, new { is_end = true }, new)
   end

@@ -95,23 +95,38 @@ function Vocabulary.of(tokenizer, size)
   return made[tokenizer][size]
 end
 
+---Walks while the parser's moves are known. The loop stands apart so that LuaJIT can compile it.
 ---@param trie neap.Trie
----@param parser neap.Parser
----@param start neap.State
+---@param at integer a node
+---@param path neap.State[] before each byte on the way to it
 ---@param banned any a byte for each token, from 0, which is cleared if the parser takes it
-local function walk(trie, parser, start, banned)
-  local nodes, path, at = trie.nodes, { start }, 0
+---@return integer node at which it stopped
+local function walk_known(trie, at, path, banned)
+  local nodes = trie.nodes
   while at < trie.count do
     local node = nodes[at]
-    local state = path[node.depth]
-    local after = state.moves[node.byte]
-    if after == nil then after = parser:move(state, node.byte) end
+    local after = path[node.depth].moves[node.byte]
+    if after == nil then break end
     if after then
       if node.id > 0 then banned[node.id - 1] = 0 end
       path[node.depth + 1], at = after, at + 1
     else
       at = node.past
     end
+  end
+  return at
+end
+
+---@param trie neap.Trie
+---@param parser neap.Parser
+---@param start neap.State
+---@param banned any see `walk_known`
+local function walk(trie, parser, start, banned)
+  local path = { start }
+  local at = walk_known(trie, 0, path, banned)
+  while at < trie.count do
+    parser:move(path[trie.nodes[at].depth], trie.nodes[at].byte)
+    at = walk_known(trie, at, path, banned)
   end
 end
 
