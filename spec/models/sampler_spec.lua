@@ -194,6 +194,22 @@ describe("generate", function()
     end
   end)
 
+  it("gives the same greedy rows where the device runs ahead of the host", function()
+    local model, prompts = small_model("Llama", { layers = 1 }), { { 1, 2 }, { 3 } }
+    local options = { max_tokens = 19, stop = model:generate(prompts[1]):item(10) }
+    local function require_with_streams(name)
+      if name ~= "neap.base.capabilities" then return require(name) end
+      return function() return { has_streams = true } end
+    end
+    local chunk = assert(loadfile "lua/neap/models/generate.lua")
+    local ahead =
+      setfenv(chunk, setmetatable({ require = require_with_streams }, { __index = _G }))()
+    local wanted = model:generate(prompts, options)
+    for row, ids in ipairs(ahead(model, prompts, options)) do
+      assert.same(wanted[row]:totable(), ids:totable())
+    end
+  end)
+
   it("refuses bad options", function()
     for message, options in pairs {
       ["needs the option tokenizer"] = { stop_strings = "a" },

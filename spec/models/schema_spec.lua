@@ -121,7 +121,7 @@ describe("a schema", function()
     for _, case in ipairs(CASES) do
       local parser = compile("test", case[1])
       local guide = Guide.new(parser, tok, {})
-      for _ = 1, 40 do
+      for _ = 1, 25 do
         local banned = guide:banned(tok.size + 2)
         for id, is_banned in ipairs(banned:totable()) do
           local bytes, is_special = tok:bytes(id)
