@@ -62,7 +62,10 @@ describe("the server's API", function()
     )
     assert.equal(2, ids:eq(tok:id "<|im_end|>"):sum():item())
     assert.equal(#ids, body.usage.prompt_tokens)
-    assert.same({ role = "assistant", content = alone(ids, 7), refusal = json.null }, body.choices[1].message)
+    assert.same(
+      { role = "assistant", content = alone(ids, 7), refusal = json.null },
+      body.choices[1].message
+    )
   end)
 
   it("streams the same text and logprobs, then usage, then the end", function()
@@ -77,7 +80,8 @@ describe("the server's API", function()
       local choice = event.choices[1]
       local at = choice.index + 1
       assert.equal(not texts[at] and "assistant" or nil, choice.delta.role)
-      texts[at], reasons[at] = (texts[at] or "") .. (choice.delta.content or ""), choice.finish_reason
+      texts[at], reasons[at] =
+        (texts[at] or "") .. (choice.delta.content or ""), choice.finish_reason
       for _, entry in ipairs(choice.logprobs.content or {}) do
         table.insert(tokens[at], entry.bytes)
       end
@@ -122,7 +126,8 @@ describe("the server's API", function()
       additionalProperties = false,
     }
     local format = { type = "json_schema", json_schema = { name = "a", schema = schema } }
-    local choice = post(CHAT, { messages = HELLO, response_format = format, max_tokens = 99 }).choices[1]
+    local choice =
+      post(CHAT, { messages = HELLO, response_format = format, max_tokens = 99 }).choices[1]
     assert.is_boolean(json.decode(choice.message.content).sure)
     local free = post(CHAT, { messages = HELLO, response_format = { type = "json_object" } })
     assert.matches("^%s*{", free.choices[1].message.content)
@@ -175,7 +180,8 @@ describe("the server's API", function()
         "response_format",
       },
     } do
-      local response = Client.ask(server, case[1]:find "messages" and CHAT or TEXT, "{" .. case[1] .. "}")
+      local response =
+        Client.ask(server, case[1]:find "messages" and CHAT or TEXT, "{" .. case[1] .. "}")
       local found = response.body.error or {}
       assert.same(
         { case[4] or 400, case[2], case[3] or "invalid_value", "invalid_request_error" },

@@ -124,7 +124,10 @@ describe("a server", function()
       local response = Client.ask(server, TEXT, request(2))
       assert.same({ 500, "server_error" }, { response.status, response.body.error.type })
       assert.matches("NaN", lines[1])
-      assert.equal("internal_error", Client.ask(server, TEXT, request(2, true)).events[1].error.code)
+      assert.equal(
+        "internal_error",
+        Client.ask(server, TEXT, request(2, true)).events[1].error.code
+      )
       weight:copy_(sound)
       assert.equal(200, Client.ask(server, TEXT, request(2)).status)
     end)

@@ -24,8 +24,12 @@ Client.__index = Client
 function Client.connect(server, window)
   local port, socket = server.port, C.spec_socket(INET, STREAM, 0)
   if window then C.spec_set(socket, SOCKET_LEVEL, RECEIVE_BUFFER, ffi.new("int[1]", window), 4) end
-  local address =
-    ffi.new("spec_address", INET, { math.floor(port / 256), port % 256 }, { 127, 0, 0, 1 })
+  local address = ffi.new(
+    "spec_address",
+    INET,
+    { math.floor(port / 256), port % 256 },
+    { 127, 0, 0, 1 }
+  )
   assert(C.spec_connect(socket, address, 16) == 0)
   return setmetatable({ server = server, socket = socket, received = "" }, Client)
 end

@@ -55,7 +55,9 @@ local listeners, connections, last_key = {}, {}, 0
 
 ---@param pointer ffi.cdata*
 ---@return number
-local function key_of(pointer) return tonumber(ffi.cast("uintptr_t", pointer)) --[[@as number]] end
+local function key_of(pointer)
+  return tonumber(ffi.cast("uintptr_t", pointer)) --[[@as number]]
+end
 
 ---@param connection neap.Connection
 local function suspend(connection)
@@ -289,7 +291,8 @@ end
 ---@param screen fun(exchange: neap.Exchange) sees each request's headers, and may respond at once
 ---@return neap.Listener
 function http.listen(options, screen)
-  local listener = { options = options, screen = screen, connections = {}, arrived = {}, ended = {} }
+  local listener =
+    { options = options, screen = screen, connections = {}, arrived = {}, ended = {} }
   last_key = last_key + 1
   listener.daemon, listener.port =
     microhttpd.start(options, CALLBACKS, ffi.cast("void *", last_key))

@@ -95,7 +95,11 @@ end
 local function read_chat(given, served)
   local tok = served.tok
   if not (served.template or tok.chat_template) then
-    problem.raise("invalid_value", "messages", "the model has no chat template: use /v1/completions")
+    problem.raise(
+      "invalid_value",
+      "messages",
+      "the model has no chat template: use /v1/completions"
+    )
   end
   local bytes = 0
   for _, message in ipairs(given.messages) do
@@ -155,7 +159,8 @@ local function shared_options(given, served)
   local options = {
     tokenizer = served.tok,
     temperature = given.temperature or served.defaults.temperature or 1,
-    top_k = given.top_k and (given.top_k > 0 and math.min(given.top_k, served.vocab) or served.vocab),
+    top_k = given.top_k
+      and (given.top_k > 0 and math.min(given.top_k, served.vocab) or served.vocab),
     top_p = given.top_p,
     min_p = given.min_p,
     frequency_penalty = given.frequency_penalty,

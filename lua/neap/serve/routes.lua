@@ -116,7 +116,11 @@ function routes.screen(server, exchange)
   local method = exchange.method == "HEAD" and "GET" or exchange.method
   local size = math.max(tonumber(exchange:header "Content-Length" or "") or 0, exchange.size)
   if not (route and route.is_public or is_trusted(server, exchange)) then
-    problem.raise("invalid_api_key", nil, "send this server's API key as 'Authorization: Bearer KEY'")
+    problem.raise(
+      "invalid_api_key",
+      nil,
+      "send this server's API key as 'Authorization: Bearer KEY'"
+    )
   elseif not options.api_key and exchange:header "Origin" then
     problem.raise("origin_not_allowed", nil, "web pages may use only a server that has an API key")
   elseif not route then
@@ -124,7 +128,12 @@ function routes.screen(server, exchange)
   elseif method ~= route.method then
     problem.raise("method_not_allowed", nil, "%s takes %s", path, route.method)
   elseif size > options.body_bytes then
-    problem.raise("request_too_large", nil, "the body is over the limit of %d bytes", options.body_bytes)
+    problem.raise(
+      "request_too_large",
+      nil,
+      "the body is over the limit of %d bytes",
+      options.body_bytes
+    )
   elseif server.drain_deadline then
     problem.raise("shutting_down", nil, "the server is shutting down")
   end

@@ -56,7 +56,10 @@ end
 ---@param piece neap.Piece
 ---@return table
 function shapes.text.choice(tok, piece)
-  return { text = piece.text, logprobs = piece.log_probs and text_log_probs(tok, piece) or json.null }
+  return {
+    text = piece.text,
+    logprobs = piece.log_probs and text_log_probs(tok, piece) or json.null,
+  }
 end
 
 ---@param tok BPE

@@ -42,7 +42,8 @@ return function()
   local options, device = flags.options(given, SIZES), machine.device(given.device)
   options.model, options.device, options.dtype, options.quiet = nil, nil, nil, nil
   options.name, options.port = given.name or given.model, given.port or 8000
-  options.api_key, options.log = options.api_key or os.getenv "NEAP_API_KEY", not given.quiet and log or nil
+  options.api_key, options.log =
+    options.api_key or os.getenv "NEAP_API_KEY", not given.quiet and log or nil
   neap.seed(os.time())
   local dtype = given.dtype or device ~= "cpu" and "bfloat16" or nil
   local tok = neap.tokenizer.load(given.model)
@@ -51,7 +52,15 @@ return function()
   if given.host and not (options.api_key or given.host:find "^127%." or given.host == "::1") then
     log "neap serve: there is no API key, so whoever can reach this address can use the model"
   end
-  server:run(function()
-    flags.write(("serving %s at %s, with a context of %d\n"):format(options.name, server.url, server.context))
-  end)
+  server:run(
+    function()
+      flags.write(
+        ("serving %s at %s, with a context of %d\n"):format(
+          options.name,
+          server.url,
+          server.context
+        )
+      )
+    end
+  )
 end
