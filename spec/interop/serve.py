@@ -134,7 +134,8 @@ def check_client(server: Server) -> None:
     parsed = client.chat.completions.parse(model=name, messages=user("Describe Nice."), response_format=Visit, seed=1)
     reply = parsed.choices[0].message
     assert isinstance(reply.parsed, Visit)
-    later = client.chat.completions.create(model=name, messages=[*user("Describe Nice."), reply, *user("Why?")], max_tokens=2)
+    messages = [*user("Describe Nice."), reply, *user("Why?")]
+    later = client.chat.completions.create(model=name, messages=messages, max_tokens=2)
     assert later.usage.prompt_tokens_details.cached_tokens >= parsed.usage.prompt_tokens // 32 * 32
 
     refusal(openai.AuthenticationError, lambda: client.with_options(api_key="wrong").models.list())
@@ -210,7 +211,8 @@ with tempfile.TemporaryDirectory() as top:
     with serving(f"{tiny}.gguf", "--batch", "1", "--queue", "1") as server:
         check_queue_and_drain(server)
 with serving(SMOLLM2, "--cache-tokens", "2048") as server:
-    assert "Paris" in server.chat("What is the capital of France?", temperature=0, max_tokens=16).choices[0].message.content
+    answer = server.chat("What is the capital of France?", temperature=0, max_tokens=16)
+    assert "Paris" in answer.choices[0].message.content
     check_client(server)
     check_crowds(server, SMOLLM2, 8, 2)
 print("the openai client works, and crowds get the answers of clients alone")

@@ -44,6 +44,23 @@ describe("a server", function()
     end)
   end)
 
+  it("answers requests sent together on one connection, and does not sleep between", function()
+    serving({}, function(server)
+      local client = Client.connect(server)
+        :write(("GET /health HTTP/1.1\r\nHost: a\r\n\r\n"):rep(5))
+      local wait = server.listener.wait
+      function server.listener:wait(seconds)
+        assert(seconds == 0, "it slept")
+        return wait(self, 0)
+      end
+      step_until(
+        server,
+        function() return client:has_ended() or select(2, client.received:gsub("200 OK", "")) == 5 end
+      )
+      client:close()
+    end)
+  end)
+
   it("limits a body, whether or not its size is declared", function()
     serving({ body_bytes = 2 ^ 16 }, function(server)
       local fitting = '{"prompt":"a"' .. (" "):rep(2 ^ 16 - 14) .. "}"

@@ -246,16 +246,20 @@ function Listener:drop_late()
   end
 end
 
----Moves bytes in both directions.
----@param seconds number the longest wait for some
-function Listener:poll(seconds)
-  self:wait(seconds)
+function Listener:run()
   local limit = core.clock() + MOST_POLL_SECONDS
   repeat
-    local ended = #self.ended
     microhttpd.run(self.daemon)
-    local has_work = self:wait(0) or #self.ended > ended -- the next request may be in its buffer
-  until not has_work or core.clock() > limit
+  until not self:wait(0) or core.clock() > limit
+end
+
+---Moves bytes in both directions. It runs before it waits, since a resumption wakes nobody.
+---@param seconds number the longest wait for something to happen
+function Listener:poll(seconds)
+  self:run()
+  if seconds > 0 and not (self.arrived[1] or self.ended[1]) and self:wait(seconds) then
+    self:run()
+  end
   self:drop_late()
 end
 
