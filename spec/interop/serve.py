@@ -65,8 +65,14 @@ class Server:
     def chat(self, text: str, **fields: object):
         return self.client.chat.completions.create(model=self.name, messages=user(text), **fields)
 
-    def resident_mib(self) -> float:
-        return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1]) / 1024
+    def at_rest(self) -> tuple[int, int]:
+        """The bytes of its tensors and its resident MiB, once it uses no CPU."""
+        time.sleep(3)
+        before = self.cpu_seconds()
+        time.sleep(2)
+        assert self.cpu_seconds() - before < 0.05
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return self.health()["tensor_bytes"], int(re.search(r"VmRSS:\s*(\d+)", status)[1]) // 1024
 
     def cpu_seconds(self) -> float:
         fields = Path(f"/proc/{self.process.pid}/stat").read_text().split()
@@ -179,18 +185,15 @@ def check_crowds(server: Server, source: object, tokens: int, rounds: int) -> No
     starts = [chance.randrange(len(words) - 30) for _ in range(CLIENTS)]
     jobs = [(" ".join(words[at : at + chance.randint(2, 20)]), chance.randint(tokens // 2, tokens)) for at in starts]
     wanted = [json.loads(line) for line in luajit(source, json.dumps(jobs), source=ALONE).split("\n")[:-1]]
-    time.sleep(2)
-    sizes = [server.resident_mib()]
-    for turn in range(rounds):
-        crowd(server, jobs[turn:] + jobs[:turn], wanted[turn:] + wanted[:turn])
-        sizes.append(server.resident_mib())
-    time.sleep(3)
-    before = server.cpu_seconds()
-    time.sleep(2)
-    idle = server.cpu_seconds() - before
-    last = server.resident_mib()
-    print(f"{server.name}: {sizes[0]:.0f} MiB, up to {max(sizes):.0f} after a crowd, and {last:.0f} at rest")
-    assert last < sizes[0] * 1.01 + 8 and idle < 0.05, idle
+    states = [server.at_rest()]
+    for _ in range(2):
+        for turn in range(rounds):
+            crowd(server, jobs[turn:] + jobs[:turn], wanted[turn:] + wanted[:turn])
+        states.append(server.at_rest())
+    tensors, resident = zip(*states)
+    print(f"{server.name}, at first and after each half: {tensors} bytes of tensors, {resident} MiB resident")
+    assert max(tensors) == tensors[0]
+    assert resident[1] < resident[0] * 1.05 + 8 and resident[2] < resident[1] + 4
 
 
 def check_queue_and_drain(server: Server) -> None:
@@ -207,12 +210,12 @@ with tempfile.TemporaryDirectory() as top:
     luajit(TEXT, tiny, source=TINY)
     with serving(tiny, "--cache-tokens", "2048") as server:
         check_client(server)
-        check_crowds(server, tiny, 60, 20)
+        check_crowds(server, tiny, 60, 10)
     with serving(f"{tiny}.gguf", "--batch", "1", "--queue", "1") as server:
         check_queue_and_drain(server)
 with serving(SMOLLM2, "--cache-tokens", "2048") as server:
     answer = server.chat("What is the capital of France?", temperature=0, max_tokens=16)
     assert "Paris" in answer.choices[0].message.content
     check_client(server)
-    check_crowds(server, SMOLLM2, 8, 2)
+    check_crowds(server, SMOLLM2, 8, 1)
 print("the openai client works, and crowds get the answers of clients alone")

@@ -147,7 +147,7 @@ local function on_request(data, handle, path, method, _, bytes, count)
     begin(listener, connection, ffi.string(method), ffi.string(path))
     exchange = connection.exchange
   elseif count[0] > 0 then
-    receive(listener, exchange, bytes, tonumber(count[0]))
+    receive(listener, exchange, bytes, tonumber(count[0]) --[[@as integer]])
     count[0] = 0
   elseif not exchange.status then
     if exchange.pieces then arrive(listener, exchange) end

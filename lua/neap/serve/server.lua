@@ -21,6 +21,7 @@ local SIGNAL_SECONDS = 0.5 -- a signal that comes just before a wait, or to anot
 ---@field context integer
 ---@field options table<string, any>
 ---@field served neap.Served
+---@field device string?
 ---@field created integer
 ---@field engine neap.Engine
 ---@field listener neap.Listener? until it closes
@@ -133,6 +134,7 @@ function Server.new(model, tok, options)
     options = options,
     created = os.time(),
     engine = engine,
+    device = embedding and embedding.device,
     answers = {},
     notes = setmetatable({}, { __mode = "k" }),
   }, Server)
@@ -151,7 +153,7 @@ function Server.new(model, tok, options)
   return server
 end
 
----@return { running: integer, waiting: integer, cache_tokens: integer, free_cache_tokens: integer }
+---@return table<string, any>
 function Server:status()
   local stats = self.engine:stats()
   return {
@@ -159,6 +161,7 @@ function Server:status()
     waiting = stats.waiting,
     cache_tokens = stats.capacity,
     free_cache_tokens = stats.capacity / stats.pages * stats.free_pages,
+    tensor_bytes = devices.memory(self.device).live,
   }
 end
 

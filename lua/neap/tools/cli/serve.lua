@@ -38,7 +38,7 @@ On SIGTERM or Ctrl-C it finishes the requests that it has, and exits.
 local function log(line) io.stderr:write(line .. "\n") end
 
 return function()
-  local given = flags.read(USAGE, HELP)
+  local given = flags.read(USAGE, HELP) --[[@as table<string, any>]]
   local options, device = flags.options(given, SIZES), machine.device(given.device)
   options.model, options.device, options.dtype, options.quiet = nil, nil, nil, nil
   options.name, options.port = given.name or given.model, given.port or 8000
