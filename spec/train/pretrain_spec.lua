@@ -135,6 +135,18 @@ on_devices("pretraining", function(device)
     assert.error_matches(function() pretrain("data/b.txt", small {}) end, "is a file, not a folder")
   end)
 
+  it("keeps a second run out of its folder, until it has ended or failed", function()
+    local problem
+    local function on_event(event)
+      if event.kind ~= "start" then return end
+      problem = select(2, pcall(pretrain, "run", small { seed = 2 }))
+      error "a failure"
+    end
+    assert.is_false((pcall(pretrain, "run", small { on_event = on_event })))
+    assert.matches("another run is writing to", problem)
+    assert.equal(1, pretrain("run", small { steps = 1 }).step)
+  end)
+
   it("explains data that is missing or too short", function()
     assert.error_matches(
       function() pretrain("run", { data = folder .. "none" }) end,

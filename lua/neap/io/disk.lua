@@ -35,7 +35,7 @@ ffi.cdef [[
   int neap_digest_finish(void *digest, uint8_t *sum, unsigned *size) __asm__("EVP_DigestFinal");
 ]]
 
-local C, LOCK_EX, W_OK, EINTR = ffi.C, 2, 2, 4
+local C, LOCK_EX, LOCK_NB, W_OK, EINTR, EAGAIN = ffi.C, 2, 4, 2, 4, 11
 local AT_FDCWD, STATX_BASIC_STATS, PATH_MAX = -100, 0x7ff, 4096
 local KINDS = { [4] = "folder", [8] = "file" }
 ---@type any, any with "e", so that no program that is started meanwhile keeps a lock
@@ -142,13 +142,17 @@ end
 
 ---Waits for the lock of a file or a folder.
 ---@param path string
+---@param is_impatient boolean? gives up if another has it
 ---@return file*? lock which ends when it is closed; nil where there can be none
-function disk.lock(path)
+---@return boolean? is_taken
+function disk.lock(path, is_impatient)
+  local operation = LOCK_EX + (is_impatient and LOCK_NB or 0)
   local stream = io.open(path, APPEND) or io.open(path, READ) -- it may be a folder, or another user's
-  while stream and C.neap_disk_flock(C.neap_disk_fileno(stream), LOCK_EX) ~= 0 do
-    if ffi.errno() ~= EINTR then
+  while stream and C.neap_disk_flock(C.neap_disk_fileno(stream), operation) ~= 0 do
+    local number = ffi.errno()
+    if number ~= EINTR then
       stream:close()
-      return nil
+      return nil, number == EAGAIN
     end
   end
   return stream

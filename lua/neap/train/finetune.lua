@@ -211,15 +211,12 @@ local function new_tuning(options)
   }, Tuning)
 end
 
----@param given table<string, any> see `train.finetune`
+---@param places neap.Workspace|{}
 ---@return neap.Outcome
 ---@return Module
 ---@return BPE
-return function(given)
-  distributed.size() -- joins the job
-  local options = read_options(given)
-  local self = new_tuning(options)
-  local places = options.out and workspace(options.out) or {}
+function Tuning:run(places)
+  local options = self.options
   self:open_models()
   self:set_lengths()
   self.dataset = Dataset.read(self, places.corpus)
@@ -256,4 +253,16 @@ return function(given)
   opt:zero_grad()
   if options.merge then lora.merge(model) end
   return outcome, model, self.speech.tok
+end
+
+---@param given table<string, any> see `train.finetune`
+---@return neap.Outcome
+---@return Module
+---@return BPE
+return function(given)
+  distributed.size() -- joins the job
+  local options = read_options(given)
+  local self = new_tuning(options)
+  if not options.out then return self:run {} end
+  return workspace(options.out, function(places) return self:run(places) end)
 end

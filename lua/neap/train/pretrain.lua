@@ -121,21 +121,13 @@ local function stepper(model, optimizers, batches, recipe, precision)
   end
 end
 
----@param given table<string, any> see `train.pretrain`
+---@param given table<string, any>
+---@param device string
+---@param places neap.Workspace
 ---@return neap.Outcome
 ---@return Module?
 ---@return BPE?
-return function(given)
-  if given.tokenizer and given.vocab then
-    check.fail("train", "give a tokenizer or a vocab, not both")
-  end
-  if (given.tokenizer or given.vocab) and data.is_corpus(given.data) then
-    check.fail("train", "%s is prepared, so it has its own tokenizer", given.data)
-  end
-  local device = machine.device(given.device)
-  machine.precision(device, given.precision)
-  data.size(given.data) -- a wrong path makes no folder
-  local places = workspace(given.out)
+local function run(given, device, places)
   local options = resumed_options(given, places.saved)
   options.device, options.lr, options.seed = device, options.lr or 0.02, options.seed or 1
   local tokenizer, vocab = tokenizer_for(options)
@@ -186,4 +178,21 @@ return function(given)
     on_event = given.on_event,
   }
   return outcome, model, corpus.tokenizer
+end
+
+---@param given table<string, any> see `train.pretrain`
+---@return neap.Outcome
+---@return Module?
+---@return BPE?
+return function(given)
+  if given.tokenizer and given.vocab then
+    check.fail("train", "give a tokenizer or a vocab, not both")
+  end
+  if (given.tokenizer or given.vocab) and data.is_corpus(given.data) then
+    check.fail("train", "%s is prepared, so it has its own tokenizer", given.data)
+  end
+  local device = machine.device(given.device)
+  machine.precision(device, given.precision)
+  data.size(given.data) -- a wrong path makes no folder
+  return workspace(given.out, function(places) return run(given, device, places) end)
 end

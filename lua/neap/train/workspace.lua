@@ -1,7 +1,10 @@
 -- A job's output folder: the model at its top, and what the job needs to go on under training/.
 local check = require "neap.base.check"
 local checkpoint = require "neap.io.checkpoint"
+local disk = require "neap.io.disk"
+local distributed = require "neap.distributed"
 local file = require "neap.io.file"
+local lockstep = require "neap.distributed.lockstep"
 local system = require "neap.base.system"
 
 ---@class neap.Workspace
@@ -14,7 +17,7 @@ local system = require "neap.base.system"
 ---Makes the folder, or opens it for resuming. One that holds somebody else's model is refused.
 ---@param out string
 ---@return neap.Workspace
-return function(out)
+local function open(out)
   if out == "" then check.fail("train", "the output folder's name is empty") end
   local top = out:gsub("/*$", "/", 1)
   local own = top .. "training/"
@@ -39,6 +42,27 @@ return function(out)
     checkpoint = path,
     logs = own .. "logs",
     corpus = own .. "corpus",
-    saved = checkpoint.peek(path),
+    saved = {},
   }
+end
+
+---Calls `job` with the folder, which no other run can have until that returns.
+---@param out string
+---@param job fun(places: neap.Workspace): ...
+---@return any ...
+return function(out, job)
+  distributed.size() -- joins the ranks
+  local places, lock, is_taken = open(out), nil, nil
+  lockstep.on_first("train", function()
+    lock, is_taken = disk.lock(places.model .. "training", true)
+    if is_taken then check.fail("train", "another run is writing to %s", out) end
+  end)
+  local function finish(...)
+    if lock then lock:close() end
+    return check.conclude(...)
+  end
+  return finish(pcall(function()
+    places.saved = checkpoint.peek(places.checkpoint)
+    return job(places)
+  end))
 end
