@@ -147,6 +147,12 @@ on_devices("pretraining", function(device)
     assert.equal(1, pretrain("run", small { steps = 1 }).step)
   end)
 
+  it("refuses a folder inside its data, and makes nothing there", function()
+    local _, problem = pcall(pretrain, "data/runs/first", small {})
+    assert.matches("first is inside the data", problem)
+    assert.is_nil((io.open(folder .. "data/runs")))
+  end)
+
   it("explains data that is missing or too short", function()
     assert.error_matches(
       function() pretrain("run", { data = folder .. "none" }) end,

@@ -264,5 +264,5 @@ return function(given)
   local options = read_options(given)
   local self = new_tuning(options)
   if not options.out then return self:run {} end
-  return workspace(options.out, function(places) return self:run(places) end)
+  return workspace(options.out, options.data, function(places) return self:run(places) end)
 end

@@ -194,5 +194,5 @@ return function(given)
   local device = machine.device(given.device)
   machine.precision(device, given.precision)
   data.size(given.data) -- a wrong path makes no folder
-  return workspace(given.out, function(places) return run(given, device, places) end)
+  return workspace(given.out, given.data, function(places) return run(given, device, places) end)
 end

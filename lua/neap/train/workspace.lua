@@ -14,6 +14,26 @@ local system = require "neap.base.system"
 ---@field corpus string
 ---@field saved table<string, any> the plain values of the checkpoint, such as `settings` and `steps`
 
+---@param path string which need not exist
+---@return string absolute with no links, ending in a slash
+local function real_folder(path)
+  local real = disk.resolve(path == "" and "." or path)
+  if real then return (real:gsub("/*$", "/", 1)) end
+  local parent, name = path:match "^(.-)([^/]+)/*$"
+  if not name then return path end
+  return real_folder(parent) .. name .. "/"
+end
+
+---A resumed run would read the job's own files as data, unless they are hidden.
+---@param out string
+---@param source string
+local function check_outside(out, source)
+  local inner, outer = real_folder(out), real_folder(source)
+  if out ~= "" and inner:sub(1, #outer) == outer and not inner:find("/%.", #outer) then
+    check.fail("train", "%s is inside the data, %s; give a folder outside it", out, source)
+  end
+end
+
 ---Makes the folder, or opens it for resuming. One that holds somebody else's model is refused.
 ---@param out string
 ---@return neap.Workspace
@@ -48,9 +68,11 @@ end
 
 ---Calls `job` with the folder, which no other run can have until that returns.
 ---@param out string
+---@param source string|table of the data
 ---@param job fun(places: neap.Workspace): ...
 ---@return any ...
-return function(out, job)
+return function(out, source, job)
+  if type(source) == "string" and file.exists(source .. "/") then check_outside(out, source) end
   distributed.size() -- joins the ranks
   local places, lock, is_taken = open(out), nil, nil
   lockstep.on_first("train", function()
