@@ -153,6 +153,15 @@ on_devices("pretraining", function(device)
     assert.is_nil((io.open(folder .. "data/runs")))
   end)
 
+  it("says that it has passed the steps asked for, and keeps its own length", function()
+    local notes = {}
+    local function on_event(event) notes[#notes + 1] = event.kind == "note" and event.text or nil end
+    pretrain("run", small { steps = 3 })
+    assert.equal(3, pretrain("run", { steps = 2, on_event = on_event }).step)
+    assert.matches("at step 3, which is past 2", notes[1])
+    assert.equal(3, neap.checkpoint.load(folder .. "run" .. CHECKPOINT).steps)
+  end)
+
   it("explains data that is missing or too short", function()
     assert.error_matches(
       function() pretrain("run", { data = folder .. "none" }) end,

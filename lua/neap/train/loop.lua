@@ -36,6 +36,7 @@ local READ_SECONDS = 0.1
 ---@field read_at number
 ---@field saved_at number
 ---@field saved_step integer?
+---@field length integer of the run, as the checkpoint has it
 ---@field timed_from number? moved on by each pause; nil until the first step has compiled
 ---@field timed_tokens number
 local Loop = {}
@@ -132,7 +133,7 @@ end
 
 function Loop:save()
   local options, values = self.options, self:state()
-  values.step, values.steps, values.best = self.step, options.steps, self.best or math.huge
+  values.step, values.steps, values.best = self.step, self.length, self.best or math.huge
   values.notes = options.notes
   if options.checkpoint then
     storage.checkpoint.save(options.checkpoint, values)
@@ -146,9 +147,15 @@ end
 function Loop:resume()
   local path = self.options.checkpoint
   local saved = path and storage.checkpoint.resume(path, self:state())
+  self.length = self.options.steps
   if saved then
     self.step = check.argument("train", path .. "'s step", "count", saved.step)
     self.saved_step, self.best = self.step, saved.best
+    if self.step > self.length then
+      local text = "%s is at step %d, which is past %d, so no step is taken"
+      self:tell { kind = "note", text = text:format(path, self.step, self.length) }
+      self.length = saved.steps or self.step
+    end
   elseif path then
     checkpoint.probe(path)
   end
