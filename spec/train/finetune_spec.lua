@@ -281,6 +281,16 @@ on_devices("fine-tuning", function(device)
     end
   end)
 
+  it("does not resume an adapter on other matrices, or on a base that has changed", function()
+    local function run(target)
+      tune(records(8, chat), { out = "run", steps = 1, lora = 2, lora_targets = { target } })
+    end
+    run "q_proj"
+    expect.error(function() run "k_proj" end, "lora_targets")
+    save_base("Llama", CHATML)
+    expect.error(function() run "q_proj" end, "model_weights")
+  end)
+
   it("names a bad row before it trains, and counts those that are too long", function()
     for _, case in ipairs {
       { reply, { prompt = "a" }, "completion must be" },

@@ -5,6 +5,7 @@ local Speech = require "neap.train.tuning.speech"
 local capabilities = require "neap.base.capabilities"
 local changes = require "neap.models.lora.changes"
 local check = require "neap.base.check"
+local core = require "neap.core"
 local distributed = require "neap.distributed"
 local folder = require "neap.models.folder"
 local hub = require "neap.io.hub"
@@ -16,6 +17,7 @@ local neap = require "neap.ops"
 local objectives = require "neap.train.tuning.objectives"
 local optim = require "neap.optim"
 local read_options = require "neap.train.tuning.options"
+local scope = require "neap.base.scope"
 local sites = require "neap.models.lora.sites"
 local steps = require "neap.train.tuning.steps"
 local tokenizers = require "neap.tokenizer"
@@ -40,6 +42,7 @@ local LEAST_STEPS, MOST_EPOCHS = 100, 3 -- by default, little data is repeated t
 ---@field precision string
 ---@field model Module
 ---@field has_lora boolean
+---@field checksum integer? of the weights that the run needs and its checkpoint lacks
 ---@field reference Module? which is `model` itself if that has LoRA to switch off
 ---@field speech neap.Speech
 ---@field context integer the most inputs in a sequence
@@ -63,6 +66,18 @@ function Tuning:load(is_frozen)
   )
 end
 
+---Of the first row of each parameter, rounded so that it is the same in any precision.
+---@param model Module
+---@return integer
+local function checksum_of(model)
+  local crc = 0
+  for _, parameter in ipairs(model:parameters()) do
+    local row = parameter.ndim > 1 and parameter:detach()[1] or parameter:detach()
+    crc = core.crc32(table.concat(row:to("bfloat16"):reshape(-1):totable(), " "), crc)
+  end
+  return crc
+end
+
 ---Finds the model, and what the objective compares it with.
 function Tuning:open_models()
   local options, is_named = self.options, type(self.options.model) == "string"
@@ -70,7 +85,11 @@ function Tuning:open_models()
   self.model = is_named and self:load(options.lora and not options.merge) or options.model
   self.speech = Speech.new(self.model, tok, options.format)
   self.has_lora = options.lora ~= nil or sites.of(self.model, "LoRA")[1] ~= nil
-  if (self.beta or 0) == 0 then return end
+  local has_reference = (self.beta or 0) > 0
+  if is_named and (self.has_lora or has_reference) and not hub.is_gguf(options.model) then
+    self.checksum = scope(checksum_of, self.model)
+  end
+  if not has_reference then return end
   self.reference = options.reference or self.has_lora and self.model or is_named and self:load(true)
   if not self.reference then
     local message = "%s on a module needs lora, or a copy of it as the reference"
@@ -147,9 +166,12 @@ end
 ---@return table<string, any> what a resumed run must have in common with this one
 function Tuning:settings(lr)
   local options, dataset = self.options, self.dataset
+  local targets = { unpack(options.lora_targets or {}) }
+  table.sort(targets)
   return {
     objective = self.objective.title,
     model = type(options.model) == "string" and folder.full_name(options.model) or nil,
+    model_weights = self.checksum,
     encoded_data = dataset.store.fingerprint,
     rows = dataset.count,
     batch = dataset.batch,
@@ -159,6 +181,7 @@ function Tuning:settings(lr)
     lora = options.lora,
     lora_alpha = options.lora_alpha,
     lora_dropout = options.lora_dropout,
+    lora_targets = targets[1] and table.concat(targets, ","),
     merge = options.merge,
     beta = self.beta,
     group = self.group,
@@ -216,7 +239,10 @@ end
 ---@return Module
 ---@return BPE
 function Tuning:run(places)
-  local options = self.options
+  local options, saved = self.options, (places.saved or {}).settings
+  if type(saved) == "table" and not saved.objective then
+    check.fail("finetune", "%s holds a checkpoint of another kind of job", options.out)
+  end
   self:open_models()
   self:set_lengths()
   self.dataset = Dataset.read(self, places.corpus)
