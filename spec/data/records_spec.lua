@@ -48,6 +48,18 @@ describe("records", function()
     }, { all(folder) })
   end)
 
+  it("passes over pictures, and over the papers of a folder of records", function()
+    files.write(folder .. "cover.PNG", "\0")
+    expect.error(function() all(folder) end, "has no text or records")
+    files.write(folder .. "README.md", "about")
+    files.write(folder .. "licensed.txt", "story")
+    assert.same({ { text = "about" }, { text = "story" } }, (all(folder)))
+    files.write(folder .. "LICENSE", "terms")
+    files.write(folder .. "dataset_info.json", "{}")
+    files.write(folder .. "a.jsonl", '{"n": 1}')
+    assert.same({ { n = 1 }, { text = "story" } }, (all(folder)))
+  end)
+
   it("reads .json as lines, an array or objects in a row", function()
     local wanted = { { a = '}\\"[' }, { b = { {}, 1 } } }
     local a, b = [[{"a": "}\\\"["}]], '{"b": [{}, 1], "c": null}'

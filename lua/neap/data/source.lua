@@ -9,6 +9,9 @@ local source = {}
 
 local ELOOP, MOST_TEXT = 40, 2 ^ 24
 local FORMATS = { jsonl = "lines", ndjson = "lines", json = "json", parquet = "parquet" }
+local MEDIA = " png jpg jpeg gif webp bmp tif tiff ico heic svg mp3 wav flac ogg mp4 mov webm "
+local LITTER = { ["thumbs.db"] = true, ["desktop.ini"] = true }
+local PAPERS = { "^readme", "^licen[cs]e", "^citation" }
 
 ---@class neap.SourceFile: neap.Status
 ---@field path string
@@ -54,6 +57,20 @@ local function walk(caller, folder, files, is_seen)
   end
 end
 
+---@param file neap.SourceFile
+---@param has_records boolean whether its folder is a data set, which may describe itself
+---@return boolean
+local function is_data(file, has_records)
+  local name = file.path:match("[^/]*$"):lower()
+  if LITTER[name] or MEDIA:find(" " .. (name:match "%.(%w+)$" or "") .. " ", 1, true) then
+    return false
+  end
+  for _, pattern in ipairs(has_records and file.format == "text" and PAPERS or {}) do
+    if name:find(pattern .. "%f[^%w_-]") then return false end
+  end
+  return not name:find "^dataset_infos?%.json$"
+end
+
 ---@param caller string the public function at work
 ---@param path string
 ---@return neap.SourceFile[] files in the order of their names
@@ -62,9 +79,16 @@ function source.files(caller, path)
   local status, number = disk.status(path)
   if not status then return check.fail(caller, "%s: %s", path, system.explain(assert(number))) end
   if status.kind ~= "folder" then return { describe(path, status) } end
-  local files = {}
-  walk(caller, (path:gsub("/*$", "/", 1)), files, {})
-  if #files == 0 then check.fail(caller, "%s is an empty folder, hidden files aside", path) end
+  local found, files, has_records = {}, {}, false
+  walk(caller, (path:gsub("/*$", "/", 1)), found, {})
+  if #found == 0 then check.fail(caller, "%s is an empty folder, hidden files aside", path) end
+  for _, file in ipairs(found) do
+    has_records = has_records or file.format ~= "text"
+  end
+  for _, file in ipairs(found) do
+    files[#files + 1] = is_data(file, has_records) and file or nil
+  end
+  if #files == 0 then check.fail(caller, "%s has no text or records", path) end
   return files
 end
 
