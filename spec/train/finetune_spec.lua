@@ -291,6 +291,32 @@ on_devices("fine-tuning", function(device)
     expect.error(function() run "q_proj" end, "model_weights")
   end)
 
+  it("reads ShareGPT's and Alpaca's rows as the chats that they are", function()
+    local function loss_of(record) return select(2, tune({ record }, { steps = 1 })).validation.loss end
+    local ask = "the\n\nfox"
+    local expected =
+      loss_of { messages = { said("system", "dog"), said("user", ask), said("assistant", "quick") } }
+    for _, record in ipairs {
+      { system = "dog", instruction = "the", input = "fox", output = "quick", text = "over" },
+      {
+        system = "dog",
+        conversations = { { from = "human", value = ask }, { from = "gpt", value = "quick" } },
+      },
+      {
+        messages = {
+          said("System", "dog"),
+          said("user", { { type = "text", text = ask } }),
+          said("Assistant", "quick"),
+        },
+      },
+    } do
+      assert.equal(expected, loss_of(record))
+    end
+    expect.error(function() loss_of { prompt = "a", completion = "b", label = false } end, "label")
+    local unwanted = { role = "assistant", content = "b", weight = 0 }
+    expect.error(function() loss_of { messages = { said("user", "a"), unwanted } } end, "weight")
+  end)
+
   it("names a bad row before it trains, and counts those that are too long", function()
     for _, case in ipairs {
       { reply, { prompt = "a" }, "completion must be" },

@@ -1,5 +1,6 @@
 -- Reads the records of each objective. These raise bare messages, to which the caller adds the place.
 local check = require "neap.base.check"
+local dialects = require "neap.train.tuning.dialects"
 
 local records = {}
 
@@ -25,16 +26,21 @@ local function messages_in(record, field, role)
     local wanted = role and "a string or a list of messages" or "a list of messages"
     refuse("%s must be %s, not %s", field, wanted, check.describe(value))
   end
-  for i, message in ipairs(value) do
+  local messages = {}
+  for i, given in ipairs(value) do
+    local message = dialects.message(given)
     local content = type(message) == "table" and (message.content or message.tool_calls)
     if
       not (type(content) == "string" or type(content) == "table")
       or type(message.role) ~= "string"
     then
       refuse("message %d of %s needs a role and a content, both strings", i, field)
+    elseif message.weight == 0 and message.role == "assistant" then
+      refuse("message %d of %s has a weight of 0, but every reply is learnt", i, field)
     end
+    messages[i] = message
   end
-  return value
+  return messages
 end
 
 ---@param speech neap.Speech
@@ -65,6 +71,7 @@ end
 ---@type neap.ReadRecord
 function records.supervised(tuning, record, add)
   local speech, column = tuning.speech, tuning.options.column
+  record = column and record or dialects.record(record)
   if column or not (record.messages or record.prompt or record.completion) then
     local text = record[column or "text"]
     if type(text) ~= "string" then
@@ -75,6 +82,8 @@ function records.supervised(tuning, record, add)
     speech:text(text, tuning.window, function(sequence) add { sequence } end)
   elseif record.messages then
     add { joined(speech, {}, messages_in(record, "messages"), record, "messages") }
+  elseif record.label == false then
+    refuse "its label is false, but every completion is learnt; leave such rows out"
   else
     local prompt = messages_in(record, "prompt", "user")
     local completion = messages_in(record, "completion", "assistant")
