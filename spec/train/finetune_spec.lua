@@ -294,8 +294,9 @@ on_devices("fine-tuning", function(device)
   it("reads ShareGPT's and Alpaca's rows as the chats that they are", function()
     local function loss_of(record) return select(2, tune({ record }, { steps = 1 })).validation.loss end
     local ask = "the\n\nfox"
-    local expected =
-      loss_of { messages = { said("system", "dog"), said("user", ask), said("assistant", "quick") } }
+    local expected = loss_of {
+      messages = { said("system", "dog"), said("user", ask), said("assistant", "quick") },
+    }
     for _, record in ipairs {
       { system = "dog", instruction = "the", input = "fox", output = "quick", text = "over" },
       {
@@ -322,7 +323,7 @@ on_devices("fine-tuning", function(device)
       { reply, { prompt = "a" }, "completion must be" },
       { reply, { question = "a" }, "its fields are question" },
       { chat, { messages = { said("user", "a") } }, "no message with the role assistant" },
-      { chat, { messages = { { from = "human", value = "a" } } }, "needs a role and a content" },
+      { chat, { messages = { { who = "human", value = "a" } } }, "needs a role and a content" },
       { pair, { prompt = "a", chosen = "b", rejected = 3 }, "rejected must be" },
     } do
       local list = records(12, case[1])

@@ -2,9 +2,8 @@
 local check = require "neap.base.check"
 local checkpoint = require "neap.io.checkpoint"
 local disk = require "neap.io.disk"
-local distributed = require "neap.distributed"
 local file = require "neap.io.file"
-local lockstep = require "neap.distributed.lockstep"
+local ranks = require "neap.distributed.job"
 local system = require "neap.base.system"
 
 ---@class neap.Workspace
@@ -73,12 +72,12 @@ end
 ---@return any ...
 return function(out, source, job)
   if type(source) == "string" and file.exists(source .. "/") then check_outside(out, source) end
-  distributed.size() -- joins the ranks
   local places, lock, is_taken = open(out), nil, nil
-  lockstep.on_first("train", function()
+  if ranks.join().rank == 1 then
     lock, is_taken = disk.lock(places.model .. "training", true)
-    if is_taken then check.fail("train", "another run is writing to %s", out) end
-  end)
+  end
+  if ranks.size > 1 then is_taken = ranks.most({ is_taken and 1 or 0 })[1] == 1 end
+  if is_taken then check.fail("train", "another run is writing to %s", out) end
   local function finish(...)
     if lock then lock:close() end
     return check.conclude(...)

@@ -18,6 +18,7 @@ Tunes a model, and writes a folder that neap generate and Transformers or PEFT l
 and stops, and the same command goes on from there. The records decide what is learnt:
 
   {"messages": [{"role": ..., "content": ...}, ...]}   the assistant's replies
+  {"conversations": ...} or {"instruction": ..., ...}  the same, as ShareGPT and Alpaca have them
   {"prompt": ..., "completion": ...}                   the completion
   {"text": ...}, or a text file                        all of it
   {"prompt": ..., "chosen": ..., "rejected": ...}      the preference, by DPO
