@@ -28,15 +28,16 @@ end
 ---@param source string
 local function check_outside(out, source)
   local inner, outer = real_folder(out), real_folder(source)
-  if out ~= "" and inner:sub(1, #outer) == outer and not inner:find("/%.", #outer) then
+  if inner:sub(1, #outer) == outer and not inner:find("/%.", #outer) then
     check.fail("train", "%s is inside the data, %s; give a folder outside it", out, source)
   end
 end
 
 ---Makes the folder, or opens it for resuming. One that holds somebody else's model is refused.
 ---@param out string
+---@param source string|table of the data
 ---@return neap.Workspace
-local function open(out)
+local function open(out, source)
   if out == "" then check.fail("train", "the output folder's name is empty") end
   local top = out:gsub("/*$", "/", 1)
   local own = top .. "training/"
@@ -44,6 +45,7 @@ local function open(out)
   if file.exists((top:gsub("/$", ""))) and not file.exists(top) then
     check.fail("train", "%s is a file, not a folder", out)
   end
+  if type(source) == "string" and file.exists(source .. "/") then check_outside(out, source) end
   for _, name in ipairs {
     "config.json",
     "adapter_config.json",
@@ -71,8 +73,7 @@ end
 ---@param job fun(places: neap.Workspace): ...
 ---@return any ...
 return function(out, source, job)
-  if type(source) == "string" and file.exists(source .. "/") then check_outside(out, source) end
-  local places, lock, is_taken = open(out), nil, nil
+  local places, lock, is_taken = open(out, source), nil, nil
   if ranks.join().rank == 1 then
     lock, is_taken = disk.lock(places.model .. "training", true)
   end
