@@ -318,6 +318,24 @@ on_devices("fine-tuning", function(device)
     expect.error(function() loss_of { messages = { said("user", "a"), unwanted } } end, "weight")
   end)
 
+  it("says when it takes a file of rows for plain text", function()
+    local function note_on(name, text)
+      local first
+      pcall(neap.train.finetune, {
+        model = folder .. "base",
+        data = files.write(folder .. name, text),
+        on_event = function(event)
+          first = event.kind == "note" and event.text
+          error "enough"
+        end,
+      })
+      return first
+    end
+    assert.matches("as plain text", note_on("a.jsonl.txt", json.encode(reply("a", "b"))))
+    assert.matches("as plain text", note_on("a.CSV", "prompt,completion\na,b"))
+    assert.is_false(note_on("a.txt", "the fox"))
+  end)
+
   it("names a bad row before it trains, and counts those that are too long", function()
     for _, case in ipairs {
       { reply, { prompt = "a" }, "completion must be" },

@@ -78,14 +78,30 @@ function Dataset:add(tuning, example, place)
   self.longest = math.max(self.longest, Store.length_of(example) + reply)
 end
 
+---@param record table
+---@param place string
+---@return string? note if it is a file of rows that is being read as plain text
+local function misreading(record, place)
+  local path = place:match "^(.*):1$"
+  local name = path and path:lower():gsub("%.gz$", "")
+  if not name or type(record.text) ~= "string" or name:find "jsonl?$" or name:find "%.parquet$" then
+    return nil
+  elseif name:find "%.[ct]sv$" or record.text:find '^%s*%[?%s*{%s*"[%w_]+"%s*:' then
+    local note = "%s is learnt as plain text; for its rows, give JSON Lines in a .jsonl file"
+    return note:format(path)
+  end
+end
+
 ---@param tuning neap.Tuning
 ---@param beside string? see `Store.new`
 ---@return neap.Dataset
 function Dataset.read(tuning, beside)
   local self = setmetatable({ store = Store.new(beside), longest = 0, skipped = 0 }, Dataset)
-  local options, index, told_at = tuning.options, 0, core.clock()
+  local options, index, told_at, has_warned = tuning.options, 0, core.clock(), nil
   for record, place in tuning.records do
-    index = index + 1
+    local note = not has_warned and misreading(record, place)
+    if note then tuning.say(note) end
+    index, has_warned = index + 1, has_warned or note
     local ok, problem = pcall(tuning.objective.read, tuning, record, function(example)
       if options.reward then
         example.note, example.place =
