@@ -42,13 +42,15 @@ INLINE void decode(WeightTypeId id, const uint8_t *span, int64_t count, float *c
                    float *minimums) {
   const WeightType *type = &weight_types[id];
   bool is_long = type->values == LONGEST_BLOCK;
+  int values = span_values(id), groups = values / type->group,
+      long_count = is_long ? 2 * groups : 0;
   Padded padded;
-  for (int64_t done = 0; done < count; done += span_values(id), span += span_bytes(id)) {
-    if (span_values(id) > type->values && count - done < span_values(id)) {
+  for (int64_t done = 0; done < count; done += values, span += span_bytes(id)) {
+    if (values > type->values && count - done < values) {
       span = pad_block(id, span, &padded);
     }
 #pragma GCC unroll 16
-    for (int first = 0; first < span_values(id); first += VECTOR_BYTES) {
+    for (int first = 0; first < values; first += VECTOR_BYTES) {
       *(Bytes *)((char *)chunk + done + first) = decode_bytes(id, span, first);
     }
     float factors[2 * MOST_GROUPS];
@@ -57,13 +59,13 @@ INLINE void decode(WeightTypeId id, const uint8_t *span, int64_t count, float *c
       *(Vector *)(factors + LANES) = minimum_factor(id) * short_minimums(id, span);
     }
 #pragma GCC unroll 8
-    for (int at = 0; at < is_long * 2 * LONGEST_BLOCK / type->group; at += LANES) {
+    for (int at = 0; at < long_count; at += LANES) {
       Vector signs = shuffle(splat(1), splat(minimum_factor(id)), (lane_numbers() & 1) * LANES);
       *(Vector *)(factors + at) = long_factors(id, span, at) * signs;
     }
     __asm__("" : "+m"(factors));  // lanes are cheaper to take from memory
 #pragma GCC unroll 16
-    for (int g = 0; g < span_values(id) / type->group; g++, scales += PANEL, minimums += PANEL) {
+    for (int g = 0; g < groups; g++, scales += PANEL, minimums += PANEL) {
       *scales = factors[is_long ? 2 * g : 8 * g];
       *minimums = factors[is_long ? 2 * g + 1 : 8 * g + LANES];
     }
@@ -80,7 +82,6 @@ static void read_chunk(const Window *window, Panel *panel, int64_t column, int64
       part->data + row * part->row_bytes + (window->at + done) / type->values * type->bytes;
   float *chunk = panel->chunks[column % LANES];
   int64_t group = type->group ? done / type->group : 0, bytes = count / type->values * type->bytes;
-  prefetch((const char *)from + LANES * part->row_bytes, bytes);
 #define DECODE(name, ...)                                                  \
   case TYPE_##name:                                                        \
     decode(TYPE_##name, from, count, chunk, &panel->scales[group][column], \
@@ -92,7 +93,8 @@ static void read_chunk(const Window *window, Panel *panel, int64_t column, int64
   }
   if (takes_pairs(window)) {
     chunk[(count - 1) / 2] = 0;
-    memcpy(chunk, from, (size_t)bytes);
+    if (bytes == sizeof(float[CHUNK])) memcpy(chunk, from, sizeof(float[CHUNK]));  // inline
+    if (bytes != sizeof(float[CHUNK])) memcpy(chunk, from, (size_t)bytes);
   } else {
     int64_t i = 0;
     for (; type->dtype == FLOAT16 && i + LANES <= count; i += LANES) {
@@ -140,8 +142,9 @@ INLINE void multiply_blocks(int group, bool wide, const Window *window, const Pa
   for (int64_t g = 0; g < window->count / group; g++) {
     Mask dots[STRIP][VECTORS];
     EACH_SUM dots[i][j] = (Mask){0};
+    int64_t past = (g + 1) * (group / 4);
 #pragma GCC unroll 1
-    for (int64_t word = g * (group / 4); word < (g + 1) * (group / 4); word++) {
+    for (int64_t word = past - group / 4; word < past; word++) {
       EACH_SUM {
         Bytes x = splat_word((const Word *)rows[i] + window->at / 4 + word);
         dots[i][j] =
@@ -194,22 +197,48 @@ static void multiply_strip(const Window *window, const Panel *panel, int64_t top
   }
 }
 
+// Asks for the rows of the next panel, which are read long after: a share for each strip.
+static void fetch_next(const Window *window, int64_t strip, int64_t strips) {
+  const Part *part = window->part;
+  int64_t first = window->left + PANEL;
+  if (part->row_bytes > 4 * window->linear->k) return;  // a view of a wider matrix
+  int64_t lines = smaller(PANEL, part->rows - first) * part->row_bytes / 64;
+  for (int64_t line = lines * strip / strips; line < lines * (strip + 1) / strips; line++) {
+    __builtin_prefetch(part->data + first * part->row_bytes + line * 64, 0, 2);
+  }
+}
+
+static void store_row(const Array *out, int64_t place, const float *sums, int64_t width) {
+  if (out->dtype == FLOAT32 && width == PANEL) {
+    memcpy(element_at(out, place), sums, sizeof(float[PANEL]));
+  } else {
+    span_store(out, place, sums, width);
+  }
+}
+
 static void multiply_band(Window window, Panel *panel, int64_t top, int64_t height) {
   const Linear *linear = window.linear;
+  const Array *out = linear->out;
   int64_t first = window.part->first + window.left, depth = DEPTH * values_a_word(&window);
-  int64_t width = smaller(PANEL, window.part->rows - window.left);
+  int64_t width = smaller(PANEL, window.part->rows - window.left), strips = ceil_div(height, STRIP);
   float bias[PANEL] = {0};
   if (linear->bias) tile_read(bias, element_at(linear->bias, first), linear->bias->dtype, 1, width);
-  for (int64_t i = 0; i < round_up(height, STRIP); i++) memcpy(panel->sums[i], bias, sizeof bias);
   for (window.at = 0; window.at < linear->k; window.at += depth) {
     window.count = smaller(depth, linear->k - window.at);
+    bool is_first = window.at == 0, is_last = window.at + depth >= linear->k;
     pack(&window, panel);
-    for (int64_t i = 0; i < height; i += STRIP) {
-      multiply_strip(&window, panel, top + i, panel->sums[i]);
-      if (window.at + depth < linear->k) continue;
-      for (int64_t row = i; row < smaller(i + STRIP, height); row++) {
-        span_store(linear->out, (top + row) * linear->n + first, panel->sums[row], width);
+    for (int64_t strip = 0; strip < strips; strip++) {
+      int64_t row = top + strip * STRIP, rows = is_last ? smaller(STRIP, top + height - row) : 0;
+      float(*sums)[PANEL] = panel->sums + (is_first && is_last ? 0 : strip * STRIP);
+      for (int64_t i = 0; i < STRIP && is_first; i++) memcpy(sums[i], bias, sizeof bias);
+      for (int64_t i = 0; i < rows; i++) {
+        prefetch(element_at(out, (row + i) * linear->n + first),
+                 (int64_t)PANEL * dtype_size(out->dtype));
       }
+      if (is_last) fetch_next(&window, strip, strips);
+      multiply_strip(&window, panel, row, sums[0]);
+      for (int64_t i = 0; i < rows; i++)
+        store_row(out, (row + i) * linear->n + first, sums[i], width);
     }
   }
 }

@@ -14,6 +14,12 @@
 
 #define OF_ISA(name) JOIN(name, ISA)
 
+// A copy for each type takes long to compile, and is worth it only where speed counts.
+#if !defined(__OPTIMIZE__) || defined(__SANITIZE_ADDRESS__)
+#undef INLINE
+#define INLINE static inline
+#endif
+
 typedef uint8_t Bytes __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
 typedef uint32_t Words __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint8_t Sixteen __attribute__((vector_size(16), aligned(1), may_alias));
@@ -109,6 +115,17 @@ INLINE Vector widen(Sixteen bytes, int first) {
   Mask wide = (((Mask)bytes)[first / 4] + (Mask){0}) << (Mask){24, 16, 8, 0} >> 24;
 #endif
   return __builtin_convertvector(wide, Vector);
+}
+
+INLINE void store_low_bytes(uint8_t *out, Mask words) {
+#if defined(__AVX512F__)
+  _mm_storeu_epi8(out, _mm512_cvtepi32_epi8((__m512i)words));
+#elif defined(__AVX2__)
+  Mask low = (Mask)_mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0c080400));
+  ((Word *)out)[0] = (uint32_t)low[0], ((Word *)out)[1] = (uint32_t)low[4];
+#else
+  for (int lane = 0; lane < LANES; lane++) out[lane] = (uint8_t)words[lane];
+#endif
 }
 
 INLINE Sixteen pick_bytes(Sixteen bytes, Sixteen places) {
