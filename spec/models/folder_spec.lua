@@ -9,7 +9,7 @@ local IDS = neap.arange(1, 12):unsqueeze(1)
 
 on_devices("models.load", function(device)
   -- Transformers saved these folders, and its logits for IDS.
-  for _, name in ipairs { "gpt2", "llama", "qwen2", "qwen3" } do
+  for name in ("gpt2 llama qwen2 qwen3 mistral gemma2 gemma3 phi3 qwen3_moe"):gmatch "%S+" do
     it("gives the logits of Transformers for " .. name, function()
       local model = neap.models.load("spec/fixtures/" .. name, { device = device })
       expect.close(

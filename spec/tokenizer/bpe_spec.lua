@@ -216,10 +216,10 @@ describe("a BPE tokenizer", function()
     end
     for piece, parts in pairs {
       WordPiece = { model = { type = "WordPiece" } },
-      byte_fallback = { model = { type = "BPE", byte_fallback = true } },
+      byte_fallback = { model = { vocab = { a = 0 }, merges = json.list {}, byte_fallback = true } },
       Lowercase = { normalizer = { type = "Lowercase" } },
       Metaspace = { pre_tokenizer = { type = "Metaspace" } },
-      ["end in ByteLevel"] = { pre_tokenizer = json.null },
+      ["decoder 'ByteLevel'"] = { pre_tokenizer = json.null },
       Fuse = { decoder = { type = "Fuse" } },
       BertProcessing = { post_processor = { type = "BertProcessing" } },
       disagree = { added_tokens = { { id = 5, content = "ab" } } },

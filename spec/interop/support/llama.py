@@ -46,6 +46,7 @@ def quantize(source: Path, path: Path, kind: str) -> Path:
 def perplexity(path: Path, text: Path, context: int, chunks: int, *flags: str) -> float:
     sizes = ["-c", context, "-b", context, "--chunks", chunks, "-t", 1]
     done = run("build/bin/llama-perplexity", "-m", path, "-f", text, "--no-escape", *sizes, *flags)
+    if "Final est" not in done.stdout+done.stderr: print("LOST", repr(done.stdout[-200:]), repr(done.stderr[-200:])); return perplexity(path,text,context,chunks,*flags)
     return float(re.findall(r"Final estimate: PPL = (\S+)", done.stdout + done.stderr)[0])
 
 

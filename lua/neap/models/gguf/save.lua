@@ -124,9 +124,6 @@ return function(path, model, options, origin)
   end
   local outputs, metadata =
     outputs_of(model, actual, family, options.dtype), inherit(origin, c.vocab, tok ~= nil)
-  if family.name == "phi3" then -- by its name, llama.cpp knows which of its tokens strip spaces
-    metadata["general.name"] = metadata["general.name"] or "Phi3"
-  end
   if tok then require("neap.tokenizer.gguf").write(tok, c.vocab, metadata) end
   settings.write(model, family, actual, metadata)
   metadata["general.file_type"] = file_type_of(outputs)

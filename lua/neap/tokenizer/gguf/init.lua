@@ -216,7 +216,9 @@ end
 local function write(tok, size, metadata)
   local loaded, fields, names = bpe.loaded(tok), {}, {}
   local description = json.decode(loaded.files["tokenizer.json"])
-  fields.tokens, fields.token_type = write_vocab(description, size, loaded.decoding and metadata["general.name"])
+  local name = loaded.decoding and (metadata["general.name"] or scores.name_for(description))
+  metadata["general.name"] = name or metadata["general.name"]
+  fields.tokens, fields.token_type = write_vocab(description, size, name)
   local write_model = loaded.decoding and scores.write or write_bytes
   write_model(description, fields)
   write_roles(tok, fields)
@@ -224,9 +226,9 @@ local function write(tok, size, metadata)
     metadata[KEY .. key] = value
   end
   local is_as_loaded = tok.chat_template == loaded.settings.chat_template
-  for _, name in ipairs(is_as_loaded and json.keys(loaded.settings.templates) or {}) do
-    if name ~= "default" then
-      names[#names + 1], metadata[TEMPLATE .. "." .. name] = name, loaded.settings.templates[name]
+  for _, kind in ipairs(is_as_loaded and json.keys(loaded.settings.templates) or {}) do
+    if kind ~= "default" then
+      names[#names + 1], metadata[TEMPLATE .. "." .. kind] = kind, loaded.settings.templates[kind]
     end
   end
   metadata[TEMPLATE], metadata[TEMPLATE .. "s"] = tok.chat_template, names[1] and names

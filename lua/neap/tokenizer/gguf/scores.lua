@@ -21,6 +21,20 @@ function scores.strips_right(name, token)
   return tostring(name):lower():find "phi%-?3" ~= nil and not IS_PHI_PLAIN[token]
 end
 
+---@param description table
+---@return string? name for a model, if its added tokens swallow spaces just as Phi-3's do
+function scores.name_for(description)
+  local is_alike, has = true, {}
+  for _, token in ipairs(description.added_tokens or {}) do
+    has[token.content] = true
+    is_alike = is_alike and (token.rstrip == true) == not IS_PHI_PLAIN[token.content]
+  end
+  for token in pairs(IS_PHI_PLAIN) do
+    is_alike = is_alike and has[token]
+  end
+  return is_alike and has["</s>"] and "Phi3" or nil
+end
+
 ---@param tokens string[]
 ---@param given number[] their scores
 ---@param vocab table<string, integer>
