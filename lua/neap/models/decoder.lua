@@ -52,7 +52,12 @@ function Decoder.take(model, job)
     device = parts.device(model),
   }
   local key = ("%s %d %d %s %s"):format(
-    tostring((select(2, core.modes()))), batch.rows, batch.capacity, batch.is_ragged, batch.device)
+    tostring((select(2, core.modes()))),
+    batch.rows,
+    batch.capacity,
+    batch.is_ragged,
+    batch.device
+  )
   if last and last.key == key then return last end
   if last then last.cache:free() end
   local cache = Cache.new(model, batch)
@@ -63,7 +68,9 @@ function Decoder.take(model, job)
     cache = cache,
     passes_trial = probe.new(model),
     step = compiling.compile(function(ids) return cache:advance(ids) end),
-    greedy_step = compiling.compile(function(ids) return cache:advance(ids):argmax(-1):unsqueeze(-1) end),
+    greedy_step = compiling.compile(
+      function(ids) return cache:advance(ids):argmax(-1):unsqueeze(-1) end
+    ),
   }, Decoder)
 end
 
@@ -136,7 +143,9 @@ function Decoder:start(job, modules)
   for _, ids in ipairs(switch and job.prompts or {}) do
     crosses = crosses or #ids <= switch and job.longest + job.count - 1 > switch
   end
-  if crosses and job.is_ragged or not self:can_cache(job, modules) then return self:start_plain(job) end
+  if crosses and job.is_ragged or not self:can_cache(job, modules) then
+    return self:start_plain(job)
+  end
   local step = crosses and self:switching_step(job, switch --[[@as integer]]) or self.step
   return self.cache:start(job.prompts, job.longest), step
 end

@@ -32,6 +32,7 @@ local read_options = Sequence.reader("generate", {
 ---@field read integer how many of them went through the model
 ---@field reused integer how many were in the cache
 ---@field told integer tokens that `on_token` has had
+---@field raised any the model's error, if that ended it
 ---@field has_started boolean?
 ---@field finish_reason string?
 local Request = {}
@@ -64,7 +65,7 @@ function Engine.new(model, given)
   local reader = Reader.new(model, settings.capacity, settings.cache)
   reader:prepare()
   local self = Engine.over(reader, settings.rows, settings.chunk)
-  self.context = math.min(parts.paged_context(model) or math.huge, settings.capacity)
+  self.context = math.min(parts.context(model) or math.huge, settings.capacity)
   return self
 end
 
@@ -126,7 +127,8 @@ function Request:unread() return #self.ids - #self.history.ids end
 function Request:is_over()
   local sequence = self.sequence
   local reads_on = self.is_lent and sequence.count == 0 and not sequence.failure
-  return sequence.finish_reason ~= nil and not (reads_on and self.engine.reader.cache and self:unread() > 0)
+  return sequence.finish_reason ~= nil
+    and not (reads_on and self.engine.reader.cache and self:unread() > 0)
 end
 
 ---Runs the callbacks that are due. The engine is sound at each, which may raise, yield or call it.
@@ -135,7 +137,9 @@ function Engine:report()
     local sequence, on_token = request.sequence, request.sequence.options.on_token
     if request.told < #sequence.ids and not request.finish_reason then
       request.told = #sequence.ids
-      if on_token and on_token(sequence.ids[request.told], request) == false then sequence:finish() end
+      if on_token and on_token(sequence.ids[request.told], request) == false then
+        sequence:finish()
+      end
     end
     if not request.finish_reason and request:is_over() then request:close() end
   end
@@ -150,7 +154,7 @@ function Engine:admit()
   while self.waiting[1] and #self.running < self.rows do
     local request = self.waiting[1]
     request.history = pages:open()
-    pages:share(request.history, request.ids)
+    self.reader:seek(request.history, request.ids)
     owed = owed + pages:needed(request.history, request:unread() + 1)
     if self.running[1] and owed > pages.free then return request:give_back() end
     table.insert(self.running, table.remove(self.waiting, 1))
@@ -196,8 +200,10 @@ end
 function Engine:work(budget)
   local reader, batch = self.reader, {}
   for _, request in ipairs(self.running) do
-    local history, ids = request.history --[[@as neap.History]], request.ids
-    if budget > 0 then reader.pages:share(history, ids) end
+    local history, ids =
+      request.history, --[[@as neap.History]]
+      request.ids
+    reader:seek(history, ids)
     local first, unread = #history.ids + 1, request:unread()
     local count = request:is_over() and 0 or unread == 1 and 1 or math.min(unread, budget)
     if not reader.cache and count > 0 then
@@ -227,8 +233,10 @@ function Engine:step(chunk)
   for _, request in ipairs(self.running) do
     newest, request.has_started = not request.has_started and request.ids or newest, true
   end
-  local ok, problem = pcall(self.reader.run, self.reader, newest, self.work, self, chunk or self.chunk)
+  local ok, problem =
+    pcall(self.reader.run, self.reader, newest, self.work, self, chunk or self.chunk)
   for _, request in ipairs(ok and {} or self.running) do
+    request.raised = problem
     request.sequence:fail(tostring(problem))
   end
   self:report()

@@ -5,7 +5,8 @@ local SIZE = 32 -- tokens in a page; see src/ops/attention.h
 ---The tokens of one sequence that are in the cache.
 ---@class neap.History
 ---@field ids integer[]
----@field pages integer[] that hold them, in order
+---@field kind integer from 0; equal tokens give equal keys only within one
+---@field pages integer[] that hold them, in order. Those that they fill can all be found.
 
 ---@class neap.Pages
 ---@field count integer
@@ -39,7 +40,8 @@ end
 function Pages:set_free(page)
   local left = self.keys[page] and self.before[0] or 0
   local right = self.after[left]
-  self.after[left], self.before[right], self.before[page], self.after[page] = page, page, left, right
+  self.after[left], self.before[right], self.before[page], self.after[page] =
+    page, page, left, right
   self.free = self.free + 1
 end
 
@@ -85,14 +87,14 @@ end
 ---@param index integer of a page of them
 ---@return string
 function Pages:key(history, ids, index)
-  local previous = self.serials[history.pages[index - 1]] or 0
+  local previous = index == 1 and -history.kind or self.serials[history.pages[index - 1]]
   return ("%d:%s"):format(previous, table.concat(ids, " ", (index - 1) * SIZE + 1, index * SIZE))
 end
 
 ---@param from neap.History? whose tokens and pages it starts with
 ---@return neap.History
 function Pages:open(from)
-  local history = { ids = {}, pages = {} }
+  local history = { ids = {}, pages = {}, kind = from and from.kind or 0 }
   self.histories[history] = true
   if not from then return history end
   table.move(from.ids, 1, #from.ids, 1, history.ids)

@@ -84,11 +84,20 @@ end
 local function pick_within(logits, weights, bounds, sequences)
   local places = pick(weights, sequences)
   local pivots = logits:gather(2, places)
-  local is_earlier = neap.arange(1, logits:size(2), { device = logits.device }):lt(places)
-  local above = is_earlier:where(weights * logits:ge(pivots), weights * logits:gt(pivots))
+  local above = weights * logits:ge(pivots)
+  -- Most draws pass even with all their equals counted. For the rest, the later equals come out.
+  local at_most, is_sure = (above:sum(2, KEEP) - weights:gather(2, places)):totable(), true
+  for row, place in ipairs(places:totable()) do
+    if at_most[row][1] >= bounds[row] then
+      local later = { row, { place[1], -1 } }
+      above[later]:mul_(logits[later]:gt(pivots[row]))
+      is_sure = false
+    end
+  end
+  if is_sure then return places end
   local rows, their_bounds, theirs = {}, {}, {}
   for row, weight in ipairs(above:sum(2):totable()) do
-    if weight > 0 and weight >= bounds[row] then
+    if weight > 0 and math.min(weight, at_most[row][1]) >= bounds[row] then
       local at = #rows + 1
       rows[at], their_bounds[at], theirs[at] = row, bounds[row], sequences[row]
     end
@@ -188,7 +197,8 @@ local function choose(logits, sequences)
     end
   end
   for width, group in pairs(groups) do
-    local theirs, drawn = rows_of(logits, group.rows), nil
+    local theirs = rows_of(logits, group.rows)
+    local drawn
     if width == 1 then
       drawn = theirs:argmax(2)
     elseif width == vocab then
@@ -236,21 +246,24 @@ end
 ---@param logits Tensor [B, V], which stay as they are
 ---@return integer[] ids for the model to read next: 1 where none was drawn
 function sampler.draw(sequences, logits)
-  local mark, open, rows, ids = core.mark(), {}, {}, {}
+  local rows, ids = {}, {}
   for row, sequence in ipairs(sequences) do
-    ids[row] = 1
-    if not sequence.finish_reason then
-      open[#open + 1], rows[#open + 1] = sequence, row
-    end
+    ids[row], rows[#rows + 1] = 1, not sequence.finish_reason and row or nil
   end
-  if #open == 0 then return ids end
-  logits = rows_of(logits:detach(), rows):to(dtype.compute(logits.dtype))
-  local drawn = choose(constrain(logits, open), open)
-  local entries = score(logits, open, drawn)
-  core.keep(mark)
-  for i, id in pairs(drawn) do
-    ids[rows[i]] = id
-    open[i]:push(id, entries[i])
+  while #rows > 0 do
+    local mark, open, refused = core.mark(), {}, {}
+    for i, row in ipairs(rows) do
+      open[i] = sequences[row]
+    end
+    local theirs = rows_of(logits:detach(), rows):to(dtype.compute(logits.dtype))
+    local drawn = choose(constrain(theirs, open), open)
+    local entries = score(theirs, open, drawn)
+    core.keep(mark)
+    for i, row in ipairs(rows) do
+      ids[row] = drawn[i] or 1
+      refused[#refused + 1] = drawn[i] and open[i]:push(drawn[i], entries[i]) and row or nil
+    end
+    rows = refused
   end
   return ids
 end

@@ -73,12 +73,13 @@ end
 function Session:start(prompt, given)
   local reader = reader_of(self)
   local model, cached = reader.model, self.history.ids
-  local options, ids = read_options(model, given), prompting.read("session", model, prompt):totable()
+  local options, ids =
+    read_options(model, given), prompting.read("session", model, prompt):totable()
   if options.on_text and not options.tokenizer then
     check.fail("session", "on_text needs the option tokenizer")
   end
   local is_asked, on_token = given ~= nil and given.max_tokens ~= nil, options.on_token
-  local count = prompting.budget("session", parts.paged_context(model), #ids, options, is_asked)
+  local count = prompting.budget("session", parts.context(model), #ids, options, is_asked)
   local sequence, same = Sequence.new(options, ids, count), 0
   options.on_token = on_token and function(id) return on_token(id) end
   function options.on_finish() tell_text(sequence) end
@@ -90,7 +91,7 @@ function Session:start(prompt, given)
   self.held, self.read, self.request = ids, 0, self.engine:enqueue(ids, sequence, self.history)
 end
 
----Reads a slice of the prompt, or draws one token.
+---Reads a slice of the prompt, and draws one token if none of it is left.
 ---@param tokens integer? the most of the prompt
 ---@return boolean is_open whether the reply needs more steps
 function Session:step(tokens)
@@ -99,11 +100,9 @@ function Session:step(tokens)
   if tokens ~= nil then check.argument("session", "the slice", "size", tokens) end
   if not request or request.finish_reason then return false end
   self.engine:step(tokens)
-  if request.sequence.failure then
-    check.fail("session", "%s", request.sequence.failure)
-  elseif request == self.request then
-    self.read = request.read
-  end
+  if request.raised then error(request.raised, 0) end
+  if request.sequence.failure then check.fail("session", "%s", request.sequence.failure) end
+  self.read = self.request.read
   tell_text(request.sequence)
   return not self.request.finish_reason
 end
@@ -111,7 +110,9 @@ end
 ---@param request neap.Request
 ---@return Tensor ids
 ---@return table details
-local function results(request) return neap.tensor(request.sequence.ids, INT64), request.sequence:details() end
+local function results(request)
+  return neap.tensor(request.sequence.ids, INT64), request.sequence:details()
+end
 
 ---The last reply, as far as it has come.
 ---@return Tensor ids
@@ -172,7 +173,7 @@ local function session(model, given, ...)
     check.fail("session", "argument 2 is one too many")
   end
   local settings = read_settings(given)
-  local kind, context = tostring(settings.cache), parts.paged_context(model)
+  local kind, context = tostring(settings.cache), parts.context(model)
   readers[kind] = readers[kind] or setmetatable({}, { __mode = "kv" })
   local reserve = math.min(settings.reserve or 0, context or 2 ^ 24)
   local first = settings.reserve and reserve or math.min(FIRST_CAPACITY, context or math.huge)
