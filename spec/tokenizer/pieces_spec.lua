@@ -92,9 +92,10 @@ describe("a tokenizer of characters", function()
       files.with_folder(function(folder)
         local tok, text = load(description(parts)), ("ab b,a é\n"):rep(30000)
         files.write(folder .. "a.txt", text)
-        local corpus = neap.data.prepare(folder .. "a.txt", folder .. "out", { tokenizer = tok })
-        local _, ids = corpus:rows("training", 1, 1, 150000)
-        assert.is_true(tok:encode(text):narrow(1, 1, 150000):eq(ids):all():item())
+        neap.data.prepare(folder .. "a.txt", folder .. "out", { tokenizer = tok })
+        local wanted = tok:encode(text) - 1
+        local stored = files.read(folder .. "out/tokens.bin"):sub(3)
+        assert.is_true(wanted:to("int16"):to_bytes() == stored)
       end)
     end
   end)

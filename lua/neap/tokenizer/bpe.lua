@@ -234,6 +234,27 @@ function bpe.new(caller, place, files, read_model)
   return bpe.from_description(caller, place, description, files, read_model)
 end
 
+---Only saving needs the changed text of tokenizer.json, and a large one is slow to write.
+---@param files table<string, string>
+---@param tokens neap.AddedToken[]
+---@param pre_tokenizer any
+---@return table<string, string> files
+local function with_changes(files, tokens, pre_tokenizer)
+  local copy = {}
+  for name, text in pairs(files) do
+    copy[name] = name ~= "tokenizer.json" and text or nil
+  end
+  local function write(_, name)
+    if name ~= "tokenizer.json" then return nil end
+    local description = json.decode(files[name])
+    description.added_tokens, description.pre_tokenizer = tokens, pre_tokenizer
+    added.pin(description)
+    copy[name] = json.encode(description)
+    return copy[name]
+  end
+  return setmetatable(copy, { __index = write })
+end
+
 ---The same, with tokenizer.json already decoded.
 ---@param caller string
 ---@param place string
@@ -248,7 +269,7 @@ function bpe.from_description(caller, place, description, files, read_model)
     attempt(caller, folder, read_settings, description, loaded.size, files, read_model)
   if added.pin(description) or settings.is_changed then
     loaded = bpe.vocabulary(caller, folder, description) --[[@as neap.Loaded]]
-    files["tokenizer.json"] = json.encode(description)
+    files = with_changes(files, description.added_tokens, description.pre_tokenizer)
   end
   loaded.settings, loaded.files = settings, files
   local self = setmetatable({ size = loaded.size, chat_template = settings.chat_template }, BPE)

@@ -45,9 +45,11 @@ def quantize(source: Path, path: Path, kind: str) -> Path:
 
 def perplexity(path: Path, text: Path, context: int, chunks: int, *flags: str) -> float:
     sizes = ["-c", context, "-b", context, "--chunks", chunks, "-t", 1]
-    done = run("build/bin/llama-perplexity", "-m", path, "-f", text, "--no-escape", *sizes, *flags)
-    if "Final est" not in done.stdout+done.stderr: print("LOST", repr(done.stdout[-200:]), repr(done.stderr[-200:])); return perplexity(path,text,context,chunks,*flags)
-    return float(re.findall(r"Final estimate: PPL = (\S+)", done.stdout + done.stderr)[0])
+    for _ in range(8):  # on a busy machine, it may exit before its last lines are printed
+        done = run("build/bin/llama-perplexity", "-m", path, "-f", text, "--no-escape", *sizes, *flags)
+        if found := re.search(r"Final estimate: PPL = (\S+)", done.stdout + done.stderr):
+            return float(found[1])
+    raise AssertionError(done.stdout[-3000:] + done.stderr[-3000:])
 
 
 def greedy(path: Path, prompt: str, count: int) -> str:

@@ -49,6 +49,7 @@ local function folder_writer(given, device)
   local prompt, lead = prompt_of(given, model, tok)
   if #prompt == 0 then flags.quit "--prompt is empty" end
   local options, text_of = sampling_of(given, model), tok:stream()
+  if lead ~= "" then text_of(prompt) end -- the start of a text may lose its space
   options.max_tokens = given.tokens or math.max(1, math.min(200, model.config.context - #prompt))
   function options.on_token(id)
     show(lead .. text_of(id))
