@@ -42,7 +42,10 @@ for class, options in pairs(FAMILIES) do
       assert.same(wanted, greedy(model, prompts))
       assert.same(wanted, greedy(model, prompts))
       assert.same(wanted[2], greedy(model, { { 5 }, prompts[2] })[2])
-      assert.same({ unpack(wanted[1], 1, 9) }, model:session():generate(prompts[1], { max_tokens = 9 }):totable())
+      assert.same(
+        { unpack(wanted[1], 1, 9) },
+        model:session():generate(prompts[1], { max_tokens = 9 }):totable()
+      )
     end)
 
     it("gives a packed sequence the log-probabilities that it has alone", function()
@@ -109,7 +112,12 @@ describe("what a format cannot hold", function()
     { "gemma3", "use_bidirectional_attention", true },
     { "gemma3", "attn_logit_softcapping", 50 },
     { "mistral", "rope_scaling", { rope_type = "yarn" } },
-    { "phi3", "rope_scaling", { type = "longrope", short_factor = { 1 }, long_factor = { 1 } }, "short_factor" },
+    {
+      "phi3",
+      "rope_scaling",
+      { type = "longrope", short_factor = { 1 }, long_factor = { 1 } },
+      "short_factor",
+    },
     { "qwen3_moe", "use_sliding_window", true },
     { "qwen3_moe", "num_local_experts", 2 ^ 30, "experts" },
   } do
@@ -128,7 +136,10 @@ describe("what a format cannot hold", function()
   it("is refused on saving", function()
     files.with_folder(function(folder)
       local function refuses(name, class, options, words)
-        expect.error(function() neap.models.save(folder .. name, small_model(class, options)) end, words)
+        expect.error(
+          function() neap.models.save(folder .. name, small_model(class, options)) end,
+          words
+        )
       end
       refuses("", "Gemma2", { scale = 0.3 }, "scale")
       refuses("a.gguf", "Gemma2", { scale = 0.5 }, "scale")

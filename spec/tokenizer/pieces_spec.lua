@@ -5,7 +5,8 @@ local neap = require "neap"
 local process = require "spec.support.process"
 
 local MARKS = { type = "Replace", pattern = { String = " " }, content = "▁" }
-local PREFIXED = { type = "Sequence", normalizers = { { type = "Prepend", prepend = "▁" }, MARKS } }
+local PREFIXED =
+  { type = "Sequence", normalizers = { { type = "Prepend", prepend = "▁" }, MARKS } }
 
 local function metaspace(scheme)
   return { type = "Metaspace", replacement = "▁", prepend_scheme = scheme, split = false }
@@ -24,16 +25,24 @@ local function description(parts)
   end
   local merges = { { "▁", "a" }, { "a", "b" }, { "b", "▁" }, { "▁a", "b" } }
   parts.added_tokens = { { id = 1, content = "</s>", special = true } }
-  parts.model = { type = "BPE", vocab = vocab, merges = merges, unk_token = "<unk>", fuse_unk = true, byte_fallback = true }
-  parts.decoder = parts.decoder or {
-    type = "Sequence",
-    decoders = {
-      { type = "Replace", pattern = { String = "▁" }, content = " " },
-      { type = "ByteFallback" },
-      { type = "Fuse" },
-      { type = "Strip", content = " ", start = 1, stop = 0 },
-    },
+  parts.model = {
+    type = "BPE",
+    vocab = vocab,
+    merges = merges,
+    unk_token = "<unk>",
+    fuse_unk = true,
+    byte_fallback = true,
   }
+  parts.decoder = parts.decoder
+    or {
+      type = "Sequence",
+      decoders = {
+        { type = "Replace", pattern = { String = "▁" }, content = " " },
+        { type = "ByteFallback" },
+        { type = "Fuse" },
+        { type = "Strip", content = " ", start = 1, stop = 0 },
+      },
+    }
   return parts
 end
 
@@ -102,7 +111,8 @@ describe("a tokenizer of characters", function()
 
   it("is saved beside a model, and in a GGUF file", function()
     local tok = load(description { normalizer = PREFIXED })
-    local model = neap.models.Llama { vocab = tok.size, context = 8, layers = 1, width = 8, heads = 2 }
+    local model =
+      neap.models.Llama { vocab = tok.size, context = 8, layers = 1, width = 8, heads = 2 }
     files.with_folder(function(folder)
       for _, path in ipairs { folder, folder .. "a.gguf" } do
         neap.models.save(path, model, { tokenizer = tok })

@@ -173,7 +173,8 @@ static Error end_run(size_t start, Bytes *out) {
 }
 
 // A model's vocabulary may be padded past its tokenizer's, so an id with no token gives nothing.
-static Error gather_bytes(const Bpe *bpe, const Array *ids, bool skips_special, bool is_whole, Bytes *out) {
+static Error gather_bytes(const Bpe *bpe, const Array *ids, bool skips_special, bool is_whole,
+                          Bytes *out) {
   bool ends_runs = is_whole && bpe->is_of_characters;
   size_t run = 0;
   for (int64_t i = 0; i < ids->shape[0]; i++) {
@@ -310,13 +311,23 @@ static int new_batch(lua_State *L) {
 }
 
 static const luaL_Reg methods[] = {
-    {"__gc", free_box},       {"add_token", add_token},
-    {"define", define},       {"add_merge", add_merge},
-    {"add_added", add_added}, {"add_stage", add_stage},
-    {"find", find},           {"bytes", bytes},
-    {"encode", encode},       {"decode", decode},
-    {"train", train},         {"find_cut", find_cut},
-    {"batch", new_batch}, {"add_edit", add_edit}, {"add_piece", add_piece}, {"use_characters", use_characters},     {NULL, NULL},
+    {"__gc", free_box},
+    {"add_token", add_token},
+    {"define", define},
+    {"add_merge", add_merge},
+    {"add_added", add_added},
+    {"add_stage", add_stage},
+    {"find", find},
+    {"bytes", bytes},
+    {"encode", encode},
+    {"decode", decode},
+    {"train", train},
+    {"find_cut", find_cut},
+    {"batch", new_batch},
+    {"add_edit", add_edit},
+    {"add_piece", add_piece},
+    {"use_characters", use_characters},
+    {NULL, NULL},
 };
 
 // new_bpe(normal_form?, takes_whole_words)

@@ -18,7 +18,8 @@ Error batch_add(Batch *batch, Span text, int32_t leader) {
 static Error encode_piece(Encoder *encoder, const Piece *piece, Ids *ids) {
   TRY(RESERVE(ids, piece->text.length / 4));
   if (piece->leader != ABSENT) PUSH(ids, piece->leader);
-  return encoder_run(encoder, piece->text, true, piece->leader == ABSENT ? AFTER_TEXT : AT_START, ids);
+  return encoder_run(encoder, piece->text, true, piece->leader == ABSENT ? AFTER_TEXT : AT_START,
+                     ids);
 }
 
 // What changes with every word is copied to the stack, where no other thread shares its cache line.

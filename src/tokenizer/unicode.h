@@ -16,7 +16,8 @@ size_t ascii_length(Span text);
 // How many bytes at the start of `text` are whole, well-formed characters.
 size_t utf8_valid_length(Span text);
 
-// Appends `text` with U+FFFD for each ill-formed sequence, or each byte of one. Unless `is_final`, it holds back an unfinished last character, and `*held` is the length of that.
+// Appends `text` with U+FFFD for each ill-formed sequence, or each byte of one. Unless `is_final`,
+// it holds back an unfinished last character, and `*held` is the length of that.
 Error utf8_repair(Span text, bool is_final, bool marks_bytes, Bytes *out, size_t *held);
 
 // The lengths of the white space at each end of well-formed text.

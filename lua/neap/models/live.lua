@@ -9,7 +9,21 @@ local rotary = require "neap.nn.rotary"
 local live = {}
 
 ---The fields that a layer's `forward` reads, other than its parts.
-local SETTINGS = { "heads", "kv_heads", "head_dim", "causal", "rope_base", "rope_scaling", "rope_dim", "window", "softcap", "scale", "eps", "top_k", "normalize" }
+local SETTINGS = {
+  "heads",
+  "kv_heads",
+  "head_dim",
+  "causal",
+  "rope_base",
+  "rope_scaling",
+  "rope_dim",
+  "window",
+  "softcap",
+  "scale",
+  "eps",
+  "top_k",
+  "normalize",
+}
 
 ---The fields that may hold a part of a model or of a layer of one.
 local PARTS = {}
@@ -111,7 +125,8 @@ local function options_of(model)
     layers = #model.blocks,
     heads = attention.heads,
     causal = attention.causal or false,
-    hidden = is_mixture and (model.config.hidden or 3 * width) or find(model, "blocks.1.mlp.down", "Linear").weight:size(2),
+    hidden = is_mixture and (model.config.hidden or 3 * width)
+      or find(model, "blocks.1.mlp.down", "Linear").weight:size(2),
     logit_softcap = parts.logit_cap(model),
     eps = find(model, "norm", norm).eps,
     tied = not model.head or find(model, "head", "Linear").weight == model.tokens.weight,
@@ -128,7 +143,8 @@ local function options_of(model)
   if class == "Phi3" then c.rope_dim = attention.rope_dim end
   if class == "Phi3" or class == "Mistral" then return class, c end
   local has_bias = find(model, "blocks.1.attention.qkv", "Linear").bias
-  return attention.q_norm and "Qwen3" or has_bias and "Qwen2" or c.window and "Mistral" or "Llama", c
+  return attention.q_norm and "Qwen3" or has_bias and "Qwen2" or c.window and "Mistral" or "Llama",
+    c
 end
 
 ---Raises unless a part has the layers, settings and shapes of one that the options make.

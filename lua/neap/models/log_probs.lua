@@ -18,7 +18,10 @@ local function from_hidden(model, x, targets)
   end
   local is_linear = module.bare_name(head) == "Linear"
   local is_per_token = module.is_module(head) and head.per_token == true
-  if parts.logit_cap(model) and (is_linear or not head) or is_per_token and not parts.has_hooks(head) then
+  if
+    parts.logit_cap(model) and (is_linear or not head)
+    or is_per_token and not parts.has_hooks(head)
+  then
     return log_probs.of_head(capped, model.config.vocab, x, targets)
   end
   if not head then return log_probs.of_linear(x, parts.tied_weight(model), nil, targets) end

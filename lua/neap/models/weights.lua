@@ -87,7 +87,10 @@ local function link_of_experts(number, kind, x)
   local link = { names = {}, rows = {}, experts = #x }
   for expert = 0, #x - 1 do
     for _, name in ipairs(EXPERT[kind]) do
-      table.insert(link.names, ("layers.%d.mlp.experts.%d.%s.weight"):format(number - 1, expert, name))
+      table.insert(
+        link.names,
+        ("layers.%d.mlp.experts.%d.%s.weight"):format(number - 1, expert, name)
+      )
       table.insert(link.rows, x:size(3) / #EXPERT[kind])
     end
   end
@@ -101,7 +104,9 @@ end
 local function link_of(model, name, x)
   local number, rest = name:match "^blocks%.(%d+)(%..*)$"
   local layer, kind = (number and "#" .. rest or name):match "^(.*)%.(%a+)$"
-  if layer == "#.mlp" then return link_of_experts(tonumber(number) --[[@as integer]], kind, x) end
+  if layer == "#.mlp" then
+    return link_of_experts(tonumber(number) --[[@as integer]], kind, x)
+  end
   local layers = names_of(model)[layer] --[[@as string[] ]]
   local link = { names = {}, rows = {} }
   link.is_transposed = model.positions ~= nil and number ~= nil and x.ndim == 2
@@ -145,7 +150,9 @@ function weights.tidy(tensors)
       or name:find "%.attn%.masked_bias$"
       or name:find "rotary_emb%.inv_freq$"
     local short = name:match "^transformer%.(.*)" or name:match "^model%.(.*)" or name
-    short = short:match "^language_model%.model%.(.*)" or short:match "^language_model%.(.*)" or short
+    short = short:match "^language_model%.model%.(.*)"
+      or short:match "^language_model%.(.*)"
+      or short
     if is_constant or short:find "^vision_tower%." or short:find "^multi_modal_projector%." then
       core.free(x)
     else

@@ -52,7 +52,9 @@ end
 ---@param decoder any
 local function check_byte_level(model, decoder)
   stages.check_decoder(decoder)
-  if model.byte_fallback == true then refuse "byte-level BPE with byte_fallback is not supported" end
+  if model.byte_fallback == true then
+    refuse "byte-level BPE with byte_fallback is not supported"
+  end
   for _, letter in ipairs(type(model.unk_token) == "string" and alphabet.letters or {}) do
     if not model.vocab[letter] then refuse "an unk_token for missing bytes is not supported" end
   end

@@ -43,10 +43,16 @@ function pieces.finish(encoder, model, is_used)
   local keeps_words = model.ignore_merges == true or is_used[vocab[unknown]]
   for byte = 0, model.byte_fallback == true and 255 or -1 do
     local id = vocab[("<0x%02X>"):format(byte)]
-    byte_ids[byte], count, keeps_words = id and id + 1, count + (id and 1 or 0), keeps_words or is_used[id]
+    byte_ids[byte], count, keeps_words =
+      id and id + 1, count + (id and 1 or 0), keeps_words or is_used[id]
   end
   keeps_words = keeps_words or not unknown and count < 256
-  encoder:use_characters(byte_ids, unknown and vocab[unknown] + 1, model.fuse_unk == true, keeps_words)
+  encoder:use_characters(
+    byte_ids,
+    unknown and vocab[unknown] + 1,
+    model.fuse_unk == true,
+    keeps_words
+  )
 end
 
 ---Makes what takes from the start of a text the space that encoding put there.

@@ -160,7 +160,9 @@ end
 ---@param edit string[]?
 ---@return boolean
 function stages.is_idle(step, edit)
-  local at_spaces = step.type == "Split" and json.is_object(step.pattern) and step.pattern.String == " "
+  local at_spaces = step.type == "Split"
+    and json.is_object(step.pattern)
+    and step.pattern.String == " "
   return at_spaces and step.invert ~= true and edit ~= nil and edit[1] == " " and edit[2] == MARK
 end
 

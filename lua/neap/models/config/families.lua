@@ -115,11 +115,16 @@ mixture.fields.expert_hidden = { "moe_intermediate_size", "size", 768 }
 mixture.fields.normalize = { "norm_topk_prob", "boolean", false }
 
 function mixture.read(path, published, options)
-  local step, is_dense = read(path, "decoder_sparse_step", "size", published.decoder_sparse_step or 1), {}
+  local step, is_dense =
+    read(path, "decoder_sparse_step", "size", published.decoder_sparse_step or 1), {}
   for _, i in ipairs(read(path, "mlp_only_layers", "shape", given(published.mlp_only_layers) or {})) do
     is_dense[i + 1] = true
   end
-  options.dense_layers = choose(path, options.layers, function(i) return is_dense[i] or i % step > 0 end)
+  options.dense_layers = choose(
+    path,
+    options.layers,
+    function(i) return is_dense[i] or i % step > 0 end
+  )
 end
 
 function mixture.write(c, published)
@@ -209,7 +214,9 @@ function gemma3.read(path, published, options)
     return { rope_parameters = own, rope_theta = base }
   end
   for key in pairs(all) do
-    if key ~= FULL and key ~= SLIDING then check_fixed(path, "rope_parameters." .. key, all[key], {}) end
+    if key ~= FULL and key ~= SLIDING then
+      check_fixed(path, "rope_parameters." .. key, all[key], {})
+    end
   end
   rope.read(path, settings_of(SLIDING, published.rope_local_base_freq), {}, options)
   options.local_rope_base = options.rope_base

@@ -32,7 +32,14 @@ local OUTDATED = [[
 ]]
 
 -- The options that follow from the others, or are off, when their field is null.
-local IS_OPTIONAL = { hidden = true, kv_heads = true, head_dim = true, window = true, softcap = true, logit_softcap = true }
+local IS_OPTIONAL = {
+  hidden = true,
+  kv_heads = true,
+  head_dim = true,
+  window = true,
+  softcap = true,
+  logit_softcap = true,
+}
 
 -- The families that Transformers has only with a width that divides among the heads.
 local NEEDS_EVEN_HEADS = { Llama = true, Gemma2 = true, Gemma3 = true }
@@ -48,7 +55,8 @@ local function read_attention(path, published, family, options)
   end
   for _, field in ipairs(WINDOWS) do
     local window = published[field]
-    local is_settled = field == "sliding_window" and (family.fields.window or family.class:find "^Qwen")
+    local is_settled = field == "sliding_window"
+      and (family.fields.window or family.class:find "^Qwen")
     if not is_settled and not (type(window) == "number" and window >= options.context) then
       check_fixed(path, field, window, {})
     end
@@ -100,7 +108,9 @@ function config.read(path, published)
   end
   if family.read then family.read(path, published, options) end
   read_attention(path, published, family, options)
-  if family.ropes and not options.rope_base then rope.read(path, published, family.ropes, options) end
+  if family.ropes and not options.rope_base then
+    rope.read(path, published, family.ropes, options)
+  end
   return family.class, options
 end
 
@@ -146,7 +156,11 @@ function config.write(model, published)
   end
   local family = FAMILIES[kind]
   if NEEDS_EVEN_HEADS[model.class] and c.width % c.heads ~= 0 then
-    check.fail("save", "Transformers has no %s whose width does not divide among its heads", model.class)
+    check.fail(
+      "save",
+      "Transformers has no %s whose width does not divide among its heads",
+      model.class
+    )
   elseif c.window and not c.causal then
     check.fail("save", "neap writes no %s that has a window and is not causal", model.class)
   end

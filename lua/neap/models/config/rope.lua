@@ -5,7 +5,8 @@ local fields = require "neap.models.config.fields"
 local json = require "neap.io.json"
 local rotary = require "neap.nn.rotary"
 
-local check_fixed, filled, given, read = fields.check_fixed, fields.filled, fields.given, fields.read
+local check_fixed, filled, given, read =
+  fields.check_fixed, fields.filled, fields.given, fields.read
 
 local rope = {}
 
@@ -80,7 +81,8 @@ end
 ---@return table
 local function write_longrope(c, published)
   local scaling = c.rope_scaling
-  local own = { type = "longrope", short_factor = scaling.factors, long_factor = scaling.long_factors }
+  local own =
+    { type = "longrope", short_factor = scaling.factors, long_factor = scaling.long_factors }
   local original, gain = scaling[ORIGINAL], scaling.attention_factor or 1
   if gain ~= usual_gain((c.context or PHI_CONTEXT) / original, original) then
     own.attention_factor = json.float(gain)

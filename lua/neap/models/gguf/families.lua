@@ -167,7 +167,9 @@ end
 function families.links(family, model, name, shape)
   local number, rest = name:match "^blocks%.(%d+)(%..*)$"
   local layer, kind = (number and "#" .. rest or name):match "^(.*)%.(%a+)$"
-  if layer == "#.mlp" then return links_of_experts(tonumber(number) --[[@as integer]], kind, shape) end
+  if layer == "#.mlp" then
+    return links_of_experts(tonumber(number) --[[@as integer]], kind, shape)
+  end
   local patterns, links, first = family.layers[layer], {}, 1
   local attention = #patterns == 3 and model.blocks[tonumber(number)].attention
   for i, pattern in ipairs(patterns) do
@@ -190,6 +192,8 @@ end
 ---@param name string in a model
 ---@param shape integer[]
 ---@return boolean
-function families.is_matrix(name, shape) return #shape == 2 and name ~= "positions.weight" and not name:find "%.router%." end
+function families.is_matrix(name, shape)
+  return #shape == 2 and name ~= "positions.weight" and not name:find "%.router%."
+end
 
 return families

@@ -5,7 +5,11 @@ local neap = require "neap.ops"
 local rotary = require "neap.nn.rotary"
 local types = require "neap.io.gguf.types"
 
-local rope = { FACTORS = "rope_freqs.weight", SHORT = "rope_factors_short.weight", LONG = "rope_factors_long.weight" }
+local rope = {
+  FACTORS = "rope_freqs.weight",
+  SHORT = "rope_factors_short.weight",
+  LONG = "rope_factors_long.weight",
+}
 
 local GAIN, ORIGINAL = ".rope.scaling.attn_factor", ".rope.scaling.original_context_length"
 
@@ -13,7 +17,8 @@ local GAIN, ORIGINAL = ".rope.scaling.attn_factor", ".rope.scaling.original_cont
 ---@param scaling table
 ---@return Tensor factors [D / 2] by which each pair is slowed
 local function factors_of(c, scaling)
-  local plain = { head_dim = c.rope_dim or c.head_dim or c.width / c.heads, rope_base = c.rope_base }
+  local plain =
+    { head_dim = c.rope_dim or c.head_dim or c.width / c.heads, rope_base = c.rope_base }
   local rates = rotary.rates(plain, "cpu")
   plain.rope_scaling = scaling
   return rates / rotary.rates(plain, "cpu")

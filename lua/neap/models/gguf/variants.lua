@@ -18,7 +18,10 @@ end
 
 variants.Mistral = {
   write = function(c)
-    need(not c.window or c.window >= c.context, "a Mistral's config.context to be within its window")
+    need(
+      not c.window or c.window >= c.context,
+      "a Mistral's config.context to be within its window"
+    )
   end,
 }
 
@@ -68,11 +71,15 @@ local function gemma(period, largest)
   end
   local function read(header, name, c)
     local is_third, prefix = name == "gemma3", name .. "."
-    local window = header:get(prefix .. WINDOW, is_third and "count" or "size", is_third and 0 or 4096)
+    local window =
+      header:get(prefix .. WINDOW, is_third and "count" or "size", is_third and 0 or 4096)
     c.scale, c.window = scale_of(c), window > 0 and window or nil
     local key = window > 0 and prefix .. PATTERN or ""
     c.full_layers = read_pattern(header, key, c.layers, window > 0 and period or 1)
-    if not is_third and header:get(prefix .. "rope.freq_base_swa", "amount", c.rope_base) ~= c.rope_base then
+    if
+      not is_third
+      and header:get(prefix .. "rope.freq_base_swa", "amount", c.rope_base) ~= c.rope_base
+    then
       header.reader:fail("%srope.freq_base_swa is not supported", prefix)
     end
   end

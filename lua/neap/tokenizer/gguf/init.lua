@@ -165,7 +165,11 @@ local function write_vocab(description, size, name)
     tokens[id + 1], kinds[id + 1] = token, NORMAL
   end
   for _, token in ipairs(description.added_tokens or {}) do
-    if token.lstrip or token.rstrip and not scores.strips_right(name, token.content) or token.single_word then
+    if
+      token.lstrip
+      or token.rstrip and not scores.strips_right(name, token.content)
+      or token.single_word
+    then
       refuse("it cannot say that %s strips spaces, or stands alone", check.describe(token.content))
     end
     tokens[token.id + 1], kinds[token.id + 1] =

@@ -43,7 +43,9 @@ local function merges_of(tokens, given, vocab)
   local order, merges = {}, json.list {}
   for i, token in ipairs(tokens) do
     if given[i] ~= given[i] then refuse "a token's score is not a number" end
-    if vocab[token] and #token > LONGEST_MERGED then refuse("a token is over %d bytes", LONGEST_MERGED) end
+    if vocab[token] and #token > LONGEST_MERGED then
+      refuse("a token is over %d bytes", LONGEST_MERGED)
+    end
     order[#order + 1] = vocab[token] == i - 1 and i or nil
   end
   table.sort(order, function(a, b) return given[a] > given[b] or given[a] == given[b] and a < b end)
@@ -65,7 +67,8 @@ end
 function scores.describe(header, description, tokens)
   local given, model = header:list(KEY .. "scores", "number") or {}, description.model
   if #given ~= #tokens then refuse("%d tokens have %d scores", #tokens, #given) end
-  model.merges, model.byte_fallback, model.fuse_unk = merges_of(tokens, given, model.vocab), true, true
+  model.merges, model.byte_fallback, model.fuse_unk =
+    merges_of(tokens, given, model.vocab), true, true
   local unknown = tokens[header:get(KEY .. "unknown_token_id", "whole", 0) + 1]
   model.unk_token = model.vocab[unknown] and unknown
   local edits = { { type = "Replace", pattern = { String = " " }, content = MARK } }
