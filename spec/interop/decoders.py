@@ -70,6 +70,7 @@ SMALL: dict[str, Any] = dict(
 )  # fmt: skip
 GEMMA: dict[str, Any] = dict(head_dim=32, query_pre_attn_scalar=24, sliding_window=7)
 FACTORS = dict(short_factor=[1, 1.1, 1.2, 1.5, 2, 2.5], long_factor=[1.2, 2, 4, 9, 20, 40])
+LONG = dict(type="longrope", **FACTORS)
 EXPERTS: dict[str, Any] = dict(num_experts=6, num_experts_per_tok=2, moe_intermediate_size=24)
 LINEAR = dict(rope_type="linear", factor=8.0)
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -79,12 +80,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "gemma2_uncapped": ("gemma2", GEMMA | dict(attn_logit_softcapping=None, final_logit_softcapping=None)),
     "gemma3": ("gemma3_text", GEMMA | dict(sliding_window_pattern=2, rope_scaling=LINEAR, tie_word_embeddings=False)),
     "phi3": ("phi3", dict(sliding_window=7)),
-    "phi3_long": (
-        "phi3",
-        dict(
-            partial_rotary_factor=0.75, original_max_position_embeddings=16, rope_scaling=dict(type="longrope", **FACTORS)
-        ),
-    ),
+    "phi3_long": ("phi3", dict(partial_rotary_factor=0.75, original_max_position_embeddings=16, rope_scaling=LONG)),
     "qwen3_moe": ("qwen3_moe", EXPERTS | dict(norm_topk_prob=True, head_dim=32)),
     "qwen3_moe_mixed": ("qwen3_moe", EXPERTS | dict(num_hidden_layers=4, decoder_sparse_step=2, mlp_only_layers=[3])),
 }

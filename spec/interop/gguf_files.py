@@ -208,7 +208,8 @@ def pieces(folder: Path) -> None:
     theirs = SentencePieceProcessor(str(folder / "tokenizer.model"))
     vocab = {theirs.id_to_piece(number): number for number in range(len(theirs))}
     merges = generate_merges(vocab, {token: theirs.get_score(number) for token, number in vocab.items()})
-    exact, texts = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"], ["A " + TEXT.read_text()[:50_000].replace("<", ""), "é 12345 東京 🙂\n\t  I"]
+    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    texts = ["A " + TEXT.read_text()[:50_000].replace("<", ""), "é 12345 東京 🙂\n\t  I"]
     for number, (name, config) in enumerate(PIECES):
         saved, has_prefix = folder / f"model{number}", not name.startswith("Gemma")
         tokenizer = LlamaTokenizer(vocab=vocab, merges=merges, add_prefix_space=has_prefix, add_bos_token=True)

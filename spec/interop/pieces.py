@@ -35,7 +35,7 @@ print(json.encode(found))
 
 MARK = "▁"
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
-PARTS = [*" \n\t▁é東京🙂\0a1", "  ", "    ", "<s>", "</s>", "<unk>", "<0x41>", "<|end|>", "<|user|>", "[x y]", "the", " of"]
+PARTS = [*" \n\t▁é東京🙂\0a1", "  ", "    ", *"<s> </s> <unk> <0x41> <|end|> <|user|>".split(), "[x y]", "the", " of"]
 TALK = [{"role": "user", "content": "Hello there, 東京"}, {"role": "assistant", "content": " Hi\n"}]
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
 SPACES = normalizers.Replace(" ", MARK)

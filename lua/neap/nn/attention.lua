@@ -3,7 +3,7 @@ local basic = require "neap.nn.basic"
 local check = require "neap.base.check"
 local context = require "neap.base.context"
 local layer = require "neap.nn.layer"
-local mix = require "neap.nn.mix"
+local neap = require "neap.ops"
 local rotary = require "neap.nn.rotary"
 
 ---@class neap.nn.attention
@@ -91,8 +91,11 @@ local function attend(self, q, k, v, mask)
   end
   q, k = rotary.apply(self, q, k, pass.positions, pass.angles)
   if pass.documents and mask == pass.written_out then mask = nil end
-  return mix(self, q, k, v, {
+  return neap.attention(q, k, v, {
     causal = self.causal,
+    window = self.window,
+    softcap = self.softcap,
+    scale = self.scale,
     dropout = self.training and self.dropout or 0,
     mask = pass.mask and require("neap.nn.masks").both(mask, pass.mask) or mask,
     documents = pass.documents,

@@ -1,4 +1,4 @@
--- `neap.attention` with a layer's window, soft cap and scale.
+-- `neap.attention` with the window, soft cap and scale of a layer, for the caches.
 local neap = require "neap.ops"
 
 ---@param layer Module

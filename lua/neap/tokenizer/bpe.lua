@@ -108,7 +108,8 @@ method("stream", "", DECODING, function(self, options)
   local held, unsettled = "", ""
   local trim = self.decoding and pieces.trimmer(self, options.skip_special_tokens)
   return function(ids)
-    local vector, text = as_vector(ids or {}), nil
+    local vector = as_vector(ids or {})
+    local text
     text, held = self.encoder:decode(vector, options.skip_special_tokens, held, not ids)
     if trim then text = trim(text, vector) end
     if self.settings.cleans_up then
