@@ -138,7 +138,7 @@ end
 ---@field name string
 ---@field shape integer[]
 ---@field first integer of the rows
----@field interleaved integer? see `neap.Part`
+---@field interleaved integer? see `neap.WeightPart`
 ---@field is_stack boolean? of experts [E, rows, C], which are columns in the model
 ---@field shift number? which the file has added
 
