@@ -125,7 +125,7 @@ local function options_of(model)
     layers = #model.blocks,
     heads = attention.heads,
     causal = attention.causal or false,
-    hidden = is_mixture and (model.config.hidden or 3 * width)
+    hidden = is_mixture and (model.config.hidden or (3 * width))
       or find(model, "blocks.1.mlp.down", "Linear").weight:size(2),
     logit_softcap = parts.logit_cap(model),
     eps = find(model, "norm", norm).eps,

@@ -72,7 +72,7 @@ end
 ---@param published table
 ---@return table
 function config.text_part(published)
-  local text = published.model_type == "gemma3" and published.text_config
+  local text = published.model_type == "gemma3" and published.text_config ---@type any
   if not json.is_object(text) then return published end
   text.model_type = "gemma3_text"
   for field in ("eos_token_id quantization_config tie_word_embeddings"):gmatch "%S+" do
