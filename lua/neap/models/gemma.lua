@@ -37,7 +37,7 @@ GeGLU.init = llama.GatedMLP.init
 ---@return Tensor [B, T, C]
 local function embed(self, ids)
   local x = self.tokens(ids)
-  return x * neap.full({}, math.sqrt(x:size(-1)), { dtype = x.dtype, device = x.device })
+  return x * neap.full({} --[[@as any]], math.sqrt(x:size(-1)), layer.placed(x))
 end
 
 ---@param name string
