@@ -165,7 +165,11 @@ local function write_vocab(description, size, name)
     tokens[id + 1], kinds[id + 1] = token, NORMAL
   end
   for _, token in ipairs(description.added_tokens or {}) do
-    if token.lstrip or token.rstrip and not scores.strips_right(name, token.content) or token.single_word then
+    if
+      token.lstrip
+      or token.rstrip and not scores.strips_right(name, token.content)
+      or token.single_word
+    then
       refuse("it cannot say that %s strips spaces, or stands alone", check.describe(token.content))
     end
     tokens[token.id + 1], kinds[token.id + 1] =
@@ -216,7 +220,9 @@ end
 local function write(tok, size, metadata)
   local loaded, fields, names = bpe.loaded(tok), {}, {}
   local description = json.decode(loaded.files["tokenizer.json"])
-  fields.tokens, fields.token_type = write_vocab(description, size, loaded.decoding and metadata["general.name"])
+  local name = loaded.decoding and (metadata["general.name"] or scores.name_for(description))
+  metadata["general.name"] = name or metadata["general.name"]
+  fields.tokens, fields.token_type = write_vocab(description, size, name)
   local write_model = loaded.decoding and scores.write or write_bytes
   write_model(description, fields)
   write_roles(tok, fields)
@@ -224,9 +230,9 @@ local function write(tok, size, metadata)
     metadata[KEY .. key] = value
   end
   local is_as_loaded = tok.chat_template == loaded.settings.chat_template
-  for _, name in ipairs(is_as_loaded and json.keys(loaded.settings.templates) or {}) do
-    if name ~= "default" then
-      names[#names + 1], metadata[TEMPLATE .. "." .. name] = name, loaded.settings.templates[name]
+  for _, kind in ipairs(is_as_loaded and json.keys(loaded.settings.templates) or {}) do
+    if kind ~= "default" then
+      names[#names + 1], metadata[TEMPLATE .. "." .. kind] = kind, loaded.settings.templates[kind]
     end
   end
   metadata[TEMPLATE], metadata[TEMPLATE .. "s"] = tok.chat_template, names[1] and names

@@ -21,6 +21,20 @@ function scores.strips_right(name, token)
   return tostring(name):lower():find "phi%-?3" ~= nil and not IS_PHI_PLAIN[token]
 end
 
+---@param description table
+---@return string? name for a model, if its added tokens swallow spaces just as Phi-3's do
+function scores.name_for(description)
+  local is_alike, has = true, {}
+  for _, token in ipairs(description.added_tokens or {}) do
+    has[token.content] = true
+    is_alike = is_alike and (token.rstrip == true) == not IS_PHI_PLAIN[token.content]
+  end
+  for token in pairs(IS_PHI_PLAIN) do
+    is_alike = is_alike and has[token]
+  end
+  return is_alike and has["</s>"] and "Phi3" or nil
+end
+
 ---@param tokens string[]
 ---@param given number[] their scores
 ---@param vocab table<string, integer>
@@ -29,7 +43,9 @@ local function merges_of(tokens, given, vocab)
   local order, merges = {}, json.list {}
   for i, token in ipairs(tokens) do
     if given[i] ~= given[i] then refuse "a token's score is not a number" end
-    if vocab[token] and #token > LONGEST_MERGED then refuse("a token is over %d bytes", LONGEST_MERGED) end
+    if vocab[token] and #token > LONGEST_MERGED then
+      refuse("a token is over %d bytes", LONGEST_MERGED)
+    end
     order[#order + 1] = vocab[token] == i - 1 and i or nil
   end
   table.sort(order, function(a, b) return given[a] > given[b] or given[a] == given[b] and a < b end)
@@ -51,7 +67,8 @@ end
 function scores.describe(header, description, tokens)
   local given, model = header:list(KEY .. "scores", "number") or {}, description.model
   if #given ~= #tokens then refuse("%d tokens have %d scores", #tokens, #given) end
-  model.merges, model.byte_fallback, model.fuse_unk = merges_of(tokens, given, model.vocab), true, true
+  model.merges, model.byte_fallback, model.fuse_unk =
+    merges_of(tokens, given, model.vocab), true, true
   local unknown = tokens[header:get(KEY .. "unknown_token_id", "whole", 0) + 1]
   model.unk_token = model.vocab[unknown] and unknown
   local edits = { { type = "Replace", pattern = { String = " " }, content = MARK } }
