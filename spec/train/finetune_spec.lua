@@ -281,12 +281,67 @@ on_devices("fine-tuning", function(device)
     end
   end)
 
+  it("does not resume an adapter on other matrices, or on a base that has changed", function()
+    local function run(target)
+      tune(records(8, chat), { out = "run", steps = 1, lora = 2, lora_targets = { target } })
+    end
+    run "q_proj"
+    expect.error(function() run "k_proj" end, "lora_targets")
+    save_base("Llama", CHATML)
+    expect.error(function() run "q_proj" end, "model_weights")
+  end)
+
+  it("reads ShareGPT's and Alpaca's rows as the chats that they are", function()
+    local function loss_of(record) return select(2, tune({ record }, { steps = 1 })).validation.loss end
+    local ask = "the\n\nfox"
+    local expected = loss_of {
+      messages = { said("system", "dog"), said("user", ask), said("assistant", "quick") },
+    }
+    for _, record in ipairs {
+      { system = "dog", instruction = "the", input = "fox", output = "quick", text = "over" },
+      {
+        system = "dog",
+        conversations = { { from = "human", value = ask }, { from = "gpt", value = "quick" } },
+      },
+      {
+        messages = {
+          said("System", "dog"),
+          said("user", { { type = "text", text = ask } }),
+          said("Assistant", "quick"),
+        },
+      },
+    } do
+      assert.equal(expected, loss_of(record))
+    end
+    expect.error(function() loss_of { prompt = "a", completion = "b", label = false } end, "label")
+    local unwanted = { role = "assistant", content = "b", weight = 0 }
+    expect.error(function() loss_of { messages = { said("user", "a"), unwanted } } end, "weight")
+  end)
+
+  it("says when it takes a file of rows for plain text", function()
+    local function note_on(name, text)
+      local first
+      pcall(neap.train.finetune, {
+        model = folder .. "base",
+        data = files.write(folder .. name, text),
+        on_event = function(event)
+          first = event.kind == "note" and event.text
+          error "enough"
+        end,
+      })
+      return first
+    end
+    assert.matches("as plain text", note_on("a.jsonl.txt", json.encode(reply("a", "b"))))
+    assert.matches("as plain text", note_on("a.CSV", "prompt,completion\na,b"))
+    assert.is_false(note_on("a.txt", "the fox"))
+  end)
+
   it("names a bad row before it trains, and counts those that are too long", function()
     for _, case in ipairs {
       { reply, { prompt = "a" }, "completion must be" },
       { reply, { question = "a" }, "its fields are question" },
       { chat, { messages = { said("user", "a") } }, "no message with the role assistant" },
-      { chat, { messages = { { from = "human", value = "a" } } }, "needs a role and a content" },
+      { chat, { messages = { { who = "human", value = "a" } } }, "needs a role and a content" },
       { pair, { prompt = "a", chosen = "b", rejected = 3 }, "rejected must be" },
     } do
       local list = records(12, case[1])

@@ -135,6 +135,33 @@ on_devices("pretraining", function(device)
     assert.error_matches(function() pretrain("data/b.txt", small {}) end, "is a file, not a folder")
   end)
 
+  it("keeps a second run out of its folder, until it has ended or failed", function()
+    local problem
+    local function on_event(event)
+      if event.kind ~= "start" then return end
+      problem = select(2, pcall(pretrain, "run", small { seed = 2 }))
+      error "a failure"
+    end
+    assert.is_false((pcall(pretrain, "run", small { on_event = on_event })))
+    assert.matches("another run is writing to", problem)
+    assert.equal(1, pretrain("run", small { steps = 1 }).step)
+  end)
+
+  it("refuses a folder inside its data, and makes nothing there", function()
+    local _, problem = pcall(pretrain, "data/runs/first", small {})
+    assert.matches("first is inside the data", problem)
+    assert.is_nil((io.open(folder .. "data/runs")))
+  end)
+
+  it("says that it has passed the steps asked for, and keeps its own length", function()
+    local notes = {}
+    local function on_event(event) notes[#notes + 1] = event.kind == "note" and event.text or nil end
+    pretrain("run", small { steps = 3 })
+    assert.equal(3, pretrain("run", { steps = 2, on_event = on_event }).step)
+    assert.matches("at step 3, which is past 2", notes[1])
+    assert.equal(3, neap.checkpoint.load(folder .. "run" .. CHECKPOINT).steps)
+  end)
+
   it("explains data that is missing or too short", function()
     assert.error_matches(
       function() pretrain("run", { data = folder .. "none" }) end,
