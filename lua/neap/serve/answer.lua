@@ -33,7 +33,7 @@ local made = 0
 ---@param exchange neap.Exchange
 ---@param status integer
 ---@param body string JSON
----@param headers table<string, string?>?
+---@param headers table?
 function Answer.send(exchange, status, body, headers)
   headers = headers or {}
   headers["Content-Type"], headers["X-Content-Type-Options"] = "application/json", "nosniff"
