@@ -14,7 +14,8 @@ local NEW, TURN, SLICE, ROUNDS = 64, 24, 16, 3
 
 local args = flags.read "<model> [--history N] [--rows N] [--device NAME]"
 local history, rows = args.history or 1024, args.rows or 16
-local model = neap.models.load(args[1], { device = args.device }):eval()
+local model = neap.models.load(args[1], { device = args.device })
+model:eval()
 local best = {}
 
 ---@param name string

@@ -108,7 +108,7 @@ describe("a model in a GGUF file", function()
   it("gives the tokens that llama.cpp gives for the fixture", function()
     local model, tok = neap.models.load(FIXTURE), neap.tokenizer.load(FIXTURE)
     local new = model:generate(tok:encode "the quick", { max_tokens = 40 })
-    assert.equal(" brown fox jumps over the lazy dog.<|im_end|>", tok:decode(new))
+    assert.equal(" brown fox jumps over the lazy dog.", tok:decode(new)) -- it stops at <|im_end|>
   end)
 
   it("follows the file's keys for splitting, framing and stopping", function()

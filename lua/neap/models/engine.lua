@@ -22,7 +22,7 @@ local read_options = Sequence.reader("generate", {
   on_finish = { "callable" },
 })
 
----@class neap.Request
+---@class neap.EngineRequest
 ---@field engine neap.Engine
 ---@field sequence neap.Sequence
 ---@field ids integer[] the prompt, and the reply so far
@@ -43,8 +43,8 @@ Request.__index = Request
 ---@field rows integer
 ---@field chunk integer
 ---@field context integer? the most tokens of a request
----@field running neap.Request[] the oldest first
----@field waiting neap.Request[]
+---@field running neap.EngineRequest[] the oldest first
+---@field waiting neap.EngineRequest[]
 local Engine = {}
 Engine.__index = Engine
 
@@ -72,7 +72,7 @@ end
 ---@param ids integer[] which become the request's
 ---@param sequence neap.Sequence
 ---@param history neap.History? of the caller's, which holds some of the ids and not the last
----@return neap.Request
+---@return neap.EngineRequest
 function Engine:enqueue(ids, sequence, history)
   local request = { engine = self, sequence = sequence, ids = ids, prompt_tokens = #ids }
   request.read, request.reused, request.told = 0, 0, 0
@@ -83,7 +83,7 @@ end
 
 ---@param prompt Tensor|integer[]
 ---@param given table? the options of a `Sequence`, `on_token(id, request)` and `on_finish(request)`
----@return neap.Request
+---@return neap.EngineRequest
 function Engine:add(prompt, given)
   local model = self.reader.model
   local options, ids = read_options(model, given), prompting.read("generate", model, prompt)
@@ -162,7 +162,7 @@ function Engine:admit()
 end
 
 ---Finds pages for more of a request's tokens, by sending the youngest requests back to wait.
----@param request neap.Request
+---@param request neap.EngineRequest
 ---@param count integer
 ---@return boolean still_runs
 function Engine:reserve(request, count)
@@ -174,7 +174,7 @@ function Engine:reserve(request, count)
   return request.history ~= nil
 end
 
----@param requests neap.Request[]
+---@param requests neap.EngineRequest[]
 ---@param logits Tensor a row for each
 local function draw(requests, logits)
   local sequences = {}
@@ -200,9 +200,7 @@ end
 function Engine:work(budget)
   local reader, batch = self.reader, {}
   for _, request in ipairs(self.running) do
-    local history, ids =
-      request.history, --[[@as neap.History]]
-      request.ids
+    local history, ids = assert(request.history), request.ids
     reader:seek(history, ids)
     local first, unread = #history.ids + 1, request:unread()
     local count = request:is_over() and 0 or unread == 1 and 1 or math.min(unread, budget)

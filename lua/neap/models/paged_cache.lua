@@ -124,7 +124,7 @@ end
 ---@return neap.Attend
 local function in_place(lengths, pages)
   return function(layer, q, keys, values)
-    local scale, cap = layer.scale or 1 / math.sqrt(q:size(4)), layer.softcap or 0
+    local scale, cap = layer.scale or (1 / math.sqrt(q:size(4))), layer.softcap or 0
     cap = cap < math.huge and cap or 0
     return core.ops.attention_pages(q, keys, values, lengths, pages, scale, layer.window or 0, cap)
   end

@@ -30,7 +30,7 @@ local readers = {}
 ---@field package engine neap.Engine
 ---@field package history neap.History
 ---@field package held integer[] the last prompt and its reply
----@field package request neap.Request? the last
+---@field package request neap.EngineRequest? the last
 local Session = { __name = "session" }
 Session.__index = Session
 
@@ -107,7 +107,7 @@ function Session:step(tokens)
   return not self.request.finish_reason
 end
 
----@param request neap.Request
+---@param request neap.EngineRequest
 ---@return Tensor ids
 ---@return table details
 local function results(request)
@@ -128,7 +128,7 @@ end
 ---@return table? details
 function Session:generate(prompt, given)
   Session.start(self, prompt, given)
-  local request = self.request --[[@as neap.Request]]
+  local request = self.request --[[@as neap.EngineRequest]]
   while not request.finish_reason do
     self:step(WHOLE_SLICE)
   end

@@ -158,10 +158,11 @@ function characters.load(path, device)
       path
     )
   end
-  local tokenizer = tokenizers.characters(alphabet)
+  local tokenizer = tokenizers.characters(alphabet --[[@as string]])
   local model = new_model(saved.settings.recipe, tokenizer.size, device)
   model:load_state_dict(saved.model)
-  return model:eval(), tokenizer
+  model:eval()
+  return model, tokenizer
 end
 
 ---Writes past the model's short context, drawing each token from the last that fit in it.

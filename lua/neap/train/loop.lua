@@ -62,7 +62,7 @@ end
 
 ---Raises unless every metric is finite, so that a run that has diverged replaces no checkpoint.
 ---@param step integer
----@param given table<string, number|Tensor>
+---@param given table<string, any> numbers and tensors
 ---@return neap.Metrics
 function Loop:numbers_of(step, given)
   local metrics = {}

@@ -74,8 +74,9 @@ function machine.describe(model, data, device)
   for _, parameter in ipairs(model:parameters()) do
     count = count + (parameter.requires_grad and parameter:numel() or 0)
   end
+  local amount = count < 1e5 and count or ("%.2fM"):format(count / 1e6)
   local where = (ranks > 1 and ranks .. " ranks of " or "") .. devices.device_name(device)
-  return ("%.2fM parameters, %s, on %s"):format(count / 1e6, data, where)
+  return ("%s parameters, %s, on %s"):format(amount, data, where)
 end
 
 return machine

@@ -138,7 +138,7 @@ local function run(given, device, places)
     tokenizer = tokenizer,
     vocab = vocab,
     tell = function(event)
-      return distributed.rank() == 1 and given.on_event and given.on_event(event)
+      if distributed.rank() == 1 and given.on_event then given.on_event(event) end
     end,
   }
   if not corpus then return { step = places.saved.step or 0, signal = signal } end

@@ -37,7 +37,7 @@ local function round_up(x, multiple) return math.ceil(x / multiple) * multiple e
 ---The part of a recipe that describes the model.
 ---@param depth integer
 ---@param given table<string, any>
----@return neap.Recipe
+---@return table<string, any>
 local function sized(depth, given)
   local width = HEAD_WIDTH * depth
   -- The head then does a third of the blocks' work, unless there is too little text to learn its tokens.
@@ -62,7 +62,7 @@ local function sized(depth, given)
     config = config,
     parameters = parameters,
     operations = 6 * (parameters + depth * width * context), -- causal attention skips half its scores
-  } --[[@as neap.Recipe]]
+  }
 end
 
 ---@param given table<string, any> see `train.recipe`

@@ -5,7 +5,7 @@ local distributed = require "neap.distributed"
 local optim = require "neap.optim"
 local tape = require "neap.ops.tape"
 
----@alias neap.TrainStep fun(count: integer, part: fun(i: integer): ...): table<string, Tensor>
+---@alias neap.TrainStep fun(count: integer, part: fun(i: integer): ...): table<string, any>
 
 ---@param optimizers Optimizer[]
 ---@return Tensor[]
@@ -62,7 +62,7 @@ return function(given, loss_of, options)
 
   return function(count, part)
     check.argument("train.step", "the count of parts", "size", count)
-    local totals = false
+    local totals = false ---@type table|false
     for i = 1, count do
       totals = run_part(totals, i == count, count > 1 and 1 / count, part(i))
     end

@@ -156,7 +156,7 @@ function flags.read(usage, help)
 end
 
 ---The flags that were read, as a library's options: `--micro-batch` becomes `micro_batch`.
----@param values table<string, any>
+---@param values table
 ---@param sizes string the flags that may not be 0, apart by spaces
 ---@return table<string, any>
 function flags.options(values, sizes)

@@ -27,7 +27,7 @@ Continues the prompt, or answers it if the model chats.
   --device NAME    cpu or cuda; by default a GPU if there is one
   --dtype NAME     float32, bfloat16 or float16]]
 
----@param given table<string, any>
+---@param given table the flags
 ---@param model Module
 ---@param tok BPE
 ---@return Tensor ids
@@ -41,7 +41,7 @@ local function prompt_of(given, model, tok)
   return ids, tok:decode(ids) == tok:decode(plain) and given.prompt or ""
 end
 
----@param given table<string, any>
+---@param given table the flags
 ---@param device string
 ---@return fun(): Tensor write which shows the text, and gives its ids
 local function folder_writer(given, device)
@@ -62,19 +62,20 @@ local function folder_writer(given, device)
   end
 end
 
----@param given table<string, any>
+---@param given table the flags
 ---@param device string
 ---@return fun(): Tensor
 local function checkpoint_writer(given, device)
   local characters = require "neap.train.characters"
   local model, tok = characters.load(given.model, device)
+  model:to(given.dtype or "float32")
   local prompt, options = tok:encode(given.prompt), sampling_of(given, model)
   if #prompt == 0 then flags.quit "--prompt is empty" end
   function options.on_token(id) show(tok:decode { id }) end
   return function()
     show(given.prompt)
     return characters.continue(
-      model:to(given.dtype or "float32"),
+      model,
       prompt,
       given.tokens or 200,
       options

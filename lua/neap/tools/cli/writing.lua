@@ -5,7 +5,7 @@ local report = require "neap.tools.cli.report"
 
 local writing = {}
 
----@param given table<string, any>
+---@param given table the flags
 ---@param device string
 ---@return Module
 ---@return BPE
@@ -15,7 +15,7 @@ function writing.load(given, device)
   return neap.models.load(given.model, { device = device, dtype = dtype }), tok
 end
 
----@param given table<string, any>
+---@param given table the flags
 ---@param model Module
 ---@return table<string, any> options of `generate`
 function writing.sampling(given, model)
