@@ -12,6 +12,14 @@ for piece in ('4294967296 null true " , : ( ) [ ] > u8 True U64 U16 BOOL state t
   table.insert(PIECES, piece)
 end
 
+local SENTENCEPIECE = {
+  ["tokenizer.ggml.model"] = "llama",
+  ["tokenizer.ggml.tokens"] = { "<unk>", "<s>", "<0x74>", "▁", "h", "e", "he", "▁he" },
+  ["tokenizer.ggml.token_type"] = { 2, 3, 6, 1, 1, 1, 1, 1 },
+  ["tokenizer.ggml.scores"] = { 0, 0, 0, 0, 0, 0, -1, -2 },
+  ["tokenizer.ggml.bos_token_id"] = 1,
+}
+
 local function damage(bytes)
   local reach = math.min(#bytes, ({ 128, 1024, #bytes, #bytes })[math.random(4)]) -- headers come first
   local at, kind = math.random(math.max(reach, 1)), math.random(12)
@@ -64,6 +72,7 @@ local function samples(folder)
     saved("x.gguf", { a = tensors.a, q = blocks }, { metadata = { n = 1, list = { "a", "b" } } }),
     { "model.gguf", gguf, run_model },
     { "tokenizer.gguf", gguf, encode },
+    { "pieces.gguf", saved("pieces.gguf", {}, { metadata = SENTENCEPIECE })[2], encode },
     { "streamed.npz", files.read "spec/fixtures/streamed.npz", load },
     { "run", files.read "spec/fixtures/checkpoint_1.safetensors", resume },
     { "summed", files.read "spec/fixtures/checkpoint_2.safetensors", resume },
