@@ -84,6 +84,7 @@ return function(out, source, job)
     return check.conclude(...)
   end
   return finish(pcall(function()
+    checkpoint.probe(places.model .. "config.json")
     places.saved = checkpoint.peek(places.checkpoint)
     return job(places)
   end))
