@@ -74,7 +74,7 @@ end
 ---@param given string|table
 ---@return string[]
 local function read_stop_strings(caller, given)
-  local list, stops = type(given) == "string" and { given } or given, {}
+  local list, stops = type(given) == "table" and given or { given }, {}
   for _ in pairs(list) do
     local stop = check.argument(caller, "each of stop_strings", "string", list[#stops + 1])
     if #stops == MOST_STOPS then
@@ -157,7 +157,10 @@ function Sequence:remember(prompt)
   self.seen = (options.repetition_penalty or 1) ~= 1 and {} or nil
   self.history = (options.no_repeat_ngram_size or 0) > 0 and {} or nil
   if self.seen or self.history then
-    for _, id in ipairs(check.is_tensor(prompt) and prompt:totable() or prompt) do
+    local ids = check.is_tensor(prompt) and prompt:totable() or prompt
+    for _, id in
+      ipairs(ids --[[@as integer[] ]])
+    do
       self:note(id)
     end
   end

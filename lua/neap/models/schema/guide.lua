@@ -36,7 +36,7 @@ function Guide:banned(size)
   if not self.is_complete and #self.refused == 0 then return mask end
   mask = mask:clone()
   for _, id in ipairs(self.is_complete and self.stop or self.refused) do
-    if id <= size then mask[id] = not self.is_complete end
+    if id <= size then mask:narrow(1, id, 1):fill_(not self.is_complete) end
   end
   return mask
 end
@@ -65,7 +65,7 @@ function Guide:advance(id)
     elseif in_string and state.parent.phase == "key" then
       key = key .. string.char(byte)
     elseif after and not in_string and (byte == 123 or byte == 125) then
-      names = byte == 123 and { before = names } or assert(find(names, nil)).before
+      names = byte == 123 and { before = names } or assert(assert(find(names, nil)).before)
     end
     if not after then
       self.refused[#self.refused + 1] = id

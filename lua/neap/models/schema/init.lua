@@ -17,7 +17,7 @@ local MOST_KEPT = 8 -- compiled schemas
 
 ---@class neap.SchemaJob
 ---@field root table|boolean
----@field branches table<table, neap.Branch[]> of each schema met so far
+---@field branches table<table, neap.Conjunction[]> of each schema met so far
 ---@field rivals (table|boolean)[][] lists of schemas, which no value may satisfy together
 ---@field rules neap.Rule[]
 ---@field rule fun(schemas: (table|boolean)[]): neap.Rule whose shapes come later, for recursion's sake

@@ -149,12 +149,12 @@ local function schema_of(value, job)
   return schema
 end
 
----@alias neap.Branch table[] schemas whose own keywords must all hold
+---@alias neap.Conjunction table[] schemas whose own keywords must all hold
 
----@param left neap.Branch[]
----@param right neap.Branch[]
+---@param left neap.Conjunction[]
+---@param right neap.Conjunction[]
 ---@param job neap.SchemaJob
----@return neap.Branch[] branches one for each pair
+---@return neap.Conjunction[] branches one for each pair
 local function both(left, right, job)
   if #left * #right > MOST_BRANCHES then
     job.fail("a value has over the limit of %d alternatives", MOST_BRANCHES)
@@ -191,7 +191,7 @@ local branches_of
 ---@param schemas (table|boolean)[]
 ---@param job neap.SchemaJob
 ---@param hops integer
----@return neap.Branch[]
+---@return neap.Conjunction[]
 local function either(schemas, job, hops)
   local branches = {}
   for _, schema in ipairs(schemas) do
@@ -205,7 +205,7 @@ end
 ---@param schema table|boolean
 ---@param job neap.SchemaJob
 ---@param hops integer references and combinations followed, with no value entered
----@return neap.Branch[] branches one of which a value must satisfy
+---@return neap.Conjunction[] branches one of which a value must satisfy
 function branches_of(schema, job, hops)
   if type(schema) == "boolean" then return { schema and {} or nil } end
   if job.branches[schema] then return job.branches[schema] end
@@ -237,7 +237,7 @@ end
 
 ---@param schemas (table|boolean)[] all of which must hold
 ---@param job neap.SchemaJob
----@return neap.Branch[]
+---@return neap.Conjunction[]
 function keywords.branches(schemas, job)
   local branches = { {} }
   for _, schema in ipairs(schemas) do

@@ -207,12 +207,12 @@ function Parser:read(state, code)
 end
 
 ---For each phase, the state after a byte that is not white space between tokens.
----@type table<string, fun(self: neap.Parser, state: neap.State, byte: integer): neap.State?>
+---@type table<string, fun(parser: neap.Parser, state: neap.State, byte: integer): neap.State?>
 local STEPS = { ["end"] = function() return nil end }
 
 local OPENS = { [34] = "string", [91] = "array", [123] = "object" }
 
-function STEPS.value(self, state, byte)
+function STEPS.value(parser, state, byte)
   local kind, threads, has = OPENS[byte] or "bare", {}, {}
   for _, thread in ipairs(state.threads) do
     for _, shape in ipairs(thread.rule) do
@@ -222,23 +222,25 @@ function STEPS.value(self, state, byte)
       end
     end
   end
-  local outer = self:state("value", state.parent, state.threads, state.count)
+  local outer = parser:state("value", state.parent, state.threads, state.count)
   local inner =
-    self:state((kind == "array" or kind == "object") and "open" or kind, outer, threads, 0)
-  if inner and kind == "bare" then return self:move(inner, byte) end
+    parser:state((kind == "array" or kind == "object") and "open" or kind, outer, threads, 0)
+  if inner and kind == "bare" then return parser:move(inner, byte) end
   return inner
 end
 
-function STEPS.bare(self, state, byte)
-  local further = self:read(state, byte)
-  local outer = not further and self:close(state)
-  return further or outer and self:move(outer, byte) or nil
+function STEPS.bare(parser, state, byte)
+  local further = parser:read(state, byte)
+  local outer = not further and parser:close(state)
+  return further or outer and parser:move(outer, byte) or nil
 end
 
-function STEPS.string(self, state, byte)
-  if byte == 34 and not state.partial then return self:close(state) end
+function STEPS.string(parser, state, byte)
+  if byte == 34 and not state.partial then return parser:close(state) end
   local partial = spell(state.partial, byte)
-  if type(partial) ~= "table" then return partial and self:read(state, partial) end
+  if not partial then return nil end
+  if type(partial) == "number" then return parser:read(state, partial) end
+  ---@cast partial neap.Partial
   local threads, is_free = {}, true
   for _, thread in ipairs(state.threads) do
     local node = assert(thread.node)
@@ -253,27 +255,27 @@ function STEPS.string(self, state, byte)
     -- Any continuation bytes will do, so one character stands for all, to keep states few.
     partial.value, partial.low, partial.high = 0x40000 / size, 0x40000, 0x40000 + size - 1
   end
-  return self:state("string", state.parent, threads, state.count, nil, partial)
+  return parser:state("string", state.parent, threads, state.count, nil, partial)
 end
 
-function STEPS.key(self, state, byte)
-  local outer = self:state("key", state.parent, state.threads, 0)
-  return byte == 34 and self:state("string", outer, keys_of(state), 0) or nil
+function STEPS.key(parser, state, byte)
+  local outer = parser:state("key", state.parent, state.threads, 0)
+  return byte == 34 and parser:state("string", outer, keys_of(state), 0) or nil
 end
 
-function STEPS.colon(self, state, byte)
-  return byte == 58 and self:state("value", state.parent, state.threads, 0) or nil
+function STEPS.colon(parser, state, byte)
+  return byte == 58 and parser:state("value", state.parent, state.threads, 0) or nil
 end
 
-function STEPS.after(self, state, byte)
-  if byte == (state.threads[1].seen and 125 or 93) then return self:close(state) end
-  return byte == 44 and self:expect_more(state) or nil
+function STEPS.after(parser, state, byte)
+  if byte == (state.threads[1].seen and 125 or 93) then return parser:close(state) end
+  return byte == 44 and parser:expect_more(state) or nil
 end
 
-function STEPS.open(self, state, byte)
-  if byte == 93 or byte == 125 then return STEPS.after(self, state, byte) end
-  local more = self:expect_more(state)
-  return more and self:move(more, byte)
+function STEPS.open(parser, state, byte)
+  if byte == 93 or byte == 125 then return STEPS.after(parser, state, byte) end
+  local more = parser:expect_more(state)
+  return more and parser:move(more, byte)
 end
 
 local IS_SPACE = { [9] = true, [10] = true, [13] = true, [32] = true }
@@ -284,7 +286,7 @@ local HAS_NO_GAP = { string = true, bare = true, ["end"] = true }
 ---@param byte integer
 ---@return neap.State?
 function Parser:move(state, byte)
-  local after = state.moves[byte]
+  local after = state.moves[byte] ---@type neap.State|false|nil
   if after ~= nil then return after or nil end
   if not IS_SPACE[byte] or HAS_NO_GAP[state.phase] then
     after = STEPS[state.phase](self, state, byte)
@@ -295,7 +297,7 @@ function Parser:move(state, byte)
     after = self:state(state.phase, state.parent, state.threads, state.count, gap)
   end
   state.moves[byte] = after or false
-  return after
+  return after or nil
 end
 
 ---@param state neap.State

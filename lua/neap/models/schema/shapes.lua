@@ -37,7 +37,7 @@ local function literal(kind, text, job)
   end)
 end
 
----@param branch neap.Branch
+---@param branch neap.Conjunction
 ---@param keyword string
 ---@param pick fun(a: number, b: number): number
 ---@param found number if no schema has it
@@ -49,7 +49,7 @@ local function tightest(branch, keyword, pick, found)
   return found
 end
 
----@param branch neap.Branch
+---@param branch neap.Conjunction
 ---@param name string of a type
 ---@return boolean
 local function allows(branch, name)
@@ -63,7 +63,7 @@ local function allows(branch, name)
   return true
 end
 
----@param branch neap.Branch
+---@param branch neap.Conjunction
 ---@param sign 1|-1 for the lower bound, or the upper
 ---@param inclusive string its keywords
 ---@param exclusive string
@@ -81,7 +81,7 @@ local function bound_of(branch, sign, inclusive, exclusive)
 end
 
 ---Each takes a branch, the one value that it allows if there is one, and the job. It gives shapes.
----@type table<string, fun(branch: neap.Branch, value: any, job: neap.SchemaJob): neap.Shape[]>
+---@type table<string, fun(branch: neap.Conjunction, value: any, job: neap.SchemaJob): neap.Shape[]>
 local MAKERS = {}
 
 function MAKERS.null(_, _, job) return { literal("bare", "null", job) } end
@@ -140,7 +140,7 @@ function MAKERS.string(branch, value, job)
   return { fits and literal("string", value, job) or nil }
 end
 
----@param branch neap.Branch
+---@param branch neap.Conjunction
 ---@param list string a keyword with a schema for some keys
 ---@param key any
 ---@param others string the keyword for all other keys
@@ -194,7 +194,7 @@ end
 
 local shapes = { ANY_STRING = new { kind = "string", start = dfa.ANY } }
 
----@param branch neap.Branch
+---@param branch neap.Conjunction
 ---@param job neap.SchemaJob
 ---@return neap.Shape[]
 function shapes.of(branch, job)
