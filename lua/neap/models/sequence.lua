@@ -74,7 +74,8 @@ end
 ---@param given string|table
 ---@return string[]
 local function read_stop_strings(caller, given)
-  local list, stops = type(given) == "table" and given or { given }, {}
+  local list = type(given) == "table" and given or { given } ---@type any
+  local stops = {}
   for _ in pairs(list) do
     local stop = check.argument(caller, "each of stop_strings", "string", list[#stops + 1])
     if #stops == MOST_STOPS then
