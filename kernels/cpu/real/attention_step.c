@@ -5,6 +5,7 @@
 #include "cpu/maths.h"
 
 enum { MOST_HEADS = 8, KEYS = 16 };  // that are taken together
+enum { AHEAD = 2048 };
 
 // Heads that share their keys, and so read them once. Rows are padded with zeros to `width`.
 typedef struct Heads {
@@ -36,9 +37,6 @@ static int64_t see_rows(const Heads *heads, const Array *a, int64_t first, const
   int64_t count = smaller(KEYS, heads->keys - first), width = a->shape[3];
   int64_t padded = round_up(width, LANES), row_bytes = a->stride[2] * dtype_size(a->dtype);
   char *data = head_row(a, heads->batch, heads->group, first);
-  for (int64_t j = 2 * (int64_t)KEYS; j < smaller(3 * (int64_t)KEYS, heads->keys - first); j++) {
-    prefetch(data + j * row_bytes, width * dtype_size(a->dtype));
-  }
   *rows = a->dtype == COMPUTE && width == padded ? (const real *)data : heads->rows;
   if (*rows != heads->rows) return a->stride[2];
   bool is_gapless = a->stride[2] == padded && width == padded;
@@ -48,6 +46,12 @@ static int64_t see_rows(const Heads *heads, const Array *a, int64_t first, const
     tile_read(heads->rows + j * padded, data + j * row_bytes, a->dtype, 1, width);
   }
   return padded;
+}
+
+// A vector of a cache, which also asks for one that is read later.
+INLINE Vector read_ahead(const real *at) {
+  __builtin_prefetch((const char *)at + AHEAD, 0, 2);
+  return vector_at(at, 0);
 }
 
 static void score(const Heads *heads) {
@@ -60,12 +64,13 @@ static void score(const Heads *heads) {
       for (int j = 0; j < LANES; j++) places[j] = smaller(top + j, count - 1) * stride;
       for (int64_t h = 0; h < heads->count; h++) {
         Vector sums[LANES];
+        const real *x = heads->x + h * heads->width;
 #pragma GCC unroll 16
-        for (int j = 0; j < LANES; j++) sums[j] = (Vector){0};
-        for (int64_t i = 0; i < k->shape[3]; i += LANES) {
-          Vector x = vector_at(heads->x + h * heads->width, i);
-#pragma GCC unroll 16
-          for (int j = 0; j < LANES; j++) sums[j] += x * vector_at(keys + i, places[j]);
+        for (int j = 0; j < LANES; j++) {  // in the order of memory, which the processor foresees
+          sums[j] = (Vector){0};
+          for (int64_t i = 0; i < k->shape[3]; i += LANES) {
+            sums[j] += vector_at(x, i) * read_ahead(keys + i + places[j]);
+          }
         }
         *(Vector *)(heads->p + h * heads->stride + first + top) = lane_sums(sums);
       }
@@ -89,6 +94,19 @@ static void weigh(const Heads *heads, int64_t h) {
   for (int64_t j = 0; j < heads->stride; j++) p[j] *= share;
 }
 
+// Adds `count` rows, times their weights, to a constant number of the vectors of y.
+INLINE void mix(int vectors, real *y, const real *p, const real *rows, int64_t stride,
+                int64_t count) {
+  Vector sums[8] = {{0}};
+  for (int64_t j = 0; j < count; j++) {
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < vectors; i++)
+      sums[i] += p[j] * read_ahead(rows + j * stride + i * LANES);
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < vectors; i++) ((Vector *)y)[i] += sums[i];
+}
+
 static void mix_values(const Heads *heads) {
   const Array *v = heads->launch->in[ATTENTION_V];
   memset(heads->y, 0, (size_t)(heads->count * heads->width) * sizeof(real));
@@ -97,15 +115,13 @@ static void mix_values(const Heads *heads) {
     int64_t stride = see_rows(heads, v, first, &values), count = smaller(KEYS, heads->keys - first);
     for (int64_t h = 0; h < heads->count; h++) {
       const real *p = heads->p + h * heads->stride + first;
-      for (int64_t i = 0; i < v->shape[3]; i += LANES) {
-        Vector sums[2] = {{0}};
-        if (count == KEYS) {
-#pragma GCC unroll 16
-          for (int j = 0; j < KEYS; j++) sums[j % 2] += p[j] * vector_at(values + i, j * stride);
-        }
-        for (int j = 0; j < count % KEYS; j++) sums[0] += p[j] * vector_at(values + i, j * stride);
-        *(Vector *)(heads->y + h * heads->width + i) += sums[0] + sums[1];
-      }
+      real *y = heads->y + h * heads->width;
+      int64_t i = 0, left = ceil_div(v->shape[3], LANES);
+      for (; left >= 8; left -= 8, i += 8 * (int64_t)LANES)
+        mix(8, y + i, p, values + i, stride, count);
+      for (; left >= 4; left -= 4, i += 4 * (int64_t)LANES)
+        mix(4, y + i, p, values + i, stride, count);
+      for (; left >= 1; left -= 1, i += LANES) mix(1, y + i, p, values + i, stride, count);
     }
   }
 }
