@@ -5,8 +5,10 @@ local compiling = require "neap.compile"
 local context = require "neap.base.context"
 local core = require "neap.core"
 local generator = require "neap.base.generator"
+local mix = require "neap.nn.mix"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
+local parts = require "neap.models.parts"
 local rotary = require "neap.nn.rotary"
 
 local probe = {}
@@ -16,7 +18,10 @@ local SHORT, LONG = 16, 256
 
 local IS_PER_TOKEN = {}
 for name in
-  ("Linear LoRA Embedding LayerNorm RMSNorm Dropout Identity MLP GatedMLP Block"):gmatch "%S+"
+  ([[
+    Linear LoRA Embedding LayerNorm RMSNorm OffsetRMSNorm Dropout Identity MLP GatedMLP GeGLU MoE
+    Block
+  ]]):gmatch "%S+"
 do
   IS_PER_TOKEN[name] = true
 end
@@ -53,6 +58,30 @@ function probe.length(model, modules)
   return holds_code(model) and SHORT or nil
 end
 
+---The tokens of a trial: a prompt's, then others, so that it has variety however short that is.
+---@param model Module
+---@param prompt Tensor on the CPU
+---@param length integer the most
+---@return Tensor ids on the model's device
+function probe.ids(model, prompt, length)
+  length = math.min(length, parts.context(model) or length)
+  local others = neap.arange(0, length - 1) % model.config.vocab + 1
+  return neap.cat({ prompt, others }):narrow(1, 1, length):to(parts.device(model)):clone()
+end
+
+---What stands in for the cache when a model cannot have one: its forward on all the tokens.
+---@param model Module
+---@param ids Tensor [B, T]
+---@return Tensor logits [B, V] of the last
+function probe.last_logits(model, ids)
+  local all = check.argument("generate", "the result of forward", "tensor", model(ids))
+  if all.ndim ~= 3 or #all ~= #ids then
+    local shape = check.shape_text(all.shape)
+    check.fail("generate", "forward gave %s; it must give [%d, T, V]", shape, #ids)
+  end
+  return all:select(2, -1):clone()
+end
+
 ---Attention among tokens that each came in a row of their own.
 ---@type neap.Attend
 local function attend_across_rows(layer, q, k, v)
@@ -60,7 +89,7 @@ local function attend_across_rows(layer, q, k, v)
     check.fail("generate", "the model adds or removes tokens")
   end
   q, k = rotary.apply(layer, q:transpose(1, 3), k:transpose(1, 3))
-  return neap.attention(q, k, v:transpose(1, 3), { causal = true }):transpose(1, 3)
+  return mix(layer, q, k, v:transpose(1, 3), { causal = true }):transpose(1, 3)
 end
 
 ---Compares a sequence's logits with those of a call in which, as in a step, a row has one token.

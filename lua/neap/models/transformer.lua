@@ -23,12 +23,15 @@ transformer.DECODER = {}
 local function block_forward(self, x, mask, ...)
   if ... ~= nil then check.fail("Block", "argument 3 is one too many") end
   local mark = core.mark()
-  x = x + self.dropout(pass.call_masked("attention", self.attention, self.norm1(x), mask))
+  local y = pass.call_masked("attention", self.attention, self.norm1(x), mask)
+  x = x + self.dropout(self.post_norm1 and self.post_norm1(y) or y)
   if module.stock_name(self) then core.keep(mark, x) end -- before the widest tensors are made
-  return x + self.dropout((self.mlp((self.norm2(x)))))
+  y = self.mlp((self.norm2(x)))
+  return x + self.dropout(self.post_norm2 and self.post_norm2(y) or y)
 end
 
----A residual block: attention, then a feed-forward network, each behind a norm.
+---A residual block: attention, then a feed-forward network, each behind a norm. It may be given
+---`post_norm1` and `post_norm2`, to follow them.
 transformer.Block = module.builtin("Block", block_forward)
 
 ---@param norm fun(): Module
@@ -51,8 +54,8 @@ end
 ---@param x Tensor
 ---@return Tensor
 local function apply_head(self, x)
-  if self.head then return self.head(x) end
-  return neap.linear(x, parts.tied_weight(self))
+  if self.head then return parts.capped(self, self.head(x)) end
+  return parts.capped(self, neap.linear(x, parts.tied_weight(self)))
 end
 
 ---@alias neap.Embed fun(self: Module, ids: Tensor, positions: Tensor?): Tensor
@@ -83,7 +86,7 @@ end
 ---@param model Module
 local function initialise(model)
   for _, entry in ipairs(model:named_parameters()) do
-    local adds = entry[1]:find "%.out%." or entry[1]:find "%.down%."
+    local adds = entry[1]:find "%.out%." or (entry[1] .. "."):find "%.down%."
     if entry[1]:find "bias$" then
       nn.init.zeros_(entry[2])
     elseif entry[2].ndim > 1 then
@@ -107,7 +110,11 @@ end
 
 ---@param ... any
 ---@return Tensor|Tensor[]
-local function generate(...) return (require "neap.models.generate"(...)) end
+local function generate(...) return check.conclude(true, require "neap.models.generate"(...)) end
+
+---@param ... any
+---@return neap.Conversation
+local function session(...) return (require "neap.models.session"(...)) end
 
 ---A class of models made from one table of options.
 ---@param name string
@@ -146,7 +153,7 @@ function transformer.class(name, required, options, init, embed)
     if module.is_module(self) then rawset(self, transformer.DECODER, nil) end -- it holds the old weights
     return to(self, ...)
   end
-  class.generate = generate
+  class.generate, class.session = generate, session
   return class
 end
 

@@ -1,4 +1,4 @@
--- A byte-level BPE tokenizer, as the user holds it.
+-- A BPE tokenizer, as the user holds it.
 local added = require "neap.tokenizer.added"
 local alphabet = require "neap.tokenizer.alphabet"
 local build = require "neap.tokenizer.build"
@@ -12,6 +12,7 @@ local file = require "neap.io.file"
 local hub = require "neap.io.hub"
 local json = require "neap.io.json"
 local neap = require "neap.ops"
+local pieces = require "neap.tokenizer.pieces"
 local read_settings = require "neap.tokenizer.settings"
 local utf8 = require "neap.base.utf8"
 
@@ -37,6 +38,7 @@ local INT64 = { dtype = "int64" }
 ---@field render fun(self: BPE, messages: table[], options: table?): string
 ---@field chat fun(self: BPE, messages: table[], options: table?): Tensor, Tensor?
 ---@field token fun(self: BPE, id: integer): string?
+---@field bytes fun(self: BPE, id: integer): string?, boolean?
 ---@field byte_counts fun(self: BPE): Tensor
 local BPE = {}
 BPE.__index = BPE
@@ -96,16 +98,19 @@ function BPE:decode(ids, options, ...)
     or check.fail("decode", "call it with a colon, as in tok:decode")
   if ... ~= nil then check.fail("decode", "argument 3 is one too many") end
   local skips = decode_options(options).skip_special_tokens
-  local text = vocabulary.encoder:decode(as_vector(ids), skips, "", true)
+  local vector = as_vector(ids)
+  local text = vocabulary.encoder:decode(vector, skips, "", true)
+  if vocabulary.decoding then text = pieces.trimmer(vocabulary, skips)(text, vector) end
   return vocabulary.settings.cleans_up and clean_up(text, true) or text
 end
 
 method("stream", "", DECODING, function(self, options)
   local held, unsettled = "", ""
+  local trim = self.decoding and pieces.trimmer(self, options.skip_special_tokens)
   return function(ids)
-    local text
-    text, held =
-      self.encoder:decode(as_vector(ids or {}), options.skip_special_tokens, held, not ids)
+    local vector, text = as_vector(ids or {}), nil
+    text, held = self.encoder:decode(vector, options.skip_special_tokens, held, not ids)
+    if trim then text = trim(text, vector) end
     if self.settings.cleans_up then
       text, unsettled = clean_up(unsettled .. text, not ids)
     end
@@ -114,7 +119,7 @@ method("stream", "", DECODING, function(self, options)
 end)
 
 method("id", "token:string", {}, function(self, token)
-  local bytes = alphabet.read(token)
+  local bytes = not self.decoding and alphabet.read(token)
   return self.literal_ids[token] or bytes and self.encoder:find(bytes) or nil
 end)
 
@@ -123,6 +128,15 @@ method("token", "id:whole", {}, function(self, id)
   local bytes = id >= 1 and id <= self.size and self.encoder:bytes(id)
   return self.literals[id] or bytes and alphabet.spell(bytes) or nil
 end)
+
+---@param id integer
+---@return string? bytes of text that it stands for
+---@return boolean? is_special
+function BPE:bytes(id)
+  local loaded = vocabulary_of[self] or check.fail("bytes", "call it with a colon, as in tok:bytes")
+  if check.argument("bytes", "id", "size", id) > loaded.size then return nil end
+  return loaded.encoder:bytes(id)
+end
 
 method("byte_counts", "", {}, function(self)
   local counts = {}
