@@ -123,7 +123,7 @@ local function read_folder(source, find, find_in_adapter, options)
     options.device, options.dtype or "float32", options.dropout, options.recompute
 
   local path = find_weights(source, find)
-  local loaded = storage.load(path)
+  local loaded = storage.load(path, { mapped = true }) -- so that only one tensor is held twice
   if type(loaded) ~= "table" then check.fail("load", "%s: it is not safetensors", path) end
   local tensors, is_tied = weights.tidy(loaded)
   if c.layers > #json.keys(tensors) then

@@ -193,6 +193,7 @@ end
 ---@param link neap.Link
 local function assign(parameter, parts, link)
   local x = (#parts > 1 and neap.cat(parts) or parts[1]):to(parameter.device):to(parameter.dtype)
+  if x == parts[1] then x = x:clone() end -- which may show a file
   if link.experts then x = x:view(link.experts, -1, x:size(2)):transpose(2, 3):contiguous() end
   x = (link.is_transposed and x:t():contiguous() or x):detach()
   x.requires_grad = true
