@@ -80,24 +80,6 @@ static int64_t see_rows(const Heads *heads, const Array *a, int64_t first, const
   return padded;
 }
 
-// The rows after those from `first` on, which are asked for one by one while those are worked on.
-typedef struct Ahead {
-  const char *data;
-  int64_t stride, bytes;
-} Ahead;
-
-static Ahead rows_ahead(const Heads *heads, const Array *a, int64_t first) {
-  int64_t size = dtype_size(a->dtype);
-  if (first + KEYS >= heads->keys) return (Ahead){a->data};
-  return (Ahead){cache_row(heads, a, first + KEYS), a->stride[2] * size, a->shape[3] * size};
-}
-
-INLINE void fetch(Ahead ahead, int64_t row) {
-  for (int64_t at = 0; at < ahead.bytes; at += 64) {
-    __builtin_prefetch(ahead.data + row * ahead.stride + at, 0, 2);
-  }
-}
-
 INLINE Vector products(const real *x, const real *key, int64_t width) {
   Vector even = {0}, odd = {0};
   int64_t i = 0;
@@ -109,17 +91,16 @@ INLINE Vector products(const real *x, const real *key, int64_t width) {
   return even + odd;
 }
 
+// Keys and values are read in the order of memory, which is faster than any prefetch.
 static void score(const Heads *heads) {
   const Array *k = heads->launch->in[ATTENTION_K];
   for (int64_t first = 0; first < heads->keys; first += KEYS) {
     const real *keys = NULL;
     int64_t stride = see_rows(heads, k, first, &keys), count = smaller(KEYS, heads->keys - first);
-    Ahead ahead = rows_ahead(heads, k, first);
-    for (int64_t h = 0; h < heads->count; h++, ahead.bytes = 0) {
+    for (int64_t h = 0; h < heads->count; h++) {
       for (int64_t top = 0; top < count; top += LANES) {
         Vector sums[LANES];
         for (int j = 0; j < LANES; j++) {
-          fetch(ahead, top + j);
           const real *key = keys + smaller(top + j, count - 1) * stride;
           sums[j] = products(heads->x + h * heads->width, key, k->shape[3]);
         }
@@ -150,10 +131,9 @@ static void weigh(const Heads *heads, int64_t h) {
 
 // Adds `count` rows, times their weights, to a constant number of the vectors of y.
 INLINE void mix(int vectors, real *y, const real *p, const real *rows, int64_t stride,
-                int64_t count, Ahead ahead) {
+                int64_t count) {
   Vector sums[8] = {{0}};
   for (int64_t j = 0; j < count; j++) {
-    fetch(ahead, j);
 #pragma GCC unroll 8
     for (int64_t i = 0; i < vectors; i++) sums[i] += p[j] * vector_at(rows + j * stride, i * LANES);
   }
@@ -168,15 +148,14 @@ static void mix_values(const Heads *heads) {
   for (int64_t first = 0; first < heads->keys; first += KEYS) {
     const real *values = NULL;
     int64_t stride = see_rows(heads, v, first, &values), count = smaller(KEYS, heads->keys - first);
-    Ahead ahead = rows_ahead(heads, v, first);
     for (int64_t h = 0; h < heads->count; h++) {
       const real *p = heads->p + h * heads->stride + first;
-      for (int64_t done = 0, vectors; done < all; done += vectors, ahead.bytes = 0) {
+      for (int64_t done = 0, vectors; done < all; done += vectors) {
         real *y = heads->y + h * heads->width + done * LANES;
         vectors = all - done >= 8 ? 8 : all - done >= 4 ? 4 : 1;
-        if (vectors == 8) mix(8, y, p, values + done * LANES, stride, count, ahead);
-        if (vectors == 4) mix(4, y, p, values + done * LANES, stride, count, ahead);
-        if (vectors == 1) mix(1, y, p, values + done * LANES, stride, count, ahead);
+        if (vectors == 8) mix(8, y, p, values + done * LANES, stride, count);
+        if (vectors == 4) mix(4, y, p, values + done * LANES, stride, count);
+        if (vectors == 1) mix(1, y, p, values + done * LANES, stride, count);
       }
     }
   }
