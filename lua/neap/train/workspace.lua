@@ -1,7 +1,9 @@
 -- A job's output folder: the model at its top, and what the job needs to go on under training/.
 local check = require "neap.base.check"
 local checkpoint = require "neap.io.checkpoint"
+local disk = require "neap.io.disk"
 local file = require "neap.io.file"
+local ranks = require "neap.distributed.job"
 local system = require "neap.base.system"
 
 ---@class neap.Workspace
@@ -11,10 +13,31 @@ local system = require "neap.base.system"
 ---@field corpus string
 ---@field saved table<string, any> the plain values of the checkpoint, such as `settings` and `steps`
 
+---@param path string which need not exist
+---@return string absolute with no links, ending in a slash
+local function real_folder(path)
+  local real = disk.resolve(path == "" and "." or path)
+  if real then return (real:gsub("/*$", "/", 1)) end
+  local parent, name = path:match "^(.-)([^/]+)/*$"
+  if not name then return path end
+  return real_folder(parent) .. name .. "/"
+end
+
+---A resumed run would read the job's own files as data, unless they are hidden.
+---@param out string
+---@param source string
+local function check_outside(out, source)
+  local inner, outer = real_folder(out), real_folder(source)
+  if inner:sub(1, #outer) == outer and not inner:find("/%.", #outer) then
+    check.fail("train", "%s is inside the data, %s; give a folder outside it", out, source)
+  end
+end
+
 ---Makes the folder, or opens it for resuming. One that holds somebody else's model is refused.
 ---@param out string
+---@param source string|table of the data
 ---@return neap.Workspace
-return function(out)
+local function open(out, source)
   if out == "" then check.fail("train", "the output folder's name is empty") end
   local top = out:gsub("/*$", "/", 1)
   local own = top .. "training/"
@@ -22,6 +45,7 @@ return function(out)
   if file.exists((top:gsub("/$", ""))) and not file.exists(top) then
     check.fail("train", "%s is a file, not a folder", out)
   end
+  if type(source) == "string" and file.exists(source .. "/") then check_outside(out, source) end
   for _, name in ipairs {
     "config.json",
     "adapter_config.json",
@@ -39,6 +63,28 @@ return function(out)
     checkpoint = path,
     logs = own .. "logs",
     corpus = own .. "corpus",
-    saved = checkpoint.peek(path),
+    saved = {},
   }
+end
+
+---Calls `job` with the folder, which no other run can have until that returns.
+---@param out string
+---@param source string|table of the data
+---@param job fun(places: neap.Workspace): ...
+---@return any ...
+return function(out, source, job)
+  local places, lock, is_taken = open(out, source), nil, nil
+  if ranks.join().rank == 1 then
+    lock, is_taken = disk.lock(places.model .. "training", true)
+  end
+  if ranks.size > 1 then is_taken = ranks.most({ is_taken and 1 or 0 })[1] == 1 end
+  if is_taken then check.fail("train", "another run is writing to %s", out) end
+  local function finish(...)
+    if lock then lock:close() end
+    return check.conclude(...)
+  end
+  return finish(pcall(function()
+    places.saved = checkpoint.peek(places.checkpoint)
+    return job(places)
+  end))
 end
