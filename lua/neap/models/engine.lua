@@ -39,7 +39,7 @@ local Request = {}
 Request.__index = Request
 
 ---@class neap.Engine
----@field reader neap.Reader
+---@field reader neap.TokenReader
 ---@field rows integer
 ---@field chunk integer
 ---@field context integer? the most tokens of a request
@@ -48,7 +48,7 @@ Request.__index = Request
 local Engine = {}
 Engine.__index = Engine
 
----@param reader neap.Reader
+---@param reader neap.TokenReader
 ---@param rows integer
 ---@param chunk integer
 ---@return neap.Engine

@@ -10,7 +10,7 @@ local parts = require "neap.models.parts"
 local probe = require "neap.models.probe"
 local rotary = require "neap.nn.rotary"
 
----@class neap.Reader
+---@class neap.TokenReader
 ---@field model Module
 ---@field may_cache boolean? nil: unless the model has a hook
 ---@field pages neap.Pages
@@ -27,7 +27,7 @@ Reader.__index = Reader
 ---@param tokens integer that the cache holds
 ---@param may_cache boolean?
 ---@param grows boolean? whether it then doubles, and takes back histories whose owners were collected
----@return neap.Reader
+---@return neap.TokenReader
 function Reader.new(model, tokens, may_cache, grows)
   return setmetatable({
     model = model,

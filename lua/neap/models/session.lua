@@ -22,7 +22,7 @@ local read_options = Sequence.reader("session", {
 })
 
 ---For each value of the option `cache`.
----@type table<string, table<Module, neap.Reader>>
+---@type table<string, table<Module, neap.TokenReader>>
 local readers = {}
 
 ---@class neap.Conversation
@@ -34,7 +34,7 @@ local readers = {}
 local Session = { __name = "session" }
 Session.__index = Session
 
----@param reader neap.Reader
+---@param reader neap.TokenReader
 ---@param from neap.Conversation?
 ---@return neap.Conversation
 local function open(reader, from)
@@ -46,7 +46,7 @@ local function open(reader, from)
 end
 
 ---@param self any
----@return neap.Reader
+---@return neap.TokenReader
 local function reader_of(self)
   if getmetatable(self) ~= Session then
     check.fail("session", "call its methods with a colon, as in session:step()")
