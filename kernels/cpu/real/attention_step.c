@@ -69,11 +69,6 @@ static int64_t see_rows(const Heads *heads, const Array *a, int64_t first, const
   int64_t count = smaller(KEYS, heads->keys - first), width = a->shape[3];
   int64_t padded = round_up(width, LANES), row_bytes = a->stride[2] * dtype_size(a->dtype);
   char *data = cache_row(heads, a, first);
-  int64_t ahead = first + 2 * (int64_t)KEYS;
-  const char *later = ahead < heads->keys ? cache_row(heads, a, ahead) : data;
-  for (int64_t j = 0; j < smaller(KEYS, heads->keys - ahead); j++) {
-    prefetch(later + j * row_bytes, width * dtype_size(a->dtype));
-  }
   *rows = a->dtype == COMPUTE && width == padded ? (const real *)data : heads->rows;
   if (*rows != heads->rows) return a->stride[2];
   bool is_gapless = a->stride[2] == padded && width == padded;
@@ -85,22 +80,29 @@ static int64_t see_rows(const Heads *heads, const Array *a, int64_t first, const
   return padded;
 }
 
+INLINE Vector products(const real *x, const real *key, int64_t width) {
+  Vector even = {0}, odd = {0};
+  int64_t i = 0;
+  for (; i + LANES < width; i += 2 * (int64_t)LANES) {
+    even += vector_at(x, i) * vector_at(key, i);
+    odd += vector_at(x, i + LANES) * vector_at(key, i + LANES);
+  }
+  if (i < width) even += vector_at(x, i) * vector_at(key, i);
+  return even + odd;
+}
+
+// Keys and values are read in the order of memory, which is faster than any prefetch.
 static void score(const Heads *heads) {
   const Array *k = heads->launch->in[ATTENTION_K];
   for (int64_t first = 0; first < heads->keys; first += KEYS) {
     const real *keys = NULL;
     int64_t stride = see_rows(heads, k, first, &keys), count = smaller(KEYS, heads->keys - first);
-    for (int64_t top = 0; top < count; top += LANES) {
-      int64_t places[LANES];
-      for (int j = 0; j < LANES; j++) places[j] = smaller(top + j, count - 1) * stride;
-      for (int64_t h = 0; h < heads->count; h++) {
+    for (int64_t h = 0; h < heads->count; h++) {
+      for (int64_t top = 0; top < count; top += LANES) {
         Vector sums[LANES];
-#pragma GCC unroll 16
-        for (int j = 0; j < LANES; j++) sums[j] = (Vector){0};
-        for (int64_t i = 0; i < k->shape[3]; i += LANES) {
-          Vector x = vector_at(heads->x + h * heads->width, i);
-#pragma GCC unroll 16
-          for (int j = 0; j < LANES; j++) sums[j] += x * vector_at(keys + i, places[j]);
+        for (int j = 0; j < LANES; j++) {
+          const real *key = keys + smaller(top + j, count - 1) * stride;
+          sums[j] = products(heads->x + h * heads->width, key, k->shape[3]);
         }
         *(Vector *)(heads->p + h * heads->stride + first + top) = lane_sums(sums);
       }
@@ -127,22 +129,33 @@ static void weigh(const Heads *heads, int64_t h) {
   for (int64_t j = 0; j < heads->stride; j++) p[j] *= share;
 }
 
+// Adds `count` rows, times their weights, to a constant number of the vectors of y.
+INLINE void mix(int vectors, real *y, const real *p, const real *rows, int64_t stride,
+                int64_t count) {
+  Vector sums[8] = {{0}};
+  for (int64_t j = 0; j < count; j++) {
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < vectors; i++) sums[i] += p[j] * vector_at(rows + j * stride, i * LANES);
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < vectors; i++) ((Vector *)y)[i] += sums[i];
+}
+
 static void mix_values(const Heads *heads) {
   const Array *v = heads->launch->in[ATTENTION_V];
+  int64_t all = ceil_div(v->shape[3], LANES);
   memset(heads->y, 0, (size_t)(heads->count * heads->width) * sizeof(real));
   for (int64_t first = 0; first < heads->keys; first += KEYS) {
     const real *values = NULL;
     int64_t stride = see_rows(heads, v, first, &values), count = smaller(KEYS, heads->keys - first);
     for (int64_t h = 0; h < heads->count; h++) {
       const real *p = heads->p + h * heads->stride + first;
-      for (int64_t i = 0; i < v->shape[3]; i += LANES) {
-        Vector sums[2] = {{0}};
-        if (count == KEYS) {
-#pragma GCC unroll 16
-          for (int j = 0; j < KEYS; j++) sums[j % 2] += p[j] * vector_at(values + i, j * stride);
-        }
-        for (int j = 0; j < count % KEYS; j++) sums[0] += p[j] * vector_at(values + i, j * stride);
-        *(Vector *)(heads->y + h * heads->width + i) += sums[0] + sums[1];
+      for (int64_t done = 0, vectors; done < all; done += vectors) {
+        real *y = heads->y + h * heads->width + done * LANES;
+        vectors = all - done >= 8 ? 8 : all - done >= 4 ? 4 : 1;
+        if (vectors == 8) mix(8, y, p, values + done * LANES, stride, count);
+        if (vectors == 4) mix(4, y, p, values + done * LANES, stride, count);
+        if (vectors == 1) mix(1, y, p, values + done * LANES, stride, count);
       }
     }
   }

@@ -22,7 +22,7 @@ local read_options = Sequence.reader("session", {
 })
 
 ---For each value of the option `cache`.
----@type table<string, table<Module, neap.Reader>>
+---@type table<string, table<Module, neap.TokenReader>>
 local readers = {}
 
 ---@class neap.Conversation
@@ -30,11 +30,11 @@ local readers = {}
 ---@field package engine neap.Engine
 ---@field package history neap.History
 ---@field package held integer[] the last prompt and its reply
----@field package request neap.Request? the last
+---@field package request neap.EngineRequest? the last
 local Session = { __name = "session" }
 Session.__index = Session
 
----@param reader neap.Reader
+---@param reader neap.TokenReader
 ---@param from neap.Conversation?
 ---@return neap.Conversation
 local function open(reader, from)
@@ -46,7 +46,7 @@ local function open(reader, from)
 end
 
 ---@param self any
----@return neap.Reader
+---@return neap.TokenReader
 local function reader_of(self)
   if getmetatable(self) ~= Session then
     check.fail("session", "call its methods with a colon, as in session:step()")
@@ -107,7 +107,7 @@ function Session:step(tokens)
   return not self.request.finish_reason
 end
 
----@param request neap.Request
+---@param request neap.EngineRequest
 ---@return Tensor ids
 ---@return table details
 local function results(request)
@@ -128,7 +128,7 @@ end
 ---@return table? details
 function Session:generate(prompt, given)
   Session.start(self, prompt, given)
-  local request = self.request --[[@as neap.Request]]
+  local request = self.request --[[@as neap.EngineRequest]]
   while not request.finish_reason do
     self:step(WHOLE_SLICE)
   end
