@@ -90,7 +90,13 @@ function microhttpd.start(options, callbacks, data)
     int(0))
   if daemon == nil then
     local cause = system.explain(ffi.errno())
-    return check.fail("serve", "cannot listen on %s, port %d: %s", options.host, options.port, cause)
+    return check.fail(
+      "serve",
+      "cannot listen on %s, port %d: %s",
+      options.host,
+      options.port,
+      cause
+    )
   end
   return daemon, ffi.cast("uint16_t *", mhd.neap_mhd_daemon_info(daemon, BOUND_PORT))[0]
 end
