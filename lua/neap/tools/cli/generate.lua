@@ -74,12 +74,7 @@ local function checkpoint_writer(given, device)
   function options.on_token(id) show(tok:decode { id }) end
   return function()
     show(given.prompt)
-    return characters.continue(
-      model,
-      prompt,
-      given.tokens or 200,
-      options
-    )
+    return characters.continue(model, prompt, given.tokens or 200, options)
   end
 end
 
