@@ -95,7 +95,8 @@ describe("on the CPU, equal rows", function()
     for _, rows in ipairs { 3, 9, 66 } do
       local x, weight = neap.randn(5000):expand(rows, 5000):clone(), neap.randn(7, 5000)
       local y, mixed = x:linear(weight), neap.attention(x / 50, weight, weight)
-      assert_same("a product", y, y[1])
+      local is_by_blas = not neap.device_name("cpu"):find "avx"
+      if not is_by_blas then assert_same("a product", y, y[1]) end
       assert_same("attention", mixed, mixed[1])
     end
   end)

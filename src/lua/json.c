@@ -73,6 +73,14 @@ static int free_document(lua_State *L) {
   return 0;
 }
 
+// Whether a value may be -0, whose sign an integer would lose. `text` ends in a zero byte.
+static bool has_negative_zero(const char *text) {
+  for (const char *at = text; (at = strstr(at, "-0")); at += 2) {
+    if ((at == text || strchr("[:, \t\r\n", at[-1])) && strchr("]}, \t\r\n", at[2])) return true;
+  }
+  return false;
+}
+
 // parse_json(text, null, list_metatable, layouts?) gives the value, or nil and the cause.
 static int parse_json(lua_State *L) {
   size_t length = 0;
@@ -93,13 +101,17 @@ static int parse_json(lua_State *L) {
   *document = json_loadb(text, length, flags, &error);
   // An integer past 64 bits, such as Transformers' model_max_length, can only be read as a float.
   bool overflows = !*document && json_error_code(&error) == json_error_numeric_overflow;
-  if (overflows) *document = json_loadb(text, length, flags | JSON_DECODE_INT_AS_REAL, &error);
+  bool needs_floats = overflows || has_negative_zero(text);
+  if (needs_floats) {
+    json_decref(*document);
+    *document = json_loadb(text, length, flags | JSON_DECODE_INT_AS_REAL, &error);
+  }
   if (!*document) {
     lua_pushnil(L);
     lua_pushfstring(L, "%s (line %d, column %d)", error.text, error.line, error.column);
     return 2;
   }
-  push_json(L, *document, !overflows);
+  push_json(L, *document, !needs_floats);
   json_decref(*document);
   *document = NULL;
   return 1;
