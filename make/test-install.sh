@@ -10,7 +10,10 @@ git ls-files -z --cached --others --exclude-standard |
   tar -c --null --ignore-failed-read -T - | tar -x -C "$scratch/neap"
 cat docs/reference/*.md | head -c 20000 >"$scratch/text"
 cuda=${CUDA:-} arch=${CUDA_ARCH:-}
-unset CUDA CUDA_ARCH LUA_PATH LUA_CPATH MAKEFLAGS MAKELEVEL NEAP_BUILD
+unset CUDA CUDA_ARCH LUA_PATH LUA_CPATH MAKELEVEL NEAP_BUILD
+
+# These builds only have to work, so they leave out the optimiser.
+export MAKEFLAGS='KERNEL_FLAGS=-fopenmp-simd'
 
 cd "$scratch"
 git -C neap init -q
@@ -33,18 +36,17 @@ try() {
 }
 
 sed "s|git+file://\.|git+file://$scratch/neap|" neap/rockspec/neap-scm-1.rockspec >neap-scm-1.rockspec
-rocks git install neap-scm-1.rockspec CUDA="$cuda" CUDA_ARCH="$arch" || show_log
+rocks git install neap-scm-1.rockspec CUDA="$cuda" CUDA_ARCH="$arch" CFLAGS=-O0 || show_log
 try git "from a git URL"
 
 rocks git pack neap || show_log
 rocks git remove neap || show_log
 rocks binary install neap-scm-1.*.rock || show_log
 try binary "from a binary rock"
-binary/bin/neap train --text text --recipe cpu --steps 10 | tail -n 1 | grep '^best validation loss [0-9]'
+binary/bin/neap train --data text --out model --depth 1 --batch 2 --steps 3 | grep '^step 3: validation loss [0-9]'
 
-# This build only has to work, so it leaves out the optimiser. Its nvcc is too old, and its mpicc does not work.
+# This nvcc is too old, and this mpicc does not work.
 make -s -C neap rock >log 2>&1 || show_log
-export MAKEFLAGS='KERNEL_FLAGS=-fopenmp-simd'
 printf '#!/bin/sh\necho "Cuda compilation tools, release 12.4, V12.4.131"\n' >old-nvcc
 chmod +x old-nvcc
 rocks source install neap/build/neap-*.src.rock NVCC="$scratch/old-nvcc" MPICC=false CFLAGS=-O0 ||
