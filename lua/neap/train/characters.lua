@@ -165,20 +165,23 @@ function characters.load(path, device)
   return model, tokenizer
 end
 
----Writes past the model's short context, drawing each token from the last that fit in it.
+---Writes past the model's short context, a quarter of it at a time.
 ---@param model Module
 ---@param prompt Tensor
 ---@param count integer
 ---@param sampling table<string, any> options of `generate`
 ---@return Tensor ids that are new
 function characters.continue(model, prompt, count, sampling)
-  local ids, options = prompt:totable(), { max_tokens = 1, cache = false }
+  local ids, options, stride = prompt:totable(), {}, model.config.context / 4
   for name, value in pairs(sampling) do
     options[name] = value
   end
-  for _ = 1, count do
-    local window = { unpack(ids, math.max(#ids - model.config.context + 2, 1)) }
-    ids[#ids + 1] = model:generate(window, options):item()
+  for done = 0, count - 1, stride do
+    local window = { unpack(ids, math.max(#ids - 3 * stride + 1, 1)) }
+    options.max_tokens = math.min(stride, count - done)
+    for _, id in ipairs(model:generate(window, options):totable()) do
+      ids[#ids + 1] = id
+    end
   end
   return neap.tensor(ids, { dtype = "int64" }):narrow(1, #prompt + 1, count)
 end
