@@ -10,7 +10,7 @@ local STREAM_HEADERS = {
 }
 
 ---@class neap.OpenChoice: neap.Choice
----@field request neap.Request? the engine's, until the choice has been written to its end
+---@field request neap.EngineRequest? the engine's, until the choice has been written to its end
 ---@field written integer? tokens so far
 ---@field offset integer? see `neap.Piece`
 
@@ -115,7 +115,7 @@ end
 
 ---Counts the tokens of a choice that has ended. A prompt counts once, however many choices it has.
 ---@param index integer
----@param request neap.Request
+---@param request neap.EngineRequest
 function Answer:count(index, request)
   local counts = self.counts
   counts.drawn = counts.drawn + request.sequence.drawn
