@@ -92,11 +92,11 @@ end)
 
 describe("on the CPU, equal rows", function()
   it("stay equal in products and attention", function()
+    if not neap.device_name("cpu"):find "avx" then return pending "BLAS makes no such promise" end
     for _, rows in ipairs { 3, 9, 66 } do
       local x, weight = neap.randn(5000):expand(rows, 5000):clone(), neap.randn(7, 5000)
       local y, mixed = x:linear(weight), neap.attention(x / 50, weight, weight)
-      local is_by_blas = not neap.device_name("cpu"):find "avx"
-      if not is_by_blas then assert_same("a product", y, y[1]) end
+      assert_same("a product", y, y[1])
       assert_same("attention", mixed, mixed[1])
     end
   end)
