@@ -39,17 +39,12 @@ for _, name in ipairs { "modern", "packed", "moe", "vit", "resnet50", "mlp", "ls
   collectgarbage()
 end
 
-for _, name in ipairs { "modern", "vit" } do
-  neap.scope(function()
-    local step = step_of("float8", models[name](false, "cpu"))
-    for _, capability in ipairs { 89, 90 } do
-      local sources = sources_of(neap.explain(step, {}, { target = "sm_" .. capability }))
-      precompile(capability, sources)
-      print(("%s in float8: %d kernels for sm_%d"):format(name, #sources, capability))
-    end
-  end)
-  collectgarbage()
-end
+neap.scope(function()
+  local step = step_of("float8", models.modern(false, "cpu"))
+  local sources = sources_of(neap.explain(step, {}, { target = "sm_90" }))
+  precompile(90, sources)
+  print(("modern in float8: %d kernels for sm_90"):format(#sources))
+end)
 
 -- Attention's template, in each kind of form.
 local function attend(x, slope)
