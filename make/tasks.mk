@@ -30,7 +30,7 @@ endif
 
 train:
 	@test -z "$$TEXT" || test -r "$$TEXT" || { printf 'neap: cannot read %s\n' "$$TEXT" >&2; exit 1; }
-	@$(SETUP) $(BUILD_NEEDS) $(if $(TEXT),,fortunes)
+	@$(SETUP) $(BUILD_NEEDS) oniguruma $(if $(TEXT),,fortunes)
 	@$(SUBMAKE) for-this-machine $(if $(TEXT),,$(BUILD)/fortunes.txt)
 	@if $(if $(WITH_GPU),luajit make/has_gpu.lua,false); then device=cuda; else device=cpu; fi; \
 	bin/neap train --data "$${TEXT:-$(BUILD)/fortunes.txt}" --device $$device \
@@ -82,7 +82,7 @@ $(BUILD)/check_quantized: $(BUILD)/obj/spec/kernels/quantized.o \
 	@$(CC) $(LDFLAGS) -o $@ $^ -pthread -ldl $(LIBMVEC) -lm
 
 test-install:
-	@$(SETUP) $(BUILD_NEEDS) git luarocks zip
+	@$(SETUP) $(BUILD_NEEDS) oniguruma git luarocks zip
 	@CUDA='$(CUDA)' CUDA_ARCH='$(GIVEN_ARCH)' sh make/test-install.sh
 
 # LuaRocks fetches only from an absolute URL. SOURCE_URL names the folder where the archive will lie.
