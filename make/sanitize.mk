@@ -24,7 +24,7 @@ UNDER_SANITIZERS = NEAP_BUILD=$(SANITIZED) NEAP_ISA=plain \
 
 # Left out are the specs that measure memory, start servers or compilers, or mostly run Lua.
 # So is Parquet: the sanitizer cannot follow the exceptions of a C++ library that is opened later.
-UNSANITIZED := hub steady chat jinja jsonl float8 recompute_state plan lua fusion layout stack state
+UNSANITIZED := hub steady chat jinja float8
 SANITIZED_SPECS = $(filter-out $(patsubst %,\%/%_spec.lua,$(UNSANITIZED)),$(wildcard \
 	$(patsubst %,spec/%/*_spec.lua,autograd compile data host io nn ops optim property tokenizer) \
 	$(patsubst %,spec/%_spec.lua,detect_nan errors models/models scope seed tensor)))
