@@ -11,12 +11,8 @@ local chat = { format = turns.format, template = turns.template }
 ---@return Tensor
 function chat.prompt(tok, text, format)
   if not format then return tok:encode(text, { add_special_tokens = true }) end
-  local own = tok.chat_template
-  tok.chat_template = chat.template(tok, format)
-  local messages = { { role = "user", content = text } }
-  local ok, ids = pcall(tok.chat, tok, messages, { add_generation_prompt = true })
-  tok.chat_template = own
-  return ok and ids or error(ids, 0)
+  local options = { add_generation_prompt = true, chat_template = chat.template(tok, format) }
+  return (tok:chat({ { role = "user", content = text } }, options))
 end
 
 return chat

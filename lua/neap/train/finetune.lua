@@ -262,7 +262,7 @@ function Tuning:run(places)
     step = steps.stepper(self, opt, count),
     validate = function() return steps.validate(self) end,
     validate_first = true,
-    validate_steps = options.validate_steps or math.min(500, 50 * math.ceil(count / 500)),
+    validate_steps = options.validate_steps or machine.validate_steps(count),
     checkpoint = places.checkpoint,
     state = { parameters = trained, adamw = opt },
     settings = self:settings(lr),

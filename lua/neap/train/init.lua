@@ -76,21 +76,15 @@ train.recipe = job("recipe", "", {
 train.optimizers =
   job("optimizers", "model:table", { lr = { "amount", 0.02 }, weight_decay = { "amount", 0.01 } })
 
----@type fun(options: table<string, any>): neap.Outcome, Module?, BPE?
-train.pretrain = job("pretrain", "", {
-  data = { "string" },
+-- What pretraining and fine-tuning both take.
+local RUN_OPTIONS = {
   out = { "string" },
   column = { "string" },
   encoding = { "string" },
-  tokenizer = { "string" },
-  depth = { "size" },
-  vocab = { "size" },
   context = { "size" },
   batch = { "size" },
-  micro_batch = { "size" },
   steps = { "size" },
   lr = { "amount" },
-  seed = { "count" },
   precision = { "string" },
   device = { "string" },
   shard = false,
@@ -98,45 +92,60 @@ train.pretrain = job("pretrain", "", {
   save_seconds = { "amount" },
   validate_steps = { "size" },
   on_event = { "callable" },
-}, "data out")
+}
+
+---@param own table<string, any>
+---@return table<string, any>
+local function run_options(own)
+  for name, option in pairs(RUN_OPTIONS) do
+    own[name] = option
+  end
+  return own
+end
+
+---@type fun(options: table<string, any>): neap.Outcome, Module?, BPE?
+train.pretrain = job(
+  "pretrain",
+  "",
+  run_options {
+    data = { "string" },
+    tokenizer = { "string" },
+    depth = { "size" },
+    vocab = { "size" },
+    micro_batch = { "size" },
+    seed = { "count" },
+  },
+  "data out"
+)
 
 ---@type fun(options: table<string, any>): neap.Outcome, Module, BPE
-train.finetune = job("finetune", "", {
-  model = { "source" },
-  data = { "source" },
-  out = { "string" },
-  tokenizer = { "table" },
-  reference = { "table" },
-  column = { "string" },
-  encoding = { "string" },
-  format = "auto",
-  context = { "size" },
-  long_rows = "skip",
-  held_out = { "count" },
-  shuffle = true,
-  lora = { "size" },
-  lora_alpha = { "amount" },
-  lora_dropout = { "share" },
-  lora_targets = { "table" },
-  merge = false,
-  reward = { "callable" },
-  group = { "size" },
-  max_tokens = { "size" },
-  beta = { "amount" },
-  batch = { "size" },
-  pass_tokens = { "size" },
-  steps = { "size" },
-  epochs = { "amount" },
-  lr = { "amount" },
-  seed = { "count", 1 },
-  precision = { "string" },
-  device = { "string" },
-  shard = false,
-  log = { "string" },
-  save_seconds = { "amount" },
-  validate_steps = { "size" },
-  on_event = { "callable" },
-}, "model data")
+train.finetune = job(
+  "finetune",
+  "",
+  run_options {
+    model = { "source" },
+    data = { "source" },
+    tokenizer = { "table" },
+    reference = { "table" },
+    format = "auto",
+    long_rows = "skip",
+    held_out = { "count" },
+    shuffle = true,
+    lora = { "size" },
+    lora_alpha = { "amount" },
+    lora_dropout = { "share" },
+    lora_targets = { "table" },
+    merge = false,
+    reward = { "callable" },
+    group = { "size" },
+    max_tokens = { "size" },
+    beta = { "amount" },
+    pass_tokens = { "size" },
+    epochs = { "amount" },
+    seed = { "count", 1 },
+  },
+  "model data"
+)
 
 ---@param name string in losses.lua
 ---@param signature string

@@ -64,6 +64,10 @@ function machine.tokens_a_pass(device, precision, config, parameters)
   return math.min(2 ^ 15, (0.7 * memory - 20 * parameters) / bytes)
 end
 
+---@param steps integer of a run
+---@return integer steps between its validations
+function machine.validate_steps(steps) return math.min(500, 50 * math.ceil(steps / 500)) end
+
 ---The line with which a job begins.
 ---@param model Module
 ---@param data string a few words on it

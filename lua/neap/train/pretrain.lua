@@ -165,7 +165,7 @@ local function run(given, device, places)
     steps = recipe.steps,
     step = stepper(model, optimizers, batches, recipe, precision),
     validate = batches:validator(model, precision),
-    validate_steps = options.validate_steps or math.min(500, 50 * math.ceil(recipe.steps / 500)),
+    validate_steps = options.validate_steps or machine.validate_steps(recipe.steps),
     checkpoint = places.checkpoint,
     state = { model = model, muon = optimizers[1], adamw = optimizers[2] },
     settings = settings,

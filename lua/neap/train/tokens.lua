@@ -72,7 +72,6 @@ end
 return function(job)
   local options = job.options
   local corpus, signal
-  distributed.barrier() -- a rank that held the lock would wait for ever for the others to join
   if data.is_corpus(options.data) then
     corpus = data.corpus(options.data)
   elseif job.fingerprint and data.is_corpus(job.folder) then

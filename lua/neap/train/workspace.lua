@@ -74,6 +74,7 @@ end
 ---@return any ...
 return function(out, source, job)
   local places, lock, is_taken = open(out, source), nil, nil
+  -- Joining waits for every rank, so it comes before any lock for which another might wait.
   if ranks.join().rank == 1 then
     lock, is_taken = disk.lock(places.model .. "training", true)
   end

@@ -45,7 +45,7 @@ and stops, and the same command goes on from there. The records decide what is l
   --format NAME         auto, the model's chat template; bare, its turns with no system message;
                         plain, a reply straight after its prompt
   --column NAME         the field that holds each text, or with --reward each prompt
-  --encoding NAME       of the text files (UTF-8)
+  --encoding NAME       of the text files; UTF-8, UTF-16 and Latin-1 need none
   --held-out N          the last rows, which validate (a tenth, up to a few batches)
   --no-shuffle          takes the rows in the order of the data
   --pass-tokens N       the most in one pass; a step adds up its passes

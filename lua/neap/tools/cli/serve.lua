@@ -2,6 +2,7 @@
 local flags = require "neap.tools.cli.flags"
 local machine = require "neap.train.machine"
 local neap = require "neap"
+local writing = require "neap.tools.cli.writing"
 
 local USAGE = "--model NAME [--port N] [--host ADDRESS] [--api-key KEY] [--name NAME] "
   .. "[--context N] [--cache-tokens N] [--batch N] [--queue N] [--chunk N] [--connections N] "
@@ -45,9 +46,7 @@ return function()
   options.api_key, options.log =
     options.api_key or os.getenv "NEAP_API_KEY", not given.quiet and log or nil
   neap.seed(os.time())
-  local dtype = given.dtype or device ~= "cpu" and "bfloat16" or nil
-  local tok = neap.tokenizer.load(given.model)
-  local model = neap.models.load(given.model, { device = device, dtype = dtype })
+  local model, tok = writing.load(given, device)
   local server = neap.serve(model, tok, options)
   if given.host and not (options.api_key or given.host:find "^127%." or given.host == "::1") then
     log "neap serve: there is no API key, so whoever can reach this address can use the model"

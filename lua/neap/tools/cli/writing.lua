@@ -1,4 +1,4 @@
--- What neap generate and neap chat make of their flags, and how they show text.
+-- What neap generate, chat and serve make of their flags, and how they show text.
 local flags = require "neap.tools.cli.flags"
 local neap = require "neap"
 local report = require "neap.tools.cli.report"
