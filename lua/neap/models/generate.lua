@@ -140,9 +140,6 @@ local function generate(model, prompt, given, ...)
     check.fail("generate", "argument 3 is one too many")
   end
   local options = read_options(model, given)
-  if options.on_text and not options.tokenizer then
-    check.fail("generate", "on_text needs the option tokenizer")
-  end
   local prompts, is_batch = read_prompts(model, prompt)
   local job = job_for(model, prompts, options, given ~= nil and given.max_tokens ~= nil)
   local least = options.min_tokens or (options.min_length or 0) - job.longest

@@ -108,7 +108,7 @@ local function check_ranges(caller, options)
   if tokenizer and not (tokenizer.size and tokenizer.bytes and tokenizer.stream) then
     check.fail(caller, "tokenizer must be one of neap.tokenizer's")
   end
-  for _, name in ipairs { "stop_strings", "schema" } do
+  for _, name in ipairs { "stop_strings", "schema", "on_text" } do
     if options[name] and not tokenizer then
       check.fail(caller, "%s needs the option tokenizer", name)
     end

@@ -75,9 +75,6 @@ function Session:start(prompt, given)
   local model, cached = reader.model, self.history.ids
   local options, ids =
     read_options(model, given), prompting.read("session", model, prompt):totable()
-  if options.on_text and not options.tokenizer then
-    check.fail("session", "on_text needs the option tokenizer")
-  end
   local is_asked, on_token = given ~= nil and given.max_tokens ~= nil, options.on_token
   local count = prompting.budget("session", parts.context(model), #ids, options, is_asked)
   local sequence, same = Sequence.new(options, ids, count), 0
