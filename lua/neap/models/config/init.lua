@@ -6,7 +6,7 @@ local generation = require "neap.models.generation"
 local json = require "neap.io.json"
 local rope = require "neap.models.config.rope"
 
-local check_fixed, given = fields.check_fixed, fields.given
+local check_fixed, given, read = fields.check_fixed, fields.given, fields.read
 
 local config = {}
 
@@ -62,8 +62,7 @@ local function read_attention(path, published, family, options)
     end
   end
   if published.is_causal ~= nil then
-    options.causal =
-      check.argument("load", path .. ": is_causal", "boolean", given(published.is_causal))
+    options.causal = read(path, "is_causal", "boolean", published.is_causal)
     if options.window then check_fixed(path, "is_causal", options.causal, { true }) end
   end
 end
@@ -103,7 +102,7 @@ function config.read(path, published)
     local value = published[field]
     if value == nil then value = default end
     if value ~= json.null or not IS_OPTIONAL[option] then
-      options[option] = check.argument("load", path .. ": " .. field, kind, given(value))
+      options[option] = read(path, field, kind, value)
     end
   end
   if family.read then family.read(path, published, options) end
@@ -122,7 +121,7 @@ end
 function config.read_stop(path, published, vocab)
   local ids = given(published.eos_token_id)
   if ids == nil then return nil end
-  check.argument("load", path .. ": eos_token_id", "wholes", ids)
+  read(path, "eos_token_id", "wholes", ids)
   return generation.read_ids(type(ids) == "number" and { ids } or ids, vocab)
 end
 
