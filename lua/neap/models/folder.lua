@@ -39,6 +39,7 @@ local function read_object(path)
   if not json.is_object(value) then check.fail("load", "%s: it is not a JSON object", path) end
   return value
 end
+folder.read_object = read_object
 
 ---@param caller string
 ---@param name string

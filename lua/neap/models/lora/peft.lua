@@ -39,8 +39,7 @@ local VALUES = {
 ---@param path string
 ---@return { rank: integer, scale: number, dropout: number }
 local function read_config(path)
-  local config = json.read("load", path)
-  if not json.is_object(config) then check.fail("load", "%s: it is not a JSON object", path) end
+  local config = folder.read_object(path)
   for _, name in ipairs(json.keys(config)) do
     local value = config[name]
     local is_unset = not value or type(value) == "table" and next(value) == nil
