@@ -1,5 +1,6 @@
 -- Makes a corpus: a folder with a tokenizer, a token file and a manifest. The manifest is written
 -- first and after every other change, so a process that dies leaves a folder that another goes on with.
+local added = require "neap.tokenizer.added"
 local bpe = require "neap.tokenizer.bpe"
 local check = require "neap.base.check"
 local core = require "neap.core"
@@ -30,8 +31,7 @@ local MOST_WORD_BYTES = 6 * 2 ^ 20 -- of distinct words to learn from; each take
 ---@return integer id
 local function find_separator(tokenizer)
   local loaded = bpe.loaded(tokenizer)
-  local eos = loaded.settings.config.eos_token
-  eos = json.is_object(eos) and eos.content or eos or ""
+  local eos = added.content(loaded.settings.config.eos_token) or ""
   for _, token in ipairs { END_OF_TEXT, "<|end_of_text|>", eos, "</s>", "<eos>" } do
     local id = loaded.literal_ids[token]
     if id and select(2, loaded.encoder:bytes(id)) then return id end

@@ -17,6 +17,10 @@ local FLAGS = { "special", "normalized", "lstrip", "rstrip", "single_word" }
 ---@field rstrip boolean
 ---@field single_word boolean
 
+---@param value any a token as Transformers writes it
+---@return any content of an object, or else the value
+function added.content(value) return json.is_object(value) and value.content or value end
+
 ---Reads a token as Transformers writes it: a string, which is special, or an object.
 ---@param value any
 ---@param place string what to call it in a message

@@ -71,7 +71,7 @@ return function(files, settings, chat_template, model_type)
     if key:find "_token$" and json.is_object(value) then config[key] = value.content end
   end
   for i, value in ipairs(config.additional_special_tokens) do
-    config.additional_special_tokens[i] = json.is_object(value) and value.content or value
+    config.additional_special_tokens[i] = added.content(value)
   end
   if model_type == "qwen2" then hold_off_qwen2(config, description) end
 

@@ -1,4 +1,5 @@
 -- A conversation as text and as ids, by a tokenizer's chat template.
+local added = require "neap.tokenizer.added"
 local budget = require "neap.tokenizer.jinja.budget"
 local check = require "neap.base.check"
 local inputs = require "neap.tokenizer.chat.inputs"
@@ -90,8 +91,7 @@ local function find_replies(loaded, template, rendered, messages, options)
       return render_marked(loaded, template, sample, changed)
     end)
   if is_plain then template.form = form end
-  local eos = loaded.settings.config.eos_token
-  return replies.find(rendered, messages, form, type(eos) == "table" and eos.content or eos)
+  return replies.find(rendered, messages, form, added.content(loaded.settings.config.eos_token))
 end
 
 ---@param loaded neap.Loaded

@@ -1,4 +1,5 @@
 -- Turns the caller's Lua values into a template's variables, as Transformers prepares them.
+local added = require "neap.tokenizer.added"
 local budget = require "neap.tokenizer.jinja.budget"
 local check = require "neap.base.check"
 local json = require "neap.io.json"
@@ -157,7 +158,7 @@ function inputs.read(messages, options, config, is_marked)
   local mark = is_marked and inputs.GIVEN or nil
   local variables = { tools = values.none, documents = values.none }
   for name, token in pairs(config) do
-    token = json.is_object(token) and token.content or token
+    token = added.content(token)
     if name:find "_token$" and type(token) == "string" then variables[name] = token end
   end
   local given = options.variables or {}

@@ -203,8 +203,7 @@ end
 local function write_roles(tok, fields)
   local loaded = bpe.loaded(tok)
   for role, key in pairs(ROLES) do
-    local token = loaded.settings.config[role]
-    token = json.is_object(token) and token.content or token
+    local token = added.content(loaded.settings.config[role])
     fields[key] = type(token) == "string" and tok:id(token) and tok:id(token) - 1 or nil
   end
   for role, ids in pairs { bos_token = loaded.before, eos_token = loaded.after } do
