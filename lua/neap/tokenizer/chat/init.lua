@@ -53,6 +53,7 @@ local function choose(loaded, default, options)
   return template_of[loaded]
 end
 
+---Raises a bare message if it cannot.
 ---@param loaded neap.Loaded
 ---@param template neap.ChatTemplate
 ---@param messages table[]
@@ -61,9 +62,10 @@ end
 ---@return neap.Str
 local function render(loaded, template, messages, options, is_marked)
   budget.reset()
-  local variables = attempt("", inputs.read, messages, options, loaded.settings.config, is_marked)
+  local variables = inputs.read(messages, options, loaded.settings.config, is_marked)
   local observer = options.replies and replies.observer(template.tree) or nil
-  return attempt("the template: ", jinja.render, template.tree, variables, observer)
+  local ok, result = pcall(jinja.render, template.tree, variables, observer)
+  return ok and result or budget.fail("the template: %s", result)
 end
 
 ---@param loaded neap.Loaded
@@ -100,7 +102,8 @@ end
 ---@param options table
 ---@return string
 function chat.render(loaded, default, messages, options)
-  return text.bytes(render(loaded, choose(loaded, default, options), messages, options, false))
+  local template = choose(loaded, default, options)
+  return text.bytes(attempt("", render, loaded, template, messages, options, false))
 end
 
 ---@param loaded neap.Loaded
@@ -111,11 +114,10 @@ end
 ---@return Tensor? is_reply
 function chat.chat(loaded, default, messages, options)
   local template, protects = choose(loaded, default, options), options.split_special_tokens
-  local rendered = render_marked(loaded, template, messages, options)
+  local rendered = attempt("", render_marked, loaded, template, messages, options)
   local ids = tokens.encode(loaded, rendered, protects)
   if not options.replies then return neap.tensor(ids, { dtype = "int64" }) end
-  local ok, spans = pcall(find_replies, loaded, template, rendered, messages, options)
-  if not ok then check.fail("chat", "%s", (tostring(spans):gsub("^[^\n]-:%d+: chat: ", ""))) end
+  local spans = attempt("", find_replies, loaded, template, rendered, messages, options)
   local mask = tokens.mask(loaded, rendered, protects, ids, spans)
   return neap.tensor(ids, { dtype = "int64" }), neap.tensor(mask, { dtype = "bool" })
 end
