@@ -4,6 +4,7 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local elements = require "neap.io.elements"
 local ffi = require "ffi"
+local quantized = require "neap.ops.quantized"
 local types = require "neap.io.gguf.types"
 local values = require "neap.io.gguf.values"
 
@@ -122,8 +123,9 @@ function Header:read_entry()
   end
   local code, first = self:value(UINT32), self:value(UINT64)
   local kind = types.find(code)
-  if kind and (shape[ndim] or 1) % kind.block ~= 0 then
-    reader:fail("its rows do not divide into %s's blocks of %d", kind.name:upper(), kind.block)
+  local block = kind and quantized.types[kind.name].values
+  if kind and (shape[ndim] or 1) % block ~= 0 then
+    reader:fail("its rows do not divide into %s's blocks of %d", kind.name:upper(), block)
   end
   local bytes = kind and types.bytes(kind, shape) or 0
   local entry =

@@ -1,27 +1,27 @@
 -- The types of GGUF's tensors.
+local quantized = require "neap.ops.quantized"
+
 local types = {}
 
 ---@class neap.GgufType
 ---@field name string as in `quantized.types`
 ---@field dtype string? of a tensor that holds it as it is
 ---@field code integer in a file
----@field block integer elements that are stored together
----@field bytes integer of a block
 ---@field file_type integer `general.file_type` of a model that is mostly of this type
 
 ---@type neap.GgufType[]
 local ALL = {
-  { name = "f32", dtype = "float32", code = 0, block = 1, bytes = 4, file_type = 0 },
-  { name = "f16", dtype = "float16", code = 1, block = 1, bytes = 2, file_type = 1 },
-  { name = "bf16", dtype = "bfloat16", code = 30, block = 1, bytes = 2, file_type = 32 },
-  { name = "q4_0", code = 2, block = 32, bytes = 18, file_type = 2 },
-  { name = "q4_1", code = 3, block = 32, bytes = 20, file_type = 3 },
-  { name = "q5_0", code = 6, block = 32, bytes = 22, file_type = 8 },
-  { name = "q5_1", code = 7, block = 32, bytes = 24, file_type = 9 },
-  { name = "q8_0", code = 8, block = 32, bytes = 34, file_type = 7 },
-  { name = "q4_k", code = 12, block = 256, bytes = 144, file_type = 15 },
-  { name = "q5_k", code = 13, block = 256, bytes = 176, file_type = 17 },
-  { name = "q6_k", code = 14, block = 256, bytes = 210, file_type = 18 },
+  { name = "f32", dtype = "float32", code = 0, file_type = 0 },
+  { name = "f16", dtype = "float16", code = 1, file_type = 1 },
+  { name = "bf16", dtype = "bfloat16", code = 30, file_type = 32 },
+  { name = "q4_0", code = 2, file_type = 2 },
+  { name = "q4_1", code = 3, file_type = 3 },
+  { name = "q5_0", code = 6, file_type = 8 },
+  { name = "q5_1", code = 7, file_type = 9 },
+  { name = "q8_0", code = 8, file_type = 7 },
+  { name = "q4_k", code = 12, file_type = 15 },
+  { name = "q5_k", code = 13, file_type = 17 },
+  { name = "q6_k", code = 14, file_type = 18 },
 }
 
 types.SUPPORTED = "F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K and Q6_K"
@@ -51,11 +51,11 @@ end
 ---@param shape integer[]
 ---@return integer
 function types.bytes(kind, shape)
-  local count = 1
+  local block, count = quantized.types[kind.name], 1
   for _, size in ipairs(shape) do
     count = count * size
   end
-  return count / kind.block * kind.bytes
+  return count / block.values * block.bytes
 end
 
 return types
