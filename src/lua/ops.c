@@ -166,12 +166,9 @@ static int list_weight_types(lua_State *L) {
   lua_newtable(L);
   for (int id = 0; id < WEIGHT_TYPES; id++) {
     lua_newtable(L);
-    lua_pushinteger(L, id);
-    lua_setfield(L, -2, "id");
-    lua_pushinteger(L, weight_types[id].values);
-    lua_setfield(L, -2, "values");
-    lua_pushinteger(L, weight_types[id].bytes);
-    lua_setfield(L, -2, "bytes");
+    set_number(L, "id", id);
+    set_number(L, "values", weight_types[id].values);
+    set_number(L, "bytes", weight_types[id].bytes);
     lua_setfield(L, -2, weight_types[id].name);
   }
   return 1;
