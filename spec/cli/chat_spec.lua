@@ -22,7 +22,7 @@ describe("neap chat", function()
     neap.models.save(folder .. "model", model, { tokenizer = tok })
   end)
 
-  teardown(function() process.shell('rm -r "$1"', folder) end)
+  teardown(function() files.remove_folder(folder) end)
 
   local function chat(input, words)
     local line =

@@ -35,7 +35,7 @@ describe("a corpus", function()
     folder = files.make_folder()
     out = folder .. "out/"
   end)
-  after_each(function() process.shell('rm -r "$1"', folder) end)
+  after_each(function() files.remove_folder(folder) end)
 
   local function write_rows(name, texts, column)
     local lines = {}

@@ -10,7 +10,7 @@ local PIECE = 2 ^ 20 -- that files are read in
 describe("records", function()
   local folder
   before_each(function() folder = files.make_folder() end)
-  after_each(function() process.shell('rm -r "$1"', folder) end)
+  after_each(function() files.remove_folder(folder) end)
 
   local function all(source, options)
     local records, places = {}, {}

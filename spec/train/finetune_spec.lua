@@ -55,7 +55,7 @@ on_devices("fine-tuning", function(device)
     )
     save_base("Llama", CHATML)
   end)
-  after_each(function() process.shell('rm -r "$1"', folder) end)
+  after_each(function() files.remove_folder(folder) end)
 
   local function write(list)
     local lines = {}

@@ -1,5 +1,6 @@
 local ffi = require "ffi"
 local files = require "spec.support.files"
+local lfs = require "lfs"
 local mpirun = require "spec.support.mpirun"
 local neap = require "neap"
 local on_devices = require "spec.support.on_devices"
@@ -19,7 +20,7 @@ local function write_data(folder)
       ANIMALS[i % 3 + 1]
     )
   end
-  os.execute(("mkdir '%sdata'"):format(folder))
+  lfs.mkdir(folder .. "data")
   files.write(folder .. "data/a.jsonl", table.concat(lines, "\n"))
   files.write(folder .. "data/b.txt", ("The fox jumps over the dog.\n"):rep(30))
 end
