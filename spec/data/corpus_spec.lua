@@ -38,11 +38,11 @@ describe("a corpus", function()
   after_each(function() files.remove_folder(folder) end)
 
   local function write_rows(name, texts, column)
-    local lines = {}
+    local records = {}
     for i, text in ipairs(texts) do
-      lines[i] = json.encode { [column or "text"] = text }
+      records[i] = { [column or "text"] = text }
     end
-    return files.write(folder .. name, table.concat(lines, "\n"))
+    return files.write_jsonl(folder .. name, records)
   end
 
   local function expect_tokens(corpus, texts, tokenizer)

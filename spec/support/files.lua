@@ -17,6 +17,15 @@ function files.write(path, bytes)
   return path
 end
 
+function files.write_jsonl(path, records)
+  local json = require "neap.io.json" -- here, since the mock hub runs without neap
+  local lines = {}
+  for i, record in ipairs(records) do
+    lines[i] = json.encode(record)
+  end
+  return files.write(path, table.concat(lines, "\n"))
+end
+
 function files.list(folder)
   local names = {}
   for name in lfs.dir(folder) do

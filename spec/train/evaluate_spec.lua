@@ -18,17 +18,10 @@ describe("train.evaluate", function()
   end)
   after_each(function() files.remove_folder(folder) end)
 
-  local function write(records)
-    local lines = {}
-    for i, record in ipairs(records) do
-      lines[i] = json.encode(record)
-    end
-    return files.write(folder .. "data.jsonl", table.concat(lines, "\n"))
-  end
-
   local function evaluate(records, options)
     options = options or {}
-    options.model, options.tokenizer, options.data = model, tok, write(records)
+    options.model, options.tokenizer = model, tok
+    options.data = files.write_jsonl(folder .. "data.jsonl", records)
     return neap.train.evaluate(options)
   end
 

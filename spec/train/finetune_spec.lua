@@ -57,13 +57,7 @@ on_devices("fine-tuning", function(device)
   end)
   after_each(function() files.remove_folder(folder) end)
 
-  local function write(list)
-    local lines = {}
-    for i, record in ipairs(list) do
-      lines[i] = json.encode(record)
-    end
-    return files.write(folder .. "data.jsonl", table.concat(lines, "\n"))
-  end
+  local function write(list) return files.write_jsonl(folder .. "data.jsonl", list) end
 
   -- Returns the events by kind, and then what the job does.
   local function tune(list, options)
