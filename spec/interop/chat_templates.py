@@ -1,24 +1,21 @@
 """Holds tok:render and tok:chat to Transformers, on the published templates in llama.cpp's source.
 
-They are fetched once into build/, unless TEMPLATES names a folder of .jinja files.
+TEMPLATES may name another folder of .jinja files.
 """
 
 import json
 import os
 import re
-import subprocess
-import sys
-import tarfile
 import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from support.lua import ROOT, SMOLLM2, TEXT, luajit
+from support import llama
+from support.lua import SMOLLM2, TEXT, luajit
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast, logging
 
-PACKAGE = "llama-cpp-python==0.3.38"
 SPECIAL = r"<[|｜][^\s<>'\"{}]+>|<[\w:]+\|>|<\w+_of_turn>|<seed:[be]os>|\[/?[A-Z_]{4,}\]|\[e~\["
 
 # For each job: the text, the ids, and the mask of the replies, or for each the error.
@@ -121,20 +118,9 @@ def conversations() -> list[tuple[list[Message], list[Message] | None]]:
     return [(messages, None) for messages in plain] + [(messages, TOOLS) for messages in with_tools]
 
 
-def fetch() -> Path:
-    folder = ROOT / "build" / "chat-templates"
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
-            pip = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--no-binary", "llama-cpp-python"]
-            subprocess.run([*pip, "-d", draft, PACKAGE], check=True)
-            found = Path(draft, "templates")
-            found.mkdir()
-            with tarfile.open(next(Path(draft).glob("*.tar.gz"))) as archive:
-                for member in archive:
-                    if re.search(r"/models/templates/[^/]+\.jinja$", member.name):
-                        (found / Path(member.name).name).write_bytes(archive.extractfile(member).read())
-            found.rename(folder)
-    return folder
+def published() -> Path:
+    llama.fetch()
+    return llama.SOURCE / "models/templates"
 
 
 def tokenizer_for(template: str, base: str) -> PreTrainedTokenizerFast:
@@ -230,7 +216,7 @@ def main() -> None:
     logging.set_verbosity_error()
     base, totals = train(), Counter[str]()
     check_saving(base)
-    for path in sorted(Path(os.environ.get("TEMPLATES") or fetch()).glob("*.jinja")):
+    for path in sorted(Path(os.environ.get("TEMPLATES") or published()).glob("*.jinja")):
         compare(path.stem, tokenizer_for(path.read_text(), base), totals)
     real = Counter[str]()
     compare(SMOLLM2, PreTrainedTokenizerFast.from_pretrained(SMOLLM2), real)

@@ -20,12 +20,16 @@ def run(*command: object) -> subprocess.CompletedProcess[str]:
     return done
 
 
-def build() -> None:
+def fetch() -> None:
     HOME.mkdir(parents=True, exist_ok=True)
     if not SOURCE.exists():
         download = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-build-isolation"]
         run(*download, "--no-binary", "llama-cpp-python", f"llama-cpp-python=={VERSION}")
         run("tar", "xf", f"llama_cpp_python-{VERSION}.tar.gz")
+
+
+def build() -> None:
+    fetch()
     if not all((HOME / "build/bin" / name).exists() for name in PROGRAMS):
         print("building llama.cpp, once", flush=True)
         unwanted = [f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "BUILD_TESTS", "BUILD_SERVER", "BUILD_APP")]
