@@ -245,8 +245,19 @@ describe("a chat", function()
     require("neap.base.system").make_folder(folder .. "additional_chat_templates")
     files.write(folder .. "additional_chat_templates/tool_use.jinja", "{{ 4 }}")
     check "34"
+    local text = files.write(folder .. "text", ("a b "):rep(50))
+    neap.data.prepare(text, folder .. "corpus", { tokenizer = tok })
+    local prepared = neap.data.corpus(folder .. "corpus").tokenizer
+    assert.equal("4", prepared:render(talk "", { chat_template = "tool_use" }))
     tok.chat_template = "{{ 5 }}"
     neap.models.save(folder, model, { tokenizer = tok })
     check "55"
+
+    local adapter = folder .. "adapter/"
+    require("neap.base.system").make_folder(adapter .. "additional_chat_templates")
+    files.write(adapter .. "additional_chat_templates/default.jinja", "{{ 6 }}")
+    neap.lora.attach(model)
+    neap.lora.save(adapter, model, { tokenizer = tok })
+    assert.equal("5", neap.tokenizer.load(adapter):render(talk ""))
   end)
 end)

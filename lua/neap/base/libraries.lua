@@ -13,7 +13,7 @@ libraries.ALL = {
     "utf8proc",
     "libutf8proc.so.3 libutf8proc.so.2",
     "libutf8proc-dev",
-    "tokenizers that normalise",
+    "chat templates, and tokenizers that normalise",
   },
   { "libedit", "libedit.so.2 libedit.so.0", "libedit2", "line editing" },
   { "cairo", "libcairo.so.2", "libcairo2", "plots as PNG" },

@@ -231,6 +231,14 @@ function folder.companions(model, vocab, model_type, tokenizer)
   end
 end
 
+---Removes an older tokenizer's named templates, which would hide those in tokenizer_config.json.
+---@param path string ending in a slash
+function folder.remove_templates(path)
+  for _, name in ipairs(bpe.named_templates(path)) do
+    os.remove(path .. name)
+  end
+end
+
 ---@param path string
 ---@param model Module
 ---@param options table see `models.save`
@@ -261,9 +269,7 @@ function folder.save(path, model, options)
     json.write("save", draft .. "config.json", published)
     return outdated_files(path, options.tokenizer ~= nil)
   end)
-  for _, name in ipairs(options.tokenizer and bpe.named_templates(path) or {}) do
-    os.remove(path .. name) -- it would be read in place of those in tokenizer_config.json
-  end
+  if options.tokenizer then folder.remove_templates(path) end
 end
 
 return folder

@@ -77,7 +77,7 @@ return function(files, settings, chat_template, model_type)
 
   local exported = {}
   for name, text in pairs(files) do
-    exported[name] = text
+    exported[name] = not name:find "/" and text or nil -- named templates go in the config
   end
   local names = json.keys(settings.templates)
   if chat_template ~= settings.chat_template then

@@ -210,6 +210,7 @@ function peft.save(path, model, options)
     end
     return outdated
   end)
+  if options.tokenizer then folder.remove_templates(path) end
 end
 
 return peft
