@@ -17,6 +17,11 @@ describe("JSON", function()
     end
   )
 
+  it("keeps the sign of -0, and takes none from a string", function()
+    assert.equal(-math.huge, 1 / json.decode '["\\"", -0]'[2])
+    assert.equal("f--", json.layouts[json.decode '[1.0, "x \\" -0 y", 2]'])
+  end)
+
   it("gives the place of a flaw", function()
     local value, cause = json.decode "[1,\n2,]"
     assert.is_nil(value)

@@ -73,10 +73,18 @@ static int free_document(lua_State *L) {
   return 0;
 }
 
-// Whether a value may be -0, whose sign an integer would lose. `text` ends in a zero byte.
+// Whether a value is -0, whose sign an integer would lose. `text` is JSON, and ends in a zero byte.
 static bool has_negative_zero(const char *text) {
-  for (const char *at = text; (at = strstr(at, "-0")); at += 2) {
-    if ((at == text || strchr("[:, \t\r\n", at[-1])) && strchr("]}, \t\r\n", at[2])) return true;
+  if (!strstr(text, "-0")) return false;
+  bool is_quoted = false;
+  for (const char *at = text; *at; at++) {
+    if (*at == '\\')
+      at++;
+    else if (*at == '"')
+      is_quoted = !is_quoted;
+    else if (!is_quoted && at[0] == '-' && at[1] == '0' && strchr("]}, \t\r\n", at[2]) &&
+             (at == text || !strchr("eE", at[-1])))
+      return true;
   }
   return false;
 }
@@ -101,7 +109,7 @@ static int parse_json(lua_State *L) {
   *document = json_loadb(text, length, flags, &error);
   // An integer past 64 bits, such as Transformers' model_max_length, can only be read as a float.
   bool overflows = !*document && json_error_code(&error) == json_error_numeric_overflow;
-  bool needs_floats = overflows || has_negative_zero(text);
+  bool needs_floats = overflows || (*document && has_negative_zero(text));
   if (needs_floats) {
     json_decref(*document);
     *document = json_loadb(text, length, flags | JSON_DECODE_INT_AS_REAL, &error);
