@@ -44,7 +44,8 @@ function rotary.read_scaling(given)
     end
     return {
       factors = positive(own.factors),
-      long_factors = long and positive(long),
+      long_factors = long
+        and positive(check.argument("rope_scaling", "long_factors", "table", long)),
       original_max_position_embeddings = switch,
       attention_factor = own.attention_factor,
     }
