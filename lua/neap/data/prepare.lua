@@ -187,9 +187,10 @@ local function make_folder(folder, path)
   if (disk.status(folder) or {}).kind ~= "folder" then
     check.fail("prepare", "%s is a file, not a folder", folder)
   end
-  local inner, outer = disk.resolve(folder) .. "/", disk.resolve(path):gsub("/*$", "/", 1)
-  if inner:sub(1, #outer) == outer and not inner:find("/%.", #outer) then
-    if inner ~= outer and #disk.list(folder) == 0 then os.remove(folder) end
+  if disk.is_seen_from(folder, path) then
+    if disk.resolve(folder) ~= disk.resolve(path) and #disk.list(folder) == 0 then
+      os.remove(folder)
+    end
     check.fail("prepare", "%s is inside the source, %s; give a folder outside it", folder, path)
   end
 end

@@ -118,6 +118,25 @@ function disk.resolve(path)
   return C.neap_disk_realpath(path, buffer) ~= nil and ffi.string(buffer) or nil
 end
 
+---@param path string which need not exist
+---@return string absolute with no links, ending in a slash
+local function real_folder(path)
+  local real = disk.resolve(path == "" and "." or path)
+  if real then return (real:gsub("/*$", "/", 1)) end
+  local parent, name = path:match "^(.-)([^/]+)/*$"
+  if not name then return path end
+  return real_folder(parent) .. name .. "/"
+end
+
+---Whether a walk of `top` that skips hidden names would come to `folder`, which need not exist.
+---@param folder string
+---@param top string
+---@return boolean
+function disk.is_seen_from(folder, top)
+  local inner, outer = real_folder(folder), real_folder(top)
+  return inner:sub(1, #outer) == outer and not inner:find("/%.", #outer)
+end
+
 ---@param stream file*
 ---@return integer
 function disk.descriptor(stream) return C.neap_disk_fileno(stream) end

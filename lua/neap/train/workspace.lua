@@ -13,26 +13,6 @@ local system = require "neap.base.system"
 ---@field corpus string
 ---@field saved table<string, any> the plain values of the checkpoint, such as `settings` and `steps`
 
----@param path string which need not exist
----@return string absolute with no links, ending in a slash
-local function real_folder(path)
-  local real = disk.resolve(path == "" and "." or path)
-  if real then return (real:gsub("/*$", "/", 1)) end
-  local parent, name = path:match "^(.-)([^/]+)/*$"
-  if not name then return path end
-  return real_folder(parent) .. name .. "/"
-end
-
----A resumed run would read the job's own files as data, unless they are hidden.
----@param out string
----@param source string
-local function check_outside(out, source)
-  local inner, outer = real_folder(out), real_folder(source)
-  if inner:sub(1, #outer) == outer and not inner:find("/%.", #outer) then
-    check.fail("train", "%s is inside the data, %s; give a folder outside it", out, source)
-  end
-end
-
 ---Makes the folder, or opens it for resuming. One that holds somebody else's model is refused.
 ---@param out string
 ---@param source string|table of the data
@@ -45,7 +25,9 @@ local function open(out, source)
   if file.exists((top:gsub("/$", ""))) and not file.exists(top) then
     check.fail("train", "%s is a file, not a folder", out)
   end
-  if type(source) == "string" and file.exists(source .. "/") then check_outside(out, source) end
+  if type(source) == "string" and file.exists(source .. "/") and disk.is_seen_from(out, source) then
+    check.fail("train", "%s is inside the data, %s; give a folder outside it", out, source)
+  end
   for _, name in ipairs {
     "config.json",
     "adapter_config.json",
