@@ -174,7 +174,7 @@ function rotary.apply(layer, q, k, positions, shared, reach)
   if not (positions or layer.rope_scaling or layer.rope_dim) then
     return q:rope { base = layer.rope_base }, k:rope { base = layer.rope_base }
   end
-  local key = shared and rotary.key(layer) .. dtype.compute(q.dtype)
+  local key = shared and rotary.key(layer) .. dtype.compute(q.dtype) or ""
   local angles = shared and shared[key]
   if not angles then
     reach = reach or positions and rotary.switch(layer) and positions:max() or q:size(-2)
