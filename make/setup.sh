@@ -26,6 +26,9 @@ is_met() {
     libcurl) /sbin/ldconfig -p | grep -F libcurl.so.4 ;;
     libcrypto) /sbin/ldconfig -p | grep -E 'libcrypto\.so\.(3|1\.1) ' ;;
     libmicrohttpd) /sbin/ldconfig -p | grep -F libmicrohttpd.so.12 ;;
+    libturbojpeg | libspng | libsoxr) /sbin/ldconfig -p | grep -F "$1.so.0" ;;
+    libsndfile | libprotobuf-c) /sbin/ldconfig -p | grep -F "$1.so.1" ;;
+    libonnx-testdata) test -d /usr/share/libonnx-testdata ;;
     duckdb) test -f "$DUCKDB/lib/libduckdb.so" || luajit -e 'require("ffi").load "libduckdb.so"' ;;
     mpi) command -v mpirun && CC=${MPICC:-mpicc} compiles mpi.h ;;
     python3-venv) python3 -c 'import ensurepip' ;;
@@ -50,6 +53,8 @@ packages_for() {
     libcrypto) echo libssl-dev ;;
     libcurl) echo libcurl4 ;;
     libedit | libcairo) echo "${1}2" ;;
+    libturbojpeg | libspng | libsoxr) echo "${1}0" ;;
+    libsndfile | libprotobuf-c) echo "${1}1" ;;
     mpi) echo openmpi-bin libopenmpi-dev ;;
     busted) echo lua-busted ;;
     aarch64-linux-gnu-gcc) echo gcc-aarch64-linux-gnu libc6-dev-arm64-cross ;;

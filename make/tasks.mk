@@ -16,7 +16,9 @@ WITH_GPU = $(and $(WITH_CUDA),$(CARDS))
 
 SETUP = CC='$(CC)' LUA_INCDIR='$(LUA_INCDIR)' sh make/setup.sh
 BUILD_NEEDS = cc luajit lua-headers jansson zlib openblas $(if $(WITH_GPU),g++)
-HUB_NEEDS = libcurl libcrypto
+# What neap opens on first use, and the specs need.
+TEST_NEEDS = oniguruma utf8proc libzip libmicrohttpd duckdb libcurl libcrypto \
+	libturbojpeg libspng libsndfile libsoxr libprotobuf-c libonnx-testdata
 
 # CUDA is slow to compile, so this builds it only for the cards that are here.
 for-this-machine:
@@ -41,7 +43,7 @@ $(BUILD)/fortunes.txt: make/fortunes.sh
 	@sh $< >$@
 
 test:
-	@$(SETUP) $(BUILD_NEEDS) busted oniguruma utf8proc libzip libmicrohttpd duckdb $(HUB_NEEDS) $(if $(filter 0,$(MPI)),,mpi)
+	@$(SETUP) $(BUILD_NEEDS) busted $(TEST_NEEDS) $(if $(filter 0,$(MPI)),,mpi)
 	@$(SUBMAKE) for-this-machine
 	@luajit make/specs.lua $(SPECS)
 
@@ -58,7 +60,7 @@ $(INTEROP)/ready: spec/interop/requirements.txt
 
 .PHONY: test-interop
 test-interop: $(INTEROP)/ready
-	@$(SETUP) $(BUILD_NEEDS) oniguruma utf8proc libzip libmicrohttpd duckdb $(HUB_NEEDS) $(if $(TEXT),,fortunes)
+	@$(SETUP) $(BUILD_NEEDS) $(TEST_NEEDS) $(if $(TEXT),,fortunes)
 	@$(SUBMAKE) for-this-machine $(if $(TEXT),,$(BUILD)/fortunes.txt)
 	@for script in $(or $(SPECS),spec/interop/*.py); do \
 		TEXT="$${TEXT:-$(BUILD)/fortunes.txt}" $(INTEROP)/bin/python -B "$$script" || exit; done

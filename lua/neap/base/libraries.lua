@@ -21,6 +21,11 @@ libraries.ALL = {
   { "libcurl", "libcurl.so.4", "libcurl4", "downloads" },
   { "libcrypto", "libcrypto.so.3 libcrypto.so.1.1", "libssl-dev", "checking downloads" },
   { "libmicrohttpd", "libmicrohttpd.so.12", "libmicrohttpd-dev", "neap serve" },
+  { "libturbojpeg", "libturbojpeg.so.0", "libturbojpeg0", "JPEG files" },
+  { "libspng", "libspng.so.0", "libspng0", "PNG files" },
+  { "libsndfile", "libsndfile.so.1", "libsndfile1", "sound files" },
+  { "libsoxr", "libsoxr.so.0", "libsoxr0", "resampling sound" },
+  { "protobuf-c", "libprotobuf-c.so.1", "libprotobuf-c1", "ONNX files" },
   {
     "DuckDB",
     "libduckdb.so ~/.local/share/neap/duckdb/lib/libduckdb.so",

@@ -1,0 +1,2 @@
+-- ONNX models.
+return {}
