@@ -21,6 +21,13 @@ function check.conclude(ok, ...)
   return ...
 end
 
+---What went wrong, from a caught error, without its place and its function's name.
+---@param problem any
+---@return string
+function check.cause(problem)
+  return (tostring(problem):gsub("^[^\n]-:%d+: ", ""):gsub("^[%w_.]+: ", ""))
+end
+
 ---@param value any
 ---@return boolean
 function check.is_tensor(value) return getmetatable(value) == metatable end

@@ -14,10 +14,26 @@ local folder = {}
 
 local DRAFT, READY, PLAN = ".neap-draft", ".neap-ready", ".plan.json"
 
----@param path string of a folder of files, or of nothing
-local function discard(path)
+---@param path string of a folder, or of nothing
+---@return string[] names of its files, and of those in its subfolders
+local function files_in(path)
+  local names = {}
   for _, name in ipairs(disk.list(path)) do
-    os.remove(path .. "/" .. name)
+    local inner = system.link_target(path .. "/" .. name) and {} or disk.list(path .. "/" .. name)
+    for _, each in ipairs(inner) do
+      names[#names + 1] = name .. "/" .. each
+    end
+    names[#names + 1] = disk.mode(path .. "/" .. name) and name or nil
+  end
+  return names
+end
+
+---@param path string of a folder, or of nothing
+local function discard(path)
+  for _, list in ipairs { files_in, disk.list } do
+    for _, name in ipairs(list(path)) do
+      os.remove(path .. "/" .. name)
+    end
   end
   os.remove(path)
 end
@@ -55,7 +71,8 @@ local function carry_out(caller, path)
     for _, name in ipairs(json.is_list(plan.stale) and plan.stale or {}) do
       if is_plain(name) and file.exists(path .. name) then must(caller, os.remove(path .. name)) end
     end
-    for _, name in ipairs(disk.list(ready)) do
+    for _, name in ipairs(files_in(ready)) do
+      if name:find "/" then system.make_folder(path .. name:match "^.*/") end
       if name ~= PLAN and name ~= last then must(caller, os.rename(ready .. name, path .. name)) end
     end
     disk.sync(path)
@@ -88,7 +105,10 @@ local function draft_change(caller, path, last, write)
       stale[#stale + 1] = name
     end
   end
-  for _, name in ipairs(disk.list(draft)) do
+  for _, name in ipairs(files_in(draft)) do
+    if disk.mode(path .. (name:match "^(.*)/" or "")) then
+      return check.fail(caller, "%s: it is not a folder", path .. name:match "^(.*)/")
+    end
     if file.exists(path .. name) then
       local mode = disk.mode(path .. name)
       if not mode or not disk.is_writable(path .. name) then

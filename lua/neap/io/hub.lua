@@ -45,7 +45,7 @@ function hub.open(source, revision, required, alternative)
   else
     local remote = require "neap.io.remote.repository"(source, revision or "main", required)
     function look(name)
-      if not is_plain(name) or name:find "/" then
+      if not is_plain(name) or name:find "/.*/" then
         check.fail("load", "%s: %s is not a plain file name", source, check.describe(name))
       end
       return remote:find(name)

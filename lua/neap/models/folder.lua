@@ -9,6 +9,7 @@ local generation = require "neap.models.generation"
 local hub = require "neap.io.hub"
 local json = require "neap.io.json"
 local live = require "neap.models.live"
+local mapping = require "neap.models.mapping"
 local models = require "neap.models"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
@@ -19,13 +20,14 @@ local weights = require "neap.models.weights"
 local folder = {}
 
 local WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-local GENERATION = "generation_config.json"
+local GENERATION, PREPROCESSOR = "generation_config.json", "preprocessor_config.json"
 
 -- What other programs may have written of a model, and would still read in place of ours.
 local OTHER_WEIGHTS = { INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json" }
 folder.TOKENIZER_FILES = [[
   added_tokens.json chat_template.jinja chat_template.json merges.txt special_tokens_map.json
-  tokenizer.model tokenizer_config.json vocab.json
+  tokenizer.model tokenizer_config.json vocab.json vocab.txt spiece.model
+  sentencepiece.bpe.model
 ]]
 
 ---What each loaded model's files said, so that saving keeps the fields that neap does not use.
@@ -69,6 +71,22 @@ local function find_weights(source, find)
 end
 
 ---@param source string
+---@param find fun(name: string, is_required: boolean?): string?
+---@return table<string, Tensor> tensors that show the file, so that only one is ever held twice
+---@return string path
+local function open_weights(source, find)
+  local path = find_weights(source, find)
+  local loaded = storage.load(path, { mapped = true })
+  if type(loaded) ~= "table" then check.fail("load", "%s: it is not safetensors", path) end
+  for name, x in pairs(loaded) do
+    if not check.is_weight(x) then
+      check.fail("load", "%s: %s is no tensor", path, tostring(name))
+    end
+  end
+  return loaded, path
+end
+
+---@param source string
 ---@return string that names the same model from any working folder
 function folder.full_name(source)
   return file.exists(source) and require("neap.io.disk").resolve(source) or source
@@ -82,11 +100,19 @@ function folder.source_of(model)
   return origin.source, origin.revision
 end
 
+---@param options table see `models.load`
+local function check_no_task(options)
+  if options.labels or (options.task or "text-generation") ~= "text-generation" then
+    check.fail("load", "a language model has only the task text-generation, and no labels")
+  end
+end
+
 ---@param path string
 ---@param find_in_adapter (fun(name: string): string?)?
 ---@param options table see `models.load`
 ---@return Module
 local function read_gguf(path, find_in_adapter, options)
+  check_no_task(options)
   local model, header = require "neap.models.gguf.load"(path, options)
   local c, found = model.config, find_in_adapter and find_in_adapter(GENERATION)
   local settings = found and read_object(found) or {}
@@ -106,7 +132,16 @@ end
 local function read_folder(source, find, find_in_adapter, options)
   local config_path = assert(find "config.json")
   local published = config.text_part(read_object(config_path))
+  local family = mapping.named(published.model_type)
+  if family then
+    local function open() return open_weights(source, find) end
+    local model = require "neap.models.mapping.read"(family, config_path, published, options, open)
+    if family.read_more then family.read_more(model, find) end
+    origin_of[model] = { config = published, generation = {} }
+    return model
+  end
   local class, c = config.read(config_path, published)
+  check_no_task(options)
   local generation_path = find_in_adapter and find_in_adapter(GENERATION) or find(GENERATION)
   local settings = generation_path and read_object(generation_path) or {}
   local names_stop = settings.eos_token_id ~= nil
@@ -123,9 +158,7 @@ local function read_folder(source, find, find_in_adapter, options)
   c.device, c.dtype, c.dropout, c.recompute =
     options.device, options.dtype or "float32", options.dropout, options.recompute
 
-  local path = find_weights(source, find)
-  local loaded = storage.load(path, { mapped = true }) -- so that only one tensor is held twice
-  if type(loaded) ~= "table" then check.fail("load", "%s: it is not safetensors", path) end
+  local loaded, path = open_weights(source, find)
   local tensors, is_tied = weights.tidy(loaded)
   if c.layers > #json.keys(tensors) then
     check.fail("load", "%s: it has too few tensors for %.14g layers", path, c.layers)
@@ -138,7 +171,7 @@ local function read_folder(source, find, find_in_adapter, options)
     c.dtype = weights.shared_half(tensors) or c.dtype
   end
   local ok, model = pcall(models[class] --[[@as function]], c)
-  if not ok then check.fail("load", "%s: %s", config_path, model:gsub("^.-:%d+: [%w_]+: ", "")) end
+  if not ok then check.fail("load", "%s: %s", config_path, check.cause(model)) end
   weights.read(path, model, tensors)
   origin_of[model] = { config = published, generation = settings }
   return model
@@ -155,7 +188,8 @@ function folder.load(source, options)
     or read_folder(source, find --[[@as function]], find_in_adapter, options)
   if find_in_adapter then -- merging would expand quantised matrices, so there the changes stay apart
     local peft = require "neap.models.lora.peft"
-    local apply = check.is_quantized(model.tokens.weight) and peft.read or peft.absorb
+    local apply = model.tokens and check.is_quantized(model.tokens.weight) and peft.read
+      or peft.absorb
     apply(model, find_in_adapter)
   end
   origin_of[model].source = not find_in_adapter and folder.full_name(source) or nil
@@ -210,6 +244,19 @@ local function copy_of(fields)
   return copy
 end
 
+---@param tokenizer BPE?
+---@param model_type string
+---@return fun(draft: string) that writes its files
+local function tokenizer_writer(tokenizer, model_type)
+  if tokenizer and not bpe.is_tokenizer(tokenizer) then
+    check.fail("save", "the tokenizer must come from tokenizer.load or tokenizer.train")
+  end
+  local files = tokenizer and bpe.export(tokenizer, model_type)
+  return function(draft)
+    if files then save_tokenizer(draft, files) end
+  end
+end
+
 ---Gives what writes the files beside a language model's weights: its settings for `generate`, and
 ---its tokenizer's.
 ---@param model Module
@@ -218,15 +265,12 @@ end
 ---@param tokenizer BPE?
 ---@return fun(draft: string)
 function folder.companions(model, vocab, model_type, tokenizer)
-  if tokenizer and not bpe.is_tokenizer(tokenizer) then
-    check.fail("save", "the tokenizer must come from tokenizer.load or tokenizer.train")
-  end
+  local write_tokenizer = tokenizer_writer(tokenizer, model_type)
   local settings = copy_of((origin_of[model] or {}).generation)
   generation.write(model, settings)
   config.write_tokens(model, vocab, settings)
-  local files = tokenizer and bpe.export(tokenizer, model_type)
   return function(draft)
-    if files then save_tokenizer(draft, files) end
+    write_tokenizer(draft)
     json.write("save", draft .. GENERATION, settings)
   end
 end
@@ -239,35 +283,66 @@ function folder.remove_templates(path)
   end
 end
 
+---@param model Module
+---@param precision string
+---@param published table which is brought up to date
+---@param tokenizer BPE?
+---@return table<string, Tensor> tensors
+---@return fun(draft: string): string[]? that writes the other files, and names outdated ones
+local function contents_of(model, precision, published, tokenizer)
+  local family = mapping.of(model)
+  if not family then
+    local actual = live.read(model)
+    local tensors = weights.write(model, actual, precision)
+    config.write(actual, published)
+    config.write_tokens(model, actual.options.vocab, published)
+    return tensors, folder.companions(model, actual.options.vocab, published.model_type, tokenizer)
+  end
+  local tensors = require "neap.models.mapping.write"(family, model, precision, published)
+  local write_tokenizer = tokenizer_writer(tokenizer, family.model_type)
+  return tensors,
+    function(draft)
+      write_tokenizer(draft)
+      return family.write_more and family.write_more(model, draft)
+    end
+end
+
 ---@param path string
 ---@param model Module
 ---@param options table see `models.save`
 function folder.save(path, model, options)
-  if not (module.is_module(model) and model.config and model.blocks and model.tokens) then
+  local is_mapped, preprocessor = mapping.of(model) ~= nil, options.preprocessor
+  if
+    not (is_mapped or module.is_module(model) and model.config and model.blocks and model.tokens)
+  then
     check.fail("save", "the model must be one of those in neap.models")
+  elseif
+    preprocessor and not (is_mapped and getmetatable(preprocessor) and preprocessor.config)
+  then
+    local message = "the preprocessor must come from image.preprocessor or audio.preprocessor"
+    check.fail("save", "%s, and go with a model of pictures or sound", message)
   end
-  if hub.ends_in_gguf(path) then
-    check_precision("save", options.dtype or "float32")
-    return require "neap.models.gguf.save"(path, model, options, (origin_of[model] or {}).header)
-  end
-  local actual = live.read(model)
   local precision = options.dtype or weights.precision(model)
   check_precision("save", precision)
-  local tensors = weights.write(model, actual, precision)
+  if hub.ends_in_gguf(path) then
+    if is_mapped then check.fail("save", "neap writes no %s as GGUF", module.name(model)) end
+    return require "neap.models.gguf.save"(path, model, options, (origin_of[model] or {}).header)
+  end
   local published = copy_of((origin_of[model] or {}).config)
-  config.write(actual, published)
+  local tensors, write_others = contents_of(model, precision, published, options.tokenizer)
   published.dtype, published.torch_dtype = precision, precision
-  config.write_tokens(model, actual.options.vocab, published)
-  local write_companions =
-    folder.companions(model, actual.options.vocab, published.model_type, options.tokenizer)
 
   if path == "" then check.fail("save", "the folder's name is empty") end
   path = path:gsub("/*$", "/", 1)
   folders.replace("save", path, "config.json", function(draft)
     storage.save(draft .. WEIGHTS, tensors, { metadata = { format = "pt" } })
-    write_companions(draft)
+    local outdated = outdated_files(path, options.tokenizer ~= nil)
+    for _, name in ipairs(write_others(draft) or {}) do
+      outdated[#outdated + 1] = name
+    end
+    if preprocessor then json.write("save", draft .. PREPROCESSOR, preprocessor.config) end
     json.write("save", draft .. "config.json", published)
-    return outdated_files(path, options.tokenizer ~= nil)
+    return outdated
   end)
   if options.tokenizer then folder.remove_templates(path) end
 end

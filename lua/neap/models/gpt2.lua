@@ -1,27 +1,10 @@
 -- GPT-2: LayerNorm, GELU, learned positions and by default a tied head.
 local check = require "neap.base.check"
 local layer = require "neap.nn.layer"
-local module = require "neap.nn.module"
 local neap = require "neap.ops"
 local nn = require "neap.nn"
 local parts = require "neap.models.parts"
 local transformer = require "neap.models.transformer"
-
-local MLP = module.builtin(
-  "MLP",
-  layer.unary(
-    "MLP",
-    function(self, x) return self.down(self.up(x):gelu { approximate = "tanh" }) end
-  )
-)
-
----@param width integer
----@param hidden integer
----@param options table
-function MLP:init(width, hidden, options)
-  self.up = nn.Linear(width, hidden, options)
-  self.down = nn.Linear(hidden, width, options)
-end
 
 ---@param self Module
 ---@param c table<string, any>
@@ -39,7 +22,12 @@ local function init(self, c)
       c.heads,
       layer.inherit(c, { causal = c.causal, bias = c.bias, dropout = c.dropout })
     )
-    local mlp = MLP(c.width, c.hidden or (4 * c.width), layer.inherit(c, { bias = c.bias }))
+    local mlp = transformer.MLP(
+      c.width,
+      c.hidden or (4 * c.width),
+      "gelu_new",
+      layer.inherit(c, { bias = c.bias })
+    )
     self.blocks[i] = transformer.Block(norm, attention, mlp, c.dropout)
   end
   self.norm = norm()

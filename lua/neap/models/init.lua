@@ -1,5 +1,5 @@
--- Transformer language models. Each maps ids [B, T] to logits [B, T, V]. The code that loads, saves
--- and generates is read on first use.
+-- The families of models. Most of them, and the code that loads, saves and generates, are read on
+-- first use.
 local define = require "neap.base.define"
 local llama = require "neap.models.llama"
 
@@ -14,32 +14,43 @@ local models = {
 
 ---The other classes, by the files that hold them.
 local LATER = {
+  Bert = "bert",
+  DistilBert = "bert",
   Gemma2 = "gemma",
   Gemma3 = "gemma",
   Mistral = "mistral",
   Phi3 = "mistral",
+  Pooling = "pooling",
   Qwen3MoE = "qwen_moe",
+  ResNet = "resnet",
+  Roberta = "bert",
+  T5 = "t5",
+  ViT = "vit",
+  Whisper = "whisper",
+  XLMRoberta = "bert",
 }
 setmetatable(models, {
   __index = function(_, name) return LATER[name] and require("neap.models." .. LATER[name])[name] end,
 })
 
 ---A model that Transformers saved, from a folder or by its name on the hub, or one in a GGUF file.
----@type fun(source: string, options: { device: string?, dtype: string?, revision: string?, dropout: number?, recompute: boolean? }?): Module
+---@type fun(source: string, options: { device: string?, dtype: string?, revision: string?, dropout: number?, recompute: boolean?, task: string?, labels: string[]|integer? }?): Module
 models.load = define("load", "source:string", {
   device = "cpu",
   dtype = { "string" },
   revision = { "string" },
   dropout = { "share", 0 },
   recompute = false,
+  task = { "string" },
+  labels = { "data" },
 }, function(...) return require("neap.models.folder").load(...) end)
 
 ---Writes a folder that Transformers loads, or a .gguf file that llama.cpp runs.
----@type fun(folder: string, model: Module, options: { tokenizer: BPE?, dtype: string? }?)
+---@type fun(folder: string, model: Module, options: { tokenizer: BPE?, preprocessor: table?, dtype: string? }?)
 models.save = define(
   "save",
   "folder:string model:table",
-  { tokenizer = { "table" }, dtype = { "string" } },
+  { tokenizer = { "table" }, preprocessor = { "table" }, dtype = { "string" } },
   function(...) require("neap.models.folder").save(...) end
 )
 

@@ -23,6 +23,7 @@ local SETTINGS = {
   "eps",
   "top_k",
   "normalize",
+  "activation",
 }
 
 ---The fields that may hold a part of a model or of a layer of one.
@@ -193,7 +194,7 @@ function live.read(model)
   end
   made.tied = not model.head
   local ok, skeleton = pcall(models[class] --[[@as function]], made)
-  if not ok then refuse("this model", "%s", (skeleton:gsub("^.-:%d+: [%w_]+: ", ""))) end
+  if not ok then refuse("this model", "%s", check.cause(skeleton)) end
   compare(model, skeleton, "")
   return { class = class, options = options, skeleton = skeleton }
 end

@@ -1,5 +1,6 @@
 -- A model's parts as they are now, which a user may have replaced or changed since it was made.
 local check = require "neap.base.check"
+local dtype = require "neap.base.dtype"
 local module = require "neap.nn.module"
 local rotary = require "neap.nn.rotary"
 local settings = require "neap.base.settings"
@@ -70,6 +71,28 @@ end
 ---@param model Module
 ---@return string device that its ids go to
 function parts.device(model) return (parts.weight_of(model.tokens) or model:parameters()[1]).device end
+
+---The argument of a call of a model of pictures, in the dtype of its first convolution.
+---@param model Module
+---@param first any that convolution
+---@param pixels any
+---@param ... nil
+---@return Tensor [B, C, H, W]
+function parts.pixels(model, first, pixels, ...)
+  local name = module.name(model)
+  if ... ~= nil then check.fail(name, "argument 2 is one too many") end
+  if check.argument(name, "the pixels", "tensor", pixels).ndim ~= 4 then
+    local shape = check.shape_text(pixels.shape)
+    check.fail(name, "the pixels have shape %s; it must be [B, C, H, W]", shape)
+  elseif not dtype.is_float(pixels.dtype) then
+    check.fail(
+      name,
+      "the pixels are %s; image.preprocessor gives the floats it needs",
+      pixels.dtype
+    )
+  end
+  return module.stock_name(first) == "Conv2d" and pixels:to(first.weight.dtype) or pixels
+end
 
 ---Calls `fn(...)` with no dropout. The modules are as they were whenever `on_token` runs, so it may
 ---yield to a coroutine that trains them or generates too, and need never be resumed.

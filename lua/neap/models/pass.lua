@@ -35,19 +35,37 @@ end
 ---@return Tensor?
 local function lasting(x) return x and core.pin(core.share(x)) end
 
----Makes the reader of a model's arguments.
+---The options of a call, each with a value for every token.
+---@param name string of the model
+---@param read_options fun(given: table?): table<string, Tensor>
+---@param ids Tensor
+---@param given table|Tensor|nil a tensor is the mask
+---@param ... nil
+---@return table<string, Tensor>
+function pass.fit(name, read_options, ids, given, ...)
+  for i = 1, select("#", ...) do
+    if select(i, ...) ~= nil then check.fail(name, "argument %d is one too many", i + 2) end
+  end
+  local fitted = {}
+  for option, x in pairs(read_options(check.is_tensor(given) and { mask = given } or given)) do
+    fitted[option] = for_each_token(name, option, x, check.argument(name, "ids", "tensor", ids))
+  end
+  return fitted
+end
+
+---@param mask Tensor? [..., T]
+---@return neap.Pass? that hides the padding from every attention layer
+function pass.masked(mask)
+  return mask and { attended = 0, mask = lasting(mask:unsqueeze(-2):unsqueeze(-2)) }
+end
+
+---Makes the reader of a language model's arguments.
 ---@param name string
 ---@return fun(ids: Tensor, given: table|Tensor?, ...): neap.Pass?
 function pass.reader(name)
   local read_options = check.options(name, OPTIONS)
-  return function(ids, given, ...)
-    for i = 1, select("#", ...) do
-      if select(i, ...) ~= nil then check.fail(name, "argument %d is one too many", i + 2) end
-    end
-    local around, fitted = context.get(), {}
-    for option, x in pairs(read_options(check.is_tensor(given) and { mask = given } or given)) do
-      fitted[option] = for_each_token(name, option, x, check.argument(name, "ids", "tensor", ids))
-    end
+  return function(...)
+    local around, fitted = context.get(), pass.fit(name, read_options, ...)
     if around and around.attend then
       if next(fitted) then check.fail("generate", "a forward with options needs cache = false") end
       return around
@@ -87,7 +105,9 @@ function pass.call_masked(what, part, x, mask)
   local packed = current and current.documents and current
   mask = mask or current and current.mask -- which a wrapper or a hook need not pass on
   if not (mask or packed) or stock == "Identity" then return (part(x)) end
-  if stock == "Block" or stock == "SelfAttention" then return (part(x, mask)) end
+  if stock == "Block" or stock == "PostNormBlock" or stock == "SelfAttention" then
+    return (part(x, mask))
+  end
   if capacity(part) > 0 then return (part(x, packed and with_documents(packed, mask) or mask)) end
   local before = current and current.attended
   x = part(x)

@@ -113,7 +113,7 @@ local function weights_to_leave(model, skip)
   paths.walk(model, function(path, value, owner, key)
     local asked = ending(path, skip)
     local is_small = key == "router" and module.is_module(owner) and module.name(owner) == "MoE"
-      or key == "positions" and owner.tokens
+      or (key == "positions" or key == "types") and owner.tokens
     if module.is_module(value) and (asked or is_small) then
       paths.walk(value, function(_, weight) left[weight] = true end)
       is_used[asked or false] = true

@@ -44,6 +44,66 @@ function transformer.Block:init(norm, attention, mlp, dropout)
   self.dropout = nn.Dropout(dropout)
 end
 
+---@param x Tensor
+---@return Tensor
+local function gelu_by_tanh(x) return x:gelu { approximate = "tanh" } end
+
+---By their names in Transformers.
+local ACTIVATIONS = {
+  gelu = neap.gelu,
+  gelu_fast = gelu_by_tanh,
+  gelu_new = gelu_by_tanh,
+  gelu_pytorch_tanh = gelu_by_tanh,
+  quick_gelu = function(x) return x * (x * 1.702):sigmoid() end,
+  relu = neap.relu,
+  silu = neap.silu,
+  swish = neap.silu,
+}
+
+---@param name string
+---@return fun(x: Tensor): Tensor
+function transformer.activation(name)
+  local format = "the activation %s is not supported; neap has %s"
+  return ACTIVATIONS[name]
+    or check.fail("MLP", format, check.describe(name), check.key_list(ACTIVATIONS))
+end
+
+transformer.MLP = module.builtin(
+  "MLP",
+  layer.unary(
+    "MLP",
+    function(self, x) return self.down(transformer.activation(self.activation)(self.up(x))) end
+  )
+)
+
+---@param width integer
+---@param hidden integer
+---@param activation string
+---@param options table
+function transformer.MLP:init(width, hidden, activation, options)
+  transformer.activation(activation)
+  self.up, self.activation = nn.Linear(width, hidden, options), activation
+  self.down = nn.Linear(hidden, width, options)
+end
+
+---Calls each block on the result of the one before, with the mask of the call under way.
+---@param model Module
+---@param x Tensor
+---@param blocks Module[]? the model's by default
+---@param mark any? from before `x` was made, if that may be freed too
+---@return Tensor
+function transformer.through_blocks(model, x, blocks, mark)
+  local mask, frees = (context.get() or {}).mask, module.stock_name(model)
+  blocks, mark = blocks or model.blocks, mark or core.mark()
+  for i = 1, table.maxn(blocks) do
+    local block = blocks[i] or check.fail("blocks", "%d is missing; use table.remove", i)
+    x = model.config.recompute and neap.recompute(pass.call_masked, "block", block, x, mask)
+      or pass.call_masked("block", block, x, mask)
+    if frees then core.keep(mark, x) end -- or every block's input would last until the end
+  end
+  return x
+end
+
 ---@param c table<string, any>
 ---@return Module?
 function transformer.head(c)
@@ -68,14 +128,8 @@ end
 ---@return Tensor
 local function through_layers(self, embed, finish, ids)
   local current = context.get() or {}
-  local mark, frees = core.mark(), module.stock_name(self)
-  local x = embed(self, ids, current.positions)
-  for i = 1, table.maxn(self.blocks) do
-    local block = self.blocks[i] or check.fail("blocks", "%d is missing; use table.remove", i)
-    x = self.config.recompute and neap.recompute(pass.call_masked, "block", block, x, current.mask)
-      or pass.call_masked("block", block, x, current.mask)
-    if frees then core.keep(mark, x) end -- or every block's input would last until the end
-  end
+  local mark = core.mark()
+  local x = transformer.through_blocks(self, embed(self, ids, current.positions), nil, mark)
   x = self.norm(current.last_of == self and x:narrow(-2, -1, 1) or x)
   -- The logits' gradient spans more than float8's range.
   if select(3, core.modes()) then return neap.autocast("bfloat16", finish, self, x) end

@@ -3,6 +3,7 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local json = require "neap.io.json"
+local mapping = require "neap.models.mapping"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
 local paths = require "neap.nn.paths"
@@ -76,6 +77,7 @@ local HEAD = "lm_head.weight"
 ---@class neap.Link
 ---@field names string[] published, without the prefix
 ---@field rows integer[] how many each of them has
+---@field saved string[]? the names, with the prefix where they have one
 ---@field is_transposed boolean?
 ---@field experts integer? in the stack
 
@@ -129,6 +131,10 @@ end
 ---@return string[]? names of its layers
 ---@return integer[]? rows of each
 function weights.published(model, path, weight)
+  local mapped = mapping.of(model)
+  if mapped then
+    return require("neap.models.mapping.links").published(mapped, model, path, weight)
+  end
   local family = names_of(model)
   local is_known = model.config and model.tokens and family[path:gsub("^blocks%.%d+", "#")]
   if type(is_known) ~= "table" then return nil end
@@ -167,11 +173,11 @@ end
 
 ---@param place string for messages
 ---@param link neap.Link
----@param shape integer[] of the parameter
+---@param parameter Tensor
 ---@param tensors table<string, Tensor> from which its parts are removed
 ---@return Tensor[] parts
-local function take_parts(place, link, shape, tensors)
-  local parts = {}
+function weights.take_parts(place, link, parameter, tensors)
+  local parts, shape = {}, parameter.shape
   if link.experts then shape[3] = nil end
   for i, name in ipairs(link.names) do
     local x = tensors[name] or check.fail("load", "%s: it lacks %s", place, name)
@@ -187,7 +193,7 @@ local function take_parts(place, link, shape, tensors)
         found,
         wanted
       )
-    elseif not dtype.is_float(x.dtype) or x.dtype:find "^float8" then
+    elseif dtype.is_float(parameter.dtype) and not x.dtype:find "float[136]" then
       check.fail("load", "%s: %s is %s; quantized weights are not supported", place, name, x.dtype)
     end
     parts[i], tensors[name] = x, nil
@@ -198,12 +204,12 @@ end
 ---@param parameter Tensor
 ---@param parts Tensor[]
 ---@param link neap.Link
-local function assign(parameter, parts, link)
+function weights.assign(parameter, parts, link)
   local x = (#parts > 1 and neap.cat(parts) or parts[1]):to(parameter.device):to(parameter.dtype)
   if x == parts[1] then x = x:clone() end -- which may show a file
   if link.experts then x = x:view(link.experts, -1, x:size(2)):transpose(2, 3):contiguous() end
   x = (link.is_transposed and x:t():contiguous() or x):detach()
-  x.requires_grad = true
+  x.requires_grad = parameter.requires_grad
   core.set_data(parameter, x)
   for _, part in ipairs(parts) do
     core.free(part)
@@ -222,14 +228,14 @@ function weights.read(place, model, tensors)
   local jobs = {}
   for i, entry in ipairs(model:named_parameters()) do
     local link = link_of(model, entry[1], entry[2])
-    jobs[i] = { entry[2], take_parts(place, link, entry[2].shape, tensors), link }
+    jobs[i] = { entry[2], weights.take_parts(place, link, entry[2], tensors), link }
   end
   local extra = json.keys(tensors)[1]
   if extra then
     check.fail("load", "%s: config.json has no place for %s", place, extra:sub(1, 200))
   end
   for _, job in ipairs(jobs) do
-    core.keep(core.mark(), assign(unpack(job)))
+    core.keep(core.mark(), weights.assign(unpack(job)))
   end
 end
 
@@ -248,12 +254,14 @@ end
 ---@param model Module
 ---@return string
 function weights.precision(model)
-  local found = model.tokens.weight.dtype
+  local found = nil
   for _, named in ipairs(paths.distinct(model, check.is_weight)) do
-    local x = named[2]
-    if x.dtype ~= found and found ~= "float64" then found = dtype.compute(x.dtype) end
+    local own = named[2].dtype
+    if dtype.is_float(own) and own ~= found and found ~= "float64" then
+      found = found and dtype.compute(own) or own
+    end
   end
-  return found
+  return found or "float32"
 end
 
 ---Raises if the model has a tensor that its class would not make.

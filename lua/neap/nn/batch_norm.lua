@@ -21,8 +21,8 @@ local function init(self, channels, options)
     self.bias = layer.constant({ channels }, 0, options)
   end
   if options.track_running_stats then
-    self.running_mean = core.pin(neap.zeros({ channels }, layer.placed(options)))
-    self.running_var = core.pin(neap.ones({ channels }, layer.placed(options)))
+    self.running_mean = core.pin(layer.constant({ channels }, 0, options):detach())
+    self.running_var = core.pin(layer.constant({ channels }, 1, options):detach())
     self.num_batches_tracked =
       core.pin(neap.zeros({}, { dtype = "int64", device = options.device }))
   end

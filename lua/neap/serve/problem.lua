@@ -1,4 +1,5 @@
 -- What goes wrong with a request, as the status and the error object of OpenAI's API.
+local check = require "neap.base.check"
 local json = require "neap.io.json"
 local utf8 = require "neap.base.utf8"
 
@@ -64,7 +65,7 @@ function problem.is(value) return getmetatable(value) == Problem end
 function problem.blaming(param, fn, ...)
   local ok, result = pcall(fn, ...)
   if ok then return result end
-  local message = tostring(result):gsub("^[^\n]-:%d+: ", ""):gsub("^[%w_.]+: ", "")
+  local message = check.cause(result)
   return problem.raise("invalid_value", param, "%s", message)
 end
 

@@ -109,14 +109,15 @@ end
 
 ---@param self neap.HubCache
 ---@param path string in a snapshot
+---@param name string of that file there, which may lie in a subfolder
 ---@param blob neap.Blob
 ---@param partial string
 ---@param fetch fun(partial: string): string?
 ---@return string? cause of a failure
-local function fill(self, path, blob, partial, fetch)
+local function fill(self, path, name, blob, partial, fetch)
   if file.exists(path) then return nil end
   local kept = self.folder .. "/blobs/" .. blob.tag
-  if not self:has(path:match "[^/]*$", blob) then
+  if not self:has(name, blob) then
     local cause = fetch(partial)
     if cause then return cause end
     cause = find_flaw(partial, blob)
@@ -126,7 +127,9 @@ local function fill(self, path, blob, partial, fetch)
     if cause then return cause end
   end
   if system.link_target(path) and not file.exists(path) then os.remove(path) end
-  if disk.symlink("../../blobs/" .. blob.tag, path) or file.exists(path) then return nil end
+  system.make_folder(path:match "^.*/")
+  local blobs = name:find "/" and "../../../blobs/" or "../../blobs/"
+  if disk.symlink(blobs .. blob.tag, path) or file.exists(path) then return nil end
   return (select(2, os.rename(kept, path))) -- some file systems have no links
 end
 
@@ -143,7 +146,7 @@ function Cache:add(commit, name, blob, fetch)
   local lock = disk.lock(("%s/%s.lock"):format(self.locks, blob.tag))
   local owner = lock and "" or "." .. system.process_id()
   local partial = ("%s/blobs/%s%s.incomplete"):format(self.folder, blob.tag, owner)
-  local ok, cause = pcall(fill, self, self:path(commit, name), blob, partial, fetch)
+  local ok, cause = pcall(fill, self, self:path(commit, name), name, blob, partial, fetch)
   if lock then
     lock:close()
   else

@@ -114,7 +114,7 @@ function Repository:ask(name)
       :gsub("^W/", "")
       :match '^"?([%w-]+)"?$'
     return {
-      tag = tag and #tag <= 128 and tag or self.commit .. "-" .. name,
+      tag = tag and #tag <= 128 and tag or self.commit .. "-" .. name:gsub("/", "--"),
       bytes = tonumber(
         headers["x-linked-size"] or status == 200 and headers["content-length"] or nil
       ),

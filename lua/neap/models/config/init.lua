@@ -4,6 +4,7 @@ local check = require "neap.base.check"
 local fields = require "neap.models.config.fields"
 local generation = require "neap.models.generation"
 local json = require "neap.io.json"
+local mapping = require "neap.models.mapping"
 local rope = require "neap.models.config.rope"
 
 local check_fixed, given, read = fields.check_fixed, fields.given, fields.read
@@ -87,7 +88,8 @@ end
 function config.read(path, published)
   local family = FAMILIES[published.model_type]
   if not family then
-    local kind, known = check.describe(published.model_type), check.key_list(FAMILIES)
+    local kind = check.describe(published.model_type)
+    local known = check.key_list(FAMILIES) .. ", " .. check.key_list(mapping.FILES)
     check.fail("load", "%s: the model_type %s is not supported; neap has %s", path, kind, known)
   end
   for _, fixed in ipairs { FIXED, family.fixed } do

@@ -91,7 +91,7 @@ local function read(header, options)
   c.device, c.dtype, c.uninitialised = options.device, options.dtype or "float32", true
   c.dropout, c.recompute = options.dropout, options.recompute
   local ok, model = pcall(models[family.class] --[[@as function]], c)
-  if not ok then reader:fail("%s", (model:gsub("^.-:%d+: [%w_]+: ", ""))) end
+  if not ok then reader:fail("%s", check.cause(model)) end
   local links_of = match(header, family, model)
   model.config.rope_scaling = c.rope_base and rope.read(header, family, c)
   parts.follow_config(model)

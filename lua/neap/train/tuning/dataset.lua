@@ -110,12 +110,7 @@ function Dataset.read(tuning, beside)
       self:add(tuning, example, place)
     end)
     if not ok then
-      check.fail(
-        "finetune",
-        "%s: %s",
-        place,
-        (tostring(problem):gsub("^[^\n]-:%d+: [%w_.]+: ", ""))
-      )
+      check.fail("finetune", "%s: %s", place, check.cause(problem))
     elseif core.clock() - told_at >= PROGRESS_SECONDS then
       tuning.say(("encoded %d records"):format(index))
       told_at = core.clock()
