@@ -108,6 +108,7 @@ static Error open_cpu(Device device, DeviceInfo *info) {
   struct sysinfo system;
   if (sysinfo(&system) != 0) return fail("cannot read the size of memory");
   info->memory = ((size_t)system.totalram + system.totalswap) * system.mem_unit;
+  info->takes_taps_last = true;
   snprintf(info->name, sizeof info->name, "%s", choose_builds());
   return NULL;
 }

@@ -14,6 +14,8 @@ static inline Operand transposed(Operand x) { return (Operand){x.data, x.column,
 #define gemm_open BUILT(gemm_open)
 #define gemm BUILT(gemm)
 #define gemm_panels BUILT(gemm_panels)
+#define gemm_filters BUILT(gemm_filters)
+#define filters_scratch BUILT(filters_scratch)
 #define gemm_scratch BUILT(gemm_scratch)
 
 Error gemm_open(void);  // before the first GEMM
@@ -28,6 +30,7 @@ typedef struct Multiplier {
   real *scratch;
   // Of the whole product, and not of a block of it, so that all its rows are added up alike.
   bool has_few_rows;
+  const real *bias;  // a row to add to each of c, where c is not added to itself
 } Multiplier;
 
 // How many reals of scratch memory do for GEMMs of up to these sizes.
@@ -43,5 +46,10 @@ void gemm(Multiplier with, int64_t m, int64_t n, int64_t k, real scale, Operand 
           bool add, real *c, int64_t c_row);
 
 // The same, always by neap's own kernel.
-void gemm_panels(real *scratch, int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b,
+void gemm_panels(Multiplier with, int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b,
                  bool add, real *c, int64_t c_row);
+
+// With USES_PANELS: c [m, n] from a [m, taps, k / taps] and filters [n, k / taps, taps].
+void gemm_filters(real *scratch, int64_t m, int64_t n, int64_t k, int64_t taps, const real *a,
+                  const real *filters, real *c, int64_t c_row);
+int64_t filters_scratch(int64_t k);

@@ -133,27 +133,6 @@ INLINE Vector swap_lanes(Vector v, int distance) {
   return shuffle(v, v, lane_numbers() ^ distance);
 }
 
-// Transposes LANES by LANES values in registers, by exchanging the quarters off the diagonal at
-// every scale.
-INLINE void transpose_block(real *to, int64_t to_row, const real *from, int64_t from_row) {
-  Vector block[LANES];
-#pragma GCC unroll 16
-  for (int i = 0; i < LANES; i++) block[i] = *(const Vector *)(from + i * from_row);
-#pragma GCC unroll 4
-  for (int half = LANES / 2; half > 0; half /= 2) {
-    Mask lanes = lane_numbers(), places = lanes + ((Mask)((lanes & half) != 0) & (LANES - half));
-#pragma GCC unroll 16
-    for (int i = 0; i < LANES; i++) {
-      if (i & half) continue;
-      Vector a = block[i], b = block[i + half];
-      block[i] = shuffle(a, b, places);
-      block[i + half] = shuffle(a, b, places + half);
-    }
-  }
-#pragma GCC unroll 16
-  for (int i = 0; i < LANES; i++) *(Vector *)(to + i * to_row) = block[i];
-}
-
 INLINE real lane_sum(Vector v) {
 #pragma GCC unroll 4
   for (int half = LANES / 2; half > 0; half /= 2) v += swap_lanes(v, half);

@@ -5,7 +5,7 @@
 #include "core/array.h"
 #include "core/fault.h"
 
-enum { BACKEND_VERSION = 5 };  // changes with anything that a backend sees
+enum { BACKEND_VERSION = 6 };  // changes with anything that a backend sees
 
 // 0 is the CPU, and n is the nth GPU.
 typedef int Device;
@@ -54,6 +54,7 @@ typedef struct DeviceInfo {
   size_t memory;
   bool has_fast_half;  // a GEMM is no slower in bfloat16 than in float32
   bool needs_cudnn;    // for fast convolutions, other than depthwise ones
+  bool takes_taps_last;  // in the weight of a convolution that makes stops
   int head_alignment;  // in bytes, that attention needs of each row; 0 for none
   HeadLimits attention, attention_step;
 } DeviceInfo;

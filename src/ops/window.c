@@ -49,16 +49,20 @@ static Array pixels_like(const Window *w, bool of_places, DType dtype, int64_t s
   return a;
 }
 
+static bool has_layout(const Array *a, const Array *layout) {
+  bool fits = (intptr_t)a->data % ALIGNMENT == 0;
+  for (int back = 1; back <= a->ndim; back++) {
+    fits = fits && stride_back(a, back) == stride_back(layout, back);
+  }
+  return fits;
+}
+
 // Input `i` must have the shape of `layout`. It gets its strides too, and an address that suits
 // packs.
 static Error want_layout(Call *call, int i, const Array *layout) {
   TRY(need_shape(call, i, layout));
   const Array *a = input(call, i);
-  bool fits = (intptr_t)a->data % ALIGNMENT == 0;
-  for (int back = 1; back <= a->ndim; back++) {
-    fits = fits && stride_back(a, back) == stride_back(layout, back);
-  }
-  return fits || array_count(a) == 0 ? NULL : convert_input(call, i, layout);
+  return has_layout(a, layout) || array_count(a) == 0 ? NULL : convert_input(call, i, layout);
 }
 
 static Error want_pixels(Call *call, int i, const Window *w, bool of_places) {
@@ -159,8 +163,10 @@ static Error infer_convolution(Call *call) {
     TRY(want_pixels(call, 0, &c.w, false));
     return want_pixels(call, 1, &c.w, true);
   }
-  Array weight = weight_like(&c, a->dtype);
-  TRY(want_layout(call, 1, &weight));
+  Array weight = weight_like(&c, a->dtype), as_stored = weight;
+  array_order(&as_stored, (int[]){0, 4, 1, 2, 3});
+  bool may_stay = made == TO_STOPS && !is_depthwise(&c) && device_info(call->device)->takes_taps_last;
+  TRY(want_layout(call, 1, may_stay && has_layout(b, &as_stored) ? &as_stored : &weight));
   return cross(call, &c.w, made == TO_STOPS ? outputs : c.groups * c.inputs);
 }
 

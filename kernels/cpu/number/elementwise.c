@@ -2,6 +2,7 @@
 #include "cpu/loops.h"
 #include "cpu/maths.h"
 #include "cpu/stream.h"
+#include "cpu/transpose.h"
 
 #ifdef WHOLE_NUMBERS
 #define EXPRESSION(floats, integers) (integers)

@@ -43,16 +43,21 @@ static void gemm_dots(int64_t m, int64_t n, int64_t k, real scale, Operand a, Op
 
 void gemm(Multiplier with, int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b,
           bool add, real *c, int64_t c_row) {
+  bool takes_dots = gemm_takes_dots(with.has_few_rows, a.column, b.row);
+  if (USES_PANELS && !takes_dots) {
+    gemm_panels(with, m, n, k, scale, a, b, add, c, c_row);
+    return;
+  }
+  for (int64_t i = 0; with.bias && !add && i < m; i++) {
+    memcpy(c + i * c_row, with.bias, (size_t)n * sizeof *c);
+  }
+  add = add || with.bias;
   if (IS_WHOLE) {
     gemm_loops(m, n, k, a, b, add, c, c_row);
     return;
   }
-  if (gemm_takes_dots(with.has_few_rows, a.column, b.row)) {
+  if (takes_dots) {
     gemm_dots(m, n, k, scale, a, b, add, c, c_row);
-    return;
-  }
-  if (USES_PANELS) {
-    gemm_panels(with.scratch, m, n, k, scale, a, b, add, c, c_row);
     return;
   }
   bool a_plain = a.column == 1 && a.row >= k, b_plain = b.column == 1 && b.row >= n;

@@ -72,6 +72,10 @@ static void multiply_block(const Job *job, int64_t item, real *packed) {
   int64_t m = smaller(job->height, p->m - top), n = smaller(job->width, p->n - left);
   real *c = span_target(scratch, out, corner);
   int64_t c_row = out->dtype == COMPUTE ? p->n : n;
+  if (bias && !job->converts && p->k > 0) {
+    with.bias = (const real *)bias->data + left;
+    bias = NULL;
+  }
   bool adds = bias || job->launch->accumulates;
   for (int64_t i = 0; i < m; i++) {
     if (bias) tile_read(c + i * c_row, element_at(bias, left), dtype, 1, n);

@@ -1,30 +1,21 @@
-// neap's own GEMM. A block of b is packed into panels that stay in the second-level
-// cache, and a strip of a few rows of a passes over them, with its sums in registers.
-#include "cpu/gemm.h"
+// neap's own GEMM. A block of b is packed into panels that stay in the second-level cache, and a
+// passes over them. With few rows the time would go to fetching b, so each panel is used as soon as it
+// is packed, while the next is fetched.
+#include "cpu/panels.h"
 
-// With 32 registers a strip holds 24 sums, and with 16 it holds 12.
-enum { PANEL_VECTORS = VECTOR_BYTES == 64 ? 4 : 2 };
-enum { STRIP = 6, PANEL = PANEL_VECTORS * LANES };  // rows of a; columns of b
-enum { DEPTH = 384, BLOCK = DEPTH * 192 };          // the most rows and elements in a block of b
-enum { BAND = 8 * STRIP, PADDED_STRIP = 8 };        // see `pack_band`
+#include "cpu/transpose.h"
+
+enum { DEPTH = 384, BLOCK = DEPTH * 192 };    // the most rows and elements in a block of b
+enum { BAND = 8 * STRIP, PADDED_STRIP = 8 };  // see `pack_band`
 enum { ROWS_AHEAD = 8 };
-
-// One block's product, from some row of a and c on.
-typedef struct Block {
-  int64_t n, k;
-  real scale;
-  bool add;
-  const real *panels;  // [n / PANEL, k, PANEL]
-  real *c;
-  int64_t c_row;
-} Block;
+enum { MOST_SHORT = 1 << 18, TALLEST_SHORT = 256 };  // the elements and rows of such an a
 
 INLINE real *panel_at(real *panels, int64_t k, int64_t row, int64_t column) {
   return panels + (column / PANEL * k + row) * PANEL + column % PANEL;
 }
 
 // Packs b [k, n], padded with zeros to whole vectors. It is read in the order that it is stored.
-static void pack_panels(real *restrict to, Operand b, int64_t k, int64_t n) {
+INLINE void pack_panels(real *restrict to, Operand b, int64_t k, int64_t n, bool is_fetched) {
   int64_t whole = n / LANES * LANES, done = b.column == 1 ? k : k / LANES * LANES;
   if (b.column == 1) {
     for (int64_t p = 0; p < k; p++) {
@@ -38,7 +29,7 @@ static void pack_panels(real *restrict to, Operand b, int64_t k, int64_t n) {
     for (int64_t j = 0; j < whole; j += LANES) {
       for (int64_t p = 0; p < done; p += LANES) {
         const real *square = b.data + j * b.column + p;
-        for (int64_t i = LANES; i < 2 * (int64_t)LANES; i++)
+        for (int64_t i = LANES; !is_fetched && i < 2 * (int64_t)LANES; i++)
           __builtin_prefetch(square + i * b.column);
         transpose_block(panel_at(to, k, p, j), PANEL, square, b.column);
       }
@@ -69,86 +60,18 @@ static void pack_band(real *restrict to, Operand a, int64_t m, int64_t k, int64_
   }
 }
 
-// c [rows, vectors · LANES], both of which are constants.
-INLINE void multiply_shaped(int rows, int vectors, const Block *block, Operand a, const real *b,
-                            real *c, int64_t c_row) {
-  Vector sums[STRIP][PANEL_VECTORS];
-#pragma GCC unroll 6
-  for (int i = 0; i < rows; i++) {
-#pragma GCC unroll 4
-    for (int64_t j = 0; j < vectors; j++) {
-      sums[i][j] = (Vector){0};
-      __builtin_prefetch(c + i * c_row + j * LANES, 1);
-    }
-  }
-  const real *x = a.data;
-  // Unrolling this loop makes GCC run out of registers.
-  for (const real *end = b + block->k * PANEL; b < end; b += PANEL, x += a.column) {
-    if (VECTOR_BYTES == 64) prefetch((const char *)(b + 8 * (int64_t)PANEL), vectors * 64L);
-#pragma GCC unroll 6
-    for (int i = 0; i < rows; i++) {
-#pragma GCC unroll 4
-      for (int j = 0; j < vectors; j++) sums[i][j] += x[i * a.row] * ((const Vector *)b)[j];
-    }
-  }
-  real scale = block->scale;
-  bool add = block->add;
-#pragma GCC unroll 6
-  for (int i = 0; i < rows; i++) {
-    Vector *y = (Vector *)(c + i * c_row);
-#pragma GCC unroll 4
-    for (int j = 0; j < vectors; j++) y[j] = scale * sums[i][j] + (add ? y[j] : (Vector){0});
-  }
-}
-
-typedef void (*Multiply)(const Block *block, const Operand *a, const real *b, real *c,
-                         int64_t c_row);
-
-#define SHAPES_OF(X, rows) X(rows, 1) X(rows, 2) X(rows, 3) X(rows, 4)
-#define SHAPES(X) \
-  SHAPES_OF(X, 1) SHAPES_OF(X, 2) SHAPES_OF(X, 3) SHAPES_OF(X, 4) SHAPES_OF(X, 5) SHAPES_OF(X, 6)
-#define DEFINE(rows, vectors)                                                                  \
-  static void multiply_##rows##_##vectors(const Block *block, const Operand *a, const real *b, \
-                                          real *c, int64_t c_row) {                            \
-    if ((vectors) <= PANEL_VECTORS) multiply_shaped(rows, vectors, block, *a, b, c, c_row);    \
-  }
-#define MENTION(rows, vectors) [(rows)-1][(vectors)-1] = multiply_##rows##_##vectors,
-SHAPES(DEFINE)
-static const Multiply multiplies[STRIP][4] = {SHAPES(MENTION)};
-
-// A last panel that is not whole vectors works on a copy of its part of c.
-static void multiply_strip(const Block *block, Operand a, int64_t top, int64_t rows) {
-  for (int64_t left = 0; left < block->n; left += PANEL) {
-    int64_t n = smaller(PANEL, block->n - left);
-    Multiply multiply = multiplies[rows - 1][(n - 1) / LANES];
-    const real *b = block->panels + left * block->k;
-    real *c = block->c + top * block->c_row + left;
-    if (n % LANES == 0) {
-      multiply(block, &a, b, c, block->c_row);
-      continue;
-    }
-    _Alignas(64) real edge[STRIP][PANEL];
-    for (int64_t i = 0; block->add && i < rows; i++) {
-      for (int64_t j = 0; j < PANEL; j++) edge[i][j] = j < n ? c[i * block->c_row + j] : 0;
-    }
-    multiply(block, &a, b, edge[0], PANEL);
-    for (int64_t i = 0; i < rows; i++) memcpy(c + i * block->c_row, edge[i], (size_t)n * sizeof *c);
-  }
-}
-
 static Operand from_place(Operand x, int64_t row, int64_t column) {
   return (Operand){x.data + row * x.row + column * x.column, x.row, x.column};
 }
 
-static void multiply_block(const Block *block, Operand a, int64_t m, real *band) {
+static void multiply_block(Block *block, Operand a, int64_t m, real *band) {
   // A small a stays in the cache as it is.
-  bool packs = a.column != 1 && a.column * block->k > 8 * (int64_t)TILE;
+  if (a.column == 1 || a.column * block->k <= 8 * (int64_t)TILE) return multiply_rows(block, a, m);
   for (int64_t top = 0; top < m; top += STRIP) {
-    Operand strip = from_place(a, top, 0);
-    if (packs) {
-      if (top % BAND == 0) pack_band(band, strip, smaller(BAND, m - top), block->k, m - top);
-      strip = (Operand){band + top % BAND / STRIP * block->k * PADDED_STRIP, 1, PADDED_STRIP};
+    if (top % BAND == 0) {
+      pack_band(band, from_place(a, top, 0), smaller(BAND, m - top), block->k, m - top);
     }
+    Operand strip = {band + top % BAND / STRIP * block->k * PADDED_STRIP, 1, PADDED_STRIP};
     multiply_strip(block, strip, top, smaller(STRIP, m - top));
   }
 }
@@ -159,18 +82,83 @@ int64_t gemm_scratch(int64_t n, int64_t k) {
   return USES_PANELS ? band_size(k) + smaller(BLOCK, smaller(k, DEPTH) * round_up(n, PANEL)) : 0;
 }
 
-void gemm_panels(real *scratch, int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b,
+static int64_t depth_of(int64_t k) { return ceil_div(k, ceil_div(k, DEPTH)); }
+
+// Moves a block on to the columns from `left`, and to the part of the depth from `at`.
+static void aim(Block *block, const Block *whole, int64_t left, int64_t at) {
+  block->c = whole->c + left;
+  block->k = smaller(depth_of(whole->k), whole->k - at);
+  block->addend = at > 0 ? block->c : whole->addend ? whole->addend + left : NULL;
+  block->addend_row = at > 0 ? whole->c_row : whole->addend_row;
+}
+
+// Packs one panel from n rows of [channels, taps], with the taps outermost.
+static void pack_filters(real *restrict to, const real *from, int64_t n, int64_t k, int64_t taps) {
+  int64_t channels = k / taps, squares = k / LANES * LANES;
+  for (int64_t j = 0; j < n; j += LANES) {
+    int64_t tap = 0, channel = 0;
+    for (int64_t p = 0; p < k; p += LANES) {
+      Vector square[LANES];
+      if (p < squares && j + LANES <= n) {
+        transpose_block((real *)square, LANES, from + j * k + p, k);
+      } else {
+        for (int64_t i = 0; i < (int64_t)LANES * LANES; i++) {
+          int64_t row = j + i % LANES, column = p + i / LANES;
+          square[i / LANES][i % LANES] = row < n && column < k ? from[row * k + column] : 0;
+        }
+      }
+      for (int64_t i = 0; i < smaller(LANES, k - p); i++) {
+        *(Vector *)(to + (tap * channels + channel) * PANEL + j) = square[i];
+        if (++tap == taps) tap = 0, channel++;
+      }
+    }
+  }
+}
+
+// The rows of `weights` are the columns of b, and follow each other.
+static void multiply_by_panels(real *panel, const Block *whole, Operand a, int64_t m,
+                               const real *weights, int64_t taps) {
+  Block block = *whole;
+  for (int64_t left = 0, k = whole->k; left < whole->n; left += PANEL, weights += block.n * k) {
+    block.n = smaller(PANEL, whole->n - left);
+    block.ahead =
+        lookahead(weights + block.n * k, smaller(PANEL, whole->n - left - block.n) * k, m, k);
+    if (taps > 1) pack_filters(panel, weights, block.n, k, taps);
+    for (int64_t at = 0; at < k; at += block.k) {
+      aim(&block, whole, left, at);
+      if (taps == 1) pack_panels(panel, (Operand){weights + at, 1, k}, block.k, block.n, true);
+      block.panels = taps == 1 ? panel : panel + at * PANEL;
+      multiply_rows(&block, from_place(a, 0, at), m);
+    }
+  }
+}
+
+int64_t filters_scratch(int64_t k) { return USES_PANELS ? k * PANEL : 0; }
+
+void gemm_filters(real *scratch, int64_t m, int64_t n, int64_t k, int64_t taps, const real *a,
+                  const real *filters, real *c, int64_t c_row) {
+  Block whole = {n, k, 1, .c_row = c_row};
+  whole.c = c;
+  multiply_by_panels(scratch, &whole, (Operand){a, k, 1}, m, filters, taps);
+}
+
+void gemm_panels(Multiplier with, int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b,
                  bool add, real *c, int64_t c_row) {
-  real *band = scratch, *panels = scratch + band_size(k);
-  int64_t depth = ceil_div(k, ceil_div(k, DEPTH)), widest = BLOCK / depth / PANEL * PANEL;
+  real *band = with.scratch, *panels = band + band_size(k);
+  Block whole = {n, k, scale, panels, NULL, c_row, add ? c : with.bias, add ? c_row : 0};
+  Block block = whole;
+  whole.c = c;
+  bool is_short = a.column == 1 && m <= TALLEST_SHORT && m * k <= MOST_SHORT;
+  if (is_short && b.row == 1 && b.column == k && n * k > BLOCK / 2) {
+    return multiply_by_panels(panels, &whole, a, m, b.data, 1);
+  }
+  int64_t widest = BLOCK / depth_of(k) / PANEL * PANEL;
   int64_t width = round_up(ceil_div(n, ceil_div(n, widest)), PANEL);
   for (int64_t left = 0; left < n; left += width) {
-    for (int64_t at = 0; at < k; at += depth) {
-      Block block = {smaller(width, n - left), smaller(depth, k - at), scale, add || at > 0,
-                     panels};
-      block.c = c + left;
-      block.c_row = c_row;
-      pack_panels(panels, from_place(b, at, left), block.k, block.n);
+    block.n = smaller(width, n - left);
+    for (int64_t at = 0; at < k; at += block.k) {
+      aim(&block, &whole, left, at);
+      pack_panels(panels, from_place(b, at, left), block.k, block.n, false);
       multiply_block(&block, from_place(a, 0, at), m, band);
     }
   }

@@ -3,6 +3,7 @@
 // of a block, two bfloat16 values or one float.
 #include "cpu/quantized/linear.h"
 #include "cpu/quantized/spans.h"
+#include "cpu/transpose.h"
 
 #if defined(__AVX512F__) || defined(__aarch64__)
 enum { STRIP = 6 };  // of rows of x; these have 32 registers

@@ -1,9 +1,11 @@
 // Convolutions. A block of stops is unfolded into a thread's scratch memory, where a GEMM reads it
 // from the cache. Depthwise ones run along the channels, and need no GEMM.
-#include "cpu/gemm.h"
+#include "cpu/panels.h"
 #include "cpu/pixels.h"
+#include "cpu/winograd.h"
 
 enum { BLOCK_REALS = 1 << 17, FEWEST_ROWS = 96, MOST_ROWS = 1536, FLOPS_AN_ELEMENT = 16 };
+enum { FORWARD_REALS = 1 << 19, FORWARD_ROWS = 240 };             // see `plan_stops`
 enum { SHARES = 32, NARROWEST = 128, BAND_REALS = 1 << 21 };  // see `plan`
 
 typedef struct Job {
@@ -29,7 +31,22 @@ static int64_t copied_reals(const Array *a) {
   return a->dtype == COMPUTE ? 0 : round_up(array_count(a), 16);
 }
 
-// The work is cut into about SHARES items, whatever the number of threads, as the order of sums
+// Whether the weight is copied to [O, T, C / G], for BLAS.
+static bool is_reordered(const Convolution *c) { return !USES_PANELS && has_taps_last(c); }
+
+// Each block of stops packs the weight again, so a few stops are shared out by their outputs.
+static void plan_stops(Job *job) {
+  const Convolution *c = &job->c;
+  int64_t depth = c->w.taps * c->inputs, stops = c->samples * c->w.stops, threads = cpu_threads();
+  job->blocks = ceil_div(stops, smaller(larger(FORWARD_REALS / depth, STRIP), FORWARD_ROWS));
+  if (job->blocks > threads) job->blocks = smaller(round_up(job->blocks, threads), stops);
+  job->rows = ceil_div(stops, job->blocks);
+  job->slices = larger(threads / (job->blocks * c->groups), 1);
+  job->slices = smaller(job->slices, ceil_div(c->outputs, PANEL));
+  job->items = job->blocks * c->groups * job->slices;
+}
+
+// Other work is cut into about SHARES items, whatever the number of threads, as the order of sums
 // depends on it.
 static Job plan(const Launch *launch) {
   Job job = {launch, convolution_of(launch), .bands = 1, .slices = 1};
@@ -52,14 +69,18 @@ static Job plan(const Launch *launch) {
     job.slices = smaller(ceil_div(SHARES / 4, job.bands * groups), ceil_div(c->inputs, 64));
     job.rows = smaller(larger(job.rows, FEWEST_ROWS * 4L), c->samples * c->w.stops);
     job.items = job.bands * job.slices * groups;
+  } else if (USES_PANELS) {
+    plan_stops(&job);
   }
   double work = (double)weights * (double)(c->samples * c->w.stops) / (double)job.items;
   job.cost =
       (int64_t)smaller((int64_t)(work / (is_depthwise(c) ? 2 : FLOPS_AN_ELEMENT)), GRAIN) + 1;
   job.copies = copied_reals(c->stops) + copied_reals(c->places) + copied_reals(c->weight);
+  if (is_reordered(c)) job.copies += round_up(weights, 16);
   if (launch->variant == TO_WEIGHT) job.copies += round_up((job.bands - 1) * weights, 16);
   int64_t side = larger(larger(depth, c->outputs), job.rows);
-  job.scratch = is_depthwise(c) ? 0 : round_up(job.rows * depth, 16) + gemm_scratch(side, side);
+  int64_t packed = launch->variant == TO_STOPS ? filters_scratch(depth) : gemm_scratch(side, side);
+  job.scratch = is_depthwise(c) ? 0 : round_up(job.rows * depth, 16) + packed;
   return job;
 }
 
@@ -136,12 +157,20 @@ static Multiplier multiplier_in(const Job *job, real *scratch) {
 static void make_stops(const Job *job, int64_t item, real *scratch) {
   const Convolution *c = &job->c;
   int64_t group = item % c->groups, depth = c->w.taps * c->inputs, width = c->groups * c->outputs;
-  Range stops = block_of(job, item / c->groups);
+  Range stops = block_of(job, item / c->groups / job->slices);
+  Range panels = share_of(ceil_div(c->outputs, PANEL), job->slices, item / c->groups % job->slices);
+  int64_t first = group * c->outputs + panels.begin * PANEL, m = stops.end - stops.begin;
+  int64_t n = smaller(panels.end * PANEL, c->outputs) - panels.begin * PANEL;
   unfold_block(job, stops, (Range){0, c->w.taps}, group, scratch);
-  Operand weight = {job->weight + group * c->outputs * depth, 1, depth};
-  gemm(multiplier_in(job, scratch), stops.end - stops.begin, c->outputs, depth, 1,
-       (Operand){scratch, depth, 1}, weight, false,
-       job->stops + stops.begin * width + group * c->outputs, width);
+  Multiplier with = multiplier_in(job, scratch);
+  const real *weight = job->weight + first * depth;
+  real *to = job->stops + stops.begin * width + first;
+  if (USES_PANELS) {
+    int64_t taps = has_taps_last(c) ? c->w.taps : 1;
+    return gemm_filters(with.scratch, m, n, depth, taps, scratch, weight, to, width);
+  }
+  Operand seen = {scratch, depth, 1};
+  gemm(with, m, n, depth, 1, seen, (Operand){weight, 1, depth}, false, to, width);
 }
 
 // An item has some of one group's channels in some whole samples, so no two add to one element.
@@ -245,10 +274,23 @@ static void run_range(const void *context, int64_t begin, int64_t end, int part)
   }
 }
 
+static bool takes_winograd(const Job *job) {
+  return job->launch->variant == TO_STOPS && suits_winograd(&job->c);
+}
+
 static size_t workspace(const Launch *launch) {
   Job job = plan(launch);
-  return scratch_bytes(1, job.copies) +
-         scratch_bytes(parallel_parts(job.items, job.cost), job.scratch);
+  int64_t scratch = parallel_parts(job.items, job.cost) * round_up(job.scratch, 16);
+  if (takes_winograd(&job)) scratch = larger(scratch, winograd_scratch(&job.c));
+  return scratch_bytes(1, job.copies + scratch);
+}
+
+static real *reorder(const Convolution *c, const real *weight, real *to) {
+  int64_t taps = c->w.taps, n = c->inputs;
+  for (int64_t i = 0; i < c->groups * c->outputs * taps; i++) {
+    tile_read(to + i * n, (const char *)(weight + i / taps * taps * n + i % taps), COMPUTE, taps, n);
+  }
+  return to;
 }
 
 // Gives an operand as `real`, taking any memory that needs from `free`.
@@ -266,7 +308,10 @@ static Error convolution(const Launch *launch) {
   job.stops = as_reals(launch, job.c.stops, &job.sums);
   job.places = as_reals(launch, job.c.places, &job.sums);
   job.weight = as_reals(launch, job.c.weight, &job.sums);
-  parallel_for(job.items, job.cost, run_range, &job);
+  if (is_reordered(&job.c)) job.weight = reorder(&job.c, job.weight, job.sums);
+  if (!(takes_winograd(&job) && winograd(&job.c, job.places, job.weight, job.stops, job.sums))) {
+    parallel_for(job.items, job.cost, run_range, &job);
+  }
   int made = launch->variant;
   real *out = made == TO_STOPS ? job.stops : made == TO_PLACES ? job.places : job.weight;
   int64_t count = array_count(launch->out);

@@ -1,0 +1,106 @@
+// The kernels of neap's own GEMM, one for each shape of a strip of c.
+#include "cpu/panels.h"
+
+// The part of c and of the addend that one call works on.
+typedef struct Corner {
+  real *c;
+  int64_t c_row;
+  const real *addend;
+  int64_t addend_row;
+} Corner;
+
+// c [rows, vectors · LANES]. The first three are constants.
+INLINE void multiply_shaped(int rows, int vectors, bool fetches, Block *block, Operand a,
+                            const real *b, const Corner *to) {
+  Vector sums[STRIP][PANEL_VECTORS];
+#pragma GCC unroll 6
+  for (int i = 0; i < rows; i++) {
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < vectors; j++) {
+      sums[i][j] = (Vector){0};
+      if (j * VECTOR_BYTES % 64 == 0) __builtin_prefetch(to->c + i * to->c_row + j * LANES, 1);
+    }
+  }
+  const real *x = a.data;
+  Lookahead ahead = block->ahead;
+  // Unrolling this loop makes GCC run out of registers.
+  for (const real *end = b + block->k * PANEL; b < end; b += PANEL, x += a.column) {
+    if (VECTOR_BYTES == 64) prefetch((const char *)(b + 8 * (int64_t)PANEL), vectors * 64L);
+    for (int i = 0; fetches && i < FETCHES; i++, ahead.at += (uintptr_t)ahead.step) {
+      __builtin_prefetch((const char *)ahead.at, 0, 2);  // NOLINT(performance-no-int-to-ptr)
+    }
+#pragma GCC unroll 6
+    for (int i = 0; i < rows; i++) {
+#pragma GCC unroll 4
+      for (int j = 0; j < vectors; j++) sums[i][j] += x[i * a.row] * ((const Vector *)b)[j];
+    }
+  }
+  if (fetches) block->ahead.at = ahead.at;
+  real scale = block->scale;
+  Corner at = *to;
+#pragma GCC unroll 6
+  for (int i = 0; i < rows; i++) {
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < vectors; j++) {
+      Vector before = at.addend ? vector_at(at.addend, i * at.addend_row + j * LANES) : (Vector){0};
+      *(Vector *)(at.c + i * at.c_row + j * LANES) = scale * sums[i][j] + before;
+    }
+  }
+}
+
+typedef void (*Multiply)(Block *block, const Operand *a, const real *b, const Corner *to);
+
+#define SHAPES_OF(X, rows) X(rows, 1) X(rows, 2) X(rows, 3) X(rows, 4)
+#define SHAPES(X) \
+  SHAPES_OF(X, 1) SHAPES_OF(X, 2) SHAPES_OF(X, 3) SHAPES_OF(X, 4) SHAPES_OF(X, 5) SHAPES_OF(X, 6)
+#define DEFINE(rows, vectors)                                                           \
+  static void multiply_##rows##_##vectors(Block *block, const Operand *a, const real *b, \
+                                          const Corner *to) {                           \
+    if ((vectors) == PANEL_VECTORS && block->ahead.step) {                              \
+      multiply_shaped(rows, PANEL_VECTORS, true, block, (Operand){a->data, a->row, 1}, b, to); \
+    } else if ((vectors) <= PANEL_VECTORS) {                                            \
+      multiply_shaped(rows, vectors, false, block, *a, b, to);                          \
+    }                                                                                   \
+  }
+#define MENTION(rows, vectors) [(rows)-1][(vectors)-1] = multiply_##rows##_##vectors,
+SHAPES(DEFINE)
+static const Multiply multiplies[STRIP][4] = {SHAPES(MENTION)};
+
+// A last panel that is not whole vectors works on a copy of its part of c.
+static void multiply_edge(Block *block, Operand a, const real *b, int64_t rows, int64_t n,
+                          Corner to) {
+  _Alignas(64) real edge[STRIP][PANEL];
+  for (int64_t i = 0; to.addend && i < rows; i++) {
+    for (int64_t j = 0; j < PANEL; j++) edge[i][j] = j < n ? to.addend[i * to.addend_row + j] : 0;
+  }
+  Corner copy = {edge[0], PANEL, to.addend ? edge[0] : NULL, PANEL};
+  multiplies[rows - 1][(n - 1) / LANES](block, &a, b, &copy);
+  for (int64_t i = 0; i < rows; i++) memcpy(to.c + i * to.c_row, edge[i], (size_t)n * sizeof *to.c);
+}
+
+INLINE void multiply_across(Block *block, Operand a, int64_t top, int64_t rows) {
+  for (int64_t left = 0; left < block->n; left += PANEL) {
+    int64_t n = smaller(PANEL, block->n - left);
+    const real *b = block->panels + left * block->k;
+    Corner to = {block->c + top * block->c_row + left, block->c_row, NULL, block->addend_row};
+    if (block->addend) to.addend = block->addend + top * block->addend_row + left;
+    if (n % LANES == 0) {
+      multiplies[rows - 1][(n - 1) / LANES](block, &a, b, &to);
+    } else {
+      multiply_edge(block, a, b, rows, n, to);
+    }
+  }
+}
+
+void multiply_strip(Block *block, Operand a, int64_t top, int64_t rows) {
+  multiply_across(block, a, top, rows);
+}
+
+// A strip of fewer than 4 rows waits on its own sums, so the last ones share the shortfall.
+void multiply_rows(Block *block, Operand a, int64_t m) {
+  for (int64_t top = 0, rows; top < m; top += rows) {
+    int64_t left = m - top;
+    rows = left > 3L * STRIP ? STRIP : ceil_div(left, ceil_div(left, STRIP));
+    multiply_across(block, (Operand){a.data + top * a.row, a.row, a.column}, top, rows);
+  }
+}
