@@ -1,7 +1,7 @@
 // One GEMM of `real`s on one thread, for the kernels that are built of them.
 #pragma once
 
-#include "cpu/tile.h"
+#include "cpu/epilogue.h"
 
 // One of the two strides is 1.
 typedef struct Operand {
@@ -31,6 +31,7 @@ typedef struct Multiplier {
   // Of the whole product, and not of a block of it, so that all its rows are added up alike.
   bool has_few_rows;
   const real *bias;  // a row to add to each of c, where c is not added to itself
+  const Epilogue *epilogue;
 } Multiplier;
 
 // How many reals of scratch memory do for GEMMs of up to these sizes.
@@ -50,6 +51,6 @@ void gemm_panels(Multiplier with, int64_t m, int64_t n, int64_t k, real scale, O
                  bool add, real *c, int64_t c_row);
 
 // With USES_PANELS: c [m, n] from a [m, taps, k / taps] and filters [n, k / taps, taps].
-void gemm_filters(real *scratch, int64_t m, int64_t n, int64_t k, int64_t taps, const real *a,
+void gemm_filters(Multiplier with, int64_t m, int64_t n, int64_t k, int64_t taps, const real *a,
                   const real *filters, real *c, int64_t c_row);
 int64_t filters_scratch(int64_t k);

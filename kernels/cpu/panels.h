@@ -31,6 +31,7 @@ typedef struct Block {
   int64_t c_row;
   const real *addend;
   int64_t addend_row;
+  const Epilogue *epilogue;  // for each strip, once it has crossed the block
   Lookahead ahead;  // only where a is stored by rows
 } Block;
 

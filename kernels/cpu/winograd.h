@@ -2,7 +2,7 @@
 // each pair of channels, in place of 36. A stop still depends only on the places under its window.
 #pragma once
 
-#include "cpu/tile.h"
+#include "cpu/epilogue.h"
 #include "ops/window.h"
 
 #define suits_winograd BUILT(suits_winograd)
@@ -16,4 +16,4 @@ int64_t winograd_scratch(const Convolution *c);  // in reals, for all the thread
 // Takes the operands as `real`. Says whether every stop is finite: if not, differences of
 // infinities may have made NaN of what the plain sum would not.
 bool winograd(const Convolution *c, const real *places, const real *weight, real *stops,
-              real *scratch);
+              const Epilogue *epilogue, real *scratch);

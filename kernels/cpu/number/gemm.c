@@ -41,25 +41,8 @@ static void gemm_dots(int64_t m, int64_t n, int64_t k, real scale, Operand a, Op
   }
 }
 
-void gemm(Multiplier with, int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b,
-          bool add, real *c, int64_t c_row) {
-  bool takes_dots = gemm_takes_dots(with.has_few_rows, a.column, b.row);
-  if (USES_PANELS && !takes_dots) {
-    gemm_panels(with, m, n, k, scale, a, b, add, c, c_row);
-    return;
-  }
-  for (int64_t i = 0; with.bias && !add && i < m; i++) {
-    memcpy(c + i * c_row, with.bias, (size_t)n * sizeof *c);
-  }
-  add = add || with.bias;
-  if (IS_WHOLE) {
-    gemm_loops(m, n, k, a, b, add, c, c_row);
-    return;
-  }
-  if (takes_dots) {
-    gemm_dots(m, n, k, scale, a, b, add, c, c_row);
-    return;
-  }
+static void gemm_blas(int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b, bool add,
+                      real *c, int64_t c_row) {
   bool a_plain = a.column == 1 && a.row >= k, b_plain = b.column == 1 && b.row >= n;
   int a_form = a_plain ? BLAS_PLAIN : BLAS_TRANSPOSED, a_stride = (int)(a_plain ? a.row : a.column);
   int b_form = b_plain ? BLAS_PLAIN : BLAS_TRANSPOSED, b_stride = (int)(b_plain ? b.row : b.column);
@@ -68,4 +51,19 @@ void gemm(Multiplier with, int64_t m, int64_t n, int64_t k, real scale, Operand 
            : blas.dgemm)(BLAS_ROW_MAJOR, a_form, b_form, (int)m, (int)n, (int)k, scale,
                          (const void *)a.data, a_stride, (const void *)b.data, b_stride, add,
                          (void *)c, (int)c_row);
+}
+
+void gemm(Multiplier with, int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b,
+          bool add, real *c, int64_t c_row) {
+  bool takes_dots = gemm_takes_dots(with.has_few_rows, a.column, b.row);
+  if (USES_PANELS && !takes_dots) return gemm_panels(with, m, n, k, scale, a, b, add, c, c_row);
+  for (int64_t i = 0; with.bias && !add && i < m; i++) {
+    memcpy(c + i * c_row, with.bias, (size_t)n * sizeof *c);
+  }
+  if (IS_WHOLE) {
+    gemm_loops(m, n, k, a, b, add || with.bias, c, c_row);
+  } else {
+    (takes_dots ? gemm_dots : gemm_blas)(m, n, k, scale, a, b, add || with.bias, c, c_row);
+  }
+  epilogue_apply(with.epilogue, c, m, n);
 }

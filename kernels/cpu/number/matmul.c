@@ -62,7 +62,8 @@ static Operand load_block(real *buffer, const Matrix *x, DType dtype, int64_t of
 
 static void multiply_block(const Job *job, int64_t item, real *packed) {
   const Product *p = &job->p;
-  Multiplier with = {packed, p->m <= FEW_ROWS};
+  Epilogue epilogue = epilogue_of(job->launch);  // with one, there is a single GEMM below
+  Multiplier with = {packed, p->m <= FEW_ROWS, NULL, epilogue.out ? &epilogue : NULL};
   real *scratch = packed + job->packed;
   const Array *out = job->launch->out, *bias = job->launch->in[2];
   DType dtype = job->launch->in[0]->dtype;

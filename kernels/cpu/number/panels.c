@@ -119,6 +119,7 @@ static void pack_filters(real *restrict to, const real *from, int64_t n, int64_t
 static void multiply_by_panels(real *panel, const Block *whole, Operand a, int64_t m,
                                const real *weights, int64_t taps) {
   Block block = *whole;
+  block.epilogue = NULL;
   for (int64_t left = 0, k = whole->k; left < whole->n; left += PANEL, weights += block.n * k) {
     block.n = smaller(PANEL, whole->n - left);
     block.ahead =
@@ -131,21 +132,22 @@ static void multiply_by_panels(real *panel, const Block *whole, Operand a, int64
       multiply_rows(&block, from_place(a, 0, at), m);
     }
   }
+  epilogue_apply(whole->epilogue, whole->c, m, whole->n);
 }
 
 int64_t filters_scratch(int64_t k) { return USES_PANELS ? k * PANEL : 0; }
 
-void gemm_filters(real *scratch, int64_t m, int64_t n, int64_t k, int64_t taps, const real *a,
+void gemm_filters(Multiplier with, int64_t m, int64_t n, int64_t k, int64_t taps, const real *a,
                   const real *filters, real *c, int64_t c_row) {
-  Block whole = {n, k, 1, .c_row = c_row};
+  Block whole = {n, k, 1, .c_row = c_row, .epilogue = with.epilogue};
   whole.c = c;
-  multiply_by_panels(scratch, &whole, (Operand){a, k, 1}, m, filters, taps);
+  multiply_by_panels(with.scratch, &whole, (Operand){a, k, 1}, m, filters, taps);
 }
 
 void gemm_panels(Multiplier with, int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b,
                  bool add, real *c, int64_t c_row) {
   real *band = with.scratch, *panels = band + band_size(k);
-  Block whole = {n, k, scale, panels, NULL, c_row, add ? c : with.bias, add ? c_row : 0};
+  Block whole = {n, k, scale, panels, NULL, c_row, add ? c : with.bias, add ? c_row : 0, with.epilogue};
   Block block = whole;
   whole.c = c;
   bool is_short = a.column == 1 && m <= TALLEST_SHORT && m * k <= MOST_SHORT;
@@ -158,6 +160,7 @@ void gemm_panels(Multiplier with, int64_t m, int64_t n, int64_t k, real scale, O
     block.n = smaller(width, n - left);
     for (int64_t at = 0; at < k; at += block.k) {
       aim(&block, &whole, left, at);
+      block.epilogue = at + block.k == k ? with.epilogue : NULL;
       pack_panels(panels, from_place(b, at, left), block.k, block.n, false);
       multiply_block(&block, from_place(a, 0, at), m, band);
     }

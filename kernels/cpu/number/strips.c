@@ -90,6 +90,7 @@ INLINE void multiply_across(Block *block, Operand a, int64_t top, int64_t rows) 
       multiply_edge(block, a, b, rows, n, to);
     }
   }
+  if (block->epilogue) epilogue_apply(block->epilogue, block->c + top * block->c_row, rows, block->n);
 }
 
 void multiply_strip(Block *block, Operand a, int64_t top, int64_t rows) {

@@ -16,6 +16,7 @@ typedef struct Job {
   int64_t rows, blocks;           // the stops of a block, and how many blocks there are
   int64_t bands, slices;          // of the stops, and of the channels or taps of a group
   int64_t items, cost;
+  Epilogue epilogue;
   int64_t copies, scratch;  // in reals: all that is shared, and each part's own
 } Job;
 
@@ -163,11 +164,12 @@ static void make_stops(const Job *job, int64_t item, real *scratch) {
   int64_t n = smaller(panels.end * PANEL, c->outputs) - panels.begin * PANEL;
   unfold_block(job, stops, (Range){0, c->w.taps}, group, scratch);
   Multiplier with = multiplier_in(job, scratch);
+  with.epilogue = &job->epilogue;
   const real *weight = job->weight + first * depth;
   real *to = job->stops + stops.begin * width + first;
   if (USES_PANELS) {
     int64_t taps = has_taps_last(c) ? c->w.taps : 1;
-    return gemm_filters(with.scratch, m, n, depth, taps, scratch, weight, to, width);
+    return gemm_filters(with, m, n, depth, taps, scratch, weight, to, width);
   }
   Operand seen = {scratch, depth, 1};
   gemm(with, m, n, depth, 1, seen, (Operand){weight, 1, depth}, false, to, width);
@@ -241,6 +243,7 @@ INLINE void depthwise_pixels(const Job *job, int64_t begin, int64_t end, bool of
     real *to = (of_places ? job->places : job->stops) + i * n;
     memset(to, 0, (size_t)n * sizeof *to);
     EACH_TAP(w, p, of_places) add_products(to, from + pixel * n, job->weight + tap * n, n);
+    if (job->epilogue.out) epilogue_apply(&job->epilogue, to, 1, n);
   }
 }
 
@@ -305,11 +308,12 @@ static Error convolution(const Launch *launch) {
   Job job = plan(launch);
   if (!is_depthwise(&job.c)) TRY(gemm_open());
   job.sums = (real *)launch->workspace;
+  job.epilogue = epilogue_of(launch);
   job.stops = as_reals(launch, job.c.stops, &job.sums);
   job.places = as_reals(launch, job.c.places, &job.sums);
   job.weight = as_reals(launch, job.c.weight, &job.sums);
   if (is_reordered(&job.c)) job.weight = reorder(&job.c, job.weight, job.sums);
-  if (!(takes_winograd(&job) && winograd(&job.c, job.places, job.weight, job.stops, job.sums))) {
+  if (!(takes_winograd(&job) && winograd(&job.c, job.places, job.weight, job.stops, &job.epilogue, job.sums))) {
     parallel_for(job.items, job.cost, run_range, &job);
   }
   int made = launch->variant;

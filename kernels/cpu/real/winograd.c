@@ -18,6 +18,7 @@ typedef struct Job {
   int64_t row;                    // between the terms of two patches
   int64_t seen, filters, sums;    // the reals in a plane of each
   int64_t each;                   // a part's scratch
+  const Epilogue *epilogue;
   bool *is_spoilt;                // for each part
 } Job;
 
@@ -174,6 +175,14 @@ static void multiply_terms(const Job *job, int64_t m, int64_t left, int64_t n, c
   }
 }
 
+static void finish_patch(const Job *job, Point p, int64_t left, int64_t n) {
+  const Axis y = job->c->w.y, x = job->c->w.x;
+  for (int64_t down = p.y; down < smaller(p.y + 2, y.stops); down++) {
+    real *to = job->stops + ((p.sample * y.stops + down) * x.stops + p.x) * job->c->outputs + left;
+    epilogue_apply(job->epilogue, to, smaller(2, x.stops - p.x), n);
+  }
+}
+
 static void run_items(const void *context, int64_t begin, int64_t end, int part) {
   const Job *job = context;
   real *seen = job->scratch + part * job->each, *filters = seen + TERMS * job->seen;
@@ -190,22 +199,24 @@ static void run_items(const void *context, int64_t begin, int64_t end, int part)
       corners[i] = corner_of(job, first + i);
       turn_patch(job, corners[i], zeros, seen + i * job->row);
     }
-    int64_t past = panels * (slice + 1) / job->slices * PANEL;
-    for (int64_t left = panels * slice / job->slices * PANEL; left < past; left += PANEL) {
+    int64_t start = panels * slice / job->slices * PANEL;
+    int64_t past = smaller(panels * (slice + 1) / job->slices * PANEL, outputs);
+    for (int64_t left = start; left < past; left += PANEL) {
       int64_t n = smaller(PANEL, outputs - left);
       multiply_terms(job, m, left, n, seen, filters, sums);
       for (int64_t i = 0; i < m; i++) flaws += turn_back(job, corners[i], left, n, sums + i * PANEL);
     }
+    for (int64_t i = 0; i < m; i++) finish_patch(job, corners[i], start, past - start);
   }
   job->is_spoilt[part] = lane_sum(flaws) != 0;
 }
 
 bool winograd(const Convolution *c, const real *places, const real *weight, real *stops,
-              real *scratch) {
+              const Epilogue *epilogue, real *scratch) {
   bool is_spoilt[MAX_PARTS] = {0};
   Job job = plan(c);
   job.places = places, job.weight = weight, job.stops = stops, job.scratch = scratch;
-  job.is_spoilt = is_spoilt;
+  job.epilogue = epilogue, job.is_spoilt = is_spoilt;
   parallel_for(job.blocks * job.slices, GRAIN, run_items, &job);
   return !memchr(is_spoilt, true, sizeof is_spoilt);
 }

@@ -3,6 +3,7 @@ local build = require "neap.compile.passes.build"
 local bundle = require "neap.compile.passes.bundle"
 local concatenate = require "neap.compile.passes.concatenate"
 local defer = require "neap.compile.passes.defer"
+local epilogue = require "neap.compile.passes.epilogue"
 local expand = require "neap.compile.passes.expand"
 local float8 = require "neap.compile.passes.float8"
 local group = require "neap.compile.passes.group"
@@ -78,10 +79,11 @@ end
 ---@param s Step
 ---@return string?
 local function name_of(s)
-  if s.kernel == "matmul" then return step.gemm_name(s, s.op) end
+  local op = s.epilogue_end and s.name or s.op
+  if s.kernel == "matmul" then return step.gemm_name(s, op) end
   if s.kernel ~= "convolution" then return s.name end
   local function text(v) return table.concat(v.shape, "x") end
-  return ("%s %s to %s"):format(s.op, text(s.inputs[1]), text(s.outputs[1]))
+  return ("%s %s to %s"):format(op, text(s.inputs[1]), text(s.outputs[1]))
 end
 
 ---@param steps Step[]
@@ -118,7 +120,7 @@ local function run(steps, chosen)
   steps = stack(defer.accumulate(simplify.skip_copies(steps)))
   local factors = defer.scales(steps)
   local rest, casts = defer.casts(simplify.prune(steps), target_of)
-  steps = masks(pad(concatenate(rest, casts), casts, target_of), target_of)
+  steps = epilogue(masks(pad(concatenate(rest, casts), casts, target_of), target_of), target_of)
   steps = build(group(lower(shown("simplify", steps), target_of), target_of))
   for _, s in ipairs(shown("group", steps)) do
     if s.kernel == "matmul" and target_of_device(s.device).capability then

@@ -17,6 +17,7 @@ local step = {}
 ---@field numbers number[]
 ---@field matmul integer?
 ---@field accumulates boolean?
+---@field epilogue_end integer? see passes/epilogue.lua
 ---@field lines string[] of the user's code that it comes from
 ---@field origin Step? the library op whose formula it is a part of
 ---@field is_a_check boolean? nothing reads its output, but it may raise an error
