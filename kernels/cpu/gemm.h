@@ -51,6 +51,6 @@ void gemm_panels(Multiplier with, int64_t m, int64_t n, int64_t k, real scale, O
                  bool add, real *c, int64_t c_row);
 
 // With USES_PANELS: c [m, n] from a [m, taps, k / taps] and filters [n, k / taps, taps].
-void gemm_filters(Multiplier with, int64_t m, int64_t n, int64_t k, int64_t taps, const real *a,
+void gemm_filters(Multiplier with, int64_t m, int64_t n, int64_t k, int64_t taps, Operand a,
                   const real *filters, real *c, int64_t c_row);
-int64_t filters_scratch(int64_t k);
+int64_t filters_scratch(int64_t k, int64_t taps);

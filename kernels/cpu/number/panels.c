@@ -7,7 +7,7 @@
 
 enum { DEPTH = 384, BLOCK = DEPTH * 192 };    // the most rows and elements in a block of b
 enum { BAND = 8 * STRIP, PADDED_STRIP = 8 };  // see `pack_band`
-enum { ROWS_AHEAD = 8 };
+enum { ROWS_AHEAD = 8, FILTER_SPAN = 128 };
 enum { MOST_SHORT = 1 << 18, TALLEST_SHORT = 256 };  // the elements and rows of such an a
 
 INLINE real *panel_at(real *panels, int64_t k, int64_t row, int64_t column) {
@@ -92,25 +92,47 @@ static void aim(Block *block, const Block *whole, int64_t left, int64_t at) {
   block->addend_row = at > 0 ? whole->c_row : whole->addend_row;
 }
 
-// Packs one panel from n rows of [channels, taps], with the taps outermost.
-static void pack_filters(real *restrict to, const real *from, int64_t n, int64_t k, int64_t taps) {
-  int64_t channels = k / taps, squares = k / LANES * LANES;
+// The rows that a tap takes in a packed panel. Many channels get a spare one, or all the taps would
+// meet in one set of the cache.
+static int64_t tap_rows(int64_t channels) { return channels + (channels >= FILTER_SPAN / 2); }
+
+// Packs [taps, channels] by one panel, from n rows of [channels, taps] that are `row` apart.
+static void pack_filters(real *restrict to, const real *from, int64_t row, int64_t n,
+                         int64_t channels, int64_t taps) {
+  int64_t k = channels * taps, apart = tap_rows(channels) * PANEL;
   for (int64_t j = 0; j < n; j += LANES) {
-    int64_t tap = 0, channel = 0;
+    real *first = to + j, *place = first;
     for (int64_t p = 0; p < k; p += LANES) {
       Vector square[LANES];
-      if (p < squares && j + LANES <= n) {
-        transpose_block((real *)square, LANES, from + j * k + p, k);
+      if (p + LANES <= k && j + LANES <= n) {
+        transpose_block((real *)square, LANES, from + j * row + p, row);
       } else {
         for (int64_t i = 0; i < (int64_t)LANES * LANES; i++) {
-          int64_t row = j + i % LANES, column = p + i / LANES;
-          square[i / LANES][i % LANES] = row < n && column < k ? from[row * k + column] : 0;
+          int64_t down = j + i % LANES, across = p + i / LANES;
+          square[i / LANES][i % LANES] = down < n && across < k ? from[down * row + across] : 0;
         }
       }
       for (int64_t i = 0; i < smaller(LANES, k - p); i++) {
-        *(Vector *)(to + (tap * channels + channel) * PANEL + j) = square[i];
-        if (++tap == taps) tap = 0, channel++;
+        *(Vector *)place = square[i];
+        place += apart;
+        if (place >= to + taps * apart) place = first += PANEL;
       }
+    }
+  }
+}
+
+// A span of channels is packed at once. Where they are few, one pass takes several taps.
+static void multiply_filters(real *panel, Block *block, Operand a, int64_t m, const real *weights,
+                             int64_t k, int64_t taps) {
+  for (int64_t at = 0, channels = k / taps; at < channels; at += FILTER_SPAN) {
+    int64_t count = smaller(FILTER_SPAN, channels - at);
+    int64_t run = tap_rows(channels) == channels ? DEPTH / count : 1;
+    pack_filters(panel, weights + at * taps, k, block->n, count, taps);
+    for (int64_t tap = 0; tap < taps; tap += run) {
+      block->k = smaller(run, taps - tap) * count;
+      block->panels = panel + tap * tap_rows(count) * PANEL;
+      block->addend = at + tap > 0 ? block->c : NULL;
+      multiply_rows(block, from_place(a, 0, tap * channels + at), m);
     }
   }
 }
@@ -119,29 +141,34 @@ static void pack_filters(real *restrict to, const real *from, int64_t n, int64_t
 static void multiply_by_panels(real *panel, const Block *whole, Operand a, int64_t m,
                                const real *weights, int64_t taps) {
   Block block = *whole;
-  block.epilogue = NULL;
+  block.panels = panel, block.epilogue = NULL;
   for (int64_t left = 0, k = whole->k; left < whole->n; left += PANEL, weights += block.n * k) {
     block.n = smaller(PANEL, whole->n - left);
-    block.ahead =
-        lookahead(weights + block.n * k, smaller(PANEL, whole->n - left - block.n) * k, m, k);
-    if (taps > 1) pack_filters(panel, weights, block.n, k, taps);
+    int64_t next = smaller(PANEL, whole->n - left - block.n) * k;
+    block.ahead = lookahead(weights + block.n * k, next, m, k);
+    if (taps > 1) {
+      block.c = whole->c + left, block.addend_row = whole->c_row;
+      multiply_filters(panel, &block, a, m, weights, k, taps);
+      continue;
+    }
     for (int64_t at = 0; at < k; at += block.k) {
       aim(&block, whole, left, at);
-      if (taps == 1) pack_panels(panel, (Operand){weights + at, 1, k}, block.k, block.n, true);
-      block.panels = taps == 1 ? panel : panel + at * PANEL;
+      pack_panels(panel, (Operand){weights + at, 1, k}, block.k, block.n, true);
       multiply_rows(&block, from_place(a, 0, at), m);
     }
   }
   epilogue_apply(whole->epilogue, whole->c, m, whole->n);
 }
 
-int64_t filters_scratch(int64_t k) { return USES_PANELS ? k * PANEL : 0; }
+int64_t filters_scratch(int64_t k, int64_t taps) {
+  return USES_PANELS ? larger(DEPTH, tap_rows(smaller(k / taps, FILTER_SPAN)) * taps) * PANEL : 0;
+}
 
-void gemm_filters(Multiplier with, int64_t m, int64_t n, int64_t k, int64_t taps, const real *a,
+void gemm_filters(Multiplier with, int64_t m, int64_t n, int64_t k, int64_t taps, Operand a,
                   const real *filters, real *c, int64_t c_row) {
   Block whole = {n, k, 1, .c_row = c_row, .epilogue = with.epilogue};
   whole.c = c;
-  multiply_by_panels(with.scratch, &whole, (Operand){a, k, 1}, m, filters, taps);
+  multiply_by_panels(with.scratch, &whole, a, m, filters, taps);
 }
 
 void gemm_panels(Multiplier with, int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b,

@@ -80,7 +80,7 @@ static Job plan(const Launch *launch) {
   if (is_reordered(c)) job.copies += round_up(weights, 16);
   if (launch->variant == TO_WEIGHT) job.copies += round_up((job.bands - 1) * weights, 16);
   int64_t side = larger(larger(depth, c->outputs), job.rows);
-  int64_t packed = launch->variant == TO_STOPS ? filters_scratch(depth) : gemm_scratch(side, side);
+  int64_t packed = launch->variant == TO_STOPS ? filters_scratch(depth, c->w.taps) : gemm_scratch(side, side);
   job.scratch = is_depthwise(c) ? 0 : round_up(job.rows * depth, 16) + packed;
   return job;
 }
@@ -167,11 +167,11 @@ static void make_stops(const Job *job, int64_t item, real *scratch) {
   with.epilogue = &job->epilogue;
   const real *weight = job->weight + first * depth;
   real *to = job->stops + stops.begin * width + first;
+  Operand seen = {scratch, depth, 1};
   if (USES_PANELS) {
     int64_t taps = has_taps_last(c) ? c->w.taps : 1;
-    return gemm_filters(with, m, n, depth, taps, scratch, weight, to, width);
+    return gemm_filters(with, m, n, depth, taps, seen, weight, to, width);
   }
-  Operand seen = {scratch, depth, 1};
   gemm(with, m, n, depth, 1, seen, (Operand){weight, 1, depth}, false, to, width);
 }
 

@@ -17,6 +17,7 @@ local function add_new(list, more)
     if at <= 16 then list[at] = word end
   end
 end
+generated.add_new = add_new
 
 ---A step with no operands yet, which has the names and lines of others.
 ---@param sources Step[]

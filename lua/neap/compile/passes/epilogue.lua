@@ -1,6 +1,7 @@
 -- Has a GEMM or a convolution on the CPU do the elementwise steps that follow it, while its results are
 -- in the cache. They must be some of relu((x - centre) * scale + shift + residual), where the first
 -- three operands have a value for each column; see kernels/cpu/epilogue.h.
+local generated = require "neap.compile.ir.generated"
 local simplify = require "neap.compile.passes.simplify"
 local step = require "neap.compile.ir.step"
 local view = require "neap.compile.ir.view"
@@ -86,9 +87,7 @@ local function absorb(steps, at, uses, gone)
   s.epilogue_end, s.name, out.buffer = place, s.name .. "+" .. use.step.op, result
   if operand then s.inputs[place] = operand end
   if place == RELU then s.attrs[#s.attrs] = 1 end
-  for _, line in ipairs(use.step.lines) do
-    s.lines[#s.lines + 1] = line
-  end
+  generated.add_new(s.lines, use.step.lines)
   steps[at], steps[use.at], gone[use.step] = { inputs = {}, outputs = {} }, s, true
   gone[steps[at]] = true
   return use.at

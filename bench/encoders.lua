@@ -1,0 +1,25 @@
+-- Prints the median milliseconds of one compiled call of a published model, for encoders.py.
+-- usage: encoders.lua MODEL BATCH LENGTH [TYPE]; a picture's length is its side, and TYPE quantises.
+local core = require "neap.core"
+local neap = require "neap"
+
+local model = neap.models.load(arg[1])
+local batch, length = assert(tonumber(arg[2])), assert(tonumber(arg[3]))
+if arg[4] then neap.quantize(model, arg[4]) end
+
+local shape, options = { batch, length }, nil
+local x = model.tokens and neap.randint(1000, 30000, shape) or neap.randn(batch, 3, length, length)
+if model.tokens then options = { mask = x:gt(0), types = neap.ones_like(x) } end
+local run = neap.compile(function(...) return neap.no_grad(model, ...) end)
+
+for _ = 1, 3 do
+  run(x, options)
+end
+local times, stop = {}, core.clock() + 2
+while #times < 5 or core.clock() < stop do
+  local start = core.clock()
+  run(x, options)
+  times[#times + 1] = core.clock() - start
+end
+table.sort(times)
+print(1e3 * times[math.ceil(#times / 2)])
