@@ -81,6 +81,11 @@ static inline void check(lua_State *L, State *state, const char *name, Error err
   if (error) raise_error(L, state, name, error);
 }
 
+// Returns the value on top of the stack, or nil and the error.
+int answer(lua_State *L, Error error);
+// A new userdata, whose finalizer is `close`.
+void *push_object(lua_State *L, size_t size, const char *type, lua_CFunction close);
+
 // Pops a Lua error and returns it as an Error, which `raise_error` turns back into the same value.
 Error catch_error(lua_State *L, State *state);
 
@@ -124,7 +129,7 @@ extern const luaL_Reg tensor_functions[], value_functions[], gradient_functions[
     storage_functions[], program_functions[], profile_functions[], file_functions[],
     exchange_functions[], json_functions[], bpe_functions[], job_functions[];
 
-extern const luaL_Reg interrupt_functions[], output_functions[];
+extern const luaL_Reg interrupt_functions[], output_functions[], image_functions[];
 
 int run_rule_protected(lua_State *L);
 Error run_rule(void *self, Turn *turn);

@@ -12,8 +12,7 @@
 #define TOKENS "neap.tokens"
 #define WRITER "neap.writer"
 
-// Returns the value on top of the stack, or nil and the error.
-static int answer(lua_State *L, Error error) {
+int answer(lua_State *L, Error error) {
   if (!error) return 1;
   lua_pushnil(L);
   lua_pushstring(L, error);
@@ -31,7 +30,7 @@ static int64_t to_size(lua_State *L, int index) {
   return size >= 0 && size <= 0x1p53 ? (int64_t)size : -1;
 }
 
-static void *push_object(lua_State *L, size_t size, const char *type, lua_CFunction close) {
+void *push_object(lua_State *L, size_t size, const char *type, lua_CFunction close) {
   if (luaL_newmetatable(L, type)) {
     lua_pushcfunction(L, close);
     lua_setfield(L, -2, "__gc");

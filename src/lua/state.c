@@ -202,6 +202,7 @@ __attribute__((visibility("default"))) int luaopen_neap_core(lua_State *L) {
   add_functions(L, program_functions);
   add_functions(L, profile_functions);
   add_functions(L, file_functions);
+  add_functions(L, image_functions);
   add_functions(L, exchange_functions);
   add_functions(L, json_functions);
   add_functions(L, bpe_functions);
