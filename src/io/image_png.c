@@ -1,6 +1,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "io/image_formats.h"
 
@@ -98,6 +99,8 @@ static Error decode(void *context, Image *image, size_t size, int *orientation) 
 }
 
 Error png_decode(Image *image, const uint8_t *bytes, size_t size, int *orientation) {
+  // A file with no whole IEND chunk is refused before any of it is decoded.
+  if (!memmem(bytes, size - 4, "\0\0\0\0IEND", 8)) return CUT_SHORT;
   void *context = NULL;
   TRY(open_context(0, &context));
   Error error = decoding(spng.set_png_buffer(context, bytes, size));

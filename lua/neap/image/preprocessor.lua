@@ -10,11 +10,14 @@ local neap = require "neap.ops"
 
 local CONFIG = "preprocessor_config.json"
 
+local FILTERS = { [0] = "nearest", "lanczos", "bilinear", "bicubic" } -- by Pillow's numbers
+local BILINEAR, BICUBIC = 2, 3
+
 local DEFAULTS = {
   do_resize = true,
-  size = 224,
+  size = { shortest_edge = 224 },
   default_to_square = true,
-  resample = 3,
+  resample = BICUBIC,
   do_center_crop = false,
   do_rescale = true,
   rescale_factor = 1 / 255,
@@ -35,7 +38,7 @@ local CLIP = {
 
 ---Where each processor differs from the defaults.
 local PROCESSORS = {
-  ViT = { resample = 2, size = { height = 224, width = 224 } },
+  ViT = { resample = BILINEAR, size = { height = 224, width = 224 } },
   DeiT = { size = { height = 256, width = 256 }, do_center_crop = true, crop_size = 224 },
   ConvNext = { size = { shortest_edge = 384 }, default_to_square = false, crop_pct = 0.875 },
   Bit = CLIP,
@@ -51,7 +54,6 @@ local MODELS = {
   CLIP = "clip altclip git groupvit xclip",
 }
 
-local FILTERS = { [0] = "nearest", "lanczos", "bilinear", "bicubic" } -- by Pillow's numbers
 local UNSUPPORTED = { "do_pad", "use_square_size", "auto_map" }
 local WARPED_FROM = 384 -- ConvNext crops only for a smaller size
 
@@ -155,10 +157,11 @@ end
 ---@return neap.ImageSteps
 local function read_steps(path, config, own)
   local function get(key)
-    local value = field(config, key)
+    local value, is_switch = config[key], type(DEFAULTS[key]) == "boolean"
+    if value == json.null then return false end -- and not the default
     if value == nil then value = own[key] end
     if value == nil then return DEFAULTS[key] end
-    if type(DEFAULTS[key]) == "boolean" and type(value) ~= "boolean" then
+    if is_switch and type(value) ~= "boolean" then
       refuse(path, "%s must be true or false, not %s", key, check.describe(value))
     end
     return value
@@ -166,7 +169,7 @@ local function read_steps(path, config, own)
   local function positive(key)
     local value = get(key)
     if type(value) == "number" and value > 0 then return value end
-    return refuse(path, "%s must be a number above 0, not %s", key, check.describe(value))
+    return refuse(path, "%s must be a number above 0", key)
   end
   local steps = { crops = {}, mean = 0, std = 1, blends_alpha = get "do_convert_rgb" }
   if get "do_resize" then
