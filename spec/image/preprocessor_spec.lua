@@ -48,6 +48,13 @@ describe("image.preprocessor", function()
     expect.close(neap.ones(1, 3, 4, 6), prepare(neap.zeros(4, 9, 9, { dtype = "uint8" })))
   end)
 
+  it("prefers the section that a joint processor saves", function()
+    local inner = '{"image_processor_type": "CLIPImageProcessor", "size": 6, "crop_size": 5}'
+    files.write(folder .. "processor_config.json", '{"image_processor": ' .. inner .. "}")
+    assert.same({ 1, 3, 5, 5 }, image.preprocessor(folder)(x).shape)
+    assert.same({ 1, 3, 5, 5 }, open("ViT", '"size": 8')(x).shape)
+  end)
+
   it("refuses what it does not support, by name", function()
     expect.error(function() open("Detr", '"size": 8') end, "'DetrImageProcessor' is not supported")
     for fields, cause in pairs {

@@ -7,6 +7,7 @@ With the argument `speed`, it measures a folder's batches beside ImageFolder and
 import io
 import itertools
 import json
+import os
 import struct
 import sys
 import tempfile
@@ -237,15 +238,19 @@ local neap = require "neap"
 local set, options = neap.image.folder(arg[1]), load("return " .. arg[2])()
 options.threads = tonumber(arg[3])
 local clock = require("neap.core").clock
-local started = clock()
+local started, used = clock(), os.clock()
 for _ in set:batches(64, 224, options) do end
-print(#set.paths / (clock() - started))
+print(clock() - started, os.clock() - used)
 """
 
 
+def clocks() -> np.ndarray:
+    return np.array([time.perf_counter(), sum(os.times()[:4])])
+
+
 def speed(folder: Path) -> None:
-    """Both sides give uint8 batches. torchvision decodes with Pillow, or by itself, whichever is faster."""
-    fill(folder, 1024, 12)
+    """Both sides give uint8 batches. torchvision decodes with Pillow, and then by itself."""
+    fill(folder, 512, 12)
     torch.set_num_threads(1)
     recipes = {
         "{ resize = 256 }": [v2.Resize(256), v2.CenterCrop(224)],
@@ -256,14 +261,16 @@ def speed(folder: Path) -> None:
             "Pillow": torchvision.datasets.ImageFolder(folder, v2.Compose([*steps, v2.PILToTensor()])),
             "decode_image": torchvision.datasets.ImageFolder(folder, v2.Compose(steps), loader=torchvision.io.decode_image),
         }
-        best = dict.fromkeys(["neap", *sets], 0.0)
+        seconds: dict[str, list] = {name: [] for name in ["neap", *sets]}
         for _ in range(3):
-            best["neap"] = max(best["neap"], float(luajit(folder, options, workers, source=TIMED)))
+            seconds["neap"].append([*map(float, luajit(folder, options, workers, source=TIMED).split())])
             for name, pictures in sets.items():
-                started = time.perf_counter()
+                started = clocks()
                 count = sum(len(y) for _, y in torch.utils.data.DataLoader(pictures, 64, True, num_workers=workers))
-                best[name] = max(best[name], count / (time.perf_counter() - started))
-        print(f"{options}, {workers} workers, pictures a second:", *(f"{name} {rate:.0f}" for name, rate in best.items()))
+                seconds[name].append(clocks() - started)
+        for name, runs in seconds.items():
+            rate, of_core = count / np.min(runs, 0)
+            print(f"{options}, {workers} workers, {name}: {rate:.0f} pictures a second, {of_core:.0f} a CPU second")
 
 
 def fixture(folder: Path) -> None:

@@ -1,6 +1,7 @@
 -- Arithmetic on the values of pictures.
 local arguments = require "neap.image.arguments"
 local check = require "neap.base.check"
+local core = require "neap.core"
 local neap = require "neap.ops"
 
 local color = {}
@@ -95,7 +96,8 @@ function color.adjust_color(x, amounts)
   for _, row in ipairs(color.ADJUSTMENTS) do
     local name, adjust = row[1], row[2]
     if amounts[name] then
-      y = adjust(y, arguments.per_picture(name, amounts[name], x, real)):clamp(0, white)
+      local amount = arguments.per_picture(name, amounts[name], x, real)
+      y = core.keep(core.mark(), adjust(y, amount):clamp(0, white))
     end
   end
   return (white == 1 and y or y:round()):to(x.dtype)

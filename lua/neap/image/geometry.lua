@@ -146,8 +146,8 @@ function geometry.rotate(x, degrees, options)
       pixels_at(y, row, left, options.value), pixels_at(y, row, left + 1, options.value)
     return near + (far - near) * (columns - left)
   end
-  local upper = line(top)
-  local blend = upper + (line(top + 1) - upper) * (rows - top)
+  local upper = core.keep(core.mark(), line(top))
+  local blend = upper + (core.keep(core.mark(), line(top + 1)) - upper) * (rows - top)
   return (is_whole and blend:round():clamp(0, 255) or blend):to(x.dtype)
 end
 

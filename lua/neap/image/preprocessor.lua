@@ -9,6 +9,7 @@ local json = require "neap.io.json"
 local neap = require "neap.ops"
 
 local CONFIG = "preprocessor_config.json"
+local JOINT_CONFIG = "processor_config.json" -- of a processor of both text and pictures
 
 local FILTERS = { [0] = "nearest", "lanczos", "bilinear", "bicubic" } -- by Pillow's numbers
 local BILINEAR, BICUBIC = 2, 3
@@ -77,6 +78,17 @@ end
 ---@return any value nil for null
 local function field(object, key)
   if object[key] ~= json.null then return object[key] end
+end
+
+---@param find fun(name: string, is_required: boolean?): string?
+---@return table config
+---@return string path
+local function find_config(find)
+  local path = find(JOINT_CONFIG)
+  local inner = path and read_object(path).image_processor
+  if path and json.is_object(inner) then return inner, path end
+  path = assert(find(CONFIG, true))
+  return read_object(path), path
 end
 
 ---@param path string
@@ -257,9 +269,8 @@ end
 ---@param options { revision: string? }
 ---@return neap.ImagePreprocessor
 local function preprocessor(source, options)
-  local find, settle = hub.open(source, options.revision, CONFIG)
-  local path = assert(find(CONFIG))
-  local config = read_object(path)
+  local find, settle = hub.open(source, options.revision, CONFIG, JOINT_CONFIG)
+  local config, path = find_config(find)
   local own = processor_of(path, config, find)
   for _, key in ipairs(UNSUPPORTED) do
     if field(config, key) then refuse(path, "%s is not supported", key) end
