@@ -1,5 +1,6 @@
 -- Checks that the functions on pictures share.
 local check = require "neap.base.check"
+local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 
 local arguments = { LONGEST_SIDE = 2 ^ 20, MOST_PIXELS = 2 ^ 28 }
@@ -52,7 +53,7 @@ end
 ---@return integer height
 ---@return integer width
 function arguments.size(size)
-  local both = type(size) == "table" and size or { size, size }
+  local both = type(size) == "table" and size or { size, size } ---@type any
   if #both ~= 2 or math.min(unpack(both)) < 1 then
     check.fail(
       "image",
@@ -103,7 +104,7 @@ function arguments.per_picture(what, value, x, real)
     if not (type(value) == "number" and math.abs(value) < math.huge) then
       check.fail("image", "%s must be finite, not %s", what, check.describe(value))
     end
-    value = require("neap.ops").full({}, value, { dtype = real, device = x.device })
+    value = core.ops.full(value, real, x.device)
   end
   ---@cast value Tensor
   local count = value:numel()

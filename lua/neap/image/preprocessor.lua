@@ -86,7 +86,7 @@ end
 local function find_config(find)
   local path = find(JOINT_CONFIG)
   local inner = path and read_object(path).image_processor
-  if path and json.is_object(inner) then return inner, path end
+  if path and inner and json.is_object(inner) then return inner, path end
   path = assert(find(CONFIG, true))
   return read_object(path), path
 end
@@ -168,6 +168,8 @@ end
 ---@param own table the processor's defaults
 ---@return neap.ImageSteps
 local function read_steps(path, config, own)
+  ---@param key string
+  ---@return any
   local function get(key)
     local value, is_switch = config[key], type(DEFAULTS[key]) == "boolean"
     if value == json.null then return false end -- and not the default
