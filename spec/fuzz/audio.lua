@@ -1,9 +1,10 @@
 -- Damages good sound files and configs at random. Each must then load, or be refused by name, and
 -- quickly.
 -- usage: luajit spec/fuzz/audio.lua [rounds] [seed]
-local binary = require "neap.io.binary"
 local files = require "spec.support.files"
 local neap = require "neap"
+
+local binary = require "neap.io.binary"
 
 local ROUNDS, SEED = tonumber(arg[1]) or 20000, tonumber(arg[2]) or os.time()
 local MOST_SECONDS = 2

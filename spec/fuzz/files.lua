@@ -2,6 +2,7 @@
 -- usage: luajit spec/fuzz/files.lua [rounds] [seed]
 local files = require "spec.support.files"
 local neap = require "neap"
+local t7 = require "spec.support.t7"
 
 local ROUNDS, SEED = tonumber(arg[1]) or 20000, tonumber(arg[2]) or os.time()
 local MOST_SECONDS = 2
@@ -40,6 +41,21 @@ local function load(path)
   end
 end
 
+-- A view with strides of 0 may be far larger than its file.
+local function load_t7(path)
+  local seen = {}
+  local function visit(value)
+    if neap.is_tensor(value) and value:numel() < 2 ^ 20 then value:clone() end
+    if type(value) ~= "table" or seen[value] then return end
+    seen[value] = true
+    for key, entry in pairs(value) do
+      visit(key)
+      visit(entry)
+    end
+  end
+  visit((neap.load(path)))
+end
+
 local function run_model(path) neap.models.load(path)(neap.ones({ 1, 1 }, { dtype = "int64" })) end
 
 local function encode(path) neap.tokenizer.load(path):encode "the quick fox" end
@@ -76,6 +92,9 @@ local function samples(folder)
     { "streamed.npz", files.read "spec/fixtures/streamed.npz", load },
     { "run", files.read "spec/fixtures/checkpoint_1.safetensors", resume },
     { "summed", files.read "spec/fixtures/checkpoint_2.safetensors", resume },
+    { "x.t7", t7.encode(t7.sample()), load_t7 },
+    { "narrow.t7", t7.encode(t7.sample(), { long = "int32_t" }), load_t7 },
+    { "ascii.t7", t7.encode(t7.sample(), { is_ascii = true }), load_t7 },
     { "tokens.bin", llm_c, read_tokens },
     { "utf8.txt", "\239\187\191déjà 東京\r\n🙂", neap.data.read_text },
     { "utf16.txt", "\255\254a\0\233\0\61\216\0\222", neap.data.read_text },

@@ -86,6 +86,15 @@ local function dft_weight(fft, device)
   return (ops.cat { angles:cos(), angles:sin() } * (0.5 - 0.5 * turns:cos())):unsqueeze(2)
 end
 
+---As `pad` would reflect it, without an index for each sample of a long recording.
+---@param x Tensor [rows, 1, samples]
+---@param count integer at each end
+---@return Tensor
+local function reflected(x, count)
+  local before, after = x:narrow(3, 2, count), x:narrow(3, x:size(3) - count, count)
+  return ops.cat({ before:flip(3), x, after:flip(3) }, 3)
+end
+
 ---@param x Tensor [..., samples]
 ---@param rate integer
 ---@param options table
@@ -99,7 +108,7 @@ function mel.log_mel(x, rate, options)
   end
   local rows, kind = x:numel() / x:size(-1), x.dtype == "float64" and "float64" or "float32"
   local weight = core.keep(core.mark(), dft_weight(fft, x.device))
-  local padded = x:reshape(rows, 1, x:size(-1)):pad(3, half, half, { mode = "reflect" })
+  local padded = reflected(x:reshape(rows, 1, x:size(-1)), half)
   local frames = math.floor((padded:size(3) - fft) / hop) + 1
   local step, parts = math.ceil(BLOCK_VALUES / (math.max(rows, 1) * math.max(fft, hop))), {}
   for done = 0, frames - 1, step do

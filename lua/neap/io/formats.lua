@@ -16,14 +16,25 @@ local INDEX = ".safetensors.index.json"
 ---What the caller of `load` asks of a format.
 ---@class neap.Loading
 ---@field wants fun(name: string): boolean?
+---@field names string[]? that it wants, unless it wants all
 ---@field may_map boolean? nil leaves it to the format
 ---@field expands boolean? whether quantised tensors must become floats
 ---@field verifies boolean? any checksum, for which it must want every tensor
 ---@field place fun(read: function, ...): Tensor gives `read(...)` on the right device
 
+---Torch7 has no signature, but a table or an object, binary or ASCII, begins with its type and the
+---number 1. Only the name tells a file that holds a lone number or string.
+---@param start string
+---@param path string
+---@return boolean
+local function is_t7(start, path)
+  if start:find "^[\3\4]%z%z%z\1%z%z%z" or start:find "^[34]\n1\n" then return true end
+  return path:lower():find "%.t7$" ~= nil and not start:find "^....%z%z%z%z{"
+end
+
 ---@param reader neap.Reader
 ---@param loading neap.Loading
----@return Tensor|table<string, Tensor>, table<string, string>?
+---@return any, table<string, string>?
 local function read(reader, loading)
   if reader.size == 0 then reader:fail "it is empty" end
   local start = reader:string(math.min(reader.size, 32))
@@ -37,6 +48,8 @@ local function read(reader, loading)
     reader:fail "it is a Git LFS pointer; fetch the real file with `git lfs pull`"
   elseif start:find "^\128[\2-\5]" and start:sub(9, 9) ~= "{" then
     reader:fail "it is a Python pickle, which neap never runs; convert it to safetensors"
+  elseif is_t7(start, reader.path) then
+    return require("neap.io.t7").read(reader, loading)
   end
   return safetensors.read(reader, loading)
 end
@@ -62,13 +75,14 @@ function formats.load(path, options)
   local loading = {
     expands = options.dtype ~= nil or device ~= "cpu",
     may_map = options.mapped,
+    names = options.names,
     verifies = options.is_checkpoint and not options.names,
     wants = function(name) return not options.names or wanted[name] end,
     place = function(make, ...) return core.keep(core.mark(), place(make(...))) end,
   }
   local function confirm(tensors, ...)
     for name in pairs(wanted) do
-      if check.is_tensor(tensors) or not tensors[name] then
+      if check.is_tensor(tensors) or tensors[name] == nil then
         check.fail("load", "%s: it has no tensor named %s", path, name)
       end
     end
