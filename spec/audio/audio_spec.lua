@@ -236,6 +236,7 @@ describe("audio", function()
       local inner = { feature_extractor_type = "WhisperFeatureExtractor" }
       files.write(folder .. "processor_config.json", json.encode { feature_extractor = inner })
       assert.equal(480000, audio.preprocessor(folder).samples)
+      expect.error(function() open { n_fft = 401 } end, "must be even")
       local other = { feature_extractor_type = "Wav2Vec2FeatureExtractor" }
       expect.error(function() open(other) end, folder, "Wav2Vec2FeatureExtractor")
       for name, value in pairs { dither = 0.1, do_normalize = true, padding_side = "left", n_fft = 1e9 } do

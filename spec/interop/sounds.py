@@ -96,7 +96,7 @@ def check_whisper(folder: Path) -> None:
     extractors = {WHISPER: WhisperFeatureExtractor.from_pretrained(WHISPER)}
     for name, settings in {
         "large": {"feature_size": 128},
-        "odd": {"n_fft": 511, "hop_length": 200, "chunk_length": 31, "sampling_rate": 24000, "padding_value": 0.1},
+        "other": {"n_fft": 512, "hop_length": 200, "chunk_length": 31, "sampling_rate": 24000, "padding_value": 0.1},
     }.items():
         extractors[str(folder / name)] = WhisperFeatureExtractor(**settings)
         extractors[str(folder / name)].save_pretrained(folder / name)

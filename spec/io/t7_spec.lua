@@ -39,7 +39,7 @@ describe("load, of Torch7's files,", function()
     dtypes.Float, dtypes.Double = "float32", "float64"
     for _, mode in ipairs(MODES) do
       for plain, dtype in pairs(dtypes) do
-        local values = { 10, plain == "Byte" and 200 or -32, 0 }
+        local values = { plain == "Double" and 0.1 or 10, plain == "Byte" and 200 or -32, 0 }
         for _, name in ipairs { plain, plain == "Float" and "Cuda" or "Cuda" .. plain } do
           local storage = t7.storage(name, values)
           for _, value in ipairs { storage, t7.tensor(name, storage, { 3 }, { 1 }) } do

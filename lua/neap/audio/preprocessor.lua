@@ -116,6 +116,8 @@ local function from_config(path, config)
     sizes[name] = size
   end
   if type(padding) ~= "number" then fail "padding_value must be a number" end
+  -- Transformers spaces the bins evenly up to half the rate, rounded down, which is true only then.
+  if sizes.n_fft % 2 + sizes.sampling_rate % 2 > 0 then fail "n_fft and sampling_rate must be even" end
   local samples = sizes.chunk_length * sizes.sampling_rate
   if samples < sizes.n_fft + sizes.hop_length then fail "chunk_length is too short for two frames" end
   return setmetatable({
