@@ -193,7 +193,7 @@ def check_crowds(server: Server, source: object, tokens: int, rounds: int) -> No
     tensors, resident = zip(*states)
     print(f"{server.name}, at first and after each half: {tensors} bytes of tensors, {resident} MiB resident")
     assert max(tensors) < tensors[0] + 2**20
-    assert resident[1] < resident[0] * 1.05 + 8 and resident[2] < resident[1] + 4
+    assert resident[1] < resident[0] * 1.05 + 7 and resident[2] < resident[1] + 4
 
 
 def check_queue_and_drain(server: Server) -> None:

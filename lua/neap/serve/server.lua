@@ -204,13 +204,30 @@ function Server:close()
   self.listener = nil
 end
 
+---Gives a function to call between steps, which starts the collector once Lua's heap has doubled.
+---`compile` lengthens the collector's pause while it plans. A cycle that ends then puts off the next
+---until the heap is five times as large, and LuaJIT seldom gives that memory back.
+---@return fun()
+local function pace_collector()
+  local last = collectgarbage "count"
+  local live = last
+  return function()
+    local size = collectgarbage "count"
+    if size < last then live = size end
+    if size > 2 * live then collectgarbage "step" end
+    last = size
+  end
+end
+
 ---Serves until SIGINT or SIGTERM, and then drains. When idle, it gives spare memory back.
 ---@param on_ready function? called once those signals are caught
 function Server:run(on_ready)
   signals.catching(function()
     if on_ready then on_ready() end
+    local pace = pace_collector()
     repeat
       if signals.pending() then self:drain() end
+      pace()
       if self.worked_at and core.clock() > self.worked_at + REST_SECONDS then
         self.worked_at = nil
         devices.empty_cache()
