@@ -79,7 +79,10 @@ describe("audio", function()
       local y, rate = audio.load(folder .. "x.wav", { mono = true, rate = 16000 })
       assert.equal(16000, rate)
       expect.close(audio.resample(x:mean(1, { keepdim = true }), 44100, 16000), y)
-      expect.close(audio.resample(x, 44100, 48000), (audio.load(folder .. "x.wav", { rate = 48000 })))
+      expect.close(
+        audio.resample(x, 44100, 48000),
+        (audio.load(folder .. "x.wav", { rate = 48000 }))
+      )
     end)
 
     it("refuses a file that is cut anywhere", function()
@@ -87,7 +90,9 @@ describe("audio", function()
         audio.save(folder .. name, neap.rand(2, 9000) - 0.5, 8000)
         local bytes = files.read(folder .. name)
         for length = 0, #bytes - 1 do
-          if length < 100 or length % 499 == 0 or length > #bytes - 4 then refuses(bytes:sub(1, length)) end
+          if length < 100 or length % 499 == 0 or length > #bytes - 4 then
+            refuses(bytes:sub(1, length))
+          end
         end
         refuses(bytes:sub(1, -100), "cut short")
       end
@@ -97,7 +102,11 @@ describe("audio", function()
       audio.save(folder .. "y.flac", neap.rand(9000) - 0.5, 8000)
       local bytes, x = files.read(folder .. "y.flac"), audio.load(folder .. "y.flac")
       local function with_length(text) return bytes:sub(1, 22) .. text .. bytes:sub(27) end
-      expect.close(x, (load("ID3\3\0\0\0\0\0\20" .. ("\0"):rep(20) .. bytes .. "TAG" .. (" "):rep(125))), 0)
+      expect.close(
+        x,
+        (load("ID3\3\0\0\0\0\0\20" .. ("\0"):rep(20) .. bytes .. "TAG" .. (" "):rep(125))),
+        0
+      )
       expect.close(x, (load(with_length "\0\0\0\0")), 0)
       refuses(with_length("\0\0\0\0"):sub(1, -100), "cut short")
       refuses(with_length "\16\0\0\0", "cut short")
@@ -124,7 +133,11 @@ describe("audio", function()
           local y, rate = audio.load(path)
           assert.is_true(rate == 22050 and y:eq(x):all():item())
           audio.save(path, neap.tensor { 2, -2 }, 8000, { encoding = encoding })
-          expect.close(encoding == "float32" and { { 2, -2 } } or { { 1, -1 } }, (audio.load(path)), 1e-4)
+          expect.close(
+            encoding == "float32" and { { 2, -2 } } or { { 1, -1 } },
+            (audio.load(path)),
+            1e-4
+          )
         end
       end
     end)
@@ -132,9 +145,15 @@ describe("audio", function()
     it("refuses what it cannot write, and keeps the old file", function()
       local path, x = files.write(folder .. "x.flac", "old"), neap.zeros(5)
       expect.error(function() audio.save(path, x / 0, 8000) end, "audio.save", path, "NaN")
-      expect.error(function() audio.save(path, x, 8000, { encoding = "float32" }) end, "int16, int24")
+      expect.error(
+        function() audio.save(path, x, 8000, { encoding = "float32" }) end,
+        "int16, int24"
+      )
       expect.error(function() audio.save(path, neap.zeros(9, 5), 8000) end, "8 channels")
-      expect.error(function() audio.save(path, neap.zeros(2000, 2), 8000) end, "[channels, samples]")
+      expect.error(
+        function() audio.save(path, neap.zeros(2000, 2), 8000) end,
+        "[channels, samples]"
+      )
       expect.error(function() audio.save(path, x:to "int16", 8000) end, "needs floats")
       expect.error(function() audio.save(folder .. "x.mp3", x, 8000) end, ".wav or .flac")
       assert.same({ "old", { "x.flac" } }, { files.read(path), files.list(folder) })
@@ -173,7 +192,8 @@ describe("audio", function()
 
     it("is the definition, on both sides of a block's edge", function()
       local options, x = { mels = 5, fft = 64, hop = 512 }, neap.randn(2, 300000)
-      local logs, filters = audio.log_mel(x, 8000, options), audio.mel_filters(8000, { mels = 5, fft = 64 })
+      local logs, filters =
+        audio.log_mel(x, 8000, options), audio.mel_filters(8000, { mels = 5, fft = 64 })
       assert.same({ 2, 5, 586 }, logs.shape)
       for _, frame in ipairs { 1, 512, 513, 586 } do
         local power = {}
@@ -239,7 +259,12 @@ describe("audio", function()
       expect.error(function() open { n_fft = 401 } end, "must be even")
       local other = { feature_extractor_type = "Wav2Vec2FeatureExtractor" }
       expect.error(function() open(other) end, folder, "Wav2Vec2FeatureExtractor")
-      for name, value in pairs { dither = 0.1, do_normalize = true, padding_side = "left", n_fft = 1e9 } do
+      for name, value in pairs {
+        dither = 0.1,
+        do_normalize = true,
+        padding_side = "left",
+        n_fft = 1e9,
+      } do
         expect.error(function() open { [name] = value } end, folder, name)
       end
     end)

@@ -9,7 +9,8 @@ local binary = require "neap.io.binary"
 local ROUNDS, SEED = tonumber(arg[1]) or 20000, tonumber(arg[2]) or os.time()
 local MOST_SECONDS = 2
 
-local PIECES = { "\0", "\255", "\255\255\255\255", "\0\0\0\0", "\0\240\255\127", "\254\255", "\17\0" }
+local PIECES =
+  { "\0", "\255", "\255\255\255\255", "\0\0\0\0", "\0\240\255\127", "\254\255", "\17\0" }
 for piece in ("RIFX RF64 ds64 data fact LIST fLaC ID3 0 9 -1 1e300 .5 null true [] {}"):gmatch "%S+" do
   table.insert(PIECES, piece)
 end
@@ -44,7 +45,11 @@ local function samples(folder)
   return {
     { "x.wav", wav, load },
     { "float.wav", saved("x.wav", "float32"), load },
-    { "piped.wav", wav:sub(1, 4) .. "\255\255\255\255" .. wav:sub(9, 40) .. "\255\255\255\255" .. wav:sub(45), load },
+    {
+      "piped.wav",
+      wav:sub(1, 4) .. "\255\255\255\255" .. wav:sub(9, 40) .. "\255\255\255\255" .. wav:sub(45),
+      load,
+    },
     { "long.wav", "RF64\255\255\255\255WAVE" .. ds64 .. wav:sub(13), load },
     { "x.flac", flac, load },
     { "piped.flac", flac:sub(1, 22) .. "\0\0\0\0" .. flac:sub(27), load },
@@ -68,7 +73,10 @@ for round = 1, ROUNDS do
   local ok, problem = pcall(read, path)
   local is_clear = ok or tostring(problem):find(folder, 1, true)
   if not is_clear or os.clock() - started > MOST_SECONDS then
-    error(("seed %d, round %d, %s: %s"):format(SEED, round, path, is_clear and "slow" or problem), 0)
+    error(
+      ("seed %d, round %d, %s: %s"):format(SEED, round, path, is_clear and "slow" or problem),
+      0
+    )
   end
   refused = refused + (ok and 0 or 1)
 end

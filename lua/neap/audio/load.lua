@@ -36,7 +36,7 @@ function Decoder:open()
   self:close()
   -- To the library, "-" is the standard input.
   local sound = self.library.neap_sf_open(path == "-" and "./-" or path, READ, self.info)
-  if sound == nil then self.reader:fail("it is damaged: %s", sndfile.cause(self.library)) end
+  if sound == nil then self.reader:fail("it cannot be decoded: %s", sndfile.cause(self.library)) end
   local samples = tonumber(self.info.frames)
   self.sound, self.samples = sound, samples < UNKNOWN and samples or nil
   if self.info.format % ENCODINGS >= FIRST_MPEG then
@@ -48,11 +48,15 @@ end
 ---@param stream neap.SoundStream
 function Decoder:open_stream(stream)
   local encoding = self.info.format % ENCODINGS
-  if not WIDTHS[encoding] then self.reader:fail "it is compressed, and its header gives no length" end
+  if not WIDTHS[encoding] then
+    self.reader:fail "it is compressed, and its header gives no length"
+  end
   local frame = WIDTHS[encoding] * self.info.channels
   local spare = stream.bytes % frame
   local is_padded = spare == 1 and stream.bytes % 2 == 0
-  if spare > 0 and not is_padded then self.reader:fail "it is cut short, in the middle of a sample" end
+  if spare > 0 and not is_padded then
+    self.reader:fail "it is cut short, in the middle of a sample"
+  end
   self.info.format = RAW + encoding + (stream.is_big_endian and BIG or LITTLE)
   self:open()
   self.library.neap_sf_command(self.sound, SET_RAW_START, ffi.new("int64_t[1]", stream.offset), 8)
@@ -81,7 +85,11 @@ function Decoder:blocks(rate, is_mono)
     end
     done = done + count
     if count < wanted and self.samples then
-      reader:fail("it is cut short: its header describes %.0f samples, not %.0f", self.samples, done)
+      reader:fail(
+        "it is cut short: its header describes %.0f samples, not %.0f",
+        self.samples,
+        done
+      )
     end
     if count == 0 then return nil end
     check_limits(done)
@@ -108,7 +116,8 @@ return function(path, options)
   if tracing.current then check.fail(NAME, "a function given to compile cannot read a file") end
   return file.read(NAME, path, function(reader)
     local stream, info = measure(reader), ffi.new "neap_sf_info_t"
-    local decoder = setmetatable({ reader = reader, library = sndfile.open(NAME), info = info }, Decoder)
+    local decoder =
+      setmetatable({ reader = reader, library = sndfile.open(NAME), info = info }, Decoder)
     local ok, x, rate = pcall(decoder.decode, decoder, stream, options)
     decoder:close()
     return check.conclude(ok, x, rate)

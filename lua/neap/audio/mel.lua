@@ -57,9 +57,12 @@ local function triangles(name, rate, options, device)
     edges[i + 1] = { to_hertz(first + (last - first) * i / (count + 1)) }
   end
   local exact = { dtype = "float64", device = device }
-  local all, hertz = ops.tensor(edges, exact), ops.arange(0, math.floor(fft / 2), exact) * (rate / fft)
-  local left, peak, right = all:narrow(1, 1, count), all:narrow(1, 2, count), all:narrow(1, 3, count)
-  local heights = ops.minimum((hertz - left) / (peak - left), (right - hertz) / (right - peak)):clamp(0)
+  local all, hertz =
+    ops.tensor(edges, exact), ops.arange(0, math.floor(fft / 2), exact) * (rate / fft)
+  local left, peak, right =
+    all:narrow(1, 1, count), all:narrow(1, 2, count), all:narrow(1, 3, count)
+  local heights =
+    ops.minimum((hertz - left) / (peak - left), (right - hertz) / (right - peak)):clamp(0)
   return options.scale == "slaney" and heights * 2 / (right - left) or heights
 end
 

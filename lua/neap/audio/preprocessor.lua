@@ -111,15 +111,25 @@ local function from_config(path, config)
   for name, rule in pairs(SIZES) do
     local size, least, most = field(name, rule[1]), rule[2], rule[3]
     if type(size) ~= "number" or size % 1 ~= 0 or size < least or size > most then
-      fail("%s must be a whole number from %d to %d, not %s", name, least, most, check.describe(size))
+      fail(
+        "%s must be a whole number from %d to %d, not %s",
+        name,
+        least,
+        most,
+        check.describe(size)
+      )
     end
     sizes[name] = size
   end
   if type(padding) ~= "number" then fail "padding_value must be a number" end
   -- Transformers spaces the bins evenly up to half the rate, rounded down, which is true only then.
-  if sizes.n_fft % 2 + sizes.sampling_rate % 2 > 0 then fail "n_fft and sampling_rate must be even" end
+  if sizes.n_fft % 2 + sizes.sampling_rate % 2 > 0 then
+    fail "n_fft and sampling_rate must be even"
+  end
   local samples = sizes.chunk_length * sizes.sampling_rate
-  if samples < sizes.n_fft + sizes.hop_length then fail "chunk_length is too short for two frames" end
+  if samples < sizes.n_fft + sizes.hop_length then
+    fail "chunk_length is too short for two frames"
+  end
   return setmetatable({
     config = config,
     rate = sizes.sampling_rate,

@@ -48,7 +48,8 @@ function resample.blocks(source, channels, from, to)
     local block = source()
     local samples = block and #block or 0
     -- The output has space for all that is owed, so one call with no input drains the filter.
-    local out = blocks.new(math.ceil(samples * to / from + soxr.neap_soxr_delay(state)) + 1, channels)
+    local out =
+      blocks.new(math.ceil(samples * to / from + soxr.neap_soxr_delay(state)) + 1, channels)
     local data = block and blocks.pointer(block)
     local cause = soxr.neap_soxr_process(state, data, samples, nil, blocks.pointer(out), #out, made)
     if cause ~= nil then check.fail(NAME, "%s", ffi.string(cause)) end

@@ -31,7 +31,8 @@ local callbacks = ffi.new("neap_sf_io_t", {
     return target.at
   end,
   write = function(data, bytes) -- an error must not pass through the library
-    local ok, problem = pcall(target.writer.string, target.writer, ffi.string(data, bytes), target.at)
+    local ok, problem =
+      pcall(target.writer.string, target.writer, ffi.string(data, bytes), target.at)
     if not ok then
       target.problem = problem
       return 0

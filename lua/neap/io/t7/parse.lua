@@ -6,7 +6,8 @@ local check = require "neap.base.check"
 
 local parse = {}
 
-local NIL, NUMBER, STRING, TABLE, OBJECT, BOOLEAN, OLDEST_FUNCTION, FUNCTION = 0, 1, 2, 3, 4, 5, 6, 8
+local NIL, NUMBER, STRING, TABLE, OBJECT, BOOLEAN, OLDEST_FUNCTION, FUNCTION =
+  0, 1, 2, 3, 4, 5, 6, 8
 local MOST_DEPTH, MOST_VALUES, MOST_STRING, MOST_DIMS = 2000, 2 ^ 26, 2 ^ 30, 8
 local MOST_ELEMENTS = 2 ^ 48
 
@@ -20,7 +21,8 @@ local DTYPES = {
   Float = "float32",
   Double = "float64",
 }
-local CONTAINERS = { ["tds.Vec"] = "list", tds_vec = "list", ["tds.Hash"] = "pairs", tds_hash = "pairs" }
+local CONTAINERS =
+  { ["tds.Vec"] = "list", tds_vec = "list", ["tds.Hash"] = "pairs", tds_hash = "pairs" }
 
 ---@class neap.T7View
 ---@field storage neap.T7Storage
@@ -90,7 +92,9 @@ end
 function Parser:tensor(view, dtype, depth)
   local source, layout, count, reach = self.source, { 0 }, 1, 0
   local ndim = self:size(source:int())
-  if ndim > MOST_DIMS then source:fail("a tensor has %d dimensions; the limit is %d", ndim, MOST_DIMS) end
+  if ndim > MOST_DIMS then
+    source:fail("a tensor has %d dimensions; the limit is %d", ndim, MOST_DIMS)
+  end
   for i = 1, 2 * ndim do
     layout[i + 1] = source:long()
     if layout[i + 1] < 0 or layout[i + 1] >= MOST_ELEMENTS then
@@ -128,7 +132,10 @@ function Parser:fields(object, class, depth)
   local kind = source:int()
   if kind == TABLE then fields = self:contents(kind, depth) end
   if not fields or parse.is_view(fields) then
-    source:fail("the class %s has a format of its own, which is not supported", check.describe(class))
+    source:fail(
+      "the class %s has a format of its own, which is not supported",
+      check.describe(class)
+    )
   end
   for key, value in pairs(fields) do
     self:count_values(1)
