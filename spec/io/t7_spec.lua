@@ -11,14 +11,17 @@ describe("load, of Torch7's files,", function()
   setup(function() folder = files.make_folder() end)
   teardown(function() files.remove_folder(folder) end)
 
-  local function read(bytes, options) return neap.load(files.write(folder .. "x.t7", bytes), options) end
+  local function read(bytes, options)
+    return neap.load(files.write(folder .. "x.t7", bytes), options)
+  end
   local function load(value, mode, options) return read(t7.encode(value, mode), options) end
   local function refuses(bytes, ...)
     expect.error(function() read(bytes) end, "t7_spec.lua", "load: " .. folder .. "x.t7", ...)
   end
 
   it("reads plain values", function()
-    local nested = { 1.5, "a\0 b\n", "", true, false, { -1 / 0 }, [0] = 1e300, long = ("x"):rep(40000) }
+    local nested =
+      { 1.5, "a\0 b\n", "", true, false, { -1 / 0 }, [0] = 1e300, long = ("x"):rep(40000) }
     for _, mode in ipairs(MODES) do
       assert.is_nil(load(nil, mode))
       for _, value in ipairs { nested, 0.1, "text", "", false, {} } do
@@ -53,7 +56,8 @@ describe("load, of Torch7's files,", function()
       local x = load(t7.tensor(name, t7.storage(name, { 0x3C00, 0xC100 }), { 2 }, { 1 }))
       assert.same({ "float16", { 1, -2.5 } }, { x.dtype, x:totable() })
     end
-    local odd = load(t7.storage("Long", { 2LL ^ 62 + 1 }), { is_ascii = true })
+    local odd =
+      load(t7.storage("Long", { require("ffi").new("int64_t", 2 ^ 62) + 1 }), { is_ascii = true })
     assert.equal(1, (odd % 2):item())
   end)
 
@@ -78,9 +82,14 @@ describe("load, of Torch7's files,", function()
       local network = load(t7.sample(), mode)
       local layer = network.modules[1]
       assert.same({ "nn.Sequential", "nn.Linear" }, { network.__typename, layer.__typename })
-      assert.is_true(layer.parent == network and getmetatable(layer) == nil and layer.train == false)
+      assert.is_true(
+        layer.parent == network and getmetatable(layer) == nil and layer.train == false
+      )
       assert.is_true(#network.list == 2 and network.list[2] == layer.bias)
-      assert.same({ { 7, 8 }, { 2, -3 }, {} }, { layer.bias:totable(), layer.size:totable(), layer.output:totable() })
+      assert.same(
+        { { 7, 8 }, { 2, -3 }, {} },
+        { layer.bias:totable(), layer.size:totable(), layer.output:totable() }
+      )
     end
     local own = {}
     own[own], own[t7.storage("Int", { 4 })] = own, "key"
@@ -103,7 +112,8 @@ describe("load, of Torch7's files,", function()
 
   it("shares storages, also in another dtype", function()
     local storage = t7.storage("Double", { 1, 2, 3, 4 })
-    local value = { storage, t7.tensor("Double", storage, { 2 }, { 2 }, 2), t7.storage("Int", { 1 }) }
+    local value =
+      { storage, t7.tensor("Double", storage, { 2 }, { 2 }, 2), t7.storage("Int", { 1 }) }
     local all, part, whole = unpack(load(value, nil, { dtype = "float16" }))
     part:fill_(0)
     assert.same({ { 1, 0, 3, 0 }, "float16", "int32" }, { all:totable(), all.dtype, whole.dtype })
@@ -131,7 +141,10 @@ describe("load, of Torch7's files,", function()
     assert.same({ 7, 8 }, picked["net.modules.1.bias"]:totable())
     assert.is_true(picked["a.b.c"] == false and picked.net == nil)
     for _, name in ipairs { "net.modules.2", "net.modules.1.bias.storage", "", "net." } do
-      expect.error(function() load(value, nil, { names = { name } }) end, "no tensor named " .. name)
+      expect.error(
+        function() load(value, nil, { names = { name } }) end,
+        "no tensor named " .. name
+      )
     end
   end)
 

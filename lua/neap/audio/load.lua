@@ -79,7 +79,7 @@ function Decoder:blocks(rate, is_mono)
     local wanted = math.min(math.ceil(blocks.VALUES / channels), (self.samples or UNKNOWN) - done)
     if wanted == 0 then return nil end
     local block = blocks.new(wanted, channels)
-    local count = tonumber(library.neap_sf_read(self.sound, blocks.pointer(block), wanted))
+    local count = tonumber(library.neap_sf_read(self.sound, blocks.pointer(block), wanted)) or 0
     if library.neap_sf_error(self.sound) ~= 0 then
       reader:fail("it is damaged or cut short: %s", sndfile.cause(library, self.sound))
     end

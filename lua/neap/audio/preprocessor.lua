@@ -30,7 +30,8 @@ local FIXED = { dither = 0, do_normalize = false, padding_side = "right" }
 ---@field samples integer in one window
 ---@field package spectrogram table the options of `log_mel`
 ---@field package padding number
----@overload fun(sound: string|Tensor|(string|Tensor)[], rate: integer?, options: { whole: boolean? }?): Tensor
+---@overload fun(sound: string|Tensor|(string|Tensor)[], rate: (integer|table)?, options: { whole: boolean? }?): Tensor
+
 local Preprocessor = {}
 
 ---@param self neap.SoundPreprocessor
@@ -99,6 +100,7 @@ local function from_config(path, config)
     return config[name]
   end
   local kind = field("feature_extractor_type", field "image_processor_type")
+  if kind == nil then fail("it has no feature_extractor_type; only %s is supported", KIND) end
   if kind ~= KIND then
     fail("the feature extractor %s is not supported, only %s", check.describe(kind), KIND)
   end

@@ -40,7 +40,7 @@ function resample.blocks(source, channels, from, to)
   if from == to then return source end
   local soxr, problem = libraries.open(NAME, "libsoxr"), ffi.new "const char *[1]"
   local state = soxr.neap_soxr_create(from, to, channels, problem, nil, nil, nil)
-  if state == nil then check.fail(NAME, "%s", ffi.string(problem[0])) end
+  if state == nil then return check.fail(NAME, "%s", ffi.string(problem[0])) end
   state = ffi.gc(state, soxr.neap_soxr_delete)
   local made = ffi.new "size_t[1]"
   return function()
@@ -57,7 +57,7 @@ function resample.blocks(source, channels, from, to)
       soxr.neap_soxr_delete(ffi.gc(state, nil))
       state = nil
     end
-    return out:narrow(1, 1, tonumber(made[0]))
+    return out:narrow(1, 1, tonumber(made[0]) --[[@as integer]])
   end
 end
 

@@ -83,7 +83,7 @@ jit.off(write)
 ---@param rate integer
 ---@param options { encoding: string }
 return function(path, x, rate, options)
-  local function fail(format, ...) check.fail(NAME, "%s: " .. format, path, ...) end
+  local function fail(format, ...) return check.fail(NAME, "%s: " .. format, path, ...) end
   local ending, encoding = (path:match "%.%a+$" or ""):lower(), options.encoding
   local formats = FORMATS[ending] or fail "the name must end in .wav or .flac"
   if tracing.current then fail "a function given to compile cannot write a file" end

@@ -108,7 +108,7 @@ function Parser:tensor(view, dtype, depth)
   end
   if count >= MOST_ELEMENTS then source:fail "a tensor is over the limit of 2^48 elements" end
   local first, holder = source:long(), self:value(depth)
-  local storage = parse.is_view(holder) and holder.is_storage and holder.storage
+  local storage = parse.is_view(holder) and holder.is_storage and holder.storage ---@type any
   if not (storage and storage.dtype == dtype or holder == nil and is_empty) then
     source:fail("it is damaged: a tensor of %s has no storage of that type", dtype)
   end
@@ -132,7 +132,7 @@ function Parser:fields(object, class, depth)
   local kind = source:int()
   if kind == TABLE then fields = self:contents(kind, depth) end
   if not fields or parse.is_view(fields) then
-    source:fail(
+    return source:fail(
       "the class %s has a format of its own, which is not supported",
       check.describe(class)
     )

@@ -9,7 +9,7 @@ ffi.cdef [[ long long neap_t7_strtoll(const char *text, char **rest, int base) _
 local sources = {}
 
 local BUFFER, LONGEST_WORD = 2 ^ 14, 64
-local MAGNITUDE, INFINITY = 0x7FFFFFFFFFFFFFFFLL, 0x7FF0000000000000LL -- the bits of a double
+local MAGNITUDE, INFINITY = 0x7FFFFFFF, 0x7FF00000 -- the high bits of a double
 local BYTES = ffi.typeof "const char *"
 
 ---@class neap.T7Storage
@@ -68,7 +68,7 @@ function Binary:string(bytes)
   return text
 end
 
-local scratch = ffi.new "union { int32_t narrow; int64_t wide; double real; }" ---@type any
+local scratch = ffi.new "union { int32_t halves[2]; int64_t wide; double real; }" ---@type any
 
 ---@param bytes integer
 ---@return any union of a number's types
@@ -81,14 +81,18 @@ function Binary:scalar(bytes)
 end
 
 ---@return integer
-function Binary:int() return self:scalar(4).narrow end
+function Binary:int() return self:scalar(4).halves[0] end
 
 ---@return integer
 function Binary:long()
   self.longs = self.longs + 1
-  if self.long_size == 8 then return tonumber(self:scalar(8).wide) --[[@as integer]] end
+  if self.long_size == 8 then
+    return tonumber(self:scalar(8).wide) --[[@as integer]]
+  end
   local value, offset = self:int(), self:look(4)
-  if self.longs > 1 or self.buffer:sub(offset + 1, offset + 4):find "%Z" then self.is_surely_narrow = true end
+  if self.longs > 1 or self.buffer:sub(offset + 1, offset + 4):find "%Z" then
+    self.is_surely_narrow = true
+  end
   return value
 end
 
@@ -96,14 +100,18 @@ end
 function Binary:double()
   -- LuaJIT keeps pointers in the spare bits of a NaN, so the file's own NaN must never be loaded.
   local value = self:scalar(8)
-  return bit.band(value.wide, MAGNITUDE) > INFINITY and 0 / 0 or value.real
+  local high = bit.band(value.halves[1], MAGNITUDE)
+  if high > INFINITY or high == INFINITY and value.halves[0] ~= 0 then return 0 / 0 end
+  return value.real
 end
 
 ---Notes where a storage's elements lie, and passes them.
 ---@param storage neap.T7Storage
 function Binary:pass(storage)
   storage.offset = self.at
-  self:skip(storage.count * (storage.dtype == "int64" and self.long_size or dtype.size[storage.dtype]))
+  self:skip(
+    storage.count * (storage.dtype == "int64" and self.long_size or dtype.size[storage.dtype])
+  )
 end
 
 ---@param storage neap.T7Storage
@@ -133,7 +141,7 @@ function Ascii:number(is_whole)
   local value = word and (not is_whole or word:find "^%-?%d+$") and tonumber(word)
   if not value then
     self:expect(#self.buffer:match("^[%w.+-]*", offset + 1) + 1)
-    self:fail("it is damaged: there is no number at byte %.0f", self.at)
+    return self:fail("it is damaged: there is no number at byte %.0f", self.at), ""
   end
   self.at = self.at + #word + 1
   return value, word
@@ -176,7 +184,8 @@ end
 ---@param long_size integer
 ---@return neap.T7Source
 function sources.binary(reader, long_size)
-  local source = { reader = reader, at = 0, buffer = "", start = 0, long_size = long_size, longs = 0 }
+  local source =
+    { reader = reader, at = 0, buffer = "", start = 0, long_size = long_size, longs = 0 }
   return setmetatable(source, Binary)
 end
 
