@@ -15,7 +15,7 @@ $(BUILD)/neap/core.so: $(BUILD)/obj/spec/sanitize/scarcity.o
 endif
 
 sanitized:
-	@$(SETUP) $(BUILD_NEEDS) busted oniguruma utf8proc libzip
+	@$(SETUP) $(BUILD_NEEDS) busted oniguruma utf8proc libzip libturbojpeg libspng libsndfile libsoxr libprotobuf-c
 	@$(SUBMAKE) core IS_SANITIZED=1 BUILD=$(SANITIZED) CFLAGS='-Og -g1 $(SANITIZERS)' \
 		LDFLAGS='$(SANITIZERS) $(WRAPPED:%=-Wl,--wrap=%)' KERNEL_FLAGS='-fopenmp-simd -fwrapv'
 
@@ -26,7 +26,7 @@ UNDER_SANITIZERS = NEAP_BUILD=$(SANITIZED) NEAP_ISA=plain \
 # So is Parquet: the sanitizer cannot follow the exceptions of a C++ library that is opened later.
 UNSANITIZED := hub steady chat jinja float8
 SANITIZED_SPECS = $(filter-out $(patsubst %,\%/%_spec.lua,$(UNSANITIZED)),$(wildcard \
-	$(patsubst %,spec/%/*_spec.lua,autograd compile data host io nn ops optim property tokenizer) \
+	$(patsubst %,spec/%/*_spec.lua,autograd compile data host image io nn ops optim property tokenizer) \
 	$(patsubst %,spec/%_spec.lua,detect_nan errors models/models scope seed tensor)))
 
 sanitize: sanitized

@@ -1,6 +1,6 @@
 // What `compile` may add to a GEMM or a convolution in float32:
-// relu((x - centre) · scale + shift + residual). The first three have a value for each column, and any
-// part may be absent. The operands are inputs 3 to 6, and the last attribute asks for the relu.
+// relu((x - centre) · scale + shift + residual). The first three have a value for each column, and
+// any part may be absent. The operands are inputs 3 to 6, and the last attribute asks for the relu.
 #pragma once
 
 #include "cpu/tile.h"

@@ -32,7 +32,7 @@ typedef struct Block {
   const real *addend;
   int64_t addend_row;
   const Epilogue *epilogue;  // for each strip, once it has crossed the block
-  Lookahead ahead;  // only where a is stored by rows
+  Lookahead ahead;           // only where a is stored by rows
 } Block;
 
 #define multiply_strip BUILT(multiply_strip)

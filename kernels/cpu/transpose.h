@@ -20,7 +20,8 @@ INLINE void transpose_floats(float *to, int64_t to_row, const float *from, int64
 #pragma GCC unroll 2
     for (int64_t i = 0; i < 4; i += 2) {
       _mm256_storeu_ps(to + (left + i) * to_row, _mm256_shuffle_ps(pairs[i], pairs[i + 1], 0x44));
-      _mm256_storeu_ps(to + (left + i + 1) * to_row, _mm256_shuffle_ps(pairs[i], pairs[i + 1], 0xee));
+      _mm256_storeu_ps(to + (left + i + 1) * to_row,
+                       _mm256_shuffle_ps(pairs[i], pairs[i + 1], 0xee));
     }
   }
 }
@@ -30,7 +31,8 @@ INLINE void transpose_floats(float *to, int64_t to_row, const float *from, int64
 // every scale. The two may not overlap.
 INLINE void transpose_block(real *to, int64_t to_row, const real *from, int64_t from_row) {
 #if VECTOR_BYTES == 32
-  if (COMPUTE == FLOAT32) return transpose_floats((float *)to, to_row, (const float *)from, from_row);
+  if (COMPUTE == FLOAT32)
+    return transpose_floats((float *)to, to_row, (const float *)from, from_row);
 #endif
   Vector block[LANES];
 #pragma GCC unroll 16

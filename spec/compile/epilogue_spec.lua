@@ -16,7 +16,9 @@ local function launches(fn, ...)
   local wanted, names = run(fn, ...), {}
   for i, got in ipairs(run(neap.compile(fn), ...)) do
     assert.same(wanted[i].shape, got.shape)
-    assert.is_true(got:eq(wanted[i]):logical_or(got:isnan():logical_and(wanted[i]:isnan())):all():item())
+    assert.is_true(
+      got:eq(wanted[i]):logical_or(got:isnan():logical_and(wanted[i]:isnan())):all():item()
+    )
   end
   for i, row in ipairs(neap.explain(fn, { ... })) do
     names[i] = row.name:match "^%S+"
@@ -31,7 +33,8 @@ describe("an epilogue on the CPU", function()
     end
     for _, size in ipairs { { 2, 5, 7 }, { 13, 500, 203 }, { 301, 400, 250 }, { 40, 33, 16 } } do
       local m, k, n = unpack(size)
-      local names = launches(fn, whole(m, k), whole(n, k), whole(n), whole(n), whole(n), whole(m, n))
+      local names =
+        launches(fn, whole(m, k), whole(n, k), whole(n), whole(n), whole(n), whole(m, n))
       assert.equal("linear+sub+mul+add+add+relu", names)
     end
   end)
@@ -42,19 +45,22 @@ describe("an epilogue on the CPU", function()
       local options = { padding = 1, stride = stride, groups = groups }
       local function fn(x, w, other, bias)
         local y = x:conv2d(w, options) * bias:view(-1, 1, 1)
-        return (y + x:conv2d(other, bias, options)):relu()
+        return (y + x:conv2d(other, bias, options)):relu():max_pool2d(2)
       end
       local shape = { outputs, inputs / groups, 3, 3 }
       local x = whole(2, 9, 7, inputs):permute(1, 4, 2, 3)
       local names = launches(fn, x, whole(unpack(shape)), whole(unpack(shape)), whole(outputs))
-      assert.matches("convolve%+add convolve%+mul%+add%+relu$", names)
+      assert.matches("convolve%+add convolve%+mul%+add%+relu max_pool", names)
     end
   end)
 
   it("keeps NaN through a relu", function()
     local x = whole(9, 4)
     x[{ 2, 2 }] = 0 / 0
-    assert.equal("matmul+relu", launches(function(a, b) return a:matmul(b):relu() end, x, whole(4, 20)))
+    assert.equal(
+      "matmul+relu",
+      launches(function(a, b) return a:matmul(b):relu() end, x, whole(4, 20))
+    )
   end)
 
   for name, fn in pairs {
@@ -73,9 +79,12 @@ describe("an epilogue on the CPU", function()
     end,
     ["a sum into its own operand"] = function(x, w, v) return x:add_(x:matmul_bias(w, v)) end,
   } do
-    it("leaves " .. name, function()
-      assert.not_matches("matmul%+", launches(fn, whole(12, 12), whole(12, 12), whole(12)))
-    end)
+    it(
+      "leaves " .. name,
+      function()
+        assert.not_matches("matmul%+", launches(fn, whole(12, 12), whole(12, 12), whole(12)))
+      end
+    )
   end
 
   it("stops at a step that is out of its order", function()

@@ -8,8 +8,14 @@ local function assert_equal(wanted, got) assert.equal(0, got:ne(wanted):sum():it
 
 describe("a float32 product on the CPU", function()
   it("is exact at the edges of its strips, panels and blocks, in every layout", function()
-    local sizes =
-      { { 5, 1, 1 }, { 13, 9, 71 }, { 55, 385, 203 }, { 101, 800, 65 }, { 7, 500, 331 }, { 259, 97, 400 } }
+    local sizes = {
+      { 5, 1, 1 },
+      { 13, 9, 71 },
+      { 55, 385, 203 },
+      { 101, 800, 65 },
+      { 7, 500, 331 },
+      { 259, 97, 400 },
+    }
     for _, size in ipairs(sizes) do
       local m, k, n = unpack(size)
       for _, a in ipairs { whole { m, k }, whole({ k, m }):t() } do
@@ -24,23 +30,26 @@ end)
 describe("a float32 convolution on the CPU", function()
   local function channels_last(x) return x:permute(1, 3, 4, 2):contiguous():permute(1, 4, 2, 3) end
 
-  it("is exact at the edges of its patches, panels and spans, with either order of weight", function()
-    for _, case in ipairs {
-      { { 2, 32, 7, 9 }, { 48, 32, 3, 3 }, { padding = 1 } },
-      { { 1, 144, 6, 8 }, { 32, 144, 3, 3 }, {} },
-      { { 3, 32, 13, 14 }, { 80, 32, 3, 3 }, { padding = { 2, 0 } } },
-      { { 1, 256, 4, 4 }, { 40, 256, 3, 3 }, { padding = 1 } },
-      { { 1, 150, 7, 7 }, { 37, 150, 3, 3 }, { padding = 1, stride = 2 } },
-      { { 2, 70, 18, 17 }, { 21, 70, 2, 5 }, { dilation = 2 } },
-      { { 1, 6, 30, 31 }, { 38, 3, 19, 17 }, { groups = 2 } },
-    } do
-      local x, weight = whole(case[1]), whole(case[2])
-      local wanted = x:to("float64"):conv2d(channels_last(weight):to "float64", case[3])
-      assert_equal(wanted, x:conv2d(weight, case[3]))
-      assert_equal(wanted, x:conv2d(channels_last(weight), case[3]))
-      assert_equal(wanted, x:to("float64"):conv2d(weight:to "float64", case[3]))
+  it(
+    "is exact at the edges of its patches, panels and spans, with either order of weight",
+    function()
+      for _, case in ipairs {
+        { { 2, 32, 7, 9 }, { 48, 32, 3, 3 }, { padding = 1 } },
+        { { 1, 144, 6, 8 }, { 32, 144, 3, 3 }, {} },
+        { { 3, 32, 13, 14 }, { 80, 32, 3, 3 }, { padding = { 2, 0 } } },
+        { { 1, 256, 4, 4 }, { 40, 256, 3, 3 }, { padding = 1 } },
+        { { 1, 150, 7, 7 }, { 37, 150, 3, 3 }, { padding = 1, stride = 2 } },
+        { { 2, 70, 18, 17 }, { 21, 70, 2, 5 }, { dilation = 2 } },
+        { { 1, 6, 30, 31 }, { 38, 3, 19, 17 }, { groups = 2 } },
+      } do
+        local x, weight = whole(case[1]), whole(case[2])
+        local wanted = x:to("float64"):conv2d(channels_last(weight):to "float64", case[3])
+        assert_equal(wanted, x:conv2d(weight, case[3]))
+        assert_equal(wanted, x:conv2d(channels_last(weight), case[3]))
+        assert_equal(wanted, x:to("float64"):conv2d(weight:to "float64", case[3]))
+      end
     end
-  end)
+  )
 
   it("keeps an infinity to the stops that see it", function()
     local x, weight = whole { 1, 32, 8, 8 }, whole({ 32, 32, 3, 3 }) + 4

@@ -7,6 +7,8 @@ local LEFT_OUT = [[
   save load checkpoint data.read_text data.read_jsonl data.token_file models.load models.save
   tokenizer.load tensorboard plot progress profile serve set_memory_limit empty_cache deterministic
   to_dlpack free distributed.print distributed.set_timeout
+  image.load image.save image.folder image.preprocessor audio.load audio.save audio.preprocessor
+  onnx.load
 ]]
 
 local function public_functions(owner, prefix, list)

@@ -52,10 +52,10 @@ typedef struct DeviceInfo {
   int capability;  // 90 for sm_90; 0 for a CPU
   int processors;  // a GPU's SMs
   size_t memory;
-  bool has_fast_half;  // a GEMM is no slower in bfloat16 than in float32
-  bool needs_cudnn;    // for fast convolutions, other than depthwise ones
+  bool has_fast_half;    // a GEMM is no slower in bfloat16 than in float32
+  bool needs_cudnn;      // for fast convolutions, other than depthwise ones
   bool takes_taps_last;  // in the weight of a convolution that makes stops
-  int head_alignment;  // in bytes, that attention needs of each row; 0 for none
+  int head_alignment;    // in bytes, that attention needs of each row; 0 for none
   HeadLimits attention, attention_step;
 } DeviceInfo;
 

@@ -165,7 +165,8 @@ static Error infer_convolution(Call *call) {
   }
   Array weight = weight_like(&c, a->dtype), as_stored = weight;
   array_order(&as_stored, (int[]){0, 4, 1, 2, 3});
-  bool may_stay = made == TO_STOPS && !is_depthwise(&c) && device_info(call->device)->takes_taps_last;
+  bool may_stay =
+      made == TO_STOPS && !is_depthwise(&c) && device_info(call->device)->takes_taps_last;
   TRY(want_layout(call, 1, may_stay && has_layout(b, &as_stored) ? &as_stored : &weight));
   return cross(call, &c.w, made == TO_STOPS ? outputs : c.groups * c.inputs);
 }

@@ -145,7 +145,8 @@ typedef struct Convolution {
 // With one channel in and out for each group, a weight lies in memory as [T, O].
 ANYWHERE bool is_depthwise(const Convolution *c) { return c->inputs == 1 && c->outputs == 1; }
 
-// Otherwise it lies as [O, T, C / G], or where the device `takes_taps_last`, it may as [O, C / G, T].
+// Otherwise it lies as [O, T, C / G], or where the device `takes_taps_last`, it may as [O, C / G,
+// T].
 static inline bool has_taps_last(const Convolution *c) {
   return c->inputs > 1 && c->weight->stride[4] > 1;
 }

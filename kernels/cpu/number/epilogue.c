@@ -35,7 +35,8 @@ INLINE void finish(int parts, Epilogue e, real *c, int64_t m, int64_t n) {
 }
 
 #define CASE(parts) \
-  case parts: return finish(parts, *e, c, m, n);
+  case parts:       \
+    return finish(parts, *e, c, m, n);
 #define CASES(first) CASE(first) CASE((first) + 1) CASE((first) + 2) CASE((first) + 3)
 
 void epilogue_apply(const Epilogue *e, real *c, int64_t m, int64_t n) {

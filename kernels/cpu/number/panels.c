@@ -1,6 +1,6 @@
 // neap's own GEMM. A block of b is packed into panels that stay in the second-level cache, and a
-// passes over them. With few rows the time would go to fetching b, so each panel is used as soon as it
-// is packed, while the next is fetched.
+// passes over them. With few rows the time would go to fetching b, so each panel is used as soon as
+// it is packed, while the next is fetched.
 #include "cpu/panels.h"
 
 #include "cpu/transpose.h"
@@ -174,7 +174,8 @@ void gemm_filters(Multiplier with, int64_t m, int64_t n, int64_t k, int64_t taps
 void gemm_panels(Multiplier with, int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b,
                  bool add, real *c, int64_t c_row) {
   real *band = with.scratch, *panels = band + band_size(k);
-  Block whole = {n, k, scale, panels, NULL, c_row, add ? c : with.bias, add ? c_row : 0, with.epilogue};
+  Block whole = {
+      n, k, scale, panels, NULL, c_row, add ? c : with.bias, add ? c_row : 0, with.epilogue};
   Block block = whole;
   whole.c = c;
   bool is_short = a.column == 1 && m <= TALLEST_SHORT && m * k <= MOST_SHORT;

@@ -53,14 +53,14 @@ typedef void (*Multiply)(Block *block, const Operand *a, const real *b, const Co
 #define SHAPES_OF(X, rows) X(rows, 1) X(rows, 2) X(rows, 3) X(rows, 4)
 #define SHAPES(X) \
   SHAPES_OF(X, 1) SHAPES_OF(X, 2) SHAPES_OF(X, 3) SHAPES_OF(X, 4) SHAPES_OF(X, 5) SHAPES_OF(X, 6)
-#define DEFINE(rows, vectors)                                                           \
-  static void multiply_##rows##_##vectors(Block *block, const Operand *a, const real *b, \
-                                          const Corner *to) {                           \
-    if ((vectors) == PANEL_VECTORS && block->ahead.step) {                              \
+#define DEFINE(rows, vectors)                                                                  \
+  static void multiply_##rows##_##vectors(Block *block, const Operand *a, const real *b,       \
+                                          const Corner *to) {                                  \
+    if ((vectors) == PANEL_VECTORS && block->ahead.step) {                                     \
       multiply_shaped(rows, PANEL_VECTORS, true, block, (Operand){a->data, a->row, 1}, b, to); \
-    } else if ((vectors) <= PANEL_VECTORS) {                                            \
-      multiply_shaped(rows, vectors, false, block, *a, b, to);                          \
-    }                                                                                   \
+    } else if ((vectors) <= PANEL_VECTORS) {                                                   \
+      multiply_shaped(rows, vectors, false, block, *a, b, to);                                 \
+    }                                                                                          \
   }
 #define MENTION(rows, vectors) [(rows)-1][(vectors)-1] = multiply_##rows##_##vectors,
 SHAPES(DEFINE)
@@ -90,7 +90,8 @@ INLINE void multiply_across(Block *block, Operand a, int64_t top, int64_t rows) 
       multiply_edge(block, a, b, rows, n, to);
     }
   }
-  if (block->epilogue) epilogue_apply(block->epilogue, block->c + top * block->c_row, rows, block->n);
+  if (block->epilogue)
+    epilogue_apply(block->epilogue, block->c + top * block->c_row, rows, block->n);
 }
 
 void multiply_strip(Block *block, Operand a, int64_t top, int64_t rows) {

@@ -5,7 +5,7 @@
 #include "cpu/winograd.h"
 
 enum { BLOCK_REALS = 1 << 17, FEWEST_ROWS = 96, MOST_ROWS = 1536, FLOPS_AN_ELEMENT = 16 };
-enum { FORWARD_REALS = 1 << 19, FORWARD_ROWS = 240 };             // see `plan_stops`
+enum { FORWARD_REALS = 1 << 19, FORWARD_ROWS = 240 };         // see `plan_stops`
 enum { SHARES = 32, NARROWEST = 128, BAND_REALS = 1 << 21 };  // see `plan`
 
 typedef struct Job {
@@ -80,7 +80,8 @@ static Job plan(const Launch *launch) {
   if (is_reordered(c)) job.copies += round_up(weights, 16);
   if (launch->variant == TO_WEIGHT) job.copies += round_up((job.bands - 1) * weights, 16);
   int64_t side = larger(larger(depth, c->outputs), job.rows);
-  int64_t packed = launch->variant == TO_STOPS ? filters_scratch(depth, c->w.taps) : gemm_scratch(side, side);
+  int64_t packed =
+      launch->variant == TO_STOPS ? filters_scratch(depth, c->w.taps) : gemm_scratch(side, side);
   job.scratch = is_depthwise(c) ? 0 : round_up(job.rows * depth, 16) + packed;
   return job;
 }
@@ -291,7 +292,8 @@ static size_t workspace(const Launch *launch) {
 static real *reorder(const Convolution *c, const real *weight, real *to) {
   int64_t taps = c->w.taps, n = c->inputs;
   for (int64_t i = 0; i < c->groups * c->outputs * taps; i++) {
-    tile_read(to + i * n, (const char *)(weight + i / taps * taps * n + i % taps), COMPUTE, taps, n);
+    tile_read(to + i * n, (const char *)(weight + i / taps * taps * n + i % taps), COMPUTE, taps,
+              n);
   }
   return to;
 }
@@ -313,7 +315,8 @@ static Error convolution(const Launch *launch) {
   job.places = as_reals(launch, job.c.places, &job.sums);
   job.weight = as_reals(launch, job.c.weight, &job.sums);
   if (is_reordered(&job.c)) job.weight = reorder(&job.c, job.weight, job.sums);
-  if (!(takes_winograd(&job) && winograd(&job.c, job.places, job.weight, job.stops, &job.epilogue, job.sums))) {
+  if (!(takes_winograd(&job) &&
+        winograd(&job.c, job.places, job.weight, job.stops, &job.epilogue, job.sums))) {
     parallel_for(job.items, job.cost, run_range, &job);
   }
   int made = launch->variant;

@@ -1,5 +1,5 @@
-// A patch is 4 × 4 places, and gives 2 × 2 stops. Patches and filters are each turned into 16 terms,
-// there is a GEMM over the channels for each term, and its sums are turned back.
+// A patch is 4 × 4 places, and gives 2 × 2 stops. Patches and filters are each turned into 16
+// terms, there is a GEMM over the channels for each term, and its sums are turned back.
 #include "cpu/winograd.h"
 
 #include "cpu/panels.h"
@@ -19,7 +19,7 @@ typedef struct Job {
   int64_t seen, filters, sums;    // the reals in a plane of each
   int64_t each;                   // a part's scratch
   const Epilogue *epilogue;
-  bool *is_spoilt;                // for each part
+  bool *is_spoilt;  // for each part
 } Job;
 
 static bool is_plain(const Axis *a, int size) {
@@ -204,7 +204,8 @@ static void run_items(const void *context, int64_t begin, int64_t end, int part)
     for (int64_t left = start; left < past; left += PANEL) {
       int64_t n = smaller(PANEL, outputs - left);
       multiply_terms(job, m, left, n, seen, filters, sums);
-      for (int64_t i = 0; i < m; i++) flaws += turn_back(job, corners[i], left, n, sums + i * PANEL);
+      for (int64_t i = 0; i < m; i++)
+        flaws += turn_back(job, corners[i], left, n, sums + i * PANEL);
     }
     for (int64_t i = 0; i < m; i++) finish_patch(job, corners[i], start, past - start);
   }

@@ -32,7 +32,9 @@ end
 local function place_of(use, width, filled)
   local s, x = use.step, use.view
   local out = s.outputs[1]
-  if s.kernel ~= "elementwise" or s.compute ~= "float32" or out.dtype ~= "float32" then return nil end
+  if s.kernel ~= "elementwise" or s.compute ~= "float32" or out.dtype ~= "float32" then
+    return nil
+  end
   if not (view.covers(x) and view.covers(out) and view.are_alike(x, out)) then return nil end
   if s.op == "relu" then return RELU end
   local other = s.inputs[x == s.inputs[1] and 2 or s.op ~= "sub" and 1]
@@ -100,7 +102,10 @@ return function(steps, target_of)
   local uses, gone = step.uses_on_demand(steps), {}
   for first, s in ipairs(steps) do
     local has_room = (s.kernel == "matmul" or s.op == "convolve") and not s.epilogue_end
-    local target = has_room and not s.accumulates and s.inputs[1].dtype == "float32" and target_of(s)
+    local target = has_room
+      and not s.accumulates
+      and s.inputs[1].dtype == "float32"
+      and target_of(s)
     local at = target and not target.capability and view.covers(s.outputs[1]) and first
     while at do
       at = absorb(steps, at, uses, gone)
