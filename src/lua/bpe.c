@@ -1,4 +1,4 @@
-// A byte-pair encoder as a userdata. Ids count from 1 on Lua's side of these functions.
+// A tokenizer's encoder as a userdata. Ids count from 1 on Lua's side of these functions.
 #include "tokenizer/bpe.h"
 
 #include <inttypes.h>
@@ -14,7 +14,9 @@
 // The lists hold results until Lua has them, so that an error leaks nothing.
 typedef struct Box {
   Bpe bpe;
+  Encoder encoder;  // for the short texts of `locate`, which share their words
   Ids ids;
+  Ranges offsets;
   Bytes bytes, text;
   Merges learned;
 } Box;
@@ -36,7 +38,9 @@ static int32_t check_id(lua_State *L, int index) {
 static int free_box(lua_State *L) {
   Box *box = check_box(L);
   bpe_free(&box->bpe);
+  encoder_free(&box->encoder);
   free(box->ids.at);
+  free(box->offsets.at);
   free(box->bytes.at);
   free(box->text.at);
   free(box->learned.at);
@@ -74,28 +78,69 @@ static int add_added(lua_State *L) {
   return 0;
 }
 
-// add_edit(bpe, from, to)
+static Span optional_span(lua_State *L, int index) {
+  return lua_isnoneornil(L, index) ? LITERAL("") : check_span(L, index);
+}
+
+// add_edit(bpe, kind, from?, to?)
 static int add_edit(lua_State *L) {
-  Splitter *splitter = &check_box(L)->bpe.splitter;
-  check(L, enter(L), NAME, splitter_add_edit(splitter, check_span(L, 2), check_span(L, 3)));
+  static const char *const kinds[] = {
+      "NFC", "NFD", "NFKC", "NFKD", "prepend", "replace", "replace_matches", "charsmap",
+      "strip_left", "strip_right", "lowercase", "drop_marks", "drop_nonspacing_marks",
+      "clean_as_bert", "clean_as_nmt", "space_ideographs", NULL};
+  Normalizer *normalizer = &check_box(L)->bpe.splitter.normalizer;
+  EditKind kind = luaL_checkoption(L, 2, NULL, kinds);
+  Span from = optional_span(L, 3), to = optional_span(L, 4);
+  check(L, enter(L), NAME, normalizer_add(normalizer, kind, from, to));
   return 0;
 }
 
-// add_stage(bpe, kind, pattern?)
+// normalise(bpe, text), where the text is UTF-8
+static int normalise_text(lua_State *L) {
+  Splitter *splitter = &check_box(L)->bpe.splitter;
+  Text text = {check_span(L, 2)};
+  luaL_argcheck(L, utf8_valid_length(text.span) == text.span.length, 2, "not UTF-8");
+  check(L, enter(L), NAME, normalizer_run(&splitter->normalizer, true, &text, &splitter->scratch));
+  lua_pushlstring(L, text.span.data, text.span.length);
+  return 1;
+}
+
+// add_stage(bpe, kind, behavior?, pattern?, is_inverted)
 static int add_stage(lua_State *L) {
-  static const char *const kinds[] = {"split", "keep", "space", "never", "first", "always", NULL};
+  static const char *const kinds[] = {"pattern", "white_space", "punctuation", "mark", "space",
+                                      "never", "first", "always", NULL};
+  static const char *const behaviours[] = {"Isolated", "Removed", "MergedWithPrevious",
+                                           "MergedWithNext", "Contiguous", NULL};
   Splitter *splitter = &check_box(L)->bpe.splitter;
-  StageKind kind = luaL_checkoption(L, 2, NULL, kinds);
-  Span pattern = kind <= MATCHES ? check_span(L, 3) : (Span){0};
-  check(L, enter(L), NAME, splitter_add_stage(splitter, kind, pattern));
+  Stage stage = {luaL_checkoption(L, 2, NULL, kinds), luaL_checkoption(L, 3, "Isolated", behaviours),
+                 lua_toboolean(L, 5)};
+  check(L, enter(L), NAME, splitter_add_stage(splitter, stage, optional_span(L, 4)));
   return 0;
 }
 
-// add_piece(bpe, id, spelling, text, is_byte)
+// add_piece(bpe, id, spelling, score, text, is_byte)
 static int add_piece(lua_State *L) {
   Bpe *bpe = &check_box(L)->bpe;
-  Span spelling = check_span(L, 3), text = check_span(L, 4);
-  check(L, enter(L), NAME, bpe_add_piece(bpe, check_id(L, 2), spelling, text, lua_toboolean(L, 5)));
+  Span spelling = check_span(L, 3), text = check_span(L, 5);
+  double score = luaL_checknumber(L, 4);
+  check(L, enter(L), NAME,
+        bpe_add_piece(bpe, check_id(L, 2), spelling, text, lua_toboolean(L, 6), score));
+  return 0;
+}
+
+// limit_words(bpe, prefix, longest), for WordPiece, once the pieces are added.
+static int limit_words(lua_State *L) {
+  Lexicon *lexicon = &check_box(L)->bpe.lexicon;
+  Span prefix = check_span(L, 2);
+  bool is_text = utf8_valid_length(prefix) == prefix.length;
+  lexicon->inner_root = is_text ? lexicon_find(lexicon, prefix) : ABSENT;
+  lexicon->longest_word = (size_t)luaL_checknumber(L, 3);
+  return 0;
+}
+
+// trim_offsets(bpe, keeps_prefix)
+static int trim_offsets(lua_State *L) {
+  check_box(L)->bpe.trimming = lua_toboolean(L, 2) ? TRIMS_BUT_PREFIX : TRIMS_SPACES;
   return 0;
 }
 
@@ -162,6 +207,41 @@ static int encode(lua_State *L) {
   free(ids.at);
   check(L, state, "encode", error);
   return 1;
+}
+
+// locate(bpe, text, splits_special, wants_offsets) gives a list of ids, and perhaps one of the first
+// and last byte of each; or else nil and a cause.
+static int locate(lua_State *L) {
+  Box *box = check_box(L);
+  Span text = check_span(L, 2);
+  bool wants_offsets = lua_toboolean(L, 4);
+  box->ids.count = box->offsets.count = 0;
+  box->encoder.bpe = &box->bpe;
+  box->encoder.offsets = wants_offsets ? &box->offsets : NULL;
+  Error error = encoder_run(&box->encoder, text, lua_toboolean(L, 3), AT_START, &box->ids);
+  if (!error && box->ids.count > 1 << 24) error = "the text has over 2^24 tokens";
+  if (error) {
+    lua_pushnil(L);
+    lua_pushstring(L, error);
+    return 2;
+  }
+  Ids ids = box->ids;  // taken out, as a finalizer may run while the lists are made
+  Ranges offsets = box->offsets;
+  box->ids = (Ids){0};
+  box->offsets = (Ranges){0};
+  lua_createtable(L, (int)ids.count, 0);
+  for (int i = 0; i < (int)ids.count; i++) {
+    lua_pushinteger(L, ids.at[i] + 1);
+    lua_rawseti(L, -2, i + 1);
+  }
+  if (wants_offsets) lua_createtable(L, 2 * (int)offsets.count, 0);
+  for (int i = 0; i < 2 * (int)offsets.count; i++) {
+    lua_pushinteger(L, i % 2 ? offsets.at[i / 2].end : offsets.at[i / 2].begin + 1);
+    lua_rawseti(L, -2, i + 1);
+  }
+  free(ids.at);
+  free(offsets.at);
+  return 1 + wants_offsets;
 }
 
 // As in the tokenizers library, a run of byte tokens with any flaw is U+FFFD throughout.
@@ -327,20 +407,24 @@ static const luaL_Reg methods[] = {
     {"add_edit", add_edit},
     {"add_piece", add_piece},
     {"use_characters", use_characters},
+    {"limit_words", limit_words},
+    {"trim_offsets", trim_offsets},
+    {"normalise", normalise_text},
+    {"locate", locate},
     {NULL, NULL},
 };
 
-// new_bpe(normal_form?, takes_whole_words)
+// new_bpe(model, takes_whole_words)
 static int new_bpe(lua_State *L) {
-  static const char *const forms[] = {"", "NFC", "NFD", "NFKC", "NFKD", NULL};
-  NormalForm form = luaL_checkoption(L, 1, "", forms);
+  static const char *const models[] = {"BPE", "WordPiece", "Unigram", NULL};
+  Model model = luaL_checkoption(L, 1, NULL, models);
   bool takes_whole_words = lua_toboolean(L, 2);
   lua_settop(L, 0);
   lua_pushvalue(L, lua_upvalueindex(1));
   Box *box = lua_newuserdata(L, sizeof *box);
   *box = (Box){0};
   bpe_init(&box->bpe);
-  box->bpe.splitter.form = form;
+  box->bpe.model = model;
   box->bpe.takes_whole_words = takes_whole_words;
   set_class(L, BPE, methods);
   return 1;

@@ -1,6 +1,7 @@
-// Byte-pair encoding. Ids count from 0 here, as in the files.
+// A vocabulary, and byte-pair encoding or another model over it. Ids count from 0 here, as in the files.
 #pragma once
 
+#include "tokenizer/lexicon.h"
 #include "tokenizer/splitter.h"
 
 enum { MAX_VOCABULARY = 1 << 22 };
@@ -25,8 +26,16 @@ typedef struct TokenText {
   bool is_byte;  // it stands for a byte of a character that has no token
 } TokenText;
 
+typedef enum Model { MERGES, WORD_PIECE, UNIGRAM } Model;
+
+// Whether a token's offsets leave out its spaces. The last keeps one that starts the text.
+typedef enum Trimming { KEEPS_SPACES, TRIMS_SPACES, TRIMS_BUT_PREFIX } Trimming;
+
 typedef struct Bpe {
   Splitter splitter;
+  Model model;
+  Trimming trimming;
+  Lexicon lexicon;   // of the models that have no merges
   Dictionary ids;    // bytes -> id
   Dictionary ranks;  // pair of ids -> place in `merges`
   Merges merges;
@@ -50,7 +59,8 @@ Error bpe_define(Bpe *bpe, int32_t id, Span text, bool is_special);
 Error bpe_add_token(Bpe *bpe, int32_t id, Span bytes);
 
 // The same where words start as characters. The token decodes to `text`, which may be one byte.
-Error bpe_add_piece(Bpe *bpe, int32_t id, Span spelling, Span text, bool is_byte);
+// Only Unigram has scores.
+Error bpe_add_piece(Bpe *bpe, int32_t id, Span spelling, Span text, bool is_byte, double score);
 
 // Earlier merges are applied first.
 Error bpe_add_merge(Bpe *bpe, Merge merge);
@@ -59,7 +69,11 @@ Error bpe_add_merge(Bpe *bpe, Merge merge);
 typedef struct Encoder {
   const Bpe *bpe;
   Ids *ids;  // being appended to
+  Ranges *offsets;  // if set, it gets the source of each id of the next run
   Symbols symbols;
+  Ranges extents;  // of the symbols in their word, if there are `offsets`
+  Parts parts;
+  Paths paths;
   Queue queue;      // ranks and places of merges, some of which no longer apply
   Dictionary seen;  // word -> place in `runs`, so that a word is merged once
   Ids runs;         // each is a count, and that many ids

@@ -19,17 +19,17 @@ typedef struct Trainer {
   Queue queue;    // a pair's count only falls after it enters, so the queue may overstate it
 } Trainer;
 
-static Error count_word(void *context, Span word) {
+static Error count_word(void *context, Text word) {
   Trainer *trainer = context;
   if (trainer->words.keys.count > trainer->most) return NULL;
   int32_t *count = NULL;
-  TRY(dictionary_place(&trainer->words, word, &count));
+  TRY(dictionary_place(&trainer->words, word.span, &count));
   *count = *count == ABSENT ? 1 : *count + 1;
   return NULL;
 }
 
-static Error skip_added(void *context, int32_t id) {
-  (void)context, (void)id;
+static Error skip_added(void *context, int32_t id, Text text) {
+  (void)context, (void)id, (void)text;
   return NULL;
 }
 

@@ -9,14 +9,15 @@ enum {
   LEAP = 1 << 15,
 };
 
-static Error digest_word(void *context, Span word) {
+static Error digest_word(void *context, Text word) {
   uint64_t *digest = context;
-  *digest = (*digest + digest_of(word.data, word.length)) * 0x9e3779b97f4a7c15u;
+  *digest = (*digest + digest_of(word.span.data, word.span.length)) * 0x9e3779b97f4a7c15u;
   return NULL;
 }
 
-static Error digest_added(void *context, int32_t id) {
-  return digest_word(context, (Span){(const char *)&id, sizeof id});
+static Error digest_added(void *context, int32_t id, Text text) {
+  (void)text;
+  return digest_word(context, (Text){{(const char *)&id, sizeof id}});
 }
 
 static bool is_inside_character(Span text, size_t at) { return (text.data[at] & 0xc0) == 0x80; }

@@ -27,6 +27,10 @@ static inline Span span_part(Span text, size_t begin, size_t end) {
   return (Span){text.data + begin, end - begin};
 }
 
+static inline bool starts_with(Span text, Span start) {
+  return text.length >= start.length && memcmp(text.data, start.data, start.length) == 0;
+}
+
 // Returns `at` as it is if there is no memory for more.
 static inline void *list_grown(void *at, size_t *capacity, size_t needed, size_t size) {
   if (needed < *capacity) return at;

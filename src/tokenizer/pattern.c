@@ -67,7 +67,7 @@ Error pattern_find(const Pattern *pattern, Region **region, Span text, size_t fr
   int code = onig.search(pattern->code, text.data, end, text.data + from, end, *region, NO_OPTIONS);
   if (code < MISMATCH) return explain(code, &(Culprit){onig.utf8});
   if (code == MISMATCH) return NULL;
-  *match = (Match){(size_t)(*region)->begins[0], (size_t)(*region)->ends[0]};
+  *match = (Match){(size_t)(*region)->begins[0], (size_t)(*region)->ends[0], true};
   return match->begin < from ? "the split pattern fails: \\K moves a match backwards" : NULL;
 }
 

@@ -13,6 +13,7 @@ typedef struct Region Region;
 
 typedef struct Match {
   size_t begin, end;  // with no match, both are the text's length
+  bool is_found;
 } Match;
 
 // `pattern_free` is due even if this fails.

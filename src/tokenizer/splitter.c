@@ -12,57 +12,8 @@ static Error add_length(Ids *lengths, int32_t length) {
 
 // What \w means in Rust's regex, by which the tokenizers library finds the ends of a word.
 #define WORD_CHARACTER "[\\p{Alphabetic}\\p{M}\\p{Nd}\\p{Pc}\\p{Join_Control}]"
-#define LITERAL(text) ((Span){text, sizeof(text) - 1})
 
-#define MARK LITERAL("\xe2\x96\x81")
-
-static bool starts_with(Span text, Span start) {
-  return text.length >= start.length && memcmp(text.data, start.data, start.length) == 0;
-}
-
-// Appends `text` with `to` for each `from`.
-static Error replace(Span text, Span from, Span to, Bytes *out) {
-  size_t done = 0;
-  for (size_t at = 0; at < text.length;) {
-    if (text.data[at] != from.data[0] || !starts_with(span_part(text, at, text.length), from)) {
-      at++;
-      continue;
-    }
-    TRY(bytes_append(out, span_part(text, done, at)));
-    TRY(bytes_append(out, to));
-    done = at += from.length;
-  }
-  return bytes_append(out, span_part(text, done, text.length));
-}
-
-// Points `*text` at its normal form with the edits made, which may lie in one of the buffers.
-static Error edit_text(const Splitter *splitter, bool takes_prefix, Span *text, Bytes buffers[2]) {
-  TRY(normalise(splitter->form, text, &buffers[1]));
-  for (size_t i = 0; i < splitter->edits.count && text->length > 0; i++) {
-    const Edit *edit = &splitter->edits.at[i];
-    Span from = {edit->from.at, edit->from.count}, to = {edit->to.at, edit->to.count};
-    Bytes *out = &buffers[i % 2];
-    out->count = 0;
-    if (from.length == 0 && takes_prefix) TRY(bytes_append(out, to));
-    TRY(from.length ? replace(*text, from, to, out) : bytes_append(out, *text));
-    *text = (Span){out->at, out->count};
-  }
-  return NULL;
-}
-
-Error splitter_add_edit(Splitter *splitter, Span from, Span to) {
-  if (splitter->edits.count == MAX_STAGES) return fail("over %d normalizers", MAX_STAGES);
-  if (from.length > MAX_EDIT_LENGTH || to.length > MAX_EDIT_LENGTH ||
-      utf8_valid_length(from) < from.length || utf8_valid_length(to) < to.length) {
-    return fail("a normalizer's text must be up to %d bytes of UTF-8", MAX_EDIT_LENGTH);
-  }
-  size_t growth = from.length && to.length > from.length ? to.length / from.length + 1 : 1;
-  if ((splitter->growth += growth - 1) > MAX_GROWTH) return "its normalizers grow a text too much";
-  PUSH(&splitter->edits, (Edit){0});
-  Edit *edit = &splitter->edits.at[splitter->edits.count - 1];
-  TRY(bytes_append(&edit->from, from));
-  return bytes_append(&edit->to, to);
-}
+#define SPACE_MARK LITERAL("\xe2\x96\x81")
 
 Error splitter_add_token(Splitter *splitter, Span text, Added token) {
   if (text.length == 0 || text.length > MAX_ADDED_LENGTH || utf8_valid_length(text) < text.length) {
@@ -72,7 +23,11 @@ Error splitter_add_token(Splitter *splitter, Span text, Added token) {
     TRY(pattern_compile(&splitter->after_word, LITERAL("(?<=" WORD_CHARACTER ")")));
     TRY(pattern_compile(&splitter->before_word, LITERAL(WORD_CHARACTER)));
   }
-  if (token.is_normalised) TRY(edit_text(splitter, true, &text, splitter->normal));
+  if (token.is_normalised) {
+    Text normal = {text};
+    TRY(normalizer_run(&splitter->normalizer, true, &normal, &splitter->scratch));
+    text = normal.span;
+  }
   if (text.length == 0) return "the normalizer leaves nothing of an added token";
   Matcher *matcher = token.is_normalised ? &splitter->normalised : &splitter->raw;
   PUSH(&splitter->added, token);
@@ -81,11 +36,11 @@ Error splitter_add_token(Splitter *splitter, Span text, Added token) {
   return add_length(&matcher->lengths[(uint8_t)text.data[0]], (int32_t)text.length);
 }
 
-Error splitter_add_stage(Splitter *splitter, StageKind kind, Span pattern) {
+Error splitter_add_stage(Splitter *splitter, Stage stage, Span pattern) {
   if (splitter->stage_count == MAX_STAGES) return fail("over %d pre-tokenizers", MAX_STAGES);
-  Stage *stage = &splitter->stages[splitter->stage_count++];
-  *stage = (Stage){kind};
-  return kind <= MATCHES ? pattern_compile(&stage->pattern, pattern) : NULL;
+  Stage *added = &splitter->stages[splitter->stage_count++];
+  *added = stage;
+  return stage.kind == AT_PATTERN ? pattern_compile(&added->pattern, pattern) : NULL;
 }
 
 Error splitter_add_joints(Splitter *splitter, Span token) {
@@ -103,58 +58,110 @@ Error splitter_add_joints(Splitter *splitter, Span token) {
 typedef struct Pass {
   const Splitter *splitter;
   const Sink *sink;
-  Region *region;
   Start start;  // of what is left of the text
-  Bytes normal[2], spaced[MAX_STAGES];
+  Scratch scratch;
+  Draft spaced[MAX_STAGES];
 } Pass;
 
-static Error give_word(Pass *pass, Span word) {
+static Error give_word(Pass *pass, Text text) {
   const Dictionary *joints = &pass->splitter->joints;
+  Span word = text.span;
   size_t done = 0, at = joints->entries.count ? character_length(word, 0) : word.length;
   pass->start = AFTER_TOKEN;
   for (size_t before = 0, end = 0; at < word.length; before = at, at = end) {
     end = at + character_length(word, at);
     if (dictionary_get(joints, span_part(word, before, end)) != ABSENT) continue;
     if (dictionary_get(joints, span_part(word, at, end)) == ABSENT) continue;
-    TRY(pass->sink->word(pass->sink->context, span_part(word, done, at)));
+    TRY(pass->sink->word(pass->sink->context, text_part(text, done, at)));
     done = at;
   }
-  return pass->sink->word(pass->sink->context, span_part(word, done, word.length));
+  return pass->sink->word(pass->sink->context, text_part(text, done, word.length));
 }
 
-static Error respell(StageKind kind, Start start, Span text, Bytes *out) {
+static Error respell(StageKind kind, Start start, Rewriter *writer) {
+  Span text = writer->from.span;
   bool has_space = text.data[0] == ' ';
-  out->count = 0;
-  if (kind == LEADING_SPACE) {
-    if (!has_space) PUSH(out, ' ');
-    return bytes_append(out, text);
-  }
+  if (kind == LEADING_SPACE) return has_space ? NULL : rewrite_put(writer, LITERAL(" "), 0);
   bool leads = kind == MARKS_AND_EACH ? start != AFTER_TEXT : kind != MARKS && start == AT_START;
-  if (leads && !has_space && !starts_with(text, MARK)) TRY(bytes_append(out, MARK));
-  return replace(text, LITERAL(" "), MARK, out);
+  if (leads && !has_space && !starts_with(text, SPACE_MARK)) {
+    TRY(rewrite_put(writer, SPACE_MARK, 0));
+  }
+  return replace_all(writer, LITERAL(" "), SPACE_MARK);
 }
 
-static Error split_words(Pass *pass, int level, Span text) {
-  if (text.length == 0) return NULL;
+static Error find_match(Pass *pass, const Stage *stage, Span text, size_t from, Match *match) {
+  StageKind kind = stage->kind;
+  if (kind == AT_PATTERN) {
+    return pattern_find(&stage->pattern, &pass->scratch.region, text, from, match);
+  }
+  for (size_t at = from, end = from; at < text.length; at = end) {
+    int32_t code = next_code(text, &end);
+    if (kind == AT_SPACE  ? is_space(code)
+        : kind == AT_MARK ? code == 0x2581
+                          : class_of(code) == PUNCTUATION) {
+      *match = (Match){at, end, true};
+      return NULL;
+    }
+  }
+  *match = (Match){text.length, text.length};
+  return NULL;
+}
+
+static Error split_words(Pass *pass, int level, Text text);
+
+// The piece that a stage is gathering from matches and gaps.
+typedef struct Gathering {
+  int level;
+  Text text;
+  size_t begin, end;
+  bool ends_in_match;
+} Gathering;
+
+// Takes the match or gap that follows the piece, up to `end`.
+static inline Error gather(Pass *pass, Gathering *piece, size_t end, bool is_match) {
+  const Stage *stage = &pass->splitter->stages[piece->level];
+  Behaviour behaviour = stage->behaviour;
+  is_match ^= stage->is_inverted;
+  bool joins = is_match == piece->ends_in_match
+                   ? behaviour == CONTIGUOUS
+                   : behaviour == (is_match ? JOINS_PREVIOUS : JOINS_NEXT);
+  if (!joins && piece->begin < piece->end) {
+    TRY(split_words(pass, piece->level + 1, text_part(piece->text, piece->begin, piece->end)));
+    piece->begin = piece->end;
+  }
+  if (is_match && behaviour == REMOVED && piece->begin < end) {
+    piece->begin = end;
+    pass->start = AFTER_TOKEN;
+  }
+  piece->end = end;
+  piece->ends_in_match = is_match;
+  return NULL;
+}
+
+static Error split_words(Pass *pass, int level, Text text) {
+  size_t length = text.span.length;
+  if (length == 0) return NULL;
   if (level == pass->splitter->stage_count) return give_word(pass, text);
   const Stage *stage = &pass->splitter->stages[level];
-  if (stage->kind > MATCHES) {
-    Bytes *spaced = &pass->spaced[level];
-    TRY(respell(stage->kind, pass->start, text, spaced));
-    return split_words(pass, level + 1, (Span){spaced->at, spaced->count});
+  if (stage->kind >= LEADING_SPACE) {
+    Rewriter writer = rewriter_of(text, &pass->spaced[level]);
+    TRY(respell(stage->kind, pass->start, &writer));
+    TRY(rewrite_finish(&writer, &text));
+    return split_words(pass, level + 1, text);
   }
-  for (size_t done = 0, from = 0; done < text.length;) {
+  if (stage->kind == AT_PUNCTUATION) TRY(open_tables_for(text.span));
+  Gathering piece = {level, text};
+  for (size_t from = 0; piece.end < length;) {
     Match match;
-    TRY(pattern_find(&stage->pattern, &pass->region, text, from, &match));
-    Span gap = span_part(text, done, match.begin);
-    if (stage->kind == MATCHES_AND_GAPS) TRY(split_words(pass, level + 1, gap));
-    if (gap.length > 0) pass->start = AFTER_TOKEN;
-    TRY(split_words(pass, level + 1, span_part(text, match.begin, match.end)));
-    done = from = match.end;
+    TRY(find_match(pass, stage, text.span, from, &match));
+    bool is_idle = match.end == piece.end && from > 0;  // empty, where another match has ended
+    if (match.begin > piece.end) TRY(gather(pass, &piece, match.begin, false));
+    if (match.is_found && !is_idle) TRY(gather(pass, &piece, match.end, true));
+    from = match.end;
     // An empty match cuts the text too, and the next search starts a character later.
-    if (match.begin == match.end && from < text.length) from += character_length(text, from);
+    if (match.begin == match.end && from < length) from += character_length(text.span, from);
   }
-  return NULL;
+  return split_words(pass, level + 1, text_part(text, piece.begin, piece.end));
 }
 
 // The place of the longest added token that starts at `at`, or ABSENT.
@@ -171,13 +178,15 @@ static int32_t match_at(const Matcher *matcher, Span text, size_t at, size_t *en
   return ABSENT;
 }
 
-static Error split_added(Pass *pass, const Matcher *matcher, Span text);
+static Error split_added(Pass *pass, const Matcher *matcher, Text text);
 
 // Takes text in which `matcher` found nothing to the next step.
-static Error split_rest(Pass *pass, const Matcher *matcher, Span text) {
+static Error split_rest(Pass *pass, const Matcher *matcher, Text text) {
   const Splitter *splitter = pass->splitter;
   if (matcher == &splitter->normalised) return split_words(pass, 0, text);
-  TRY(edit_text(splitter, pass->start != AFTER_TEXT, &text, pass->normal));
+  TRY(normalizer_run(&splitter->normalizer, pass->start != AFTER_TEXT, &text, &pass->scratch));
+  if (text.span.length > UINT32_MAX) return "the normalised text is over 4 GiB; give it in parts";
+  if (pass->scratch.has_lost_start && pass->start == AT_START) pass->start = AFTER_TOKEN;
   return split_added(pass, &splitter->normalised, text);
 }
 
@@ -189,7 +198,8 @@ static Error touches_word(const Splitter *splitter, Span text, size_t begin, siz
 
 // As in the tokenizers library, the search goes on from a token's own end, so it also finds a token
 // within the white space that another has swallowed.
-static Error split_added(Pass *pass, const Matcher *matcher, Span text) {
+static Error split_added(Pass *pass, const Matcher *matcher, Text whole) {
+  Span text = whole.span;
   size_t done = 0, space_end = 0;
   for (size_t at = 0, end = 0; at < text.length; at = end) {
     end = at + 1;
@@ -205,14 +215,24 @@ static Error split_added(Pass *pass, const Matcher *matcher, Span text) {
     }
     size_t stop = token->strips_right ? space_end : end;
     if (token->strips_left && stop <= done) continue;
-    Span before = span_part(text, done, done < at ? at : done);
-    if (token->strips_left) before.length -= trailing_space(before);
-    TRY(split_rest(pass, matcher, before));
-    TRY(pass->sink->added(pass->sink->context, token->id));
+    size_t begin = done < at ? at : done;
+    if (token->strips_left) begin -= trailing_space(span_part(text, done, begin));
+    TRY(split_rest(pass, matcher, text_part(whole, done, begin)));
+    if (!token->strips_left) begin = at;
+    TRY(pass->sink->added(pass->sink->context, token->id, text_part(whole, begin, stop)));
     pass->start = AFTER_TOKEN;
     done = stop;
   }
-  return split_rest(pass, matcher, span_part(text, done, text.length));
+  return split_rest(pass, matcher, text_part(whole, done, text.length));
+}
+
+static Error find_characters(Span text, Ranges *sources) {
+  TRY(RESERVE(sources, text.length));
+  for (size_t at = 0, end = 0; at < text.length;) {
+    next_code(text, &end);
+    for (Range range = {(uint32_t)at, (uint32_t)end}; at < end; at++) sources->at[at] = range;
+  }
+  return NULL;
 }
 
 Error splitter_run(const Splitter *splitter, Span text, const Sink *sink) {
@@ -220,10 +240,12 @@ Error splitter_run(const Splitter *splitter, Span text, const Sink *sink) {
   size_t valid = utf8_valid_length(text);
   if (valid < text.length) return fail("the text is not UTF-8 at byte %zu", valid + 1);
   Pass pass = {splitter, sink, .start = sink->start};
-  Error error = split_added(&pass, &splitter->raw, text);
-  region_free(pass.region);
-  for (int i = 0; i < 2; i++) free(pass.normal[i].at);
-  for (int i = 0; i < splitter->stage_count; i++) free(pass.spaced[i].at);
+  Ranges sources = {0};
+  Error error = sink->wants_sources ? find_characters(text, &sources) : NULL;
+  if (!error) error = split_added(&pass, &splitter->raw, (Text){text, sources.at});
+  free(sources.at);
+  scratch_free(&pass.scratch);
+  for (int i = 0; i < splitter->stage_count; i++) draft_free(&pass.spaced[i]);
   return error;
 }
 
@@ -239,12 +261,8 @@ void splitter_free(Splitter *splitter) {
   free_matcher(&splitter->raw);
   free_matcher(&splitter->normalised);
   free(splitter->added.at);
-  for (size_t i = 0; i < splitter->edits.count; i++) {
-    free(splitter->edits.at[i].from.at);
-    free(splitter->edits.at[i].to.at);
-  }
-  free(splitter->edits.at);
+  normalizer_free(&splitter->normalizer);
   dictionary_free(&splitter->joints);
-  for (int i = 0; i < 2; i++) free(splitter->normal[i].at);
+  scratch_free(&splitter->scratch);
   *splitter = (Splitter){0};
 }

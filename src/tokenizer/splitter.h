@@ -1,13 +1,11 @@
 // Cuts text into added tokens and words, in the order that Hugging Face's tokenizers do: added
-// tokens, the normal form and edits, added tokens that are matched after those, then each stage.
+// tokens, the normalizer, added tokens that are matched after those, then each stage.
 #pragma once
 
 #include "tokenizer/dictionary.h"
-#include "tokenizer/pattern.h"
-#include "tokenizer/unicode.h"
+#include "tokenizer/normalizer.h"
 
 enum { MAX_ADDED_LENGTH = 1024, MAX_STAGES = 16, MAX_TEXT = 1 << 30 };
-enum { MAX_EDIT_LENGTH = 64, MAX_GROWTH = 6 };  // enough for two edits that make U+2581 of a byte
 
 typedef struct Added {
   int32_t id;
@@ -21,14 +19,12 @@ typedef struct Matcher {
   Ids lengths[256];   // of the tokens that begin with each byte, longest first
 } Matcher;
 
-// Replaces each `from` in a text, or if that is empty, puts `to` before the text.
-typedef struct Edit {
-  Bytes from, to;
-} Edit;
-
 typedef enum StageKind {
-  MATCHES_AND_GAPS,
-  MATCHES,
+  // These cut a text at their matches: those of a pattern, or each such character.
+  AT_PATTERN,
+  AT_SPACE,
+  AT_PUNCTUATION,
+  AT_MARK,        // U+2581
   LEADING_SPACE,  // before a piece that has none
   // These write each space as U+2581. The last two put one before a piece that has none: before
   // the first of a text, or before each.
@@ -37,9 +33,14 @@ typedef enum StageKind {
   MARKS_AND_EACH,
 } StageKind;
 
+// What becomes of a match.
+typedef enum Behaviour { ISOLATED, REMOVED, JOINS_PREVIOUS, JOINS_NEXT, CONTIGUOUS } Behaviour;
+
 typedef struct Stage {
   StageKind kind;
-  Pattern pattern;  // of the first two kinds
+  Behaviour behaviour;
+  bool is_inverted;  // the gaps count as the matches
+  Pattern pattern;
 } Stage;
 
 // Where a text stands in a longer one, which says whether anything is put before it.
@@ -47,9 +48,7 @@ typedef enum Start { AT_START, AFTER_TOKEN, AFTER_TEXT } Start;
 
 // All zeros leaves text whole.
 typedef struct Splitter {
-  NormalForm form;
-  LIST(Edit) edits;
-  size_t growth;  // of a text by the edits: the sum of how many times each may lengthen it
+  Normalizer normalizer;
   LIST(Added) added;
   Matcher raw, normalised;
   Pattern after_word, before_word;  // compiled for the first token that is a single word
@@ -57,24 +56,23 @@ typedef struct Splitter {
   int stage_count;
   Dictionary joints;  // see `splitter_add_joints`
   size_t longest_added;
-  Bytes normal[2];  // of the last token that was added
+  Scratch scratch;  // of the last token that was added
 } Splitter;
 
 // Takes the parts of a text, in order.
 typedef struct Sink {
-  Error (*word)(void *context, Span word);
-  Error (*added)(void *context, int32_t id);
+  Error (*word)(void *context, Text word);
+  Error (*added)(void *context, int32_t id, Text text);
   void *context;
   bool splits_special;  // special tokens are taken as plain text
   Start start;
+  bool wants_sources;
 } Sink;
 
-Error splitter_add_edit(Splitter *splitter, Span from, Span to);
-
-// Set `form` and add the edits first.
+// Fill the normalizer first.
 Error splitter_add_token(Splitter *splitter, Span text, Added token);
 
-Error splitter_add_stage(Splitter *splitter, StageKind kind, Span pattern);
+Error splitter_add_stage(Splitter *splitter, Stage stage, Span pattern);
 
 // Notes a token of one character, or the pairs of neighbours in a longer one. Once any is noted,
 // words are also cut before each character that is a token, unless a token holds it together with

@@ -59,16 +59,14 @@ Error utf8_repair(Span text, bool is_final, bool marks_bytes, Bytes *out, size_t
   }
 }
 
-// Reads the character at `*at`, and moves past it.
-static int32_t next_code(Span text, size_t *at) {
-  bool is_whole = false;
-  size_t length = scan_character(text, *at, &is_whole);
-  int32_t code = (uint8_t)text.data[(*at)++] & (length == 1 ? 0xff : 0x7f >> length);
-  while (--length) code = code << 6 | (text.data[(*at)++] & 0x3f);
-  return code;
+Span spell_code(int32_t code, char room[4]) {
+  size_t length = code < 0x80 ? 1 : code < 0x800 ? 2 : code < 0x10000 ? 3 : 4;
+  for (size_t i = length - 1; i > 0; i--, code >>= 6) room[i] = (char)(0x80 | (code & 0x3f));
+  room[0] = (char)(length == 1 ? code : 0xff00 >> length | code);
+  return (Span){room, length};
 }
 
-static bool is_space(int32_t c) {
+bool is_space(int32_t c) {
   return (c >= '\t' && c <= '\r') || c == ' ' || c == 0x85 || c == 0xa0 || c == 0x1680 ||
          (c >= 0x2000 && c <= 0x200a) || c == 0x2028 || c == 0x2029 || c == 0x202f || c == 0x205f ||
          c == 0x3000;
@@ -99,65 +97,151 @@ typedef struct Property {  // how utf8proc's own begins
 
 static struct {
   ptrdiff_t (*decompose)(int32_t code, int32_t *out, ptrdiff_t capacity, int options, int *state);
-  ptrdiff_t (*reencode)(int32_t *codes, ptrdiff_t count, int options);
+  ptrdiff_t (*compose)(int32_t *codes, ptrdiff_t count, int options);
+  int32_t (*lower)(int32_t code);
+  bool (*breaks)(int32_t before, int32_t after, int32_t *state);
   const Property *(*property)(int32_t code);
+  bool is_open;
 } utf8proc;
 
 static void open_utf8proc(void) {
   void *library = dlopen("libutf8proc.so.3", RTLD_NOW | RTLD_NODELETE);
   if (!library) library = dlopen("libutf8proc.so.2", RTLD_NOW | RTLD_NODELETE);
   if (!library) return;
-  *(void **)&utf8proc.decompose = dlsym(library, "utf8proc_decompose_char");
-  *(void **)&utf8proc.reencode = dlsym(library, "utf8proc_reencode");
-  *(void **)&utf8proc.property = dlsym(library, "utf8proc_get_property");
+#define FIND(field, name) (*(void **)&utf8proc.field = dlsym(library, "utf8proc_" name))
+  utf8proc.is_open = FIND(decompose, "decompose_char") && FIND(compose, "normalize_utf32") &&
+                     FIND(lower, "tolower") && FIND(breaks, "grapheme_break_stateful") &&
+                     FIND(property, "get_property");
 }
 
-static void flush_marks(Queue *marks, Ids *codes) {
-  for (size_t at = codes->count - marks->count; marks->count > 0; at++) {
-    codes->at[at] = (int32_t)(queue_take(marks).tie & INT32_MAX);
+Error open_tables_for(Span text) {
+  if (ascii_length(text) == text.length) return NULL;
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, open_utf8proc);
+  if (utf8proc.is_open) return NULL;
+  return "this tokenizer needs utf8proc; on Debian or Ubuntu, install libutf8proc-dev";
+}
+
+enum { MN = 6, MC, ME, PC = 12, PO = 18, CC = 26, CF, CO = 29 };  // utf8proc's categories
+
+Class class_of(int32_t code) {
+  if (code < 0x80) {
+    if (code < ' ' || code == 0x7f) return CONTROL;
+    bool is_letter = (code | 0x20) >= 'a' && (code | 0x20) <= 'z';
+    return is_letter || code == ' ' || (code >= '0' && code <= '9') ? ORDINARY : PUNCTUATION;
+  }
+  int category = utf8proc.property(code)->category;
+  if (category == CC || category == CF || category == CO) return CONTROL;
+  if (category >= PC && category <= PO) return PUNCTUATION;
+  return category == MN ? NONSPACING : category == MC || category == ME ? MARK : ORDINARY;
+}
+
+int lower_case(int32_t code, int32_t lower[2]) {
+  lower[0] = code >= 0x80 ? utf8proc.lower(code) : code >= 'A' && code <= 'Z' ? code | 0x20 : code;
+  lower[1] = 0x307;
+  return code == 0x130 ? 2 : 1;  // the capital I with a dot keeps it
+}
+
+size_t end_of_cluster(Span text, size_t at) {
+  int32_t before = next_code(text, &at), state = 0;
+  for (size_t end = at; at < text.length; at = end) {
+    int32_t code = next_code(text, &end);
+    if (before < 0x80 && code < 0x80) return before == '\r' && code == '\n' ? end : at;
+    if (utf8proc.breaks(before, code, &state)) break;
+    before = code;
+  }
+  return at;
+}
+
+// A character of a normal form. As in the tokenizers library, offsets come from counting: it stems
+// from the next character of the text if it takes any, and else from the last one taken.
+typedef struct Letter {
+  int32_t code, takes;
+} Letter;
+
+typedef LIST(Letter) Letters;
+
+static int combining_class(int32_t code) { return utf8proc.property(code)->combining_class; }
+
+static void flush_marks(Queue *marks, Letters *letters) {
+  for (size_t at = letters->count - marks->count; marks->count > 0; at++) {
+    int32_t packed = (int32_t)(queue_take(marks).tie & INT32_MAX);
+    letters->at[at] = (Letter){packed >> 1, packed & 1};
   }
 }
 
 // Sorts each run of combining marks here, since utf8proc takes quadratic time over a long one.
-static Error decompose(Span text, int options, Ids *codes, Queue *marks) {
+static Error decompose(Span text, int options, Letters *letters, Queue *marks) {
   for (size_t at = 0; at < text.length;) {
     int32_t parts[LONGEST_DECOMPOSITION];
     ptrdiff_t count =
         utf8proc.decompose(next_code(text, &at), parts, LONGEST_DECOMPOSITION, options, &(int){0});
     if (count < 0 || count > LONGEST_DECOMPOSITION) return "utf8proc cannot decompose the text";
     for (ptrdiff_t i = 0; i < count; i++) {
-      int class = utf8proc.property(parts[i])->combining_class;
-      if (class == 0) flush_marks(marks, codes);
-      if (class != 0)
-        TRY(queue_add(marks, (Ranked){class, (int64_t)codes->count << 32 | parts[i]}));
-      PUSH(codes, parts[i]);
+      Ranked mark = {combining_class(parts[i]),
+                     (int64_t)letters->count << 32 | parts[i] << 1 | (i == 0)};
+      if (mark.order == 0) flush_marks(marks, letters);
+      if (mark.order != 0) TRY(queue_add(marks, mark));
+      PUSH(letters, (Letter){parts[i], i == 0});
     }
   }
-  flush_marks(marks, codes);
-  return RESERVE(codes, 1);  // for the zero that `reencode` ends with
+  flush_marks(marks, letters);
+  return NULL;
 }
 
-Error normalise(NormalForm form, Span *text, Bytes *buffer) {
-  if (form == AS_WRITTEN || ascii_length(*text) == text->length) return NULL;
+// A letter joins the last starter, unless one of its class or a higher lies between them.
+static void compose(Letters *letters) {
+  Letter *starter = NULL;
+  size_t kept = 0;
+  int last_class = -1;  // of the letters since the starter
+  for (size_t i = 0; i < letters->count; i++) {
+    Letter letter = letters->at[i];
+    int class = combining_class(letter.code);
+    int32_t pair[2] = {starter ? starter->code : 0, letter.code};
+    if (starter && last_class < class && utf8proc.compose(pair, 2, STABLE | COMPOSE) == 1) {
+      *starter = (Letter){pair[0], starter->takes + letter.takes};
+      continue;
+    }
+    if (class == 0) starter = &letters->at[kept];
+    last_class = class == 0 ? -1 : class;
+    letters->at[kept++] = letter;
+  }
+  letters->count = kept;
+}
 
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, open_utf8proc);
-  if (!utf8proc.decompose || !utf8proc.reencode || !utf8proc.property) {
-    return "this tokenizer needs utf8proc; on Debian or Ubuntu, install libutf8proc-dev";
+static Error write_letters(Rewriter *writer, const Letters *letters) {
+  for (size_t i = 0; i < letters->count; i++) {
+    Letter letter = letters->at[i];
+    size_t source = letter.takes || writer->done == 0 ? writer->done : writer->done - 1;
+    TRY(rewrite_put(writer, spell_code(letter.code, (char[4]){0}), source));
+    while (letter.takes--) next_code(writer->from.span, &writer->done);
   }
-  int options = STABLE | (form == NFC || form == NFKC ? COMPOSE : DECOMPOSE) |
-                (form == NFKC || form == NFKD ? COMPATIBLE : 0);
-  Ids codes = {0};
+  return NULL;
+}
+
+// ASCII stays as it is, but for a character that marks follow.
+static Error normalise_runs(Rewriter *writer, int options, bool composes, Letters *letters,
+                            Queue *marks) {
+  Span text = writer->from.span;
+  for (size_t end = 0;;) {
+    size_t ascii = ascii_length(span_part(text, end, text.length));
+    if (end + ascii == text.length) return NULL;
+    size_t begin = ascii ? end + ascii - 1 : end;
+    for (end += ascii; end < text.length && (uint8_t)text.data[end] >= 0x80;) end++;
+    letters->count = 0;
+    TRY(decompose(span_part(text, begin, end), options, letters, marks));
+    if (composes) compose(letters);
+    TRY(rewrite_keep(writer, begin));
+    TRY(write_letters(writer, letters));
+  }
+}
+
+Error normalise(Rewriter *writer, bool is_compatible, bool composes) {
+  Letters letters = {0};
   Queue marks = {0};
-  buffer->count = 0;
-  Error error = decompose(*text, options, &codes, &marks);
-  if (!error) {
-    ptrdiff_t length = utf8proc.reencode(codes.at, (ptrdiff_t)codes.count, options);
-    error = length < 0 ? "utf8proc cannot compose the text"
-                       : bytes_append(buffer, (Span){(const char *)codes.at, (size_t)length});
-  }
-  free(codes.at);
+  int options = STABLE | DECOMPOSE | (is_compatible ? COMPATIBLE : 0);
+  Error error = normalise_runs(writer, options, composes, &letters, &marks);
+  free(letters.at);
   free(marks.at);
-  *text = (Span){buffer->at, buffer->count};
   return error;
 }

@@ -2,6 +2,7 @@
 -- Ids count from 0 here, as in the files.
 local check = require "neap.base.check"
 local json = require "neap.io.json"
+local kinds = require "neap.tokenizer.kinds"
 local refuse = require("neap.tokenizer.stages").refuse
 
 local added = {}
@@ -56,7 +57,7 @@ Tokens.__index = Tokens
 ---@return neap.AddedTokens
 function added.of(description, size)
   local self = setmetatable(
-    { list = json.list {}, by_content = {}, vocab = description.model.vocab, next_id = size },
+    { list = json.list {}, by_content = {}, vocab = kinds.vocab(description.model), next_id = size },
     Tokens
   )
   for _, entry in ipairs(description.added_tokens or {}) do
@@ -106,13 +107,16 @@ end
 ---@param description table a tokenizer.json that is known to be sound
 ---@return boolean is_changed
 function added.pin(description)
-  local vocab, next_id, is_astray = description.model.vocab, 0, false
-  for _ in pairs(vocab) do
+  local vocab, next_id, is_astray = kinds.vocab(description.model), 0, false
+  for _ in pairs(description.model.vocab) do
     next_id = next_id + 1
   end
   for _, entry in ipairs(description.added_tokens or {}) do
     is_astray = is_astray or not vocab[entry.content] and entry.id ~= next_id
     next_id = math.max(next_id, entry.id + 1)
+  end
+  if is_astray and json.is_list(description.model.vocab) then
+    refuse "the ids of its added tokens must follow those of a Unigram's vocab, in order"
   end
   for _, entry in ipairs(is_astray and description.added_tokens or {}) do
     vocab[entry.content] = entry.id

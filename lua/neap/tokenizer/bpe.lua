@@ -1,31 +1,26 @@
--- A BPE tokenizer, as the user holds it.
+-- A tokenizer of any kind, as the user holds it.
 local added = require "neap.tokenizer.added"
 local alphabet = require "neap.tokenizer.alphabet"
 local build = require "neap.tokenizer.build"
 local check = require "neap.base.check"
 local clean_up = require "neap.tokenizer.clean_up"
 local define = require "neap.base.define"
-local disk = require "neap.io.disk"
 local dtype = require "neap.base.dtype"
 local export = require "neap.tokenizer.export"
 local file = require "neap.io.file"
+local folder = require "neap.tokenizer.folder"
 local hub = require "neap.io.hub"
 local json = require "neap.io.json"
+local kinds = require "neap.tokenizer.kinds"
 local neap = require "neap.ops"
 local pieces = require "neap.tokenizer.pieces"
-local read_settings = require "neap.tokenizer.settings"
+local rows = require "neap.tokenizer.rows"
+local tokenizer_settings = require "neap.tokenizer.settings"
 local utf8 = require "neap.base.utf8"
 
 local bpe = {}
 
--- What Transformers keeps beside a tokenizer.json.
-bpe.COMPANIONS = {
-  "tokenizer_config.json",
-  "special_tokens_map.json",
-  "added_tokens.json",
-  "chat_template.jinja",
-  "chat_template.json",
-}
+bpe.COMPANIONS, bpe.named_templates = folder.COMPANIONS, folder.named_templates
 
 local INT64 = { dtype = "int64" }
 
@@ -33,7 +28,9 @@ local INT64 = { dtype = "int64" }
 ---@field size integer
 ---@field chat_template string?
 ---@field id fun(self: BPE, token: string): integer?
----@field encode fun(self: BPE, text: string, options: { add_special_tokens: boolean?, split_special_tokens: boolean? }?): Tensor
+---@field max_length integer?
+---@field encode fun(self: BPE, text: string, options: neap.EncodeOptions?): Tensor
+---@field batch fun(self: BPE, texts: string[], options: neap.BatchOptions?): neap.TokenBatch
 ---@field stream fun(self: BPE, options: { skip_special_tokens: boolean? }?): fun(ids: Tensor|integer[]|integer?): string
 ---@field render fun(self: BPE, messages: table[], options: table?): string
 ---@field chat fun(self: BPE, messages: table[], options: table?): Tensor, Tensor?
@@ -62,17 +59,41 @@ local function method(name, signature, options, body)
   end
 end
 
+---@param options table
+---@return table options with those that `encode` and `batch` share
+local function with_row_options(options)
+  options.split_special_tokens, options.max_length = { "boolean" }, { "size" }
+  options.truncation = "longest_first"
+  return options
+end
+
 method(
   "encode",
   "text:string",
-  { add_special_tokens = false, split_special_tokens = { "boolean" } },
+  with_row_options { add_special_tokens = false, pair = { "string" } },
   function(self, text, options)
+    if options.pair or options.max_length or options.truncation ~= "longest_first" then
+      return (rows.encode(self, text, options))
+    end
     local splits = options.split_special_tokens
     if splits == nil then splits = self.settings.splits_special end
     local ids = self.encoder:encode(text, splits)
     if not options.add_special_tokens then return ids end
     return neap.cat { neap.tensor(self.before, INT64), ids, neap.tensor(self.after, INT64) }
   end
+)
+
+method(
+  "batch",
+  "texts:table",
+  with_row_options {
+    add_special_tokens = true,
+    pairs = { "table" },
+    pad_to = { "size" },
+    padding_side = { "string" },
+    offsets = false,
+  },
+  rows.batch
 )
 
 ---@param ids any
@@ -237,20 +258,33 @@ end
 
 ---Only saving needs the changed text of tokenizer.json, and a large one is slow to write.
 ---@param files table<string, string>
----@param tokens neap.AddedToken[]
----@param pre_tokenizer any
+---@param description table
+---@param is_bare boolean? whether no file holds it
 ---@return table<string, string> files
-local function with_changes(files, tokens, pre_tokenizer)
+local function with_changes(files, description, is_bare)
+  local changes, model = {}, {}
+  for key, value in pairs(description) do -- all but what is large, unless no text holds it
+    if key ~= "model" then changes[key] = value end
+  end
+  for key, value in pairs(description.model) do
+    if key ~= "vocab" and key ~= "merges" or is_bare then model[key] = value end
+  end
+  model.type = kinds.name(description.model)
   local copy = {}
   for name, text in pairs(files) do
     copy[name] = name ~= "tokenizer.json" and text or nil
   end
   local function write(_, name)
     if name ~= "tokenizer.json" then return nil end
-    local description = json.decode(files[name])
-    description.added_tokens, description.pre_tokenizer = tokens, pre_tokenizer
-    added.pin(description)
-    copy[name] = json.encode(description)
+    local changed = is_bare and { model = {} } or json.decode(files[name])
+    for key, value in pairs(changes) do
+      changed[key] = value
+    end
+    for key, value in pairs(model) do
+      changed.model[key] = value
+    end
+    added.pin(changed)
+    copy[name] = json.encode(changed)
     return copy[name]
   end
   return setmetatable(copy, { __index = write })
@@ -262,77 +296,53 @@ end
 ---@param description any
 ---@param files table<string, string>
 ---@param read_model (fun(): table)?
+---@param is_bare boolean? whether it is only the model of a vocab.txt
 ---@return BPE
-function bpe.from_description(caller, place, description, files, read_model)
+function bpe.from_description(caller, place, description, files, read_model, is_bare)
+  local beside = place:match "^(.+)/" or place
+  attempt(caller, place, kinds.check, description)
+  local prepared = attempt(caller, beside, tokenizer_settings.prepare, description, files, read_model, is_bare)
   local loaded = bpe.vocabulary(caller, place, description) --[[@as neap.Loaded]]
-  local folder = place:match "^(.+)/" or place
   local settings =
-    attempt(caller, folder, read_settings, description, loaded.size, files, read_model)
-  if added.pin(description) or settings.is_changed then
-    loaded = bpe.vocabulary(caller, folder, description) --[[@as neap.Loaded]]
-    files = with_changes(files, description.added_tokens, description.pre_tokenizer)
+    attempt(caller, beside, tokenizer_settings.apply, description, loaded.size, files, prepared)
+  local is_changed = attempt(caller, place, added.pin, description) or settings.is_changed
+  if is_changed then
+    loaded = bpe.vocabulary(caller, beside, description) --[[@as neap.Loaded]]
   end
+  if is_changed or prepared.has_own_parts then files = with_changes(files, description, is_bare) end
   loaded.settings, loaded.files = settings, files
   local self = setmetatable({ size = loaded.size, chat_template = settings.chat_template }, BPE)
+  self.max_length = settings.max_length
   vocabulary_of[self] = loaded
   return self
-end
-
----@param reader neap.Reader
----@return string
-local function read_whole(reader)
-  if reader.size > 2 ^ 26 then reader:fail "it is over the limit of 64 MiB for a tokenizer" end
-  return (reader:string(reader.size):gsub("^\239\187\191", ""))
-end
-
----The files of a folder's named templates.
----@param folder string ending in a slash
----@return string[] paths within it
-function bpe.named_templates(folder)
-  local paths = {}
-  for _, name in ipairs(disk.list(folder .. "additional_chat_templates")) do
-    if name:find "^[^.].*%.jinja$" then paths[#paths + 1] = "additional_chat_templates/" .. name end
-  end
-  return paths
 end
 
 ---@param source string a file, a folder or a name on the hub
 ---@param revision string?
 ---@return BPE
 function bpe.load(source, revision)
-  local path, files, settle, read_model = source, {}, nil, nil
   if
-    hub.is_folder(source)
-    or hub.is_gguf(source)
-    or not (file.exists(source) or source:find "%.json$")
+    not (hub.is_folder(source) or hub.is_gguf(source))
+    and (file.exists(source) or source:find "%.json$")
   then
-    local find
-    find, settle = hub.open_model(source, revision, "tokenizer.json")
-    if type(find) == "string" then
-      local tokenizer = require("neap.tokenizer.gguf").load(find)
-      settle()
-      return tokenizer
-    end
-    path = assert(find "tokenizer.json")
-    for _, name in ipairs(bpe.COMPANIONS) do
-      local found = find(name)
-      files[name] = found and file.read("load", found, read_whole)
-    end
-    local folder = path:match "^.*/"
-    for _, name in ipairs(bpe.named_templates(folder)) do
-      files[name] = file.read("load", folder .. name, read_whole)
-    end
-    function read_model()
-      local found = find "config.json"
-      local config = found and json.read("load", found)
-      return json.is_object(config) and config or {}
-    end
-  elseif revision then
-    check.fail("load", "%s is a file, which has no revision", source)
+    if revision then check.fail("load", "%s is a file, which has no revision", source) end
+    return (bpe.new("load", source, { ["tokenizer.json"] = folder.read(source) }))
   end
-  files["tokenizer.json"] = file.read("load", path, read_whole)
-  local tokenizer = bpe.new("load", path, files, read_model)
-  if settle then settle() end
+  local find, settle, name = folder.open(source, revision)
+  local tokenizer
+  if type(find) == "string" then
+    tokenizer = require("neap.tokenizer.gguf").load(find)
+  else
+    local path = assert(find(name))
+    local files, read_model = folder.read_companions(find, path)
+    if name == "vocab.txt" then
+      tokenizer = bpe.from_description("load", path, folder.read_vocab(path), files, read_model, true)
+    else
+      files[name] = folder.read(path)
+      tokenizer = bpe.new("load", path, files, read_model)
+    end
+  end
+  settle()
   return tokenizer
 end
 

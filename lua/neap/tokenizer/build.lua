@@ -1,8 +1,11 @@
 -- Checks what a tokenizer.json holds, and hands it to the encoder in C.
+local add_normalizer = require "neap.tokenizer.normalizers"
 local alphabet = require "neap.tokenizer.alphabet"
 local check = require "neap.base.check"
 local core = require "neap.core"
+local frames = require "neap.tokenizer.frames"
 local json = require "neap.io.json"
+local kinds = require "neap.tokenizer.kinds"
 local pieces = require "neap.tokenizer.pieces"
 local stages = require "neap.tokenizer.stages"
 
@@ -12,10 +15,12 @@ local MOST_TOKENS = 2 ^ 22
 
 ---@class neap.Vocabulary
 ---@field encoder any
----@field edits string[][] see `stages.normal_form`
+---@field kind "BPE"|"WordPiece"|"Unigram"
 ---@field size integer
 ---@field literal_ids table<string, integer> tokens that are not spelt in the alphabet of bytes
 ---@field literals table<integer, string> the same, by id
+---@field spellings table<integer, string> of added tokens, as the normalizer leaves them
+---@field frames neap.Frames
 ---@field decoding neap.Decoding? if its words are made of characters, and so all its tokens are literal
 ---@field before integer[] what `add_special_tokens` adds
 ---@field after integer[]
@@ -29,23 +34,6 @@ local function read_id(id, token)
     refuse("%s has the id %s; ids are whole, from 0 and below 2^22", check.describe(token), found)
   end
   return id + 1
-end
-
----@param model any
-local function check_model(model)
-  if not json.is_object(model) then refuse "it is not a tokenizer.json: it has no model" end
-  if model.type ~= "BPE" and (model.type ~= nil or model.merges == nil) then
-    refuse("the model %s is not supported; neap reads BPE", check.describe(model.type))
-  end
-  for part in ("dropout continuing_subword_prefix end_of_word_suffix"):gmatch "%S+" do
-    local value = model[part]
-    if value and value ~= json.null and value ~= "" and value ~= 0 then
-      refuse("BPE with %s is not supported", part)
-    end
-  end
-  if not (json.is_object(model.vocab) and json.is_list(model.merges)) then
-    refuse "its model needs an object named vocab and a list named merges"
-  end
 end
 
 ---@param model table
@@ -72,12 +60,26 @@ local function add_vocab(self, vocab)
     if bytes then
       self.encoder:add_token(id, bytes)
     elseif self.decoding then
-      self.encoder:add_piece(id, token, pieces.text(self.decoding, token))
+      self.encoder:add_piece(id, token, 0, pieces.text(self.decoding, token))
       self.literal_ids[token], self.literals[id] = id, token
     else
       self.encoder:define(id, token, false)
       self.literal_ids[token], self.literals[id] = id, token
     end
+  end
+  return tokens
+end
+
+---@param self neap.Vocabulary
+---@param vocab { [1]: string, [2]: number }[] each token and its score
+---@return table<integer, string> tokens by id
+local function add_scored(self, vocab)
+  local tokens, decoding = {}, self.decoding --[[@as neap.Decoding]]
+  self.size = read_id(#vocab - 1, "the last token")
+  for id, entry in ipairs(vocab) do
+    local token = entry[1]
+    self.encoder:add_piece(id, token, entry[2], pieces.text(decoding, token))
+    self.literal_ids[token], self.literals[id], tokens[id] = id, token, token
   end
   return tokens
 end
@@ -127,43 +129,60 @@ local function add_added(self, entry, vocab, tokens, is_merged)
   local bytes = vocab[token] and alphabet.read(token)
   local text, is_byte = bytes and (#bytes == 1 or is_merged[entry.id]) and bytes or token, false
   if self.decoding then
-    local edits = entry.normalized == true and self.edits or {}
-    text, is_byte = pieces.text(self.decoding, pieces.edited(edits, token))
+    self.spellings[id] = entry.normalized == true and self.encoder:normalise(token) or nil
+    text, is_byte = pieces.text(self.decoding, self.spellings[id] or token)
   end
   self.encoder:define(id, text, is_special, is_byte)
   self.literal_ids[token], self.literals[id], tokens[id] = id, token, token
   self.size = math.max(self.size, id)
 end
 
+---@param self neap.Vocabulary
+---@param post_processor any
+---@param tokens table<integer, string>
+local function add_frames(self, post_processor, tokens)
+  self.frames, self.before, self.after = frames.read(post_processor), {}, {}
+  for _, frame in ipairs(self.frames) do
+    for _, part in ipairs(frame) do
+      part.id = not part.text and read_id(part.id, "a token of the post_processor") or nil
+      if part.id and not tokens[part.id] then
+        refuse("its post_processor adds id %d, which no token has", part.id - 1)
+      end
+    end
+  end
+  local side = self.before
+  for _, part in ipairs(self.frames[1]) do
+    side[#side + 1], side = part.id, part.text and self.after or side
+  end
+  local trims = self.frames.trims
+  if trims then self.encoder:trim_offsets(stages.flag(trims, "add_prefix_space", true)) end
+end
+
 ---Raises a bare message if it cannot.
 ---@param description any the decoded file
 ---@return neap.Vocabulary
 return function(description)
-  local model = json.is_object(description) and description.model ---@type any
-  check_model(model)
-  local form, edits = stages.normal_form(description.normalizer)
-  local encoder = core.new_bpe(form, model.ignore_merges == true)
-  local self = { encoder = encoder, edits = edits, size = 0, literal_ids = {}, literals = {} }
-  stages.add_splits(encoder, edits, description.pre_tokenizer)
-  if stages.byte_level(description) then
+  local kind, model = kinds.check(description), description.model
+  local encoder = core.new_bpe(kind, kind == "BPE" and model.ignore_merges == true)
+  local self = { encoder = encoder, kind = kind, size = 0, literal_ids = {}, literals = {} }
+  self.spellings = {}
+  stages.add_splits(encoder, add_normalizer(encoder, description.normalizer), description.pre_tokenizer)
+  if not stages.byte_level(description) then
+    local prefix = kind == "WordPiece" and model.continuing_subword_prefix or nil
+    self.decoding = stages.decoding(description.decoder, prefix)
+  elseif kind == "BPE" then
     check_byte_level(model, description.decoder)
   else
-    self.decoding = stages.decoding(description.decoder)
+    refuse("%s after ByteLevel is not supported", kind)
   end
-  local tokens = add_vocab(self, model.vocab)
-  local is_merged, is_used = add_merges(self, model.merges, model.vocab)
+  local tokens = (kind == "Unigram" and add_scored or add_vocab)(self, model.vocab)
+  local is_merged, is_used = add_merges(self, kind == "BPE" and model.merges or {}, model.vocab)
   if self.decoding then pieces.finish(encoder, model, is_used) end
   local added = description.added_tokens or json.null
   if added ~= json.null and not json.is_list(added) then refuse "its added_tokens are no list" end
   for _, entry in ipairs(added) do
-    add_added(self, entry, model.vocab, tokens, is_merged)
+    add_added(self, entry, kinds.vocab(model), tokens, is_merged)
   end
-  self.before, self.after = stages.frame(description.post_processor)
-  for _, ids in ipairs { self.before, self.after } do
-    for i, id in ipairs(ids) do
-      ids[i] = read_id(id, "a token of the post_processor")
-      if not tokens[ids[i]] then refuse("its post_processor adds id %d, which no token has", id) end
-    end
-  end
+  add_frames(self, description.post_processor, tokens)
   return self
 end

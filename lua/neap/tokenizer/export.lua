@@ -13,11 +13,12 @@ local DROPPED = { "add_bos_token", "add_eos_token", "auto_map", "fix_mistral_reg
 ---@return boolean
 local function splits_like_qwen2(description)
   local steps = stages.pre_tokenizers(description.pre_tokenizer)
-  local form, edits = stages.normal_form(description.normalizer)
-  return form == "NFC"
-    and not edits[1]
+  local normalizers = stages.normalizers(description.normalizer)
+  return #normalizers == 1
+    and normalizers[1].type == "NFC"
     and description.model.ignore_merges ~= true
     and #steps == 2
+    and steps[1].type == "Split"
     and steps[1].behavior == "Isolated"
     and steps[1].pattern.Regex == QWEN2_PATTERN
     and steps[2].use_regex == false

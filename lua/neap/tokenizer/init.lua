@@ -73,7 +73,7 @@ function tokenizer.characters(sample)
   }
 end
 
----The BPE in a tokenizer.json, in a model's folder, or under a name on the hub.
+---The tokenizer in a tokenizer.json, in a model's folder, or under a name on the hub.
 ---@type fun(source: string, options: { revision: string? }?): BPE
 tokenizer.load = define(
   "load",

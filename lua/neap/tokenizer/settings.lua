@@ -1,8 +1,12 @@
 -- Reads the files that Transformers keeps beside a tokenizer.json, as Transformers 5 does.
 local added = require "neap.tokenizer.added"
 local check = require "neap.base.check"
+local classes = require "neap.tokenizer.classes"
 local json = require "neap.io.json"
+local kinds = require "neap.tokenizer.kinds"
 local stages = require "neap.tokenizer.stages"
+
+local settings = {}
 
 local refuse = stages.refuse
 
@@ -10,70 +14,7 @@ local CONFIG, MAP, ADDED = "tokenizer_config.json", "special_tokens_map.json", "
 local TEMPLATE = "chat_template.json"
 local FORCES_CLEAN_UP = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
-local END = "<|endoftext|>"
-
--- In the order in which Transformers gives ids to those that are new.
-local NAMES =
-  { "bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token" }
-
----@class neap.TokenizerClass
----@field tokens table<string, string> its default special tokens
----@field takes_prefix_space boolean? whether it reads add_prefix_space
----@field keeps_split boolean? with a prefix space; the others then split as GPT-2 does
----@field resets_flags boolean? of its special tokens
-
-local PLAIN = { tokens = {} }
-local GPT2 =
-  { tokens = { bos_token = END, eos_token = END, unk_token = END }, takes_prefix_space = true }
-local NEOX = {
-  tokens = { bos_token = END, eos_token = END, unk_token = END, pad_token = "<|padding|>" },
-  takes_prefix_space = true,
-}
-local QWEN = {
-  tokens = { eos_token = END, unk_token = END, pad_token = END },
-  takes_prefix_space = true,
-  keeps_split = true,
-  resets_flags = true,
-}
-local GEMMA = { tokens = {} }
-for name in ("bos eos unk pad mask"):gmatch "%S+" do
-  GEMMA.tokens[name .. "_token"] = "<" .. name .. ">"
-end
-local ROBERTA = { tokens = {}, takes_prefix_space = true }
-for i, token in ipairs { "<s>", "</s>", "<unk>", "</s>", "<pad>", "<s>", "<mask>" } do
-  ROBERTA.tokens[NAMES[i]] = token
-end
-
----By tokenizer_class with no "Fast" or "Tokenizer" at its end, and by model_type.
----@type table<string, neap.TokenizerClass>
-local CLASSES = {
-  PreTrained = PLAIN,
-  TokenizersBackend = PLAIN,
-  Bloom = PLAIN,
-  Llama = PLAIN,
-  Gemma = GEMMA,
-  GPT2 = GPT2,
-  CodeGen = GPT2,
-  Whisper = GPT2,
-  GPTNeoX = NEOX,
-  Qwen2 = QWEN,
-  Qwen3_5 = QWEN,
-  Roberta = ROBERTA,
-  Bart = ROBERTA,
-  llama = PLAIN,
-  mistral = PLAIN,
-  phi3 = PLAIN,
-  gemma2 = GEMMA,
-  gemma3 = GEMMA,
-  gemma3_text = GEMMA,
-  gpt2 = GPT2,
-  gpt_neox = NEOX,
-  qwen2 = QWEN,
-  qwen3 = QWEN,
-  qwen3_moe = QWEN,
-  roberta = ROBERTA,
-  bart = ROBERTA,
-}
+local NAMES, PLAIN = classes.NAMES, classes.PLAIN
 
 -- The models whose split pattern fix_mistral_regex replaces.
 local MISTRAL =
@@ -97,16 +38,18 @@ end
 
 ---@param config table
 ---@param read_model fun(): table
+---@param default string if neither file names one
 ---@return neap.TokenizerClass? class nil for one that neap does not know
-local function find_class(config, read_model)
+---@return any name
+local function find_class(config, read_model, default)
   local name = config.tokenizer_class
   if not is_set(name) then
     local model = read_model()
     name = is_set(model.tokenizer_class) and model.tokenizer_class
       or model.model_type
-      or "PreTrained"
+      or default
   end
-  return CLASSES[tostring(name):gsub("Fast$", ""):gsub("Tokenizer$", "")]
+  return classes.BY_NAME[tostring(name):gsub("Fast$", ""):gsub("Tokenizer$", "")], name
 end
 
 ---@param config table
@@ -309,26 +252,75 @@ end
 ---@field cleans_up boolean whether decoding drops spaces before punctuation
 ---@field chat_template string?
 ---@field templates table<string, string> by name, with that one as "default"
----@field is_changed boolean whether the description was
+---@field max_length integer?
+---@field pads_left boolean
+---@field truncates_left boolean
+---@field is_changed boolean whether the description's added tokens or pre-tokenizer were
 
----Changes a description as the files beside it ask. Raises a bare message if it cannot.
----@param description table a tokenizer.json that is known to be sound
----@param size integer its highest id, from 1
+---@class neap.TokenizerConfig
+---@field config table tokenizer_config.json, with the special tokens of the other files
+---@field class neap.TokenizerClass?
+---@field keys string[] of `config`, which may name special tokens
+---@field has_own_parts boolean whether the class put any in the description
+
+---Reads the configuration, and gives a description the parts that its class has for such a model.
+---Raises a bare message if it cannot.
+---@param description table a tokenizer.json whose model is checked
 ---@param files table<string, string> by name
 ---@param read_model fun(): table gives the config.json beside them
----@return neap.TokenizerSettings
-return function(description, size, files, read_model)
+---@param is_bare boolean? whether the model is all there is, from a vocab.txt
+---@return neap.TokenizerConfig
+function settings.prepare(description, files, read_model, is_bare)
   local config = read_object(files[CONFIG], CONFIG)
-  local class = not files[CONFIG] and PLAIN or find_class(config, read_model)
+  local class, name = PLAIN, nil ---@type neap.TokenizerClass?, any
+  if files[CONFIG] or is_bare then
+    class, name = find_class(config, read_model, is_bare and "Bert" or "PreTrained")
+  end
   refuse_the_rest(config, class, read_model)
   local keys = gather_special(config, files)
-  for name, token in pairs((class or PLAIN).tokens) do
-    if config[name] == nil then config[name] = token end
+  for role, token in pairs((class or PLAIN).tokens) do
+    if config[role] == nil then config[role] = token end
   end
   if config.pad_token == nil and json.is_object(description.padding) then
     config.pad_token = description.padding.pad_token
   end
+  local has_own_parts = class ~= nil and class.kind == kinds.name(description.model)
+  if class and has_own_parts then
+    class.set_parts(description, config)
+    local names = class.has_types and { "input_ids", "token_type_ids", "attention_mask" } or nil
+    config.model_input_names = config.model_input_names or names
+  elseif is_bare then
+    refuse("a vocab.txt is not supported for the tokenizer_class %s", check.describe(name))
+  end
+  return { config = config, class = class, keys = keys, has_own_parts = has_own_parts }
+end
 
+---@param config table
+---@param key string
+---@param part any of a tokenizer.json, whose direction is the default
+---@return boolean
+local function is_left(config, key, part)
+  local side = config[key] or json.is_object(part) and part.direction == "Left" and "left" or "right"
+  if side ~= "left" and side ~= "right" then refuse("%s, in %s, must be left or right", key, CONFIG) end
+  return side == "left"
+end
+
+---Transformers writes 10^30 where there is no limit.
+---@param config table
+---@return integer?
+local function max_length_of(config)
+  local length = config.model_max_length or config.max_len
+  return type(length) == "number" and length >= 1 and length < 2 ^ 31 - 1 and math.floor(length) or nil
+end
+
+---Changes a description's tokens as the files beside it ask. Raises a bare message if it cannot.
+---@param description table a tokenizer.json that is known to be sound
+---@param size integer its highest id, from 1
+---@param files table<string, string> by name
+---@param prepared neap.TokenizerConfig
+---@return neap.TokenizerSettings
+function settings.apply(description, size, files, prepared)
+  local config, class, keys = prepared.config, prepared.class, prepared.keys
   local tokens = added.of(description, size)
   local before = json.encode { tokens.list, description.pre_tokenizer }
   set_prefix_space(description, config, class)
@@ -339,9 +331,15 @@ return function(description, size, files, read_model)
     config = config,
     tokens = tokens.list,
     splits_special = is_set(config.split_special_tokens),
-    cleans_up = is_set(config.clean_up_tokenization_spaces) and is_set(config[FORCES_CLEAN_UP]),
+    cleans_up = is_set(config.clean_up_tokenization_spaces)
+      and (kinds.name(description.model) ~= "BPE" or is_set(config[FORCES_CLEAN_UP])),
+    max_length = max_length_of(config),
+    pads_left = is_left(config, "padding_side", description.padding),
+    truncates_left = is_left(config, "truncation_side", description.truncation),
     chat_template = templates.default,
     templates = templates,
     is_changed = before ~= json.encode { tokens.list, description.pre_tokenizer },
   }
 end
+
+return settings

@@ -1,4 +1,4 @@
--- The normalizer, pre-tokenizer, post-processor and decoder of a tokenizer.json.
+-- The steps in the parts of a tokenizer.json, and what those of its pre-tokenizer and decoder do.
 local check = require "neap.base.check"
 local json = require "neap.io.json"
 
@@ -40,6 +40,27 @@ local function flatten(part, what, field, steps)
   return steps
 end
 
+---@param normalizer any
+---@return table[] steps
+function stages.normalizers(normalizer) return flatten(normalizer, "normalizer", "normalizers") end
+
+---@param post_processor any
+---@return table[] steps
+function stages.post_processors(post_processor)
+  return flatten(post_processor, "post_processor", "processors")
+end
+
+---@param step table
+---@param name string of a field
+---@param default boolean if it is absent or null
+---@return boolean
+function stages.flag(step, name, default)
+  local value = step[name]
+  if value == nil or value == json.null then return default end
+  if type(value) ~= "boolean" then refuse("%s, in its %s, must be true or false", name, step.type) end
+  return value
+end
+
 ---@param step table a Replace
 ---@param what string
 ---@return string[] from and to
@@ -51,12 +72,15 @@ local function read_replace(step, what)
   return { from, step.content }
 end
 
+stages.read_replace = read_replace
+
+---A normalizer in the few terms that GGUF has. Any other is refused.
 ---@param normalizer any
 ---@return string? form such as NFC
 ---@return string[][] edits which follow it, each from and to. From nothing, it is a prefix.
 function stages.normal_form(normalizer)
   local loose, last, edits = "", nil, {}
-  for _, step in ipairs(flatten(normalizer, "normalizer", "normalizers")) do
+  for _, step in ipairs(stages.normalizers(normalizer)) do
     if step.type == "Prepend" and type(step.prepend) == "string" then
       edits[#edits + 1] = { "", step.prepend }
     elseif step.type == "Replace" then
@@ -97,12 +121,34 @@ local function modernise(pattern)
   return table.concat(parts)
 end
 
+stages.modernise = modernise
+
+-- What \w means in Rust's regex.
+local WORD = [=[\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\p{Join_Control}]=]
+
+local BEHAVIORS = {
+  Isolated = true,
+  Removed = true,
+  MergedWithPrevious = true,
+  MergedWithNext = true,
+  Contiguous = true,
+}
+
+---@param step table
+---@param default string?
+---@return string
+local function behavior_of(step, default)
+  local behavior = step.behavior or default
+  return BEHAVIORS[behavior] and behavior
+    or refuse("%s with the behavior %s is not supported", step.type, check.describe(behavior))
+end
+
 ---@type table<string, fun(encoder: any, step: table)>
 local PRE_TOKENIZERS = {}
 
 function PRE_TOKENIZERS.ByteLevel(encoder, step)
   if step.add_prefix_space == true then encoder:add_stage "space" end
-  if step.use_regex ~= false then encoder:add_stage("split", GPT2_PATTERN) end
+  if step.use_regex ~= false then encoder:add_stage("pattern", "Isolated", GPT2_PATTERN) end
 end
 
 ---@param step table a Metaspace
@@ -119,24 +165,36 @@ end
 
 function PRE_TOKENIZERS.Metaspace(encoder, step)
   encoder:add_stage(stages.scheme_of(step))
-  if step.split ~= false then encoder:add_stage("split", ("%s[^%s]*+"):format(MARK, MARK)) end
+  if step.split ~= false then encoder:add_stage("mark", "MergedWithNext") end
 end
 
 function PRE_TOKENIZERS.Digits(encoder, step)
-  encoder:add_stage("split", step.individual_digits == true and [[\p{N}]] or [[\p{N}+]])
+  encoder:add_stage("pattern", "Isolated", step.individual_digits == true and [[\p{N}]] or [[\p{N}+]])
+end
+
+function PRE_TOKENIZERS.WhitespaceSplit(encoder) encoder:add_stage("white_space", "Removed") end
+
+function PRE_TOKENIZERS.Whitespace(encoder)
+  encoder:add_stage("white_space", "Removed")
+  encoder:add_stage("pattern", "Isolated", "[" .. WORD .. "]+")
+end
+
+function PRE_TOKENIZERS.Punctuation(encoder, step)
+  encoder:add_stage("punctuation", behavior_of(step, "Isolated"))
+end
+
+function PRE_TOKENIZERS.BertPreTokenizer(encoder)
+  encoder:add_stage("white_space", "Removed")
+  encoder:add_stage "punctuation"
 end
 
 function PRE_TOKENIZERS.Split(encoder, step)
-  local drops_gaps = step.behavior == "Removed" and step.invert == true
-  if step.behavior ~= "Isolated" and not drops_gaps then
-    refuse("Split with the behavior %s is not supported", check.describe(step.behavior))
-  end
-  local kind = drops_gaps and "keep" or "split"
+  local behavior, is_inverted = behavior_of(step), step.invert == true
   local pattern = json.is_object(step.pattern) and step.pattern or {}
   if type(pattern.Regex) == "string" then
-    encoder:add_stage(kind, modernise(pattern.Regex))
+    encoder:add_stage("pattern", behavior, modernise(pattern.Regex), is_inverted)
   elseif type(pattern.String) == "string" then
-    encoder:add_stage(kind, (pattern.String:gsub("%p", "\\%0")))
+    encoder:add_stage("pattern", behavior, pattern.String:gsub("%p", "\\%0"), is_inverted)
   else
     refuse "its Split has no pattern"
   end
@@ -167,12 +225,9 @@ function stages.is_idle(step, edit)
 end
 
 ---@param encoder any
----@param edits string[][] see `normal_form`
+---@param edit string[]? from and to, if the normalizer ends with a Replace
 ---@param pre_tokenizer any
-function stages.add_splits(encoder, edits, pre_tokenizer)
-  for _, edit in ipairs(edits) do
-    encoder:add_edit(edit[1], edit[2])
-  end
+function stages.add_splits(encoder, edit, pre_tokenizer)
   local steps = stages.pre_tokenizers(pre_tokenizer)
   for i, step in ipairs(steps) do
     if not PRE_TOKENIZERS[step.type] then
@@ -180,7 +235,7 @@ function stages.add_splits(encoder, edits, pre_tokenizer)
     elseif step.type == "ByteLevel" and i < #steps then
       refuse "a pre_tokenizer after ByteLevel is not supported"
     end
-    if not stages.is_idle(step, edits[#edits]) then PRE_TOKENIZERS[step.type](encoder, step) end
+    if not stages.is_idle(step, edit) then PRE_TOKENIZERS[step.type](encoder, step) end
   end
 end
 
@@ -193,19 +248,29 @@ function stages.check_decoder(decoder)
   end
 end
 
----How tokens that are made of characters become text. In each, U+2581 is a space.
+---How tokens that are made of characters become text. U+2581 is a space, except for WordPiece.
 ---@class neap.Decoding
 ---@field reads_bytes boolean? whether a token such as <0x0A> is that byte
 ---@field strips integer the most spaces that the start of a text loses
----@field bares_first boolean? whether the first token loses every U+2581
+---@field bares_first boolean? whether the first token of a text is read without its spaces
+---@field prefix string? WordPiece's: a token that has none follows a space
+---@field cleans_up boolean? whether WordPiece drops that space before punctuation
 
 ---The decoders that may follow each other, each once, with what comes first.
 local TURNS = { Replace = 1, Metaspace = 1, ByteFallback = 2, Fuse = 3, Strip = 4 }
 
 ---@param decoder any
+---@param prefix string? of a WordPiece model
 ---@return neap.Decoding
-function stages.decoding(decoder)
+function stages.decoding(decoder, prefix)
   local steps, turn, is_spaced = flatten(decoder, "decoder", "decoders"), 0, false
+  local only = #steps == 1 and steps[1].type == "WordPiece" and steps[1]
+  if only or prefix and not steps[1] then
+    prefix = only and (only.prefix or "##") or prefix
+    if type(prefix) ~= "string" then refuse "its decoder's prefix must be a string" end
+    local cleans_up = only and stages.flag(only, "cleanup", true)
+    return { strips = 0, bares_first = true, prefix = prefix, cleans_up = cleans_up }
+  end
   local self = { strips = 0, reads_bytes = not steps[1] }
   for _, step in ipairs(steps) do
     local name = check.describe(step.type)
@@ -231,53 +296,6 @@ function stages.decoding(decoder)
     refuse("a decoder that does not make a space of %s is not supported", MARK)
   end
   return self
-end
-
----@param value any
----@param ... string|integer
----@return any value at this path of keys, or nil
-local function dig(value, ...)
-  for _, key in ipairs { ... } do
-    value = type(value) == "table" and value[key] or nil
-  end
-  return value
-end
-
----@param step table a TemplateProcessing
----@return any[] before
----@return any[] after
-local function read_template(step)
-  local sides, side = { {}, {} }, 1
-  for _, piece in ipairs(json.is_list(step.single) and step.single or {}) do
-    local ids = dig(step.special_tokens, dig(piece, "SpecialToken", "id") or "", "ids")
-    if dig(piece, "Sequence") then
-      side = side + 1
-    elseif json.is_list(ids) and side <= 2 then
-      table.move(ids, 1, #ids, #sides[side] + 1, sides[side])
-    else
-      refuse "its post_processor's template names a token that it does not define"
-    end
-  end
-  if side ~= 2 then refuse "its post_processor's template must hold the text once" end
-  return sides[1], sides[2]
-end
-
----The file's ids of the tokens that its post-processor puts round a text.
----@param post_processor any
----@return any[] before
----@return any[] after
-function stages.frame(post_processor)
-  local before, after
-  for _, step in ipairs(flatten(post_processor, "post_processor", "processors")) do
-    if step.type == "TemplateProcessing" and not before then
-      before, after = read_template(step)
-    elseif step.type == "RobertaProcessing" and not before then
-      before, after = { dig(step, "cls", 2) or false }, { dig(step, "sep", 2) or false }
-    elseif step.type ~= "ByteLevel" then
-      refuse("the post_processor %s is not supported", check.describe(step.type))
-    end
-  end
-  return before or {}, after or {}
 end
 
 return stages

@@ -218,6 +218,7 @@ end
 ---@param metadata table<string, any>
 local function write(tok, size, metadata)
   local loaded, fields, names = bpe.loaded(tok), {}, {}
+  if loaded.kind ~= "BPE" then refuse("its model is %s, and neap writes only BPE", loaded.kind) end
   local description = json.decode(loaded.files["tokenizer.json"])
   local name = loaded.decoding and (metadata["general.name"] or scores.name_for(description))
   metadata["general.name"] = name or metadata["general.name"]

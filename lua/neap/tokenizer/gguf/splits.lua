@@ -87,7 +87,8 @@ end
 ---@return string? pattern by which it splits; anything else that it does spoils the pattern
 local function pattern_of(step)
   if step.type == "Digits" and step.individual_digits == true then return [[\p{N}]] end
-  if step.type == "Split" and step.pattern.Regex then return step.pattern.Regex end
+  local isolates = step.behavior == "Isolated" or step.behavior == "Removed" and step.invert == true
+  if step.type == "Split" and isolates and step.pattern.Regex then return step.pattern.Regex end
   if step.type ~= "ByteLevel" or step.add_prefix_space == true then return step.type end
   return step.use_regex ~= false and stages.GPT2_PATTERN or nil
 end
