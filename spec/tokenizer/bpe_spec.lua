@@ -215,15 +215,15 @@ describe("a BPE tokenizer", function()
       return { model = { vocab = vocab, merges = json.list(merges) } }
     end
     for piece, parts in pairs {
-      WordPiece = { model = { type = "WordPiece" } },
+      WordLevel = { model = { type = "WordLevel" } },
       byte_fallback = { model = { vocab = { a = 0 }, merges = json.list {}, byte_fallback = true } },
-      Lowercase = { normalizer = { type = "Lowercase" } },
+      ByteLevel = { normalizer = { type = "ByteLevel" } },
       Metaspace = { pre_tokenizer = { type = "Metaspace" } },
       ["decoder 'ByteLevel'"] = { pre_tokenizer = json.null },
       Fuse = { decoder = { type = "Fuse" } },
-      BertProcessing = { post_processor = { type = "BertProcessing" } },
+      Unheard = { post_processor = { type = "Unheard" } },
       disagree = { added_tokens = { { id = 5, content = "ab" } } },
-      Contiguous = split("a", "Contiguous"),
+      Scattered = split("a", "Scattered"),
       Klingon = split "\\p{Klingon}",
       parenthesis = split "(a",
       ["merge 1"] = model({ a = 0 }, { "a a" }),

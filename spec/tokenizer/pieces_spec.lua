@@ -126,10 +126,10 @@ describe("a tokenizer of characters", function()
   it("refuses by name a stage that it lacks", function()
     local wide = { type = "Replace", pattern = { String = "a" }, content = ("a"):rep(60) }
     for words, parts in pairs {
-      Replace = { normalizer = { type = "Replace", pattern = { Regex = " +" }, content = " " } },
+      Replace = { normalizer = { type = "Replace", pattern = { String = "" }, content = " " } },
       ["grow a text"] = { normalizer = wide },
       prepend_scheme = { pre_tokenizer = metaspace "last" },
-      WordPiece = { decoder = { type = "WordPiece" } },
+      CTC = { decoder = { type = "CTC" } },
       Strip = { decoder = { type = "Strip", content = " ", start = 1, stop = 0 } },
     } do
       expect.error(function() load(description(parts)) end, words)

@@ -84,10 +84,23 @@ static Span optional_span(lua_State *L, int index) {
 
 // add_edit(bpe, kind, from?, to?)
 static int add_edit(lua_State *L) {
-  static const char *const kinds[] = {
-      "NFC", "NFD", "NFKC", "NFKD", "prepend", "replace", "replace_matches", "charsmap",
-      "strip_left", "strip_right", "lowercase", "drop_marks", "drop_nonspacing_marks",
-      "clean_as_bert", "clean_as_nmt", "space_ideographs", NULL};
+  static const char *const kinds[] = {"NFC",
+                                      "NFD",
+                                      "NFKC",
+                                      "NFKD",
+                                      "prepend",
+                                      "replace",
+                                      "replace_matches",
+                                      "charsmap",
+                                      "strip_left",
+                                      "strip_right",
+                                      "lowercase",
+                                      "drop_marks",
+                                      "drop_nonspacing_marks",
+                                      "clean_as_bert",
+                                      "clean_as_nmt",
+                                      "space_ideographs",
+                                      NULL};
   Normalizer *normalizer = &check_box(L)->bpe.splitter.normalizer;
   EditKind kind = luaL_checkoption(L, 2, NULL, kinds);
   Span from = optional_span(L, 3), to = optional_span(L, 4);
@@ -108,12 +121,12 @@ static int normalise_text(lua_State *L) {
 // add_stage(bpe, kind, behavior?, pattern?, is_inverted)
 static int add_stage(lua_State *L) {
   static const char *const kinds[] = {"pattern", "white_space", "punctuation", "mark", "space",
-                                      "never", "first", "always", NULL};
-  static const char *const behaviours[] = {"Isolated", "Removed", "MergedWithPrevious",
+                                      "never",   "first",       "always",      NULL};
+  static const char *const behaviours[] = {"Isolated",       "Removed",    "MergedWithPrevious",
                                            "MergedWithNext", "Contiguous", NULL};
   Splitter *splitter = &check_box(L)->bpe.splitter;
-  Stage stage = {luaL_checkoption(L, 2, NULL, kinds), luaL_checkoption(L, 3, "Isolated", behaviours),
-                 lua_toboolean(L, 5)};
+  Stage stage = {luaL_checkoption(L, 2, NULL, kinds),
+                 luaL_checkoption(L, 3, "Isolated", behaviours), lua_toboolean(L, 5)};
   check(L, enter(L), NAME, splitter_add_stage(splitter, stage, optional_span(L, 4)));
   return 0;
 }
@@ -209,8 +222,8 @@ static int encode(lua_State *L) {
   return 1;
 }
 
-// locate(bpe, text, splits_special, wants_offsets) gives a list of ids, and perhaps one of the first
-// and last byte of each; or else nil and a cause.
+// locate(bpe, text, splits_special, wants_offsets) gives a list of ids, and perhaps one of the
+// first and last byte of each; or else nil and a cause.
 static int locate(lua_State *L) {
   Box *box = check_box(L);
   Span text = check_span(L, 2);

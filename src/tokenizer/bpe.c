@@ -127,7 +127,8 @@ static Error offer_pair(Encoder *encoder, int32_t place) {
   return rank == ABSENT ? NULL : queue_add(&encoder->queue, (Ranked){rank, place});
 }
 
-// Leaves out the source of the spaces at each end of a token. In a word of bytes, only U+0020 counts.
+// Leaves out the source of the spaces at each end of a token. In a word of bytes, only U+0020
+// counts.
 static Range trim(const Encoder *encoder, Text token, bool is_of_bytes) {
   Span text = token.span;
   size_t begin = 0, end = text.length;
@@ -192,7 +193,8 @@ static Error merge_word(Encoder *encoder, Text word) {
 
 static Error take_unknown(Encoder *encoder, Text text) {
   const Bpe *bpe = encoder->bpe;
-  if (bpe->unknown == ABSENT) return "the text has a character with no token, and there is no unk_id";
+  if (bpe->unknown == ABSENT)
+    return "the text has a character with no token, and there is no unk_id";
   if (!has_bytes(bpe, text.span)) return take_token(encoder, bpe->unknown, text, true);
   for (size_t at = 0; at < text.span.length; at++) {
     TRY(take_token(encoder, bpe->byte_ids[(uint8_t)text.span.data[at]], text, true));

@@ -1,4 +1,5 @@
-// A vocabulary, and byte-pair encoding or another model over it. Ids count from 0 here, as in the files.
+// A vocabulary, and byte-pair encoding or another model over it. Ids count from 0 here, as in the
+// files.
 #pragma once
 
 #include "tokenizer/lexicon.h"
@@ -68,7 +69,7 @@ Error bpe_add_merge(Bpe *bpe, Merge merge);
 // What one thread encodes with. It starts as all zeros but for `bpe`.
 typedef struct Encoder {
   const Bpe *bpe;
-  Ids *ids;  // being appended to
+  Ids *ids;         // being appended to
   Ranges *offsets;  // if set, it gets the source of each id of the next run
   Symbols symbols;
   Ranges extents;  // of the symbols in their word, if there are `offsets`

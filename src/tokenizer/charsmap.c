@@ -73,5 +73,8 @@ Error charsmap_apply(Span map, Rewriter *writer, size_t most) {
     if (to.data) TRY(substitute(writer, at, end, to));
     if (writer->out->bytes.count > most) break;
   }
+  // In the tokenizers library, what is left of a text still starts it, which Metaspace asks.
+  TRY(rewrite_keep(writer, writer->done ? text.length : 0));
+  if (writer->out->sources.count) writer->out->sources.at[0].begin = writer->from.sources[0].begin;
   return NULL;
 }

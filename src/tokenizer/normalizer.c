@@ -93,9 +93,7 @@ static int map_character(EditKind kind, int32_t c, int32_t out[3]) {
     case DROP_NONSPACING_MARKS: *out = class_of(c) == NONSPACING ? DROPPED : c; break;
     case CLEAN_AS_BERT: *out = clean_as_bert(c); break;
     case CLEAN_AS_NMT: *out = clean_as_nmt(c); break;
-    default:
-      out[0] = out[2] = is_ideograph(c) ? ' ' : c, out[1] = c;
-      return out[0] == c ? 1 : 3;
+    default: out[0] = out[2] = is_ideograph(c) ? ' ' : c, out[1] = c; return out[0] == c ? 1 : 3;
   }
   return *out != DROPPED;
 }
@@ -139,7 +137,6 @@ static bool needs_tables(EditKind kind) {
 Error normalizer_run(const Normalizer *normalizer, bool takes_prefix, Text *text,
                      Scratch *scratch) {
   size_t most = MOST_TIMES_LONGER * text->span.length + MOST_BYTES_MORE, spare = 0;
-  scratch->has_lost_start = false;
   for (size_t i = 0; i < normalizer->edits.count && text->span.length > 0; i++) {
     const Edit *edit = &normalizer->edits.at[i];
     if (edit->kind == PREPEND && !takes_prefix) continue;
@@ -149,9 +146,6 @@ Error normalizer_run(const Normalizer *normalizer, bool takes_prefix, Text *text
     TRY(rewrite_finish(&writer, text));
     if (text->span.length > most) return OVERGROWN;
     if (text->span.data != writer.from.span.data) spare = !spare;
-    // The tokenizers library does not notice when a charsmap drops the first character.
-    scratch->has_lost_start |=
-        edit->kind != CHARSMAP && writer.first_source >= character_length(writer.from.span, 0);
   }
   return NULL;
 }

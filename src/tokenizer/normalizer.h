@@ -43,7 +43,6 @@ typedef struct Normalizer {
 typedef struct Scratch {
   Draft drafts[2];
   Region *region;
-  bool has_lost_start;  // the last result does not begin with its text's first character
 } Scratch;
 
 Error normalizer_add(Normalizer *normalizer, EditKind kind, Span from, Span to);

@@ -78,11 +78,25 @@ static Error give_word(Pass *pass, Text text) {
   return pass->sink->word(pass->sink->context, text_part(text, done, word.length));
 }
 
-static Error respell(StageKind kind, Start start, Rewriter *writer) {
+// With a normalizer, a piece is first if it stems from the first character: none may, or several.
+static bool needs_sources(const Splitter *splitter) {
+  for (int i = 0; splitter->normalizer.edits.count && i < splitter->stage_count; i++) {
+    if (splitter->stages[i].kind == MARKS_AND_FIRST) return true;
+  }
+  return false;
+}
+
+static bool is_first(const Pass *pass, Text piece) {
+  if (!piece.sources) return pass->start == AT_START;
+  return pass->sink->start == AT_START && piece.sources[0].begin == 0;
+}
+
+static Error respell(const Pass *pass, StageKind kind, Rewriter *writer) {
   Span text = writer->from.span;
   bool has_space = text.data[0] == ' ';
   if (kind == LEADING_SPACE) return has_space ? NULL : rewrite_put(writer, LITERAL(" "), 0);
-  bool leads = kind == MARKS_AND_EACH ? start != AFTER_TEXT : kind != MARKS && start == AT_START;
+  bool leads = kind == MARKS_AND_EACH ? pass->start != AFTER_TEXT
+                                      : kind != MARKS && is_first(pass, writer->from);
   if (leads && !has_space && !starts_with(text, SPACE_MARK)) {
     TRY(rewrite_put(writer, SPACE_MARK, 0));
   }
@@ -145,7 +159,7 @@ static Error split_words(Pass *pass, int level, Text text) {
   const Stage *stage = &pass->splitter->stages[level];
   if (stage->kind >= LEADING_SPACE) {
     Rewriter writer = rewriter_of(text, &pass->spaced[level]);
-    TRY(respell(stage->kind, pass->start, &writer));
+    TRY(respell(pass, stage->kind, &writer));
     TRY(rewrite_finish(&writer, &text));
     return split_words(pass, level + 1, text);
   }
@@ -186,7 +200,6 @@ static Error split_rest(Pass *pass, const Matcher *matcher, Text text) {
   if (matcher == &splitter->normalised) return split_words(pass, 0, text);
   TRY(normalizer_run(&splitter->normalizer, pass->start != AFTER_TEXT, &text, &pass->scratch));
   if (text.span.length > UINT32_MAX) return "the normalised text is over 4 GiB; give it in parts";
-  if (pass->scratch.has_lost_start && pass->start == AT_START) pass->start = AFTER_TOKEN;
   return split_added(pass, &splitter->normalised, text);
 }
 
@@ -241,7 +254,8 @@ Error splitter_run(const Splitter *splitter, Span text, const Sink *sink) {
   if (valid < text.length) return fail("the text is not UTF-8 at byte %zu", valid + 1);
   Pass pass = {splitter, sink, .start = sink->start};
   Ranges sources = {0};
-  Error error = sink->wants_sources ? find_characters(text, &sources) : NULL;
+  Error error =
+      sink->wants_sources || needs_sources(splitter) ? find_characters(text, &sources) : NULL;
   if (!error) error = split_added(&pass, &splitter->raw, (Text){text, sources.at});
   free(sources.at);
   scratch_free(&pass.scratch);

@@ -13,7 +13,7 @@ typedef LIST(Range) Ranges;
 
 typedef struct Text {
   Span span;
-  const Range *sources;  // for each byte, a character of the original; NULL if nobody asks
+  const Range *sources;  // for each byte, a character of the original; NULL if not needed
 } Text;
 
 static inline Text text_part(Text text, size_t begin, size_t end) {
@@ -35,8 +35,7 @@ static inline void draft_free(Draft *draft) {
 typedef struct Rewriter {
   Text from;
   Draft *out;
-  size_t done;          // bytes of `from` that are dealt with; raise it to drop some
-  size_t first_source;  // the byte of `from` that the copy starts with
+  size_t done;  // bytes of `from` that are dealt with; raise it to drop some
 } Rewriter;
 
 static inline Rewriter rewriter_of(Text from, Draft *out) {
@@ -49,7 +48,6 @@ static inline Error rewrite_keep(Rewriter *writer, size_t end) {
   if (end <= writer->done) return NULL;
   Text part = text_part(writer->from, writer->done, end);
   Draft *out = writer->out;
-  if (out->bytes.count == 0) writer->first_source = writer->done;
   writer->done = end;
   TRY(bytes_append(&out->bytes, part.span));
   if (!part.sources) return NULL;
@@ -62,7 +60,6 @@ static inline Error rewrite_keep(Rewriter *writer, size_t end) {
 // Writes new bytes, which stem from the byte at `source`.
 static inline Error rewrite_put(Rewriter *writer, Span bytes, size_t source) {
   Draft *out = writer->out;
-  if (out->bytes.count == 0) writer->first_source = source;
   TRY(bytes_append(&out->bytes, bytes));
   for (size_t i = 0; writer->from.sources && i < bytes.length; i++) {
     PUSH(&out->sources, writer->from.sources[source]);

@@ -301,7 +301,8 @@ end
 function bpe.from_description(caller, place, description, files, read_model, is_bare)
   local beside = place:match "^(.+)/" or place
   attempt(caller, place, kinds.check, description)
-  local prepared = attempt(caller, beside, tokenizer_settings.prepare, description, files, read_model, is_bare)
+  local prepared =
+    attempt(caller, beside, tokenizer_settings.prepare, description, files, read_model, is_bare)
   local loaded = bpe.vocabulary(caller, place, description) --[[@as neap.Loaded]]
   local settings =
     attempt(caller, beside, tokenizer_settings.apply, description, loaded.size, files, prepared)
@@ -336,7 +337,8 @@ function bpe.load(source, revision)
     local path = assert(find(name))
     local files, read_model = folder.read_companions(find, path)
     if name == "vocab.txt" then
-      tokenizer = bpe.from_description("load", path, folder.read_vocab(path), files, read_model, true)
+      tokenizer =
+        bpe.from_description("load", path, folder.read_vocab(path), files, read_model, true)
     else
       files[name] = folder.read(path)
       tokenizer = bpe.new("load", path, files, read_model)

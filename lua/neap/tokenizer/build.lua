@@ -166,7 +166,11 @@ return function(description)
   local encoder = core.new_bpe(kind, kind == "BPE" and model.ignore_merges == true)
   local self = { encoder = encoder, kind = kind, size = 0, literal_ids = {}, literals = {} }
   self.spellings = {}
-  stages.add_splits(encoder, add_normalizer(encoder, description.normalizer), description.pre_tokenizer)
+  stages.add_splits(
+    encoder,
+    add_normalizer(encoder, description.normalizer),
+    description.pre_tokenizer
+  )
   if not stages.byte_level(description) then
     local prefix = kind == "WordPiece" and model.continuing_subword_prefix or nil
     self.decoding = stages.decoding(description.decoder, prefix)
@@ -182,6 +186,12 @@ return function(description)
   if added ~= json.null and not json.is_list(added) then refuse "its added_tokens are no list" end
   for _, entry in ipairs(added) do
     add_added(self, entry, kinds.vocab(model), tokens, is_merged)
+  end
+  for id, token in ipairs(kind == "Unigram" and tokens or {}) do
+    local last = self.literal_ids[token] -- a token that comes twice is special at both ids
+    if last ~= id and select(2, encoder:bytes(last)) then
+      encoder:define(id, encoder:bytes(last))
+    end
   end
   add_frames(self, description.post_processor, tokens)
   return self

@@ -162,7 +162,8 @@ local T5 = { tokens = roles "- </s> <unk> - <pad>", kind = "Unigram" }
 function T5.set_parts(description, config)
   set_unigrams(description, "always", 2)
   local stop = { SpecialToken = { id = "</s>", type_id = 0 } }
-  local first, second = { Sequence = { id = "A", type_id = 0 } }, { Sequence = { id = "B", type_id = 0 } }
+  local first, second =
+    { Sequence = { id = "A", type_id = 0 } }, { Sequence = { id = "B", type_id = 0 } }
   local ids = { named(description, config, "eos_token")[2] }
   description.post_processor = {
     type = "TemplateProcessing",

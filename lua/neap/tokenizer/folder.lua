@@ -48,7 +48,9 @@ function folder.open(source, revision)
   local ok, find, settle = pcall(hub.open_model, source, revision, "tokenizer.json")
   if ok then return find, settle, "tokenizer.json" end
   local problem = tostring(find)
-  if problem:find "has no tokenizer%.json" or problem:find "tokenizer%.json of .* not in the cache" then
+  if
+    problem:find "has no tokenizer%.json" or problem:find "tokenizer%.json of .* not in the cache"
+  then
     ok, find, settle = pcall(hub.open_model, source, revision, "vocab.txt")
     if ok then return find, settle, "vocab.txt" end
   end
@@ -68,11 +70,12 @@ function folder.read_companions(find, path)
   for _, name in ipairs(folder.named_templates(beside)) do
     files[name] = folder.read(beside .. name)
   end
-  return files, function()
-    local found = find "config.json"
-    local config = found and json.read("load", found)
-    return json.is_object(config) and config or {}
-  end
+  return files,
+    function()
+      local found = find "config.json"
+      local config = found and json.read("load", found)
+      return json.is_object(config) and config or {}
+    end
 end
 
 ---A tokenizer.json that has only the WordPiece model of a vocab.txt; its class gives the rest.

@@ -79,7 +79,9 @@ function PROCESSORS.TemplateProcessing(step)
   return { single, (texts == "12" or texts == "21") and pair or nil }
 end
 
-function PROCESSORS.BertProcessing(step) return { spell_out("cAs", step), spell_out("cAs|Bs", step) } end
+function PROCESSORS.BertProcessing(step)
+  return { spell_out("cAs", step), spell_out("cAs|Bs", step) }
+end
 
 function PROCESSORS.RobertaProcessing(step)
   return { spell_out("cAs", step), spell_out("cAssBs", step) }

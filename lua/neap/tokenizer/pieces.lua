@@ -51,7 +51,12 @@ function pieces.finish(encoder, model, is_used)
   end
   keeps_words = keeps_words or not unknown and count < 256
   local id = kind == "Unigram" and model.unk_id or vocab[unknown]
-  encoder:use_characters(byte_ids, type(id) == "number" and id + 1, model.fuse_unk == true, keeps_words)
+  encoder:use_characters(
+    byte_ids,
+    type(id) == "number" and id + 1,
+    model.fuse_unk == true,
+    keeps_words
+  )
   if kind == "WordPiece" then
     encoder:limit_words(model.continuing_subword_prefix, model.max_input_chars_per_word)
   end

@@ -121,7 +121,9 @@ local function write_row(row, at, ids, types, offsets)
     if text then
       local last = text.first + count - 1
       table.move(text.ids, text.first, last, at + 1, ids)
-      if offsets then table.move(text.offsets or {}, 2 * text.first - 1, 2 * last, 2 * at + 1, offsets) end
+      if offsets then
+        table.move(text.offsets or {}, 2 * text.first - 1, 2 * last, 2 * at + 1, offsets)
+      end
     else
       ids[at + 1] = part.id
     end
@@ -220,7 +222,8 @@ function rows.batch(loaded, texts, options)
   end
   local list, width = make_rows(loaded, texts, options)
   local size, padding = #list * width, padding_id(loaded)
-  local ids, types, mask = filled(size, padding, padding), filled(size, 1, 1), filled(size, false, false)
+  local ids, types, mask =
+    filled(size, padding, padding), filled(size, 1, 1), filled(size, false, false)
   local offsets = options.offsets and filled(2 * size, 1, 0) or nil
   for i, row in ipairs(list) do
     local at = side == "left" and i * width - row.length or (i - 1) * width

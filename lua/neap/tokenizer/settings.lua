@@ -45,9 +45,7 @@ local function find_class(config, read_model, default)
   local name = config.tokenizer_class
   if not is_set(name) then
     local model = read_model()
-    name = is_set(model.tokenizer_class) and model.tokenizer_class
-      or model.model_type
-      or default
+    name = is_set(model.tokenizer_class) and model.tokenizer_class or model.model_type or default
   end
   return classes.BY_NAME[tostring(name):gsub("Fast$", ""):gsub("Tokenizer$", "")], name
 end
@@ -300,8 +298,12 @@ end
 ---@param part any of a tokenizer.json, whose direction is the default
 ---@return boolean
 local function is_left(config, key, part)
-  local side = config[key] or json.is_object(part) and part.direction == "Left" and "left" or "right"
-  if side ~= "left" and side ~= "right" then refuse("%s, in %s, must be left or right", key, CONFIG) end
+  local side = config[key]
+    or json.is_object(part) and part.direction == "Left" and "left"
+    or "right"
+  if side ~= "left" and side ~= "right" then
+    refuse("%s, in %s, must be left or right", key, CONFIG)
+  end
   return side == "left"
 end
 
@@ -310,7 +312,8 @@ end
 ---@return integer?
 local function max_length_of(config)
   local length = config.model_max_length or config.max_len
-  return type(length) == "number" and length >= 1 and length < 2 ^ 31 - 1 and math.floor(length) or nil
+  return type(length) == "number" and length >= 1 and length < 2 ^ 31 - 1 and math.floor(length)
+    or nil
 end
 
 ---Changes a description's tokens as the files beside it ask. Raises a bare message if it cannot.

@@ -57,7 +57,9 @@ end
 function stages.flag(step, name, default)
   local value = step[name]
   if value == nil or value == json.null then return default end
-  if type(value) ~= "boolean" then refuse("%s, in its %s, must be true or false", name, step.type) end
+  if type(value) ~= "boolean" then
+    refuse("%s, in its %s, must be true or false", name, step.type)
+  end
   return value
 end
 
@@ -67,7 +69,7 @@ end
 local function read_replace(step, what)
   local from = json.is_object(step.pattern) and step.pattern.String
   if type(from) ~= "string" or from == "" or type(step.content) ~= "string" then
-    refuse("the %s Replace is supported only from one string to another", what)
+    refuse("the %s Replace is not supported with such a pattern or content", what)
   end
   return { from, step.content }
 end
@@ -169,7 +171,11 @@ function PRE_TOKENIZERS.Metaspace(encoder, step)
 end
 
 function PRE_TOKENIZERS.Digits(encoder, step)
-  encoder:add_stage("pattern", "Isolated", step.individual_digits == true and [[\p{N}]] or [[\p{N}+]])
+  encoder:add_stage(
+    "pattern",
+    "Isolated",
+    step.individual_digits == true and [[\p{N}]] or [[\p{N}+]]
+  )
 end
 
 function PRE_TOKENIZERS.WhitespaceSplit(encoder) encoder:add_stage("white_space", "Removed") end
