@@ -162,7 +162,7 @@ for round = 1, ROUNDS do
     files.write(folder .. name, json.encode(value))
   end
   local ok, problem = pcall(use, folder .. name)
-  local is_clear = ok or problem:find(folder, 1, true) and not problem:find "attempt to"
+  local is_clear = ok or problem:find(folder:sub(1, -2), 1, true) and not problem:find "attempt to"
   refused = refused + (ok and 0 or 1)
   if is_clear then
     is_clear, problem = pcall(round_trip)
