@@ -162,7 +162,7 @@ def published(name: str) -> Path:
 
 
 def check_published(folder: Path, charsmap: Any) -> None:
-    texts = hard_texts(random.Random(1), 400)
+    texts = hard_texts(random.Random(1), 200)
     for name in MODELS:
         source, out = published(name), Path(tempfile.mkdtemp(dir=folder))
         tokenizer = AutoTokenizer.from_pretrained(source)

@@ -152,7 +152,7 @@ static Range trim(const Encoder *encoder, Text token, bool is_of_bytes) {
 
 static Error take_token(Encoder *encoder, int32_t id, Text token, bool is_of_bytes) {
   PUSH(encoder->ids, id);
-  if (!encoder->offsets) return NULL;
+  if (!encoder->offsets || !token.sources) return NULL;
   Range range = {token.sources[0].begin, token.sources[token.span.length - 1].end};
   if (encoder->bpe->trimming != KEEPS_SPACES) range = trim(encoder, token, is_of_bytes);
   PUSH(encoder->offsets, range);
