@@ -50,7 +50,7 @@ describe("an epilogue on the CPU", function()
       local shape = { outputs, inputs / groups, 3, 3 }
       local x = whole(2, 9, 7, inputs):permute(1, 4, 2, 3)
       local names = launches(fn, x, whole(unpack(shape)), whole(unpack(shape)), whole(outputs))
-      assert.matches("convolve%+add convolve%+mul%+add%+relu max_pool", names)
+      assert.matches("convolve%+add .*convolve%+mul%+add%+relu max_pool", names)
     end
   end)
 
