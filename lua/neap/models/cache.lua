@@ -15,7 +15,7 @@ local rotary = require "neap.nn.rotary"
 ---@field values Tensor
 
 ---@class neap.Cache
----@field model Module
+---@field model Module|fun(ids: Tensor): Tensor
 ---@field rows integer
 ---@field capacity integer
 ---@field slots neap.Slot[] in the order of the calls, so that a layer may run twice
@@ -28,7 +28,7 @@ local rotary = require "neap.nn.rotary"
 local Cache = {}
 Cache.__index = Cache
 
----@param model Module
+---@param model Module|fun(ids: Tensor): Tensor
 ---@param batch neap.Batch
 ---@return neap.Cache
 function Cache.new(model, batch)
@@ -116,7 +116,7 @@ function Cache:fill(ids, row, gap)
     angles = angles and angles:narrow(1, gap + 1, count)
     q, k = rotary.turn(q, angles), rotary.turn(k, angles)
     slot.keys[part], slot.values[part] = k, v
-    return mix(layer, q, k, v, { causal = true })
+    return mix(layer, q, k, v, { causal = true, mask = context.get().bias })
   end)
 end
 
@@ -156,7 +156,7 @@ function Cache:advance(ids)
     keys:index_copy_(3, place, rotary.turn(k, angles):to(keys.dtype))
     values:index_copy_(3, place, v:to(values.dtype))
     q = rotary.turn(q, angles):to(keys.dtype)
-    return mix(layer, q, keys, values, { length = place, mask = self.mask })
+    return mix(layer, q, keys, values, { length = place, mask = self.mask or context.get().bias })
   end)
 end
 

@@ -8,37 +8,13 @@ local module = require "neap.nn.module"
 local neap = require "neap.ops"
 local parts = require "neap.models.parts"
 local prompting = require "neap.models.prompting"
-local sampler = require "neap.models.sampler"
+local replies = require "neap.models.replies"
 
 local evaluating = parts.evaluating
 
 local GPU_STEPS_UNREAD = 8 -- how far a GPU runs ahead of the host, when nobody is watching
-local INT64 = { dtype = "int64" }
 
-local read_options = Sequence.reader("generate", {
-  on_token = { "callable" },
-  on_text = { "callable" },
-  cache = { "boolean" },
-  details = { "boolean" },
-})
-
----@param model Module
----@param given any
----@return Tensor[] prompts
----@return boolean is_batch
-local function read_prompts(model, given)
-  local is_batch
-  if check.is_tensor(given) then
-    is_batch = given.ndim == 2 and #given > 0
-  else
-    is_batch = type(given) == "table" and given[1] ~= nil and type(given[1]) ~= "number"
-  end
-  local prompts = {}
-  for row = 1, is_batch and #given or 1 do
-    prompts[row] = prompting.read("generate", model, is_batch and given[row] or given)
-  end
-  return prompts, is_batch
-end
+local read_options = replies.reader {}
 
 ---@param model Module
 ---@param prompts Tensor[]
@@ -57,28 +33,6 @@ local function job_for(model, prompts, options, is_asked)
     count = prompting.budget("generate", parts.context(model), longest, options, is_asked),
     may_cache = options.cache or options.cache == nil and not parts.has_hooks(model),
   }
-end
-
----Makes the function that reports what each step has added, and says whether any row wants more.
----@param sequences neap.Sequence[]
----@param options table
----@return fun(): boolean
-local function reporter(sequences, options)
-  local on_token, on_text, told = options.on_token, options.on_text, {}
-  return function()
-    local is_open = false
-    for row, sequence in ipairs(sequences) do
-      if sequence.failure then check.fail("generate", "%s", sequence.failure) end
-      if on_token and #sequence.ids > (told[row] or 0) then
-        told[row] = #sequence.ids
-        if on_token(sequence.ids[told[row]], row) == false then sequence:finish() end
-      end
-      local text = on_text and sequence:take_text() or ""
-      if text ~= "" then on_text(text, row) end
-      is_open = is_open or not sequence.finish_reason
-    end
-    return is_open
-  end
 end
 
 ---Greedy rows that nobody watches need no word from the host, so a GPU runs ahead of it.
@@ -109,20 +63,14 @@ end
 ---@param options table
 local function decode(model, job, sequences, options)
   local own, modules, report =
-    Decoder.take(model, job), model:modules(), reporter(sequences, options)
+    Decoder.take(model, job), model:modules(), replies.reporter(sequences, options)
   local logits, step = core.keep(core.mark(), evaluating(modules, own.start, own, job, modules))
-  local placed = { dtype = "int64", device = logits.device }
   local is_alone = sequences[1].is_plain and not (options.on_token or options.on_text)
   if is_alone and step == own.step and capabilities(logits.device).has_streams then
     local function greedy_step(ids) return evaluating(modules, own.greedy_step, ids) end
     run_ahead(logits:argmax(-1):unsqueeze(-1), greedy_step, sequences, report)
   else
-    local ids = sampler.draw(sequences, logits)
-    while report() do
-      logits:free()
-      logits = evaluating(modules, step, neap.tensor(ids, placed):unsqueeze(2))
-      ids = sampler.draw(sequences, logits)
-    end
+    replies.draw(sequences, report, logits, function(ids) return evaluating(modules, step, ids) end)
   end
   own:keep()
 end
@@ -140,19 +88,15 @@ local function generate(model, prompt, given, ...)
     check.fail("generate", "argument 3 is one too many")
   end
   local options = read_options(model, given)
-  local prompts, is_batch = read_prompts(model, prompt)
+  local prompts, is_batch = prompting.read_all(model, prompt)
   local job = job_for(model, prompts, options, given ~= nil and given.max_tokens ~= nil)
   local least = options.min_tokens or (options.min_length or 0) - job.longest
-  local sequences, outputs, details = {}, {}, {}
+  local sequences = {}
   for row, ids in ipairs(prompts) do
     sequences[row] = Sequence.new(options, ids, job.count, least)
   end
   if job.count > 0 then neap.no_grad(decode, model, job, sequences, options) end
-  for row, sequence in ipairs(sequences) do
-    outputs[row], details[row] = neap.tensor(sequence.ids, INT64), sequence:details()
-  end
-  if not (options.details or options.log_probs) then return is_batch and outputs or outputs[1] end
-  return is_batch and outputs or outputs[1], is_batch and details or details[1]
+  return check.conclude(true, replies.results(sequences, options, is_batch))
 end
 core.name_function(generate, "generate")
 

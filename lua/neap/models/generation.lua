@@ -17,14 +17,15 @@ local HONOURED = {
   repetition_penalty = { "amount", "repetition_penalty", 1 },
   no_repeat_ngram_size = { "count", "no_repeat_ngram_size", 0 },
   suppress_tokens = { "shape", "suppress_tokens" },
+  begin_suppress_tokens = { "shape", "begin_suppress_tokens" },
 }
+local LISTS_OF_IDS = { "suppress_tokens", "begin_suppress_tokens" }
 
 ---The other fields that change the tokens, each with the value that does nothing. The rest of
 ---Transformers' fields affect only its speed, what it returns besides tokens, or one of these.
 local REFUSED = {
   assistant_ensemble_weight = json.null,
   bad_words_ids = json.null,
-  begin_suppress_tokens = json.null,
   cache_implementation = json.null, -- only "quantized" does
   constraints = json.null,
   dola_layers = json.null,
@@ -161,8 +162,9 @@ function generation.read(path, published, vocab)
     settings[field] = active(field, idle)
   end
   if settings.cache_implementation ~= "quantized" then settings.cache_implementation = nil end
-  settings.suppress_tokens = settings.suppress_tokens
-    and generation.read_ids(settings.suppress_tokens, vocab)
+  for _, name in ipairs(LISTS_OF_IDS) do
+    settings[name] = settings[name] and generation.read_ids(settings[name], vocab)
+  end
   if draws then
     settings.temperature = settings.temperature or 1
     settings.top_k = published.top_k ~= 0 and (settings.top_k or THEIR_TOP_K) or nil
@@ -194,7 +196,9 @@ function generation.write(model, published)
   local options, refused = generation.of_model("save", model)
   local draws = generation.temperature(options) > 0
   generation.clear(published, draws)
-  options.suppress_tokens = options.suppress_tokens and write_ids(options.suppress_tokens)
+  for _, name in ipairs(LISTS_OF_IDS) do
+    options[name] = options[name] and write_ids(options[name])
+  end
   if draws then
     published.do_sample, options.top_k = true, options.top_k or 0
   end

@@ -36,11 +36,14 @@ local function holds_code(owner)
   return false
 end
 
+---Whether a module is one that suits a cache, leaving aside the modules under it.
 ---@param part any
+---@param others table<string, boolean>? more classes that do
 ---@return boolean
-local function is_known(part)
+function probe.is_known(part, others)
   local name = module.bare_name(part)
-  return (IS_PER_TOKEN[name] or name == "SelfAttention" and part.causal) and not holds_code(part)
+  local suits = IS_PER_TOKEN[name] or others and others[name]
+  return (suits or name == "SelfAttention" and part.causal) and not holds_code(part)
 end
 
 ---@param model Module
@@ -53,7 +56,7 @@ function probe.length(model, modules)
     if module.bare_name(attention) ~= "SelfAttention" then return LONG end
   end
   for i = 2, #modules do
-    if not is_known(modules[i]) then return SHORT end
+    if not probe.is_known(modules[i]) then return SHORT end
   end
   return holds_code(model) and SHORT or nil
 end
@@ -70,7 +73,7 @@ function probe.ids(model, prompt, length)
 end
 
 ---What stands in for the cache when a model cannot have one: its forward on all the tokens.
----@param model Module
+---@param model Module|fun(ids: Tensor): Tensor
 ---@param ids Tensor [B, T]
 ---@return Tensor logits [B, V] of the last
 function probe.last_logits(model, ids)

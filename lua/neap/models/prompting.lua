@@ -39,6 +39,25 @@ function prompting.read(caller, model, prompt)
   return prompt
 end
 
+---One prompt of `generate`, or a batch of them.
+---@param model Module
+---@param given any
+---@return Tensor[] prompts
+---@return boolean is_batch
+function prompting.read_all(model, given)
+  local is_batch
+  if check.is_tensor(given) then
+    is_batch = given.ndim == 2 and #given > 0
+  else
+    is_batch = type(given) == "table" and given[1] ~= nil and type(given[1]) ~= "number"
+  end
+  local prompts = {}
+  for row = 1, is_batch and #given or 1 do
+    prompts[row] = prompting.read("generate", model, is_batch and given[row] or given)
+  end
+  return prompts, is_batch
+end
+
 ---@param caller string
 ---@param context integer?
 ---@param longest integer

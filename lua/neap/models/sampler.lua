@@ -173,6 +173,7 @@ local function constrain(logits, sequences)
   for row, sequence in ipairs(sequences) do
     local banned = sequence.guide and sequence.guide:banned(logits:size(2))
     if banned then logits[row] = logits[row]:masked_fill(banned:to(logits.device), -math.huge) end
+    if sequence.options.rule then sequence.options.rule(logits[row], sequence.ids) end
   end
   return logits
 end

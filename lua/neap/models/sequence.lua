@@ -26,8 +26,11 @@ local OPTIONS = {
 ---@field log_prob number
 ---@field top neap.LogProb[]? the likeliest tokens, in order
 
+---A model's own last change to a row of logits [V], in place, given the reply so far.
+---@alias neap.LogitRule fun(logits: Tensor, ids: integer[])
+
 ---@class neap.Sequence
----@field options table
+---@field options table with a neap.LogitRule as `rule`, if the model has one
 ---@field count integer the most tokens to draw
 ---@field least integer tokens before a stop token may come
 ---@field ids integer[] of the reply
@@ -60,7 +63,8 @@ local function check_ids(caller, options, vocab)
       check.fail(caller, "the logit_bias of id %d is %s; it may be at most 1e30", id, bias)
     end
   end
-  for _, ids in ipairs { options.stop, biased, options.suppress_tokens } do
+  local at_first = options.begin_suppress_tokens or {}
+  for _, ids in ipairs { options.stop, biased, at_first, options.suppress_tokens } do
     for _, id in ipairs(ids) do
       local hint = id == 0 and " (add 1 to 0-based ids)" or ""
       if id < 1 or id > vocab then
@@ -195,7 +199,7 @@ function Sequence.new(options, prompt, count, least)
   self.guide = options.parser
     and require("neap.models.schema.guide").new(options.parser, options.tokenizer, options.stop)
   self.changes_logits = self:remember(prompt)
-    or (self.guide or options.logit_bias or next(self:penalties())) ~= nil
+    or (self.guide or options.rule or options.logit_bias or next(self:penalties())) ~= nil
   self.is_plain = not (self.key or self.log_probs or self.changes_logits)
   if count == 0 then self:finish "length" end
   return self
@@ -239,7 +243,8 @@ function Sequence:penalties()
   end
   if self.history then ban_repeats(self.history, options.no_repeat_ngram_size, amounts) end
   local waits = self.drawn < self.least or self.guide and not self.guide.is_complete
-  for _, ids in ipairs { waits and options.stop or {}, options.suppress_tokens } do
+  local at_first = self.drawn == 0 and options.begin_suppress_tokens or {}
+  for _, ids in ipairs { waits and options.stop or {}, at_first, options.suppress_tokens } do
     for _, id in ipairs(ids) do
       amounts[id] = math.huge
     end
