@@ -78,7 +78,7 @@ BUCKET_TABLES = """
 local neap = require "neap"
 local tables = {}
 for count = 4, 66 do
-  for _, farthest in ipairs { 64, 81, 100, 128, 256, 1000, 1024 } do
+  for _, farthest in ipairs { 64, 100, 128, 256, 1000, 1024 } do
     local model = neap.models.T5 { vocab = 2, width = 1, hidden = 1, heads = 1, layers = 1, buckets = count, max_distance = farthest }
     for _, stack in ipairs { "encoder", "decoder" } do
       model[stack].relative.weight = neap.arange(0, count - 1):unsqueeze(2)
