@@ -156,7 +156,9 @@ function Cache:advance(ids)
     keys:index_copy_(3, place, rotary.turn(k, angles):to(keys.dtype))
     values:index_copy_(3, place, v:to(values.dtype))
     q = rotary.turn(q, angles):to(keys.dtype)
-    return mix(layer, q, keys, values, { length = place, mask = self.mask or context.get().bias })
+    local bias = context.get().bias -- beside which a length would rule out the fused kernel
+    local length = (layer.window or not bias) and place or nil
+    return mix(layer, q, keys, values, { length = length, mask = bias or self.mask })
   end)
 end
 

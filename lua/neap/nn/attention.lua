@@ -72,7 +72,7 @@ end
 ---@field positions Tensor? [..., T]
 ---@field angles table<string, Tensor>? of those positions, which layers share
 ---@field attend neap.Attend? takes the place of rope and causal attention, to use a cache
----@field bias Tensor? which `attend` adds to the scores of rows that have one length
+---@field bias Tensor? which `attend` adds to its scores; it must hide the keys that are yet to come
 ---@field last_of Module? a model that need give only its last token's logits
 
 ---@param self Module

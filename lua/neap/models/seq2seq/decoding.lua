@@ -130,6 +130,10 @@ function Decoding:start_cached(prefixes, length)
     local cross, count = self.caches.cross, self.states:size(2)
     self.caches.states, cross.longest = self.states, count
     cross.length:fill_(count)
+    for _, slot in ipairs(self.model.decoder.relative and self.caches.own.slots or {}) do
+      slot.keys:zero_() -- what only a bias hides still counts if it is NaN
+      slot.values:zero_()
+    end
     if self.mask then cross.mask:narrow(4, 1, count):copy_(self.mask:reshape(-1, 1, 1, count)) end
   end
   local logits = self.caches.own:start(prefixes, #prefixes[1])

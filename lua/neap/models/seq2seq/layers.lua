@@ -88,7 +88,8 @@ layers.Stack = module.builtin("Stack", function(self, x, mask, states, states_ma
     local queries = current.positions or neap.arange(1, x:size(-2), { device = x.device })
     local bias = self.relative(queries, current.keys or x:size(-2))
     if current.attend then
-      current.bias = bias
+      local places = neap.arange(1, bias:size(-1), { device = x.device })
+      current.bias = masks.both(bias, places:le(queries:unsqueeze(2)))
     else
       mask = masks.both(bias, mask)
     end
