@@ -68,7 +68,8 @@ local given, model = neap.load(arg[1] .. "/given.safetensors"), nil
 if given.features then
   model = neap.models.Whisper { vocab = 90, width = 24, mels = 8, source_context = 20, layers = 1, start = 3 }
 else
-  model = neap.models.T5 { vocab = 90, width = 24, hidden = 40, heads = 2, layers = 2, gated = true, activation = "gelu", tied = false }
+  model = neap.models.T5 { vocab = 90, width = 24, hidden = 40, heads = 2, layers = 2,
+    gated = true, activation = "gelu", tied = false }
 end
 neap.models.save(arg[1], model)
 neap.save(arg[1] .. "/report.safetensors", { logits = model(given.features or given.ids + 1, given.decoder_ids + 1) })
@@ -79,10 +80,12 @@ local neap = require "neap"
 local tables = {}
 for count = 4, 66 do
   for _, farthest in ipairs { 64, 100, 128, 256, 1000, 1024 } do
-    local model = neap.models.T5 { vocab = 2, width = 1, hidden = 1, heads = 1, layers = 1, buckets = count, max_distance = farthest }
+    local model = neap.models.T5 { vocab = 2, width = 1, hidden = 1, heads = 1, layers = 1,
+      buckets = count, max_distance = farthest }
     for _, stack in ipairs { "encoder", "decoder" } do
       model[stack].relative.weight = neap.arange(0, count - 1):unsqueeze(2)
-      tables[("%s %d %d"):format(stack, count, farthest)] = model[stack].relative(neap.tensor({ 1101 }, { dtype = "int64" }), 2201):view(-1)
+      local row = model[stack].relative(neap.tensor({ 1101 }, { dtype = "int64" }), 2201)
+      tables[("%s %d %d"):format(stack, count, farthest)] = row:view(-1)
     end
   end
 end
@@ -115,7 +118,8 @@ end
 json.write("test", folder .. "/report.json", report)
 local features = prepare { folder .. "/short.wav", folder .. "/german.wav" }
 local ids, replies = neap.load(folder .. "/given.safetensors").decoder_ids + 1, model:generate(features)
-neap.save(folder .. "/report.safetensors", { logits = model(features, ids), first = replies[1] - 1, second = replies[2] - 1 })
+neap.save(folder .. "/report.safetensors", { logits = model(features, ids),
+  first = replies[1] - 1, second = replies[2] - 1 })
 neap.models.save(folder .. "/saved", model, { tokenizer = neap.tokenizer.load(source), preprocessor = prepare })
 """
 
@@ -143,7 +147,9 @@ SPEECH = {
     "long": ("en-us", STORY),
 }
 
-SMALL_T5: dict[str, Any] = dict(vocab_size=90, d_model=24, d_kv=10, d_ff=40, num_layers=2, num_heads=3, decoder_start_token_id=0)
+SMALL_T5: dict[str, Any] = dict(
+    vocab_size=90, d_model=24, d_kv=10, d_ff=40, num_layers=2, num_heads=3, decoder_start_token_id=0
+)
 SMALL_WHISPER: dict[str, Any] = dict(
     vocab_size=90, d_model=24, num_mel_bins=8, max_source_positions=20, max_target_positions=160, encoder_layers=2,
     decoder_layers=3, encoder_attention_heads=2, decoder_attention_heads=3, encoder_ffn_dim=40, decoder_ffn_dim=32,
@@ -221,7 +227,8 @@ def buckets(folder: Path) -> float:
     luajit(folder, source=BUCKET_TABLES)
     for key, ours in load_file(folder / "report.safetensors").items():
         stack, count, farthest = key.split()
-        theirs = T5Attention._relative_position_bucket(torch.arange(-1100, 1101), stack == "encoder", int(count), int(farthest))
+        offsets = torch.arange(-1100, 1101)
+        theirs = T5Attention._relative_position_bucket(offsets, stack == "encoder", int(count), int(farthest))
         assert torch.equal(ours, theirs), key
     return 0
 
@@ -246,7 +253,8 @@ def texts(name: str, folder: Path) -> float:
     theirs = [tokenizer.decode(reply[0], skip_special_tokens=True) for reply in replies]
     assert ours["alone"] == ours["together"] == theirs, (ours, theirs)
     logits = model(inputs[-1], decoder_input_ids=replies[-1]).logits
-    assert torch.equal(reload(T5ForConditionalGeneration, folder / "saved").generate(inputs[0], max_new_tokens=60), replies[0])
+    saved = reload(T5ForConditionalGeneration, folder / "saved")
+    assert torch.equal(saved.generate(inputs[0], max_new_tokens=60), replies[0])
     return assert_near("logits", load_file(folder / "report.safetensors")["logits"], logits)
 
 
@@ -264,7 +272,8 @@ def sounds(name: str, folder: Path) -> float:
     samples, timed = {key: speak(folder, key) for key in SPEECH}, dict(return_timestamps=True)
     jobs: list[tuple[str, dict[str, Any]]] = [("short", {}), ("short", timed), ("long", timed)]
     if model.generation_config.is_multilingual:
-        jobs += [("german", {}), ("german", dict(language="german", task="translate")), ("german", dict(language="de") | timed)]
+        jobs += [("german", {}), ("german", dict(language="german", task="translate"))]
+        jobs += [("german", dict(language="de") | timed)]
     (folder / "jobs.json").write_text(json.dumps([dict(path=f"{folder}/{key}.wav") | options for key, options in jobs]))
     prepare = partial(processor, sampling_rate=16000, return_tensors="pt")
     pair = prepare([samples["short"], samples["german"]]).input_features
@@ -286,7 +295,9 @@ def sounds(name: str, folder: Path) -> float:
 
 
 GATED: dict[str, Any] = dict(feed_forward_proj="gated-gelu", tie_word_embeddings=False, num_decoder_layers=1)
-BUCKETS: dict[str, Any] = dict(feed_forward_proj="gated-silu", relative_attention_num_buckets=18, relative_attention_max_distance=81)
+BUCKETS: dict[str, Any] = dict(
+    feed_forward_proj="gated-silu", relative_attention_num_buckets=18, relative_attention_max_distance=81
+)
 CASES: dict[str, Callable[[Path], float]] = {
     "t5": partial(tiny, "t5", {}),
     "t5_gated": partial(tiny, "t5", GATED),

@@ -275,7 +275,8 @@ describe("transcribe", function()
     script { { time(0), a, time(30), time(30), a }, { time(2), b, time(40) }, { time(0), a } }
     local text, details = model:transcribe(sound, options)
     assert.equal("ab", text)
-    local segments = { { start = 0, finish = 0.6, text = "a" }, { start = 0.6, finish = 1.4, text = "b" } }
+    local segments =
+      { { start = 0, finish = 0.6, text = "a" }, { start = 0.6, finish = 1.4, text = "b" } }
     assert.same(segments, details.segments)
     local all = options.preprocessor(sound, { whole = true })[1]
     expect.close(all:narrow(2, 61, 90):pad(2, 0, 10), neap.tensor(heard[2]))

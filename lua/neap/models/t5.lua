@@ -107,7 +107,9 @@ local function initialise(model)
       local inputs = name == "tokens.weight" and 1 or name:find "relative" and c.width or x:size(2)
       nn.init.normal_(x, { std = inputs ^ -0.5 })
     end
-    if name:find "%.qk?v?%.weight$" then x:narrow(1, 1, c.heads * c.head_dim):mul_(c.head_dim ^ -0.5) end
+    if name:find "%.qk?v?%.weight$" then
+      x:narrow(1, 1, c.heads * c.head_dim):mul_(c.head_dim ^ -0.5)
+    end
   end
 end
 
@@ -140,7 +142,8 @@ local COPIES = {
 ---@param c table<string, any>
 ---@param tensors table<string, Tensor>
 local function read(path, published, c, tensors)
-  local kind = fields.read(path, "feed_forward_proj", "string", published.feed_forward_proj or "relu")
+  local kind =
+    fields.read(path, "feed_forward_proj", "string", published.feed_forward_proj or "relu")
   if not fields.given(published.dense_act_fn) then
     c.activation = kind == "gated-gelu" and "gelu_new" or kind:gsub("^gated%-", "")
   end
@@ -218,7 +221,11 @@ local T5 = seq2seq.class({
   fixed = { is_decoder = { false } },
   task = "text2text-generation",
   tasks = {
-    ["text2text-generation"] = { "T5ForConditionalGeneration", "T5WithLMHeadModel", copies = COPIES },
+    ["text2text-generation"] = {
+      "T5ForConditionalGeneration",
+      "T5WithLMHeadModel",
+      copies = COPIES,
+    },
     ["feature-extraction"] = { "T5EncoderModel", copies = COPIES },
   },
   weights = WEIGHTS,

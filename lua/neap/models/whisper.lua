@@ -51,9 +51,14 @@ local function init(self, c)
   self.encoder.front = SoundFront(c)
   self.tokens = nn.Embedding(c.vocab, c.width, layer.inherit(c))
   self.positions = nn.Embedding(c.context, c.width, layer.inherit(c))
-  self.decoder = layers.Stack(c.decoder_layers, function()
-    return layers.CrossBlock(norm, c.width, c.decoder_heads, attention, mlp(c.decoder_hidden))
-  end, norm, c.dropout)
+  self.decoder = layers.Stack(
+    c.decoder_layers,
+    function()
+      return layers.CrossBlock(norm, c.width, c.decoder_heads, attention, mlp(c.decoder_hidden))
+    end,
+    norm,
+    c.dropout
+  )
   self.head = transformer.head(c)
 end
 
@@ -66,7 +71,12 @@ local read_options = check.options("Whisper", { mask = { "tensor" } })
 local function encode(self, features, given)
   local mels, frames = self.config.mels, 2 * self.config.source_context
   local shape = check.argument("Whisper", "the features", "tensor", features).shape
-  if not dtype.is_float(features.dtype) or #shape ~= 3 or shape[2] ~= mels or shape[3] ~= frames then
+  if
+    not dtype.is_float(features.dtype)
+    or #shape ~= 3
+    or shape[2] ~= mels
+    or shape[3] ~= frames
+  then
     local format = "the features are %s %s; it needs floats [B, %d, %d], as from audio.preprocessor"
     check.fail("Whisper", format, features.dtype, check.shape_text(shape), mels, frames)
   elseif read_options(given).mask then

@@ -16,8 +16,13 @@ local transformer = require "neap.models.transformer"
 local ROUNDING = 128 -- of both capacities, so that calls of about the same lengths share a step
 local MOST_KEPT = 2 ^ 26 -- elements of the caches
 
-local SUITS_CACHE =
-  { Stack = true, CrossBlock = true, CrossAttention = true, RelativeBias = true, FeedForward = true }
+local SUITS_CACHE = {
+  Stack = true,
+  CrossBlock = true,
+  CrossAttention = true,
+  RelativeBias = true,
+  FeedForward = true,
+}
 
 ---@class neap.Caches
 ---@field key string what they were made for
@@ -106,7 +111,13 @@ function Decoding:take(length)
   cross.is_ragged = self.mask ~= nil
   local autocast = tostring((select(2, core.modes())))
   local key = ("%s %d %d %d %s %s"):format(
-    autocast, rows, own.capacity, cross.capacity, cross.is_ragged, device)
+    autocast,
+    rows,
+    own.capacity,
+    cross.capacity,
+    cross.is_ragged,
+    device
+  )
   local last = rawget(model, transformer.DECODER)
   rawset(model, transformer.DECODER, nil)
   if last and last.key == key then return last end

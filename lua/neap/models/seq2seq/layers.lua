@@ -20,7 +20,8 @@ local layers = {}
 ---Queries from the decoder's tokens, keys and values from the encoder's states.
 local CrossAttention = module.builtin("CrossAttention", function(self, x, states, mask)
   local q = self.q(x):unflatten(-1, self.heads, -1):transpose(-2, -3)
-  local recall, mixed = (context.get() or {}).recall, nil
+  local recall = (context.get() or {}).recall
+  local mixed
   if recall then
     mixed = recall(self, q)
   else

@@ -128,7 +128,8 @@ end
 function speech.prefix(caller, model, options, is_timed)
   local own = speech.of(caller, model)
   for _, name in ipairs(REFUSED) do
-    local format = "the model's %s is not supported; to go without it, set model.config.speech.%s = nil"
+    local format =
+      "the model's %s is not supported; to go without it, set model.config.speech.%s = nil"
     if own[name] then check.fail(caller, format, name, name) end
   end
   local language, task = options.language or own.language, options.task or own.task
@@ -147,7 +148,8 @@ function speech.prefix(caller, model, options, is_timed)
     ids[#ids + 1] = chosen[i] ~= own.no_timestamps and chosen[i] or nil
   end
   if is_timed and not own.no_timestamps then
-    local format = "timestamps and long sounds need no_timestamps_token_id in generation_config.json"
+    local format =
+      "timestamps and long sounds need no_timestamps_token_id in generation_config.json"
     check.fail(caller, format)
   end
   ids[#ids + 1] = not is_timed and own.no_timestamps or nil

@@ -13,7 +13,9 @@ function timestamps.rule(zero, stop, latest)
   return function(logits, ids)
     local vocab, count, last_time = #logits, #ids, nil
     local function ban(first, last)
-      if first <= math.min(last, vocab) then logits[{ { first, math.min(last, vocab) } }] = NEVER end
+      if first <= math.min(last, vocab) then
+        logits[{ { first, math.min(last, vocab) } }] = NEVER
+      end
     end
     for _, id in ipairs(ids) do
       last_time = id >= zero and id or last_time
@@ -59,7 +61,8 @@ function timestamps.split(ids, zero, length)
   local spans, from, last_time = {}, 1, zero
   local function add(to)
     local first = math.max(ids[from] - zero, 0)
-    spans[#spans + 1] = { first = first, last = ids[to] - zero, ids = text_ids(ids, from, to, zero) }
+    spans[#spans + 1] =
+      { first = first, last = ids[to] - zero, ids = text_ids(ids, from, to, zero) }
     from = to + 1
   end
   for i, id in ipairs(ids) do

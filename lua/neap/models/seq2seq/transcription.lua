@@ -115,16 +115,19 @@ local function companion(model, name, load)
   return loaded[name]
 end
 
-local read_transcribe = check.options("transcribe", with_speech {
-  tokenizer = { "table" },
-  preprocessor = { "table" },
-  rate = { "size" },
-  on_segment = { "callable" },
-  temperature = { "amount", 0 },
-  seed = { "whole" },
-  repetition_penalty = { "amount" },
-  no_repeat_ngram_size = { "count" },
-})
+local read_transcribe = check.options(
+  "transcribe",
+  with_speech {
+    tokenizer = { "table" },
+    preprocessor = { "table" },
+    rate = { "size" },
+    on_segment = { "callable" },
+    temperature = { "amount", 0 },
+    seed = { "whole" },
+    repetition_penalty = { "amount" },
+    no_repeat_ngram_size = { "count" },
+  }
+)
 local read_drawing = Sequence.reader "transcribe"
 
 ---@param model Module
@@ -169,7 +172,8 @@ local function slide(model, features, job, add)
   local done, reason = 0, "stop"
   while done < total do
     local mark, count = core.mark(), math.min(window, total - done)
-    job.input = features:narrow(3, done + 1, count):pad(3, 0, window - count):to(parts.device(model))
+    job.input =
+      features:narrow(3, done + 1, count):pad(3, 0, window - count):to(parts.device(model))
     local sequence = generate.run(model, job)[1]
     core.keep(mark)
     local spans, resume = timestamps.split(sequence.ids, zero, math.floor(count / STRIDE))
@@ -194,7 +198,8 @@ function transcription.transcribe(model, sound, given, ...)
   local own, options = speech.of("transcribe", model), drawing_options(model, given)
   local tok = given.tokenizer or companion(model, "tokenizer", tokenizer.load)
   local features = features_of(model, sound, given)
-  local is_timed = wants_times(own, given) or features:size(3) > STRIDE * model.config.source_context
+  local is_timed = wants_times(own, given)
+    or features:size(3) > STRIDE * model.config.source_context
   local prefix = speech.prefix("transcribe", model, given, is_timed)
   options.rule = is_timed and rule_of(own, options) or nil
   local details, prefixes = { ids = {}, segments = is_timed and {} or nil }, nil
