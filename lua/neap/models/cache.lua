@@ -15,7 +15,7 @@ local rotary = require "neap.nn.rotary"
 ---@field values Tensor
 
 ---@class neap.Cache
----@field model Module|fun(ids: Tensor): Tensor
+---@field model any a module, or a function from ids to logits
 ---@field rows integer
 ---@field capacity integer
 ---@field slots neap.Slot[] in the order of the calls, so that a layer may run twice

@@ -170,6 +170,7 @@ local function measure(model, c)
   c.hidden, c.activation, c.gated = mlp.down.weight:size(2), mlp.activation, not mlp.up
 end
 
+---@type table<string, string|string[]>
 local WEIGHTS = { tokens = "shared", head = "lm_head" }
 for stack, last in pairs { encoder = "1", decoder = "2" } do
   local own, cross, mlp = "0.SelfAttention.", "1.EncDecAttention.", last .. ".DenseReluDense."

@@ -103,6 +103,7 @@ local function measure(model, c)
   c.activation = encoder[1].mlp.activation
 end
 
+---@type table<string, string|string[]>
 local WEIGHTS = {
   ["encoder.front.conv1"] = "encoder.conv1",
   ["encoder.front.conv2"] = "encoder.conv2",

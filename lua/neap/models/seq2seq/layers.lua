@@ -83,7 +83,7 @@ end
 ---An encoder or a decoder. It may be given a `front`, which comes first, and `relative`, which gives
 ---every block a bias for its scores. The masks are as `neap.attention` takes them.
 layers.Stack = module.builtin("Stack", function(self, x, mask, states, states_mask)
-  local current = context.get() or {} --[[@as neap.StackPass]]
+  local current = context.get() or { attended = 0 } ---@type neap.StackPass
   x = self.dropout(self.front and self.front(x) or x)
   if self.relative then
     local queries = current.positions or neap.arange(1, x:size(-2), { device = x.device })

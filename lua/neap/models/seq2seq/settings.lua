@@ -39,7 +39,7 @@ local function write_tokens(c, published)
   end
   published.decoder_start_token_id = c.start - 1
   published.pad_token_id = published.pad_token_id or 0 -- Whisper's default may be past the vocabulary
-  config.write_tokens({ config = c } --[[@as Module]], c.vocab, published)
+  config.write_tokens({ config = c } --[[@as any]], c.vocab, published)
 end
 
 ---Leaves config.json with no setting that could contradict the other file.

@@ -33,7 +33,7 @@ function timestamps.rule(zero, stop, latest)
   end
 end
 
----@class neap.Span
+---@class neap.TimedSpan
 ---@field first integer position at which it begins
 ---@field last number at which it ends
 ---@field ids integer[] of its text
@@ -55,7 +55,7 @@ end
 ---@param ids integer[]
 ---@param zero number the id of time 0
 ---@param length integer of the window, in positions
----@return neap.Span[]
+---@return neap.TimedSpan[]
 ---@return integer? resume the position at which the next window begins, unless that is this one's end
 function timestamps.split(ids, zero, length)
   local spans, from, last_time = {}, 1, zero

@@ -164,7 +164,7 @@ end
 ---@param model Module
 ---@param features Tensor [1, mels, frames]
 ---@param job neap.Translation which lacks an input
----@param add fun(span: neap.Span, offset: integer) gets each segment, and the frames before its window
+---@param add fun(span: neap.TimedSpan, offset: integer) gets each segment, and the frames before its window
 ---@return string finish_reason
 local function slide(model, features, job, add)
   local window, total = STRIDE * model.config.source_context, features:size(3)
