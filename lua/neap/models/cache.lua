@@ -15,7 +15,7 @@ local rotary = require "neap.nn.rotary"
 ---@field values Tensor
 
 ---@class neap.Cache
----@field model Module
+---@field model any a module, or a function from ids to logits
 ---@field rows integer
 ---@field capacity integer
 ---@field slots neap.Slot[] in the order of the calls, so that a layer may run twice
@@ -28,7 +28,7 @@ local rotary = require "neap.nn.rotary"
 local Cache = {}
 Cache.__index = Cache
 
----@param model Module
+---@param model Module|fun(ids: Tensor): Tensor
 ---@param batch neap.Batch
 ---@return neap.Cache
 function Cache.new(model, batch)
@@ -116,7 +116,7 @@ function Cache:fill(ids, row, gap)
     angles = angles and angles:narrow(1, gap + 1, count)
     q, k = rotary.turn(q, angles), rotary.turn(k, angles)
     slot.keys[part], slot.values[part] = k, v
-    return mix(layer, q, k, v, { causal = true })
+    return mix(layer, q, k, v, { causal = true, mask = context.get().bias })
   end)
 end
 
@@ -156,7 +156,9 @@ function Cache:advance(ids)
     keys:index_copy_(3, place, rotary.turn(k, angles):to(keys.dtype))
     values:index_copy_(3, place, v:to(values.dtype))
     q = rotary.turn(q, angles):to(keys.dtype)
-    return mix(layer, q, keys, values, { length = place, mask = self.mask })
+    local bias = context.get().bias -- beside which a length would rule out the fused kernel
+    local length = (layer.window or not bias) and place or nil
+    return mix(layer, q, keys, values, { length = length, mask = bias or self.mask })
   end)
 end
 
