@@ -60,7 +60,7 @@ $(INTEROP)/ready: spec/interop/requirements.txt
 
 .PHONY: test-interop
 test-interop: $(INTEROP)/ready
-	@$(SETUP) $(BUILD_NEEDS) $(TEST_NEEDS) $(if $(TEXT),,fortunes)
+	@$(SETUP) $(BUILD_NEEDS) $(TEST_NEEDS) espeak-ng $(if $(TEXT),,fortunes)
 	@$(SUBMAKE) for-this-machine $(if $(TEXT),,$(BUILD)/fortunes.txt)
 	@for script in $(or $(SPECS),spec/interop/*.py); do \
 		TEXT="$${TEXT:-$(BUILD)/fortunes.txt}" $(INTEROP)/bin/python -B "$$script" || exit; done
