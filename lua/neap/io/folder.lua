@@ -72,8 +72,10 @@ local function carry_out(caller, path)
       if is_plain(name) and file.exists(path .. name) then must(caller, os.remove(path .. name)) end
     end
     for _, name in ipairs(files_in(ready)) do
-      if name:find "/" then system.make_folder(path .. name:match "^.*/") end
+      local inner = name:match "^.*/"
+      if inner then system.make_folder(path .. inner) end
       if name ~= PLAN and name ~= last then must(caller, os.rename(ready .. name, path .. name)) end
+      if inner then disk.sync(path .. inner) end
     end
     disk.sync(path)
     must(caller, os.rename(ready .. last, path .. last))
@@ -88,6 +90,15 @@ end
 function folder.recover(caller, path)
   if not file.exists(path .. READY) then return end
   locked(path, function() carry_out(caller, path) end)
+end
+
+---Whether files can be moved into a subfolder. A link may lead to another file system.
+---@param path string of that, or of nothing
+---@return boolean
+local function takes_files(path)
+  if system.link_target(path) then return false end
+  local status = disk.status(path)
+  return not status or status.kind == "folder" and disk.is_writable(path)
 end
 
 ---Drafts the change, and raises if any of its names could not be replaced.
@@ -106,8 +117,9 @@ local function draft_change(caller, path, last, write)
     end
   end
   for _, name in ipairs(files_in(draft)) do
-    if disk.mode(path .. (name:match "^(.*)/" or "")) then
-      return check.fail(caller, "%s: it is not a folder", path .. name:match "^(.*)/")
+    local inner = name:match "^(.*)/"
+    if inner and not takes_files(path .. inner) then
+      return check.fail(caller, "%s: it is not a folder that can be written", path .. inner)
     end
     if file.exists(path .. name) then
       local mode = disk.mode(path .. name)

@@ -21,12 +21,13 @@ function hub.is_folder(path)
 end
 
 ---Gives a function from the name of a file to its path, which downloads the file if need be. For
----a file that cannot be had it gives nil, or with `is_required`, raises.
+---a file that cannot be had it gives nil, and why if the hub could not say that there is none. With
+---`is_required` it raises.
 ---@param source string a folder, or a name on the hub
 ---@param revision string? a branch, tag or commit on the hub
 ---@param required string a file that it must have
 ---@param alternative string? one that may stand in for that
----@return fun(name: string, is_required: boolean?): string? find
+---@return (fun(name: string, is_required: boolean?): string?, string?) find
 ---@return fun() settle to call once all has loaded: it makes this the version to use with no hub
 function hub.open(source, revision, required, alternative)
   local look ---@type fun(name: string): string?, string?
@@ -54,7 +55,8 @@ function hub.open(source, revision, required, alternative)
   end
   local function find(name, is_required)
     local path, doubt = look(name)
-    if path or not is_required then return path end
+    if path then return path end
+    if not is_required then return nil, doubt end
     if not doubt then check.fail("load", "%s has no %s", source, name) end
     check.fail("load", "%s of %s is not in the cache, and %s", name, source, doubt)
   end

@@ -63,8 +63,8 @@ local function init(self, c)
   end
   if c.task == "fill-mask" then
     self.head = WordHead(c)
-  elseif c.task ~= "feature-extraction" then
-    self.head = nn.Linear(c.width, c.labels and #c.labels or 2, layer.inherit(c))
+  elseif c.labels then
+    self.head = nn.Linear(c.width, #c.labels, layer.inherit(c))
   end
 end
 
@@ -110,11 +110,10 @@ end
 ---@param ids Tensor
 ---@param ... any options: mask, types and positions
 ---@return Tensor states [B, T, C]
----@return Tensor? mask [B, T]
 local function encode(self, ids, ...)
   local given = read_call(self, ids, ...)
   local x = embed(self, ids, given)
-  return context.run(pass.masked(given.mask), transformer.through_blocks, self, x), given.mask
+  return context.run(pass.masked(given.mask), transformer.through_blocks, self, x)
 end
 
 ---@param self Module
@@ -132,13 +131,20 @@ end
 
 ---One vector for each text, by the model's `pooling`, or else the mean of its tokens' states.
 ---@param self Module
----@param ... any as for a call
+---@param ids Tensor
+---@param given table|Tensor|nil as for a call, and `pooled`
+---@param ... nil
 ---@return Tensor [B, C]
-local function embed_texts(self, ...)
+local function embed_texts(self, ids, given, ...)
   mapping.check_config(self)
-  local pooling = self.pooling or require("neap.models.pooling").Pooling()
-  if self.head then return pooling(encode(self, ...)) end
-  return pooling(self(...), read_call(self, ...).mask)
+  local pooling, pooled = require("neap.models.pooling_files").pooling_of(self), nil
+  if type(given) == "table" then
+    given = mapping.copy(given)
+    pooled, given.pooled = given.pooled, nil
+  end
+  local mask = read_call(self, ids, given, ...).mask
+  local states = self.head and encode(self, ids, given) or self(ids, given)
+  return pooling(states, mask, pooled)
 end
 
 ---@param model Module
@@ -172,7 +178,11 @@ local function tasks(title, heads, copies)
       weights = { head = "/classifier" },
       is_labelled = true,
     },
-    ["question-answering"] = { title .. "ForQuestionAnswering", weights = { head = "/qa_outputs" } },
+    ["question-answering"] = {
+      title .. "ForQuestionAnswering",
+      weights = { head = "/qa_outputs" },
+      is_labelled = true,
+    },
     ["fill-mask"] = {
       saved_as = title .. "ForMaskedLM",
       weights = heads.words,
@@ -199,8 +209,8 @@ local function class(family)
   family.unused =
     { "_ids$", "^pooler%.", "^cls%.", "^lm_head%.", "^vocab_", "classifier%.", "^qa_" }
   function family.depth(c) return c.layers end
-  function family.read_more(...) require("neap.models.pooling").read(...) end
-  function family.write_more(...) return require("neap.models.pooling").write(...) end
+  function family.read_more(...) require("neap.models.pooling_files").read(...) end
+  function family.write_more(...) return require("neap.models.pooling_files").write(...) end
   local made = mapping.class(family)
   made.embed = embed_texts
   return made

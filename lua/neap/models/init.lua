@@ -54,4 +54,32 @@ models.save = define(
   function(...) require("neap.models.folder").save(...) end
 )
 
+---@param more table<string, any>
+---@return table<string, any> spec of the options of both pipelines, and those
+local function pipeline_options(more)
+  for option in ("device dtype quantize revision"):gmatch "%S+" do
+    more[option] = { "string" }
+  end
+  more.tokenizer, more.max_length, more.batch_tokens = { "table" }, { "size" }, { "size", 2048 }
+  return more
+end
+
+---A function from texts to vectors.
+---@type fun(source: string|Module, options: table?): neap.Embedder
+models.embedder = define(
+  "embedder",
+  "source:source",
+  pipeline_options {},
+  function(...) return require("neap.models.pipeline.embedder").new(...) end
+)
+
+---A function from texts, pairs or pictures to labels with scores.
+---@type fun(source: string|Module, options: table?): neap.Classifier
+models.classifier = define(
+  "classifier",
+  "source:source",
+  pipeline_options { preprocessor = { "callable" } },
+  function(...) return require("neap.models.pipeline.classifier").new(...) end
+)
+
 return models

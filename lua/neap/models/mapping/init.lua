@@ -1,6 +1,7 @@
 -- The families that one table describes: the options and their fields in config.json, the tasks, and
 -- the published names of the layers. `read` and `write` load and save by it.
 local check = require "neap.base.check"
+local fields = require "neap.models.config.fields"
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
 local nn = require "neap.nn"
@@ -75,6 +76,21 @@ end
 function mapping.of(model)
   local found = module.is_module(model) and by_name[module.name(model)]
   return found and getmetatable(model).__index == found.class and found or nil
+end
+
+---@param path string
+---@param family neap.Mapping
+---@param published table what config.json holds
+---@return string? task if it has one for the file's architecture
+function mapping.task_of(path, family, published)
+  local listed = fields.filled(published.architectures)
+  if not listed then return family.task end
+  local architecture = fields.read(path, "architectures", "table", listed)[1]
+  for name, task in pairs(family.tasks) do
+    for _, known in ipairs(task) do
+      if known == architecture then return name end
+    end
+  end
 end
 
 ---@param name string of the function
@@ -163,7 +179,7 @@ end
 local function settle_task(family, c)
   local labelled = nil
   for name, task in pairs(family.tasks) do
-    if task.is_labelled and not (labelled and labelled < name) then labelled = name end
+    if task.is_labelled and not (labelled and name ~= "text-classification") then labelled = name end
   end
   c.task = c.task or c.labels and labelled or family.task
   local task = family.tasks[c.task]

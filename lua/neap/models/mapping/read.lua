@@ -17,21 +17,6 @@ local FIXED = {
 }
 
 ---@param path string
----@param family neap.Mapping
----@param published table
----@return string? task if it has one for the file's architecture
-local function task_of(path, family, published)
-  local listed = fields.filled(published.architectures)
-  if not listed then return family.task end
-  local architecture = fields.read(path, "architectures", "table", listed)[1]
-  for name, task in pairs(family.tasks) do
-    for _, known in ipairs(task) do
-      if known == architecture then return name end
-    end
-  end
-end
-
----@param path string
 ---@param published table
 ---@return string[]|integer
 local function labels_of(path, published)
@@ -52,7 +37,7 @@ end
 ---@return table<string, any> c for the class
 ---@return boolean is_new whether the head is to be
 local function read_options(path, family, published, options)
-  local c, own = {}, task_of(path, family, published)
+  local c, own = {}, mapping.task_of(path, family, published)
   if not (own or options.task or options.labels) then
     local format = "%s: the architecture %s is not supported; give a task, one of %s"
     local architecture = check.describe(published.architectures[1])
@@ -81,6 +66,7 @@ local function read_options(path, family, published, options)
       c[option] = entry[3]
     end
   end
+  if is_new then c.problem_type = nil end -- which told of the old head
   return c, is_new or false
 end
 
