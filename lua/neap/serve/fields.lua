@@ -258,9 +258,17 @@ local REQUESTS = {
     verbosity = unsupported '"medium"',
     web_search_options = unsupported(),
   }, "messages"),
+
+  embedding = object({
+    model = text,
+    input = function(value) return value end,
+    encoding_format = one_of("float", "base64"),
+    dimensions = whole(1),
+    user = unused,
+  }, "input"),
 }
 
----@param kind "text"|"chat"
+---@param kind "text"|"chat"|"embedding"
 ---@param body string
 ---@return table<string, any>
 function fields.read(kind, body)

@@ -10,7 +10,7 @@ local read = check.signature("serve", "model:table tokenizer:table", {
   cache_tokens = { "size" },
   batch = { "size", 64 },
   queue = { "count", 256 },
-  chunk = { "size", 128 },
+  chunk = { "size" },
   connections = { "size", 512 },
   body_bytes = { "size", 2 ^ 22 },
   unread_bytes = { "size", 2 ^ 22 },
@@ -40,5 +40,6 @@ return function(...)
   elseif not require("neap.tokenizer.bpe").is_tokenizer(tok) then
     check.fail("serve", "the tokenizer must be one that tokenizer.load or tokenizer.train gives")
   end
+  require("neap.models.tasks").check("serve", model, "text-generation feature-extraction")
   return check.conclude(true, require("neap.serve.server").new(model, tok, options))
 end

@@ -17,6 +17,7 @@ local MOST_CHOICES, MOST_LOG_PROBS, SEEDS = 128, 2 ^ 18, 2 ^ 52
 ---@field vocab integer
 ---@field context integer
 ---@field defaults table<string, any> the model's settings for `generate`
+---@field dimensions integer? of the vectors, if the model is an encoder
 
 ---@class neap.Choice
 ---@field prompt integer[]
@@ -33,6 +34,7 @@ local function read_id(id, vocab, param)
   end
   return id + 1
 end
+order.read_id, order.BYTES_PER_TOKEN = read_id, BYTES_PER_TOKEN
 
 ---@param ids Tensor|any[]
 ---@param served neap.Served

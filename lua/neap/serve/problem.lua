@@ -19,6 +19,7 @@ local STATUSES = {
   invalid_api_key = 401,
   origin_not_allowed = 403,
   model_not_found = 404,
+  model_not_supported = 404,
   unknown_url = 404,
   method_not_allowed = 405,
   request_too_large = 413,

@@ -67,10 +67,25 @@ local function completion(kind)
   end
 end
 
+---@param server neap.Server
+---@param exchange neap.Exchange
+local function embeddings(server, exchange)
+  local given = fields.read("embedding", exchange.body)
+  check_model(server, given.model)
+  local most, status = server.options.batch + server.options.queue, server.engine:stats()
+  if status.running + status.waiting >= most then
+    problem.raise("queue_full", nil, "the server holds its limit of %d requests; try again", most)
+  end
+  local request = require("neap.serve.embedding").new(exchange, given, server.served)
+  server.answers[exchange] = request --[[@as any]]
+  server.engine:add(request --[[@as any]])
+end
+
 ---@class neap.Route
 ---@field method string
 ---@field serve fun(server: neap.Server, exchange: neap.Exchange): table? gives the body, or starts an Answer
 ---@field is_public boolean?
+---@field embeds boolean? whether its model must be an encoder, or must not
 
 local ONE_MODEL = "/v1/models/"
 
@@ -96,8 +111,9 @@ local ROUTES = {
       return describe_model(server)
     end,
   },
-  ["/v1/completions"] = { method = "POST", serve = completion "text" },
-  ["/v1/chat/completions"] = { method = "POST", serve = completion "chat" },
+  ["/v1/completions"] = { method = "POST", serve = completion "text", embeds = false },
+  ["/v1/chat/completions"] = { method = "POST", serve = completion "chat", embeds = false },
+  ["/v1/embeddings"] = { method = "POST", serve = embeddings, embeds = true },
 }
 
 ---@param path string
@@ -125,6 +141,9 @@ function routes.screen(server, exchange)
     problem.raise("origin_not_allowed", nil, "web pages may use only a server that has an API key")
   elseif not route then
     problem.raise("unknown_url", nil, "there is no route %s", path)
+  elseif route.embeds == (server.served.dimensions == nil) then
+    local own = route.embeds and "/v1/chat/completions and /v1/completions" or "/v1/embeddings"
+    problem.raise("model_not_supported", "model", "this server's model answers only %s", own)
   elseif method ~= route.method then
     problem.raise("method_not_allowed", nil, "%s takes %s", path, route.method)
   elseif size > options.body_bytes then

@@ -10,9 +10,11 @@ local parts = require "neap.models.parts"
 local problem = require "neap.serve.problem"
 local routes = require "neap.serve.routes"
 local signals = require "neap.train.signals"
+local tasks = require "neap.models.tasks"
 local turns = require "neap.tokenizer.turns"
 
 local CACHE_TOKENS, REST_SECONDS = 8192, 1
+local PROMPT_CHUNK, ENCODER_CHUNK = 128, 512
 local SIGNAL_SECONDS = 0.5 -- a signal that comes just before a wait, or to another thread, waits this long
 
 ---@class neap.Server
@@ -23,7 +25,7 @@ local SIGNAL_SECONDS = 0.5 -- a signal that comes just before a wait, or to anot
 ---@field served neap.Served
 ---@field device string?
 ---@field created integer
----@field engine neap.Engine
+---@field engine neap.Engine or for an encoder, a `neap.Encoder`
 ---@field listener neap.Listener? until it closes
 ---@field answers table<neap.Exchange, neap.Answer> that are under way
 ---@field notes table<neap.Exchange, string> for the log
@@ -112,11 +114,12 @@ local function exchange_bytes(server, seconds)
   end
 end
 
----@param model Module
+---@param model Module a language model
 ---@param tok BPE
 ---@param options table<string, any>
----@return neap.Server
-function Server.new(model, tok, options)
+---@return neap.Engine
+---@return table served what only it has of a `neap.Served`
+local function open_engine(model, tok, options)
   local most = parts.context(model) or math.huge
   if (options.context or 0) > math.min(most, options.cache_tokens or most) then
     local limit = options.context > most and ("the model's %d"):format(most) or "the cache holds"
@@ -125,27 +128,51 @@ function Server.new(model, tok, options)
   local engine = Engine.new(model, {
     capacity = options.cache_tokens or math.max(CACHE_TOKENS, options.context or 0),
     rows = options.batch,
-    chunk = options.chunk,
+    chunk = options.chunk or PROMPT_CHUNK,
   })
   local format, ending = turns.format(model, tok)
-  local embedding = parts.weight_of(model.tokens)
+  return engine,
+    {
+      template = format and not tok.chat_template and turns.template(tok, format, ending) or nil,
+      context = options.context or engine.context,
+      defaults = generation.of_model("serve", model),
+    }
+end
+
+---@param model Module an encoder
+---@param tok BPE
+---@param options table<string, any>
+---@return neap.Encoder
+---@return table served
+local function open_encoder(model, tok, options)
+  if options.cache_tokens then check.fail("serve", "an encoder has no cache_tokens") end
+  local embedder = require "neap.models.pipeline.embedder"
+  local embed = embedder.new(
+    model,
+    { tokenizer = tok, max_length = options.context, batch_tokens = options.chunk or ENCODER_CHUNK }
+  )
+  local served = { context = embed.max_length, dimensions = embedder.probe(embed):size(2) }
+  return require("neap.serve.encoder").new(embed, options.batch), served
+end
+
+---@param model Module
+---@param tok BPE
+---@param options table<string, any>
+---@return neap.Server
+function Server.new(model, tok, options)
+  local open = tasks.of(model) == "text-generation" and open_engine or open_encoder
+  local embedding, engine, served = parts.weight_of(model.tokens), open(model, tok, options)
+  served.name, served.tok, served.vocab = options.name, tok, embedding and #embedding or tok.size
   local server = setmetatable({
-    context = options.context or engine.context,
+    context = served.context,
     options = options,
     created = os.time(),
     engine = engine,
+    served = served,
     device = embedding and embedding.device,
     answers = {},
     notes = setmetatable({}, { __mode = "k" }),
   }, Server)
-  server.served = {
-    name = options.name,
-    tok = tok,
-    template = format and not tok.chat_template and turns.template(tok, format, ending) or nil,
-    vocab = embedding and #embedding or tok.size,
-    context = server.context,
-    defaults = generation.of_model("serve", model),
-  }
   server.listener = http.listen(options, function(new) attempt(server, new, routes.screen) end)
   server.port = server.listener.port
   local host = options.host:find ":" and "[" .. options.host .. "]" or options.host
@@ -160,7 +187,7 @@ function Server:status()
     running = stats.running,
     waiting = stats.waiting,
     cache_tokens = stats.capacity,
-    free_cache_tokens = stats.capacity / stats.pages * stats.free_pages,
+    free_cache_tokens = stats.capacity and stats.capacity / stats.pages * stats.free_pages,
     tensor_bytes = devices.memory(self.device).live,
   }
 end

@@ -91,6 +91,26 @@ function embedder.shorten(self, vectors, options)
   return is_unit and pooling.normalize(vectors) or vectors
 end
 
+---@param vector Tensor
+---@return number[] values which JSON can hold
+function embedder.values(vector)
+  local values = vector:totable()
+  for _, value in ipairs(values) do
+    if value - value ~= 0 then check.fail("embed", "the model gives NaN or an infinity") end
+  end
+  return values
+end
+
+---@param values number[] of float32, which nine digits give exactly
+---@return string
+function embedder.as_json(values)
+  local digits = {}
+  for i, value in ipairs(values) do
+    digits[i] = ("%.9g"):format(value)
+  end
+  return "[" .. table.concat(digits, ",") .. "]"
+end
+
 ---@param self neap.Embedder
 ---@param texts any
 ---@param options table

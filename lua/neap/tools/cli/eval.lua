@@ -4,6 +4,7 @@ local flags = require "neap.tools.cli.flags"
 local json = require "neap.io.json"
 local machine = require "neap.train.machine"
 local neap = require "neap"
+local tasks = require "neap.models.tasks"
 
 local USAGE = "--model NAME --data PATH [--column NAME] [--encoding NAME] [--context N] [--limit N] "
   .. "[--first-answer N] [--precision float32|bfloat16] [--device NAME] [--json]"
@@ -56,6 +57,7 @@ return function()
   local given = flags.read(USAGE, HELP)
   local options = flags.options(given, "context limit")
   neap.data.size(given.data) -- a wrong path downloads no model
+  tasks.check("eval", given.model, "text-generation")
   options.tokenizer = neap.tokenizer.load(given.model)
   options.model = neap.models.load(given.model, { device = machine.device(given.device) })
   options.device, options.json, options.on_event = nil, nil, observer()

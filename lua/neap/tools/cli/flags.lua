@@ -112,8 +112,9 @@ end
 ---repeat. If the last argument may repeat, the first one ends the flags, as `--` does.
 ---@param usage string such as "<eager|best> --text FILE [--steps N] [-e CODE]..."
 ---@param help string? what --help prints in place of the usage
+---@param is_mixed boolean? whether flags may follow a repeated argument all the same
 ---@return table<string|integer, any>
-function flags.read(usage, help)
+function flags.read(usage, help, is_mixed)
   core.guard_output(command())
   local named, placed = parameters_of(usage)
   local rest = placed[1] and placed[#placed].is_list and placed[#placed]
@@ -125,7 +126,7 @@ function flags.read(usage, help)
     local is_flag, flag = not has_ended and word:find "^%-.", named[label or word]
     local place = not is_flag and (placed[#values + 1] or rest)
     if place then
-      values[#values + 1], has_ended = value_of(place, word), has_ended or not not rest
+      values[#values + 1], has_ended = value_of(place, word), has_ended or rest and not is_mixed or false
     elseif is_flag and (word == "--help" or word == "-h") then
       local name = rawget(arg, "command") or ("luajit " .. arg[0])
       print(help or (("usage: %s %s"):format(name, usage):gsub(" $", "")))
@@ -165,7 +166,7 @@ function flags.options(values, sizes)
   end
   local options = {}
   for key, value in pairs(values) do
-    options[key:gsub("-", "_")] = value
+    options[tostring(key):gsub("-", "_")] = value
   end
   return options
 end

@@ -25,6 +25,9 @@ Commands:
   chat           talks with a model
   eval           measures a model on texts or multiple-choice questions
   quantize       writes a model as a small GGUF file
+  embed          turns texts into vectors
+  classify       gives labels to texts, pairs of texts or pictures
+  transcribe     writes down what is said in sound files
   serve          answers OpenAI's API over HTTP with a model
   doctor         shows devices and libraries, and runs a quick test
   help NAME      prints the reference's entry for a name
@@ -51,7 +54,7 @@ end
 ---@type table<string, function>
 local commands = {}
 
-for _, name in ipairs { "train", "finetune", "generate", "chat", "eval", "quantize", "serve" } do
+for name in ("train finetune generate chat eval quantize embed classify transcribe serve"):gmatch "%S+" do
   commands[name] = function() flags.try(require("neap.tools.cli." .. name)) end
 end
 

@@ -5,6 +5,7 @@ local folder = require "neap.models.folder"
 local hub = require "neap.io.hub"
 local neap = require "neap"
 local sites = require "neap.models.lora.sites"
+local tasks = require "neap.models.tasks"
 
 local USAGE = "--model NAME --out FILE [--type NAME]"
 
@@ -31,6 +32,7 @@ return function()
   elseif not disk.is_writable(place) then
     flags.quit("cannot write to the folder %s", place)
   end
+  tasks.check("quantize", given.model, "text-generation")
   -- A GGUF file's own tokenizer is carried over as it is.
   local tok = not hub.is_gguf(given.model) and neap.tokenizer.load(given.model) or nil
   local model = folder.load(given.model, { device = "cpu", dropout = 0, as_stored = true })

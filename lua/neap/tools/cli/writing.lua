@@ -2,14 +2,17 @@
 local flags = require "neap.tools.cli.flags"
 local neap = require "neap"
 local report = require "neap.tools.cli.report"
+local tasks = require "neap.models.tasks"
 
 local writing = {}
 
 ---@param given table the flags
 ---@param device string
+---@param wanted string? see `tasks.check`; by default a language model
 ---@return Module
 ---@return BPE
-function writing.load(given, device)
+function writing.load(given, device, wanted)
+  tasks.check("load", given.model, wanted or "text-generation")
   local dtype = given.dtype or device ~= "cpu" and "bfloat16" or nil
   local tok = neap.tokenizer.load(given.model)
   return neap.models.load(given.model, { device = device, dtype = dtype }), tok

@@ -65,6 +65,7 @@ local RESULTS = {
   ["cuda.record"] = CLASSES.event,
   ["data.token_file"] = CLASSES.tokens,
   ["models.load"] = MODULE,
+  ["model:embed"] = TENSOR,
   ["stream:record"] = CLASSES.event,
   ["model:generate"] = TENSOR,
   ["model:session"] = CLASSES.session,
