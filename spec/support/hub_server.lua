@@ -41,7 +41,7 @@ local function respond(path, from, fault)
   local renamed = path:match "^/owner/renamed(/.*)"
   if renamed then return 307, "Location: /owner/model" .. renamed .. "\r\n", "moved" end
   local name, stored =
-    path:match "^/owner/model/resolve/[^/]+/([%w._-]+)$", path:match "^/store/([%w._-]+)$"
+    path:match "^/owner/model/resolve/[^/]+/(%w[%w._/-]*)$", path:match "^/store/(%w[%w._/-]*)$"
   local body = (name or stored) and read(name or stored)
   local headers = name and "X-Repo-Commit: " .. read "commit" .. "\r\n" or ""
   if not body then return 404, headers, "" end

@@ -215,7 +215,7 @@ end
 ---@param step any
 ---@param place string ending in a slash
 local function write_dense(step, place)
-  local is_pair = module.stock_name(step) == "Sequential" and not step[3]
+  local is_pair = module.is_module(step) and step.forward == nn.Sequential.forward and not step[3]
   local linear, activation = is_pair and step[1], is_pair and module.stock_name(step[2])
   local is_plain = ACTIVATIONS[activation] and not (step[2].arguments or {})[1]
   if not (module.stock_name(linear) == "Linear" and is_plain) then

@@ -100,6 +100,13 @@ local ViT = mapping.class {
     pooler = "pooler.dense",
     head = "/classifier",
   },
+  renamed = {
+    { "encoder%.layer%.", "layers." },
+    { "attention%.attention%.([qkv])%a+", "attention.%1_proj" },
+    { "attention%.output%.dense", "attention.o_proj" },
+    { "intermediate%.dense", "mlp.fc1" },
+    { "output%.dense", "mlp.fc2" },
+  },
   unused = { "^pooler%.", "^classifier%.", "^decoder%.", "mask_token$" },
   init = init,
   forward = forward,

@@ -46,6 +46,7 @@ mapping.FILES = FILES
 ---@field task string the default
 ---@field tasks table<string, neap.Task>
 ---@field weights neap.Names
+---@field renamed string[][]? patterns of names in files, each with what Transformers puts for it on loading
 ---@field unused string[]? patterns of tensors that a file may hold for another task, or for none
 ---@field absent string[]? patterns of tensors that no file holds, and whose values have no effect
 ---@field apart string? a field of the model that `read_more` and `write_more` take care of

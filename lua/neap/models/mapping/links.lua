@@ -56,6 +56,17 @@ function links.of(family, task, name, x)
     or error(("%s has no published name for %s"):format(family.name, name))
 end
 
+---What Transformers calls a layer once it is loaded, as adapters do.
+---@param family neap.Mapping
+---@param name string as in a file
+---@return string
+function links.renamed(family, name)
+  for _, rule in ipairs(family.renamed or {}) do
+    name = name:gsub(unpack(rule))
+  end
+  return name
+end
+
 ---What Transformers has in the place of a Linear, if it is where the class puts one.
 ---@param family neap.Mapping
 ---@param model Module
@@ -65,7 +76,11 @@ end
 ---@return integer[]? rows of each
 function links.published(family, model, path, weight)
   local link = link_at(family, family.tasks[model.config.task], path, weight, "")
-  return link and link.saved, link and link.rows
+  if not link then return nil end
+  for i, name in ipairs(link.saved) do
+    link.saved[i] = links.renamed(family, name)
+  end
+  return link.saved, link.rows
 end
 
 ---@param name string
