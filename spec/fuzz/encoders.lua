@@ -2,9 +2,10 @@
 -- be refused by name, and quickly.
 -- usage: luajit spec/fuzz/encoders.lua [rounds] [seed]
 local files = require "spec.support.files"
-local json = require "neap.io.json"
 local neap = require "neap"
 local small = require "spec.support.small_encoder"
+
+local json = require "neap.io.json" -- which only the main module can find from a checkout
 
 local ROUNDS, SEED = tonumber(arg[1]) or 20000, tonumber(arg[2]) or os.time()
 local MOST_SECONDS = 2

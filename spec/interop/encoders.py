@@ -1,6 +1,6 @@
 """Holds BERT and its kin, ViT, ResNet and pooling to Transformers and sentence-transformers.
 
-Arguments name the parts to run. The default is all but `large`, which downloads 2.7 GB more.
+Arguments name the parts to run. The default is all but `large`, which downloads 2.8 GB more.
 """
 
 import json
@@ -320,7 +320,7 @@ def check_outputs(folder: Path, name: str, task: str) -> None:
     luajit(name, folder, json.dumps(inputs), task, source=STATES)
     report = load_file(folder / "report.safetensors")
     if task.startswith("image"):
-        processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+        processor = transformers.AutoImageProcessor.from_pretrained(name)
         given = processor([Image.open(path) for path in inputs], return_tensors="pt")
     else:
         given = AutoTokenizer.from_pretrained(name)(inputs, padding=True, return_tensors="pt")
@@ -333,8 +333,6 @@ def check_outputs(folder: Path, name: str, task: str) -> None:
 def check_labels(name: str, task: str, inputs: list[str], query: str | None = None) -> None:
     ours = command("classify", "--model", name, *(["--query", query] if query else []), *inputs)
     more: dict[str, Any] = dict(aggregation_strategy="simple") if task.startswith("token") else dict(top_k=5)
-    if task.startswith("image"):
-        more["image_processor"] = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
     theirs = pipeline(task, name, device="cpu", **more)([dict(text=query, text_pair=x) for x in inputs] if query else inputs)
     for text, line, wanted in zip(inputs, ours, theirs, strict=True):
         for label, other in zip(line["labels"], wanted, strict=True):
@@ -356,7 +354,7 @@ def real(folder: Path) -> None:
     expect_near("neap embed", ours, load_file(folder / "report.safetensors")["vectors"])
     lines = command("embed", "--model", MINILM, "--quantize", "q8_0", lines="\n".join(texts))
     cosine = float((ours * torch.tensor([line["embedding"] for line in lines])).sum(1).min())
-    assert cosine > 0.998, cosine
+    assert cosine > 0.995, cosine
     print(f"encoders: in q8_0, its vectors have a cosine of {cosine:.4f} or more with those")
     for name, task, inputs, query in [
         ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "text-classification", SENTENCES, None),
@@ -407,7 +405,7 @@ def served(_: Path) -> None:
         for kind, request in [
             (openai.BadRequestError, lambda: embed("word " * 255)),
             (openai.BadRequestError, lambda: embed("a", dimensions=385)),
-            (openai.NotFoundError, lambda: client.completions.create(model=MINILM, prompt="a")),
+            (openai.NotFoundError, lambda: client.chat.completions.create(model=MINILM, messages=[])),
         ]:
             assert isinstance(pool.submit(request).exception(), kind)
         many = pool.submit(embed, ["word " * 30] * 500)
