@@ -62,7 +62,10 @@ describe("neap embed and neap classify", function()
     neap.image.save(top .. "x.png", neap.randint(0, 255, { 3, 9, 9 }):to "uint8")
     local record = records('bin/neap classify --model "$1seer" --top 2 "$1x.png"')[1]
     assert.same({ top .. "x.png", 2 }, { record.path, #record.labels })
-    assert.equal(neap.models.classifier(top .. "seer")(record.path)[1].label, record.labels[1].label)
+    assert.equal(
+      neap.models.classifier(top .. "seer")(record.path)[1].label,
+      record.labels[1].label
+    )
   end)
 
   it("say which input is wrong, and which command runs a model", function()

@@ -62,7 +62,8 @@ for name, model in pairs {
   ResNet = small.model("ResNet", { labels = 2 }),
 } do
   neap.models.save(top .. name, model)
-  local others = " modules sentence_bert_config config_sentence_transformers 1_Pooling/config 2_Dense/config"
+  local others =
+    " modules sentence_bert_config config_sentence_transformers 1_Pooling/config 2_Dense/config"
   for file in ("config" .. (model.pooling and others or "")):gmatch "%S+" do
     table.insert(samples, ("%s%s/%s.json"):format(top, name, file))
   end
@@ -79,10 +80,15 @@ for round = 1, ROUNDS do
   local ok, problem = pcall(neap.scope, run, top .. path:sub(#top + 1):match "^%a+")
   local is_clear = ok or tostring(problem):find("load: " .. top, 1, true)
   if not is_clear or os.clock() - started > MOST_SECONDS then
-    error(("seed %d, round %d, %s: %s"):format(SEED, round, path, is_clear and "slow" or problem), 0)
+    error(
+      ("seed %d, round %d, %s: %s"):format(SEED, round, path, is_clear and "slow" or problem),
+      0
+    )
   end
   files.write(path, good)
   refused = refused + (ok and 0 or 1)
 end
 files.remove_folder(top)
-print(("encoders: %d damaged folders, of which %d were refused (seed %d)"):format(ROUNDS, refused, SEED))
+print(
+  ("encoders: %d damaged folders, of which %d were refused (seed %d)"):format(ROUNDS, refused, SEED)
+)

@@ -134,7 +134,8 @@ describe("encoders", function()
   end)
 
   it("pool in each mode, whichever side the padding is on", function()
-    local states = neap.tensor { { { 1 }, { 5 }, { 3 }, { 0 / 0 } }, { { 9 }, { 1 }, { 5 }, { 3 } } }
+    local states =
+      neap.tensor { { { 1 }, { 5 }, { 3 }, { 0 / 0 } }, { { 9 }, { 1 }, { 5 }, { 3 } } }
     local mask = neap.tensor { { true, true, true, false }, { false, true, true, true } }
     local pool = models.Pooling {
       modes = { "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken" },

@@ -12,7 +12,8 @@ describe("models.embedder", function()
   it("gives each text the vector that it has alone, in the caller's order", function()
     local model = small.model("Roberta", { dropout = 0.5 })
     for _, batch_tokens in ipairs { 1, 9, 2048 } do
-      local embed = models.embedder(model:train(), { tokenizer = small.tok, batch_tokens = batch_tokens })
+      local embed =
+        models.embedder(model:train(), { tokenizer = small.tok, batch_tokens = batch_tokens })
       local vectors = embed(TEXTS)
       assert.same({ true, false }, { model.training, vectors.requires_grad })
       model:eval()
@@ -34,7 +35,10 @@ describe("models.embedder", function()
     model.pooling.lowercase = true
     expect.close(embed "to é", embed "To É")
     model.pooling = models.Pooling { include_prompt = false }
-    expect.close(model(small.ids "or not be")[{ 1, { 4, 5 } }]:mean(1), embed("be", { prompt = "or not " }))
+    expect.close(
+      model(small.ids "or not be")[{ 1, { 4, 5 } }]:mean(1),
+      embed("be", { prompt = "or not " })
+    )
   end)
 
   it("holds no more for many texts than their vectors", function()
@@ -63,7 +67,10 @@ describe("models.embedder", function()
     expect.error(function() embed("a", { dimensions = 33 }) end, "have 32")
     expect.error(function() embed("a", { prompt_name = "x" }) end, "no prompt named 'x'")
     expect.error(function() models.embedder(model) end, "tokenizer")
-    expect.error(function() models.embedder(model, { tokenizer = small.tok, max_length = 17 }) end, "16")
+    expect.error(
+      function() models.embedder(model, { tokenizer = small.tok, max_length = 17 }) end,
+      "16"
+    )
     expect.error(function() models.embedder(small_model "Llama", WITH_TOK) end, "neap generate")
     expect.error(function() models.classifier(model, WITH_TOK) end, "models.embedder")
   end)
@@ -81,14 +88,16 @@ describe("models.embedder", function()
       end)
       local function run(offline)
         local script = 'print(require("neap").models.embedder "owner/model" "to be":item(1))'
-        return (process.run({ "-e", script }, {
-          HF_ENDPOINT = "http://127.0.0.1:" .. port,
-          HF_HOME = top,
-          HF_HUB_CACHE = top .. "hub",
-          HF_HUB_DISABLE_IMPLICIT_TOKEN = "1",
-          HF_HUB_OFFLINE = offline,
-          no_proxy = "*",
-        }))
+        return (
+          process.run({ "-e", script }, {
+            HF_ENDPOINT = "http://127.0.0.1:" .. port,
+            HF_HOME = top,
+            HF_HUB_CACHE = top .. "hub",
+            HF_HUB_DISABLE_IMPLICIT_TOKEN = "1",
+            HF_HUB_OFFLINE = offline,
+            no_proxy = "*",
+          })
+        )
       end
       local wanted = model:embed(small.ids "to be"):item(1, 1)
       assert.near(wanted, tonumber(run "0"), 1e-6)
@@ -138,7 +147,8 @@ describe("models.classifier", function()
   end)
 
   it("joins a token classifier's labels into spans, and cuts no text", function()
-    local model = small.model("Bert", { task = "token-classification", labels = { "O", "B-X", "I-X" } })
+    local model =
+      small.model("Bert", { task = "token-classification", labels = { "O", "B-X", "I-X" } })
     local classify, chosen = models.classifier(model, WITH_TOK), { { 2, 1, 2, 3, 2, 1, 3, 3 } }
     function model.head() return neap.tensor(chosen, { dtype = "int64" }):one_hot(3) * 99.5 end
     assert.same({
@@ -158,7 +168,11 @@ describe("models.classifier", function()
       neap.image.save(folder .. "x.png", pictures[3])
       local classify = models.classifier(folder, { batch_tokens = 512 })
       local wanted = model(classify.preprocessor(pictures[3]))[1]:softmax()
-      for _, labels in ipairs { classify(pictures)[3], classify(pictures[3]), classify(folder .. "x.png") } do
+      for _, labels in ipairs {
+        classify(pictures)[3],
+        classify(pictures[3]),
+        classify(folder .. "x.png"),
+      } do
         expect.close(by_label(labels, "abc"), wanted)
       end
     end)

@@ -82,7 +82,9 @@ local function read_mask(mask, all)
   if mask == nil then return all:unsqueeze(-1) end
   local shape, wanted = check.argument("Pooling", "the mask", "tensor", mask).shape, all.shape
   local is_shared = #shape == 1 and shape[1] == wanted[#wanted]
-  if mask.dtype ~= "bool" or not (is_shared or table.concat(shape, " ") == table.concat(wanted, " ")) then
+  if
+    mask.dtype ~= "bool" or not (is_shared or table.concat(shape, " ") == table.concat(wanted, " "))
+  then
     local format = "the mask is %s %s; it must be bool %s"
     check.fail("Pooling", format, mask.dtype, check.shape_text(shape), check.shape_text(wanted))
   end

@@ -95,7 +95,12 @@ local function read_texts(find, options)
   local text = field("modality_config", "table", {}).text
   text = json.is_object(text) and text or {}
   fields.check_fixed(path or "", "method", text.method, { "forward" })
-  fields.check_fixed(path or "", "method_output_name", text.method_output_name, { "last_hidden_state" })
+  fields.check_fixed(
+    path or "",
+    "method_output_name",
+    text.method_output_name,
+    { "last_hidden_state" }
+  )
   options.max_length = field("max_seq_length", "size")
   options.lowercase = field("do_lower_case", "boolean")
 end
@@ -107,7 +112,8 @@ local function read_prompts(find, options)
   local field = open(path, FIXED.prompts)
   options.prompts = {}
   for name, text in pairs(field("prompts", "table", {})) do
-    local what = "the prompt " .. check.describe(fields.read(assert(path), "a prompt's name", "string", name))
+    local what = "the prompt "
+      .. check.describe(fields.read(assert(path), "a prompt's name", "string", name))
     options.prompts[name] = fields.read(assert(path), what, "string", fields.given(text) or "")
   end
   options.prompt_name = field("default_prompt_name", "string")
@@ -146,7 +152,8 @@ local function read_dense(find, place, model)
   local named = field("activation_function", "string", "torch.nn.Tanh")
   local activation = named:match "^torch%.nn[%w.]*%.(%w+)$"
   if not ACTIVATIONS[activation] then fields.check_fixed(path, "activation_function", named, {}) end
-  local width = before[1] and #before[#before][1].weight or #model.pooling.modes * model.config.width
+  local width = before[1] and #before[#before][1].weight
+    or #model.pooling.modes * model.config.width
   if settings.in_features ~= width then
     check.fail("load", "%s: in_features must be %d, as the step before gives", path, width)
   end
@@ -165,7 +172,9 @@ local function read_dense(find, place, model)
     weights.assign(entry[2], weights.take_parts(path, link, entry[2], tensors), link)
   end
   local extra = json.keys(tensors)[1]
-  if extra then check.fail("load", "%s: config.json has no place for %s", path, extra:sub(1, 200)) end
+  if extra then
+    check.fail("load", "%s: config.json has no place for %s", path, extra:sub(1, 200))
+  end
   return nn.Sequential(linear, nn[activation]())
 end
 

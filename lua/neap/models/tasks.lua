@@ -18,7 +18,7 @@ local KINDS = {
   ["image-feature-extraction"] = { "an image encoder with no head", BY_HAND },
   ["question-answering"] = { "a model that finds answers in a text", BY_HAND },
   ["fill-mask"] = { "a model that fills masks", BY_HAND },
-  t5 = { "a T5", "models.load and model:generate in a script" },
+  t5 = { "a T5", "neap generate" },
   whisper = { "a speech model", "neap transcribe" },
 }
 
@@ -54,7 +54,8 @@ end
 ---@param wanted string the end of the kinds' names, or several with spaces between
 ---@param revision string?
 function tasks.check(caller, model, wanted, revision)
-  local ok, kind, is_unsure = pcall(type(model) == "string" and task_in or tasks.of, model, revision)
+  local ok, kind, is_unsure =
+    pcall(type(model) == "string" and task_in or tasks.of, model, revision)
   if not (ok and KINDS[kind]) or is_unsure and wanted == "classification" then return end
   for ending in wanted:gmatch "%S+" do
     if ending == kind or "-" .. ending == kind:match "%-%a+$" then return end

@@ -83,7 +83,8 @@ function Embedding:read(row_of, budget)
     local name = #inputs > 1 and ("input[%d]"):format(index - 1) or "input"
     local row = read_input(inputs[index], name, self.served, row_of)
     row.index, self.rows[index] = index, row
-    budget, self.counts.prompt = budget - #inputs[index] - order.BYTES_PER_TOKEN, self.counts.prompt + #row.ids
+    budget, self.counts.prompt =
+      budget - #inputs[index] - order.BYTES_PER_TOKEN, self.counts.prompt + #row.ids
     if self.counts.prompt > MOST_TOKENS then
       local message = "the request is over the limit of %d tokens"
       problem.raise("max_tokens_per_request", "input", message, MOST_TOKENS)

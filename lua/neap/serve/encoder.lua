@@ -18,7 +18,10 @@ Encoder.__index = Encoder
 ---@return neap.Encoder
 function Encoder.new(embed, most_rows)
   local row_of = embedder.reader(embed, {}, embed.max_length + 1)
-  return setmetatable({ embed = embed, row_of = row_of, most_rows = most_rows, requests = {} }, Encoder)
+  return setmetatable(
+    { embed = embed, row_of = row_of, most_rows = most_rows, requests = {} },
+    Encoder
+  )
 end
 
 ---@param request neap.Embedding
@@ -93,10 +96,14 @@ function Encoder:step()
   self:read()
   local mark, batch, owners = core.mark(), self:gather()
   local has_run, vectors = false, nil
-  if batch[1] then has_run, vectors = pcall(embedder.run, self.embed, batch) end
+  if batch[1] then
+    has_run, vectors = pcall(embedder.run, self.embed, batch)
+  end
   for i, request in ipairs(owners) do
     local ok, cause = has_run, vectors
-    if ok then ok, cause = pcall(request.take, request, self.embed, batch[i], assert(vectors)[i]) end
+    if ok then
+      ok, cause = pcall(request.take, request, self.embed, batch[i], assert(vectors)[i])
+    end
     if not ok then request.failure = cause end
   end
   core.keep(mark)

@@ -180,7 +180,9 @@ end
 local function settle_task(family, c)
   local labelled = nil
   for name, task in pairs(family.tasks) do
-    if task.is_labelled and not (labelled and name ~= "text-classification") then labelled = name end
+    if task.is_labelled and not (labelled and name ~= "text-classification") then
+      labelled = name
+    end
   end
   c.task = c.task or c.labels and labelled or family.task
   local task = family.tasks[c.task]

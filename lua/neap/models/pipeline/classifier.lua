@@ -155,9 +155,11 @@ end
 ---@param options table
 ---@return neap.Label[]|neap.Label[][]
 local function classify(self, given, options)
-  local is_many = type(given) == "table" or self.preprocessor and check.is_tensor(given) and given.ndim == 4
+  local is_many = type(given) == "table"
+    or self.preprocessor and check.is_tensor(given) and given.ndim == 4
   local inputs, seconds = is_many and given or { given or false }, options.pairs
-  local count = type(inputs) == "table" and pipeline.count("classify", "the inputs", inputs) or #inputs
+  local count = type(inputs) == "table" and pipeline.count("classify", "the inputs", inputs)
+    or #inputs
   if options.scores and not SCORES[options.scores] then
     local format = "scores must be one of %s, not %s"
     check.fail("classify", format, check.key_list(SCORES), check.describe(options.scores))
@@ -188,11 +190,14 @@ function classifier.new(source, options)
   local self, sees = { model = model, batch_tokens = options.batch_tokens }, model.tokens == nil
   for option in (sees and "tokenizer max_length" or "preprocessor"):gmatch "%S+" do
     local format = "a model of %s takes no %s"
-    if options[option] then check.fail("classifier", format, sees and "pictures" or "texts", option) end
+    if options[option] then
+      check.fail("classifier", format, sees and "pictures" or "texts", option)
+    end
   end
   if not sees then
     self.tokenizer = pipeline.tokenizer("classifier", source, options)
-    self.max_length = rows.max_length("classifier", model, options.max_length, self.tokenizer.max_length)
+    self.max_length =
+      rows.max_length("classifier", model, options.max_length, self.tokenizer.max_length)
   elseif options.preprocessor or type(source) ~= "string" then
     self.preprocessor = options.preprocessor
       or check.fail("classifier", "give the model's preprocessor, from image.preprocessor")

@@ -120,25 +120,33 @@ local function embed(self, texts, options)
   if type(texts) ~= "table" then
     check.fail("embed", "needs a text or a list of them, not %s", check.describe(texts))
   end
-  local count, row_of = pipeline.count("embed", "the texts", texts), embedder.reader(self, options, self.max_length)
+  local count, row_of =
+    pipeline.count("embed", "the texts", texts), embedder.reader(self, options, self.max_length)
   for i = 1, count do
     rows.check_text("embed", "text " .. i, texts[i])
   end
-  if count == 0 then return embedder.shorten(self, embedder.probe(self), options):narrow(1, 1, 0) end
+  if count == 0 then
+    return embedder.shorten(self, embedder.probe(self), options):narrow(1, 1, 0)
+  end
   local all ---@type Tensor
-  rows.each_batch(count, function(i)
-    local row = row_of(texts[i])
-    return row.ids[1] and row or check.fail("embed", "text %d has no tokens", i)
-  end, self.batch_tokens, function(batch)
-    local mark, places = core.mark(), {}
-    local vectors = embedder.shorten(self, embedder.run(self, batch), options)
-    for i, row in ipairs(batch) do
-      places[i] = row.index
+  rows.each_batch(
+    count,
+    function(i)
+      local row = row_of(texts[i])
+      return row.ids[1] and row or check.fail("embed", "text %d has no tokens", i)
+    end,
+    self.batch_tokens,
+    function(batch)
+      local mark, places = core.mark(), {}
+      local vectors = embedder.shorten(self, embedder.run(self, batch), options)
+      for i, row in ipairs(batch) do
+        places[i] = row.index
+      end
+      all = all or neap.zeros({ count, vectors:size(2) }, { device = vectors.device })
+      all[neap.tensor(places, { dtype = "int64", device = all.device })] = vectors
+      core.keep(mark, all)
     end
-    all = all or neap.zeros({ count, vectors:size(2) }, { device = vectors.device })
-    all[neap.tensor(places, { dtype = "int64", device = all.device })] = vectors
-    core.keep(mark, all)
-  end)
+  )
   return all
 end
 

@@ -86,7 +86,9 @@ function rows.pad(model, batch)
     return neap.tensor(values, { dtype = dtype, device = device })
   end
   local options = {}
-  if shortest < longest then options.mask = tensor("bool", function(row, t) return t <= #row.ids end) end
+  if shortest < longest then
+    options.mask = tensor("bool", function(row, t) return t <= #row.ids end)
+  end
   if has_types and (model.config.types or 1) > 1 then
     options.types = tensor("int64", function(row, t) return row.types and row.types[t] or 1 end)
   end

@@ -143,7 +143,7 @@ end
 ---@param given table<string, any>
 ---@return neap.Chat
 local function open(given)
-  local model, tok = writing.load(given, machine.device(given.device))
+  local model, tok = writing.load(given, machine.device(given.device), "text-generation")
   local options, context = writing.sampling(given, model), model.config.context or (2 ^ 24)
   options.tokenizer, options.on_text = tok, writing.show
   if not (turns.chats(model, tok) or tok.chat_template) then

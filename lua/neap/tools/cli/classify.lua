@@ -24,11 +24,14 @@ Writes {"text": ..., "labels": [{"label": ..., "score": ...}, ...]} for each arg
 return function()
   local given = flags.read(USAGE, HELP, true) --[[@as table<string, any>]]
   inputs.check(given)
-  if given.query and given["pair-column"] then flags.quit "give --query or --pair-column, not both" end
+  if given.query and given["pair-column"] then
+    flags.quit "give --query or --pair-column, not both"
+  end
   local classify = neap.models.classifier(given.model, inputs.options(given))
   local key = classify.preprocessor and "path" or "text"
   inputs.answer(given, function(texts, seconds)
-    local options = { top = given.top, scores = given.scores, pairs = given.query and texts or seconds }
+    local options =
+      { top = given.top, scores = given.scores, pairs = given.query and texts or seconds }
     local lines = {}
     for i, labels in ipairs(classify(given.query or texts, options)) do
       for _, label in ipairs(labels) do

@@ -126,7 +126,8 @@ function flags.read(usage, help, is_mixed)
     local is_flag, flag = not has_ended and word:find "^%-.", named[label or word]
     local place = not is_flag and (placed[#values + 1] or rest)
     if place then
-      values[#values + 1], has_ended = value_of(place, word), has_ended or rest and not is_mixed or false
+      values[#values + 1], has_ended =
+        value_of(place, word), has_ended or rest and not is_mixed or false
     elseif is_flag and (word == "--help" or word == "-h") then
       local name = rawget(arg, "command") or ("luajit " .. arg[0])
       print(help or (("usage: %s %s"):format(name, usage):gsub(" $", "")))

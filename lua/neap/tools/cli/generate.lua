@@ -4,6 +4,7 @@ local flags = require "neap.tools.cli.flags"
 local hub = require "neap.io.hub"
 local machine = require "neap.train.machine"
 local neap = require "neap"
+local tasks = require "neap.models.tasks"
 local turns = require "neap.tokenizer.turns"
 local writing = require "neap.tools.cli.writing"
 
@@ -15,11 +16,11 @@ local USAGE = "--model NAME --prompt TEXT [--tokens N] [--temperature X] [--top-
 local HELP = [[
 usage: neap generate --model NAME --prompt TEXT [FLAG]...
 
-Continues the prompt, or answers it if the model chats.
+Continues the prompt, or answers it if the model chats or is a T5.
 
   --model NAME     a folder, a name on the hub, a GGUF file, or a checkpoint of neap train --text
   --tokens N       the most that are written (200, or as many as fit)
-  --temperature X  0 takes the likeliest token (the model's own, or 0.8)
+  --temperature X  0 takes the likeliest token (the model's own, or 0.8; for a T5, 0)
   --top-k N        draws from this many of the likeliest (the model's own, or 50)
   --top-p X        draws from the fewest whose chances add up to this
   --format NAME    bare leaves out the template's own system message, and plain all of it
@@ -34,6 +35,7 @@ Continues the prompt, or answers it if the model chats.
 ---@return string lead that is shown before the new text
 local function prompt_of(given, model, tok)
   local plain = tok:encode(given.prompt, { add_special_tokens = true })
+  if tasks.of(model) == "t5" then return plain, "" end
   if given.format == "bare" and turns.format(model, tok) then tok.chat_template = nil end
   if given.format == "plain" or not turns.chats(model, tok) then return plain, given.prompt end
   local messages = { { role = "user", content = given.prompt } }
@@ -45,12 +47,13 @@ end
 ---@param device string
 ---@return fun(): Tensor write which shows the text, and gives its ids
 local function folder_writer(given, device)
-  local model, tok = writing.load(given, device)
+  local model, tok = writing.load(given, device, "text-generation t5")
   local prompt, lead = prompt_of(given, model, tok)
   if #prompt == 0 then flags.quit "--prompt is empty" end
   local options, text_of = sampling_of(given, model), tok:stream()
   if lead ~= "" then text_of(prompt) end -- the start of a text may lose its space
-  options.max_tokens = given.tokens or math.max(1, math.min(200, model.config.context - #prompt))
+  local left = tasks.of(model) == "t5" and math.huge or model.config.context - #prompt
+  options.max_tokens = given.tokens or math.max(1, math.min(200, left))
   function options.on_token(id)
     show(lead .. text_of(id))
     lead = ""

@@ -54,7 +54,9 @@ end
 ---@type table<string, function>
 local commands = {}
 
-for name in ("train finetune generate chat eval quantize embed classify transcribe serve"):gmatch "%S+" do
+for name in
+  ("train finetune generate chat eval quantize embed classify transcribe serve"):gmatch "%S+"
+do
   commands[name] = function() flags.try(require("neap.tools.cli." .. name)) end
 end
 

@@ -83,7 +83,9 @@ end
 ---@param given table the flags
 function inputs.check(given)
   flags.options(given, "batch max-length dimensions top")
-  if given.data and given[1] then flags.quit "give the inputs as arguments or as --data, not both" end
+  if given.data and given[1] then
+    flags.quit "give the inputs as arguments or as --data, not both"
+  end
   for _, flag in ipairs(given.data and {} or { "column", "pair-column", "encoding" }) do
     if given[flag] then flags.quit("--%s needs --data", flag) end
   end
@@ -105,7 +107,8 @@ function inputs.answer(given, answer)
     local value = record[column]
     if type(value) ~= "string" or utf8.find_flaw(value) then
       flush()
-      local format = type(value) == "string" and "%s is not UTF-8" or "%s has no text in the column '%s'"
+      local format = type(value) == "string" and "%s is not UTF-8"
+        or "%s has no text in the column '%s'"
       flags.quit(format, place, column)
     end
     bytes = bytes + #value

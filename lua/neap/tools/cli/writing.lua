@@ -8,11 +8,11 @@ local writing = {}
 
 ---@param given table the flags
 ---@param device string
----@param wanted string? see `tasks.check`; by default a language model
+---@param wanted string? the kinds of model that the command runs; see `tasks.check`
 ---@return Module
 ---@return BPE
 function writing.load(given, device, wanted)
-  tasks.check("load", given.model, wanted or "text-generation")
+  if wanted then tasks.check("load", given.model, wanted) end
   local dtype = given.dtype or device ~= "cpu" and "bfloat16" or nil
   local tok = neap.tokenizer.load(given.model)
   return neap.models.load(given.model, { device = device, dtype = dtype }), tok
@@ -22,7 +22,8 @@ end
 ---@param model Module
 ---@return table<string, any> options of `generate`
 function writing.sampling(given, model)
-  local has_own = (model.config.generation or {}).temperature ~= nil
+  local is_greedy = tasks.of(model) == "t5" and not (given["top-k"] or given["top-p"])
+  local has_own = is_greedy or (model.config.generation or {}).temperature ~= nil
   return {
     temperature = given.temperature or not has_own and 0.8 or nil,
     top_k = given["top-k"] or not (given["top-p"] or has_own) and 50 or nil,
