@@ -146,6 +146,7 @@ end
 ---@return table served
 local function open_encoder(model, tok, options)
   if options.cache_tokens then check.fail("serve", "an encoder has no cache_tokens") end
+  require("neap.models.pipeline.rows").max_length("serve", model, options.context)
   local embedder = require "neap.models.pipeline.embedder"
   local embed = embedder.new(
     model,

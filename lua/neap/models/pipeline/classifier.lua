@@ -7,7 +7,7 @@ local rows = require "neap.models.pipeline.rows"
 
 local classifier = {}
 
-local TOKENS_A_PICTURE = 256
+local TOKENS_A_PICTURE, TOP = 256, 5
 
 ---@class neap.Classifier
 ---@field model Module
@@ -50,7 +50,8 @@ local function best_of(model, options, ...)
   end
   local scores = SCORES[options.scores or usual_scores(model.config)](logits:to "float32")
   local sorted, ids = scores:sort(-1, { descending = true })
-  local top = model.config.task == "token-classification" and 1 or math.min(options.top, count)
+  local top = model.config.task == "token-classification" and 1
+    or math.min(options.top or TOP, count)
   return sorted:narrow(-1, 1, top):totable(), ids:narrow(-1, 1, top):totable()
 end
 
@@ -163,6 +164,8 @@ local function classify(self, given, options)
   if options.scores and not SCORES[options.scores] then
     local format = "scores must be one of %s, not %s"
     check.fail("classify", format, check.key_list(SCORES), check.describe(options.scores))
+  elseif options.top and self.model.config.task == "token-classification" then
+    check.fail("classify", "a token classifier gives all its spans, and takes no top")
   elseif seconds and self.model.config.task ~= "text-classification" then
     check.fail("classify", "only a text classifier takes pairs")
   elseif type(seconds) == "table" and not is_many and not self.preprocessor then
@@ -180,7 +183,7 @@ local function classify(self, given, options)
   return is_many and results or results[1]
 end
 
-local OPTIONS = { top = { "size", 5 }, pairs = { "source" }, scores = { "string" } }
+local OPTIONS = { top = { "size" }, pairs = { "source" }, scores = { "string" } }
 
 ---@param source string|Module
 ---@param options table see `models.classifier`
