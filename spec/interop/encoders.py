@@ -193,6 +193,8 @@ def save_random(folder: Path, case: str, task: str, **more: Any) -> dict[str, to
 
 def call(model: torch.nn.Module, given: dict[str, torch.Tensor]) -> torch.Tensor:
     names = {"pixels": "pixel_values", "ids": "input_ids", "mask": "attention_mask", "types": "token_type_ids"}
+    if isinstance(model, peft.PeftModel):
+        model = model.base_model  # its wrapper for questions drops the token types
     output = model(**{theirs: given[ours] for ours, theirs in names.items() if ours in given})
     return torch.stack(output[:2], -1) if "start_logits" in output else output[0]
 

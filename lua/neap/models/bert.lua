@@ -157,7 +157,7 @@ local function measure(model, c)
 end
 
 ---@param title string that begins its architectures' names
----@param heads table<string, neap.Names> by task
+---@param heads table<string, neap.PublishedNames> by task
 ---@param copies table<string, string> of the head that fills masks
 ---@return table<string, neap.Task>
 local function tasks(title, heads, copies)

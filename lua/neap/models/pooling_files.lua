@@ -175,7 +175,7 @@ local function read_dense(find, place, model)
   if extra then
     check.fail("load", "%s: config.json has no place for %s", path, extra:sub(1, 200))
   end
-  return nn.Sequential(linear, nn[activation]())
+  return nn.Sequential(linear, (nn[activation] --[[@as function]])())
 end
 
 ---Gives a model the pooling that its folder lists, if any.
@@ -225,7 +225,8 @@ end
 ---@param place string ending in a slash
 local function write_dense(step, place)
   local is_pair = module.is_module(step) and step.forward == nn.Sequential.forward and not step[3]
-  local linear, activation = is_pair and step[1], is_pair and module.stock_name(step[2])
+  local linear = is_pair and step[1] ---@type any
+  local activation = is_pair and module.stock_name(step[2])
   local is_plain = ACTIVATIONS[activation] and not (step[2].arguments or {})[1]
   if not (module.stock_name(linear) == "Linear" and is_plain) then
     local format = "each of pooling.dense must be a Sequential of a Linear and one of %s"

@@ -56,7 +56,7 @@ end
 function tasks.check(caller, model, wanted, revision)
   local ok, kind, is_unsure =
     pcall(type(model) == "string" and task_in or tasks.of, model, revision)
-  if not (ok and KINDS[kind]) or is_unsure and wanted == "classification" then return end
+  if not (ok and kind and KINDS[kind]) or is_unsure and wanted == "classification" then return end
   for ending in wanted:gmatch "%S+" do
     if ending == kind or "-" .. ending == kind:match "%-%a+$" then return end
   end

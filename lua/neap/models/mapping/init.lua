@@ -24,12 +24,12 @@ mapping.FILES = FILES
 ---Our layers or tensors, and their published names. Each # is a number, from 1 in ours and from 0 in
 ---theirs. Several names mean that ours is those, one above another. A name that begins with a slash
 ---stands outside the prefix.
----@alias neap.Names table<string, string|string[]>
+---@alias neap.PublishedNames table<string, string|string[]>
 
 ---@class neap.Task
 ---@field [integer] string architectures that load as this task; the first is saved
 ---@field saved_as string? the architecture, where it loads as another task
----@field weights neap.Names? beside the family's
+---@field weights neap.PublishedNames? beside the family's
 ---@field is_labelled boolean? its head has an output for each label
 ---@field is_bare boolean? its tensors are saved without the prefix
 ---@field copies table<string, string>? tensors that files may repeat under another name: copy -> original
@@ -45,7 +45,7 @@ mapping.FILES = FILES
 ---@field fixed table<string, any[]> the values that other fields may have, if they are given
 ---@field task string the default
 ---@field tasks table<string, neap.Task>
----@field weights neap.Names
+---@field weights neap.PublishedNames
 ---@field renamed string[][]? patterns of names in files, each with what Transformers puts for it on loading
 ---@field unused string[]? patterns of tensors that a file may hold for another task, or for none
 ---@field absent string[]? patterns of tensors that no file holds, and whose values have no effect

@@ -41,7 +41,7 @@ end
 ---@return table scores the best first, for each input or each token
 ---@return table ids of their labels
 local function best_of(model, options, ...)
-  local logits, count = pipeline.infer(model, model, ...), #model.config.labels
+  local logits, count = pipeline.infer(model, model --[[@as function]], ...), #model.config.labels
   if logits:size(-1) ~= count then
     local format = "the head has %d outputs; give config.labels a name for each"
     check.fail("classify", format, logits:size(-1))
