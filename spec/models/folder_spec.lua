@@ -86,7 +86,7 @@ describe("a model's folder", function()
 
   it("is refused, with the cause, for a config that neap cannot follow", function()
     for _, case in ipairs {
-      { "model_type", "bert", "'bert' is not supported" },
+      { "model_type", "mamba", "'mamba' is not supported" },
       { "hidden_act", "gelu", "hidden_act = 'gelu'" },
       { "quantization_config", { bits = 4 }, "quantization_config" },
       { "rope_scaling", { type = "yarn" }, "'yarn'" },

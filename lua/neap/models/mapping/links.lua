@@ -17,7 +17,7 @@ local function look_up(family, task, path)
   local names = {}
   for i, name in ipairs(type(found) == "table" and found or { found }) do
     local used = 0
-    names[i] = name:gsub("#", function()
+    names[i] = tostring(name):gsub("#", function()
       used = used + 1
       return numbers[used]
     end)
