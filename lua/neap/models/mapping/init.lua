@@ -1,6 +1,7 @@
 -- The families that one table describes: the options and their fields in config.json, the tasks, and
 -- the published names of the layers. `read` and `write` load and save by it.
 local check = require "neap.base.check"
+local fields = require "neap.models.config.fields"
 local layer = require "neap.nn.layer"
 local module = require "neap.nn.module"
 local nn = require "neap.nn"
@@ -23,12 +24,12 @@ mapping.FILES = FILES
 ---Our layers or tensors, and their published names. Each # is a number, from 1 in ours and from 0 in
 ---theirs. Several names mean that ours is those, one above another. A name that begins with a slash
 ---stands outside the prefix.
----@alias neap.Names table<string, string|string[]>
+---@alias neap.PublishedNames table<string, string|string[]>
 
 ---@class neap.Task
 ---@field [integer] string architectures that load as this task; the first is saved
 ---@field saved_as string? the architecture, where it loads as another task
----@field weights neap.Names? beside the family's
+---@field weights neap.PublishedNames? beside the family's
 ---@field is_labelled boolean? its head has an output for each label
 ---@field is_bare boolean? its tensors are saved without the prefix
 ---@field copies table<string, string>? tensors that files may repeat under another name: copy -> original
@@ -44,7 +45,8 @@ mapping.FILES = FILES
 ---@field fixed table<string, any[]> the values that other fields may have, if they are given
 ---@field task string the default
 ---@field tasks table<string, neap.Task>
----@field weights neap.Names
+---@field weights neap.PublishedNames
+---@field renamed string[][]? patterns of names in files, each with what Transformers puts for it on loading
 ---@field unused string[]? patterns of tensors that a file may hold for another task, or for none
 ---@field absent string[]? patterns of tensors that no file holds, and whose values have no effect
 ---@field apart string? a field of the model that `read_more` and `write_more` take care of
@@ -75,6 +77,21 @@ end
 function mapping.of(model)
   local found = module.is_module(model) and by_name[module.name(model)]
   return found and getmetatable(model).__index == found.class and found or nil
+end
+
+---@param path string
+---@param family neap.Mapping
+---@param published table what config.json holds
+---@return string? task if it has one for the file's architecture
+function mapping.task_of(path, family, published)
+  local listed = fields.filled(published.architectures)
+  if not listed then return family.task end
+  local architecture = fields.read(path, "architectures", "table", listed)[1]
+  for name, task in pairs(family.tasks) do
+    for _, known in ipairs(task) do
+      if known == architecture then return name end
+    end
+  end
 end
 
 ---@param name string of the function
@@ -163,7 +180,9 @@ end
 local function settle_task(family, c)
   local labelled = nil
   for name, task in pairs(family.tasks) do
-    if task.is_labelled and not (labelled and labelled < name) then labelled = name end
+    if task.is_labelled and not (labelled and name ~= "text-classification") then
+      labelled = name
+    end
   end
   c.task = c.task or c.labels and labelled or family.task
   local task = family.tasks[c.task]
