@@ -86,8 +86,8 @@ describe("models.embedder", function()
         process.shell('kill "$1"', id)
         pipe:close()
       end)
-      local function run(offline)
-        local script = 'print(require("neap").models.embedder "owner/model" "to be":item(1))'
+      local function run(offline, script)
+        script = script or 'print(require("neap").models.embedder "owner/model" "to be":item(1))'
         return (
           process.run({ "-e", script }, {
             HF_ENDPOINT = "http://127.0.0.1:" .. port,
@@ -101,8 +101,10 @@ describe("models.embedder", function()
       end
       local wanted = model:embed(small.ids "to be"):item(1, 1)
       assert.near(wanted, tonumber(run "0"), 1e-6)
+      files.write(served .. "commit", ("decaf345"):rep(5))
+      run("0", 'require("neap").tokenizer.load "owner/model"') -- which moves the cache to that commit
       assert.near(wanted, tonumber(run "1"), 1e-6)
-      local snapshot = top .. "hub/models--owner--model/snapshots/" .. ("c0ffee12"):rep(5)
+      local snapshot = top .. "hub/models--owner--model/snapshots/" .. ("decaf345"):rep(5)
       for _, name in ipairs { "sentence_bert_config.json", "modules.json" } do
         assert(os.remove(snapshot .. "/" .. name))
         assert.matches(name .. ".* is not in the cache", run "1")

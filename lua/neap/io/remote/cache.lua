@@ -63,12 +63,26 @@ function Cache:prepare(commit)
   end
 end
 
+---@param commit string
+---@return string[] names of the files that it has here, and of those in its subfolders
+function Cache:files(commit)
+  local names = {}
+  for _, name in ipairs(disk.list(self:path(commit, ""))) do
+    local is_folder = (disk.status(self:path(commit, name)) or {}).kind == "folder"
+    for _, inner in ipairs(is_folder and disk.list(self:path(commit, name)) or {}) do
+      names[#names + 1] = name .. "/" .. inner
+    end
+    names[#names + 1] = not is_folder and name or nil
+  end
+  return names
+end
+
 ---Whether one commit has here every file that another has, hidden ones aside.
 ---@param commit string
 ---@param other string
 ---@return boolean
 function Cache:covers(commit, other)
-  for _, name in ipairs(disk.list(self:path(other, ""))) do
+  for _, name in ipairs(self:files(other)) do
     local is_settled = file.exists(self:path(commit, name)) or self:is_absent(commit, name)
     if not (is_settled or name:find "^%.") then return false end
   end

@@ -1,7 +1,6 @@
 -- One commit of a model on the hub, whose files come from the cache or are fetched into it.
 local check = require "neap.base.check"
 local core = require "neap.core"
-local disk = require "neap.io.disk"
 local file = require "neap.io.file"
 local http = require "neap.io.http"
 local open_cache = require "neap.io.remote.cache"
@@ -165,7 +164,7 @@ function Repository:carry_over(name)
   local is_needed = name:find "%.json$"
     or name:find "%.jinja$"
     or is_weights(name) and not self.has_weights
-  if not is_needed or name:find "[^%w._-]" or file.exists(self.cache:path(self.commit, name)) then
+  if not is_needed or name:find "[^%w._/-]" or file.exists(self.cache:path(self.commit, name)) then
     return true
   end
   local blob, doubt
@@ -179,7 +178,7 @@ end
 ---Moves the ref, once this commit can serve without the hub for all that the last one could.
 function Repository:settle()
   if self.offline or self.commit == self.last or self.commit == self.revision then return end
-  for _, name in ipairs(self.last and disk.list(self.cache:path(self.last, "")) or {}) do
+  for _, name in ipairs(self.last and self.cache:files(self.last) or {}) do
     if not self:carry_over(name) then return end
   end
   self.cache:set_ref(self.revision, self.commit)
