@@ -154,6 +154,12 @@ CLASSES = {
     "image-feature-extraction": "AutoModel",
     "image-classification": "AutoModelForImageClassification",
 }
+HEADS: dict[str, dict[str, Any]] = {
+    "text-classification": dict(task_type="SEQ_CLS"),
+    "token-classification": dict(task_type="TOKEN_CLS"),
+    "question-answering": dict(task_type="QUESTION_ANS"),
+    "image-classification": dict(modules_to_save=["classifier"]),
+}
 
 
 def load(source: Path | str, task: str) -> PreTrainedModel:
@@ -221,7 +227,7 @@ def check_adapters(folder: Path, task: str, given: dict[str, torch.Tensor]) -> N
     base = load(folder, task)
     names = [name for name, part in base.named_modules() if isinstance(part, torch.nn.Linear)]
     targets = [name for name in names if re.search(r"\.\d+\..*(query|value|q_lin|dense|lin2|[qv]_proj|fc2)$", name)]
-    theirs = peft.get_peft_model(base, peft.LoraConfig(r=3, target_modules=targets))
+    theirs = peft.get_peft_model(base, peft.LoraConfig(r=3, target_modules=targets, **HEADS.get(task, {})))
     for x in theirs.parameters():
         if x.requires_grad:
             x.data.normal_(std=0.1)
@@ -231,6 +237,13 @@ def check_adapters(folder: Path, task: str, given: dict[str, torch.Tensor]) -> N
     for way in "attached", "merged":
         expect_near(way, report[way], call(theirs, given))
     expect_near("ours", report["ours"], call(peft.PeftModel.from_pretrained(load(folder, task), folder / "ours"), given))
+    if task in HEADS:  # the same adapter brings its head to a base that has none
+        load(folder, task).base_model.save_pretrained(folder / "bare")
+        settings = folder / "theirs/adapter_config.json"
+        settings.write_text(json.dumps(json.loads(settings.read_text()) | dict(base_model_name_or_path=f"{folder}/bare")))
+        script = 'neap.save(folder .. "/report.safetensors", { x = call(neap.models.load(folder .. "/theirs")) })'
+        luajit(folder, task, source=PRELUDE + script)
+        expect_near("brought", load_file(folder / "report.safetensors")["x"], call(theirs, given))
 
 
 def check_task(folder: Path, case: str, task: str) -> tuple[float, float]:

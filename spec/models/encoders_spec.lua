@@ -106,6 +106,30 @@ describe("encoders", function()
     assert.same({ 2, 6, 2 }, call(finder).shape)
   end)
 
+  it("train a new head beside an adapter, which then brings it", function()
+    for _, class in ipairs { "Bert", "DistilBert", "Roberta", "ViT" } do
+      models.save(folder, small.model(class))
+      local model = neap.lora.attach(models.load(folder, { labels = { "x", "y", "z" } }))
+      neap.cross_entropy(call(model), { 1, 2 }):backward()
+      neap.optim.SGD(model:parameters(), { lr = 1 }):step()
+      assert.is_true(model.head.bias:ne(0):all():item())
+      neap.lora.save(folder .. "adapter", model)
+      local loaded = models.load(folder .. "adapter")
+      assert.same({ "x", "y", "z" }, loaded.config.labels)
+      expect.close(call(model), call(loaded), 1e-4)
+    end
+    files.write(folder .. "preprocessor_config.json", '{"size": 8}')
+    assert.equal(3, #models.classifier(folder .. "adapter")(neap.ones(3, 8, 8):to "uint8"))
+    local path, older = folder .. "adapter/adapter_model.safetensors", {}
+    local wanted = call(models.load(folder .. "adapter"))
+    for name, x in pairs((neap.load(path))) do
+      older[name:gsub("layers(.%d.)attention.q_proj", "encoder.layer%1attention.attention.query")] =
+        x
+    end
+    neap.save(path, older)
+    expect.close(wanted, call(models.load(folder .. "adapter")))
+  end)
+
   it("save edited models, and name the part that cannot be saved", function()
     local model = small.model("Roberta", { labels = 2 })
     table.remove(model.blocks)

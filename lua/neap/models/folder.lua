@@ -134,6 +134,9 @@ local function read_folder(source, find, find_in_adapter, options)
   local published = config.text_part(read_object(config_path))
   local family = mapping.named(published.model_type)
   if family then
+    if find_in_adapter then
+      options = require("neap.models.lora.heads").options(family, find_in_adapter, options)
+    end
     local function open() return open_weights(source, find) end
     local model = require "neap.models.mapping.read"(family, config_path, published, options, open)
     if family.read_more then family.read_more(model, find) end

@@ -2,6 +2,7 @@
 local LoRA = require "neap.nn.lora"
 local check = require "neap.base.check"
 local core = require "neap.core"
+local heads = require "neap.models.lora.heads"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
 local sites = require "neap.models.lora.sites"
@@ -78,6 +79,9 @@ function changes.install(model, planned)
   for _, site in ipairs(planned) do
     site.owner[site.key] = site.layer
   end
+  for _, parameter in pairs(heads.parameters(model)) do
+    parameter.requires_grad = true
+  end
 end
 
 ---@param path string
@@ -94,7 +98,8 @@ function changes.attach(model, options)
   end
   local function is_wanted(site, name)
     local is_router = site.key == "router" and module.stock_name(site.owner) == "MoE"
-    local is_named = not (targets or is_router or site.path == "head" and model.tokens)
+    local is_head = site.path == "head" and model.tokens or heads.has(model, site.path)
+    local is_named = not (targets or is_router or is_head)
     for _, target in ipairs(targets or {}) do
       if ends_with(site.path, target) or ends_with(name, target) then
         is_named, is_used[target] = true, true

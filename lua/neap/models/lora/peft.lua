@@ -5,15 +5,18 @@ local dtype = require "neap.base.dtype"
 local file = require "neap.io.file"
 local folder = require "neap.models.folder"
 local folders = require "neap.io.folder"
+local heads = require "neap.models.lora.heads"
 local hub = require "neap.io.hub"
 local json = require "neap.io.json"
+local links = require "neap.models.mapping.links"
+local mapping = require "neap.models.mapping"
 local module = require "neap.nn.module"
 local sites = require "neap.models.lora.sites"
 local storage = require "neap.io"
 
 local peft = {}
 
-local WEIGHTS, PREFIX = "adapter_model.safetensors", "base_model.model."
+local WEIGHTS, PREFIX = "adapter_model.safetensors", heads.PREFIX
 local FACTORS = { ".lora_A.weight", ".lora_B.weight" }
 
 -- The fields that are read, or that change no result. The tensors' names say which layers are changed.
@@ -37,9 +40,11 @@ local VALUES = {
 }
 
 ---@param path string
+---@param model Module
 ---@return { rank: integer, scale: number, dropout: number }
-local function read_config(path)
+local function read_config(path, model)
   local config = folder.read_object(path)
+  if heads.has(model, "head") then config.modules_to_save = nil end -- the tensors' names say which
   for _, name in ipairs(json.keys(config)) do
     local value = config[name]
     local is_unset = not value or type(value) == "table" and next(value) == nil
@@ -92,22 +97,50 @@ local function read_factors(find, rank)
   return path, tensors
 end
 
+---@param path string
+---@param name string
+---@param given Tensor
+---@param x Tensor which is to take its values
+---@return Tensor given on that one's device
+local function fitting(path, name, given, x)
+  local found, wanted = check.shape_text(given.shape), check.shape_text(x.shape)
+  if found ~= wanted or not dtype.is_float(given.dtype) then
+    local message = "%s: %s is %s %s, and the model needs floats of %s"
+    check.fail("load", message, path, name, given.dtype, found, wanted)
+  end
+  return given:to(x.device)
+end
+
+---Gives the tensors the names that Transformers has now, and takes out those of a head.
+---@param path string
+---@param model Module
+---@param loaded table<string, Tensor>
+---@return table<string, Tensor> factors
+---@return table<Tensor, Tensor> values for the head's parameters
+local function sort_out(path, model, loaded)
+  local family, own, factors, values = mapping.of(model), heads.parameters(model), {}, {}
+  for name, x in pairs(loaded) do
+    if own[name] then
+      values[own[name]] = fitting(path, name, x, own[name])
+    else
+      factors[family and links.renamed(family, name) or name] = x
+    end
+  end
+  return factors, values
+end
+
 ---Attaches an adapter's changes. If any does not fit, the model stays as it was.
 ---@param model Module
 ---@param find fun(name: string, is_required: boolean?): string?
 function peft.read(model, find)
-  local options = read_config(assert(find(hub.ADAPTER)))
-  local path, tensors = read_factors(find, options.rank)
+  local options = read_config(assert(find(hub.ADAPTER)), model)
+  local path, loaded = read_factors(find, options.rank)
+  local tensors, values = sort_out(path, model, loaded)
   local function is_wanted(_, name) return tensors[PREFIX .. name .. FACTORS[1]] ~= nil end
   local planned, filled = changes.plan("lora.load", model, is_wanted, options), {}
   each_factor(model, planned, function(name, x)
     local given = tensors[name] or check.fail("load", "%s: it lacks %s", path, name)
-    local found, wanted = check.shape_text(given.shape), check.shape_text(x.shape)
-    if found ~= wanted or not dtype.is_float(given.dtype) then
-      local message = "%s: %s is %s %s, and the model needs floats of %s"
-      check.fail("load", message, path, name, given.dtype, found, wanted)
-    end
-    filled[name], tensors[name] = x:copy_(given:to(x.device)):clone(), nil
+    filled[name], tensors[name] = x:copy_(fitting(path, name, given, x)):clone(), nil
   end)
   local extra = json.keys(tensors)[1]
   if extra or not planned[1] then
@@ -119,6 +152,9 @@ function peft.read(model, find)
       check.fail("load", "%s: the model ties %s to a layer that has another change", path, name)
     end
   end)
+  for parameter, value in pairs(values) do
+    parameter:detach():copy_(value)
+  end
   changes.install(model, planned)
 end
 
@@ -195,13 +231,14 @@ function peft.save(path, model, options)
     check.fail("lora.save", "a tokenizer goes only with one of the models in neap.models")
   end
   local config, tensors = describe(model, is_language_model)
+  local metadata = { format = "pt", head = heads.write(model, config, tensors) }
   local source, revision = folder.source_of(model)
   config.base_model_name_or_path = options.base or source or json.null
   config.revision = not options.base and revision or json.null
   local write_companions = is_language_model
     and folder.companions(model, model.config.vocab, module.name(model):lower(), options.tokenizer)
   folders.replace("lora.save", path, hub.ADAPTER, function(draft)
-    storage.save(draft .. WEIGHTS, tensors, { metadata = { format = "pt" } })
+    storage.save(draft .. WEIGHTS, tensors, { metadata = metadata })
     if write_companions then write_companions(draft) end
     json.write("lora.save", draft .. hub.ADAPTER, config)
     local outdated = { "adapter_model.bin" }

@@ -49,7 +49,9 @@ local function read_options(path, family, published, options)
   mapping.settle_task(family, c)
   local task = family.tasks[c.task]
   local labels = task.is_labelled and mapping.read_labels("load", labels_of(path, published))
-  local is_new = options.labels and not (c.task == own and mapping.is_same(labels, c.labels))
+  local is_same = options.brought and labels and options.labels == #labels -- PEFT keeps no names
+  local is_new = options.labels
+    and not (c.task == own and (is_same or mapping.is_same(labels, c.labels)))
   if task.is_labelled and not is_new then c.labels = labels end
   for _, fixed in ipairs { FIXED, family.fixed, task.fixed } do
     for field, allowed in pairs(fixed) do
@@ -108,11 +110,11 @@ end
 ---@param name string of one of the model's tensors
 ---@param x Tensor
 ---@param link neap.Link
----@param is_new boolean
+---@param is_new boolean|table<string, boolean> or the only tensors that are, which an adapter brings
 ---@param tensors table<string, Tensor>
 local function make_up(family, name, x, link, is_new, tensors)
   for i, published in ipairs(link.names) do
-    local is_drawn = is_new
+    local is_drawn = (is_new == true or is_new and is_new[link.saved[i]])
       and (name:find "^head%." or name:find "^pooler%." and not tensors[published])
     local is_count = name:find "num_batches_tracked$" and not tensors[published]
     if is_drawn or is_count or links.matches(published, family.absent) then
@@ -128,7 +130,7 @@ end
 ---@param family neap.Mapping
 ---@param model Module uninitialised
 ---@param tensors table<string, Tensor> which are used up
----@param is_new boolean
+---@param is_new boolean|table<string, boolean>
 local function fill(place, family, model, tensors, is_new)
   local task, jobs, wanted = family.tasks[model.config.task], {}, {}
   for i, entry in ipairs(paths.distinct(model, check.is_tensor)) do
@@ -176,6 +178,6 @@ return function(family, config_path, published, options, open)
   c.uninitialised = true
   local ok, model = pcall(family.class --[[@as function]], c)
   if not ok then check.fail("load", "%s: %s", config_path, check.cause(model)) end
-  fill(path, family, model, tensors, is_new)
+  fill(path, family, model, tensors, is_new and (options.brought or true))
   return model
 end

@@ -2,6 +2,7 @@
 -- give them.
 local check = require "neap.base.check"
 local core = require "neap.core"
+local hub = require "neap.io.hub"
 local pipeline = require "neap.models.pipeline"
 local rows = require "neap.models.pipeline.rows"
 
@@ -205,7 +206,11 @@ function classifier.new(source, options)
     self.preprocessor = options.preprocessor
       or check.fail("classifier", "give the model's preprocessor, from image.preprocessor")
   else
-    self.preprocessor = require("neap.image").preprocessor(source, { revision = options.revision })
+    local find, _, find_in_adapter = hub.open_model(source, options.revision, "config.json")
+    local is_in_base = find_in_adapter and not find_in_adapter "preprocessor_config.json"
+    local base = is_in_base and find("preprocessor_config.json", true):match "^.*/"
+    local revision = not base and options.revision or nil
+    self.preprocessor = require("neap.image").preprocessor(base or source, { revision = revision })
   end
   return pipeline.callable("classify", self, OPTIONS, classify)
 end
