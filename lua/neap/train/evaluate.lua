@@ -5,6 +5,7 @@ local data = require "neap.data"
 local machine = require "neap.train.machine"
 local neap = require "neap.ops"
 local questions = require "neap.train.questions"
+local tasks = require "neap.models.tasks"
 local turns = require "neap.tokenizer.turns"
 local utf8 = require "neap.base.utf8"
 
@@ -180,6 +181,7 @@ end
 ---@return neap.Metrics
 return function(options)
   local model = options.model
+  tasks.check("evaluate", model, "text-generation")
   if not model.log_probs then check.fail("evaluate", "the model must be one of neap.models") end
   local self, was_training = new_evaluation(model, options), model.training
   model:eval()

@@ -20,6 +20,7 @@ local read_options = require "neap.train.tuning.options"
 local scope = require "neap.base.scope"
 local sites = require "neap.models.lora.sites"
 local steps = require "neap.train.tuning.steps"
+local tasks = require "neap.models.tasks"
 local tokenizers = require "neap.tokenizer"
 local train = require "neap.train"
 local workspace = require "neap.train.workspace"
@@ -81,6 +82,7 @@ end
 ---Finds the model, and what the objective compares it with.
 function Tuning:open_models()
   local options, is_named = self.options, type(self.options.model) == "string"
+  tasks.check("finetune", options.model, "text-generation")
   local tok = options.tokenizer or tokenizers.load(options.model)
   self.model = is_named and self:load(options.lora and not options.merge) or options.model
   self.speech = Speech.new(self.model, tok, options.format)

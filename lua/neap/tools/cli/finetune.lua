@@ -3,7 +3,6 @@ local flags = require "neap.tools.cli.flags"
 local neap = require "neap"
 local report = require "neap.tools.cli.report"
 local system = require "neap.base.system"
-local tasks = require "neap.models.tasks"
 
 local USAGE = "--model NAME --data PATH --out FOLDER [--lora N] [--lora-alpha X] [--lora-dropout X] "
   .. "[--lora-targets NAMES] [--merge] [--reward FILE] [--group N] [--max-tokens N] [--beta X] "
@@ -86,8 +85,6 @@ return function()
   for name in (given["lora-targets"] or ""):gmatch "[^,%s]+" do
     table.insert(options.lora_targets, name)
   end
-  neap.data.size(given.data) -- a wrong path downloads no model
-  tasks.check("finetune", given.model, "text-generation")
   options.on_event = report.observer()
   report.exit_if_stopped((neap.train.finetune(options)), true)
   neap.distributed.print("saved " .. given.out)
