@@ -33,8 +33,7 @@ return function()
     if not handle then return flags.quit("cannot read %s", problem) end
     handle:close()
   end
-  local model, tok = writing.load(given, machine.device(given.device))
-  if not model.transcribe then flags.quit("%s is not a model of speech", given.model) end
+  local model, tok = writing.load(given, machine.device(given.device), "whisper")
   local preprocessor = neap.audio.preprocessor(given.model)
   for _, path in ipairs(given) do
     local lead = #given > 1 and path .. ": " or ""
