@@ -1,7 +1,8 @@
 -- Prints the median milliseconds of one compiled call of a published model, for encoders.py.
 -- usage: encoders.lua MODEL BATCH LENGTH [TYPE]; a picture's length is its side, and TYPE quantises.
-local core = require "neap.core"
 local neap = require "neap"
+
+local clock = require("neap.core").clock
 
 local model = neap.models.load(arg[1])
 local batch, length = assert(tonumber(arg[2])), assert(tonumber(arg[3]))
@@ -15,11 +16,11 @@ local run = neap.compile(function(...) return neap.no_grad(model, ...) end)
 for _ = 1, 3 do
   run(x, options)
 end
-local times, stop = {}, core.clock() + 2
-while #times < 5 or core.clock() < stop do
-  local start = core.clock()
+local times, stop = {}, clock() + 2
+while #times < 5 or clock() < stop do
+  local start = clock()
   run(x, options)
-  times[#times + 1] = core.clock() - start
+  times[#times + 1] = clock() - start
 end
 table.sort(times)
 print(1e3 * times[math.ceil(#times / 2)])
