@@ -1,0 +1,48 @@
+-- Operators that make tensors.
+local common = require "neap.onnx.operators.common"
+local dtype = require "neap.base.dtype"
+local neap = require "neap.ops"
+
+local op = common.op
+
+-- onnx/graph.lua stores a constant's value, so this one never runs.
+op("Constant", 1, "", {
+  value = "tensor?",
+  value_float = "tensor?",
+  value_floats = "tensor?",
+  value_int = "tensor?",
+  value_ints = "tensor?",
+}, error)
+
+op("ConstantOfShape", 9, "shape:list", { value = "tensor?" }, function(a, shape)
+  for _, size in ipairs(shape) do
+    if size < 0 then common.fail("a size is %.0f", size) end
+  end
+  return (a.value and a.value:reshape {} or neap.zeros {}):expand(shape)
+end)
+
+op("Range", 11, "start:read limit:number delta:number", {}, function(_, start, limit, delta)
+  local count = math.max(math.ceil((limit - start:item()) / delta), 0)
+  local kind = dtype.is_float(start.dtype) and "float64" or "int64"
+  return (common.iota(count, start, kind) * delta + start:reshape({}):to(kind)):to(start.dtype)
+end)
+
+op("EyeLike", 9, "x", { dtype = "dtype?", k = 0 }, function(a, x)
+  local rows, columns = unpack(x.shape)
+  return (common.iota(rows, x):unsqueeze(2) + a.k):eq(common.iota(columns, x)):to(a.dtype or x.dtype)
+end)
+
+-- Draws come from neap's generator. No other runtime's stream can be had, so `seed` is refused.
+local DRAWN = { manner = "random" }
+
+op("RandomNormal", 1, "", { dtype = "dtype?", mean = 0, scale = 1, shape = "list" }, function(a, device)
+  return neap.randn(a.shape, { dtype = a.dtype, device = device }) * a.scale + a.mean
+end, DRAWN)
+
+op("RandomNormalLike", 1, "x", { dtype = "dtype?", mean = 0, scale = 1 }, function(a, _, x)
+  return x:randn_like { dtype = a.dtype } * a.scale + a.mean
+end, DRAWN)
+
+op("RandomUniform", 1, "", { dtype = "dtype?", low = 0, high = 1, shape = "list" }, function(a, device)
+  return neap.rand(a.shape, { dtype = a.dtype, device = device }) * (a.high - a.low) + a.low
+end, DRAWN)

@@ -1,0 +1,124 @@
+-- Reductions, running sums and ordering.
+local common = require "neap.onnx.operators.common"
+local dtype = require "neap.base.dtype"
+local neap = require "neap.ops"
+
+local op, dim_of = common.op, common.dim
+
+local KEEP = { keepdim = true }
+
+---@param fn fun(x: Tensor, dims: integer[], options: table): Tensor
+---@param sign 1|-1 of the value that it gives for no elements
+---@return function
+local function extremum(fn, sign)
+  return function(x, dims)
+    if x:numel() > 0 then return fn(x, dims, KEEP) end
+    return common.extreme(x, x:sum(dims, KEEP).shape, sign)
+  end
+end
+
+---@param x Tensor
+---@return Tensor
+local function as_float(x) return dtype.is_float(x.dtype) and x or x:to "float64" end
+
+---Each keeps its dimensions. The result is then cast to the dtype of `x`.
+---@type table<string, fun(x: Tensor, dims: integer[]): Tensor>
+local REDUCTIONS = {
+  Sum = function(x, dims) return x:sum(dims, KEEP) end,
+  Prod = function(x, dims) return x:prod(dims, KEEP) end,
+  Mean = function(x, dims) return as_float(x):mean(dims, KEEP) end,
+  Max = extremum(neap.max, -1),
+  Min = extremum(neap.min, 1),
+  L1 = function(x, dims) return x:abs():sum(dims, KEEP) end,
+  L2 = function(x, dims) return as_float(x):norm(dims, KEEP) end,
+  SumSquare = function(x, dims) return x:square():sum(dims, KEEP) end,
+  LogSum = function(x, dims) return as_float(x):sum(dims, KEEP):log() end,
+  LogSumExp = function(x, dims) return as_float(x):logsumexp(dims, KEEP) end,
+}
+
+for name, reduce in pairs(REDUCTIONS) do
+  local signature = "x axes:list?@" .. (name == "Sum" and 13 or 18)
+  op("Reduce" .. name, 1, signature, { keepdims = 1, noop_with_empty_axes = 0 }, function(a, x, axes)
+    local has_axes = axes and #axes > 0
+    if x.ndim == 0 or not has_axes and a.noop_with_empty_axes ~= 0 then
+      return reduce(x:reshape(x:numel(), 1), { 2 }):reshape(x.shape):to(x.dtype)
+    end
+    local dims = common.dims(has_axes and axes or nil, x.ndim)
+    local y = reduce(x, dims):to(x.dtype)
+    table.sort(dims)
+    for i = a.keepdims == 0 and #dims or 0, 1, -1 do
+      y = y:squeeze(dims[i])
+    end
+    return y
+  end)
+end
+
+for name, fn in pairs { ArgMax = neap.argmax, ArgMin = neap.argmin } do
+  op(name, 1, "x", { axis = 0, keepdims = 1, select_last_index = 0 }, function(a, x)
+    local dim, options = dim_of(a.axis, x.ndim), { keepdim = a.keepdims ~= 0 }
+    if a.select_last_index == 0 then return fn(x, dim, options) - 1 end
+    return x:size(dim) - fn(x:flip(dim), dim, options)
+  end)
+end
+
+op("CumSum", 11, "x axis:number", { exclusive = 0, reverse = 0 }, function(a, x, axis)
+  local dim = dim_of(axis, x.ndim)
+  local y = a.reverse ~= 0 and x:flip(dim) or x
+  if a.exclusive ~= 0 then y = y:pad(dim, 1, 0):narrow(dim, 1, x:size(dim)) end
+  y = y:cumsum(dim):to(x.dtype)
+  return a.reverse ~= 0 and y:flip(dim) or y
+end)
+
+op("TopK", 1, "x k:number@10 -> 2", { axis = -1, largest = 1, sorted = 1 }, function(a, x, k)
+  local values, ids = x:topk(k, dim_of(a.axis, x.ndim), { largest = a.largest ~= 0 })
+  return values, ids - 1
+end)
+
+---@param a number[]
+---@param b number[]
+---@return integer below 0 if `a` comes first, and 0 if they are equal
+local function compare(a, b)
+  for i = 1, #a do
+    if a[i] ~= b[i] then return a[i] < b[i] and -1 or 1 end
+  end
+  return 0
+end
+
+---Equal rows, in groups.
+---@param rows number[][]
+---@param is_sorted boolean by value, and not by first appearance
+---@return integer[][] each the positions of its rows, rising
+local function groups_of(rows, is_sorted)
+  local order, groups = {}, {}
+  for i = 1, #rows do
+    order[i] = i
+  end
+  table.sort(order, function(i, j)
+    local sign = compare(rows[i], rows[j])
+    return sign < 0 or sign == 0 and i < j
+  end)
+  for k, i in ipairs(order) do
+    if k == 1 or compare(rows[order[k - 1]], rows[i]) ~= 0 then groups[#groups + 1] = {} end
+    table.insert(groups[#groups], i)
+  end
+  if not is_sorted then table.sort(groups, function(a, b) return a[1] < b[1] end) end
+  return groups
+end
+
+op("Unique", 11, "x -> 4", { axis = "number?", sorted = 1 }, function(a, x)
+  x = a.axis and x or x:reshape(x:numel())
+  local dim, flat = dim_of(a.axis or 0, x.ndim), x:reshape(x:numel())
+  if x:isnan():any():item() then common.fail "an input with NaN is not supported" end
+  -- Ranks compare exactly, which 64-bit integers read as doubles would not.
+  local ranks = flat:sort():searchsorted(flat):reshape(x.shape)
+  local rows = ranks:unsqueeze(1):transpose(1, dim + 1):flatten(2):totable()
+  local firsts, inverse, counts = {}, {}, {}
+  for g, group in ipairs(groups_of(rows, a.sorted ~= 0)) do
+    firsts[g], counts[g] = group[1], #group
+    for _, i in ipairs(group) do
+      inverse[i] = g
+    end
+  end
+  local function vector(list) return neap.tensor(list, common.beside(x, "int64")) end
+  return x:index_select(dim, vector(firsts)), vector(firsts) - 1, vector(inverse) - 1, vector(counts)
+end)

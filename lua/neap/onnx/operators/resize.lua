@@ -1,0 +1,224 @@
+-- Resizing and sampling. Each axis is resized in turn, as a weighted sum of picked slices.
+local common = require "neap.onnx.operators.common"
+local dtype = require "neap.base.dtype"
+local neap = require "neap.ops"
+
+local op, fail = common.op, common.fail
+
+---@class neap.OnnxAxis
+---@field dim integer
+---@field size integer
+---@field count integer of samples
+---@field scale number
+---@field from number the start of the region, as a share of the axis
+---@field to number
+
+---Where in the input each sample lies, from 0. `i` holds the samples' numbers, as float64.
+---@type table<string, fun(i: Tensor, axis: neap.OnnxAxis): Tensor>
+local PLACES = {
+  asymmetric = function(i, axis) return i / axis.scale end,
+  half_pixel = function(i, axis) return (i + 0.5) / axis.scale - 0.5 end,
+  tf_half_pixel_for_nn = function(i, axis) return (i + 0.5) / axis.scale end,
+  pytorch_half_pixel = function(i, axis) return axis.count > 1 and (i + 0.5) / axis.scale - 0.5 or i * 0 end,
+  half_pixel_symmetric = function(i, axis)
+    local shift = (axis.size - axis.count / axis.scale) / 2
+    return shift + (i + 0.5) / axis.scale - 0.5
+  end,
+  align_corners = function(i, axis) return i * (axis.size - 1) / math.max(axis.count - 1, 1) end,
+  tf_crop_and_resize = function(i, axis)
+    local share = axis.count > 1 and i / (axis.count - 1) or i * 0 + 0.5
+    return (share * (axis.to - axis.from) + axis.from) * (axis.size - 1)
+  end,
+}
+
+---@type table<string, fun(at: Tensor): Tensor>
+local NEAREST = {
+  floor = neap.floor,
+  ceil = neap.ceil,
+  round_prefer_floor = function(at) return (at - 0.5):ceil() end,
+  round_prefer_ceil = function(at) return (at + 0.5):floor() end,
+}
+
+---Keys' cubic.
+---@param d Tensor distances
+---@param c number
+---@return Tensor
+local function cubic(d, c)
+  local near, far = ((c + 2) * d - (c + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * c
+  return neap.where(d:le(1), near, neap.where(d:lt(2), far, 0))
+end
+
+---A place that is a multiple of a half but for a scale's rounding to float32 is taken to be that.
+---@param at Tensor
+---@return Tensor
+local function snapped(at)
+  local near = (at * 2):round() / 2
+  return neap.where((at - near):abs():le(at:abs() * 2 ^ -23 + 1e-9), near, at)
+end
+
+---@param a table
+---@param x Tensor
+---@param axis neap.OnnxAxis
+---@param at Tensor
+---@return Tensor
+local function resample(a, x, axis, at)
+  local function pick(places) return x:index_select(axis.dim, places:clamp(0, axis.size - 1):to "int64" + 1) end
+  if a.mode == "nearest" then return pick(NEAREST[a.nearest_mode](snapped(at))) end
+  local squeeze = a.antialias == 1 and math.min(axis.scale, 1) or 1
+  local reach = math.ceil((a.mode == "linear" and 1 or 2) / squeeze)
+  local places = at:floor() + (common.iota(2 * reach, x, "float64") - (reach - 1)):unsqueeze(2)
+  local distances = (places - at):abs() * squeeze
+  local weights = a.mode == "linear" and (1 - distances):relu() or cubic(distances, a.cubic_coeff_a)
+  if a.exclude_outside == 1 then weights = weights * places:ge(0) * places:lt(axis.size) end
+  weights = (weights / weights:sum(1)):to(x.dtype)
+  local sum = 0
+  for k = 1, 2 * reach do
+    sum = pick(places[k]) * common.along(weights[k], axis.dim, x.ndim) + sum
+  end
+  return sum --[[@as Tensor]]
+end
+
+---@param value number
+---@return number
+local function to_float32(value)
+  local mantissa, exponent = math.frexp(value)
+  return math.ldexp(mantissa + 2 ^ 28 - 2 ^ 28, exponent)
+end
+
+---@param a table
+---@param x Tensor
+---@param roi number[]?
+---@param scales number[]?
+---@param sizes integer[]?
+---@return neap.OnnxAxis[]
+local function axes_of(a, x, roi, scales, sizes)
+  local dims, axes, shared = common.dims(a.axes, x.ndim), {}, nil
+  sizes = sizes and #sizes > 0 and sizes or nil
+  if #(sizes or scales or {}) ~= #dims then fail("it needs a scale or a size for %d axes", #dims) end
+  for i, dim in ipairs(sizes and a.keep_aspect_ratio_policy ~= "stretch" and dims or {}) do
+    local choose = a.keep_aspect_ratio_policy == "not_larger" and math.min or math.max
+    shared = choose(shared or sizes[i] / x:size(dim), sizes[i] / x:size(dim))
+  end
+  for i, dim in ipairs(dims) do
+    local size = x:size(dim)
+    local axis = { dim = dim, size = size, from = roi and roi[i] or 0, to = roi and roi[#dims + i] or 1 }
+    axis.scale = shared or sizes and sizes[i] / size or assert(scales)[i]
+    local length = to_float32(axis.scale * size)
+    axis.count = shared and math.floor(length + 0.5) or sizes and sizes[i] or math.floor(length)
+    axes[i] = axis
+    -- ONNX's own code spaces these samples by the length before it is rounded, and ONNX Runtime after.
+    local mode = a.coordinate_transformation_mode
+    if not sizes and (mode == "align_corners" and length ~= axis.count or mode == "tf_crop_and_resize") then
+      fail("%s with a scale of %g for %d elements is not supported; give sizes", mode, axis.scale, size)
+    end
+  end
+  return axes
+end
+
+local function resize(a, x, roi, scales, sizes)
+  if a.mode ~= "nearest" and not dtype.is_float(x.dtype) then
+    fail("mode = %s is not supported for %s", a.mode, x.dtype)
+  end
+  local mode, y = a.coordinate_transformation_mode, a.mode == "nearest" and x or common.widened(x)
+  local is_crop, is_outside = mode == "tf_crop_and_resize", nil
+  for _, axis in ipairs(axes_of(a, x, roi, scales, sizes)) do
+    if axis.count ~= axis.size or axis.scale ~= 1 and axis.size > 0 or is_crop then
+      local at = PLACES[mode](common.iota(axis.count, x, "float64"), axis)
+      y = resample(a, y, axis, at)
+      if is_crop then
+        local beyond = common.along(at:lt(0):logical_or(at:gt(axis.size - 1)), axis.dim, x.ndim)
+        is_outside = beyond:logical_or(is_outside or false)
+      end
+    end
+  end
+  return (is_outside and y:masked_fill(is_outside, a.extrapolation_value) or y):to(x.dtype)
+end
+
+---Before opset 11, samples lie at their cells' starts.
+local function upsample(a, x, scales)
+  if math.min(1, unpack(scales)) < 1 and a.mode == "nearest" then
+    fail "a scale under 1 is not supported before opset 11"
+  end
+  local settings = { mode = a.mode, coordinate_transformation_mode = "asymmetric", nearest_mode = "floor" }
+  return resize(settings, x, nil, scales)
+end
+op("Upsample", 7, "x scales:list@9", { mode = { "nearest", "linear" } }, upsample)
+op("Resize", 10, "x scales:list", { mode = { "nearest", "linear" } }, upsample)
+
+op("Resize", 11, "x roi:list? scales:list? sizes:list?", {
+  antialias = { 0, 1 },
+  axes = "list?",
+  coordinate_transformation_mode = {
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+  },
+  cubic_coeff_a = -0.75,
+  exclude_outside = { 0, 1 },
+  extrapolation_value = 0,
+  keep_aspect_ratio_policy = { "stretch", "not_larger", "not_smaller" },
+  mode = { "nearest", "linear", "cubic" },
+  nearest_mode = { "round_prefer_floor", "round_prefer_ceil", "floor", "ceil" },
+}, resize)
+
+---Brings places within an axis, as GridSample's padding does. Zeros are left to the weights.
+---@param a table
+---@param at Tensor
+---@param size integer
+---@return Tensor
+local function folded(a, at, size)
+  if a.padding_mode == "reflection" and size > 1 then
+    local low = a.align_corners == 1 and 0 or -0.5
+    local span = size - 1 - 2 * low
+    at = low + span - ((at - low) % (2 * span) - span):abs()
+  end
+  return at:clamp(0, size - 1)
+end
+
+---The elements that one axis blends, each as its position from 0 and its weight.
+---@param a table
+---@param share Tensor from -1 to 1
+---@param size integer
+---@return { [1]: Tensor, [2]: Tensor }[]
+local function taps_of(a, share, size)
+  local at = a.align_corners == 1 and (share + 1) / 2 * (size - 1) or ((share + 1) * size - 1) / 2
+  local reach = a.mode:find "cubic" and 2 or a.mode:find "linear" and 1 or 0
+  if a.padding_mode ~= "zeros" and reach < 2 then at = folded(a, at, size) end
+  local taps = {}
+  for k = math.min(1 - reach, 0), reach do
+    local place = (reach == 0 and at:round() or at:floor() + k):detach()
+    local distance = k > 0 and place - at or at - place
+    local weight = reach == 2 and cubic(distance, -0.75) or reach == 1 and 1 - distance or at:ones_like()
+    if a.padding_mode == "zeros" then weight = weight * place:ge(0) * place:lt(size) end
+    taps[#taps + 1] = { folded(a, place, size):to "int64", weight }
+  end
+  return taps
+end
+
+op("GridSample", 16, "x grid", {
+  align_corners = { 0, 1 },
+  mode = { "linear", "nearest", "cubic", "bilinear", "bicubic" },
+  padding_mode = { "zeros", "border", "reflection" },
+}, function(a, x, grid)
+  local sides, batch, channels = x.ndim - 2, x:size(1), x:size(2)
+  if grid.ndim ~= x.ndim or grid:size(-1) ~= sides then fail "the grid does not fit the input" end
+  local points, corners = common.widened(grid):flatten(2, -2):unsqueeze(2), { { 0, 1 } }
+  for side = 1, sides do
+    local size, finer = x:size(side + 2), {}
+    for _, tap in ipairs(taps_of(a, points:select(4, sides + 1 - side), size)) do
+      for _, corner in ipairs(corners) do
+        finer[#finer + 1] = { corner[1] * size + tap[1], corner[2] * tap[2] }
+      end
+    end
+    corners = finer
+  end
+  local flat, sum = x:flatten(3), 0
+  for _, corner in ipairs(corners) do
+    sum = flat:gather(3, (corner[1] + 1):expand(batch, channels, -1)) * corner[2] + sum
+  end
+  return (sum --[[@as Tensor]]):to(x.dtype):reshape(batch, channels, unpack(grid.shape, 2, sides + 1))
+end)

@@ -1,0 +1,92 @@
+-- Runs ONNX's own test cases: folders of a model.onnx, with inputs and outputs as protocol buffers.
+local file = require "neap.io.file"
+local lfs = require "lfs"
+local neap = require "neap"
+local protobuf = require "neap.onnx.protobuf"
+local tensors = require "neap.onnx.tensors"
+
+local cases = {}
+
+local SCHEMA = protobuf.schema {
+  Sequence = "3:tensors:Tensor*",
+  Optional = "3:tensor:Tensor 5:sequence:Sequence",
+}
+for name, fields in pairs(require("neap.onnx.schema").fields) do
+  SCHEMA.fields[name] = fields
+end
+
+local function read_value(path, declared)
+  local message = declared.optional and "Optional" or declared.sequence and "Sequence" or "Tensor"
+  return file.read("case", path, function(reader)
+    return protobuf.read(reader, SCHEMA, message, function(proto)
+      if declared.optional then proto = proto.tensor or proto.sequence end
+      if not (proto and proto.tensors) then return proto and tensors.read(reader, proto) end
+      local list = {}
+      for i, each in ipairs(proto.tensors) do
+        list[i] = tensors.read(reader, each)
+      end
+      return list
+    end)
+  end)
+end
+
+-- The tolerances are those of ONNX's runner, with room for the rounding of half types and of sums.
+local function difference(wanted, got)
+  if not (neap.is_tensor(wanted) and neap.is_tensor(got)) then
+    if type(wanted) ~= type(got) or wanted and #wanted ~= #got then return "another kind of value" end
+    for i, x in ipairs(wanted or {}) do
+      local problem = difference(x, got[i])
+      if problem then return problem end
+    end
+    return nil
+  end
+  local function layout(x) return x.dtype .. " [" .. table.concat(x.shape, ", ") .. "]" end
+  if layout(wanted) ~= layout(got) then return layout(got) .. ", not " .. layout(wanted) end
+  if not wanted.dtype:find "float" then return wanted:ne(got):any():item() and "other integers" or nil end
+  local wide, is_half = wanted:to "float64", wanted.dtype:find "16"
+  local largest = wide:numel() > 0 and wide:nan_to_num({ posinf = 0, neginf = 0 }):abs():max():item() or 0
+  local limits = { rtol = is_half and 1e-2 or 1e-3, atol = 1e-7 + 1e-7 * largest, equal_nan = true }
+  if got:detach():to("float64"):allclose(wide, limits) then return nil end
+  return ("off by %g"):format((got:to "float64" - wide):abs():max():item())
+end
+
+local function run(folder, wrap)
+  local model = neap.onnx.load(folder .. "/model.onnx")
+  for name in lfs.dir(folder) do
+    if name:find "^test_data_set" then
+      local prefix, inputs = folder .. "/" .. name, {}
+      for i, entry in ipairs(model.inputs) do
+        inputs[entry.name] = read_value(("%s/input_%d.pb"):format(prefix, i - 1), entry)
+      end
+      local outputs = wrap(model)(inputs)
+      for i, entry in ipairs(model.outputs) do
+        local wanted = read_value(("%s/output_%d.pb"):format(prefix, i - 1), entry)
+        local problem = difference(wanted, outputs[entry.name])
+        if problem then return entry.name .. " is " .. problem end
+      end
+    end
+  end
+end
+
+-- "passed", "refused" if an error names what is not supported, or else "wrong"; and the reason.
+-- `wrap` may give a function to call in place of the model.
+function cases.judge(folder, wrap)
+  local ok, problem = pcall(run, folder, wrap or function(model) return model end)
+  if ok then return problem and "wrong" or "passed", problem end
+  local is_named = problem:find "not supported" or problem:find "one too many" or problem:find "given to compile"
+  return is_named and "refused" or "wrong", problem
+end
+
+-- For each verdict, a line on each case in a folder of them.
+function cases.judge_all(top, wrap)
+  local lines = { passed = {}, refused = {}, wrong = {} }
+  for name in lfs.dir(top) do
+    if lfs.attributes(("%s/%s/model.onnx"):format(top, name)) then
+      local verdict, reason = cases.judge(top .. "/" .. name, wrap)
+      table.insert(lines[verdict], name .. ": " .. (reason or ""))
+    end
+  end
+  return lines
+end
+
+return cases
