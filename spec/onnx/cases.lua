@@ -30,7 +30,10 @@ local function read_value(path, declared)
   end)
 end
 
--- The tolerances are those of ONNX's runner, with room for the rounding of half types and of sums.
+local LIMITS = { rtol = 1e-3, atol = 1e-7, equal_nan = true } -- those of ONNX's runner
+local ROUNDING = { float64 = 2 ^ -51, float32 = 2 ^ -22, float16 = 2 ^ -9, bfloat16 = 2 ^ -6 }
+
+-- How a value differs, if it does, and whether that is only in the last two bits of 1 or its largest.
 local function difference(wanted, got)
   if not (neap.is_tensor(wanted) and neap.is_tensor(got)) then
     if type(wanted) ~= type(got) or wanted and #wanted ~= #got then return "another kind of value" end
@@ -43,15 +46,14 @@ local function difference(wanted, got)
   local function layout(x) return x.dtype .. " [" .. table.concat(x.shape, ", ") .. "]" end
   if layout(wanted) ~= layout(got) then return layout(got) .. ", not " .. layout(wanted) end
   if not wanted.dtype:find "float" then return wanted:ne(got):any():item() and "other integers" or nil end
-  local wide, is_half = wanted:to "float64", wanted.dtype:find "16"
-  local largest = wide:numel() > 0 and wide:nan_to_num({ posinf = 0, neginf = 0 }):abs():max():item() or 0
-  local limits = { rtol = is_half and 1e-2 or 1e-3, atol = 1e-7 + 1e-7 * largest, equal_nan = true }
-  if got:detach():to("float64"):allclose(wide, limits) then return nil end
-  return ("off by %g"):format((got:to "float64" - wide):abs():max():item())
+  if got:detach():to("float64"):allclose(wanted:to "float64", LIMITS) then return nil end
+  local gap = (got:to "float64" - wanted):abs():max():item()
+  local scale = math.max(wanted:abs():max():item(), 1)
+  return ("off by %g"):format(gap), scale < math.huge and gap <= ROUNDING[wanted.dtype] * scale
 end
 
 local function run(folder, wrap)
-  local model = neap.onnx.load(folder .. "/model.onnx")
+  local model, slight = neap.onnx.load(folder .. "/model.onnx"), nil
   for name in lfs.dir(folder) do
     if name:find "^test_data_set" then
       local prefix, inputs = folder .. "/" .. name, {}
@@ -61,25 +63,27 @@ local function run(folder, wrap)
       local outputs = wrap(model)(inputs)
       for i, entry in ipairs(model.outputs) do
         local wanted = read_value(("%s/output_%d.pb"):format(prefix, i - 1), entry)
-        local problem = difference(wanted, outputs[entry.name])
-        if problem then return entry.name .. " is " .. problem end
+        local problem, is_slight = difference(wanted, outputs[entry.name])
+        if problem and not is_slight then return "wrong", entry.name .. " is " .. problem end
+        slight = slight or problem
       end
     end
   end
+  return slight and "near" or "passed", slight
 end
 
--- "passed", "refused" if an error names what is not supported, or else "wrong"; and the reason.
+-- "passed", "near", "refused" if an error names what is not supported, or else "wrong"; and the reason.
 -- `wrap` may give a function to call in place of the model.
 function cases.judge(folder, wrap)
-  local ok, problem = pcall(run, folder, wrap or function(model) return model end)
-  if ok then return problem and "wrong" or "passed", problem end
-  local is_named = problem:find "not supported" or problem:find "one too many" or problem:find "given to compile"
-  return is_named and "refused" or "wrong", problem
+  local ok, verdict, reason = pcall(run, folder, wrap or function(model) return model end)
+  if ok then return verdict, reason end
+  local is_named = verdict:find "not supported" or wrap and verdict:find "given to compile"
+  return is_named and "refused" or "wrong", verdict
 end
 
 -- For each verdict, a line on each case in a folder of them.
 function cases.judge_all(top, wrap)
-  local lines = { passed = {}, refused = {}, wrong = {} }
+  local lines = { passed = {}, near = {}, refused = {}, wrong = {} }
   for name in lfs.dir(top) do
     if lfs.attributes(("%s/%s/model.onnx"):format(top, name)) then
       local verdict, reason = cases.judge(top .. "/" .. name, wrap)

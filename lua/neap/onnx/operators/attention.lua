@@ -27,32 +27,50 @@ local function restricted(mask, is_seen)
   return neap.where(is_seen, mask, -math.huge)
 end
 
-op("Attention", 23, "q k v mask? past_key? past_value? -> 3", {
+---The options of `neap.attention` that say which keys each query sees.
+---@param a table
+---@param q Tensor
+---@param keys integer
+---@param mask Tensor?
+---@param past integer keys before the first query's own
+---@param lengths Tensor? [B], the keys in use, of which the last is the last query's own
+---@return table
+local function sight(a, q, keys, mask, past, lengths)
+  if mask and mask:size(-1) < keys then
+    local hidden = mask.dtype ~= "bool" and -math.huge or 0
+    mask = mask:pad(-1, 0, keys - mask:size(-1), { value = hidden })
+  end
+  local queries, left = q:size(3), a.left_window_size
+  local right = a.is_causal ~= 0 and 0 or a.right_window_size
+  if left < 0 and not lengths and (right < 0 or right == 0 and past + queries == keys) then
+    return { mask = mask, causal = right == 0 }
+  end
+  local key, used = common.iota(keys, q), lengths and lengths:reshape(-1, 1, 1, 1)
+  local ahead = key - (common.iota(queries, q):unsqueeze(2) + (used and used - queries or past))
+  if used then mask = restricted(mask, key:lt(used)) end
+  if left >= 0 then mask = restricted(mask, ahead:ge(-left)) end
+  return { mask = right >= 0 and restricted(mask, ahead:le(right)) or mask }
+end
+
+op("Attention", 23, "q k v mask? past_key? past_value? lengths? -> 3", {
   is_causal = 0,
   q_num_heads = "number?",
   kv_num_heads = "number?",
+  left_window_size = -1,
+  right_window_size = -1,
   qk_matmul_output_mode = 0, -- of the fourth output, which is refused
   scale = "number?",
   softcap = 0,
   softmax_precision = { 1 },
-}, function(a, given, k, v, mask, past_k, past_v)
+}, function(a, given, k, v, mask, past_k, past_v, lengths)
   local q = split_heads(given, a.q_num_heads)
   k, v = split_heads(k, a.kv_num_heads), split_heads(v, a.kv_num_heads)
   if past_k then
     k, v = neap.cat({ past_k, k }, 3), neap.cat({ past_v, v }, 3)
   end
-  local queries, keys, past = q:size(3), k:size(3), past_k and past_k:size(3) or 0
-  if mask and mask:size(-1) < keys and (a.opset > 23 or mask:size(-1) > 1) then
-    mask = mask:pad(-1, 0, keys - mask:size(-1), { value = mask.dtype ~= "bool" and -math.huge or 0 })
-  end
-  -- The first query sees the past and the first new key. neap lines up the last with the last.
-  local is_causal = a.is_causal ~= 0 and past + queries == keys
-  if a.is_causal ~= 0 and not is_causal then
-    mask = restricted(mask, (common.iota(queries, q):unsqueeze(2) + past):ge(common.iota(keys, q)))
-  end
-  local softcap = a.softcap > 0 and a.softcap or nil
-  local y = neap.attention(q, k, v, { causal = is_causal, mask = mask, scale = a.scale, softcap = softcap })
-  return join_heads(y, given), k, v
+  local options = sight(a, q, k:size(3), mask, past_k and past_k:size(3) or 0, lengths)
+  options.scale, options.softcap = a.scale, a.softcap > 0 and a.softcap or nil
+  return join_heads(neap.attention(q, k, v, options), given), k, v
 end)
 
 local ROTARY = { interleaved = 0, num_heads = 0, rotary_embedding_dim = 0 }

@@ -21,7 +21,7 @@ op("ConstantOfShape", 9, "shape:list", { value = "tensor?" }, function(a, shape)
   return (a.value and a.value:reshape {} or neap.zeros {}):expand(shape)
 end)
 
-op("Range", 11, "start:read limit:number delta:number", {}, function(_, start, limit, delta)
+op("Range", 11, "start:read limit:number delta:number", { stash_type = { 1, 11 } }, function(_, start, limit, delta)
   local count = math.max(math.ceil((limit - start:item()) / delta), 0)
   local kind = dtype.is_float(start.dtype) and "float64" or "int64"
   return (common.iota(count, start, kind) * delta + start:reshape({}):to(kind)):to(start.dtype)

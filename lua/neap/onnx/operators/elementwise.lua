@@ -14,6 +14,7 @@ for name, row in pairs {
   Neg = { 6, "neg" }, Reciprocal = { 6, "reciprocal" }, Relu = { 6, "relu" }, Round = { 11, "round" },
   Sigmoid = { 6, "sigmoid" }, Sin = { 7, "sin" }, Sinh = { 9, "sinh" }, Softplus = { 1, "softplus" },
   Sqrt = { 6, "sqrt" }, Tan = { 7, "tan" }, Tanh = { 6, "tanh" }, Sign = { 9, "sign" },
+  Expm1 = { 29, "expm1" }, Log1p = { 29, "log1p" },
 } do
   local fn = neap[row[2]]
   op(name, row[1], "x", {}, function(_, x) return fn(x):to(x.dtype) end)
@@ -81,12 +82,16 @@ end)
 op("Where", 9, "condition x y", {}, function(_, mask, x, y) return neap.where(mask, x, y) end)
 
 op("BitShift", 11, "x y", { direction = { "LEFT", "RIGHT" } }, function(a, x, y)
-  if x.dtype ~= "uint8" then common.fail("the dtype %s is not supported", x.dtype) end
-  local factor = neap.pow(2, y:to("int64"):clamp(nil, 8))
-  return (a.direction == "LEFT" and x * factor or x:floor_divide(factor)):to "uint8"
+  local bits, wide = 8 * dtype.size[x.dtype], x:to "int64"
+  local count = neap.where(y:lt(0), bits, y:to("int64"):clamp(nil, bits))
+  -- In two steps, as 2^63 is no int64.
+  local half = count:floor_divide(2)
+  local first, second = neap.pow(2, half), neap.pow(2, count - half)
+  if a.direction == "LEFT" then return (wide * first * second):to(x.dtype) end
+  return wide:floor_divide(first):floor_divide(second):to(x.dtype)
 end)
 
----For masks and integers, by their bits one at a time: neap has no bitwise ops.
+---A bit at a time, as neap has no bitwise ops.
 ---@param name string
 ---@param fn fun(a: Tensor, b: Tensor): Tensor on masks
 local function bitwise(name, fn)
@@ -120,6 +125,12 @@ op("Gelu", 20, "x", { approximate = { "none", "tanh" } }, function(a, x)
   return x:gelu { approximate = a.approximate }
 end)
 op("Swish", 24, "x", { alpha = 1 }, function(a, x) return x * (x * a.alpha):sigmoid() end)
+op("SwiGLU", 28, "gate value", { alpha = 1 }, function(a, gate, value)
+  return gate * (gate * a.alpha):sigmoid() * value
+end)
+op("GeGLU", 29, "gate value", { approximate = { "none", "tanh" } }, function(a, gate, value)
+  return gate:gelu { approximate = a.approximate } * value
+end)
 op("HardSigmoid", 6, "x", { alpha = 0.2, beta = 0.5 }, function(a, x) return (x * a.alpha + a.beta):clamp(0, 1) end)
 op("Softsign", 1, "x", {}, function(_, x) return x / (x:abs() + 1) end)
 op("ThresholdedRelu", 10, "x", { alpha = 1 }, function(a, x) return neap.where(x:gt(a.alpha), x, 0) end)

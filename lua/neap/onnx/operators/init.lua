@@ -2,7 +2,7 @@
 local row = require "neap.onnx.operators.row"
 
 local operators = {
-  LATEST = 25, -- the last opset whose changes the rows reflect
+  LATEST = 29, -- the last opset whose changes the rows reflect
   all = row.all,
 }
 

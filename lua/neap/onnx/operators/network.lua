@@ -9,10 +9,9 @@ local KEEP = { keepdim = true }
 
 op("MatMul", 1, "a b", {}, function(_, a, b) return a:matmul(b) end)
 
-local GEMM = { alpha = 1, beta = 1, transA = 0, transB = 0 }
 local function gemm(at, a, b, c)
-  if a.ndim ~= 2 or b.ndim ~= 2 then common.fail "A and B must be matrices" end
-  a, b = at.transA ~= 0 and a:t() or a, at.transB ~= 0 and b:t() or b
+  if b.ndim ~= 2 then common.fail "B must be a matrix" end
+  a, b = at.transA ~= 0 and a.ndim > 1 and a:transpose(-2, -1) or a, at.transB ~= 0 and b:t() or b
   if at.beta == 0 then c = nil end
   if c and at.alpha == 1 and at.beta == 1 and c.ndim == 1 and #c == b:size(2) then
     return a:matmul_bias(b, c)
@@ -22,7 +21,7 @@ local function gemm(at, a, b, c)
   return dtype.is_float(a.dtype) and y or y:to(a.dtype)
 end
 op("Gemm", 1, "a b c", { alpha = 1, beta = 1, transA = 0, transB = 0, broadcast = 0 }, gemm)
-op("Gemm", 7, "a b c?", GEMM, gemm)
+op("Gemm", 7, "a b c?", { alpha = 1, beta = 1, transA = 0, transB = 0 }, gemm)
 
 op("Einsum", 12, "first rest*", { equation = "string" }, function(a, first, ...)
   local y = neap.einsum((a.equation:gsub(" ", "")), first, ...)
@@ -131,10 +130,11 @@ op("LRN", 1, "x", { alpha = 1e-4, beta = 0.75, bias = 1, size = "number" }, func
   return (x / (a.bias + a.alpha / a.size * sum) ^ a.beta):to(x.dtype)
 end)
 
-op("MeanVarianceNormalization", 9, "x", { axes = "list?" }, function(a, x)
-  local dims = common.dims(a.axes or { 0, 2, 3 }, x.ndim)
-  local centred = x - x:mean(dims, KEEP)
-  return centred / (centred:square():mean(dims, KEEP):sqrt() + 1e-9)
+op("MeanVarianceNormalization", 9, "x", { axes = "list?", epsilon = 1e-9 }, function(a, x)
+  local axes, wide = a.axes or { 0, 2, 3 }, widened(x)
+  local dims = common.dims(axes[1] and axes, x.ndim)
+  local centred = wide - wide:mean(dims, KEEP)
+  return (centred / (centred:square():mean(dims, KEEP):sqrt() + a.epsilon)):to(x.dtype)
 end)
 
 op("LpNormalization", 1, "x", { axis = -1, p = { 2, 1 } }, function(a, x)

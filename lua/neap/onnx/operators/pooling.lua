@@ -101,7 +101,11 @@ op("AveragePool", 1, "x", AVERAGE, function(a, x)
     if a.count_include_pad ~= 0 then
       low, high = 0, high + w.after[i]
     end
-    if low > 0 or (count - 1) * w.stride[i] + w.reach[i] > high then
+    local overhangs = (count - 1) * w.stride[i] + w.reach[i] > high
+    if overhangs and w.is_dilated and a.count_include_pad ~= 0 then
+      -- ONNX's tests count what lies beyond the padding here, and nowhere else.
+      common.fail "ceil_mode with count_include_pad and dilations is not supported"
+    elseif overhangs or low > 0 then
       local at = common.iota(count, x):unsqueeze(2) * w.stride[i] + common.iota(w.size[i], x) * w.dilation[i]
       local share = at:ge(low):logical_and(at:lt(high)):to(dtype.compute(x.dtype)):mean(2)
       y = y / common.along(share, i + 2, y.ndim)

@@ -61,13 +61,16 @@ for name, fn in pairs { ArgMax = neap.argmax, ArgMin = neap.argmin } do
   end)
 end
 
-op("CumSum", 11, "x axis:number", { exclusive = 0, reverse = 0 }, function(a, x, axis)
+for name, row in pairs { CumSum = { 11, neap.cumsum, 0 }, CumProd = { 26, neap.cumprod, 1 } } do
+local since, scan, neutral = unpack(row)
+op(name, since, "x axis:number", { exclusive = 0, reverse = 0 }, function(a, x, axis)
   local dim = dim_of(axis, x.ndim)
   local y = a.reverse ~= 0 and x:flip(dim) or x
-  if a.exclusive ~= 0 then y = y:pad(dim, 1, 0):narrow(dim, 1, x:size(dim)) end
-  y = y:cumsum(dim):to(x.dtype)
+  if a.exclusive ~= 0 then y = y:pad(dim, 1, 0, { value = neutral }):narrow(dim, 1, x:size(dim)) end
+  y = scan(y, dim):to(x.dtype)
   return a.reverse ~= 0 and y:flip(dim) or y
 end)
+end
 
 op("TopK", 1, "x k:number@10 -> 2", { axis = -1, largest = 1, sorted = 1 }, function(a, x, k)
   local values, ids = x:topk(k, dim_of(a.axis, x.ndim), { largest = a.largest ~= 0 })

@@ -138,7 +138,12 @@ local SOURCES = {
 ---@param value Tensor|number|nil
 ---@return Tensor
 local function padded(x, dim, before, after, mode, value)
-  if before < 0 or after < 0 then x = x:pad(dim, math.min(before, 0), math.min(after, 0)) end
+  if mode == "constant" and before * after < 0 then -- a cut may reach into the other end's padding
+    x = padded(x, dim, math.max(before, 0), math.max(after, 0), mode, value)
+    return x:pad(dim, math.min(before, 0), math.min(after, 0))
+  elseif before < 0 or after < 0 then
+    x = x:pad(dim, math.min(before, 0), math.min(after, 0))
+  end
   before, after = math.max(before, 0), math.max(after, 0)
   local size = x:size(dim)
   if before + after == 0 then return x end
@@ -177,9 +182,10 @@ op("DepthToSpace", 1, "x", { blocksize = "number", mode = { "DCR", "CRD" } }, fu
   return blocks:reshape(n, c / b ^ 2, h * b, w * b)
 end)
 
-op("SpaceToDepth", 1, "x", { blocksize = "number" }, function(a, x)
+op("SpaceToDepth", 1, "x", { blocksize = "number", mode = { "DCR", "CRD" } }, function(a, x)
   local b, n, c, h, w = a.blocksize, unpack(x.shape)
-  local blocks = x:reshape(n, c, h / b, b, w / b, b):permute(1, 4, 6, 2, 3, 5)
+  local blocks = x:reshape(n, c, h / b, b, w / b, b)
+  blocks = a.mode == "DCR" and blocks:permute(1, 4, 6, 2, 3, 5) or blocks:permute(1, 2, 4, 6, 3, 5)
   return blocks:reshape(n, c * b ^ 2, h / b, w / b)
 end)
 

@@ -6,18 +6,25 @@ local op = common.op
 
 local LONGEST = 4096 -- as the matrix grows with its square
 
-for name, terms in pairs {
-  HannWindow = { 0.5, 0.5, 0 },
-  HammingWindow = { 25 / 46, 21 / 46, 0 },
-  BlackmanWindow = { 0.42, 0.5, 0.08 },
-} do
-  op(name, 17, "size:read", { output_datatype = "dtype?", periodic = 1 }, function(a, size)
+---Declares a window that is alpha - beta · cos(t) + gamma · cos(2t).
+---@param name string
+---@param since integer
+---@param terms number[] alpha, beta and gamma
+---@param attributes table
+local function window_of(name, since, terms, attributes)
+  attributes.output_datatype, attributes.periodic = "dtype?", 1
+  op(name, since, "size:read", attributes, function(a, size)
     local count = size:item()
-    local angle = common.iota(count, size, "float64") * (2 * math.pi / (count - (a.periodic == 0 and 1 or 0)))
-    local y = terms[1] - terms[2] * angle:cos() + terms[3] * (2 * angle):cos()
+    local period = count - (a.periodic == 0 and 1 or 0)
+    local t = common.iota(count, size, "float64") * (2 * math.pi / period)
+    local y = (a.alpha or terms[1]) - (a.beta or terms[2]) * t:cos() + terms[3] * (2 * t):cos()
     return y:to(a.output_datatype or "float32")
   end)
 end
+window_of("HannWindow", 17, { 0.5, 0.5, 0 }, {})
+window_of("BlackmanWindow", 17, { 0.42, 0.5, 0.08 }, {})
+window_of("HammingWindow", 17, { 25 / 46, 21 / 46, 0 }, {})
+window_of("HammingWindow", 29, { 0.54, 0.46, 0 }, { alpha = "number?", beta = "number?" })
 
 ---@param x Tensor [..., length, 1 or 2]
 ---@param is_one_sided boolean
