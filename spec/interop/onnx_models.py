@@ -21,6 +21,7 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 from safetensors.numpy import load_file, save_file
 from support.lua import luajit
+from support.onnx_nodes import random_nodes
 from torch import nn
 
 Feed = dict[str, np.ndarray]
@@ -30,6 +31,7 @@ MINILM, PIPER = "Xenova/all-MiniLM-L6-v2", "rhasspy/piper-voices"
 RANDOM = np.random.default_rng(0)
 
 JUDGE = """
+require "neap"
 for verdict, lines in pairs(require("spec.onnx.cases").judge_all(arg[1])) do
   for _, line in ipairs(lines) do print(verdict, line) end
 end
@@ -111,6 +113,23 @@ def cases(folder: Path) -> None:
         judge(DEBIAN / name, f"Debian's {name} tests", 0.85 if name != "simple" else 0.6)
 
 
+def settings(folder: Path) -> None:
+    """ONNX's tests have few settings for each operator, so ONNX Runtime answers for random ones."""
+    onnxruntime.set_default_logger_severity(4)
+    for number, (model, feed) in enumerate(random_nodes(RANDOM, int(os.environ.get("ROUNDS", 200)))):
+        try:
+            outputs = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+        except Exception:  # a setting that it refuses
+            continue
+        data = folder / f"{model.graph.node[0].op_type}_{number}" / "test_data_set_0"
+        data.mkdir(parents=True)
+        onnx.save(model, data.parent / "model.onnx")
+        for role, values in (("input", feed.values()), ("output", outputs)):
+            for i, value in enumerate(values):
+                write_value(data / f"{role}_{i}.pb", value, onnx.ValueInfoProto())
+    judge(folder, "random settings", 0.8)
+
+
 def error_of(got: np.ndarray, wanted: np.ndarray) -> float:
     assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), (got.shape, got.dtype, wanted.shape, wanted.dtype)
     return float(np.abs(got.astype(float) - wanted).max() / max(np.abs(wanted).max(), 1e-30))
@@ -178,7 +197,11 @@ def with_statistics(model: nn.Module) -> nn.Module:
 
 
 def resnet(folder: Path) -> None:
-    model = with_statistics(torchvision.models.resnet50())
+    model = torchvision.models.resnet50()
+    for name, weight in model.named_parameters():
+        if name.endswith("bn3.weight"):  # as after training; at 1, each block magnifies rounding
+            nn.init.constant_(weight, 0.2)
+    model = with_statistics(model)
     feeds = [{"x": normal(*shape)} for shape in ((2, 3, 64, 64), (1, 3, 224, 224), (3, 3, 97, 70))]
     for dynamo in (False, True):
         path = export(folder, model, feeds[0]["x"], [0, 2, 3], dynamo)
@@ -279,7 +302,7 @@ def speed(folder: Path) -> None:
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    checks: list[Callable[[Path], None]] = [cases, minilm, resnet, gradients, exports, piper]
+    checks: list[Callable[[Path], None]] = [cases, settings, minilm, resnet, gradients, exports, piper]
     named = {part.__name__: part for part in [*checks, speed]}
     for part in [named[name] for name in sys.argv[1:]] or checks:
         torch.manual_seed(0)

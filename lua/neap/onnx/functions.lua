@@ -2,6 +2,7 @@
 local functions = {}
 
 local MOST_NODES, DEEPEST = 2 ^ 18, 64
+local MOST_COPIED = 2 ^ 27 -- names, numbers and bytes that calls repeat
 
 ---@param t table
 ---@return table
@@ -33,6 +34,18 @@ local function key_of(domain, name, overload)
   return table.concat({ domain or "", name or "", overload or "" }, "\0")
 end
 
+---About how much a message holds, leaving out its graphs' nodes.
+---@param message table
+---@return number
+local function weight_of(message)
+  local weight = message.pointer and message.count or 8
+  for key, value in pairs(message) do
+    if type(value) == "string" then weight = weight + #value + 8 end
+    if type(value) == "table" and key ~= "node" then weight = weight + weight_of(value) end
+  end
+  return weight
+end
+
 ---Where nodes are being written out: in the model's graph, or in one call.
 ---@class neap.OnnxCall
 ---@field rename fun(name: string): string
@@ -44,6 +57,8 @@ end
 ---@field reader neap.Reader
 ---@field bodies table<string, table>
 ---@field count integer of nodes so far
+---@field copied number
+---@field is_written table<table, boolean> by node
 local Inliner = {}
 Inliner.__index = Inliner
 
@@ -96,7 +111,9 @@ end
 ---@param call neap.OnnxCall
 ---@param into table[]
 function Inliner:node(node, call, into)
-  self.count, node = self.count + 1, copy(node)
+  self.copied = self.copied + (self.is_written[node] and weight_of(node) or 0)
+  if self.copied > MOST_COPIED then self.reader:fail "its functions' calls would repeat over 128 MiB" end
+  self.is_written[node], self.count, node = true, self.count + 1, copy(node)
   if self.count > MOST_NODES then self.reader:fail("it has over %d nodes", MOST_NODES) end
   node.input, node.output = map(node.input, call.rename), map(node.output, call.rename)
   node.opset_import = call.opset_import
@@ -104,9 +121,10 @@ function Inliner:node(node, call, into)
     local reference = attribute.ref_attr_name
     local source = reference and call.attributes[reference]
     if reference and not source then return nil end
+    if source and source.g then self.reader:fail "a graph as a function's attribute is not supported" end
     local new = copy(source or attribute)
     new.name = attribute.name
-    if new.g and not source then new.g = self:graph(new.g, call) end
+    if new.g then new.g = self:graph(new.g, call) end
     return new
   end)
   local body = self.bodies[key_of(node.domain, node.op_type, node.overload)]
@@ -119,7 +137,7 @@ end
 ---@param model table a ModelProto
 ---@return table
 function functions.inline(reader, model)
-  local inliner = setmetatable({ reader = reader, bodies = {}, count = 0 }, Inliner)
+  local inliner = setmetatable({ reader = reader, bodies = {}, count = 0, copied = 0, is_written = {} }, Inliner)
   for _, body in ipairs(model.functions) do
     inliner.bodies[key_of(body.domain, body.name, body.overload)] = body
     if #body.opset_import == 0 then body.opset_import = model.opset_import end

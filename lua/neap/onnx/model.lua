@@ -101,7 +101,9 @@ local function build(reader, proto, device)
     PROGRAM
   )
   local model = Model()
-  model.inputs, model.outputs, model.metadata = inputs, built.declared, {}
+  -- The user gets lists of their own, as the program depends on the order of its.
+  model.inputs = declared.read(reader, graph.inputs_of(top), "input")
+  model.outputs, model.metadata = declared.read(reader, top.output, "output"), {}
   for _, pair in ipairs(proto.metadata_props) do
     model.metadata[pair.key or ""] = pair.value
   end

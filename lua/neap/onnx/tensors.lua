@@ -10,6 +10,11 @@ local protobuf = require "neap.onnx.protobuf"
 local tensors = {}
 
 local MOST_DIMENSIONS = 8
+local MOST_READINGS = 8 -- of a file of external data, over all the tensors that share its bytes
+
+---For each model that is loading, the bytes that it has taken from each file.
+---@type table<neap.Reader, table<string, number>>
+local taken = setmetatable({}, { __mode = "k" })
 
 ---By ONNX's number. Those that neap has are under its own names.
 -- stylua: ignore
@@ -36,8 +41,25 @@ end
 ---@return string
 local function folder_of(path) return path:match "^.*/" or "./" end
 
----The file of external data. Links may lead within the model's folder, or within the one that the
----model is itself a link into, as in Hugging Face's cache.
+---@param folder string
+---@return string with no links, ending in a slash
+local function real(folder) return (assert(disk.resolve(folder)):gsub("/*$", "/", 1)) end
+
+---Where links to external data may lead: the model's folder, and the one that the model is itself a
+---link into. In Hugging Face's cache, that is the repository's blobs, which may be links to shared ones.
+---@param path string of the model
+---@return string[]
+local function homes_of(path)
+  local own = real(folder_of(path))
+  local homes = { own, folder_of(disk.resolve(path) or own) }
+  local cache, repository = own:match "^(.*/)(models%-%-[^/]+)/snapshots/"
+  if cache then
+    homes[3], homes[4] = cache .. repository .. "/blobs/", cache .. "blobs/"
+  end
+  return homes
+end
+
+---The file of external data.
 ---@param reader neap.Reader
 ---@param location string
 ---@return string
@@ -48,9 +70,8 @@ local function locate(reader, location)
   end
   local path = disk.resolve(folder .. location)
   if not path then return reader:fail("its data is in %s, which is missing", folder .. location) end
-  for _, top in ipairs { folder, folder_of(disk.resolve(reader.path) or folder) } do
-    top = assert(disk.resolve(top)):gsub("/*$", "/", 1)
-    if path:sub(1, #top) == top then return folder .. location end
+  for _, home in ipairs(homes_of(reader.path)) do
+    if path:sub(1, #home) == home then return folder .. location end
   end
   return reader:fail("its data is at '%s', a link that leaves the model's folder", location)
 end
@@ -72,7 +93,14 @@ local function external(reader, proto, element, shape)
   end
   return file.read(reader.caller, locate(reader, entries.location or ""), function(data)
     data.part = reader.part
-    if offset + bytes > data.size then data:expect_size(offset + bytes, data.size) end
+    if offset + bytes > data.size then
+      reader:fail("%s is cut short: it has %.0f bytes, and needs %.0f", data.path, data.size, offset + bytes)
+    end
+    local totals, key = taken[reader] or {}, disk.resolve(data.path) or data.path
+    taken[reader], totals[key] = totals, (totals[key] or 0) + bytes
+    if totals[key] > MOST_READINGS * data.size then
+      data:fail("the model's tensors repeat its bytes over %d times", MOST_READINGS)
+    end
     return data:range(tonumber(offset) --[[@as integer]], bytes):tensor(element, shape)
   end)
 end

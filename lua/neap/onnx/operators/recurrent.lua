@@ -121,7 +121,11 @@ local function layer(kind)
     end
     local y = neap.stack(ys, 2)
     y = a.layout == 1 and y:permute(3, 1, 2, 4) or y
-    return y, turned(neap.stack(hs, 1)), cs[1] and turned(neap.stack(cs, 1))
+    local function last(states) -- an empty sequence ends in zeros, as in ONNX Runtime
+      local all = neap.stack(states, 1)
+      return turned(lengths and all:masked_fill(lengths:eq(0):unsqueeze(2), 0) or all)
+    end
+    return y, last(hs), cs[1] and last(cs)
   end
 end
 
