@@ -10,10 +10,12 @@ local write = require "spec.onnx.write"
 local ROUNDS, SEED = tonumber(arg[1]) or 20000, tonumber(arg[2]) or os.time()
 local MOST_SECONDS = 2
 
-local PIECES = { "\0", "\1", "\2", "\127", "\128", "\255\255\255\255\255\255\255\255\255\1", "\10\0", "../" }
+local PIECES =
+  { "\0", "\1", "\2", "\127", "\128", "\255\255\255\255\255\255\255\255\255\1", "\10\0", "../" }
 
 local function damage(bytes)
-  local at, from, kind = math.random(math.max(#bytes, 1)), math.random(math.max(#bytes, 1)), math.random(12)
+  local at, from, kind =
+    math.random(math.max(#bytes, 1)), math.random(math.max(#bytes, 1)), math.random(12)
   if kind == 1 then return bytes:sub(1, at) end
   local piece = kind < 5 and string.char(math.random(0, 255))
     or kind < 8 and string.char(bit.bxor(bytes:byte(at) or 0, 2 ^ math.random(0, 7)))
@@ -30,7 +32,8 @@ files.write(folder .. "data", neap.randn(8):to_bytes())
 local outside = write.external("w", neap.ones(2, 3), { location = "data", offset = 8, length = 24 })
 local field = write.field
 local listed = field(1, 2) .. field(2, 10) .. field(5, "\1\2") .. field(8, "v")
-local all, refused = { write.model { outputs = "w v", nodes = {}, stored = { outside, listed } } }, 0
+local all, refused =
+  { write.model { outputs = "w v", nodes = {}, stored = { outside, listed } } }, 0
 for _, name in ipairs { "encoder", "loop", "convolution", "functions" } do
   all[#all + 1] = write.model(samples[name]())
 end

@@ -239,7 +239,7 @@ class GPT(nn.Module):
         super().__init__()
         self.words, self.places = nn.Embedding(50, 32), nn.Embedding(64, 32)
         self.norm, self.qkv, self.out = nn.LayerNorm(32), nn.Linear(32, 96), nn.Linear(32, 32)
-        self.mlp = nn.Sequential(nn.RMSNorm(32), nn.Linear(32, 64), nn.GELU("tanh"), nn.Linear(64, 32))
+        self.mlp = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 64), nn.GELU("tanh"), nn.Linear(64, 32))
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         x = self.words(ids) + self.places(torch.arange(ids.shape[1]))
@@ -270,7 +270,7 @@ def exports(folder: Path) -> None:
     old, new = {"dynamo": False}, {"dynamo": True}
     for model, inputs, axes, ways in [
         (Recurrent(), [normal(2, 5, 8), normal(3, 9, 8)], [0, 1], [{**old, "opset_version": 11}, new]),
-        (GPT(), ids, [0, 1], [new, {**new, "opset_version": 23}]),
+        (GPT(), ids, [0, 1], [{**old, "opset_version": 14}, new, {**new, "opset_version": 23}]),
         (UNet(), images, [0, 2, 3], [{**old, "opset_version": 11}, old, new]),
         (with_statistics(torchvision.models.mobilenet_v3_small()), images, [0, 2, 3], [old, new]),
     ]:

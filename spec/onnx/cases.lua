@@ -36,7 +36,9 @@ local ROUNDING = { float64 = 2 ^ -51, float32 = 2 ^ -22, float16 = 2 ^ -9, bfloa
 -- How a value differs, if it does, and whether that is only in the last two bits of 1 or its largest.
 local function difference(wanted, got)
   if not (neap.is_tensor(wanted) and neap.is_tensor(got)) then
-    if type(wanted) ~= type(got) or wanted and #wanted ~= #got then return "another kind of value" end
+    if type(wanted) ~= type(got) or wanted and #wanted ~= #got then
+      return "another kind of value"
+    end
     for i, x in ipairs(wanted or {}) do
       local problem = difference(x, got[i])
       if problem then return problem end
@@ -45,7 +47,9 @@ local function difference(wanted, got)
   end
   local function layout(x) return x.dtype .. " [" .. table.concat(x.shape, ", ") .. "]" end
   if layout(wanted) ~= layout(got) then return layout(got) .. ", not " .. layout(wanted) end
-  if not wanted.dtype:find "float" then return wanted:ne(got):any():item() and "other integers" or nil end
+  if not wanted.dtype:find "float" then
+    return wanted:ne(got):any():item() and "other integers" or nil
+  end
   if got:detach():to("float64"):allclose(wanted:to "float64", LIMITS) then return nil end
   local gap = (got:to "float64" - wanted):abs():max():item()
   local scale = math.max(wanted:abs():max():item(), 1)

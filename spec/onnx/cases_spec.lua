@@ -7,7 +7,12 @@ local DATA = "/usr/share/libonnx-testdata/data/"
 local test = lfs.attributes(DATA) and it or pending
 
 describe("ONNX's tests", function()
-  for name, least in pairs { node = 0.9, ["pytorch-converted"] = 0.9, ["pytorch-operator"] = 0.85, simple = 0.6 } do
+  for name, least in pairs {
+    node = 0.9,
+    ["pytorch-converted"] = 0.9,
+    ["pytorch-operator"] = 0.85,
+    simple = 0.6,
+  } do
     test(("pass or are refused by name, in %s"):format(name), function()
       local lines = cases.judge_all(DATA .. name)
       assert.same({}, lines.wrong)
@@ -16,7 +21,9 @@ describe("ONNX's tests", function()
   end
 
   test("pass when compiled", function()
-    for name in ("gather_0 lstm_with_peepholes maxpool_2d_ceil scan9_sum shape_start_1 convtranspose_pads"):gmatch "%S+" do
+    for name in
+      ("gather_0 lstm_with_peepholes maxpool_2d_ceil scan9_sum shape_start_1 convtranspose_pads"):gmatch "%S+"
+    do
       assert.same({ "passed" }, { cases.judge(DATA .. "node/test_" .. name, neap.compile) })
     end
   end)

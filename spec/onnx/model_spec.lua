@@ -11,7 +11,10 @@ local node, value, field, ints = write.node, write.value, write.field, samples.i
 local folder
 
 local function save(graph, path)
-  return files.write(path or folder .. "model.onnx", type(graph) == "string" and graph or write.model(graph))
+  return files.write(
+    path or folder .. "model.onnx",
+    type(graph) == "string" and graph or write.model(graph)
+  )
 end
 
 local function load(graph) return neap.onnx.load(save(graph)) end
@@ -99,7 +102,11 @@ describe("onnx", function()
       compiled(inputs)
       model.weights.words = neap.nn.parameter(neap.randn(10, 4))
       expect.close(encode(model.weights, inputs.ids), compiled(inputs).y)
-      expect.close(encode(model.weights, inputs.ids), neap.autocast("bfloat16", model, inputs).y:to "float32", 0.05)
+      expect.close(
+        encode(model.weights, inputs.ids),
+        neap.autocast("bfloat16", model, inputs).y:to "float32",
+        0.05
+      )
       expect.error(function() model:to "float16"(inputs) end, "'words' is float16", "autocast")
     end)
 
@@ -132,7 +139,11 @@ describe("onnx", function()
     end)
 
     it("gives a constant as a copy, and an input as it is", function()
-      local model = load { inputs = "x", outputs = "y x", nodes = { node("y = Constant", { value_ints = { 1, 2 } }) } }
+      local model = load {
+        inputs = "x",
+        outputs = "y x",
+        nodes = { node("y = Constant", { value_ints = { 1, 2 } }) },
+      }
       local x = neap.ones(1)
       model({ x = x }).y:zero_()
       assert.same({ 1, 2 }, model({ x = x }).y:totable())
@@ -153,7 +164,8 @@ describe("onnx", function()
     end)
 
     it("does not compile a shape that an input's values decide", function()
-      local model = load { inputs = "x shape", outputs = "y", nodes = { node "y = Reshape x shape" } }
+      local model =
+        load { inputs = "x shape", outputs = "y", nodes = { node "y = Reshape x shape" } }
       local inputs = { x = neap.ones(6), shape = ints { 2, 3 } }
       assert.same({ 2, 3 }, model(inputs).y.shape)
       expect.error(neap.compile(function() return model(inputs) end), "Reshape 'y'", "compile")
@@ -161,9 +173,15 @@ describe("onnx", function()
 
     it("gives each opset's meaning", function()
       local x = neap.randn(2, 3, 4)
-      expect.close(x:flatten(2):softmax():view(2, 3, 4), load(single("y = Softmax x", {}, 12))({ x = x }).y)
+      expect.close(
+        x:flatten(2):softmax():view(2, 3, 4),
+        load(single("y = Softmax x", {}, 12))({ x = x }).y
+      )
       expect.close(x:softmax(), load(single("y = Softmax x", {}, 13))({ x = x }).y)
-      expect.close(x:sum(2, { keepdim = true }), load(single("y = ReduceSum x", { axes = { 1 } }, 11))({ x = x }).y)
+      expect.close(
+        x:sum(2, { keepdim = true }),
+        load(single("y = ReduceSum x", { axes = { 1 } }, 11))({ x = x }).y
+      )
       refuses(single("y = ReduceSum x", { axes = { 1 } }, 13), "attribute axes")
     end)
 
@@ -184,11 +202,14 @@ describe("onnx", function()
         ["'ids' is int64 [2]"] = { ids = ints { 1, 2 } },
         ["no input 'id'; it takes ids"] = { id = ints { { 1 } } },
         ["model { ids = x }"] = ints { { 1 } },
-        ["Gather 'rows': "] = { ids = ints { { 10 } } },
+        ["Gather 'rows': an index is out of range"] = { ids = ints { { 10 } } },
       } do
         expect.error(function() model(inputs) end, "model.onnx", problem)
       end
-      expect.error(function() load(samples.functions()) { x = neap.ones(3) } end, "must be float32 [2]")
+      expect.error(
+        function() load(samples.functions()) { x = neap.ones(3) } end,
+        "must be float32 [2]"
+      )
     end)
 
     it("refuses a tuple of ids that is out of range in any place", function()
@@ -205,7 +226,11 @@ describe("onnx", function()
       for i = 1, 200 do
         nodes[i + 1] = node(("v%d = Unknown%d x"):format(i, i))
       end
-      refuses({ inputs = "x", outputs = "y", nodes = nodes }, "Unknown1, ", "Unknown99, com.example.Inner")
+      refuses(
+        { inputs = "x", outputs = "y", nodes = nodes },
+        "Unknown1, ",
+        "Unknown99, com.example.Inner"
+      )
     end)
 
     it("names what it does not support", function()
@@ -242,7 +267,10 @@ describe("onnx", function()
       refuses(field(7, graph), "nested over 64 deep")
       refuses(field(7, ("\10\0"):rep(2 ^ 21)), "256 MiB")
       local calls = { write.procedure("F", "a", "b", { node "b = local:F a" }) }
-      refuses({ inputs = "x", outputs = "y", functions = calls, nodes = { node "y = local:F x" } }, "64 deep")
+      refuses(
+        { inputs = "x", outputs = "y", functions = calls, nodes = { node "y = local:F x" } },
+        "64 deep"
+      )
     end)
   end)
 

@@ -34,7 +34,9 @@ local function words(text)
   return list
 end
 
-local function header(name, x) return field(1, x.shape) .. field(2, CODES[x.dtype]) .. field(8, name) end
+local function header(name, x)
+  return field(1, x.shape) .. field(2, CODES[x.dtype]) .. field(8, name)
+end
 
 function write.tensor(name, x) return header(name, x) .. field(9, x:to_bytes()) end
 
@@ -62,7 +64,8 @@ local function attribute(name, value)
   if type(value) == "string" then return typed(3, field(4, value)) end
   if neap.is_tensor(value) then return typed(4, field(5, write.tensor("", value))) end
   if type(value) == "number" then
-    return value % 1 == 0 and typed(2, field(3, value)) or typed(1, "\21" .. neap.tensor(value):to_bytes())
+    return value % 1 == 0 and typed(2, field(3, value))
+      or typed(1, "\21" .. neap.tensor(value):to_bytes())
   end
   if value.reference then return typed(1, field(21, value.reference)) end
   return value.nodes and typed(5, field(6, write.graph(value))) or typed(7, field(8, value))
@@ -76,7 +79,11 @@ function write.node(text, attributes)
     list[#list + 1] = attribute(key, value)
   end
   table.sort(list)
-  return field(1, words(inputs)) .. field(2, words(outputs)) .. field(4, name) .. field(5, list) .. field(7, domain)
+  return field(1, words(inputs))
+    .. field(2, words(outputs))
+    .. field(4, name)
+    .. field(5, list)
+    .. field(7, domain)
 end
 
 -- Inputs and outputs are lists of values, or their names in a string.
@@ -88,16 +95,26 @@ function write.graph(graph)
     end
     return list
   end
-  return field(1, graph.nodes) .. field(5, graph.stored) .. field(11, values(graph.inputs)) .. field(12, values(graph.outputs))
+  return field(1, graph.nodes)
+    .. field(5, graph.stored)
+    .. field(11, values(graph.inputs))
+    .. field(12, values(graph.outputs))
 end
 
 -- A function of the domain "local".
 function write.procedure(name, inputs, outputs, nodes)
-  return field(1, name) .. field(4, words(inputs)) .. field(5, words(outputs)) .. field(7, nodes) .. field(10, "local")
+  return field(1, name)
+    .. field(4, words(inputs))
+    .. field(5, words(outputs))
+    .. field(7, nodes)
+    .. field(10, "local")
 end
 
 function write.model(graph)
-  return field(1, 10) .. field(7, write.graph(graph)) .. field(25, graph.functions) .. field(8, field(2, graph.opset or 18))
+  return field(1, 10)
+    .. field(7, write.graph(graph))
+    .. field(25, graph.functions)
+    .. field(8, field(2, graph.opset or 18))
 end
 
 return write

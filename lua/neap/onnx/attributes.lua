@@ -18,7 +18,8 @@ local KINDS = {
     [INTS] = function(p) return protobuf.numbers(p.ints) end,
     [INT] = function(p) return { p.i or 0 } end,
   },
-  dtype = { [INT] = function(p, reader) return tensors.dtype(reader, p.i) end },
+  -- 0 stands for none.
+  dtype = { [INT] = function(p, reader) return (p.i or 0) ~= 0 and tensors.dtype(reader, p.i) end },
   type = { [TYPE] = function() return true end }, -- no result depends on which
   graph = { [GRAPH] = function(p) return p.g end },
   tensor = {
@@ -63,7 +64,7 @@ function attributes.read(reader, node, row, opset)
     values[proto.name] = value_of(reader, proto, rule --[[@as neap.OnnxAttribute]])
   end
   for name, rule in pairs(row.attributes) do
-    if values[name] == nil and rule.is_required and opset < (rule.before or math.huge) then
+    if not values[name] and rule.is_required and opset < (rule.before or math.huge) then
       reader:fail("it lacks the attribute %s", name)
     end
     values[name] = values[name] or rule.default

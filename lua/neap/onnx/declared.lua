@@ -98,7 +98,10 @@ function declared.problem(list, given, device)
   end
   for name in pairs(given) do
     if not is_known[name] then
-      return ("it has no input %s; it takes %s"):format(check.describe(name), check.key_list(is_known))
+      return ("it has no input %s; it takes %s"):format(
+        check.describe(name),
+        check.key_list(is_known)
+      )
     end
   end
   for _, entry in ipairs(list) do

@@ -85,7 +85,9 @@ end
 ---@param depth integer
 ---@param into table[]
 function Inliner:call(node, body, depth, into)
-  if depth > DEEPEST then self.reader:fail("its functions call each other over %d deep", DEEPEST) end
+  if depth > DEEPEST then
+    self.reader:fail("its functions call each other over %d deep", DEEPEST)
+  end
   local names, given, prefix = { [""] = "" }, {}, ("%s#%d/"):format(node.op_type, self.count)
   for i, name in ipairs(body.input) do
     names[name] = node.input[i] or ""
@@ -96,7 +98,8 @@ function Inliner:call(node, body, depth, into)
     end
   end
   local function rename(name) return names[name] or prefix .. name end
-  local call = { rename = rename, attributes = given, opset_import = body.opset_import, depth = depth }
+  local call =
+    { rename = rename, attributes = given, opset_import = body.opset_import, depth = depth }
   for _, inner in ipairs(body.node) do
     self:node(inner, call, into)
   end
@@ -112,7 +115,9 @@ end
 ---@param into table[]
 function Inliner:node(node, call, into)
   self.copied = self.copied + (self.is_written[node] and weight_of(node) or 0)
-  if self.copied > MOST_COPIED then self.reader:fail "its functions' calls would repeat over 128 MiB" end
+  if self.copied > MOST_COPIED then
+    self.reader:fail "its functions' calls would repeat over 128 MiB"
+  end
   self.is_written[node], self.count, node = true, self.count + 1, copy(node)
   if self.count > MOST_NODES then self.reader:fail("it has over %d nodes", MOST_NODES) end
   node.input, node.output = map(node.input, call.rename), map(node.output, call.rename)
@@ -121,7 +126,9 @@ function Inliner:node(node, call, into)
     local reference = attribute.ref_attr_name
     local source = reference and call.attributes[reference]
     if reference and not source then return nil end
-    if source and source.g then self.reader:fail "a graph as a function's attribute is not supported" end
+    if source and source.g then
+      self.reader:fail "a graph as a function's attribute is not supported"
+    end
     local new = copy(source or attribute)
     new.name = attribute.name
     if new.g then new.g = self:graph(new.g, call) end
@@ -137,7 +144,8 @@ end
 ---@param model table a ModelProto
 ---@return table
 function functions.inline(reader, model)
-  local inliner = setmetatable({ reader = reader, bodies = {}, count = 0, copied = 0, is_written = {} }, Inliner)
+  local inliner =
+    setmetatable({ reader = reader, bodies = {}, count = 0, copied = 0, is_written = {} }, Inliner)
   for _, body in ipairs(model.functions) do
     inliner.bodies[key_of(body.domain, body.name, body.overload)] = body
     if #body.opset_import == 0 then body.opset_import = model.opset_import end

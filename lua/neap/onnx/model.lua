@@ -42,7 +42,11 @@ local function weights_problem(program, weights)
     local x = weights[entry.name]
     if not check.is_tensor(x) or x.dtype ~= entry.dtype then
       local format = "the weight '%s' is %s; the graph needs %s (autocast gives half precision)"
-      return format:format(entry.name, check.is_tensor(x) and x.dtype or check.describe(x), entry.dtype)
+      return format:format(
+        entry.name,
+        check.is_tensor(x) and x.dtype or check.describe(x),
+        entry.dtype
+      )
     end
   end
 end
@@ -91,13 +95,23 @@ end
 ---@return Module
 local function build(reader, proto, device)
   if not proto.graph or #proto.opset_import == 0 then
-    reader:fail("it has no %s: it is cut short, or no ONNX model", proto.graph and "opset" or "graph")
+    reader:fail(
+      "it has no %s: it is cut short, or no ONNX model",
+      proto.graph and "opset" or "graph"
+    )
   end
   local top = functions.inline(reader, proto)
   local built, builder = graph.build(reader, top)
   local inputs = declared.read(reader, graph.inputs_of(top), "input")
   local program = setmetatable(
-    { path = reader.path, graph = built, inputs = inputs, constants = {}, weights = {}, device = device },
+    {
+      path = reader.path,
+      graph = built,
+      inputs = inputs,
+      constants = {},
+      weights = {},
+      device = device,
+    },
     PROGRAM
   )
   local model = Model()
@@ -117,7 +131,12 @@ end
 function M.load(path, options)
   local device = core.describe(options.device)
   return file.read("onnx.load", path, function(reader)
-    return protobuf.read(reader, schema, "Model", function(proto) return build(reader, proto, device) end)
+    return protobuf.read(
+      reader,
+      schema,
+      "Model",
+      function(proto) return build(reader, proto, device) end
+    )
   end)
 end
 

@@ -154,37 +154,54 @@ function protobuf.numbers(span)
   return list
 end
 
+local NOTHING = { count = 0 } -- every absent list and span, so none may be changed
+
+local convert
+
+---The values of a field that is present. Bytes and lists of numbers are spans.
+---@param reader neap.Reader
+---@param schema neap.ProtobufSchema
+---@param field neap.ProtobufField
+---@param slot any
+---@param depth integer
+---@return table
+local function values_of(reader, schema, field, slot, depth)
+  local number, is_message, values = NUMBERS[field.type], schema.fields[field.type], {}
+  if number then
+    local span = span_of(slot, number[2])
+    return field.is_list and span or protobuf.numbers(span)
+  elseif is_message and depth == DEEPEST then
+    reader:fail("its parts are nested over %d deep", DEEPEST)
+  elseif is_message and slot.count > 1 and not field.is_list then
+    reader:fail("one of its parts has more than one %s", field.name)
+  end
+  local entries = ffi.cast(is_message and "neap_pb_message **" or "neap_pb_slot *", slot.values)
+  for k = 1, tonumber(slot.count) do
+    local entry = entries[k - 1]
+    if is_message then
+      values[k] = convert(reader, schema, field.type, entry, depth + 1)
+    elseif field.type == "bytes" then
+      values[k] = span_of(entry, "char")
+    else
+      values[k] = ffi.string(entry.values, entry.count)
+    end
+  end
+  return values
+end
+
 ---A table with an entry for each field. An absent list is empty, and any other absent field nil.
----Bytes and lists of numbers are spans.
 ---@param reader neap.Reader
 ---@param schema neap.ProtobufSchema
 ---@param name string
 ---@param message any
 ---@param depth integer
 ---@return table
-local function convert(reader, schema, name, message, depth)
+function convert(reader, schema, name, message, depth)
   local result = {}
   for i, field in ipairs(schema.fields[name]) do
-    local slot, number = message.slots[i - 1], NUMBERS[field.type]
-    local count, values = tonumber(slot.count), {}
-    if number then
-      local span = span_of(slot, number[2])
-      values = field.is_list and span or protobuf.numbers(span)
-    end
-    for k = 1, number and 0 or count do
-      if not schema.fields[field.type] then
-        local span = span_of(ffi.cast("neap_pb_slot *", slot.values)[k - 1], "char")
-        values[k] = field.type == "bytes" and span or ffi.string(span.pointer, span.count)
-      elseif depth == DEEPEST then
-        reader:fail("its parts are nested over %d deep", DEEPEST)
-      elseif k > 1 and not field.is_list then
-        reader:fail("a %s has more than one %s", name, field.name)
-      else
-        local inner = ffi.cast("neap_pb_message **", slot.values)[k - 1]
-        values[k] = convert(reader, schema, field.type, inner, depth + 1)
-      end
-    end
-    result[field.name] = field.is_list and values or values[count]
+    local slot = message.slots[i - 1]
+    local values = slot.count > 0 and values_of(reader, schema, field, slot, depth) or NOTHING
+    result[field.name] = field.is_list and values or values[#values]
   end
   return result
 end

@@ -60,7 +60,8 @@ local function moved(x, device) return x:to(device) end
 ---@return any
 function Run:tensor(value)
   if not is_known(value) then return value end
-  return self.device == "cpu" and value.known or core.untraced(each, value.known, moved, self.device)
+  return self.device == "cpu" and value.known
+    or core.untraced(each, value.known, moved, self.device)
 end
 
 ---@param value any which has one element
@@ -144,7 +145,8 @@ local function apply(run, node, is_on_host)
   for i, slot in ipairs(node.outputs) do
     local result = slot and results[i] or nil
     -- One that is made from numbers alone starts on the CPU.
-    wanted[i] = is_tensor(result) and core.share(is_placed and result or result:to(run.device)) or result
+    wanted[i] = is_tensor(result) and core.share(is_placed and result or result:to(run.device))
+      or result
   end
   return keep(start, wanted)
 end
@@ -253,5 +255,7 @@ return function(program, weights, given, device)
   local ok, outputs = pcall(outputs_of, run, program, given)
   if ok then return outputs end
   local cause = tostring(outputs):gsub("^[^\n]-:%d+: ", ""):gsub("^onnx: ", "")
+  -- neap's ops speak of ids from 1, and the caller gave ONNX's.
+  cause = cause:gsub("^[%w_]+: index %S+ is outside 1%.%..*", "an index is out of range")
   return check.fail("onnx", "%s: %s: %s", program.path, run.node and run.node.title, cause)
 end

@@ -94,7 +94,12 @@ local function external(reader, proto, element, shape)
   return file.read(reader.caller, locate(reader, entries.location or ""), function(data)
     data.part = reader.part
     if offset + bytes > data.size then
-      reader:fail("%s is cut short: it has %.0f bytes, and needs %.0f", data.path, data.size, offset + bytes)
+      reader:fail(
+        "%s is cut short: it has %.0f bytes, and needs %.0f",
+        data.path,
+        data.size,
+        offset + bytes
+      )
     end
     local totals, key = taken[reader] or {}, disk.resolve(data.path) or data.path
     taken[reader], totals[key] = totals, (totals[key] or 0) + bytes
@@ -148,7 +153,9 @@ local function read(reader, proto)
   local raw, bytes = proto.raw_data, elements.bytes(element, shape)
   local numbers = proto[FIELDS[dtype] or "int32_data"]
   local held = raw and raw.count or numbers.count * element.size
-  if held ~= bytes then reader:fail("its data has %.0f bytes, but its shape takes %.0f", held, bytes) end
+  if held ~= bytes then
+    reader:fail("its data has %.0f bytes, but its shape takes %.0f", held, bytes)
+  end
   return raw and copy(raw.pointer, dtype, shape) or tensors.from_span(numbers, dtype, shape)
 end
 

@@ -74,18 +74,24 @@ op("Attention", 23, "q k v mask? past_key? past_value? lengths? -> 3", {
 end)
 
 local ROTARY = { interleaved = 0, num_heads = 0, rotary_embedding_dim = 0 }
-op("RotaryEmbedding", 23, "x cos:frozen sin:frozen positions?", ROTARY, function(a, given, cos, sin, ids)
-  local x = split_heads(given, a.num_heads)
-  local width = x:size(4)
-  local turned = a.rotary_embedding_dim > 0 and a.rotary_embedding_dim or width
-  local function angles(cache)
-    return (ids and cache[ids + 1] or cache):narrow(-1, 1, turned / 2):unsqueeze(2)
+op(
+  "RotaryEmbedding",
+  23,
+  "x cos:frozen sin:frozen positions?",
+  ROTARY,
+  function(a, given, cos, sin, ids)
+    local x = split_heads(given, a.num_heads)
+    local width = x:size(4)
+    local turned = a.rotary_embedding_dim > 0 and a.rotary_embedding_dim or width
+    local function angles(cache)
+      return (ids and cache[ids + 1] or cache):narrow(-1, 1, turned / 2):unsqueeze(2)
+    end
+    cos, sin = angles(cos), angles(sin)
+    local dim = a.interleaved ~= 0 and 5 or 4
+    local halves = x:narrow(4, 1, turned):unflatten(4, dim == 5 and { -1, 2 } or { 2, -1 })
+    local u, v = halves:select(dim, 1), halves:select(dim, 2)
+    local y = neap.stack({ u * cos - v * sin, u * sin + v * cos }, dim):flatten(4)
+    if turned < width then y = neap.cat({ y, x:narrow(4, turned + 1, width - turned) }, 4) end
+    return join_heads(y, given)
   end
-  cos, sin = angles(cos), angles(sin)
-  local dim = a.interleaved ~= 0 and 5 or 4
-  local halves = x:narrow(4, 1, turned):unflatten(4, dim == 5 and { -1, 2 } or { 2, -1 })
-  local u, v = halves:select(dim, 1), halves:select(dim, 2)
-  local y = neap.stack({ u * cos - v * sin, u * sin + v * cos }, dim):flatten(4)
-  if turned < width then y = neap.cat({ y, x:narrow(4, turned + 1, width - turned) }, 4) end
-  return join_heads(y, given)
-end)
+)

@@ -66,7 +66,9 @@ function common.beside(x, kind) return { dtype = kind or x.dtype, device = x.dev
 ---@param x Tensor whose device it is on
 ---@param kind string? a dtype, if not int64
 ---@return Tensor
-function common.iota(count, x, kind) return neap.arange(0, count - 1, common.beside(x, kind or "int64")) end
+function common.iota(count, x, kind)
+  return neap.arange(0, count - 1, common.beside(x, kind or "int64"))
+end
 
 ---`x` in the dtype for several steps of arithmetic.
 ---@param x Tensor
@@ -106,7 +108,8 @@ function common.strided(x, dim, start, count, step)
   if count == 0 then return x:narrow(dim, 1, 0) end
   local key = {}
   for d = 1, dim do
-    key[d] = d < dim and {} or { start + 1, start + 1 + (count - 1) * step, count > 1 and step or 1 }
+    key[d] = d < dim and {}
+      or { start + 1, start + 1 + (count - 1) * step, count > 1 and step or 1 }
   end
   return x[key]
 end

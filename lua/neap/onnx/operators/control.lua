@@ -53,15 +53,29 @@ end
 ---@return string|false
 local function misfit(body, inputs, least)
   return (#body.inputs ~= inputs or #body.outputs < least)
-    and ("its graph has %d inputs and %d outputs, and needs %d and %d"):format(#body.inputs, #body.outputs, inputs, least)
+    and ("its graph has %d inputs and %d outputs, and needs %d and %d"):format(
+      #body.inputs,
+      #body.outputs,
+      inputs,
+      least
+    )
 end
 
-op("If", 1, "condition:number -> *", { then_branch = "graph", else_branch = "graph" }, function(a, run, condition)
-  return run:graph(condition ~= 0 and a.then_branch or a.else_branch, {})
-end, {
-  manner = "control",
-  refuse = function(a) return misfit(a.then_branch, 0, a.outputs) or misfit(a.else_branch, 0, a.outputs) end,
-})
+op(
+  "If",
+  1,
+  "condition:number -> *",
+  { then_branch = "graph", else_branch = "graph" },
+  function(a, run, condition)
+    return run:graph(condition ~= 0 and a.then_branch or a.else_branch, {})
+  end,
+  {
+    manner = "control",
+    refuse = function(a)
+      return misfit(a.then_branch, 0, a.outputs) or misfit(a.else_branch, 0, a.outputs)
+    end,
+  }
+)
 
 ---@param value number|boolean
 ---@param kind string
@@ -76,7 +90,8 @@ local function loop(a, run, limit, condition, ...)
     state[i] = run:share(value)
   end
   while turn < (limit or math.huge) and condition ~= 0 do
-    local results = run:graph(body, { known(turn, "int64"), known(true, "bool"), unpack(state, 1, carried) })
+    local results =
+      run:graph(body, { known(turn, "int64"), known(true, "bool"), unpack(state, 1, carried) })
     release(run, state, carried)
     state, turn = { unpack(results, 2, carried + 1) }, turn + 1
     condition = condition and run:number(results[1])
@@ -93,7 +108,9 @@ end
 
 op("Loop", 1, "limit:number? condition:number? state:raw* -> *", { body = "graph" }, loop, {
   manner = "control",
-  refuse = function(a, inputs) return misfit(a.body, math.max(inputs, 2), math.max(a.outputs + 1, inputs - 1)) end,
+  refuse = function(a, inputs)
+    return misfit(a.body, math.max(inputs, 2), math.max(a.outputs + 1, inputs - 1))
+  end,
 })
 
 ---The slices of each scanned input, in the order of the turns.
@@ -112,7 +129,8 @@ end
 
 local function scan(a, run, ...)
   local body, carried = a.body, select("#", ...) - a.num_scan_inputs
-  local slices, scans, state = slices_of(a, { select(carried + 1, ...) }), empty_lists(#body.outputs - carried), {}
+  local slices, scans, state =
+    slices_of(a, { select(carried + 1, ...) }), empty_lists(#body.outputs - carried), {}
   for i = 1, carried do
     state[i] = run:share((select(i, ...)))
   end
@@ -124,41 +142,59 @@ local function scan(a, run, ...)
     release(run, state, #body.inputs)
     state = { unpack(results, 1, carried) }
     for i, list in ipairs(scans) do
-      list[(a.scan_output_directions or {})[i] == 1 and #slices[1] + 1 - turn or turn] = results[carried + i]
+      list[(a.scan_output_directions or {})[i] == 1 and #slices[1] + 1 - turn or turn] =
+        results[carried + i]
     end
   end
   for i, list in ipairs(scans) do
-    state[carried + i] = stacked(run, list, body.declared[carried + i], (a.scan_output_axes or {})[i] or 0)
+    state[carried + i] =
+      stacked(run, list, body.declared[carried + i], (a.scan_output_axes or {})[i] or 0)
   end
   return state
 end
 
-op("Scan", 9, "first rest* -> *", {
-  body = "graph",
-  num_scan_inputs = "number",
-  scan_input_axes = "list?",
-  scan_input_directions = "list?",
-  scan_output_axes = "list?",
-  scan_output_directions = "list?",
-}, scan, {
-  manner = "control",
-  refuse = function(a, inputs)
-    if a.num_scan_inputs < 1 or a.num_scan_inputs > inputs then return "num_scan_inputs is out of range" end
-    return misfit(a.body, inputs, math.max(a.outputs, inputs - a.num_scan_inputs))
-  end,
-})
+op(
+  "Scan",
+  9,
+  "first rest* -> *",
+  {
+    body = "graph",
+    num_scan_inputs = "number",
+    scan_input_axes = "list?",
+    scan_input_directions = "list?",
+    scan_output_axes = "list?",
+    scan_output_directions = "list?",
+  },
+  scan,
+  {
+    manner = "control",
+    refuse = function(a, inputs)
+      if a.num_scan_inputs < 1 or a.num_scan_inputs > inputs then
+        return "num_scan_inputs is out of range"
+      end
+      return misfit(a.body, inputs, math.max(a.outputs, inputs - a.num_scan_inputs))
+    end,
+  }
+)
 
-op("SequenceMap", 17, "list rest* -> *", { body = "graph" }, function(a, run, list, ...)
-  local lists = empty_lists(#a.body.outputs)
-  for turn = 1, #list do
-    local inputs = { list, ... }
-    for i, value in ipairs(inputs) do
-      if type(value) == "table" and #value ~= #list then fail "its sequences differ in length" end
-      inputs[i] = type(value) == "table" and value[turn] or value
+op(
+  "SequenceMap",
+  17,
+  "list rest* -> *",
+  { body = "graph" },
+  function(a, run, list, ...)
+    local lists = empty_lists(#a.body.outputs)
+    for turn = 1, #list do
+      local inputs = { list, ... }
+      for i, value in ipairs(inputs) do
+        if type(value) == "table" and #value ~= #list then fail "its sequences differ in length" end
+        inputs[i] = type(value) == "table" and value[turn] or value
+      end
+      for i, value in ipairs(run:graph(a.body, inputs)) do
+        lists[i][turn] = run:tensor(value)
+      end
     end
-    for i, value in ipairs(run:graph(a.body, inputs)) do
-      lists[i][turn] = run:tensor(value)
-    end
-  end
-  return lists
-end, { manner = "control", refuse = function(a, inputs) return misfit(a.body, inputs, a.outputs) end })
+    return lists
+  end,
+  { manner = "control", refuse = function(a, inputs) return misfit(a.body, inputs, a.outputs) end }
+)

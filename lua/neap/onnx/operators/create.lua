@@ -21,28 +21,55 @@ op("ConstantOfShape", 9, "shape:list", { value = "tensor?" }, function(a, shape)
   return (a.value and a.value:reshape {} or neap.zeros {}):expand(shape)
 end)
 
-op("Range", 11, "start:read limit:number delta:number", { stash_type = { 1, 11 } }, function(_, start, limit, delta)
-  local count = math.max(math.ceil((limit - start:item()) / delta), 0)
-  local kind = dtype.is_float(start.dtype) and "float64" or "int64"
-  return (common.iota(count, start, kind) * delta + start:reshape({}):to(kind)):to(start.dtype)
-end)
+op(
+  "Range",
+  11,
+  "start:read limit:number delta:number",
+  { stash_type = { 1, 11 } },
+  function(_, start, limit, delta)
+    local count = math.max(math.ceil((limit - start:item()) / delta), 0)
+    local kind = dtype.is_float(start.dtype) and "float64" or "int64"
+    return (common.iota(count, start, kind) * delta + start:reshape({}):to(kind)):to(start.dtype)
+  end
+)
 
 op("EyeLike", 9, "x", { dtype = "dtype?", k = 0 }, function(a, x)
   local rows, columns = unpack(x.shape)
-  return (common.iota(rows, x):unsqueeze(2) + a.k):eq(common.iota(columns, x)):to(a.dtype or x.dtype)
+  return (common.iota(rows, x):unsqueeze(2) + a.k)
+    :eq(common.iota(columns, x))
+    :to(a.dtype or x.dtype)
 end)
 
 -- Draws come from neap's generator. No other runtime's stream can be had, so `seed` is refused.
 local DRAWN = { manner = "random" }
 
-op("RandomNormal", 1, "", { dtype = "dtype?", mean = 0, scale = 1, shape = "list" }, function(a, device)
-  return neap.randn(a.shape, { dtype = a.dtype, device = device }) * a.scale + a.mean
-end, DRAWN)
+op(
+  "RandomNormal",
+  1,
+  "",
+  { dtype = "dtype?", mean = 0, scale = 1, shape = "list" },
+  function(a, device)
+    return neap.randn(a.shape, { dtype = a.dtype, device = device }) * a.scale + a.mean
+  end,
+  DRAWN
+)
 
-op("RandomNormalLike", 1, "x", { dtype = "dtype?", mean = 0, scale = 1 }, function(a, _, x)
-  return x:randn_like { dtype = a.dtype } * a.scale + a.mean
-end, DRAWN)
+op(
+  "RandomNormalLike",
+  1,
+  "x",
+  { dtype = "dtype?", mean = 0, scale = 1 },
+  function(a, _, x) return x:randn_like { dtype = a.dtype } * a.scale + a.mean end,
+  DRAWN
+)
 
-op("RandomUniform", 1, "", { dtype = "dtype?", low = 0, high = 1, shape = "list" }, function(a, device)
-  return neap.rand(a.shape, { dtype = a.dtype, device = device }) * (a.high - a.low) + a.low
-end, DRAWN)
+op(
+  "RandomUniform",
+  1,
+  "",
+  { dtype = "dtype?", low = 0, high = 1, shape = "list" },
+  function(a, device)
+    return neap.rand(a.shape, { dtype = a.dtype, device = device }) * (a.high - a.low) + a.low
+  end,
+  DRAWN
+)

@@ -34,18 +34,24 @@ local function choose(boxes, scores, most, widest, lowest)
 end
 
 local SIGNATURE = "boxes scores most:number? overlap:number? lowest:number?"
-common.op("NonMaxSuppression", 10, SIGNATURE, { center_point_box = { 0, 1 } }, function(a, boxes, scores, most, widest, lowest)
-  local u, v = boxes:split(2, 3)
-  if a.center_point_box == 1 then
-    u, v = u - v / 2, u + v / 2
-  end
-  local rows = {}
-  for batch, edges in ipairs(neap.cat({ u:minimum(v), u:maximum(v) }, 3):totable()) do
-    for class, row in ipairs(scores[batch]:unbind(1)) do
-      for _, box in ipairs(choose(edges, row, most or 0, widest or 0, lowest)) do
-        rows[#rows + 1] = { batch - 1, class - 1, box - 1 }
+common.op(
+  "NonMaxSuppression",
+  10,
+  SIGNATURE,
+  { center_point_box = { 0, 1 } },
+  function(a, boxes, scores, most, widest, lowest)
+    local u, v = boxes:split(2, 3)
+    if a.center_point_box == 1 then
+      u, v = u - v / 2, u + v / 2
+    end
+    local rows = {}
+    for batch, edges in ipairs(neap.cat({ u:minimum(v), u:maximum(v) }, 3):totable()) do
+      for class, row in ipairs(scores[batch]:unbind(1)) do
+        for _, box in ipairs(choose(edges, row, most or 0, widest or 0, lowest)) do
+          rows[#rows + 1] = { batch - 1, class - 1, box - 1 }
+        end
       end
     end
+    return neap.tensor(rows, common.beside(boxes, "int64")):reshape(#rows, 3)
   end
-  return neap.tensor(rows, common.beside(boxes, "int64")):reshape(#rows, 3)
-end)
+)

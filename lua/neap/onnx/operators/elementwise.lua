@@ -37,7 +37,13 @@ op("Div", 6, "a b:value", {}, function(_, a, b)
   return (a - a:fmod(b)):floor_divide(b) -- toward zero
 end)
 
-op("Mod", 10, "a b:value", { fmod = 0 }, function(at, a, b) return at.fmod ~= 0 and a:fmod(b) or a % b end)
+op(
+  "Mod",
+  10,
+  "a b:value",
+  { fmod = 0 },
+  function(at, a, b) return at.fmod ~= 0 and a:fmod(b) or a % b end
+)
 
 op("Pow", 1, "x y:value", {}, function(_, x, y)
   local is_whole = type(y) == "number" and y % 1 == 0 and y >= 0
@@ -110,30 +116,80 @@ bitwise("BitwiseXor", neap.logical_xor)
 op("BitwiseNot", 18, "x", {}, function(_, x) return -x - 1 end)
 
 -- Saturation and rounding modes concern only the float8 types, which are refused.
-op("Cast", 6, "x", { to = "dtype", saturate = 1, round_mode = "string?" }, function(a, x) return x:to(a.to) end)
-op("CastLike", 15, "x like:dtype", { saturate = 1, round_mode = "string?" }, function(_, x, kind) return x:to(kind) end)
+op(
+  "Cast",
+  6,
+  "x",
+  { to = "dtype", saturate = 1, round_mode = "string?" },
+  function(a, x) return x:to(a.to) end
+)
+op(
+  "CastLike",
+  15,
+  "x like:dtype",
+  { saturate = 1, round_mode = "string?" },
+  function(_, x, kind) return x:to(kind) end
+)
 
-op("LeakyRelu", 6, "x", { alpha = 0.01 }, function(a, x) return x:leaky_relu { slope = a.alpha } end)
+op(
+  "LeakyRelu",
+  6,
+  "x",
+  { alpha = 0.01 },
+  function(a, x) return x:leaky_relu { slope = a.alpha } end
+)
 op("Elu", 6, "x", { alpha = 1 }, function(a, x) return x:elu { alpha = a.alpha } end)
-op("Celu", 12, "x", { alpha = 1 }, function(a, x)
-  return x:relu() + (a.alpha * (x / a.alpha):expm1()):clamp(nil, 0)
-end)
-op("Selu", 6, "x", { alpha = 1.67326319217681884765625, gamma = 1.05070102214813232421875 }, function(a, x)
-  return x:elu { alpha = a.alpha } * a.gamma
-end)
-op("Gelu", 20, "x", { approximate = { "none", "tanh" } }, function(a, x)
-  return x:gelu { approximate = a.approximate }
-end)
+op(
+  "Celu",
+  12,
+  "x",
+  { alpha = 1 },
+  function(a, x) return x:relu() + (a.alpha * (x / a.alpha):expm1()):clamp(nil, 0) end
+)
+op(
+  "Selu",
+  6,
+  "x",
+  { alpha = 1.67326319217681884765625, gamma = 1.05070102214813232421875 },
+  function(a, x) return x:elu { alpha = a.alpha } * a.gamma end
+)
+op(
+  "Gelu",
+  20,
+  "x",
+  { approximate = { "none", "tanh" } },
+  function(a, x) return x:gelu { approximate = a.approximate } end
+)
 op("Swish", 24, "x", { alpha = 1 }, function(a, x) return x * (x * a.alpha):sigmoid() end)
-op("SwiGLU", 28, "gate value", { alpha = 1 }, function(a, gate, value)
-  return gate * (gate * a.alpha):sigmoid() * value
-end)
-op("GeGLU", 29, "gate value", { approximate = { "none", "tanh" } }, function(a, gate, value)
-  return gate:gelu { approximate = a.approximate } * value
-end)
-op("HardSigmoid", 6, "x", { alpha = 0.2, beta = 0.5 }, function(a, x) return (x * a.alpha + a.beta):clamp(0, 1) end)
+op(
+  "SwiGLU",
+  28,
+  "gate value",
+  { alpha = 1 },
+  function(a, gate, value) return gate * (gate * a.alpha):sigmoid() * value end
+)
+op(
+  "GeGLU",
+  29,
+  "gate value",
+  { approximate = { "none", "tanh" } },
+  function(a, gate, value) return gate:gelu { approximate = a.approximate } * value end
+)
+op(
+  "HardSigmoid",
+  6,
+  "x",
+  { alpha = 0.2, beta = 0.5 },
+  function(a, x) return (x * a.alpha + a.beta):clamp(0, 1) end
+)
 op("Softsign", 1, "x", {}, function(_, x) return x / (x:abs() + 1) end)
-op("ThresholdedRelu", 10, "x", { alpha = 1 }, function(a, x) return neap.where(x:gt(a.alpha), x, 0) end)
+op(
+  "ThresholdedRelu",
+  10,
+  "x",
+  { alpha = 1 },
+  function(a, x) return neap.where(x:gt(a.alpha), x, 0) end
+)
 op("PRelu", 7, "x slope", {}, function(_, x, slope) return neap.where(x:lt(0), x * slope, x) end)
 op("Shrink", 9, "x", { bias = 0, lambd = 0.5 }, function(a, x)
   local above = neap.where(x:gt(a.lambd), x - a.bias, 0)

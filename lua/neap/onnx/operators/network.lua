@@ -58,7 +58,8 @@ local function fits_rows(weight, x) return not weight or weight.ndim == 1 and #w
 local ROW_NORM = { axis = -1, epsilon = 1e-5, stash_type = { 1 } }
 
 op("LayerNormalization", 17, "x scale bias? -> 3", ROW_NORM, function(a, x, scale, bias)
-  local dim, options, y = dim_of(a.axis, x.ndim), { eps = a.epsilon }, nil
+  local dim, options = dim_of(a.axis, x.ndim), { eps = a.epsilon }
+  local y
   if dim == x.ndim and fits_rows(scale, x) and fits_rows(bias, x) then
     y = x:layer_norm(scale, bias, options)
   else
@@ -89,13 +90,21 @@ local function group_norm(x, groups, epsilon, scale, bias)
   return x:group_norm(groups, scale, bias, { eps = epsilon })
 end
 
-op("InstanceNormalization", 6, "x scale bias", { epsilon = 1e-5 }, function(a, x, ...)
-  return group_norm(x, x:size(2), a.epsilon, ...)
-end)
+op(
+  "InstanceNormalization",
+  6,
+  "x scale bias",
+  { epsilon = 1e-5 },
+  function(a, x, ...) return group_norm(x, x:size(2), a.epsilon, ...) end
+)
 
-op("GroupNormalization", 18, "x scale bias", { epsilon = 1e-5, num_groups = "number", stash_type = { 1 } }, function(a, x, ...)
-  return group_norm(x, a.num_groups, a.epsilon, ...)
-end)
+op(
+  "GroupNormalization",
+  18,
+  "x scale bias",
+  { epsilon = 1e-5, num_groups = "number", stash_type = { 1 } },
+  function(a, x, ...) return group_norm(x, a.num_groups, a.epsilon, ...) end
+)
 
 local function batch_norm(a, x, scale, bias, running_mean, running_variance)
   local wide = x.ndim == 1 and widened(x):unsqueeze(2) or widened(x)
@@ -110,16 +119,31 @@ local function batch_norm(a, x, scale, bias, running_mean, running_variance)
   local factor = spread(scale) * (variance + a.epsilon):rsqrt()
   local y = ((wide - mean) * factor + spread(bias)):to(x.dtype):reshape(x.shape)
   if a.outputs == 1 then return y end
-  local function followed(running, now) return now:flatten():to(running.dtype):lerp(running, a.momentum) end
+  local function followed(running, now)
+    return now:flatten():to(running.dtype):lerp(running, a.momentum)
+  end
   return y, followed(running_mean, mean), followed(running_variance, variance)
 end
 
 local BATCH = "x scale bias mean:frozen variance:frozen"
-op("BatchNormalization", 6, BATCH, { epsilon = 1e-5, momentum = 0.9, spatial = { 1 }, is_test = "number" }, batch_norm, {
-  refuse = function(a) return a.is_test == 0 and "is_test = 0 is not supported" end,
-})
+op(
+  "BatchNormalization",
+  6,
+  BATCH,
+  { epsilon = 1e-5, momentum = 0.9, spatial = { 1 }, is_test = "number" },
+  batch_norm,
+  {
+    refuse = function(a) return a.is_test == 0 and "is_test = 0 is not supported" end,
+  }
+)
 op("BatchNormalization", 7, BATCH, { epsilon = 1e-5, momentum = 0.9, spatial = { 1 } }, batch_norm)
-op("BatchNormalization", 14, BATCH .. " -> 3", { epsilon = 1e-5, momentum = 0.9, training_mode = { 0, 1 } }, batch_norm)
+op(
+  "BatchNormalization",
+  14,
+  BATCH .. " -> 3",
+  { epsilon = 1e-5, momentum = 0.9, training_mode = { 0, 1 } },
+  batch_norm
+)
 
 op("LRN", 1, "x", { alpha = 1e-4, beta = 0.75, bias = 1, size = "number" }, function(a, x)
   local before, channels = math.floor((a.size - 1) / 2), x:size(2)
@@ -142,10 +166,18 @@ op("LpNormalization", 1, "x", { axis = -1, p = { 2, 1 } }, function(a, x)
   return x / neap.where(norm:eq(0), 1, norm)
 end)
 
-op("Dropout", 7, "x ratio:number?@12 training_mode:number? -> 2", { seed = 0 }, function(a, x, ratio, training)
-  if training == 1 and ratio ~= 0 then common.fail "training_mode with a ratio above 0 is not supported" end
-  return x, a.outputs > 1 and x:ones_like { dtype = a.opset < 10 and x.dtype or "bool" } or nil
-end)
+op(
+  "Dropout",
+  7,
+  "x ratio:number?@12 training_mode:number? -> 2",
+  { seed = 0 },
+  function(a, x, ratio, training)
+    if training == 1 and ratio ~= 0 then
+      common.fail "training_mode with a ratio above 0 is not supported"
+    end
+    return x, a.outputs > 1 and x:ones_like { dtype = a.opset < 10 and x.dtype or "bool" } or nil
+  end
+)
 
 ---@param a table
 ---@param log_probs Tensor [N, C, ...]
@@ -155,7 +187,8 @@ end)
 local function likelihood_loss(a, log_probs, targets, weights)
   local is_used = a.ignore_index and targets:ne(a.ignore_index) or targets:eq(targets)
   local ids = neap.where(is_used, targets:to "int64" + 1, 1)
-  local share = neap.where(is_used, weights and weights[ids] or log_probs:ones_like():select(2, 1), 0)
+  local share =
+    neap.where(is_used, weights and weights[ids] or log_probs:ones_like():select(2, 1), 0)
   local losses = neap.where(is_used, -log_probs:gather(2, ids:unsqueeze(2)):squeeze(2) * share, 0)
   if a.reduction == "none" then return losses end
   return a.reduction == "sum" and losses:sum() or losses:sum() / share:sum()
@@ -163,7 +196,13 @@ end
 
 local LOSS = { ignore_index = "number?", reduction = { "mean", "sum", "none" } }
 op("NegativeLogLikelihoodLoss", 12, "x targets weights:frozen?", LOSS, likelihood_loss)
-op("SoftmaxCrossEntropyLoss", 12, "scores labels weights:frozen? -> 2", LOSS, function(a, scores, ...)
-  local log_probs = scores:log_softmax(2)
-  return likelihood_loss(a, log_probs, ...), log_probs
-end)
+op(
+  "SoftmaxCrossEntropyLoss",
+  12,
+  "scores labels weights:frozen? -> 2",
+  LOSS,
+  function(a, scores, ...)
+    local log_probs = scores:log_softmax(2)
+    return likelihood_loss(a, log_probs, ...), log_probs
+  end
+)

@@ -29,7 +29,10 @@ local function pool_of(a, x)
     if steps < 0 then common.fail "the window is larger than the padded input" end
     w.count[i], w.whole[i] = steps + 1, math.max(w.after[i], steps * stride + w.reach[i] - start)
     w.is_dilated = w.is_dilated or w.reach[i] ~= w.size[i]
-    w.is_plain = w.is_plain and w.before[i] == w.whole[i] and w.before[i] == w.after[i] and 2 * w.before[i] <= w.size[i]
+    w.is_plain = w.is_plain
+      and w.before[i] == w.whole[i]
+      and w.before[i] == w.after[i]
+      and 2 * w.before[i] <= w.size[i]
   end
   w.is_plain = w.is_plain and not w.is_dilated
   return w
@@ -88,7 +91,8 @@ end
 local MAX = window.attributes { kernel_shape = "list", ceil_mode = 0, storage_order = { 0, 1 } }
 op("MaxPool", 1, "x -> 2", MAX, function(a, x)
   local w, floats = pool_of(a, x), dtype.is_float(x.dtype) and x or x:to "float32"
-  return pool("max", floats, w, -math.huge):to(x.dtype), a.outputs > 1 and winners(a, floats, w) or nil
+  return pool("max", floats, w, -math.huge):to(x.dtype),
+    a.outputs > 1 and winners(a, floats, w) or nil
 end)
 
 local AVERAGE = window.attributes { kernel_shape = "list", ceil_mode = 0, count_include_pad = 0 }
@@ -106,7 +110,8 @@ op("AveragePool", 1, "x", AVERAGE, function(a, x)
       -- ONNX's tests count what lies beyond the padding here, and nowhere else.
       common.fail "ceil_mode with count_include_pad and dilations is not supported"
     elseif overhangs or low > 0 then
-      local at = common.iota(count, x):unsqueeze(2) * w.stride[i] + common.iota(w.size[i], x) * w.dilation[i]
+      local at = common.iota(count, x):unsqueeze(2) * w.stride[i]
+        + common.iota(w.size[i], x) * w.dilation[i]
       local share = at:ge(low):logical_and(at:lt(high)):to(dtype.compute(x.dtype)):mean(2)
       y = y / common.along(share, i + 2, y.ndim)
     end
@@ -114,18 +119,40 @@ op("AveragePool", 1, "x", AVERAGE, function(a, x)
   return y:to(x.dtype)
 end)
 
-op("LpPool", 2, "x", window.attributes { kernel_shape = "list", ceil_mode = 0, p = 2 }, function(a, x)
-  local w = pool_of(a, x)
-  local means = pool("avg", common.widened(x):abs() ^ a.p, w, 0)
-  return ((means * common.product(w.size)) ^ (1 / a.p)):to(x.dtype)
-end)
+op(
+  "LpPool",
+  2,
+  "x",
+  window.attributes { kernel_shape = "list", ceil_mode = 0, p = 2 },
+  function(a, x)
+    local w = pool_of(a, x)
+    local means = pool("avg", common.widened(x):abs() ^ a.p, w, 0)
+    return ((means * common.product(w.size)) ^ (1 / a.p)):to(x.dtype)
+  end
+)
 
 ---@param x Tensor
 ---@return integer[]
 local function sides_of(x) return { unpack(common.dims(nil, x.ndim), 3) } end
 
-op("GlobalAveragePool", 1, "x", {}, function(_, x) return x.ndim > 2 and x:mean(sides_of(x), KEEP) or x end)
-op("GlobalMaxPool", 1, "x", {}, function(_, x) return x.ndim > 2 and x:max(sides_of(x), KEEP) or x end)
-op("GlobalLpPool", 2, "x", { p = 2 }, function(a, x)
-  return x.ndim > 2 and x:norm(sides_of(x), { p = a.p, keepdim = true }) or x:abs()
-end)
+op(
+  "GlobalAveragePool",
+  1,
+  "x",
+  {},
+  function(_, x) return x.ndim > 2 and x:mean(sides_of(x), KEEP) or x end
+)
+op(
+  "GlobalMaxPool",
+  1,
+  "x",
+  {},
+  function(_, x) return x.ndim > 2 and x:max(sides_of(x), KEEP) or x end
+)
+op(
+  "GlobalLpPool",
+  2,
+  "x",
+  { p = 2 },
+  function(a, x) return x.ndim > 2 and x:norm(sides_of(x), { p = a.p, keepdim = true }) or x:abs() end
+)

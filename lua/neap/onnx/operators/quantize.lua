@@ -29,7 +29,8 @@ local function spread(a, x, value)
   return value:repeat_interleave(a.block_size, dim):narrow(dim, 1, x:size(dim))
 end
 
-local QUANTIZE = { axis = 1, block_size = 0, output_dtype = "dtype?", saturate = 1, precision = { 0 } }
+local QUANTIZE =
+  { axis = 1, block_size = 0, output_dtype = "dtype?", saturate = 1, precision = { 0 } }
 op("QuantizeLinear", 10, "x scale:frozen zero?", QUANTIZE, function(a, x, scale, zero)
   local kind = zero and zero.dtype or a.output_dtype or "uint8"
   return saturated(x:to(scale.dtype) / spread(a, x, scale), spread(a, x, zero), kind)
@@ -56,10 +57,14 @@ local function centred(x, zero) return x:to "float64" - (zero or 0) end
 ---A value for the whole of a left operand, or one for each of its rows.
 ---@param value Tensor?
 ---@return Tensor?
-local function by_row(value) return value and value.ndim == 1 and #value > 1 and value:unsqueeze(2) or value end
+local function by_row(value)
+  return value and value.ndim == 1 and #value > 1 and value:unsqueeze(2) or value
+end
 
 ---@return Tensor float64
-local function product(a, b, a_zero, b_zero) return centred(a, by_row(a_zero)):matmul(centred(b, b_zero)) end
+local function product(a, b, a_zero, b_zero)
+  return centred(a, by_row(a_zero)):matmul(centred(b, b_zero))
+end
 
 ---@return Tensor float64
 local function convolve(a, x, weight, x_zero, weight_zero, bias)
@@ -67,11 +72,21 @@ local function convolve(a, x, weight, x_zero, weight_zero, bias)
   return convolution.apply(a, centred(x, x_zero), weight, bias and bias:to "float64")
 end
 
-op("MatMulInteger", 10, "a b a_zero? b_zero?", {}, function(_, ...) return product(...):to "int32" end)
+op(
+  "MatMulInteger",
+  10,
+  "a b a_zero? b_zero?",
+  {},
+  function(_, ...) return product(...):to "int32" end
+)
 
-op("ConvInteger", 10, "x weight x_zero? weight_zero?", window.attributes { group = 1 }, function(...)
-  return convolve(...):to "int32"
-end)
+op(
+  "ConvInteger",
+  10,
+  "x weight x_zero? weight_zero?",
+  window.attributes { group = 1 },
+  function(...) return convolve(...):to "int32" end
+)
 
 local SCALED = "a a_scale:frozen a_zero b b_scale:frozen b_zero scale:frozen zero"
 
@@ -80,7 +95,13 @@ op("QLinearMatMul", 10, SCALED, {}, function(_, a, a_scale, a_zero, b, b_scale, 
   return saturated(product(a, b, a_zero, b_zero) * factor, zero, zero.dtype)
 end)
 
-op("QLinearConv", 10, SCALED .. " bias?", window.attributes { group = 1 }, function(a, x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias)
-  local factor = along(x_scale * w_scale / scale, 2, x.ndim)
-  return saturated(convolve(a, x, w, x_zero, w_zero, bias) * factor, zero, zero.dtype)
-end)
+op(
+  "QLinearConv",
+  10,
+  SCALED .. " bias?",
+  window.attributes { group = 1 },
+  function(a, x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias)
+    local factor = along(x_scale * w_scale / scale, 2, x.ndim)
+    return saturated(convolve(a, x, w, x_zero, w_zero, bias) * factor, zero, zero.dtype)
+  end
+)

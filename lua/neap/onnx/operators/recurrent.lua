@@ -31,9 +31,13 @@ local KINDS = {
     step = function(cell, x, h)
       local width = h:size(2)
       local function through(y, first, count)
-        return y:linear(cell.r:narrow(1, first, count), cell.bias and cell.bias:narrow(1, first, count))
+        return y:linear(
+          cell.r:narrow(1, first, count),
+          cell.bias and cell.bias:narrow(1, first, count)
+        )
       end
-      local keep, reset = cell.act[1](x:narrow(2, 1, 2 * width) + through(h, 1, 2 * width)):chunk(2, 2)
+      local keep, reset =
+        cell.act[1](x:narrow(2, 1, 2 * width) + through(h, 1, 2 * width)):chunk(2, 2)
       local recalled = cell.is_reset_late and reset * through(h, 2 * width + 1, width)
         or through(reset * h, 2 * width + 1, width)
       return (1 - keep) * cell.act[2](x:narrow(2, 2 * width + 1, width) + recalled) + keep * h
@@ -43,7 +47,9 @@ local KINDS = {
     act = { "sigmoid", "tanh", "tanh" },
     step = function(cell, x, h, c)
       local input, output, forget, new = (x + h:linear(cell.r, cell.bias)):chunk(4, 2)
-      local function gate(sum, i) return cell.act[1](cell.peepholes and sum + cell.peepholes[i] * c or sum) end
+      local function gate(sum, i)
+        return cell.act[1](cell.peepholes and sum + cell.peepholes[i] * c or sum)
+      end
       c = gate(forget, 3) * c + gate(input, 1) * cell.act[2](new)
       return gate(output, 2) * cell.act[3](c, true), c
     end,
@@ -57,8 +63,11 @@ local KINDS = {
 local function activations_of(a, defaults, side)
   local list = {}
   for i, default in ipairs(defaults) do
-    local fn = ACTIVATIONS[a.activations and a.activations[(side - 1) * #defaults + i]:lower() or default]
-    list[i] = function(x, is_state) return fn(a.clip and not is_state and x:clamp(-a.clip, a.clip) or x) end
+    local fn =
+      ACTIVATIONS[a.activations and a.activations[(side - 1) * #defaults + i]:lower() or default]
+    list[i] = function(x, is_state)
+      return fn(a.clip and not is_state and x:clamp(-a.clip, a.clip) or x)
+    end
   end
   return list
 end

@@ -38,19 +38,25 @@ local REDUCTIONS = {
 
 for name, reduce in pairs(REDUCTIONS) do
   local signature = "x axes:list?@" .. (name == "Sum" and 13 or 18)
-  op("Reduce" .. name, 1, signature, { keepdims = 1, noop_with_empty_axes = 0 }, function(a, x, axes)
-    local has_axes = axes and #axes > 0
-    if x.ndim == 0 or not has_axes and a.noop_with_empty_axes ~= 0 then
-      return reduce(x:reshape(x:numel(), 1), { 2 }):reshape(x.shape):to(x.dtype)
+  op(
+    "Reduce" .. name,
+    1,
+    signature,
+    { keepdims = 1, noop_with_empty_axes = 0 },
+    function(a, x, axes)
+      local has_axes = axes and #axes > 0
+      if x.ndim == 0 or not has_axes and a.noop_with_empty_axes ~= 0 then
+        return reduce(x:reshape(x:numel(), 1), { 2 }):reshape(x.shape):to(x.dtype)
+      end
+      local dims = common.dims(has_axes and axes or nil, x.ndim)
+      local y = reduce(x, dims):to(x.dtype)
+      table.sort(dims)
+      for i = a.keepdims == 0 and #dims or 0, 1, -1 do
+        y = y:squeeze(dims[i])
+      end
+      return y
     end
-    local dims = common.dims(has_axes and axes or nil, x.ndim)
-    local y = reduce(x, dims):to(x.dtype)
-    table.sort(dims)
-    for i = a.keepdims == 0 and #dims or 0, 1, -1 do
-      y = y:squeeze(dims[i])
-    end
-    return y
-  end)
+  )
 end
 
 for name, fn in pairs { ArgMax = neap.argmax, ArgMin = neap.argmin } do
@@ -62,14 +68,16 @@ for name, fn in pairs { ArgMax = neap.argmax, ArgMin = neap.argmin } do
 end
 
 for name, row in pairs { CumSum = { 11, neap.cumsum, 0 }, CumProd = { 26, neap.cumprod, 1 } } do
-local since, scan, neutral = unpack(row)
-op(name, since, "x axis:number", { exclusive = 0, reverse = 0 }, function(a, x, axis)
-  local dim = dim_of(axis, x.ndim)
-  local y = a.reverse ~= 0 and x:flip(dim) or x
-  if a.exclusive ~= 0 then y = y:pad(dim, 1, 0, { value = neutral }):narrow(dim, 1, x:size(dim)) end
-  y = scan(y, dim):to(x.dtype)
-  return a.reverse ~= 0 and y:flip(dim) or y
-end)
+  local since, scan, neutral = unpack(row)
+  op(name, since, "x axis:number", { exclusive = 0, reverse = 0 }, function(a, x, axis)
+    local dim = dim_of(axis, x.ndim)
+    local y = a.reverse ~= 0 and x:flip(dim) or x
+    if a.exclusive ~= 0 then
+      y = y:pad(dim, 1, 0, { value = neutral }):narrow(dim, 1, x:size(dim))
+    end
+    y = scan(y, dim):to(x.dtype)
+    return a.reverse ~= 0 and y:flip(dim) or y
+  end)
 end
 
 op("TopK", 1, "x k:number@10 -> 2", { axis = -1, largest = 1, sorted = 1 }, function(a, x, k)
@@ -123,5 +131,8 @@ op("Unique", 11, "x -> 4", { axis = "number?", sorted = 1 }, function(a, x)
     end
   end
   local function vector(list) return neap.tensor(list, common.beside(x, "int64")) end
-  return x:index_select(dim, vector(firsts)), vector(firsts) - 1, vector(inverse) - 1, vector(counts)
+  return x:index_select(dim, vector(firsts)),
+    vector(firsts) - 1,
+    vector(inverse) - 1,
+    vector(counts)
 end)

@@ -19,7 +19,9 @@ local PLACES = {
   asymmetric = function(i, axis) return i / axis.scale end,
   half_pixel = function(i, axis) return (i + 0.5) / axis.scale - 0.5 end,
   tf_half_pixel_for_nn = function(i, axis) return (i + 0.5) / axis.scale end,
-  pytorch_half_pixel = function(i, axis) return axis.count > 1 and (i + 0.5) / axis.scale - 0.5 or i * 0 end,
+  pytorch_half_pixel = function(i, axis)
+    return axis.count > 1 and (i + 0.5) / axis.scale - 0.5 or i * 0
+  end,
   half_pixel_symmetric = function(i, axis)
     local shift = (axis.size - axis.count / axis.scale) / 2
     return shift + (i + 0.5) / axis.scale - 0.5
@@ -62,7 +64,9 @@ end
 ---@param at Tensor
 ---@return Tensor
 local function resample(a, x, axis, at)
-  local function pick(places) return x:index_select(axis.dim, places:clamp(0, axis.size - 1):to "int64" + 1) end
+  local function pick(places)
+    return x:index_select(axis.dim, places:clamp(0, axis.size - 1):to "int64" + 1)
+  end
   if a.mode == "nearest" then return pick(NEAREST[a.nearest_mode](snapped(at))) end
   local squeeze = a.antialias == 1 and math.min(axis.scale, 1) or 1
   local reach = math.ceil((a.mode == "linear" and 1 or 2) / squeeze)
@@ -94,22 +98,33 @@ end
 local function axes_of(a, x, roi, scales, sizes)
   local dims, axes, shared = common.dims(a.axes, x.ndim), {}, nil
   sizes = sizes and #sizes > 0 and sizes or nil
-  if #(sizes or scales or {}) ~= #dims then fail("it needs a scale or a size for %d axes", #dims) end
+  if #(sizes or scales or {}) ~= #dims then
+    fail("it needs a scale or a size for %d axes", #dims)
+  end
   for i, dim in ipairs(sizes and a.keep_aspect_ratio_policy ~= "stretch" and dims or {}) do
     local choose = a.keep_aspect_ratio_policy == "not_larger" and math.min or math.max
     shared = choose(shared or sizes[i] / x:size(dim), sizes[i] / x:size(dim))
   end
   for i, dim in ipairs(dims) do
     local size = x:size(dim)
-    local axis = { dim = dim, size = size, from = roi and roi[i] or 0, to = roi and roi[#dims + i] or 1 }
+    local axis =
+      { dim = dim, size = size, from = roi and roi[i] or 0, to = roi and roi[#dims + i] or 1 }
     axis.scale = shared or sizes and sizes[i] / size or assert(scales)[i]
     local length = to_float32(axis.scale * size)
     axis.count = shared and math.floor(length + 0.5) or sizes and sizes[i] or math.floor(length)
     axes[i] = axis
     -- ONNX's own code spaces these samples by the length before it is rounded, and ONNX Runtime after.
     local mode = a.coordinate_transformation_mode
-    if not sizes and (mode == "align_corners" and length ~= axis.count or mode == "tf_crop_and_resize") then
-      fail("%s with a scale of %g for %d elements is not supported; give sizes", mode, axis.scale, size)
+    if
+      not sizes
+      and (mode == "align_corners" and length ~= axis.count or mode == "tf_crop_and_resize")
+    then
+      fail(
+        "%s with a scale of %g for %d elements is not supported; give sizes",
+        mode,
+        axis.scale,
+        size
+      )
     end
   end
   return axes
@@ -139,7 +154,8 @@ local function upsample(a, x, scales)
   if math.min(1, unpack(scales)) < 1 and a.mode == "nearest" then
     fail "a scale under 1 is not supported before opset 11"
   end
-  local settings = { mode = a.mode, coordinate_transformation_mode = "asymmetric", nearest_mode = "floor" }
+  local settings =
+    { mode = a.mode, coordinate_transformation_mode = "asymmetric", nearest_mode = "floor" }
   return resize(settings, x, nil, scales)
 end
 op("Upsample", 7, "x scales:list@9", { mode = { "nearest", "linear" } }, upsample)
@@ -192,7 +208,9 @@ local function taps_of(a, share, size)
   for k = math.min(1 - reach, 0), reach do
     local place = (reach == 0 and at:round() or at:floor() + k):detach()
     local distance = k > 0 and place - at or at - place
-    local weight = reach == 2 and cubic(distance, -0.75) or reach == 1 and 1 - distance or at:ones_like()
+    local weight = reach == 2 and cubic(distance, -0.75)
+      or reach == 1 and 1 - distance
+      or at:ones_like()
     if a.padding_mode == "zeros" then weight = weight * place:ge(0) * place:lt(size) end
     taps[#taps + 1] = { folded(a, place, size):to "int64", weight }
   end
@@ -220,5 +238,7 @@ op("GridSample", 16, "x grid", {
   for _, corner in ipairs(corners) do
     sum = flat:gather(3, (corner[1] + 1):expand(batch, channels, -1)) * corner[2] + sum
   end
-  return (sum --[[@as Tensor]]):to(x.dtype):reshape(batch, channels, unpack(grid.shape, 2, sides + 1))
+  return (sum --[[@as Tensor]])
+    :to(x.dtype)
+    :reshape(batch, channels, unpack(grid.shape, 2, sides + 1))
 end)

@@ -31,7 +31,11 @@ end)
 local function locate(x, ids, batched)
   local shape, tuples = x.shape, ids.shape
   local used = batched + table.remove(tuples)
-  if used > #shape or batched > #tuples or common.product(tuples, 1, batched) ~= common.product(shape, 1, batched) then
+  if
+    used > #shape
+    or batched > #tuples
+    or common.product(tuples, 1, batched) ~= common.product(shape, 1, batched)
+  then
     common.fail("indices of %s do not fit %s", check.shape_text(ids.shape), check.shape_text(shape))
   end
   local batches = common.product(shape, 1, batched)
@@ -61,10 +65,17 @@ op("ScatterND", 11, "x indices updates", { reduction = REDUCTION }, function(a, 
 end)
 
 for name, since in pairs { Scatter = 9, ScatterElements = 11 } do
-  op(name, since, "x indices updates", { axis = 0, reduction = REDUCTION }, function(a, x, ids, updates)
-    local dim, write = dim_of(a.axis, x.ndim), a.reduction == "add" and neap.scatter_add or neap.scatter
-    return write(x, dim, ids_of(ids, x:size(dim)), updates)
-  end)
+  op(
+    name,
+    since,
+    "x indices updates",
+    { axis = 0, reduction = REDUCTION },
+    function(a, x, ids, updates)
+      local dim, write =
+        dim_of(a.axis, x.ndim), a.reduction == "add" and neap.scatter_add or neap.scatter
+      return write(x, dim, ids_of(ids, x:size(dim)), updates)
+    end
+  )
 end
 
 op("NonZero", 9, "x", {}, function(_, x) return x:nonzero():t() - 1 end)
@@ -81,9 +92,15 @@ op("OneHot", 9, "indices depth:number values:frozen", { axis = -1 }, function(a,
   return neap.where(ones:unsqueeze(dim):eq(each), values[2], values[1])
 end)
 
-op("ReverseSequence", 10, "x lengths", { batch_axis = { 1, 0 }, time_axis = { 0, 1 } }, function(a, x, lengths)
-  local dim = a.time_axis + 1
-  local at = common.along(common.iota(x:size(dim), x) + 1, dim, x.ndim)
-  lengths = common.along(lengths, a.batch_axis + 1, x.ndim)
-  return x:gather(dim, neap.where(at:le(lengths), lengths + 1 - at, at):expand(x.shape))
-end)
+op(
+  "ReverseSequence",
+  10,
+  "x lengths",
+  { batch_axis = { 1, 0 }, time_axis = { 0, 1 } },
+  function(a, x, lengths)
+    local dim = a.time_axis + 1
+    local at = common.along(common.iota(x:size(dim), x) + 1, dim, x.ndim)
+    lengths = common.along(lengths, a.batch_axis + 1, x.ndim)
+    return x:gather(dim, neap.where(at:le(lengths), lengths + 1 - at, at):expand(x.shape))
+  end
+)

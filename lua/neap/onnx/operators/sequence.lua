@@ -39,11 +39,21 @@ op("SequenceErase", 11, "list position:number?", {}, function(_, list, position)
   return list
 end)
 
-op("SequenceAt", 11, "list position:number", {}, function(_, list, position)
-  return list[place(position, #list, #list - 1)]
-end)
+op(
+  "SequenceAt",
+  11,
+  "list position:number",
+  {},
+  function(_, list, position) return list[place(position, #list, #list - 1)] end
+)
 
-op("SequenceLength", 11, "list:length", {}, function(_, length) return neap.tensor(length, { dtype = "int64" }) end)
+op(
+  "SequenceLength",
+  11,
+  "list:length",
+  {},
+  function(_, length) return neap.tensor(length, { dtype = "int64" }) end
+)
 
 op("ConcatFromSequence", 11, "list", { axis = "number", new_axis = { 0, 1 } }, function(a, list)
   if #list == 0 then common.fail "the sequence is empty" end
@@ -58,5 +68,17 @@ op("SplitToSequence", 11, "x split:numbers?", { axis = 0, keepdims = 1 }, functi
 end)
 
 op("Optional", 15, "x?", { type = "type?" }, function(_, x) return x end)
-op("OptionalHasElement", 15, "x:length?", {}, function(_, length) return neap.tensor(length ~= nil) end)
-op("OptionalGetElement", 15, "x", {}, function(_, x) return x or common.fail "the optional is empty" end)
+op(
+  "OptionalHasElement",
+  15,
+  "x:length?",
+  {},
+  function(_, length) return neap.tensor(length ~= nil) end
+)
+op(
+  "OptionalGetElement",
+  15,
+  "x",
+  {},
+  function(_, x) return x or common.fail "the optional is empty" end
+)

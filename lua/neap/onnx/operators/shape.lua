@@ -24,7 +24,13 @@ op("Shape", 1, "x:shape", { start = 0, ["end"] = math.huge }, function(a, shape)
   return neap.tensor({ unpack(shape, first + 1, last) }, INT64)
 end)
 
-op("Size", 1, "x:shape", {}, function(_, shape) return neap.tensor(common.product(shape), INT64) end)
+op(
+  "Size",
+  1,
+  "x:shape",
+  {},
+  function(_, shape) return neap.tensor(common.product(shape), INT64) end
+)
 
 op("Reshape", 5, "x shape:list", { allowzero = 0 }, function(a, x, wanted)
   local shape = {}
@@ -106,28 +112,37 @@ op("Split", 2, "x split:list?@13 -> *", { axis = 0, num_outputs = "number?" }, f
   return x:split(sizes, dim)
 end)
 
-op("Slice", 1, "x starts:list@10 ends:list@10 axes:list?@10 steps:list?", {}, function(_, x, starts, ends, axes, steps)
-  if #ends ~= #starts or #(axes or ends) ~= #ends or #(steps or ends) ~= #ends then
-    fail "its starts, ends, axes and steps differ in length"
+op(
+  "Slice",
+  1,
+  "x starts:list@10 ends:list@10 axes:list?@10 steps:list?",
+  {},
+  function(_, x, starts, ends, axes, steps)
+    if #ends ~= #starts or #(axes or ends) ~= #ends or #(steps or ends) ~= #ends then
+      fail "its starts, ends, axes and steps differ in length"
+    end
+    for i, start in ipairs(starts) do
+      local dim, step = dim_of(axes and axes[i] or i - 1, x.ndim), steps and steps[i] or 1
+      if step == 0 then fail "a step is 0" end
+      local size, back = x:size(dim), step < 0 and 1 or 0
+      local first, stop =
+        clamped(start, size, 0, size - back), clamped(ends[i], size, -back, size - back)
+      local count = math.max(0, math.ceil((stop - first) / step))
+      x = common.strided(x, dim, first + back * (count - 1) * step, count, math.abs(step))
+      if step < 0 then x = x:flip(dim) end
+    end
+    return x
   end
-  for i, start in ipairs(starts) do
-    local dim, step = dim_of(axes and axes[i] or i - 1, x.ndim), steps and steps[i] or 1
-    if step == 0 then fail "a step is 0" end
-    local size, back = x:size(dim), step < 0 and 1 or 0
-    local first, stop = clamped(start, size, 0, size - back), clamped(ends[i], size, -back, size - back)
-    local count = math.max(0, math.ceil((stop - first) / step))
-    x = common.strided(x, dim, first + back * (count - 1) * step, count, math.abs(step))
-    if step < 0 then x = x:flip(dim) end
-  end
-  return x
-end)
+)
 
 ---For each mode that copies slices, the one that each place copies. Both count from 0.
 ---@type table<string, fun(at: Tensor, size: integer): Tensor>
 local SOURCES = {
   edge = function(at, size) return at:clamp(0, size - 1) end,
   wrap = function(at, size) return at % size end,
-  reflect = function(at, size) return size - 1 - (at % math.max(2 * size - 2, 1) - (size - 1)):abs() end,
+  reflect = function(at, size)
+    return size - 1 - (at % math.max(2 * size - 2, 1) - (size - 1)):abs()
+  end,
 }
 
 ---@param x Tensor
@@ -189,6 +204,10 @@ op("SpaceToDepth", 1, "x", { blocksize = "number", mode = { "DCR", "CRD" } }, fu
   return blocks:reshape(n, c * b ^ 2, h / b, w / b)
 end)
 
-op("Trilu", 14, "x k:number?", { upper = 1 }, function(a, x, k)
-  return (a.upper ~= 0 and neap.triu or neap.tril)(x, { diagonal = k or 0 })
-end)
+op(
+  "Trilu",
+  14,
+  "x k:number?",
+  { upper = 1 },
+  function(a, x, k) return (a.upper ~= 0 and neap.triu or neap.tril)(x, { diagonal = k or 0 }) end
+)

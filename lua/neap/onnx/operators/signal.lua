@@ -45,20 +45,35 @@ local function transform(x, is_one_sided, is_inverse)
   return (neap.stack(parts, -1) / (is_inverse and length or 1)):to(x.dtype)
 end
 
-op("DFT", 17, "x length:number? axis:number?@20", { inverse = 0, onesided = 0 }, function(a, x, length, axis)
-  local dim = common.dim(axis or a.opset < 20 and 1 or -2, x.ndim)
-  x = x:transpose(dim, -2)
-  if length then x = x:pad(-2, 0, length - x:size(-2)) end
-  return transform(x, a.onesided ~= 0, a.inverse ~= 0):transpose(dim, -2)
-end, {
-  refuse = function(a) return a.inverse * a.onesided ~= 0 and "onesided with inverse is not supported" end,
-})
+op(
+  "DFT",
+  17,
+  "x length:number? axis:number?@20",
+  { inverse = 0, onesided = 0 },
+  function(a, x, length, axis)
+    local dim = common.dim(axis or a.opset < 20 and 1 or -2, x.ndim)
+    x = x:transpose(dim, -2)
+    if length then x = x:pad(-2, 0, length - x:size(-2)) end
+    return transform(x, a.onesided ~= 0, a.inverse ~= 0):transpose(dim, -2)
+  end,
+  {
+    refuse = function(a)
+      return a.inverse * a.onesided ~= 0 and "onesided with inverse is not supported"
+    end,
+  }
+)
 
-op("STFT", 17, "x step:number window:frozen? length:number?", { onesided = 1 }, function(a, x, step, window, length)
-  length = length or window and #window or x:size(2)
-  if x.ndim == 2 then x = x:unsqueeze(3) end
-  local count = math.floor((x:size(2) - length) / step) + 1
-  local ids = common.iota(count, x):unsqueeze(2) * step + common.iota(length, x) + 1
-  local frames = x:index_select(2, ids:flatten()):unflatten(2, { count, length })
-  return transform(window and frames * window:unsqueeze(2) or frames, a.onesided ~= 0)
-end)
+op(
+  "STFT",
+  17,
+  "x step:number window:frozen? length:number?",
+  { onesided = 1 },
+  function(a, x, step, window, length)
+    length = length or window and #window or x:size(2)
+    if x.ndim == 2 then x = x:unsqueeze(3) end
+    local count = math.floor((x:size(2) - length) / step) + 1
+    local ids = common.iota(count, x):unsqueeze(2) * step + common.iota(length, x) + 1
+    local frames = x:index_select(2, ids:flatten()):unflatten(2, { count, length })
+    return transform(window and frames * window:unsqueeze(2) or frames, a.onesided ~= 0)
+  end
+)

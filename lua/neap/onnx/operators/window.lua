@@ -38,7 +38,12 @@ end
 function window.read(a, x, size)
   local count = x.ndim - 2
   if count < 1 or count > 3 then common.fail("%d spatial axes are not supported", count) end
-  for name, list in pairs { kernel_shape = size, strides = a.strides, dilations = a.dilations, pads = a.pads } do
+  for name, list in pairs {
+    kernel_shape = size,
+    strides = a.strides,
+    dilations = a.dilations,
+    pads = a.pads,
+  } do
     if #list ~= (name == "pads" and 2 or 1) * count then
       common.fail("%s has %d numbers, for %d spatial axes", name, #list, count)
     elseif math.min(unpack(list)) < (name == "pads" and 0 or 1) then
@@ -47,7 +52,8 @@ function window.read(a, x, size)
   end
   local w = { size = size, stride = {}, dilation = {}, reach = {}, before = {}, after = {} }
   for i = 1, count do
-    w.stride[i], w.dilation[i] = a.strides and a.strides[i] or 1, a.dilations and a.dilations[i] or 1
+    w.stride[i], w.dilation[i] =
+      a.strides and a.strides[i] or 1, a.dilations and a.dilations[i] or 1
     w.reach[i], w.before[i], w.after[i] = (size[i] - 1) * w.dilation[i] + 1, 0, 0
     if a.auto_pad:find "SAME" then
       local side = x:size(i + 2)
@@ -67,7 +73,9 @@ end
 ---@return Tensor
 function window.padded(x, before, after, value)
   for i = 1, #before do
-    if before[i] ~= 0 or after[i] ~= 0 then x = x:pad(i + 2, before[i], after[i], { value = value }) end
+    if before[i] ~= 0 or after[i] ~= 0 then
+      x = x:pad(i + 2, before[i], after[i], { value = value })
+    end
   end
   return x
 end
