@@ -154,9 +154,10 @@ end
 function Builder:node(proto, scope)
   local reader, opset = self.reader, opset_of(proto)
   local name = proto.name ~= "" and proto.name or proto.output[1] or ""
-  local title, row = ("%s '%s'"):format(proto.op_type, name), operators.find(proto.op_type, opset)
+  local title = ("%s '%s'"):format(proto.op_type, name)
+  local row = assert(operators.find(proto.op_type, opset))
   reader.part = title
-  local values = attributes.read(reader, proto, assert(row), opset)
+  local values = attributes.read(reader, proto, row, opset)
   if proto.op_type == "Constant" then
     local key, tensor = next(values)
     if not key or next(values, key) or #proto.output ~= 1 then reader:fail "it needs one value" end
@@ -190,7 +191,7 @@ local function plan_lifetimes(built, first)
   end
   for _, node in ipairs(built.nodes) do
     for _, slot in ipairs(node.outputs) do
-      is_made[slot] = slot
+      if slot then is_made[slot] = true end
     end
   end
   local function note(slots, last)

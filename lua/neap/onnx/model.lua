@@ -59,7 +59,7 @@ local Model = module.builtin("ONNX", function(self, given, surplus)
     check.fail("onnx", format, program.path, first and first.name or "name")
   end
   local problem = weights_problem(program, weights)
-  local device = not problem and device_of(program, weights, given)
+  local device = problem and program.device or device_of(program, weights, given)
   problem = problem or declared.problem(program.inputs, given, device)
   if problem then check.fail("onnx", "%s: %s", program.path, problem) end
   return run(program, weights, given, device)
@@ -103,17 +103,14 @@ local function build(reader, proto, device)
   local top = functions.inline(reader, proto)
   local built, builder = graph.build(reader, top)
   local inputs = declared.read(reader, graph.inputs_of(top), "input")
-  local program = setmetatable(
-    {
-      path = reader.path,
-      graph = built,
-      inputs = inputs,
-      constants = {},
-      weights = {},
-      device = device,
-    },
-    PROGRAM
-  )
+  local program = setmetatable({
+    path = reader.path,
+    graph = built,
+    inputs = inputs,
+    constants = {},
+    weights = {},
+    device = device,
+  }, PROGRAM)
   local model = Model()
   -- The user gets lists of their own, as the program depends on the order of its.
   model.inputs = declared.read(reader, graph.inputs_of(top), "input")

@@ -49,7 +49,7 @@ return function(nodes)
   for _, first in ipairs(nodes) do
     local open = { not needs[first] and first or nil }
     while open[1] do
-      local node = open[#open]
+      local node = assert(open[#open])
       needs[node] = needs[node] or add_uses(node, {})
       local name = table.remove(needs[node])
       if not name then

@@ -1,4 +1,5 @@
 -- Reads protocol buffers into Lua tables through protobuf-c, with descriptors built from a schema.
+local elements = require "neap.io.elements"
 local ffi = require "ffi"
 local libraries = require "neap.base.libraries"
 
@@ -126,13 +127,13 @@ local ALLOCATOR = ffi.new("neap_pb_allocator", {
 ---@return ffi.cdata*
 local function unpack_file(reader, library, descriptor)
   if reader.size > LARGEST then reader:fail "it is over 2 GiB, the limit of a protocol buffer" end
-  local bytes = reader:tensor({ dtype = "uint8" } --[[@as neap.Element]], { reader.size })
+  local bytes = reader:tensor(assert(elements.find("dtype", "uint8")), { reader.size })
   budget = BASE_BUDGET + BUDGET_PER_BYTE * reader.size
   local message = library.neap_pb_unpack(descriptor, ALLOCATOR, reader.size, bytes:data_ptr())
   bytes:free()
   if budget < 0 then reader:fail "its parts would take over 256 MiB and 10 times its size" end
   if message == nil then reader:fail "it is cut short, damaged, or of another format" end
-  return message
+  return message --[[@as ffi.cdata*]]
 end
 jit.off(unpack_file) -- compiled code may not call a function that calls back
 

@@ -23,7 +23,7 @@ local function find_fixed(stored, nodes)
       all = all and (not slot or is_fixed[slot] or rule_of(node, i).is_unread)
     end
     for _, slot in ipairs(node.outputs) do
-      is_fixed[slot] = all
+      if slot then is_fixed[slot] = all end
     end
   end
   return is_fixed

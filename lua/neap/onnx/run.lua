@@ -103,7 +103,7 @@ local KINDS = {
   dtype = function(_, value) return held(value).dtype end,
   length = function(_, value) return is_tensor(held(value)) and 1 or #held(value) end,
   value = function(run, value, is_on_host)
-    local x = is_known(value) and value.known
+    local x = is_known(value) and value.known ---@type any
     local number = is_tensor(x) and x.ndim == 0 and x.dtype ~= "bool" and list_of(value)[1]
     -- A double holds no larger integer exactly, and a whole number has no -0.
     local is_exact = number and math.abs(number) < 2 ^ 53 and 1 / number ~= -math.huge
@@ -143,7 +143,7 @@ local function apply(run, node, is_on_host)
   end
   local wanted, is_placed = {}, is_on_host or run.device == "cpu"
   for i, slot in ipairs(node.outputs) do
-    local result = slot and results[i] or nil
+    local result = slot and results[i] or nil ---@type any
     -- One that is made from numbers alone starts on the CPU.
     wanted[i] = is_tensor(result) and core.share(is_placed and result or result:to(run.device))
       or result

@@ -16,7 +16,7 @@ for name, row in pairs {
   Sqrt = { 6, "sqrt" }, Tan = { 7, "tan" }, Tanh = { 6, "tanh" }, Sign = { 9, "sign" },
   Expm1 = { 29, "expm1" }, Log1p = { 29, "log1p" },
 } do
-  local fn = neap[row[2]]
+  local fn = neap[row[2]] --[[@as function]]
   op(name, row[1], "x", {}, function(_, x) return fn(x):to(x.dtype) end)
 end
 
@@ -28,7 +28,7 @@ for name, row in pairs {
   Equal = { 1, "eq" }, Less = { 1, "lt" }, Greater = { 1, "gt" },
   LessOrEqual = { 12, "le" }, GreaterOrEqual = { 12, "ge" },
 } do
-  local fn = neap[row[2]]
+  local fn = neap[row[2]] --[[@as function]]
   op(name, row[1], "a b:value", {}, function(_, a, b) return fn(a, b) end)
 end
 

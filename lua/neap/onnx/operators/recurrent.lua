@@ -16,7 +16,7 @@ local ACTIVATIONS = {
 ---@field r Tensor [gates · H, H]
 ---@field bias Tensor? that of `r`
 ---@field peepholes Tensor[]?
----@field act (fun(x: Tensor): Tensor)[]
+---@field act (fun(x: Tensor, is_state: boolean?): Tensor)[]
 ---@field is_reset_late boolean
 
 ---Each has its default activations, and a step from the input's share of the gates and the state.
@@ -84,7 +84,7 @@ end
 local function advance(step, cell, x, is_live, h, c)
   local new_h, new_c = step(cell, x, h, c)
   if not is_live then return new_h, new_h, new_c end
-  return is_live:where(new_h, 0), is_live:where(new_h, h), new_c and is_live:where(new_c, c)
+  return is_live:where(new_h, 0), is_live:where(new_h, h), c and new_c and is_live:where(new_c, c)
 end
 
 ---@param step function

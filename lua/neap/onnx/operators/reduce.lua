@@ -68,7 +68,7 @@ for name, fn in pairs { ArgMax = neap.argmax, ArgMin = neap.argmin } do
 end
 
 for name, row in pairs { CumSum = { 11, neap.cumsum, 0 }, CumProd = { 26, neap.cumprod, 1 } } do
-  local since, scan, neutral = unpack(row)
+  local since, scan, neutral = row[1], row[2], row[3]
   op(name, since, "x axis:number", { exclusive = 0, reverse = 0 }, function(a, x, axis)
     local dim = dim_of(axis, x.ndim)
     local y = a.reverse ~= 0 and x:flip(dim) or x

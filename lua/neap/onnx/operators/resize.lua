@@ -75,11 +75,12 @@ local function resample(a, x, axis, at)
   local weights = a.mode == "linear" and (1 - distances):relu() or cubic(distances, a.cubic_coeff_a)
   if a.exclude_outside == 1 then weights = weights * places:ge(0) * places:lt(axis.size) end
   weights = (weights / weights:sum(1)):to(x.dtype)
-  local sum = 0
+  local sum
   for k = 1, 2 * reach do
-    sum = pick(places[k]) * common.along(weights[k], axis.dim, x.ndim) + sum
+    local term = pick(places[k]) * common.along(weights[k], axis.dim, x.ndim)
+    sum = sum and sum + term or term
   end
-  return sum --[[@as Tensor]]
+  return sum
 end
 
 ---@param value number
@@ -103,7 +104,8 @@ local function axes_of(a, x, roi, scales, sizes)
   end
   for i, dim in ipairs(sizes and a.keep_aspect_ratio_policy ~= "stretch" and dims or {}) do
     local choose = a.keep_aspect_ratio_policy == "not_larger" and math.min or math.max
-    shared = choose(shared or sizes[i] / x:size(dim), sizes[i] / x:size(dim))
+    local ratio = assert(sizes)[i] / x:size(dim)
+    shared = choose(shared or ratio, ratio)
   end
   for i, dim in ipairs(dims) do
     local size = x:size(dim)

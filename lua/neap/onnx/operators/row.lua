@@ -68,7 +68,7 @@ end
 ---@param name string
 ---@param since integer
 ---@param signature string
----@param attributes table<string, number|string|table>
+---@param attributes table<string, any>
 ---@param run function
 ---@param extra neap.OnnxExtra?
 function row.op(name, since, signature, attributes, run, extra)

@@ -47,7 +47,10 @@ op("Flatten", 1, "x", { axis = 1 }, function(a, x)
 end)
 
 op("Squeeze", 1, "x axes:list?@13", {}, function(_, x, axes)
-  if not axes or #axes == 0 then return x:squeeze() end
+  if not axes then return x:squeeze() end
+  if #axes == 0 and x:squeeze().ndim < x.ndim then
+    fail "an empty list of axes is not supported" -- ONNX drops none, and ONNX Runtime all
+  end
   local shape, is_dropped, kept = x.shape, {}, {}
   for i, dim in ipairs(common.dims(axes, #shape)) do
     if shape[dim] ~= 1 then fail("axis %d of %s is not 1", axes[i], check.shape_text(shape)) end
@@ -150,7 +153,7 @@ local SOURCES = {
 ---@param before integer
 ---@param after integer
 ---@param mode string
----@param value Tensor|number|nil
+---@param value any a number, a tensor or nil
 ---@return Tensor
 local function padded(x, dim, before, after, mode, value)
   if mode == "constant" and before * after < 0 then -- a cut may reach into the other end's padding
@@ -168,7 +171,7 @@ local function padded(x, dim, before, after, mode, value)
   local at = common.iota(before + size + after, x) - before
   if mode ~= "constant" then return x:index_select(dim, SOURCES[mode](at, size) + 1) end
   local is_inside = common.along(at:ge(0):logical_and(at:lt(size)), dim, x.ndim)
-  return neap.where(is_inside, x:pad(dim, before, after), (value --[[@as Tensor]]):reshape {})
+  return neap.where(is_inside, x:pad(dim, before, after), value:reshape {})
 end
 
 local PAD = { mode = { "constant", "reflect", "edge", "wrap" } }
