@@ -135,7 +135,9 @@ def error_of(got: np.ndarray, wanted: np.ndarray) -> float:
     return float(np.abs(got.astype(float) - wanted).max() / max(np.abs(wanted).max(), 1e-30))
 
 
-def compare(folder: Path, title: str, path: object, feeds: list[Feed], limit: float = 1e-4, compiles: bool = True) -> None:
+def compare(
+    folder: Path, title: str, path: object, feeds: list[Feed], limit: float = 1e-4, compiles: bool = True
+) -> None:
     session = onnxruntime.InferenceSession(str(path))
     files = [folder / f"{i}.safetensors" for i in range(len(feeds))]
     for feed, file in zip(feeds, files):

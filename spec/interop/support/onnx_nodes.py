@@ -106,9 +106,8 @@ def random_nodes(random: np.random.Generator, rounds: int) -> Iterator[tuple[Mod
         name, opset, inputs, count, attributes = make()
         names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
         feed = {key: x for key, x in zip(names, inputs) if key}
-        declared = [
-            helper.make_tensor_value_info(key, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for key, x in feed.items()
-        ]
+        code = helper.np_dtype_to_tensor_dtype
+        declared = [helper.make_tensor_value_info(key, code(x.dtype), x.shape) for key, x in feed.items()]
         node = helper.make_node(name, names, [f"y{i}" for i in range(count)], **attributes)
         graph = helper.make_graph([node], name, declared, list(map(helper.make_empty_tensor_value_info, node.output)))
         yield helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), feed
