@@ -65,12 +65,24 @@ local Model = module.builtin("ONNX", function(self, given, surplus)
   return run(program, weights, given, device)
 end)
 
+---@param nodes neap.OnnxNode[]
+---@return table<integer|false, boolean> slots that are only ever the right side of a product
+local function right_sides(nodes)
+  local found = {}
+  for _, node in ipairs(nodes) do
+    for i, slot in ipairs(node.inputs) do
+      found[slot] = found[slot] ~= false and i == 2 and node.operator.name == "MatMul"
+    end
+  end
+  return found
+end
+
 ---Gives the file's tensors to the module, or to the program as constants.
 ---@param program neap.OnnxProgram
 ---@param builder neap.OnnxBuilder
 ---@return table<string, Tensor> weights
 local function place(program, builder)
-  local weights = {}
+  local weights, is_right = {}, right_sides(builder.nodes)
   for i, role in ipairs(roles_of(builder.stored, builder.nodes)) do
     local entry = builder.stored[i]
     local x, name = entry.tensor, entry.name
@@ -80,6 +92,10 @@ local function place(program, builder)
     else
       while weights[name] do -- two branches may each have their own
         name = ("%s#%d"):format(name, i)
+      end
+      if is_right[entry.slot] and x.ndim == 2 then -- a GEMM of few rows is faster by columns
+        x = core.keep(core.mark(), core.ops.empty(x.dtype, "cpu", x:size(2), #x):t():copy_(x))
+        core.free(entry.tensor)
       end
       x = x:to(program.device)
       weights[name] = role == "parameter" and module.parameter(x) or core.pin(x)
