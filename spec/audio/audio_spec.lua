@@ -256,6 +256,8 @@ describe("audio", function()
       local inner = { feature_extractor_type = "WhisperFeatureExtractor" }
       files.write(folder .. "processor_config.json", json.encode { feature_extractor = inner })
       assert.equal(480000, audio.preprocessor(folder).samples)
+      assert.equal(480000, open({ chunk_length = 1 }).samples)
+      files.write(folder .. "processor_config.json", '{"processor_class": "WhisperProcessor"}')
       expect.error(function() open { n_fft = 401 } end, "must be even")
       local other = { feature_extractor_type = "Wav2Vec2FeatureExtractor" }
       expect.error(function() open(other) end, folder, "Wav2Vec2FeatureExtractor")

@@ -2,16 +2,14 @@
 local blocks = require "neap.audio.blocks"
 local check = require "neap.base.check"
 local core = require "neap.core"
-local hub = require "neap.io.hub"
-local json = require "neap.io.json"
 local load = require "neap.audio.load"
 local mel = require "neap.audio.mel"
 local ops = require "neap.ops"
+local processor = require "neap.io.processor"
 local resample = require "neap.audio.resample"
 
 local NAME, KIND = "audio.preprocessor", "WhisperFeatureExtractor"
--- Transformers 5 saves a whole processor as the second, with the first inside it.
-local CONFIG, NESTED = "preprocessor_config.json", "processor_config.json"
+local SECTIONS = { "feature_extractor", "audio_processor" }
 
 ---Each whole number of the config: its default, least and most.
 local SIZES = {
@@ -90,15 +88,11 @@ function Preprocessor:__call(...) return core.keep(core.mark(), prepare(self, ..
 core.name_function(Preprocessor.__call, NAME)
 
 ---@param path string
----@param config any
+---@param config table
 ---@return neap.SoundPreprocessor
 local function from_config(path, config)
   local function fail(format, ...) check.fail(NAME, "%s: " .. format, path, ...) end
-  if not json.is_object(config) then fail "it describes no feature extractor" end
-  local function field(name, default)
-    if config[name] == nil or config[name] == json.null then return default end
-    return config[name]
-  end
+  local function field(name, default) return processor.field(config, name, default) end
   local kind = field("feature_extractor_type", field "image_processor_type")
   if kind == nil then fail("it has no feature_extractor_type; only %s is supported", KIND) end
   if kind ~= KIND then
@@ -153,12 +147,5 @@ end
 ---@param options { revision: string? }
 ---@return neap.SoundPreprocessor
 return function(source, options)
-  local find, settle = hub.open(source, options.revision, CONFIG, NESTED)
-  local plain = find(CONFIG)
-  local path = plain or assert(find(NESTED))
-  local config = json.read(NAME, path)
-  if not plain and json.is_object(config) then config = config.feature_extractor end
-  local preprocessor = from_config(path, config)
-  settle()
-  return preprocessor
+  return processor.load(NAME, source, options.revision, SECTIONS, from_config)
 end

@@ -4,12 +4,11 @@ local color = require "neap.image.color"
 local core = require "neap.core"
 local files = require "neap.image.files"
 local geometry = require "neap.image.geometry"
-local hub = require "neap.io.hub"
 local json = require "neap.io.json"
 local neap = require "neap.ops"
+local processor = require "neap.io.processor"
 
-local CONFIG = "preprocessor_config.json"
-local JOINT_CONFIG = "processor_config.json" -- of a processor of both text and pictures
+local field = processor.field
 
 local FILTERS = { [0] = "nearest", "lanczos", "bilinear", "bicubic" } -- by Pillow's numbers
 local BILINEAR, BICUBIC = 2, 3
@@ -67,38 +66,13 @@ local function refuse(path, format, ...)
 end
 
 ---@param path string
----@return table
-local function read_object(path)
-  local value = json.read("preprocessor", path)
-  return json.is_object(value) and value or refuse(path, "it must hold an object")
-end
-
----@param object table
----@param key string
----@return any value nil for null
-local function field(object, key)
-  if object[key] ~= json.null then return object[key] end
-end
-
----@param find fun(name: string, is_required: boolean?): string?
----@return table config
----@return string path
-local function find_config(find)
-  local path = find(JOINT_CONFIG)
-  local inner = path and read_object(path).image_processor
-  if path and inner and json.is_object(inner) then return inner, path end
-  path = assert(find(CONFIG, true))
-  return read_object(path), path
-end
-
----@param path string
 ---@param config table
 ---@param find fun(name: string): string?
 ---@return table defaults
 local function processor_of(path, config, find)
   local name = field(config, "image_processor_type") or field(config, "feature_extractor_type")
   local model_path = not name and find "config.json"
-  local model = model_path and read_object(model_path) or {}
+  local model = model_path and processor.read_object("preprocessor", model_path) or {}
   name = name or field(model, "image_processor_type")
   for stem, types in pairs(MODELS) do
     local serves = not name
@@ -267,24 +241,35 @@ end
 ---@field config table
 ---@overload fun(pictures: string|Tensor|(string|Tensor)[]): Tensor
 
----@param source string
----@param options { revision: string? }
+---@param path string
+---@param config table
+---@param find fun(name: string): string?
 ---@return neap.ImagePreprocessor
-local function preprocessor(source, options)
-  local find, settle = hub.open(source, options.revision, CONFIG, JOINT_CONFIG)
-  local config, path = find_config(find)
+local function from_config(path, config, find)
   local own = processor_of(path, config, find)
   for _, key in ipairs(UNSUPPORTED) do
     if field(config, key) then refuse(path, "%s is not supported", key) end
   end
   local steps = read_steps(path, config, own)
-  settle()
   local function call(_, given, surplus)
     if surplus ~= nil then check.fail("preprocessor", "give several pictures as one list") end
     return core.keep(core.mark(), run(steps, given))
   end
   core.name_function(call, "preprocessor")
   return setmetatable({ config = config }, { __call = call }) --[[@as neap.ImagePreprocessor]]
+end
+
+---@param source string
+---@param options { revision: string? }
+---@return neap.ImagePreprocessor
+local function preprocessor(source, options)
+  return processor.load(
+    "preprocessor",
+    source,
+    options.revision,
+    { "image_processor" },
+    from_config
+  )
 end
 
 return { preprocessor = preprocessor }
