@@ -126,6 +126,8 @@ describe("a folder of pictures", function()
     expect.error(function() set:batches(2, 8, { scale = { 0.5, 1 } }) end, "for crop 'random'")
     expect.error(function() image.folder(folder .. "none") end, "none: No such file")
     expect.error(function() image.folder(folder .. "cat/young") end, "a subfolder for each class")
+    set.paths = { unpack(set.paths, 4) }
+    expect.error(function() set:batches(2, 8) end, "2 paths and 5 labels")
     lfs.mkdir(folder .. "eel")
     expect.error(function() image.folder(folder) end, "eel has no JPEG or PNG files")
     files.write(folder .. "eel/1.webp", "")

@@ -111,6 +111,9 @@ end
 ---@return DataIterator
 local function batches(set, count, size, options)
   local recipe, rows = recipe_of(size, options), #set.paths
+  if #set.labels ~= rows then
+    check.fail("batches", "the set has %d paths and %d labels; replace both", rows, #set.labels)
+  end
   local is_random = options.shuffle or options.flip or options.crop == "random"
   local seed, done = is_random and augment.draw_seed() or 0, 0
   local pending, labels ---@type userdata?, integer[]
