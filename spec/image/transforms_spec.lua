@@ -52,6 +52,8 @@ describe("transforms of pictures", function()
       same(neap.stack({ y:transpose(2, 3):flip(2), y }, 1), turned)
     end
     assert.equal(77, image.rotate(y, 45, { value = 77 }):item(1, 1, 1))
+    local large = noise(1, 801, 700) -- of two bands
+    same(large:flip(2):flip(3), image.rotate(large, 180))
   end)
 
   it("normalise and adjust colours", function()

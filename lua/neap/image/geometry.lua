@@ -110,18 +110,38 @@ function geometry.pad(x, padding, options)
 end
 
 ---The pixels at these places, counted from 0, and `value` for a place outside.
----@param x Tensor
+---@param x Tensor contiguous
+---@param rows Tensor
+---@param columns Tensor
+---@param value number
+---@param kind string the result's dtype
+---@return Tensor
+local function pixels_at(x, rows, columns, value, kind)
+  local height, width, shape = x:size(-2), x:size(-1), x.shape
+  shape[#shape - 1] = rows:size(-2)
+  local row, column = rows:clamp(0, height - 1), columns:clamp(0, width - 1)
+  local ids = (row:to "int64" * width + column:to "int64" + 1):expand(shape)
+  local found = x:flatten(-2, -1):gather(-1, ids:flatten(-2, -1)):reshape(shape):to(kind)
+  return found:masked_fill(row:ne(rows):logical_or(column:ne(columns)), value)
+end
+
+---The same between pixels, as a blend of the four nearest in the dtype of `rows`.
+---@param x Tensor contiguous
 ---@param rows Tensor
 ---@param columns Tensor
 ---@param value number
 ---@return Tensor
-local function pixels_at(x, rows, columns, value)
-  local height, width = x:size(-2), x:size(-1)
-  local row, column = rows:clamp(0, height - 1), columns:clamp(0, width - 1)
-  local ids = (row:to "int64" * width + column:to "int64" + 1):expand(x.shape)
-  local found = x:flatten(-2, -1):gather(-1, ids:flatten(-2, -1)):reshape(x.shape)
-  return found:masked_fill(row:ne(rows):logical_or(column:ne(columns)), value)
+local function blend_at(x, rows, columns, value)
+  local top, left = rows:floor(), columns:floor()
+  local function line(row)
+    local near = core.keep(core.mark(), pixels_at(x, row, left, value, rows.dtype))
+    return near + (pixels_at(x, row, left + 1, value, rows.dtype) - near) * (columns - left)
+  end
+  local upper = core.keep(core.mark(), line(top))
+  return upper + (core.keep(core.mark(), line(top + 1)) - upper) * (rows - top)
 end
+
+local BAND = 2 ^ 19 -- pixels that are turned at once, as each takes about 200 bytes on its way
 
 ---@param x Tensor
 ---@param degrees number|Tensor anticlockwise
@@ -133,22 +153,25 @@ function geometry.rotate(x, degrees, options)
   local real = x.dtype == "float64" and "float64" or "float32"
   local angle = arguments.per_picture("degrees", degrees, x, real) * (math.pi / 180)
   local sin, cos, mid_row, mid_column = angle:sin(), angle:cos(), (height - 1) / 2, (width - 1) / 2
-  local down = core.ops.ramp(-mid_row, 1, real, x.device, height, 1)
   local across = core.ops.ramp(-mid_column, 1, real, x.device, width)
-  local rows, columns = sin * across + cos * down + mid_row, cos * across - sin * down + mid_column
-  if options.interpolation == "nearest" then
-    return pixels_at(x, rows:round(), columns:round(), options.value)
+  local is_nearest = options.interpolation == "nearest"
+  local is_blended_float = not is_nearest and arguments.white(x) == 1
+  local source = (is_blended_float and x:to(real) or x):contiguous()
+  local function band(top, count)
+    local down = core.ops.ramp(top - mid_row, 1, real, x.device, count, 1)
+    local rows, columns =
+      sin * across + cos * down + mid_row, cos * across - sin * down + mid_column
+    if is_nearest then
+      return pixels_at(source, rows:round(), columns:round(), options.value, x.dtype)
+    end
+    local blend = blend_at(source, rows, columns, options.value)
+    return (is_blended_float and blend or blend:round():clamp(0, 255)):to(x.dtype)
   end
-  local is_whole, y = arguments.white(x) ~= 1, x:to(real)
-  local top, left = rows:floor(), columns:floor()
-  local function line(row)
-    local near, far =
-      pixels_at(y, row, left, options.value), pixels_at(y, row, left + 1, options.value)
-    return near + (far - near) * (columns - left)
+  local bands, step = {}, math.ceil(BAND / width)
+  for top = 0, height - 1, step do
+    bands[#bands + 1] = core.keep(core.mark(), band(top, math.min(step, height - top)))
   end
-  local upper = core.keep(core.mark(), line(top))
-  local blend = upper + (core.keep(core.mark(), line(top + 1)) - upper) * (rows - top)
-  return (is_whole and blend:round():clamp(0, 255) or blend):to(x.dtype)
+  return bands[2] and core.ops.cat(bands, -2) or bands[1]
 end
 
 return geometry
