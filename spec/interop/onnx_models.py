@@ -82,9 +82,9 @@ def judge(folder: Path, title: str, least: float) -> None:
     lines = defaultdict(list)
     for line in luajit(folder, source=JUDGE).splitlines():
         lines[line.split()[0]].append(line)
-    passed, near, refused, wrong = (len(lines[verdict]) for verdict in ("passed", "near", "refused", "wrong"))
-    print(f"{title}: {passed} pass, {near} differ in the last bits, {refused} are refused", flush=True)
-    assert not wrong, "\n".join(sorted(lines["wrong"]))
+    passed, near, random, refused = (len(lines[verdict]) for verdict in ("passed", "near", "random", "refused"))
+    print(f"{title}: {passed} pass, {near} differ in the last bits, {random} draw, {refused} are refused", flush=True)
+    assert not lines["wrong"], "\n".join(sorted(lines["wrong"]))
     assert passed >= least * (passed + refused)
 
 

@@ -1,9 +1,11 @@
 -- Runs ONNX's own test cases: folders of a model.onnx, with inputs and outputs as protocol buffers.
 local file = require "neap.io.file"
+local files = require "spec.support.files"
 local lfs = require "lfs"
 local neap = require "neap"
 local protobuf = require "neap.onnx.protobuf"
 local tensors = require "neap.onnx.tensors"
+local write = require "spec.onnx.write"
 
 local cases = {}
 
@@ -33,6 +35,8 @@ end
 local LIMITS = { rtol = 1e-3, atol = 1e-7, equal_nan = true } -- those of ONNX's runner
 local ROUNDING = { float64 = 2 ^ -51, float32 = 2 ^ -22, float16 = 2 ^ -9, bfloat16 = 2 ^ -6 }
 
+local function layout(x) return x.dtype .. " [" .. table.concat(x.shape, ", ") .. "]" end
+
 -- How a value differs, if it does, and whether that is only in the last two bits of 1 or its largest.
 local function difference(wanted, got)
   if not (neap.is_tensor(wanted) and neap.is_tensor(got)) then
@@ -45,7 +49,6 @@ local function difference(wanted, got)
     end
     return nil
   end
-  local function layout(x) return x.dtype .. " [" .. table.concat(x.shape, ", ") .. "]" end
   if layout(wanted) ~= layout(got) then return layout(got) .. ", not " .. layout(wanted) end
   if not wanted.dtype:find "float" then
     return wanted:ne(got):any():item() and "other integers" or nil
@@ -56,8 +59,27 @@ local function difference(wanted, got)
   return ("off by %g"):format(gap), scale < math.huge and gap <= ROUNDING[wanted.dtype] * scale
 end
 
+-- A test of these holds NumPy's draws, so only the shape, the dtype and the range can agree.
+local function is_random(path)
+  local bytes = files.read(path)
+  for name in
+    ("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"):gmatch "%S+"
+  do
+    if bytes:find(write.field(4, name), 1, true) then return true end -- a node's op_type
+  end
+end
+
+-- Draws within the whole numbers round those that are wanted are taken for those.
+local function forgiven(wanted, got)
+  if layout(wanted) ~= layout(got) then return got end
+  local wide, drawn = wanted:to "float64", got:to "float64"
+  local is_inside = drawn:ge(wide:min():floor()):logical_and(drawn:le(wide:max():ceil()))
+  return neap.where(is_inside, wanted, got)
+end
+
 local function run(folder, wrap)
   local model, slight = neap.onnx.load(folder .. "/model.onnx"), nil
+  local is_drawn = is_random(folder .. "/model.onnx")
   for name in lfs.dir(folder) do
     if name:find "^test_data_set" then
       local prefix, inputs = folder .. "/" .. name, {}
@@ -67,16 +89,17 @@ local function run(folder, wrap)
       local outputs = wrap(model)(inputs)
       for i, entry in ipairs(model.outputs) do
         local wanted = read_value(("%s/output_%d.pb"):format(prefix, i - 1), entry)
-        local problem, is_slight = difference(wanted, outputs[entry.name])
+        local got = outputs[entry.name]
+        local problem, is_slight = difference(wanted, is_drawn and forgiven(wanted, got) or got)
         if problem and not is_slight then return "wrong", entry.name .. " is " .. problem end
         slight = slight or problem
       end
     end
   end
-  return slight and "near" or "passed", slight
+  return is_drawn and "random" or slight and "near" or "passed", slight
 end
 
--- "passed", "near", "refused" if an error names what is not supported, or else "wrong"; and the reason.
+-- "passed", "near", "random", "refused" if an error names what is not supported, or else "wrong"; and why.
 -- `wrap` may give a function to call in place of the model.
 function cases.judge(folder, wrap)
   local ok, verdict, reason = pcall(run, folder, wrap or function(model) return model end)
@@ -87,7 +110,7 @@ end
 
 -- For each verdict, a line on each case in a folder of them.
 function cases.judge_all(top, wrap)
-  local lines = { passed = {}, near = {}, refused = {}, wrong = {} }
+  local lines = { passed = {}, near = {}, random = {}, refused = {}, wrong = {} }
   for name in lfs.dir(top) do
     if lfs.attributes(("%s/%s/model.onnx"):format(top, name)) then
       local verdict, reason = cases.judge(top .. "/" .. name, wrap)

@@ -33,5 +33,10 @@ describe("ONNX's tests", function()
       return function(inputs) return { y = model(inputs).y * 1.01 } end
     end
     assert.equal("wrong", (cases.judge(DATA .. "node/test_abs", spoilt)))
+    assert.equal("random", (cases.judge(DATA .. "node/test_bernoulli")))
+    local function raised(model)
+      return function(inputs) return { y = model(inputs).y + 1.5 } end
+    end
+    assert.equal("wrong", (cases.judge(DATA .. "node/test_bernoulli", raised)))
   end)
 end)

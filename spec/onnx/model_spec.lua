@@ -185,6 +185,38 @@ describe("onnx", function()
       refuses(single("y = ReduceSum x", { axes = { 1 } }, 13), "attribute axes")
     end)
 
+    it("draws afresh at each call, with the right means", function()
+      local x = neap.tensor({ 0.2, 0.8 }):tile(2000, 1)
+      local dropping = single "y = Dropout x ratio on"
+      dropping.stored =
+        { write.tensor("ratio", neap.tensor(0.25)), write.tensor("on", neap.tensor(true)) }
+      for graph, means in pairs {
+        [single "y = Bernoulli x"] = { 0.2, 0.8 },
+        [single("y = RandomUniformLike x", { low = 1.5, high = 2.5 })] = { 2, 2 },
+        [single("y = RandomNormalLike x", { mean = 3.5, scale = 0.5 })] = { 3.5, 3.5 },
+        [single("y = Multinomial x", { sample_size = 2 })] = { 0.646, 0.646 },
+        [dropping] = { 0.2, 0.8 },
+      } do
+        local model = load(graph)
+        for _, way in ipairs { model, neap.compile(model) } do
+          local draws = { way({ x = x }).y:clone(), way({ x = x }).y:clone(), way({ x = x }).y }
+          assert.is_true(draws[2]:ne(draws[3]):any():item())
+          assert.near(
+            0,
+            (draws[1]:to("float32"):mean(1) - neap.tensor(means)):abs():max():item(),
+            0.04
+          )
+        end
+      end
+    end)
+
+    it("makes an affine grid", function()
+      local graph = single("y = AffineGrid x size", { align_corners = 1 }, 20)
+      graph.stored = { write.tensor("size", neap.tensor({ 1, 1, 2, 3 }, { dtype = "int64" })) }
+      local y = load(graph)({ x = neap.tensor { { { 2, 0, 1 }, { 0, 1, 0 } } } }).y
+      expect.close({ -1, -1, 1, -1, 3, -1, -1, 1, 1, 1, 3, 1 }, y:flatten())
+    end)
+
     it("writes out its functions, and sorts its nodes", function()
       expect.close({ -0.02, 12 }, load(samples.functions())({ x = neap.tensor { -1, 3 } }).y)
       local graph = samples.loop()

@@ -39,37 +39,3 @@ op("EyeLike", 9, "x", { dtype = "dtype?", k = 0 }, function(a, x)
     :eq(common.iota(columns, x))
     :to(a.dtype or x.dtype)
 end)
-
--- Draws come from neap's generator. No other runtime's stream can be had, so `seed` is refused.
-local DRAWN = { manner = "random" }
-
-op(
-  "RandomNormal",
-  1,
-  "",
-  { dtype = "dtype?", mean = 0, scale = 1, shape = "list" },
-  function(a, device)
-    return neap.randn(a.shape, { dtype = a.dtype, device = device }) * a.scale + a.mean
-  end,
-  DRAWN
-)
-
-op(
-  "RandomNormalLike",
-  1,
-  "x",
-  { dtype = "dtype?", mean = 0, scale = 1 },
-  function(a, _, x) return x:randn_like { dtype = a.dtype } * a.scale + a.mean end,
-  DRAWN
-)
-
-op(
-  "RandomUniform",
-  1,
-  "",
-  { dtype = "dtype?", low = 0, high = 1, shape = "list" },
-  function(a, device)
-    return neap.rand(a.shape, { dtype = a.dtype, device = device }) * (a.high - a.low) + a.low
-  end,
-  DRAWN
-)

@@ -9,7 +9,7 @@ local operators = {
 for subject in
   ([[
   elementwise reduce shape select create network attention convolution pooling resize recurrent
-  quantize signal detect sequence control
+  random quantize signal detect sequence control
 ]]):gmatch "%S+"
 do
   require("neap.onnx.operators." .. subject)

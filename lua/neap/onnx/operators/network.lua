@@ -166,19 +166,6 @@ op("LpNormalization", 1, "x", { axis = -1, p = { 2, 1 } }, function(a, x)
   return x / neap.where(norm:eq(0), 1, norm)
 end)
 
-op(
-  "Dropout",
-  7,
-  "x ratio:number?@12 training_mode:number? -> 2",
-  { seed = 0 },
-  function(a, x, ratio, training)
-    if training == 1 and ratio ~= 0 then
-      common.fail "training_mode with a ratio above 0 is not supported"
-    end
-    return x, a.outputs > 1 and x:ones_like { dtype = a.opset < 10 and x.dtype or "bool" } or nil
-  end
-)
-
 ---@param a table
 ---@param log_probs Tensor [N, C, ...]
 ---@param targets Tensor [N, ...]

@@ -244,3 +244,23 @@ op("GridSample", 16, "x grid", {
     :to(x.dtype)
     :reshape(batch, channels, unpack(grid.shape, 2, sides + 1))
 end)
+
+op("AffineGrid", 20, "theta size:list", { align_corners = { 0, 1 } }, function(a, theta, size)
+  local shape, wide = { unpack(size, 3) }, common.widened(theta)
+  local sides, places = #shape, {}
+  if theta.ndim ~= 3 or #theta ~= size[1] or theta:size(2) ~= sides then
+    fail "theta does not fit the size"
+  end
+  for side, length in ipairs(shape) do
+    local at = common.iota(length, wide, wide.dtype) * 2
+    at = a.align_corners == 1 and at / math.max(length - 1, 1) or (at + 1) / length
+    places[sides + 1 - side] = common.along(at - 1, side, sides):expand(shape)
+  end
+  places[sides + 1] = places[1]:ones_like()
+  -- Not a matrix product, which autocast would round too coarsely for positions.
+  local points = neap.stack(places, -1):reshape(-1, 1, sides + 1)
+  return (points * wide:unsqueeze(2))
+    :sum(-1)
+    :to(theta.dtype)
+    :reshape(common.join({ size[1] }, shape, { sides }))
+end)
