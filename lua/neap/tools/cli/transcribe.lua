@@ -1,6 +1,8 @@
 -- neap transcribe
+local file = require "neap.io.file"
 local flags = require "neap.tools.cli.flags"
 local machine = require "neap.train.machine"
+local measure = require "neap.audio.container"
 local neap = require "neap"
 local writing = require "neap.tools.cli.writing"
 
@@ -29,9 +31,7 @@ end
 return function()
   local given = flags.read(USAGE, HELP)
   for _, path in ipairs(given) do -- before a long job, not in the middle of it
-    local handle, problem = io.open(path)
-    if not handle then return flags.quit("cannot read %s", problem) end
-    handle:close()
+    file.read("transcribe", path, measure)
   end
   local model, tok = writing.load(given, machine.device(given.device), "whisper")
   local preprocessor = neap.audio.preprocessor(given.model)
