@@ -288,7 +288,7 @@ describe("load", function()
 
   it("names what it was given in place of tensors", function()
     refuses("", "empty")
-    refuses("<!DOCTYPE html>", "not a safetensors, .npy or .npz")
+    refuses("<!DOCTYPE html>", "not a safetensors, .npy, .npz, GGUF or Torch7")
     refuses("version https://git-lfs.github.com/spec/v1\n", "Git LFS")
     refuses("\128\2\138\10l\252\156F\249 j", "pickle")
     expect.error(function() neap.load(folder) end, "folder")

@@ -50,7 +50,9 @@ end
 ---@return string text
 local function read_header(reader)
   local start = reader:range(0, 9):string(9)
-  if start:sub(9) ~= "{" then reader:fail "it is not a safetensors, .npy or .npz file" end
+  if start:sub(9) ~= "{" then
+    reader:fail "it is not a safetensors, .npy, .npz, GGUF or Torch7 file"
+  end
   local length = binary.number(start, 0, 8)
   if length > MOST_HEADER_BYTES then
     reader:fail("its header claims %.0f bytes; the limit is 16 MiB", length)
