@@ -279,6 +279,13 @@ describe("onnx", function()
       refuses({ inputs = { value("x", "uint32") }, outputs = "x", nodes = {} }, "uint32")
     end)
 
+    it("keeps the control codes in its names from the terminal", function()
+      refuses(single "y = Relu é\27[2J\255", "the value 'é?[2J?'")
+      local model = load { inputs = "\27x", outputs = "\27x", nodes = {} }
+      assert.equal("?x: tensor", tostring(model.inputs))
+      expect.error(function() model {} end, "'?x'")
+    end)
+
     it("refuses a file that is cut anywhere", function()
       local bytes = write.model(samples.loop())
       for length = 0, #bytes - 1 do

@@ -2,8 +2,11 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local ffi = require "ffi"
+local utf8 = require "neap.base.utf8"
 
 local file = {}
+
+local LONGEST_CAUSE = 2 ^ 16 -- bytes
 
 ---@class neap.File
 ---@field path string
@@ -11,14 +14,19 @@ local file = {}
 ---@field protected handle userdata
 ---@field caller string the public function at work
 
----Raises an error about this file.
+---Raises an error about this file. It may quote names from it, whose control codes a terminal would obey.
 ---@param self neap.File
 ---@param format string
 ---@param ... any
 ---@return any ... never
 local function fail(self, format, ...)
-  local place = self.part and ("%s: %s"):format(self.path, self.part) or self.path
-  check.fail(self.caller, "%s: %s", place, format:format(...))
+  local cause = (self.part and self.part .. ": " or "") .. format:format(...)
+  check.fail(
+    self.caller,
+    "%s: %s",
+    self.path,
+    (cause:sub(1, LONGEST_CAUSE):gsub("[^\n]+", utf8.printable))
+  )
 end
 
 ---@param self neap.File

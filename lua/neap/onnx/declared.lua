@@ -1,6 +1,7 @@
 -- What a graph says of its inputs and outputs, and the check of a call against that.
 local check = require "neap.base.check"
 local tensors = require "neap.onnx.tensors"
+local utf8 = require "neap.base.utf8"
 
 local declared = {}
 
@@ -21,7 +22,8 @@ local function text_of(entry)
   return table.concat(words, " ")
 end
 
-local ENTRY = { __tostring = function(entry) return entry.name .. ": " .. text_of(entry) end }
+local ENTRY =
+  { __tostring = function(entry) return utf8.printable(entry.name .. ": " .. text_of(entry)) end }
 local LIST = {
   __tostring = function(list)
     local lines = {}

@@ -10,6 +10,7 @@ local protobuf = require "neap.onnx.protobuf"
 local roles_of = require "neap.onnx.roles"
 local run = require "neap.onnx.run"
 local schema = require "neap.onnx.schema"
+local utf8 = require "neap.base.utf8"
 
 local M = {}
 
@@ -56,12 +57,12 @@ local Model = module.builtin("ONNX", function(self, given, surplus)
   if type(given) ~= "table" or surplus ~= nil then
     local first = program.inputs[1]
     local format = "%s: it takes one table of inputs by name, as in model { %s = x }"
-    check.fail("onnx", format, program.path, first and first.name or "name")
+    check.fail("onnx", format, program.path, first and utf8.printable(first.name) or "name")
   end
   local problem = weights_problem(program, weights)
   local device = problem and program.device or device_of(program, weights, given)
   problem = problem or declared.problem(program.inputs, given, device)
-  if problem then check.fail("onnx", "%s: %s", program.path, problem) end
+  if problem then check.fail("onnx", "%s: %s", program.path, utf8.printable(problem)) end
   return run(program, weights, given, device)
 end)
 

@@ -5,6 +5,7 @@
 -- reading them is no part of a recording. Each slot has a handle of its own, freed at its last use.
 local check = require "neap.base.check"
 local core = require "neap.core"
+local utf8 = require "neap.base.utf8"
 
 local mark, keep, is_tensor = core.mark, core.keep, check.is_tensor
 
@@ -257,5 +258,11 @@ return function(program, weights, given, device)
   local cause = tostring(outputs):gsub("^[^\n]-:%d+: ", ""):gsub("^onnx: ", "")
   -- neap's ops speak of ids from 1, and the caller gave ONNX's.
   cause = cause:gsub("^[%w_]+: index %S+ is outside 1%.%..*", "an index is out of range")
-  return check.fail("onnx", "%s: %s: %s", program.path, run.node and run.node.title, cause)
+  return check.fail(
+    "onnx",
+    "%s: %s: %s",
+    program.path,
+    run.node and utf8.printable(run.node.title),
+    cause
+  )
 end
