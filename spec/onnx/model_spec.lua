@@ -210,6 +210,20 @@ describe("onnx", function()
       end
     end)
 
+    it("scatters the largest or the least", function()
+      local x, updates = neap.tensor { 2, 2, 2 }, neap.tensor { 5, 1, 3, 4 }
+      for name, ids in pairs {
+        ScatterElements = ints { 0, 0, 0, -1 },
+        ScatterND = ints { { 0 }, { 0 }, { 0 }, { 2 } },
+      } do
+        for reduction, wanted in pairs { max = { 5, 2, 4 }, min = { 1, 2, 2 } } do
+          local nodes = { node(("y = %s x i u"):format(name), { reduction = reduction }) }
+          local model = load { inputs = "x i u", outputs = "y", nodes = nodes }
+          expect.close(wanted, model({ x = x, i = ids, u = updates }).y)
+        end
+      end
+    end)
+
     it("makes an affine grid", function()
       local graph = single("y = AffineGrid x size", { align_corners = 1 }, 20)
       graph.stored = { write.tensor("size", neap.tensor({ 1, 1, 2, 3 }, { dtype = "int64" })) }

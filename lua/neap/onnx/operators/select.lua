@@ -56,26 +56,40 @@ op("GatherND", 11, "x indices", { batch_dims = 0 }, function(a, x, ids)
   return rows:index_select(1, positions):reshape(join({ unpack(ids.shape, 1, ids.ndim - 1) }, rest))
 end)
 
-local REDUCTION = { "none", "add" }
+local REDUCTION = { "none", "add", "max", "min" }
+
+---@param reduction string
+---@param x Tensor
+---@param dim integer
+---@param ids Tensor
+---@param updates Tensor
+---@return Tensor
+local function scatter(reduction, x, dim, ids, updates)
+  if reduction == "none" then return x:scatter(dim, ids, updates) end
+  if reduction == "add" then return x:scatter_add(dim, ids, updates) end
+  -- The last of several writes stays, so the best go last.
+  local sorted, order = updates:sort(dim, { descending = reduction == "min" })
+  local best = x:scatter(dim, ids:gather(dim, order), sorted)
+  return (reduction == "max" and neap.maximum or neap.minimum)(x, best)
+end
 
 op("ScatterND", 11, "x indices updates", { reduction = REDUCTION }, function(a, x, ids, updates)
   local rows, positions = locate(x, ids, 0)
-  local write = a.reduction == "add" and neap.index_add or neap.index_copy
-  return write(rows, 1, positions, updates:reshape(#positions, rows:size(2))):reshape(x.shape)
+  updates = updates:reshape(#positions, rows:size(2))
+  local write = a.reduction == "add" and neap.index_add or a.reduction == "none" and neap.index_copy
+  if write then return write(rows, 1, positions, updates):reshape(x.shape) end
+  return scatter(a.reduction, rows, 1, positions:unsqueeze(2):expand(updates.shape), updates):reshape(
+    x.shape
+  )
 end)
 
+local function scatter_elements(a, x, ids, updates)
+  local dim = dim_of(a.axis, x.ndim)
+  return scatter(a.reduction, x, dim, ids_of(ids, x:size(dim)), updates)
+end
+
 for name, since in pairs { Scatter = 9, ScatterElements = 11 } do
-  op(
-    name,
-    since,
-    "x indices updates",
-    { axis = 0, reduction = REDUCTION },
-    function(a, x, ids, updates)
-      local dim, write =
-        dim_of(a.axis, x.ndim), a.reduction == "add" and neap.scatter_add or neap.scatter
-      return write(x, dim, ids_of(ids, x:size(dim)), updates)
-    end
-  )
+  op(name, since, "x indices updates", { axis = 0, reduction = REDUCTION }, scatter_elements)
 end
 
 op("NonZero", 9, "x", {}, function(_, x) return x:nonzero():t() - 1 end)
