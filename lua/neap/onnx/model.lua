@@ -67,12 +67,14 @@ local Model = module.builtin("ONNX", function(self, given, surplus)
 end)
 
 ---@param nodes neap.OnnxNode[]
----@return table<integer|false, boolean> slots that are only ever the right side of a product
+---@return table<integer, boolean> slots that are only ever the right side of a product
 local function right_sides(nodes)
   local found = {}
   for _, node in ipairs(nodes) do
     for i, slot in ipairs(node.inputs) do
-      found[slot] = found[slot] ~= false and i == 2 and node.operator.name == "MatMul"
+      if slot then
+        found[slot] = found[slot] ~= false and i == 2 and node.operator.name == "MatMul"
+      end
     end
   end
   return found

@@ -12,6 +12,7 @@ local DRAWN = { manner = "random" }
 ---@param defaults table<string, number> the attributes of the distribution
 ---@param draw fun(a: table, shape: integer[], options: MakeOptions): Tensor
 local function distribution(name, defaults, draw)
+  ---@type table<string, any>, table<string, any>
   local shaped, like = { dtype = "dtype?", shape = "list" }, { dtype = "dtype?" }
   for key, value in pairs(defaults) do
     shaped[key], like[key] = value, value
