@@ -101,6 +101,25 @@ function step.each_view(s, visit)
   if s.workspace then visit(s.workspace, false, true) end
 end
 
+---Whether no step after `from` and before `to` changes what the one at `from` reads.
+---@param steps Step[]
+---@param from integer
+---@param to integer
+---@return boolean
+function step.can_wait(steps, from, to)
+  local is_read, can = {}, true
+  for _, input in ipairs(steps[from].inputs) do
+    is_read[input and input.buffer] = true
+  end
+  for between = from + 1, to - 1 do
+    step.each_view(
+      steps[between],
+      function(v, _, writes) can = can and not (writes and is_read[v.buffer]) end
+    )
+  end
+  return can
+end
+
 ---The uses of each buffer in order, and the buffers in the order of their first uses.
 ---@param steps Step[]
 ---@return table<Buffer, Use[]>

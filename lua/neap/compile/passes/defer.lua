@@ -28,20 +28,14 @@ end
 ---@param other View
 ---@return boolean
 local function can_put_off(steps, made, at, other)
-  local maker, is_read, can = steps[made], {}, true
+  local maker = steps[made]
   if not CAN_ADD[maker.kernel] or maker.inputs[3] or maker.accumulates or at - made > NEAR then
     return false
   end
   for _, input in ipairs(maker.inputs) do
-    is_read[input and input.buffer] = true
+    if input and input.buffer == other.buffer then return false end
   end
-  for between = made + 1, at - 1 do
-    step.each_view(
-      steps[between],
-      function(v, _, writes) can = can and not (writes and is_read[v.buffer]) end
-    )
-  end
-  return can and not is_read[other.buffer] and (maker.device ~= "cpu" or maker.compute == "float32")
+  return step.can_wait(steps, made, at) and (maker.device ~= "cpu" or maker.compute == "float32")
 end
 
 ---Has a kernel that can add to its output do the sum that follows it.

@@ -43,26 +43,6 @@ local function place_of(use, width, filled)
   if extent and s.op == "add" and view.count(other) == view.count(x) then return RESIDUAL, other end
 end
 
----Whether no step after `from` and before `to` changes what `s` reads.
----@param steps Step[]
----@param s Step
----@param from integer
----@param to integer
----@return boolean
-local function can_wait(steps, s, from, to)
-  local is_read, can = {}, true
-  for _, input in ipairs(s.inputs) do
-    is_read[input and input.buffer] = true
-  end
-  for between = from + 1, to - 1 do
-    step.each_view(
-      steps[between],
-      function(v, _, writes) can = can and not (writes and is_read[v.buffer]) end
-    )
-  end
-  return can
-end
-
 ---Gives `s` the one step that reads its result, and that step's place in the list.
 ---@param steps Step[]
 ---@param at integer of `s`
@@ -78,7 +58,7 @@ local function absorb(steps, at, uses, gone)
   local place, operand = place_of(use, out.shape[#out.shape], s.epilogue_end or 0)
   local result = place and use.step.outputs[1].buffer
   if not place or place <= (s.epilogue_end or 0) or view.is_outer(result) then return nil end
-  if uses[result][1].step ~= use.step or not can_wait(steps, s, at, use.at) then return nil end
+  if uses[result][1].step ~= use.step or not step.can_wait(steps, at, use.at) then return nil end
   if not s.epilogue_end then
     s.attrs, s.lines, s.name = { unpack(s.attrs) }, { unpack(s.lines) }, s.op
     s.attrs[#s.attrs + 1] = 0
