@@ -56,22 +56,22 @@ local function absorb(steps, at, uses, gone)
   local use = #own == 2 and simplify.is_written_once(own) and own[2]
   if not use or gone[use.step] or use.at - at > NEAR then return nil end
   local place, operand = place_of(use, out.shape[#out.shape], s.epilogue_end or 0)
-  local result = place and use.step.outputs[1].buffer
-  if not place or place <= (s.epilogue_end or 0) or view.is_outer(result) then return nil end
-  if uses[result][1].step ~= use.step or not step.can_wait(steps, at, use.at) then return nil end
+  if not place or place <= (s.epilogue_end or 0) then return nil end
+  local result = use.step.outputs[1].buffer
+  if view.is_outer(result) or uses[result][1].step ~= use.step then return nil end
+  if not step.can_wait(steps, at, use.at) then return nil end
   if not s.epilogue_end then
     s.attrs, s.lines, s.name = { unpack(s.attrs) }, { unpack(s.lines) }, s.op
     s.attrs[#s.attrs + 1] = 0
     for i = #s.inputs + 1, RESIDUAL do
-      s.inputs[i] = false
+      s.inputs[i] = false --[[@as View]]
     end
   end
   s.epilogue_end, s.name, out.buffer = place, s.name .. "+" .. use.step.op, result
   if operand then s.inputs[place] = operand end
   if place == RELU then s.attrs[#s.attrs] = 1 end
   generated.add_new(s.lines, use.step.lines)
-  steps[at], steps[use.at], gone[use.step] = { inputs = {}, outputs = {} }, s, true
-  gone[steps[at]] = true
+  steps[at], steps[use.at], gone[use.step] = use.step, s, true
   return use.at
 end
 
