@@ -49,6 +49,18 @@ describe("neap embed and neap classify", function()
     end
   end)
 
+  it("keep each line of standard input whole, and write no control character", function()
+    local odd = "to\0be\127\194\155\226\128\168"
+    files.write(top .. "odd.txt", odd .. "\nor\rnot\n")
+    local output = process.shell('bin/neap embed --model "$1encoder" <"$1odd.txt"', top)
+    assert.is_nil(output:find "[^ -~\n]")
+    local texts = {}
+    for line in output:gmatch "[^\n]+" do
+      texts[#texts + 1] = json.decode(line).text
+    end
+    assert.same({ odd, "or", "not" }, texts)
+  end)
+
   it("classify pairs and pictures", function()
     local wanted = neap.models.classifier(top .. "ranker")("to be", { pairs = "or not" })[1].score
     files.write_jsonl(top .. "pairs.jsonl", { { text = "to be", b = "or not" } })
@@ -70,7 +82,10 @@ describe("neap embed and neap classify", function()
 
   it("say which input is wrong, and which command runs a model", function()
     files.write(top .. "bad.txt", "to\n\255\n")
+    files.write(top .. "x.csv", "text,id\nto,1\n")
     for script, wanted in pairs {
+      ['embed --model "$1encoder" --data "$1x.csv"'] = "CSV and TSV are not read",
+      ['embed --model "$1encoder" --data "$1bad.txt" --column q'] = "has no columns",
       ['embed --model "$1encoder" <"$1bad.txt"'] = '^{"text":"to".*line 2 is not UTF%-8',
       ['embed --model "$1ranker" a'] = "a text classifier; run it with neap classify",
       ['classify --model "$1encoder" a'] = "neap embed",

@@ -4,6 +4,7 @@ local flags = require "neap.tools.cli.flags"
 local machine = require "neap.train.machine"
 local neap = require "neap"
 local source = require "neap.data.source"
+local system = require "neap.base.system"
 local text = require "neap.data.text"
 local utf8 = require "neap.base.utf8"
 
@@ -37,17 +38,24 @@ end
 
 ---@alias neap.Visit fun(record: table, place: string)
 
----@param given table the flags
----@param path string
+---Standard input as a text stream gives a file, but a line at a time, as a pipe may wait for each answer.
+---@return string?
+local function read_typed()
+  local line = system.read_line(io.stdin)
+  return line and (line:gsub("^" .. text.BYTE_ORDER_MARK, ""):gsub("\r\n?", "\n"))
+end
+
+---@param read fun(): string? the next piece of text
+---@param place string what goes before the number of a line
 ---@param visit neap.Visit
-local function each_line(given, path, visit)
-  local stream, count, parts = text.open("read", path, given.encoding), 0, {}
+local function each_line(read, place, visit)
+  local count, parts = 0, {}
   local function finish()
     count = count + 1
-    visit({ [given.column or "text"] = table.concat(parts) }, ("%s:%d"):format(path, count))
+    visit({ text = table.concat(parts) }, place .. count)
     parts = {}
   end
-  for piece in stream.read, stream do
+  for piece in read do
     for part, ending in piece:gmatch "([^\n]*)(\n?)" do
       parts[#parts + 1] = part ~= "" and part or nil
       if ending ~= "" then finish() end
@@ -59,24 +67,20 @@ end
 ---@param given table the flags
 ---@param visit neap.Visit
 local function each_record(given, visit)
-  local column, count = given.column or "text", 0
   for i, word in ipairs(given) do
-    visit({ [column] = word }, "argument " .. i)
+    visit({ text = word }, "argument " .. i)
   end
   for _, file in ipairs(given.data and source.files("read", given.data) or {}) do
     if file.format == "text" then
-      each_line(given, file.path, visit)
+      local stream = text.open("read", file.path, given.encoding)
+      each_line(function() return stream:read() end, file.path .. ":", visit)
     else
       for record, place in neap.data.records(file.path, { encoding = given.encoding }) do
         visit(record, place --[[@as string]])
       end
     end
   end
-  if given[1] or given.data then return end
-  for line in io.stdin:lines() do
-    count, line = count + 1, line:gsub("^" .. text.BYTE_ORDER_MARK, ""):gsub("\r$", "")
-    visit({ [column] = line }, "line " .. count)
-  end
+  if not (given[1] or given.data) then each_line(read_typed, "line ", visit) end
 end
 
 ---Ends the program if the flags do not name one source of inputs, before any model is downloaded.
@@ -89,7 +93,24 @@ function inputs.check(given)
   for _, flag in ipairs(given.data and {} or { "column", "pair-column", "encoding" }) do
     if given[flag] then flags.quit("--%s needs --data", flag) end
   end
-  if given.data then source.files("read", given.data) end
+  for _, file in ipairs(given.data and source.files("read", given.data) or {}) do
+    if file.path:lower():gsub("%.gz$", ""):find "%.[ct]sv$" then
+      flags.quit("%s: CSV and TSV are not read; save it as JSON Lines", file.path)
+    elseif file.format == "text" and (given.column or given["pair-column"]) then
+      flags.quit("%s is plain text, which has no columns; records need .jsonl", file.path)
+    end
+  end
+end
+
+---JSON allows DEL, the C1 controls and Unicode's line separators, but a terminal obeys them, and some
+---readers end a line at them.
+---@param lines string of JSON
+---@return string
+local function escape_controls(lines)
+  local function escape(byte) return ("\\u%04x"):format(byte:byte()) end
+  local separators = { ["\168"] = "\\u2028", ["\169"] = "\\u2029" }
+  lines = lines:gsub("\127", escape):gsub("\194([\128-\159])", escape)
+  return (lines:gsub("\226\128([\168\169])", separators))
 end
 
 ---Calls `answer` with the next inputs, and with their pairs, and writes the lines that it gives.
@@ -100,7 +121,8 @@ function inputs.answer(given, answer)
   local most, texts, seconds, bytes = given.batch or is_typed and 1 or BATCH, {}, {}, 0
   local function flush()
     if not texts[1] then return end
-    flags.write(table.concat(neap.scope(answer, texts, seconds[1] and seconds), "\n") .. "\n")
+    local lines = neap.scope(answer, texts, seconds[1] and seconds)
+    flags.write(escape_controls(table.concat(lines, "\n")) .. "\n")
     texts, seconds, bytes = {}, {}, 0
   end
   local function field(record, place, column)
