@@ -177,6 +177,7 @@ describe("pairs and batches", function()
       ["over the limit"] = { { "a" }, { pad_to = 2 ^ 40 } },
       ["special tokens alone"] = { { "a" }, { max_length = 1 } },
       ["needs a pair"] = { { "a" }, { max_length = 5, truncation = "only_second" } },
+      ["needs a max_length"] = { { "a" }, { truncation = "longest_first" } },
       ["not 'longest'"] = { { "a" }, { truncation = "longest" } },
       padding_side = { { "a" }, { padding_side = "top" } },
     } do

@@ -63,7 +63,7 @@ end
 ---@return table options with those that `encode` and `batch` share
 local function with_row_options(options)
   options.split_special_tokens, options.max_length = { "boolean" }, { "size" }
-  options.truncation = "longest_first"
+  options.truncation = { "string" }
   return options
 end
 
@@ -72,7 +72,7 @@ method(
   "text:string",
   with_row_options { add_special_tokens = false, pair = { "string" } },
   function(self, text, options)
-    if options.pair or options.max_length or options.truncation ~= "longest_first" then
+    if options.pair or options.max_length or options.truncation then
       return (rows.encode(self, text, options))
     end
     local splits = options.split_special_tokens

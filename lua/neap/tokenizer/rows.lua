@@ -43,10 +43,12 @@ local STRATEGIES = { longest_first = 0, only_first = 1, only_second = 2 }
 ---@param options neap.RowOptions
 ---@return neap.FramePart[]
 local function frame_for(name, loaded, count, options)
-  local only = STRATEGIES[options.truncation]
+  local only = STRATEGIES[options.truncation or "longest_first"]
   if not only then
     local message = "truncation must be 'longest_first', 'only_first' or 'only_second', not %s"
     check.fail(name, message, check.describe(options.truncation))
+  elseif options.truncation and not options.max_length then
+    check.fail(name, "truncation needs a max_length, such as tok.max_length")
   end
   local frame = {}
   for _, part in
@@ -54,7 +56,7 @@ local function frame_for(name, loaded, count, options)
   do
     if part.text or options.add_special_tokens then frame[#frame + 1] = part end
   end
-  if options.max_length and only > count then
+  if only > count then
     check.fail(name, "the truncation 'only_second' needs a pair")
   elseif options.max_length and options.max_length < #frame - count then
     local message = "max_length is %d, and the special tokens alone are %d"
@@ -67,7 +69,7 @@ end
 ---@param first integer
 ---@param second integer
 ---@param room integer
----@param strategy string
+---@param strategy string?
 ---@return integer first 0 or less if the strategy cannot do it
 ---@return integer second
 local function share(first, second, room, strategy)
