@@ -137,6 +137,18 @@ describe("models.classifier", function()
     expect.error(function() classify "to be" end, "NaN")
   end)
 
+  it("refuses labels from 0, and a problem_type that it does not know", function()
+    assert.error_matches(
+      function() small.model("Bert", { labels = { [0] = "no", "yes" } }) end,
+      "has the key 0"
+    )
+    local model = small.model("Bert", { labels = 3, problem_type = "multi_label" })
+    assert.error_matches(
+      function() models.classifier(model, WITH_TOK) "to be" end,
+      "problem_type must be one of"
+    )
+  end)
+
   it("takes pairs, and one text against many", function()
     local model = small.model("Bert", { labels = 1 })
     local classify = models.classifier(model, WITH_TOK)

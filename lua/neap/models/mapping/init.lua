@@ -103,6 +103,11 @@ function mapping.read_labels(name, labels)
     for i = 1, math.max(table.maxn(labels), 1) do
       names[i] = check.argument(name, "label " .. i, "string", labels[i])
     end
+    for key in pairs(labels) do
+      if not names[key] then
+        check.fail(name, "labels must be a list from 1, and has the key %s", check.describe(key))
+      end
+    end
   elseif check.argument(name, "labels", "size", labels) > 2 ^ 20 then
     check.fail(name, "%.14g labels are over the limit of 2^20", labels)
   end
@@ -152,9 +157,17 @@ end
 ---@type table<Module, table<string, any>>
 local made_with = setmetatable({}, { __mode = "k" })
 
----Raises if one of those has been changed, since that would have no effect.
+local PROBLEMS =
+  { regression = true, single_label_classification = true, multi_label_classification = true }
+
+---Raises if one of those has been changed, or `problem_type` is unknown, since that would have no effect.
 ---@param model Module
 function mapping.check_config(model)
+  local problem = model.config.problem_type
+  if problem and not PROBLEMS[problem] then
+    local format = "problem_type must be one of %s, not %s"
+    check.fail(module.name(model), format, check.key_list(PROBLEMS), check.describe(problem))
+  end
   for option, kept in pairs(made_with[model]) do
     if not mapping.is_same(kept[1], model.config[option]) then
       local format = "config.%s is read only when the model is made; change the layers themselves"
