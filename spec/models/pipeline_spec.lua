@@ -41,6 +41,15 @@ describe("models.embedder", function()
     )
   end)
 
+  it("runs a T5 with no decoder, whose pooling is saved and loaded", function()
+    local model = models.T5 { vocab = 24, width = 8, hidden = 8, layers = 1, task = "feature-extraction" }
+    model.pooling = models.Pooling { modes = "max" }
+    files.with_folder(function(folder)
+      models.save(folder, model, WITH_TOK)
+      expect.close(model(small.ids(TEXTS[1]))[1]:max(1), models.embedder(folder)(TEXTS)[1])
+    end)
+  end)
+
   it("holds no more for many texts than their vectors", function()
     local embed = models.embedder(small.model("Bert", { layers = 1 }), WITH_TOK)
     local texts = {}

@@ -96,22 +96,10 @@ local read_options =
 
 ---@param self Module
 ---@param ids Tensor
----@param ... any
----@return table<string, Tensor>
-local function read_call(self, ids, ...)
-  local name = module.name(self)
-  if check.argument(name, "ids", "tensor", ids).ndim == 0 or ids:size(-1) == 0 then
-    check.fail(name, "the ids have shape %s; it must be [B, T]", check.shape_text(ids.shape))
-  end
-  return pass.fit(name, read_options, ids, ...)
-end
-
----@param self Module
----@param ids Tensor
 ---@param ... any options: mask, types and positions
 ---@return Tensor states [B, T, C]
 local function encode(self, ids, ...)
-  local given = read_call(self, ids, ...)
+  local given = pass.fit(module.name(self), read_options, parts.ids(self, "the ids", ids), ...)
   local x = embed(self, ids, given)
   return context.run(pass.masked(given.mask), transformer.through_blocks, self, x)
 end
@@ -129,22 +117,11 @@ local function forward(self, ...)
   return self.head and self.head(self.dropout(x)) or x
 end
 
----One vector for each text, by the model's `pooling`, or else the mean of its tokens' states.
 ---@param self Module
----@param ids Tensor
----@param given table|Tensor|nil as for a call, and `pooled`
----@param ... nil
+---@param ... any ids and options
 ---@return Tensor [B, C]
-local function embed_texts(self, ids, given, ...)
-  mapping.check_config(self)
-  local pooling, pooled = require("neap.models.pooling_files").pooling_of(self), nil
-  if type(given) == "table" then
-    given = mapping.copy(given)
-    pooled, given.pooled = given.pooled, nil
-  end
-  local mask = read_call(self, ids, given, ...).mask
-  local states = self.head and encode(self, ids, given) or self(ids, given)
-  return pooling(states, mask, pooled)
+local function embed_texts(self, ...)
+  return (require("neap.models.vectors").embed(self, self.head and encode, ...))
 end
 
 ---@param model Module

@@ -72,6 +72,18 @@ end
 ---@return string device that its ids go to
 function parts.device(model) return (parts.weight_of(model.tokens) or model:parameters()[1]).device end
 
+---@param model Module
+---@param what string
+---@param ids any
+---@return Tensor
+function parts.ids(model, what, ids)
+  local name = module.name(model)
+  if check.argument(name, what, "tensor", ids).ndim == 0 or ids:size(-1) == 0 then
+    check.fail(name, "%s have shape %s; it must be [B, T]", what, check.shape_text(ids.shape))
+  end
+  return ids
+end
+
 ---The argument of a call of a model of pictures, in the dtype of its first convolution.
 ---@param model Module
 ---@param first any that convolution

@@ -182,7 +182,7 @@ end
 ---@param model Module
 ---@param find neap.Find
 function files.read(model, find)
-  if model.head then return end
+  if model.head or model.decoder then return end
   local path, doubt = find(LIST)
   doubt_of[model] = doubt
   if not path then return end
@@ -212,13 +212,10 @@ function files.read(model, find)
 end
 
 ---@param model Module
----@return Module pooling its own, or else the mean
-function files.pooling_of(model)
-  if not model.pooling and doubt_of[model] then
-    local format = "%s, which says how to pool, is not in the cache, and %s; or set model.pooling"
-    check.fail("embed", format, LIST, doubt_of[model])
-  end
-  return model.pooling or pooling.Pooling()
+---@return string? reason why it is not known whether the model's folder lists a pooling
+function files.doubt(model)
+  local doubt = doubt_of[model]
+  return doubt and ("%s, which says how to pool, is not in the cache, and %s"):format(LIST, doubt)
 end
 
 ---@param step any
@@ -267,8 +264,8 @@ function files.write(model, draft)
   if not own then return { LIST, PROMPTS, unpack(TEXTS) } end
   if module.stock_name(own) ~= "Pooling" then
     check.fail("save", "sentence-transformers has no place for a pooling of your own")
-  elseif model.head then
-    check.fail("save", "sentence-transformers has no place for a pooling beside a head")
+  elseif model.head or model.decoder then
+    check.fail("save", "sentence-transformers has no place for a pooling beside a head or decoder")
   end
   local function add(kind)
     local path = steps[1] and #steps .. "_" .. kind or ""

@@ -10,6 +10,7 @@ local mapping = require "neap.models.mapping"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
 local nn = require "neap.nn"
+local parts = require "neap.models.parts"
 local seq2seq = require "neap.models.seq2seq"
 local transformer = require "neap.models.transformer"
 
@@ -119,8 +120,15 @@ end
 ---@return Tensor states [B, S, C]
 local function encode(self, ids, ...)
   local mark = core.mark()
-  local mask = seq2seq.mask_for(self, seq2seq.check_ids(self, "the ids", ids), ...)
+  local mask = seq2seq.mask_for(self, parts.ids(self, "the ids", ids), ...)
   return core.keep(mark, seq2seq.through(self, self.encoder, self.tokens(ids), mask))
+end
+
+---@param self Module
+---@param ... any ids and options
+---@return Tensor [B, C]
+local function embed(self, ...)
+  return (require("neap.models.vectors").embed(self, self.decoder and encode, ...))
 end
 
 ---@param ... any
@@ -235,11 +243,14 @@ local T5 = seq2seq.class({
   initialise = initialise,
   measure = measure,
   read = read,
+  apart = "pooling",
+  read_more = function(...) require("neap.models.pooling_files").read(...) end,
+  write_more = function(...) return require("neap.models.pooling_files").write(...) end,
   write = function(c, published)
     local activation = c.gated and c.activation == "gelu_new" and "gelu" or c.activation
     published.feed_forward_proj = (c.gated and "gated-" or "") .. activation
     published.is_encoder_decoder = c.task ~= "feature-extraction"
   end,
-}, { encode = encode, generate = generate })
+}, { embed = embed, encode = encode, generate = generate })
 
 return { T5 = T5 }

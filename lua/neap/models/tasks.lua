@@ -8,7 +8,7 @@ local tasks = {}
 
 local CLASSIFY, BY_HAND = "neap classify or models.classifier", "models.load in a script"
 
----What each kind of model is called, and what runs it. A key is a task, or a whole family's model_type.
+---What each kind of model is called, and what runs it. A key is a task, or a model_type for its other tasks.
 local KINDS = {
   ["text-generation"] = { "a causal language model", "neap generate, chat or serve" },
   ["feature-extraction"] = { "a text encoder", "neap embed or models.embedder" },
@@ -27,7 +27,7 @@ local KINDS = {
 function tasks.of(model)
   local family = mapping.of(model)
   if not family then return "text-generation" end
-  return KINDS[family.model_type] and family.model_type or model.config.task
+  return KINDS[model.config.task] and model.config.task or family.model_type
 end
 
 ---Reads only config.json. An adapter may bring a head, so its task is not sure.
@@ -42,9 +42,10 @@ local function task_in(source, revision)
   local published = require("neap.models.config").text_part(json.read("load", path))
   local model_type = published.model_type
   if require("neap.models.config.families")[model_type] then return "text-generation" end
-  if mapping.FILES[model_type] and KINDS[model_type] then return model_type end
   local family = mapping.named(model_type)
-  return family and mapping.task_of(path, family, published), find_in_adapter ~= nil
+  local task = family and mapping.task_of(path, family, published)
+  if family and not KINDS[task] then return model_type end
+  return task, find_in_adapter ~= nil
 end
 
 ---Raises unless a model is of a kind that the caller runs. Whatever else is wrong with a source is

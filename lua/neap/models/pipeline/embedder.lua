@@ -4,7 +4,7 @@ local core = require "neap.core"
 local neap = require "neap.ops"
 local pipeline = require "neap.models.pipeline"
 local pooling = require "neap.models.pooling"
-local pooling_files = require "neap.models.pooling_files"
+local pooling_of = require("neap.models.vectors").pooling_of
 local rows = require "neap.models.pipeline.rows"
 local utf8 = require "neap.base.utf8"
 
@@ -46,7 +46,7 @@ end
 ---@param max_length integer
 ---@return fun(text: string): neap.Row
 function embedder.reader(self, options, max_length)
-  local own, limits = pooling_files.pooling_of(self.model), { max_length = max_length }
+  local own, limits = pooling_of(self.model), { max_length = max_length }
   local function encode(text)
     return rows.encode(self.tokenizer, own.lowercase and lower(text) or text, limits)
   end
@@ -163,7 +163,7 @@ local OPTIONS = {
 function embedder.new(source, options)
   local model = pipeline.load("embedder", source, "feature-extraction", options)
   local tok = pipeline.tokenizer("embedder", source, options)
-  local usual = pooling_files.pooling_of(model).max_length or tok.max_length
+  local usual = pooling_of(model).max_length or tok.max_length
   return pipeline.callable("embed", {
     model = model,
     tokenizer = tok,

@@ -10,6 +10,7 @@ local rows = {}
 local WINDOW = 1024 -- rows that are held and sorted at once
 local MOST_PADDING = 1 / 8 -- of a batch, unless it is so small that another would cost more
 local SMALL_BATCH = 64
+local RELATIVE_LENGTH = 512 -- for a model with no context, such as T5, which was trained at this
 
 ---@class neap.Row
 ---@field ids integer[]
@@ -27,6 +28,7 @@ local SMALL_BATCH = 64
 function rows.max_length(name, model, asked, usual)
   local learned = parts.weight_of(model.positions)
   local most = learned and #learned - (model.config.pad or 0) or model.config.context
+  if not most then return asked or usual or RELATIVE_LENGTH end
   if asked and asked > most then
     check.fail(name, "a length of %.14g tokens is more than the model's %d", asked, most)
   end

@@ -16,18 +16,6 @@ local read_mask = check.options("encode", { mask = { "tensor" } })
 local read_masks = check.options("decode", { mask = { "tensor" }, decoder_mask = { "tensor" } })
 
 ---@param model Module
----@param what string
----@param ids any
----@return Tensor
-function seq2seq.check_ids(model, what, ids)
-  local name = module.name(model)
-  if check.argument(name, what, "tensor", ids).ndim == 0 or ids:size(-1) == 0 then
-    check.fail(name, "%s have shape %s; it must be [B, T]", what, check.shape_text(ids.shape))
-  end
-  return ids
-end
-
----@param model Module
 ---@param ids Tensor [B, T]
 ---@param ... any the options of a call
 ---@return Tensor? mask [B, 1, 1, T]
@@ -91,7 +79,7 @@ end
 function seq2seq.decode(model, states, ids, given, ...)
   seq2seq.check_receiver("decode", model, ...)
   local name, options = module.name(model), read_masks(given)
-  seq2seq.check_ids(model, "the decoder's ids", ids)
+  parts.ids(model, "the decoder's ids", ids)
   check.argument(name, "the states", "tensor", states)
   if states.ndim ~= ids.ndim + 1 or ids.ndim > 1 and #states ~= #ids then
     local format = "the decoder's ids have shape %s, and the encoder's states %s"
@@ -130,9 +118,15 @@ function seq2seq.class(family, methods)
   family.options.stop, family.options.generation = { "wholes" }, { "table" }
   family.free = "start stop generation " .. family.free
   function family.depth(c) return c.layers + (c.decoder_layers or 0) end
-  function family.read_more(...) settings().read(...) end
-  function family.write_more(...) settings().write(...) end
-  local write = family.write
+  local read_more, write_more, write = family.read_more, family.write_more, family.write
+  function family.read_more(...)
+    settings().read(...)
+    if read_more then read_more(...) end
+  end
+  function family.write_more(...)
+    settings().write(...)
+    return write_more and write_more(...)
+  end
   function family.write(c, published)
     settings().write_config(c, published)
     if write then write(c, published) end
