@@ -69,6 +69,13 @@ local function mode_named(name)
   return check.fail("Pooling", format, check.describe(name), table.concat(known, ", "))
 end
 
+---@param holder table a Pooling, or its options
+---@return string[]
+function pooling.modes_of(holder)
+  local modes = holder.modes
+  return type(modes) == "table" and modes or { modes }
+end
+
 ---@param vectors Tensor [..., C]
 ---@return Tensor of length 1
 function pooling.normalize(vectors)
@@ -105,7 +112,7 @@ local function forward(self, states, mask, pooled)
   local all = neap.ones_like(x:detach():select(-1, 1))
   local is_text, each = read_mask(mask, all), {}
   local is_pooled = pooled and is_text * read_mask(pooled, all) or is_text
-  for i, name in ipairs(self.modes) do
+  for i, name in ipairs(pooling.modes_of(self)) do
     each[i] = mode_named(name)[3](x, is_pooled, is_text)
   end
   local y = #each == 1 and each[1] or neap.cat(each, -1)
@@ -127,7 +134,7 @@ pooling.Pooling = layer.class("Pooling", "", {
   include_prompt = true,
   similarity = { "string" },
 }, function(self, options)
-  local modes = type(options.modes) == "table" and options.modes or { options.modes }
+  local modes = pooling.modes_of(options)
   if #modes > MOST_MODES then check.fail("Pooling", "it takes up to %d modes", MOST_MODES) end
   self.modes, self.dense, self.prompts = {}, {}, {}
   for i = 1, math.max(#modes, 1) do

@@ -246,12 +246,12 @@ end
 ---@param width integer
 ---@return table
 local function pooling_settings(own, width)
-  local settings, flagged = {}, 0
+  local settings, flagged, modes = {}, 0, pooling.modes_of(own)
   for _, mode in ipairs(pooling.MODES) do
-    settings["pooling_mode_" .. mode[2]] = own.modes[flagged + 1] == mode[1]
-    flagged = flagged + (own.modes[flagged + 1] == mode[1] and 1 or 0)
+    settings["pooling_mode_" .. mode[2]] = modes[flagged + 1] == mode[1]
+    flagged = flagged + (modes[flagged + 1] == mode[1] and 1 or 0)
   end
-  if flagged < #own.modes then settings = { pooling_mode = own.modes } end
+  if flagged < #modes then settings = { pooling_mode = modes } end
   settings.word_embedding_dimension, settings.include_prompt = width, own.include_prompt
   return settings
 end

@@ -99,7 +99,8 @@ function changes.attach(model, options)
   local function is_wanted(site, name)
     local is_router = site.key == "router" and module.stock_name(site.owner) == "MoE"
     local is_head = site.path == "head" and model.tokens or heads.has(model, site.path)
-    local is_named = not (targets or is_router or is_head)
+    local is_pooling = model.tokens and site.path:find "^pooling%.dense%." -- no adapter holds it
+    local is_named = not (targets or is_router or is_head or is_pooling)
     for _, target in ipairs(targets or {}) do
       if ends_with(site.path, target) or ends_with(name, target) then
         is_named, is_used[target] = true, true
