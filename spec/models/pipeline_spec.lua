@@ -50,6 +50,15 @@ describe("models.embedder", function()
     end)
   end)
 
+  it("says once that a folder has no tokenizer", function()
+    files.with_folder(function(folder)
+      models.save(folder, small.model "Bert")
+      local _, problem = pcall(models.embedder, folder)
+      assert.matches("has no tokenizer.json", problem)
+      assert.is_nil(problem:find "embedder: .*embedder: ")
+    end)
+  end)
+
   it("holds no more for many texts than their vectors", function()
     local embed = models.embedder(small.model("Bert", { layers = 1 }), WITH_TOK)
     local texts = {}

@@ -211,6 +211,9 @@ describe("an encoder's folder", function()
       local options = { add_special_tokens = true, max_length = 4 }
       assert.equal("[CLS] A é [SEP]", tokens(each, "b A é", options))
     end
+    tok.max_length = 5
+    neap.models.save(folder, model, { tokenizer = tok })
+    assert.equal(5, neap.tokenizer.load(folder).max_length)
     expect.error(
       function() neap.models.save(folder .. "a.gguf", model, { tokenizer = tok }) end,
       "WordPiece"

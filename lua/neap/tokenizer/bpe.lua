@@ -217,7 +217,8 @@ function bpe.export(tok, model_type)
   then
     check.fail("save", "the tokenizer's chat_template is not UTF-8")
   end
-  return export(loaded.files, loaded.settings, template, model_type)
+  if tok.max_length ~= nil then check.argument("save", "max_length", "size", tok.max_length) end
+  return export(loaded.files, loaded.settings, template, tok.max_length, model_type)
 end
 
 ---Calls a function that raises bare messages.

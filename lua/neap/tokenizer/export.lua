@@ -50,13 +50,17 @@ end
 ---@param files table<string, string> by name, as loaded
 ---@param settings neap.TokenizerSettings
 ---@param chat_template string?
+---@param max_length integer?
 ---@param model_type string
 ---@return table<string, string> files
-return function(files, settings, chat_template, model_type)
+return function(files, settings, chat_template, max_length, model_type)
   local description = json.decode(files["tokenizer.json"])
   local config = json.decode(json.encode(settings.config))
   for _, key in ipairs(DROPPED) do
     config[key] = nil
+  end
+  if max_length ~= settings.max_length then
+    config.model_max_length, config.max_len = max_length, nil
   end
   -- The class of a model would keep only the vocab and the merges of tokenizer.json.
   config.tokenizer_class = "PreTrainedTokenizerFast"

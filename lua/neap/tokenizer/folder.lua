@@ -54,7 +54,7 @@ function folder.open(source, revision)
     ok, find, settle = pcall(hub.open_model, source, revision, "vocab.txt")
     if ok then return find, settle, "vocab.txt" end
   end
-  return check.fail("load", "%s", (problem:gsub("^.-load: ", "")))
+  return check.fail("load", "%s", check.cause(problem))
 end
 
 ---@param find fun(name: string): string?
