@@ -138,17 +138,20 @@ describe("encoders", function()
     expect.close(model:embed(ids), models.load(folder .. "adapter"):embed(ids), 1e-4)
   end)
 
-  it("follow a pooling's one mode, and refuse sentence-transformers' names for its fields", function()
-    local model, ids = small.model "Bert", small.ids "to be"
-    model.pooling = models.Pooling()
-    model.pooling.modes = "cls"
-    models.save(folder, model)
-    for _, each in ipairs { model, models.load(folder) } do
-      expect.close(model(ids):select(2, 1), each:embed(ids))
+  it(
+    "follow a pooling's one mode, and refuse sentence-transformers' names for its fields",
+    function()
+      local model, ids = small.model "Bert", small.ids "to be"
+      model.pooling = models.Pooling()
+      model.pooling.modes = "cls"
+      models.save(folder, model)
+      for _, each in ipairs { model, models.load(folder) } do
+        expect.close(model(ids):select(2, 1), each:embed(ids))
+      end
+      expect.error(function() model.pooling.mode = "max" end, "no effect", "modes")
+      expect.error(function() model.pooling.max_seq_length = 4 end, "no effect", "max_length")
     end
-    expect.error(function() model.pooling.mode = "max" end, "'modes'")
-    expect.error(function() model.pooling.max_seq_length = 4 end, "'max_length'")
-  end)
+  )
 
   it("save edited models, and name the part that cannot be saved", function()
     local model = small.model("Roberta", { labels = 2 })

@@ -42,7 +42,8 @@ describe("models.embedder", function()
   end)
 
   it("runs a T5 with no decoder, whose pooling is saved and loaded", function()
-    local model = models.T5 { vocab = 24, width = 8, hidden = 8, layers = 1, task = "feature-extraction" }
+    local model =
+      models.T5 { vocab = 24, width = 8, hidden = 8, layers = 1, task = "feature-extraction" }
     model.pooling = models.Pooling { modes = "max" }
     files.with_folder(function(folder)
       models.save(folder, model, WITH_TOK)

@@ -43,10 +43,6 @@ local OTHER_NAMES = {
   head = "lmhead",
   num_layers = "nlayers",
   batch_first = "timemajor",
-  modes = "mode poolingmode",
-  max_length = "maxseqlength",
-  prompt_name = "defaultpromptname",
-  dimensions = "truncatedim",
 }
 
 ---@param name string

@@ -12,8 +12,6 @@ ffi.cdef [[
   int neap_usleep(unsigned microseconds) __asm__("usleep");
   int neap_getpid(void) __asm__("getpid");
   long neap_readlink(const char *path, char *target, size_t capacity) __asm__("readlink");
-  long neap_getline(char **line, size_t *capacity, void *stream) __asm__("getline");
-  void neap_release(void *block) __asm__("free");
   const char *neap_strerror(int number) __asm__("strerror");
 ]]
 
@@ -48,17 +46,6 @@ end
 ---@param number integer an errno
 ---@return string
 function system.explain(number) return ffi.string(ffi.C.neap_strerror(number)) end
-
----Lua's own reader ends a line at a zero byte, and joins the next line to it.
----@param stream file*
----@return string? line with its ending; nil after the last
-function system.read_line(stream)
-  local block = ffi.new "char *[1]"
-  local length = tonumber(ffi.C.neap_getline(block, ffi.new "size_t[1]", stream))
-  local line = length >= 0 and ffi.string(block[0], length) or nil
-  ffi.C.neap_release(block[0])
-  return line
-end
 
 ---Makes a folder and those above it.
 ---@param path string

@@ -1,6 +1,7 @@
 -- One vector for a text from its tokens' states.
 local check = require "neap.base.check"
 local layer = require "neap.nn.layer"
+local module = require "neap.nn.module"
 local neap = require "neap.ops"
 
 local pooling = {}
@@ -152,5 +153,12 @@ pooling.Pooling = layer.class("Pooling", "", {
   self.prompt_name, self.include_prompt = options.prompt_name, options.include_prompt
   self.similarity = options.similarity
 end, forward)
+
+-- Assigning sentence-transformers' name for a field would have no effect.
+local init = pooling.Pooling.init
+function pooling.Pooling:init(...)
+  init(self, ...)
+  module.guard_settings(self, "mode pooling_mode max_seq_length default_prompt_name truncate_dim")
+end
 
 return pooling

@@ -1,14 +1,20 @@
 -- What neap embed and neap classify make of their flags: the model's options, and the inputs.
 local core = require "neap.core"
+local ffi = require "ffi"
 local flags = require "neap.tools.cli.flags"
 local machine = require "neap.train.machine"
 local neap = require "neap"
 local source = require "neap.data.source"
-local system = require "neap.base.system"
 local text = require "neap.data.text"
 local utf8 = require "neap.base.utf8"
 
 local inputs = {}
+
+-- Lua's own reader ends a line at a zero byte, and joins the next line to it.
+ffi.cdef [[
+  long neap_getline(char **line, size_t *capacity, void *stream) __asm__("getline");
+  void neap_free_line(char *line) __asm__("free");
+]]
 
 local BATCH, MOST_BYTES = 256, 2 ^ 24 -- that are held at once
 
@@ -40,8 +46,11 @@ end
 
 ---Standard input as a text stream gives a file, but a line at a time, as a pipe may wait for each answer.
 ---@return string?
-local function read_typed()
-  local line = system.read_line(io.stdin)
+local function read_input()
+  local block = ffi.new "char *[1]"
+  local length = ffi.C.neap_getline(block, ffi.new "size_t[1]", io.stdin)
+  local line = length >= 0 and ffi.string(block[0], length) or nil
+  ffi.C.neap_free_line(block[0])
   return line and (line:gsub("^" .. text.BYTE_ORDER_MARK, ""):gsub("\r\n?", "\n"))
 end
 
@@ -80,7 +89,7 @@ local function each_record(given, visit)
       end
     end
   end
-  if not (given[1] or given.data) then each_line(read_typed, "line ", visit) end
+  if not (given[1] or given.data) then each_line(read_input, "line ", visit) end
 end
 
 ---Ends the program if the flags do not name one source of inputs, before any model is downloaded.
