@@ -17,7 +17,7 @@ end
 ---@param model Module
 ---@param encode function? gives the states, where a call of the model gives logits
 ---@param ids Tensor
----@param given table|Tensor|nil as for a call, and `pooled`
+---@param given any a mask, or the options of a call and `pooled`
 ---@param ... nil
 ---@return Tensor [B, C]
 function vectors.embed(model, encode, ids, given, ...)
