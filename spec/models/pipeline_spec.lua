@@ -41,6 +41,25 @@ describe("models.embedder", function()
     )
   end)
 
+  it("runs a T5 with no decoder, whose pooling is saved and loaded", function()
+    local model =
+      models.T5 { vocab = 24, width = 8, hidden = 8, layers = 1, task = "feature-extraction" }
+    model.pooling = models.Pooling { modes = "max" }
+    files.with_folder(function(folder)
+      models.save(folder, model, WITH_TOK)
+      expect.close(model(small.ids(TEXTS[1]))[1]:max(1), models.embedder(folder)(TEXTS)[1])
+    end)
+  end)
+
+  it("says once that a folder has no tokenizer", function()
+    files.with_folder(function(folder)
+      models.save(folder, small.model "Bert")
+      local _, problem = pcall(models.embedder, folder)
+      assert.matches("has no tokenizer.json", problem)
+      assert.is_nil(problem:find "embedder: .*embedder: ")
+    end)
+  end)
+
   it("holds no more for many texts than their vectors", function()
     local embed = models.embedder(small.model("Bert", { layers = 1 }), WITH_TOK)
     local texts = {}
@@ -135,6 +154,18 @@ describe("models.classifier", function()
     expect.close(by_label(classify(TEXTS[2]), "abc"), logits)
     model.head.bias:detach():fill_(0 / 0)
     expect.error(function() classify "to be" end, "NaN")
+  end)
+
+  it("refuses labels from 0, and a problem_type that it does not know", function()
+    assert.error_matches(
+      function() small.model("Bert", { labels = { [0] = "no", "yes" } }) end,
+      "has the key 0"
+    )
+    local model = small.model("Bert", { labels = 3, problem_type = "multi_label" })
+    assert.error_matches(
+      function() models.classifier(model, WITH_TOK) "to be" end,
+      "problem_type must be one of"
+    )
   end)
 
   it("takes pairs, and one text against many", function()
