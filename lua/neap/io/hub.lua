@@ -116,7 +116,7 @@ function hub.open_model(source, revision, required)
   local ok, find_in_base, settle_base =
     pcall(hub.is_gguf(base) and hub.open_gguf or hub.open, base, at or nil, required)
   if not ok then
-    local cause = tostring(find_in_base):gsub("^.-load: ", "")
+    local cause = check.cause(find_in_base)
     check.fail("load", "the base model of %s: %s", source, cause)
   end
   return find_in_base, function()
