@@ -63,8 +63,8 @@ local function absorb(steps, at, uses, gone)
   if not s.epilogue_end then
     s.attrs, s.lines, s.name = { unpack(s.attrs) }, { unpack(s.lines) }, s.op
     s.attrs[#s.attrs + 1] = 0
-    for i = #s.inputs + 1, RESIDUAL do
-      s.inputs[i] = false --[[@as View]]
+    while #s.inputs < RESIDUAL do
+      table.insert(s.inputs, false)
     end
   end
   s.epilogue_end, s.name, out.buffer = place, s.name .. "+" .. use.step.op, result
