@@ -1,4 +1,4 @@
--- Prints the median milliseconds of one compiled call of a published model, for encoders.py.
+-- For each line of input, prints the median milliseconds of a published model's compiled call.
 -- usage: encoders.lua MODEL BATCH LENGTH [TYPE]; a picture's length is its side, and TYPE quantises.
 local neap = require "neap"
 
@@ -13,14 +13,15 @@ local x = model.tokens and neap.randint(1000, 30000, shape) or neap.randn(batch,
 if model.tokens then options = { mask = x:gt(0), types = neap.ones_like(x) } end
 local run = neap.compile(function(...) return neap.no_grad(model, ...) end)
 
-for _ = 1, 3 do
+for _ in io.lines() do
   run(x, options)
+  local times, stop = {}, clock() + 0.2
+  while clock() < stop do
+    local start = clock()
+    run(x, options)
+    times[#times + 1] = clock() - start
+  end
+  table.sort(times)
+  print(500 * (times[math.ceil(#times / 2)] + times[math.floor(#times / 2) + 1]))
+  io.flush()
 end
-local times, stop = {}, clock() + 2
-while #times < 5 or clock() < stop do
-  local start = clock()
-  run(x, options)
-  times[#times + 1] = clock() - start
-end
-table.sort(times)
-print(1e3 * times[math.ceil(#times / 2)])

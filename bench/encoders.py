@@ -2,11 +2,13 @@
 
 usage: encoders.py FOLDER [ROUNDS]
 
-FOLDER keeps the exported models. The engines take turns, each in a process of its own, and each
-figure is the median of the rounds' medians. NEAP_THREADS sets the threads of all of them.
+FOLDER keeps the exported models. Each engine has a process of its own, which is stopped while the
+others take their short turns, so that all meet the same noise. A figure is the median of the turns'
+medians. NEAP_THREADS sets the threads of all of them, and ENGINES picks some.
 """
 
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -15,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "microsoft/resnet-50"
-CASES = [(MINILM, 1, 12), (MINILM, 1, 32), (MINILM, 16, 128), (RESNET, 1, 224), (RESNET, 8, 224)]
+CASES = [(MINILM, 1, 12), (MINILM, 16, 128), (RESNET, 1, 224), (RESNET, 8, 224)]
 ENGINES = os.environ.get("ENGINES", "neap torch compiled onnxruntime neap-q8_0 onnxruntime-int8").split()
 THREADS = int(os.environ.get("NEAP_THREADS", len(os.sched_getaffinity(0))))
 
@@ -77,23 +79,33 @@ def runner(engine: str, folder: Path, name: str, given: dict) -> Callable[[], ob
     return lambda: model(**tensors)
 
 
-def median_ms(run: Callable[[], object]) -> float:
-    for _ in range(3):
+def take_turns(run: Callable[[], object]) -> None:
+    for _ in sys.stdin:
         run()
-    times, end = [], time.perf_counter() + 2
-    while len(times) < 5 or time.perf_counter() < end:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
+        times, end = [], time.perf_counter() + 0.2
+        while time.perf_counter() < end:
+            start = time.perf_counter()
+            run()
+            times.append(time.perf_counter() - start)
+        print(1e3 * statistics.median(times), flush=True)
 
 
-def measure(engine: str, folder: Path, case: tuple) -> float:
+def start(engine: str, folder: Path, case: tuple) -> subprocess.Popen:
     if engine.startswith("neap"):
         command = ["luajit", "bench/encoders.lua", *case, *engine.split("-")[1:]]
     else:
         command = [sys.executable, __file__, "--one", engine, folder, *case]
-    return float(subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout.split()[-1])
+    worker = subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    turn(worker)
+    return worker
+
+
+def turn(worker: subprocess.Popen) -> float:
+    worker.send_signal(signal.SIGCONT)
+    print(file=worker.stdin, flush=True)
+    milliseconds = float(worker.stdout.readline())
+    worker.send_signal(signal.SIGSTOP)
+    return milliseconds
 
 
 def main(folder: Path, rounds: int) -> None:
@@ -101,15 +113,22 @@ def main(folder: Path, rounds: int) -> None:
     if not (folder / "resnet.onnx").exists():
         export(folder)
     for case in CASES:
-        engines = [engine for engine in ENGINES if case[0] == MINILM or "8" not in engine]
-        times = [[measure(engine, folder, case) for engine in engines] for _ in range(rounds)]
-        figures = (f"{engine} {statistics.median(own):.2f}" for engine, own in zip(engines, zip(*times)))
+        workers = {}
+        try:
+            for engine in ENGINES:
+                if case[0] == MINILM or "8" not in engine:
+                    workers[engine] = start(engine, folder, case)
+            times = [[turn(worker) for worker in workers.values()] for _ in range(rounds)]
+        finally:
+            for worker in workers.values():
+                worker.kill()
+        figures = (f"{engine} {statistics.median(own):.2f}" for engine, own in zip(workers, zip(*times)))
         print(f"{case[0]} {case[1]} x {case[2]}, ms:", ", ".join(figures), flush=True)
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "--one":
         engine, folder, name, batch, length = sys.argv[2:]
-        print(median_ms(runner(engine, Path(folder), name, inputs_of(name, int(batch), int(length)))))
+        take_turns(runner(engine, Path(folder), name, inputs_of(name, int(batch), int(length))))
     else:
-        main(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 3)
+        main(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 21)
