@@ -7,7 +7,7 @@
 
 enum { DEPTH = 384, BLOCK = DEPTH * 192 };    // the most rows and elements in a block of b
 enum { BAND = 8 * STRIP, PADDED_STRIP = 8 };  // see `pack_band`
-enum { ROWS_AHEAD = 8, FILTER_SPAN = 128 };
+enum { ROWS_AHEAD = 8, MANY_CHANNELS = 64, FILTER_SPAN = 256 };
 enum { MOST_SHORT = 1 << 18, TALLEST_SHORT = 256 };  // the elements and rows of such an a
 
 INLINE real *panel_at(real *panels, int64_t k, int64_t row, int64_t column) {
@@ -94,7 +94,7 @@ static void aim(Block *block, const Block *whole, int64_t left, int64_t at) {
 
 // The rows that a tap takes in a packed panel. Many channels get a spare one, or all the taps would
 // meet in one set of the cache.
-static int64_t tap_rows(int64_t channels) { return channels + (channels >= FILTER_SPAN / 2); }
+static int64_t tap_rows(int64_t channels) { return channels + (channels >= MANY_CHANNELS); }
 
 // Packs [taps, channels] by one panel, from n rows of [channels, taps] that are `row` apart.
 static void pack_filters(real *restrict to, const real *from, int64_t row, int64_t n,

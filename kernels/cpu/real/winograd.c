@@ -5,8 +5,8 @@
 #include "cpu/panels.h"
 #include "cpu/transpose.h"
 
-enum { TERMS = 16, TAPS = 9, MOST_PATCHES = 72, FEWEST_CHANNELS = 32 };
-enum { SPAN = 2048 / PANEL };  // the channels of the filters that are turned at once
+enum { TERMS = 16, TAPS = 9, MOST_PATCHES = 100, FEWEST_CHANNELS = 32 };
+enum { SPAN = 4096 / PANEL };  // the channels of the filters that are turned at once
 enum { SKEW = 16 };            // keeps the terms' planes out of each other's sets of the cache
 
 typedef struct Job {
