@@ -32,6 +32,7 @@ typedef struct Multiplier {
   bool has_few_rows;
   const real *bias;  // a row to add to each of c, where c is not added to itself
   const Epilogue *epilogue;
+  int64_t columns_after;  // of b, which the thread is likely to take next
 } Multiplier;
 
 // How many reals of scratch memory do for GEMMs of up to these sizes.
@@ -40,6 +41,11 @@ int64_t gemm_scratch(int64_t n, int64_t k);
 // Whether each result is a dot product of the operands as they lie, which needs no scratch.
 static inline bool gemm_takes_dots(bool has_few_rows, int64_t a_column, int64_t b_row) {
   return has_few_rows && a_column == 1 && b_row == 1;
+}
+
+// Whether a has so few rows that each panel of b is used as soon as it is packed.
+static inline bool gemm_is_short(int64_t m, int64_t k, Operand a, Operand b) {
+  return USES_PANELS && m <= 256 && m * k <= 1 << 18 && a.column == 1 && b.row == 1 && b.column == k;
 }
 
 // c [m, n] = scale · a [m, k] · b [k, n], plus what c holds if `add`. No size may be 0.

@@ -2,21 +2,38 @@
 // are converted a block at a time.
 #include "ops/matmul.h"
 
-#include "cpu/gemm.h"
+#include "cpu/panels.h"
 #include "cpu/quantized.h"
+#include "cpu/share.h"
 #include "ops/grouped.h"
 
+enum { SHARED_HEIGHT = 192, SHARED_WIDTH = 192, SHORT_WEIGHT = 1 << 16 };
 enum { CONVERTED_SIDE = 384, FLOPS_AN_ELEMENT = 16 };
 
 typedef struct Job {
   const Launch *launch;
   Product p;
-  bool converts;
+  bool converts, is_short;
   int64_t height, width, depth;  // of a block
   int64_t down, across;          // how many blocks
   int64_t cost;
   int64_t packed, scratch;  // reals for each part: those of `gemm`, and all
 } Job;
+
+// Cuts smaller blocks, with which one thread can help another, as far as b is not packed much more.
+static void cut_for_sharing(Job *job) {
+  const Product *p = &job->p;
+  Operand a = {NULL, p->a.row, p->a.column}, b = {NULL, p->b.row, p->b.column};
+  int64_t panels = ceil_div(p->n, PANEL);
+  if (gemm_is_short(p->m, p->k, a, b) && p->n * p->k >= SHORT_WEIGHT && panels >= job->across * job->down) {
+    job->is_short = true;
+    job->down = 1, job->across = slices_for(p->batch, panels);
+    return;
+  }
+  if (p->k >= SHARED_WIDTH) job->across *= larger(p->n / job->across / SHARED_WIDTH, 1);
+  int64_t blocks = p->batch * job->down * job->across;
+  job->down *= larger(slices_for(blocks, p->m / job->down / SHARED_HEIGHT), 1);
+}
 
 static Job plan(const Launch *launch) {
   Job job = {launch, product_of(launch), launch->in[0]->dtype != COMPUTE};
@@ -34,8 +51,9 @@ static Job plan(const Launch *launch) {
     *(p->m / job.down >= p->n / job.across ? &job.down : &job.across) *= factor;
     left /= factor;
   }
+  if (USES_PANELS && parts > 1 && !job.converts && p->m > FEW_ROWS) cut_for_sharing(&job);
   job.height = ceil_div(p->m, job.down);
-  job.width = smaller(p->n, round_up(ceil_div(p->n, job.across), 16));
+  job.width = smaller(p->n, round_up(ceil_div(p->n, job.across), job.is_short ? PANEL : 16));
   job.down = ceil_div(p->m, job.height);
   job.across = ceil_div(p->n, job.width);
   job.depth = larger(1, smaller(p->k, side));
@@ -71,6 +89,7 @@ static void multiply_block(const Job *job, int64_t item, real *packed) {
           top = item / job->across % job->down * job->height;
   int64_t left = item % job->across * job->width, corner = (batch * p->m + top) * p->n + left;
   int64_t m = smaller(job->height, p->m - top), n = smaller(job->width, p->n - left);
+  if (job->is_short) with.columns_after = p->n - left - n;
   real *c = span_target(scratch, out, corner);
   int64_t c_row = out->dtype == COMPUTE ? p->n : n;
   if (bias && !job->converts && p->k > 0) {
@@ -107,7 +126,7 @@ static size_t blocks_workspace(const Launch *launch) {
 static Error multiply_blocks(const Launch *launch) {
   TRY(gemm_open());
   Job job = plan(launch);
-  parallel_for(job.p.batch * job.down * job.across, job.cost, multiply_range, &job);
+  parallel_share(job.p.batch * job.down * job.across, job.cost, multiply_range, &job);
   return NULL;
 }
 

@@ -8,7 +8,6 @@
 enum { DEPTH = 384, BLOCK = DEPTH * 192 };    // the most rows and elements in a block of b
 enum { BAND = 8 * STRIP, PADDED_STRIP = 8 };  // see `pack_band`
 enum { ROWS_AHEAD = 8, MANY_CHANNELS = 64, FILTER_SPAN = 256 };
-enum { MOST_SHORT = 1 << 18, TALLEST_SHORT = 256 };  // the elements and rows of such an a
 
 INLINE real *panel_at(real *panels, int64_t k, int64_t row, int64_t column) {
   return panels + (column / PANEL * k + row) * PANEL + column % PANEL;
@@ -139,12 +138,12 @@ static void multiply_filters(real *panel, Block *block, Operand a, int64_t m, co
 
 // The rows of `weights` are the columns of b, and follow each other.
 static void multiply_by_panels(real *panel, const Block *whole, Operand a, int64_t m,
-                               const real *weights, int64_t taps) {
+                               const real *weights, int64_t taps, int64_t after) {
   Block block = *whole;
   block.panels = panel, block.epilogue = NULL;
   for (int64_t left = 0, k = whole->k; left < whole->n; left += PANEL, weights += block.n * k) {
     block.n = smaller(PANEL, whole->n - left);
-    int64_t next = smaller(PANEL, whole->n - left - block.n) * k;
+    int64_t next = smaller(PANEL, whole->n + after - left - block.n) * k;
     block.ahead = lookahead(weights + block.n * k, next, m, k);
     if (taps > 1) {
       block.c = whole->c + left, block.addend_row = whole->c_row;
@@ -168,7 +167,7 @@ void gemm_filters(Multiplier with, int64_t m, int64_t n, int64_t k, int64_t taps
                   const real *filters, real *c, int64_t c_row) {
   Block whole = {n, k, 1, .c_row = c_row, .epilogue = with.epilogue};
   whole.c = c;
-  multiply_by_panels(with.scratch, &whole, a, m, filters, taps);
+  multiply_by_panels(with.scratch, &whole, a, m, filters, taps, with.columns_after);
 }
 
 void gemm_panels(Multiplier with, int64_t m, int64_t n, int64_t k, real scale, Operand a, Operand b,
@@ -178,9 +177,8 @@ void gemm_panels(Multiplier with, int64_t m, int64_t n, int64_t k, real scale, O
       n, k, scale, panels, NULL, c_row, add ? c : with.bias, add ? c_row : 0, with.epilogue};
   Block block = whole;
   whole.c = c;
-  bool is_short = a.column == 1 && m <= TALLEST_SHORT && m * k <= MOST_SHORT;
-  if (is_short && b.row == 1 && b.column == k && n * k > BLOCK / 2) {
-    return multiply_by_panels(panels, &whole, a, m, b.data, 1);
+  if (gemm_is_short(m, k, a, b) && (n * k > BLOCK / 2 || with.columns_after > 0)) {
+    return multiply_by_panels(panels, &whole, a, m, b.data, 1, with.columns_after);
   }
   int64_t widest = BLOCK / depth_of(k) / PANEL * PANEL;
   int64_t width = round_up(ceil_div(n, ceil_div(n, widest)), PANEL);

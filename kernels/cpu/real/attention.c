@@ -3,6 +3,7 @@
 #include "core/philox.h"
 #include "cpu/gemm.h"
 #include "cpu/maths.h"
+#include "cpu/share.h"
 
 enum { BLOCK = SQUARE };
 
@@ -397,7 +398,7 @@ static Error attention(const Launch *launch) {
   Job job = plan(launch);
   if (launch->attr[ATTENTION_DROPOUT] > 0)
     job.draw = draw_open(launch->in[ATTENTION_KEY]->data, (uint64_t)launch->attr[ATTENTION_DRAW]);
-  parallel_for(job.items, job.cost, launch->outputs > 2 ? backward_groups : forward_heads, &job);
+  parallel_share(job.items, job.cost, launch->outputs > 2 ? backward_groups : forward_heads, &job);
   return NULL;
 }
 

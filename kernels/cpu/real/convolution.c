@@ -2,6 +2,7 @@
 // from the cache. Depthwise ones run along the channels, and need no GEMM.
 #include "cpu/panels.h"
 #include "cpu/pixels.h"
+#include "cpu/share.h"
 #include "cpu/winograd.h"
 
 enum { BLOCK_REALS = 1 << 17, FEWEST_ROWS = 96, MOST_ROWS = 1536, FLOPS_AN_ELEMENT = 16 };
@@ -17,6 +18,7 @@ typedef struct Job {
   int64_t bands, slices;          // of the stops, and of the channels or taps of a group
   int64_t items, cost;
   Epilogue epilogue;
+  int64_t *held;  // for each part, the block that it has unfolded, from 1
   int64_t copies, scratch;  // in reals: all that is shared, and each part's own
 } Job;
 
@@ -42,8 +44,7 @@ static void plan_stops(Job *job) {
   job->blocks = ceil_div(stops, smaller(larger(FORWARD_REALS / depth, STRIP), FORWARD_ROWS));
   if (job->blocks > threads) job->blocks = smaller(round_up(job->blocks, threads), stops);
   job->rows = ceil_div(stops, job->blocks);
-  job->slices = larger(threads / (job->blocks * c->groups), 1);
-  job->slices = smaller(job->slices, ceil_div(c->outputs, PANEL));
+  job->slices = slices_for(job->blocks * c->groups, ceil_div(c->outputs, PANEL));
   job->items = job->blocks * c->groups * job->slices;
 }
 
@@ -156,16 +157,19 @@ static Multiplier multiplier_in(const Job *job, real *scratch) {
   return (Multiplier){scratch + round_up(job->rows * job->c.w.taps * job->c.inputs, 16), false};
 }
 
-static void make_stops(const Job *job, int64_t item, real *scratch) {
+static void make_stops(const Job *job, int64_t item, real *scratch, int64_t *held) {
   const Convolution *c = &job->c;
-  int64_t group = item % c->groups, depth = c->w.taps * c->inputs, width = c->groups * c->outputs;
-  Range stops = block_of(job, item / c->groups / job->slices);
-  Range panels = share_of(ceil_div(c->outputs, PANEL), job->slices, item / c->groups % job->slices);
+  int64_t whole = item / job->slices, group = whole % c->groups;
+  int64_t depth = c->w.taps * c->inputs, width = c->groups * c->outputs;
+  Range stops = block_of(job, whole / c->groups);
+  Range panels = share_of(ceil_div(c->outputs, PANEL), job->slices, item % job->slices);
   int64_t first = group * c->outputs + panels.begin * PANEL, m = stops.end - stops.begin;
   int64_t n = smaller(panels.end * PANEL, c->outputs) - panels.begin * PANEL;
-  unfold_block(job, stops, (Range){0, c->w.taps}, group, scratch);
+  if (*held != whole + 1) unfold_block(job, stops, (Range){0, c->w.taps}, group, scratch);
+  *held = whole + 1;
   Multiplier with = multiplier_in(job, scratch);
   with.epilogue = &job->epilogue;
+  with.columns_after = c->outputs - panels.begin * PANEL - n;
   const real *weight = job->weight + first * depth;
   real *to = job->stops + stops.begin * width + first;
   Operand seen = {scratch, depth, 1};
@@ -272,9 +276,8 @@ static void run_range(const void *context, int64_t begin, int64_t end, int part)
   }
   real *scratch = scratch_of(job->launch, part, job->scratch) + job->copies;
   for (int64_t item = begin; item < end; item++) {
-    (made == TO_STOPS    ? make_stops
-     : made == TO_PLACES ? make_places
-                         : make_weight)(job, item, scratch);
+    if (made == TO_STOPS) make_stops(job, item, scratch, &job->held[part]);
+    if (made != TO_STOPS) (made == TO_PLACES ? make_places : make_weight)(job, item, scratch);
   }
 }
 
@@ -310,14 +313,15 @@ static Error convolution(const Launch *launch) {
   Job job = plan(launch);
   if (!is_depthwise(&job.c)) TRY(gemm_open());
   job.sums = (real *)launch->workspace;
-  job.epilogue = epilogue_of(launch);
+  int64_t held[MAX_PARTS] = {0};
+  job.epilogue = epilogue_of(launch), job.held = held;
   job.stops = as_reals(launch, job.c.stops, &job.sums);
   job.places = as_reals(launch, job.c.places, &job.sums);
   job.weight = as_reals(launch, job.c.weight, &job.sums);
   if (is_reordered(&job.c)) job.weight = reorder(&job.c, job.weight, job.sums);
   if (!(takes_winograd(&job) &&
         winograd(&job.c, job.places, job.weight, job.stops, &job.epilogue, job.sums))) {
-    parallel_for(job.items, job.cost, run_range, &job);
+    parallel_share(job.items, job.cost, run_range, &job);
   }
   int made = launch->variant;
   real *out = made == TO_STOPS ? job.stops : made == TO_PLACES ? job.places : job.weight;

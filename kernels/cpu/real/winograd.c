@@ -3,6 +3,7 @@
 #include "cpu/winograd.h"
 
 #include "cpu/panels.h"
+#include "cpu/share.h"
 #include "cpu/transpose.h"
 
 enum { TERMS = 16, TAPS = 9, MOST_PATCHES = 100, FEWEST_CHANNELS = 32 };
@@ -20,6 +21,7 @@ typedef struct Job {
   int64_t each;                   // a part's scratch
   const Epilogue *epilogue;
   bool *is_spoilt;  // for each part
+  int64_t *held;  // the same: the block whose patches it has turned, from 1
 } Job;
 
 static bool is_plain(const Axis *a, int size) {
@@ -40,7 +42,7 @@ static Job plan(const Convolution *c) {
   job.patches = c->samples * c->w.z.stops * job.down * job.across;
   job.blocks = ceil_div(job.patches, MOST_PATCHES);
   if (job.blocks > cpu_threads()) job.blocks = round_up(job.blocks, cpu_threads());
-  job.slices = smaller(larger(cpu_threads() / job.blocks, 1), ceil_div(c->outputs, PANEL));
+  job.slices = slices_for(job.blocks, ceil_div(c->outputs, PANEL));
   int64_t most = ceil_div(job.patches, job.blocks);
   job.row = c->inputs + (c->inputs % 256 == 0 ? SKEW : 0);
   job.seen = round_up(most * job.row, 32) + SKEW;
@@ -197,8 +199,9 @@ static void run_items(const void *context, int64_t begin, int64_t end, int part)
     Point corners[MOST_PATCHES];
     for (int64_t i = 0; i < m; i++) {
       corners[i] = corner_of(job, first + i);
-      turn_patch(job, corners[i], zeros, seen + i * job->row);
+      if (job->held[part] != block + 1) turn_patch(job, corners[i], zeros, seen + i * job->row);
     }
+    job->held[part] = block + 1;
     int64_t start = panels * slice / job->slices * PANEL;
     int64_t past = smaller(panels * (slice + 1) / job->slices * PANEL, outputs);
     for (int64_t left = start; left < past; left += PANEL) {
@@ -209,15 +212,17 @@ static void run_items(const void *context, int64_t begin, int64_t end, int part)
     }
     for (int64_t i = 0; i < m; i++) finish_patch(job, corners[i], start, past - start);
   }
-  job->is_spoilt[part] = lane_sum(flaws) != 0;
+  if (lane_sum(flaws) != 0) job->is_spoilt[part] = true;
 }
 
 bool winograd(const Convolution *c, const real *places, const real *weight, real *stops,
               const Epilogue *epilogue, real *scratch) {
   bool is_spoilt[MAX_PARTS] = {0};
+  int64_t held[MAX_PARTS] = {0};
   Job job = plan(c);
+  job.held = held;
   job.places = places, job.weight = weight, job.stops = stops, job.scratch = scratch;
   job.epilogue = epilogue, job.is_spoilt = is_spoilt;
-  parallel_for(job.blocks * job.slices, GRAIN, run_items, &job);
+  parallel_share(job.blocks * job.slices, GRAIN, run_items, &job);
   return !memchr(is_spoilt, true, sizeof is_spoilt);
 }
