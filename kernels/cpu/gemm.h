@@ -45,7 +45,8 @@ static inline bool gemm_takes_dots(bool has_few_rows, int64_t a_column, int64_t 
 
 // Whether a has so few rows that each panel of b is used as soon as it is packed.
 static inline bool gemm_is_short(int64_t m, int64_t k, Operand a, Operand b) {
-  return USES_PANELS && m <= 256 && m * k <= 1 << 18 && a.column == 1 && b.row == 1 && b.column == k;
+  return USES_PANELS && m <= 256 && m * k <= 1 << 18 && a.column == 1 && b.row == 1 &&
+         b.column == k;
 }
 
 // c [m, n] = scale · a [m, k] · b [k, n], plus what c holds if `add`. No size may be 0.

@@ -1,4 +1,5 @@
-// A loop whose parts take over each other's items, since cores that are shared run at unequal speeds.
+// A loop whose parts take over each other's items, since cores that are shared run at unequal
+// speeds.
 #pragma once
 
 #include <stdatomic.h>

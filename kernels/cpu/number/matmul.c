@@ -25,7 +25,8 @@ static void cut_for_sharing(Job *job) {
   const Product *p = &job->p;
   Operand a = {NULL, p->a.row, p->a.column}, b = {NULL, p->b.row, p->b.column};
   int64_t panels = ceil_div(p->n, PANEL);
-  if (gemm_is_short(p->m, p->k, a, b) && p->n * p->k >= SHORT_WEIGHT && panels >= job->across * job->down) {
+  if (gemm_is_short(p->m, p->k, a, b) && p->n * p->k >= SHORT_WEIGHT &&
+      panels >= job->across * job->down) {
     job->is_short = true;
     job->down = 1, job->across = slices_for(p->batch, panels);
     return;

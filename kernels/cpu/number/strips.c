@@ -9,26 +9,64 @@ typedef struct Corner {
   int64_t addend_row;
 } Corner;
 
+// GCC runs out of AVX2's registers if it unrolls the loop below, whose counting then takes a fifth
+// of the instructions. That shows wherever a core runs two threads. So four steps are written out.
+#if VECTOR_BYTES == 32 && defined(__OPTIMIZE__) && !defined(__clang__)
+// clang-format off
+#define ROW(step, i, x, first, second)                                        \
+  ".if %c[rows] > " #i "\n vbroadcastss 4*" #step x ", %%ymm15\n"             \
+  "vfmadd231ps %%ymm15, %%ymm13, %" #first "\n"                               \
+  "vfmadd231ps %%ymm15, %%ymm14, %" #second "\n .endif\n"
+#define STEP(step)                                                            \
+  "vmovups 64*" #step "(%[b]), %%ymm13\n vmovups 32+64*" #step "(%[b]), %%ymm14\n" \
+  ROW(step, 0, "(%[upper])", 0, 1)                                            \
+  ROW(step, 1, "(%[upper],%[row])", 2, 3)                                     \
+  ROW(step, 2, "(%[upper],%[row],2)", 4, 5)                                   \
+  ROW(step, 3, "(%[lower])", 6, 7)                                            \
+  ROW(step, 4, "(%[lower],%[row])", 8, 9)                                     \
+  ROW(step, 5, "(%[lower],%[row],2)", 10, 11)
+#define SUMS(i) "+x"(sums[i][0]), "+x"(sums[i][1])
+#define FOUR_STEPS                                                            \
+  __asm__(STEP(0) STEP(1) STEP(2) STEP(3)                                     \
+          : SUMS(0), SUMS(1), SUMS(2), SUMS(3), SUMS(4), SUMS(5)              \
+          : [b] "r"(b), [upper] "r"(x), [lower] "r"(x + 3 * a.row),           \
+            [row] "r"(4 * a.row), [rows] "i"(rows)                            \
+          : "xmm13", "xmm14", "xmm15", "memory")
+// clang-format on
+#endif
+
+INLINE void fetch(Lookahead *ahead) {
+  __builtin_prefetch((const char *)ahead->at, 0, 2);  // NOLINT(performance-no-int-to-ptr)
+  ahead->at += (uintptr_t)ahead->step;
+}
+
 // c [rows, vectors · LANES]. The first three are constants.
 INLINE void multiply_shaped(int rows, int vectors, bool fetches, Block *block, Operand a,
                             const real *b, const Corner *to) {
-  Vector sums[STRIP][PANEL_VECTORS];
+  Vector sums[STRIP][PANEL_VECTORS] = {0};
 #pragma GCC unroll 6
   for (int i = 0; i < rows; i++) {
 #pragma GCC unroll 4
     for (int64_t j = 0; j < vectors; j++) {
-      sums[i][j] = (Vector){0};
       if (j * VECTOR_BYTES % 64 == 0) __builtin_prefetch(to->c + i * to->c_row + j * LANES, 1);
     }
   }
   const real *x = a.data;
   Lookahead ahead = block->ahead;
-  // Unrolling this loop makes GCC run out of registers.
-  for (const real *end = b + block->k * PANEL; b < end; b += PANEL, x += a.column) {
-    if (VECTOR_BYTES == 64) prefetch((const char *)(b + 8 * (int64_t)PANEL), vectors * 64L);
-    for (int i = 0; fetches && i < FETCHES; i++, ahead.at += (uintptr_t)ahead.step) {
-      __builtin_prefetch((const char *)ahead.at, 0, 2);  // NOLINT(performance-no-int-to-ptr)
+  const real *end = b + block->k * PANEL;
+#ifdef FOUR_STEPS
+  if (COMPUTE == FLOAT32 && vectors == 2 && a.column == 1) {
+    Lookahead by_twos = {ahead.at, smaller(2 * ahead.step, 64)};
+    for (const real *last = b + block->k / 4 * 4 * PANEL; b < last; b += 4L * PANEL, x += 4) {
+      if (fetches) fetch(&by_twos), fetch(&by_twos);
+      FOUR_STEPS;
     }
+    ahead.at = by_twos.at;
+  }
+#endif
+  for (; b < end; b += PANEL, x += a.column) {
+    if (VECTOR_BYTES == 64) prefetch((const char *)(b + 8 * (int64_t)PANEL), vectors * 64L);
+    for (int i = 0; fetches && i < FETCHES; i++) fetch(&ahead);
 #pragma GCC unroll 6
     for (int i = 0; i < rows; i++) {
 #pragma GCC unroll 4

@@ -18,7 +18,7 @@ typedef struct Job {
   int64_t bands, slices;          // of the stops, and of the channels or taps of a group
   int64_t items, cost;
   Epilogue epilogue;
-  int64_t *held;  // for each part, the block that it has unfolded, from 1
+  int64_t *held;            // for each part, the block that it has unfolded, from 1
   int64_t copies, scratch;  // in reals: all that is shared, and each part's own
 } Job;
 

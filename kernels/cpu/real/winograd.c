@@ -21,7 +21,7 @@ typedef struct Job {
   int64_t each;                   // a part's scratch
   const Epilogue *epilogue;
   bool *is_spoilt;  // for each part
-  int64_t *held;  // the same: the block whose patches it has turned, from 1
+  int64_t *held;    // the same: the block whose patches it has turned, from 1
 } Job;
 
 static bool is_plain(const Axis *a, int size) {
