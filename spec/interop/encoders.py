@@ -358,7 +358,7 @@ def check_labels(name: str, task: str, inputs: list[str], query: str | None = No
 
 
 def paragraphs(count: int) -> list[str]:
-    texts = [" ".join(text.split()) for text in TEXT.read_text(errors="replace").split("\n%\n")]
+    texts = [" ".join(text[:2000].split()) for text in TEXT.read_text(errors="replace").split("\n\n")]
     return [text for text in texts if text][:count]
 
 

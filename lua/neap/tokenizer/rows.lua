@@ -223,22 +223,29 @@ function rows.batch(loaded, texts, options)
     check.fail("batch", "padding_side must be 'left' or 'right', not %s", check.describe(side))
   end
   local list, width = make_rows(loaded, texts, options)
-  local size, padding = #list * width, padding_id(loaded)
-  local ids, types, mask =
-    filled(size, padding, padding), filled(size, 1, 1), filled(size, false, false)
+  local starts, lengths, total = {}, {}, 0
+  for i, row in ipairs(list) do
+    starts[i], lengths[i], total = total, row.length, total + row.length
+  end
+  -- The lists hold the rows end to end, and then one token of padding.
+  local size, padding = total + 1, padding_id(loaded)
+  local ids, types = filled(size, padding, padding), filled(size, 1, 1)
   local offsets = options.offsets and filled(2 * size, 1, 0) or nil
   for i, row in ipairs(list) do
-    local at = side == "left" and i * width - row.length or (i - 1) * width
-    write_row(row, at, ids, types, offsets)
-    for place = at + 1, at + row.length do
-      mask[place] = true
-    end
+    write_row(row, starts[i], ids, types, offsets)
+  end
+  local counts = neap.tensor(lengths, INT64):unsqueeze(2)
+  local columns = neap.arange(1, width) - (side == "left" and width - counts or 0)
+  local mask = columns:ge(1):logical_and(columns:le(counts))
+  local places = mask:where(columns + neap.tensor(starts, INT64):unsqueeze(2), size):flatten()
+  local function padded(values, ...)
+    return neap.tensor(values, INT64):view(size, -1):index_select(1, places):view(#list, width, ...)
   end
   return {
-    ids = neap.tensor(ids, INT64):reshape(#list, width),
-    mask = neap.tensor(mask, { dtype = "bool" }):reshape(#list, width),
-    types = neap.tensor(types, INT64):reshape(#list, width),
-    offsets = offsets and neap.tensor(offsets, INT64):reshape(#list, width, 2),
+    ids = padded(ids),
+    mask = mask,
+    types = padded(types),
+    offsets = offsets and padded(offsets, 2),
   }
 end
 
