@@ -2,12 +2,10 @@
 -- quickly.
 -- usage: luajit spec/fuzz/audio.lua [rounds] [seed]
 local files = require "spec.support.files"
+local fuzz = require "spec.support.fuzz"
 local neap = require "neap"
 
 local binary = require "neap.io.binary"
-
-local ROUNDS, SEED = tonumber(arg[1]) or 20000, tonumber(arg[2]) or os.time()
-local MOST_SECONDS = 2
 
 local PIECES =
   { "\0", "\255", "\255\255\255\255", "\0\0\0\0", "\0\240\255\127", "\254\255", "\17\0" }
@@ -57,28 +55,17 @@ local function samples(folder)
   }
 end
 
-math.randomseed(SEED)
-neap.seed(SEED)
+math.randomseed(fuzz.SEED)
+neap.seed(fuzz.SEED)
 local folder = files.make_folder()
-local all, refused = samples(folder), 0
+local all = samples(folder)
 for _, sample in ipairs(all) do
   sample[3](files.write(folder .. sample[1], sample[2]))
 end
-for round = 1, ROUNDS do
+fuzz.run("audio", folder, function(round)
   local name, bytes, read = unpack(all[round % #all + 1])
   for _ = 1, math.random(3) do
     bytes = damage(bytes)
   end
-  local path, started = files.write(folder .. name, bytes), os.clock()
-  local ok, problem = pcall(read, path)
-  local is_clear = ok or tostring(problem):find(folder, 1, true)
-  if not is_clear or os.clock() - started > MOST_SECONDS then
-    error(
-      ("seed %d, round %d, %s: %s"):format(SEED, round, path, is_clear and "slow" or problem),
-      0
-    )
-  end
-  refused = refused + (ok and 0 or 1)
-end
-files.remove_folder(folder)
-print(("audio: %d damaged files, of which %d were refused (seed %d)"):format(ROUNDS, refused, SEED))
+  return read, files.write(folder .. name, bytes)
+end)

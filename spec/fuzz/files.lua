@@ -1,11 +1,9 @@
 -- Damages good files at random. Each must then load, or be refused by name, and quickly.
 -- usage: luajit spec/fuzz/files.lua [rounds] [seed]
 local files = require "spec.support.files"
+local fuzz = require "spec.support.fuzz"
 local neap = require "neap"
 local t7 = require "spec.support.t7"
-
-local ROUNDS, SEED = tonumber(arg[1]) or 20000, tonumber(arg[2]) or os.time()
-local MOST_SECONDS = 2
 
 local PIECES =
   { "\0", "\255", "\255\255\255\255", "\0\0\0\0", "0", "9", "-1", "1e300", ".5", "[]", "{}" }
@@ -101,24 +99,13 @@ local function samples(folder)
   }
 end
 
-math.randomseed(SEED)
+math.randomseed(fuzz.SEED)
 local folder = files.make_folder()
-local all, refused = samples(folder), 0
-for round = 1, ROUNDS do
+local all = samples(folder)
+fuzz.run("files", folder, function(round)
   local name, bytes, read = unpack(all[round % #all + 1])
   for _ = 1, math.random(3) do
     bytes = damage(bytes)
   end
-  local path, started = files.write(folder .. name, bytes), os.clock()
-  local ok, problem = pcall(read, path)
-  local is_clear = ok or tostring(problem):find(folder, 1, true)
-  if not is_clear or os.clock() - started > MOST_SECONDS then
-    error(
-      ("seed %d, round %d, %s: %s"):format(SEED, round, path, is_clear and "slow" or problem),
-      0
-    )
-  end
-  refused = refused + (ok and 0 or 1)
-end
-files.remove_folder(folder)
-print(("files: %d damaged files, of which %d were refused (seed %d)"):format(ROUNDS, refused, SEED))
+  return read, files.write(folder .. name, bytes)
+end)

@@ -2,12 +2,10 @@
 -- name, and quickly.
 -- usage: luajit spec/fuzz/image.lua [rounds] [seed]
 local files = require "spec.support.files"
+local fuzz = require "spec.support.fuzz"
 local lfs = require "lfs"
 local neap = require "neap"
 local pictures = require "spec.support.pictures"
-
-local ROUNDS, SEED = tonumber(arg[1]) or 20000, tonumber(arg[2]) or os.time()
-local MOST_SECONDS = 2
 
 local PIECES =
   { "\0", "\1", "\255", "\255\255\255\255", "\0\0\0\0", "\255\217", "\255\192", "\255\201" }
@@ -40,8 +38,8 @@ local function resealed(bytes)
   return table.concat(parts) .. bytes:sub(at)
 end
 
-math.randomseed(SEED)
-local folder, good, refused = files.make_folder(), pictures.fixture().file, 0
+math.randomseed(fuzz.SEED)
+local folder, good = files.make_folder(), pictures.fixture().file
 good.turned = pictures.with_exif(good["RGB-37-2-True"], pictures.tiff(7, "MM"))
 local names, path = require("neap.base.check").sorted_keys(good), folder .. "class/x.png"
 lfs.mkdir(folder .. "class")
@@ -71,17 +69,8 @@ local function read_config()
   return neap.image.preprocessor(folder)(x)
 end
 
-for round = 1, ROUNDS do
-  local started = os.clock()
-  local ok, problem = pcall(round % 8 == 0 and read_config or read_picture)
-  local is_clear = ok or tostring(problem):find(folder, 1, true)
-  if not is_clear or os.clock() - started > MOST_SECONDS then
-    error(
-      ("seed %d, round %d, %s: %s"):format(SEED, round, folder, is_clear and "slow" or problem),
-      0
-    )
-  end
-  refused = refused + (ok and 0 or 1)
-end
-files.remove_folder(folder)
-print(("image: %d damaged files, of which %d were refused (seed %d)"):format(ROUNDS, refused, SEED))
+fuzz.run(
+  "image",
+  folder,
+  function(round) return round % 8 == 0 and read_config or read_picture, folder end
+)

@@ -4,11 +4,9 @@
 local neap = require "neap"
 
 local files = require "spec.support.files"
+local fuzz = require "spec.support.fuzz"
 local samples = require "spec.onnx.samples"
 local write = require "spec.onnx.write"
-
-local ROUNDS, SEED = tonumber(arg[1]) or 20000, tonumber(arg[2]) or os.time()
-local MOST_SECONDS = 2
 
 local PIECES =
   { "\0", "\1", "\2", "\127", "\128", "\255\255\255\255\255\255\255\255\255\1", "\10\0", "../" }
@@ -26,30 +24,21 @@ local function damage(bytes)
   return bytes:sub(1, at - 1) .. piece .. bytes:sub(at + removed)
 end
 
-math.randomseed(SEED)
+math.randomseed(fuzz.SEED)
 local folder = files.make_folder()
 files.write(folder .. "data", neap.randn(8):to_bytes())
 local outside = write.external("w", neap.ones(2, 3), { location = "data", offset = 8, length = 24 })
 local field = write.field
 local listed = field(1, 2) .. field(2, 10) .. field(5, "\1\2") .. field(8, "v")
-local all, refused =
-  { write.model { outputs = "w v", nodes = {}, stored = { outside, listed } } }, 0
+local all = { write.model { outputs = "w v", nodes = {}, stored = { outside, listed } } }
 for _, name in ipairs { "encoder", "loop", "convolution", "functions" } do
   all[#all + 1] = write.model(samples[name]())
 end
 
-for round = 1, ROUNDS do
+fuzz.run("onnx", folder, function(round)
   local bytes = all[round % #all + 1]
   for _ = 1, math.random(2) do
     bytes = damage(bytes)
   end
-  local path, started = files.write(folder .. "model.onnx", bytes), os.clock()
-  local ok, result = pcall(neap.onnx.load, path)
-  local is_slow = os.clock() - started > MOST_SECONDS
-  refused = refused + (ok and 0 or 1)
-  if is_slow or not (ok or tostring(result):find(folder, 1, true)) then
-    error(("seed %d, round %d, %s: %s"):format(SEED, round, path, is_slow and "slow" or result), 0)
-  end
-end
-files.remove_folder(folder)
-print(("onnx: %d damaged files, of which %d were refused (seed %d)"):format(ROUNDS, refused, SEED))
+  return neap.onnx.load, files.write(folder .. "model.onnx", bytes)
+end)
