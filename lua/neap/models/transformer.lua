@@ -170,6 +170,15 @@ local function generate(...) return check.conclude(true, require "neap.models.ge
 ---@return neap.Conversation
 local function session(...) return (require "neap.models.session"(...)) end
 
+---@param class Module
+function transformer.drop_decoder_on_move(class)
+  local to = class.to
+  function class:to(...)
+    if module.is_module(self) then rawset(self, transformer.DECODER, nil) end -- it holds the old weights
+    return to(self, ...)
+  end
+end
+
 ---A class of models made from one table of options.
 ---@param name string
 ---@param required string the options that must be given, apart by spaces
@@ -202,11 +211,7 @@ function transformer.class(name, required, options, init, embed)
   end, function(self, ids, ...) return run(self, apply_head, ids, ...) end)
   function class:log_probs(...) return (require "neap.models.log_probs"(self, run, ...)) end
   core.name_function(class.log_probs, "log_probs")
-  local to = class.to
-  function class:to(...)
-    if module.is_module(self) then rawset(self, transformer.DECODER, nil) end -- it holds the old weights
-    return to(self, ...)
-  end
+  transformer.drop_decoder_on_move(class)
   class.generate, class.session = generate, session
   return class
 end

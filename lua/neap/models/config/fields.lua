@@ -36,4 +36,12 @@ local function read(path, field, kind, value)
   return (check.argument("load", path .. ": " .. field, kind, given(value)))
 end
 
-return { given = given, filled = filled, check_fixed = check_fixed, read = read }
+---The values that these fields may have, if they are given, in any model's config.json.
+local FIXED = {
+  configuration_files = {},
+  pruned_heads = {},
+  quantization_config = {},
+  transformers_weights = { "model.safetensors", "model.safetensors.index.json" },
+}
+
+return { FIXED = FIXED, given = given, filled = filled, check_fixed = check_fixed, read = read }

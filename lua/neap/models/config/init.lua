@@ -11,16 +11,12 @@ local check_fixed, given, read = fields.check_fixed, fields.given, fields.read
 
 local config = {}
 
----The same as a family's `fixed`, for fields that Transformers reads whatever the model.
+---The same as a family's `fixed`, for fields that Transformers reads in any language model.
 local FIXED = {
-  configuration_files = {},
   is_encoder_decoder = { false },
   kv_sharing_modes = {},
   num_kv_shared_layers = { 0 },
   per_layer_config = {},
-  pruned_heads = {},
-  quantization_config = {},
-  transformers_weights = { "model.safetensors", "model.safetensors.index.json" },
 }
 
 ---With either, the cache of Transformers forgets older keys. Qwen has a switch for the first.
@@ -92,7 +88,7 @@ function config.read(path, published)
     local known = check.key_list(FAMILIES) .. ", " .. check.key_list(mapping.FILES)
     check.fail("load", "%s: the model_type %s is not supported; neap has %s", path, kind, known)
   end
-  for _, fixed in ipairs { FIXED, family.fixed } do
+  for _, fixed in ipairs { fields.FIXED, FIXED, family.fixed } do
     for field, allowed in pairs(fixed) do
       check_fixed(path, field, published[field], allowed)
     end

@@ -209,23 +209,25 @@ local function settle_task(family, c)
 end
 mapping.settle_task = settle_task
 
+---@param model Module
+local function draw_all(model)
+  for _, entry in ipairs(model:named_parameters()) do
+    mapping.draw(unpack(entry))
+  end
+end
+
 ---The class of a family, whose models are made from one table of options.
 ---@param family neap.Mapping
 ---@return Module
 function mapping.class(family)
   local spec, free = options_of(family), " labels recompute " .. (family.free or "") .. " "
-  local shaping = check.sorted_keys(spec)
+  local shaping, initialise = check.sorted_keys(spec), family.initialise or draw_all
   family.class = layer.class(family.name, "", spec, function(self, given)
     local c = mapping.copy(given)
     settle_task(family, c)
     self.config, made_with[self] = c, {}
     family.init(self, c)
-    if not c.uninitialised and family.initialise then family.initialise(self) end
-    for _, entry in
-      ipairs(not (c.uninitialised or family.initialise) and self:named_parameters() or {})
-    do
-      mapping.draw(unpack(entry))
-    end
+    if not c.uninitialised then initialise(self) end
     c.uninitialised = nil -- the config may go on to make another model
     for _, option in ipairs(shaping) do
       made_with[self][option] = not free:find(" " .. option .. " ") and { mapping.copy(c[option]) }

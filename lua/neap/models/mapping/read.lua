@@ -9,13 +9,6 @@ local neap = require "neap.ops"
 local paths = require "neap.nn.paths"
 local weights = require "neap.models.weights"
 
-local FIXED = {
-  configuration_files = {},
-  pruned_heads = {},
-  quantization_config = {},
-  transformers_weights = { "model.safetensors", "model.safetensors.index.json" },
-}
-
 ---@param path string
 ---@param published table
 ---@return string[]|integer
@@ -53,7 +46,7 @@ local function read_options(path, family, published, options)
   local is_new = options.labels
     and not (c.task == own and (is_same or mapping.is_same(labels, c.labels)))
   if task.is_labelled and not is_new then c.labels = labels end
-  for _, fixed in ipairs { FIXED, family.fixed, task.fixed } do
+  for _, fixed in ipairs { fields.FIXED, family.fixed, task.fixed } do
     for field, allowed in pairs(fixed) do
       fields.check_fixed(path, field, published[field], allowed)
     end

@@ -137,11 +137,7 @@ function seq2seq.class(family, methods)
     class[name] = method
     core.name_function(method, name)
   end
-  local to = class.to
-  function class:to(...)
-    if module.is_module(self) then rawset(self, transformer.DECODER, nil) end -- it holds the old weights
-    return to(self, ...)
-  end
+  transformer.drop_decoder_on_move(class)
   return class
 end
 

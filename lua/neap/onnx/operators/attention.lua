@@ -1,5 +1,6 @@
 -- Attention and rotary positions.
 local common = require "neap.onnx.operators.common"
+local masks = require "neap.nn.masks"
 local neap = require "neap.ops"
 
 local op = common.op
@@ -18,14 +19,6 @@ end
 ---@param like Tensor
 ---@return Tensor
 local function join_heads(y, like) return like.ndim == 4 and y or y:transpose(2, 3):flatten(3) end
-
----@param mask Tensor?
----@param is_seen Tensor
----@return Tensor
-local function restricted(mask, is_seen)
-  if not mask or mask.dtype == "bool" then return mask and mask:logical_and(is_seen) or is_seen end
-  return neap.where(is_seen, mask, -math.huge)
-end
 
 ---The options of `neap.attention` that say which keys each query sees.
 ---@param a table
@@ -47,9 +40,9 @@ local function sight(a, q, keys, mask, past, lengths)
   end
   local key, used = common.iota(keys, q), lengths and lengths:reshape(-1, 1, 1, 1)
   local ahead = key - (common.iota(queries, q):unsqueeze(2) + (used and used - queries or past))
-  if used then mask = restricted(mask, key:lt(used)) end
-  if left >= 0 then mask = restricted(mask, ahead:ge(-left)) end
-  return { mask = right >= 0 and restricted(mask, ahead:le(right)) or mask }
+  if used then mask = masks.both(mask, key:lt(used)) end
+  if left >= 0 then mask = masks.both(mask, ahead:ge(-left)) end
+  return { mask = right >= 0 and masks.both(mask, ahead:le(right)) or mask }
 end
 
 op("Attention", 23, "q k v mask? past_key? past_value? lengths? -> 3", {
