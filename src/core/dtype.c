@@ -4,8 +4,8 @@
 #include <string.h>
 
 static const char *const names[DTYPE_COUNT] = {
-    "float32",     "float64", "int64", "float16", "bfloat16", "float8_e4m3",
-    "float8_e5m2", "int32",   "int16", "int8",    "uint8",    "bool",
+    "float32", "float64", "int64", "float16", "bfloat16", "float8_e4m3", "float8_e5m2",
+    "int32",   "int16",   "int8",  "uint8",   "bool",     "complex64",   "complex128",
 };
 
 const char *dtype_name(DType dtype) { return names[dtype]; }
@@ -17,10 +17,15 @@ DType dtype_parse(const char *name) {
   return NO_DTYPE;
 }
 
-int dtype_kind(DType dtype) { return dtype_is_float(dtype) ? 2 : dtype != BOOL; }
+int dtype_kind(DType dtype) {
+  return dtype_is_complex(dtype) ? 3 : dtype_is_float(dtype) ? 2 : dtype != BOOL;
+}
 
 DType dtype_promote(DType a, DType b) {
   if (a == b) return a;
+  if (dtype_is_complex(a) || dtype_is_complex(b)) {
+    return dtype_real(a) == FLOAT64 || dtype_real(b) == FLOAT64 ? COMPLEX128 : COMPLEX64;
+  }
   if (dtype_kind(a) != dtype_kind(b)) return dtype_kind(a) > dtype_kind(b) ? a : b;
   if (dtype_size(a) != dtype_size(b)) return dtype_size(a) > dtype_size(b) ? a : b;
   return dtype_is_float(a) ? FLOAT32 : INT16;  // one size, and neither holds the other

@@ -5,7 +5,7 @@
 #include "core/tensor.h"
 
 enum { MAX_INPUTS = 256, MAX_OUTPUTS = 64, MAX_ATTRS = MAX_OUTPUTS + 9, MAX_NUMBERS = 3 };
-enum { MAX_OPS = 256 };
+enum { MAX_OPS = 320 };
 
 typedef struct Call Call;
 
