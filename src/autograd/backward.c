@@ -98,6 +98,8 @@ static Error transform(Tape *tape, Op *op, Tensor **x, int attrs, const double *
 // The one place where broadcasting and promotion are undone.
 static Error conform(Tape *tape, const Array *want, Tensor **grad) {
   double attr[2 + MAX_DIMS] = {true, want->dtype};
+  if (dtype_is_complex((*grad)->array.dtype) && !dtype_is_complex(want->dtype))
+    TRY(transform(tape, known_ops.cast, grad, 1, (double[]){dtype_real((*grad)->array.dtype)}));
   Array have = (*grad)->array;
   if (!array_same_shape(&have, want)) {
     int attrs = 2;
@@ -261,6 +263,8 @@ static Error seed(Pass *pass) {
     return fail("a tensor of shape %s needs an upstream gradient of that shape, and got %s",
                 SHAPE(&root->array), grad ? SHAPE(&grad->array) : "none");
   }
+  if (!grad && dtype_is_complex(root->array.dtype))
+    return fail("a complex tensor needs an upstream gradient; a loss must be real");
   if (!tensor_retain(grad)) TRY(ones_like(pass->tape, root, &grad));
   Edge edge = {node_of(root), root->output, true, tensor_device(root), 0, root->array};
   Error error = deliver(pass, &edge, &grad);

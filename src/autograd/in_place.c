@@ -1,19 +1,22 @@
 // Gradients through writes in place. A write is recorded as if it had made a new value of the
 // whole base tensor; that tensor's views then take their history from it again when next used.
 #include "autograd/node.h"
+#include "ops/complex.h"
 
-enum { LAYOUT_ATTRS = 2 + 3 * MAX_DIMS };
+enum { LAYOUT_ATTRS = 3 + 3 * MAX_DIMS };
 
-// Where `view` lies in its base: its offset, ndim, sizes and strides, then the base's strides.
+// Where `view` lies in its base: its offset in real numbers, ndim, sizes and strides, then the
+// base's strides, and whether the view is complex.
 static int describe(const Tensor *view, double *attr) {
   const Array *a = &view->array, *base = &view->base->array;
-  int64_t offset = (a->data - base->data) / dtype_size(a->dtype);
+  int64_t offset = (a->data - base->data) / dtype_size(dtype_real(a->dtype));
   int count = 0;
   attr[count++] = (double)offset;
   attr[count++] = a->ndim;
   for (int d = 0; d < a->ndim; d++) attr[count++] = (double)a->shape[d];
   for (int d = 0; d < a->ndim; d++) attr[count++] = (double)a->stride[d];
   for (int d = 0; d < base->ndim; d++) attr[count++] = (double)base->stride[d];
+  attr[count++] = dtype_is_complex(a->dtype);
   return count;
 }
 
@@ -84,7 +87,7 @@ static Error write_through_copy(Tape *tape, Call *call) {
 Error tape_write(Call *call) {
   Tape *tape = (Tape *)call->context;
   Tensor *target = call->into, *base = target->base ? target->base : target;
-  if (!tape->recording || !dtype_is_float(target->array.dtype)) return apply(call);
+  if (!tape->recording || !dtype_has_gradient(target->array.dtype)) return apply(call);
   bool flows = base->origin != NULL;
   for (int i = 0; i < call->inputs; i++) {
     if (call->given[i]) TRY(tape_refresh(tape, call->given[i]));

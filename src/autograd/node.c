@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "ops/complex.h"
+
 void node_drop_saved(Node *node) {
   if (!node->saves) return;
   for (int i = 0; i < node->inputs + node->outputs; i++)
@@ -227,7 +229,7 @@ static Error record(Call *call) {
     flows = true;
     saves |= rule->saves[named_input(call->op, i)];
   }
-  if (!flows || rule->kind == RULE_CONSTANT || !dtype_is_float(call->out[0]->array.dtype))
+  if (!flows || rule->kind == RULE_CONSTANT || !dtype_has_gradient(call->out[0]->array.dtype))
     return NULL;
 
   Node *node = NULL;

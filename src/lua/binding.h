@@ -56,6 +56,7 @@ enum {
   KEPT_RUN_RULE,
   KEPT_TRACER,   // the table that is told of a trace
   KEPT_LOCATOR,  // the function that says in which layer an error is
+  KEPT_COMPLEX,  // the function that has the formulas for complex numbers
   KEPT_ERROR,
   KEPT_COUNT = KEPT_ERROR
 };
@@ -130,6 +131,17 @@ extern const luaL_Reg tensor_functions[], value_functions[], gradient_functions[
     exchange_functions[], json_functions[], bpe_functions[], job_functions[];
 
 extern const luaL_Reg interrupt_functions[], output_functions[], image_functions[];
+
+enum { CDATA = 10 };  // LuaJIT's type for FFI values, which complex numbers are
+
+extern const luaL_Reg complex_functions[];
+
+// Replaces the stack by the results of the formula `name` on it, and returns their count.
+int call_complex(lua_State *L, State *state, const char *name);
+Error run_complex(Call *call);
+
+// Pushes a value of the op's attribute `named`.
+void push_attr(lua_State *L, State *state, const Op *op, int named, double value);
 
 int run_rule_protected(lua_State *L);
 Error run_rule(void *self, Turn *turn);

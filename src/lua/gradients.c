@@ -1,5 +1,6 @@
 // Autograd's entry points: leaves, backward passes, modes and recomputation.
 #include "lua/binding.h"
+#include "ops/complex.h"
 
 static Tensor *check_current(lua_State *L, State *state, const char *name) {
   Tensor *x = check_tensor(L, state, 1, name);
@@ -26,7 +27,7 @@ static int set_requires_grad(lua_State *L) {
   if (!lua_isboolean(L, 2))
     raise_error(L, state, name, fail("must be a boolean, not %s", luaL_typename(L, 2)));
   if (on == (x->origin != NULL)) return 0;
-  if (on && (!dtype_is_float(x->array.dtype) || dtype_is_float8(x->array.dtype))) {
+  if (on && (!dtype_has_gradient(x->array.dtype) || dtype_is_float8(x->array.dtype))) {
     raise_error(L, state, name,
                 fail("a tensor of %s cannot have a gradient", dtype_name(x->array.dtype)));
   }

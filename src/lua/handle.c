@@ -138,7 +138,8 @@ DType check_dtype(lua_State *L, State *state, int index, const char *name) {
   if (dtype != NO_DTYPE) return dtype;
   raise_error(L, state, name,
               fail("unknown dtype '%.40s'; the dtypes are float64, float32, float16, bfloat16, "
-                   "float8_e4m3, float8_e5m2, int64, int32, int16, int8, uint8 and bool",
+                   "float8_e4m3, float8_e5m2, int64, int32, int16, int8, uint8, bool, "
+                   "complex64 and complex128",
                    text));
 }
 

@@ -11,6 +11,7 @@ typedef struct Reader {
   Call *call;
   const char *name;
   int next;  // the argument to read
+  bool has_cdata;
 } Reader;
 
 _Noreturn static void refuse(const Reader *r, int index, const char *what, const char *wanted) {
@@ -27,7 +28,8 @@ static void read_input(Reader *r, int index, int named) {
     if (!handle->tensor) check_tensor(r->L, r->state, index, r->name);
   } else if (op->flags & ELEMENTWISE) {
     int type = lua_type(r->L, index);
-    if (type != LUA_TNUMBER && type != LUA_TBOOLEAN)
+    r->has_cdata |= type == CDATA;
+    if (type != LUA_TNUMBER && type != LUA_TBOOLEAN && type != CDATA)
       refuse(r, index, "each operand", "a tensor or a number");
     call->number[named] =
         type == LUA_TNUMBER ? lua_tonumber(r->L, index) : lua_toboolean(r->L, index);
@@ -91,7 +93,8 @@ static void read_attrs(Reader *r, int top) {
   while (r->next <= top) call->attr[call->attrs++] = read_attr(r, r->next++, fixed);
 }
 
-// Reads the arguments from `first` on. Returns the op's name.
+// Reads the arguments from `first` on. Returns the op's name, or NULL if an operand is a complex
+// number, which only Lua can read.
 static const char *read_call(lua_State *L, State *state, Call *call, int first) {
   call_init(call, &state->tape.context, *(Op **)lua_touserdata(L, lua_upvalueindex(2)));
   Reader reader = {L, state, call, call->op->name, first};
@@ -110,13 +113,22 @@ static const char *read_call(lua_State *L, State *state, Call *call, int first) 
     }
     raise_error(L, state, reader.name, fail("argument %d is one too many", i));
   }
-  return reader.name;
+  return reader.has_cdata ? NULL : reader.name;
+}
+
+static int call_with_numbers(lua_State *L, State *state, const Op *op, bool is_in_place) {
+  lua_pushboolean(L, is_in_place);
+  lua_insert(L, 1);
+  lua_pushstring(L, op->name);
+  lua_insert(L, 1);
+  return call_complex(L, state, "with_numbers");
 }
 
 static int call_op(lua_State *L) {
   State *state = enter(L);
   Call call;
   const char *name = read_call(L, state, &call, 1);
+  if (!name) return call_with_numbers(L, state, call.op, false);
   const struct Signature *output = &call.op->output;
   // A list of outputs has one for each entry of the list of attributes.
   int outputs = output->has_list ? call.attrs - call.op->attr.count + 1 : output->count;
@@ -135,6 +147,7 @@ static int call_in_place(lua_State *L) {
   const Op *op = *(Op **)lua_touserdata(L, lua_upvalueindex(2));
   Call call;
   const char *name = read_call(L, state, &call, op == known_ops.copy ? 2 : 1);
+  if (!name) return call_with_numbers(L, state, op, true);
   call.into = check_tensor(L, state, 1, name);
   check(L, state, name, tape_write(&call));
   tensor_release(call.out[0]);

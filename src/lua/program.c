@@ -6,6 +6,7 @@
 #include <stdio.h>
 
 #include "lua/binding.h"
+#include "ops/complex.h"
 #include "ops/elementwise.h"
 
 #define PROGRAM "neap.program"
@@ -97,10 +98,12 @@ static Step *read_step(lua_State *L, State *state, Program *program) {
   for (int i = 0; i < follows; i++) step->follow[i] = (int)entry_of(L, "follows", i) - 1;
   for (int i = 0; i < MAX_NUMBERS; i++) step->number[i] = entry_of(L, "numbers", i);
   int operands = launch.inputs + launch.outputs;
-  for (int i = 0; i < operands; i++) {
+  uint64_t complex = (uint64_t)number_field(L, "complex");
+  for (int i = 0; i < operands; i++, complex >>= 1) {
     lua_getfield(L, -1, i < launch.inputs ? "inputs" : "outputs");
     lua_rawgeti(L, -1, 1 + (i < launch.inputs ? i : i - launch.inputs));
     read_operand(L, program, &step->places[i], &step->arrays[i], i >= launch.inputs);
+    if (complex & 1) array_as_complex(&step->arrays[i]);
     lua_pop(L, 1);
   }
   lua_getfield(L, -1, "workspace");

@@ -157,6 +157,7 @@ static State *new_state(lua_State *L) {
   tape_init(&state->tape,
             (Host){state, run_rule, run_closure, run_hook, forget_closure, touch_leaf});
   state->tape.context.heap.collect = collect;
+  state->tape.context.run_complex = run_complex;
   lua_newtable(L);
   lua_pushcfunction(L, close_state);
   lua_setfield(L, -2, "__gc");
@@ -177,6 +178,7 @@ static State *new_state(lua_State *L) {
   lua_pushnil(L);
   lua_pushnil(L);
   lua_pushnil(L);
+  lua_pushnil(L);
   lua_xmove(L, state->store, KEPT_COUNT);
   return state;
 }
@@ -193,6 +195,7 @@ __attribute__((visibility("default"))) int luaopen_neap_core(lua_State *L) {
   add_functions(L, output_functions);
   add_functions(L, tensor_functions);
   add_functions(L, value_functions);
+  add_functions(L, complex_functions);
   add_functions(L, gradient_functions);
   add_functions(L, rule_functions);
   add_functions(L, device_functions);

@@ -11,6 +11,7 @@ typedef struct Filler {
   State *state;
   const Array *out;
   int64_t next;
+  bool met_cdata;
 } Filler;
 
 // Follows first entries down from the value at index 1. Leaves the innermost on the stack.
@@ -27,6 +28,7 @@ static void measure(lua_State *L, State *state, Array *layout) {
 
 static Error fill_element(Filler *f) {
   int type = lua_type(f->L, -1);
+  f->met_cdata = type == CDATA;
   if (type != LUA_TNUMBER && type != LUA_TBOOLEAN) {
     return fail("element %" PRId64 " is a %s, not a number%s", f->next + 1,
                 lua_typename(f->L, type),
@@ -64,12 +66,19 @@ static Error fill(Filler *f, int dim) {
   return NULL;
 }
 
+static int from_complex_table(lua_State *L, State *state) {
+  lua_settop(L, 2);
+  return call_complex(L, state, "from_table");
+}
+
 // from_table(nested, dtype)
 static int from_table(lua_State *L) {
   State *state = enter(L);
   DType dtype = check_dtype(L, state, 2, "tensor");
+  lua_settop(L, 2);
   Array layout;
   measure(L, state, &layout);
+  if (dtype_is_complex(dtype)) return from_complex_table(L, state);
   if (dtype != NO_DTYPE) layout.dtype = dtype;
   Handle *handle = push_handle(L, state);
   Context *context = &state->tape.context;
@@ -79,7 +88,10 @@ static int from_table(lua_State *L) {
   context->heap.trace = trace;
   check(L, state, "tensor", error);
   lua_pushvalue(L, 1);
-  check(L, state, "tensor", fill(&(Filler){L, state, &handle->tensor->array, 0}, 0));
+  Filler filler = {L, state, &handle->tensor->array};
+  error = fill(&filler, 0);
+  if (filler.met_cdata) return from_complex_table(L, state);
+  check(L, state, "tensor", error);
   lua_pop(L, 1);
   if (trace) {  // each replay starts from a copy, which it may change
     Tensor *copy = NULL;
@@ -117,6 +129,7 @@ static int to_table(lua_State *L) {
     raise_error(L, state, "totable",
                 fail("shape %s is too large; a list holds 2^26 values", SHAPE(&x->array)));
   }
+  if (dtype_is_complex(x->array.dtype)) return call_complex(L, state, "to_table");
   push_values(L, &x->array, 0, 0);
   return 1;
 }

@@ -3,6 +3,7 @@
 
 #include "core/device.h"
 #include "ops/collective.h"
+#include "ops/complex.h"
 #include "ops/infer.h"
 #include "ops/nan.h"
 #include "ops/profile.h"
@@ -125,6 +126,7 @@ static Error launch(Call *call) {
   if (!has_work) return NULL;
   TRY(use_operands(call));
   if (call->op->run) return call->op->run(call);
+  if (call->op->flags & COPIES && call_is_complex(call)) return copy_complex(call);
 
   const Kernel *kernel = NULL;
   TRY(find_kernel(call->op, call->device, call->compute, &kernel));
@@ -166,11 +168,24 @@ static Error execute(Call *call, int *made) {
   return call->op->flags & VIEW ? NULL : launch(call);
 }
 
+// The calls of the formula are the ones that the observer is told of.
+static Error follow_formula(Call *call) {
+  TRY(find_device(call));
+  TRY(call->context->run_complex(call));
+  if (!call->into) return NULL;
+  Error error = check_destination(call, call->into);
+  if (!error) error = copy_into(call->context, call->into, call->out[0]);
+  tensor_replace(&call->out[0], error ? NULL : tensor_retain(call->into));
+  return error;
+}
+
 static Error perform(Call *call, Error (*observe)(Call *)) {
   int made = 0;
   call->outputs = 0;
   memset(call->writes, 0, sizeof call->writes);
   for (int i = 0; i < call->inputs; i++) call->in[i] = call->given[i];
+  if (!(call->op->flags & (VIEW | COPIES | TAKES_COMPLEX)) && call_is_complex(call))
+    return follow_formula(call);
   Error error = execute(call, &made);
   if (!error && observe) error = observe(call);
   for (int i = 0; i < call->inputs; i++) {
@@ -207,14 +222,21 @@ Error apply_one(Context *context, Op *op, Tensor *x, int attrs, const double *at
   return NULL;
 }
 
-Error copy_into(Context *context, Tensor *to, Tensor *from) {
+static Error store(Context *context, Tensor *to, Tensor *from, double number) {
   Call call;
   call_init(&call, context, known_ops.copy);
   call.given[call.inputs++] = from;
+  call.number[0] = number;
   call.into = to;
   TRY(perform(&call, NULL));
   tensor_release(call.out[0]);
   return NULL;
+}
+
+Error copy_into(Context *context, Tensor *to, Tensor *from) { return store(context, to, from, 0); }
+
+Error fill_with(Context *context, Tensor *to, double number) {
+  return store(context, to, NULL, number);
 }
 
 Error copy_as(Context *context, Tensor *from, const Array *layout, Tensor **out) {

@@ -91,9 +91,10 @@ static Error transfer(const Launch *launch) {
 const Kernel transfer_kernel = {"transfer", transfer};
 
 Op create_ops[] = {
-    {"empty", "", "dtype device shape...", "out", infer_empty, NO_GRADIENT, .run = run_nothing},
+    {"empty", "", "dtype device shape...", "out", infer_empty, NO_GRADIENT | TAKES_COMPLEX,
+     .run = run_nothing},
     {"ramp", "", "first step dtype device shape...", "out", infer_ramp, NO_GRADIENT},
-    {"cat", "parts...", "dim", "out", infer_cat, .run = run_cat},
-    {"transfer", "x", "device", "out", infer_transfer},
+    {"cat", "parts...", "dim", "out", infer_cat, TAKES_COMPLEX, .run = run_cat},
+    {"transfer", "x", "device", "out", infer_transfer, TAKES_COMPLEX},
     {0},
 };

@@ -164,20 +164,21 @@ static Error infer_full(Call *call) {
 #define INPUTS_1 "a"
 #define INPUTS_2 "a b"
 #define INPUTS_3 "a b c"
-#define RECORD(op, arity, rule, ...)                           \
-  {#op,                                                        \
-   INPUTS_##arity,                                             \
-   "",                                                         \
-   "out",                                                      \
-   ROW_##op == ROW_copy ? infer_copy : infer_row,              \
-   .flags = ELEMENTWISE | ((rule) == TESTS ? NO_GRADIENT : 0), \
-   .kernel = "elementwise",                                    \
+#define RECORD(op, arity, rule, ...)                                                            \
+  {#op,                                                                                         \
+   INPUTS_##arity,                                                                              \
+   "",                                                                                          \
+   "out",                                                                                       \
+   ROW_##op == ROW_copy ? infer_copy : infer_row,                                               \
+   .flags =                                                                                     \
+       ELEMENTWISE | ((rule) == TESTS ? NO_GRADIENT : 0) | (ROW_##op == ROW_copy ? COPIES : 0), \
+   .kernel = "elementwise",                                                                     \
    .variant = ROW_##op},
 
 Op elementwise_ops[] = {
-    {"clone", "x", "", "out", infer_clone, .kernel = "elementwise", .variant = ROW_copy},
-    {"cast", "x", "dtype", "out", infer_cast, .kernel = "elementwise", .variant = ROW_copy},
+    {"clone", "x", "", "out", infer_clone, COPIES, .kernel = "elementwise", .variant = ROW_copy},
+    {"cast", "x", "dtype", "out", infer_cast, COPIES, .kernel = "elementwise", .variant = ROW_copy},
     {"full", "value", "dtype device shape...", "out", infer_full,
-     .flags = ELEMENTWISE | NO_GRADIENT, .kernel = "elementwise", .variant = ROW_copy},
+     .flags = ELEMENTWISE | NO_GRADIENT | COPIES, .kernel = "elementwise", .variant = ROW_copy},
     ELEMENTWISE_OPS(RECORD){0},
 };

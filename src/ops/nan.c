@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "ops/complex.h"
+
 // Replaces `*x` by an op of it.
 static Error transform(Context *context, const char *op, Tensor **x, int attrs,
                        const double *attr) {
@@ -27,7 +29,7 @@ static Error any_nan(Context *context, Tensor *x, bool *found) {
 
 Error has_nan(Context *context, Tensor *x, bool *found) {
   *found = false;
-  if (!x || !dtype_is_float(x->array.dtype) || array_count(&x->array) == 0) return NULL;
+  if (!x || !dtype_has_gradient(x->array.dtype) || array_count(&x->array) == 0) return NULL;
   Error (*observe)(Call *) = context->observe;
   context->observe = NULL;
   Error error = any_nan(context, x, found);
@@ -50,7 +52,8 @@ Error nan_watch_begin(NanWatch *watch, const Call *call) {
     if (!x && call->op->flags & ELEMENTWISE) watch->had_nan[i] = call->number[i] != call->number[i];
   }
   // Autograd records a copy only after it is made, so it must not fail once it has written.
-  if (call->op == known_ops.copy && watch->had_nan[0] && dtype_is_float(call->into->array.dtype)) {
+  if (call->op == known_ops.copy && watch->had_nan[0] &&
+      dtype_has_gradient(call->into->array.dtype)) {
     return passed_on(call);
   }
   return NULL;

@@ -10,12 +10,14 @@ enum { MAX_OPS = 320 };
 typedef struct Call Call;
 
 enum OpFlags {
-  VIEW = 1,          // the outputs show the first input's memory; there is no kernel
-  ELEMENTWISE = 2,   // inputs may be numbers, and the output may be one of them
-  AUTOCAST = 4,      // float inputs take autocast's dtype
-  COLLECTIVE = 8,    // every rank of a job calls it; see collective.h
-  NO_GRADIENT = 16,  // its outputs are constants, whatever its inputs are
-  OWN_HISTORY = 32,  // with VIEW: to autograd, the output is a new tensor and not a view
+  VIEW = 1,              // the outputs show the first input's memory; there is no kernel
+  ELEMENTWISE = 2,       // inputs may be numbers, and the output may be one of them
+  AUTOCAST = 4,          // float inputs take autocast's dtype
+  COLLECTIVE = 8,        // every rank of a job calls it; see collective.h
+  NO_GRADIENT = 16,      // its outputs are constants, whatever its inputs are
+  OWN_HISTORY = 32,      // with VIEW: to autograd, the output is a new tensor and not a view
+  TAKES_COMPLEX = 1024,  // it gets complex tensors as they are, as a VIEW does; see complex.h
+  COPIES = 2048,         // its output is its input, or its number, in another dtype or layout
 };
 
 typedef struct Op {
@@ -32,6 +34,7 @@ typedef struct Op {
 
   // The rest is derived.
   int id;
+  int dtype_attr;  // or -1
   struct Signature {
     int count;
     bool has_list;
@@ -48,12 +51,13 @@ static inline bool op_is_constant(const Op *op) {
 // All that one interpreter's calls have in common.
 typedef struct Context {
   Heap heap;
-  DType autocast;                  // NO_DTYPE when off; see `autocast_dtype`
-  unsigned matmul;                 // ALLOW_TF32 and OWN_GEMM
-  bool detects_nan;                // see nan.h
-  Error (*intercept)(Call *call);  // takes the place of each launch while `heap.trace` is set
-  struct Profile *profile;         // if set, launches are timed
-  Error (*observe)(Call *call);    // told of each call that succeeds
+  DType autocast;                    // NO_DTYPE when off; see `autocast_dtype`
+  unsigned matmul;                   // ALLOW_TF32 and OWN_GEMM
+  bool detects_nan;                  // see nan.h
+  Error (*intercept)(Call *call);    // takes the place of each launch while `heap.trace` is set
+  Error (*run_complex)(Call *call);  // sets the outputs, from a formula of other calls
+  struct Profile *profile;           // if set, launches are timed
+  Error (*observe)(Call *call);      // told of each call that succeeds
   Error (*before_write)(struct Context *context, Tensor *x);  // told before `x` changes in place
 } Context;
 
@@ -101,6 +105,7 @@ Error apply_one(Context *context, Op *op, Tensor *x, int attrs, const double *at
 
 // Copies `from` into `to`, with broadcasting and conversion, unseen by the observer.
 Error copy_into(Context *context, Tensor *to, Tensor *from);
+Error fill_with(Context *context, Tensor *to, double number);
 
 // A new tensor of this dtype, shape and strides with the values of `from`, unseen by the observer.
 Error copy_as(Context *context, Tensor *from, const Array *layout, Tensor **out);

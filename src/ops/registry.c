@@ -8,6 +8,7 @@
 #define FAMILIES(X) \
   X(attention) \
   X(collective) \
+  X(complex) \
   X(create) \
   X(elementwise) \
   X(embedding) \
@@ -59,6 +60,9 @@ static void gather(void) {
       parse(op->inputs, &op->input);
       parse(op->attrs, &op->attr);
       parse(op->outputs, &op->output);
+      op->dtype_attr = op->attr.count - 1;
+      while (op->dtype_attr >= 0 && strcmp(op->attr.names[op->dtype_attr], "dtype") != 0)
+        op->dtype_attr--;
       op->id = count;
       ops[count++] = op;
     }

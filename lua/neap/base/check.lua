@@ -1,4 +1,5 @@
 -- Checks arguments and options, and raises errors at the user's line.
+local complex = require "neap.base.complex"
 local core = require "neap.core"
 
 local check = {}
@@ -51,7 +52,7 @@ function check.describe(value)
   if check.is_tensor(value) then return "a tensor" end
   if check.is_quantized(value) then return "a quantised weight (see its dequantize method)" end
   if type(value) == "string" then return ("'%s'"):format(value:sub(1, 40)) end
-  if type(value) == "number" or type(value) == "boolean" or value == nil then
+  if type(value) == "number" or type(value) == "boolean" or value == nil or complex.is(value) then
     return tostring(value)
   end
   return "a " .. type(value)
@@ -102,11 +103,11 @@ local kinds = {
   share = { "a number from 0 to 1", function(v) return is_number(v) and v >= 0 and v <= 1 end },
   value = {
     "a tensor or a number",
-    function(v) return is_number(v) or check.is_tensor(v) or type(v) == "boolean" end,
+    function(v) return is_number(v) or check.is_tensor(v) or type(v) == "boolean" or complex.is(v) end,
   },
   data = {
     "a number, a boolean or nested lists of them",
-    function(v) return is_number(v) or type(v) == "boolean" or type(v) == "table" end,
+    function(v) return is_number(v) or type(v) == "boolean" or type(v) == "table" or complex.is(v) end,
   },
   shape = { "a list of whole numbers", function(v) return is_list(v, is_whole) end },
   wholes = {

@@ -46,7 +46,8 @@ end
 function Replay:tensor(v, is_outside)
   local buffer = is_outside and self.plan.homes[v.buffer] or v.buffer
   local bytes = (buffer.place or 0) + v.offset * dtype.size[v.dtype]
-  return core.view_of(self.plan.slots[buffer.slot], bytes, v)
+  local x = core.view_of(self.plan.slots[buffer.slot], bytes, v)
+  return v.is_complex and core.detach(core.ops.as_complex(x)) or x
 end
 
 function Replay:start_random()

@@ -164,7 +164,7 @@ function M.custom(definition)
         others[i], flows = nil, flows or tensors[i].requires_grad
       end
     end
-    if not (flows and core.modes() and dtype.is_float(output.dtype)) then return output end
+    if not (flows and core.modes() and dtype.has_gradient(output.dtype)) then return output end
     return core.ops.custom(
       output:detach(),
       tensors,

@@ -6,7 +6,7 @@ local dtype = require "neap.base.dtype"
 
 local ops, in_place = core.ops, core.in_place
 
----@alias Operand Tensor|number|boolean
+---@alias Operand Tensor|number|boolean|Complex
 
 ---@class neap.elementwise
 ---@field [string] fun(...): any the ops that are bound by name below

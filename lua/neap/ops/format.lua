@@ -37,10 +37,23 @@ local function float_format(values)
   return whole and "%.0f" or "%.4f"
 end
 
+---@param x Tensor a complex vector
+---@return string[]
+local function complex_cells(x)
+  local parts, cells = x:view_as_real():reshape(-1):totable(), {}
+  local format = float_format(parts)
+  for i = 1, #x do
+    local im = format:format(parts[2 * i])
+    cells[i] = ("%s%s%si"):format(format:format(parts[2 * i - 1]), im:find "^%-" and "" or "+", im)
+  end
+  return cells
+end
+
 ---@param x Tensor
 ---@return string[] the elements in order, all of one width
 local function cells_of(x)
-  local cells, width = x:reshape(-1):totable(), 0
+  x = x:reshape(-1)
+  local cells, width = dtype.is_complex(x.dtype) and complex_cells(x) or x:totable(), 0
   local format = dtype.is_float(x.dtype) and float_format(cells) or "%.0f"
   for i, value in ipairs(cells) do
     cells[i] = type(value) == "number" and format:format(value) or tostring(value)

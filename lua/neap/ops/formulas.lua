@@ -1,5 +1,6 @@
 -- Elementwise ops that are formulas of several primitives.
 local check = require "neap.base.check"
+local complex = require "neap.base.complex"
 local core = require "neap.core"
 local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
@@ -16,6 +17,8 @@ local LARGEST = {
   bfloat16 = (2 - 2 ^ -7) * 2 ^ 127,
   float16 = 65504,
 }
+
+local TAKES_COMPLEX = { lerp = true, addcmul = true, addcdiv = true, nan_to_num = true }
 
 ---The dtype that arithmetic on the tensors among these arguments gives.
 ---@param arguments any[]
@@ -42,7 +45,9 @@ local function widened(name, signature, options, formula)
   local function body(...)
     local arguments = { ... }
     local result = promoted(arguments)
-    if not LARGEST[result] then check.fail(name, "got %s; it needs a float", result) end
+    if not (LARGEST[result] or TAKES_COMPLEX[name] and dtype.is_complex(result)) then
+      check.fail(name, "got %s; it needs a float", result)
+    end
     for i, x in ipairs(arguments) do
       if check.is_tensor(x) then arguments[i] = x:to(dtype.compute(result)) end
     end
@@ -50,7 +55,9 @@ local function widened(name, signature, options, formula)
     return formula(unpack(arguments)):to(result)
   end
   local function in_place(x, ...)
-    if not dtype.is_float(x.dtype) then check.fail(name, "x is %s; it must be a float", x.dtype) end
+    if not dtype.has_gradient(x.dtype) then
+      check.fail(name, "x is %s; it must be a float", x.dtype)
+    end
     return x:copy_(body(x:clone(), ...))
   end
   return define(name, signature, options, body), define(name .. "_", signature, options, in_place)
@@ -116,6 +123,9 @@ M.nan_to_num, M.nan_to_num_ = widened(
   "x",
   { nan = 0, posinf = { "number" }, neginf = { "number" } },
   function(x, options, result)
+    if dtype.is_complex(result) then
+      return ops.as_complex(M.nan_to_num(x:view_as_real(), options))
+    end
     local y = where(x:eq(math.huge), options.posinf or LARGEST[result], x)
     y = where(x:eq(-math.huge), options.neginf or -LARGEST[result], y)
     return where(x:isnan(), options.nan, y)
@@ -127,9 +137,9 @@ M.lerp, M.lerp_ = widened("lerp", "a b weight:value", {}, function(a, b, weight)
   if type(weight) == "boolean" then check.fail("lerp", "weight must be a tensor or a number") end
   local gap = b - a
   if check.is_tensor(weight) then
-    return where(weight:lt(0.5), a + weight * gap, b - (1 - weight) * gap)
+    return where(weight:real():lt(0.5), a + weight * gap, b - (1 - weight) * gap)
   end
-  return weight < 0.5 and a + weight * gap or b - (1 - weight) * gap
+  return complex.parts(weight) < 0.5 and a + weight * gap or b - (1 - weight) * gap
 end)
 
 M.addcmul, M.addcmul_ = widened(
@@ -166,7 +176,9 @@ M.xlogy, M.xlogy_ = widened(
 ---@param options { rtol: number, atol: number, equal_nan: boolean }
 ---@return Tensor
 local function is_close(a, b, options)
-  local wide = dtype.is_float(a.dtype) and dtype.compute(promoted { a, b }) or "float64"
+  local both = promoted { a, b }
+  local wide = (dtype.is_float(a.dtype) or dtype.is_complex(both)) and dtype.compute(both)
+    or "float64"
   a, b = a:detach():to(wide), b:detach():to(wide)
   local gap = (a - b):abs()
   local is_near = gap:le(options.atol + options.rtol * b:abs()):logical_and(gap:isfinite())

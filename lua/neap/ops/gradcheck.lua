@@ -2,17 +2,22 @@
 local autograd = require "neap.ops.autograd"
 local check = require "neap.base.check"
 local core = require "neap.core"
+local dtype = require "neap.base.dtype"
 local generator = require "neap.base.generator"
 
 local read =
   check.signature("gradcheck", "fn:callable inputs:tensors", { eps = 1e-6, tolerance = 1e-6 })
+
+---@param x Tensor
+---@return Tensor
+local function as_real(x) return dtype.is_complex(x.dtype) and x:view_as_real() or x end
 
 ---@param loss fun(): Tensor
 ---@param x Tensor a contiguous input of `loss`
 ---@param eps number
 ---@return number[]
 local function differences(loss, x, eps)
-  local flat, derivatives = x:detach():view(-1), {}
+  local flat, derivatives = as_real(x:detach()):view(-1), {}
   for i, value in ipairs(flat:totable()) do
     local step = eps * math.max(1, math.abs(value))
     flat[i] = value + step
@@ -61,9 +66,14 @@ return function(...)
   end
   for i, x in ipairs(inputs) do
     arguments[i] = x
-    if x.requires_grad or (not any_marked and x.dtype:find "float") then
-      if x.dtype ~= "float64" then
-        check.fail("gradcheck", "input %d is %s; finite differences need float64", i, x.dtype)
+    if x.requires_grad or (not any_marked and dtype.has_gradient(x.dtype)) then
+      if dtype.real(x.dtype) ~= "float64" then
+        check.fail(
+          "gradcheck",
+          "input %d is %s; finite differences need float64 or complex128",
+          i,
+          x.dtype
+        )
       end
       arguments[i] = x:detach():clone()
       arguments[i].requires_grad = true
@@ -76,6 +86,7 @@ return function(...)
   local function loss()
     generator.restore(random)
     local y = check.argument("gradcheck", "the result of fn", "tensor", (fn(unpack(arguments))))
+    y = as_real(y)
     if not weights then
       weights =
         core.ops.randn(core.from_table({ 1, 0 }, "int64"):to(y.device), 0, 0, 1, "float64", y.shape)
@@ -89,7 +100,7 @@ return function(...)
   for i, grad in ipairs(autograd.gradients(loss(), leaves)) do
     compare(
       positions[i],
-      grad:reshape(-1):totable(),
+      as_real(grad):reshape(-1):totable(),
       differences(loss, leaves[i], options.eps),
       allowed
     )

@@ -3,6 +3,7 @@ local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
+local dtype = require "neap.base.dtype"
 local rule = require "neap.ops.rule"
 
 local ops, copy_into = core.ops, core.in_place.copy
@@ -24,6 +25,7 @@ rule.each("transfer", function(g, x_device) return g:to(x_device) end)
 ---@return Tensor
 local function convert(x, target)
   if not check.names_device(target) then
+    if target == "bool" and dtype.is_complex(core.dtype(x)) then return ops.ne(x, 0) end
     return target == core.dtype(x) and x or ops.cast(x, target)
   end
   local from, to = core.device(x), core.describe(target)

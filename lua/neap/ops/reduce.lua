@@ -48,7 +48,11 @@ local function accumulation(name)
     { keepdim = false, dtype = { "string" } },
     function(x, dims, options)
       local wanted = options.dtype
-      if wanted and dtype.is_float(wanted) ~= dtype.is_float(x.dtype) then x = x:to(wanted) end
+      if
+        wanted and (dtype.is_float(wanted) ~= dtype.is_float(x.dtype) or dtype.is_complex(x.dtype))
+      then
+        x = x:to(wanted)
+      end
       return ops[name](x, options.keepdim, wanted, dims)
     end
   )
@@ -134,6 +138,9 @@ M.all = define(
 local function composite(name, options, formula)
   options.keepdim = false
   return define(name, "x dims:wholes?", options, function(x, dims, given)
+    if dtype.is_complex(x.dtype) then
+      return require("neap.ops.complex.reductions").composites[name](x, dims, given)
+    end
     if not dtype.is_float(x.dtype) then check.fail(name, "x is %s; it must be a float", x.dtype) end
     return formula(x:to(dtype.compute(x.dtype)), dims, given):to(x.dtype)
   end)

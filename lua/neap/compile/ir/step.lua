@@ -17,6 +17,7 @@ local step = {}
 ---@field numbers number[]
 ---@field matmul integer?
 ---@field accumulates boolean?
+---@field complex integer? a bit for each input, then each output, that is the real view of a complex one
 ---@field epilogue_end integer? see passes/epilogue.lua
 ---@field lines string[] of the user's code that it comes from
 ---@field origin Step? the library op whose formula it is a part of

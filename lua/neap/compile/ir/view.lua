@@ -23,6 +23,7 @@ local view = {}
 ---@field shape integer[]
 ---@field stride integer[]
 ---@field is_written boolean? of a step's input
+---@field is_complex boolean? of a result or a gradient: this is its real view
 
 ---A path through a view, slowest dimension first, with neighbours merged where they can be.
 ---@alias Walk { size: integer, stride: integer }[]

@@ -24,6 +24,7 @@ local MANNERS = {
   ["compile/init.lua"] = "op",
   base = "op",
   ops = "op",
+  fft = "op",
   compile = "opaque",
   cuda = "opaque",
   distributed = "opaque",

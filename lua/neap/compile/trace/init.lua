@@ -62,9 +62,16 @@ Trace.__index = Trace
 local LARGEST_COPIED = 64 * 2 ^ 20 -- bytes
 local MOST_TRIES = 4
 
+---The compiler knows no complex numbers: it sees their real views.
 ---@param x Tensor
 ---@return View
 function Trace:view(x)
+  if dtype.is_complex(core.dtype(x)) then
+    local mark = core.mark()
+    local v = core.keep(mark, self:view(core.ops.view_as_real(core.detach(x))))
+    v.is_complex = true
+    return v
+  end
   local storage, offset, _, count, has_memory, excess = core.memory_of(x)
   local kind = core.dtype(x)
   if not self.by_storage[storage] then
@@ -103,10 +110,13 @@ end
 function Trace:add_step(s)
   local line = s.is_backward and self.line_of[s.node] or user_line()
   s.lines, self.line_of[s.node] = { line }, line
-  for _, operands in ipairs { s.inputs, s.outputs } do
+  for k, operands in ipairs { s.inputs, s.outputs } do
     for i, x in ipairs(operands) do
       operands[i] = x and self:view(x)
       if x then core.free(x) end
+      if x and operands[i].is_complex and s.op ~= "transfer" then
+        s.complex = (s.complex or 0) + 2 ^ ((k - 1) * #s.inputs + i - 1)
+      end
     end
   end
   for _, i in ipairs(s.written) do

@@ -56,7 +56,7 @@ function inputs.aliased(trace, tensors)
   local aliased, spans = {}, {}
   for i, input in ipairs(trace.inputs) do
     local storage, offset, span = core.memory_of(tensors[i])
-    local size, leaf = dtype.size[input.buffer.dtype], core.leaf_number(tensors[i])
+    local size, leaf = dtype.size[core.dtype(tensors[i])], core.leaf_number(tensors[i])
     local matters, captured = input.is_written or leaf ~= nil, trace.by_storage[storage]
     if captured and (matters or trace.is_written[captured]) or trace.touched[leaf] then
       aliased[input.name] = true

@@ -39,6 +39,7 @@ local function is_whole(number) return number % 1 == 0 and math.abs(number) < 2 
 ---@param symbol Symbol
 ---@return string?
 local function dtype_for(graph, name, kind, symbol)
+  if dtype.is_complex(kind) then return dtype.real(kind) end
   if dtype.is_float(kind) then
     return (COMPARES[name] or STORES[name]) and kind or dtype.compute(kind)
   elseif not (COUNTS[name] or (COMPARES[name] or STORES[name]) and kind ~= "bool") then
