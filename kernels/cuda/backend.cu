@@ -17,6 +17,7 @@
   X(grouped)        \
   X(embedding)      \
   X(window)         \
+  X(fft)            \
   X(convolution)    \
   X(norm)           \
   X(softmax)        \

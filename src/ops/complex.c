@@ -56,11 +56,12 @@ static Error infer_as_complex(Call *call) {
   return NULL;
 }
 
-typedef enum Part { REAL_PART, IMAGINARY_PART, BOTH_PARTS } Part;
+typedef enum Part { REAL_PART, IMAGINARY_PART, BOTH_PARTS, WHOLE } Part;
 
 // A view of `x`, or `x` again if it is real. It has the history of `x`, for a trace to see.
 static Error part_of(const Tensor *x, Part part, Tensor **out) {
   Array a = x->array;
+  if (part == WHOLE) a.dtype = INT64;
   if (dtype_is_complex(a.dtype) && part == BOTH_PARTS) TRY(array_as_real(&a));
   if (dtype_is_complex(a.dtype)) keep_real_parts(&a);
   if (part == IMAGINARY_PART) a.data += dtype_size(a.dtype);
@@ -94,6 +95,9 @@ Error copy_complex(Call *call) {
     }
     return copy_part(context, to, from, 0, REAL_PART);
   }
+  // Whole elements move faster between layouts. A trace must see each storage in one dtype.
+  if (from && from->array.dtype == COMPLEX64 && to->array.dtype == COMPLEX64 && !context->heap.trace)
+    return copy_part(context, to, from, 0, WHOLE);
   if (from ? dtype_is_complex(from->array.dtype) : number == 0 && !__builtin_signbit(number))
     return copy_part(context, to, from, 0, BOTH_PARTS);
   TRY(copy_part(context, to, from, number, REAL_PART));

@@ -12,6 +12,7 @@
   X(create) \
   X(elementwise) \
   X(embedding) \
+  X(fft) \
   X(grouped) \
   X(launch) \
   X(matmul) \

@@ -1,0 +1,103 @@
+// The parts of the CPU's Fourier transform. All its arithmetic is on vectors whose lanes belong to
+// different lines: lines of the batch, or the columns and then the rows of one long line.
+#pragma once
+
+#include "cpu/tile.h"
+
+typedef struct Complex {
+  real re, im;
+} Complex;
+
+// One element of each of LANES lines.
+typedef struct Pack {
+  Vector re, im;
+} Pack;
+
+// `a` is a Complex or a Pack, and `b` the same or a Complex.
+#define TIMES(a, b) ((__typeof__(a)){(a).re * (b).re - (a).im * (b).im, (a).re * (b).im + (a).im * (b).re})
+
+INLINE Pack pack_load(const Complex *from) {
+  Vector low = vector_at(&from->re, 0), high = vector_at(&from->re, LANES);
+  return (Pack){shuffle(low, high, 2 * lane_numbers()), shuffle(low, high, 2 * lane_numbers() + 1)};
+}
+
+INLINE void pack_store(Complex *to, Pack pack) {
+  Mask places = (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES;
+  ((Vector *)to)[0] = shuffle(pack.re, pack.im, places);
+  ((Vector *)to)[1] = shuffle(pack.re, pack.im, places + LANES / 2);
+}
+
+// exp(-2 pi i k / n), or for an inverse transform its conjugate.
+#define unit_root BUILT(unit_root)
+Complex unit_root(int64_t k, int64_t n, bool is_inverse);
+
+enum { LARGEST_RADIX = 101, MOST_STAGES = 32 };
+
+// A transform of packs in place, by decimation in frequency.
+typedef struct Stages {
+  int64_t n;
+  int count, radix[MOST_STAGES];
+  Complex *roots;  // for each stage: the roots of its radix, and then its twiddles
+  int64_t *place;  // where each frequency is left; the inverse transform differs only in this
+} Stages;
+
+// Up to LANES lines in memory. One of the two steps is 1.
+typedef struct Lines {
+  Complex *data;
+  int64_t step, next;  // from one element to another, and from one line to another
+  int64_t count;
+} Lines;
+
+#define stages_make BUILT(stages_make)
+#define stages_run BUILT(stages_run)
+#define lines_load BUILT(lines_load)
+#define lines_store BUILT(lines_store)
+bool stages_make(Stages *stages, int64_t n, bool is_inverse);  // false if memory is full
+void stages_run(const Stages *stages, Pack *packs);
+void lines_load(Pack *packs, int64_t n, Lines from);
+void lines_store(Lines to, const Stages *stages, const Pack *packs, real scale);
+
+// How lines of `n` complex numbers are transformed.
+typedef struct Method {
+  int64_t n;
+  int64_t rows, columns;  // of one line, which for a chirp is padded; with no columns, lanes are lines
+  bool is_inverse;
+  bool is_half;  // the line holds 2n real numbers
+} Method;
+
+static inline bool is_chirp(const Method *m) { return m->rows * m->columns > m->n; }
+
+typedef struct Plan {
+  Method method;
+  Stages down, across;
+  Pack *lane_twiddles;  // between those two, each is one of these times one of the next
+  Complex *block_twiddles;
+  Complex *chirp, *response;
+  real *twists;  // see `untangle`: the real parts, then the imaginary ones
+  _Atomic int references;
+} Plan;
+
+// What a line is transformed in.
+typedef struct Scratch {
+  Pack *packs;  // `rows` of them for each part
+  Pack *line;
+  bool spreads;  // over the threads
+} Scratch;
+
+static inline void each_item(const Scratch *s, int64_t count, int64_t cost, Task task, const void *job) {
+  if (s->spreads) return parallel_for(count, cost, task, job);
+  task(job, 0, count, 0);
+}
+
+#define method_for BUILT(method_for)
+#define line_packs BUILT(line_packs)
+#define plan_take BUILT(plan_take)
+#define plan_return BUILT(plan_return)
+#define transform_line BUILT(transform_line)
+Method method_for(int64_t n, int64_t lines, bool are_neighbours);
+int64_t line_packs(const Method *method);  // that `Scratch.line` needs
+Plan *plan_take(const Method *method);     // NULL if memory is full
+void plan_return(Plan *plan);
+
+// For a plan with columns. `to` may be `from`.
+void transform_line(const Plan *plan, Complex *to, const Complex *from, real scale, const Scratch *scratch);
