@@ -1,6 +1,6 @@
-// Running sums and products. Lines are cut into chunks, each taken by a row group: a warp where a
-// line's elements lie close together, and otherwise one thread. A first pass totals the chunks; in
-// the second, each row group folds the totals before its chunk, and goes on from there.
+// Running sums, products and maxima. Lines are cut into chunks, each taken by a row group: a warp
+// where a line's elements lie close together, and otherwise one thread. A first pass totals the
+// chunks; in the second, each row group folds the totals before its chunk, and goes on from there.
 #include "cuda/lines.cuh"
 
 namespace {
@@ -11,8 +11,15 @@ struct Stretch {
   T value, gate;
 };
 
+// NaN wins, and integers are signed.
+__device__ double greater(double a, double b) { return a > b || a != a ? a : b; }
+__device__ uint64_t greater(uint64_t a, uint64_t b) { return (int64_t)a > (int64_t)b ? a : b; }
+__device__ double lowest(double) { return -INFINITY; }
+__device__ uint64_t lowest(uint64_t) { return (uint64_t)INT64_MIN; }
+
 template <typename T>
 __device__ Stretch<T> nothing(int variant) {
+  if (variant == RUNNING_MAX) return {lowest(T()), T(1)};
   return {variant == CUMPROD ? T(1) : -T(0), T(1)};
 }
 
@@ -21,6 +28,7 @@ template <typename T>
 __device__ Stretch<T> join(int variant, Stretch<T> first, Stretch<T> then) {
   if (variant == CUMSUM) return {first.value + then.value, T(1)};
   if (variant == CUMPROD) return {first.value * then.value, T(1)};
+  if (variant == RUNNING_MAX) return {greater(first.value, then.value), T(1)};
   T carried = first.value == 0 ? T(0) : first.value * then.gate;
   return {carried + then.value, first.gate * then.gate};
 }

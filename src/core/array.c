@@ -44,9 +44,14 @@ bool array_is_dense(const Array *a) {
   return true;
 }
 
+// Each stride must clear all that the smaller ones reach. Broadcasts and overlapping windows do
+// not.
 bool array_repeats(const Array *a) {
-  for (int d = 0; d < a->ndim; d++) {
-    if (a->shape[d] > 1 && a->stride[d] == 0) return array_count(a) > 0;
+  int dims[MAX_DIMS], count = fastest_first(a, dims);
+  int64_t reach = 0;
+  for (int i = 0; i < count; i++) {
+    if (a->stride[dims[i]] <= reach) return array_count(a) > 0;
+    reach += (a->shape[dims[i]] - 1) * a->stride[dims[i]];
   }
   return false;
 }

@@ -43,7 +43,9 @@ Error check_destination(const Call *call, const Tensor *into) {
                 dtype_name(target->dtype));
   }
   if (array_repeats(target)) {
-    return fail("cannot write into a broadcast view, whose elements share memory; clone it first");
+    return fail(
+        "cannot write into a broadcast view or overlapping windows, whose elements share "
+        "memory; clone it first");
   }
   return NULL;
 }

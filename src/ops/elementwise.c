@@ -93,7 +93,7 @@ static bool are_alike(const Call *call) {
 
 static Error infer_row(Call *call) {
   DTypeRule rule = rules[call->op->variant];
-  if (rule != SELECTS && are_alike(call)) {
+  if (rule != SELECTS && rule != WHOLES && are_alike(call)) {
     const Array *a = input(call, 0);
     add_output(call, rule == TESTS ? BOOL : a->dtype, a->ndim, a->shape);
     return NULL;
@@ -115,6 +115,9 @@ static Error infer_row(Call *call) {
   if (rule == FLOATS && !dtype_is_float(dtype)) dtype = FLOAT32;
   if (dtype == BOOL && (rule == SIGNED || rule == DIVIDES)) {
     return fail("not defined for bool; use the logical ops, or cast with :to(dtype)");
+  }
+  if (rule == WHOLES && dtype != BOOL && !dtype_is_integer(dtype)) {
+    return fail("not defined for %s; it takes integers", dtype_name(dtype));
   }
   call->compute = dtype_compute(dtype);
   if (rule == TESTS && has_integers && dtype_is_float(dtype)) call->compute = FLOAT64;
@@ -164,14 +167,14 @@ static Error infer_full(Call *call) {
 #define INPUTS_1 "a"
 #define INPUTS_2 "a b"
 #define INPUTS_3 "a b c"
-#define RECORD(op, arity, rule, ...)                           \
-  {#op,                                                        \
-   INPUTS_##arity,                                             \
-   "",                                                         \
-   "out",                                                      \
-   ROW_##op == ROW_copy ? infer_copy : infer_row,              \
-   .flags = ELEMENTWISE | ((rule) == TESTS ? NO_GRADIENT : 0), \
-   .kernel = "elementwise",                                    \
+#define RECORD(op, arity, rule, ...)                                               \
+  {#op,                                                                            \
+   INPUTS_##arity,                                                                 \
+   "",                                                                             \
+   "out",                                                                          \
+   ROW_##op == ROW_copy ? infer_copy : infer_row,                                  \
+   .flags = ELEMENTWISE | ((rule) == TESTS || (rule) == WHOLES ? NO_GRADIENT : 0), \
+   .kernel = "elementwise",                                                        \
    .variant = ROW_##op},
 
 Op elementwise_ops[] = {

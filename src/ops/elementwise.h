@@ -11,6 +11,7 @@ typedef enum DTypeRule {
   ANY,      // the promoted dtype of the inputs
   SIGNED,   // the same, but not bool
   DIVIDES,  // the same, and an integer b may not be zero
+  WHOLES,   // the same, but not a float
   FLOATS,   // the same, but integers give float32
   TESTS,    // bool
   SELECTS,  // a is a mask; the promoted dtype of b and c
@@ -65,6 +66,10 @@ typedef enum DTypeRule {
   X(acosh,        1, FLOATS,  acosh(a), 0) \
   X(atanh,        1, FLOATS,  atanh(a), 0) \
   X(hypot,        2, FLOATS,  hypot(a, b), 0) \
+  X(copysign,     2, FLOATS,  copysign(a, b), 0) \
+  X(nextafter,    2, FLOATS,  nextafter(a, b), 0) \
+  X(ldexp,        2, FLOATS,  times_power_of_two(a, b), 0) \
+  X(exponent,     1, FLOATS,  a == 0 || a - a != 0 ? R(0) : logb(a) + 1, 0) \
   X(sigmoid,      1, FLOATS,  sigmoid(a), 0) \
   X(relu,         1, SIGNED,  a < 0 ? R(0) : a, a < 0 ? 0 : a) \
   X(softplus,     1, FLOATS,  greatest(a, R(0)) + log1p(exponential(-fabs(a))), 0) \
@@ -85,6 +90,15 @@ typedef enum DTypeRule {
   X(logical_and,  2, TESTS,   (a != 0) & (b != 0), (a != 0) & (b != 0)) \
   X(logical_or,   2, TESTS,   (a != 0) | (b != 0), (a != 0) | (b != 0)) \
   X(logical_xor,  2, TESTS,   (a != 0) != (b != 0), (a != 0) != (b != 0)) \
+  X(bitwise_and,         2, WHOLES, 0, (a) & (b)) \
+  X(bitwise_or,          2, WHOLES, 0, a | b) \
+  X(bitwise_xor,         2, WHOLES, 0, a ^ b) \
+  X(bitwise_left_shift,  2, WHOLES, 0, b < 0 || b > 63 ? 0 : (int64_t)((uint64_t)a << b)) \
+  X(bitwise_right_shift, 2, WHOLES, 0, a >> (b < 0 || b > 63 ? 63 : b)) \
+  X(gcd,                 2, WHOLES, 0, common_divisor(a, b)) \
+  X(lcm,                 2, WHOLES, 0, common_multiple(a, b)) \
+  /* The value of a, with the gradient of b. */ \
+  X(straight_through, 2, FLOATS, a, 0) \
   /* One pass for a gradient rule: a is the upstream gradient, and b what the op saved. */ \
   X(relu_backward,      2, FLOATS, b <= 0 ? R(0) : a, 0) \
   X(sigmoid_backward,   2, FLOATS, (a) * (b) * (1 - b), 0) \

@@ -4,7 +4,7 @@
 #include "core/backend.h"
 #include "core/element.h"
 
-enum { CUMSUM, CUMPROD, RECURRENCE };
+enum { CUMSUM, CUMPROD, RECURRENCE, RUNNING_MAX };
 enum { SCATTER_SET, SCATTER_ADD };
 
 // A contiguous array seen as [outer, length, inner]. A line is the `length` elements that differ

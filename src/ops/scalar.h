@@ -1,6 +1,6 @@
 // Formulas on one number, shared by the kernels of every backend. The includer defines SCALAR (how
-// to declare a function of the float type `real`), WHOLE (the same for integers), int64_t, the
-// type-generic functions of <math.h>, `exponential` and `inverse`.
+// to declare a function of the float type `real`), WHOLE (the same for integers), int64_t and
+// uint64_t, the type-generic functions of <math.h>, `exponential` and `inverse`.
 #pragma once
 
 #define R(constant) ((real)(constant))
@@ -50,6 +50,13 @@ SCALAR real floor_quotient(real a, real b) {
   return rest != 0 && (rest < 0) != (b < 0) ? whole - 1 : whole;
 }
 
+// a 2^b, also where 2^b alone is out of range.
+SCALAR real times_power_of_two(real a, real b) {
+  real power = least(greatest(b, R(-4096)), R(4096));
+  int whole = power == power ? (int)power : 0;
+  return ldexp(a * exp2(power - R(whole)), whole);
+}
+
 // Rounds down. Never traps: the kernel reports a zero divisor itself.
 WHOLE int64_t whole_quotient(int64_t a, int64_t b) {
   if (b == 0) return 0;
@@ -64,4 +71,20 @@ WHOLE int64_t whole_power(int64_t base, int64_t exponent) {
     if (exponent % 2) power *= factor;
   }
   return (int64_t)power;
+}
+
+WHOLE uint64_t whole_magnitude(int64_t a) { return a < 0 ? 0 - (uint64_t)a : (uint64_t)a; }
+
+WHOLE int64_t common_divisor(int64_t a, int64_t b) {
+  uint64_t x = whole_magnitude(a), y = whole_magnitude(b);
+  while (y != 0) {
+    uint64_t rest = x % y;
+    x = y, y = rest;
+  }
+  return (int64_t)x;
+}
+
+WHOLE int64_t common_multiple(int64_t a, int64_t b) {
+  if (a == 0) return 0;
+  return (int64_t)(whole_magnitude(a) / (uint64_t)common_divisor(a, b) * whole_magnitude(b));
 }

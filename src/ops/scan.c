@@ -1,4 +1,4 @@
-// Running sums and products along a dimension.
+// Running sums, products and maxima along a dimension.
 #include "ops/infer.h"
 #include "ops/lines.h"
 
@@ -28,5 +28,6 @@ Op scan_ops[] = {
     RECORD("cumsum", "x", infer_scan, CUMSUM),
     RECORD("cumprod", "x", infer_scan, CUMPROD),
     RECORD("recurrence", "x gate", infer_recurrence, RECURRENCE),
+    {"running_max", "x", "dim reverse?", "out", infer_scan, NO_GRADIENT, "scan", RUNNING_MAX},
     {0},
 };

@@ -174,6 +174,24 @@ static Error infer_split(Call *call) {
   return NULL;
 }
 
+// Cuts the last dimension into windows, which may overlap: [..., n] becomes [..., count, size].
+static Error infer_windows(Call *call) {
+  TRY(need_dims(call, 0, 1));
+  Array *out = add_view(call);
+  int last = out->ndim - 1;
+  double length = (double)out->shape[last], size = call->attr[0], step = call->attr[1];
+  if (out->ndim == MAX_DIMS) return fail("the result would have over %d dimensions", MAX_DIMS);
+  if (!(size >= 0 && size <= length && step >= 1)) {
+    return fail("a window of %.14g with step %.14g does not fit a dimension of %.14g", size, step,
+                length);
+  }
+  out->shape[out->ndim] = (int64_t)size;
+  out->stride[out->ndim++] = out->stride[last];
+  out->shape[last] = (int64_t)((length - size) / step) + 1;
+  if (out->shape[last] > 1) out->stride[last] *= (int64_t)step;
+  return array_check_size(out);
+}
+
 static Error infer_alias(Call *call) {
   add_view(call);
   return NULL;
@@ -214,6 +232,7 @@ Op view_ops[] = {
     {"select", "x", "dim position", "out", infer_select, .flags = VIEW},
     {"narrow", "x", "dim first count step", "out", infer_narrow, .flags = VIEW},
     {"split", "x", "dim sizes...", "parts...", infer_split, .flags = VIEW},
+    {"windows", "x", "size step", "out", infer_windows, .flags = VIEW},
     {"restride", "x", "layout...", "out", infer_restride, .flags = VIEW},
     // Autograd records these two for a write through a view; see src/autograd/in_place.c.
     {"rebase", "x", "layouts...", "out", infer_alias, .flags = VIEW},

@@ -1,14 +1,20 @@
-// Running sums and products. Each line is taken in order, with a wide total.
+// Running sums, products and maxima. Each line is taken in order, with a wide total.
+#include <math.h>
+
 #include "cpu/tile.h"
 #include "ops/lines.h"
 
 enum { COLUMNS = 256 };
 
 // What the elements so far hand to the next one. -0 is the sum that changes nothing.
-static Wide first_carry(int variant) { return variant == CUMPROD ? 1 : (Wide)-0.0; }
+static Wide first_carry(int variant) {
+  if (variant == RUNNING_MAX) return _Generic((Wide)0, int64_t : INT64_MIN, default : -HUGE_VAL);
+  return variant == CUMPROD ? 1 : (Wide)-0.0;
+}
 
 // Takes in element `i` of the line, and gives its result. The line's first gate is never used.
 static inline real advance(int variant, bool reverse, Wide *carry, real x, real gate, int64_t i) {
+  if (variant == RUNNING_MAX) return (real)(*carry = x > *carry || x != x ? x : *carry);
   if (variant == RECURRENCE && !reverse && i > 0) *carry *= gate;
   Wide total = variant == CUMPROD ? *carry * x : *carry + x;
   *carry = variant == RECURRENCE && reverse ? total * gate : total;

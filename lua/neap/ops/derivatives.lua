@@ -86,7 +86,7 @@ rule.each(
   function(g, a) return where(a, 0, g) end
 )
 
-for _, step in ipairs { "sign", "floor", "ceil", "round", "trunc" } do
+for _, step in ipairs { "sign", "floor", "ceil", "round", "trunc", "exponent" } do
   rule.each(step, flat)
 end
 rule.each("neg", function(g) return -g end)
@@ -120,6 +120,14 @@ rule.each(
   function(g, a, out) return g * (a / where(out:eq(0), 1, out)) end,
   function(g, b, out) return g * (b / where(out:eq(0), 1, out)) end
 )
+rule.each("copysign", function(g, a, out) return g * a:sign() * out:sign() end, flat)
+rule.each("nextafter", pass, flat)
+rule.each(
+  "ldexp",
+  function(g, b) return ops.ldexp(g, b) end,
+  function(g, out) return g * out * math.log(2) end
+)
+rule.each("straight_through", flat, pass)
 rule.each("softplus", function(g, a) return g * a:sigmoid() end)
 
 rule.each("relu", function(g, out) return ops.relu_backward(g, out) end)

@@ -17,7 +17,8 @@ for name in
   add sub mul div floor_divide remainder fmod atan2 maximum minimum
   neg abs sign square floor ceil round trunc reciprocal sqrt rsqrt
   exp expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh erf
-  erfc exp2 asinh acosh atanh hypot
+  erfc exp2 asinh acosh atanh hypot copysign ldexp
+  bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift gcd lcm
   sigmoid relu softplus silu swiglu
   eq ne lt le gt ge isnan isinf isfinite logical_not logical_and logical_or logical_xor
 ]]):gmatch "%S+"

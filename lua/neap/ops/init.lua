@@ -1,7 +1,7 @@
 -- The public ops, under the names that users write. The layers above are written on this table.
 local methods = require "neap.ops.tensor"
 
----@class neap.ops: neap.create, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.rope, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.convolution, neap.pooling, neap.formulas, neap.grouped, neap.channel_norm, neap.resize, neap.autograd, neap.devices
+---@class neap.ops: neap.create, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.rope, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.convolution, neap.pooling, neap.formulas, neap.grouped, neap.channel_norm, neap.resize, neap.composite, neap.autograd, neap.devices
 local M = {
   is_tensor = require("neap.base.check").is_tensor,
 }
@@ -20,7 +20,7 @@ for family in
   ([[
   move shape in_place elementwise derivatives reduce matmul network loss attention rope
   scan select sort sample rearrange convolution pooling formulas
-  grouped channel_norm resize
+  grouped channel_norm resize composite
 ]]):gmatch "%S+"
 do
   for name, op in pairs(require("neap.ops." .. family)) do

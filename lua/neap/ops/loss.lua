@@ -1,4 +1,4 @@
--- Losses.
+-- Cross-entropy. The other losses are in composite/.
 local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
@@ -134,36 +134,5 @@ rule.each("cross_entropy", function(g, logits, targets, stats, ignore, reduction
 end)
 
 rule.last "cross_entropy_backward"
-
----Defines a loss that compares each element of `x` with the same one of a target.
----@param name string
----@param formula fun(x: Tensor, target: Tensor): Tensor
----@return fun(x: Tensor, target: Tensor, options: { reduction: LossReduction? }?): Tensor
-local function elementwise_loss(name, formula)
-  return define(name, "x target", { reduction = "mean" }, function(x, target, options)
-    local shape, wanted = check.shape_text(x.shape), check.shape_text(target.shape)
-    if shape ~= wanted then
-      check.fail(name, "x has shape %s and target has %s; they must be the same", shape, wanted)
-    elseif not dtype.is_float(x.dtype) then
-      check.fail(name, "x is %s; it must be a float", x.dtype)
-    end
-    local reduces = reduction_code(options.reduction) ~= REDUCTIONS.none
-    local wide = dtype.compute(target.dtype == "float64" and "float64" or x.dtype)
-    local losses = formula(x:to(wide), target:to(wide))
-    if reduces then losses = losses[options.reduction](losses) end
-    local _, autocast = core.modes()
-    local is_mixed = dtype.is_float(target.dtype) and target.dtype ~= x.dtype
-    return (autocast or is_mixed) and losses or losses:to(x.dtype)
-  end)
-end
-
-M.mse_loss = elementwise_loss("mse_loss", function(x, target) return (x - target):square() end)
-M.l1_loss = elementwise_loss("l1_loss", function(x, target) return (x - target):abs() end)
-
----The loss of predicting probabilities `target` by sigmoid(x). Neither term cancels the other.
-M.binary_cross_entropy_with_logits = elementwise_loss(
-  "binary_cross_entropy_with_logits",
-  function(x, target) return target * (-x):softplus() + (1 - target) * x:softplus() end
-)
 
 return M

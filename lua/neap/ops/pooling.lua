@@ -19,12 +19,29 @@ rule.each("max_pool_backward", function(g, taps, window)
   return seen:gather(5, taps:to("int64"):unsqueeze(5) + 1):squeeze(5)
 end)
 
+---Where each winning tap lies in its flattened volume.
+---@param taps Tensor [N, Z, Y, X, C], from 0
+---@param window integer[] the attributes
+---@return Tensor
+local function winners(taps, window)
+  local rest, ids, below = taps:to "int64", 1, 1
+  for axis = 3, 1, -1 do
+    local size, stride, padding, line =
+      window[3 + axis], window[6 + axis], window[9 + axis], { 1, 1, 1, 1 }
+    line[axis] = taps:size(1 + axis)
+    ids = (ops.ramp(-padding, stride, "int64", taps.device, line) + rest % size) * below + ids
+    rest, below = rest:floor_divide(size), below * window[axis]
+  end
+  return ids --[[@as Tensor]]
+end
+
 ---@param kind string
 ---@param directions integer
----@return fun(x: Tensor, size: Sides, options: { stride: Sides?, padding: Sides? }?): Tensor
+---@return fun(x: Tensor, size: Sides, options: { stride: Sides?, padding: Sides?, return_indices: boolean? }?): Tensor, Tensor
 local function pool(kind, directions)
   local name = ("%s_pool%dd"):format(kind, directions)
   local spec = { stride = { "wholes" }, padding = { "wholes", 0 } }
+  if kind == "max" then spec.return_indices = false end
   return define(name, "x size:wholes", spec, function(x, sides, options)
     local volumes = sliding.as_volumes(x, directions)
     local size = sliding.triple("size", sides, directions, 1)
@@ -45,8 +62,10 @@ local function pool(kind, directions)
       padding,
       { 1, 1, 1 }
     )
-    local y = ops[kind .. "_pool"](sliding.channels_last(volumes), window)
-    return sliding.result(y, x, directions)
+    local y, taps = ops[kind .. "_pool"](sliding.channels_last(volumes), window)
+    if not options.return_indices then return sliding.result(y, x, directions) end
+    local ids = winners(taps, window)
+    return sliding.result(y, x, directions), sliding.result(ids, x, directions)
   end)
 end
 

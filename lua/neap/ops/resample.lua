@@ -66,6 +66,8 @@ local function near(d) return (1.25 * d - 2.25) * d * d + 1 end
 ---@return Tensor
 local function far(d) return ((-0.75 * d + 3.75) * d - 6) * d + 3 end
 
+resample.cubic_near, resample.cubic_far = near, far
+
 ---@param x Tensor
 ---@param dim integer
 ---@param at Tensor of positions between the slices

@@ -97,6 +97,13 @@ rule.each("narrow", function(g, x_shape, dim, first, count, step)
   return whole
 end)
 
+rule.each("windows", function(g, x_shape, size, step)
+  if g:numel() == 0 then return zeros(g, x_shape) end
+  local length = x_shape[#x_shape]
+  local window = { 1, 1, length, 1, 1, size, 1, 1, math.min(step, length), 0, 0, 0, 1, 1, 1 }
+  return ops.view(ops.fold(ops.reshape(g, -1, 1, 1, g:size(-2), size), window), x_shape)
+end)
+
 ---Drops a dimension if its size is 1, or with none given, every such dimension.
 ---@type fun(x: Tensor, dim: integer?): Tensor
 M.squeeze = define("squeeze", "x dim:number?", {}, function(x, dim)

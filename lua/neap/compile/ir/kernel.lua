@@ -54,7 +54,8 @@ kernel.IS_CHEAP = {}
 for op in
   ([[copy add sub mul maximum minimum clamp where neg abs sign square floor ceil round trunc relu eq ne
   lt le gt ge isnan isinf isfinite logical_not logical_and logical_or logical_xor relu_backward
-  sigmoid_backward tanh_backward]]):gmatch "%S+"
+  sigmoid_backward tanh_backward copysign bitwise_and bitwise_or bitwise_xor bitwise_left_shift
+  bitwise_right_shift straight_through]]):gmatch "%S+"
 do
   kernel.IS_CHEAP[op] = true
 end
