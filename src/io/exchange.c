@@ -8,8 +8,8 @@ enum { PACK_CPU = 1, PACK_CUDA = 2 };
 
 // DLPack's code for each kind of number. That of the signed integers is 0.
 static const uint8_t CODES[DTYPE_COUNT] = {
-    [UINT8] = 1,    [FLOAT64] = 2, [FLOAT32] = 2,      [FLOAT16] = 2,
-    [BFLOAT16] = 4, [BOOL] = 6,    [FLOAT8_E4M3] = 10, [FLOAT8_E5M2] = 12};
+    [UINT8] = 1, [FLOAT64] = 2,      [FLOAT32] = 2,      [FLOAT16] = 2,   [BFLOAT16] = 4,
+    [BOOL] = 6,  [FLOAT8_E4M3] = 10, [FLOAT8_E5M2] = 12, [COMPLEX64] = 5, [COMPLEX128] = 5};
 
 typedef struct Loan {
   Pack pack;

@@ -180,6 +180,9 @@ M.linspace = define(
   "first:number last:number count:count",
   make_options(),
   function(first, last, count, options)
+    if options.dtype and options.dtype:find "int" then
+      first, last = math.modf(first), math.modf(last)
+    end
     local x = ops.ramp(
       first,
       count > 1 and (last - first) / (count - 1) or 0,
