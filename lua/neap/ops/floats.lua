@@ -15,6 +15,8 @@ floats.LARGEST = {
   float16 = 65504,
 }
 
+local TAKES_COMPLEX = { lerp = true, addcmul = true, addcdiv = true, nan_to_num = true }
+
 ---The dtype that arithmetic on the tensors among these arguments gives.
 ---@param arguments any[]
 ---@return string
@@ -40,7 +42,9 @@ function floats.widened(name, signature, options, formula)
   local function body(...)
     local arguments = { ... }
     local result = floats.promoted(arguments)
-    if not floats.LARGEST[result] then check.fail(name, "got %s; it needs a float", result) end
+    if not (floats.LARGEST[result] or TAKES_COMPLEX[name] and dtype.is_complex(result)) then
+      check.fail(name, "got %s; it needs a float", result)
+    end
     for i, x in ipairs(arguments) do
       if check.is_tensor(x) then arguments[i] = x:to(dtype.compute(result)) end
     end
@@ -48,7 +52,9 @@ function floats.widened(name, signature, options, formula)
     return formula(unpack(arguments)):to(result)
   end
   local function in_place(x, ...)
-    if not dtype.is_float(x.dtype) then check.fail(name, "x is %s; it must be a float", x.dtype) end
+    if not dtype.has_gradient(x.dtype) then
+      check.fail(name, "x is %s; it must be a float", x.dtype)
+    end
     return x:copy_(body(x:clone(), ...))
   end
   return define(name, signature, options, body), define(name .. "_", signature, options, in_place)

@@ -1,5 +1,6 @@
 -- Elementwise ops that are formulas of several primitives.
 local check = require "neap.base.check"
+local complex = require "neap.base.complex"
 local core = require "neap.core"
 local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
@@ -73,6 +74,9 @@ M.nan_to_num, M.nan_to_num_ = widened(
   "x",
   { nan = 0, posinf = { "number" }, neginf = { "number" } },
   function(x, options, result)
+    if dtype.is_complex(result) then
+      return ops.as_complex(M.nan_to_num(x:view_as_real(), options))
+    end
     local y = where(x:eq(math.huge), options.posinf or LARGEST[result], x)
     y = where(x:eq(-math.huge), options.neginf or -LARGEST[result], y)
     return where(x:isnan(), options.nan, y)
@@ -84,9 +88,9 @@ M.lerp, M.lerp_ = widened("lerp", "a b weight:value", {}, function(a, b, weight)
   if type(weight) == "boolean" then check.fail("lerp", "weight must be a tensor or a number") end
   local gap = b - a
   if check.is_tensor(weight) then
-    return where(weight:lt(0.5), a + weight * gap, b - (1 - weight) * gap)
+    return where(weight:real():lt(0.5), a + weight * gap, b - (1 - weight) * gap)
   end
-  return weight < 0.5 and a + weight * gap or b - (1 - weight) * gap
+  return complex.parts(weight) < 0.5 and a + weight * gap or b - (1 - weight) * gap
 end)
 
 M.addcmul, M.addcmul_ = widened(
@@ -123,7 +127,9 @@ M.xlogy, M.xlogy_ = widened(
 ---@param options { rtol: number, atol: number, equal_nan: boolean }
 ---@return Tensor
 local function is_close(a, b, options)
-  local wide = dtype.is_float(a.dtype) and dtype.compute(promoted { a, b }) or "float64"
+  local both = promoted { a, b }
+  local wide = (dtype.is_float(a.dtype) or dtype.is_complex(both)) and dtype.compute(both)
+    or "float64"
   a, b = a:detach():to(wide), b:detach():to(wide)
   local gap = (a - b):abs()
   local is_near = gap:le(options.atol + options.rtol * b:abs()):logical_and(gap:isfinite())
