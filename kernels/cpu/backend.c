@@ -55,7 +55,7 @@ BUILD(REAL_FAMILIES, float_avx512)
 static const Kernel *const *builds[COMPUTE_TYPES] = {float_plain, double_plain, int64_plain};
 const TileOps *tile_ops[COMPUTE_TYPES] = {&tile_ops_float_plain, &tile_ops_double_plain,
                                           &tile_ops_int64_plain};
-extern const Kernel generated_kernel;
+extern const Kernel generated_kernel, special_kernels[];
 
 extern const QuantizedKernels quantized_kernels_plain, quantized_kernels_avx2,
     quantized_kernels_vnni, quantized_kernels_neon;
@@ -100,7 +100,7 @@ static const Kernel *find(const char *name, DType compute) {
   for (const Kernel *const *family = builds[compute]; *family && !kernel; family++) {
     kernel = kernel_find(*family, name);
   }
-  return kernel;
+  return kernel ? kernel : kernel_find(special_kernels, name);
 }
 
 static Error open_cpu(Device device, DeviceInfo *info) {

@@ -20,6 +20,7 @@
   X(convolution)    \
   X(norm)           \
   X(softmax)        \
+  X(special)        \
   X(cross_entropy)  \
   X(rope)           \
   X(attention)      \

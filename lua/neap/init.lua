@@ -35,6 +35,8 @@ neap.optim = require "neap.optim"
 neap.distributed = require "neap.distributed"
 
 -- Each of these gives its names, and loads its working parts on first use.
+neap.special = require "neap.special"
+neap.distributions = require "neap.distributions"
 neap.tokenizer = require "neap.tokenizer"
 neap.data = require "neap.data"
 neap.image = require "neap.image"

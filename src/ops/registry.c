@@ -20,6 +20,7 @@
   X(random) \
   X(reduce) \
   X(softmax) \
+  X(special) \
   X(view) \
   X(scan) \
   X(select) \
