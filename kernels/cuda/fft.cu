@@ -56,16 +56,18 @@ struct Plan {
 enum { KEPT_PLANS = 256 };
 
 std::mutex lock;
-std::map<std::array<int64_t, 4 + FFT_MOST_DIMS>, Plan> plans;
+std::map<std::array<int64_t, 5 + FFT_MOST_DIMS>, Plan> plans;
 
 Error make_plan(Fft f, int type, Plan *plan) {
   static const bool is_open = open_cufft();
   if (!is_open) return fail("needs cuFFT, which comes with the CUDA toolkit; install NVIDIA's libcufft");
   TRY(cufft_error(cufft.Create(&plan->handle)));
-  int64_t *layout = f.inner > 1 ? f.size : nullptr;  // with none, the steps are not read
+  int64_t *layout = f.inner > 1 || f.is_mirrored ? f.size : nullptr;  // with none, steps are not read
+  int64_t next = 1;
+  for (int d = 0; f.inner == 1 && d < f.rank; d++) next *= f.size[d];
   int status = cufft.SetAutoAllocation(plan->handle, false);
   if (!status) {
-    status = cufft.MakePlanMany64(plan->handle, f.rank, f.size, layout, f.inner, 1, layout, f.inner, 1, type,
+    status = cufft.MakePlanMany64(plan->handle, f.rank, f.size, layout, f.inner, next, layout, f.inner, next, type,
                                   f.outer * f.inner, &plan->bytes);
   }
   if (status) cufft.Destroy(plan->handle);
@@ -98,7 +100,7 @@ void forget_oldest(const Launch *launch) {
 Error find_plan(const Launch *launch, const Fft &f, Plan **out) {
   static uint64_t uses;
   int type = TYPES[launch->compute == FLOAT64][f.kind];
-  decltype(plans)::key_type key = {launch->device, type, f.outer, f.inner, f.size[0], f.size[1], f.size[2]};
+  decltype(plans)::key_type key = {launch->device, type, f.is_mirrored, f.outer, f.inner, f.size[0], f.size[1], f.size[2]};
   auto found = plans.find(key);
   if (found == plans.end()) {
     Plan plan = {};
@@ -115,37 +117,76 @@ struct alignas(2 * sizeof(T)) Pair {
   T re, im;
 };
 
-// cuFFT overwrites the input of an inverse real transform, and takes its symmetry on trust. So it
-// gets this copy, with the Hermitian part of the columns that hold their own mirror images.
-template <typename T>
-__global__ void copy_hermitian(Pair<T> *to, const Pair<T> *from, int64_t count, Divider columns,
-                               int64_t middle, Divider rows, Divider planes, T scale) {
-  EACH_ITEM(i, count) {
-    int64_t rest = i, column = columns.split(rest);
-    Pair<T> x = from[i];
-    if (column == 0 || column == middle) {
-      int64_t row = rows.split(rest), plane = planes.split(rest);
-      int64_t mirror = (rest * planes.by + (plane ? planes.by - plane : 0)) * rows.by + (row ? rows.by - row : 0);
-      mirror = mirror * columns.by + column;
-      x = mirror == i ? Pair<T>{x.re, 0} : Pair<T>{x.re / 2 + from[mirror].re / 2, x.im / 2 - from[mirror].im / 2};
-    }
-    to[i] = {x.re * scale, x.im * scale};
+// The elements of a spectrum that cuFFT reads or writes.
+struct Spectrum {
+  int64_t count, length;  // of those, and of a whole row
+  Divider columns, rows, planes;
+
+  Spectrum(const Fft &f, const Array *a) : length(f.size[f.rank - 1]), columns(length / 2 + 1),
+        rows(f.rank > 1 ? f.size[f.rank - 2] : 1), planes(f.rank > 2 ? f.size[0] : 1) {
+    count = array_count(a) / size_back(a, 1) * columns.by;
+  }
+
+  // Whether a column holds its own negated frequencies.
+  __device__ bool is_edge(int64_t column) const { return column == 0 || 2 * column == length; }
+
+  // The row whose frequencies are the negated ones.
+  __device__ int64_t opposite(int64_t row) const {
+    if (rows.by * planes.by == 1) return row;
+    int64_t y = rows.split(row), z = planes.split(row);
+    return (row * planes.by + (z ? planes.by - z : 0)) * rows.by + (y ? rows.by - y : 0);
+  }
+};
+
+// Memory is kept busy only if each thread has several loads in flight.
+enum { ITEMS = 4 };
+
+Grid grid_of(int64_t count) { return {ceil_div(count, BLOCK * ITEMS)}; }
+
+template <typename Load, typename Store>
+__device__ void each_loaded(int64_t count, Load load, Store store) {
+  int64_t first = (int64_t)blockIdx.x * BLOCK * ITEMS + threadIdx.x;
+  decltype(load(first)) values[ITEMS];
+#pragma unroll
+  for (int k = 0; k < ITEMS; k++) values[k] = load(smaller(first + k * BLOCK, count - 1));
+#pragma unroll
+  for (int k = 0; k < ITEMS; k++) {
+    if (first + k * BLOCK < count) store(first + k * BLOCK, values[k]);
   }
 }
 
-// Each thread has several loads in flight.
-enum { SCALED = 4 };
+// cuFFT overwrites the input of a transform to real numbers, and takes its symmetry on trust. So it
+// gets this copy, with only the Hermitian part of the edges.
+template <typename T>
+__global__ void copy_hermitian(Pair<T> *to, const Pair<T> *from, Spectrum s, Pair<T> scale) {
+  each_loaded(s.count, [=](int64_t i) { return from[i]; }, [=](int64_t i, Pair<T> x) {
+    int64_t row = i, column = s.columns.split(row);
+    if (s.is_edge(column)) {
+      int64_t other = s.opposite(row) * s.columns.by + column;
+      x = other == i ? Pair<T>{x.re, 0} : Pair<T>{x.re / 2 + from[other].re / 2, x.im / 2 - from[other].im / 2};
+    }
+    to[i] = {x.re * scale.re, x.im * scale.im};
+  });
+}
 
 template <typename T>
-__global__ void scale_pairs(Pair<T> *x, int64_t count, T scale) {
-  int64_t first = (int64_t)blockIdx.x * BLOCK * SCALED + threadIdx.x;
-  Pair<T> values[SCALED];
-  for (int k = 0; k < SCALED; k++) {
-    if (first + k * BLOCK < count) values[k] = x[first + k * BLOCK];
-  }
-  for (int k = 0; k < SCALED; k++) {
-    if (first + k * BLOCK < count) x[first + k * BLOCK] = {values[k].re * scale, values[k].im * scale};
-  }
+__global__ void scale_parts(Pair<T> *x, int64_t count, Pair<T> scale) {
+  each_loaded(count, [=](int64_t i) { return x[i]; },
+              [=](int64_t i, Pair<T> value) { x[i] = {value.re * scale.re, value.im * scale.im}; });
+}
+
+template <typename T>
+__global__ void scale_and_mirror(Pair<T> *x, Spectrum s, Pair<T> scale) {
+  auto load = [=](int64_t row) {
+    int64_t column = s.columns.split(row);
+    return x[row * s.length + column];
+  };
+  each_loaded(s.count, load, [=](int64_t row, Pair<T> value) {
+    int64_t column = s.columns.split(row);
+    value = {value.re * scale.re, value.im * scale.im};
+    if (scale.re != 1 || scale.im != 1) x[row * s.length + column] = value;
+    if (!s.is_edge(column)) x[(s.opposite(row) + 1) * s.length - column] = {value.re, -value.im};
+  });
 }
 
 size_t copy_bytes(const Launch *launch) {
@@ -171,26 +212,27 @@ Error execute(const Launch *launch, const Fft &f, char *from) {
   plan->is_captured = plan->is_captured || is_capturing(launch);
   TRY(cufft_error(cufft.SetStream(plan->handle, queue)));
   if (plan->bytes > 0) TRY(cufft_error(cufft.SetWorkArea(plan->handle, launch->workspace + copy_bytes(launch))));
-  return cufft_error(cufft.XtExec(plan->handle, from, launch->out->data, f.is_inverse ? INVERSE : FORWARD));
+  return cufft_error(cufft.XtExec(plan->handle, from, launch->out->data, f.is_inverse != f.is_conjugated ? INVERSE : FORWARD));
 }
 
 template <typename T>
 Error transform(const Launch *launch) {
   Fft f = fft_of(launch);
-  const Array *x = launch->in[0];
-  if (f.kind != HALF_TO_REAL) {
-    TRY(execute(launch, f, x->data));
-    int64_t count = array_count(launch->out);
-    if (f.scale == 1) return nullptr;
-    return start(launch, scale_pairs<T>, {ceil_div(count, BLOCK * SCALED)}, (Pair<T> *)launch->out->data, count, (T)f.scale);
+  Pair<T> scale = {(T)f.scale, (T)(f.is_conjugated ? -f.scale : f.scale)};
+  if (f.kind == HALF_TO_REAL) {
+    Spectrum s(f, launch->in[0]);
+    if (launch->workspace) {
+      TRY(start(launch, copy_hermitian<T>, grid_of(s.count), (Pair<T> *)launch->workspace,
+                (const Pair<T> *)launch->in[0]->data, s, scale));
+    }
+    return execute(launch, f, launch->workspace);
   }
-  int64_t length = f.size[f.rank - 1];
-  if (launch->workspace) {
-    TRY(start(launch, copy_hermitian<T>, grid_for(array_count(x)), (Pair<T> *)launch->workspace,
-              (const Pair<T> *)x->data, array_count(x), Divider(size_back(x, 1)), length % 2 ? 0 : length / 2,
-              Divider(f.rank > 1 ? size_back(x, 2) : 1), Divider(f.rank > 2 ? size_back(x, 3) : 1), (T)f.scale));
-  }
-  return execute(launch, f, launch->workspace);
+  TRY(execute(launch, f, launch->in[0]->data));
+  auto *out = (Pair<T> *)launch->out->data;
+  Spectrum s(f, launch->out);
+  if (f.is_mirrored) return start(launch, scale_and_mirror<T>, grid_of(s.count), out, s, scale);
+  int64_t count = scale.re == 1 && scale.im == 1 ? 0 : array_count(launch->out);
+  return start(launch, scale_parts<T>, grid_of(count), out, count, scale);
 }
 
 Error fft(const Launch *launch) {

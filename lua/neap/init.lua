@@ -7,7 +7,7 @@ local core = require "neap.core"
 
 core.set_root((debug.getinfo(1, "S").source:gsub("init%.lua$", "")))
 
----@class neap: neap.ops, neap.compiling, neap.exchange, neap.io
+---@class neap: neap.ops, neap.compiling, neap.signal, neap.exchange, neap.io
 local neap = {
   version = "0.1.0",
   scope = require "neap.base.scope",
@@ -16,6 +16,7 @@ local neap = {
 for _, part in ipairs {
   (require "neap.ops"),
   (require "neap.compile"),
+  (require "neap.fft.signal"),
   (require "neap.io"),
   (require "neap.io.exchange"),
 } do
@@ -35,6 +36,7 @@ neap.optim = require "neap.optim"
 neap.distributed = require "neap.distributed"
 
 -- Each of these gives its names, and loads its working parts on first use.
+neap.fft = require "neap.fft"
 neap.special = require "neap.special"
 neap.distributions = require "neap.distributions"
 neap.tokenizer = require "neap.tokenizer"

@@ -33,13 +33,6 @@ static bool lies_in_order(const Call *call) {
   return array_is_dense(x) && (is_one_sided || device_has_host_memory(call->device));
 }
 
-static Error infer_fft(Call *call) {
-  TRY(check_transform(call, true));
-  if (!lies_in_order(call)) TRY(want_contiguous(call, 0));
-  add_view(call);  // a new tensor, in the same order
-  return NULL;
-}
-
 static Error infer_rfft(Call *call) {
   TRY(check_transform(call, false));
   Array x = *input(call, 0);
@@ -47,17 +40,25 @@ static Error infer_rfft(Call *call) {
   // A GPU reads the real numbers in pairs.
   bool is_aligned = (uintptr_t)input(call, 0)->data % (2 * (size_t)dtype_size(x.dtype)) == 0;
   if (!is_aligned && !device_has_host_memory(call->device)) TRY(convert_input(call, 0, &x));
-  x.shape[x.ndim - 1] = x.shape[x.ndim - 1] / 2 + 1;
+  if (call->op->variant == REAL_TO_HALF) x.shape[x.ndim - 1] = x.shape[x.ndim - 1] / 2 + 1;
   add_output(call, dtype_promote(x.dtype, COMPLEX64), x.ndim, x.shape);
   return want_contiguous(call, 0);
 }
 
-// The real part of the inverse transform of the Hermitian whole. So whatever breaks the symmetry at
+static Error infer_fft(Call *call) {
+  if (!dtype_is_complex(input(call, 0)->dtype)) return infer_rfft(call);
+  TRY(check_transform(call, true));
+  if (!lies_in_order(call)) TRY(want_contiguous(call, 0));
+  add_view(call);  // a new tensor, in the same order
+  return NULL;
+}
+
+// The real part of the transform of the Hermitian whole. So whatever breaks the symmetry at
 // frequencies 0 and length / 2 has no effect.
 static Error infer_irfft(Call *call) {
   TRY(check_transform(call, true));
   Array x = *input(call, 0);
-  double length = call->attr[2], even = 2 * (double)(size_back(&x, 1) - 1);
+  double length = call->attr[3], even = 2 * (double)(size_back(&x, 1) - 1);
   if (length < 1 || (length != even && length != even + 1))
     return fail("shape %s is not half of a length of %.14g", SHAPE(&x), length);
   x.shape[x.ndim - 1] = (int64_t)length;
@@ -70,7 +71,7 @@ static Error infer_irfft(Call *call) {
 
 Op fft_ops[] = {
     RECORD("fft", "rank scale inverse?", infer_fft, COMPLEX_FFT),
-    RECORD("rfft", "rank scale", infer_rfft, REAL_TO_HALF),
-    RECORD("irfft", "rank scale length", infer_irfft, HALF_TO_REAL),
+    RECORD("rfft", "rank scale inverse?", infer_rfft, REAL_TO_HALF),
+    RECORD("irfft", "rank scale inverse? length", infer_irfft, HALF_TO_REAL),
     {0},
 };

@@ -12,6 +12,8 @@ enum { FFT_MOST_DIMS = 3 };
 typedef struct Fft {
   FftKind kind;
   bool is_inverse;
+  bool is_conjugated;  // the half spectrum, as the direction is not the usual one for this kind
+  bool is_mirrored;    // the output of REAL_TO_HALF is whole, with the other half filled in
   int rank;
   int64_t outer, size[FFT_MOST_DIMS], inner;
   double scale;
@@ -20,7 +22,10 @@ typedef struct Fft {
 static inline Fft fft_of(const Launch *launch) {
   Fft f = {(FftKind)launch->variant};
   const Array *whole = f.kind == HALF_TO_REAL ? launch->out : launch->in[0];
-  f.is_inverse = f.kind == COMPLEX_FFT ? launch->attr[2] != 0 : f.kind == HALF_TO_REAL;
+  f.is_mirrored = f.kind == COMPLEX_FFT && !dtype_is_complex(whole->dtype);
+  if (f.is_mirrored) f.kind = REAL_TO_HALF;
+  f.is_inverse = launch->attr[2] != 0;
+  f.is_conjugated = f.kind != COMPLEX_FFT && f.is_inverse != (f.kind == HALF_TO_REAL);
   f.rank = (int)launch->attr[0];
   f.scale = launch->attr[1];
   f.outer = array_count(whole);

@@ -9,6 +9,7 @@ typedef struct Pass {
   FftKind kind;
   int64_t outer, length, inner;
   Method method;
+  real sign;  // of the imaginary parts of a half spectrum
   int64_t width;  // lines that are transformed together
   int64_t items;  // groups of those
   bool is_staged;  // lines are first copied, as contiguous complex ones
@@ -32,7 +33,8 @@ static Pass pass_of(const Fft *f, int dim) {
   }
   bool is_half = is_real && p.length % 2 == 0;
   p.method = method_for(p.length / (1 + is_half), p.inner > 1 ? p.inner : p.outer, p.inner > 1);
-  p.method.is_inverse = f->is_inverse;
+  p.method.is_inverse = is_half ? f->kind == HALF_TO_REAL : f->is_inverse;
+  p.sign = f->is_conjugated ? -1 : 1;
   p.method.is_half = is_half;
   p.width = p.method.columns ? 1 : LANES;
   p.items = p.inner > 1 ? p.outer * ceil_div(p.inner, p.width) : ceil_div(p.outer, p.width);
@@ -54,6 +56,7 @@ typedef struct Tangle {
   const Plan *plan;
   Complex *to;
   const Complex *from;
+  real before, after;  // -1 to conjugate the input, and the result
 } Tangle;
 
 INLINE Pack reversed(Pack p) {
@@ -61,12 +64,12 @@ INLINE Pack reversed(Pack p) {
   return (Pack){shuffle(p.re, p.re, places), shuffle(p.im, p.im, places)};
 }
 
-#define UNTANGLE(Type, a, b, twist)                      \
-  Type even = {(a).re + (b).re, (a).im - (b).im};        \
-  Type odd = {(a).re - (b).re, (a).im + (b).im};         \
-  odd = TIMES(odd, twist);                               \
-  (a) = (Type){even.re + odd.re, even.im + odd.im};      \
-  (b) = (Type){even.re - odd.re, odd.im - even.im}
+#define UNTANGLE(Type, a, b, twist, t) \
+  Type even = {(a).re + (b).re, ((a).im - (b).im) * (t).before}; \
+  Type odd = {(a).re - (b).re, ((a).im + (b).im) * (t).before}; \
+  odd = TIMES(odd, twist); \
+  (a) = (Type){even.re + odd.re, (even.im + odd.im) * (t).after}; \
+  (b) = (Type){even.re - odd.re, (odd.im - even.im) * (t).after}
 
 // Frequencies k and n - k of the complex line hold those of its even and its odd real values, from
 // which those of all the values follow, doubled. With the inverse's twists, this goes the other way.
@@ -79,13 +82,13 @@ static void untangle(const void *context, int64_t begin, int64_t end, int part) 
     int64_t mirror = n - k - LANES + 1;
     Pack a = pack_load(t.from + k), b = reversed(pack_load(t.from + mirror));
     Pack twist = {vector_at(re, k), vector_at(im, k)};
-    UNTANGLE(Pack, a, b, twist);
+    UNTANGLE(Pack, a, b, twist, t);
     pack_store(t.to + mirror, reversed(b));
     pack_store(t.to + k, a);
   }
   for (; k <= end; k++) {
     Complex a = t.from[k], b = t.from[n - k], twist = {re[k], im[k]};
-    UNTANGLE(Complex, a, b, twist);
+    UNTANGLE(Complex, a, b, twist, t);
     t.to[n - k] = b;
     t.to[k] = a;
   }
@@ -105,7 +108,8 @@ static void transform_halves(const Pass *p, int64_t first, int64_t count, const 
   if (p->kind == REAL_TO_HALF) transform(p, to, from, p->scale / 2, scratch);
   for (int64_t i = 0; i < count; i++) {
     Complex *y = to.data + i * to_next, *x = p->kind == REAL_TO_HALF ? y : from.data + i * from_next;
-    each_item(scratch, n / 2, 4, untangle, &(Tangle){p->plan, y, x});
+    Tangle tangle = {p->plan, y, x, x == y ? 1 : p->sign, x == y ? p->sign : 1};
+    each_item(scratch, n / 2, 4, untangle, &tangle);
     if (p->kind == REAL_TO_HALF) {
       y[n] = (Complex){2 * (x->re - x->im), 0};
       y[0] = (Complex){2 * (x->re + x->im), 0};
@@ -173,8 +177,37 @@ static void run_items(const void *context, int64_t begin, int64_t end, int part)
   }
 }
 
-// The complex passes of an inverse real transform need somewhere to write.
+typedef struct Mirroring {
+  const Fft *f;
+  Complex *whole;
+  const Complex *half;
+} Mirroring;
+
+// The spectrum of real numbers is the conjugate of itself with every frequency negated.
+static void mirror_rows(const void *context, int64_t begin, int64_t end, int part) {
+  (void)part;
+  const Mirroring *m = context;
+  int64_t n = m->f->size[m->f->rank - 1], half = n / 2 + 1;
+  for (int64_t row = begin; row < end; row++) {
+    int64_t other = row, k = half;
+    for (int64_t d = m->f->rank - 2, below = 1; d >= 0; below *= m->f->size[d--]) {
+      int64_t at = row / below % m->f->size[d];
+      if (at > 0) other += (m->f->size[d] - 2 * at) * below;
+    }
+    Complex *to = memcpy(m->whole + row * n, m->half + row * half, (size_t)half * sizeof *to);
+    const Complex *from = m->half + other * half;
+    for (; k + LANES <= n; k += LANES) {
+      Pack pack = reversed(pack_load(from + n - k - LANES + 1));
+      pack_store(to + k, (Pack){pack.re, -pack.im});
+    }
+    for (; k < n; k++) to[k] = (Complex){from[n - k].re, -from[n - k].im};
+  }
+}
+
+// For a half spectrum that is neither the input nor the output.
 static int64_t spectrum_packs(const Launch *launch, const Fft *f) {
+  int64_t n = f->size[f->rank - 1];
+  if (f->is_mirrored) return ceil_div(array_count(launch->out) / n * (n / 2 + 1), LANES);
   return f->kind == HALF_TO_REAL && f->rank > 1 ? ceil_div(array_count(launch->in[0]), LANES) : 0;
 }
 
@@ -196,7 +229,7 @@ static Error fft(const Launch *launch) {
     Pass p = pass_of(&f, f.kind == HALF_TO_REAL ? turn : f.rank - 1 - turn);
     bool is_last = turn == f.rank - 1;
     p.from = from;
-    from = p.to = f.kind == HALF_TO_REAL && !is_last ? (real *)spectrum : (real *)launch->out->data;
+    from = p.to = f.is_mirrored || (f.kind == HALF_TO_REAL && !is_last) ? (real *)spectrum : (real *)launch->out->data;
     p.scale = is_last ? (real)f.scale : 1;
     p.scratch = spectrum + spectrum_packs(launch, &f);
     p.plan = plan_take(&p.method);
@@ -205,6 +238,9 @@ static Error fft(const Launch *launch) {
     if (!p.spreads) parallel_for(p.items, COST * p.width * p.method.n, run_items, &p);
     plan_return(p.plan);
   }
+  Mirroring mirroring = {&f, (Complex *)launch->out->data, (const Complex *)spectrum};
+  int64_t n = f.size[f.rank - 1];
+  if (f.is_mirrored) parallel_for(array_count(launch->out) / n, n, mirror_rows, &mirroring);
   return NULL;
 }
 
