@@ -16,15 +16,31 @@ typedef struct Pack {
 // `a` is a Complex or a Pack, and `b` the same or a Complex.
 #define TIMES(a, b) ((__typeof__(a)){(a).re * (b).re - (a).im * (b).im, (a).re * (b).im + (a).im * (b).re})
 
+// AVX2 shuffles two vectors quickly only within their halves, which are then traded as wholes.
+enum { RUN = VECTOR_BYTES == 32 ? LANES / 2 : LANES };
+
+INLINE void trade_halves(Vector *low, Vector *high) {
+  if ((int)RUN == LANES) return;
+  Mask places = lane_numbers() + (lane_numbers() & RUN);
+  Vector first = shuffle(*low, *high, places);
+  *high = shuffle(*low, *high, places + RUN);
+  *low = first;
+}
+
 INLINE Pack pack_load(const Complex *from) {
   Vector low = vector_at(&from->re, 0), high = vector_at(&from->re, LANES);
-  return (Pack){shuffle(low, high, 2 * lane_numbers()), shuffle(low, high, 2 * lane_numbers() + 1)};
+  trade_halves(&low, &high);
+  Mask lanes = lane_numbers(), at = 2 * (lanes % RUN);
+  Mask places = lanes / RUN * RUN + at % RUN + at / RUN * LANES;
+  return (Pack){shuffle(low, high, places), shuffle(low, high, places + 1)};
 }
 
 INLINE void pack_store(Complex *to, Pack pack) {
-  Mask places = (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES;
-  ((Vector *)to)[0] = shuffle(pack.re, pack.im, places);
-  ((Vector *)to)[1] = shuffle(pack.re, pack.im, places + LANES / 2);
+  Mask lanes = lane_numbers(), places = lanes / RUN * RUN + lanes % RUN / 2 + lanes % 2 * LANES;
+  Vector low = shuffle(pack.re, pack.im, places), high = shuffle(pack.re, pack.im, places + RUN / 2);
+  trade_halves(&low, &high);
+  ((Vector *)to)[0] = low;
+  ((Vector *)to)[1] = high;
 }
 
 // exp(-2 pi i k / n), or for an inverse transform its conjugate.
@@ -37,6 +53,7 @@ enum { LARGEST_RADIX = 101, MOST_STAGES = 32 };
 typedef struct Stages {
   int64_t n;
   int count, radix[MOST_STAGES];
+  int64_t step[MOST_STAGES];  // between the packs of a butterfly
   Complex *roots;  // for each stage: the roots of its radix, and then its twiddles
   int64_t *place;  // where each frequency is left; the inverse transform differs only in this
 } Stages;
@@ -46,6 +63,7 @@ typedef struct Lines {
   Complex *data;
   int64_t step, next;  // from one element to another, and from one line to another
   int64_t count;
+  int64_t ahead;  // to the elements that come next, which a processor may not foresee
 } Lines;
 
 #define stages_make BUILT(stages_make)
@@ -54,8 +72,8 @@ typedef struct Lines {
 #define lines_store BUILT(lines_store)
 bool stages_make(Stages *stages, int64_t n, bool is_inverse);  // false if memory is full
 void stages_run(const Stages *stages, Pack *packs);
-void lines_load(Pack *packs, int64_t n, Lines from);
-void lines_store(Lines to, const Stages *stages, const Pack *packs, real scale);
+void lines_load(Pack *packs, int64_t n, const Lines *from);
+void lines_store(const Lines *to, const Stages *stages, const Pack *packs, real scale);
 
 // How lines of `n` complex numbers are transformed.
 typedef struct Method {
@@ -73,7 +91,7 @@ typedef struct Plan {
   Pack *lane_twiddles;  // between those two, each is one of these times one of the next
   Complex *block_twiddles;
   Complex *chirp, *response;
-  real *twists;  // see `untangle`: the real parts, then the imaginary ones
+  real *twists;  // see `untangle`: each real part twice; then each imaginary one, negated and as it is
   _Atomic int references;
 } Plan;
 

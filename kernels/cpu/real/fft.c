@@ -59,43 +59,43 @@ typedef struct Tangle {
   real before, after;  // -1 to conjugate the input, and the result
 } Tangle;
 
-INLINE Pack reversed(Pack p) {
-  Mask places = LANES - 1 - lane_numbers();
-  return (Pack){shuffle(p.re, p.re, places), shuffle(p.im, p.im, places)};
-}
+enum { PAIRS = LANES / 2 };  // the complex numbers in a vector
 
-#define UNTANGLE(Type, a, b, twist, t) \
-  Type even = {(a).re + (b).re, ((a).im - (b).im) * (t).before}; \
-  Type odd = {(a).re - (b).re, ((a).im + (b).im) * (t).before}; \
-  odd = TIMES(odd, twist); \
-  (a) = (Type){even.re + odd.re, (even.im + odd.im) * (t).after}; \
-  (b) = (Type){even.re - odd.re, (odd.im - even.im) * (t).after}
+INLINE Vector reversed(Vector v) { return shuffle(v, v, (LANES - 1 - lane_numbers()) ^ 1); }
+
+// Multiplies imaginary parts by `sign`.
+INLINE Vector signs(real sign) {
+  return 1 + (sign - 1) * __builtin_convertvector(lane_numbers() & 1, Vector);
+}
 
 // Frequencies k and n - k of the complex line hold those of its even and its odd real values, from
 // which those of all the values follow, doubled. With the inverse's twists, this goes the other way.
 static void untangle(const void *context, int64_t begin, int64_t end, int part) {
   (void)part;
-  Tangle t = *(const Tangle *)context;
-  int64_t n = t.plan->method.n, k = begin + 1;
-  const real *re = t.plan->twists, *im = re + n / 2 + 1;
-  for (; k + LANES - 1 <= end; k += LANES) {
-    int64_t mirror = n - k - LANES + 1;
-    Pack a = pack_load(t.from + k), b = reversed(pack_load(t.from + mirror));
-    Pack twist = {vector_at(re, k), vector_at(im, k)};
-    UNTANGLE(Pack, a, b, twist, t);
-    pack_store(t.to + mirror, reversed(b));
-    pack_store(t.to + k, a);
+  const Tangle *t = context;
+  int64_t n = t->plan->method.n, k = begin + 1;
+  const real *re = t->plan->twists, *im = re + 2 * (n / 2 + 1), *from = &t->from->re;
+  real *to = &t->to->re;
+  Vector before = signs(t->before), after = signs(t->after), conjugate = signs(-1);
+  for (; k + PAIRS - 1 <= end; k += PAIRS) {
+    int64_t mirror = 2 * (n - k - PAIRS + 1);
+    Vector a = vector_at(from, 2 * k) * before, b = reversed(vector_at(from, mirror));
+    Vector even = a + b * (before * conjugate), odd = a - b * (before * conjugate);
+    odd = odd * vector_at(re, 2 * k) + swap_lanes(odd, 1) * vector_at(im, 2 * k);
+    *(Vector *)(to + mirror) = reversed((even - odd) * (after * conjugate));
+    *(Vector *)(to + 2 * k) = (even + odd) * after;
   }
   for (; k <= end; k++) {
-    Complex a = t.from[k], b = t.from[n - k], twist = {re[k], im[k]};
-    UNTANGLE(Complex, a, b, twist, t);
-    t.to[n - k] = b;
-    t.to[k] = a;
+    Complex a = t->from[k], b = t->from[n - k], twist = {re[2 * k], im[2 * k + 1]};
+    Complex even = {a.re + b.re, (a.im - b.im) * t->before}, odd = {a.re - b.re, (a.im + b.im) * t->before};
+    odd = TIMES(odd, twist);
+    t->to[n - k] = (Complex){even.re - odd.re, (odd.im - even.im) * t->after};
+    t->to[k] = (Complex){even.re + odd.re, (even.im + odd.im) * t->after};
   }
 }
 
-static void transform(const Pass *p, Lines to, Lines from, real scale, const Scratch *scratch) {
-  if (p->method.columns) return transform_line(p->plan, to.data, from.data, scale, scratch);
+static void transform(const Pass *p, const Lines *to, const Lines *from, real scale, const Scratch *scratch) {
+  if (p->method.columns) return transform_line(p->plan, to->data, from->data, scale, scratch);
   lines_load(scratch->packs, p->method.n, from);
   stages_run(&p->plan->down, scratch->packs);
   lines_store(to, &p->plan->down, scratch->packs, scale);
@@ -105,7 +105,7 @@ static void transform_halves(const Pass *p, int64_t first, int64_t count, const 
   int64_t n = p->method.n, from_next = n + (p->kind == HALF_TO_REAL), to_next = n + (p->kind == REAL_TO_HALF);
   Lines from = {(Complex *)p->from + first * from_next, 1, from_next, count};
   Lines to = {(Complex *)p->to + first * to_next, 1, to_next, count};
-  if (p->kind == REAL_TO_HALF) transform(p, to, from, p->scale / 2, scratch);
+  if (p->kind == REAL_TO_HALF) transform(p, &to, &from, p->scale / 2, scratch);
   for (int64_t i = 0; i < count; i++) {
     Complex *y = to.data + i * to_next, *x = p->kind == REAL_TO_HALF ? y : from.data + i * from_next;
     Tangle tangle = {p->plan, y, x, x == y ? 1 : p->sign, x == y ? p->sign : 1};
@@ -117,11 +117,12 @@ static void transform_halves(const Pass *p, int64_t first, int64_t count, const 
       y[0] = (Complex){x[0].re + x[n].re, x[0].re - x[n].re};
     }
   }
-  if (p->kind == HALF_TO_REAL) transform(p, to, to, p->scale, scratch);
+  if (p->kind == HALF_TO_REAL) transform(p, &to, &to, p->scale, scratch);
 }
 
 // Where a line starts in a complex transform.
 static int64_t start_of(const Pass *p, int64_t line) {
+  if (p->inner == 1) return line * p->length;
   return line / p->inner * p->length * p->inner + line % p->inner;
 }
 
@@ -159,18 +160,19 @@ static void run_items(const void *context, int64_t begin, int64_t end, int part)
   Complex *staged = (Complex *)(scratch.line + line_packs(&p->method));
   // A group's lines are evenly spaced, so it keeps to one run of them.
   int64_t run = p->inner > 1 ? p->inner : p->outer, groups = ceil_div(run, p->width);
-  for (int64_t item = begin; item < end; item++) {
-    int64_t first = item / groups * run + item % groups * p->width;
-    int64_t count = smaller(p->width, run - item % groups * p->width);
+  int64_t outer = begin / groups, at = begin % groups * p->width;
+  for (int64_t item = begin; item < end; item++, at += p->width) {
+    if (at >= run) outer++, at = 0;
+    int64_t first = outer * run + at, count = smaller(p->width, run - at);
     if (p->is_staged) {
       Lines lines = {staged, 1, p->length, count};
       for (int64_t i = 0; i < count; i++) stage_in(p, staged + i * p->length, first + i);
-      transform(p, lines, lines, p->scale, &scratch);
+      transform(p, &lines, &lines, p->scale, &scratch);
       for (int64_t i = 0; i < count; i++) stage_out(p, staged + i * p->length, first + i);
     } else if (p->kind == COMPLEX_FFT) {
       int64_t start = start_of(p, first), next = p->inner > 1 ? 1 : p->length;
-      transform(p, (Lines){(Complex *)p->to + start, p->inner, next, count},
-                (Lines){(Complex *)p->from + start, p->inner, next, count}, p->scale, &scratch);
+      transform(p, &(Lines){(Complex *)p->to + start, p->inner, next, count, LANES},
+                &(Lines){(Complex *)p->from + start, p->inner, next, count, LANES}, p->scale, &scratch);
     } else {
       transform_halves(p, first, count, &scratch);
     }
@@ -196,10 +198,8 @@ static void mirror_rows(const void *context, int64_t begin, int64_t end, int par
     }
     Complex *to = memcpy(m->whole + row * n, m->half + row * half, (size_t)half * sizeof *to);
     const Complex *from = m->half + other * half;
-    for (; k + LANES <= n; k += LANES) {
-      Pack pack = reversed(pack_load(from + n - k - LANES + 1));
-      pack_store(to + k, (Pack){pack.re, -pack.im});
-    }
+    for (; k + PAIRS <= n; k += PAIRS)
+      *(Vector *)(to + k) = reversed(vector_at(&from[n - k - PAIRS + 1].re, 0)) * signs(-1);
     for (; k < n; k++) to[k] = (Complex){from[n - k].re, -from[n - k].im};
   }
 }

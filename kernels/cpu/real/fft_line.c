@@ -30,7 +30,7 @@ static void choose_shape(Method *m, int64_t length) {
 }
 
 Method method_for(int64_t n, int64_t lines, bool are_neighbours) {
-  enum { TILE_SIZE = LANES * LANES, SHORT = 128, LONG = 2048 };
+  enum { TILE_SIZE = LANES * LANES, SHORT = 256, LONG = 2048 };
   Method m = {n, n};
   int64_t length = n;
   if (without_factors(n, LARGEST_RADIX) > 1) {
@@ -53,6 +53,9 @@ int64_t line_packs(const Method *m) {
   return m->columns ? middle_packs(m) + (is_chirp(m) ? m->rows * m->columns / LANES : 0) : 0;
 }
 
+// The next line if the cache has room for it, and else the next columns.
+static int64_t ahead_of(const Method *m) { return m->n <= 4096 && !is_chirp(m) ? m->n : LANES; }
+
 typedef struct Job {
   const Plan *plan;
   Complex *to;
@@ -70,11 +73,12 @@ static void down_columns(const void *context, int64_t begin, int64_t end, int pa
   Pack *packs = job->scratch->packs + part * rows;
   for (int64_t block = begin; block < end; block++) {
     int64_t first = block * LANES;
-    lines_load(packs, rows, (Lines){(Complex *)job->from + first, columns, 1, smaller(LANES, columns - first)});
+    lines_load(packs, rows, &(Lines){(Complex *)job->from + first, columns, 1, smaller(LANES, columns - first), ahead_of(&plan->method)});
     stages_run(&plan->down, packs);
     const Complex *twiddles = plan->block_twiddles + block * rows;
     Pack *middle = job->scratch->line + first, square[LANES];
     for (int64_t top = 0; top < rows; top += LANES, middle += pitch) {
+#pragma GCC unroll 16
       for (int64_t i = 0; i < LANES; i++) {
         int64_t k = smaller(top + i, rows - 1);
         Pack twiddle = TIMES(plan->lane_twiddles[k], twiddles[k]), x = packs[plan->down.place[k]];
@@ -92,9 +96,9 @@ static void across_rows(const void *context, int64_t begin, int64_t end, int par
   const Plan *plan = job->plan;
   for (int64_t block = begin, rows = plan->method.rows; block < end; block++) {
     Pack *packs = job->scratch->line + block * pitch_of(&plan->method);
-    Lines to = {job->to + block * LANES, rows, 1, smaller(LANES, rows - block * LANES)};
+    Lines to = {job->to + block * LANES, rows, 1, smaller(LANES, rows - block * LANES), ahead_of(&plan->method)};
     stages_run(&plan->across, packs);
-    lines_store(to, &plan->across, packs, job->scale);
+    lines_store(&to, &plan->across, packs, job->scale);
   }
 }
 
@@ -164,11 +168,12 @@ static bool make_chirp(Plan *plan) {
 
 static bool make_twists(Plan *plan) {
   int64_t n = plan->method.n, count = n / 2 + 1;
-  plan->twists = malloc(2 * (size_t)count * sizeof(real));
+  plan->twists = malloc(4 * (size_t)count * sizeof(real));
   for (int64_t k = 0; plan->twists && k < count; k++) {
     Complex twist = unit_root(2 * k + n, 4 * n, plan->method.is_inverse);
-    plan->twists[k] = twist.re;
-    plan->twists[count + k] = twist.im;
+    plan->twists[2 * k] = plan->twists[2 * k + 1] = twist.re;
+    plan->twists[2 * (count + k)] = -twist.im;
+    plan->twists[2 * (count + k) + 1] = twist.im;
   }
   return plan->twists != NULL;
 }

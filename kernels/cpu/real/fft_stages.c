@@ -29,16 +29,17 @@ bool stages_make(Stages *s, int64_t n, bool is_inverse) {
   Complex *root = s->roots;
   for (int64_t block = n; block > 1; block /= s->radix[s->count++]) {
     int radix = s->radix[s->count] = first_radix(block);
+    s->step[s->count] = block / radix;
     for (int q = 0; q < radix; q++) *root++ = unit_root(q, radix, false);
     for (int64_t j = 0; j < block / radix; j++) {
       for (int q = 1; q < radix; q++) *root++ = unit_root(j * q, block, false);
     }
   }
   for (int64_t k = 0; k < n; k++) {
-    int64_t digits = is_inverse ? (n - k) % n : k, block = n;
+    int64_t digits = is_inverse ? (n - k) % n : k;
     s->place[k] = 0;
     for (int i = 0; i < s->count; digits /= s->radix[i++])
-      s->place[k] += digits % s->radix[i] * (block /= s->radix[i]);
+      s->place[k] += digits % s->radix[i] * s->step[i];
   }
   return true;
 }
@@ -126,6 +127,10 @@ INLINE void butterfly(Wings w, int radix, const Complex *roots) {
 
 // Cuts each block of radix × step packs into `radix` blocks.
 INLINE void stage(Pack *x, int64_t n, int64_t step, int radix, const Complex *roots, bool is_large) {
+  if (step == 1 && !is_large) {  // with constant offsets
+    for (Pack *block = x; block < x + n; block += radix) butterfly((Wings){block, 1}, radix, roots);
+    return;
+  }
   for (Pack *block = x; block < x + n; block += radix * step) {
     Wings w = {block, step, NULL};
     is_large ? butterfly_large(w, radix, roots) : butterfly(w, radix, roots);
@@ -141,9 +146,9 @@ enum { CACHED_PACKS = 16384 / sizeof(Pack) };
 
 // Blocks that outgrow the nearest cache are finished one at a time.
 static void run_from(const Stages *s, int first, const Complex *roots, Pack *x, int64_t n) {
-  for (int64_t i = first, block = n; i < s->count; i++) {
+  for (int i = first; i < s->count; i++) {
     int radix = s->radix[i];
-    block /= radix;
+    int64_t block = s->step[i];
     switch (radix) {
 #define RADIX(r) case r: stage(x, n, block, r, roots, false); break;
       RADIX(2) RADIX(3) RADIX(4) RADIX(5) RADIX(7) RADIX(8)
@@ -160,11 +165,11 @@ void stages_run(const Stages *s, Pack *packs) { run_from(s, 0, s->roots, packs, 
 
 enum { SQUARE = LANES / 2 };  // the packs that one transposition makes
 
-// The next lines are asked for meanwhile, since a processor does not foresee steps this long.
-void lines_load(Pack *packs, int64_t n, Lines from) {
+void lines_load(Pack *packs, int64_t n, const Lines *lines) {
+  const Lines from = {lines->data, lines->step, lines->next, lines->count, lines->ahead};
   if (from.count == LANES && from.next == 1) {
     for (int64_t j = 0; j < n; j++) {
-      prefetch((const char *)(from.data + j * from.step + LANES), sizeof(Pack));
+      prefetch((const char *)(from.data + j * from.step + from.ahead), sizeof(Pack));
       packs[j] = pack_load(from.data + j * from.step);
     }
   } else if (from.count == LANES && n >= SQUARE) {
@@ -183,17 +188,19 @@ void lines_load(Pack *packs, int64_t n, Lines from) {
   }
 }
 
-void lines_store(Lines to, const Stages *s, const Pack *packs, real scale) {
+void lines_store(const Lines *lines, const Stages *s, const Pack *packs, real scale) {
+  const Lines to = {lines->data, lines->step, lines->next, lines->count, lines->ahead};
   const int64_t n = s->n, *place = s->place;
   if (to.count == LANES && to.next == 1) {
     for (int64_t k = 0; k < n; k++) {
-      prefetch((const char *)(to.data + k * to.step + LANES), sizeof(Pack));
+      prefetch((const char *)(to.data + k * to.step + to.ahead), sizeof(Pack));
       pack_store(to.data + k * to.step, scaled(packs[place[k]], scale));
     }
   } else if (to.count == LANES && n >= SQUARE) {
     for (int64_t next = 0; next < n; next += SQUARE) {
       int64_t k = smaller(next, n - SQUARE);
       Pack square[SQUARE];
+#pragma GCC unroll 8
       for (int i = 0; i < SQUARE; i++) square[i] = scaled(packs[place[k + i]], scale);
       transpose_block(&to.data[k].re, 2 * to.next, (const real *)square, LANES);
     }

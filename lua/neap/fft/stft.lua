@@ -121,13 +121,13 @@ M.istft = define(
   function(x, size, options)
     local frames, window, hop = frames_of(x, size, options), read_frames(x, size, options)
     if hop > size then check.fail("istft", "hop_length is %d; it must be at most n_fft, %d", hop, size) end
-    local sums = overlapped(frames * window:conj(), hop)
-    local cover = overlapped(window:abs():square():expand(x:size(-1), size), hop)
+    local sums = overlapped(frames * window, hop)
+    local cover = overlapped(window:square():expand(x:size(-1), size), hop)
     local skipped = options.center and math.floor(size / 2) or 0
     local length = options.length or #cover - 2 * skipped
     local kept = math.min(length, #cover - skipped)
     sums, cover = sums:narrow(-1, skipped + 1, kept), cover:narrow(1, skipped + 1, kept)
-    local is_lost = cover:lt(LEAST_COVER)
+    local is_lost = cover:abs():lt(LEAST_COVER)
     if not tracing.current and is_lost:any():item() then
       check.fail("istft", "the windows leave some samples uncovered, which cannot be recovered")
     end
