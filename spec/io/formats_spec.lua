@@ -177,7 +177,7 @@ describe(".npy", function()
 
   it("is refused when it is no tensor, or lies", function()
     refuses(npy("'|O'", "False", "()", ""), "pickled")
-    refuses(npy("'<c8'", "False", "()", ""), "complex")
+    refuses(npy("'<c32'", "False", "()", ""), "a dtype that neap lacks")
     refuses(npy("[('a', '<i4')]", "False", "()", ""), "structured")
     refuses(npy("'<f4'", "False", "(1000000000000,)", ""), "cut short")
     refuses(npy("'|u1'", "False", "(-1,)", ""), "not a dict")

@@ -17,7 +17,7 @@ typedef struct Lender {
 } Lender;
 
 typedef struct Storage {
-  int references;
+  __attribute__((aligned(16))) int references;  // so that small data after this suits any dtype
   Device device;
   uint64_t version;  // counts writes in place
   uint64_t serial;   // orders storages by age

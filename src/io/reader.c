@@ -98,7 +98,8 @@ static Error widen_unsigned(char *data, int64_t count, int from, int to) {
 static Error read_elements(Reader *reader, const Array *out, Encoding encoding) {
   int64_t count = array_count(out);
   TRY(reader_bytes(reader, out->data, count * encoding.size));
-  if (encoding.is_big_endian) reverse_each(out->data, count, encoding.size);
+  int parts = 1 + dtype_is_complex(out->dtype);
+  if (encoding.is_big_endian) reverse_each(out->data, count * parts, encoding.size / parts);
   if (out->dtype == BOOL) {
     for (int64_t i = 0; i < count; i++) out->data[i] = (char)(out->data[i] != 0);
   }

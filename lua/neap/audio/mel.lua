@@ -1,12 +1,14 @@
 -- Mel filters and the log-mel spectrogram, made of ordinary ops.
 --
--- The work is in float64: a DFT by GEMM in float32 leaves noise in bands 80 dB below the loudest,
+-- The work is in float64: a transform in float32 leaves noise in bands 80 dB below the loudest,
 -- which the logarithm would show.
 local blocks = require "neap.audio.blocks"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local ops = require "neap.ops"
+local signal = require "neap.fft.signal"
+local stft = require "neap.fft.stft"
 
 local mel = {}
 
@@ -78,26 +80,6 @@ function mel.filters(rate, options)
   return filters
 end
 
----The DFT under a periodic Hann window, as a convolution's weight: the cosines, then the sines.
----@param fft integer
----@param device string
----@return Tensor [2 * bins, 1, fft]
-local function dft_weight(fft, device)
-  local exact = { dtype = "float64", device = device }
-  local turns = ops.arange(0, fft - 1, exact) * (2 * math.pi / fft)
-  local angles = ops.outer(ops.arange(0, math.floor(fft / 2), exact), turns)
-  return (ops.cat { angles:cos(), angles:sin() } * (0.5 - 0.5 * turns:cos())):unsqueeze(2)
-end
-
----As `pad` would reflect it, without an index for each sample of a long recording.
----@param x Tensor [rows, 1, samples]
----@param count integer at each end
----@return Tensor
-local function reflected(x, count)
-  local before, after = x:narrow(3, 2, count), x:narrow(3, x:size(3) - count, count)
-  return ops.cat({ before:flip(3), x, after:flip(3) }, 3)
-end
-
 ---@param x Tensor [..., samples]
 ---@param rate integer
 ---@param options table
@@ -110,16 +92,16 @@ function mel.log_mel(x, rate, options)
     check.fail(name, "needs over %d samples, which is half of fft, not %d", half, x:size(-1))
   end
   local rows, kind = x:numel() / x:size(-1), x.dtype == "float64" and "float64" or "float32"
-  local weight = core.keep(core.mark(), dft_weight(fft, x.device))
-  local padded = reflected(x:reshape(rows, 1, x:size(-1)), half)
-  local frames = math.floor((padded:size(3) - fft) / hop) + 1
+  local window = signal.hann_window(fft, { dtype = "float64", device = x.device })
+  local padded = stft.padded(x:reshape(rows, x:size(-1)), half, "reflect")
+  local frames = math.floor((padded:size(2) - fft) / hop) + 1
   local step, parts = math.ceil(BLOCK_VALUES / (math.max(rows, 1) * math.max(fft, hop))), {}
   for done = 0, frames - 1, step do
     local mark, count = core.mark(), math.min(step, frames - done)
-    local piece = padded:narrow(3, done * hop + 1, (count - 1) * hop + fft):to "float64"
-    local spectrum = ops.conv1d(piece, weight, nil, { stride = hop })
-    local real, imaginary = (spectrum * spectrum):chunk(2, 2)
-    local power = filters:matmul(real + imaginary):to(kind)
+    local piece = padded:narrow(2, done * hop + 1, (count - 1) * hop + fft):to "float64"
+    local spectrum = signal.stft(piece, fft, { hop_length = hop, window = window, center = false })
+    local squares = spectrum:view_as_real():square()
+    local power = filters:matmul(squares:select(-1, 1) + squares:select(-1, 2)):to(kind)
     parts[#parts + 1] = core.keep(mark, power:clamp(options.floor):log10())
   end
   local shape = { unpack(x.shape) }

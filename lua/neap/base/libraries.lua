@@ -8,6 +8,7 @@ local libraries = {}
 libraries.ALL = {
   { "OpenBLAS", "libopenblas.so.0", "libopenblas0", "matrix products on the CPU" },
   { "cuDNN", "libcudnn.so.9", "NVIDIA's libcudnn9", "faster convolutions on a GPU" },
+  { "cuFFT", "libcufft.so.12 libcufft.so.11", "NVIDIA's libcufft", "Fourier transforms on a GPU" },
   { "Oniguruma", "libonig.so.5", "libonig5", "tokenizers" },
   {
     "utf8proc",

@@ -19,9 +19,11 @@ local CAN_COMBINE = { float64 = true, float32 = true, int64 = true, int32 = true
 local function start_reduction(name, x, op)
   if not job.WAYS[op] then
     check.fail(name, "op must be 'sum', 'mean', 'max' or 'min', not %s", check.describe(op))
-  elseif not (CAN_COMBINE[x.dtype] or dtype.is_half[x.dtype]) then
+  elseif dtype.is_complex(x.dtype) and job.WAYS[op] >= job.WAYS.max then
+    check.fail(name, "x is %s, which has no %s", x.dtype, op)
+  elseif not (CAN_COMBINE[dtype.real(x.dtype)] or dtype.is_half[x.dtype]) then
     check.fail(name, "x is %s; it must be int32, int64, or a float of 16 bits or more", x.dtype)
-  elseif op == "mean" and not dtype.is_float(x.dtype) then
+  elseif op == "mean" and not dtype.has_gradient(x.dtype) then
     check.fail(name, "x is %s; a mean needs a float", x.dtype)
   end
   if job.is_launched then job.agree(("%s by %s of %s"):format(name, op, job.describe(x))) end

@@ -87,14 +87,15 @@ end
 function job.run(op, tensors, attr)
   local done = 0
   while done < #tensors do
-    local device, packed, attrs = tensors[done + 1].device, {}, {}
+    local device, packed, reals, attrs = tensors[done + 1].device, {}, {}, {}
     for i = 1, math.min(#tensors - done, MOST_TENSORS) do
       local x = tensors[done + i]
       if x.device ~= device then break end
       packed[i] = core.is_contiguous(x) and x or x:clone()
+      reals[i] = x:is_complex() and packed[i]:view_as_real() or packed[i]
       attrs[i] = type(attr) == "table" and attr[done + i] or attr
     end
-    core.ops[op](job.token(device), packed, attrs)
+    core.ops[op](job.token(device), reals, attrs)
     for i, x in ipairs(packed) do
       if not rawequal(x, tensors[done + i]) then tensors[done + i]:copy_(x) end
     end

@@ -52,7 +52,7 @@ end
 ---@param count integer at each end
 ---@param mode string
 ---@return Tensor
-local function padded(x, count, mode)
+function M.padded(x, count, mode)
   local length = x:size(-1)
   if mode ~= "reflect" or count >= length then return x:pad(-1, count, count, { mode = mode }) end
   if count == 0 then return x end
@@ -68,7 +68,7 @@ M.stft = define("stft", "x n_fft:size", frame_options { pad_mode = "reflect" }, 
   local window, hop = read_frames(x, size, options)
   local is_complex = x:is_complex() or window:is_complex()
   if options.onesided and is_complex then check.fail("stft", "a complex x or window has no onesided transform") end
-  if options.center then x = padded(x, math.floor(size / 2), options.pad_mode) end
+  if options.center then x = M.padded(x, math.floor(size / 2), options.pad_mode) end
   if x:size(-1) < size then check.fail("stft", "n_fft is %d, and there are only %d samples", size, x:size(-1)) end
   local frames = ops.windows(x:to(dtype.compute(x.dtype)), size, hop) * window
   local transform = (is_complex or options.onesided == false) and fft.fft or fft.rfft

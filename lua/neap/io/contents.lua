@@ -56,6 +56,9 @@ function contents.split(values)
     return name_at[place]
   end
   local function outline(value, name, depth)
+    if check.is_tensor(value) and value.dtype == "complex128" then -- which safetensors lacks
+      return { complex = add_tensor(value:detach():view_as_real(), name) }
+    end
     if check.is_tensor(value) then return { tensor = add_tensor(value, name) } end
     local kind = type(value)
     if kind == "number" and value - value ~= 0 then return { number = tostring(value) } end
@@ -95,6 +98,11 @@ end
 function contents.join(outline, tensors)
   if type(outline) ~= "table" then return outline end
   if outline.tensor then return tensors[outline.tensor] end
+  if outline.complex then
+    local x = tensors[outline.complex]
+    local fits = x and x.dtype == "float64" and x.shape[x.ndim] == 2
+    return fits and core.ops.as_complex(x):detach() or nil
+  end
   if outline.number then return NOT_FINITE[outline.number] end
   if outline.state then return contents.join(outline.state, tensors) end
   local parts, value = json.is_list(outline) and outline or outline.table, {}

@@ -4,7 +4,7 @@ local elements = {}
 ---@class neap.Element
 ---@field dtype string of the tensor that holds it
 ---@field size integer bytes in the file
----@field safetensors string
+---@field safetensors string?
 ---@field numpy string?
 ---@field is_widened boolean? an unsigned type that neap lacks
 
@@ -22,6 +22,8 @@ local ALL = {
   { dtype = "int8", size = 1, safetensors = "I8", numpy = "i1" },
   { dtype = "uint8", size = 1, safetensors = "U8", numpy = "u1" },
   { dtype = "bool", size = 1, safetensors = "BOOL", numpy = "b1" },
+  { dtype = "complex64", size = 8, safetensors = "C64", numpy = "c8" },
+  { dtype = "complex128", size = 16, numpy = "c16" },
   { dtype = "int32", size = 2, safetensors = "U16", numpy = "u2", is_widened = true },
   { dtype = "int64", size = 4, safetensors = "U32", numpy = "u4", is_widened = true },
   { dtype = "int64", size = 8, safetensors = "U64", numpy = "u8", is_widened = true },

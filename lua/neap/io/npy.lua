@@ -9,7 +9,6 @@ local MOST_HEADER_BYTES = 10000 -- as in NumPy
 -- What NumPy's other kinds of dtype hold.
 local KINDS = {
   O = "pickled Python objects",
-  c = "complex numbers",
   U = "strings",
   S = "strings",
   M = "dates",

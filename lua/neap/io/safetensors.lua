@@ -178,6 +178,9 @@ function safetensors.write(writer, tensors, options)
   local offset = 0
   for _, name in ipairs(names) do
     local element, shape = elements.of(tensors[name]), json.list(tensors[name].shape)
+    if not element.safetensors then
+      writer:fail("safetensors has no %s; save view_as_real(%s), or use .npz", element.dtype, name)
+    end
     local after = offset + elements.bytes(element, shape)
     header[name] = { dtype = element.safetensors, shape = shape, data_offsets = { offset, after } }
     offset = after

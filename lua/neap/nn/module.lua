@@ -191,7 +191,8 @@ end
 local function move(x, target)
   local is_device = check.names_device(target)
   local source = x:detach()
-  local moved = (is_device or dtype.is_float(x.dtype)) and source:to(target) or source
+  if dtype.is_complex(x.dtype) and not is_device then target = dtype.complex(target) end
+  local moved = (is_device or dtype.has_gradient(x.dtype)) and source:to(target) or source
   if moved == source then return end
   local grad = x.grad
   moved.requires_grad = x.requires_grad
@@ -208,7 +209,7 @@ function Module:to(...)
   for i = 1, math.max(select("#", ...), 1) do
     local target = check.argument("to", "the target", "string", (select(i, ...)))
     paths().replace(self, check.is_quantized, function(weight) return weight:to(target) end)
-    if not dtype.is_float(core.ops.empty(nil, nil, 0):to(target).dtype) then
+    if not dtype.has_gradient(core.ops.empty(nil, nil, 0):to(target).dtype) then
       check.fail("to", "a module's dtype must be a float, not %s", target)
     end
     for _, entry in ipairs(paths().distinct(self, check.is_tensor)) do

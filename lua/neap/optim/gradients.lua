@@ -28,7 +28,7 @@ local function gradient_batches(parameters)
         batch, device = {}, grad.device
         batches[#batches + 1] = batch
       end
-      batch[#batch + 1] = grad
+      batch[#batch + 1] = grad:is_complex() and grad:view_as_real() or grad
     end
   end
   return batches

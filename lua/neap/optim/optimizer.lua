@@ -177,7 +177,7 @@ local function params_of(opt)
     if not getmetatable(check.argument(name, "a group", "table", group)) then adopt(opt, group) end
     for _, weight in ipairs(check.argument(name, "params", "tensors", group.params)) do
       params[#params + 1] = weight
-      if not weight.is_leaf or not dtype.is_float(weight.dtype) then
+      if not weight.is_leaf or not dtype.has_gradient(weight.dtype) then
         check.fail(name, "parameter %d is not a float leaf; make it with nn.parameter", #params)
       elseif seen[weight] then
         check.fail(name, "parameters %d and %d are the same tensor", seen[weight], #params)
@@ -212,6 +212,20 @@ local function rate_reader(opt, g, group)
   return function(device) return rate_on(own.rates[g], lr, device) end
 end
 
+---The two parts of a complex parameter are updated as two real ones.
+---@param method Method
+---@param entry Entry
+---@return Entry
+local function as_real(method, entry)
+  if not dtype.is_complex(entry.weight.dtype) then return entry end
+  if method.needs_whole then check.fail(method.name, "not defined for complex parameters") end
+  local state = {}
+  for slot, x in pairs(entry.state) do
+    state[slot] = slot == "step" and x or x:view_as_real()
+  end
+  return { weight = entry.weight:view_as_real(), grad = entry.grad:view_as_real(), state = state }
+end
+
 ---@param opt Optimizer
 local function step(opt)
   local own, ranks, updated = internals_of(opt), replicas.of(opt), {}
@@ -223,7 +237,8 @@ local function step(opt)
       if grad then
         local part = ranks.part(weight, weight)
         local state = core.untraced(state_of, own.states, weight, part, slots)
-        entries[#entries + 1] = { weight = part, grad = ranks.part(weight, grad), state = state }
+        local entry = { weight = part, grad = ranks.part(weight, grad), state = state }
+        entries[#entries + 1] = as_real(own.method, entry)
         updated[#updated + 1] = weight
       end
     end

@@ -1,10 +1,11 @@
--- Windows and Fourier transforms. A transform is a product with its matrix, in float64.
+-- Windows and Fourier transforms.
 local common = require "neap.onnx.operators.common"
-local neap = require "neap.ops"
+local core = require "neap.core"
+local dtype = require "neap.base.dtype"
+local fft = require "neap.fft"
+local signal = require "neap.fft.signal"
 
 local op = common.op
-
-local LONGEST = 4096 -- as the matrix grows with its square
 
 ---Declares a window that is alpha - beta · cos(t) + gamma · cos(2t).
 ---@param name string
@@ -14,10 +15,11 @@ local LONGEST = 4096 -- as the matrix grows with its square
 local function window_of(name, since, terms, attributes)
   attributes.output_datatype, attributes.periodic = "dtype?", 1
   op(name, since, "size:read", attributes, function(a, size)
-    local count = size:item()
-    local period = count - (a.periodic == 0 and 1 or 0)
-    local t = common.iota(count, size, "float64") * (2 * math.pi / period)
-    local y = (a.alpha or terms[1]) - (a.beta or terms[2]) * t:cos() + terms[3] * (2 * t):cos()
+    local y = signal.general_cosine_window(
+      size:item(),
+      { a.alpha or terms[1], a.beta or terms[2], terms[3] },
+      { periodic = a.periodic ~= 0, dtype = "float64", device = size.device }
+    )
     return y:to(a.output_datatype or "float32")
   end)
 end
@@ -31,18 +33,11 @@ window_of("HammingWindow", 29, { 0.54, 0.46, 0 }, { alpha = "number?", beta = "n
 ---@param is_inverse boolean?
 ---@return Tensor [..., bins, 2]
 local function transform(x, is_one_sided, is_inverse)
-  local length, wide = x:size(-2), x:to "float64"
-  if length > LONGEST then common.fail("a length over %d is not supported", LONGEST) end
-  local bins = is_one_sided and math.floor(length / 2) + 1 or length
-  local turns = common.iota(length, x, "float64"):outer(common.iota(bins, x, "float64")) % length
-  local angle = turns * ((is_inverse and 2 or -2) * math.pi / length)
-  local cos, sin, real = angle:cos(), angle:sin(), wide:select(-1, 1)
-  local parts = { real:matmul(cos), real:matmul(sin) }
-  if x:size(-1) == 2 then
-    local imaginary = wide:select(-1, 2)
-    parts = { parts[1] - imaginary:matmul(sin), parts[2] + imaginary:matmul(cos) }
-  end
-  return (neap.stack(parts, -1) / (is_inverse and length or 1)):to(x.dtype)
+  local wide = x:to(dtype.compute(x.dtype))
+  local values = x:size(-1) == 2 and core.ops.as_complex(wide) or wide:select(-1, 1)
+  local y = (is_inverse and fft.ifft or fft.fft)(values)
+  if is_one_sided then y = y:narrow(-1, 1, math.floor(y:size(-1) / 2) + 1) end
+  return y:view_as_real():to(x.dtype)
 end
 
 op(
@@ -71,9 +66,7 @@ op(
   function(a, x, step, window, length)
     length = length or window and #window or x:size(2)
     if x.ndim == 2 then x = x:unsqueeze(3) end
-    local count = math.floor((x:size(2) - length) / step) + 1
-    local ids = common.iota(count, x):unsqueeze(2) * step + common.iota(length, x) + 1
-    local frames = x:index_select(2, ids:flatten()):unflatten(2, { count, length })
+    local frames = x:unfold(2, length, step):transpose(-1, -2)
     return transform(window and frames * window:unsqueeze(2) or frames, a.onesided ~= 0)
   end
 )
