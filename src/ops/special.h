@@ -66,7 +66,7 @@ ANYWHERE double zeta(double s, double q, double unit) {
   if (q == floor(q)) return INFINITY;
   if (s != floor(s)) return NAN;
   // The terms of negative numbers are the difference of two sums.
-  double sign = fmod(s, 2) == 0 ? 1 : -1;
+  double sign = fmod(s, 2.) == 0 ? 1 : -1;
   double poles = zeta_sum(s, q - floor(q), unit) + sign * zeta_sum(s, ceil(q) - q, unit);
   return poles - sign * zeta_sum(s, 1 - q, unit);
 }
@@ -74,7 +74,7 @@ ANYWHERE double zeta(double s, double q, double unit) {
 // n! overflows past 170, and so goes into the terms as its root.
 ANYWHERE double polygamma(double n, double x) {
   if (n == 0) return digamma(x);
-  return (fmod(n, 2) == 0 ? -1 : 1) * zeta(n + 1, x, exp(log_gamma(n + 1) / (n + 1)));
+  return (fmod(n, 2.) == 0 ? -1 : 1) * zeta(n + 1, x, exp(log_gamma(n + 1) / (n + 1)));
 }
 
 // log Γ(x), less Stirling's (x - 1/2) log x - x + log √(2π).
@@ -139,7 +139,7 @@ enum { MOST_TERMS = 1 << 17 };
 // x - a - a log(x / a), given x - a too. The terms cancel when x is near a.
 ANYWHERE double deviance(double a, double x, double gap) {
   double v = gap / (x + a);
-  if (!(fabs(v) < 0.2)) return gap - a * (isnormal(x / a) ? log(x / a) : log(x) - log(a));
+  if (!(fabs(v) < 0.2)) return gap - a * (fabs(log(x / a)) < 700 ? log(x / a) : log(x) - log(a));
   double sum = gap * v, power = 2 * a * v;
   for (int k = 3; k <= 25; k += 2) sum -= (power *= v * v) / k;
   return sum;
@@ -268,7 +268,7 @@ ANYWHERE double scaled_bessel_i(int n, double x) {
 }
 
 ANYWHERE double bessel_i(int n, double x) {
-  double root = exp(fmin(fabs(x), 1000) / 2), scaled = scaled_bessel_i(n, fmax(fmin(x, 1000), -1000));
+  double root = exp(fmin(fabs(x), 1e3) / 2), scaled = scaled_bessel_i(n, fmax(fmin(x, 1e3), -1e3));
   return x != x ? x : scaled * root * root;
 }
 
@@ -319,7 +319,16 @@ ANYWHERE double airy(int n, double x) {
 
 // ---- Orthogonal polynomials
 
-enum { CHEBYSHEV_T, CHEBYSHEV_U, CHEBYSHEV_V, CHEBYSHEV_W, HERMITE_H, HERMITE_HE, LAGUERRE, LEGENDRE };
+enum {
+  CHEBYSHEV_T,
+  CHEBYSHEV_U,
+  CHEBYSHEV_V,
+  CHEBYSHEV_W,
+  HERMITE_H,
+  HERMITE_HE,
+  LAGUERRE,
+  LEGENDRE
+};
 enum { MOST_DEGREE = 1 << 20, MOST_DERIVATIVES = 3 };
 
 // P(m + 1) = ((a x + b) P(m) - c P(m - 1)) / d, where P(0) is 1 and P(-1) is 0: 18.9.1.
@@ -359,25 +368,25 @@ ANYWHERE double polynomial(int family, int n, double x, double degree) {
 
 // ---- The ops. A row is a name, its inputs and attributes, and its value in those.
 
-#define SPECIAL_OPS(X)                                                      \
-  X(gamma, "a", "", tgamma(a))                                              \
-  X(gammaln, "a", "", log_gamma(a))                                         \
-  X(polygamma, "a", "n", polygamma(n, a))                                   \
-  X(zeta, "a b", "", zeta(a, b, 1))                                         \
-  X(betaln, "a b", "", log_beta(a, b))                                      \
-  X(gammainc, "a b", "upper?", incomplete_gamma(a, b, n))                   \
-  X(gamma_shift, "a b", "", gamma_shift(a, b))                              \
-  X(betainc, "a b c", "", incomplete_beta(a, b, c))                         \
-  X(erfcx, "a", "", scaled_erfc(a))                                         \
-  X(erfinv, "a", "", inverse_erf(a))                                        \
-  X(log_ndtr, "a", "", log_normal_cdf(a))                                   \
-  X(ndtri, "a", "", normal_quantile(a))                                     \
-  X(bessel_j, "a", "n", jn(n, a))                                           \
-  X(bessel_y, "a", "n", yn(n, a))                                           \
-  X(bessel_i, "a", "n", bessel_i(n, a))                                     \
-  X(scaled_bessel_i, "a", "n", scaled_bessel_i(n, a))                       \
-  X(scaled_bessel_k, "a", "n", scaled_bessel_k(n, a))                       \
-  X(airy, "a", "n", airy(n, a))                                             \
+#define SPECIAL_OPS(X)                                    \
+  X(gamma, "a", "", tgamma(a))                            \
+  X(gammaln, "a", "", log_gamma(a))                       \
+  X(polygamma, "a", "n", polygamma(n, a))                 \
+  X(zeta, "a b", "", zeta(a, b, 1))                       \
+  X(betaln, "a b", "", log_beta(a, b))                    \
+  X(gammainc, "a b", "upper?", incomplete_gamma(a, b, n)) \
+  X(gamma_shift, "a b", "", gamma_shift(a, b))            \
+  X(betainc, "a b c", "", incomplete_beta(a, b, c))       \
+  X(erfcx, "a", "", scaled_erfc(a))                       \
+  X(erfinv, "a", "", inverse_erf(a))                      \
+  X(log_ndtr, "a", "", log_normal_cdf(a))                 \
+  X(ndtri, "a", "", normal_quantile(a))                   \
+  X(bessel_j, "a", "n", jn(n, a))                         \
+  X(bessel_y, "a", "n", yn(n, a))                         \
+  X(bessel_i, "a", "n", bessel_i(n, a))                   \
+  X(scaled_bessel_i, "a", "n", scaled_bessel_i(n, a))     \
+  X(scaled_bessel_k, "a", "n", scaled_bessel_k(n, a))     \
+  X(airy, "a", "n", airy(n, a))                           \
   X(polynomial, "a b", "n family", polynomial(family, n, a, b))
 
 #define SPECIAL_ROW(name, inputs, attrs, value) SPECIAL_##name,
