@@ -129,6 +129,10 @@ local kinds = {
     "a tensor or a list of numbers",
     function(v) return check.is_tensor(v) or type(v) == "table" end,
   },
+  parameter = {
+    "a tensor, a number or a list of numbers",
+    function(v) return is_number(v) or check.is_tensor(v) or (type(v) == "table" and v[1] ~= nil) end,
+  },
   source = {
     "a name or a table",
     function(v) return type(v) == "string" or type(v) == "table" end,

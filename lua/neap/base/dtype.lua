@@ -25,4 +25,16 @@ function dtype.is_integer(name) return name:find "int" ~= nil end
 ---@return string
 function dtype.compute(name) return name == "float64" and name or "float32" end
 
+local SPACINGS = {
+  float64 = { 2 ^ -53, 2 ^ -1022 },
+  float32 = { 2 ^ -24, 2 ^ -126 },
+  bfloat16 = { 2 ^ -8, 2 ^ -126 },
+  float16 = { 2 ^ -11, 2 ^ -14 },
+}
+
+---@param name string
+---@return number gap below 1; nil unless it is a float of 16 bits or more
+---@return number tiny its least normal number
+function dtype.spacing(name) return unpack(SPACINGS[name] or {}) end
+
 return dtype

@@ -4,10 +4,11 @@ local core = require "neap.core"
 local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
 local generator = require "neap.base.generator"
+local later = require "neap.base.later"
 
 local ops = core.ops
 
----@class neap.sample
+---@class neap.sample: neap.draws
 local M = {}
 
 ---@param device string
@@ -70,4 +71,9 @@ M.multinomial = define(
   end
 )
 
-return M
+local DRAWS = [[
+  bernoulli binomial normal poisson
+  bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ uniform_
+]]
+
+return later(M, "neap.ops.draws", DRAWS)

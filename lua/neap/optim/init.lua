@@ -8,4 +8,4 @@ for _, part in ipairs { "adam", "gradients", "muon", "rmsprop", "sgd", "schedule
   end
 end
 
-return optim
+return require "neap.base.later"(optim, "neap.optim.lbfgs", "LBFGS")

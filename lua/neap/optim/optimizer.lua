@@ -26,7 +26,8 @@ local Optimizer = {}
 ---@field optional_slots? fun(group: table): table<string, boolean> more, and whether a group needs each
 ---@field needs_whole? boolean it cannot update some rows of a parameter without the others
 ---@field check? fun(group: ParameterGroup)
----@field update fun(group: ParameterGroup, entries: Entry[], rate: fun(device: string): Tensor)
+---@field methods? table<string, function> in place of `update`, for one that is not a formula a parameter
+---@field update? fun(group: ParameterGroup, entries: Entry[], rate: fun(device: string): Tensor)
 
 ---A parameter that has a gradient, or this rank's part of one.
 ---@class Entry
@@ -332,6 +333,20 @@ function Optimizer:load_state_dict(saved)
   end
 end
 
+---A class whose own methods each get a checked optimizer, their argument, and the usual method.
+---@param methods table<string, function>
+---@return table
+local function overridden(methods)
+  local class = setmetatable({}, { __index = Optimizer })
+  for name, own in pairs(methods) do
+    class[name] = function(opt, argument)
+      check_groups(opt)
+      return own(opt, argument, Optimizer[name])
+    end
+  end
+  return class
+end
+
 ---Makes the constructor of a kind of optimizer.
 ---@param method Method
 ---@return fun(parameters: Tensor[]|ParameterGroup[], options: table?): Optimizer
@@ -342,10 +357,11 @@ return function(method)
   end
   local read = check.signature(method.name, "parameters:table", spec)
   local set_field = field_setter(method, "groups", "lr_scale")
+  local class = method.methods and overridden(method.methods) or Optimizer
   return function(...)
     local parameters, options = read(...)
     local own = { method = method, states = {}, rates = {} }
-    local meta = { __index = Optimizer, __newindex = set_field, [INTERNALS] = own }
+    local meta = { __index = class, __newindex = set_field, [INTERNALS] = own }
     local opt = setmetatable({ groups = {} }, meta)
     for key, value in pairs(options) do
       local is_default_list = type(value) == "table" and value == spec[key][2]
