@@ -7,7 +7,7 @@ local core = require "neap.core"
 
 core.set_root((debug.getinfo(1, "S").source:gsub("init%.lua$", "")))
 
----@class neap: neap.ops, neap.compiling, neap.exchange, neap.io
+---@class neap: neap.ops, neap.transforms, neap.compiling, neap.exchange, neap.io
 local neap = {
   version = "0.1.0",
   scope = require "neap.base.scope",
@@ -15,6 +15,7 @@ local neap = {
 
 for _, part in ipairs {
   (require "neap.ops"),
+  (require "neap.transforms"),
   (require "neap.compile"),
   (require "neap.io"),
   (require "neap.io.exchange"),

@@ -49,16 +49,36 @@ static Stop *find_stop(const Pass *pass, Node *node) {
 
 static bool is_wanted(const Stop *stop) { return stop && (stop->is_target || stop->leads); }
 
+// Lists the root and the nodes behind it, but none older than `first`.
+static Error find_nodes(Pass *pass, Node *root, uint64_t first) {
+  pass->tape->visits++;
+  TRY(visit(pass, root));
+  for (size_t s = 0; s < pass->count; s++) {
+    const Node *node = pass->stops[s].node;
+    for (int i = 0; i < node->inputs; i++) {
+      Node *source = node->edges[i].node;
+      if (source && source->sequence >= first) TRY(visit(pass, source));
+    }
+  }
+  return NULL;
+}
+
+// Nothing older than a link depends on it. An older seal might hide the way to any other target.
+static uint64_t first_needed(const Backward *goal) {
+  uint64_t first = goal->targets ? UINT64_MAX : 0;
+  for (int t = 0; t < goal->target_count; t++) {
+    const Node *target = node_of(goal->targets[t]);
+    if (target->op != known_ops.link) return 0;
+    if (target->sequence < first) first = target->sequence;
+  }
+  return first;
+}
+
 static Error plan(Pass *pass) {
   const Backward *goal = pass->goal;
   size_t slots = 0;
-  pass->tape->visits++;
-  TRY(visit(pass, node_of(goal->root)));
-  for (size_t s = 0; s < pass->count; s++) {
-    const Node *node = pass->stops[s].node;
-    slots += (size_t)node->outputs;
-    for (int i = 0; i < node->inputs; i++) TRY(visit(pass, node->edges[i].node));
-  }
+  TRY(find_nodes(pass, node_of(goal->root), first_needed(goal)));
+  for (size_t s = 0; s < pass->count; s++) slots += (size_t)pass->stops[s].node->outputs;
   if (slots == 0) return fail("the tensor does not depend on any that requires a gradient");
   qsort(pass->stops, pass->count, sizeof(Stop), by_age);
   pass->slots = calloc(slots, sizeof(Tensor *));
@@ -119,7 +139,7 @@ static Error conform(Tape *tape, const Array *want, Tensor **grad) {
 
 // Whether nothing else can see the tensor's memory, all of which it fills.
 static bool is_sole_owner(const Tensor *x) {
-  return x->references == 1 && x->storage->references == 1 && !x->origin &&
+  return x->references == 1 && x->storage->references == 1 && !x->origin && !x->examples &&
          array_is_dense(&x->array) &&
          (size_t)(array_count(&x->array) * dtype_size(x->array.dtype)) == x->storage->bytes;
 }
@@ -138,6 +158,7 @@ static Error add_to(Tape *tape, Tensor **total, Tensor *grad, bool in_place) {
 
 // Takes `*grad` if it can. A leaf's gradient is contiguous and shares memory with nothing else.
 static Error add_to_leaf(Tape *tape, Node *leaf, Tensor **grad) {
+  if ((*grad)->examples) return BATCHED_GRADIENT;
   if (leaf->grad) return add_to(tape, &leaf->grad, *grad, true);
   if (!is_sole_owner(*grad) || !array_is_contiguous(&(*grad)->array)) {
     TRY(transform(tape, known_ops.clone, grad, 0, NULL));
@@ -159,7 +180,8 @@ static Error deliver(Pass *pass, const Edge *edge, Tensor **grad) {
     return add_to_leaf(tape, edge->node, grad);
   }
   Tensor **total = &find_stop(pass, edge->node)->upstream[edge->output];
-  if (*total) return add_to(tape, total, *grad, !tape->recording && is_sole_owner(*total));
+  bool may_overwrite = !tape->recording && !(*grad)->examples;
+  if (*total) return add_to(tape, total, *grad, may_overwrite && is_sole_owner(*total));
   *total = tensor_retain(*grad);
   return NULL;
 }
@@ -316,6 +338,23 @@ static Error run(Pass *pass) {
     goal->results[t] = stop ? tensor_retain(stop->upstream[goal->targets[t]->output]) : NULL;
   }
   return NULL;
+}
+
+Error tape_ancestry(Tape *tape, Tensor *x, uint64_t first, Ancestry *out) {
+  TRY(tape_refresh(tape, x));
+  Pass pass = {.tape = tape};
+  Error error = find_nodes(&pass, node_of(x), first);
+  *out = (Ancestry){false, false};
+  for (size_t s = 0; s < pass.count; s++) {
+    Node *node = pass.stops[s].node;
+    out->has_first |= node->sequence == first;
+    out->has_others |= node->sequence < first || node->inputs == 0;
+    for (int i = 0; i < node->inputs; i++)
+      out->has_others |= node->edges[i].node && node->edges[i].node->sequence < first;
+    node_release(node);
+  }
+  free(pass.stops);
+  return error;
 }
 
 Error tape_backward(Tape *tape, const Backward *goal) {

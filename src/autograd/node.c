@@ -33,7 +33,7 @@ static void destroy(Origin *origin) {
       source->next_dead = dead;
       dead = source;
     }
-    if (node->op == known_ops.custom)
+    if (node->op == known_ops.custom || node->op == known_ops.link)
       node->tape->host.forget_closure(node->tape->host.self, (int)node->attr[0]);
     node_drop_saved(node);
     node_drop_hooks(node);
@@ -127,6 +127,7 @@ Error tape_get_gradient(Tape *tape, const Tensor *leaf, Tensor **out) {
 
 static Error check_gradient(const Tensor *x, const Tensor *grad) {
   if (!is_leaf(x)) return "only a leaf that requires a gradient can hold one";
+  if (x->examples || grad->examples) return BATCHED_GRADIENT;
   if (array_same_shape(&grad->array, &x->array) && grad->array.dtype == x->array.dtype &&
       tensor_device(grad) == tensor_device(x)) {
     return NULL;
@@ -156,6 +157,10 @@ int tape_hook(const Tensor *x) {
 
 Error tape_set_hook(Tape *tape, const Tensor *x, int closure) {
   Node *node = node_of(x);
+  if (x->examples && closure) {
+    tape->host.forget_closure(tape->host.self, closure);
+    return fail("a tensor that vmap has batched cannot have a hook; use neap.custom");
+  }
   if (!node->hooks && closure) node->hooks = calloc((size_t)node->outputs, sizeof(int));
   int dropped = node->hooks ? tape_hook(x) : closure;
   if (dropped) tape->host.forget_closure(tape->host.self, dropped);
@@ -172,11 +177,24 @@ Error tape_seal(Tape *tape, Tensor *x) {
   return NULL;
 }
 
+Error tape_link(Tape *tape, Tensor *x, int count, Tensor *const *sources, int closure) {
+  Error error = NULL;
+  for (int i = 0; !error && i < count; i++) error = tape_refresh(tape, sources[i]);
+  Node *link = NULL;
+  if (!error)
+    error = node_new(tape, known_ops.link, count, sources, 1, 1, (double[]){closure}, &link);
+  if (error) tape->host.forget_closure(tape->host.self, closure);
+  TRY(error);
+  set_origin(x, link, 0);
+  node_release(link);
+  return NULL;
+}
+
 static int named_input(const Op *op, int i) { return (int)smaller(i, op->input.count - 1); }
 
 static Error save(Saved *saved, const Tensor *x) {
   saved->version = x->storage->version;
-  return tensor_alias(x->storage, &x->array, &saved->tensor);
+  return tensor_twin(x, &saved->tensor);
 }
 
 // Saves what the kernel read, so that backward need not convert an input again.
@@ -204,7 +222,7 @@ static int flowing_outputs(const Node *node) {
 
 static void link_views(const Call *call) {
   Tensor *x = call->given[0], *base = x->base ? x->base : x;
-  if (call->in[0] != x || call->op->flags & OWN_HISTORY) return;
+  if (call->out[0]->storage != x->storage || call->op->flags & OWN_HISTORY) return;
   for (int k = 0; k < call->outputs; k++) {
     call->out[k]->base = tensor_retain(base);
     call->out[k]->history = base->history;
@@ -271,8 +289,8 @@ Error node_unpack(Node *node, int slot, Tensor **out) {
     return fail("a %s tensor that %s saved has since been changed in place",
                 SHAPE(&saved->tensor->array), node->op->name);
   }
-  TRY(tensor_alias(saved->tensor->storage, &saved->tensor->array, out));
-  if (!node->tape->recording) return NULL;
+  if (!node->tape->recording) return tensor_detach(saved->tensor, out);
+  TRY(tensor_twin(saved->tensor, out));
   if (slot < node->inputs) return link_input(node->tape, &node->edges[slot], *out);
   if (slot - node->inputs < flowing_outputs(node)) set_origin(*out, node, slot - node->inputs);
   return NULL;

@@ -15,6 +15,9 @@ void set_origin(Tensor *x, Node *node, int output);
 
 static inline bool is_sealed(const Node *node) { return node->op && node->inputs == 0; }
 
+#define BATCHED_GRADIENT \
+  "under vmap, `grad` cannot hold a gradient for each example; use neap.gradients"
+
 // Comes before any use of a leaf's gradient, and applies a deferred factor. Without `reads`, the
 // gradient is dropped.
 Error leaf_open(Tape *tape, Node *leaf, const Array *layout, Device device, bool reads);

@@ -125,6 +125,19 @@ Error tape_set_hook(Tape *tape, const Tensor *x, int closure);
 // Gives `x` an origin that a backward pass refuses to enter: its history is in a compiled function.
 Error tape_seal(Tape *tape, Tensor *x);
 
+// Makes `x`, which is new, a function of at least one source, whether or not gradients flow through
+// any. The closure is its rule, and the tape owns it, even after a failure. It is no leaf, so only
+// a pass that has it as a target ends there. If `x` is batched, its examples' history is untouched.
+Error tape_link(Tape *tape, Tensor *x, int count, Tensor *const *sources, int closure);
+
+// What lies behind a tensor, back to the node with some sequence.
+typedef struct Ancestry {
+  bool has_first;   // that node
+  bool has_others;  // an older node, a leaf or a seal
+} Ancestry;
+
+Error tape_ancestry(Tape *tape, Tensor *x, uint64_t first, Ancestry *out);
+
 // Saved value `slot` of a node, with its history if the tape is recording.
 Error node_unpack(Node *node, int slot, Tensor **out);
 

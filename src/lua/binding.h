@@ -56,6 +56,7 @@ enum {
   KEPT_RUN_RULE,
   KEPT_TRACER,   // the table that is told of a trace
   KEPT_LOCATOR,  // the function that says in which layer an error is
+  KEPT_BATCHER,  // the function that does the ops of batched tensors
   KEPT_ERROR,
   KEPT_COUNT = KEPT_ERROR
 };
@@ -130,6 +131,11 @@ extern const luaL_Reg tensor_functions[], value_functions[], gradient_functions[
     exchange_functions[], json_functions[], bpe_functions[], job_functions[];
 
 extern const luaL_Reg interrupt_functions[], output_functions[], image_functions[];
+
+extern const luaL_Reg transform_functions[];
+
+// Pushes an attribute of `op` as its Lua function takes it; a closure as the function itself.
+void push_attr(lua_State *L, State *state, const Op *op, int named, double value);
 
 int run_rule_protected(lua_State *L);
 Error run_rule(void *self, Turn *turn);

@@ -290,6 +290,7 @@ static int decode(lua_State *L) {
   State *state = enter(L);
   Box *box = check_box(L);
   const Tensor *ids = check_tensor(L, state, 2, "decode");
+  check(L, state, "decode", tensor_check_readable(&state->tape.context.heap, ids));
   luaL_argcheck(L,
                 device_has_host_memory(tensor_device(ids)) && ids->array.dtype == INT64 &&
                     ids->array.ndim == 1,

@@ -9,7 +9,7 @@ static void *check_address(lua_State *L, int index) {
 
 static Tensor *check_readable(lua_State *L, State *state, const char *name) {
   Tensor *x = check_tensor(L, state, 1, name);
-  check(L, state, name, storage_check_readable(&state->tape.context.heap, x->storage));
+  check(L, state, name, tensor_check_readable(&state->tape.context.heap, x));
   return x;
 }
 

@@ -207,7 +207,7 @@ static int write_tensor(lua_State *L) {
   State *state = enter(L);
   Writer *writer = luaL_checkudata(L, 1, WRITER);
   const Tensor *x = check_tensor(L, state, 2, "save");
-  check(L, state, "save", storage_check_readable(&state->tape.context.heap, x->storage));
+  check(L, state, "save", tensor_check_readable(&state->tape.context.heap, x));
   const Array *a = &x->array;
   luaL_argcheck(L, device_has_host_memory(tensor_device(x)) && array_is_contiguous(a), 2,
                 "not dense on the CPU");

@@ -59,7 +59,7 @@ static Error new_picture(State *state, int64_t channels, int64_t height, int64_t
 
 static Picture check_picture(lua_State *L, State *state, int index) {
   const Tensor *x = check_tensor(L, state, index, "image");
-  check(L, state, "image", storage_check_readable(&state->tape.context.heap, x->storage));
+  check(L, state, "image", tensor_check_readable(&state->tape.context.heap, x));
   const Array *a = &x->array;
   luaL_argcheck(L, device_has_host_memory(tensor_device(x)) && a->dtype == UINT8 && a->ndim == 3,
                 index, "not a picture on the CPU");

@@ -159,6 +159,7 @@ static int run(lua_State *L) {
     if (!program->slots[i].is_used) continue;
     lua_rawgeti(L, 2, i + 1);
     tensors[i] = check_tensor(L, state, -1, "compile");
+    if (tensors[i]->examples) raise_error(L, state, "compile", "a program cannot run under vmap");
     lua_pop(L, 1);
   }
   check(L, state, "compile", program_run(program, &state->tape.context, tensors));

@@ -106,13 +106,14 @@ static void push_saved(lua_State *L, State *state, const Turn *turn, int slot) {
   check(L, state, "backward", node_unpack(turn->node, slot, &push_handle(L, state)->tensor));
 }
 
-static void push_attr(lua_State *L, State *state, const Turn *turn, int named, int i) {
-  const struct Signature *attr = &turn->op->attr;
-  double value = turn->attr[i];
+void push_attr(lua_State *L, State *state, const Op *op, int named, double value) {
+  const struct Signature *attr = &op->attr;
   if (attr->marked >> named & 1) {
     lua_pushboolean(L, value != 0);
   } else if (strcmp(attr->names[named], "dtype") == 0) {
     lua_pushstring(L, value == NO_DTYPE ? NULL : dtype_name((DType)value));
+  } else if (strcmp(attr->names[named], "device") == 0) {
+    lua_pushstring(L, device_name((Device)value));
   } else if (strcmp(attr->names[named], "closure") == 0) {
     push_closure(L, state, (int)value);
   } else {
@@ -148,7 +149,7 @@ static void push_entry(lua_State *L, State *state, const Turn *turn, struct Para
       break;
     case WANTED: lua_pushboolean(L, turn->wanted[i]); break;
     case OUTPUT: push_saved(L, state, turn, turn->inputs + i); break;
-    case ATTR: push_attr(L, state, turn, p.index, i); break;
+    case ATTR: push_attr(L, state, turn->op, p.index, turn->attr[i]); break;
     default: push_about_input(L, state, turn, p.kind, i);
   }
 }

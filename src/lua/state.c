@@ -177,6 +177,7 @@ static State *new_state(lua_State *L) {
   lua_pushnil(L);
   lua_pushnil(L);
   lua_pushnil(L);
+  lua_pushnil(L);
   lua_xmove(L, state->store, KEPT_COUNT);
   return state;
 }
@@ -195,6 +196,7 @@ __attribute__((visibility("default"))) int luaopen_neap_core(lua_State *L) {
   add_functions(L, value_functions);
   add_functions(L, gradient_functions);
   add_functions(L, rule_functions);
+  add_functions(L, transform_functions);
   add_functions(L, device_functions);
   add_functions(L, stream_functions);
   add_functions(L, trace_functions);

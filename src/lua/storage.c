@@ -11,6 +11,7 @@ static const Tensor *tensor_at(lua_State *L, State *state, int index) {
 // past a multiple of 256 that starts, as borrowed memory may.
 static int memory_of(lua_State *L) {
   const Tensor *x = check_tensor(L, enter(L), 1, "compile");
+  if (x->examples) raise_error(L, enter(L), "compile", "a tensor of a vmap's examples outlasts it");
   const Storage *storage = x->storage;
   double size = dtype_size(x->array.dtype);
   lua_pushnumber(L, (double)storage->serial);
@@ -32,7 +33,7 @@ static int layout(lua_State *L) {
   const Array *a = &x->array;
   int64_t words[1 + 2 * MAX_DIMS];
   words[0] = tensor_device(x) | a->dtype << 8 | a->ndim << 16 | (!!x->origin + is_leaf(x)) << 24 |
-             !!tape_hook(x) << 26;
+             !!tape_hook(x) << 26 | !!x->examples << 27;
   for (int d = 0; d < a->ndim; d++) {
     words[1 + 2 * d] = a->shape[d];
     words[2 + 2 * d] = a->shape[d] == 1 ? 0 : a->stride[d];

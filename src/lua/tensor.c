@@ -44,7 +44,7 @@ static int detach(lua_State *L) {
   Handle *handle = push_handle(L, state);
   lua_insert(L, 1);
   const Tensor *x = check_tensor(L, state, 2, "detach");
-  check(L, state, "detach", tensor_alias(x->storage, &x->array, &handle->tensor));
+  check(L, state, "detach", tensor_detach(x, &handle->tensor));
   lua_settop(L, 1);
   return 1;
 }

@@ -109,7 +109,7 @@ static void push_values(lua_State *L, const Array *a, int dim, int64_t offset) {
 static int to_table(lua_State *L) {
   State *state = enter(L);
   Tensor *x = check_tensor(L, state, 1, "totable");
-  check(L, state, "totable", storage_check_readable(&state->tape.context.heap, x->storage));
+  check(L, state, "totable", tensor_check_readable(&state->tape.context.heap, x));
   if (!device_has_host_memory(tensor_device(x)))
     raise_error(L, state, "totable", "the tensor must be on the CPU");
   for (int d = 0; d < x->array.ndim; d++) {

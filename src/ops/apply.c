@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "core/device.h"
+#include "ops/batch.h"
 #include "ops/collective.h"
 #include "ops/infer.h"
 #include "ops/nan.h"
@@ -157,11 +158,17 @@ static Error launch(Call *call) {
   return error;
 }
 
-static Error execute(Call *call, int *made) {
+Error infer_call(Call *call) {
   TRY(find_device(call));
   if ((call->op->flags & AUTOCAST) && call->context->autocast != NO_DTYPE) TRY(autocast(call));
   call->compute = call->inputs && call->in[0] ? dtype_compute(input(call, 0)->dtype) : FLOAT32;
-  TRY(call->op->infer(call));
+  return call->op->infer(call);
+}
+
+static Error execute(Call *call, int *made) {
+  uint32_t level = call->context->batch ? call_level(call) : 0;
+  if (level) return execute_batched(call, level, made);
+  TRY(infer_call(call));
   for (; *made < call->outputs; ++*made) TRY(make_output(call, *made));
   return call->op->flags & VIEW ? NULL : launch(call);
 }

@@ -28,6 +28,7 @@ static Error any_nan(Context *context, Tensor *x, bool *found) {
 Error has_nan(Context *context, Tensor *x, bool *found) {
   *found = false;
   if (!x || !dtype_is_float(x->array.dtype) || array_count(&x->array) == 0) return NULL;
+  if (x->examples) return has_nan(context, x->examples, found);
   Error (*observe)(Call *) = context->observe;
   context->observe = NULL;
   Error error = any_nan(context, x, found);

@@ -55,6 +55,7 @@ typedef struct Context {
   struct Profile *profile;         // if set, launches are timed
   Error (*observe)(Call *call);    // told of each call that succeeds
   Error (*before_write)(struct Context *context, Tensor *x);  // told before `x` changes in place
+  Error (*batch)(Call *call, uint32_t level);                 // see batch.h; NULL until it is needed
 } Context;
 
 // What autocast casts to. Under float8 that is bfloat16: the host rounds to float8, with scales.
@@ -92,6 +93,9 @@ static inline void call_init(Call *call, Context *context, Op *op) {
 // Checks, infers, allocates, launches, and tells the observer.
 Error apply(Call *call);
 
+// The first part of `apply`: checks and converts the inputs, and describes the results.
+Error infer_call(Call *call);
+
 // The parts of a launch, for those who keep their own memory.
 Error find_kernel(Op *op, Device device, DType compute, const Kernel **kernel);
 Error run_kernel(Context *context, const Kernel *kernel, const Launch *launch);
@@ -115,7 +119,7 @@ Op *op_find(const char *name);  // NULL if there is none
 // The ops that C code applies by name.
 typedef struct KnownOps {
   Op *add, *copy, *clone, *cast, *sum, *view, *expand, *full, *rebase, *overwrite, *custom,
-      *transfer;
+      *transfer, *link;
 } KnownOps;
 
 extern const Kernel transfer_kernel;  // it belongs to no one backend

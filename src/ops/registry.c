@@ -76,6 +76,7 @@ static void gather(void) {
       .overwrite = lookup("overwrite"),
       .custom = lookup("custom"),
       .transfer = lookup("transfer"),
+      .link = lookup("link"),
   };
 }
 

@@ -179,6 +179,11 @@ static Error infer_alias(Call *call) {
   return NULL;
 }
 
+static Error infer_refused(Call *call) {
+  (void)call;
+  return fail("this op cannot be called");
+}
+
 // Any view of the memory from the input's first element on. `layout` is the offset, the sizes,
 // then the strides.
 static Error infer_restride(Call *call) {
@@ -220,6 +225,8 @@ Op view_ops[] = {
     {"overwrite", "x value?", "layouts...", "out", infer_alias, .flags = VIEW},
     // Makes `result` a function of `arguments`, with the host's closure as its gradient rule.
     {"custom", "result arguments...", "closure", "out", infer_alias, .flags = VIEW | OWN_HISTORY},
+    // Only ever recorded; see `tape_link`.
+    {"link", "sources...", "closure", "out", infer_refused, .flags = VIEW},
     // Makes `result` a function of x, weight and bias, whose rule needs only the rounded operands.
     {"float8_linear", "result x weight bias? x8 x_unit weight8 weight_unit", "", "out", infer_alias,
      .flags = VIEW | OWN_HISTORY},

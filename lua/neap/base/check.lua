@@ -117,6 +117,10 @@ local kinds = {
     "a number or a list of them",
     function(v) return is_number(v) or is_list(v, is_number) end,
   },
+  mapped = {
+    "a dimension, or a list with an entry for each value",
+    function(v) return is_whole(v) or type(v) == "table" end,
+  },
   padding = {
     "a whole number, a list of them, 'same' or 'valid'",
     function(v) return is_whole(v) or is_list(v, is_whole) or v == "same" or v == "valid" end,
@@ -275,7 +279,7 @@ end
 
 ---Turns a position or dimension, which may count from the end, into one in 1..count.
 ---@param name string
----@param what "dimension"|"position"
+---@param what "dimension"|"position"|"argument"
 ---@param position number
 ---@param count integer
 ---@return integer

@@ -1,5 +1,6 @@
 -- The random state: a seed, and a count of the draws made with it. See src/core/philox.h.
 local core = require "neap.core"
+local levels = require "neap.base.levels"
 
 local generator = { lane = 0 } -- the rank from 0, under data parallelism
 
@@ -26,6 +27,7 @@ function generator.next(device)
     )
     state.keys[device] = core.pin(key)
   end
+  key = levels.key(key)
   state.draws = state.draws + 1
   return key, state.draws
 end

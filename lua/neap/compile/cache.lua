@@ -3,6 +3,7 @@ local context = require "neap.base.context"
 local core = require "neap.core"
 local fields = require "neap.base.fields"
 local inputs = require "neap.compile.trace.inputs"
+local levels = require "neap.base.levels"
 local plan_of = require "neap.compile.plan"
 local replay_of = require "neap.compile.replay"
 local stages = require "neap.compile.stages"
@@ -157,6 +158,7 @@ return function(fn, plan_for)
   cache.plan_for, cache.pasts = plan_for or plan_for_devices, setmetatable({}, { __mode = "k" })
   return function(...)
     if tracing.current or core.detect_nan() or fields.are_watched() then return fn(...) end
+    if levels.are_open() then return fn(...) end
     local mark, arguments = core.mark(), { n = select("#", ...), context = context.get(), ... }
     local ok, results, made = pcall(cache.call, cache, arguments)
     core.keep(mark, made)

@@ -3,6 +3,7 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local layer = require "neap.nn.layer"
+local levels = require "neap.base.levels"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
 
@@ -98,7 +99,7 @@ local function batch_norm(name, layout, ndims)
       if self.weight then scale = scale * self.weight end
       local y, shift =
         near * scale:unsqueeze(2), mean and (self.bias or 0) - mean * scale or self.bias
-      if shift then y:add_(shift:unsqueeze(2)) end
+      if shift then y = levels.fit_for(y, shift):add_(shift:unsqueeze(2)) end
       return y:to(x.dtype):reshape(shape)
     end
   )

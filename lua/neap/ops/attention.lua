@@ -6,6 +6,7 @@ local core = require "neap.core"
 local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
 local fused = require "neap.ops.fused_attention"
+local levels = require "neap.base.levels"
 local plain = require "neap.ops.plain"
 local recompute = require("neap.ops.autograd").recompute
 
@@ -151,6 +152,7 @@ local function is_step(q, k, v, options)
     and not (options.softcap or options.documents)
     and (not options.mask or options.mask.dtype == "bool")
     and not (core.modes() and (q.requires_grad or k.requires_grad or v.requires_grad))
+    and not levels.are_open "vmap"
     and has_step_kernel(q, k, v)
 end
 

@@ -5,6 +5,7 @@ local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local fields = require "neap.base.fields"
 local generator = require "neap.base.generator"
+local levels = require "neap.base.levels"
 local rule = require "neap.ops.rule"
 local tape = require "neap.ops.tape"
 
@@ -35,19 +36,22 @@ end
 local read_gradients = check.signature(
   "gradients",
   "y inputs:tensors",
-  { upstream = { "tensor" }, create_graph = false, retain_graph = { "boolean" } }
+  { upstream = { "tensor" }, create_graph = { "boolean" }, retain_graph = { "boolean" } }
 )
 
 ---The gradients of `y` with respect to `inputs`; zeros for an input that `y` does not depend on.
----With `create_graph` they can be differentiated in turn.
+---With `create_graph`, the default under a transform that differentiates, they can be differentiated
+---in turn.
 ---@param y Tensor
 ---@param inputs Tensor[]
 ---@param ... { upstream: Tensor?, create_graph: boolean?, retain_graph: boolean? }
 ---@return Tensor[]
 function M.gradients(y, inputs, ...)
   local _, _, options = read_gradients(y, inputs, ...)
-  local retain = options.retain_graph or (options.retain_graph == nil and options.create_graph)
-  local grads = core.backward(y, options.upstream, retain, options.create_graph, inputs)
+  local retain, create = options.retain_graph, options.create_graph
+  if create == nil then create = levels.are_open "derivative" and core.modes() end
+  if retain == nil then retain = create or levels.are_open "derivative" end
+  local grads = core.backward(y, options.upstream, retain, create, inputs)
   for i, x in ipairs(inputs) do
     grads[i] = grads[i] or x:zeros_like()
   end
@@ -120,7 +124,7 @@ end
 ---@return any ...
 function M.recompute(fn, ...)
   check.argument("recompute", "fn", "callable", fn)
-  if not core.modes() then return fn(...) end
+  if not core.modes() or levels.are_open() then return fn(...) end
   local arguments, count, random = { ... }, select("#", ...), generator.save()
   for i = 1, count do -- handles of our own, which no scope frees
     if check.is_tensor(arguments[i]) then arguments[i] = core.pin(core.share(arguments[i])) end
@@ -129,7 +133,7 @@ function M.recompute(fn, ...)
   local function repeated()
     generator.restore(random)
     fields.restore(found)
-    context.run(around, fn, unpack(arguments, 1, count))
+    levels.run(nil, context.run, around, fn, unpack(arguments, 1, count))
   end
   local function finish(...)
     fields.cut_histories(found)
@@ -178,6 +182,29 @@ function M.custom(definition)
   end
 end
 
-rule.all("custom", function(g, out, arguments, closure) return nil, closure(g, out, arguments) end)
+---A jvp differentiates a rule by its upstream gradient, and would take a broken history for a zero.
+---@param g Tensor
+---@param wanted boolean[] for the result, and then for each argument
+---@param formula fun(g: Tensor): ...
+---@return Tensor? ...
+local function traceable(g, wanted, formula)
+  g = core.link(g, { g }, function(same) return same end)
+  local first = core.leaf_number()
+  local grads = { formula(g) }
+  for i = 1, #wanted - 1 do
+    if wanted[i + 1] and check.is_tensor(grads[i]) and not core.ancestry(grads[i], first) then
+      local format = "forward mode needs a custom op's backward to make gradient %d from `upstream` %s"
+      check.fail("jvp", format, i, "by ops that have gradients, or to give nil")
+    end
+  end
+  return unpack(grads, 1, #wanted - 1)
+end
+
+rule.all("custom", function(g, out, arguments, closure, wanted)
+  if not (levels.are_open "transpose" and rule.is_recorded()) then return nil, closure(g, out, arguments) end
+  return nil, traceable(g, wanted, function(own) return closure(own, out, arguments) end)
+end)
+
+rule.all("link", function(g, closure) return closure(g) end)
 
 return M

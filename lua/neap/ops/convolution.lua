@@ -6,6 +6,7 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
+local levels = require "neap.base.levels"
 local libraries = require "neap.base.libraries"
 local rule = require "neap.ops.rule"
 local sliding = require "neap.ops.window"
@@ -153,12 +154,20 @@ end
 ---@return Tensor [N, Z, Y, X, O]
 local function by_patches(volumes, weight, bias, s)
   local cut, shape, depth = { #volumes, volumes:size(2) }, { #volumes }, volumes:size(2)
+  local outer, inner = { 1 }, { 2 } -- with no dimensions of size 1, as vmap needs room for its own
   for i, size in ipairs(s.size) do
     local stops = math.floor(s.sides[i] / size)
     if stops * size < s.sides[i] then volumes = volumes:narrow(2 + i, 1, stops * size) end
-    cut[2 * i + 1], cut[2 * i + 2], shape[i + 1], depth = stops, size, stops, depth * size
+    if stops > 1 then
+      cut[#cut + 1], outer[#outer + 1] = stops, #cut + 1
+    end
+    if size > 1 then
+      cut[#cut + 1], inner[#inner + 1] = size, #cut + 1
+    end
+    shape[i + 1], depth = stops, depth * size
   end
-  local patches = sliding.reordered(volumes:reshape(cut), 1, 3, 5, 7, 2, 4, 6, 8)
+  local order = table.move(inner, 1, #inner, #outer + 1, outer)
+  local patches = sliding.reordered(volumes:reshape(cut), unpack(order))
   patches, shape[5] = patches:view(shape[1] * shape[2] * shape[3] * shape[4], depth), #weight
   return ops.linear(patches, weight:reshape(#weight, depth), bias, 1):view(shape)
 end
@@ -239,7 +248,7 @@ end
 ---@return Tensor
 local function with_bias(y, bias)
   if not bias then return y end
-  return y:add_(bias:to(dtype.is_half[y.dtype] and "float32" or y.dtype))
+  return levels.fit_for(y, bias):add_(bias:to(dtype.is_half[y.dtype] and "float32" or y.dtype))
 end
 
 ---@param directions integer

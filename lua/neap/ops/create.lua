@@ -3,6 +3,7 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
 local generator = require "neap.base.generator"
+local levels = require "neap.base.levels"
 
 local ops = core.ops
 
@@ -56,7 +57,7 @@ local function maker(name, rest, make)
     options = options or value
     local dtype = options.dtype or (like and like.dtype)
     local device = core.describe(options.device or (like and like.device))
-    return finish(make(dtype, device, shape, value), options)
+    return finish(levels.fit_for(make(dtype, device, shape, value), like), options)
   end
   return define(
     name,

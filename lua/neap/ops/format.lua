@@ -84,5 +84,6 @@ return function(x)
     x.device,
     x.requires_grad and ", requires_grad" or ""
   )
+  if core.level(x) > 0 then return heading .. ", batched by vmap" end
   return core.keep(mark, heading .. "\n" .. elements(x))
 end

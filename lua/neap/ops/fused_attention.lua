@@ -117,11 +117,14 @@ local function kept_by(q, key, settings)
   return ops.cat(parts, -1):narrow(-1, 1, keys)
 end
 
----@param settings number[]
+---The primitive as a formula, which drops the same weights.
+---@param queries Tensor
+---@param key Tensor? the generator's
 ---@param documents Tensor?
----@param kept Tensor?
+---@param settings number[]
 ---@return fun(q: Tensor, k: Tensor, v: Tensor, key: nil, mask: Tensor?): Tensor
-local function written_out(settings, documents, kept)
+function fused.written_out(queries, key, documents, settings)
+  local kept = key and kept_by(queries, key, settings)
   local window, cap = settings[fused.WINDOW], settings[fused.SOFTCAP]
   return function(q, k, v, _, mask)
     return plain.attention(q, k, v, {
@@ -141,8 +144,8 @@ rule.all(
   "attention",
   function(g, q, k, v, key, mask, documents, squares, out, lse, settings, wanted)
     if rule.is_recorded() then
-      local kept = key and kept_by(q, key, settings)
-      return rule.through(g, wanted, written_out(settings, documents, kept), q, k, v, nil, mask)
+      local formula = fused.written_out(q, key, documents, settings)
+      return rule.through(g, wanted, formula, q, k, v, nil, mask)
     end
     if wanted[5] then settings[fused.MASKING] = fused.LEARNED_MASK end
     local dq, dk, dv, dmask =

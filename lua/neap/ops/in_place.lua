@@ -1,5 +1,6 @@
 -- The gradients of writes through a view. See src/autograd/in_place.c.
 local core = require "neap.core"
+local levels = require "neap.base.levels"
 local rule = require "neap.ops.rule"
 
 local ops = core.ops
@@ -36,7 +37,7 @@ local function canvas(g, base_shape, layouts)
       shape[d], broadcast[#broadcast + 1] = 1, d
     end
   end
-  local memory = ops.full(0, g.dtype, g.device, span)
+  local memory = levels.fit_for(ops.full(0, g.dtype, g.device, span), g)
   return ops.restride(memory, layout_of(0, base_shape, base_strides)),
     ops.restride(memory, layout_of(layouts[1], shape, strides)),
     broadcast
@@ -58,7 +59,7 @@ end)
 
 -- Only `canvas` uses this op: x is a vector, and no two elements of the view coincide.
 rule.each("restride", function(g, x_shape, layout)
-  local memory = ops.full(0, g.dtype, g.device, x_shape)
+  local memory = levels.fit_for(ops.full(0, g.dtype, g.device, x_shape), g)
   ops.restride(memory, layout):copy_(g)
   return memory
 end)

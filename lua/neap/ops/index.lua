@@ -1,6 +1,7 @@
 -- x[key] and x[key] = value.
 local check = require "neap.base.check"
 local core = require "neap.core"
+local levels = require "neap.base.levels"
 local places = require "neap.ops.places"
 
 local ops = core.ops
@@ -124,7 +125,7 @@ end
 ---@return Tensor
 local function fitted(value, x, shape)
   if not check.is_tensor(value) then return places.filled(value, x, shape) end
-  return core.in_place.copy(ops.empty(x.dtype, x.device, shape), value)
+  return core.in_place.copy(levels.fit_for(ops.empty(x.dtype, x.device, shape), value), value)
 end
 
 ---@param x Tensor

@@ -3,6 +3,7 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
+local levels = require "neap.base.levels"
 local places = require "neap.ops.places"
 local rule = require "neap.ops.rule"
 
@@ -152,7 +153,7 @@ local function scattering(name, op, arrange)
   local function copying(x, dim, given, value)
     local ids, source, part = arrange(x, dimension(x, dim), given, cast_for(value, x))
     if part == x then return ops[op](ids, source, x, dim) end
-    return in_place(ops.clone(x), dim, ids, source)
+    return in_place(levels.fit_for(levels.fit_for(ops.clone(x), ids), source), dim, ids, source)
   end
   local signature = "x dim:whole ids:ids source:value"
   return define(name, signature, {}, copying), define(name .. "_", signature, {}, in_place)
@@ -201,7 +202,7 @@ M.one_hot = define(
     if not check.is_tensor(ids) then ids = core.from_table(ids, "int64") end
     local shape, column = ids.shape, ids:unsqueeze(-1)
     shape[#shape + 1] = classes
-    local hot = ops.full(0, options.dtype, ids.device, shape)
+    local hot = levels.fit_for(ops.full(0, options.dtype, ids.device, shape), ids)
     ops.scatter_(column, places.filled(1, hot, column.shape), hot, -1)
     return hot
   end

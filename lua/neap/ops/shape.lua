@@ -2,6 +2,7 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
+local levels = require "neap.base.levels"
 local rule = require "neap.ops.rule"
 
 local ops = core.ops
@@ -14,7 +15,7 @@ local MOST_PARTS = 64 -- of one call of the primitives `cat` and `split`
 ---@param like Tensor
 ---@param shape integer[]
 ---@return Tensor
-local function zeros(like, shape) return ops.full(0, like.dtype, like.device, shape) end
+local function zeros(like, shape) return levels.fit_for(ops.full(0, like.dtype, like.device, shape), like) end
 
 ---@param x Tensor
 ---@param dim integer

@@ -2,6 +2,7 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local index = require "neap.ops.index"
+local levels = require "neap.base.levels"
 
 ---@class Tensor: neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.einsum, neap.convolution, neap.pooling, neap.formulas
 ---@field shape integer[]
@@ -35,6 +36,16 @@ local metatable, ops = core.metatable, core.ops
 ---@type table<string, function>
 local methods = {}
 
+---@param x Tensor
+---@return Tensor?
+local function grad(x)
+  if levels.have_summed() then
+    local format = "inside a transform, backward leaves a sum over all examples, with no derivative; %s"
+    check.fail("grad", format, "read it outside, or use neap.gradients")
+  end
+  return core.grad(x)
+end
+
 local getters = {
   shape = core.shape,
   ndim = core.ndim,
@@ -42,7 +53,7 @@ local getters = {
   device = core.device,
   requires_grad = core.requires_grad,
   is_leaf = core.is_leaf,
-  grad = core.grad,
+  grad = grad,
 }
 
 ---The hooks of leaves that have been frozen, which the tape has forgotten with them.
