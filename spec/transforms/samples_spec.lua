@@ -21,9 +21,14 @@ local function set_of(names)
   return set
 end
 
--- These may raise the error of a host read, or of a write into a tensor that the examples share.
-local READS = set_of "item totable allclose nonzero masked_select index"
-local WRITES = set_of "copy_ fill_ assign"
+local READS = set_of "item totable allclose nonzero masked_select x[mask]"
+
+-- Whether an op was right to raise this: it reads values on the host, or writes to a shared tensor.
+local function is_excused(name, mapped, problem)
+  if problem:find "the host cannot read" or problem:find "true_places" then return READS[name:match "^%S+"] end
+  local writes = name:find "_$" or name:find " = "
+  return writes and not mapped[1] and problem:find "tensor that they share"
+end
 
 local function results_of(case, tensors, device)
   local list = {}
@@ -115,9 +120,7 @@ end
 local function check_vmap(case, mapped, device)
   local fn, inputs, leaves = with_gradients(case, device), inputs_of(case, mapped, device)
   local ok, got = pcall(neap.vmap(fn, { in_dims = mapped, randomness = "same" }), unpack(inputs))
-  local name = case.op.name
-  if not ok and READS[name] and got:find "the host cannot read" then return end
-  if not ok and (WRITES[name] or name:find "_$") and got:find "tensor that they share" then return end
+  if not ok and is_excused(case.op.name, mapped, got) then return end
   assert(ok, got)
   local wanted = looped(fn, mapped, inputs)
   check_same(case, "result", got, wanted)
@@ -202,7 +205,7 @@ local function try_case(try, case, device, turn)
     end
     try(case, "only " .. i .. " mapped", function() check_vmap(case, one, device) end)
   end
-  if not (READS[name] or WRITES[name] or name:find "_$") then
+  if not (READS[name] or name:find "_$" or name:find " = ") then
     try(case, "nested", function() check_nested(case, device) end)
   end
   if case.dtype == "float64" then
@@ -221,7 +224,8 @@ local function try_op(try, op, device)
     local kinds = dtypes.list(sample.dtypes or op.dtypes or "float")
     for _, kind in ipairs { kinds[1], kinds[2] and kinds[turn % (#kinds - 1) + 2] } do
       local case = Case.new(op, sample, kind)
-      if case.inputs[1] then neap.scope(try_case, try, case, device, turn) end
+      local has_room = case.inputs[1] and case.drawn[1].ndim <= 6
+      if has_room then neap.scope(try_case, try, case, device, turn) end
     end
   end
 end

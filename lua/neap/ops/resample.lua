@@ -2,6 +2,7 @@
 -- `compile` makes them inside the kernels that read at them.
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
+local levels = require "neap.base.levels"
 
 local ops = core.ops
 
@@ -127,6 +128,7 @@ end
 ---@return Tensor? blocks
 ---@return integer[]? dims within the windows
 local function blocks_of(x, sizes)
+  if x.ndim + #sizes > 6 and levels.are_open() then return end -- vmap needs dimensions too
   local lead, dims = x.ndim - #sizes, {}
   for i, size in ipairs(sizes) do
     if x:size(lead + 2 * i - 1) % size ~= 0 then return end

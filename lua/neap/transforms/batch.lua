@@ -68,7 +68,7 @@ end
 function Batch:destination(x)
   if self:has(x) then return core.examples(x) end
   return check.fail(
-    "vmap",
+    self.name,
     "under vmap, values that differ between the examples cannot be written into a tensor that they "
       .. "share; work out of place, or make the tensor from a mapped one, as by zeros_like"
   )

@@ -130,7 +130,7 @@ end
 ---@return table
 ---@return table
 local function read_lists(inputs, tangents)
-  if check.is_tensor(inputs) then return { n = 1, inputs }, { tangents } end
+  if check.is_tensor(inputs) then return read_lists({ inputs }, { tangents }) end
   local count = tree.is_branch(inputs) and #inputs or 0
   if count == 0 or not tree.is_branch(tangents) then
     check.fail("jvp", "inputs and tangents must be two tensors, or two lists of arguments")
