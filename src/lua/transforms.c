@@ -7,11 +7,6 @@ typedef struct Request {
   uint32_t level;
 } Request;
 
-static void push_tensor(lua_State *L, State *state, Tensor *x) {
-  Handle *handle = push_handle(L, state);
-  handle->tensor = tensor_retain(x);
-}
-
 // The fields of `Batch` in lua/neap/transforms/batch.lua.
 static void push_description(lua_State *L, const Request *request) {
   const Call *call = request->call;
@@ -22,7 +17,7 @@ static void push_description(lua_State *L, const Request *request) {
   unsigned flags = call->op->flags;
   set_string(L, "kind", flags & VIEW ? "view" : flags & ELEMENTWISE ? "elementwise" : "other");
   if (call->into) {
-    push_tensor(L, request->state, call->into);
+    push_handle(L, request->state)->tensor = tensor_retain(call->into);
     lua_setfield(L, -2, "into");
   }
   lua_createtable(L, call->outputs, 0);
@@ -40,33 +35,6 @@ static void push_description(lua_State *L, const Request *request) {
   lua_setfield(L, -2, "results");
 }
 
-static void push_input(lua_State *L, const Request *request, int named, int i) {
-  const Call *call = request->call;
-  if (call->in[i]) {
-    push_tensor(L, request->state, call->in[i]);
-  } else if (call->op->flags & ELEMENTWISE) {
-    lua_pushnumber(L, call->number[named]);
-  } else {
-    lua_pushboolean(L, false);
-  }
-}
-
-static void push_attribute(lua_State *L, const Request *request, int named, int i) {
-  push_attr(L, request->state, request->call->op, named, request->call->attr[i]);
-}
-
-// Pushes a value for each name, and a table for a list.
-static void push_named(lua_State *L, const Request *request, const struct Signature *names,
-                       int count, void (*push)(lua_State *, const Request *, int, int)) {
-  int fixed = names->count - names->has_list;
-  for (int i = 0; i < fixed; i++) push(L, request, i, i);
-  if (names->has_list) lua_createtable(L, count - fixed, 0);
-  for (int i = fixed; names->has_list && i < count; i++) {
-    push(L, request, fixed, i);
-    lua_rawseti(L, -2, i - fixed + 1);
-  }
-}
-
 static int batch_protected(lua_State *L) {
   const Request *request = lua_touserdata(L, 1);
   Call *call = request->call;
@@ -74,8 +42,8 @@ static int batch_protected(lua_State *L) {
   luaL_checkstack(L, op->input.count + op->attr.count + call->outputs + 8, op->name);
   push_kept(L, request->state, KEPT_BATCHER);
   push_description(L, request);
-  push_named(L, request, &op->input, call->inputs, push_input);
-  push_named(L, request, &op->attr, call->attrs, push_attribute);
+  push_arguments(L, request->state, call, true);
+  push_arguments(L, request->state, call, false);
   lua_call(L, 1 + op->input.count + op->attr.count, call->outputs);
   for (int k = 0; k < call->outputs; k++)
     call->out[k] = check_tensor(L, request->state, 2 + k, op->name);

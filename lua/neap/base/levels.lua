@@ -2,6 +2,7 @@
 -- See src/ops/batch.h.
 local check = require "neap.base.check"
 local core = require "neap.core"
+local dtype = require "neap.base.dtype"
 
 local ops = core.ops
 
@@ -151,7 +152,7 @@ function levels.backward(pass, y, upstream, ...)
   local level = current()
   if not level then return pass(y, upstream, ...) end
   level.has_summed = true
-  if level.size and (upstream or core.numel(y) == 1) then
+  if level.size and (upstream or core.numel(y) == 1 and dtype.is_float(y.dtype)) then
     upstream = levels.examples(level, upstream or ops.full(1, y.dtype, y.device, y.shape))
     if core.level(y) ~= level.id then upstream = upstream:sum(1) end
   end

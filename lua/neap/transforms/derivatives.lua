@@ -66,7 +66,7 @@ end
 ---@param name string
 ---@param x Tensor
 local function check_input(name, x)
-  if not dtype.is_float(x.dtype) or x.dtype:find "^float8" then
+  if not dtype.has_gradient(x.dtype) or x.dtype:find "^float8" then
     check.fail(name, "a tensor of %s cannot have a derivative", x.dtype)
   end
 end
@@ -210,6 +210,17 @@ function MODES.forward(run)
   return blocks
 end
 
+---A complex function has one Jacobian only if it is holomorphic.
+---@param name string
+---@param tensors Tensor[]
+local function check_real(name, tensors)
+  for _, x in ipairs(tensors) do
+    if dtype.is_complex(x.dtype) then
+      check.fail(name, "got %s; have the function take and give view_as_real of it", x.dtype)
+    end
+  end
+end
+
 ---@param name string
 ---@param fn function
 ---@param options JacobianOptions
@@ -233,6 +244,8 @@ local function jacobian_at(name, fn, options, ...)
     given = tree.pack(...)
     return fn(...)
   end, arguments, chosen, pass)
+  check_real(name, run.sources)
+  check_real(name, run.outputs)
   local mark, made, places, inputs = core.mark(), {}, {}, {}
   for j, source in ipairs(run.sources) do
     places[source] = j

@@ -17,6 +17,7 @@ end
 for name in
   ([[
   clone cast transfer check_weights quantize dequantize
+  view_as_real view_as_complex as_complex
   softmax log_softmax softmax_backward log_softmax_backward
 ]]):gmatch "%S+"
 do

@@ -81,8 +81,8 @@ end
 ---@param q Tensor
 ---@param k Tensor
 ---@param v Tensor
----@param key Tensor|false
----@param ... Tensor|false the mask and the documents
+---@param key Tensor?
+---@param ... Tensor? the mask and the documents
 ---@return Tensor? ... those, and then the squares
 local function operands(b, settings, q, k, v, key, ...)
   local function joined(x)
@@ -98,7 +98,7 @@ end
 -- and backward needs no `lse`.
 function rules.attention(b, q, k, v, key, mask, documents, _, settings)
   if key and not b:has(key) then
-    local y = fused.written_out(q, key, documents or nil, settings)(q, k, v, nil, mask or nil)
+    local y = fused.written_out(q, key, documents, settings)(q, k, v, nil, mask)
     return b:all(y), ops.empty(b.compute, q.device, b:shape(b.results[2].shape))
   end
   local all = { operands(b, settings, q, k, v, key, mask, documents) }
@@ -122,7 +122,7 @@ local function written_gradients(b, formula, upstream, inputs)
     targets[i] = inputs[i]
   end
   core.set_modes(true)
-  local y = formula(inputs[1], inputs[2], inputs[3], nil, inputs[4] or nil)
+  local y = formula(inputs[1], inputs[2], inputs[3], nil, inputs[4])
   core.set_modes(false)
   local grads = core.backward(y, upstream, false, false, targets)
   for i, grad in ipairs(grads) do
@@ -133,7 +133,7 @@ end
 
 function rules.attention_backward(b, q, k, v, key, mask, documents, _, y, lse, upstream, settings)
   if key and not b:has(key) then
-    local formula = fused.written_out(q, key, documents or nil, settings)
+    local formula = fused.written_out(q, key, documents, settings)
     return written_gradients(b, formula, upstream, { q, k, v, mask })
   end
   local all = { operands(b, settings, q, k, v, key, mask, documents) }
