@@ -126,6 +126,32 @@ on_devices("derivatives", function(device)
     end
   end)
 
+  it("run no hooks in forward mode", function()
+    local x = randn(3)
+    local function fn(y)
+      local z = y * 2
+      z:register_hook(function(g) return g:detach() * 5 end)
+      return z
+    end
+    expect.close(2 * x, (select(2, jvp(fn, x, x))))
+  end)
+
+  it("follow complex numbers in jvp, and through real views in jacobian", function()
+    local z, t = neap.complex(randn(4, 2), randn(4, 2)), neap.complex(randn(4, 2), randn(4, 2))
+    local function fn(w)
+      local y = w:exp() * w:conj()
+      y:real():mul_(2)
+      return y
+    end
+    local wanted = t * z:exp() * z:conj() + z:exp() * t:conj()
+    wanted = neap.view_as_real(wanted + wanted:real())
+    expect.close(wanted, neap.view_as_real(select(2, jvp(vmap(fn), z, t))))
+    local function real(pairs_of) return neap.view_as_real(fn(neap.view_as_complex(pairs_of))) end
+    local blocks = vmap(jacobian(real))(neap.view_as_real(z))
+    expect.close(wanted, (blocks * neap.view_as_real(t):view(4, 1, 1, 2, 2)):sum { 4, 5 })
+    expect.error(function() jacobian(fn)(z) end, "view_as_real")
+  end)
+
   it("take more inputs than an op can", function()
     local inputs = {}
     for i = 1, 300 do

@@ -2,6 +2,7 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local hooks = require "neap.base.hooks"
+local levels = require "neap.base.levels"
 local tracing = require "neap.base.tracing"
 
 ---For each of those functions, the table that holds its list.
@@ -18,6 +19,7 @@ end
 local function new_runner()
   local owner = {}
   local function run(g)
+    if levels.are_open "transpose" then return g end -- it is no gradient, but a jvp's placeholder
     for _, entry in ipairs(owner.list or {}) do
       local new = entry[1](g)
       local found = check.is_tensor(new) and describe(new) or check.describe(new)

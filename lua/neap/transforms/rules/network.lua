@@ -99,7 +99,7 @@ end
 function rules.attention(b, q, k, v, key, mask, documents, _, settings)
   if key and not b:has(key) then
     local y = fused.written_out(q, key, documents, settings)(q, k, v, nil, mask)
-    return b:all(y), ops.empty(b.compute, q.device, b:shape(b.results[2].shape))
+    return b:all(y), ops.full(0, b.compute, q.device, b:shape(b.results[2].shape))
   end
   local all = { operands(b, settings, q, k, v, key, mask, documents) }
   all[8] = settings
