@@ -12,6 +12,7 @@
   X(create) \
   X(elementwise) \
   X(embedding) \
+  X(fft) \
   X(grouped) \
   X(launch) \
   X(matmul) \
@@ -21,6 +22,7 @@
   X(random) \
   X(reduce) \
   X(softmax) \
+  X(special) \
   X(view) \
   X(scan) \
   X(select) \

@@ -4,7 +4,7 @@ local core = require "neap.core"
 local index = require "neap.ops.index"
 local levels = require "neap.base.levels"
 
----@class Tensor: neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.einsum, neap.convolution, neap.pooling, neap.complex, neap.formulas
+---@class Tensor: neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.einsum, neap.convolution, neap.pooling, neap.complex, neap.formulas, neap.composite
 ---@field shape integer[]
 ---@field ndim integer
 ---@field dtype string
