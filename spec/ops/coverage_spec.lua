@@ -5,6 +5,8 @@ local lfs = require "lfs"
 local neap = require "neap"
 local rule = require "neap.ops.rule"
 
+require "neap.ops.diagonals"
+
 local function refuse(names, complaint)
   table.sort(names)
   assert(#names == 0, ("%s: %s"):format(complaint, table.concat(names, ", ")))

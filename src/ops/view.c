@@ -148,6 +148,16 @@ static Error infer_narrow(Call *call) {
   return NULL;
 }
 
+// The diagonals of the square matrices in the last two dimensions.
+static Error infer_diagonal(Call *call) {
+  TRY(need_dims(call, 0, 2));
+  Array *out = add_view(call);
+  if (size_back(out, 1) != size_back(out, 2)) return fail("shape %s is not square", SHAPE(out));
+  out->ndim--;
+  out->stride[out->ndim - 1] += out->stride[out->ndim];
+  return NULL;
+}
+
 static Error infer_split(Call *call) {
   const Array *x = input(call, 0);
   int dim = 0;
@@ -213,6 +223,7 @@ Op view_ops[] = {
     {"transpose", "x", "first second", "out", infer_transpose, .flags = VIEW},
     {"select", "x", "dim position", "out", infer_select, .flags = VIEW},
     {"narrow", "x", "dim first count step", "out", infer_narrow, .flags = VIEW},
+    {"diagonal", "x", "", "out", infer_diagonal, .flags = VIEW},
     {"split", "x", "dim sizes...", "parts...", infer_split, .flags = VIEW},
     {"restride", "x", "layout...", "out", infer_restride, .flags = VIEW},
     // Autograd records these two for a write through a view; see src/autograd/in_place.c.

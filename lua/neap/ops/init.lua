@@ -1,7 +1,7 @@
 -- The public ops, under the names that users write. The layers above are written on this table.
 local methods = require "neap.ops.tensor"
 
----@class neap.ops: neap.create, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.rope, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.convolution, neap.pooling, neap.formulas, neap.grouped, neap.channel_norm, neap.resize, neap.autograd, neap.devices
+---@class neap.ops: neap.create, neap.diagonals, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.rope, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.convolution, neap.pooling, neap.formulas, neap.grouped, neap.channel_norm, neap.resize, neap.autograd, neap.devices
 local M = {
   is_tensor = require("neap.base.check").is_tensor,
 }
@@ -14,6 +14,11 @@ function M.gradcheck(...) return require "neap.ops.gradcheck"(...) end
 ---@type fun(spec: string, ...: Tensor): Tensor
 function M.einsum(...) return require("neap.ops.einsum").einsum(...) end
 methods.einsum = M.einsum
+
+local DIAGONALS = "diagonal diag diag_embed diagonal_scatter trace kron block_diag"
+for name, op in pairs(require "neap.base.later"({}, "neap.ops.diagonals", DIAGONALS)) do
+  M[name], methods[name] = op, op
+end
 
 -- Every op is a function and a method.
 for family in

@@ -3,7 +3,7 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local index = require "neap.ops.index"
 
----@class Tensor: neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.einsum, neap.convolution, neap.pooling, neap.formulas
+---@class Tensor: neap.diagonals, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.einsum, neap.convolution, neap.pooling, neap.formulas
 ---@field shape integer[]
 ---@field ndim integer
 ---@field dtype string
