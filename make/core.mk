@@ -50,6 +50,9 @@ $(BUILD)/obj/$1/%.o: %.c
 endef
 $(foreach build,$(QUANTIZED_BUILDS),$(eval $(call quantized_build,$(firstword $(subst _, ,$(build))),$(lastword $(subst _, ,$(build))))))
 
+CORE_OBJECTS += $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard kernels/cpu/linalg/*.c))
+$(BUILD)/obj/kernels/cpu/linalg/%.o: COMPILE += $(KERNEL_FLAGS)
+
 $(BUILD)/obj/%.o: %.c
 	@mkdir -p $(@D)
 	@$(COMPILE) -c $< -o $@

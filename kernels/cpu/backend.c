@@ -9,6 +9,7 @@
 #include <sys/sysinfo.h>
 
 #include "core/backend.h"
+#include "cpu/linalg/kernels.h"
 #include "cpu/quantized.h"
 #include "cpu/tile_ops.h"
 
@@ -100,7 +101,7 @@ static const Kernel *find(const char *name, DType compute) {
   for (const Kernel *const *family = builds[compute]; *family && !kernel; family++) {
     kernel = kernel_find(*family, name);
   }
-  return kernel;
+  return kernel ? kernel : linalg_kernel(name);
 }
 
 static Error open_cpu(Device device, DeviceInfo *info) {

@@ -4,12 +4,23 @@
 #include <pthread.h>
 
 Blas blas;
+static void (*set_threads)(int);
+
+void blas_spread(int threads) {
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  static int spread;  // calls that are under way on several threads
+  pthread_mutex_lock(&lock);
+  spread = threads > 1 ? spread + 1 : spread - (spread > 0);
+  if (set_threads && spread == (threads > 1)) set_threads(threads);
+  pthread_mutex_unlock(&lock);
+}
 
 static void load(void) {
   void *library = dlopen("libopenblas.so.0", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
   if (!library) return;
-  void (*set_threads)(int) = (void (*)(int))dlsym(library, "openblas_set_num_threads");
-  if (set_threads) set_threads(1);
+  blas.library = library;
+  *(void **)&set_threads = dlsym(library, "openblas_set_num_threads");
+  blas_spread(1);
   *(void **)&blas.sgemm = dlsym(library, "cblas_sgemm");
   *(void **)&blas.dgemm = dlsym(library, "cblas_dgemm");
 }

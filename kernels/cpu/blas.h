@@ -7,6 +7,7 @@
 enum { BLAS_ROW_MAJOR = 101, BLAS_PLAIN = 111, BLAS_TRANSPOSED = 112 };
 
 typedef struct Blas {
+  void *library;
   void (*sgemm)(int order, int a_form, int b_form, int m, int n, int k, float alpha, const float *a,
                 int a_stride, const float *b, int b_stride, float beta, float *c, int c_stride);
   void (*dgemm)(int order, int a_form, int b_form, int m, int n, int k, double alpha,
@@ -17,3 +18,6 @@ typedef struct Blas {
 extern Blas blas;  // usable once `blas_open` has succeeded
 
 Error blas_open(void);
+
+// Gives OpenBLAS's own threads to one large factorisation, until a call with 1.
+void blas_spread(int threads);

@@ -13,6 +13,7 @@
   X(embedding) \
   X(grouped) \
   X(launch) \
+  X(linalg) \
   X(matmul) \
   X(norm) \
   X(optim) \

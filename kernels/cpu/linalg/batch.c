@@ -1,0 +1,148 @@
+#include "cpu/linalg/batch.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "cpu/blas.h"
+#include "cpu/linalg/kernels.h"
+#include "cpu/linalg/lapack.h"
+#include "cpu/pool.h"
+
+// Below this many operations, a matrix does not repay waking OpenBLAS's threads.
+#define THREADED_FLOPS 2e7
+
+static bool spreads_each(const Job *job) {
+  return !job->is_small && job->a.count < cpu_threads() &&
+         (double)job->a.count * THREADED_FLOPS * (double)job->a.count <= job->flops;
+}
+
+static int64_t cost_of(const Job *job) { return (int64_t)fmin(job->flops, 1e15) + 64; }
+
+static int threads_for(const Job *job) {
+  return spreads_each(job) ? 1 : parallel_parts(job->a.count, cost_of(job));
+}
+
+static Error make_plan(Job *job, const Launch *launch, Planner plan) {
+  job->launch = launch;
+  job->a = matrices_of(launch->in[0], 2);
+  job->is_small = false;
+  job->scratch = 0;
+  return plan(job);
+}
+
+// If the plan fails, the run says why.
+size_t batch_workspace(const Launch *launch, Planner plan) {
+  Job job;
+  return make_plan(&job, launch, plan) ? 0 : job.scratch * (size_t)threads_for(&job);
+}
+
+typedef struct Failure {
+  Verdict verdict;
+  int64_t index;
+} Failure;
+
+typedef struct Shared {
+  const Job *job;
+  Failure *failures;  // the first of each part
+} Shared;
+
+static void run_range(const void *data, int64_t begin, int64_t end, int part) {
+  const Shared *shared = data;
+  const Job *job = shared->job;
+  char *scratch = job->scratch ? job->launch->workspace + job->scratch * (size_t)part : NULL;
+  Failure failure = {FINE, begin - 1};
+  while (!failure.verdict.fault && ++failure.index < end)
+    failure.verdict = job->method(job, failure.index, scratch);
+  shared->failures[part] = failure;
+}
+
+Error batch_run(const Launch *launch, Planner plan) {
+  Job job;
+  Failure failures[MAX_PARTS];
+  Shared shared = {&job, failures};
+  TRY(make_plan(&job, launch, plan));
+  if (!job.is_small) TRY(lapack_open());
+  if (spreads_each(&job)) {
+    blas_spread(cpu_threads());
+    run_range(&shared, 0, job.a.count, 0);
+    blas_spread(1);
+  } else if (threads_for(&job) == 1) {
+    run_range(&shared, 0, job.a.count, 0);
+  } else {
+    parallel_for(job.a.count, cost_of(&job), run_range, &shared);
+  }
+  for (int part = 0, parts = threads_for(&job); part < parts; part++) {
+    Verdict verdict = failures[part].verdict;
+    if (verdict.fault == BAD_INDEX) return fault_message(BAD_INDEX, verdict.detail, job.a.rows);
+    if (verdict.fault)
+      return fault_message(verdict.fault, first_place(launch) + failures[part].index, verdict.detail);
+  }
+  return NULL;
+}
+
+// Strips of a few rows, so that each line of the source is used up while it is in the cache.
+static inline __attribute__((always_inline)) void pack_strips(char *to, const char *from,
+                                                              const Matrices *m, size_t size) {
+  enum { STRIP = 16 };
+  int64_t rows = m->rows, columns = m->columns, row = m->row, column = m->column;
+  for (int64_t top = 0; top < rows; top += STRIP) {
+    for (int64_t j = 0, bottom = smaller(top + STRIP, rows); j < columns; j++) {
+      for (int64_t i = top; i < bottom; i++)
+        memcpy(to + (j * rows + i) * size, from + (i * row + j * column) * size, size);
+    }
+  }
+}
+
+void pack_matrix(char *to, const Matrices *from, int64_t index) {
+  const char *data = matrix_at(from, index);
+  size_t size = (size_t)dtype_size(from->dtype), line = size * (size_t)from->rows;
+  if (from->row == 1) {
+    for (int64_t j = 0; j < from->columns; j++)
+      memcpy(to + j * line, data + j * from->column * size, line);
+  } else if (size == 4) {
+    pack_strips(to, data, from, 4);
+  } else if (size == 8) {
+    pack_strips(to, data, from, 8);
+  } else {
+    pack_strips(to, data, from, 16);
+  }
+}
+
+void clear_upper(char *square, DType dtype, int64_t n) {
+  for (int64_t j = 1, size = dtype_size(dtype); j < n; j++)
+    memset(square + j * n * size, 0, (size_t)(j * size));
+}
+
+// Whether any value is NaN, or with `or_infinite`, not finite.
+#define DEFINE_SEARCH(name, type)                                      \
+  static bool name(const type *x, int64_t count, bool or_infinite) {   \
+    type found = 0;                                                    \
+    _Pragma("omp simd reduction(+ : found)")                           \
+    for (int64_t i = 0; i < count; i++) {                              \
+      type value = or_infinite ? x[i] - x[i] : x[i];                   \
+      found += value != value ? (type)1 : (type)0;                     \
+    }                                                                  \
+    return found > 0;                                                  \
+  }
+
+DEFINE_SEARCH(search_floats, float)
+DEFINE_SEARCH(search_doubles, double)
+
+static bool search(const char *data, DType dtype, int64_t count, bool or_infinite) {
+  count *= parts_of(dtype);
+  if (dtype_real(dtype) == FLOAT32) return search_floats((const float *)data, count, or_infinite);
+  return search_doubles((const double *)data, count, or_infinite);
+}
+
+bool all_finite(const char *data, DType dtype, int64_t count) {
+  return !search(data, dtype, count, true);
+}
+
+bool any_nan(const char *data, DType dtype, int64_t count) {
+  return search(data, dtype, count, false);
+}
+
+const Kernel *linalg_kernel(const char *name) {
+  const Kernel *kernel = kernel_find(factor_kernels, name);
+  return kernel ? kernel : kernel_find(spectral_kernels, name);
+}
