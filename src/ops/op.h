@@ -18,6 +18,8 @@ enum OpFlags {
   OWN_HISTORY = 32,      // with VIEW: to autograd, the output is a new tensor and not a view
   TAKES_COMPLEX = 1024,  // it gets complex tensors as they are, as a VIEW does; see complex.h
   COPIES = 2048,         // its output is its input, or its number, in another dtype or layout
+  EVERY_OUTPUT = 4096,   // gradients flow through all its outputs, and not only the first
+  NO_GRAPH = 8192,       // on a GPU its kernel may wait for the device, so no graph can hold it
 };
 
 typedef struct Op {

@@ -37,6 +37,7 @@ typedef struct Program {
   Device device;  // if not the CPU, all steps are on this GPU, and run as a graph when they can
   bool has_run;
   bool calls_nccl;
+  bool waits;       // a step has NO_GRAPH
   void *graph;      // for the slots of the last run
   int64_t capture;  // numbers a graph that calls NCCL, the same on every rank
 } Program;
