@@ -9,6 +9,7 @@
 #include <sys/sysinfo.h>
 
 #include "core/backend.h"
+#include "cpu/linalg/kernels.h"
 #include "cpu/quantized.h"
 #include "cpu/tile_ops.h"
 
@@ -101,6 +102,7 @@ static const Kernel *find(const char *name, DType compute) {
   for (const Kernel *const *family = builds[compute]; *family && !kernel; family++) {
     kernel = kernel_find(*family, name);
   }
+  if (!kernel) kernel = linalg_kernel(name);
   return kernel ? kernel : kernel_find(special_kernels, name);
 }
 

@@ -218,7 +218,8 @@ static Error save_values(Node *node, const Call *call) {
 // Gradients flow through every output of a list. Of named outputs, they flow through the first;
 // the others are for the rule. Without a rule all are marked, so that none passes for a constant.
 static int flowing_outputs(const Node *node) {
-  bool all = node->op->output.has_list || node->tape->rules[node->op->id].kind == RULE_MISSING;
+  bool all = node->op->output.has_list || node->op->flags & EVERY_OUTPUT ||
+             node->tape->rules[node->op->id].kind == RULE_MISSING;
   return all ? node->outputs : 1;
 }
 

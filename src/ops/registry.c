@@ -15,6 +15,7 @@
   X(fft) \
   X(grouped) \
   X(launch) \
+  X(linalg) \
   X(matmul) \
   X(norm) \
   X(optim) \

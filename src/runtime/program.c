@@ -47,6 +47,7 @@ Error program_add(Program *program, Op *op, const Launch *launch, int follows, S
   step->launch.number = step->number;
   step->launch.attr = step->attr;
   program->calls_nccl |= op->flags & COLLECTIVE && launch->device != CPU;
+  program->waits |= op->flags & NO_GRAPH;
   *out = program->steps[program->count++] = step;
   return NULL;
 }
@@ -131,7 +132,7 @@ Error program_run(Program *program, Context *context, Tensor *const *tensors) {
     forget_graph(program);
     for (int s = 0; s < program->count; s++) aim(program->steps[s], program->slots);
   }
-  bool as_graph = program->device != CPU && is_same && !context->profile;
+  bool as_graph = program->device != CPU && is_same && !context->profile && !program->waits;
   if (program->calls_nccl) TRY(launch_alike(program, &as_graph));
   if (as_graph) {
     if (!program->graph) TRY(capture(program, context));
