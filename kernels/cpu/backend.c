@@ -9,6 +9,7 @@
 #include <sys/sysinfo.h>
 
 #include "core/backend.h"
+#include "cpu/linalg/kernels.h"
 #include "cpu/quantized.h"
 #include "cpu/tile_ops.h"
 
@@ -29,6 +30,7 @@
   X(attention_step, build) \
   X(convolution, build) \
   X(cross_entropy, build) \
+  X(fft, build) \
   X(mask, build) \
   X(norm, build) \
   X(optim, build) \
@@ -100,6 +102,7 @@ static const Kernel *find(const char *name, DType compute) {
   for (const Kernel *const *family = builds[compute]; *family && !kernel; family++) {
     kernel = kernel_find(*family, name);
   }
+  if (!kernel) kernel = linalg_kernel(name);
   return kernel ? kernel : kernel_find(special_kernels, name);
 }
 

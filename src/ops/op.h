@@ -10,12 +10,16 @@ enum { MAX_OPS = 320 };
 typedef struct Call Call;
 
 enum OpFlags {
-  VIEW = 1,          // the outputs show the first input's memory; there is no kernel
-  ELEMENTWISE = 2,   // inputs may be numbers, and the output may be one of them
-  AUTOCAST = 4,      // float inputs take autocast's dtype
-  COLLECTIVE = 8,    // every rank of a job calls it; see collective.h
-  NO_GRADIENT = 16,  // its outputs are constants, whatever its inputs are
-  OWN_HISTORY = 32,  // with VIEW: to autograd, the output is a new tensor and not a view
+  VIEW = 1,              // the outputs show the first input's memory; there is no kernel
+  ELEMENTWISE = 2,       // inputs may be numbers, and the output may be one of them
+  AUTOCAST = 4,          // float inputs take autocast's dtype
+  COLLECTIVE = 8,        // every rank of a job calls it; see collective.h
+  NO_GRADIENT = 16,      // its outputs are constants, whatever its inputs are
+  OWN_HISTORY = 32,      // with VIEW: to autograd, the output is a new tensor and not a view
+  TAKES_COMPLEX = 1024,  // it gets complex tensors as they are, as a VIEW does; see complex.h
+  COPIES = 2048,         // its output is its input, or its number, in another dtype or layout
+  EVERY_OUTPUT = 4096,   // gradients flow through all its outputs, and not only the first
+  NO_GRAPH = 8192,       // on a GPU its kernel may wait for the device, so no graph can hold it
 };
 
 typedef struct Op {
@@ -32,6 +36,7 @@ typedef struct Op {
 
   // The rest is derived.
   int id;
+  int dtype_attr;  // or -1
   struct Signature {
     int count;
     bool has_list;
@@ -48,13 +53,15 @@ static inline bool op_is_constant(const Op *op) {
 // All that one interpreter's calls have in common.
 typedef struct Context {
   Heap heap;
-  DType autocast;                  // NO_DTYPE when off; see `autocast_dtype`
-  unsigned matmul;                 // ALLOW_TF32 and OWN_GEMM
-  bool detects_nan;                // see nan.h
-  Error (*intercept)(Call *call);  // takes the place of each launch while `heap.trace` is set
-  struct Profile *profile;         // if set, launches are timed
-  Error (*observe)(Call *call);    // told of each call that succeeds
+  DType autocast;                    // NO_DTYPE when off; see `autocast_dtype`
+  unsigned matmul;                   // ALLOW_TF32 and OWN_GEMM
+  bool detects_nan;                  // see nan.h
+  Error (*intercept)(Call *call);    // takes the place of each launch while `heap.trace` is set
+  Error (*run_complex)(Call *call);  // sets the outputs, from a formula of other calls
+  struct Profile *profile;           // if set, launches are timed
+  Error (*observe)(Call *call);      // told of each call that succeeds
   Error (*before_write)(struct Context *context, Tensor *x);  // told before `x` changes in place
+  Error (*batch)(Call *call, uint32_t level);                 // see batch.h; NULL until it is needed
 } Context;
 
 // What autocast casts to. Under float8 that is bfloat16: the host rounds to float8, with scales.
@@ -92,6 +99,9 @@ static inline void call_init(Call *call, Context *context, Op *op) {
 // Checks, infers, allocates, launches, and tells the observer.
 Error apply(Call *call);
 
+// The first part of `apply`: checks and converts the inputs, and describes the results.
+Error infer_call(Call *call);
+
 // The parts of a launch, for those who keep their own memory.
 Error find_kernel(Op *op, Device device, DType compute, const Kernel **kernel);
 Error run_kernel(Context *context, const Kernel *kernel, const Launch *launch);
@@ -101,6 +111,7 @@ Error apply_one(Context *context, Op *op, Tensor *x, int attrs, const double *at
 
 // Copies `from` into `to`, with broadcasting and conversion, unseen by the observer.
 Error copy_into(Context *context, Tensor *to, Tensor *from);
+Error fill_with(Context *context, Tensor *to, double number);
 
 // A new tensor of this dtype, shape and strides with the values of `from`, unseen by the observer.
 Error copy_as(Context *context, Tensor *from, const Array *layout, Tensor **out);
@@ -115,7 +126,7 @@ Op *op_find(const char *name);  // NULL if there is none
 // The ops that C code applies by name.
 typedef struct KnownOps {
   Op *add, *copy, *clone, *cast, *sum, *view, *expand, *full, *rebase, *overwrite, *custom,
-      *transfer;
+      *transfer, *link;
 } KnownOps;
 
 extern const Kernel transfer_kernel;  // it belongs to no one backend

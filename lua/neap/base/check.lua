@@ -1,4 +1,5 @@
 -- Checks arguments and options, and raises errors at the user's line.
+local complex = require "neap.base.complex"
 local core = require "neap.core"
 
 local check = {}
@@ -51,7 +52,7 @@ function check.describe(value)
   if check.is_tensor(value) then return "a tensor" end
   if check.is_quantized(value) then return "a quantised weight (see its dequantize method)" end
   if type(value) == "string" then return ("'%s'"):format(value:sub(1, 40)) end
-  if type(value) == "number" or type(value) == "boolean" or value == nil then
+  if type(value) == "number" or type(value) == "boolean" or value == nil or complex.is(value) then
     return tostring(value)
   end
   return "a " .. type(value)
@@ -102,11 +103,11 @@ local kinds = {
   share = { "a number from 0 to 1", function(v) return is_number(v) and v >= 0 and v <= 1 end },
   value = {
     "a tensor or a number",
-    function(v) return is_number(v) or check.is_tensor(v) or type(v) == "boolean" end,
+    function(v) return is_number(v) or check.is_tensor(v) or type(v) == "boolean" or complex.is(v) end,
   },
   data = {
     "a number, a boolean or nested lists of them",
-    function(v) return is_number(v) or type(v) == "boolean" or type(v) == "table" end,
+    function(v) return is_number(v) or type(v) == "boolean" or type(v) == "table" or complex.is(v) end,
   },
   shape = { "a list of whole numbers", function(v) return is_list(v, is_whole) end },
   wholes = {
@@ -116,6 +117,10 @@ local kinds = {
   numbers = {
     "a number or a list of them",
     function(v) return is_number(v) or is_list(v, is_number) end,
+  },
+  mapped = {
+    "a dimension, or a list with an entry for each value",
+    function(v) return is_whole(v) or type(v) == "table" end,
   },
   padding = {
     "a whole number, a list of them, 'same' or 'valid'",
@@ -129,9 +134,9 @@ local kinds = {
     "a tensor or a list of numbers",
     function(v) return check.is_tensor(v) or type(v) == "table" end,
   },
-  parameter = {
-    "a tensor, a number or a list of numbers",
-    function(v) return is_number(v) or check.is_tensor(v) or (type(v) == "table" and v[1] ~= nil) end,
+  several = {
+    "a number, a list or a tensor",
+    function(v) return is_number(v) or check.is_tensor(v) or type(v) == "table" end,
   },
   source = {
     "a name or a table",
@@ -279,7 +284,7 @@ end
 
 ---Turns a position or dimension, which may count from the end, into one in 1..count.
 ---@param name string
----@param what "dimension"|"position"
+---@param what "dimension"|"position"|"argument"
 ---@param position number
 ---@param count integer
 ---@return integer

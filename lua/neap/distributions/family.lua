@@ -248,11 +248,11 @@ return function(family)
   local law, signature = law_of(family), ""
   local options = { dtype = { "string" }, device = { "string" }, validate_args = true }
   for _, parameter in ipairs(family.parameters) do
-    signature = ("%s%s:parameter%s "):format(signature, parameter[1], parameter[3] and "?" or "")
+    signature = ("%s%s:several%s "):format(signature, parameter[1], parameter[3] and "?" or "")
   end
   for i, choice in ipairs(family.choices or {}) do
-    signature = i == 1 and signature .. choice[1] .. ":parameter?" or signature
-    options[choice[1]] = { "parameter" }
+    signature = i == 1 and signature .. choice[1] .. ":several?" or signature
+    options[choice[1]] = { "several" }
   end
   local read = check.signature("distributions." .. family.name, signature, options)
   local verify = define("distributions." .. family.name, "d:table reads:boolean", {}, function(d, reads)
