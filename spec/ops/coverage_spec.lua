@@ -6,6 +6,7 @@ local neap = require "neap"
 local rule = require "neap.ops.rule"
 
 require "neap.ops.diagonals"
+require "neap.special.derivatives"
 
 local function refuse(names, complaint)
   table.sort(names)

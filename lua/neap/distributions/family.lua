@@ -4,6 +4,7 @@ local core = require "neap.core"
 local define = require "neap.base.define"
 local distribution = require "neap.distributions.distribution"
 local dtype = require "neap.base.dtype"
+local levels = require "neap.base.levels"
 local operands = require "neap.ops.operands"
 local tracing = require "neap.base.tracing"
 
@@ -262,7 +263,7 @@ return function(family)
     local values = { read(...) }
     local chosen = values[#family.parameters + (family.choices and 2 or 1)]
     local d = distribution.new(law, gather(family, values, chosen))
-    verify(d, chosen.validate_args and not tracing.current)
+    verify(d, chosen.validate_args and not (tracing.current or levels.are_open "vmap"))
     return d
   end
   core.name_function(make, "distributions." .. family.name)

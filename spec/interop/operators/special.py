@@ -1,21 +1,10 @@
 """Special functions and random draws."""
 
-import scipy.special
 from support.adapters import *
 
 RENAMED = dict(igamma="gammainc", igammac="gammaincc", lgamma="gammaln", mvlgamma="multigammaln")
 RENAMED |= {"special.modified_bessel_i0": "i0", "special.modified_bessel_i1": "i1"}
 RENAMED |= {name: name for name in "digamma erfinv i0 sinc".split()}
-
-
-def by_scipy(name, function):
-    """PyTorch's is good to only 6 digits or so, or is wrong at poles."""
-
-    def reference(x):
-        y = torch.as_tensor(function(x.detach().double().numpy()))
-        return y.to(x.dtype if x.is_floating_point() else torch.float32)
-
-    return Op(neap.special[name], reference=reference)
 
 
 def polygamma(x, n):

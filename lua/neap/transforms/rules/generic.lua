@@ -1,4 +1,5 @@
 -- Batching rules for the primitives that need no more than another leading dimension.
+local check = require "neap.base.check"
 local core = require "neap.core"
 
 local ops = core.ops
@@ -19,6 +20,8 @@ for name in
   clone cast transfer check_weights quantize dequantize
   view_as_real view_as_complex as_complex
   softmax log_softmax softmax_backward log_softmax_backward
+  gamma gammaln polygamma zeta betaln gammainc gamma_shift betainc erfcx erfinv log_ndtr ndtri
+  bessel_j bessel_y bessel_i scaled_bessel_i scaled_bessel_k airy polynomial
 ]]):gmatch "%S+"
 do
   rules[name] = function(b, ...) return ops[name](all(b, ...)) end
@@ -81,6 +84,13 @@ function rules.cat(b, parts, dim) return ops.cat({ all(b, unpack(parts)) }, dim 
 for name in ("rand randn randint"):gmatch "%S+" do
   rules[name] = function(b, key, draw, low, high, kind, shape)
     return ops[name](b:all(key)[1], draw, low, high, kind, b:shape(shape))
+  end
+end
+
+for name in ("rand_log_gamma rand_poisson rand_binomial"):gmatch "%S+" do
+  rules[name] = function(b, key, ...)
+    if b:has(key) then return ops[name](b:all(key)[1], all(b, ...)) end
+    return check.fail("vmap", 'a draw with mapped parameters needs { randomness = "different" }')
   end
 end
 
