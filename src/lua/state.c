@@ -175,10 +175,7 @@ static State *new_state(lua_State *L) {
   lua_pushnil(L);
   lua_pushvalue(L, 1);
   lua_pushcclosure(L, run_rule_protected, 1);
-  lua_pushnil(L);
-  lua_pushnil(L);
-  lua_pushnil(L);
-  lua_pushnil(L);
+  for (int place = KEPT_RUN_RULE; place < KEPT_COUNT; place++) lua_pushnil(L);
   lua_xmove(L, state->store, KEPT_COUNT);
   return state;
 }
@@ -198,6 +195,7 @@ __attribute__((visibility("default"))) int luaopen_neap_core(lua_State *L) {
   add_functions(L, complex_functions);
   add_functions(L, gradient_functions);
   add_functions(L, rule_functions);
+  add_functions(L, transform_functions);
   add_functions(L, device_functions);
   add_functions(L, stream_functions);
   add_functions(L, trace_functions);

@@ -15,6 +15,7 @@
   X(fft) \
   X(grouped) \
   X(launch) \
+  X(linalg) \
   X(matmul) \
   X(norm) \
   X(optim) \
@@ -82,6 +83,7 @@ static void gather(void) {
       .overwrite = lookup("overwrite"),
       .custom = lookup("custom"),
       .transfer = lookup("transfer"),
+      .link = lookup("link"),
   };
 }
 

@@ -3,6 +3,7 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
 local generator = require "neap.base.generator"
+local levels = require "neap.base.levels"
 
 local ops = core.ops
 
@@ -56,7 +57,7 @@ local function maker(name, rest, make)
     options = options or value
     local dtype = options.dtype or (like and like.dtype)
     local device = core.describe(options.device or (like and like.device))
-    return finish(make(dtype, device, shape, value), options)
+    return finish(levels.fit_for(make(dtype, device, shape, value), like), options)
   end
   return define(
     name,
@@ -137,6 +138,12 @@ M.randint = define(
     return finish(draw(options.dtype or "int64", core.describe(options.device), shape), options)
   end
 )
+
+---@type fun(x: Tensor, low: integer, high: integer, options: MakeOptions?): Tensor
+M.randint_like = define("randint_like", "x low:whole high:whole", make_options(), function(x, low, high, options)
+  local draw, device = drawing(ops.randint, low, high), core.describe(options.device or x.device)
+  return finish(draw(options.dtype or x.dtype, device, x.shape), options)
+end)
 
 ---The whole numbers from 1 to `n`, in a random order.
 ---@type fun(n: integer, options: MakeOptions?): Tensor

@@ -1,6 +1,7 @@
 -- The gradients of writes through a view. See src/autograd/in_place.c.
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
+local levels = require "neap.base.levels"
 local rule = require "neap.ops.rule"
 
 local ops = core.ops
@@ -45,6 +46,7 @@ local function canvas(g, base_shape, base_dtype, layouts)
   end
   local is_complex = dtype.is_complex(base_dtype)
   local memory = ops.full(0, dtype.real(g.dtype), g.device, is_complex and 2 * span or span)
+  memory = levels.fit_for(memory, g)
   return view_in(memory, 0, base_shape, base_strides, is_complex),
     view_in(memory, layouts[1], shape, strides, layouts[#layouts] == 1),
     broadcast
@@ -66,7 +68,7 @@ end)
 
 -- Only `canvas` uses this op: x is a vector, and no two elements of the view coincide.
 rule.each("restride", function(g, x_shape, layout)
-  local memory = ops.full(0, g.dtype, g.device, x_shape)
+  local memory = levels.fit_for(ops.full(0, g.dtype, g.device, x_shape), g)
   ops.restride(memory, layout):copy_(g)
   return memory
 end)
