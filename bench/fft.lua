@@ -45,7 +45,8 @@ local function measure(row)
     options = { hop_length = 160, window = neap.hann_window(400, { device = device }) }
     transform = function() return neap.stft(x, 400, options) end
   else
-    local ratio = transform(x, { dim = options.dim, norm = "ortho" }):norm():item() / x:norm():item()
+    local ratio = transform(x, { dim = options.dim, norm = "ortho" }):norm():item()
+      / x:norm():item()
     assert(name:find "r" and ratio > 0.6 and ratio < 1.5 or math.abs(ratio - 1) < 1e-4, row)
   end
   print(("%-40s%12.1f us"):format(row, 1e6 * seconds(function() return transform(x, options) end)))

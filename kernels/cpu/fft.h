@@ -14,7 +14,8 @@ typedef struct Pack {
 } Pack;
 
 // `a` is a Complex or a Pack, and `b` the same or a Complex.
-#define TIMES(a, b) ((__typeof__(a)){(a).re * (b).re - (a).im * (b).im, (a).re * (b).im + (a).im * (b).re})
+#define TIMES(a, b) \
+  ((__typeof__(a)){(a).re * (b).re - (a).im * (b).im, (a).re * (b).im + (a).im * (b).re})
 
 // AVX2 shuffles two vectors quickly only within their halves, which are then traded as wholes.
 enum { RUN = VECTOR_BYTES == 32 ? LANES / 2 : LANES };
@@ -37,7 +38,8 @@ INLINE Pack pack_load(const Complex *from) {
 
 INLINE void pack_store(Complex *to, Pack pack) {
   Mask lanes = lane_numbers(), places = lanes / RUN * RUN + lanes % RUN / 2 + lanes % 2 * LANES;
-  Vector low = shuffle(pack.re, pack.im, places), high = shuffle(pack.re, pack.im, places + RUN / 2);
+  Vector low = shuffle(pack.re, pack.im, places),
+         high = shuffle(pack.re, pack.im, places + RUN / 2);
   trade_halves(&low, &high);
   ((Vector *)to)[0] = low;
   ((Vector *)to)[1] = high;
@@ -54,7 +56,7 @@ typedef struct Stages {
   int64_t n;
   int count, radix[MOST_STAGES];
   int64_t step[MOST_STAGES];  // between the packs of a butterfly
-  Complex *roots;  // for each stage: the roots of its radix, and then its twiddles
+  Complex *roots;             // for each stage: the roots of its radix, and then its twiddles
   int64_t *place;  // where each frequency is left; the inverse transform differs only in this
 } Stages;
 
@@ -78,7 +80,8 @@ void lines_store(const Lines *to, const Stages *stages, const Pack *packs, real 
 // How lines of `n` complex numbers are transformed.
 typedef struct Method {
   int64_t n;
-  int64_t rows, columns;  // of one line, which for a chirp is padded; with no columns, lanes are lines
+  int64_t rows,
+      columns;  // of one line, which for a chirp is padded; with no columns, lanes are lines
   bool is_inverse;
   bool is_half;  // the line holds 2n real numbers
 } Method;
@@ -91,7 +94,8 @@ typedef struct Plan {
   Pack *lane_twiddles;  // between those two, each is one of these times one of the next
   Complex *block_twiddles;
   Complex *chirp, *response;
-  real *twists;  // see `untangle`: each real part twice; then each imaginary one, negated and as it is
+  real *twists;  // see `untangle`: each real part twice; then each imaginary one, negated and as it
+                 // is
   _Atomic int references;
 } Plan;
 
@@ -102,7 +106,8 @@ typedef struct Scratch {
   bool spreads;  // over the threads
 } Scratch;
 
-static inline void each_item(const Scratch *s, int64_t count, int64_t cost, Task task, const void *job) {
+static inline void each_item(const Scratch *s, int64_t count, int64_t cost, Task task,
+                             const void *job) {
   if (s->spreads) return parallel_for(count, cost, task, job);
   task(job, 0, count, 0);
 }
@@ -118,4 +123,5 @@ Plan *plan_take(const Method *method);     // NULL if memory is full
 void plan_return(Plan *plan);
 
 // For a plan with columns. `to` may be `from`.
-void transform_line(const Plan *plan, Complex *to, const Complex *from, real scale, const Scratch *scratch);
+void transform_line(const Plan *plan, Complex *to, const Complex *from, real scale,
+                    const Scratch *scratch);

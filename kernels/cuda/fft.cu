@@ -18,14 +18,14 @@ using Handle = int;
 constexpr int TYPES[2][3] = {{0x29, 0x2a, 0x2c}, {0x69, 0x6a, 0x6c}};  // by precision and FftKind
 enum { FORWARD = -1, INVERSE = 1, ALLOC_FAILED = 2 };
 
-#define FUNCTIONS(X)                                                                            \
-  X(Create, Handle *)                                                                           \
-  X(Destroy, Handle)                                                                            \
-  X(SetAutoAllocation, Handle, int)                                                             \
-  X(MakePlanMany64, Handle, int, int64_t *, int64_t *, int64_t, int64_t, int64_t *, int64_t,    \
-    int64_t, int, int64_t, size_t *)                                                            \
-  X(SetStream, Handle, cudaStream_t)                                                            \
-  X(SetWorkArea, Handle, void *)                                                                \
+#define FUNCTIONS(X)                                                                         \
+  X(Create, Handle *)                                                                        \
+  X(Destroy, Handle)                                                                         \
+  X(SetAutoAllocation, Handle, int)                                                          \
+  X(MakePlanMany64, Handle, int, int64_t *, int64_t *, int64_t, int64_t, int64_t *, int64_t, \
+    int64_t, int, int64_t, size_t *)                                                         \
+  X(SetStream, Handle, cudaStream_t)                                                         \
+  X(SetWorkArea, Handle, void *)                                                             \
   X(XtExec, Handle, void *, void *, int)
 
 #define DECLARE(name, ...) int (*name)(__VA_ARGS__);
@@ -35,7 +35,8 @@ struct {
 
 // The library of CUDA 13 has the number 12, and that of CUDA 12 has 11.
 bool open_cufft() {
-  void *library = dlopen(CUDART_VERSION >= 13000 ? "libcufft.so.12" : "libcufft.so.11", RTLD_NOW | RTLD_LOCAL);
+  void *library =
+      dlopen(CUDART_VERSION >= 13000 ? "libcufft.so.12" : "libcufft.so.11", RTLD_NOW | RTLD_LOCAL);
 #define FIND(name, ...) &&(cufft.name = (decltype(cufft.name))dlsym(library, "cufft" #name))
   return library FUNCTIONS(FIND);
 }
@@ -60,15 +61,17 @@ std::map<std::array<int64_t, 5 + FFT_MOST_DIMS>, Plan> plans;
 
 Error make_plan(Fft f, int type, Plan *plan) {
   static const bool is_open = open_cufft();
-  if (!is_open) return fail("needs cuFFT, which comes with the CUDA toolkit; install NVIDIA's libcufft");
+  if (!is_open)
+    return fail("needs cuFFT, which comes with the CUDA toolkit; install NVIDIA's libcufft");
   TRY(cufft_error(cufft.Create(&plan->handle)));
-  int64_t *layout = f.inner > 1 || f.is_mirrored ? f.size : nullptr;  // with none, steps are not read
+  int64_t *layout =
+      f.inner > 1 || f.is_mirrored ? f.size : nullptr;  // with none, steps are not read
   int64_t next = 1;
   for (int d = 0; f.inner == 1 && d < f.rank; d++) next *= f.size[d];
   int status = cufft.SetAutoAllocation(plan->handle, false);
   if (!status) {
-    status = cufft.MakePlanMany64(plan->handle, f.rank, f.size, layout, f.inner, next, layout, f.inner, next, type,
-                                  f.outer * f.inner, &plan->bytes);
+    status = cufft.MakePlanMany64(plan->handle, f.rank, f.size, layout, f.inner, next, layout,
+                                  f.inner, next, type, f.outer * f.inner, &plan->bytes);
   }
   if (status) cufft.Destroy(plan->handle);
   return cufft_error(status);
@@ -100,7 +103,8 @@ void forget_oldest(const Launch *launch) {
 Error find_plan(const Launch *launch, const Fft &f, Plan **out) {
   static uint64_t uses;
   int type = TYPES[launch->compute == FLOAT64][f.kind];
-  decltype(plans)::key_type key = {launch->device, type, f.is_mirrored, f.outer, f.inner, f.size[0], f.size[1], f.size[2]};
+  decltype(plans)::key_type key = {launch->device, type,      f.is_mirrored, f.outer,
+                                   f.inner,        f.size[0], f.size[1],     f.size[2]};
   auto found = plans.find(key);
   if (found == plans.end()) {
     Plan plan = {};
@@ -122,8 +126,11 @@ struct Spectrum {
   int64_t count, length;  // of those, and of a whole row
   Divider columns, rows, planes;
 
-  Spectrum(const Fft &f, const Array *a) : length(f.size[f.rank - 1]), columns(length / 2 + 1),
-        rows(f.rank > 1 ? f.size[f.rank - 2] : 1), planes(f.rank > 2 ? f.size[0] : 1) {
+  Spectrum(const Fft &f, const Array *a)
+      : length(f.size[f.rank - 1]),
+        columns(length / 2 + 1),
+        rows(f.rank > 1 ? f.size[f.rank - 2] : 1),
+        planes(f.rank > 2 ? f.size[0] : 1) {
     count = array_count(a) / size_back(a, 1) * columns.by;
   }
 
@@ -159,20 +166,26 @@ __device__ void each_loaded(int64_t count, Load load, Store store) {
 // gets this copy, with only the Hermitian part of the edges.
 template <typename T>
 __global__ void copy_hermitian(Pair<T> *to, const Pair<T> *from, Spectrum s, Pair<T> scale) {
-  each_loaded(s.count, [=](int64_t i) { return from[i]; }, [=](int64_t i, Pair<T> x) {
-    int64_t row = i, column = s.columns.split(row);
-    if (s.is_edge(column)) {
-      int64_t other = s.opposite(row) * s.columns.by + column;
-      x = other == i ? Pair<T>{x.re, 0} : Pair<T>{x.re / 2 + from[other].re / 2, x.im / 2 - from[other].im / 2};
-    }
-    to[i] = {x.re * scale.re, x.im * scale.im};
-  });
+  each_loaded(
+      s.count, [=](int64_t i) { return from[i]; },
+      [=](int64_t i, Pair<T> x) {
+        int64_t row = i, column = s.columns.split(row);
+        if (s.is_edge(column)) {
+          int64_t other = s.opposite(row) * s.columns.by + column;
+          x = other == i ? Pair<T>{x.re, 0}
+                         : Pair<T>{x.re / 2 + from[other].re / 2, x.im / 2 - from[other].im / 2};
+        }
+        to[i] = {x.re * scale.re, x.im * scale.im};
+      });
 }
 
 template <typename T>
 __global__ void scale_parts(Pair<T> *x, int64_t count, Pair<T> scale) {
-  each_loaded(count, [=](int64_t i) { return x[i]; },
-              [=](int64_t i, Pair<T> value) { x[i] = {value.re * scale.re, value.im * scale.im}; });
+  each_loaded(
+      count, [=](int64_t i) { return x[i]; },
+      [=](int64_t i, Pair<T> value) {
+        x[i] = {value.re * scale.re, value.im * scale.im};
+      });
 }
 
 template <typename T>
@@ -211,8 +224,10 @@ Error execute(const Launch *launch, const Fft &f, char *from) {
   if (plan->bytes + copy_bytes(launch) > 0 && !launch->workspace) return cufft_error(ALLOC_FAILED);
   plan->is_captured = plan->is_captured || is_capturing(launch);
   TRY(cufft_error(cufft.SetStream(plan->handle, queue)));
-  if (plan->bytes > 0) TRY(cufft_error(cufft.SetWorkArea(plan->handle, launch->workspace + copy_bytes(launch))));
-  return cufft_error(cufft.XtExec(plan->handle, from, launch->out->data, f.is_inverse != f.is_conjugated ? INVERSE : FORWARD));
+  if (plan->bytes > 0)
+    TRY(cufft_error(cufft.SetWorkArea(plan->handle, launch->workspace + copy_bytes(launch))));
+  return cufft_error(cufft.XtExec(plan->handle, from, launch->out->data,
+                                  f.is_inverse != f.is_conjugated ? INVERSE : FORWARD));
 }
 
 template <typename T>

@@ -118,8 +118,10 @@ static Error transform(Tape *tape, Op *op, Tensor **x, int attrs, const double *
 // The one place where broadcasting and promotion are undone.
 static Error conform(Tape *tape, const Array *want, Tensor **grad) {
   double attr[2 + MAX_DIMS] = {true, want->dtype};
-  if (dtype_is_complex((*grad)->array.dtype) && !dtype_is_complex(want->dtype))
-    TRY(transform(tape, known_ops.cast, grad, 1, (double[]){dtype_real((*grad)->array.dtype)}));
+  if (dtype_is_complex((*grad)->array.dtype) && !dtype_is_complex(want->dtype)) {
+    TRY(transform(tape, op_find("view_as_real"), grad, 0, NULL));
+    TRY(transform(tape, op_find("select"), grad, 2, (double[]){-1, 1}));
+  }
   Array have = (*grad)->array;
   if (!array_same_shape(&have, want)) {
     int attrs = 2;

@@ -35,7 +35,8 @@ Error tensor_borrow(Heap *heap, Device device, const Array *array, Lender lender
   if (!a.data) return fail("the pointer is null");
   DType unit = device_has_host_memory(device) ? dtype_real(a.dtype) : a.dtype;
   if ((uintptr_t)a.data % (size_t)dtype_size(unit)) {
-    return fail("the address is not a multiple of %d, the size of %s", dtype_size(unit), dtype_name(unit));
+    return fail("the address is not a multiple of %d, the size of %s", dtype_size(unit),
+                dtype_name(unit));
   }
   Storage *storage = NULL;
   TRY(storage_borrow(heap, device, a.data, (size_t)array_span(&a) * size, &storage));

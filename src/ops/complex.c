@@ -89,14 +89,12 @@ Error copy_complex(Call *call) {
   Tensor *to = call->out[0], *from = call->in[0];
   double number = from ? 0 : call->number[0];
   if (!dtype_is_complex(to->array.dtype)) {
-    if (call->into || to->array.dtype == BOOL) {
-      return fail("complex numbers do not fit in %s; take their real() or abs()",
-                  dtype_name(to->array.dtype));
-    }
-    return copy_part(context, to, from, 0, REAL_PART);
+    return fail("%s does not fit in %s; take its real() or abs()",
+                dtype_name(input(call, 0)->dtype), dtype_name(to->array.dtype));
   }
   // Whole elements move faster between layouts. A trace must see each storage in one dtype.
-  if (from && from->array.dtype == COMPLEX64 && to->array.dtype == COMPLEX64 && !context->heap.trace)
+  if (from && from->array.dtype == COMPLEX64 && to->array.dtype == COMPLEX64 &&
+      !context->heap.trace)
     return copy_part(context, to, from, 0, WHOLE);
   if (from ? dtype_is_complex(from->array.dtype) : number == 0 && !__builtin_signbit(number))
     return copy_part(context, to, from, 0, BOTH_PARTS);

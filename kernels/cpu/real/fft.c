@@ -9,9 +9,9 @@ typedef struct Pass {
   FftKind kind;
   int64_t outer, length, inner;
   Method method;
-  real sign;  // of the imaginary parts of a half spectrum
-  int64_t width;  // lines that are transformed together
-  int64_t items;  // groups of those
+  real sign;       // of the imaginary parts of a half spectrum
+  int64_t width;   // lines that are transformed together
+  int64_t items;   // groups of those
   bool is_staged;  // lines are first copied, as contiguous complex ones
   bool spreads;    // each line is shared among the threads
   int parts;
@@ -45,7 +45,9 @@ static Pass pass_of(const Fft *f, int dim) {
 }
 
 // A part's scratch has the packs for the stages, then those for a line, and then the staged lines.
-static int64_t stage_packs(const Pass *p) { return p->method.rows * (p->spreads ? cpu_threads() : 1); }
+static int64_t stage_packs(const Pass *p) {
+  return p->method.rows * (p->spreads ? cpu_threads() : 1);
+}
 
 static int64_t part_packs(const Pass *p) {
   int64_t staged = p->is_staged ? ceil_div(p->width * p->length, LANES) : 0;
@@ -69,7 +71,8 @@ INLINE Vector signs(real sign) {
 }
 
 // Frequencies k and n - k of the complex line hold those of its even and its odd real values, from
-// which those of all the values follow, doubled. With the inverse's twists, this goes the other way.
+// which those of all the values follow, doubled. With the inverse's twists, this goes the other
+// way.
 static void untangle(const void *context, int64_t begin, int64_t end, int part) {
   (void)part;
   const Tangle *t = context;
@@ -87,14 +90,16 @@ static void untangle(const void *context, int64_t begin, int64_t end, int part) 
   }
   for (; k <= end; k++) {
     Complex a = t->from[k], b = t->from[n - k], twist = {re[2 * k], im[2 * k + 1]};
-    Complex even = {a.re + b.re, (a.im - b.im) * t->before}, odd = {a.re - b.re, (a.im + b.im) * t->before};
+    Complex even = {a.re + b.re, (a.im - b.im) * t->before},
+            odd = {a.re - b.re, (a.im + b.im) * t->before};
     odd = TIMES(odd, twist);
     t->to[n - k] = (Complex){even.re - odd.re, (odd.im - even.im) * t->after};
     t->to[k] = (Complex){even.re + odd.re, (even.im + odd.im) * t->after};
   }
 }
 
-static void transform(const Pass *p, const Lines *to, const Lines *from, real scale, const Scratch *scratch) {
+static void transform(const Pass *p, const Lines *to, const Lines *from, real scale,
+                      const Scratch *scratch) {
   if (p->method.columns) return transform_line(p->plan, to->data, from->data, scale, scratch);
   lines_load(scratch->packs, p->method.n, from);
   stages_run(&p->plan->down, scratch->packs);
@@ -102,12 +107,14 @@ static void transform(const Pass *p, const Lines *to, const Lines *from, real sc
 }
 
 static void transform_halves(const Pass *p, int64_t first, int64_t count, const Scratch *scratch) {
-  int64_t n = p->method.n, from_next = n + (p->kind == HALF_TO_REAL), to_next = n + (p->kind == REAL_TO_HALF);
+  int64_t n = p->method.n, from_next = n + (p->kind == HALF_TO_REAL),
+          to_next = n + (p->kind == REAL_TO_HALF);
   Lines from = {(Complex *)p->from + first * from_next, 1, from_next, count};
   Lines to = {(Complex *)p->to + first * to_next, 1, to_next, count};
   if (p->kind == REAL_TO_HALF) transform(p, &to, &from, p->scale / 2, scratch);
   for (int64_t i = 0; i < count; i++) {
-    Complex *y = to.data + i * to_next, *x = p->kind == REAL_TO_HALF ? y : from.data + i * from_next;
+    Complex *y = to.data + i * to_next,
+            *x = p->kind == REAL_TO_HALF ? y : from.data + i * from_next;
     Tangle tangle = {p->plan, y, x, x == y ? 1 : p->sign, x == y ? p->sign : 1};
     each_item(scratch, n / 2, 4, untangle, &tangle);
     if (p->kind == REAL_TO_HALF) {
@@ -128,7 +135,8 @@ static int64_t start_of(const Pass *p, int64_t line) {
 
 static void stage_in(const Pass *p, Complex *restrict staged, int64_t line) {
   int64_t n = p->length, half = n / 2 + 1;
-  const Complex *from = (const Complex *)p->from + (p->kind == COMPLEX_FFT ? start_of(p, line) : line * half);
+  const Complex *from =
+      (const Complex *)p->from + (p->kind == COMPLEX_FFT ? start_of(p, line) : line * half);
   if (p->kind == COMPLEX_FFT) {
     for (int64_t j = 0; j < n; j++) staged[j] = from[j * p->inner];
   } else if (p->kind == REAL_TO_HALF) {
@@ -172,7 +180,8 @@ static void run_items(const void *context, int64_t begin, int64_t end, int part)
     } else if (p->kind == COMPLEX_FFT) {
       int64_t start = start_of(p, first), next = p->inner > 1 ? 1 : p->length;
       transform(p, &(Lines){(Complex *)p->to + start, p->inner, next, count, LANES},
-                &(Lines){(Complex *)p->from + start, p->inner, next, count, LANES}, p->scale, &scratch);
+                &(Lines){(Complex *)p->from + start, p->inner, next, count, LANES}, p->scale,
+                &scratch);
     } else {
       transform_halves(p, first, count, &scratch);
     }
@@ -229,7 +238,8 @@ static Error fft(const Launch *launch) {
     Pass p = pass_of(&f, f.kind == HALF_TO_REAL ? turn : f.rank - 1 - turn);
     bool is_last = turn == f.rank - 1;
     p.from = from;
-    from = p.to = f.is_mirrored || (f.kind == HALF_TO_REAL && !is_last) ? (real *)spectrum : (real *)launch->out->data;
+    from = p.to = f.is_mirrored || (f.kind == HALF_TO_REAL && !is_last) ? (real *)spectrum
+                                                                        : (real *)launch->out->data;
     p.scale = is_last ? (real)f.scale : 1;
     p.scratch = spectrum + spectrum_packs(launch, &f);
     p.plan = plan_take(&p.method);

@@ -73,7 +73,9 @@ static void down_columns(const void *context, int64_t begin, int64_t end, int pa
   Pack *packs = job->scratch->packs + part * rows;
   for (int64_t block = begin; block < end; block++) {
     int64_t first = block * LANES;
-    lines_load(packs, rows, &(Lines){(Complex *)job->from + first, columns, 1, smaller(LANES, columns - first), ahead_of(&plan->method)});
+    lines_load(packs, rows,
+               &(Lines){(Complex *)job->from + first, columns, 1, smaller(LANES, columns - first),
+                        ahead_of(&plan->method)});
     stages_run(&plan->down, packs);
     const Complex *twiddles = plan->block_twiddles + block * rows;
     Pack *middle = job->scratch->line + first, square[LANES];
@@ -96,13 +98,15 @@ static void across_rows(const void *context, int64_t begin, int64_t end, int par
   const Plan *plan = job->plan;
   for (int64_t block = begin, rows = plan->method.rows; block < end; block++) {
     Pack *packs = job->scratch->line + block * pitch_of(&plan->method);
-    Lines to = {job->to + block * LANES, rows, 1, smaller(LANES, rows - block * LANES), ahead_of(&plan->method)};
+    Lines to = {job->to + block * LANES, rows, 1, smaller(LANES, rows - block * LANES),
+                ahead_of(&plan->method)};
     stages_run(&plan->across, packs);
     lines_store(&to, &plan->across, packs, job->scale);
   }
 }
 
-static void four_steps(const Plan *plan, Complex *to, const Complex *from, real scale, const Scratch *scratch) {
+static void four_steps(const Plan *plan, Complex *to, const Complex *from, real scale,
+                       const Scratch *scratch) {
   Job job = {plan, to, from, scale, scratch};
   int64_t rows = plan->method.rows, columns = plan->method.columns;
   each_item(scratch, ceil_div(columns, LANES), 4 * rows * LANES, down_columns, &job);
@@ -122,7 +126,8 @@ static void multiply(const void *context, int64_t begin, int64_t end, int part) 
 }
 
 // A chirp's own transforms all go forward: the inverse one is that of the conjugate, conjugated.
-void transform_line(const Plan *plan, Complex *to, const Complex *from, real scale, const Scratch *scratch) {
+void transform_line(const Plan *plan, Complex *to, const Complex *from, real scale,
+                    const Scratch *scratch) {
   const Method *m = &plan->method;
   if (!is_chirp(m)) return four_steps(plan, to, from, scale, scratch);
   int64_t length = m->rows * m->columns;
@@ -130,19 +135,22 @@ void transform_line(const Plan *plan, Complex *to, const Complex *from, real sca
   each_item(scratch, m->n, 2, multiply, &(Job){plan, padded, from, .factors = plan->chirp, 1, 1});
   memset(padded + m->n, 0, (size_t)(length - m->n) * sizeof *padded);
   four_steps(plan, padded, padded, scale, scratch);
-  each_item(scratch, length, 2, multiply, &(Job){plan, padded, padded, .factors = plan->response, 1, -1});
+  each_item(scratch, length, 2, multiply,
+            &(Job){plan, padded, padded, .factors = plan->response, 1, -1});
   four_steps(plan, padded, padded, 1, scratch);
   each_item(scratch, m->n, 2, multiply, &(Job){plan, to, padded, .factors = plan->chirp, -1, 1});
 }
 
 static bool make_twiddles(Plan *plan, bool is_inverse) {
-  int64_t rows = plan->method.rows, columns = plan->method.columns, blocks = ceil_div(columns, LANES);
+  int64_t rows = plan->method.rows, columns = plan->method.columns,
+          blocks = ceil_div(columns, LANES);
   plan->lane_twiddles = aligned_alloc(sizeof(Pack), (size_t)rows * sizeof(Pack));
   plan->block_twiddles = malloc((size_t)(blocks * rows) * sizeof(Complex));
   if (!plan->lane_twiddles || !plan->block_twiddles) return false;
   for (int64_t k = 0; k < rows; k++) {
     Complex roots[LANES];
-    for (int lane = 0; lane < LANES; lane++) roots[lane] = unit_root(k * lane, rows * columns, is_inverse);
+    for (int lane = 0; lane < LANES; lane++)
+      roots[lane] = unit_root(k * lane, rows * columns, is_inverse);
     plan->lane_twiddles[k] = pack_load(roots);
     for (int64_t b = 0; b < blocks; b++)
       plan->block_twiddles[b * rows + k] = unit_root(k * b * LANES, rows * columns, is_inverse);
@@ -161,7 +169,8 @@ static bool make_chirp(Plan *plan) {
     chirp[k] = unit_root(square, 2 * n, m->is_inverse);
     response[k] = response[(length - k) % length] = (Complex){chirp[k].re, -chirp[k].im};
   }
-  if (is_made) four_steps(plan, response, response, 1 / (real)length, &(Scratch){packs, packs + m->rows});
+  if (is_made)
+    four_steps(plan, response, response, 1 / (real)length, &(Scratch){packs, packs + m->rows});
   free(packs);
   return is_made;
 }
@@ -180,8 +189,9 @@ static bool make_twists(Plan *plan) {
 
 void plan_return(Plan *plan) {
   if (!plan || --plan->references > 0) return;
-  void *tables[] = {plan->down.roots, plan->down.place, plan->across.roots, plan->across.place,
-                    plan->lane_twiddles, plan->block_twiddles, plan->chirp, plan->response, plan->twists};
+  void *tables[] = {plan->down.roots,   plan->down.place,    plan->across.roots,
+                    plan->across.place, plan->lane_twiddles, plan->block_twiddles,
+                    plan->chirp,        plan->response,      plan->twists};
   for (size_t i = 0; i < sizeof tables / sizeof *tables; i++) free(tables[i]);
   free(plan);
 }
@@ -191,8 +201,9 @@ static Plan *make_plan(const Method *m) {
   if (!plan) return NULL;
   *plan = (Plan){*m, .references = 1};
   bool is_inverse = m->is_inverse && !is_chirp(m);
-  if (stages_make(&plan->down, m->rows, is_inverse) && (!m->columns || make_twiddles(plan, is_inverse)) &&
-      (!is_chirp(m) || make_chirp(plan)) && (!m->is_half || make_twists(plan))) {
+  if (stages_make(&plan->down, m->rows, is_inverse) &&
+      (!m->columns || make_twiddles(plan, is_inverse)) && (!is_chirp(m) || make_chirp(plan)) &&
+      (!m->is_half || make_twists(plan))) {
     return plan;
   }
   plan_return(plan);
@@ -200,7 +211,8 @@ static Plan *make_plan(const Method *m) {
 }
 
 static bool are_same(const Method *a, const Method *b) {
-  return a->n == b->n && a->columns == b->columns && a->is_inverse == b->is_inverse && a->is_half == b->is_half;
+  return a->n == b->n && a->columns == b->columns && a->is_inverse == b->is_inverse &&
+         a->is_half == b->is_half;
 }
 
 // The latest plans are kept, newest first. Past the first few, they have a limit on their lengths.

@@ -5,7 +5,8 @@
 #include "cpu/fft.h"
 #include "cpu/transpose.h"
 
-// The angle is taken from the nearest axis, so that each part is rounded once, and 0 and 1 are exact.
+// The angle is taken from the nearest axis, so that each part is rounded once, and 0 and 1 are
+// exact.
 Complex unit_root(int64_t k, int64_t n, bool is_inverse) {
   int64_t quarters = (4 * (k % n) + n / 2) / n;
   double angle = M_PI_2 * (double)(4 * (k % n) - quarters * n) / (double)n;
@@ -126,7 +127,8 @@ INLINE void butterfly(Wings w, int radix, const Complex *roots) {
 }
 
 // Cuts each block of radix × step packs into `radix` blocks.
-INLINE void stage(Pack *x, int64_t n, int64_t step, int radix, const Complex *roots, bool is_large) {
+INLINE void stage(Pack *x, int64_t n, int64_t step, int radix, const Complex *roots,
+                  bool is_large) {
   if (step == 1 && !is_large) {  // with constant offsets
     for (Pack *block = x; block < x + n; block += radix) butterfly((Wings){block, 1}, radix, roots);
     return;
@@ -150,9 +152,10 @@ static void run_from(const Stages *s, int first, const Complex *roots, Pack *x, 
     int radix = s->radix[i];
     int64_t block = s->step[i];
     switch (radix) {
-#define RADIX(r) case r: stage(x, n, block, r, roots, false); break;
-      RADIX(2) RADIX(3) RADIX(4) RADIX(5) RADIX(7) RADIX(8)
-      default: stage(x, n, block, radix, roots, true);
+#define RADIX(r) \
+  case r: stage(x, n, block, r, roots, false); break;
+      RADIX(2)
+      RADIX(3) RADIX(4) RADIX(5) RADIX(7) RADIX(8) default : stage(x, n, block, radix, roots, true);
     }
     roots += radix + block * (radix - 1);
     if (n <= CACHED_PACKS) continue;
@@ -208,7 +211,8 @@ void lines_store(const Lines *lines, const Stages *s, const Pack *packs, real sc
     for (int64_t lane = 0; lane < to.count; lane++) {
       for (int64_t k = 0; k < n; k++) {
         const Pack *pack = &packs[place[k]];
-        to.data[k * to.step + lane * to.next] = (Complex){pack->re[lane] * scale, pack->im[lane] * scale};
+        to.data[k * to.step + lane * to.next] =
+            (Complex){pack->re[lane] * scale, pack->im[lane] * scale};
       }
     }
   }

@@ -37,9 +37,16 @@ end
 ---@return integer hop
 local function read_frames(x, size, options)
   local window, length = options.window, options.win_length or size
-  if length > size then check.fail("stft", "win_length is %d; it must be at most n_fft, %d", length, size) end
+  if length > size then
+    check.fail("stft", "win_length is %d; it must be at most n_fft, %d", length, size)
+  end
   if window and (window.ndim ~= 1 or #window ~= length) then
-    check.fail("stft", "the window has shape %s; it must be [%d], or win_length must say its size", check.shape_text(window.shape), length)
+    check.fail(
+      "stft",
+      "the window has shape %s; it must be [%d], or win_length must say its size",
+      check.shape_text(window.shape),
+      length
+    )
   end
   window = window or ops.full(1, dtype.real(dtype.compute(x.dtype)), x.device, length)
   local before = math.floor((size - length) / 2)
@@ -56,24 +63,41 @@ function M.padded(x, count, mode)
   local length = x:size(-1)
   if mode ~= "reflect" or count >= length then return x:pad(-1, count, count, { mode = mode }) end
   if count == 0 then return x end
-  return ops.cat({ x:narrow(-1, 2, count):flip(-1), x, x:narrow(-1, length - count, count):flip(-1) }, -1)
+  return ops.cat(
+    { x:narrow(-1, 2, count):flip(-1), x, x:narrow(-1, length - count, count):flip(-1) },
+    -1
+  )
 end
 
 ---[..., samples] gives [..., frequencies, frames].
 ---@type fun(x: Tensor, n_fft: integer, options: FrameOptions|{ pad_mode: string? }?): Tensor
-M.stft = define("stft", "x n_fft:size", frame_options { pad_mode = "reflect" }, function(x, size, options)
-  if x.ndim == 0 or not dtype.has_gradient(x.dtype) then
-    check.fail("stft", "needs floats with samples as the last dimension, not %s %s", x.dtype, check.shape_text(x.shape))
+M.stft = define(
+  "stft",
+  "x n_fft:size",
+  frame_options { pad_mode = "reflect" },
+  function(x, size, options)
+    if x.ndim == 0 or not dtype.has_gradient(x.dtype) then
+      check.fail(
+        "stft",
+        "needs floats with samples as the last dimension, not %s %s",
+        x.dtype,
+        check.shape_text(x.shape)
+      )
+    end
+    local window, hop = read_frames(x, size, options)
+    local is_complex = x:is_complex() or window:is_complex()
+    if options.onesided and is_complex then
+      check.fail("stft", "a complex x or window has no onesided transform")
+    end
+    if options.center then x = M.padded(x, math.floor(size / 2), options.pad_mode) end
+    if x:size(-1) < size then
+      check.fail("stft", "n_fft is %d, and there are only %d samples", size, x:size(-1))
+    end
+    local frames = ops.windows(x:to(dtype.compute(x.dtype)), size, hop) * window
+    local transform = (is_complex or options.onesided == false) and fft.fft or fft.rfft
+    return transform(frames, { norm = options.normalized and "ortho" or nil }):transpose(-1, -2)
   end
-  local window, hop = read_frames(x, size, options)
-  local is_complex = x:is_complex() or window:is_complex()
-  if options.onesided and is_complex then check.fail("stft", "a complex x or window has no onesided transform") end
-  if options.center then x = M.padded(x, math.floor(size / 2), options.pad_mode) end
-  if x:size(-1) < size then check.fail("stft", "n_fft is %d, and there are only %d samples", size, x:size(-1)) end
-  local frames = ops.windows(x:to(dtype.compute(x.dtype)), size, hop) * window
-  local transform = (is_complex or options.onesided == false) and fft.fft or fft.rfft
-  return transform(frames, { norm = options.normalized and "ortho" or nil }):transpose(-1, -2)
-end)
+)
 
 ---Adds up frames that start `hop` apart: [..., frames, size] gives [..., samples].
 ---@param frames Tensor
@@ -97,7 +121,12 @@ end
 ---@return Tensor [..., frames, size]
 local function frames_of(x, size, options)
   if x.ndim < 2 or not x:is_complex() or x:size(-1) == 0 then
-    check.fail("istft", "needs a complex [..., frequencies, frames], not %s %s", x.dtype, check.shape_text(x.shape))
+    check.fail(
+      "istft",
+      "needs a complex [..., frequencies, frames], not %s %s",
+      x.dtype,
+      check.shape_text(x.shape)
+    )
   end
   local is_half = options.onesided or options.onesided == nil and x:size(-2) ~= size
   local wanted = is_half and math.floor(size / 2) + 1 or size
@@ -120,7 +149,9 @@ M.istft = define(
   frame_options { length = { "count" }, return_complex = false },
   function(x, size, options)
     local frames, window, hop = frames_of(x, size, options), read_frames(x, size, options)
-    if hop > size then check.fail("istft", "hop_length is %d; it must be at most n_fft, %d", hop, size) end
+    if hop > size then
+      check.fail("istft", "hop_length is %d; it must be at most n_fft, %d", hop, size)
+    end
     local sums = overlapped(frames * window, hop)
     local cover = overlapped(window:square():expand(x:size(-1), size), hop)
     local skipped = options.center and math.floor(size / 2) or 0

@@ -43,7 +43,9 @@ end)
 
 ---@param value Dims?
 ---@return integer[]?
-local function as_list(value) return type(value) == "number" and { value } or value --[=[@as integer[]?]=] end
+local function as_list(value)
+  return type(value) == "number" and { value } or value --[=[@as integer[]?]=]
+end
 
 ---The dimensions, from 1: those given, or else the last `count`.
 ---@param x Tensor
@@ -95,7 +97,8 @@ end
 ---@return Tensor
 local function transformed(name, x, dims, scale, is_inverse, length)
   if #dims <= MOST_DIMS then return along(ops[name], x, dims, scale, is_inverse, length) end
-  local others, last = { unpack(dims, 1, #dims - MOST_DIMS) }, { unpack(dims, #dims - MOST_DIMS + 1) }
+  local others, last =
+    { unpack(dims, 1, #dims - MOST_DIMS) }, { unpack(dims, #dims - MOST_DIMS + 1) }
   if name == "irfft" then x = transformed("fft", x, others, 1, is_inverse) end
   x = transformed(name, x, last, scale, is_inverse, length)
   return name == "irfft" and x or transformed("fft", x, others, 1, is_inverse)
@@ -115,7 +118,9 @@ local function resized(x, dims, sizes, is_half)
     local is_halved, has = is_half and i == #dims, shape[dim]
     size = sizes and sizes[i] or -1
     if size == -1 then size = is_halved and 2 * (has - 1) or has end
-    if size < 1 then check.fail("fft", "dimension %d would have %d points; it needs 1 or more", dim, size) end
+    if size < 1 then
+      check.fail("fft", "dimension %d would have %d points; it needs 1 or more", dim, size)
+    end
     local wanted = is_halved and math.floor(size / 2) + 1 or size
     if wanted < has then x = x:narrow(dim, 1, wanted) end
     if wanted > has then x = x:pad(dim, 0, wanted - has) end
@@ -135,13 +140,18 @@ local function transform(name, is_inverse, x, dims, sizes, norm)
   if not NORMS[norm] then
     check.fail("fft", "norm is %s; it must be backward, forward or ortho", check.describe(norm))
   elseif #dims == 0 then
-    check.fail("fft", "needs a dimension to transform, and x has shape %s", check.shape_text(x.shape))
+    check.fail(
+      "fft",
+      "needs a dimension to transform, and x has shape %s",
+      check.shape_text(x.shape)
+    )
   elseif sizes and #sizes ~= #dims then
     check.fail("fft", "got %d sizes for %d dimensions", #sizes, #dims)
   end
   local kind = x.dtype
   local wanted = name == "irfft" and dtype.complex(kind) or dtype.compute(kind)
-  local y, count, length = resized(kind == wanted and x or x:to(wanted), dims, sizes, name == "irfft")
+  local y, count, length =
+    resized(kind == wanted and x or x:to(wanted), dims, sizes, name == "irfft")
   if #dims > 1 then -- the order of memory, but for a dimension that is halved
     local halved = name ~= "fft" and table.remove(dims) or nil
     table.sort(dims)

@@ -67,9 +67,14 @@ M.hamming_window = window(
 )
 
 ---@type fun(n: integer, terms: number[], options: WindowOptions?): Tensor
-M.general_cosine_window = window("general_cosine_window", {}, function(k, span, _, terms)
-  return cosines(k, span, type(terms) == "number" and { terms } or terms)
-end, "terms:numbers")
+M.general_cosine_window = window(
+  "general_cosine_window",
+  {},
+  function(k, span, _, terms)
+    return cosines(k, span, type(terms) == "number" and { terms } or terms)
+  end,
+  "terms:numbers"
+)
 
 ---@type fun(n: integer, options: WindowOptions?): Tensor
 M.bartlett_window = window(
@@ -103,9 +108,13 @@ M.exponential_window = window(
 )
 
 ---@type fun(n: integer, options: WindowOptions|{ std: number? }?): Tensor
-M.gaussian_window = window("gaussian_window", { std = 1 }, function(k, span, options)
-  return (((k - span / 2) / positive("std", options.std)):square() * -0.5):exp()
-end)
+M.gaussian_window = window(
+  "gaussian_window",
+  { std = 1 },
+  function(k, span, options)
+    return (((k - span / 2) / positive("std", options.std)):square() * -0.5):exp()
+  end
+)
 
 -- The scaled Bessel function stays finite for any beta.
 ---@type fun(n: integer, options: WindowOptions|{ beta: number? }?): Tensor
