@@ -14,7 +14,7 @@ for name, row in pairs {
   Neg = { 6, "neg" }, Reciprocal = { 6, "reciprocal" }, Relu = { 6, "relu" }, Round = { 11, "round" },
   Sigmoid = { 6, "sigmoid" }, Sin = { 7, "sin" }, Sinh = { 9, "sinh" }, Softplus = { 1, "softplus" },
   Sqrt = { 6, "sqrt" }, Tan = { 7, "tan" }, Tanh = { 6, "tanh" }, Sign = { 9, "sign" },
-  Expm1 = { 29, "expm1" }, Log1p = { 29, "log1p" },
+  Expm1 = { 29, "expm1" }, Log1p = { 29, "log1p" }, Softsign = { 1, "softsign" },
 } do
   local fn = neap[row[2]] --[[@as function]]
   op(name, row[1], "x", {}, function(_, x) return fn(x):to(x.dtype) end)
@@ -27,6 +27,7 @@ for name, row in pairs {
   And = { 1, "logical_and" }, Or = { 1, "logical_or" }, Xor = { 1, "logical_xor" },
   Equal = { 1, "eq" }, Less = { 1, "lt" }, Greater = { 1, "gt" },
   LessOrEqual = { 12, "le" }, GreaterOrEqual = { 12, "ge" },
+  BitwiseAnd = { 18, "bitwise_and" }, BitwiseOr = { 18, "bitwise_or" }, BitwiseXor = { 18, "bitwise_xor" },
 } do
   local fn = neap[row[2]] --[[@as function]]
   op(name, row[1], "a b:value", {}, function(_, a, b) return fn(a, b) end)
@@ -87,33 +88,16 @@ op("IsInf", 10, "x", { detect_negative = 1, detect_positive = 1 }, function(a, x
 end)
 op("Where", 9, "condition x y", {}, function(_, mask, x, y) return neap.where(mask, x, y) end)
 
-op("BitShift", 11, "x y", { direction = { "LEFT", "RIGHT" } }, function(a, x, y)
-  local bits, wide = 8 * dtype.size[x.dtype], x:to "int64"
-  local count = neap.where(y:lt(0), bits, y:to("int64"):clamp(nil, bits))
-  -- In two steps, as 2^63 is no int64.
-  local half = count:floor_divide(2)
-  local first, second = neap.pow(2, half), neap.pow(2, count - half)
-  if a.direction == "LEFT" then return (wide * first * second):to(x.dtype) end
-  return wide:floor_divide(first):floor_divide(second):to(x.dtype)
-end)
-
----A bit at a time, as neap has no bitwise ops.
----@param name string
----@param fn fun(a: Tensor, b: Tensor): Tensor on masks
-local function bitwise(name, fn)
-  op(name, 18, "a b", {}, function(_, a, b)
-    local total, x, y = nil, a:to "int64", b:to "int64"
-    for place = 0, 8 * dtype.size[a.dtype] - 1 do
-      local bit = fn(x % 2, y % 2):to "int64" * (place < 63 and 2 ^ place or -2 ^ place)
-      total, x, y = total and total + bit or bit, x:floor_divide(2), y:floor_divide(2)
-    end
-    return assert(total):to(a.dtype)
-  end)
-end
-bitwise("BitwiseAnd", neap.logical_and)
-bitwise("BitwiseOr", neap.logical_or)
-bitwise("BitwiseXor", neap.logical_xor)
-op("BitwiseNot", 18, "x", {}, function(_, x) return -x - 1 end)
+op(
+  "BitShift",
+  11,
+  "x y",
+  { direction = { "LEFT", "RIGHT" } },
+  function(a, x, y)
+    return (a.direction == "LEFT" and neap.bitwise_left_shift or neap.bitwise_right_shift)(x, y)
+  end
+)
+op("BitwiseNot", 18, "x", {}, function(_, x) return x:bitwise_not() end)
 
 -- Saturation and rounding modes concern only the float8 types, which are refused.
 op(
@@ -139,13 +123,7 @@ op(
   function(a, x) return x:leaky_relu { slope = a.alpha } end
 )
 op("Elu", 6, "x", { alpha = 1 }, function(a, x) return x:elu { alpha = a.alpha } end)
-op(
-  "Celu",
-  12,
-  "x",
-  { alpha = 1 },
-  function(a, x) return x:relu() + (a.alpha * (x / a.alpha):expm1()):clamp(nil, 0) end
-)
+op("Celu", 12, "x", { alpha = 1 }, function(a, x) return x:celu { alpha = a.alpha } end)
 op(
   "Selu",
   6,
@@ -182,7 +160,6 @@ op(
   { alpha = 0.2, beta = 0.5 },
   function(a, x) return (x * a.alpha + a.beta):clamp(0, 1) end
 )
-op("Softsign", 1, "x", {}, function(_, x) return x / (x:abs() + 1) end)
 op(
   "ThresholdedRelu",
   10,

@@ -85,54 +85,15 @@ op("TopK", 1, "x k:number@10 -> 2", { axis = -1, largest = 1, sorted = 1 }, func
   return values, ids - 1
 end)
 
----@param a number[]
----@param b number[]
----@return integer below 0 if `a` comes first, and 0 if they are equal
-local function compare(a, b)
-  for i = 1, #a do
-    if a[i] ~= b[i] then return a[i] < b[i] and -1 or 1 end
-  end
-  return 0
-end
-
----Equal rows, in groups.
----@param rows number[][]
----@param is_sorted boolean by value, and not by first appearance
----@return integer[][] each the positions of its rows, rising
-local function groups_of(rows, is_sorted)
-  local order, groups = {}, {}
-  for i = 1, #rows do
-    order[i] = i
-  end
-  table.sort(order, function(i, j)
-    local sign = compare(rows[i], rows[j])
-    return sign < 0 or sign == 0 and i < j
-  end)
-  for k, i in ipairs(order) do
-    if k == 1 or compare(rows[order[k - 1]], rows[i]) ~= 0 then groups[#groups + 1] = {} end
-    table.insert(groups[#groups], i)
-  end
-  if not is_sorted then table.sort(groups, function(a, b) return a[1] < b[1] end) end
-  return groups
-end
-
 op("Unique", 11, "x -> 4", { axis = "number?", sorted = 1 }, function(a, x)
   x = a.axis and x or x:reshape(x:numel())
-  local dim, flat = dim_of(a.axis or 0, x.ndim), x:reshape(x:numel())
+  local dim = dim_of(a.axis or 0, x.ndim)
   if x:isnan():any():item() then common.fail "an input with NaN is not supported" end
-  -- Ranks compare exactly, which 64-bit integers read as doubles would not.
-  local ranks = flat:sort():searchsorted(flat):reshape(x.shape)
-  local rows = ranks:unsqueeze(1):transpose(1, dim + 1):flatten(2):totable()
-  local firsts, inverse, counts = {}, {}, {}
-  for g, group in ipairs(groups_of(rows, a.sorted ~= 0)) do
-    firsts[g], counts[g] = group[1], #group
-    for _, i in ipairs(group) do
-      inverse[i] = g
-    end
+  local _, inverse, counts = x:unique(dim, { return_inverse = true, return_counts = true })
+  local firsts = inverse:argsort()[counts:cumsum(1) - counts + 1]
+  if a.sorted == 0 then
+    local order = firsts:argsort()
+    firsts, inverse, counts = firsts[order], order:argsort()[inverse], counts[order]
   end
-  local function vector(list) return neap.tensor(list, common.beside(x, "int64")) end
-  return x:index_select(dim, vector(firsts)),
-    vector(firsts) - 1,
-    vector(inverse) - 1,
-    vector(counts)
+  return x:index_select(dim, firsts), firsts - 1, inverse - 1, counts
 end)

@@ -183,84 +183,20 @@ op("Resize", 11, "x roi:list? scales:list? sizes:list?", {
   nearest_mode = { "round_prefer_floor", "round_prefer_ceil", "floor", "ceil" },
 }, resize)
 
----Brings places within an axis, as GridSample's padding does. Zeros are left to the weights.
----@param a table
----@param at Tensor
----@param size integer
----@return Tensor
-local function folded(a, at, size)
-  if a.padding_mode == "reflection" and size > 1 then
-    local low = a.align_corners == 1 and 0 or -0.5
-    local span = size - 1 - 2 * low
-    at = low + span - ((at - low) % (2 * span) - span):abs()
-  end
-  return at:clamp(0, size - 1)
-end
-
----The elements that one axis blends, each as its position from 0 and its weight.
----@param a table
----@param share Tensor from -1 to 1
----@param size integer
----@return { [1]: Tensor, [2]: Tensor }[]
-local function taps_of(a, share, size)
-  local at = a.align_corners == 1 and (share + 1) / 2 * (size - 1) or ((share + 1) * size - 1) / 2
-  local reach = a.mode:find "cubic" and 2 or a.mode:find "linear" and 1 or 0
-  if a.padding_mode ~= "zeros" and reach < 2 then at = folded(a, at, size) end
-  local taps = {}
-  for k = math.min(1 - reach, 0), reach do
-    local place = (reach == 0 and at:round() or at:floor() + k):detach()
-    local distance = k > 0 and place - at or at - place
-    local weight = reach == 2 and cubic(distance, -0.75)
-      or reach == 1 and 1 - distance
-      or at:ones_like()
-    if a.padding_mode == "zeros" then weight = weight * place:ge(0) * place:lt(size) end
-    taps[#taps + 1] = { folded(a, place, size):to "int64", weight }
-  end
-  return taps
-end
-
 op("GridSample", 16, "x grid", {
   align_corners = { 0, 1 },
   mode = { "linear", "nearest", "cubic", "bilinear", "bicubic" },
   padding_mode = { "zeros", "border", "reflection" },
 }, function(a, x, grid)
-  local sides, batch, channels = x.ndim - 2, x:size(1), x:size(2)
-  if grid.ndim ~= x.ndim or grid:size(-1) ~= sides then fail "the grid does not fit the input" end
-  local points, corners = common.widened(grid):flatten(2, -2):unsqueeze(2), { { 0, 1 } }
-  for side = 1, sides do
-    local size, finer = x:size(side + 2), {}
-    for _, tap in ipairs(taps_of(a, points:select(4, sides + 1 - side), size)) do
-      for _, corner in ipairs(corners) do
-        finer[#finer + 1] = { corner[1] * size + tap[1], corner[2] * tap[2] }
-      end
-    end
-    corners = finer
-  end
-  local flat, sum = x:flatten(3), 0
-  for _, corner in ipairs(corners) do
-    sum = flat:gather(3, (corner[1] + 1):expand(batch, channels, -1)) * corner[2] + sum
-  end
-  return (sum --[[@as Tensor]])
-    :to(x.dtype)
-    :reshape(batch, channels, unpack(grid.shape, 2, sides + 1))
+  local options = { padding_mode = a.padding_mode, align_corners = a.align_corners == 1 }
+  options.mode = a.mode == "nearest" and a.mode or "bi" .. a.mode:gsub("^bi", "")
+  return (dtype.is_float(x.dtype) and x or x:to "float64"):grid_sample(grid, options):to(x.dtype)
 end)
 
-op("AffineGrid", 20, "theta size:list", { align_corners = { 0, 1 } }, function(a, theta, size)
-  local shape, wide = { unpack(size, 3) }, common.widened(theta)
-  local sides, places = #shape, {}
-  if theta.ndim ~= 3 or #theta ~= size[1] or theta:size(2) ~= sides then
-    fail "theta does not fit the size"
-  end
-  for side, length in ipairs(shape) do
-    local at = common.iota(length, wide, wide.dtype) * 2
-    at = a.align_corners == 1 and at / math.max(length - 1, 1) or (at + 1) / length
-    places[sides + 1 - side] = common.along(at - 1, side, sides):expand(shape)
-  end
-  places[sides + 1] = places[1]:ones_like()
-  -- Not a matrix product, which autocast would round too coarsely for positions.
-  local points = neap.stack(places, -1):reshape(-1, 1, sides + 1)
-  return (points * wide:unsqueeze(2))
-    :sum(-1)
-    :to(theta.dtype)
-    :reshape(common.join({ size[1] }, shape, { sides }))
-end)
+op(
+  "AffineGrid",
+  20,
+  "theta size:list",
+  { align_corners = { 0, 1 } },
+  function(a, theta, size) return theta:affine_grid(size, { align_corners = a.align_corners == 1 }) end
+)

@@ -56,7 +56,8 @@ op("GatherND", 11, "x indices", { batch_dims = 0 }, function(a, x, ids)
   return rows:index_select(1, positions):reshape(join({ unpack(ids.shape, 1, ids.ndim - 1) }, rest))
 end)
 
-local REDUCTION = { "none", "add", "max", "min" }
+local REDUCTION = { "none", "add", "mul", "max", "min" }
+local REDUCTIONS = { mul = "prod", max = "amax", min = "amin" }
 
 ---@param reduction string
 ---@param x Tensor
@@ -67,10 +68,7 @@ local REDUCTION = { "none", "add", "max", "min" }
 local function scatter(reduction, x, dim, ids, updates)
   if reduction == "none" then return x:scatter(dim, ids, updates) end
   if reduction == "add" then return x:scatter_add(dim, ids, updates) end
-  -- The last of several writes stays, so the best go last.
-  local sorted, order = updates:sort(dim, { descending = reduction == "min" })
-  local best = x:scatter(dim, ids:gather(dim, order), sorted)
-  return (reduction == "max" and neap.maximum or neap.minimum)(x, best)
+  return x:scatter_reduce(dim, ids, updates, REDUCTIONS[reduction])
 end
 
 op("ScatterND", 11, "x indices updates", { reduction = REDUCTION }, function(a, x, ids, updates)

@@ -87,6 +87,13 @@ for _, name in ipairs { "scatter", "scatter_add" } do
   end
 end
 
+for _, name in ipairs { "unfold", "fold" } do
+  formulas[name] = function(x, window)
+    local re, im = split(x)
+    return join(ops[name](re, window), ops[name](im, window))
+  end
+end
+
 function formulas.ramp(first, step, kind, device, shape)
   return ops.cast(ops.ramp(first, step, dtype.real(kind), device, shape), kind)
 end

@@ -2,6 +2,7 @@
 local common = require "neap.ops.composite.common"
 local core = require "neap.core"
 local define = require "neap.base.define"
+local dtype = require "neap.base.dtype"
 local widened = require("neap.ops.floats").widened
 
 local need, where = common.need, core.ops.where
@@ -70,12 +71,24 @@ M.prelu = define("prelu", "x weight", {}, function(x, weight)
   return where(x:gt(0), x, (x * slopes):to(x.dtype))
 end)
 
+---Ones that broadcast to `x`, with only its first dimensions.
+---@param x Tensor
+---@param dims integer
+---@return Tensor
+local function ones_for(x, dims)
+  local shape = x.shape
+  for d = dims + 1, #shape do
+    shape[d] = 1
+  end
+  return common.full(1, x, shape, dtype.compute(x.dtype))
+end
+
 ---@param sides integer
 ---@return fun(x: Tensor, p: number): Tensor
 local function channel_dropout(sides)
   return define(("dropout%dd"):format(sides), "x p:share", {}, function(x, p)
     common.need_float("x", x)
-    local shape, front = x.shape, x.ndim - sides
+    local front = x.ndim - sides
     need(
       front == 1 or front == 2,
       "x has shape %s; it must have %d or %d dimensions",
@@ -83,11 +96,7 @@ local function channel_dropout(sides)
       sides + 1,
       sides + 2
     )
-    for d = front + 1, #shape do
-      shape[d] = 1
-    end
-    local gains = common.full(1, x, shape, x.dtype == "float64" and x.dtype or "float32")
-    return (x * gains:dropout(p)):to(x.dtype)
+    return (x * ones_for(x, front):dropout(p)):to(x.dtype)
   end)
 end
 
@@ -96,12 +105,29 @@ M.dropout1d, M.dropout2d, M.dropout3d = channel_dropout(1), channel_dropout(2), 
 
 local SELU_FLOOR = -1.0507009873554805 * 1.6732632423543772
 
----Dropout for `selu`, which keeps a mean of 0 and a variance of 1.
----@type fun(x: Tensor, p: number): Tensor
-M.alpha_dropout = widened("alpha_dropout", "x p:share", {}, function(x, p)
-  local is_dropped = common.full(1, x, x.shape):dropout(p):eq(0)
-  local gain = p < 1 and ((1 - p) * (1 + p * SELU_FLOOR ^ 2)) ^ -0.5 or 0
-  return (where(is_dropped, SELU_FLOOR, x) - p * SELU_FLOOR) * gain
+---@param name string
+---@param own_dims integer how many of the first dimensions have draws of their own
+---@return fun(x: Tensor, p: number): Tensor
+local function alpha_dropout(name, own_dims)
+  return (
+    widened(name, "x p:share", {}, function(x, p)
+      local is_dropped = ones_for(x, own_dims):dropout(p):eq(0)
+      local gain = p < 1 and ((1 - p) * (1 + p * SELU_FLOOR ^ 2)) ^ -0.5 or 0
+      return (where(is_dropped, SELU_FLOOR, x) - p * SELU_FLOOR) * gain
+    end)
+  )
+end
+
+---Dropout for `selu`, which keeps a mean of 0 and a variance of 1: of elements, and of channels.
+M.alpha_dropout = alpha_dropout("alpha_dropout", 8)
+M.feature_alpha_dropout = alpha_dropout("feature_alpha_dropout", 2)
+
+---`leaky_relu` with a slope drawn for each element.
+---@type fun(x: Tensor, options: { lower: number?, upper: number? }?): Tensor
+M.rrelu = widened("rrelu", "x", { lower = 1 / 8, upper = 1 / 3 }, function(x, options)
+  local low, high = options.lower, options.upper
+  need(low <= high, "lower %.14g is above upper %.14g", low, high)
+  return where(x:gt(0), x, x * (low + (high - low) * x:rand_like()))
 end)
 
 return M

@@ -189,7 +189,7 @@ end
 ---@param ids Tensor
 ---@param most integer
 ---@return Tensor
-function common.checked(ids, most) return common.positions(most, ids)[ids] end
+function common.checked(ids, most) return ids + common.full(0, ids, {}):expand(most)[ids] end
 
 ---Defines `name` and `name_`, from a body that makes a changed copy of its first argument.
 ---@param name string

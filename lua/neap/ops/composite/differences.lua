@@ -3,6 +3,7 @@ local check = require "neap.base.check"
 local common = require "neap.ops.composite.common"
 local core = require "neap.core"
 local define = require "neap.base.define"
+local dtype = require "neap.base.dtype"
 
 local need = common.need
 
@@ -56,9 +57,15 @@ local function gaps_of(places, y, dim)
     dim,
     y
   )
-  local exact = places.dtype:find "float" and common.wide(places) or places:to "int64"
-  return exact:diff(back):to(y.dtype)
+  if dtype.has_gradient(places.dtype) then return common.wide(places):diff(back) end
+  return places:to("int64"):diff(back):to(y.dtype)
 end
+
+---A result in the half precision of `y`, unless its places made it wider than float32.
+---@param result Tensor
+---@param y Tensor
+---@return Tensor
+local function narrowed(result, y) return result.dtype == "float32" and result:to(y.dtype) or result end
 
 ---@param y Tensor
 ---@param dim integer
@@ -109,7 +116,7 @@ M.gradient = define(
     y = common.fractional(y)
     for i, dim in ipairs(dims) do
       results[i] =
-        derivative(common.wide(y), dim, is_list and spacing[i] or spacing, order):to(y.dtype)
+        narrowed(derivative(common.wide(y), dim, is_list and spacing[i] or spacing, order), y)
     end
     return unpack(results)
   end
@@ -130,7 +137,7 @@ local function integral(name, total)
       local earlier, later = neighbours(wide, dim)
       local areas = (earlier + later)
         * (options.x and gaps_of(options.x, wide, dim) or options.dx or 1)
-      return (areas[total](areas, dim - y.ndim - 1) / 2):to(y.dtype)
+      return narrowed(areas[total](areas, dim - y.ndim - 1) / 2, y)
     end
   )
 end

@@ -7,7 +7,7 @@ local M = {}
 for file, names in pairs {
   activations = [[celu celu_ softsign softsign_ softshrink softshrink_ hardshrink hardshrink_
     tanhshrink tanhshrink_ threshold threshold_ glu softmin prelu dropout1d dropout2d dropout3d
-    alpha_dropout]],
+    alpha_dropout feature_alpha_dropout rrelu]],
   bits = [[bitwise_not bitwise_not_ signbit frexp nextafter fmax fmin heaviside isposinf isneginf
     deg2rad rad2deg logaddexp2 equal]],
   class_losses = [[nll_loss multi_margin_loss multilabel_margin_loss multilabel_soft_margin_loss

@@ -112,8 +112,10 @@ local function adding(name, a_ndim, b_ndim, product)
     local y, beta, alpha = product(a, b), options.beta, options.alpha
     need(
       not dtype.is_integer(y.dtype) or beta % 1 == 0 and alpha % 1 == 0,
-      "integers need a whole alpha and beta"
+      "%s needs a whole alpha and beta",
+      y.dtype
     )
+    need(y.dtype ~= "bool", "not defined for bool")
     x = common.wide(x):expand(y.shape)
     if beta == 0 then x = x:masked_fill(common.full(true, x, {}, "bool"), 0) end
     local sum = (beta == 1 and x or x * beta) + (alpha == 1 and y or common.wide(y) * alpha)
