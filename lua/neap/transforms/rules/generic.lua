@@ -1,4 +1,6 @@
 -- Batching rules for the primitives that need no more than another leading dimension.
+local Batch = require "neap.transforms.batch"
+local check = require "neap.base.check"
 local core = require "neap.core"
 
 local ops = core.ops
@@ -17,11 +19,29 @@ end
 for name in
   ([[
   clone cast transfer check_weights quantize dequantize
-  view_as_real view_as_complex as_complex
+  view_as_real view_as_complex as_complex diagonal windows
+  fft rfft irfft
+  lu lu_factor pivot_order inv cholesky ldl_factor qr geqrf svd svdvals eigh eigvalsh eig eigvals
+  squarings
+  gamma gammaln polygamma zeta betaln gammainc gamma_shift betainc erfcx erfinv log_ndtr ndtri
+  bessel_j bessel_y bessel_i scaled_bessel_i scaled_bessel_k airy polynomial
   softmax log_softmax softmax_backward log_softmax_backward
 ]]):gmatch "%S+"
 do
   rules[name] = function(b, ...) return ops[name](all(b, ...)) end
+end
+
+-- With a matrix that they share, the examples are more columns of one right-hand side.
+for name, at in pairs { lu_solve = 3, solve = 3, ldl_solve = 3, solve_triangular = 2 } do
+  rules[name] = function(b, ...)
+    local given, count = { ... }, select("#", ...)
+    for i = 1, count do
+      if i ~= at and b:has(given[i]) then return ops[name](all(b, ...)) end
+    end
+    local last, columns = given[at].ndim, given[at]:size(-1)
+    given[at] = Batch.moved(b:all(given[at]), 1, last):flatten(last)
+    return Batch.moved(ops[name](unpack(given, 1, count)):unflatten(last, b.size, columns), last, 1)
+  end
 end
 
 ---A tensor of 0 dimensions counts for less in promotion, but its examples together would not. So
@@ -64,7 +84,7 @@ for name in ("sum mean prod max min argmax argmin squares norm"):gmatch "%S+" do
   end
 end
 
-for name in ("cumsum cumprod argsort"):gmatch "%S+" do
+for name in ("cumsum cumprod running_max argsort"):gmatch "%S+" do
   rules[name] = function(b, x, dim, ...) return ops[name](b:aligned(x, 1), dim + 1, ...) end
 end
 
@@ -81,6 +101,15 @@ function rules.cat(b, parts, dim) return ops.cat({ all(b, unpack(parts)) }, dim 
 for name in ("rand randn randint"):gmatch "%S+" do
   rules[name] = function(b, key, draw, low, high, kind, shape)
     return ops[name](b:all(key)[1], draw, low, high, kind, b:shape(shape))
+  end
+end
+
+for name in ("rand_log_gamma rand_poisson rand_binomial"):gmatch "%S+" do
+  rules[name] = function(b, key, ...)
+    if not b:has(key) then
+      check.fail("vmap", 'these draws have mapped parameters, so vmap needs { randomness = "different" }')
+    end
+    return ops[name](b:all(key)[1], all(b, ...))
   end
 end
 
