@@ -29,7 +29,9 @@ on_devices("derivatives", function(device)
     local x, t = randn(3), randn(3)
     x.requires_grad = true
     expect.close(x * t, (select(2, jvp(function(y) return y * x end, x, t))))
-    local function inner(y) return y * select(2, jvp(function(z) return y + z end, y, t)) end
+    local function inner(y)
+      return y * select(2, jvp(function(z) return y + z end, y, t))
+    end
     expect.close(t * t, (select(2, jvp(inner, x, t))))
   end)
 
@@ -70,7 +72,9 @@ on_devices("derivatives", function(device)
         return function(x) return jacobian(fn)(x:flatten()):sum(2):view(x.shape) end
       end,
       function(fn)
-        return function(x) return jacobian(fn, { mode = "forward" })(x:flatten()):sum(1):view(x.shape) end
+        return function(x)
+          return jacobian(fn, { mode = "forward" })(x:flatten()):sum(1):view(x.shape)
+        end
       end,
       function(fn)
         return function(x)

@@ -25,7 +25,9 @@ local READS = set_of "item totable allclose nonzero masked_select x[mask]"
 
 -- Whether an op was right to raise this: it reads values on the host, or writes to a shared tensor.
 local function is_excused(name, mapped, problem)
-  if problem:find "the host cannot read" or problem:find "true_places" then return READS[name:match "^%S+"] end
+  if problem:find "the host cannot read" or problem:find "true_places" then
+    return READS[name:match "^%S+"]
+  end
   local writes = name:find "_$" or name:find " = "
   return writes and not mapped[1] and problem:find "tensor that they share"
 end
@@ -39,7 +41,9 @@ local function results_of(case, tensors, device)
 end
 
 local function is_tracked(case, i)
-  return case.derivatives > 0 and dtypes.is_float(case.drawn[i].dtype) and not case.inputs[i].constant
+  return case.derivatives > 0
+    and dtypes.is_float(case.drawn[i].dtype)
+    and not case.inputs[i].constant
 end
 
 -- The inputs: those that are `mapped` have other values in each example, along that dimension.
@@ -250,7 +254,9 @@ describe("vmap", function()
       all_reduce broadcast all_gather reduce_scatter launch generated adam sum_squares clip is_sound
     ]]
     for name in pairs(core.ops) do
-      if not (rules[name] or core.in_place[name] or without[name]) then table.insert(missing, name) end
+      if not (rules[name] or core.in_place[name] or without[name]) then
+        table.insert(missing, name)
+      end
     end
     assert.same({}, missing)
   end)

@@ -33,7 +33,9 @@ local function per_example(model)
   return function(x, labels) return neap.gradients(model(x):cross_entropy(labels), parameters) end
 end
 
-local function mlp(device) return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3)):to(device) end
+local function mlp(device)
+  return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3)):to(device)
+end
 
 on_devices("vmap", function(device)
   local function randn(...) return neap.randn({ ... }, { device = device }) end
@@ -124,7 +126,9 @@ on_devices("vmap", function(device)
 
   it("launches as much for many examples as for few", function()
     local fn = vmap(per_example(mlp(device)))
-    local function launches(count) return #neap.explain(fn, { randn(count, 2, 5), ids(3, count, 2) }) end
+    local function launches(count)
+      return #neap.explain(fn, { randn(count, 2, 5), ids(3, count, 2) })
+    end
     assert.equal(launches(4), launches(16))
   end)
 
@@ -271,7 +275,10 @@ describe("vmap", function()
     assert.equal("float32 [3] on cpu, batched by vmap", tostring(kept))
     expect.error(function() return kept + 1 end, "a vmap that has ended")
     expect.error(function() return neap.compile(neap.exp)(kept) end, "vmap")
-    expect.error(function() vmap(nn.BatchNorm1d(3))(neap.randn(2, 4, 3)) end, "tensor that they share")
+    expect.error(
+      function() vmap(nn.BatchNorm1d(3))(neap.randn(2, 4, 3)) end,
+      "tensor that they share"
+    )
     assert.same({ 0, 0, 0 }, shared:totable())
   end)
 
@@ -306,7 +313,10 @@ describe("vmap", function()
     assert.is_false(neap.is_tensor(model[2].weight))
     expect.close(model(ids), vmap(model)(ids))
     local weight = model[2].weight:dequantize()
-    expect.close(weight:expand(3, 32, 32), vmap(neap.jacobian(model[2], { mode = "forward" }))(rows))
+    expect.close(
+      weight:expand(3, 32, 32),
+      vmap(neap.jacobian(model[2], { mode = "forward" }))(rows)
+    )
   end)
 
   it("belongs to the coroutine that entered it", function()

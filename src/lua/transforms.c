@@ -133,6 +133,10 @@ static int ancestry(lua_State *L) {
   return 2;
 }
 
-const luaL_Reg transform_functions[] = {
-    {"set_batcher", set_batcher}, {"batch", batch},       {"level", level}, {"examples", examples},
-    {"link", link},               {"ancestry", ancestry}, {NULL, NULL}};
+const luaL_Reg transform_functions[] = {{"set_batcher", set_batcher},
+                                        {"batch", batch},
+                                        {"level", level},
+                                        {"examples", examples},
+                                        {"link", link},
+                                        {"ancestry", ancestry},
+                                        {NULL, NULL}};

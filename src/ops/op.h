@@ -61,7 +61,7 @@ typedef struct Context {
   struct Profile *profile;           // if set, launches are timed
   Error (*observe)(Call *call);      // told of each call that succeeds
   Error (*before_write)(struct Context *context, Tensor *x);  // told before `x` changes in place
-  Error (*batch)(Call *call, uint32_t level);                 // see batch.h; NULL until it is needed
+  Error (*batch)(Call *call, uint32_t level);  // see batch.h; NULL until it is needed
 } Context;
 
 // What autocast casts to. Under float8 that is bfloat16: the host rounds to float8, with scales.

@@ -57,7 +57,13 @@ end
 ---@param level Level
 ---@return Level
 function levels.again(level)
-  return { id = level.id, parent = current(), kind = "vmap", size = level.size, randomness = level.randomness }
+  return {
+    id = level.id,
+    parent = current(),
+    kind = "vmap",
+    size = level.size,
+    randomness = level.randomness,
+  }
 end
 
 ---Calls `fn(...)` in a level, or in none.

@@ -193,7 +193,8 @@ local function traceable(g, wanted, formula)
   local grads = { formula(g) }
   for i = 1, #wanted - 1 do
     if wanted[i + 1] and check.is_tensor(grads[i]) and not core.ancestry(grads[i], first) then
-      local format = "forward mode needs a custom op's backward to make gradient %d from `upstream` %s"
+      local format =
+        "forward mode needs a custom op's backward to make gradient %d from `upstream` %s"
       check.fail("jvp", format, i, "by ops that have gradients, or to give nil")
     end
   end
@@ -201,7 +202,9 @@ local function traceable(g, wanted, formula)
 end
 
 rule.all("custom", function(g, out, arguments, closure, wanted)
-  if not (levels.are_open "transpose" and rule.is_recorded()) then return nil, closure(g, out, arguments) end
+  if not (levels.are_open "transpose" and rule.is_recorded()) then
+    return nil, closure(g, out, arguments)
+  end
   return nil, traceable(g, wanted, function(own) return closure(own, out, arguments) end)
 end)
 

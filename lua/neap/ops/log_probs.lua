@@ -120,7 +120,8 @@ local function by_rows(x, targets, find)
   end
   local ids = targets:reshape(targets:numel()):to "int64"
   local rows = x:reshape(#ids, x:size(-1))
-  local can_read = not (tracing.current or capabilities(x.device).has_streams) and core.level(ids) == 0
+  local can_read = not (tracing.current or capabilities(x.device).has_streams)
+    and core.level(ids) == 0
   local used = can_read and ids:ne(IGNORED):nonzero():squeeze(2)
   if not used or #used == #ids or #used == 0 then return find(rows, ids):view(targets.shape) end
   local found = find(rows:index_select(1, used), ids:index_select(1, used))

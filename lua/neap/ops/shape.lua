@@ -15,7 +15,9 @@ local MOST_PARTS = 64 -- of one call of the primitives `cat` and `split`
 ---@param like Tensor
 ---@param shape integer[]
 ---@return Tensor
-local function zeros(like, shape) return levels.fit_for(ops.full(0, like.dtype, like.device, shape), like) end
+local function zeros(like, shape)
+  return levels.fit_for(ops.full(0, like.dtype, like.device, shape), like)
+end
 
 ---@param x Tensor
 ---@param dim integer

@@ -32,7 +32,9 @@ end
 ---@param retain_graph boolean
 ---@param is_partial boolean? a later pass adds to the same gradients before they are used
 function tape.backward(y, upstream, retain_graph, is_partial)
-  if levels.are_open() then return levels.backward(tape.backward, y, upstream, retain_graph, is_partial) end
+  if levels.are_open() then
+    return levels.backward(tape.backward, y, upstream, retain_graph, is_partial)
+  end
   if retain_graph and tracing.current then tracing.current.keeps_graph = true end
   if new_observer then
     core.keep(core.mark(), observed(new_observer(is_partial or false), y, upstream, retain_graph))

@@ -40,7 +40,8 @@ local methods = {}
 ---@return Tensor?
 local function grad(x)
   if levels.have_summed() then
-    local format = "inside a transform, backward leaves a sum over all examples, with no derivative; %s"
+    local format =
+      "inside a transform, backward leaves a sum over all examples, with no derivative; %s"
     check.fail("grad", format, "read it outside, or use neap.gradients")
   end
   return core.grad(x)

@@ -91,7 +91,8 @@ local function evaluate(name, fn, arguments, chosen, on_source)
   end, arguments, chosen)
   local recording, autocast, is_float8 = core.modes()
   core.set_modes(true, autocast, is_float8)
-  local outcome = tree.pack(pcall(levels.run, levels.new "derivative", fn, unpack(given, 1, given.n)))
+  local outcome =
+    tree.pack(pcall(levels.run, levels.new "derivative", fn, unpack(given, 1, given.n)))
   core.set_modes(recording, autocast, is_float8)
   local results = tree.pack(core.spare(mark, check.conclude(unpack(outcome, 1, outcome.n))))
   for i, source in ipairs(sources) do
@@ -104,7 +105,13 @@ local function evaluate(name, fn, arguments, chosen, on_source)
   for _, y in ipairs(outputs) do
     keeps_graph = keeps_graph or recording and select(2, core.ancestry(y, first))
   end
-  return { name = name, sources = sources, results = results, outputs = outputs, keeps_graph = keeps_graph }
+  return {
+    name = name,
+    sources = sources,
+    results = results,
+    outputs = outputs,
+    keeps_graph = keeps_graph,
+  }
 end
 
 ---@param run Evaluation
@@ -182,7 +189,11 @@ local function over_basis(x, fn)
   if count == 0 then return {} end
   if count == 1 then return fn(ops.full(1, x.dtype, x.device, x.shape)) end
   local places = ops.ramp(1, 1, "int64", x.device, count)
-  return vmap.call(fn, EACH, places:unsqueeze(2):eq(places):to(x.dtype):view(count, unpack(x.shape)))
+  return vmap.call(
+    fn,
+    EACH,
+    places:unsqueeze(2):eq(places):to(x.dtype):view(count, unpack(x.shape))
+  )
 end
 
 ---For each mode, the blocks of the Jacobian by output and by source, as matrices.
@@ -204,7 +215,8 @@ function MODES.forward(run)
     local columns = over_basis(x, function(unit) return push { [j] = unit } end)
     for i, y in ipairs(run.outputs) do
       blocks[i] = blocks[i] or {}
-      blocks[i][j] = columns[i] and columns[i]:reshape(x:numel(), y:numel()):t():to(x.dtype, x.device)
+      blocks[i][j] = columns[i]
+        and columns[i]:reshape(x:numel(), y:numel()):t():to(x.dtype, x.device)
     end
   end
   return blocks

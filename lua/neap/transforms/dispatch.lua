@@ -81,7 +81,8 @@ return function(b, ...)
     return b.into
   end
   for k, result in ipairs(b.results) do
-    outputs[k] = core.batch(b.kind == "view" and outputs[k] or fitted(b, outputs[k], result), b.level)
+    outputs[k] =
+      core.batch(b.kind == "view" and outputs[k] or fitted(b, outputs[k], result), b.level)
   end
   return unpack(outputs)
 end

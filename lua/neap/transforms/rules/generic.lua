@@ -107,7 +107,10 @@ end
 for name in ("rand_log_gamma rand_poisson rand_binomial"):gmatch "%S+" do
   rules[name] = function(b, key, ...)
     if not b:has(key) then
-      check.fail("vmap", 'these draws have mapped parameters, so vmap needs { randomness = "different" }')
+      check.fail(
+        "vmap",
+        'these draws have mapped parameters, so vmap needs { randomness = "different" }'
+      )
     end
     return ops[name](b:all(key)[1], all(b, ...))
   end

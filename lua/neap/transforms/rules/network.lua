@@ -35,7 +35,8 @@ for name, centres in pairs { rms_norm_backward = false, layer_norm_backward = tr
     if not affine then return dx, ops.empty(b.compute, x.device, b.size, 0, width) end
     x, upstream = x:reshape(#stats, width), upstream:reshape(#stats, width):to(b.compute)
     local unit = (centres and x - stats:narrow(2, 1, 1) or x) * stats:narrow(2, 2, 1)
-    local sums = { (upstream * unit):sum(1, { keepdim = true }), upstream:sum(1, { keepdim = true }) }
+    local sums =
+      { (upstream * unit):sum(1, { keepdim = true }), upstream:sum(1, { keepdim = true }) }
     return dx, b:all(ops.cat(sums, 1))
   end
 end
@@ -43,7 +44,8 @@ end
 -- The last row of `stats` has the factor that the reduction gave each loss: one for each example.
 function rules.cross_entropy(b, logits, targets, ignore, reduction, smoothing)
   local rows = targets:numel()
-  local losses, stats = ops.cross_entropy(b:all(logits), b:all(targets), ignore, EACH_LOSS, smoothing)
+  local losses, stats =
+    ops.cross_entropy(b:all(logits), b:all(targets), ignore, EACH_LOSS, smoothing)
   local factor = ops.full(1, b.compute, logits.device, b.size)
   if reduction ~= EACH_LOSS then losses = losses:reshape(b.size, rows):sum(2) end
   if reduction == MEAN_LOSS then

@@ -53,7 +53,9 @@ end
 function rules.grouped_matmul(b, x, weights, counts)
   local rows, all_rows = #x, b:joined(x)
   counts = checked_counts(b, counts, rows)
-  if b:has(weights) then return ops.grouped_matmul(all_rows, b:joined(weights), counts:flatten()) end
+  if b:has(weights) then
+    return ops.grouped_matmul(all_rows, b:joined(weights), counts:flatten())
+  end
   local places = ops.expand(ops.ramp(1, 1, "int64", x.device, rows), b.size, rows)
   local order = ops.searchsorted(counts:cumsum(2), places, false):flatten():argsort()
   return ops.grouped_matmul(all_rows[order], weights, counts:sum(1))[order:argsort()]

@@ -25,7 +25,9 @@ end
 
 function rules.gather(b, ids, x, dim)
   local shape = b.results[1].shape
-  if ids.ndim ~= 1 or b:has(x) then return ops.gather(ids_for(b, ids, shape, dim), b:all(x), dim + 1) end
+  if ids.ndim ~= 1 or b:has(x) then
+    return ops.gather(ids_for(b, ids, shape, dim), b:all(x), dim + 1)
+  end
   local picked, parted = ops.gather(b:joined(ids), x, dim), { unpack(shape) }
   table.insert(parted, dim, b.size)
   return Batch.moved(ops.view(picked, parted), dim, 1)

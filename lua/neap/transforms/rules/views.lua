@@ -80,7 +80,9 @@ function rules.custom(b, result, arguments, rule)
     flows = flows or x and arguments[i].requires_grad
   end
   if not flows then return b:all(result) end
-  local function for_all(...) return levels.run(levels.again(level), backward, level, rule, is_batched, ...) end
+  local function for_all(...)
+    return levels.run(levels.again(level), backward, level, rule, is_batched, ...)
+  end
   return ops.custom(b:all(result), arguments, core.closure(for_all))
 end
 
