@@ -9,6 +9,7 @@
 #include <sys/sysinfo.h>
 
 #include "core/backend.h"
+#include "cpu/linalg/kernels.h"
 #include "cpu/quantized.h"
 #include "cpu/tile_ops.h"
 
@@ -29,6 +30,7 @@
   X(attention_step, build) \
   X(convolution, build) \
   X(cross_entropy, build) \
+  X(fft, build) \
   X(mask, build) \
   X(norm, build) \
   X(optim, build) \
@@ -55,7 +57,7 @@ BUILD(REAL_FAMILIES, float_avx512)
 static const Kernel *const *builds[COMPUTE_TYPES] = {float_plain, double_plain, int64_plain};
 const TileOps *tile_ops[COMPUTE_TYPES] = {&tile_ops_float_plain, &tile_ops_double_plain,
                                           &tile_ops_int64_plain};
-extern const Kernel generated_kernel;
+extern const Kernel generated_kernel, special_kernels[];
 
 extern const QuantizedKernels quantized_kernels_plain, quantized_kernels_avx2,
     quantized_kernels_vnni, quantized_kernels_neon;
@@ -100,7 +102,8 @@ static const Kernel *find(const char *name, DType compute) {
   for (const Kernel *const *family = builds[compute]; *family && !kernel; family++) {
     kernel = kernel_find(*family, name);
   }
-  return kernel;
+  if (!kernel) kernel = linalg_kernel(name);
+  return kernel ? kernel : kernel_find(special_kernels, name);
 }
 
 static Error open_cpu(Device device, DeviceInfo *info) {

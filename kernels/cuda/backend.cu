@@ -17,9 +17,11 @@
   X(grouped)        \
   X(embedding)      \
   X(window)         \
+  X(fft)            \
   X(convolution)    \
   X(norm)           \
   X(softmax)        \
+  X(special)        \
   X(cross_entropy)  \
   X(rope)           \
   X(attention)      \

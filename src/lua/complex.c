@@ -11,17 +11,18 @@ int call_complex(lua_State *L, State *state, const char *name) {
 }
 
 static void push_input(lua_State *L, State *state, const Call *call, int i) {
-  if (call->given[i]) {
-    push_handle(L, state)->tensor = tensor_retain(call->given[i]);
+  if (call->in[i]) {
+    push_handle(L, state)->tensor = tensor_retain(call->in[i]);
   } else if (call->op->flags & ELEMENTWISE) {
     lua_pushnumber(L, call->number[i]);
+  } else if (i >= call->op->input.count - call->op->input.has_list) {
+    lua_pushboolean(L, false);  // keeps its place in the list
   } else {
     lua_pushnil(L);
   }
 }
 
-// The inputs or the attributes, as the op's Lua function takes them.
-static void push_arguments(lua_State *L, State *state, const Call *call, bool are_inputs) {
+void push_arguments(lua_State *L, State *state, const Call *call, bool are_inputs) {
   const struct Signature *names = are_inputs ? &call->op->input : &call->op->attr;
   int fixed = names->count - names->has_list, count = are_inputs ? call->inputs : call->attrs;
   for (int i = 0; i <= count; i++) {

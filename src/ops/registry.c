@@ -12,8 +12,10 @@
   X(create) \
   X(elementwise) \
   X(embedding) \
+  X(fft) \
   X(grouped) \
   X(launch) \
+  X(linalg) \
   X(matmul) \
   X(norm) \
   X(optim) \
@@ -21,6 +23,7 @@
   X(random) \
   X(reduce) \
   X(softmax) \
+  X(special) \
   X(view) \
   X(scan) \
   X(select) \
@@ -80,6 +83,7 @@ static void gather(void) {
       .overwrite = lookup("overwrite"),
       .custom = lookup("custom"),
       .transfer = lookup("transfer"),
+      .link = lookup("link"),
   };
 }
 

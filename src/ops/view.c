@@ -148,6 +148,16 @@ static Error infer_narrow(Call *call) {
   return NULL;
 }
 
+// The diagonals of the square matrices in the last two dimensions.
+static Error infer_diagonal(Call *call) {
+  TRY(need_dims(call, 0, 2));
+  Array *out = add_view(call);
+  if (size_back(out, 1) != size_back(out, 2)) return fail("shape %s is not square", SHAPE(out));
+  out->ndim--;
+  out->stride[out->ndim - 1] += out->stride[out->ndim];
+  return NULL;
+}
+
 static Error infer_split(Call *call) {
   const Array *x = input(call, 0);
   int dim = 0;
@@ -197,6 +207,11 @@ static Error infer_alias(Call *call) {
   return NULL;
 }
 
+static Error infer_refused(Call *call) {
+  (void)call;
+  return fail("this op cannot be called");
+}
+
 // Any view of the memory from the input's first element on. `layout` is the offset, the sizes,
 // then the strides.
 static Error infer_restride(Call *call) {
@@ -231,6 +246,7 @@ Op view_ops[] = {
     {"transpose", "x", "first second", "out", infer_transpose, .flags = VIEW},
     {"select", "x", "dim position", "out", infer_select, .flags = VIEW},
     {"narrow", "x", "dim first count step", "out", infer_narrow, .flags = VIEW},
+    {"diagonal", "x", "", "out", infer_diagonal, .flags = VIEW},
     {"split", "x", "dim sizes...", "parts...", infer_split, .flags = VIEW},
     {"windows", "x", "size step", "out", infer_windows, .flags = VIEW},
     {"restride", "x", "layout...", "out", infer_restride, .flags = VIEW},
@@ -239,6 +255,8 @@ Op view_ops[] = {
     {"overwrite", "x value?", "layouts...", "out", infer_alias, .flags = VIEW},
     // Makes `result` a function of `arguments`, with the host's closure as its gradient rule.
     {"custom", "result arguments...", "closure", "out", infer_alias, .flags = VIEW | OWN_HISTORY},
+    // Only ever recorded; see `tape_link`.
+    {"link", "sources...", "closure", "out", infer_refused, .flags = VIEW},
     // Makes `result` a function of x, weight and bias, whose rule needs only the rounded operands.
     {"float8_linear", "result x weight bias? x8 x_unit weight8 weight_unit", "", "out", infer_alias,
      .flags = VIEW | OWN_HISTORY},

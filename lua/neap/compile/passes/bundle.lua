@@ -26,6 +26,7 @@ end
 ---@field waiting table<integer, number> the bytes that each holds, by its place
 ---@field held number
 ---@field result Step[]
+---@field target_of fun(device: string): Target
 local Queue = {}
 Queue.__index = Queue
 
@@ -33,11 +34,14 @@ Queue.__index = Queue
 function Queue:launch(level)
   local lists = {}
   for _, s in ipairs(level) do
-    if not lists[s.device] then
-      lists[s.device] = {}
-      lists[#lists + 1] = lists[s.device]
+    -- On the CPU a launch costs little, and a lone op's own kernel writes past the cache.
+    local stays_alone = s.alone and s.bytes > HEAVY and not self.target_of(s.device).capability
+    local key = stays_alone and s or s.device
+    if not lists[key] then
+      lists[key] = {}
+      lists[#lists + 1] = lists[key]
     end
-    table.insert(lists[s.device], s)
+    table.insert(lists[key], s)
   end
   for _, list in ipairs(lists) do
     self.result[#self.result + 1] = list[2] and generated.bundle(list) or list[1]
@@ -83,6 +87,7 @@ return function(steps, target_of)
     { steps = steps, needs = step.dependencies(steps), waiting = {}, held = 0, result = {} },
     Queue
   )
+  queue.target_of = target_of
   local heavy, all = {}, {}
   for at, s in ipairs(steps) do
     if s.body and (not s.culprit or target_of(s.device).has_error_flag) then
