@@ -141,6 +141,7 @@ on_devices("a tensor's hooks", function(device)
     loss:backward()
     expect.close({ 4, 6 }, x.grad)
     expect.error(function() loss:backward() end, "hooks were freed", "retain_graph")
+    jit.flush() -- a compiled trace may hold the hook
     collectgarbage()
     collectgarbage()
     assert.is_nil(weak[1])
