@@ -39,8 +39,8 @@ Error tensor_twin(const Tensor *x, Tensor **out) {
 Error tensor_detach(const Tensor *x, Tensor **out) {
   if (!x->examples) return tensor_twin(x, out);
   Tensor *examples = NULL;
-  TRY(tensor_detach(x->examples, &examples));
-  Error error = tensor_batch(examples, x->level, out);
+  Error error = tensor_detach(x->examples, &examples);
+  if (examples) error = tensor_batch(examples, x->level, out);
   tensor_release(examples);
   return error;
 }
