@@ -37,6 +37,7 @@ neap.distributed = require "neap.distributed"
 -- Each of these gives its names, and loads its working parts on first use.
 neap.special = require "neap.special"
 neap.distributions = require "neap.distributions"
+neap.linalg = require "neap.linalg"
 neap.tokenizer = require "neap.tokenizer"
 neap.data = require "neap.data"
 neap.image = require "neap.image"

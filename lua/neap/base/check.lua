@@ -118,6 +118,7 @@ local kinds = {
     "a number or a list of them",
     function(v) return is_number(v) or is_list(v, is_number) end,
   },
+  order = { "a number or a name", function(v) return is_number(v) or type(v) == "string" end },
   padding = {
     "a whole number, a list of them, 'same' or 'valid'",
     function(v) return is_whole(v) or is_list(v, is_whole) or v == "same" or v == "valid" end,

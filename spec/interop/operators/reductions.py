@@ -74,7 +74,6 @@ ADAPTERS = {
     "cumprod": lambda x, dim, dtype=None: neap.cumprod(x, from1(dim), dtype=dtype),
     "cumsum": lambda x, dim, dtype=None: neap.cumsum(x, from1(dim), dtype=dtype),
     "einsum": lambda operands, spec: neap.einsum(spec, *operands),
-    "linalg.vector_norm": lambda x, ord=2, dim=None, keepdim=False: norm(x, ord, dim, keepdim),
     "max/reduction_with_dim": Op(reduction("max"), view=first),
     "min/reduction_with_dim": Op(reduction("min"), view=first),
     "norm": norm,
