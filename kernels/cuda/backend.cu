@@ -15,6 +15,8 @@
   X(sort)           \
   X(matmul)         \
   X(grouped)        \
+  X(factor)         \
+  X(spectral)       \
   X(embedding)      \
   X(window)         \
   X(convolution)    \

@@ -39,9 +39,8 @@ local function lu_gradient(g, lu, pivots)
   local _, extra = cut(g, rows < columns and -1 or -2, inner)
   local top, bottom = cut(lower, -2, inner)
   local left, right = cut(upper, -1, inner)
-  if rows < columns then by_lower = by_lower - extra:matmul(H(right)) end
-  if rows > columns then
-    local through = H(bottom):matmul(extra)
+  if rows ~= columns then
+    local through = rows < columns and extra:matmul(H(right)) or H(bottom):matmul(extra)
     by_lower, by_upper = by_lower - through, by_upper - through
   end
   local x = by_lower:tril(STRICTLY_LOWER) + by_upper:triu()

@@ -231,7 +231,7 @@ end)
 ---@return Tensor
 local function root(x, power)
   local is_zero = x:eq(0)
-  return ops.where(is_zero, 0, ops.where(is_zero, 1, x) ^ power)
+  return ops.where(is_zero, 0 ^ power, ops.where(is_zero, 1, x) ^ power)
 end
 
 ---The p-norm of the elements (2); `p` may be `math.huge`.
@@ -253,7 +253,7 @@ M.norm = composite("norm", { p = 2 }, function(x, dims, options)
     sizes = sizes / unit
   end
   return times(
-    root(ops.sum(p > 0 and root(sizes, p) or sizes ^ p, keepdim, nil, dims), 1 / p),
+    root(ops.sum(root(sizes, p), keepdim, nil, dims), 1 / p),
     unit
   )
 end)

@@ -81,7 +81,8 @@ ADAPTERS = {
     "lu": pivoting("lu_factor"),
     "linalg.lu_solve": linalg.lu_solve,
     "lu_solve": lambda b, lu, pivots: linalg.lu_solve(lu, pivots, b),
-    "linalg.cholesky": linalg.cholesky,
+    # PyTorch's complex gradient has a part that no Hermitian change can meet.
+    "linalg.cholesky": Op(linalg.cholesky, reference=lambda a, upper: torch.linalg.cholesky((a + a.mH) / 2, upper=upper)),
     # PyTorch gives a gradient to the triangle that these two do not read.
     "cholesky_solve": Op(
         linalg.cholesky_solve, reference=lambda b, a, upper=False: torch.cholesky_solve(b, triangle(a, upper), upper)
@@ -117,7 +118,7 @@ ADAPTERS = {
     "linalg.cross": lambda a, b, dim=-1: linalg.cross(a, b, from1(dim)),
     "cross": lambda a, b, dim=None: linalg.cross(a, b, from1(list(a.shape).index(3) if dim is None else dim)),
     "svd_lowrank": Op(
-        lambda a, b, q, M=None: linalg.svd_lowrank(a @ b.mT - (0 if M is None else M), q=q),
+        lambda a, b, q, M=None: lacks(M=M) or linalg.svd_lowrank(a @ b.mT, q=q),
         view=lambda results, *_, **__: results[0] * results[1].unsqueeze(-2) @ results[2].mH,
     ),
     "pca_lowrank": Op(
