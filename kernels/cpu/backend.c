@@ -30,6 +30,7 @@
   X(attention_step, build) \
   X(convolution, build) \
   X(cross_entropy, build) \
+  X(fft, build) \
   X(mask, build) \
   X(norm, build) \
   X(optim, build) \

@@ -19,6 +19,7 @@
   X(spectral)       \
   X(embedding)      \
   X(window)         \
+  X(fft)            \
   X(convolution)    \
   X(norm)           \
   X(softmax)        \

@@ -7,6 +7,7 @@ local rule = require "neap.ops.rule"
 
 require "neap.linalg.primitives"
 require "neap.ops.diagonals"
+require "neap.special.derivatives"
 
 local function refuse(names, complaint)
   table.sort(names)

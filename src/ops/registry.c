@@ -12,6 +12,7 @@
   X(create) \
   X(elementwise) \
   X(embedding) \
+  X(fft) \
   X(grouped) \
   X(launch) \
   X(linalg) \
@@ -82,6 +83,7 @@ static void gather(void) {
       .overwrite = lookup("overwrite"),
       .custom = lookup("custom"),
       .transfer = lookup("transfer"),
+      .link = lookup("link"),
   };
 }
 

@@ -118,6 +118,10 @@ local kinds = {
     "a number or a list of them",
     function(v) return is_number(v) or is_list(v, is_number) end,
   },
+  mapped = {
+    "a dimension, or a list with an entry for each value",
+    function(v) return is_whole(v) or type(v) == "table" end,
+  },
   order = { "a number or a name", function(v) return is_number(v) or type(v) == "string" end },
   padding = {
     "a whole number, a list of them, 'same' or 'valid'",
@@ -130,6 +134,10 @@ local kinds = {
   values = {
     "a tensor or a list of numbers",
     function(v) return check.is_tensor(v) or type(v) == "table" end,
+  },
+  several = {
+    "a number, a list or a tensor",
+    function(v) return is_number(v) or check.is_tensor(v) or type(v) == "table" end,
   },
   source = {
     "a name or a table",
@@ -277,7 +285,7 @@ end
 
 ---Turns a position or dimension, which may count from the end, into one in 1..count.
 ---@param name string
----@param what "dimension"|"position"
+---@param what "dimension"|"position"|"argument"
 ---@param position number
 ---@param count integer
 ---@return integer

@@ -2,6 +2,7 @@
 -- `compile` makes them inside the kernels that read at them.
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
+local levels = require "neap.base.levels"
 
 local ops = core.ops
 
@@ -66,6 +67,8 @@ local function near(d) return (1.25 * d - 2.25) * d * d + 1 end
 ---@return Tensor
 local function far(d) return ((-0.75 * d + 3.75) * d - 6) * d + 3 end
 
+resample.cubic_near, resample.cubic_far = near, far
+
 ---@param x Tensor
 ---@param dim integer
 ---@param at Tensor of positions between the slices
@@ -127,6 +130,7 @@ end
 ---@return Tensor? blocks
 ---@return integer[]? dims within the windows
 local function blocks_of(x, sizes)
+  if x.ndim + #sizes > 6 and levels.are_open() then return end -- vmap needs dimensions too
   local lead, dims = x.ndim - #sizes, {}
   for i, size in ipairs(sizes) do
     if x:size(lead + 2 * i - 1) % size ~= 0 then return end
