@@ -122,6 +122,7 @@ local kinds = {
     "a dimension, or a list with an entry for each value",
     function(v) return is_whole(v) or type(v) == "table" end,
   },
+  order = { "a number or a name", function(v) return is_number(v) or type(v) == "string" end },
   padding = {
     "a whole number, a list of them, 'same' or 'valid'",
     function(v) return is_whole(v) or is_list(v, is_whole) or v == "same" or v == "valid" end,
