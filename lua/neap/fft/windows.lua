@@ -22,13 +22,13 @@ local M = {}
 ---@return function
 local function window(name, spec, formula, more)
   spec.periodic, spec.dtype, spec.device, spec.requires_grad = true, "float32", "cpu", false
-  return define(name, "n:count " .. (more or ""), spec, function(n, ...)
-    local options = select(-1, ...)
+  return define(name, "n:count " .. (more or ""), spec, function(n, terms, options)
+    options = options or terms
     if not dtype.is_float(options.dtype) then
       check.fail(name, "dtype must be a float, not %s", options.dtype)
     end
     local k = ops.ramp(0, 1, "float64", options.device, n)
-    local x = n > 1 and formula(k, options.periodic and n or n - 1, options, (...)) or k + 1
+    local x = n > 1 and formula(k, options.periodic and n or n - 1, options, terms) or k + 1
     x = x:to(options.dtype)
     x.requires_grad = options.requires_grad
     return x

@@ -60,9 +60,9 @@ def give(x: torch.Tensor, requires_grad: bool = False) -> str:
     return f"bridge.tensor({address}ULL, {json.dumps(x.is_complex())}, {json.dumps(requires_grad)})"
 
 
-def take(value: list | str | bool) -> torch.Tensor | float | bool:
+def take(value: list | str | bool) -> torch.Tensor | complex | bool:
     if not isinstance(value, list):
-        return float(value) if isinstance(value, str) else value
+        return (complex if value.endswith("j") else float)(value) if isinstance(value, str) else value
     x = from_dlpack(python.PyCapsule_New(POINTER(value[0]), NAME, None))
     x = x.clone(memory_format=torch.contiguous_format)
     return torch.complex(x[..., 0], x[..., 1]) if value[1] else x
@@ -103,6 +103,8 @@ def literal(value: object, tensors: list[torch.Tensor]) -> str:
             return "0/0" if math.isnan(value) else "1/0" if value > 0 else "-1/0"
         case bool() | int() | float() | str():
             return json.dumps(value)
+        case complex():
+            return f"({literal(value.real, [])} + {literal(value.imag, [])} * 1i)"
         case torch.dtype() if (name := str(value).removeprefix("torch.")) in DTYPES:
             return json.dumps(name)
         case torch.Tensor():
