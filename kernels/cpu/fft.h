@@ -13,6 +13,8 @@ typedef struct Pack {
   Vector re, im;
 } Pack;
 
+enum { PACK_REALS = 2 * LANES };
+
 // `a` is a Complex or a Pack, and `b` the same or a Complex.
 #define TIMES(a, b) \
   ((__typeof__(a)){(a).re * (b).re - (a).im * (b).im, (a).re * (b).im + (a).im * (b).re})

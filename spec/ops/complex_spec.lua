@@ -6,6 +6,7 @@ local on_devices = require "spec.support.on_devices"
 
 local PI, INF = math.pi, math.huge
 local complex = require("neap.base.complex").new
+local I = assert(loadstring "return 1i")() -- StyLua cannot read LuaJIT's literals
 
 local FUNCTIONS = [[exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sigmoid
   sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh]]
@@ -17,58 +18,63 @@ end
 
 describe("a complex number in Lua", function()
   it("has arithmetic and equality", function()
-    assert.is_true((1 + 2i) * (3 - 1i) == 5 + 5i)
-    assert.is_true((5 + 5i) / (2 - 1i) == 1 + 3i)
-    assert.is_true((1i) ^ 2 == -1)
-    assert.near(math.exp(-PI / 2), ((1i) ^ 1i).re, 1e-15)
-    assert.is_false(1i == nil)
+    assert.is_true((1 + 2 * I) * (3 - I) == 5 + 5 * I)
+    assert.is_true((5 + 5 * I) / (2 - I) == 1 + 3 * I)
+    assert.is_true(I ^ 2 == -1)
+    assert.near(math.exp(-PI / 2), (I ^ I).re, 1e-15)
+    assert.is_false(I == nil)
   end)
 end)
 
 on_devices("complex tensors", function(device)
   local WIDE = { dtype = "complex128", device = device }
-  local function tensor(values, dtype) return neap.tensor(values, { dtype = dtype, device = device }) end
+  local function tensor(values, dtype)
+    return neap.tensor(values, { dtype = dtype, device = device })
+  end
   local function wide(values) return tensor(values, "complex128") end
 
   it("are made, read and printed", function()
-    local z = tensor { { 1 + 2i, 3 }, { -1i, 0 } }
+    local z = tensor { { 1 + 2 * I, 3 }, { -I, 0 } }
     assert.equal("complex64", z.dtype)
-    assert.is_true(z:item(1, 1) == 1 + 2i and z:totable()[2][1] == -1i)
+    assert.is_true(z:item(1, 1) == 1 + 2 * I and z:totable()[2][1] == -I)
     assert.matches("[[1+2i, 3+0i],\n [0-1i, 0+0i]]", tostring(z), 1, true)
-    close({ 2i, 2i }, neap.full({ 2 }, 2i, { device = device }))
+    close({ 2 * I, 2 * I }, neap.full({ 2 }, 2 * I, { device = device }))
     close({ { 1, 0 }, { 0, 1 } }, neap.eye(2, WIDE))
     close({ 1, 2, 3 }, neap.arange(1, 3, WIDE))
     assert.near(1, neap.randn(4000, WIDE):var():item(), 0.1)
-    expect.error(function() return tensor({ 1i }, "float32") end, "do not fit in float32")
-    expect.error(function() return tensor { 1i, { 2 } } end, "not a number")
-    expect.error(function() return z + 1LL end, "add", "not cdata")
+    expect.error(function() return tensor({ I }, "float32") end, "do not fit in float32")
+    expect.error(function() return tensor { I, { 2 } } end, "not a number")
+    expect.error(function() return z + ffi.new("int64_t", 1) end, "add", "not cdata")
   end)
 
   it("promote as PyTorch's do", function()
     local function dtype_of(a, b) return (a * b).dtype end
-    assert.equal("complex64", dtype_of(tensor { 1 }, 1i))
-    assert.equal("complex64", dtype_of(1i, tensor({ 1 }, "int64")))
-    assert.equal("complex64", dtype_of(tensor { 1 }, wide(1i)))
-    assert.equal("complex128", dtype_of(tensor({ 1 }, "int32"), wide(1i)))
-    assert.equal("complex128", dtype_of(tensor({ 1 }, "float64"), tensor { 1i }))
-    assert.equal("complex128", neap.cat({ tensor { 1i }, tensor({ 1 }, "float64") }).dtype)
-    close({ 0.1i }, tensor({ 1 }, "float64") * 0.1i)
-    assert.same({ true, false }, tensor({ 1i, 0 }):to("bool"):totable())
-    expect.error(function() tensor({ 2 + 1i }):to "float32" end, "take its real()")
+    assert.equal("complex64", dtype_of(tensor { 1 }, I))
+    assert.equal("complex64", dtype_of(I, tensor({ 1 }, "int64")))
+    assert.equal("complex64", dtype_of(tensor { 1 }, wide(I)))
+    assert.equal("complex128", dtype_of(tensor({ 1 }, "int32"), wide(I)))
+    assert.equal("complex128", dtype_of(tensor({ 1 }, "float64"), tensor { I }))
+    assert.equal("complex128", neap.cat({ tensor { I }, tensor({ 1 }, "float64") }).dtype)
+    close({ 0.1 * I }, tensor({ 1 }, "float64") * 0.1 * I)
+    assert.same({ true, false }, tensor({ I, 0 }):to("bool"):totable())
+    expect.error(function() tensor({ 2 + I }):to "float32" end, "take its real()")
   end)
 
   it("share memory with their real views", function()
-    local z = wide { 1 + 2i, 3 + 4i, 5 }
+    local z = wide { 1 + 2 * I, 3 + 4 * I, 5 }
     z:imag():neg_()
-    z[3] = 7i
-    z[z:eq(7i)] = 6i
-    close({ 1 - 2i, 3 - 4i, 6i }, z)
-    close({ 6i, 1 - 2i }, z[tensor({ 3, 1 }, "int64")])
+    z[3] = 7 * I
+    z[z:eq(7 * I)] = 6 * I
+    close({ 1 - 2 * I, 3 - 4 * I, 6 * I }, z)
+    close({ 6 * I, 1 - 2 * I }, z[tensor({ 3, 1 }, "int64")])
     z[tensor({ 1 }, "int64")] = 1
-    close({ 1, 3 - 4i, 6i }, z:view_as_real():view_as_complex())
+    close({ 1, 3 - 4 * I, 6 * I }, z:view_as_real():view_as_complex())
     expect.error(function() z:real():copy_(z) end, "does not fit in float64")
-    expect.error(function() z:real():mul_(1i) end, "cannot be written")
-    expect.error(function() z:view_as_real():flatten():narrow(1, 2, 2):view_as_complex() end, "even")
+    expect.error(function() z:real():mul_(I) end, "cannot be written")
+    expect.error(
+      function() z:view_as_real():flatten():narrow(1, 2, 2):view_as_complex() end,
+      "even"
+    )
   end)
 
   it("multiply and reduce", function()
@@ -80,10 +86,10 @@ on_devices("complex tensors", function(device)
     close(product[1][1], a[1][1]:matmul(b))
     local narrow = neap.autocast("bfloat16", neap.matmul, a:to "complex64", b:to "complex64")
     close(product, narrow)
-    local z = wide { 1i, 2, 1 + 1i }
-    close({ 1i, 2i, -2 + 2i }, z:cumprod(1))
-    close(-2 + 2i, z:prod())
-    close({ 1i, 2 + 1i, 3 + 2i }, z:cumsum(1))
+    local z = wide { I, 2, 1 + I }
+    close({ I, 2 * I, -2 + 2 * I }, z:cumprod(1))
+    close(-2 + 2 * I, z:prod())
+    close({ I, 2 + I, 3 + 2 * I }, z:cumsum(1))
     close(z:exp():sum():log(), z:logsumexp())
     expect.close(math.sqrt(7), z:norm())
     expect.close(4 / 3, z:var())
@@ -98,44 +104,44 @@ on_devices("complex tensors", function(device)
     for name in ("sin cos tan sinh cosh tanh"):gmatch "%S+" do
       close(z, neap[name](neap["a" .. name](z)))
     end
-    close(z:real():exp() * (z:imag():cos() + 1i * z:imag():sin()), z:exp())
+    close(z:real():exp() * (z:imag():cos() + I * z:imag():sin()), z:exp())
     close((z:exp() + (-z):exp()) / 2, z:cosh())
-    close(((1i * z):exp() - (-1i * z):exp()) / 2i, z:sin())
+    close(((I * z):exp() - (-I * z):exp()) / (2 * I), z:sin())
     close(1 / (1 + (-z):exp()), z:sigmoid())
     close(z, 10 ^ z:log10())
     close((z:log() * -5):exp(), z ^ -5)
-    close({ 1, 0 }, wide { 0, 0 } ^ wide { 0, 2 + 1i })
+    close({ 1, 0 }, wide { 0, 0 } ^ wide { 0, 2 + I })
   end)
 
   it("pick the side of a branch cut by the sign of a zero", function()
     local z, far = wide { complex(-4, 0), complex(-4, -1 / INF) }, math.log(4 + math.sqrt(15))
-    close({ 2i, -2i }, z:sqrt())
-    close({ math.log(4) + PI * 1i, math.log(4) - PI * 1i }, z:log())
-    close({ -PI / 2 + far * 1i, -PI / 2 - far * 1i }, z:asin())
-    close({ PI - far * 1i, PI + far * 1i }, z:acos())
-    close({ far + PI * 1i, far - PI * 1i }, z:acosh())
-    close({ math.log(0.6) / 2 + PI * 0.5i, math.log(0.6) / 2 - PI * 0.5i }, z:atanh())
+    close({ 2 * I, -2 * I }, z:sqrt())
+    close({ math.log(4) + PI * I, math.log(4) - PI * I }, z:log())
+    close({ -PI / 2 + far * I, -PI / 2 - far * I }, z:asin())
+    close({ PI - far * I, PI + far * I }, z:acos())
+    close({ far + PI * I, far - PI * I }, z:acosh())
+    close({ math.log(0.6) / 2 + PI * 0.5 * I, math.log(0.6) / 2 - PI * 0.5 * I }, z:atanh())
   end)
 
   it("overflow only where the result does", function()
-    for _, value in ipairs { 2e38 + 2e38i, 3e-38 - 2e-38i, 1e30 + 1e-10i, 1 + 1e-9i } do
+    for _, value in ipairs { 2e38 + 2e38 * I, 3e-38 - 2e-38 * I, 1e30 + 1e-10 * I, 1 + 1e-9 * I } do
       local z = tensor { value }
       close({ 1 }, z / z)
       for name in ("sqrt log log1p asin acosh atanh tanh"):gmatch "%S+" do
         close(neap[name](z:to "complex128"), neap[name](z))
       end
     end
-    close(wide({ 89 + 0.8i }):exp(), tensor({ 89 + 0.8i }):exp())
-    expect.close({ 5e-19 }, tensor({ 1 + 1e-9i }):log():real())
-    expect.close({ 5e30 }, tensor({ 3e30 + 4e30i }):abs())
+    close(wide({ 89 + 0.8 * I }):exp(), tensor({ 89 + 0.8 * I }):exp())
+    expect.close({ 5e-19 }, tensor({ 1 + 1e-9 * I }):log():real())
+    expect.close({ 5e30 }, tensor({ 3e30 + 4e30 * I }):abs())
   end)
 
   it("have PyTorch's gradients", function()
-    local z = wide { 1 + 2i }
+    local z = wide { 1 + 2 * I }
     z.requires_grad = true
     z:abs():square():sum():backward()
-    close({ 2 + 4i }, z.grad)
-    close({ -3i }, neap.gradients((z * 3i):real():sum(), { z })[1])
+    close({ 2 + 4 * I }, z.grad)
+    close({ -3 * I }, neap.gradients((z * 3 * I):real():sum(), { z })[1])
     expect.error(function() z:sum():backward() end, "a loss must be real")
   end)
 
@@ -161,9 +167,10 @@ on_devices("complex tensors", function(device)
     local inputs = { neap.randn(2, 2, WIDE), neap.randn(2, 2, WIDE), neap.randn(2, WIDE):real() }
     local function check(fn, given)
       neap.gradcheck(fn, given)
-      neap.gradcheck(function(a, ...)
-        return neap.gradients(fn(a, ...):norm(), { a }, { create_graph = true })[1]
-      end, given)
+      neap.gradcheck(
+        function(a, ...) return neap.gradients(fn(a, ...):norm(), { a }, { create_graph = true })[1] end,
+        given
+      )
     end
     for _, chain in ipairs(chains) do
       check(chain, inputs)
@@ -192,16 +199,16 @@ on_devices("complex tensors", function(device)
   end)
 
   it("follow changing numbers and shared memory under compile", function()
-    local z = wide { 1i, 2, 3 }
+    local z = wide { I, 2, 3 }
     local compiled = neap.compile(function(x, part, rate, turn)
       part:mul_(2)
-      return (1i * x + rate) * rate * turn
+      return (I * x + rate) * rate * turn
     end)
     for i = 1, 4 do
-      local got = compiled(z, z:imag(), i / 7, i * 1i)
-      close((1i * z + i / 7) * (i / 7) * (i * 1i), got)
+      local got = compiled(z, z:imag(), i / 7, i * I)
+      close((I * z + i / 7) * (i / 7) * (i * I), got)
     end
-    close({ 16i, 2, 3 }, z)
+    close({ 16 * I, 2, 3 }, z)
   end)
 
   it("are trained as pairs of real numbers", function()
@@ -246,10 +253,10 @@ on_devices("complex tensors", function(device)
     local header = "{'descr': '>c8', 'fortran_order': False, 'shape': ()}"
     file:write("\147NUMPY\1\0", string.char(#header, 0), header, "\63\128\0\0\64\0\0\0")
     file:close()
-    close(1 + 2i, neap.load(paths[2]))
+    close(1 + 2 * I, neap.load(paths[2]))
     close(z, neap.from_dlpack(z:to_dlpack()), 0)
-    local array = ffi.new("complex double[2]", 1i, 2)
-    close({ 1i, 2 }, neap.from_pointer(array, { 2 }, { dtype = "complex128", share = true }))
+    local array = ffi.new("complex double[2]", I, 2)
+    close({ I, 2 }, neap.from_pointer(array, { 2 }, { dtype = "complex128", share = true }))
   end)
 
   it("are refused by name where they have no meaning", function()

@@ -5,6 +5,7 @@ local lfs = require "lfs"
 local neap = require "neap"
 local rule = require "neap.ops.rule"
 
+require "neap.fft.transforms"
 require "neap.linalg.primitives"
 require "neap.ops.diagonals"
 require "neap.special.derivatives"

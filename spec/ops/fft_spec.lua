@@ -86,7 +86,10 @@ on_devices("fft", function(device)
   it("pads, cuts, scales and promotes", function()
     local x = random("float32", 2, 6)
     close(defined(x:pad(2, 0, 3), 2) / 3, fft.fft(x, { n = 9, norm = "ortho" }))
-    close(defined(defined(x:narrow(2, 1, 4), 2), 1) / 8, fft.fft2(x, { s = { -1, 4 }, norm = "forward" }))
+    close(
+      defined(defined(x:narrow(2, 1, 4), 2), 1) / 8,
+      fft.fft2(x, { s = { -1, 4 }, norm = "forward" })
+    )
     assert.equal("complex64", fft.rfft(x:to "bfloat16").dtype)
     assert.equal("complex64", fft.fft(x:to "int32").dtype)
     assert.same({ 0, 4 }, fft.rfft(x:narrow(1, 1, 0)).shape)
@@ -106,9 +109,12 @@ on_devices("fft", function(device)
       for length = 3, 4 do
         local function transform(x) return fft[name](x, { s = { 2, length }, norm = "ortho" }) end
         neap.gradcheck(transform, { random(dtype, 2, 3) })
-        neap.gradcheck(function(x)
-          return neap.gradients(transform(x):norm { p = 3 }, { x }, { create_graph = true })[1]
-        end, { random(dtype, 2, 3) })
+        neap.gradcheck(
+          function(x)
+            return neap.gradients(transform(x):norm { p = 3 }, { x }, { create_graph = true })[1]
+          end,
+          { random(dtype, 2, 3) }
+        )
       end
     end
   end)
@@ -133,8 +139,14 @@ on_devices("fft", function(device)
     expect.close({ 1, 3, 1 }, neap.general_cosine_window(3, { 2, 1 }, symmetric {}))
     expect.close({ 0, 0.5, 1, 0.5, 0 }, neap.bartlett_window(5, symmetric {}))
     expect.close({ 0.5, 1, 0.5 }, neap.cosine_window(3, symmetric {}))
-    expect.close({ 1, math.exp(-0.5) }, neap.exponential_window(2, symmetric { center = 1, tau = 2 }))
-    expect.close({ math.exp(-2), 1, math.exp(-2) }, neap.gaussian_window(3, symmetric { std = 0.5 }))
+    expect.close(
+      { 1, math.exp(-0.5) },
+      neap.exponential_window(2, symmetric { center = 1, tau = 2 })
+    )
+    expect.close(
+      { math.exp(-2), 1, math.exp(-2) },
+      neap.gaussian_window(3, symmetric { std = 0.5 })
+    )
     expect.close({ 0.78984831, 1, 0.78984831 }, neap.kaiser_window(3, symmetric { beta = 1 }))
     assert.same({ 1 }, neap.hann_window(1):totable())
   end)
@@ -152,7 +164,10 @@ on_devices("fft", function(device)
       close(x, neap.compile(round_trip)(x))
     end
     local options = { window = neap.hann_window(8, { device = device }), center = false }
-    expect.error(function() random("float32", 40):stft(8, options):istft(8, options) end, "uncovered")
+    expect.error(
+      function() random("float32", 40):stft(8, options):istft(8, options) end,
+      "uncovered"
+    )
   end)
 
   it("names what is wrong", function()
@@ -161,10 +176,13 @@ on_devices("fft", function(device)
     expect.error(function() fft.fftn(x, { dim = { 1, -2 } }) end, "listed twice")
     expect.error(function() fft.fftn(x, { dim = { 1 }, s = { 2, 2 } }) end, "2 sizes for 1")
     expect.error(function() fft.ifft(x, { norm = "none" }) end, "norm is 'none'")
-    expect.error(function() fft.rfft(x * 1i) end, "fft.rfft:", "x is complex64")
+    expect.error(function() fft.rfft(x:to "complex64") end, "fft.rfft:", "x is complex64")
     expect.error(function() fft.irfft(x:narrow(2, 1, 1)) end, "0 points")
     expect.error(function() x:stft(8, { center = false }) end, "only 4 samples")
-    expect.error(function() x:stft(4, { window = x[1]:narrow(1, 1, 3) }) end, "the window has shape [3]")
+    expect.error(
+      function() x:stft(4, { window = x[1]:narrow(1, 1, 3) }) end,
+      "the window has shape [3]"
+    )
     expect.error(function() x:istft(4) end, "needs a complex")
   end)
 end)

@@ -19,7 +19,8 @@ INLINE void write_real(char *data, DType dtype, int64_t i, real x) {
   }
 }
 
-// With a constant dtype and stride, the switches inside fold away and the loop is vectorised.
+// With a constant dtype and stride, the switches inside fold away and the loop is vectorised. The
+// parts of complex numbers lie 2 apart.
 #define CASES(LOOP)                          \
   switch (stride == 1 ? dtype : NO_DTYPE) {  \
     case FLOAT32: LOOP(FLOAT32, 1); break;   \
@@ -30,7 +31,9 @@ INLINE void write_real(char *data, DType dtype, int64_t i, real x) {
     case UINT8: LOOP(UINT8, 1); break;       \
     case BOOL: LOOP(BOOL, 1); break;         \
     default:                                 \
-      if (dtype == COMPUTE) {                \
+      if (dtype == COMPUTE && stride == 2) { \
+        LOOP(COMPUTE, 2);                    \
+      } else if (dtype == COMPUTE) {         \
         LOOP(COMPUTE, stride);               \
       } else {                               \
         LOOP(dtype, stride);                 \

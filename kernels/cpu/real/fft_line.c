@@ -36,7 +36,7 @@ Method method_for(int64_t n, int64_t lines, bool are_neighbours) {
   if (without_factors(n, LARGEST_RADIX) > 1) {
     length = round_up(2 * n - 1, TILE_SIZE);
     while (without_factors(length, 5) > 1) length += TILE_SIZE;
-  } else if (n < 2 * LANES || (are_neighbours && 2 * lines >= LANES) ||
+  } else if (n < PACK_REALS || (are_neighbours && 2 * lines >= LANES) ||
              (lines >= LANES && n <= (n % TILE_SIZE == 0 ? SHORT : LONG))) {
     return m;
   }
@@ -86,8 +86,8 @@ static void down_columns(const void *context, int64_t begin, int64_t end, int pa
         Pack twiddle = TIMES(plan->lane_twiddles[k], twiddles[k]), x = packs[plan->down.place[k]];
         square[i] = TIMES(x, twiddle);
       }
-      transpose_block((real *)&middle->re, 2 * LANES, (const real *)&square->re, 2 * LANES);
-      transpose_block((real *)&middle->im, 2 * LANES, (const real *)&square->im, 2 * LANES);
+      transpose_block((real *)&middle->re, PACK_REALS, (const real *)&square->re, PACK_REALS);
+      transpose_block((real *)&middle->im, PACK_REALS, (const real *)&square->im, PACK_REALS);
     }
   }
 }

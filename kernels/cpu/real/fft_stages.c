@@ -90,17 +90,14 @@ INLINE void butterfly_8(Wings w) {
 // Results q and radix - q share their cosines and sines. `sums` and `gaps` hold radix / 2 packs.
 INLINE void butterfly_odd(Wings w, int radix, const Complex *roots, Pack *sums, Pack *gaps) {
   Pack first = get(w, 0), total = first;
-#pragma GCC unroll 3
   for (int j = 0; j < radix / 2; j++) {
     sums[j] = plus(get(w, j + 1), get(w, radix - 1 - j));
     gaps[j] = minus(get(w, j + 1), get(w, radix - 1 - j));
     total = plus(total, sums[j]);
   }
   put(w, 0, total);
-#pragma GCC unroll 3
   for (int q = 1; q <= radix / 2; q++) {
     Pack even = plus(first, scaled(sums[0], roots[q].re)), odd = scaled(gaps[0], roots[q].im);
-#pragma GCC unroll 2
     for (int j = 1, turn = q; j < radix / 2; j++) {
       turn += turn + q < radix ? q : q - radix;
       even = plus(even, scaled(sums[j], roots[turn].re));
@@ -113,11 +110,11 @@ INLINE void butterfly_odd(Wings w, int radix, const Complex *roots, Pack *sums, 
 
 static __attribute__((noinline)) void butterfly_large(Wings w, int radix, const Complex *roots) {
   Pack sums[LARGEST_RADIX / 2], gaps[LARGEST_RADIX / 2];
-  if (radix > 8) butterfly_odd(w, radix, roots, sums, gaps);
+  if (radix > 5) butterfly_odd(w, radix, roots, sums, gaps);
 }
 
 INLINE void butterfly(Wings w, int radix, const Complex *roots) {
-  Pack sums[3], gaps[3], a = get(w, 0), b = get(w, 1);
+  Pack sums[2], gaps[2], a = get(w, 0), b = get(w, 1);
   switch (radix) {
     case 2: return put(w, 0, plus(a, b)), put(w, 1, minus(a, b));
     case 4: return put_four(w, 0, 1, a, b, get(w, 2), get(w, 3));
@@ -152,10 +149,12 @@ static void run_from(const Stages *s, int first, const Complex *roots, Pack *x, 
     int radix = s->radix[i];
     int64_t block = s->step[i];
     switch (radix) {
-#define RADIX(r) \
-  case r: stage(x, n, block, r, roots, false); break;
-      RADIX(2)
-      RADIX(3) RADIX(4) RADIX(5) RADIX(7) RADIX(8) default : stage(x, n, block, radix, roots, true);
+      case 2: stage(x, n, block, 2, roots, false); break;
+      case 3: stage(x, n, block, 3, roots, false); break;
+      case 4: stage(x, n, block, 4, roots, false); break;
+      case 5: stage(x, n, block, 5, roots, false); break;
+      case 8: stage(x, n, block, 8, roots, false); break;
+      default: stage(x, n, block, radix, roots, true);
     }
     roots += radix + block * (radix - 1);
     if (n <= CACHED_PACKS) continue;

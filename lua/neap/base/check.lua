@@ -93,6 +93,7 @@ local kinds = {
   tensor = { "a tensor", check.is_tensor },
   weight = { "a tensor", check.is_weight },
   number = { "a number", is_number },
+  scalar = { "a real or complex number", function(v) return is_number(v) or complex.is(v) end },
   boolean = { "true or false", has_type "boolean" },
   string = { "a string", has_type "string" },
   table = { "a table", has_type "table" },

@@ -96,14 +96,14 @@ end)
 M.addcmul, M.addcmul_ = widened(
   "addcmul",
   "x a b",
-  { value = 1 },
+  { value = { "scalar", 1 } },
   function(x, a, b, options) return x + options.value * a * b end
 )
 
 M.addcdiv, M.addcdiv_ = widened(
   "addcdiv",
   "x a b",
-  { value = 1 },
+  { value = { "scalar", 1 } },
   function(x, a, b, options) return x + options.value * a / b end
 )
 

@@ -78,7 +78,7 @@ end
 local function divide(a, b, c, d)
   local is_wide = c:abs():ge(d:abs())
   local big, small = where(is_wide, c, d), where(is_wide, d, c)
-  local unit = where(big:abs():gt(1), 0.5, 1):to(c.dtype) -- keeps the sums in range
+  local unit = where(big:abs():gt(0.5), 0.5, 1):to(c.dtype) -- keeps the sums in range
   local ratio = where(small:eq(0), small, small / big) * unit
   local p, q = where(is_wide, unit, ratio), where(is_wide, ratio, unit)
   local size = big * unit + small * ratio

@@ -92,6 +92,10 @@ M.bilinear = define("bilinear", "a b weight bias?", {}, function(a, b, weight, b
   return (bias and y + bias or y):to(halfway.dtype)
 end)
 
+---@param value number|Complex
+---@return boolean
+local function is_whole(value) return type(value) == "number" and value % 1 == 0 end
+
 ---Defines beta · x + alpha · product(a, b). With a beta of 0, NaN in `x` has no effect.
 ---@param name string
 ---@param a_ndim integer
@@ -99,7 +103,8 @@ end)
 ---@param product fun(a: Tensor, b: Tensor): Tensor
 ---@return fun(x: Tensor, a: Tensor, b: Tensor, options: { beta: number?, alpha: number? }?): Tensor
 local function adding(name, a_ndim, b_ndim, product)
-  return define(name, "x a b", { beta = 1, alpha = 1 }, function(x, a, b, options)
+  local spec = { beta = { "scalar", 1 }, alpha = { "scalar", 1 } }
+  return define(name, "x a b", spec, function(x, a, b, options)
     local fits = a.ndim == a_ndim and b.ndim == b_ndim and (a_ndim < 3 or #a == #b)
     need(
       fits,
@@ -111,7 +116,7 @@ local function adding(name, a_ndim, b_ndim, product)
     )
     local y, beta, alpha = product(a, b), options.beta, options.alpha
     need(
-      not dtype.is_integer(y.dtype) or beta % 1 == 0 and alpha % 1 == 0,
+      not dtype.is_integer(y.dtype) or is_whole(beta) and is_whole(alpha),
       "%s needs a whole alpha and beta",
       y.dtype
     )
