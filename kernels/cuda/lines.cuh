@@ -38,6 +38,12 @@ __device__ inline void write_wide(void *data, DType dtype, int64_t i, uint64_t x
   write_integer(data, dtype, i, (int64_t)x);
 }
 
+// NaN wins, and integers are signed.
+__device__ inline double greater(double a, double b) { return a > b || a != a ? a : b; }
+__device__ inline uint64_t greater(uint64_t a, uint64_t b) {
+  return (int64_t)a > (int64_t)b ? a : b;
+}
+
 // A power of two, from `least` up, that cuts a line into no more chunks than each has elements.
 static inline int64_t balanced_chunk(int64_t length, int64_t least) {
   int64_t chunk = least;

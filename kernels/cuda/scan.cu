@@ -11,9 +11,6 @@ struct Stretch {
   T value, gate;
 };
 
-// NaN wins, and integers are signed.
-__device__ double greater(double a, double b) { return a > b || a != a ? a : b; }
-__device__ uint64_t greater(uint64_t a, uint64_t b) { return (int64_t)a > (int64_t)b ? a : b; }
 __device__ double lowest(double) { return -INFINITY; }
 __device__ uint64_t lowest(uint64_t) { return (uint64_t)INT64_MIN; }
 

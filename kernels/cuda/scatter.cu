@@ -117,7 +117,7 @@ Error write_last(const Launch *launch, const Scatter &s) {
   });
 }
 
-// A scatter whose ids have been sorted. A long run is summed through the totals of the whole
+// A scatter whose ids have been sorted. A long run is combined through the totals of the whole
 // chunks of sorted entries that it covers.
 struct Job {
   Scatter s;
@@ -125,7 +125,14 @@ struct Job {
   int *is_refused;  // set by a bad id; nothing is then written
   int64_t chunk, chunks;
   Divider inner, length;
+  int variant;
 };
+
+template <typename T>
+__device__ T combine(const Job &job, T total, T x) {
+  if (job.variant == SCATTER_ADD) return total + x;
+  return job.variant == SCATTER_MUL ? total * x : greater(total, x);
+}
 
 // One line of a scatter.
 struct Line {
@@ -171,14 +178,16 @@ __global__ void total_chunks(Job job, int64_t count, T *totals) {
     int64_t rest = item, column = job.inner.split(rest), first = rest % job.chunks * job.chunk;
     Line line(job, rest / job.chunks, column);
     if (!starts_even_chunk(job, line, first)) continue;
-    T total = 0;
-    for (int64_t i = first; i < first + job.chunk; i++) total += source_at<T>(job, line, i);
+    T total = source_at<T>(job, line, first);
+    for (int64_t i = first + 1; i < first + job.chunk; i++) {
+      total = combine(job, total, source_at<T>(job, line, i));
+    }
     totals[item] = total;
   }
 }
 
 template <typename T>
-__global__ void add_runs(Job job, int64_t count, const T *totals) {
+__global__ void combine_runs(Job job, int64_t count, const T *totals) {
   if (*job.is_refused) return;
   EACH_ITEM(item, count) {
     int64_t outer = item, column = job.inner.split(outer), i = job.length.split(outer);
@@ -190,8 +199,8 @@ __global__ void add_runs(Job job, int64_t count, const T *totals) {
     read_wide(job.s.to, job.s.dtype, at, total);
     while (i < job.length.by && line.entries[i].key == key) {
       bool leaps = starts_even_chunk(job, line, i);
-      total +=
-          leaps ? totals[line.totals + i / job.chunk * job.inner.by] : source_at<T>(job, line, i);
+      T x = leaps ? totals[line.totals + i / job.chunk * job.inner.by] : source_at<T>(job, line, i);
+      total = combine(job, total, x);
       i += leaps ? job.chunk : 1;
     }
     write_wide(job.s.to, job.s.dtype, at, total);
@@ -206,8 +215,9 @@ Job job_of(const Scatter &s) {
 int64_t total_count(const Job &job) { return job.s.lines.outer * job.chunks * job.s.lines.inner; }
 
 // The workspace holds the sorted ids, the chunks' totals, and the flag.
-Error add_in_order(const Launch *launch, const Scatter &s) {
+Error combine_in_order(const Launch *launch, const Scatter &s) {
   Job job = job_of(s);
+  job.variant = launch->variant;
   const Array *ids = launch->in[0];
   int64_t count = array_count(launch->in[1]), chunks = total_count(job);
   char *totals = launch->workspace + sort_bytes(id_lines(s));
@@ -219,7 +229,7 @@ Error add_in_order(const Launch *launch, const Scatter &s) {
   return with_wide(launch, [&](auto zero) -> Error {
     using T = decltype(zero);
     TRY(start(launch, total_chunks<T>, grid_for(chunks), job, chunks, (T *)totals));
-    return start(launch, add_runs<T>, grid_for(count), job, count, (const T *)totals);
+    return start(launch, combine_runs<T>, grid_for(count), job, count, (const T *)totals);
   });
 }
 
@@ -250,7 +260,7 @@ Error scatter(const Launch *launch) {
   if (adds_rows(launch, s)) return sum_rows(launch, sums_of(launch, s));
   TRY(fill_target(launch, s));
   if (array_count(launch->in[1]) == 0) return nullptr;
-  return launch->variant == SCATTER_SET ? write_last(launch, s) : add_in_order(launch, s);
+  return launch->variant == SCATTER_SET ? write_last(launch, s) : combine_in_order(launch, s);
 }
 
 }  // namespace

@@ -34,12 +34,20 @@ local function reduced(a, ids_at, source, reduction, options)
   end)
 end
 
-local function reductions(ids, dtypes, large_ids)
+local function reductions(ids, dtypes, large_shape)
   local samples = { dtypes = dtypes, large = {} }
   for i, name in ipairs { "sum", "mean", "prod", "amax", "amin" } do
     samples[i] =
       { x { 3, 2 }, 1, ids, x { 4, 2 }, name, i % 2 == 0 and { include_self = false } or nil }
-    samples.large[i] = { x { 700, 3 }, 1, large_ids, x { 3001, 3 }, name, dtypes = "float64" }
+    samples.large[i] =
+      { x { 700, 3 }, 1, input.ids(large_shape, 700), x { 3001, 3 }, name, dtypes = "float64" }
+  end
+  -- Zeros among the factors.
+  samples[6] = { x { 3, 2 }, 1, ids, exactly { { 0, 0 }, { 0, 2 }, { 3, 4 }, { 5, 6 } }, "prod" }
+  for i, name in ipairs { "prod", "amax", "amin" } do -- long runs of one id
+    local source = x({ 3001, 3 }, { low = 0.99, high = 1.01 })
+    samples.large[5 + i] =
+      { x { 700, 3 }, 1, input.ids(large_shape, 2), source, name, dtypes = "float64 int64" }
   end
   return samples
 end
@@ -71,15 +79,11 @@ return {
     function(a, _, ids, ...)
       return reduced(a, function(row, column) return ids[row][column] end, ...)
     end,
-    reductions(
-      { { 1, 3 }, { 1, 2 }, { 3, 3 }, { 1, 2 } },
-      "float64 bfloat16 int32",
-      input.ids({ 3001, 3 }, 700)
-    )
+    reductions({ { 1, 3 }, { 1, 2 }, { 3, 3 }, { 1, 2 } }, "float64 bfloat16 int32", { 3001, 3 })
   ),
   index_reduce = entry(function(a, _, ids, ...)
     return reduced(a, function(row) return ids[row] end, ...)
-  end, reductions({ 3, 1, 3, 3 }, "float32", input.ids({ 3001 }, 700))),
+  end, reductions({ 3, 1, 3, 3 }, "float32", { 3001 })),
   embedding_bag = known {
     { { { 1, 2 }, { 2, 2 } }, SQUARE },
     { { 1, 2, 1 }, SQUARE, { 1, 1, 3 }, { mode = "max" } },

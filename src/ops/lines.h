@@ -5,7 +5,7 @@
 #include "core/element.h"
 
 enum { CUMSUM, CUMPROD, RECURRENCE, RUNNING_MAX };
-enum { SCATTER_SET, SCATTER_ADD };
+enum { SCATTER_SET, SCATTER_ADD, SCATTER_MUL, SCATTER_MAX };
 
 // A contiguous array seen as [outer, length, inner]. A line is the `length` elements that differ
 // only in the middle position; there are outer * inner of them.

@@ -35,12 +35,13 @@ static Error check_scatter(Call *call, const Array *x) {
     return fail("source is %s; it must be %s, like the tensor", dtype_name(input(call, 1)->dtype),
                 dtype_name(x->dtype));
   }
-  if (call->op->variant == SCATTER_ADD && dtype_is_float8(x->dtype)) TRY(need_float(call, 1));
+  if (call->op->variant != SCATTER_SET && dtype_is_float8(x->dtype)) TRY(need_float(call, 1));
   call->compute = dtype_compute(x->dtype);
   return want_contiguous(call, 1);
 }
 
-// A copy of x with the source written or added at the ids. Of writes to one place, the last stays.
+// A copy of x with the source written or combined at the ids. Of writes to one place, the last
+// stays.
 static Error infer_scatter(Call *call) {
   const Array *x = input(call, 2);
   TRY(check_scatter(call, x));
@@ -87,6 +88,9 @@ Op select_ops[] = {
      .variant = SCATTER_ADD},
     SCATTER("scatter", "out", infer_scatter, SCATTER_SET),
     SCATTER("scatter_add", "out", infer_scatter, SCATTER_ADD),
+    SCATTER("scatter_mul", "out", infer_scatter, SCATTER_MUL),
+    {"scatter_max", "ids source x", "dim", "out", infer_scatter, NO_GRADIENT, "scatter",
+     SCATTER_MAX},
     SCATTER("scatter_", "", infer_scatter_in_place, SCATTER_SET),
     SCATTER("scatter_add_", "", infer_scatter_in_place, SCATTER_ADD),
     {"true_places", "counts", "total", "out", infer_true_places, NO_GRADIENT},

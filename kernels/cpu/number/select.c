@@ -47,19 +47,30 @@ static Error gather(const Launch *launch) {
 
 typedef struct Job {
   Scatter scatter;
-  real *sums;  // what the source is added to; NULL if it is written
+  int variant;
+  real *sums;  // what the source is combined with; NULL if it is written
 } Job;
 
+// In a maximum, NaN wins.
+static inline real combine(int variant, real total, real x) {
+  if (variant == SCATTER_ADD) return total + x;
+  return variant == SCATTER_MUL ? total * x : x > total || x != x ? x : total;
+}
+
 // Takes `n` neighbours of the source, from `at` on, to neighbours from `place` on.
-static inline __attribute__((always_inline)) void put(const Scatter *s, real *sums, int64_t place,
-                                                      int64_t at, int64_t n) {
+static inline __attribute__((always_inline)) void put(const Scatter *s, int variant, real *sums,
+                                                      int64_t place, int64_t at, int64_t n) {
   int size = dtype_size(s->dtype);
   if (sums && n == 1 && s->dtype == COMPUTE) {
-    sums[place] += ((const real *)s->source)[at];
+    sums[place] = combine(variant, sums[place], ((const real *)s->source)[at]);
   } else if (sums) {
     real buffer[COLUMNS];
     const real *x = tile_load(buffer, (char *)s->source + at * size, s->dtype, 1, n);
-    for (int64_t c = 0; c < n; c++) sums[place + c] += x[c];
+    if (variant == SCATTER_ADD) {
+      for (int64_t c = 0; c < n; c++) sums[place + c] += x[c];
+    } else {
+      for (int64_t c = 0; c < n; c++) sums[place + c] = combine(variant, sums[place + c], x[c]);
+    }
   } else if (n == 1) {
     move_element(s->to, place, s->source, at, size);
   } else {
@@ -79,10 +90,11 @@ static void scatter_range(const void *context, int64_t begin, int64_t end, int p
     for (int64_t i = 0; i < s.lines.length; i++) {
       int64_t at = (outer * s.lines.length + i) * inner + column;
       if (s.shares)
-        put(&s, job->sums, first + (read_integer(s.ids, s.id_dtype, i) - 1) * inner, at, n);
+        put(&s, job->variant, job->sums, first + (read_integer(s.ids, s.id_dtype, i) - 1) * inner,
+            at, n);
       for (int64_t c = 0; !s.shares && c < n; c++) {
         int64_t place = first + (read_integer(s.ids, s.id_dtype, at + c) - 1) * inner;
-        put(&s, job->sums, place + c, at + c, 1);
+        put(&s, job->variant, job->sums, place + c, at + c, 1);
       }
     }
   }
@@ -93,7 +105,7 @@ static int64_t target_count(Scatter s) { return s.lines.outer * s.size * s.lines
 // Narrow dtypes are summed in the compute type, and rounded once.
 static size_t scatter_workspace(const Launch *launch) {
   Scatter s = scatter_of(launch);
-  bool widens = launch->variant == SCATTER_ADD && s.dtype != COMPUTE;
+  bool widens = launch->variant != SCATTER_SET && s.dtype != COMPUTE;
   return widens ? (size_t)target_count(s) * sizeof(real) : 0;
 }
 
@@ -105,8 +117,8 @@ static Error scatter(const Launch *launch) {
   size_t bytes = (size_t)(count * dtype_size(s.dtype));
   if (launch->outputs && s.start) memcpy(launch->out->data, s.start, bytes);
   if (launch->outputs && !s.start) memset(launch->out->data, 0, bytes);
-  Job job = {s, NULL};
-  if (launch->variant == SCATTER_ADD) {
+  Job job = {s, launch->variant, NULL};
+  if (launch->variant != SCATTER_SET) {
     job.sums = tile_load((real *)launch->workspace, s.to, s.dtype, 1, count);
   }
   parallel_for(s.lines.outer * ceil_div(s.lines.inner, COLUMNS),

@@ -31,6 +31,18 @@ rule.each("gather_backward", false, gathered)
 rule.each("bincount", false, gathered)
 rule.each("scatter_add", false, gathered, function(g) return g end)
 
+-- The product of the others, with zeros factored out as in the rule of `prod`.
+rule.each("scatter_mul", false, function(g, ids, source, x, dim)
+  local is_zero = source:eq(0)
+  local function of_others(terms)
+    return gathered(ops.gather_backward(ids, terms, dim, x:size(dim)), ids, dim) - terms
+  end
+  local rest, other_zeros = ops.where(is_zero, 1, source), of_others(is_zero:to "int64")
+  local lone_zero = ops.where(other_zeros:eq(1), of_others(ops.where(is_zero, source, 0)), 0)
+  local product = gathered(g * ops.scatter_mul(ids, rest, x, dim), ids, dim)
+  return product / rest * ops.where(other_zeros:eq(0), 1, lone_zero)
+end, function(g, ids, source, dim) return ops.scatter_mul(ids, source, g, dim) end)
+
 ---Marks the ids that no later one in their line repeats. The mask broadcasts to the source.
 ---@param ids Tensor
 ---@param shape integer[] of the tensor that they write to

@@ -56,9 +56,10 @@ def convolution(name):
 def max_pool(name):
     def call(x, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False, return_indices=False):
         lacks(ceil_mode=ceil_mode, dilation=torch.tensor(dilation).ne(1).any().item())
-        return neap[name](x, kernel_size, stride=stride, padding=padding)
+        results = neap[name](x, kernel_size, stride=stride, padding=padding, return_indices=return_indices)
+        return from0(results) if return_indices else results
 
-    return Op(call, view=first)
+    return call
 
 
 def avg_pool(name):

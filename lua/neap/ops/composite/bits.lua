@@ -1,4 +1,5 @@
 -- Elementwise ops on the bits of numbers, and on their signs, NaN and infinities.
+local check = require "neap.base.check"
 local common = require "neap.ops.composite.common"
 local core = require "neap.core"
 local define = require "neap.base.define"
@@ -55,7 +56,7 @@ end)
 ---@return fun(a: Tensor, b: Tensor|number): Tensor
 local function ignoring_nan(name, leads)
   return define(name, "a b:value", {}, function(a, b)
-    local is_missing = type(b) == "userdata" and b:isnan() or b ~= b
+    local is_missing = check.is_tensor(b) and b:isnan() or b ~= b
     return where(leads(a, b):logical_or(is_missing), a, b)
   end)
 end

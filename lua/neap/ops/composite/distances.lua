@@ -4,6 +4,8 @@ local common = require "neap.ops.composite.common"
 local core = require "neap.core"
 local define = require "neap.base.define"
 local floats = require "neap.ops.floats"
+local grids = require "neap.ops.composite.grids"
+local shapes = require "neap.ops.shape"
 
 local ops, need, widened = core.ops, common.need, floats.widened
 local where = ops.where
@@ -50,7 +52,7 @@ local function distances(a, b, p)
   for i, piece in ipairs { a:split(math.max(each, math.ceil(rows / 4096)), -2) } do
     pieces[i] = autograd.recompute(by_differences, piece, b, p)
   end
-  return require("neap.ops.shape").cat(pieces, -2)
+  return shapes.cat(pieces, -2)
 end
 
 ---The distance from each row of `a` to each row of `b`.
@@ -65,9 +67,8 @@ end)
 ---@type fun(x: Tensor, options: { p: number? }?): Tensor
 M.pdist = widened("pdist", "x", { p = { "amount", 2 } }, function(x, options)
   need(x.ndim == 2, "x has shape %s; it must be [N, D]", x)
-  local pairs =
-    require("neap.ops.composite.grids").triu_indices(#x, #x, { offset = 1, device = x.device })
-  return distances(x, x, options.p):flatten()[(pairs[1] - 1) * #x + pairs[2]]
+  local ends = grids.triu_indices(#x, #x, { offset = 1, device = x.device })
+  return distances(x, x, options.p):flatten()[(ends[1] - 1) * #x + ends[2]]
 end)
 
 ---The norm of a - b + eps over the last dimension.

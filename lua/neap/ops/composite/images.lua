@@ -3,6 +3,7 @@ local common = require "neap.ops.composite.common"
 local core = require "neap.core"
 local define = require "neap.base.define"
 local sliding = require "neap.ops.window"
+local widened = require("neap.ops.floats").widened
 
 local ops, need, join, triple = core.ops, common.need, common.join, sliding.triple
 
@@ -166,7 +167,7 @@ M.max_unpool1d, M.max_unpool2d, M.max_unpool3d = unpool(1), unpool(2), unpool(3)
 
 ---Divides x [N, C, ...] by (k + alpha · the mean square of `size` neighbouring channels) ^ beta.
 ---@type fun(x: Tensor, size: integer, options: { alpha: number?, beta: number?, k: number? }?): Tensor
-M.local_response_norm = require("neap.ops.floats").widened(
+M.local_response_norm = widened(
   "local_response_norm",
   "x size:size",
   { alpha = 1e-4, beta = 0.75, k = 1 },

@@ -1,4 +1,5 @@
 -- What the losses share.
+local check = require "neap.base.check"
 local common = require "neap.ops.composite.common"
 local core = require "neap.core"
 local define = require "neap.base.define"
@@ -22,7 +23,7 @@ function losses.define(name, signature, options, formula, reductions)
     local reduction = select(-1, ...).reduction
     common.need_float("x", x)
     common.need_choice("reduction", reduction, reductions or "mean, sum, none")
-    local other_dtype = type(other) == "userdata" and other.dtype or x.dtype
+    local other_dtype = check.is_tensor(other) and other.dtype or x.dtype
     local values =
       formula(x:to(dtype.compute(other_dtype == "float64" and other_dtype or x.dtype)), other, ...)
     if reduction == "batchmean" then

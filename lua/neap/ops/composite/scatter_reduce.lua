@@ -10,11 +10,11 @@ local where = ops.where
 ---@class neap.scatter_reduce
 local M = {}
 
----`ids` and `source` have one shape.
+---The operands of a scatter, as its primitives take them.
 ---@class Scattering
 ---@field x Tensor
 ---@field dim integer
----@field ids Tensor
+---@field ids Tensor a vector, or one for each element of the source
 ---@field source Tensor
 ---@field hits Tensor how many ids name each place; it broadcasts to `x`
 ---@field counts Tensor whether the element of `x` takes part, as it does where no id leads
@@ -22,129 +22,113 @@ local M = {}
 ---@type table<string, fun(s: Scattering): Tensor>
 local REDUCTIONS = {}
 
-function REDUCTIONS.sum(s)
-  return s.x:masked_fill(s.counts:logical_not(), 0):scatter_add(s.dim, s.ids, s.source)
-end
+---@param s Scattering
+---@param neutral number
+---@return Tensor
+local function start_of(s, neutral) return s.x:masked_fill(s.counts:logical_not(), neutral) end
+
+function REDUCTIONS.sum(s) return ops.scatter_add(s.ids, s.source, start_of(s, 0), s.dim) end
+function REDUCTIONS.prod(s) return ops.scatter_mul(s.ids, s.source, start_of(s, 1), s.dim) end
 
 function REDUCTIONS.mean(s)
   local sums, terms = REDUCTIONS.sum(s), s.hits + s.counts
   return dtype.is_integer(sums.dtype) and sums:floor_divide(terms) or sums / terms
 end
 
--- With equal ids together, each round doubles the run of factors in each element. The last of a run
--- ends with them all, and is the one that a scatter leaves. Nothing is divided, so zeros need no care.
-function REDUCTIONS.prod(s)
-  local ids, order = s.ids:sort(s.dim)
-  local factors, gap = s.source:gather(s.dim, order), 1
-  while gap < ids:size(s.dim) do
-    local is_apart = ids:ne(ids:pad(s.dim, gap, -gap))
-    factors, gap = factors * factors:pad(s.dim, gap, -gap):masked_fill(is_apart, 1), 2 * gap
-  end
-  return s.x:masked_fill(s.counts:logical_not(), 1)
-    * full(1, s.x, s.x.shape):scatter(s.dim, ids, factors)
-end
-
----The best are written last. Equal winners share the gradient.
+---Equal winners share the gradient.
 ---@param s Scattering
----@param keys Tensor of the source; the largest wins
----@param better fun(a: Tensor, b: Tensor): Tensor
+---@param key fun(x: Tensor): Tensor constants whose largest wins; it is its own inverse
 ---@return Tensor
-local function extreme(s, keys, better)
-  local x, dim, ids, source, order = s.x, s.dim, s.ids, s.source, keys:argsort(s.dim)
-  local best = x:detach():scatter(dim, ids:gather(dim, order), source:detach():gather(dim, order))
-  best = where(s.counts, better(best, x:detach()), best)
+local function extreme(s, key)
+  local x, dim, ids, source = s.x, s.dim, s.ids, s.source
+  local own, keys = key(x), key(source)
+  local start = where(s.counts, own, ops.scatter(ids, keys, own, dim))
+  local best = key(ops.scatter_max(ids, keys, start, dim))
   if not dtype.is_float(x.dtype) then return best end
-  local wins = source:eq(best:gather(dim, ids)):logical_or(source:isnan())
+  local wins = source:eq(ops.gather(ids, best, dim)):logical_or(source:isnan())
   local stays = x:eq(best):logical_or(x:isnan()):logical_and(s.counts)
-  local sums = where(stays, x, 0):scatter_add(dim, ids, where(wins, source, 0))
-  return ops.straight_through(
-    best,
-    sums / stays:to(x.dtype):scatter_add(dim, ids, wins:to(x.dtype))
-  )
+  local sums = ops.scatter_add(ids, where(wins, source, 0), where(stays, x, 0), dim)
+  local winners = ops.scatter_add(ids, wins:to(x.dtype), stays:to(x.dtype), dim)
+  return ops.straight_through(best, sums / winners)
 end
 
-function REDUCTIONS.amax(s) return extreme(s, s.source, ops.maximum) end
-function REDUCTIONS.amin(s) return extreme(s, common.opposed(s.source), ops.minimum) end
+function REDUCTIONS.amax(s) return extreme(s, core.detach) end
+function REDUCTIONS.amin(s) return extreme(s, common.opposed) end
 
 ---@param x Tensor
----@param dim integer
----@param ids Tensor
----@param source Tensor
----@param hits Tensor
----@param reduction string
----@param include_self boolean
+---@param shape integer[]
+---@param whole integer? a dimension that is not cut
 ---@return Tensor
-local function reduced(x, dim, ids, source, hits, reduction, include_self)
-  common.need_choice("the reduction", reduction, "sum, prod, mean, amax, amin")
-  need(
-    source.dtype == x.dtype,
-    "source is %s; it must be %s, like the tensor",
-    source.dtype,
-    x.dtype
-  )
-  need(x.dtype ~= "bool" or reduction ~= "mean", "booleans have no mean")
-  local s = { dim = dim, ids = ids, hits = hits, counts = hits:eq(0):logical_or(include_self) }
-  s.x, s.source = common.wide(common.as_lines(x)), common.wide(source)
-  if reduction == "mean" and dtype.is_integer(x.dtype) then
-    s.x, s.source = s.x:to "int64", source:to "int64"
+local function corner(x, shape, whole)
+  for d, size in ipairs(shape) do
+    if d ~= whole and size < x:size(d) then x = x:narrow(d, 1, size) end
   end
-  return REDUCTIONS[reduction](s):to(x.dtype):reshape(x.shape)
+  return x
 end
 
 ---@alias ScatterReduce fun(x: Tensor, dim: integer, ids: Ids, source: Tensor, reduction: "sum"|"prod"|"mean"|"amax"|"amin", options: { include_self: boolean? }?): Tensor
 
-local SIGNATURE, OPTIONS = "x dim:whole ids:ids source reduction:string", { include_self = true }
+---Defines `name` and `name_`.
+---@param name string
+---@param arrange fun(s: Scattering): Tensor checks and cuts the operands, and gives the hits
+---@return ScatterReduce
+---@return ScatterReduce
+local function reducing(name, arrange)
+  local function body(x, dim, ids, source, reduction, options)
+    common.need_choice("the reduction", reduction, "sum, prod, mean, amax, amin")
+    need(
+      source.dtype == x.dtype,
+      "source is %s; it must be %s, like the tensor",
+      source.dtype,
+      x.dtype
+    )
+    need(x.dtype ~= "bool" or reduction ~= "mean", "bool has no mean")
+    local function widened(y)
+      return common.as_lines(dtype.is_integer(y.dtype) and y:to "int64" or common.wide(y))
+    end
+    local s = { x = widened(x), source = widened(source), dim = common.dimension(x, dim) }
+    s.ids = common.as_lines(common.ids("ids", ids, x))
+    s.hits = arrange(s)
+    s.counts = s.hits:eq(0):logical_or(options.include_self)
+    local y = REDUCTIONS[reduction](s)
+    for d, size in ipairs(x.shape) do -- what lies beyond the ids stays
+      if y:size(d) < size then
+        local rest = widened(x):narrow(d, y:size(d) + 1, size - y:size(d))
+        y = ops.cat({ y, corner(rest, y.shape, d) }, d)
+      end
+    end
+    return y:to(x.dtype):reshape(x.shape)
+  end
+  return common.with_in_place(
+    name,
+    "x dim:whole ids:ids source reduction:string",
+    { include_self = true },
+    body
+  )
+end
 
 ---Like `scatter_add`, with a choice of reduction.
----@type ScatterReduce, ScatterReduce
-M.scatter_reduce, M.scatter_reduce_ = common.with_in_place(
-  "scatter_reduce",
-  SIGNATURE,
-  OPTIONS,
-  function(x, dim, ids, source, reduction, options)
-    dim, ids, source =
-      common.dimension(x, dim), common.as_lines(common.ids("ids", ids, x)), common.as_lines(source)
-    local hits = full(0, x, common.as_lines(x).shape, "int64"):scatter_add(dim, ids, 1)
-    for d, size in ipairs(ids.shape) do
-      need(
-        source.ndim == ids.ndim and size <= source:size(d),
-        "ids has shape %s, which is no part of the source's %s",
-        ids,
-        source
-      )
-      source = source:narrow(d, 1, size)
-    end
-    return reduced(x, dim, ids, source, hits, reduction, options.include_self)
+M.scatter_reduce, M.scatter_reduce_ = reducing("scatter_reduce", function(s)
+  local format = "ids has shape %s, which does not fit the tensor's %s and the source's %s"
+  need(s.ids.ndim == s.x.ndim and s.ids.ndim == s.source.ndim, format, s.ids, s.x, s.source)
+  for d, size in ipairs(s.ids.shape) do
+    need(
+      size <= s.source:size(d) and (d == s.dim or size <= s.x:size(d)),
+      format,
+      s.ids,
+      s.x,
+      s.source
+    )
   end
-)
+  s.x, s.source = corner(s.x, s.ids.shape, s.dim), corner(s.source, s.ids.shape)
+  return full(0, s.ids, s.x.shape):scatter_add(s.dim, s.ids, 1)
+end)
 
 ---Like `index_add`, with a choice of reduction.
----@type ScatterReduce, ScatterReduce
-M.index_reduce, M.index_reduce_ = common.with_in_place(
+M.index_reduce, M.index_reduce_ = reducing(
   "index_reduce",
-  SIGNATURE,
-  OPTIONS,
-  function(x, dim, ids, source, reduction, options)
-    dim, ids, source =
-      common.dimension(x, dim), common.as_lines(common.ids("ids", ids, x)), common.as_lines(source)
-    local shape = common.as_lines(x).shape
-    local hits = common.along(full(0, x, { shape[dim] }, "int64"):index_add(1, ids, 1), dim, #shape)
-    shape[dim] = #ids
-    need(
-      common.same_shape(source.shape, shape),
-      "source has shape %s; it must be %s",
-      source,
-      shape
-    )
-    return reduced(
-      x,
-      dim,
-      common.along(ids, dim, #shape):expand(shape),
-      source,
-      hits,
-      reduction,
-      options.include_self
-    )
+  function(s)
+    return common.along(full(0, s.ids, { s.x:size(s.dim) }):index_add(1, s.ids, 1), s.dim, s.x.ndim)
   end
 )
 

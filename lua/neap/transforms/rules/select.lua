@@ -39,7 +39,7 @@ for name in ("gather_backward bincount"):gmatch "%S+" do
   end
 end
 
-for name in ("scatter scatter_add"):gmatch "%S+" do
+for name in ("scatter scatter_add scatter_mul scatter_max"):gmatch "%S+" do
   rules[name] = function(b, ids, source, x, dim)
     return ops[name](ids_for(b, ids, source.shape, dim), b:all(source), b:all(x), dim + 1)
   end
