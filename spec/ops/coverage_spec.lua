@@ -5,7 +5,9 @@ local lfs = require "lfs"
 local neap = require "neap"
 local rule = require "neap.ops.rule"
 
+require "neap.linalg.primitives"
 require "neap.ops.diagonals"
+require "neap.special.derivatives"
 
 local function refuse(names, complaint)
   table.sort(names)
