@@ -133,9 +133,8 @@ M.select_scatter = define(
   "x source dim:whole position:whole",
   {},
   function(x, source, dim, position)
-    local y = x:clone()
-    y:select(dim, position):copy_(source)
-    return y
+    local slice = source:to(x.dtype):expand(x:select(dim, position).shape):unsqueeze(dim)
+    return x:index_copy(dim, common.positions(x:size(dim), x)[position], slice)
   end
 )
 
@@ -146,13 +145,9 @@ M.slice_scatter = define(
   "x source dim:whole range:table",
   {},
   function(x, source, dim, range)
-    local y, key = x:clone(), {}
-    dim = common.dimension(x, dim)
-    for d = 1, dim do
-      key[d] = d == dim and range or {}
-    end
-    y[key]:copy_(source)
-    return y
+    local ids, shape = common.positions(x:size(dim), x)[{ range }], x.shape
+    shape[common.dimension(x, dim)] = #ids
+    return x:index_copy(dim, ids, source:to(x.dtype):expand(shape))
   end
 )
 

@@ -33,10 +33,7 @@ local function distinct(name, sorts)
     rows = rows:reshape(count, common.product(rows.shape, 2))
     local order = sorts and row_keys(rows):argsort() or common.positions(count, x)
     if sorts then rows = rows[order] end
-    local is_first = common.full(true, x, { count }, "bool")
-    if count > 1 then
-      is_first[{ { 2, -1 } }] = rows:narrow(1, 2, count - 1):ne(rows:narrow(1, 1, count - 1)):any(2)
-    end
+    local is_first = rows:ne(rows:roll(1, 1)):any(2):logical_or(common.positions(count, x):eq(1))
     local firsts = places.where_true(is_first)
     local results = { lines:detach():index_select(dim, order[firsts]) }
     if options.return_inverse then
