@@ -21,7 +21,7 @@ local function set_of(names)
   return set
 end
 
-local READS = set_of "item totable allclose nonzero masked_select x[mask]"
+local READS = set_of "item totable allclose nonzero masked_select unique unique_consecutive x[mask]"
 
 -- Whether an op was right to raise this: it reads values on the host, or writes to a shared tensor.
 local function is_excused(name, mapped, problem)
