@@ -58,7 +58,7 @@ M.glu = define("glu", "x dim:whole?", {}, function(x, dim)
 end)
 
 ---@type fun(x: Tensor, dim: integer?): Tensor
-M.softmin = define("softmin", "x dim:whole?", {}, function(x, dim) return (-x):softmax(dim) end)
+M.softmin = define("softmin", "x dim:whole?", {}, function(x, dim) return x:neg():softmax(dim) end)
 
 ---`leaky_relu` with one slope, or one for each channel of x [N, C, ...].
 ---@type fun(x: Tensor, weight: Tensor): Tensor

@@ -61,8 +61,8 @@ end
 ---@return table<integer, boolean> is_listed
 function common.dimensions(x, given)
   local dims, is_listed = {}, {}
-  for i, dim in ipairs(type(given) == "table" and given or { given }) do
-    dim = common.dimension(x, dim)
+  for i, entry in ipairs(type(given) == "table" and given or { given }) do
+    local dim = common.dimension(x, entry --[[@as integer]])
     need(not is_listed[dim], "dimension %d is listed twice", dim)
     dims[i], is_listed[dim] = dim, true
   end
@@ -176,7 +176,7 @@ function common.tensor(value, like, kind)
 end
 
 ---@param what string
----@param given Ids
+---@param given Ids|integer
 ---@param like Tensor gives a list its device
 ---@return Tensor ids as int64
 function common.ids(what, given, like)

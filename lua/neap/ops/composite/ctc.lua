@@ -48,7 +48,7 @@ end
 local function as_rows(targets, lengths, given)
   local longest = 0
   for _, length in ipairs(type(given) == "table" and given or lengths:totable()) do
-    longest = math.max(longest, length)
+    longest = math.max(longest, length --[[@as integer]])
   end
   local at, starts = common.positions(longest, targets), (lengths:cumsum(1) - lengths):unsqueeze(2)
   return targets[where(at:le(lengths:unsqueeze(2)), starts + at, 1)]

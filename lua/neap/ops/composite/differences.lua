@@ -79,8 +79,9 @@ local function derivative(y, dim, spacing, order)
     is_even or check.is_tensor(spacing) and spacing.ndim == 1,
     "each spacing must be a number or a vector"
   )
-  local gaps = is_even and common.along(common.full(spacing, y, { size - 1 }), dim, y.ndim)
-    or gaps_of(spacing, y, dim)
+  local gaps = is_even
+      and common.along(common.full(spacing --[[@as number]], y, { size - 1 }), dim, y.ndim)
+    or gaps_of(spacing --[[@as Tensor]], y, dim)
   local slopes = y:diff(dim) / gaps
   local left, right = neighbours(slopes, dim)
   local before, after = neighbours(gaps, dim)

@@ -111,7 +111,8 @@ M.grid_sample = define(
     local pixels = #x * common.product(shape, 3)
     need(pixels > 0 or #x == 0, "x has shape %s, and so no pixels", x)
     -- Channels go last, so that a tap reads one row. The row after the pixels is the zeros outside.
-    local rows, sum = common.wide(x):movedim(2, -1):reshape(pixels, shape[2]):pad(1, 0, 1), 0
+    local rows = common.wide(x):movedim(2, -1):reshape(pixels, shape[2]):pad(1, 0, 1)
+    local sum ---@type Tensor
     local points =
       grid:to(dtype.compute(x.dtype == "float64" and x.dtype or grid.dtype)):flatten(2, -2)
     for _, corner in ipairs(corners_of(points, shape, options)) do
@@ -120,9 +121,11 @@ M.grid_sample = define(
         corner.at,
         pixels
       )) + 1]
-      sum = (corner.weight == 1 and values or values * corner.weight:unsqueeze(3)) + sum
+      local weight = corner.weight --[[@as Tensor]]
+      if options.mode ~= "nearest" then values = values * weight:unsqueeze(3) end
+      sum = sum and sum + values or values
     end
-    return (sum --[[@as Tensor]])
+    return sum
       :to(x.dtype)
       :transpose(2, 3)
       :clone()

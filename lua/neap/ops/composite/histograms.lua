@@ -24,6 +24,7 @@ local OPTIONS = { range = { "numbers" }, weight = { "tensor" }, density = false 
 ---@return Tensor
 local function edges_of(values, bins, range)
   if check.is_tensor(bins) then
+    ---@cast bins Tensor
     need(not range, "range is for a number of bins, and these are edges")
     need(
       bins.ndim == 1 and #bins > 1,

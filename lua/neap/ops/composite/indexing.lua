@@ -62,7 +62,7 @@ M.index_put, M.index_put_ = common.with_in_place(
   "x ids:table source:value",
   { accumulate = false },
   function(x, ids, source, options)
-    local shape, rows = x.shape, 1
+    local shape, rows = x.shape, common.full(1, x, {}, "int64")
     need(#ids >= 1 and #ids <= #shape, "got %d lists of ids for shape %s", #ids, x)
     for d = 1, #ids do
       local along =
