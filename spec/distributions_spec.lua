@@ -22,9 +22,13 @@ local MAKERS = {
   Poisson = function(a) return D.Poisson(a * 8) end,
   OneHotCategorical = function(a, b) return D.OneHotCategorical(neap.stack({ a, b, a }, 2)) end,
   Multinomial = function(a, b) return D.Multinomial(9, { logits = neap.stack({ a, b, -a }, 2) }) end,
-  MultivariateNormal = function(a, b) return D.MultivariateNormal(a:outer(b), a:outer(a) + b:diag()) end,
+  MultivariateNormal = function(a, b)
+    return D.MultivariateNormal(a:outer(b), a:outer(a) + b:diag())
+  end,
   Independent = function(a, b) return D.Independent(D.Normal(a:outer(a), b), 1) end,
-  MixtureSameFamily = function(a, b) return D.MixtureSameFamily(D.Categorical(a), D.Normal(a:outer(b), b)) end,
+  MixtureSameFamily = function(a, b)
+    return D.MixtureSameFamily(D.Categorical(a), D.Normal(a:outer(b), b))
+  end,
 }
 local NO_ENTROPY = { Poisson = true, MixtureSameFamily = true }
 local NO_KL = { StudentT = true, Multinomial = true, MixtureSameFamily = true }
@@ -51,7 +55,9 @@ on_devices("distributions", function(device)
       expect_mean(p.variance, (x - p.mean):square(), "the variance")
       local logs = p:log_prob(x)
       if not NO_ENTROPY[name] then expect_mean(p:entropy(), -logs, "the entropy") end
-      if not NO_KL[name] then expect_mean(D.kl_divergence(p, q), logs - q:log_prob(x), "the divergence") end
+      if not NO_KL[name] then
+        expect_mean(D.kl_divergence(p, q), logs - q:log_prob(x), "the divergence")
+      end
     end)
   end
 
@@ -89,7 +95,10 @@ on_devices("distributions", function(device)
     rate.requires_grad = true
     local logs = D.Gamma(3, rate):log_prob(tensor { -1, 0, 1, 0 / 0 })
     expect.close({ -math.huge, -math.huge, math.log(4) - 2, 0 / 0 }, logs)
-    expect.close(0.5, neap.gradients(D.Gamma(3, rate):log_prob(tensor { -1, 1 }):sum(), { rate })[1])
+    expect.close(
+      0.5,
+      neap.gradients(D.Gamma(3, rate):log_prob(tensor { -1, 1 }):sum(), { rate })[1]
+    )
     expect.close({ -math.huge, -math.huge }, D.Poisson(rate):log_prob(tensor { 0.5, -1 }))
     expect.close({ 0, -math.huge }, D.Bernoulli(1):log_prob(tensor { 1, 0 }))
     expect.close(-math.huge, D.Dirichlet(tensor { 1, 2 }):log_prob(tensor { 0.5, 0.6 }))
@@ -119,7 +128,10 @@ on_devices("distributions", function(device)
     local function run()
       local counts = MAKERS.Multinomial(a, b)
       local mixed = MAKERS.MixtureSameFamily(a, b)
-      return outside:rsample() + counts:log_prob(counts:sample()) + mixed:sample() + neap.poisson(b * 20)
+      return outside:rsample()
+        + counts:log_prob(counts:sample())
+        + mixed:sample()
+        + neap.poisson(b * 20)
     end
     local compiled = neap.compile(run)
     for seed = 1, 3 do
@@ -135,8 +147,14 @@ on_devices("distributions", function(device)
 
   it("works under vmap", function()
     local a = tensor { 0.5, 2, 2 }
-    expect.close(D.Gamma(a, 2):entropy(), neap.vmap(function(x) return D.Gamma(x, 2):entropy() end)(a))
-    local draws = neap.vmap(function(x) return D.Gamma(x, 2):sample() end, { randomness = "different" })(a)
+    expect.close(
+      D.Gamma(a, 2):entropy(),
+      neap.vmap(function(x) return D.Gamma(x, 2):entropy() end)(a)
+    )
+    local draws = neap.vmap(
+      function(x) return D.Gamma(x, 2):sample() end,
+      { randomness = "different" }
+    )(a)
     assert.are_not.equal(draws:item(2), draws:item(3))
   end)
 

@@ -119,7 +119,7 @@ end
 -- The op's in-place form and its result, if it has one and the result fits the first argument.
 function Case:in_place()
   local call, x = neap[self.op.name .. "_"], input.is_input(self.sample[1]) and self.drawn[1]
-  if not (call and x) then return end
+  if not (call and x) or self.op.verify then return end -- `normal_` takes no tensor of means
   local y = self:apply(self:tensors("cpu", "contiguous"), "cpu")[1]
   if y.dtype == x.dtype and y.ndim == x.ndim and y:numel() == x:numel() then return call, y end
 end

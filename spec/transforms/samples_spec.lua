@@ -23,6 +23,9 @@ end
 
 local READS = set_of "item totable allclose nonzero masked_select x[mask]"
 
+-- These take as many random numbers as their parameters need, so examples cannot share a draw.
+local REJECTS = set_of "binomial poisson"
+
 -- Whether an op was right to raise this: it reads values on the host, or writes to a shared tensor.
 local function is_excused(name, mapped, problem)
   if problem:find "the host cannot read" or problem:find "true_places" then
@@ -229,7 +232,7 @@ local function try_op(try, op, device)
     for _, kind in ipairs { kinds[1], kinds[2] and kinds[turn % (#kinds - 1) + 2] } do
       local case = Case.new(op, sample, kind)
       local has_room = case.inputs[1] and case.drawn[1].ndim <= 6
-      if has_room then neap.scope(try_case, try, case, device, turn) end
+      if has_room and not REJECTS[op.name] then neap.scope(try_case, try, case, device, turn) end
     end
   end
 end

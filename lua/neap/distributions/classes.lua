@@ -133,7 +133,12 @@ M.Multinomial = family {
   variance = variance,
   entropy = function(p)
     local n, logs = p.total_count, logits(p)
-    local each = maths.mean_log_factorial(total_of(p):expand(logs.shape), p.numbers.total_count, logs, maths.log_rest(probs(p)))
+    local each = maths.mean_log_factorial(
+      total_of(p):expand(logs.shape),
+      p.numbers.total_count,
+      logs,
+      maths.log_rest(probs(p))
+    )
     return n * entropy(p) - lgamma(n + 1) + each:sum(-1)
   end,
 }

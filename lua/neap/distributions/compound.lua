@@ -62,13 +62,23 @@ local INDEPENDENT = {
 
 ---Makes the last `count` dimensions of a batch part of the event.
 ---@type fun(base: Distribution, count: integer): Distribution
-M.Independent = define("distributions.Independent", "base:table count:count", {}, function(base, count)
-  local shape = distribution.argument("Independent", "base", base).batch_shape
-  if count > #shape then
-    check.fail("Independent", "count is %.14g, but the batch has shape %s", count, check.shape_text(shape))
+M.Independent = define(
+  "distributions.Independent",
+  "base:table count:count",
+  {},
+  function(base, count)
+    local shape = distribution.argument("Independent", "base", base).batch_shape
+    if count > #shape then
+      check.fail(
+        "Independent",
+        "count is %.14g, but the batch has shape %s",
+        count,
+        check.shape_text(shape)
+      )
+    end
+    return distribution.new(INDEPENDENT, { base = base, count = count })
   end
-  return distribution.new(INDEPENDENT, { base = base, count = count })
-end)
+)
 
 ---@param given Given
 ---@return integer[]
@@ -129,7 +139,9 @@ local MIXTURE = {
   log_prob = function(given, x)
     return (given.parts:log_prob(for_each_part(given, x)) + given.mixture.logits):logsumexp(-1)
   end,
-  cdf = function(given, x) return blend(given, given.parts:cdf(for_each_part(given, x))):squeeze(-1) end,
+  cdf = function(given, x)
+    return blend(given, given.parts:cdf(for_each_part(given, x))):squeeze(-1)
+  end,
 }
 
 ---A Categorical picks among the last dimension of a batch of components.
@@ -141,8 +153,11 @@ M.MixtureSameFamily = define(
   function(mixture, parts)
     local name = "MixtureSameFamily"
     local kind = distribution.argument(name, "mixture", mixture).law.name
-    if kind ~= "Categorical" then check.fail(name, "mixture is a %s; it must be a Categorical", kind) end
-    local count, shape = mixture.probs:size(-1), distribution.argument(name, "components", parts).batch_shape
+    if kind ~= "Categorical" then
+      check.fail(name, "mixture is a %s; it must be a Categorical", kind)
+    end
+    local count, shape =
+      mixture.probs:size(-1), distribution.argument(name, "components", parts).batch_shape
     if shape[#shape] ~= count then
       local format = "the components' batch has shape %s; its last size must be the mixture's %d"
       check.fail(name, format, check.shape_text(shape), count)

@@ -111,7 +111,12 @@ Distribution.rsample = define("rsample", "d:table shape:shape?", {}, function(d,
   return draw("rsample", d, shape)
 end)
 
-for name, signature in pairs { log_prob = "value:value", cdf = "value:value", icdf = "value:value", entropy = "" } do
+for name, signature in pairs {
+  log_prob = "value:value",
+  cdf = "value:value",
+  icdf = "value:value",
+  entropy = "",
+} do
   Distribution[name] = define(name, "d:table " .. signature, {}, function(d, value)
     local law = law_of(name, d)
     if not law[name] then check.fail(name, "%s has none", law.name) end

@@ -52,7 +52,14 @@ local function shapes_of(family, given)
       if table.remove(shape) ~= (vectors[1] or 0) or vectors[1] == 0 then
         local format = "%s has shape %s; its last %d dimension(s) must have one size%s"
         local text = check.shape_text(check.is_tensor(value) and value.shape or {})
-        check.fail(family.name, format, name, text, dims, i > 1 and ", that of the event" or " above 0")
+        check.fail(
+          family.name,
+          format,
+          name,
+          text,
+          dims,
+          i > 1 and ", that of the event" or " above 0"
+        )
       end
     end
     batches[i] = shape
@@ -118,7 +125,8 @@ end
 local function log_prob(family, p, x)
   if not family.support then return family.log_prob(p, x) end
   local is_kept = family.support.holds(x, p)
-  local y = family.log_prob(p, ops.where(is_kept:logical_or(x:isnan()), x, family.is_discrete and 0 or 0.5))
+  local y =
+    family.log_prob(p, ops.where(is_kept:logical_or(x:isnan()), x, family.is_discrete and 0 or 0.5))
   return ops.where(is_kept:reshape(y.shape):logical_or(y:isnan()), y, -math.huge)
 end
 
@@ -134,7 +142,9 @@ local function fields_of(family)
   end
   local fields = {
     batch_shape = function(given) return (shapes_of(family, given)) end,
-    event_shape = function(given) return family.has_ids and {} or select(2, shapes_of(family, given)) end,
+    event_shape = function(given)
+      return family.has_ids and {} or select(2, shapes_of(family, given))
+    end,
     has_rsample = function() return not family.is_discrete end,
   }
   for name, formula in pairs(formulas) do
@@ -256,9 +266,12 @@ return function(family)
     options[choice[1]] = { "several" }
   end
   local read = check.signature("distributions." .. family.name, signature, options)
-  local verify = define("distributions." .. family.name, "d:table reads:boolean", {}, function(d, reads)
-    validate(family, d.given, reads)
-  end)
+  local verify = define(
+    "distributions." .. family.name,
+    "d:table reads:boolean",
+    {},
+    function(d, reads) validate(family, d.given, reads) end
+  )
   local function make(...)
     local values = { read(...) }
     local chosen = values[#family.parameters + (family.choices and 2 or 1)]

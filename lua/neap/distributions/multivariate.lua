@@ -24,7 +24,9 @@ local function diagonal(a) return (a * identity(a)):sum(-1) end
 
 ---@param lower Tensor
 ---@return Tensor
-local function inverse(lower) return linalg.solve_triangular(lower, identity(lower), { upper = false }) end
+local function inverse(lower)
+  return linalg.solve_triangular(lower, identity(lower), { upper = false })
+end
 
 ---@param a Tensor
 ---@param x Tensor

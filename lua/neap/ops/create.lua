@@ -140,10 +140,15 @@ M.randint = define(
 )
 
 ---@type fun(x: Tensor, low: integer, high: integer, options: MakeOptions?): Tensor
-M.randint_like = define("randint_like", "x low:whole high:whole", make_options(), function(x, low, high, options)
-  local draw, device = drawing(ops.randint, low, high), core.describe(options.device or x.device)
-  return finish(draw(options.dtype or x.dtype, device, x.shape), options)
-end)
+M.randint_like = define(
+  "randint_like",
+  "x low:whole high:whole",
+  make_options(),
+  function(x, low, high, options)
+    local draw, device = drawing(ops.randint, low, high), core.describe(options.device or x.device)
+    return finish(draw(options.dtype or x.dtype, device, x.shape), options)
+  end
+)
 
 ---The whole numbers from 1 to `n`, in a random order.
 ---@type fun(n: integer, options: MakeOptions?): Tensor

@@ -114,9 +114,14 @@ M.exponential_ = filling(
 )
 
 ---@type fun(x: Tensor, options: { median: number?, sigma: number? }?): Tensor
-M.cauchy_ = filling("cauchy_", "", { median = 0, sigma = 1 }, function(like, options)
-  return options.median + positive("cauchy_", "sigma", options.sigma) * variates.cauchy(like)
-end)
+M.cauchy_ = filling(
+  "cauchy_",
+  "",
+  { median = 0, sigma = 1 },
+  function(like, options)
+    return options.median + positive("cauchy_", "sigma", options.sigma) * variates.cauchy(like)
+  end
+)
 
 ---How many trials it takes to succeed once.
 ---@type fun(x: Tensor, p: number): Tensor

@@ -20,7 +20,12 @@ function operands.result(name, values)
       if x.dtype:find "complex" or x.dtype:find "float8" then
         check.fail(name, "it does not take %s", x.dtype)
       elseif x.device ~= (device or x.device) then
-        check.fail(name, "the tensors are on %s and %s; move one with :to(device)", device, x.device)
+        check.fail(
+          name,
+          "the tensors are on %s and %s; move one with :to(device)",
+          device,
+          x.device
+        )
       end
       sum, device = sum + ops.full(0, x.dtype, "cpu", x.ndim > 0 and { 0 } or {}), x.device
     end
@@ -32,7 +37,9 @@ end
 ---@param device string for a number
 ---@return Tensor
 function operands.widen(value, device)
-  if check.is_tensor(value) then return (value --[[@as Tensor]]):to "float64" end
+  if check.is_tensor(value) then
+    return (value --[[@as Tensor]]):to "float64"
+  end
   return ops.full(value, "float64", device)
 end
 

@@ -45,7 +45,9 @@ local norm = tidy(function(x, p) return x:numel() > 0 and x:norm({ p = p }):item
 local gathered = tidy(function(params, of_gradients)
   local parts = {}
   for i, weight in ipairs(params) do
-    parts[i] = (of_gradients and (weight.grad or neap.zeros_like(weight)) or weight):reshape(weight:numel())
+    parts[i] = (of_gradients and (weight.grad or neap.zeros_like(weight)) or weight):reshape(
+      weight:numel()
+    )
   end
   return neap.cat(parts, 1)
 end)
@@ -55,7 +57,9 @@ end)
 local place = tidy(function(params, x, t, direction)
   local moved, first = t == 0 and x or x + t * direction, 1
   for _, weight in ipairs(params) do
-    if weight:numel() > 0 then weight:copy_(moved:narrow(1, first, weight:numel()):view(weight.shape)) end
+    if weight:numel() > 0 then
+      weight:copy_(moved:narrow(1, first, weight:numel()):view(weight.shape))
+    end
     first = first + weight:numel()
   end
 end)
@@ -102,7 +106,11 @@ end
 ---@param group ParameterGroup
 local function check_group(group)
   if (group.line_search_fn or "strong_wolfe") ~= "strong_wolfe" then
-    check.fail("LBFGS", "line_search_fn is '%s'; it must be 'strong_wolfe' or nil", group.line_search_fn)
+    check.fail(
+      "LBFGS",
+      "line_search_fn is '%s'; it must be 'strong_wolfe' or nil",
+      group.line_search_fn
+    )
   elseif #group.groups ~= 1 then
     check.fail("LBFGS", "it takes one group of parameters, not %d", #group.groups)
   end
@@ -179,20 +187,29 @@ local LBFGS = {}
 ---@return Tensor|number
 function LBFGS.step(opt, closure)
   check.argument("step", "closure", "callable", closure)
-  if replicas.of(opt) ~= replicas.ALONE then check.fail("LBFGS", "it does not work across ranks") end
+  if replicas.of(opt) ~= replicas.ALONE then
+    check.fail("LBFGS", "it does not work across ranks")
+  end
   local group, calls, first = opt.groups[1], 0, nil
   local memory = fitted(memories[opt] or { pairs = {} }, vector_like(opt))
   memories[opt] = memory
   local function evaluate()
     local loss = check.argument("step", "the closure's result", "value", closure())
     calls, first = calls + 1, first or loss
-    return { loss = check.is_tensor(loss) and loss:item() or loss, gradient = gathered(group.params, true) }
+    return {
+      loss = check.is_tensor(loss) and loss:item() or loss,
+      gradient = gathered(group.params, true),
+    }
   end
   local point, most = evaluate(), group.max_eval or math.floor(group.max_iter * 5 / 4)
   for i = 1, group.max_iter do
     if norm(point.gradient, math.huge) <= group.tolerance_grad then break end
     local reached = iterate(group, memory, point, evaluate, most - calls, i == group.max_iter)
-    if not reached or calls >= most or math.abs(reached.loss - point.loss) < group.tolerance_change then
+    if
+      not reached
+      or calls >= most
+      or math.abs(reached.loss - point.loss) < group.tolerance_change
+    then
       break
     end
     point = reached
@@ -205,7 +222,8 @@ end
 ---@return table<string, Tensor>
 function LBFGS.state_dict(opt, _, rates_of)
   local saved, memory = rates_of(opt), memories[opt] or { pairs = {} }
-  saved.move, saved.gradient = memory.move and memory.move:clone(), memory.gradient and memory.gradient:clone()
+  saved.move, saved.gradient =
+    memory.move and memory.move:clone(), memory.gradient and memory.gradient:clone()
   for i, pair in ipairs(memory.pairs) do
     saved["moves." .. i], saved["changes." .. i] = pair.move:clone(), pair.change:clone()
   end
@@ -240,5 +258,11 @@ function LBFGS.load_state_dict(opt, saved, load_rates)
 end
 
 return {
-  LBFGS = optimizer { name = "LBFGS", options = OPTIONS, slots = {}, check = check_group, methods = LBFGS },
+  LBFGS = optimizer {
+    name = "LBFGS",
+    options = OPTIONS,
+    slots = {},
+    check = check_group,
+    methods = LBFGS,
+  },
 }

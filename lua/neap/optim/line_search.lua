@@ -28,7 +28,9 @@ end
 ---@param start LinePoint
 ---@param point LinePoint
 ---@return boolean
-local function has_fallen(start, point) return point.loss <= start.loss + DECREASE * point.t * start.slope end
+local function has_fallen(start, point)
+  return point.loss <= start.loss + DECREASE * point.t * start.slope
+end
 
 ---@param start LinePoint
 ---@param point LinePoint

@@ -28,7 +28,11 @@ local function log_power(a, x) return a * where(a:eq(0):logical_and(x:eq(0)), 1,
 rule.each("gamma", function(g, a, out) return g * out * digamma(a) end)
 rule.each("gammaln", function(g, a) return g * digamma(a) end)
 rule.each("polygamma", function(g, a, n) return g * ops.polygamma(a, n + 1) end)
-rule.each("zeta", absent("special.zeta", "x"), function(g, a, b) return -g * a * ops.zeta(a + 1, b) end)
+rule.each(
+  "zeta",
+  absent("special.zeta", "x"),
+  function(g, a, b) return -g * a * ops.zeta(a + 1, b) end
+)
 rule.each(
   "betaln",
   function(g, a, b) return g * (digamma(a) - digamma(a + b)) end,
@@ -92,7 +96,10 @@ rule.each(
   "scaled_bessel_k",
   function(g, a, out, n) return g * (out - neighbours(ops.scaled_bessel_k, a, n, 1)) end
 )
-rule.each("airy", function(g, a, n) return g * (n == 0 and ops.airy(a, 1) or a * ops.airy(a, 0)) end)
+rule.each(
+  "airy",
+  function(g, a, n) return g * (n == 0 and ops.airy(a, 1) or a * ops.airy(a, 0)) end
+)
 rule.each(
   "polynomial",
   function(g, a, b, n, family) return g * ops.polynomial(a, b, n + 1, family) end,

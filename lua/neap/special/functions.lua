@@ -84,7 +84,11 @@ for n = 0, 1 do
   special("i" .. n, "x", function(x) return ops.bessel_i(x, n) end)
   special("i" .. n .. "e", "x", function(x) return ops.scaled_bessel_i(x, n) end)
   special("scaled_modified_bessel_k" .. n, "x", function(x) return ops.scaled_bessel_k(x, n) end)
-  special("modified_bessel_k" .. n, "x", function(x) return ops.scaled_bessel_k(x, n) * (-x):exp() end)
+  special(
+    "modified_bessel_k" .. n,
+    "x",
+    function(x) return ops.scaled_bessel_k(x, n) * (-x):exp() end
+  )
 end
 
 -- In the order of src/ops/special.h.
@@ -100,7 +104,11 @@ for place, name in ipairs {
 } do
   special(name, "x n", function(x, n) return ops.polynomial(x, n, 0, place - 1) end)
   if name:find "^chebyshev" then
-    special("shifted_" .. name, "x n", function(x, n) return ops.polynomial(2 * x - 1, n, 0, place - 1) end)
+    special(
+      "shifted_" .. name,
+      "x n",
+      function(x, n) return ops.polynomial(2 * x - 1, n, 0, place - 1) end
+    )
   end
 end
 
