@@ -58,8 +58,16 @@ CASES = [
         )
     ),
     ("D.MultivariateNormal(a, b)", lambda: (real(), spread())),
-    ("D.MultivariateNormal(a, { precision_matrix = b })", lambda: (real(3), spread(2)), "D.MultivariateNormal(a, precision_matrix=b)"),
-    ("D.MultivariateNormal(a, { scale_tril = b:tril() })", lambda: (real(), spread(2)), "D.MultivariateNormal(a, scale_tril=b.tril())"),
+    (
+        "D.MultivariateNormal(a, { precision_matrix = b })",
+        lambda: (real(3), spread(2)),
+        "D.MultivariateNormal(a, precision_matrix=b)",
+    ),
+    (
+        "D.MultivariateNormal(a, { scale_tril = b:tril() })",
+        lambda: (real(), spread(2)),
+        "D.MultivariateNormal(a, scale_tril=b.tril())",
+    ),
     ("D.Independent(D.Normal(a, b), 1)", lambda: (real(), positive())),
     ("D.MixtureSameFamily(D.Categorical(a), D.Normal(b, c))", lambda: (share(), real(), positive())),
     ("D.MixtureSameFamily(D.Categorical(a), D.Dirichlet(b))", lambda: (share(), positive(2, 3, 4))),
@@ -87,7 +95,8 @@ def compare(title: str, source: str, theirs: object, tensors: dict) -> None:
         leaves = [x for x in tensors.values() if x.requires_grad]
         if wanted.requires_grad and wanted.isfinite().all():
             upstream = torch.randn_like(wanted)
-            sides = (torch.autograd.grad(y, leaves, upstream, materialize_grads=True, retain_graph=True) for y in (got, wanted))
+            options = dict(materialize_grads=True, retain_graph=True)
+            sides = (torch.autograd.grad(y, leaves, upstream, **options) for y in (got, wanted))
             for ours, right in zip(*sides):
                 if "MultivariateNormal" in source and ours.shape[-2:] == (3, 3):
                     ours, right = symmetric(ours), symmetric(right)
@@ -163,7 +172,8 @@ ROSENBROCK = """(function()
   return neap.cat { a, b }, calls
 end)()"""
 WOLFE = dict(line_search_fn="strong_wolfe")
-SETTINGS = [WOLFE, dict(lr=0.1), dict(WOLFE, history_size=2, max_iter=7), dict(WOLFE, lr=1e-3, max_eval=9), dict(WOLFE, lr=50)]
+SETTINGS = [WOLFE, dict(lr=0.1), dict(WOLFE, history_size=2, max_iter=7)]
+SETTINGS += [dict(WOLFE, lr=1e-3, max_eval=9), dict(WOLFE, lr=50)]
 for options in [] if COMPILED else SETTINGS * 3:
     start, calls = real(5), []
     x = start.clone().requires_grad_()

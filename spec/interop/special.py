@@ -30,6 +30,10 @@ def join(*parts: np.ndarray) -> np.ndarray:
     return np.concatenate(parts)
 
 
+def log_cdf(x: mp.mpf) -> mp.mpf:
+    return mp.log1p(-mp.ncdf(-x)) if x > 0 else mp.log(mp.ncdf(x))
+
+
 def quantile(p: float) -> mp.mpf:
     return mp.findroot(lambda x: mp.log(mp.ncdf(x) / p), sp.ndtri(p))
 
@@ -75,7 +79,7 @@ CASES = {
     "erfcx": ([join(between(-26, 30), powers(-9, 9))], lambda x: mp.exp(x * x) * mp.erfc(x), sp.erfcx, 0),
     "erfinv": ([join(SHARES, -SHARES)], mp.erfinv, sp.erfinv, 0),
     "ndtr": ([between(-37, 9)], mp.ncdf, sp.ndtr, 0),
-    "log_ndtr": ([join(REAL, -powers(1, 9))], lambda x: mp.log1p(-mp.ncdf(-x)) if x > 0 else mp.log(mp.ncdf(x)), sp.log_ndtr, 0),
+    "log_ndtr": ([join(REAL, -powers(1, 9))], log_cdf, sp.log_ndtr, 0),
     "ndtri": ([join(SHARES, powers(-320, -30))], quantile, sp.ndtri, 0),
     "sinc": ([WIDE], mp.sincpi, None, 0),
     "spherical_bessel_j0": ([WIDE], mp.sinc, lambda x: sp.spherical_jn(0, x), 0),
@@ -91,7 +95,12 @@ for n in 0, 1:
         f"i{n}": ([join(REAL, between(600, 713))], lambda x, n=n: mp.besseli(n, x), None, 0),
         f"i{n}e": ([WIDE], lambda x, n=n: mp.besseli(n, x) * mp.exp(-abs(x)), getattr(sp, f"i{n}e"), 0),
         f"modified_bessel_k{n}": ([POSITIVE], lambda x, n=n: mp.besselk(n, x), getattr(sp, f"k{n}"), 0),
-        f"scaled_modified_bessel_k{n}": ([abs(WIDE)], lambda x, n=n: mp.besselk(n, x) * mp.exp(x), getattr(sp, f"k{n}e"), 0),
+        f"scaled_modified_bessel_k{n}": (
+            [abs(WIDE)],
+            lambda x, n=n: mp.besselk(n, x) * mp.exp(x),
+            getattr(sp, f"k{n}e"),
+            0,
+        ),
     }
 for n in 1, 2, 7, 200:
     points = join(between(-30, 30), powers(-2, 9)) if n < 100 else between(30, 300)

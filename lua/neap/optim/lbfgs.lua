@@ -163,7 +163,8 @@ local function iterate(group, memory, point, evaluate, tries, is_last)
   local t = group.lr * group.lr_scale * (is_first and math.min(1, 1 / norm(gradient, 1)) or 1)
   local start = { t = 0, loss = point.loss, gradient = gradient, slope = dot(gradient, direction) }
   memory.gradient = core.pin(gradient)
-  if not (start.slope <= -group.tolerance_change) then return nil end
+  local descends = start.slope <= -group.tolerance_change -- false for NaN
+  if not descends then return nil end
   local x, reach = gathered(params), norm(direction, math.huge)
   local function at(step)
     place(params, x, step, direction)
