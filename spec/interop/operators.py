@@ -148,10 +148,10 @@ class Tally:
                 print(f"WRONG {info.full_name}({given}): {error}", flush=True)
 
     def run_operator(self, info: object, op: Op) -> None:
-        for name in self.settings.dtypes.split(","):
-            dtype = getattr(torch, name)
-            if dtype not in info.supported_dtypes("cpu"):
-                continue
+        supported = {str(dtype).removeprefix("torch."): dtype for dtype in info.supported_dtypes("cpu")}
+        names = [name for name in self.settings.dtypes.split(",") if name in supported]
+        for name in ["float32"] if list(supported) == ["float32"] else names:
+            dtype = supported[name]
             if self.settings.verbose:
                 print(info.full_name, name, flush=True)
             torch.manual_seed(self.settings.seed)

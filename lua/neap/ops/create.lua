@@ -194,6 +194,9 @@ M.linspace = define(
   function(first, last, count, options)
     if options.dtype and options.dtype:find "int" then
       first, last = math.modf(first), math.modf(last)
+      -- Dividing last keeps whole values whole, where truncation would show a rounding error.
+      local moves = ops.ramp(0, last - first, "float64", options.device, count)
+      return finish((first + moves / math.max(count - 1, 1)):to(options.dtype), options)
     end
     local x = ops.ramp(
       first,

@@ -82,4 +82,5 @@ ADAPTERS = {
     "std": spread("std"),
     "topk": Op(topk, view=chosen_values),
     "var": spread("var"),
+    "vdot": neap.linalg.vecdot,
 }

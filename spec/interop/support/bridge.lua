@@ -29,6 +29,7 @@ end
 
 local function describe(value)
   if type(value) == "number" then return ('"%.17g"'):format(value) end
+  if type(value) == "cdata" then return ('"%.17g%+.17gj"'):format(value.re, value.im) end
   if not neap.is_tensor(value) then return tostring(value) end
   assert(value.device == bridge.device, "a result is on " .. value.device)
   local pack = as_real(value:detach():to("cpu"):contiguous()):to_dlpack()

@@ -60,9 +60,9 @@ def give(x: torch.Tensor, requires_grad: bool = False) -> str:
     return f"bridge.tensor({address}ULL, {json.dumps(x.is_complex())}, {json.dumps(requires_grad)})"
 
 
-def take(value: list | str | bool) -> torch.Tensor | float | bool:
+def take(value: list | str | bool) -> torch.Tensor | complex | bool:
     if not isinstance(value, list):
-        return float(value) if isinstance(value, str) else value
+        return value if isinstance(value, bool) else complex(value) if "j" in value else float(value)
     x = from_dlpack(python.PyCapsule_New(POINTER(value[0]), NAME, None))
     x = x.clone(memory_format=torch.contiguous_format)
     return torch.complex(x[..., 0], x[..., 1]) if value[1] else x
