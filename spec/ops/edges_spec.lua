@@ -6,6 +6,13 @@ local on_devices = require "spec.support.on_devices"
 
 local inf = math.huge
 
+describe("an integer linspace", function()
+  it("truncates its ends, and keeps whole values exact", function()
+    local x = neap.linspace(4.3, -3, 50, { dtype = "int64" })
+    assert.same({ 4, 3, -1, -2, -3 }, { x:item(1), x:item(2), x:item(36), x:item(43), x:item(50) })
+  end)
+end)
+
 local SCALES = {
   float32 = { 1, 1e20, 1e-30, 2e37, 1e-37 },
   bfloat16 = { 2 ^ 70, 2 ^ -100 },

@@ -57,6 +57,9 @@ local SPACINGS = {
 ---@param name string
 ---@return number gap below 1; nil unless it is a float of 16 bits or more
 ---@return number tiny its least normal number
-function dtype.spacing(name) return unpack(SPACINGS[name] or {}) end
+function dtype.spacing(name)
+  local spacing = SPACINGS[name] or {}
+  return spacing[1], spacing[2]
+end
 
 return dtype

@@ -134,7 +134,7 @@ M.Multinomial = family {
   entropy = function(p)
     local n, logs = p.total_count, logits(p)
     local each = maths.mean_log_factorial(
-      total_of(p):expand(logs.shape),
+      n:reshape(join(p.batch, { 1 })):expand(logs.shape),
       p.numbers.total_count,
       logs,
       maths.log_rest(probs(p))

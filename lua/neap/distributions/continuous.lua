@@ -97,7 +97,7 @@ M.Exponential = family {
   draw = function(p) return variates.exponential(p.rate) / p.rate end,
   log_prob = function(p, x) return p.rate:log() - p.rate * x end,
   cdf = function(p, x) return -(-p.rate * x:clamp(0, nil)):expm1() end,
-  icdf = function(p, u) return -(-u):log1p() / p.rate end,
+  icdf = function(p, u) return u:neg():log1p():neg() / p.rate end,
   mean = function(p) return p.rate:reciprocal() end,
   variance = function(p) return p.rate:square():reciprocal() end,
   entropy = function(p) return 1 - p.rate:log() end,
@@ -153,13 +153,13 @@ M.Cauchy = family {
 M.Gumbel = family {
   name = "Gumbel",
   parameters = PLACED,
-  draw = function(p) return placed(p, -variates.exponential(p.loc):log()) end,
+  draw = function(p) return placed(p, variates.exponential(p.loc):log():neg()) end,
   log_prob = function(p, x)
     local z = standard(p, x)
     return -z - (-z):exp() - p.scale:log()
   end,
-  cdf = function(p, x) return (-(-standard(p, x)):exp()):exp() end,
-  icdf = function(p, u) return placed(p, -(-u:log()):log()) end,
+  cdf = function(p, x) return standard(p, x):neg():exp():neg():exp() end,
+  icdf = function(p, u) return placed(p, u:log():neg():log():neg()) end,
   mean = function(p) return p.loc + EULER * p.scale end,
   variance = function(p) return (math.pi * p.scale):square() / 6 end,
   entropy = function(p) return p.scale:log() + (1 + EULER) end,

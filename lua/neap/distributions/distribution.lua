@@ -47,8 +47,8 @@ function M.argument(name, what, value)
   return check.fail(name, "%s must be a distribution, not %s", what, check.describe(value))
 end
 
----@param ... integer[]
----@return integer[]
+---@param ... any[] such as shapes
+---@return any[]
 function M.join(...)
   local all = {}
   for _, shape in ipairs { ... } do

@@ -159,7 +159,7 @@ end
 ---@param family Family
 ---@return Law
 local function law_of(family)
-  local law = { name = family.name, fields = fields_of(family) }
+  local law = { name = family.name, fields = fields_of(family) } ---@type table<string, any>
   function law.draw(given, lead)
     local p = prepare(family, given, nil, not family.has_ids and lead or nil)
     return family.draw(p, lead):to(family.has_ids and "int64" or p.dtype)
@@ -218,7 +218,7 @@ end
 ---@param options table<string, any>
 ---@return Given
 local function gather(family, values, options)
-  local given = { parameters = join(family.parameters), values = {} }
+  local given = { parameters = join(family.parameters), values = {} } ---@type Given
   local names, last = {}, #family.parameters + 1
   for i, parameter in ipairs(family.parameters) do
     values[i] = values[i] or parameter[3]

@@ -20,7 +20,6 @@ local M = {}
 ---@field map Bijection
 ---@field loc Tensor|number?
 ---@field scale Tensor|number?
----@overload fun(x: Tensor): Tensor
 local Transform = {}
 Transform.__index = Transform
 
@@ -79,15 +78,15 @@ M.SigmoidTransform = fixed {
   range = { 0, 1 },
   forward = function(x) return x:sigmoid() end,
   inverse = function(y) return y:log() - (-y):log1p() end,
-  log_slope = function(x) return -x:softplus() - (-x):softplus() end,
+  log_slope = function(x) return x:logsigmoid() + x:neg():logsigmoid() end,
 }
 
 M.SoftplusTransform = fixed {
   name = "SoftplusTransform",
   range = { 0, math.huge },
   forward = function(x) return x:softplus() end,
-  inverse = function(y) return y + (-(-y):expm1()):log() end,
-  log_slope = function(x) return -(-x):softplus() end,
+  inverse = function(y) return y + y:neg():expm1():neg():log() end,
+  log_slope = function(x) return x:logsigmoid() end,
 }
 
 M.TanhTransform = fixed {

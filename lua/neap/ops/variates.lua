@@ -40,7 +40,7 @@ end
 
 ---@param like Tensor
 ---@return Tensor
-function variates.exponential(like) return -variates.uniform(like):log() end
+function variates.exponential(like) return variates.uniform(like):log():neg() end
 
 ---@param like Tensor
 ---@return Tensor

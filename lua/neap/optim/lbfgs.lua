@@ -76,7 +76,7 @@ end)
 ---The two-loop recursion. It reads nothing on the host.
 ---@type fun(history: CurvaturePair[], gradient: Tensor): Tensor
 local direction_of = tidy(function(history, gradient)
-  local q, shares, last = -gradient, {}, history[#history]
+  local q, shares, last = gradient:neg(), {}, history[#history]
   for i = #history, 1, -1 do
     shares[i] = adjust(q, history[i].move, history[i].change, history[i].product)
   end
@@ -194,13 +194,12 @@ function LBFGS.step(opt, closure)
   local group, calls, first = opt.groups[1], 0, nil
   local memory = fitted(memories[opt] or { pairs = {} }, vector_like(opt))
   memories[opt] = memory
+  ---@return LinePoint
   local function evaluate()
-    local loss = check.argument("step", "the closure's result", "value", closure())
+    local loss = check.argument("step", "the closure's result", "value", closure()) --[[@as any]]
     calls, first = calls + 1, first or loss
-    return {
-      loss = check.is_tensor(loss) and loss:item() or loss,
-      gradient = gathered(group.params, true),
-    }
+    local number = check.is_tensor(loss) and loss:item() or loss
+    return { t = 0, slope = 0, loss = number, gradient = gathered(group.params, true) }
   end
   local point, most = evaluate(), group.max_eval or math.floor(group.max_iter * 5 / 4)
   for i = 1, group.max_iter do
@@ -215,7 +214,7 @@ function LBFGS.step(opt, closure)
     end
     point = reached
   end
-  return first
+  return first --[[@as Tensor]]
 end
 
 ---@param opt Optimizer
@@ -223,8 +222,8 @@ end
 ---@return table<string, Tensor>
 function LBFGS.state_dict(opt, _, rates_of)
   local saved, memory = rates_of(opt), memories[opt] or { pairs = {} }
-  saved.move, saved.gradient =
-    memory.move and memory.move:clone(), memory.gradient and memory.gradient:clone()
+  if memory.move then saved.move = memory.move:clone() end
+  if memory.gradient then saved.gradient = memory.gradient:clone() end
   for i, pair in ipairs(memory.pairs) do
     saved["moves." .. i], saved["changes." .. i] = pair.move:clone(), pair.change:clone()
   end
