@@ -140,10 +140,15 @@ M.randint = define(
 )
 
 ---@type fun(x: Tensor, low: integer, high: integer, options: MakeOptions?): Tensor
-M.randint_like = define("randint_like", "x low:whole high:whole", make_options(), function(x, low, high, options)
-  local draw, device = drawing(ops.randint, low, high), core.describe(options.device or x.device)
-  return finish(draw(options.dtype or x.dtype, device, x.shape), options)
-end)
+M.randint_like = define(
+  "randint_like",
+  "x low:whole high:whole",
+  make_options(),
+  function(x, low, high, options)
+    local draw, device = drawing(ops.randint, low, high), core.describe(options.device or x.device)
+    return finish(draw(options.dtype or x.dtype, device, x.shape), options)
+  end
+)
 
 ---The whole numbers from 1 to `n`, in a random order.
 ---@type fun(n: integer, options: MakeOptions?): Tensor
@@ -189,6 +194,9 @@ M.linspace = define(
   function(first, last, count, options)
     if options.dtype and options.dtype:find "int" then
       first, last = math.modf(first), math.modf(last)
+      -- Dividing last keeps whole values whole, where truncation would show a rounding error.
+      local moves = ops.ramp(0, last - first, "float64", options.device, count)
+      return finish((first + moves / math.max(count - 1, 1)):to(options.dtype), options)
     end
     local x = ops.ramp(
       first,

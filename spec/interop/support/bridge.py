@@ -62,7 +62,7 @@ def give(x: torch.Tensor, requires_grad: bool = False) -> str:
 
 def take(value: list | str | bool) -> torch.Tensor | complex | bool:
     if not isinstance(value, list):
-        return (complex if value.endswith("j") else float)(value) if isinstance(value, str) else value
+        return value if isinstance(value, bool) else complex(value) if "j" in value else float(value)
     x = from_dlpack(python.PyCapsule_New(POINTER(value[0]), NAME, None))
     x = x.clone(memory_format=torch.contiguous_format)
     return torch.complex(x[..., 0], x[..., 1]) if value[1] else x
