@@ -51,7 +51,7 @@ endef
 $(foreach build,$(QUANTIZED_BUILDS),$(eval $(call quantized_build,$(firstword $(subst _, ,$(build))),$(lastword $(subst _, ,$(build))))))
 
 CORE_OBJECTS += $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard kernels/cpu/linalg/*.c))
-$(BUILD)/obj/kernels/cpu/linalg/%.o: COMPILE += $(KERNEL_FLAGS)
+$(BUILD)/obj/kernels/cpu/linalg/%.o: COMPILE += $(KERNEL_FLAGS) -O2
 
 $(BUILD)/obj/%.o: %.c
 	@mkdir -p $(@D)

@@ -36,6 +36,7 @@
   X(optim, build) \
   X(random, build) \
   X(rope, build) \
+  X(systems, build) \
   X(softmax, build)
 // clang-format on
 

@@ -51,7 +51,9 @@ INLINE void exchange(Scalar *x, int i, int j) {
   x[j] = moved;
 }
 
-INLINE Verdict lu_sized(const Job *job, int64_t index, int m, int n) {
+static Verdict lu(const Job *job, int64_t index, char *scratch) {
+  (void)scratch;
+  int m = (int)job->a.rows, n = (int)job->a.columns;
   Square a;
   int32_t *pivots = (int32_t *)matrix_at(job->out + 1, index);
   int zero = 0;
@@ -102,11 +104,13 @@ INLINE Verdict check_diagonal(Square a, int n) {
   return FINE;
 }
 
-INLINE Verdict lu_solve_sized(const Job *job, int64_t index, int m, int n) {
+static Verdict lu_solve(const Job *job, int64_t index, char *scratch) {
+  (void)scratch;
+  int n = (int)job->a.rows;
   Square lu;
   const int32_t *pivots = (const int32_t *)matrix_at(&job->pivots, index);
   bool is_adjoint = job->launch->attr[0] != 0;
-  load(lu, &job->a, index, m, n);
+  load(lu, &job->a, index, n, n);
   for (int i = 0; i < n; i++) {
     if (pivots[i] < 1 || pivots[i] > n) return (Verdict){BAD_INDEX, pivots[i]};
   }
@@ -199,8 +203,6 @@ static Verdict cholesky(const Job *job, int64_t index, char *scratch) {
     return name##_sized(job, index, m, n);                                   \
   }
 
-DEFINE_SIZED(lu)
-DEFINE_SIZED(lu_solve)
 DEFINE_SIZED(eigh)
 DEFINE_SIZED(svd)
 
