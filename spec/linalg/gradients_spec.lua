@@ -117,6 +117,20 @@ on_devices("linalg's gradients", function(device)
     end)
   end
 
+  it("agree with jvp, and under vmap with a loop", function()
+    for _, case in ipairs(CASES) do
+      local function fn(...) return joined(case[2](...)) end
+      local inputs, others, both, ahead, behind = draw(case), draw(case), {}, {}, {}
+      for i, x in ipairs(inputs) do
+        both[i], ahead[i], behind[i] = neap.stack { x, others[i] }, x + 1e-6 * others[i], x - 1e-6 * others[i]
+      end
+      local _, tangent = neap.jvp(fn, inputs, others)
+      expect.close((fn(unpack(ahead)) - fn(unpack(behind))) / 2e-6, tangent, 1e-5)
+      local function step(...) return with_gradients(case[2])(...):detach() end
+      expect.close(neap.stack { step(unpack(inputs)), step(unpack(others)) }, neap.vmap(step)(unpack(both)), 1e-9)
+    end
+  end)
+
   it("hold where values repeat, for the functions that are smooth there", function()
     for _, fn in ipairs {
       linalg.det,
