@@ -28,8 +28,8 @@ local function function_of(written)
   for i, input in ipairs(written.inputs) do
     names[i] = input.name
   end
-  local chunk = assert(loadstring(("local %s = ...\n%s"):format(table.concat(names, ", "), source)))
-  setfenv(chunk, { neap = neap, slice = slice, backward = ignore })
+  local chunk = assert(loadstring(("local %s = select(1, ...)\n%s"):format(table.concat(names, ", "), source)))
+  setfenv(chunk, { neap = neap, select = select, slice = slice, backward = ignore })
   return function(...)
     local leaves, inputs = {}, { ... }
     for i, input in ipairs(written.inputs) do
