@@ -28,7 +28,8 @@ local function function_of(written)
   for i, input in ipairs(written.inputs) do
     names[i] = input.name
   end
-  local chunk = assert(loadstring(("local %s = select(1, ...)\n%s"):format(table.concat(names, ", "), source)))
+  local chunk =
+    assert(loadstring(("local %s = select(1, ...)\n%s"):format(table.concat(names, ", "), source)))
   setfenv(chunk, { neap = neap, select = select, slice = slice, backward = ignore })
   return function(...)
     local leaves, inputs = {}, { ... }

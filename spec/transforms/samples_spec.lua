@@ -5,6 +5,7 @@ local catalogue = require "spec.support.catalogue"
 local compare = require "spec.support.compare"
 local core = require "neap.core"
 local dtypes = require "spec.support.dtypes"
+local library = require "spec.transforms.library"
 local neap = require "neap"
 local on_devices = require "spec.support.on_devices"
 local trials = require "spec.support.trials"
@@ -21,7 +22,8 @@ local function set_of(names)
   return set
 end
 
-local READS = set_of "item totable allclose nonzero masked_select unique unique_consecutive x[mask]"
+local READS =
+  set_of "item totable allclose equal nonzero masked_select unique unique_consecutive x[mask]"
 
 -- These take as many random numbers as their parameters need, so examples cannot share a draw.
 local REJECTS = set_of "binomial poisson"
@@ -238,7 +240,7 @@ local function try_op(try, op, device)
 end
 
 on_devices("transforms of samples", function(device)
-  for _, family in ipairs(catalogue.families) do
+  for _, family in ipairs { library, unpack(catalogue.families) } do
     it("match loops and differences for " .. family.name, function()
       trials(function(try)
         for _, op in ipairs(family) do

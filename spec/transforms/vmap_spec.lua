@@ -238,6 +238,16 @@ on_devices("vmap", function(device)
     end
   end)
 
+  it("draws by each example's parameters", function()
+    local rates = neap.tensor({ 1, 50 }):to(device)
+    local function means(rate)
+      local gamma = neap.distributions.Gamma(rate, 1):rsample { 4000 }
+      return neap.stack { rate:expand(4000):poisson():mean(), gamma:mean() } / rate
+    end
+    expect.close(neap.ones(2, 2), vmap(means, { randomness = "different" })(rates), 0.1)
+    expect.error(function() vmap(means, { randomness = "same" })(rates) end, "different")
+  end)
+
   it("gives attention's dropout the same mask forward and backward", function()
     local q, k, v = randn(2, 6, 8), randn(2, 6, 8), randn(2, 6, 8):expand(3, 2, 6, 8)
     v.requires_grad = true
