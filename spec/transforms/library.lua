@@ -37,15 +37,23 @@ for name, call in pairs {
     local lu, pivots = linalg.lu_factor(a)
     return linalg.lu_solve(lu, pivots, b)
   end,
-  ["solve of complex numbers"] = function(a, b) return real(linalg.solve(a * (1 + 2i), b * 1i)) end,
+  ["solve of complex numbers"] = function(a, b)
+    return real(linalg.solve(neap.complex(a, a:sin()), neap.complex(b, b)))
+  end,
 } do
-  add("linalg." .. name, call, { regular { 3, 3 }, x { 3, 2 } }, { regular { 2, 2 }, x { 3, 2, 1 } })
+  add(
+    "linalg." .. name,
+    call,
+    { regular { 3, 3 }, x { 3, 2 } },
+    { regular { 2, 2 }, x { 3, 2, 1 } }
+  )
 end
 
 add("linalg.ldl_solve", function(a, b)
   local ld, pivots = linalg.ldl_factor(definite(a))
   return linalg.ldl_solve(ld, pivots, b)
-end, { regular { 3, 3 }, x { 3, 2 } }).derivatives = 0
+end, { regular { 3, 3 }, x { 3, 2 } }).derivatives =
+  0
 
 add("linalg.matrix_rank", linalg.matrix_rank, { x { 3, 2 } }).derivatives = 0
 
@@ -75,7 +83,9 @@ for name in ("irfft hfft2"):gmatch "%S+" do
   add("fft." .. name, call, { x { 2, 3 }, x { 2, 3 } })
 end
 
-for name in ("gamma digamma erfcx erfinv log_ndtr ndtri bessel_j0 bessel_y1 i0 i1e airy_ai"):gmatch "%S+" do
+for name in
+  ("gamma digamma erfcx erfinv log_ndtr ndtri bessel_j0 bessel_y1 i0 i1e airy_ai"):gmatch "%S+"
+do
   add("special." .. name, neap.special[name], { positive { 3 } }, { positive {} })
 end
 

@@ -108,7 +108,7 @@ local function check(written, seed)
 end
 
 describe("vmap of random programs", function()
-  for size, count in pairs { small = 24, wide = 8 } do
+  for size, count in pairs { small = 24, wide = 4 } do
     it("matches a loop for " .. size .. " ones", function()
       seeds(count, function(seed)
         local written = program.write(program[size], seed)

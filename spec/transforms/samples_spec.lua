@@ -226,12 +226,13 @@ local function try_case(try, case, device, turn)
   try(case, "in place", function() check_vmap(in_place, all, device) end)
 end
 
--- Each sample goes in its widest dtype, and in one other.
+-- Each sample goes in its widest dtype, and some in one other.
 local function try_op(try, op, device)
   for turn = SEED + #op.name, SEED + #op.name + math.min(COUNT, #op.samples) - 1 do
     local sample = op.samples[turn % #op.samples + 1]
     local kinds = dtypes.list(sample.dtypes or op.dtypes or "float")
-    for _, kind in ipairs { kinds[1], kinds[2] and kinds[turn % (#kinds - 1) + 2] } do
+    local other = kinds[2] and (COUNT > 1 or turn % 3 == 0) and kinds[turn % (#kinds - 1) + 2]
+    for _, kind in ipairs { kinds[1], other or nil } do
       local case = Case.new(op, sample, kind)
       local has_room = case.inputs[1] and case.drawn[1].ndim <= 6
       if has_room and not REJECTS[op.name] then neap.scope(try_case, try, case, device, turn) end

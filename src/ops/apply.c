@@ -9,7 +9,7 @@
 #include "ops/nan.h"
 #include "ops/profile.h"
 
-static Error find_device(Call *call) {
+static inline Error find_device(Call *call) {
   const Tensor *first = call->into;
   for (int i = 0; i < call->inputs; i++) {
     const Tensor *x = call->in[i];
@@ -162,17 +162,19 @@ static Error launch(Call *call) {
   return error;
 }
 
-Error infer_call(Call *call) {
+static inline __attribute__((always_inline)) Error infer(Call *call) {
   TRY(find_device(call));
   if ((call->op->flags & AUTOCAST) && call->context->autocast != NO_DTYPE) TRY(autocast(call));
   call->compute = call->inputs && call->in[0] ? dtype_compute(input(call, 0)->dtype) : FLOAT32;
   return call->op->infer(call);
 }
 
+Error infer_call(Call *call) { return infer(call); }
+
 static Error execute(Call *call, int *made) {
   uint32_t level = call->context->batch ? call_level(call) : 0;
   if (level) return execute_batched(call, level, made);
-  TRY(infer_call(call));
+  TRY(infer(call));
   for (; *made < call->outputs; ++*made) TRY(make_output(call, *made));
   return call->op->flags & VIEW ? NULL : launch(call);
 }
