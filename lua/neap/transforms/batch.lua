@@ -59,7 +59,7 @@ function Batch:has(x) return core.level(x) == self.level end
 ---@return T
 function Batch:all(x)
   if type(x) ~= "userdata" then return x end
-  return levels.examples(self.vmap, x)
+  return levels.examples(self.vmap, x --[[@as Tensor]])
 end
 
 ---The examples of a tensor that is to be written to.

@@ -11,6 +11,8 @@ local ops = core.ops
 
 local M = {}
 
+---@alias MaybeTensors (Tensor|false)[] with false or nil for zeros
+
 ---One recorded call of a function.
 ---@class Evaluation
 ---@field name string of the transform
@@ -34,11 +36,11 @@ local function source_of(x) return core.link(x, { x }, pass) end
 local function zeros(like, shape) return ops.full(0, like.dtype, like.device, shape) end
 
 ---The gradients of the targets, in one pass from all the roots; false where there is none.
----@param roots (Tensor|false)[]
----@param upstreams (Tensor|false)[]
+---@param roots MaybeTensors
+---@param upstreams MaybeTensors
 ---@param targets Tensor[]
 ---@param keeps_graph boolean
----@return (Tensor|false)[]
+---@return MaybeTensors
 local function pull(roots, upstreams, targets, keeps_graph)
   local joint
   for i, root in ipairs(roots) do
@@ -53,7 +55,7 @@ end
 
 ---A function that gives the outputs' tangents for those of the sources.
 ---@param run Evaluation
----@return fun(tangents: (Tensor|false)[]): (Tensor|false)[]
+---@return fun(tangents: MaybeTensors): MaybeTensors
 local function linearised(run)
   local upstreams = {}
   for i, y in ipairs(run.outputs) do
@@ -182,8 +184,8 @@ local EACH = { in_dims = 1, out_dims = 1, randomness = "same" }
 
 ---What `fn` gives for each tensor like `x` that has a single 1, along a new first dimension.
 ---@param x Tensor
----@param fn fun(unit: Tensor): (Tensor|false)[]
----@return (Tensor|false)[]
+---@param fn fun(unit: Tensor): MaybeTensors
+---@return MaybeTensors
 local function over_basis(x, fn)
   local count = x:numel()
   if count == 0 then return {} end
@@ -197,7 +199,7 @@ local function over_basis(x, fn)
 end
 
 ---For each mode, the blocks of the Jacobian by output and by source, as matrices.
----@type table<string, fun(run: Evaluation): (Tensor|false)[][]>
+---@type table<string, fun(run: Evaluation): MaybeTensors[]>
 local MODES = {}
 
 function MODES.reverse(run)

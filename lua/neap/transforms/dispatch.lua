@@ -66,7 +66,7 @@ end
 
 ---@param b Batch
 ---@param ... any
----@return Tensor ...
+---@return Tensor? ...
 return function(b, ...)
   b.vmap = levels.by_id(b.level)
   b.size = b.vmap.size
