@@ -7,7 +7,7 @@ typedef struct Request {
   uint32_t level;
 } Request;
 
-// The fields of `Batch` in lua/neap/transforms/batch.lua.
+// The fields of `BatchedCall` in lua/neap/transforms/batch.lua.
 static void push_description(lua_State *L, const Request *request) {
   const Call *call = request->call;
   lua_createtable(L, 0, 12);

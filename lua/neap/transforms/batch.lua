@@ -5,7 +5,7 @@ local levels = require "neap.base.levels"
 
 local ops = core.ops
 
----@class Batch
+---@class BatchedCall
 ---@field name string of the primitive
 ---@field kind "view"|"elementwise"|"other"
 ---@field compute string the dtype that it computes in

@@ -1,6 +1,6 @@
 -- Does a primitive's work for all the examples of a vmap, by its batching rule.
 --
--- A rule gets a `Batch` and the primitive's own arguments, which have been checked, with dimensions
+-- A rule gets a `BatchedCall` and the primitive's own arguments, which have been checked, with dimensions
 -- counted from the front. It gives each output for all the examples, with those along its first
 -- dimension. Unless it is a view, an output is then reshaped, cast and laid out as it should be.
 local Batch = require "neap.transforms.batch"
@@ -53,7 +53,7 @@ local function has_shape(y, shape)
   return true
 end
 
----@param b Batch
+---@param b BatchedCall
 ---@param y Tensor
 ---@param result { dtype: string, shape: integer[], stride: integer[] }
 ---@return Tensor
@@ -64,7 +64,7 @@ local function fitted(b, y, result)
   return (b.into or is_laid_out(y, result)) and y or laid_out(y, result.stride)
 end
 
----@param b Batch
+---@param b BatchedCall
 ---@param ... any
 ---@return Tensor? ...
 return function(b, ...)

@@ -8,7 +8,7 @@ local ops = core.ops
 ---@type table<string, BatchRule>
 local rules = {}
 
----@param b Batch
+---@param b BatchedCall
 ---@param ... any
 ---@return any ...
 local function all(b, ...)
@@ -46,7 +46,7 @@ end
 
 ---A tensor of 0 dimensions counts for less in promotion, but its examples together would not. So
 ---where dtypes differ, each such one is given the dtype that the op computes in.
----@param b Batch
+---@param b BatchedCall
 ---@param operands any[]
 local function settle_scalars(b, operands)
   local first, kind, are_mixed = b.name == "where" and 2 or 1, nil, false

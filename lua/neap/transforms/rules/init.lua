@@ -1,6 +1,6 @@
 -- The batching rule of each primitive, or of its kind. dispatch.lua says what a rule is.
 
----@alias BatchRule fun(b: Batch, ...): Tensor?, ...
+---@alias BatchRule fun(b: BatchedCall, ...): Tensor?, ...
 
 ---@type table<string, BatchRule>
 local rules = {}

@@ -78,7 +78,7 @@ function rules.attention_squares(b, mask, documents)
 end
 
 ---The operands of attention, with the examples' sequences as one batch.
----@param b Batch
+---@param b BatchedCall
 ---@param settings number[]
 ---@param q Tensor
 ---@param k Tensor
@@ -112,7 +112,7 @@ end
 ---@return Tensor
 local function pass(g) return g end
 
----@param b Batch
+---@param b BatchedCall
 ---@param formula function
 ---@param upstream Tensor
 ---@param inputs Tensor[] q, k, v and the mask, as the last, for as many gradients as are wanted

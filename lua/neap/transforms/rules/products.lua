@@ -39,7 +39,7 @@ end
 
 ---Each example's counts. One whose total is wrong gets negative ones, which the kernel reports: it
 ---would see only the total of all.
----@param b Batch
+---@param b BatchedCall
 ---@param counts Tensor
 ---@param rows integer
 ---@return Tensor [examples, groups]
@@ -73,12 +73,12 @@ function rules.max_pool_backward(b, upstream, taps, window)
   return ops.max_pool_backward(b:joined(upstream), b:joined(taps), window)
 end
 
----@param b Batch
+---@param b BatchedCall
 ---@param x Tensor [N, D, H, W, C]
 ---@return Tensor [N, D, H, W, examples · C]
 local function in_channels(b, x) return Batch.moved(b:all(x), 1, 5):flatten(5, 6) end
 
----@param b Batch
+---@param b BatchedCall
 ---@param window integer[] which ends with the number of groups
 ---@return integer[] window in which each example has its own groups
 local function regrouped(b, window)

@@ -8,7 +8,7 @@ local ops = core.ops
 local rules = {}
 
 ---A vector that every example shares still serves every line. Otherwise each element gets its own id.
----@param b Batch
+---@param b BatchedCall
 ---@param ids Tensor
 ---@param shape integer[] of what they pick
 ---@param dim integer
@@ -53,7 +53,7 @@ end
 
 ---The rows that each example's ids name, once the examples' tables are joined. The gather checks them,
 ---so that none strays into a neighbour's.
----@param b Batch
+---@param b BatchedCall
 ---@param ids Tensor
 ---@param rows integer of one table
 ---@return Tensor
