@@ -124,6 +124,14 @@ on_devices("vmap", function(device)
     assert.equal("float32", got[1].dtype)
   end)
 
+  it("compiles large outer products, at odd sizes too", function()
+    for _, width in ipairs { 1028, 1027 } do
+      local a, b = randn(33, 251), randn(33, width)
+      local got = neap.compile(vmap(neap.outer))(a, b)
+      assert.is_true(got:eq(a:unsqueeze(3) * b:unsqueeze(2)):all():item())
+    end
+  end)
+
   it("launches as much for many examples as for few", function()
     local fn = vmap(per_example(mlp(device)))
     local function launches(count)

@@ -104,12 +104,19 @@ end
 ---@field bytes integer
 ---@field culprit string?
 
+---A lone op's own kernel, unless that is the general elementwise one at work on an outer product.
+---@param s Step
+---@return Step?
+local function own_kernel(s)
+  return s.alone and not (s.alone.kernel == "elementwise" and s.body:spreads()) and s.alone or nil
+end
+
 ---The launches of a generated step: one, unless a bundle's sections need blocks of different sizes.
 ---@param s Step
 ---@param target Target
 ---@return Step[]
 function cuda.print(s, target)
-  if s.alone then return { s.alone } end
+  if own_kernel(s) then return { s.alone } end
   if s.section then return { assemble(s, { { s.section } }) } end
   local batches, open, steps = {}, {}, {}
   for _, part in ipairs(s.parts or { s }) do
@@ -137,7 +144,7 @@ function cuda.print(s, target)
   for i, batch in ipairs(batches) do
     local parts = batch.parts
     steps[i] = parts[2] and assemble(generated.bundle(parts), batch.families)
-      or parts[1].alone
+      or own_kernel(parts[1])
       or assemble(parts[1], batch.families)
   end
   return steps

@@ -9,6 +9,7 @@ local stores = require "neap.compile.codegen.stores"
 
 local BLOCK, WARP, LARGEST_BLOCK = 256, 32, 1024
 local SMALL = 2 ^ 21 -- elements, which leave a GPU with threads to spare
+local SPREAD_ROWS = 8
 
 ---@return true
 local function always() return true end
@@ -51,8 +52,16 @@ local POINTWISE = [[
   $BODY
 ]]
 
+local SEVERAL_ROWS = [[
+UNROLL for (int down = 0; down < %d; down++) {
+    const Index row = line * %d + down;
+    if (row >= %s) return;
+    %s
+  }]]
+
 ---A thread has one pack. Where an operand is transposed, a warp has two packs of each of 16 rows, so
----that every sector of memory that it touches is used whole.
+---that every sector of memory that it touches is used whole. A kernel that does little but write
+---would be held back by starting blocks, so there a thread has its pack of several rows.
 ---@param s Step
 ---@return Section
 local function pointwise(s)
@@ -78,8 +87,13 @@ local function pointwise(s)
     holes.VALID = ("min((Index)N, %s - packs[p] * N)"):format(p:size(k.columns))
   end
   local height = is_transposed and 16 or 1
+  local turns = not is_transposed and k.rows >= SPREAD_ROWS and k:spreads() and SPREAD_ROWS or 1
   if k.rows == 1 then
     holes.PLACE = "const Index pack = item;\n  if (pack >= across) return;"
+  elseif turns > 1 then
+    holes.PLACE = ("const Index line = %s, pack = item - line * across;"):format(
+      p:divided("item", across)
+    )
   else
     holes.PLACE = ([[const Index line = %s, row = line * %d + item %% %d, pack = item / %d - line * across;
   if (row >= %s) return;]]):format(
@@ -93,7 +107,8 @@ local function pointwise(s)
   p:print(always)
   stores.print(p, "true")
   holes.BODY = p:take()
-  local items = math.ceil(k.rows / height) * height * across
+  if turns > 1 then holes.BODY = SEVERAL_ROWS:format(turns, turns, p:size(k.rows), holes.BODY) end
+  local items = math.ceil(k.rows / height / turns) * height * across
   return p:finish(POINTWISE, holes, { blocks = math.ceil(items / BLOCK / packs), threads = BLOCK })
 end
 

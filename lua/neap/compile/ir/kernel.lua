@@ -400,6 +400,16 @@ end
 ---@return boolean
 function Kernel:only_maps() return not self.span and not self:works_by_row() end
 
+---Whether it maps a few small buffers to a large one, as an outer product does.
+---@return boolean
+function Kernel:spreads()
+  local count, loaded = self.rows * self.columns, 0
+  for _, v in ipairs(self:live()) do
+    if v.kind == "load" then loaded = loaded + v.buffer.count end
+  end
+  return count >= 2 ^ 23 and loaded > 0 and 16 * loaded <= count and self:only_maps()
+end
+
 ---@param kind ValueKind
 ---@return boolean
 function Kernel:has(kind)
