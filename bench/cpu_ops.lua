@@ -3,7 +3,7 @@
 --   luajit bench/cpu_ops.lua [PATTERN]
 --
 -- PATTERN picks rows by name, and NEAP_THREADS sets the number of threads. Each figure is the best
--- of 20 runs on random data of 1024 x 4096. A sample of each result is first compared with float64
+-- of 20 runs on random data of 1024 x 4096, unless the row has its own sizes. A sample of each result is first compared with float64
 -- arithmetic.
 local neap = require "neap"
 local flags = require "neap.tools.cli.flags"
@@ -68,6 +68,20 @@ local function rows(dtype, other)
   each("layer_norm", function() return x:layer_norm(gain, gain) end, a:layer_norm(g, g))
 end
 
+---@param m integer rows
+---@param n integer columns
+---@param k integer depth
+local function products(m, n, k)
+  local function rand(...) return neap.randn({ ... }, { dtype = "bfloat16" }) end
+  local function each(form, a, b)
+    local name = ("%s %dx%dx%d, bfloat16"):format(form, m, n, k)
+    row(name, function() return a:matmul(b) end, last(a):matmul(b:to "float64"))
+  end
+  each("a b", rand(m, k), rand(k, n))
+  each("a bT", rand(m, k), rand(n, k):t())
+  each("aT b", rand(k, m):t(), rand(k, n))
+end
+
 local function dispatch()
   local a = neap.randn { 16 }
   local function repeated()
@@ -84,4 +98,7 @@ neap.seed(1)
 print(("neap %s, %s"):format(neap.version, neap.device_name "cpu"))
 neap.scope(rows, "float32", "bfloat16")
 neap.scope(rows, "bfloat16", "float32")
+neap.scope(products, 768, 384, 128)
+neap.scope(products, 1024, 1024, 1024)
+neap.scope(products, 2048, 3072, 768)
 dispatch()

@@ -1,6 +1,6 @@
 -- The time of single ops on a GPU, beside the card's ceilings.
 --
---   luajit bench/ops.lua [memory] [matmul] [attention] [dispatch]
+--   luajit bench/ops.lua [memory] [matmul] [epilogue] [attention] [dispatch]
 --
 -- Each figure is the median of 20 runs timed with CUDA events, on random data larger than the L2
 -- cache. Bytes count each input read once and each output written once. Causal attention counts
@@ -129,6 +129,31 @@ function parts.matmul()
   end
 end
 
+-- The zoo's GEMMs that have an epilogue: its name and formula, then rows, columns and depth.
+local EPILOGUES = {
+  { "squared ReLU", function(y) return y:relu():square() end, 32768, 3072, 768 },
+  { "GELU", function(y) return y:gelu { approximate = "tanh" } end, 25216, 3072, 768 },
+  { "SwiGLU", function(y) return neap.swiglu(y:chunk(2, 2)) end, 8192, 6144, 1024 },
+  { "scale", function(y) return y * 0.5 end, 32768, 768, 3072 },
+  { "ReLU", function(y) return y:relu() end, 4096, 1024, 1024 },
+}
+
+function parts.epilogue()
+  for _, case in ipairs(EPILOGUES) do
+    local name, epilogue, rows, columns, depth = unpack(case)
+    local x, weight = rand { rows, depth }, rand { columns, depth } * depth ^ -0.5
+    local y = x:linear(weight)
+    local z = epilogue(y):zero_()
+    local plain = neap.compile(function() y:copy_(x:linear(weight)) end)
+    local joined = neap.compile(function() z:copy_(epilogue(x:linear(weight))) end)
+    joined()
+    verify(name, last(z), epilogue(last(x):linear(exact(weight))))
+    local shape, operations = ("linear %dx%dx%d"):format(rows, columns, depth), 2 * x:numel() * columns
+    computes(shape .. " alone, cuBLASLt", operations, plain)
+    computes(shape .. " with " .. name, operations, joined)
+  end
+end
+
 function parts.attention()
   local function attend(q, k, v) return neap.attention(q, k, v, { causal = true }) end
   local function slopes(inputs, upstream)
@@ -167,8 +192,8 @@ function parts.dispatch()
   end
 end
 
-local chosen = flags.read "[<memory|matmul|attention|dispatch>]..."
-if not chosen[1] then chosen = { "memory", "matmul", "attention", "dispatch" } end
+local chosen = flags.read "[<memory|matmul|epilogue|attention|dispatch>]..."
+if not chosen[1] then chosen = { "memory", "matmul", "epilogue", "attention", "dispatch" } end
 local has_gpu, problem = neap.cuda.available()
 if not has_gpu then flags.quit("%s", problem) end
 print(neap.device_name "cuda" .. " neap " .. neap.version)

@@ -61,6 +61,15 @@ def rows(dtype: str, other: str) -> None:
     each("layer_norm", lambda: F.layer_norm(x, (WIDTH,), gain, gain))
 
 
+def products(m: int, n: int, k: int) -> None:
+    def rand(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=torch.bfloat16)
+
+    for form, a, b in (("a b", rand(m, k), rand(k, n)), ("a bT", rand(m, k), rand(n, k).t()),
+                       ("aT b", rand(k, m).t(), rand(k, n))):
+        row(f"{form} {m}x{n}x{k}, bfloat16", lambda: a @ b)
+
+
 def dispatch() -> None:
     a = torch.randn(16)
 
@@ -76,4 +85,7 @@ if __name__ == "__main__":
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
     rows("float32", "bfloat16")
     rows("bfloat16", "float32")
+    products(768, 384, 128)
+    products(1024, 1024, 1024)
+    products(2048, 3072, 768)
     dispatch()

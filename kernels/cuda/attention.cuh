@@ -134,5 +134,10 @@ Error start_pass(const Launch *launch, Attention &job, int entry, int threads, s
   });
 }
 
+// The kernels of device/attention_ring.cuh.
+bool takes_ring(const Launch *launch);
+Error ring_forward(const Launch *launch, Attention &job);
+Error ring_backward(const Launch *launch, Attention &job);
+
 size_t attention_backward_workspace(const Launch *launch);
 Error attention_backward(const Launch *launch);

@@ -9,35 +9,61 @@ struct Running {
   float top[2] = {-INFINITY, -INFINITY}, sum[2] = {};
   float offset[2] = {};  // -factor top, unless its rounding would show
   bool is_far = false;   // it would, for some row of the warp
+  float shrink[2] = {};  // what the last move of `top` does to the sums so far
+  bool has_moved = false;
+  bool has_offsets = false;  // every row of the warp has a top, and none is far
 
   INLINE float shift(int r) const { return top[r] == -INFINITY ? 0 : top[r]; }
 
-  template <int W>
-  INLINE void move_top(const float (&most)[2], Sums<W> &out, float factor) {
+  INLINE void move_top(const float (&most)[2], float factor) {
     is_far = false;
     UNROLL for (int r = 0; r < 2; r++) {
       float old = top[r], largest = row_max(most[r]);
       if ((largest - old) * factor > 8) top[r] = largest;
-      float shrink = power_of_two((old - shift(r)) * factor);
+      shrink[r] = power_of_two((old - shift(r)) * factor);
       offset[r] = -shift(r) * factor;
       if (fabsf(offset[r]) > 1024) offset[r] = 0, is_far = true;
-      sum[r] *= shrink;
-      EACH_SUM(n, i, W) if (i / 2 == r) out.value[n][i] *= shrink;
+      sum[r] *= shrink[r];
     }
     is_far = __any_sync(~0U, is_far);
+    has_offsets = !is_far && __all_sync(~0U, fminf(top[0], top[1]) > -INFINITY);
   }
 
-  // Turns scores into weights.
-  template <int W>
-  INLINE void weigh(Sums<SQUARE> &s, Sums<W> &out, float factor) {
-    float most[2] = {s.value[0][0], s.value[0][2]};
-    EACH_SUM(n, i, SQUARE) most[i / 2] = fmaxf(most[i / 2], s.value[n][i]);
-    if (__any_sync(~0U, fmaxf(most[0] - top[0], most[1] - top[1]) * factor > 8))
-      move_top(most, out, factor);
-    if (is_far) EACH_SUM(n, i, SQUARE) s.value[n][i] -= offset[i / 2] == 0 ? shift(i / 2) : 0;
-    EACH_SUM(n, i, SQUARE) {
+  // Turns scores into weights. `rescale` must follow, before their values are added.
+  template <int N>
+  INLINE void weigh(Sums<N> &s, float factor) {
+    float four[4] = {s.value[0][0], s.value[0][1], s.value[0][2], s.value[0][3]};
+    EACH_SUM(n, i, N) if (n > 0) four[i] = fmaxf(four[i], s.value[n][i]);
+    float most[2] = {fmaxf(four[0], four[1]), fmaxf(four[2], four[3])};
+    has_moved = __any_sync(~0U, fmaxf(most[0] - top[0], most[1] - top[1]) * factor > 8);
+    if (has_moved) move_top(most, factor);
+    if (is_far) EACH_SUM(n, i, N) s.value[n][i] -= offset[i / 2] == 0 ? shift(i / 2) : 0;
+    EACH_SUM(n, i, N) {
       sum[i / 2] += s.value[n][i] = power_of_two(s.value[n][i] * factor + offset[i / 2]);
     }
+  }
+
+  // The same with no search for the largest, which is a quarter of the work. It fails, and the
+  // weights are void, if one may be too large for float16.
+  template <DType HALF, int N>
+  INLINE bool weigh_at_once(const Sums<N> &s, float factor, Halves<N> &weights) {
+    if (!has_offsets) return false;
+    float more[2] = {};
+    EACH_SUM(k, i, N / 2) {
+      const float *pair = &s.value[2 * k + i / 2][i % 2 * 2];
+      float first = power_of_two(pair[0] * factor + offset[i % 2]);
+      float second = power_of_two(pair[1] * factor + offset[i % 2]);
+      more[i % 2] += first + second;
+      weights.word[k][i] = encode_pair(HALF, first, second);
+    }
+    if (!__all_sync(~0U, more[0] + more[1] < 1 << 15)) return false;
+    sum[0] += more[0], sum[1] += more[1];
+    return true;
+  }
+
+  template <int W>
+  INLINE void rescale(Sums<W> &out) const {
+    if (has_moved) EACH_SUM(n, i, W) out.value[n][i] *= shrink[i / 2];
   }
 };
 
@@ -66,7 +92,8 @@ struct Forward {
     finish(s);
     if (scales_early(job)) share.shape(s, [](int, int, float) {});
     if (is_cut) replace(s, hidden, -INFINITY);
-    running.weigh(s, out, scales_early(job) ? LOG2_E : job.scale * LOG2_E);
+    running.weigh(s, scales_early(job) ? LOG2_E : job.scale * LOG2_E);
+    running.rescale(out);
     if (uses<F::DROPS>(job.key)) {
       share.each_kept(draw, [&](int n, int i, bool is_kept) {
         if (!is_kept) s.value[n][i] = 0;
@@ -81,12 +108,12 @@ struct Forward {
   static INLINE void normalise(const Attention &job, int head, int first, const Running &running,
                                Sums<F::W> &out) {
     UNROLL for (int r = 0; r < 2; r++) {
-      float sum = row_sum(running.sum[r]), share = sum == 0 ? 0 : job.gain / sum;
+      float sum = row_sum(running.sum[r]), share = sum == 0 ? 0 : __fdividef(job.gain, sum);
       EACH_SUM(n, i, F::W) if (i / 2 == r) out.value[n][i] *= share;
       int row = first + my_row() + 8 * r;
       if (row >= job.T || my_column() != 0 || F::left() != 0) continue;
       float top = sum == 0 ? 0 : running.top[r] * (scales_early(job) ? 1 : job.scale);
-      float rest = sum == 0 ? INFINITY : logf(sum);
+      float rest = sum == 0 ? INFINITY : __logf(sum);
       int64_t at = (int64_t)head * job.T + row;
       if (uses<Mask::ADDS>(job.masking >= ADDED_MASK)) {
         ((float2 *)job.lse)[at] = {top, rest};
@@ -98,7 +125,7 @@ struct Forward {
 
   static INLINE void run(const Attention &job, const Mask &mask) {
     int head, rank;
-    job.schedule.find(head, rank);
+    job.schedule.find(blockIdx.x, head, rank);
     int b = head / job.H, h = head % job.H, g = h / (job.H / job.G);
     int group = __shfl_sync(~0U, threadIdx.x / GROUP, 0);
     int first = (job.schedule.tiles - 1 - rank) * QUERIES, mine = first + group * SQUARE;

@@ -96,7 +96,7 @@ struct ForQueries {
 
   static INLINE void run(const Attention &job, const Mask &mask) {
     int head, rank;
-    job.schedule.find(head, rank);
+    job.schedule.find(blockIdx.x, head, rank);
     int b = head / job.H, h = head % job.H, g = h / (job.H / job.G);
     int first = (job.schedule.tiles - 1 - rank) * SQUARE,
         end = job.last_key(first + SQUARE - 1) + 1;
@@ -155,7 +155,7 @@ struct ForKeys {
 
   static INLINE void run(const Attention &job, const Mask &mask) {
     int shared_head, rank;
-    job.schedule.find(shared_head, rank);
+    job.schedule.find(blockIdx.x, shared_head, rank);
     int b = shared_head / job.G, g = shared_head % job.G, sharers = job.H / job.G;
     int first = rank * SQUARE, begin = max(first - job.band.high, 0) / SQUARE * SQUARE;
     int end = F::SKIPS ? min(job.T, first + SQUARE - job.band.low) : job.T;

@@ -19,6 +19,12 @@ struct Barrier {
   }
   INLINE void arrive() const { ON_BARRIER("mbarrier.arrive.shared.b64 _, [%0];"); }
 
+  // With no branch, after which the compiler could not tell that a warp's threads agree.
+  INLINE void arrive_if(bool condition) const {
+    ON_BARRIER("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0];}",
+               "r"((int)condition));
+  }
+
   INLINE void arrive_in(int block) const {
     ON_BARRIER(
         "{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; "

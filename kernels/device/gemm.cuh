@@ -24,18 +24,23 @@
                type "." type " {" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) \
                TEN(10) TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127}, %129, %130, p, 1, 1, 0, %131;}" \
                : SUMS_64(0), SUMS_64(64) : "r"(adds), "l"(a), "l"(b), "n"(B_IS_DOWN))
+#define WGMMA2(type, at) \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %64, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32." \
+               type "." type " {" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) \
+               "%60,%61,%62,%63}, %65, %66, p, 1, 1, 0, %67;}" \
+               : SUMS_64(at) : "r"(adds), "l"(a), "l"(b + at / 32 * BOX_BYTES / 16), "n"(B_IS_DOWN))
 // clang-format on
 
 // The result has PARTS runs of WIDTH columns, and a tile has the same columns of each run. With
 // B_IS_DOWN, b is stored as [DEPTH, columns], and otherwise as [columns, DEPTH].
-template <Type T, int ROWS, int WIDTH, int PARTS, int DEPTH, int B_IS_DOWN>
+template <Type T, int ROWS, int WIDTH, int PARTS, int DEPTH, int B_IS_DOWN, int WARPS>
 struct Gemm {
   static constexpr int HEIGHT = 128, SPAN = 256 / PARTS, BOX = 64, BOX_BYTES = 2 * BOX * BOX;
   static constexpr int STAGES = 3, STAGE_BYTES = 6 * BOX_BYTES, TILE_BYTES = 2 * HEIGHT * 256;
   static constexpr int DOWN = (ROWS + 2 * HEIGHT - 1) / (2 * HEIGHT),
                        ACROSS = (WIDTH + SPAN - 1) / SPAN;
   static constexpr int TILES = DOWN * ACROSS, SLICES = (DEPTH + BOX - 1) / BOX, STRIP = 32;
-  static constexpr int MULTIPLIERS = 256, CONSUMERS = 96, GROUP = SPAN / 8,
+  static constexpr int MULTIPLIERS = 256, CONSUMERS = 32 * WARPS, GROUP = SPAN / 8,
                        GROUPS = CONSUMERS / GROUP;
 
   uint32_t stages, tile, barriers;
@@ -90,8 +95,13 @@ struct Gemm {
   }
 
   static INLINE void wgmma(float (&d)[128], uint64_t a, uint64_t b, int adds) {
+    if constexpr (WARPS == 7) {
+      if constexpr (T == bfloat16) { WGMMA2("bf16", 0); WGMMA2("bf16", 64); }
+      if constexpr (T == float16) { WGMMA2("f16", 0); WGMMA2("f16", 64); }
+    } else {
     if constexpr (T == bfloat16) WGMMA("bf16");
     if constexpr (T == float16) WGMMA("f16");
+    }
   }
 
   // Where 8 columns of a row of the finished tile lie. The shuffle spreads them over the banks.
@@ -201,11 +211,15 @@ struct Gemm {
     await_earlier();
     int warpgroup = __shfl_sync(~0U, threadIdx.x / 128, 0);
     if (warpgroup < 2) {
+      if (WARPS == 7) PTX("setmaxnreg.inc.sync.aligned.u32 160;");
       multiply(warpgroup, bias, has_bias);
-    } else if (threadIdx.x < MULTIPLIERS + CONSUMERS) {
-      each_tile(take);
-    } else if (threadIdx.x == MULTIPLIERS + CONSUMERS) {
-      fetch(a, b);
+    } else {
+      if (WARPS == 7) PTX("setmaxnreg.dec.sync.aligned.u32 96;");
+      if (threadIdx.x < MULTIPLIERS + CONSUMERS) {
+        each_tile(take);
+      } else if (threadIdx.x == MULTIPLIERS + CONSUMERS) {
+        fetch(a, b);
+      }
     }
   }
 };

@@ -39,6 +39,24 @@ INLINE Halves<K> to_halves(const Sums<K> &sums) {
 // How a tile holds an operand: with the summed dimension along its rows, or down its columns.
 enum Lie { K_ACROSS, K_DOWN };
 
+// Four 8 x 8 squares of a 16 x 16 one, in the order that mma takes the left or right operand.
+template <Lie LIE, bool IS_LEFT>
+INLINE void load_square(uint32_t (&word)[4], Tile tile, int place, int k) {
+  int lane = threadIdx.x % WARP, first = lane / 8 % 2 * 8, second = lane / 16 * 8;
+  place += IS_LEFT ? first : second;
+  k += IS_LEFT ? second : first;
+  if (LIE == K_ACROSS) {
+    PTX("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+        : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
+        : "r"(tile.at(place + lane % 8, k))
+        : "memory");
+  } else {
+    PTX("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+        : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
+        : "r"(tile.at(k + lane % 8, place)));
+  }
+}
+
 #if HOPPER
 
 INLINE uint64_t describe(Tile tile, Lie lie, int k) {
@@ -106,8 +124,7 @@ INLINE void multiply(Sums<N> &sums, Tile a, Tile b, bool adds) {
 
 template <DType HALF, Lie B, int K, int N>
 INLINE void multiply(Sums<N> &sums, Halves<K> &a, Tile b, bool adds) {
-  if (adds) pin(sums);
-  pin(a);
+  pin(sums), pin(a);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
   UNROLL for (int k = 0; k < K; k += 16) {
     wgmma<HALF, B>(sums.value, a.word[k / 16], describe(b, B, k), adds || k > 0);
@@ -123,23 +140,6 @@ INLINE void finish(Results &...results) {
 }
 
 #else
-
-// Four 8 x 8 squares of a 16 x 16 one, in the order that mma takes the left or right operand.
-template <Lie LIE, bool IS_LEFT>
-INLINE void load_square(uint32_t (&word)[4], Tile tile, int place, int k) {
-  int lane = threadIdx.x % WARP, first = lane / 8 % 2 * 8, second = lane / 16 * 8;
-  place += IS_LEFT ? first : second;
-  k += IS_LEFT ? second : first;
-  if (LIE == K_ACROSS) {
-    PTX("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-        : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
-        : "r"(tile.at(place + lane % 8, k)));
-  } else {
-    PTX("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-        : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
-        : "r"(tile.at(k + lane % 8, place)));
-  }
-}
 
 // clang-format off
 #define MMA(type, d, b) \
@@ -177,6 +177,9 @@ INLINE void multiply(Sums<N> &sums, Halves<K> &a, Tile b, bool adds) {
   UNROLL for (int k = 0; k < K; k += 16) multiply_slice<HALF, B>(sums, a.word[k / 16], b, k);
 }
 
+template <typename Registers>
+INLINE void pin(Registers &) {}
+
 template <int PENDING = 0, typename... Results>
 INLINE void finish(Results &...) {}
 
@@ -188,13 +191,22 @@ template <DType HALF, int N>
 INLINE void store_sums(const Sums<N> &sums, Tile tile, char *to, int64_t stride, int rows,
                        int columns, bool is_aligned = true) {
   Halves<N> halves = to_halves<HALF>(sums);
+  int lane = threadIdx.x % WARP, top = threadIdx.x % GROUP / WARP * 16;
+#if HOPPER
+  UNROLL for (int n = 0; n < N; n += 16) {
+    const uint32_t *words = halves.word[n / 16];
+    PTX("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+            tile.at(top + lane % 16, n + lane / 16 * 8)),
+        "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+        : "memory");
+  }
+#else
   UNROLL for (int i = 0; i < N / 4; i++) {
     uint32_t at = tile.at(my_row() + i % 2 * 8, i / 2 * 8 + my_column());
     shared_at<uint32_t>(at) = halves.word[i / 4][i % 4];
   }
+#endif
   __syncwarp();
-  int lane = threadIdx.x % WARP, column = lane % (N / 8) * 8;
-  int top = threadIdx.x % GROUP / WARP * 16;
   if (!is_aligned) {
     for (int row = top; row < min(top + 16, rows); row++) {
       UNROLL for (int x = 0; x < N; x += WARP) {
@@ -204,9 +216,15 @@ INLINE void store_sums(const Sums<N> &sums, Tile tile, char *to, int64_t stride,
     }
     return;
   }
-  UNROLL for (int y = 0; y < 16; y += WARP * 8 / N) {
-    int row = top + y + lane / (N / 8);
-    if (row >= rows || column >= columns) continue;
-    *(uint4 *)(to + row * stride + 2 * column) = shared_at<uint4>(tile.at(row, column));
+  constexpr int STEP = WARP * 8 / N;  // the rows that a warp writes at once
+  int row = top + lane / (N / 8), column = lane % (N / 8) * 8;
+  uint4 packs[16 / STEP];
+  UNROLL for (int y = 0; y < 16; y += STEP) {
+    packs[y / STEP] = shared_at<uint4>(tile.at(row + y, column));
+  }
+  to += row * stride + 2 * column;
+  int rest = column < columns ? rows - row : 0;
+  UNROLL for (int y = 0; y < 16; y += STEP, to += STEP * stride) {
+    if (y < rest) *(uint4 *)to = packs[y / STEP];
   }
 }

@@ -47,6 +47,31 @@ struct Source : Heads {
   int rows, width;
 };
 
+// True for one thread of a warp, the same one each time. This and the next two are Hopper's.
+INLINE bool is_elected() {
+  uint32_t is_chosen;
+  PTX("{.reg .pred p; elect.sync _|p, ~0; selp.b32 %0, 1, 0, p;}" : "=r"(is_chosen));
+  return is_chosen;
+}
+
+// Has TMA copy the 64 rows from `first` on.
+template <int D>
+INLINE void copy_rows(Tile tile, const Source &from, int b, int h, int first, Barrier filled) {
+  UNROLL for (int panel = 0; panel < D / PANEL; panel++) {
+    PTX("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(tile.from_panel(panel).start),
+        "l"(&from.map), "r"(panel * PANEL), "r"(first), "r"(h), "r"(b), "r"(filled.at)
+        : "memory");
+  }
+}
+
+INLINE void copy_run(uint32_t to, const void *from, int bytes, Barrier filled) {
+  PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(filled.at)
+      : "memory");
+}
+
 // Fills tiles a batch at a time: on Hopper by TMA, at the word of one thread. The whole block makes
 // the same calls.
 template <int D, int THREADS>
@@ -69,19 +94,12 @@ struct Loader {
 #endif
   }
 
-  // Whether this thread should start the copies. It is the same one each time.
-  INLINE bool has_work() const {
-    uint32_t is_chosen = !HOPPER;
-#if HOPPER
-    if (asks) PTX("{.reg .pred p; elect.sync _|p, ~0; selp.b32 %0, 1, 0, p;}" : "=r"(is_chosen));
-#endif
-    return is_chosen;
-  }
-
   // Calls `start`, which may use the next two functions, and closes the batch.
   template <typename Start>
   INLINE void batch(Start start) {
-    if (!has_work()) return;
+    if constexpr (HOPPER) {
+      if (!asks || !is_elected()) return;
+    }
     bytes = 0;
     start();
     if constexpr (HOPPER) filled.expect(bytes);
@@ -92,12 +110,7 @@ struct Loader {
   INLINE void rows(Tile tile, const Source &from, int b, int h, int first) {
     bytes += BYTES;
 #if HOPPER
-    UNROLL for (int panel = 0; panel < D / PANEL; panel++) {
-      PTX("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(tile.from_panel(panel).start),
-          "l"(&from.map), "r"(panel * PANEL), "r"(first), "r"(h), "r"(b), "r"(filled.at)
-          : "memory");
-    }
+    copy_rows<D>(tile, from, b, h, first, filled);
 #else
     fill<SQUARE, D, THREADS>(tile, from.at(b, h, first), from.row, from.rows - first, from.width);
 #endif
@@ -107,10 +120,7 @@ struct Loader {
   INLINE void run(uint32_t to, const char *from, int count) {
     bytes += count;
 #if HOPPER
-    PTX("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(to),
-        "l"(from), "r"(count), "r"(filled.at)
-        : "memory");
+    copy_run(to, from, count, filled);
 #else
     if (int at = 16 * threadIdx.x; at < count) copy_chunk(to + at, from + at);
 #endif
@@ -124,16 +134,37 @@ struct Loader {
   }
 };
 
-// Deals out the blocks, one for each tile of each head. Heads go in sections whose data fits in
-// cache, and in a section the tiles with the most work go first.
+// Deals out the tiles of each head, whose ranks go from the most work to the least. Heads go in
+// sections whose data fits in cache, and a section goes rank by rank.
 struct Schedule {
   int heads, tiles, section;
+  bool in_pairs;  // see `each`
 
-  INLINE void find(int &head, int &rank) const {
-    int first = blockIdx.x / (section * tiles) * section, place = blockIdx.x - first * tiles;
+  INLINE void find(int at, int &head, int &rank) const {
+    int first = at / (section * tiles) * section, place = at - first * tiles;
     int size = min(section, heads - first);
     head = first + place % size;
     rank = place / size;
+  }
+
+  // Calls visit(head, rank) on the tiles of a block that takes many. To even out the work, the deal
+  // goes back and forth over the blocks, or else in pairs of a head's ranks from both ends.
+  template <typename Visit>
+  INLINE void each(Visit visit) const {
+    for (int turn = 0, head, rank;; turn++) {
+      if (in_pairs) {
+        int pair = turn / 2 * gridDim.x + blockIdx.x, pairs = (tiles + 1) / 2;
+        head = pair / pairs, rank = pair % pairs;
+        if (head >= heads) return;
+        if (turn % 2 && 2 * rank + 1 == tiles) continue;
+        if (turn % 2) rank = tiles - 1 - rank;
+      } else {
+        int at = turn * gridDim.x + (turn % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+        if (at >= heads * tiles) return;
+        find(at, head, rank);
+      }
+      visit(head, rank);
+    }
   }
 };
 
@@ -147,7 +178,7 @@ struct Attention {
   int64_t squares_batch, squares_head;
   int down, across;  // how many squares
   Schedule schedule;
-  Source q, k, v, upstream;
+  Source q, k, v, upstream, result;
   Heads y, dq, dk, dv;
   float *lse, *dmask;
   void *notes;
@@ -199,9 +230,10 @@ INLINE int next_square(int first, int end, IsWanted is_wanted) {
   return first;
 }
 
-// Sets value[n][i] wherever `bits` has bit 4 n + i.
-INLINE void replace(Sums<SQUARE> &s, uint32_t bits, float x) {
-  EACH_SUM(n, i, SQUARE) if (bits >> (4 * n + i) & 1) s.value[n][i] = x;
+// Sets value[n][i] of the square that starts at column `left`, wherever `bits` has bit 4 n + i.
+template <int N>
+INLINE void replace(Sums<N> &s, uint32_t bits, float x, int left = 0) {
+  EACH_SUM(n, i, SQUARE) if (bits >> (4 * n + i) & 1) s.value[left / 8 + n][i] = x;
 }
 
 // Those bits for one i, and every n whose column is `first` or more past the thread's first.

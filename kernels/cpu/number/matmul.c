@@ -2,6 +2,7 @@
 // are converted a block at a time.
 #include "ops/matmul.h"
 
+#include "cpu/amx.h"
 #include "cpu/panels.h"
 #include "cpu/quantized.h"
 #include "cpu/share.h"
@@ -131,15 +132,16 @@ static Error multiply_blocks(const Launch *launch) {
   return NULL;
 }
 
-static size_t matmul_workspace(const Launch *launch) {
-  bool is_half = quantized_kernels->suits_half(launch);
-  return is_half ? quantized_kernels->half_matmul.workspace(launch) : blocks_workspace(launch);
+static const Kernel blocks_kernel = {"matmul", multiply_blocks, blocks_workspace};
+
+static const Kernel *kernel_for(const Launch *launch) {
+  if (amx_suits(launch)) return &amx_matmul;
+  return quantized_kernels->suits_half(launch) ? &quantized_kernels->half_matmul : &blocks_kernel;
 }
 
-static Error matmul(const Launch *launch) {
-  bool is_half = quantized_kernels->suits_half(launch);
-  return is_half ? quantized_kernels->half_matmul.run(launch) : multiply_blocks(launch);
-}
+static size_t matmul_workspace(const Launch *launch) { return kernel_for(launch)->workspace(launch); }
+
+static Error matmul(const Launch *launch) { return kernel_for(launch)->run(launch); }
 
 static Error check_counts(const Array *counts, int64_t rows) {
   int64_t total = 0;
@@ -175,7 +177,9 @@ static size_t grouped_workspace(const Launch *launch) {
   const Array *x = launch->in[0];
   int64_t depth = larger(1, x->shape[launch->variant == GROUPED_ROWS ? 1 : 0]);
   int64_t converted = x->dtype == COMPUTE ? 0 : 3 * CONVERTED_SIDE * CONVERTED_SIDE;
-  return scratch_bytes(cpu_threads(), gemm_scratch(size_back(launch->out, 1), depth) + converted);
+  size_t most =
+      scratch_bytes(cpu_threads(), gemm_scratch(size_back(launch->out, 1), depth) + converted);
+  return x->dtype == BFLOAT16 && amx_most_workspace() > most ? amx_most_workspace() : most;
 }
 
 // The groups take turns, each with all the threads.
@@ -194,8 +198,9 @@ static Error grouped_matmul(const Launch *launch) {
     one.out = &out;
     one.attr = (double[]){1, out.dtype};
     if (array_count(&out) == 0) continue;
-    if (blocks_workspace(&one) > grouped_workspace(launch)) return fail("the scratch is too small");
-    TRY(multiply_blocks(&one));
+    const Kernel *kernel = amx_suits(&one) ? &amx_matmul : &blocks_kernel;
+    if (kernel->workspace(&one) > grouped_workspace(launch)) return fail("the scratch is too small");
+    TRY(kernel->run(&one));
   }
   return NULL;
 }

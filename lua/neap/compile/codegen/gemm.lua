@@ -10,7 +10,7 @@ local view = require "neap.compile.ir.view"
 local gemm = {}
 
 local START = [[
-  using Template = Gemm<$TYPE, $ROWS, $WIDTH, $PARTS, $DEPTH, $DOWN>;
+  using Template = Gemm<$TYPE, $ROWS, $WIDTH, $PARTS, $DEPTH, $DOWN, $WARPS>;
   constexpr int PACKS = 1, GROUP = Template::GROUP, GROUPS = Template::GROUPS, AHEAD = $AHEAD;
   constexpr Index stride = AHEAD * GROUPS;
   auto row_at = [](Index i) { return i; };
@@ -177,6 +177,7 @@ function gemm.section(g, s, k, target)
   local parts = g.columns / k.columns
   local holes =
     { TYPE = g.a.dtype, ROWS = g.rows, WIDTH = k.columns, PARTS = parts, DEPTH = g.depth }
+  holes.WARPS = tonumber(os.getenv "V_WARPS" or 7)
   holes.DOWN, holes.BANDS = g.is_down and 1 or 0, k.bands or 0
   holes.OPERANDS = ("%s, %s, %s"):format(
     p:argument("tiled", g.a),
@@ -195,11 +196,13 @@ function gemm.section(g, s, k, target)
   holes.START_FOLDS, holes.FINISH_FOLDS =
     stores.folds(p, "to", "left", "typename Template::AllConsumers")
   holes.RESTART_FOLDS = holes.START_FOLDS:gsub("%w+ fold%d+%[PACKS%]%[N%]; ", "")
-  return p:finish(START .. row_code.loop(p, holes, 128) .. FINISH, holes, {
+  local loop = row_code.loop(p, holes, 128)
+  holes.AHEAD = holes.WARPS == 7 and tonumber(os.getenv "V_AHEAD" or 2) or holes.AHEAD
+  return p:finish(START .. loop .. FINISH, holes, {
     header = "gemm",
     attributes = "__cluster_dims__(2, 1, 1) ",
     blocks = target.processors - target.processors % 2,
-    threads = 384,
+    threads = 288 + 32 * holes.WARPS,
     shared = SHARED_BYTES,
   })
 end
