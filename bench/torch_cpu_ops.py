@@ -87,5 +87,6 @@ if __name__ == "__main__":
     rows("bfloat16", "float32")
     products(768, 384, 128)
     products(1024, 1024, 1024)
+    products(1024, 768, 4096)
     products(2048, 3072, 768)
     dispatch()

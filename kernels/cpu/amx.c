@@ -22,7 +22,7 @@ bool cpu_has_amx;
 // A tile is 16 rows of 64 bytes. The unit works on 2 x 2 tiles of sums, so strips and panels are SIDE
 // wide, and are packed in steps of SIDE along the sum: [steps, 2, 16] vectors.
 enum { SIDE = 32, SHORTEST = 16, FLOPS_AN_ELEMENT = 128 };
-static int DEPTH = 512, HEIGHT = 512, WIDTH = 384, MODE;
+static int DEPTH = 1024, HEIGHT = 1024, WIDTH = 512, MODE, BAND = 128;
 
 // Rows of a, or columns of b. One of the two strides is 1.
 typedef struct Lines {
@@ -111,7 +111,7 @@ static inline void fetch_some(Fetcher *f) {
 
 // sums [SIDE, SIDE] = strip · panel, plus what they hold if `adds`.
 WITH_AMX static inline void multiply(float *sums, const __m512i *strip, const __m512i *panel,
-                                     int64_t steps, bool adds, Fetcher fetchers[2]) {
+                                     int64_t steps, bool adds, Fetcher *fetcher) {
   enum { ROW = SIDE * sizeof(float), LOWER = 16 * SIDE };
   if (adds) {
     _tile_loadd(0, sums, ROW);
@@ -130,11 +130,10 @@ WITH_AMX static inline void multiply(float *sums, const __m512i *strip, const __
     _tile_dpbf16ps(0, 4, 6);
     _tile_stream_loadd(7, panel + 16, 64);
     _tile_dpbf16ps(1, 4, 7);
-    fetch_some(&fetchers[0]);
     _tile_loadd(5, strip + 16, 64);
     _tile_dpbf16ps(2, 5, 6);
     _tile_dpbf16ps(3, 5, 7);
-    fetch_some(&fetchers[1]);
+    fetch_some(fetcher);
   }
   _tile_stored(0, sums, ROW);
   _tile_stored(1, sums + 16, ROW);
@@ -177,30 +176,29 @@ WITH_AMX static void store(const Job *job, const float *sums, int64_t row, int64
   }
 }
 
-WITH_AMX static void multiply_block(const Job *job, int64_t item, __m512i *strip) {
+WITH_AMX static void multiply_block(const Job *job, int64_t item, __m512i *strips) {
   const Product *p = &job->p;
   int64_t batch = item / (job->down * job->across), left = item % job->across * job->width;
   int64_t top = item / job->across % job->down * job->height, depth = job->depth;
   Lines a = {(const uint16_t *)p->a.data + batch * p->a.batch, p->m, p->k, p->a.row, p->a.column};
   Lines b = {(const uint16_t *)p->b.data + batch * p->b.batch, p->n, p->k, p->b.column, p->b.row};
   a = some_of(a, top, job->height, 0, p->k), b = some_of(b, left, job->width, 0, p->k);
-  __m512i *panels = strip + depth;
+  int64_t band = a.step == 1 ? SIDE : BAND;
+  __m512i *panels = strips + depth * BAND / SIDE;
   float *kept = (float *)(panels + depth * job->width / SIDE);
   for (int64_t at = 0; at < p->k; at += depth) {
     int64_t steps = ceil_div(smaller(depth, p->k - at), SIDE);
-    int64_t strip_steps = steps * ceil_div(b.count, SIDE);
     pack(panels, some_of(b, 0, b.count, at, depth), false);
-    Fetcher fetchers[2];
-    fetchers[1] = fetcher_of(some_of(b, 0, MODE & 1 ? 0 : b.count, at + depth, depth),
-                             strip_steps * ceil_div(a.count, SIDE));
+    Fetcher fetcher = {0};
     float *sums = kept;
     for (int64_t i = 0; i < a.count; i += SIDE) {
-      pack(strip, some_of(a, i, SIDE, at, depth), true);
-      bool is_last = i + SIDE >= a.count;
-      fetchers[0] = fetcher_of(some_of(a, is_last ? 0 : i + SIDE, MODE & 2 ? 0 : SIDE, at + is_last * depth, depth),
-                               strip_steps);
+      if (i % band == 0) {
+        pack(strips, some_of(a, i, band, at, depth), true);
+        Lines next = some_of(a, i + band, MODE & 2 && a.step != 1 ? 0 : band, at, depth);
+        fetcher = fetcher_of(next, band / SIDE * ceil_div(b.count, SIDE) * steps);
+      }
       for (int64_t j = 0; j < b.count; j += SIDE, sums += p->k > depth ? SIDE * SIDE : 0) {
-        multiply(sums, strip, panels + j * steps, steps, at > 0, fetchers);
+        multiply(sums, strips + i % band * steps, panels + j * steps, steps, at > 0, &fetcher);
         if (at + depth < p->k) continue;
         store(job, sums, batch * p->m + top + i, smaller(SIDE, a.count - i), left + j);
       }
@@ -209,14 +207,14 @@ WITH_AMX static void multiply_block(const Job *job, int64_t item, __m512i *strip
 }
 
 static int64_t scratch_for(int64_t height, int64_t width, int64_t depth) {
-  return depth + depth * width / SIDE + height * width / 16;
+  return depth * (BAND + width) / SIDE + height * width / 16;
 }
 
 // One of some even parts of `size`.
 static int64_t part_of(int64_t size, int64_t parts) { return round_up(ceil_div(size, parts), SIDE); }
 
 static Job plan(const Launch *launch) {
-  if (getenv("AMX_D")) DEPTH = atoi(getenv("AMX_D")), HEIGHT = atoi(getenv("AMX_H")), WIDTH = atoi(getenv("AMX_W")), MODE = atoi(getenv("AMX_M"));
+  if (getenv("AMX_D")) DEPTH = atoi(getenv("AMX_D")), HEIGHT = atoi(getenv("AMX_H")), WIDTH = atoi(getenv("AMX_W")), MODE = atoi(getenv("AMX_M")), BAND = atoi(getenv("AMX_B"));
   Job job = {launch, product_of(launch)};
   const Product *p = &job.p;
   int64_t parts = parallel_parts(p->batch * p->m * p->n, ceil_div(p->k, FLOPS_AN_ELEMENT));

@@ -27,23 +27,25 @@ Error start_ring(const Launch *launch, Attention &job, int heads, int rows, int6
     grid.shared = decltype(pass)::Slots::BYTES;
     return start(launch, attend_on_ring<decltype(pass)>, grid, job);
   };
-  constexpr DType HALF = BFLOAT16;
-  if (job.width <= 64) return start_as(Pass<Form<HALF, 64, NEVER, NEVER, false>, V>());
-  return start_as(Pass<Form<HALF, 128, NEVER, NEVER, false>, V>());
+  return with_half(launch->in[ATTENTION_Q]->dtype, [&](auto half) {
+    constexpr DType HALF = decltype(half)::value;
+    if (job.width <= 64) return start_as(Pass<Form<HALF, 64, NEVER, NEVER, false>, V>());
+    return start_as(Pass<Form<HALF, 128, NEVER, NEVER, false>, V>());
+  });
 }
 
 }  // namespace
 
 bool takes_ring(const Launch *launch) {
   const double *attr = launch->attr;
-  return launch->in[0]->dtype == BFLOAT16 && !variant("V_OLD") && gpu_of(launch->device).capability == 90 && is_plain(launch) && attr[ATTENTION_DROPOUT] == 0 &&
+  return !variant("V_OLD") && gpu_of(launch->device).capability == 90 && is_plain(launch) && attr[ATTENTION_DROPOUT] == 0 &&
          (float)attr[ATTENTION_SCALE] > 0;
 }
 
 Error ring_forward(const Launch *launch, Attention &job) {
-  int v = getenv("V_F") ? variant("V_F") : job.width <= 64 ? 4 : 2;
+  int v = getenv("V_F") ? variant("V_F") : job.width <= 64 ? 1 : 3;
 #define F(n) v == n ? start_ring<RingForward, n> :
-  auto f = F(0) F(1) F(3) F(4) F(5) F(8) F(9) F(10) F(12) F(13) start_ring<RingForward, 2>;
+  auto f = F(0) F(1) F(3) F(8) F(9) F(10) start_ring<RingForward, 2>;
   return f(launch, job, job.B * job.H, job.T, (int64_t)4 * job.S * job.width);
 }
 

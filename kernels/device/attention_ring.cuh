@@ -87,14 +87,6 @@ struct RingForward {
           if (!is_first || last.b >= 0) values.release();
           weights = to_halves<F::HALF>(s);
           if (!is_first) running.rescale(out);
-        } else if (V & 4) {
-          Halves<KEYS> fresh;
-          bool is_done = running.template weigh_at_once<F::HALF>(s, factor, fresh);
-          finish(out);
-          values.release();
-          weights = fresh;
-          if (!is_done) running.weigh(s, factor), running.rescale(out), weights = to_halves<F::HALF>(s);
-          next.await();
         } else {
           next.await();
           finish(out);

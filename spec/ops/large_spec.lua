@@ -27,6 +27,32 @@ describe("a float32 product on the CPU", function()
   end)
 end)
 
+describe("a bfloat16 product on the CPU", function()
+  it("rounds an exact sum once, in every layout, with a bias, a scale or groups", function()
+    local function narrow(x) return x:to "bfloat16" end
+    for _, size in ipairs { { 16, 16, 16 }, { 17, 47, 33 }, { 150, 1100, 70 }, { 1030, 31, 520 } } do
+      local m, k, n = unpack(size)
+      for _, a in ipairs { whole { m, k }, whole({ k, m }):t(), whole({ 2, m, k + 3 }):narrow(3, 2, k) } do
+        for _, b in ipairs { whole { k, n }, whole({ n, k }):t() } do
+          assert_equal(narrow(a:matmul(b)), narrow(a):matmul(narrow(b)))
+        end
+      end
+      local x, weight, bias = whole { m, k }, whole { n, k }, whole { n }
+      assert_equal(narrow(x:linear(weight, bias)), narrow(x):linear(narrow(weight), narrow(bias)))
+      local half = { scale = 0.5 }
+      assert_equal(narrow(x:matmul_bt(weight, half)), narrow(x):matmul_bt(narrow(weight), half))
+      local stack, counts = whole { 2, k, n }, neap.tensor({ m - 1, 1 }, { dtype = "int64" })
+      assert_equal(
+        narrow(x:grouped_matmul(stack, counts)),
+        narrow(x):grouped_matmul(narrow(stack), counts)
+      )
+      weight.requires_grad = true
+      neap.autocast("bfloat16", neap.linear, x, weight):sum():backward()
+      assert_equal(x:sum(1):expand(n, k), weight.grad)
+    end
+  end)
+end)
+
 describe("a float32 convolution on the CPU", function()
   local function channels_last(x) return x:permute(1, 3, 4, 2):contiguous():permute(1, 4, 2, 3) end
 
