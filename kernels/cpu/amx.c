@@ -1,6 +1,6 @@
 // A thread makes one block of the result at a time, DEPTH of the sum at a time. It packs the block's
-// part of b into the second-level cache, and each strip of a into the first, from where it meets
-// every panel of b. Meanwhile the next strip, and the next part of b, are fetched.
+// part of b into the second-level cache, and then one strip of a after another, each of which meets
+// every panel of b while the next is fetched.
 #include "cpu/amx.h"
 
 bool cpu_has_amx;
@@ -9,7 +9,6 @@ bool cpu_has_amx;
 
 #include <immintrin.h>
 #include <pthread.h>
-#include <stdlib.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -22,7 +21,10 @@ bool cpu_has_amx;
 // A tile is 16 rows of 64 bytes. The unit works on 2 x 2 tiles of sums, so strips and panels are SIDE
 // wide, and are packed in steps of SIDE along the sum: [steps, 2, 16] vectors.
 enum { SIDE = 32, SHORTEST = 16, FLOPS_AN_ELEMENT = 128 };
-static int DEPTH = 1024, HEIGHT = 1024, WIDTH = 512, MODE, BAND = 128;
+enum { DEPTH = 768, HEIGHT = 512, WIDTH = 512 };  // of a block, at most
+// An a that is stored by columns is packed so many rows at once, and not fetched ahead: its short
+// runs would meet in a few sets of the cache.
+enum { BAND = 128 };
 
 // Rows of a, or columns of b. One of the two strides is 1.
 typedef struct Lines {
@@ -88,17 +90,16 @@ WITH_AMX static void pack(__m512i *to, Lines x, bool is_a) {
   __asm__ volatile("" ::: "memory");  // the loads of tiles do not tell the compiler what they read
 }
 
-// Fetches some lines into the cache, a share at each step of the products.
+// Fetches lines that are stored along the sum, a share at each step of the products.
 typedef struct Fetcher {
   const char *run;
-  int64_t at, length, stride, runs, share;  // all but the last two in bytes
+  int64_t at, length, stride;  // in bytes
+  int64_t runs, share;
 } Fetcher;
 
 static Fetcher fetcher_of(Lines x, int64_t steps) {
-  bool is_along = x.step == 1;
-  int64_t length = 2 * (is_along ? x.depth : x.count), runs = is_along ? x.count : x.depth;
-  return (Fetcher){(const char *)x.data, 0, length, 2 * (is_along ? x.apart : x.step), length ? runs : 0,
-                   smaller(ceil_div(runs * ceil_div(length, 64), steps), 8)};
+  int64_t share = smaller(ceil_div(x.count * ceil_div(x.depth, 32), steps), 8);
+  return (Fetcher){(const char *)x.data, 0, 2 * x.depth, 2 * x.apart, x.count, share};
 }
 
 static inline void fetch_some(Fetcher *f) {
@@ -194,8 +195,8 @@ WITH_AMX static void multiply_block(const Job *job, int64_t item, __m512i *strip
     for (int64_t i = 0; i < a.count; i += SIDE) {
       if (i % band == 0) {
         pack(strips, some_of(a, i, band, at, depth), true);
-        Lines next = some_of(a, i + band, MODE & 2 && a.step != 1 ? 0 : band, at, depth);
-        fetcher = fetcher_of(next, band / SIDE * ceil_div(b.count, SIDE) * steps);
+        Lines next = some_of(a, i + band, a.step == 1 ? band : 0, at, depth);
+        fetcher = fetcher_of(next, ceil_div(b.count, SIDE) * steps);
       }
       for (int64_t j = 0; j < b.count; j += SIDE, sums += p->k > depth ? SIDE * SIDE : 0) {
         multiply(sums, strips + i % band * steps, panels + j * steps, steps, at > 0, &fetcher);
@@ -214,7 +215,6 @@ static int64_t scratch_for(int64_t height, int64_t width, int64_t depth) {
 static int64_t part_of(int64_t size, int64_t parts) { return round_up(ceil_div(size, parts), SIDE); }
 
 static Job plan(const Launch *launch) {
-  if (getenv("AMX_D")) DEPTH = atoi(getenv("AMX_D")), HEIGHT = atoi(getenv("AMX_H")), WIDTH = atoi(getenv("AMX_W")), MODE = atoi(getenv("AMX_M")), BAND = atoi(getenv("AMX_B"));
   Job job = {launch, product_of(launch)};
   const Product *p = &job.p;
   int64_t parts = parallel_parts(p->batch * p->m * p->n, ceil_div(p->k, FLOPS_AN_ELEMENT));

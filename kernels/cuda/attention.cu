@@ -23,7 +23,7 @@ Error attention(const Launch *launch) {
   Attention job;
   TRY(open_job(launch, job));
   job.y = heads_of(launch->out), job.lse = (float *)launch->out[1].data;
-  if (takes_ring(launch)) return ring_forward(launch, job);
+  if (takes_ring(launch, job)) return ring_forward(launch, job);
   job.schedule = schedule_of(job.B * job.H, ceil_div(job.down, 2), (int64_t)4 * job.S * job.width);
   return start_pass<Forward>(launch, job, 0, 2 * GROUP, 0);
 }

@@ -135,7 +135,7 @@ Error start_pass(const Launch *launch, Attention &job, int entry, int threads, s
 }
 
 // The kernels of device/attention_ring.cuh.
-bool takes_ring(const Launch *launch);
+bool takes_ring(const Launch *launch, const Attention &job);
 Error ring_forward(const Launch *launch, Attention &job);
 Error ring_backward(const Launch *launch, Attention &job);
 

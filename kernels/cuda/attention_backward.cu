@@ -20,7 +20,7 @@ Error attention_backward(const Launch *launch) {
   TRY(describe(launch, ATTENTION_UPSTREAM, job.upstream));
   job.dq = heads_of(&out[0]), job.dk = heads_of(&out[1]), job.dv = heads_of(&out[2]);
   job.lse = (float *)launch->in[ATTENTION_LSE]->data, job.notes = launch->workspace;
-  if (takes_ring(launch)) return ring_backward(launch, job);
+  if (takes_ring(launch, job)) return ring_backward(launch, job);
   if (job.masking == LEARNED_MASK) {
     job.dmask = (float *)out[3].data;
     TRY(clear_bytes(launch, job.dmask, array_count(&out[3]) * sizeof(float)));

@@ -178,12 +178,10 @@ int64_t tiles_of(const Gemm &gemm) {
 }  // namespace
 
 bool is_hopper_grouped(const Launch *launch, const Gemm &gemm) {
-  int major = 0;  // later cards can run kernels that were built for this one, but lack wgmma
-  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, launch->device - 1);
   const Factor &b = gemm.b;
   bool is_stacked =
       !gemm.cuts_rows || gemm.batch == 1 || b.batch >= b.stride * (b.is_k_across ? b.size : gemm.k);
-  return major == 9 && gpu_of(launch->device).capability == 90 && has_tensor_cores(launch) &&
+  return has_wgmma(launch) && has_tensor_cores(launch) &&
          gemm.a.is_aligned(gemm.dtype) && b.is_aligned(gemm.dtype) && is_stacked && gemm.k > 0 &&
          b.size > GEMM_SIDE && b.size % WIDE == 0 && (uintptr_t)gemm.out.data % 16 == 0 &&
          tiles_of(gemm) < INT32_MAX / 2 &&

@@ -15,6 +15,13 @@ Error compile_kernels(Device device, const char *source, int count, const char *
 Error start_template(const Launch *launch, int code, int entry, dim3 blocks, dim3 threads,
                      size_t shared, const void *job);
 
+// Later cards can run kernels that were built for Hopper, but lack its matrix instructions.
+static inline bool has_wgmma(const Launch *launch) {
+  int major = 0;
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, launch->device - 1);
+  return major == 9 && gpu_of(launch->device).capability == 90;
+}
+
 // Half-precision matrices in boxes of 64 x 64, which arrive as tile.cuh lays them out, with zeros
 // past the edges. The 2 to 4 sizes start with the fastest, and the others' strides are in bytes.
 Error describe_to_tma(void *data, int ndim, const cuuint64_t *sizes, const cuuint64_t *strides,

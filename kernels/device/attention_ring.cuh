@@ -6,7 +6,7 @@
 #include "device/attention.cuh"
 #include "device/ring.cuh"
 
-template <typename F, int V = 0>
+template <typename F>
 struct RingForward {
   using Slots = Ring<F::D>;
   using Slot = typename Slots::Slot;
@@ -32,10 +32,10 @@ struct RingForward {
 
   // The groups start their products in turn, so that one's softmax runs beside the other's products.
   static INLINE void await_turn(int group) {
-    if (!(V & 1)) asm volatile("bar.sync %0, 256;" ::"r"(1 + group));
+    asm volatile("bar.sync %0, 256;" ::"r"(1 + group));
   }
   static INLINE void pass_turn(int group) {
-    if (!(V & 1)) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group));
+    asm volatile("bar.arrive %0, 256;" ::"r"(2 - group));
   }
 
   static INLINE void store(const Attention &job, Work w, Slot queries, int group,
@@ -59,16 +59,14 @@ struct RingForward {
       Slot queries = ring.keep();
       Work w = queries.await_work();
       if (w.b < 0) break;
-      Halves<F::D> q;
-      if (!(V & 8)) q = load_halves<F::D>(queries.tile().from_row(group * SQUARE));
+      OwnRows<F::HALF, F::D, F::D == 64> q(queries.tile().from_row(group * SQUARE));
       if (last.b < 0) values = queries;  // any slot will do, as the first sum is thrown away
       auto turn = [&](int key, bool is_first) {
         Slot keys = ring.template take<1>();
         Sums<KEYS> s;
         keys.await();
         await_turn(group);
-        if (V & 8) multiply<F::HALF, F::D, K_ACROSS, K_ACROSS>(s, queries.tile().from_row(group * SQUARE), keys.tile(), false);
-        else multiply<F::HALF, K_ACROSS>(s, q, keys.tile(), false);
+        q.multiply_by(s, keys.tile());
         multiply<F::HALF, K_DOWN>(out, weights, values.tile(), adds);
         pass_turn(group);
         finish<1>(s);
@@ -80,13 +78,12 @@ struct RingForward {
         }
         float factor = job.scale * LOG2_E;
         Slot next = ring.template take<1>();
-        if (V & 2 || is_first) {
+        if (is_first) {
           running.weigh(s, factor);
           pin(s), next.await();  // its loop keeps the assembler from moving the softmax past `finish`
           finish(out);
-          if (!is_first || last.b >= 0) values.release();
+          if (last.b >= 0) values.release();
           weights = to_halves<F::HALF>(s);
-          if (!is_first) running.rescale(out);
         } else {
           next.await();
           finish(out);
@@ -118,7 +115,7 @@ struct Notes {
   float offset[SQUARE], along[SQUARE];
 };
 
-template <typename F, int V = 0>
+template <typename F>
 struct RingForQueries {
   using Slots = Ring<F::D>;
   using Slot = typename Slots::Slot;
@@ -242,7 +239,7 @@ struct RingForQueries {
 };
 
 // The rows of its squares are keys. It goes through every head that shares them.
-template <typename F, int V = 0>
+template <typename F>
 struct RingForKeys {
   // Notes come with each slot of queries, and have a shorter ring, as two slots are always kept.
   struct Slots : Ring<F::D> {
@@ -297,6 +294,7 @@ struct RingForKeys {
       int mine = w.first + group * SQUARE;
       Tile key_rows = keys.tile().from_row(group * SQUARE);
       Tile value_rows = values.tile().from_row(group * SQUARE);
+      OwnRows<F::HALF, F::D, F::D == 64> k(key_rows), v(value_rows);
       Sums<F::D> dk = {}, dv = {};
       for (int h = 0; h < job.H; h += job.G) {
         int query = w.limit;
@@ -313,10 +311,10 @@ struct RingForKeys {
           Share<F, NoMask, true> share = {job, {}, w.b, w.h, query, mine};
           Sums<SQUARE> s, ds;
           slot.await();
-          multiply<F::HALF, F::D, K_ACROSS, K_ACROSS>(s, key_rows, queries, false);
+          k.multiply_by(s, queries);
           finish<1>();
           if (query > begin) last.release();
-          multiply<F::HALF, F::D, K_ACROSS, K_ACROSS>(ds, value_rows, upstream, false);
+          v.multiply_by(ds, upstream);
           finish<1>(s);
           each_note(notes, [&](int n, int i, float offset) {
             s.value[n][i] = power_of_two(s.value[n][i] * (job.scale * LOG2_E) + offset);

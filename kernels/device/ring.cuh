@@ -6,6 +6,8 @@
 #include "device/early.cuh"
 #include "device/scores.cuh"
 
+enum { RING_THREADS = 3 * GROUP };
+
 // A block's tile of rows, and the part of the other side that it goes over. `b` is -1 past the last.
 struct alignas(16) Work {
   int b, h, first, limit;
@@ -15,7 +17,6 @@ struct alignas(16) Work {
 template <int D>
 struct Ring {
   static constexpr int ROWS = 2 * SQUARE, SLOTS = D == 64 ? 8 : 7, SLOT_BYTES = 2 * ROWS * D;
-  static constexpr int THREADS = 3 * GROUP;
   // After the slots come their barriers and their works, and then what a kernel adds.
   static constexpr int BARRIERS = SLOTS * SLOT_BYTES, WORKS = BARRIERS + 128, BYTES = WORKS + 128;
 
@@ -118,3 +119,22 @@ INLINE Halves<K> load_halves(Tile tile) {
   }
   return halves;
 }
+
+// A group's own 64 rows, by which it multiplies each tile that goes by. Registers spare the bandwidth
+// of shared memory, where there are enough of them.
+template <DType HALF, int D, bool IN_REGISTERS>
+struct OwnRows {
+  Tile tile;
+  Halves<D> halves;
+
+  INLINE explicit OwnRows(Tile rows) : tile(rows) {
+    if constexpr (IN_REGISTERS) halves = load_halves<D>(rows);
+  }
+
+  // Starts s = rows otherᵀ.
+  template <int N>
+  INLINE void multiply_by(Sums<N> &s, Tile other) {
+    if constexpr (IN_REGISTERS) multiply<HALF, K_ACROSS>(s, halves, other, false);
+    if constexpr (!IN_REGISTERS) multiply<HALF, D, K_ACROSS, K_ACROSS>(s, tile, other, false);
+  }
+};
