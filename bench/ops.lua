@@ -148,7 +148,8 @@ function parts.epilogue()
     local joined = neap.compile(function() z:copy_(epilogue(x:linear(weight))) end)
     joined()
     verify(name, last(z), epilogue(last(x):linear(exact(weight))))
-    local shape, operations = ("linear %dx%dx%d"):format(rows, columns, depth), 2 * x:numel() * columns
+    local shape, operations =
+      ("linear %dx%dx%d"):format(rows, columns, depth), 2 * x:numel() * columns
     computes(shape .. " alone, cuBLASLt", operations, plain)
     computes(shape .. " with " .. name, operations, joined)
   end

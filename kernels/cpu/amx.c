@@ -1,6 +1,6 @@
-// A thread makes one block of the result at a time, DEPTH of the sum at a time. It packs the block's
-// part of b into the second-level cache, and then one strip of a after another, each of which meets
-// every panel of b while the next is fetched.
+// A thread makes one block of the result at a time, DEPTH of the sum at a time. It packs the
+// block's part of b into the second-level cache, and then one strip of a after another, each of
+// which meets every panel of b while the next is fetched.
 #include "cpu/amx.h"
 
 bool cpu_has_amx;
@@ -18,8 +18,8 @@ bool cpu_has_amx;
 #define WITH_AMX __attribute__((target("amx-tile,amx-bf16,avx512f,avx512bw,avx512vl,avx512bf16")))
 #define UNROLLED _Pragma("GCC unroll 16")
 
-// A tile is 16 rows of 64 bytes. The unit works on 2 x 2 tiles of sums, so strips and panels are SIDE
-// wide, and are packed in steps of SIDE along the sum: [steps, 2, 16] vectors.
+// A tile is 16 rows of 64 bytes. The unit works on 2 x 2 tiles of sums, so strips and panels are
+// SIDE wide, and are packed in steps of SIDE along the sum: [steps, 2, 16] vectors.
 enum { SIDE = 32, SHORTEST = 16, FLOPS_AN_ELEMENT = 128 };
 enum { DEPTH = 768, HEIGHT = 512, WIDTH = 512 };  // of a block, at most
 // An a that is stored by columns is packed so many rows at once, and not fetched ahead: its short
@@ -84,7 +84,8 @@ WITH_AMX static void pack(__m512i *to, Lines x, bool is_a) {
   for (int64_t outer = 0; outer < (is_along ? tiles : steps); outer++) {
     for (int64_t inner = 0; inner < (is_along ? steps : tiles); inner++) {
       int64_t tile = is_along ? outer : inner, step = is_along ? inner : outer;
-      pack_tile(to + ((tile / 2 * steps + step) * 2 + tile % 2) * 16, x, tile * 16, step * SIDE, is_a);
+      pack_tile(to + ((tile / 2 * steps + step) * 2 + tile % 2) * 16, x, tile * 16, step * SIDE,
+                is_a);
     }
   }
   __asm__ volatile("" ::: "memory");  // the loads of tiles do not tell the compiler what they read
@@ -198,7 +199,7 @@ WITH_AMX static void multiply_block(const Job *job, int64_t item, __m512i *strip
         Lines next = some_of(a, i + band, a.step == 1 ? band : 0, at, depth);
         fetcher = fetcher_of(next, ceil_div(b.count, SIDE) * steps);
       }
-      for (int64_t j = 0; j < b.count; j += SIDE, sums += p->k > depth ? SIDE * SIDE : 0) {
+      for (int64_t j = 0; j<b.count; j += SIDE, sums += p->k> depth ? SIDE * SIDE : 0) {
         multiply(sums, strips + i % band * steps, panels + j * steps, steps, at > 0, &fetcher);
         if (at + depth < p->k) continue;
         store(job, sums, batch * p->m + top + i, smaller(SIDE, a.count - i), left + j);
@@ -212,7 +213,9 @@ static int64_t scratch_for(int64_t height, int64_t width, int64_t depth) {
 }
 
 // One of some even parts of `size`.
-static int64_t part_of(int64_t size, int64_t parts) { return round_up(ceil_div(size, parts), SIDE); }
+static int64_t part_of(int64_t size, int64_t parts) {
+  return round_up(ceil_div(size, parts), SIDE);
+}
 
 static Job plan(const Launch *launch) {
   Job job = {launch, product_of(launch)};

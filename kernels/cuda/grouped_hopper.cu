@@ -181,9 +181,9 @@ bool is_hopper_grouped(const Launch *launch, const Gemm &gemm) {
   const Factor &b = gemm.b;
   bool is_stacked =
       !gemm.cuts_rows || gemm.batch == 1 || b.batch >= b.stride * (b.is_k_across ? b.size : gemm.k);
-  return has_wgmma(launch) && has_tensor_cores(launch) &&
-         gemm.a.is_aligned(gemm.dtype) && b.is_aligned(gemm.dtype) && is_stacked && gemm.k > 0 &&
-         b.size > GEMM_SIDE && b.size % WIDE == 0 && (uintptr_t)gemm.out.data % 16 == 0 &&
+  return has_wgmma(launch) && has_tensor_cores(launch) && gemm.a.is_aligned(gemm.dtype) &&
+         b.is_aligned(gemm.dtype) && is_stacked && gemm.k > 0 && b.size > GEMM_SIDE &&
+         b.size % WIDE == 0 && (uintptr_t)gemm.out.data % 16 == 0 &&
          tiles_of(gemm) < INT32_MAX / 2 &&
          larger(gemm.k, larger(gemm.a.size, b.size)) < INT32_MAX / 2;
 }

@@ -1,6 +1,7 @@
 // Attention on Hopper, where `causal` is the only option; see ring.cuh. The arithmetic is that of
 // attention.cuh and attention_backward.cuh. Each turn of a loop starts the products of the next
-// scores together with the one that uses the last, so that the tensor cores work during the softmax.
+// scores together with the one that uses the last, so that the tensor cores work during the
+// softmax.
 #pragma once
 
 #include "device/attention.cuh"
@@ -30,13 +31,10 @@ struct RingForward {
     ring.template put_back<1>(queries);
   }
 
-  // The groups start their products in turn, so that one's softmax runs beside the other's products.
-  static INLINE void await_turn(int group) {
-    asm volatile("bar.sync %0, 256;" ::"r"(1 + group));
-  }
-  static INLINE void pass_turn(int group) {
-    asm volatile("bar.arrive %0, 256;" ::"r"(2 - group));
-  }
+  // The groups start their products in turn, so that one's softmax runs beside the other's
+  // products.
+  static INLINE void await_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group)); }
+  static INLINE void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group)); }
 
   static INLINE void store(const Attention &job, Work w, Slot queries, int group,
                            const Running &running, Sums<F::D> &out) {
@@ -48,7 +46,7 @@ struct RingForward {
   }
 
   static INLINE void compute(const Attention &job, Slots &ring, int group) {
-    Sums<F::D> out;
+    Sums<F::D> out = {};
     Halves<KEYS> weights = {};
     Running running;
     Work last = {-1};
@@ -80,7 +78,8 @@ struct RingForward {
         Slot next = ring.template take<1>();
         if (is_first) {
           running.weigh(s, factor);
-          pin(s), next.await();  // its loop keeps the assembler from moving the softmax past `finish`
+          pin(s),
+              next.await();  // its loop keeps the assembler from moving the softmax past `finish`
           finish(out);
           if (last.b >= 0) values.release();
           weights = to_halves<F::HALF>(s);
@@ -171,7 +170,7 @@ struct RingForQueries {
   }
 
   static INLINE void compute(const Attention &job, Slots &ring, int group) {
-    Sums<F::D> dq;
+    Sums<F::D> dq = {};
     Halves<SQUARE> gradients = {};
     Work last = {-1};
     Slot last_queries = {}, last_keys = {};
@@ -304,6 +303,8 @@ struct RingForKeys {
           query += SQUARE;
         }
         int begin = query;
+        // With one copy of this body, ptxas 13.0 writes over the registers of k and v.
+#pragma unroll(F::D == 64 ? 2 : 1)
         for (; query < job.T; query += SQUARE) {
           Slot slot = ring.template take<2>();
           uint32_t notes = ring.next_notes();
@@ -323,9 +324,8 @@ struct RingForKeys {
           Halves<SQUARE> weights = to_halves<F::HALF>(s);
           multiply<F::HALF, K_DOWN>(dv, weights, upstream, true);
           finish<1>(ds);
-          each_note(notes + sizeof(Notes::offset), [&](int n, int i, float along) {
-            s.value[n][i] *= ds.value[n][i] - along;
-          });
+          each_note(notes + sizeof(Notes::offset),
+                    [&](int n, int i, float along) { s.value[n][i] *= ds.value[n][i] - along; });
           Halves<SQUARE> gradients = to_halves<F::HALF>(s);
           multiply<F::HALF, K_DOWN>(dk, gradients, queries, true);
           last = slot;

@@ -4,7 +4,7 @@
 // A block stays on its SM and makes tiles of 128 x 256. Its warps have three jobs:
 //   one asks TMA for slices of the operands, two turns ahead;
 //   eight multiply them, and leave each finished tile in shared memory;
-//   three take that tile a row at a time, while the next is being made.
+//   three take that tile a row at a time, while the next is being made; or seven, if that IS_HEAVY.
 // Blocks work in pairs, one above the other, and each fetches half of the slice that they share.
 #pragma once
 
@@ -19,28 +19,28 @@
 #define SUMS_64(i) SUMS_16(i), SUMS_16(i + 16), SUMS_16(i + 32), SUMS_16(i + 48)
 #define TEN(tens) "%" #tens "0,%" #tens "1,%" #tens "2,%" #tens "3,%" #tens "4,%" #tens "5,%" #tens \
   "6,%" #tens "7,%" #tens "8,%" #tens "9,"
-#define WGMMA(type) \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %128, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32." \
-               type "." type " {" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) \
-               TEN(10) TEN(11) "%120,%121,%122,%123,%124,%125,%126,%127}, %129, %130, p, 1, 1, 0, %131;}" \
-               : SUMS_64(0), SUMS_64(64) : "r"(adds), "l"(a), "l"(b), "n"(B_IS_DOWN))
-#define WGMMA2(type, at) \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %64, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32." \
-               type "." type " {" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) \
-               "%60,%61,%62,%63}, %65, %66, p, 1, 1, 0, %67;}" \
-               : SUMS_64(at) : "r"(adds), "l"(a), "l"(b + at / 32 * BOX_BYTES / 16), "n"(B_IS_DOWN))
+#define SIXTY TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
+#define WGMMA_OF(type, n, adds_at, sums, rest, ...) \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, " adds_at ", 0; wgmma.mma_async.sync.aligned.m64n" #n \
+               "k16.f32." type "." type " {" sums "}, " rest ";}" \
+               : __VA_ARGS__ : "r"(adds), "l"(a), "l"(b), "n"(B_IS_DOWN))
+#define WGMMA(...) \
+  if constexpr (T == bfloat16) WGMMA_OF("bf16", __VA_ARGS__); else WGMMA_OF("f16", __VA_ARGS__)
+#define WGMMA_128(first) WGMMA(128, "%64", SIXTY "%60,%61,%62,%63", "%65, %66, p, 1, 1, 0, %67", SUMS_64(first))
+#define WGMMA_256 WGMMA(256, "%128", SIXTY TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) \
+  "%120,%121,%122,%123,%124,%125,%126,%127", "%129, %130, p, 1, 1, 0, %131", SUMS_64(0), SUMS_64(64))
 // clang-format on
 
 // The result has PARTS runs of WIDTH columns, and a tile has the same columns of each run. With
 // B_IS_DOWN, b is stored as [DEPTH, columns], and otherwise as [columns, DEPTH].
-template <Type T, int ROWS, int WIDTH, int PARTS, int DEPTH, int B_IS_DOWN, int WARPS>
+template <Type T, int ROWS, int WIDTH, int PARTS, int DEPTH, int B_IS_DOWN, bool IS_HEAVY>
 struct Gemm {
   static constexpr int HEIGHT = 128, SPAN = 256 / PARTS, BOX = 64, BOX_BYTES = 2 * BOX * BOX;
   static constexpr int STAGES = 3, STAGE_BYTES = 6 * BOX_BYTES, TILE_BYTES = 2 * HEIGHT * 256;
   static constexpr int DOWN = (ROWS + 2 * HEIGHT - 1) / (2 * HEIGHT),
                        ACROSS = (WIDTH + SPAN - 1) / SPAN;
   static constexpr int TILES = DOWN * ACROSS, SLICES = (DEPTH + BOX - 1) / BOX, STRIP = 32;
-  static constexpr int MULTIPLIERS = 256, CONSUMERS = 32 * WARPS, GROUP = SPAN / 8,
+  static constexpr int MULTIPLIERS = 256, CONSUMERS = IS_HEAVY ? 224 : 96, GROUP = SPAN / 8,
                        GROUPS = CONSUMERS / GROUP;
 
   uint32_t stages, tile, barriers;
@@ -94,13 +94,14 @@ struct Gemm {
     return (uint64_t)(1 << 30 | 1024 >> 4) << 32 | BOX_BYTES >> 4 << 16 | (start & 0x3ffff) >> 4;
   }
 
+  // ptxas refuses the widest instruction in a block of 512 threads. Two halves are 6% slower.
   static INLINE void wgmma(float (&d)[128], uint64_t a, uint64_t b, int adds) {
-    if constexpr (WARPS == 7) {
-      if constexpr (T == bfloat16) { WGMMA2("bf16", 0); WGMMA2("bf16", 64); }
-      if constexpr (T == float16) { WGMMA2("f16", 0); WGMMA2("f16", 64); }
+    if constexpr (IS_HEAVY) {
+      WGMMA_128(0);
+      b += 2 * BOX_BYTES / 16;
+      WGMMA_128(64);
     } else {
-    if constexpr (T == bfloat16) WGMMA("bf16");
-    if constexpr (T == float16) WGMMA("f16");
+      WGMMA_256;
     }
   }
 
@@ -211,10 +212,10 @@ struct Gemm {
     await_earlier();
     int warpgroup = __shfl_sync(~0U, threadIdx.x / 128, 0);
     if (warpgroup < 2) {
-      if (WARPS == 7) PTX("setmaxnreg.inc.sync.aligned.u32 160;");
+      if (IS_HEAVY) PTX("setmaxnreg.inc.sync.aligned.u32 160;");
       multiply(warpgroup, bias, has_bias);
     } else {
-      if (WARPS == 7) PTX("setmaxnreg.dec.sync.aligned.u32 96;");
+      if (IS_HEAVY) PTX("setmaxnreg.dec.sync.aligned.u32 96;");
       if (threadIdx.x < MULTIPLIERS + CONSUMERS) {
         each_tile(take);
       } else if (threadIdx.x == MULTIPLIERS + CONSUMERS) {

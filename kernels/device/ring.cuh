@@ -8,7 +8,8 @@
 
 enum { RING_THREADS = 3 * GROUP };
 
-// A block's tile of rows, and the part of the other side that it goes over. `b` is -1 past the last.
+// A block's tile of rows, and the part of the other side that it goes over. `b` is -1 past the
+// last.
 struct alignas(16) Work {
   int b, h, first, limit;
 };
@@ -120,8 +121,8 @@ INLINE Halves<K> load_halves(Tile tile) {
   return halves;
 }
 
-// A group's own 64 rows, by which it multiplies each tile that goes by. Registers spare the bandwidth
-// of shared memory, where there are enough of them.
+// A group's own 64 rows, by which it multiplies each tile that goes by. Registers spare the
+// bandwidth of shared memory, where there are enough of them.
 template <DType HALF, int D, bool IN_REGISTERS>
 struct OwnRows {
   Tile tile;

@@ -32,7 +32,11 @@ describe("a bfloat16 product on the CPU", function()
     local function narrow(x) return x:to "bfloat16" end
     for _, size in ipairs { { 16, 16, 16 }, { 17, 47, 33 }, { 150, 1100, 70 }, { 1030, 31, 520 } } do
       local m, k, n = unpack(size)
-      for _, a in ipairs { whole { m, k }, whole({ k, m }):t(), whole({ 2, m, k + 3 }):narrow(3, 2, k) } do
+      for _, a in ipairs {
+        whole { m, k },
+        whole({ k, m }):t(),
+        whole({ 2, m, k + 3 }):narrow(3, 2, k),
+      } do
         for _, b in ipairs { whole { k, n }, whole({ n, k }):t() } do
           assert_equal(narrow(a:matmul(b)), narrow(a):matmul(narrow(b)))
         end

@@ -139,7 +139,9 @@ static const Kernel *kernel_for(const Launch *launch) {
   return quantized_kernels->suits_half(launch) ? &quantized_kernels->half_matmul : &blocks_kernel;
 }
 
-static size_t matmul_workspace(const Launch *launch) { return kernel_for(launch)->workspace(launch); }
+static size_t matmul_workspace(const Launch *launch) {
+  return kernel_for(launch)->workspace(launch);
+}
 
 static Error matmul(const Launch *launch) { return kernel_for(launch)->run(launch); }
 
@@ -199,7 +201,8 @@ static Error grouped_matmul(const Launch *launch) {
     one.attr = (double[]){1, out.dtype};
     if (array_count(&out) == 0) continue;
     const Kernel *kernel = amx_suits(&one) ? &amx_matmul : &blocks_kernel;
-    if (kernel->workspace(&one) > grouped_workspace(launch)) return fail("the scratch is too small");
+    if (kernel->workspace(&one) > grouped_workspace(launch))
+      return fail("the scratch is too small");
     TRY(kernel->run(&one));
   }
   return NULL;

@@ -10,7 +10,7 @@ local view = require "neap.compile.ir.view"
 local gemm = {}
 
 local START = [[
-  using Template = Gemm<$TYPE, $ROWS, $WIDTH, $PARTS, $DEPTH, $DOWN, $WARPS>;
+  using Template = Gemm<$TYPE, $ROWS, $WIDTH, $PARTS, $DEPTH, $DOWN, $IS_HEAVY>;
   constexpr int PACKS = 1, GROUP = Template::GROUP, GROUPS = Template::GROUPS, AHEAD = $AHEAD;
   constexpr Index stride = AHEAD * GROUPS;
   auto row_at = [](Index i) { return i; };
@@ -95,12 +95,13 @@ local INSTRUCTIONS =
 INSTRUCTIONS.silu_backward, INSTRUCTIONS.swiglu_backward = 9, 10
 INSTRUCTIONS.gelu_backward, INSTRUCTIONS.gelu_tanh_backward = 20, 18
 
----Whether the template's few threads for an epilogue would finish sooner than a separate pass, which
----has to wait for the GEMM and read its result. Both are in cycles for each element of a thread.
----@param g Gemm
+-- Three warps keep up with the tensor cores if an element has so much depth for each instruction.
+local HEAVY = 75
+
 ---@param k Kernel
----@return boolean
-local function pays(g, k)
+---@return number instructions for each element
+---@return number bytes
+local function work_of(k)
   local instructions, bytes = #k.stores, 0
   for _, v in ipairs(k:live()) do
     local count = INSTRUCTIONS[v.op or v.kind]
@@ -115,7 +116,16 @@ local function pays(g, k)
   for _, store in ipairs(k.stores) do
     bytes = bytes + (store.fold and 0 or dtype.size[store.dtype])
   end
-  local parts = g.columns / k.columns
+  return instructions, bytes
+end
+
+---Whether the template's few threads for an epilogue would finish sooner than a separate pass, which
+---has to wait for the GEMM and read its result. Both are in cycles for each element of a thread.
+---@param g Gemm
+---@param k Kernel
+---@return boolean
+local function pays(g, k)
+  local parts, instructions, bytes = g.columns / k.columns, work_of(k)
   return instructions / 0.7 < g.depth / 20 * parts + bytes * 6
 end
 
@@ -177,7 +187,8 @@ function gemm.section(g, s, k, target)
   local parts = g.columns / k.columns
   local holes =
     { TYPE = g.a.dtype, ROWS = g.rows, WIDTH = k.columns, PARTS = parts, DEPTH = g.depth }
-  holes.WARPS = tonumber(os.getenv "V_WARPS" or 7)
+  local is_heavy = HEAVY * work_of(k) > g.depth * parts
+  holes.IS_HEAVY = tostring(is_heavy)
   holes.DOWN, holes.BANDS = g.is_down and 1 or 0, k.bands or 0
   holes.OPERANDS = ("%s, %s, %s"):format(
     p:argument("tiled", g.a),
@@ -196,13 +207,11 @@ function gemm.section(g, s, k, target)
   holes.START_FOLDS, holes.FINISH_FOLDS =
     stores.folds(p, "to", "left", "typename Template::AllConsumers")
   holes.RESTART_FOLDS = holes.START_FOLDS:gsub("%w+ fold%d+%[PACKS%]%[N%]; ", "")
-  local loop = row_code.loop(p, holes, 128)
-  holes.AHEAD = holes.WARPS == 7 and tonumber(os.getenv "V_AHEAD" or 2) or holes.AHEAD
-  return p:finish(START .. loop .. FINISH, holes, {
+  return p:finish(START .. row_code.loop(p, holes, is_heavy and 64 or 128) .. FINISH, holes, {
     header = "gemm",
     attributes = "__cluster_dims__(2, 1, 1) ",
     blocks = target.processors - target.processors % 2,
-    threads = 288 + 32 * holes.WARPS,
+    threads = is_heavy and 512 or 384,
     shared = SHARED_BYTES,
   })
 end
