@@ -43,7 +43,7 @@ local function measure(row)
   local transform = neap.fft[name]
   if name == "stft" then
     options = { hop_length = 160, window = neap.hann_window(400, { device = device }) }
-    transform = function() return neap.stft(x, 400, options) end
+    transform = function(samples, frames) return neap.stft(samples, 400, frames) end
   else
     local ratio = transform(x, { dim = options.dim, norm = "ortho" }):norm():item()
       / x:norm():item()

@@ -34,7 +34,7 @@ on_devices("complex tensors", function(device)
   local function wide(values) return tensor(values, "complex128") end
 
   it("are made, read and printed", function()
-    local z = tensor { { 1 + 2 * I, 3 }, { -I, 0 } }
+    local z = tensor { { 1 + 2 * I, 3 }, { 0 - I, 0 } }
     assert.equal("complex64", z.dtype)
     assert.is_true(z:item(1, 1) == 1 + 2 * I and z:totable()[2][1] == -I)
     assert.matches("[[1+2i, 3+0i],\n [0-1i, 0+0i]]", tostring(z), 1, true)
