@@ -28,13 +28,14 @@ FLAGS_avx512 := $(FLAGS_avx2) -mavx512f -mavx512vl -mavx512bw -mavx512dq -mprefe
 CORE_OBJECTS := $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard src/*/*.c kernels/cpu/*.c))
 
 define kernel_build
-CORE_OBJECTS += $(patsubst %.c,$(BUILD)/obj/$1/%.o,$(wildcard kernels/cpu/number/*.c \
-	$(if $(filter int64%,$1),,kernels/cpu/real/*.c)))
+CORE_OBJECTS += $(patsubst %.c,$(BUILD)/obj/$1/%.o,$(wildcard $2))
 $(BUILD)/obj/$1/%.o: %.c
 	@mkdir -p $$(@D)
 	@$$(COMPILE) $$(KERNEL_FLAGS) -DBUILD=$1 $(foreach word,$(subst _, ,$1),$(FLAGS_$(word))) -c $$< -o $$@
 endef
-$(foreach build,$(KERNEL_BUILDS),$(eval $(call kernel_build,$(build))))
+$(foreach build,$(KERNEL_BUILDS),$(eval $(call kernel_build,$(build),kernels/cpu/number/*.c \
+	$(if $(filter int64%,$(build)),,kernels/cpu/real/*.c))))
+$(if $(IS_X86),$(eval $(call kernel_build,double_avx512,kernels/cpu/real/fft*.c)))
 
 # The quantised kernels have builds of their own: an instruction set, and the float build under it.
 QUANTIZED_BUILDS := plain_plain $(if $(IS_X86),avx2_avx2 vnni_avx512) $(if $(filter aarch64%,$(MACHINE)),neon_plain)

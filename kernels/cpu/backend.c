@@ -52,6 +52,7 @@ BUILD(NUMBER_FAMILIES, int64_plain)
 BUILD(REAL_FAMILIES, float_avx2)
 BUILD(REAL_FAMILIES, double_avx2)
 BUILD(REAL_FAMILIES, float_avx512)
+DECLARE(fft, double_avx512)
 #endif
 
 static const Kernel *const *builds[COMPUTE_TYPES] = {float_plain, double_plain, int64_plain};
@@ -63,6 +64,7 @@ extern const QuantizedKernels quantized_kernels_plain, quantized_kernels_avx2,
     quantized_kernels_vnni, quantized_kernels_neon;
 const QuantizedKernels *quantized_kernels = &quantized_kernels_plain;
 bool cpu_dots_bfloat16;
+static const Kernel *wider_doubles;  // the few float64 kernels that are built for AVX-512
 
 #define CHOOSE(type, build) (builds[type] = (build), tile_ops[type] = &tile_ops_##build)
 
@@ -80,6 +82,7 @@ static const char *choose_builds(void) {
   if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq")) {
     CHOOSE(FLOAT32, float_avx512);
+    wider_doubles = fft_kernels_double_avx512;
     chosen = "avx512";
     if (!__builtin_cpu_supports("avx512vnni")) return chosen;
     quantized_kernels = &quantized_kernels_vnni;
@@ -99,6 +102,7 @@ static const Kernel *find(const char *name, DType compute) {
   if (strcmp(name, generated_kernel.name) == 0) return &generated_kernel;
   if (strcmp(name, quantized_kernels->linear.name) == 0) return &quantized_kernels->linear;
   const Kernel *kernel = kernel_find(quantized_kernels->rounding, name);
+  if (!kernel && wider_doubles && compute == FLOAT64) kernel = kernel_find(wider_doubles, name);
   for (const Kernel *const *family = builds[compute]; *family && !kernel; family++) {
     kernel = kernel_find(*family, name);
   }

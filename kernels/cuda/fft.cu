@@ -66,12 +66,13 @@ Error make_plan(Fft f, int type, Plan *plan) {
   TRY(cufft_error(cufft.Create(&plan->handle)));
   int64_t *layout =
       f.inner > 1 || f.is_mirrored ? f.size : nullptr;  // with none, steps are not read
-  int64_t next = 1;
-  for (int d = 0; f.inner == 1 && d < f.rank; d++) next *= f.size[d];
+  int64_t points = 1;
+  for (int d = 0; d < f.rank; d++) points *= f.size[d];
   int status = cufft.SetAutoAllocation(plan->handle, false);
   if (!status) {
-    status = cufft.MakePlanMany64(plan->handle, f.rank, f.size, layout, f.inner, next, layout,
-                                  f.inner, next, type, f.outer * f.inner, &plan->bytes);
+    status = cufft.MakePlanMany64(plan->handle, f.rank, f.size, layout, f.inner,
+                                  f.inner > 1 ? 1 : points, layout, 1, points, type,
+                                  f.outer * f.inner, &plan->bytes);
   }
   if (status) cufft.Destroy(plan->handle);
   return cufft_error(status);

@@ -49,7 +49,16 @@ static Error infer_fft(Call *call) {
   if (!dtype_is_complex(input(call, 0)->dtype)) return infer_rfft(call);
   TRY(check_transform(call, true));
   if (!lies_in_order(call)) TRY(want_contiguous(call, 0));
-  add_view(call);  // a new tensor, in the same order
+  Array *out = add_view(call);  // a new tensor, in the same order
+  if (device_has_host_memory(call->device)) return NULL;
+  int first = out->ndim - (int)call->attr[0];
+  int64_t points = 1, inner = 1;
+  for (int d = first; d < out->ndim; d++) {
+    points *= out->shape[d];
+    if (out->shape[d] > 1) inner = out->stride[d];
+  }
+  for (int d = 0; inner > 1 && d < out->ndim; d++)
+    out->stride[d] = d < first ? out->stride[d] * points : out->stride[d] / inner;
   return NULL;
 }
 

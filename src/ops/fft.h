@@ -8,7 +8,8 @@ typedef enum FftKind { COMPLEX_FFT, REAL_TO_HALF, HALF_TO_REAL } FftKind;
 enum { FFT_MOST_DIMS = 3 };
 
 // In memory, both operands are [outer][size...][inner] with no gaps. A real transform has no inner
-// lines, and the last size of its complex side is size / 2 + 1.
+// lines, and the last size of its complex side is size / 2 + 1. A GPU is faster if it
+// writes each transform together, so its output is [inner][size...].
 typedef struct Fft {
   FftKind kind;
   bool is_inverse;

@@ -63,10 +63,9 @@ function M.padded(x, count, mode)
   local length = x:size(-1)
   if mode ~= "reflect" or count >= length then return x:pad(-1, count, count, { mode = mode }) end
   if count == 0 then return x end
-  return ops.cat(
-    { x:narrow(-1, 2, count):flip(-1), x, x:narrow(-1, length - count, count):flip(-1) },
-    -1
-  )
+  local back = ops.ramp(count, -1, "int64", x.device, count)
+  local function flipped(first) return ops.gather(back, ops.narrow(x, -1, first, count, 1), -1) end
+  return ops.cat({ flipped(2), x, flipped(length - count) }, -1)
 end
 
 ---[..., samples] gives [..., frequencies, frames].
