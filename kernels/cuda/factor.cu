@@ -1,14 +1,12 @@
 // LU, Cholesky, LDL and QR, and solving with them.
 #include <algorithm>
 
-#include "cuda/solver.cuh"
+#include "cuda/block_solvers.cuh"
 
 namespace {
 
 // A batched routine gives each matrix only a small part of the card.
 bool goes_together(const Matrices &a) {
-  if (trying() == 1) return false;
-  if (trying() == 2) return true;
   return a.rows <= 32 || (a.count > 1 && a.count * 128 * 128 >= a.rows * a.rows);
 }
 
@@ -27,7 +25,28 @@ __global__ void finish_lu(Matrices lu, int *pivots, const int *nan_marks, const 
   }
 }
 
+bool fits_block(const Job &job) {
+  int bytes = 0;
+  cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, job.launch->device - 1);
+  if (trying() == 1) return false;
+  return job.a.rows * job.a.columns * dtype_size(job.a.dtype) + 1024 <= bytes;
+}
+
+Error small_lu(const Job &job) {
+  const Launch *launch = job.launch;
+  const Matrices &a = job.a;
+  auto kernel = a.dtype == FLOAT32     ? lu_in_block<float>
+                : a.dtype == FLOAT64   ? lu_in_block<double>
+                : a.dtype == COMPLEX64 ? lu_in_block<Complex<float>>
+                                       : lu_in_block<Complex<double>>;
+  dim3 threads(WARP, (unsigned)smaller(ceil_div(a.columns, 4), 32));
+  return start(launch, kernel, {a.count, threads, (size_t)(a.rows * a.columns * dtype_size(a.dtype))},
+               matrices_of(launch->out, 2), a, (int *)launch->out[1].data, launch->variant == LU_REGULAR,
+               error_flag_of(launch), first_place(launch));
+}
+
 Error lu(Job &job) {
+  if (fits_block(job)) return job.is_measuring ? nullptr : small_lu(job);
   const Launch *launch = job.launch;
   Matrices lu = matrices_of(launch->out, 2);
   int m = (int)lu.rows, n = (int)lu.columns, inner = std::min(m, n), work_size = 0;
@@ -155,13 +174,9 @@ Error cholesky(Job &job) {
   return job.copy(l, l, {Copy::LOWER_HALF, true});
 }
 
-Error need_symmetric(const Job &job) {
-  if (job.launch->attr[0] == 0 || !job.is_complex()) return nullptr;
-  return fail("cuSOLVER has no LDL factorisation of Hermitian complex matrices");
-}
-
 Error ldl_factor(Job &job) {
-  TRY(need_symmetric(job));
+  if (job.launch->attr[0] != 0 && job.is_complex())
+    return fail("cuSOLVER has no LDL factorisation of Hermitian complex matrices");
   Matrices ld = matrices_of(job.launch->out, 2);
   int n = (int)ld.rows, work_size = 0, *info = job.take<int>(ld.count);
   TRY(job.call(CUSOLVER, "?sytrf_bufferSize", n, ld.data, n, &work_size));
@@ -177,39 +192,13 @@ Error ldl_factor(Job &job) {
   return job.copy(ld, ld, {Copy::LOWER_HALF});
 }
 
-__global__ void widen_pivots(int64_t *wide, Matrices pivots, ErrorFlag flag) {
-  EACH_ITEM(index, pivots.count) {
-    const int *pivot = (const int *)matrix_at(&pivots, index);
-    int64_t n = pivots.rows, bad = bad_ldl_pivot(pivot, n);
-    if (bad >= 0) flag.raise(BAD_INDEX, pivot[bad], n);
-    for (int64_t i = 0; i < n; i++) wide[index * n + i] = bad >= 0 ? i + 1 : pivot[i];
-  }
-}
-
 Error ldl_solve(Job &job) {
-  TRY(need_symmetric(job));
-  const Launch *launch = job.launch;
-  Matrices x = matrices_of(launch->out, 2), ld = job.take_matrices(x.count, x.rows, x.rows);
-  int64_t n = x.rows, *pivots = job.take<int64_t>(x.count * n);
-  cudaDataType type = library_type(x.dtype);
-  size_t bytes = 0, host_bytes = 0;
-  TRY(job.call(CUSOLVER, "Xsytrs_bufferSize", LOWER, n, x.columns, type, ld.data, n, pivots, type,
-               x.data, n, &bytes, &host_bytes));
-  char *work = job.take(bytes);
-  int *info = job.take<int>(1);
   if (job.is_measuring) return nullptr;
-
-  TRY(start(launch, widen_pivots, grid_for(x.count), pivots, matrices_of(launch->in[1], 1),
-            error_flag_of(launch)));
-  TRY(job.copy(ld, job.a));
+  const Launch *launch = job.launch;
+  Matrices x = matrices_of(launch->out, 2);
   TRY(job.copy(x, matrices_of(launch->in[2], 2)));
-  std::vector<char> host(host_bytes);
-  std::vector<int> last;
-  for (int64_t at = 0; at < x.count; at++) {
-    TRY(job.call(CUSOLVER, "Xsytrs", LOWER, n, x.columns, type, matrix_at(&ld, at), n, pivots + at * n,
-                 type, matrix_at(&x, at), n, work, bytes, host.data(), host_bytes, info));
-  }
-  return job.read(last, info, 1);  // until then the host's memory may be in use
+  return start(launch, solve_ldl, {x.count * x.columns, WARP}, x, job.a, matrices_of(launch->in[1], 1),
+               launch->attr[0] != 0, error_flag_of(launch));
 }
 
 Error qr(Job &job) {

@@ -29,75 +29,87 @@ Error small_svd(Job &job, const Singular &s) {
   return job.copy(s.right, matrices_transposed(v), {Copy::ALL, false, true});
 }
 
+// The QR method is slower, and takes the matrices on which Jacobi's has not converged.
+Error svd_again(Job &job, Singular s, Matrices a, int64_t at, char *work, int work_size, int *info) {
+  int m = (int)a.rows, n = (int)a.columns;
+  signed char left = !s.has_vectors ? 'N' : s.left.columns == n ? 'S' : 'A';
+  signed char right = s.has_vectors ? 'S' : 'N';
+  a.count = 1;
+  s.a.data = matrix_at(&s.a, at);
+  TRY(job.copy(a, s.a, {Copy::ALL, true}));
+  return job.call(CUSOLVER, "?gesvd", left, right, m, n, a.data, m, matrix_at(&s.values, at),
+                  s.has_vectors ? matrix_at(&s.left, at) : nullptr, m,
+                  s.has_vectors ? matrix_at(&s.right, at) : nullptr, n, work, work_size, nullptr, info + at);
+}
+
 Error svd(Job &job) {
   Singular s = singular_of(job.launch);
-  if (s.a.rows <= SMALL && trying() == 0) return small_svd(job, s);
-  int m = (int)s.a.rows, n = (int)s.a.columns, mode = s.has_vectors, work_size = 0;
+  if (s.a.rows <= SMALL) return small_svd(job, s);
+  int m = (int)s.a.rows, n = (int)s.a.columns, mode = s.has_vectors, work_size = 0, other_size = 0;
   int is_reduced = !s.has_vectors || s.left.columns == n;
   Matrices a = job.take_matrices(s.a.count, m, n), v = job.take_matrices(a.count, n, n);
   Matrices u = s.has_vectors ? s.left : job.take_matrices(a.count, m, n);
   void *settings = nullptr;
-  size_t bytes = 0, host_bytes = 0;
-  cudaDataType type = library_type(a.dtype), real = library_type(dtype_real(a.dtype));
   TRY(job.svd_settings(&settings));
-  if (trying() == 1) {
-    TRY(job.call(CUSOLVER, "Xgesvdp_bufferSize", nullptr, mode, is_reduced, a.rows, a.columns, type, a.data, a.rows, real, s.values.data, type, u.data, a.rows, type, v.data, a.columns, type, &bytes, &host_bytes));
-  } else if (trying() == 2) {
-    TRY(job.call(CUSOLVER, "?gesvd_bufferSize", m, n, &work_size));
-  } else
   TRY(job.call(CUSOLVER, "?gesvdj_bufferSize", mode, is_reduced, m, n, a.data, m, s.values.data, u.data,
                m, v.data, n, &work_size, settings));
-  char *work = job.take_elements(work_size), *more = job.take(bytes);
+  TRY(job.call(CUSOLVER, "?gesvd_bufferSize", m, n, &other_size));
+  char *work = job.take_elements(larger(work_size, other_size));
   int *info = job.take<int>(a.count);
   if (job.is_measuring) return nullptr;
 
   TRY(job.copy(a, s.a, {Copy::ALL, true}));
-  std::vector<char> host(host_bytes);
   for (int64_t at = 0; at < a.count; at++) {
-    double error = 0;
-    if (trying() == 1) {
-      TRY(job.call(CUSOLVER, "Xgesvdp", nullptr, mode, is_reduced, a.rows, a.columns, type, matrix_at(&a, at), a.rows, real, matrix_at(&s.values, at), type, matrix_at(&u, at), a.rows, type, matrix_at(&v, at), a.columns, type, more, bytes, host.data(), host_bytes, info + at, &error));
-      if (error != 0 && getenv("NEAP_SAY")) printf("[perturbed %g]", error);
-    } else if (trying() == 2) {
-      TRY(job.call(CUSOLVER, "?gesvd", (signed char)(!mode ? 'N' : is_reduced ? 'S' : 'A'), (signed char)(mode ? 'S' : 'N'), m, n, matrix_at(&a, at), m, matrix_at(&s.values, at), matrix_at(&u, at), m, mode ? matrix_at(&s.right, at) : v.data, n, work, work_size, nullptr, info + at));
-    } else
     TRY(job.call(CUSOLVER, "?gesvdj", mode, is_reduced, m, n, matrix_at(&a, at), m, matrix_at(&s.values, at),
                  matrix_at(&u, at), m, matrix_at(&v, at), n, work, work_size, info + at, settings));
   }
-  TRY(job.report(info, NOT_CONVERGED));
-  if (!s.has_vectors || trying() == 2) return nullptr;
-  return job.copy(s.right, matrices_transposed(v), {Copy::ALL, false, true});
+  if (s.has_vectors) TRY(job.copy(s.right, matrices_transposed(v), {Copy::ALL, false, true}));
+  std::vector<int> failures;
+  TRY(job.read(failures, info, a.count));
+  for (int64_t at = 0; at < a.count; at++) {
+    if (failures[at] || trying() == 2) TRY(svd_again(job, s, a, at, work, other_size, info));
+  }
+  return job.report(info, NOT_CONVERGED);
+}
+
+Error small_eigh(Job &job, Matrices w, Matrices v) {
+  int mode = job.launch->outputs > 1, n = (int)v.rows, work_size = 0;
+  void *settings = nullptr;
+  TRY(job.eigh_settings(&settings));
+  TRY(job.call(CUSOLVER, job.is_complex() ? "?heevjBatched_bufferSize" : "?syevjBatched_bufferSize", mode,
+               LOWER, n, v.data, n, w.data, &work_size, settings, (int)smaller(w.count, LARGEST_GROUP)));
+  char *work = job.take_elements(work_size);
+  int *info = job.take<int>(w.count);
+  if (job.is_measuring) return nullptr;
+
+  TRY(job.copy(v, job.a, {Copy::LOWER_HALF, true}));
+  TRY(in_groups(w.count, LARGEST_GROUP, [&](int64_t at, int count) {
+    return job.call(CUSOLVER, job.is_complex() ? "?heevjBatched" : "?syevjBatched", mode, LOWER, n,
+                    matrix_at(&v, at), n, matrix_at(&w, at), work, work_size, info + at, settings, count);
+  }));
+  return job.report(info, NOT_CONVERGED);
 }
 
 Error eigh(Job &job) {
   const Launch *launch = job.launch;
-  int mode = launch->outputs > 1, work_size = 0;
-  int64_t n = job.a.rows, most = smaller(job.a.count, 4096);
+  int mode = launch->outputs > 1;
+  int64_t n = job.a.rows;
   Matrices w = matrices_of(launch->out, 1);
   Matrices v = mode ? matrices_of(launch->out + 1, 2) : job.take_matrices(w.count, n, n);
+  if (n <= SMALL) return small_eigh(job, w, v);
+  // Each matrix of a group takes over 300 KB of workspace.
+  int64_t most = smaller(w.count, larger(1, smaller(1024, (1 << 26) / (n * n))));
   cudaDataType type = library_type(v.dtype), real = library_type(w.dtype);
   size_t bytes = 0, host_bytes = 0;
-  void *settings = nullptr;
-  TRY(job.eigh_settings(&settings));
-  if (trying() == 1) {
-    most = 1;
-    TRY(job.call(CUSOLVER, job.is_complex() ? "?heevd_bufferSize" : "?syevd_bufferSize", mode, LOWER, (int)n, v.data, (int)n, w.data, &work_size));
-  } else if (trying() == 2) {
-    most = smaller(w.count, LARGEST_GROUP);
-    TRY(job.call(CUSOLVER, job.is_complex() ? "?heevjBatched_bufferSize" : "?syevjBatched_bufferSize", mode, LOWER, (int)n, v.data, (int)n, w.data, &work_size, settings, (int)most));
-  } else
   TRY(job.call(CUSOLVER, "XsyevBatched_bufferSize", nullptr, mode, LOWER, n, type, v.data, n, real, w.data,
                type, &bytes, &host_bytes, most));
-  char *work = job.take(bytes), *other = job.take_elements(work_size);
+  char *work = job.take(bytes);
   int *info = job.take<int>(w.count);
   if (job.is_measuring) return nullptr;
-  if (getenv("NEAP_SAY")) printf("[work %zu host %zu]", job.used, host_bytes);
 
   std::vector<char> host(host_bytes);
   TRY(job.copy(v, job.a, {Copy::LOWER_HALF, true}));
   TRY(in_groups(w.count, most, [&](int64_t at, int count) {
-    if (trying() == 1) return job.call(CUSOLVER, job.is_complex() ? "?heevd" : "?syevd", mode, LOWER, (int)n, matrix_at(&v, at), (int)n, matrix_at(&w, at), other, work_size, info + at);
-    if (trying() == 2) return job.call(CUSOLVER, job.is_complex() ? "?heevjBatched" : "?syevjBatched", mode, LOWER, (int)n, matrix_at(&v, at), (int)n, matrix_at(&w, at), other, work_size, info + at, settings, count);
     return job.call(CUSOLVER, "XsyevBatched", nullptr, mode, LOWER, n, type, matrix_at(&v, at), n, real,
                     matrix_at(&w, at), type, work, bytes, host.data(), host_bytes, info + at, (int64_t)count);
   }));

@@ -3,6 +3,7 @@ local expect = require "spec.support.expect"
 local matrices = require "spec.support.matrices"
 local neap = require "neap"
 local on_devices = require "spec.support.on_devices"
+local process = require "spec.support.process"
 
 local linalg = neap.linalg
 
@@ -165,5 +166,16 @@ on_devices("linalg", function(device)
     local wanted = { { 2, 1, 0 }, { 0, 2, 1 }, { 0, 0, 2 } }
     expect.close(wanted, damped(eye(3)))
     expect.close(wanted, neap.compile(damped)(eye(3)))
+  end)
+end)
+
+describe("a large factorisation", function()
+  it("runs on several threads, from a small stack", function()
+    local script = [[
+      local neap = require "neap"
+      local a = neap.randn(300, 300, { dtype = "float64" })
+      io.write(tostring(a:matmul(neap.linalg.inv(a)):allclose(neap.eye(300), { atol = 1e-8 })))
+    ]]
+    assert.equal("true", (process.shell('ulimit -s 128; NEAP_THREADS=2 luajit -e "$1"', script)))
   end)
 end)

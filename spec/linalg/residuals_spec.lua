@@ -62,9 +62,13 @@ on_devices("linalg's residuals", function(device)
   end
 
   it("are small for lu and qr", function()
-    each(30, ALL, SHAPES, function(a, hold)
+    local function lu(a, hold)
       local p, l, u = wide(linalg.lu(a))
       hold("lu", norm(p:matmul(l):matmul(u) - a), norm(a))
+    end
+    each(30, "hilbert", { { 3, 125, 125 }, { 130, 120 } }, lu)
+    each(30, ALL, SHAPES, function(a, hold)
+      lu(a, hold)
       for _, mode in ipairs { "reduced", "complete" } do
         local q, r = wide(linalg.qr(a, { mode = mode }))
         hold(mode .. " qr", norm(q:matmul(r:triu()) - a) + norm(r - r:triu()), norm(a))

@@ -215,7 +215,7 @@ Op linalg_ops[] = {
     {"solve_triangular", "a b", "upper? unit?", "x", infer_solve_triangular, TAKES_COMPLEX},
     {"cholesky", "a", "", "l", infer_square, TAKES_COMPLEX},
     {"ldl_factor", "a", "hermitian?", "ld pivots", infer_ldl_factor, TAKES_COMPLEX | NO_GRAPH},
-    {"ldl_solve", "ld pivots b", "hermitian?", "x", infer_factored_solve, ITERATES},
+    {"ldl_solve", "ld pivots b", "hermitian?", "x", infer_factored_solve, TAKES_COMPLEX},
     {"qr", "a", "complete?", "q r", infer_qr, FACTORS},
     {"geqrf", "a", "", "reflectors tau", infer_qr, FACTORS, "qr", QR_REFLECTORS},
     {"svd", "a", "full?", "s u vh", infer_svd, ITERATES},

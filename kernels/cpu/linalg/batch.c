@@ -1,6 +1,8 @@
 #include "cpu/linalg/batch.h"
 
 #include <math.h>
+#include <pthread.h>
+#include <signal.h>
 #include <string.h>
 
 #include "cpu/blas.h"
@@ -56,6 +58,29 @@ static void run_range(const void *data, int64_t begin, int64_t end, int part) {
   shared->failures[part] = failure;
 }
 
+static void *run_all(void *shared) {
+  blas_spread(cpu_threads());
+  run_range(shared, 0, ((Shared *)shared)->job->a.count, 0);
+  blas_spread(1);
+  return NULL;
+}
+
+// OpenBLAS's threaded LU keeps megabytes on its caller's stack, and a host's thread may have 128 KiB.
+static Error run_spread(Shared *shared) {
+  pthread_attr_t settings;
+  pthread_t thread;
+  sigset_t all, before;
+  pthread_attr_init(&settings);
+  pthread_attr_setstacksize(&settings, 32 << 20);
+  sigfillset(&all);  // signals belong to the host's threads
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  int status = pthread_create(&thread, &settings, run_all, shared);
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  pthread_attr_destroy(&settings);
+  if (status == 0) pthread_join(thread, NULL);
+  return status ? fail("cannot start a thread: %s", strerror(status)) : NULL;
+}
+
 Error batch_run(const Launch *launch, Planner plan) {
   Job job;
   Failure failures[MAX_PARTS];
@@ -63,9 +88,7 @@ Error batch_run(const Launch *launch, Planner plan) {
   TRY(make_plan(&job, launch, plan));
   if (!job.is_small) TRY(lapack_open());
   if (spreads_each(&job)) {
-    blas_spread(cpu_threads());
-    run_range(&shared, 0, job.a.count, 0);
-    blas_spread(1);
+    TRY(run_spread(&shared));
   } else if (threads_for(&job) == 1) {
     run_range(&shared, 0, job.a.count, 0);
   } else {
