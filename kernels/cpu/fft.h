@@ -70,12 +70,19 @@ typedef struct Lines {
   int64_t ahead;  // to the elements that come next, which a processor may not foresee
 } Lines;
 
+// Memory that is asked for during the last stage, a pack's worth for each pack, so that it arrives
+// while there is arithmetic to do.
+typedef struct Ahead {
+  const Complex *data;  // NULL for none
+  int64_t step;
+} Ahead;
+
 #define stages_make BUILT(stages_make)
 #define stages_run BUILT(stages_run)
 #define lines_load BUILT(lines_load)
 #define lines_store BUILT(lines_store)
 bool stages_make(Stages *stages, int64_t n, bool is_inverse);  // false if memory is full
-void stages_run(const Stages *stages, Pack *packs);
+void stages_run(const Stages *stages, Pack *packs, Ahead ahead);
 void lines_load(Pack *packs, int64_t n, const Lines *from);
 void lines_store(const Lines *to, const Stages *stages, const Pack *packs, real scale);
 
@@ -101,9 +108,16 @@ typedef struct Plan {
   _Atomic int references;
 } Plan;
 
+// A processor fetches ahead of its accesses, into the next page too. So threads whose scratch is
+// any nearer than this take it from each other.
+static inline int64_t spaced(int64_t packs) {
+  enum { PAGE = 4096 / sizeof(Pack) };
+  return round_up(packs, PAGE) + 2 * (int64_t)PAGE;
+}
+
 // What a line is transformed in.
 typedef struct Scratch {
-  Pack *packs;  // `rows` of them for each part
+  Pack *packs;  // `spaced(rows)` of them for each part
   Pack *line;
   bool spreads;  // over the threads
 } Scratch;

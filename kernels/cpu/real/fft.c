@@ -46,12 +46,12 @@ static Pass pass_of(const Fft *f, int dim) {
 
 // A part's scratch has the packs for the stages, then those for a line, and then the staged lines.
 static int64_t stage_packs(const Pass *p) {
-  return p->method.rows * (p->spreads ? cpu_threads() : 1);
+  return p->spreads ? spaced(p->method.rows) * cpu_threads() : p->method.rows;
 }
 
 static int64_t part_packs(const Pass *p) {
   int64_t staged = p->is_staged ? ceil_div(p->width * p->length, LANES) : 0;
-  return stage_packs(p) + line_packs(&p->method) + staged;
+  return spaced(stage_packs(p) + line_packs(&p->method) + staged);
 }
 
 typedef struct Tangle {
@@ -102,7 +102,7 @@ static void transform(const Pass *p, const Lines *to, const Lines *from, real sc
                       const Scratch *scratch) {
   if (p->method.columns) return transform_line(p->plan, to->data, from->data, scale, scratch);
   lines_load(scratch->packs, p->method.n, from);
-  stages_run(&p->plan->down, scratch->packs);
+  stages_run(&p->plan->down, scratch->packs, (Ahead){0});
   lines_store(to, &p->plan->down, scratch->packs, scale);
 }
 
@@ -162,7 +162,7 @@ static void stage_out(const Pass *p, const Complex *restrict staged, int64_t lin
 }
 
 static void run_items(const void *context, int64_t begin, int64_t end, int part) {
-  const Pass *p = context;
+  const Pass own = *(const Pass *)context, *p = &own;  // away from the caller's busy stack
   Pack *packs = p->scratch + part * part_packs(p);
   Scratch scratch = {packs, packs + stage_packs(p), p->spreads};
   Complex *staged = (Complex *)(scratch.line + line_packs(&p->method));

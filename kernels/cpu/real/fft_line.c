@@ -53,8 +53,8 @@ int64_t line_packs(const Method *m) {
   return m->columns ? middle_packs(m) + (is_chirp(m) ? m->rows * m->columns / LANES : 0) : 0;
 }
 
-// The next line if the cache has room for it, and else the next columns.
-static int64_t ahead_of(const Method *m) { return m->n <= 4096 && !is_chirp(m) ? m->n : LANES; }
+// The columns of a longer line would push each other out of the cache, if all were asked for early.
+static bool is_short(const Method *m) { return m->rows * m->columns <= 4096; }
 
 typedef struct Job {
   const Plan *plan;
@@ -70,13 +70,14 @@ static void down_columns(const void *context, int64_t begin, int64_t end, int pa
   const Job *job = context;
   const Plan *plan = job->plan;
   int64_t rows = plan->method.rows, columns = plan->method.columns, pitch = pitch_of(&plan->method);
-  Pack *packs = job->scratch->packs + part * rows;
+  Pack *packs = job->scratch->packs + part * spaced(rows);
   for (int64_t block = begin; block < end; block++) {
     int64_t first = block * LANES;
     lines_load(packs, rows,
                &(Lines){(Complex *)job->from + first, columns, 1, smaller(LANES, columns - first),
-                        ahead_of(&plan->method)});
-    stages_run(&plan->down, packs);
+                        is_short(&plan->method) ? 0 : LANES});
+    const Complex *next = job->from + (first + LANES < columns ? first + LANES : rows * columns);
+    stages_run(&plan->down, packs, (Ahead){is_short(&plan->method) ? next : NULL, columns});
     const Complex *twiddles = plan->block_twiddles + block * rows;
     Pack *middle = job->scratch->line + first, square[LANES];
     for (int64_t top = 0; top < rows; top += LANES, middle += pitch) {
@@ -99,8 +100,8 @@ static void across_rows(const void *context, int64_t begin, int64_t end, int par
   for (int64_t block = begin, rows = plan->method.rows; block < end; block++) {
     Pack *packs = job->scratch->line + block * pitch_of(&plan->method);
     Lines to = {job->to + block * LANES, rows, 1, smaller(LANES, rows - block * LANES),
-                ahead_of(&plan->method)};
-    stages_run(&plan->across, packs);
+                is_short(&plan->method) ? 6 * rows : LANES};
+    stages_run(&plan->across, packs, (Ahead){is_short(&plan->method) ? to.data : NULL, rows});
     lines_store(&to, &plan->across, packs, job->scale);
   }
 }

@@ -124,10 +124,14 @@ INLINE void butterfly(Wings w, int radix, const Complex *roots) {
 }
 
 // Cuts each block of radix × step packs into `radix` blocks.
-INLINE void stage(Pack *x, int64_t n, int64_t step, int radix, const Complex *roots,
-                  bool is_large) {
+INLINE void stage(Pack *x, int64_t n, int64_t step, int radix, const Complex *roots, bool is_large,
+                  Ahead ahead) {
   if (step == 1 && !is_large) {  // with constant offsets
-    for (Pack *block = x; block < x + n; block += radix) butterfly((Wings){block, 1}, radix, roots);
+    for (Pack *block = x; block < x + n; block += radix) {
+      for (int q = 0; ahead.data && q < radix; q++, ahead.data += ahead.step)
+        prefetch((const char *)ahead.data, sizeof(Pack));
+      butterfly((Wings){block, 1}, radix, roots);
+    }
     return;
   }
   for (Pack *block = x; block < x + n; block += radix * step) {
@@ -144,26 +148,29 @@ INLINE void stage(Pack *x, int64_t n, int64_t step, int radix, const Complex *ro
 enum { CACHED_PACKS = 16384 / sizeof(Pack) };
 
 // Blocks that outgrow the nearest cache are finished one at a time.
-static void run_from(const Stages *s, int first, const Complex *roots, Pack *x, int64_t n) {
+static void run_from(const Stages *s, int first, const Complex *roots, Pack *x, int64_t n,
+                     Ahead ahead) {
   for (int i = first; i < s->count; i++) {
     int radix = s->radix[i];
     int64_t block = s->step[i];
     switch (radix) {
-      case 2: stage(x, n, block, 2, roots, false); break;
-      case 3: stage(x, n, block, 3, roots, false); break;
-      case 4: stage(x, n, block, 4, roots, false); break;
-      case 5: stage(x, n, block, 5, roots, false); break;
-      case 8: stage(x, n, block, 8, roots, false); break;
-      default: stage(x, n, block, radix, roots, true);
+      case 2: stage(x, n, block, 2, roots, false, ahead); break;
+      case 3: stage(x, n, block, 3, roots, false, ahead); break;
+      case 4: stage(x, n, block, 4, roots, false, ahead); break;
+      case 5: stage(x, n, block, 5, roots, false, ahead); break;
+      case 8: stage(x, n, block, 8, roots, false, ahead); break;
+      default: stage(x, n, block, radix, roots, true, ahead);
     }
     roots += radix + block * (radix - 1);
     if (n <= CACHED_PACKS) continue;
-    for (int q = 0; q < radix; q++) run_from(s, first + 1, roots, x + q * block, block);
+    for (int q = 0; q < radix; q++) run_from(s, first + 1, roots, x + q * block, block, (Ahead){0});
     return;
   }
 }
 
-void stages_run(const Stages *s, Pack *packs) { run_from(s, 0, s->roots, packs, s->n); }
+void stages_run(const Stages *s, Pack *packs, Ahead ahead) {
+  run_from(s, 0, s->roots, packs, s->n, ahead);
+}
 
 enum { SQUARE = LANES / 2 };  // the packs that one transposition makes
 

@@ -91,7 +91,7 @@ function M.rsqrt(x, y) return M.reciprocal(M.sqrt(x, y)) end
 
 function M.sigmoid(x, y)
   local is_left = x:lt(0)
-  local re, im = M.exp(-x:abs(), where(is_left, y, -y))
+  local re, im = M.exp(ops.neg(x:abs()), where(is_left, y, -y))
   return divide(where(is_left, re, 1), where(is_left, im, 0), re + 1, im)
 end
 
