@@ -1,10 +1,20 @@
 """Special functions and random draws."""
 
+import scipy.special
 from support.adapters import *
 
 RENAMED = dict(igamma="gammainc", igammac="gammaincc", lgamma="gammaln", mvlgamma="multigammaln")
 RENAMED |= {"special.modified_bessel_i0": "i0", "special.modified_bessel_i1": "i1"}
 RENAMED |= {name: name for name in "digamma erfinv i0 sinc".split()}
+
+
+def wave(name, function):
+    """These were good to only 6 digits in PyTorch 2.11, so before 2.16 SciPy stands in."""
+
+    def reference(x):
+        return torch.as_tensor(function(x.double().numpy())).to(x.dtype if x.is_floating_point() else torch.float32)
+
+    return Op(neap.special[name], reference=reference if torch.__version__ < "2.16" else None)
 
 
 def polygamma(x, n):
@@ -31,12 +41,14 @@ ADAPTERS = {
         hermite_polynomial_h hermite_polynomial_he i0e i1 i1e laguerre_polynomial_l legendre_polynomial_p log_ndtr
         modified_bessel_k0 modified_bessel_k1 ndtr ndtri scaled_modified_bessel_k0 scaled_modified_bessel_k1
         shifted_chebyshev_polynomial_t shifted_chebyshev_polynomial_u shifted_chebyshev_polynomial_v
-        shifted_chebyshev_polynomial_w spherical_bessel_j0 xlog1py zeta airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1
+        shifted_chebyshev_polynomial_w spherical_bessel_j0 xlog1py zeta
         """,
         "special.",
         "special.",
     ),
     **{theirs: neap.special[ours] for theirs, ours in RENAMED.items()},
+    **{f"special.bessel_{n}": wave(f"bessel_{n}", getattr(scipy.special, n)) for n in ("j0", "j1", "y0", "y1")},
+    "special.airy_ai": wave("airy_ai", lambda x: scipy.special.airy(x)[0]),
     "polygamma": polygamma,
     "special.polygamma": polygamma,
     "bernoulli": Op(neap.bernoulli, values=False),

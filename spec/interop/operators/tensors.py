@@ -17,19 +17,19 @@ def maker(name, **judging):
     return Op(call, **judging)
 
 
-def arange(*bounds, end=None, **options):
+def arange(*bounds, end=None, device=None, **options):
     bounds = (*bounds, end) if end is not None else bounds
     start, end, step = map(float, {1: (0, *bounds, 1), 2: (*bounds, 1), 3: bounds}[len(bounds)])
-    return neap.arange(start, start + (math.ceil((end - start) / step) - 1) * step, step=step, **options)
+    return neap.arange(start, start + (math.ceil((end - start) / step) - 1) * step, step=step, device=device, **options)
 
 
 def eye(n, m=None, *, requires_grad=None, **options):
     return needs(m in (None, n), "an identity that is not square") or neap.eye(n, **options)
 
 
-def linspace(*arguments, **options):
+def linspace(*arguments, device=None, **options):
     needs(not any(map(torch.is_tensor, arguments)), "a tensor in place of a number")
-    return neap.linspace(*arguments, **options)
+    return neap.linspace(*arguments, device=device, **options)
 
 
 def randint(*arguments, requires_grad=None, **options):
