@@ -10,6 +10,7 @@
 
 #include "core/backend.h"
 #include "cpu/amx.h"
+#include "cpu/linalg/kernels.h"
 #include "cpu/quantized.h"
 #include "cpu/tile_ops.h"
 
@@ -30,11 +31,13 @@
   X(attention_step, build) \
   X(convolution, build) \
   X(cross_entropy, build) \
+  X(fft, build) \
   X(mask, build) \
   X(norm, build) \
   X(optim, build) \
   X(random, build) \
   X(rope, build) \
+  X(systems, build) \
   X(softmax, build)
 // clang-format on
 
@@ -51,17 +54,19 @@ BUILD(NUMBER_FAMILIES, int64_plain)
 BUILD(REAL_FAMILIES, float_avx2)
 BUILD(REAL_FAMILIES, double_avx2)
 BUILD(REAL_FAMILIES, float_avx512)
+DECLARE(fft, double_avx512)
 #endif
 
 static const Kernel *const *builds[COMPUTE_TYPES] = {float_plain, double_plain, int64_plain};
 const TileOps *tile_ops[COMPUTE_TYPES] = {&tile_ops_float_plain, &tile_ops_double_plain,
                                           &tile_ops_int64_plain};
-extern const Kernel generated_kernel;
+extern const Kernel generated_kernel, special_kernels[];
 
 extern const QuantizedKernels quantized_kernels_plain, quantized_kernels_avx2,
     quantized_kernels_vnni, quantized_kernels_neon;
 const QuantizedKernels *quantized_kernels = &quantized_kernels_plain;
 bool cpu_dots_bfloat16;
+static const Kernel *wider_doubles;  // the few float64 kernels that are built for AVX-512
 
 #define CHOOSE(type, build) (builds[type] = (build), tile_ops[type] = &tile_ops_##build)
 
@@ -79,6 +84,7 @@ static const char *choose_builds(void) {
   if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq")) {
     CHOOSE(FLOAT32, float_avx512);
+    wider_doubles = fft_kernels_double_avx512;
     chosen = "avx512";
     if (!__builtin_cpu_supports("avx512vnni")) return chosen;
     quantized_kernels = &quantized_kernels_vnni;
@@ -99,10 +105,12 @@ static const Kernel *find(const char *name, DType compute) {
   if (strcmp(name, generated_kernel.name) == 0) return &generated_kernel;
   if (strcmp(name, quantized_kernels->linear.name) == 0) return &quantized_kernels->linear;
   const Kernel *kernel = kernel_find(quantized_kernels->rounding, name);
+  if (!kernel && wider_doubles && compute == FLOAT64) kernel = kernel_find(wider_doubles, name);
   for (const Kernel *const *family = builds[compute]; *family && !kernel; family++) {
     kernel = kernel_find(*family, name);
   }
-  return kernel;
+  if (!kernel) kernel = linalg_kernel(name);
+  return kernel ? kernel : kernel_find(special_kernels, name);
 }
 
 static Error open_cpu(Device device, DeviceInfo *info) {

@@ -1,4 +1,5 @@
 -- Checks arguments and options, and raises errors at the user's line.
+local complex = require "neap.base.complex"
 local core = require "neap.core"
 
 local check = {}
@@ -51,7 +52,7 @@ function check.describe(value)
   if check.is_tensor(value) then return "a tensor" end
   if check.is_quantized(value) then return "a quantised weight (see its dequantize method)" end
   if type(value) == "string" then return ("'%s'"):format(value:sub(1, 40)) end
-  if type(value) == "number" or type(value) == "boolean" or value == nil then
+  if type(value) == "number" or type(value) == "boolean" or value == nil or complex.is(value) then
     return tostring(value)
   end
   return "a " .. type(value)
@@ -92,6 +93,7 @@ local kinds = {
   tensor = { "a tensor", check.is_tensor },
   weight = { "a tensor", check.is_weight },
   number = { "a number", is_number },
+  scalar = { "a real or complex number", function(v) return is_number(v) or complex.is(v) end },
   boolean = { "true or false", has_type "boolean" },
   string = { "a string", has_type "string" },
   table = { "a table", has_type "table" },
@@ -102,11 +104,11 @@ local kinds = {
   share = { "a number from 0 to 1", function(v) return is_number(v) and v >= 0 and v <= 1 end },
   value = {
     "a tensor or a number",
-    function(v) return is_number(v) or check.is_tensor(v) or type(v) == "boolean" end,
+    function(v) return is_number(v) or check.is_tensor(v) or type(v) == "boolean" or complex.is(v) end,
   },
   data = {
     "a number, a boolean or nested lists of them",
-    function(v) return is_number(v) or type(v) == "boolean" or type(v) == "table" end,
+    function(v) return is_number(v) or type(v) == "boolean" or type(v) == "table" or complex.is(v) end,
   },
   shape = { "a list of whole numbers", function(v) return is_list(v, is_whole) end },
   wholes = {
@@ -117,6 +119,11 @@ local kinds = {
     "a number or a list of them",
     function(v) return is_number(v) or is_list(v, is_number) end,
   },
+  mapped = {
+    "a dimension, or a list with an entry for each value",
+    function(v) return is_whole(v) or type(v) == "table" end,
+  },
+  order = { "a number or a name", function(v) return is_number(v) or type(v) == "string" end },
   padding = {
     "a whole number, a list of them, 'same' or 'valid'",
     function(v) return is_whole(v) or is_list(v, is_whole) or v == "same" or v == "valid" end,
@@ -128,6 +135,10 @@ local kinds = {
   values = {
     "a tensor or a list of numbers",
     function(v) return check.is_tensor(v) or type(v) == "table" end,
+  },
+  several = {
+    "a number, a list or a tensor",
+    function(v) return is_number(v) or check.is_tensor(v) or type(v) == "table" end,
   },
   source = {
     "a name or a table",
@@ -275,7 +286,7 @@ end
 
 ---Turns a position or dimension, which may count from the end, into one in 1..count.
 ---@param name string
----@param what "dimension"|"position"
+---@param what "dimension"|"position"|"argument"
 ---@param position number
 ---@param count integer
 ---@return integer
