@@ -6,12 +6,14 @@ local on_devices = require "spec.support.on_devices"
 local KINDS = { "float32", "float64", "bfloat16" }
 
 local BINARY = "add sub mul div floor_divide remainder fmod pow atan2 maximum minimum hypot swiglu "
-  .. "eq ne lt le gt ge logical_and logical_or logical_xor"
+  .. "eq ne lt le gt ge logical_and logical_or logical_xor copysign nextafter ldexp straight_through"
 
 local function arity(name)
   if name == "clamp" or name == "swiglu_backward" then return 3 end
   return ((" " .. BINARY .. " "):find(" " .. name .. " ") or name:find "_backward") and 2 or 1
 end
+
+local function takes_integers(name) return name:find "^bitwise" or name == "gcd" or name == "lcm" end
 
 local function assert_same(what, x, y)
   assert(x:eq(y):logical_or(x:isnan():logical_and(y:isnan())):all():item(), what .. " differs")
@@ -23,7 +25,7 @@ on_devices("equal inputs", function(device)
   for _, kind in ipairs(KINDS) do
     it("give each elementwise op one result in " .. kind, function()
       for name in pairs(core.in_place) do
-        if name ~= "where" and name ~= "copy" then
+        if name ~= "where" and name ~= "copy" and not takes_integers(name) then
           local op, columns, wide, turned = core.ops[name], {}, {}, {}
           for i = 1, arity(name) do
             columns[i] = random(kind, 67, 1) + (name == "acosh" and 2 or 0.5)

@@ -4,7 +4,11 @@ from support.adapters import *
 
 
 def on_device(name):
-    return lambda x, *arguments, dtype=None, device=None: neap[name](*arguments, dtype=dtype or x.dtype, device=device)
+    def call(x, *arguments, dtype=None, device=None):
+        needs(device in (None, "cpu"), "a device of the sample's own")
+        return neap[name](*arguments, dtype=dtype or x.dtype, device=device)
+
+    return call
 
 
 def at_least(name):
