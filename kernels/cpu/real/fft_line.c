@@ -30,13 +30,13 @@ static void choose_shape(Method *m, int64_t length) {
 }
 
 Method method_for(int64_t n, int64_t lines, bool are_neighbours) {
-  enum { TILE_SIZE = LANES * LANES, SHORT = 128, LONG = 2048 };
+  enum { TILE_SIZE = LANES * LANES, SHORT = 256, LONG = 2048 };
   Method m = {n, n};
   int64_t length = n;
   if (without_factors(n, LARGEST_RADIX) > 1) {
     length = round_up(2 * n - 1, TILE_SIZE);
     while (without_factors(length, 5) > 1) length += TILE_SIZE;
-  } else if (n < 2 * LANES || (are_neighbours && 2 * lines >= LANES) ||
+  } else if (n < PACK_REALS || (are_neighbours && 2 * lines >= LANES) ||
              (lines >= LANES && n <= (n % TILE_SIZE == 0 ? SHORT : LONG))) {
     return m;
   }
@@ -52,6 +52,9 @@ static int64_t middle_packs(const Method *m) { return ceil_div(m->rows, LANES) *
 int64_t line_packs(const Method *m) {
   return m->columns ? middle_packs(m) + (is_chirp(m) ? m->rows * m->columns / LANES : 0) : 0;
 }
+
+// The next line if the cache has room for it, and else the next columns.
+static int64_t ahead_of(const Method *m) { return m->n <= 4096 && !is_chirp(m) ? m->n : LANES; }
 
 typedef struct Job {
   const Plan *plan;
@@ -70,18 +73,21 @@ static void down_columns(const void *context, int64_t begin, int64_t end, int pa
   Pack *packs = job->scratch->packs + part * rows;
   for (int64_t block = begin; block < end; block++) {
     int64_t first = block * LANES;
-    lines_load(packs, rows, (Lines){(Complex *)job->from + first, columns, 1, smaller(LANES, columns - first)});
+    lines_load(packs, rows,
+               &(Lines){(Complex *)job->from + first, columns, 1, smaller(LANES, columns - first),
+                        ahead_of(&plan->method)});
     stages_run(&plan->down, packs);
     const Complex *twiddles = plan->block_twiddles + block * rows;
     Pack *middle = job->scratch->line + first, square[LANES];
     for (int64_t top = 0; top < rows; top += LANES, middle += pitch) {
+#pragma GCC unroll 16
       for (int64_t i = 0; i < LANES; i++) {
         int64_t k = smaller(top + i, rows - 1);
         Pack twiddle = TIMES(plan->lane_twiddles[k], twiddles[k]), x = packs[plan->down.place[k]];
         square[i] = TIMES(x, twiddle);
       }
-      transpose_block((real *)&middle->re, 2 * LANES, (const real *)&square->re, 2 * LANES);
-      transpose_block((real *)&middle->im, 2 * LANES, (const real *)&square->im, 2 * LANES);
+      transpose_block((real *)&middle->re, PACK_REALS, (const real *)&square->re, PACK_REALS);
+      transpose_block((real *)&middle->im, PACK_REALS, (const real *)&square->im, PACK_REALS);
     }
   }
 }
@@ -92,13 +98,15 @@ static void across_rows(const void *context, int64_t begin, int64_t end, int par
   const Plan *plan = job->plan;
   for (int64_t block = begin, rows = plan->method.rows; block < end; block++) {
     Pack *packs = job->scratch->line + block * pitch_of(&plan->method);
-    Lines to = {job->to + block * LANES, rows, 1, smaller(LANES, rows - block * LANES)};
+    Lines to = {job->to + block * LANES, rows, 1, smaller(LANES, rows - block * LANES),
+                ahead_of(&plan->method)};
     stages_run(&plan->across, packs);
-    lines_store(to, &plan->across, packs, job->scale);
+    lines_store(&to, &plan->across, packs, job->scale);
   }
 }
 
-static void four_steps(const Plan *plan, Complex *to, const Complex *from, real scale, const Scratch *scratch) {
+static void four_steps(const Plan *plan, Complex *to, const Complex *from, real scale,
+                       const Scratch *scratch) {
   Job job = {plan, to, from, scale, scratch};
   int64_t rows = plan->method.rows, columns = plan->method.columns;
   each_item(scratch, ceil_div(columns, LANES), 4 * rows * LANES, down_columns, &job);
@@ -118,7 +126,8 @@ static void multiply(const void *context, int64_t begin, int64_t end, int part) 
 }
 
 // A chirp's own transforms all go forward: the inverse one is that of the conjugate, conjugated.
-void transform_line(const Plan *plan, Complex *to, const Complex *from, real scale, const Scratch *scratch) {
+void transform_line(const Plan *plan, Complex *to, const Complex *from, real scale,
+                    const Scratch *scratch) {
   const Method *m = &plan->method;
   if (!is_chirp(m)) return four_steps(plan, to, from, scale, scratch);
   int64_t length = m->rows * m->columns;
@@ -126,19 +135,22 @@ void transform_line(const Plan *plan, Complex *to, const Complex *from, real sca
   each_item(scratch, m->n, 2, multiply, &(Job){plan, padded, from, .factors = plan->chirp, 1, 1});
   memset(padded + m->n, 0, (size_t)(length - m->n) * sizeof *padded);
   four_steps(plan, padded, padded, scale, scratch);
-  each_item(scratch, length, 2, multiply, &(Job){plan, padded, padded, .factors = plan->response, 1, -1});
+  each_item(scratch, length, 2, multiply,
+            &(Job){plan, padded, padded, .factors = plan->response, 1, -1});
   four_steps(plan, padded, padded, 1, scratch);
   each_item(scratch, m->n, 2, multiply, &(Job){plan, to, padded, .factors = plan->chirp, -1, 1});
 }
 
 static bool make_twiddles(Plan *plan, bool is_inverse) {
-  int64_t rows = plan->method.rows, columns = plan->method.columns, blocks = ceil_div(columns, LANES);
+  int64_t rows = plan->method.rows, columns = plan->method.columns,
+          blocks = ceil_div(columns, LANES);
   plan->lane_twiddles = aligned_alloc(sizeof(Pack), (size_t)rows * sizeof(Pack));
   plan->block_twiddles = malloc((size_t)(blocks * rows) * sizeof(Complex));
   if (!plan->lane_twiddles || !plan->block_twiddles) return false;
   for (int64_t k = 0; k < rows; k++) {
     Complex roots[LANES];
-    for (int lane = 0; lane < LANES; lane++) roots[lane] = unit_root(k * lane, rows * columns, is_inverse);
+    for (int lane = 0; lane < LANES; lane++)
+      roots[lane] = unit_root(k * lane, rows * columns, is_inverse);
     plan->lane_twiddles[k] = pack_load(roots);
     for (int64_t b = 0; b < blocks; b++)
       plan->block_twiddles[b * rows + k] = unit_root(k * b * LANES, rows * columns, is_inverse);
@@ -157,26 +169,29 @@ static bool make_chirp(Plan *plan) {
     chirp[k] = unit_root(square, 2 * n, m->is_inverse);
     response[k] = response[(length - k) % length] = (Complex){chirp[k].re, -chirp[k].im};
   }
-  if (is_made) four_steps(plan, response, response, 1 / (real)length, &(Scratch){packs, packs + m->rows});
+  if (is_made)
+    four_steps(plan, response, response, 1 / (real)length, &(Scratch){packs, packs + m->rows});
   free(packs);
   return is_made;
 }
 
 static bool make_twists(Plan *plan) {
   int64_t n = plan->method.n, count = n / 2 + 1;
-  plan->twists = malloc(2 * (size_t)count * sizeof(real));
+  plan->twists = malloc(4 * (size_t)count * sizeof(real));
   for (int64_t k = 0; plan->twists && k < count; k++) {
     Complex twist = unit_root(2 * k + n, 4 * n, plan->method.is_inverse);
-    plan->twists[k] = twist.re;
-    plan->twists[count + k] = twist.im;
+    plan->twists[2 * k] = plan->twists[2 * k + 1] = twist.re;
+    plan->twists[2 * (count + k)] = -twist.im;
+    plan->twists[2 * (count + k) + 1] = twist.im;
   }
   return plan->twists != NULL;
 }
 
 void plan_return(Plan *plan) {
   if (!plan || --plan->references > 0) return;
-  void *tables[] = {plan->down.roots, plan->down.place, plan->across.roots, plan->across.place,
-                    plan->lane_twiddles, plan->block_twiddles, plan->chirp, plan->response, plan->twists};
+  void *tables[] = {plan->down.roots,   plan->down.place,    plan->across.roots,
+                    plan->across.place, plan->lane_twiddles, plan->block_twiddles,
+                    plan->chirp,        plan->response,      plan->twists};
   for (size_t i = 0; i < sizeof tables / sizeof *tables; i++) free(tables[i]);
   free(plan);
 }
@@ -186,8 +201,9 @@ static Plan *make_plan(const Method *m) {
   if (!plan) return NULL;
   *plan = (Plan){*m, .references = 1};
   bool is_inverse = m->is_inverse && !is_chirp(m);
-  if (stages_make(&plan->down, m->rows, is_inverse) && (!m->columns || make_twiddles(plan, is_inverse)) &&
-      (!is_chirp(m) || make_chirp(plan)) && (!m->is_half || make_twists(plan))) {
+  if (stages_make(&plan->down, m->rows, is_inverse) &&
+      (!m->columns || make_twiddles(plan, is_inverse)) && (!is_chirp(m) || make_chirp(plan)) &&
+      (!m->is_half || make_twists(plan))) {
     return plan;
   }
   plan_return(plan);
@@ -195,7 +211,8 @@ static Plan *make_plan(const Method *m) {
 }
 
 static bool are_same(const Method *a, const Method *b) {
-  return a->n == b->n && a->columns == b->columns && a->is_inverse == b->is_inverse && a->is_half == b->is_half;
+  return a->n == b->n && a->columns == b->columns && a->is_inverse == b->is_inverse &&
+         a->is_half == b->is_half;
 }
 
 // The latest plans are kept, newest first. Past the first few, they have a limit on their lengths.

@@ -5,7 +5,8 @@
 #include "cpu/fft.h"
 #include "cpu/transpose.h"
 
-// The angle is taken from the nearest axis, so that each part is rounded once, and 0 and 1 are exact.
+// The angle is taken from the nearest axis, so that each part is rounded once, and 0 and 1 are
+// exact.
 Complex unit_root(int64_t k, int64_t n, bool is_inverse) {
   int64_t quarters = (4 * (k % n) + n / 2) / n;
   double angle = M_PI_2 * (double)(4 * (k % n) - quarters * n) / (double)n;
@@ -29,16 +30,17 @@ bool stages_make(Stages *s, int64_t n, bool is_inverse) {
   Complex *root = s->roots;
   for (int64_t block = n; block > 1; block /= s->radix[s->count++]) {
     int radix = s->radix[s->count] = first_radix(block);
+    s->step[s->count] = block / radix;
     for (int q = 0; q < radix; q++) *root++ = unit_root(q, radix, false);
     for (int64_t j = 0; j < block / radix; j++) {
       for (int q = 1; q < radix; q++) *root++ = unit_root(j * q, block, false);
     }
   }
   for (int64_t k = 0; k < n; k++) {
-    int64_t digits = is_inverse ? (n - k) % n : k, block = n;
+    int64_t digits = is_inverse ? (n - k) % n : k;
     s->place[k] = 0;
     for (int i = 0; i < s->count; digits /= s->radix[i++])
-      s->place[k] += digits % s->radix[i] * (block /= s->radix[i]);
+      s->place[k] += digits % s->radix[i] * s->step[i];
   }
   return true;
 }
@@ -88,17 +90,14 @@ INLINE void butterfly_8(Wings w) {
 // Results q and radix - q share their cosines and sines. `sums` and `gaps` hold radix / 2 packs.
 INLINE void butterfly_odd(Wings w, int radix, const Complex *roots, Pack *sums, Pack *gaps) {
   Pack first = get(w, 0), total = first;
-#pragma GCC unroll 3
   for (int j = 0; j < radix / 2; j++) {
     sums[j] = plus(get(w, j + 1), get(w, radix - 1 - j));
     gaps[j] = minus(get(w, j + 1), get(w, radix - 1 - j));
     total = plus(total, sums[j]);
   }
   put(w, 0, total);
-#pragma GCC unroll 3
   for (int q = 1; q <= radix / 2; q++) {
     Pack even = plus(first, scaled(sums[0], roots[q].re)), odd = scaled(gaps[0], roots[q].im);
-#pragma GCC unroll 2
     for (int j = 1, turn = q; j < radix / 2; j++) {
       turn += turn + q < radix ? q : q - radix;
       even = plus(even, scaled(sums[j], roots[turn].re));
@@ -111,11 +110,11 @@ INLINE void butterfly_odd(Wings w, int radix, const Complex *roots, Pack *sums, 
 
 static __attribute__((noinline)) void butterfly_large(Wings w, int radix, const Complex *roots) {
   Pack sums[LARGEST_RADIX / 2], gaps[LARGEST_RADIX / 2];
-  if (radix > 8) butterfly_odd(w, radix, roots, sums, gaps);
+  if (radix > 5) butterfly_odd(w, radix, roots, sums, gaps);
 }
 
 INLINE void butterfly(Wings w, int radix, const Complex *roots) {
-  Pack sums[3], gaps[3], a = get(w, 0), b = get(w, 1);
+  Pack sums[2], gaps[2], a = get(w, 0), b = get(w, 1);
   switch (radix) {
     case 2: return put(w, 0, plus(a, b)), put(w, 1, minus(a, b));
     case 4: return put_four(w, 0, 1, a, b, get(w, 2), get(w, 3));
@@ -125,7 +124,12 @@ INLINE void butterfly(Wings w, int radix, const Complex *roots) {
 }
 
 // Cuts each block of radix × step packs into `radix` blocks.
-INLINE void stage(Pack *x, int64_t n, int64_t step, int radix, const Complex *roots, bool is_large) {
+INLINE void stage(Pack *x, int64_t n, int64_t step, int radix, const Complex *roots,
+                  bool is_large) {
+  if (step == 1 && !is_large) {  // with constant offsets
+    for (Pack *block = x; block < x + n; block += radix) butterfly((Wings){block, 1}, radix, roots);
+    return;
+  }
   for (Pack *block = x; block < x + n; block += radix * step) {
     Wings w = {block, step, NULL};
     is_large ? butterfly_large(w, radix, roots) : butterfly(w, radix, roots);
@@ -141,12 +145,15 @@ enum { CACHED_PACKS = 16384 / sizeof(Pack) };
 
 // Blocks that outgrow the nearest cache are finished one at a time.
 static void run_from(const Stages *s, int first, const Complex *roots, Pack *x, int64_t n) {
-  for (int64_t i = first, block = n; i < s->count; i++) {
+  for (int i = first; i < s->count; i++) {
     int radix = s->radix[i];
-    block /= radix;
+    int64_t block = s->step[i];
     switch (radix) {
-#define RADIX(r) case r: stage(x, n, block, r, roots, false); break;
-      RADIX(2) RADIX(3) RADIX(4) RADIX(5) RADIX(7) RADIX(8)
+      case 2: stage(x, n, block, 2, roots, false); break;
+      case 3: stage(x, n, block, 3, roots, false); break;
+      case 4: stage(x, n, block, 4, roots, false); break;
+      case 5: stage(x, n, block, 5, roots, false); break;
+      case 8: stage(x, n, block, 8, roots, false); break;
       default: stage(x, n, block, radix, roots, true);
     }
     roots += radix + block * (radix - 1);
@@ -160,11 +167,11 @@ void stages_run(const Stages *s, Pack *packs) { run_from(s, 0, s->roots, packs, 
 
 enum { SQUARE = LANES / 2 };  // the packs that one transposition makes
 
-// The next lines are asked for meanwhile, since a processor does not foresee steps this long.
-void lines_load(Pack *packs, int64_t n, Lines from) {
+void lines_load(Pack *packs, int64_t n, const Lines *lines) {
+  const Lines from = {lines->data, lines->step, lines->next, lines->count, lines->ahead};
   if (from.count == LANES && from.next == 1) {
     for (int64_t j = 0; j < n; j++) {
-      prefetch((const char *)(from.data + j * from.step + LANES), sizeof(Pack));
+      prefetch((const char *)(from.data + j * from.step + from.ahead), sizeof(Pack));
       packs[j] = pack_load(from.data + j * from.step);
     }
   } else if (from.count == LANES && n >= SQUARE) {
@@ -183,17 +190,19 @@ void lines_load(Pack *packs, int64_t n, Lines from) {
   }
 }
 
-void lines_store(Lines to, const Stages *s, const Pack *packs, real scale) {
+void lines_store(const Lines *lines, const Stages *s, const Pack *packs, real scale) {
+  const Lines to = {lines->data, lines->step, lines->next, lines->count, lines->ahead};
   const int64_t n = s->n, *place = s->place;
   if (to.count == LANES && to.next == 1) {
     for (int64_t k = 0; k < n; k++) {
-      prefetch((const char *)(to.data + k * to.step + LANES), sizeof(Pack));
+      prefetch((const char *)(to.data + k * to.step + to.ahead), sizeof(Pack));
       pack_store(to.data + k * to.step, scaled(packs[place[k]], scale));
     }
   } else if (to.count == LANES && n >= SQUARE) {
     for (int64_t next = 0; next < n; next += SQUARE) {
       int64_t k = smaller(next, n - SQUARE);
       Pack square[SQUARE];
+#pragma GCC unroll 8
       for (int i = 0; i < SQUARE; i++) square[i] = scaled(packs[place[k + i]], scale);
       transpose_block(&to.data[k].re, 2 * to.next, (const real *)square, LANES);
     }
@@ -201,7 +210,8 @@ void lines_store(Lines to, const Stages *s, const Pack *packs, real scale) {
     for (int64_t lane = 0; lane < to.count; lane++) {
       for (int64_t k = 0; k < n; k++) {
         const Pack *pack = &packs[place[k]];
-        to.data[k * to.step + lane * to.next] = (Complex){pack->re[lane] * scale, pack->im[lane] * scale};
+        to.data[k * to.step + lane * to.next] =
+            (Complex){pack->re[lane] * scale, pack->im[lane] * scale};
       }
     }
   }

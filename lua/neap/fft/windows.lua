@@ -22,13 +22,13 @@ local M = {}
 ---@return function
 local function window(name, spec, formula, more)
   spec.periodic, spec.dtype, spec.device, spec.requires_grad = true, "float32", "cpu", false
-  return define(name, "n:count " .. (more or ""), spec, function(n, ...)
-    local options = select(-1, ...)
+  return define(name, "n:count " .. (more or ""), spec, function(n, terms, options)
+    options = options or terms
     if not dtype.is_float(options.dtype) then
       check.fail(name, "dtype must be a float, not %s", options.dtype)
     end
     local k = ops.ramp(0, 1, "float64", options.device, n)
-    local x = n > 1 and formula(k, options.periodic and n or n - 1, options, (...)) or k + 1
+    local x = n > 1 and formula(k, options.periodic and n or n - 1, options, terms) or k + 1
     x = x:to(options.dtype)
     x.requires_grad = options.requires_grad
     return x
@@ -67,9 +67,14 @@ M.hamming_window = window(
 )
 
 ---@type fun(n: integer, terms: number[], options: WindowOptions?): Tensor
-M.general_cosine_window = window("general_cosine_window", {}, function(k, span, _, terms)
-  return cosines(k, span, type(terms) == "number" and { terms } or terms)
-end, "terms:numbers")
+M.general_cosine_window = window(
+  "general_cosine_window",
+  {},
+  function(k, span, _, terms)
+    return cosines(k, span, type(terms) == "number" and { terms } or terms)
+  end,
+  "terms:numbers"
+)
 
 ---@type fun(n: integer, options: WindowOptions?): Tensor
 M.bartlett_window = window(
@@ -103,9 +108,13 @@ M.exponential_window = window(
 )
 
 ---@type fun(n: integer, options: WindowOptions|{ std: number? }?): Tensor
-M.gaussian_window = window("gaussian_window", { std = 1 }, function(k, span, options)
-  return (((k - span / 2) / positive("std", options.std)):square() * -0.5):exp()
-end)
+M.gaussian_window = window(
+  "gaussian_window",
+  { std = 1 },
+  function(k, span, options)
+    return (((k - span / 2) / positive("std", options.std)):square() * -0.5):exp()
+  end
+)
 
 -- The scaled Bessel function stays finite for any beta.
 ---@type fun(n: integer, options: WindowOptions|{ beta: number? }?): Tensor
