@@ -21,7 +21,7 @@ local function set_of(names)
   return set
 end
 
-local READS = set_of "item totable allclose nonzero masked_select x[mask]"
+local READS = set_of "item totable allclose nonzero masked_select unique unique_consecutive x[mask]"
 
 -- These take as many random numbers as their parameters need, so examples cannot share a draw.
 local REJECTS = set_of "binomial poisson"
