@@ -18,7 +18,7 @@ function check.fail(name, format, ...) core.fail(name, format:format(...)) end
 ---@param ... any
 ---@return any ...
 function check.conclude(ok, ...)
-  if not ok then error((...), 0) end
+  if not ok then error((select(1, ...)), 0) end
   return ...
 end
 

@@ -27,7 +27,7 @@ local save_options = check.options(
 ---@param options { metadata: table<string, any>?, compress: boolean?, shard_bytes: integer? }?
 ---@param ... nil
 function M.save(path, value, options, ...)
-  if ... ~= nil then check.fail("save", "argument 4 is one too many") end
+  if select(1, ...) ~= nil then check.fail("save", "argument 4 is one too many") end
   check.argument("save", "the path, which comes first,", "string", path)
   require("neap.io.formats").save(path, value, save_options(options))
 end

@@ -84,7 +84,7 @@ end
 local function generate(model, prompt, given, ...)
   if not module.is_module(model) then
     check.fail("generate", "call it with a colon, as in model:generate(ids)")
-  elseif ... ~= nil then
+  elseif select(1, ...) ~= nil then
     check.fail("generate", "argument 3 is one too many")
   end
   local options = read_options(model, given)

@@ -52,7 +52,7 @@ end
 return function(model, run, ids, targets, options, ...)
   if not module.is_module(model) then
     check.fail("log_probs", "call it with a colon, as in model:log_probs(ids, targets)")
-  elseif ... ~= nil then
+  elseif select(1, ...) ~= nil then
     check.fail("log_probs", "argument 4 is one too many")
   end
   local wanted = check.shape_text(check.argument("log_probs", "ids", "tensor", ids).shape)

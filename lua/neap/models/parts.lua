@@ -92,7 +92,7 @@ end
 ---@return Tensor [B, C, H, W]
 function parts.pixels(model, first, pixels, ...)
   local name = module.name(model)
-  if ... ~= nil then check.fail(name, "argument 2 is one too many") end
+  if select(1, ...) ~= nil then check.fail(name, "argument 2 is one too many") end
   if check.argument(name, "the pixels", "tensor", pixels).ndim ~= 4 then
     local shape = check.shape_text(pixels.shape)
     check.fail(name, "the pixels have shape %s; it must be [B, C, H, W]", shape)

@@ -166,7 +166,7 @@ end
 local function session(model, given, ...)
   if not module.is_module(model) then
     check.fail("session", "call it with a colon, as in model:session()")
-  elseif ... ~= nil then
+  elseif select(1, ...) ~= nil then
     check.fail("session", "argument 2 is one too many")
   end
   local settings = read_settings(given)

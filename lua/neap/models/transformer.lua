@@ -21,7 +21,7 @@ transformer.DECODER = {}
 ---@param ... nil
 ---@return Tensor
 local function block_forward(self, x, mask, ...)
-  if ... ~= nil then check.fail("Block", "argument 3 is one too many") end
+  if select(1, ...) ~= nil then check.fail("Block", "argument 3 is one too many") end
   local mark = core.mark()
   local y = pass.call_masked("attention", self.attention, self.norm1(x), mask)
   x = x + self.dropout(self.post_norm1 and self.post_norm1(y) or y)

@@ -109,7 +109,7 @@ end
 ---@param ... nil
 ---@return Tensor
 local function forward(self, x, mask, ...)
-  if ... ~= nil then check.fail("SelfAttention", "argument 3 is one too many") end
+  if select(1, ...) ~= nil then check.fail("SelfAttention", "argument 3 is one too many") end
   if mask ~= nil then check.argument("SelfAttention", "the mask", "tensor", mask) end
   local heads = self.qkv(x):unflatten(-1, -1, self.head_dim)
   local q, k, v = heads:split({ self.heads, self.kv_heads, self.kv_heads }, -2)

@@ -15,7 +15,7 @@ local function is_mask(value) return check.is_tensor(value) and value.dtype == "
 ---@param ... any
 ---@return any ...
 function surplus.note(...)
-  local first, second = ...
+  local first, second = select(1, ...)
   if second ~= nil and check.is_tensor(first) then came_with[first] = second end
   return ...
 end
@@ -29,8 +29,10 @@ function surplus.count(x, ...)
   while count > 0 and select(count, ...) == nil do
     count = count - 1
   end
-  local is_passed_on = count > 0 and came_with[x] ~= nil and rawequal(came_with[x], (...))
-  return is_passed_on and not is_mask((...)) and 0 or count
+  local is_passed_on = count > 0
+    and came_with[x] ~= nil
+    and rawequal(came_with[x], (select(1, ...)))
+  return is_passed_on and not is_mask((select(1, ...))) and 0 or count
 end
 
 ---Raises unless all that follows `x` could be further results of the call that gave it: tensors

@@ -117,7 +117,7 @@ local decode_options = check.options("decode", DECODING)
 function BPE:decode(ids, options, ...)
   local vocabulary = vocabulary_of[self]
     or check.fail("decode", "call it with a colon, as in tok:decode")
-  if ... ~= nil then check.fail("decode", "argument 3 is one too many") end
+  if select(1, ...) ~= nil then check.fail("decode", "argument 3 is one too many") end
   local skips = decode_options(options).skip_special_tokens
   local vector = as_vector(ids)
   local text = vocabulary.encoder:decode(vector, skips, "", true)
@@ -194,7 +194,7 @@ end
 function BPE:save(path, ...)
   local loaded = vocabulary_of[self] or check.fail("save", "call it with a colon, as in tok:save")
   check.argument("save", "the path", "string", path)
-  if ... ~= nil then check.fail("save", "argument 2 is one too many") end
+  if select(1, ...) ~= nil then check.fail("save", "argument 2 is one too many") end
   file.write("save", path, function(writer) writer:string(loaded.files["tokenizer.json"]) end)
 end
 

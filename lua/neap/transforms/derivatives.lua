@@ -160,7 +160,7 @@ end
 ---@return TensorTree tangent
 function M.jvp(fn, inputs, tangents, ...)
   check.argument("jvp", "fn", "callable", fn)
-  if ... ~= nil then check.fail("jvp", "argument 4 is one too many") end
+  if select(1, ...) ~= nil then check.fail("jvp", "argument 4 is one too many") end
   local arguments, chosen = read_lists(inputs, tangents)
   local directions, are_tracked = {}, false
   local run = evaluate("jvp", fn, arguments, chosen, function(_, tangent)

@@ -71,7 +71,7 @@ local function on_tables(state)
       if select("#", ...) == 1 then
         return state:write(t, follow.operate("__add", state:length(t), 1), ...)
       end
-      local at, value = ...
+      local at, value = select(1, ...)
       for i = length(t), pin(at), -1 do
         state:write(t, i + 1, state:read(t, i))
       end
@@ -222,7 +222,9 @@ end
 return function(state)
   local function caught(ok, ...)
     state.has_caught = state.has_caught
-      or not ok and type((...)) == "string" and (...):find "given to compile" ~= nil
+      or not ok
+        and type((select(1, ...))) == "string"
+        and (select(1, ...)):find "given to compile" ~= nil
     return ok, ...
   end
   local models = {
@@ -231,7 +233,7 @@ return function(state)
     [select] = function(which, ...) return select(pin(which), ...) end,
     [error] = function(problem, level) return error(pin(problem), pin(level)) end,
     [assert] = function(...)
-      if ... then return ... end
+      if select(1, ...) then return ... end
       return assert(peek_all(...))
     end,
     [pcall] = function(fn, ...)

@@ -483,7 +483,7 @@ follow.operate, follow.less, follow.metamethod = hooks.operate, hooks.less, meta
 ---@param ... any
 ---@return any ...
 local function finish(ok, ...)
-  local problem = not ok and lowered((...))
+  local problem = not ok and lowered((select(1, ...)))
   state, callees, cells, models = State.IDLE, IGNORED, IGNORED, IGNORED
   if problem then return check.conclude(ok, problem) end
   return check.conclude(ok, ...)

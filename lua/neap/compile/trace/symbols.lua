@@ -34,7 +34,9 @@ end
 ---@param ... any
 ---@return any ...
 function symbols.peek_all(...)
-  if select("#", ...) > 0 then return symbols.peek((...)), symbols.peek_all(select(2, ...)) end
+  if select("#", ...) > 0 then
+    return symbols.peek((select(1, ...))), symbols.peek_all(select(2, ...))
+  end
 end
 
 ---@param value any

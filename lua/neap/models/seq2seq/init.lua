@@ -98,7 +98,7 @@ end
 ---@return Tensor
 local function forward(self, input, ...)
   if not self.decoder then return self:encode(input, ...) end
-  local ids, given = ...
+  local ids, given = select(1, ...)
   if not check.is_tensor(ids) then
     local format = "the decoder's ids must be a tensor, not %s; model:encode needs none"
     check.fail(module.name(self), format, check.describe(ids))

@@ -26,7 +26,7 @@ end
 ---@return any ...
 local function conclude(ok, ...)
   if ok then return ... end
-  local text = tostring((...)):gsub("^.*(interrupted)!$", "%1")
+  local text = tostring((select(1, ...))):gsub("^.*(interrupted)!$", "%1")
   flags.quit("%s", text:match "^[^:]*:%d+: [%w_.]+: (.*)" or text:match "^[%w_.]+: (.*)" or text)
 end
 

@@ -12,7 +12,7 @@ local rules = {}
 ---@param ... any
 ---@return any ...
 local function all(b, ...)
-  if select("#", ...) > 0 then return b:all((...)), all(b, select(2, ...)) end
+  if select("#", ...) > 0 then return b:all((select(1, ...))), all(b, select(2, ...)) end
 end
 
 -- These treat the leading dimensions of every input as one batch, and name no dimension.

@@ -91,7 +91,7 @@ local function operands(b, settings, q, k, v, key, ...)
     if not x or #x == 1 and not b:has(x) then return x end
     return b:joined(x:expand(#q, unpack(x.shape, 2)))
   end
-  local mask, documents = joined((...)), joined((select(2, ...)))
+  local mask, documents = joined((select(1, ...))), joined((select(2, ...)))
   local squares = (mask or documents) and ops.attention_squares(mask, documents, settings)
   return b:joined(q), b:joined(k), b:joined(v), key and b:all(key)[1], mask, documents, squares
 end
