@@ -1,11 +1,24 @@
-// Attention on Hopper, where `causal` is the only option; see ring.cuh. The arithmetic is that of
-// attention.cuh and attention_backward.cuh. Each turn of a loop starts the products of the next
-// scores together with the one that uses the last, so that the tensor cores work during the
-// softmax.
+// Attention on Hopper, with no option but `causal`; see ring.cuh. The arithmetic is that of
+// attention.cuh and attention_backward.cuh. A turn starts the products for the next scores together
+// with the one that uses the last, also across tiles.
+//
+// ptxas does not always protect the registers that a running product reads, so none is assigned
+// between `multiply` and `finish`. spec/cuda/attention_spec.lua shows such a race.
 #pragma once
 
 #include "device/attention.cuh"
 #include "device/ring.cuh"
+
+// Begins a tile of queries. It goes over one square of keys even if it sees none.
+template <typename Slot>
+INLINE Work fetch_queries(const Attention &job, Slot slot, int head, int rank) {
+  int first = (job.schedule.tiles - 1 - rank) * 2 * SQUARE;
+  Work w = {head / job.H, head % job.H, first, max(job.last_key(first + 2 * SQUARE - 1) + 1, 1)};
+  slot.await_empty();
+  slot.work() = w;
+  slot.fill(job.q, w.b, w.h, first);
+  return w;
+}
 
 template <typename F>
 struct RingForward {
@@ -14,13 +27,9 @@ struct RingForward {
   static constexpr int KEYS = Slots::ROWS;
 
   static INLINE void fetch(const Attention &job, Slots &ring, int head, int rank) {
-    int b = head / job.H, h = head % job.H, g = h / (job.H / job.G);
-    int first = (job.schedule.tiles - 1 - rank) * Slots::ROWS;
-    int end = max(job.last_key(first + Slots::ROWS - 1) + 1, 1);
     Slot queries = ring.keep();
-    queries.await_empty();
-    queries.work() = {b, h, first, end};
-    queries.fill(job.q, b, h, first);
+    auto [b, h, first, end] = fetch_queries(job, queries, head, rank);
+    int g = h / (job.H / job.G);
     for (int key = 0; key < end; key += KEYS) {
       UNROLL for (int i = 0; i < 2; i++) {
         Slot slot = ring.template take<1>();
@@ -31,8 +40,7 @@ struct RingForward {
     ring.template put_back<1>(queries);
   }
 
-  // The groups start their products in turn, so that one's softmax runs beside the other's
-  // products.
+  // The groups take turns, so that one's softmax runs beside the other's products.
   static INLINE void await_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group)); }
   static INLINE void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group)); }
 
@@ -78,8 +86,8 @@ struct RingForward {
         Slot next = ring.template take<1>();
         if (is_first) {
           running.weigh(s, factor);
-          pin(s),
-              next.await();  // its loop keeps the assembler from moving the softmax past `finish`
+          pin(s);
+          next.await();  // its loop keeps ptxas from moving the softmax past `finish`
           finish(out);
           if (last.b >= 0) values.release();
           weights = to_halves<F::HALF>(s);
@@ -120,13 +128,9 @@ struct RingForQueries {
   using Slot = typename Slots::Slot;
 
   static INLINE void fetch(const Attention &job, Slots &ring, int head, int rank) {
-    int b = head / job.H, h = head % job.H, g = h / (job.H / job.G);
-    int first = (job.schedule.tiles - 1 - rank) * Slots::ROWS;
-    int end = max(job.last_key(first + Slots::ROWS - 1) + 1, 1);
     Slot queries = ring.keep();
-    queries.await_empty();
-    queries.work() = {b, h, first, end};
-    queries.fill(job.q, b, h, first);
+    auto [b, h, first, end] = fetch_queries(job, queries, head, rank);
+    int g = h / (job.H / job.G);
     UNROLL for (int i = 0; i < 2; i++) {
       Slot slot = ring.template take<1>();
       slot.await_empty();
