@@ -2,8 +2,8 @@
 // attention.cuh and attention_backward.cuh. A turn starts the products for the next scores together
 // with the one that uses the last, also across tiles.
 //
-// ptxas does not always protect the registers that a running product reads, so none is assigned
-// between `multiply` and `finish`. spec/cuda/attention_spec.lua shows such a race.
+// ptxas does not always protect the registers that a running product reads, so an operand gets no
+// new value before its `finish`. spec/cuda/attention_spec.lua shows such a race.
 #pragma once
 
 #include "device/attention.cuh"
