@@ -52,6 +52,8 @@ $(foreach build,$(QUANTIZED_BUILDS),$(eval $(call quantized_build,$(firstword $(
 
 CORE_OBJECTS += $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard kernels/cpu/linalg/*.c))
 $(BUILD)/obj/kernels/cpu/linalg/%.o: COMPILE += $(KERNEL_FLAGS) -O2
+# These are written in vectors already, so -O3 would only take longer.
+%/singular.o %/symmetric.o: KERNEL_FLAGS += -O2
 
 $(BUILD)/obj/%.o: %.c
 	@mkdir -p $(@D)

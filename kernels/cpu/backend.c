@@ -36,6 +36,8 @@
   X(optim, build) \
   X(random, build) \
   X(rope, build) \
+  X(singular, build) \
+  X(symmetric, build) \
   X(systems, build) \
   X(softmax, build)
 // clang-format on

@@ -9,7 +9,7 @@ local linalg = neap.linalg
 local EPSILON = { float32 = 2 ^ -24, float64 = 2 ^ -53, complex64 = 2 ^ -24, complex128 = 2 ^ -53 }
 
 -- On each side of the sizes at which a device changes its method.
-local SQUARES = { { 0, 0 }, { 0, 3, 3 }, { 1, 1 }, { 2, 4, 4 }, { 8, 8 }, { 2, 12, 12 }, { 45, 45 } }
+local SQUARES = { { 0, 0 }, { 0, 3, 3 }, { 1, 1 }, { 19, 4, 4 }, { 8, 8 }, { 2, 12, 12 }, { 45, 45 } }
 local SHAPES = { { 0, 3 }, { 2, 3, 0 }, { 7, 3 }, { 2, 3, 7 }, { 40, 9 }, { 2, 9, 40 }, unpack(SQUARES) }
 
 local function wide(x, ...)
@@ -108,7 +108,7 @@ on_devices("linalg's residuals", function(device)
   end)
 
   it("are small for svd", function()
-    each(50, ALL, SHAPES, function(a, hold)
+    local function measure(a, hold)
       for _, is_full in ipairs { true, false } do
         local u, s, vh = wide(linalg.svd(a, { full_matrices = is_full }))
         local count = s:size(-1)
@@ -119,7 +119,9 @@ on_devices("linalg's residuals", function(device)
         hold("order", norm((s - s:abs():sort(-1, { descending = true })):unsqueeze(-2)), 0)
         hold("svdvals", norm((linalg.svdvals(a) - s):unsqueeze(-2)), norm(a))
       end
-    end)
+    end
+    each(50, ALL, SHAPES, measure)
+    each(50, "unitary", { { 50, 4, 4 }, { 50, 7, 7 }, { 45, 45 } }, measure)
   end)
 
   it("are small for eigh", function()
@@ -131,6 +133,16 @@ on_devices("linalg's residuals", function(device)
       hold("order", norm((w - w:sort(-1)):unsqueeze(-2)), 0)
       hold("eigvalsh", norm((linalg.eigvalsh(a:triu(), { UPLO = "U" }) - w):unsqueeze(-2)), norm(a))
     end)
+  end)
+
+  it("are small for svd and eigh past the sizes of neap's own methods", function()
+    each(50, "hilbert", { { 200, 9 } }, function(a, hold)
+      local u, s, vh = wide(linalg.svd(a, { full_matrices = false }))
+      hold("svd", norm((u * s):matmul(vh) - a), norm(a))
+    end)
+    local a = matrices.hermitian(matrices.random { 130, 130 }):to(device)
+    local w, v = linalg.eigh(a)
+    assert(norm((v * w):matmul(v:t()) - a) < 50 * 130 * norm(a) * EPSILON.float64)
   end)
 
   it("are small for eig", function()

@@ -25,6 +25,9 @@ function matrices.deficient(shape, is_complex)
   return (is_complex and neap.complex(a, 2 * a) or a):expand(shape)
 end
 
+-- All its singular values are equal.
+function matrices.unitary(shape, is_complex) return (neap.linalg.qr(matrices.random(shape, is_complex))) end
+
 function matrices.hermitian(a) return (a + a:adjoint()) / 2 end
 
 function matrices.definite(a)

@@ -14,7 +14,7 @@
 #define THREADED_FLOPS 2e7
 
 static bool spreads_each(const Job *job) {
-  return !job->is_small && job->a.count < cpu_threads() &&
+  return !job->is_own && job->a.count < cpu_threads() &&
          (double)job->a.count * THREADED_FLOPS * (double)job->a.count <= job->flops;
 }
 
@@ -27,7 +27,7 @@ static int threads_for(const Job *job) {
 static Error make_plan(Job *job, const Launch *launch, Planner plan) {
   job->launch = launch;
   job->a = matrices_of(launch->in[0], 2);
-  job->is_small = false;
+  job->is_own = false;
   job->scratch = 0;
   return plan(job);
 }
@@ -86,7 +86,7 @@ Error batch_run(const Launch *launch, Planner plan) {
   Failure failures[MAX_PARTS];
   Shared shared = {&job, failures};
   TRY(make_plan(&job, launch, plan));
-  if (!job.is_small) TRY(lapack_open());
+  if (!job.is_own) TRY(lapack_open());
   if (spreads_each(&job)) {
     TRY(run_spread(&shared));
   } else if (threads_for(&job) == 1) {

@@ -18,7 +18,7 @@ struct Job {
   const Launch *launch;
   Matrices a, pivots, b, out[3];
   Method method;
-  bool is_small;   // the method is one of `Small`, which need no library
+  bool is_own;   // the method is neap's, and needs no library
   double flops;    // for each matrix
   size_t scratch;  // bytes for each thread
   int work;        // LAPACK's LWORK
@@ -78,6 +78,6 @@ extern const Small small_real, small_complex;
 
 // The small methods, if they take the job's matrices.
 static inline const Small *small_methods(Job *job) {
-  job->is_small = job->a.rows <= SMALL && job->a.columns <= SMALL;
-  return !job->is_small ? NULL : dtype_is_complex(job->a.dtype) ? &small_complex : &small_real;
+  job->is_own = job->a.rows <= SMALL && job->a.columns <= SMALL;
+  return !job->is_own ? NULL : dtype_is_complex(job->a.dtype) ? &small_complex : &small_real;
 }

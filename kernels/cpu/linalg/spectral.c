@@ -56,7 +56,7 @@ static Verdict svd_one(const Job *job, int64_t index, char *scratch) {
   return solve(job, index, call_gesdd, x, false);
 }
 
-static Error plan_svd(Job *job) {
+void find_singular(Job *job) {
   Singular s = singular_of(job->launch);
   int64_t m = s.a.rows, n = s.a.columns;
   job->a = s.a;
@@ -64,19 +64,23 @@ static Error plan_svd(Job *job) {
   job->out[1] = s.left;
   job->out[2] = s.right;
   job->flops = 12.0 * (double)(m * n) * (double)(s.left.columns + 4);
+}
+
+Error plan_any_svd(Job *job) {
+  int64_t m = job->a.rows, n = job->a.columns;
   const Small *small = small_methods(job);
   job->method = small ? small->svd : svd_one;
   if (small) return NULL;
   TRY(lapack_open());
   plan_work(job, call_gesdd);
-  reserve(job, s.a.dtype, m * n);
-  reserve(job, s.a.dtype, job->work);
-  reserve(job, dtype_real(s.a.dtype), svd_reals(job));
+  reserve(job, job->a.dtype, m * n);
+  reserve(job, job->a.dtype, job->work);
+  reserve(job, dtype_real(job->a.dtype), svd_reals(job));
   reserve(job, INT32, 8 * n);
   return NULL;
 }
 
-static void find_spectrum(Job *job) {
+void find_spectrum(Job *job) {
   const Launch *launch = job->launch;
   job->out[0] = matrices_of(launch->out, 1);
   if (has_vectors(job)) job->out[1] = matrices_of(launch->out + 1, 2);
@@ -111,11 +115,10 @@ static Verdict eigh_one(const Job *job, int64_t index, char *scratch) {
   return solve(job, index, call_syevd, x, true);
 }
 
-static Error plan_eigh(Job *job) {
+Error plan_any_eigh(Job *job) {
   DType dtype = job->a.dtype;
   int64_t n = job->a.rows;
   const Small *small = small_methods(job);
-  find_spectrum(job);
   job->method = small ? small->eigh : eigh_one;
   if (small) return NULL;
   TRY(lapack_open());
@@ -189,13 +192,6 @@ static Error plan_eig(Job *job) {
   return NULL;
 }
 
-BATCH_KERNEL(svd)
-BATCH_KERNEL(eigh)
 BATCH_KERNEL(eig)
 
-const Kernel spectral_kernels[] = {
-    {"svd", svd, svd_workspace},
-    {"eigh", eigh, eigh_workspace},
-    {"eig", eig, eig_workspace},
-    {0},
-};
+const Kernel spectral_kernels[] = {{"eig", eig, eig_workspace}, {0}};
