@@ -47,14 +47,23 @@ for _, dtype in ipairs { "float32", "float64" } do
     local symmetric = a + a:adjoint()
     local title = (" %s, %s"):format(table.concat(shape, " x "), dtype)
     local calls = device == "cpu" and a:numel() <= 16 and 1000 or 1
-    row("svd" .. title, function() return linalg.svd(a) end, function(u, s, vh)
-      return (u * s:unsqueeze(-2)):matmul(vh) - a
-    end, calls)
-    row("eigh" .. title, function() return linalg.eigh(symmetric) end, function(w, v)
-      return (v * w:unsqueeze(-2)):matmul(v:adjoint()) - symmetric
-    end, calls)
-    row("solve" .. title, function() return linalg.solve(a, b) end, function(x)
-      return (a:matmul(x) - b) / x:norm(-2, { keepdim = true })
-    end, calls)
+    row(
+      "svd" .. title,
+      function() return linalg.svd(a) end,
+      function(u, s, vh) return (u * s:unsqueeze(-2)):matmul(vh) - a end,
+      calls
+    )
+    row(
+      "eigh" .. title,
+      function() return linalg.eigh(symmetric) end,
+      function(w, v) return (v * w:unsqueeze(-2)):matmul(v:adjoint()) - symmetric end,
+      calls
+    )
+    row(
+      "solve" .. title,
+      function() return linalg.solve(a, b) end,
+      function(x) return (a:matmul(x) - b) / x:norm(-2, { keepdim = true }) end,
+      calls
+    )
   end
 end

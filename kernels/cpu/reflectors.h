@@ -37,7 +37,8 @@ static inline void reserve_columns(Job *job, int64_t rows, int64_t count) {
 
 static inline Columns take_zeros(char **scratch, int64_t rows, int64_t count) {
   int64_t pitch = round_up(rows, LANES);
-  return (Columns){memset(take(scratch, COMPUTE, pitch * count), 0, sizeof(real) * pitch * count), pitch};
+  return (Columns){memset(take(scratch, COMPUTE, pitch * count), 0, sizeof(real) * pitch * count),
+                   pitch};
 }
 
 // Divides by a power of 2 that brings the largest element near 1, and gives that, or NaN.
@@ -77,7 +78,8 @@ INLINE real padded_dot(const real *x, const real *y, int count) {
 }
 
 // Reflects the first `count` rows of some columns.
-static inline void reflect_columns(Columns m, int first, int end, const real *v, int count, real tau) {
+static inline void reflect_columns(Columns m, int first, int end, const real *v, int count,
+                                   real tau) {
   for (int j = first; j < end && tau != 0; j++) {
     real *x = column_of(m, j), along = padded_dot(v, x, count) * tau;
     for (int i = 0; i < count; i += LANES) AT(x + i) -= along * AT(v + i);
@@ -85,7 +87,8 @@ static inline void reflect_columns(Columns m, int first, int end, const real *v,
 }
 
 // w = tau·m·v, over a leading block. The rest of the last vector of w is cleared.
-static inline void multiply_block(real *w, Columns m, int rows, int columns, const real *v, real tau) {
+static inline void multiply_block(real *w, Columns m, int rows, int columns, const real *v,
+                                  real tau) {
   for (int i = 0; i < rows; i += LANES) {
     Vector sums[4] = {{0}};
     int j = 0;
@@ -108,7 +111,8 @@ INLINE Givens givens(double first, double second) {
   double square = first * first + second * second;
   if (__builtin_expect(square < 1e-280, false)) {
     double length = hypot(first, second);
-    return length < 1e-290 ? (Givens){1, 0, first} : (Givens){first / length, second / length, length};
+    return length < 1e-290 ? (Givens){1, 0, first}
+                           : (Givens){first / length, second / length, length};
   }
   double length = sqrt(square), inverse = length * (1 / square);  // the two overlap
   return (Givens){first * inverse, second * inverse, length};

@@ -79,8 +79,9 @@ __device__ int eliminate_column(T *column, int k, int rows) {
 // LU of a matrix in shared memory, with a warp for each column in turn. cuBLAS's batched LU is
 // slower, takes only squares, and can leave wrong factors after a zero pivot.
 template <typename T>
-__global__ void __launch_bounds__(1024) lu_in_block(Matrices lu, Matrices a, int *all_pivots, bool must_be_regular,
-                            ErrorFlag flag, int64_t first) {
+__global__ void __launch_bounds__(1024)
+    lu_in_block(Matrices lu, Matrices a, int *all_pivots, bool must_be_regular, ErrorFlag flag,
+                int64_t first) {
   extern __shared__ double2 memory[];
   __shared__ int chosen;
   T *columns = (T *)memory;
@@ -110,7 +111,8 @@ __global__ void __launch_bounds__(1024) lu_in_block(Matrices lu, Matrices a, int
       __syncwarp();
       if (threadIdx.x == 0) column[best] = top, column[k] = leading;
       __syncwarp();
-      for (int i = k + 1 + threadIdx.x; j > k && i < m; i += WARP) column[i] -= columns[k * m + i] * leading;
+      for (int i = k + 1 + threadIdx.x; j > k && i < m; i += WARP)
+        column[i] -= columns[k * m + i] * leading;
     }
     __syncthreads();
   }
@@ -153,7 +155,8 @@ struct LdlSide {
 
   __device__ void gather(int64_t k, int64_t from) const {
     double2 sum = {0, 0};
-    for (int64_t i = from + threadIdx.x; i < x.rows; i += WARP) sum = cuCfma(above(i, k), at(i), sum);
+    for (int64_t i = from + threadIdx.x; i < x.rows; i += WARP)
+      sum = cuCfma(above(i, k), at(i), sum);
     for (int apart = WARP / 2; apart > 0; apart /= 2) {
       sum.x += __shfl_xor_sync(ALL_LANES, sum.x, apart);
       sum.y += __shfl_xor_sync(ALL_LANES, sum.y, apart);
@@ -172,7 +175,8 @@ struct LdlSide {
 };
 
 // Unlike cuSOLVER's sytrs, this takes a batch and Hermitian factors, and needs no workspace.
-__global__ void solve_ldl(Matrices x, Matrices ld, Matrices all_pivots, bool is_hermitian, ErrorFlag flag) {
+__global__ void solve_ldl(Matrices x, Matrices ld, Matrices all_pivots, bool is_hermitian,
+                          ErrorFlag flag) {
   LdlSide side = {ld, x, blockIdx.x / x.columns, blockIdx.x % x.columns, is_hermitian};
   const int *pivots = (const int *)matrix_at(&all_pivots, side.index);
   int64_t n = x.rows, bad = bad_ldl_pivot(pivots, n);

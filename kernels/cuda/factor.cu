@@ -40,9 +40,10 @@ Error small_lu(const Job &job) {
                 : a.dtype == COMPLEX64 ? lu_in_block<Complex<float>>
                                        : lu_in_block<Complex<double>>;
   dim3 threads(WARP, (unsigned)smaller(ceil_div(a.columns, 4), 32));
-  return start(launch, kernel, {a.count, threads, (size_t)(a.rows * a.columns * dtype_size(a.dtype))},
-               matrices_of(launch->out, 2), a, (int *)launch->out[1].data, launch->variant == LU_REGULAR,
-               error_flag_of(launch), first_place(launch));
+  return start(launch, kernel,
+               {a.count, threads, (size_t)(a.rows * a.columns * dtype_size(a.dtype))},
+               matrices_of(launch->out, 2), a, (int *)launch->out[1].data,
+               launch->variant == LU_REGULAR, error_flag_of(launch), first_place(launch));
 }
 
 Error lu(Job &job) {
@@ -64,11 +65,13 @@ Error lu(Job &job) {
   if (is_batched) TRY(job.point(pointers, lu));
   TRY(in_groups(lu.count, is_batched ? LARGEST_GROUP : 1, [&](int64_t at, int count) {
     int *own = pivots + at * inner;
-    return is_batched ? job.call(CUBLAS, "?getrfBatched", n, pointers + at, n, own, info + at, count)
-                      : job.call(CUSOLVER, "?getrf", m, n, matrix_at(&lu, at), m, work, own, info + at);
+    return is_batched
+               ? job.call(CUBLAS, "?getrfBatched", n, pointers + at, n, own, info + at, count)
+               : job.call(CUSOLVER, "?getrf", m, n, matrix_at(&lu, at), m, work, own, info + at);
   }));
   return start(launch, finish_lu, grid_for(lu.count * n), lu, pivots, how.nan_marks,
-               launch->variant == LU_REGULAR ? info : nullptr, error_flag_of(launch), first_place(launch));
+               launch->variant == LU_REGULAR ? info : nullptr, error_flag_of(launch),
+               first_place(launch));
 }
 
 __global__ void follow_pivots(Matrices out, Matrices pivots, ErrorFlag flag) {
@@ -116,8 +119,9 @@ Error lu_solve(Job &job) {
   if (job.is_measuring) return nullptr;
 
   int form = launch->attr[0] != 0 ? ADJOINT : PLAIN;
-  TRY(start(launch, prepare_solve, grid_for(lu.count * n), lu, x, true, matrices_of(launch->in[1], 1),
-            pivots, pointers, error_flag_of(launch), first_place(launch)));
+  TRY(start(launch, prepare_solve, grid_for(lu.count * n), lu, x, true,
+            matrices_of(launch->in[1], 1), pivots, pointers, error_flag_of(launch),
+            first_place(launch)));
   TRY(job.copy(x, launch->in[2] ? matrices_of(launch->in[2], 2) : Matrices{}));
   bool is_batched = goes_together(lu) && sides <= 128 * lu.count;
   return in_groups(lu.count, is_batched ? LARGEST_GROUP : 1, [&](int64_t at, int count) {
@@ -125,8 +129,8 @@ Error lu_solve(Job &job) {
       return job.call(CUBLAS, "?getrsBatched", form, n, sides, pointers + at, leading,
                       pivots + at * n, pointers + lu.count + at, n, &host_info, count);
     }
-    return job.call(CUSOLVER, "?getrs", form, n, sides, matrix_at(&lu, at), leading, pivots + at * n,
-                    matrix_at(&x, at), n, info);
+    return job.call(CUSOLVER, "?getrs", form, n, sides, matrix_at(&lu, at), leading,
+                    pivots + at * n, matrix_at(&x, at), n, info);
   });
 }
 
@@ -146,11 +150,11 @@ Error solve_triangular(Job &job) {
   bool is_batched = a.count > 1 && goes_together(a) && sides <= LARGEST_GROUP;
   return in_groups(a.count, is_batched ? LARGEST_GROUP : 1, [&](int64_t at, int count) {
     if (is_batched) {
-      return job.call(CUBLAS, "?trsmBatched", left, half, form, is_unit, n, sides, &one, pointers + at,
-                      leading_size(&a), pointers + a.count + at, n, count);
+      return job.call(CUBLAS, "?trsmBatched", left, half, form, is_unit, n, sides, &one,
+                      pointers + at, leading_size(&a), pointers + a.count + at, n, count);
     }
-    return job.call(CUBLAS, "?trsm_v2", left, half, form, is_unit, n, sides, &one, matrix_at(&a, at),
-                    leading_size(&a), matrix_at(&x, at), n);
+    return job.call(CUBLAS, "?trsm_v2", left, half, form, is_unit, n, sides, &one,
+                    matrix_at(&a, at), leading_size(&a), matrix_at(&x, at), n);
   });
 }
 
@@ -167,8 +171,9 @@ Error cholesky(Job &job) {
   TRY(job.copy(l, job.a, {Copy::LOWER_HALF, true}));
   if (is_batched) TRY(job.point(pointers, l));
   TRY(in_groups(l.count, LARGEST_GROUP, [&](int64_t at, int count) {
-    return is_batched ? job.call(CUSOLVER, "?potrfBatched", LOWER, n, pointers + at, n, info + at, count)
-                      : job.call(CUSOLVER, "?potrf", LOWER, n, l.data, n, work, work_size, info);
+    return is_batched
+               ? job.call(CUSOLVER, "?potrfBatched", LOWER, n, pointers + at, n, info + at, count)
+               : job.call(CUSOLVER, "?potrf", LOWER, n, l.data, n, work, work_size, info);
   }));
   TRY(job.report(info, INDEFINITE));
   return job.copy(l, l, {Copy::LOWER_HALF, true});
@@ -197,15 +202,17 @@ Error ldl_solve(Job &job) {
   const Launch *launch = job.launch;
   Matrices x = matrices_of(launch->out, 2);
   TRY(job.copy(x, matrices_of(launch->in[2], 2)));
-  return start(launch, solve_ldl, {x.count * x.columns, WARP}, x, job.a, matrices_of(launch->in[1], 1),
-               launch->attr[0] != 0, error_flag_of(launch));
+  return start(launch, solve_ldl, {x.count * x.columns, WARP}, x, job.a,
+               matrices_of(launch->in[1], 1), launch->attr[0] != 0, error_flag_of(launch));
 }
 
 Error qr(Job &job) {
   const Launch *launch = job.launch;
   bool has_q = launch->variant == QR_FACTORS;
-  int m = (int)job.a.rows, n = (int)job.a.columns, inner = std::min(m, n), first_size = 0, second_size = 0;
-  Matrices q = matrices_of(launch->out, 2), reflectors = has_q ? job.take_matrices(q.count, m, n) : q;
+  int m = (int)job.a.rows, n = (int)job.a.columns, inner = std::min(m, n), first_size = 0,
+      second_size = 0;
+  Matrices q = matrices_of(launch->out, 2),
+           reflectors = has_q ? job.take_matrices(q.count, m, n) : q;
   Matrices tau = has_q ? job.take_matrices(q.count, inner, 1) : matrices_of(launch->out + 1, 1);
   TRY(job.call(CUSOLVER, "?geqrf_bufferSize", m, n, reflectors.data, m, &first_size));
   if (has_q) {
@@ -249,8 +256,8 @@ Error squarings(Job &job) {
   for (; how.turn < most; how.turn++) {
     TRY(in_groups(out.count, LARGEST_GROUP, [&](int64_t at, int count) {
       const char *x = matrix_at(&out, at);
-      return job.call(CUBLAS, "?gemmStridedBatched", PLAIN, PLAIN, n, n, n, &one, x, n, square.step, x, n,
-                      square.step, &zero, matrix_at(&square, at), n, square.step, count);
+      return job.call(CUBLAS, "?gemmStridedBatched", PLAIN, PLAIN, n, n, n, &one, x, n, square.step,
+                      x, n, square.step, &zero, matrix_at(&square, at), n, square.step, count);
     }));
     TRY(job.copy(out, square, how));
   }

@@ -35,8 +35,10 @@ Error find_function(Library library, const char *name, char letter, void **funct
   static std::once_flag once[2];
   static void *opened[2];
   const auto &about = LIBRARIES[library];
-  std::call_once(once[library], [&] { opened[library] = dlopen(about.file, RTLD_NOW | RTLD_LOCAL); });
-  if (!opened[library]) return fail("needs %s (%s), from the CUDA toolkit", about.title, about.file);
+  std::call_once(once[library],
+                 [&] { opened[library] = dlopen(about.file, RTLD_NOW | RTLD_LOCAL); });
+  if (!opened[library])
+    return fail("needs %s (%s), from the CUDA toolkit", about.title, about.file);
   std::string whole = std::string(about.prefix) + (*name == '?' ? letter : *name) + (name + 1);
   *function = dlsym(opened[library], whole.c_str());
   return *function ? nullptr : fail("this %s has no %s", about.title, whole.c_str());
@@ -96,7 +98,8 @@ Error Job::find(Library library, const char *name, void **function, void **handl
 Error Job::check(Library library, const char *name, int status) {
   if (status == 0) return nullptr;
   cudaGetLastError();
-  return fail("%s's %s failed with status %d", LIBRARIES[library].title, name + (*name == '?'), status);
+  return fail("%s's %s failed with status %d", LIBRARIES[library].title, name + (*name == '?'),
+              status);
 }
 
 Error Job::svd_settings(void **settings) {
@@ -113,7 +116,8 @@ Error Job::eigh_settings(void **settings) {
 
 Error Job::copy(Matrices to, Matrices from, Copy how) {
   return start(launch, copy_matrices, grid_for(to.count * to.rows * to.columns), to, from,
-               Divider(to.rows), Divider(to.columns), how, error_flag_of(launch), first_place(launch));
+               Divider(to.rows), Divider(to.columns), how, error_flag_of(launch),
+               first_place(launch));
 }
 
 Error Job::point(void **pointers, Matrices matrices) {
@@ -128,7 +132,8 @@ Error Job::report(const int *info, Fault fault) {
 Error Job::read(std::vector<int> &values, const int *from, int64_t count) {
   cudaStream_t queue = stream_of(launch->device, launch->stream);
   values.resize(count);
-  TRY(cuda_error(cudaMemcpyAsync(values.data(), from, count * sizeof(int), cudaMemcpyDeviceToHost, queue)));
+  TRY(cuda_error(
+      cudaMemcpyAsync(values.data(), from, count * sizeof(int), cudaMemcpyDeviceToHost, queue)));
   return cuda_error(cudaStreamSynchronize(queue));
 }
 
@@ -154,8 +159,10 @@ Error run_job(const Launch *launch, Method method) {
   unsigned long long capture = 0;
   TRY(cuda_error(cudaStreamGetCaptureInfo(queue, &status, &capture)));
   if (status == cudaStreamCaptureStatusNone) return method(job);
-  if (!handles.last) TRY(cuda_error(cudaEventCreateWithFlags(&handles.last, cudaEventDisableTiming)));
-  else if (handles.capture == capture) TRY(cuda_error(cudaStreamWaitEvent(queue, handles.last)));
+  if (!handles.last)
+    TRY(cuda_error(cudaEventCreateWithFlags(&handles.last, cudaEventDisableTiming)));
+  else if (handles.capture == capture)
+    TRY(cuda_error(cudaStreamWaitEvent(queue, handles.last)));
   TRY(method(job));
   handles.capture = capture;
   return cuda_error(cudaEventRecord(handles.last, queue));

@@ -122,7 +122,8 @@ inline __device__ double2 element_at(const Matrices &m, int64_t index, int64_t i
   }
 }
 
-inline __device__ void set_element(const Matrices &m, int64_t index, int64_t i, int64_t j, double2 x) {
+inline __device__ void set_element(const Matrices &m, int64_t index, int64_t i, int64_t j,
+                                   double2 x) {
   int64_t at = index * m.step + i * m.row + j * m.column;
   switch (m.dtype) {
     case FLOAT32: ((float *)m.data)[at] = (float)x.x; break;

@@ -29,7 +29,8 @@ on_devices("linalg", function(device)
     assert.same({ 2, 1 }, linalg.matrix_rank(neap.stack { a, flat }):totable())
     assert.equal(1, linalg.matrix_rank(a, { atol = 1 }):item())
     assert.equal(1, linalg.matrix_rank(flat, { hermitian = true }):item())
-    local norms = { fro = 30 ^ 0.5, nuc = 34 ^ 0.5, 6, (34 ^ 0.5 + 26 ^ 0.5) / 2, [-1] = 4, [INF] = 7 }
+    local norms =
+      { fro = 30 ^ 0.5, nuc = 34 ^ 0.5, 6, (34 ^ 0.5 + 26 ^ 0.5) / 2, [-1] = 4, [INF] = 7 }
     for ord, value in pairs(norms) do
       expect.close(value, linalg.matrix_norm(a, { ord = ord }))
     end
@@ -111,8 +112,15 @@ on_devices("linalg", function(device)
       refused(function() return linalg.ldl_factor(a) end, singular)
       refused(function() return linalg.inv(a[2][2]) end, "the matrix is singular")
       refused(function() return neap.compile(linalg.inv)(a) end, "inv", singular)
-      refused(function() return linalg.cholesky(a) end, "matrix 5 of the batch is not positive definite", "order 2")
-      refused(function() return linalg.cholesky(-a[1][1]) end, "the matrix is not positive definite")
+      refused(
+        function() return linalg.cholesky(a) end,
+        "matrix 5 of the batch is not positive definite",
+        "order 2"
+      )
+      refused(
+        function() return linalg.cholesky(-a[1][1]) end,
+        "the matrix is not positive definite"
+      )
     end
   end)
 
@@ -129,7 +137,10 @@ on_devices("linalg", function(device)
       for _, bad in ipairs { NAN, INF } do
         a[{ 2, 2, 1 }] = bad
         for name in ("cholesky svd svdvals eigh eig pinv matrix_rank"):gmatch "%S+" do
-          refused(function() return linalg[name](a) end, "matrix 2 of the batch holds a NaN or an infinity")
+          refused(
+            function() return linalg[name](a) end,
+            "matrix 2 of the batch holds a NaN or an infinity"
+          )
         end
       end
     end
@@ -140,7 +151,10 @@ on_devices("linalg", function(device)
       local pivots = neap.full({ size }, size + 1, { dtype = "int32", device = device })
       refused(function() return linalg.lu_solve(eye(size), pivots, eye(size)) end, "is outside 1..")
       refused(function() return linalg.lu_unpack(eye(size), pivots) end, "is outside 1..")
-      refused(function() return linalg.ldl_solve(eye(size), -pivots, eye(size)) end, "is outside 1..")
+      refused(
+        function() return linalg.ldl_solve(eye(size), -pivots, eye(size)) end,
+        "is outside 1.."
+      )
     end
   end)
 
@@ -151,7 +165,10 @@ on_devices("linalg", function(device)
     refused(function() return linalg.det(eye(2):to "bfloat16") end, "a is bfloat16")
     refused(function() return linalg.solve(eye(2), random(3, 1)) end, "[2, 2] and [3, 1]")
     refused(function() return linalg.solve(eye(2), eye(2):to "float32") end, "one dtype")
-    refused(function() return linalg.solve(random(2, 2, 2), random(3, 2, 2)) end, "do not broadcast")
+    refused(
+      function() return linalg.solve(random(2, 2, 2), random(3, 2, 2)) end,
+      "do not broadcast"
+    )
     refused(function() return linalg.solve_triangular(eye(2), eye(2)) end, "upper")
     refused(function() return linalg.matrix_norm(eye(2), 1) end, "{ ord = }")
     refused(function() return linalg.qr(eye(2), { mode = "full" }) end, "'full'")

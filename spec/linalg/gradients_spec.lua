@@ -31,18 +31,33 @@ local SQUARE, TALL, WIDE, SIDES = { 3, 3 }, { 3, 2 }, { 2, 3 }, { 2, 3, 1 }
 -- Each is a name, a function whose results do not depend on phases, and its arguments' shapes.
 local CASES = {
   { "solve", linalg.solve, SQUARE, SIDES },
-  { "solve from the right", function(a, b) return linalg.solve(a, b, { left = false }) end, { 2, 2, 2 }, { 1, 2 } },
-  { "solve_triangular", function(a, b) return linalg.solve_triangular(a, b, { upper = true }) end, SQUARE, TALL },
+  {
+    "solve from the right",
+    function(a, b) return linalg.solve(a, b, { left = false }) end,
+    { 2, 2, 2 },
+    { 1, 2 },
+  },
+  {
+    "solve_triangular",
+    function(a, b) return linalg.solve_triangular(a, b, { upper = true }) end,
+    SQUARE,
+    TALL,
+  },
   { "inv", linalg.inv, SQUARE },
   { "det", linalg.det, { 2, 3, 3 } },
   { "det of a singular matrix", of_rank_two(linalg.det), TALL, WIDE },
   { "slogdet", linalg.slogdet, SQUARE },
   { "lu of a tall matrix", function(a) return select(2, linalg.lu(a)) end, TALL },
   { "lu of a wide matrix", function(a) return select(2, linalg.lu(a)) end, WIDE },
-  { "lu_solve", function(a, b)
-    local lu, pivots = linalg.lu_factor(a)
-    return linalg.lu_solve(lu, pivots, b, { adjoint = true })
-  end, SQUARE, SIDES },
+  {
+    "lu_solve",
+    function(a, b)
+      local lu, pivots = linalg.lu_factor(a)
+      return linalg.lu_solve(lu, pivots, b, { adjoint = true })
+    end,
+    SQUARE,
+    SIDES,
+  },
   { "cholesky", function(a) return linalg.cholesky(definite(a), { upper = true }) end, SQUARE },
   { "qr of a tall matrix", linalg.qr, TALL },
   { "qr of a wide matrix", linalg.qr, WIDE },
@@ -50,14 +65,22 @@ local CASES = {
   { "svd of a tall matrix", svd, TALL },
   { "svd of a wide matrix", svd, WIDE },
   { "svdvals", linalg.svdvals, WIDE },
-  { "eigh", function(a)
-    local w, v = linalg.eigh(hermitian(a))
-    return w, sizes(v)
-  end, SQUARE },
-  { "eig", function(a)
-    local w, v = linalg.eig(a)
-    return (w * w * w):sum(), (sizes(v) * w):sum(-1)
-  end, SQUARE },
+  {
+    "eigh",
+    function(a)
+      local w, v = linalg.eigh(hermitian(a))
+      return w, sizes(v)
+    end,
+    SQUARE,
+  },
+  {
+    "eig",
+    function(a)
+      local w, v = linalg.eig(a)
+      return (w * w * w):sum(), (sizes(v) * w):sum(-1)
+    end,
+    SQUARE,
+  },
   { "pinv", of_rank_two(linalg.pinv), { 4, 2 }, WIDE },
   { "lstsq", of_rank_two(linalg.lstsq), TALL, WIDE, { 3 } },
   { "matrix_exp", linalg.matrix_exp, { 2, 2 } },
@@ -122,12 +145,17 @@ on_devices("linalg's gradients", function(device)
       local function fn(...) return joined(case[2](...)) end
       local inputs, others, both, ahead, behind = draw(case), draw(case), {}, {}, {}
       for i, x in ipairs(inputs) do
-        both[i], ahead[i], behind[i] = neap.stack { x, others[i] }, x + 1e-6 * others[i], x - 1e-6 * others[i]
+        both[i], ahead[i], behind[i] =
+          neap.stack { x, others[i] }, x + 1e-6 * others[i], x - 1e-6 * others[i]
       end
       local _, tangent = neap.jvp(fn, inputs, others)
       expect.close((fn(unpack(ahead)) - fn(unpack(behind))) / 2e-6, tangent, 1e-5)
       local function step(...) return with_gradients(case[2])(...):detach() end
-      expect.close(neap.stack { step(unpack(inputs)), step(unpack(others)) }, neap.vmap(step)(unpack(both)), 1e-9)
+      expect.close(
+        neap.stack { step(unpack(inputs)), step(unpack(others)) },
+        neap.vmap(step)(unpack(both)),
+        1e-9
+      )
     end
   end)
 
@@ -165,11 +193,16 @@ on_devices("linalg's gradients", function(device)
   end)
 
   -- The third call on a GPU is a graph, unless a step waits for the device.
-  for _, names in ipairs { "solve inv slogdet lu_solve cholesky solve_triangular", "svdvals eigh eig matrix_exp" } do
+  for _, names in ipairs {
+    "solve inv slogdet lu_solve cholesky solve_triangular",
+    "svdvals eigh eig matrix_exp",
+  } do
     it("are the same under compile for " .. names, function()
       local chosen = {}
       for _, case in ipairs(CASES) do
-        if (" " .. names .. " "):find(" " .. case[1] .. " ", 1, true) then chosen[#chosen + 1] = case end
+        if (" " .. names .. " "):find(" " .. case[1] .. " ", 1, true) then
+          chosen[#chosen + 1] = case
+        end
       end
       local function step(lists)
         local results = {}

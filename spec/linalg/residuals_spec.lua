@@ -9,8 +9,10 @@ local linalg = neap.linalg
 local EPSILON = { float32 = 2 ^ -24, float64 = 2 ^ -53, complex64 = 2 ^ -24, complex128 = 2 ^ -53 }
 
 -- On each side of the sizes at which a device changes its method.
-local SQUARES = { { 0, 0 }, { 0, 3, 3 }, { 1, 1 }, { 19, 4, 4 }, { 8, 8 }, { 2, 12, 12 }, { 45, 45 } }
-local SHAPES = { { 0, 3 }, { 2, 3, 0 }, { 7, 3 }, { 2, 3, 7 }, { 40, 9 }, { 2, 9, 40 }, unpack(SQUARES) }
+local SQUARES =
+  { { 0, 0 }, { 0, 3, 3 }, { 1, 1 }, { 19, 4, 4 }, { 8, 8 }, { 2, 12, 12 }, { 45, 45 } }
+local SHAPES =
+  { { 0, 3 }, { 2, 3, 0 }, { 7, 3 }, { 2, 3, 7 }, { 40, 9 }, { 2, 9, 40 }, unpack(SQUARES) }
 
 local function wide(x, ...)
   if x then return x:to(x:is_complex() and "complex128" or "float64"), wide(...) end
@@ -75,7 +77,8 @@ on_devices("linalg's residuals", function(device)
         hold(mode .. " q", unitary(q))
       end
       if a:size(-2) < a:size(-1) then return end
-      local q, r = wide(linalg.householder_product(linalg.geqrf(a)), select(2, linalg.qr(a, { mode = "r" })))
+      local q, r =
+        wide(linalg.householder_product(linalg.geqrf(a)), select(2, linalg.qr(a, { mode = "r" })))
       hold("reflectors", norm(q:matmul(r) - a), norm(a))
     end)
   end)
@@ -84,7 +87,13 @@ on_devices("linalg's residuals", function(device)
     each(30, "random hilbert", SQUARES, function(a, hold)
       local b, lu, pivots = sides(a, 3), linalg.lu_factor(a)
       hold_solution(hold, "solve", a, linalg.solve(a, b), b)
-      hold_solution(hold, "lu_solve", a:adjoint(), linalg.lu_solve(lu, pivots, b, { adjoint = true }), b)
+      hold_solution(
+        hold,
+        "lu_solve",
+        a:adjoint(),
+        linalg.lu_solve(lu, pivots, b, { adjoint = true }),
+        b
+      )
       hold_solution(hold, "inv", a, linalg.inv(a), neap.eye(a:size(-1), { device = device }))
       for _, stored in ipairs { a, a:transpose(-1, -2) } do
         local x = linalg.solve_triangular(stored, b, { upper = true })
@@ -150,7 +159,11 @@ on_devices("linalg's residuals", function(device)
       local w, v = wide(linalg.eig(a))
       hold("eig", norm(a:to "complex128":matmul(v) - v * w:unsqueeze(-2)), norm(a) * norm(v))
       hold("lengths", norm(v:norm(-2, { keepdim = true }) - 1))
-      hold("eigvals", norm((wide(linalg.eigvals(a)):sum(-1) - wide(a):trace()):view(1, -1)), norm(a))
+      hold(
+        "eigvals",
+        norm((wide(linalg.eigvals(a)):sum(-1) - wide(a):trace()):view(1, -1)),
+        norm(a)
+      )
     end)
   end)
 
@@ -175,7 +188,10 @@ on_devices("linalg's residuals", function(device)
         for name, values in pairs { svdvals = linalg.svdvals, eigvalsh = linalg.eigvalsh } do
           for _, scale in ipairs { factor, 1 / factor } do
             local off = (values(a * scale) / scale - values(a)):abs():max():item()
-            assert(off < 50 * size * norm(a) * EPSILON[dtype], ("%s of %d at %g"):format(name, size, scale))
+            assert(
+              off < 50 * size * norm(a) * EPSILON[dtype],
+              ("%s of %d at %g"):format(name, size, scale)
+            )
           end
         end
       end

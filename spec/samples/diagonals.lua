@@ -49,7 +49,12 @@ end
 
 local function embed(a, options)
   local first, second, down, right = placed(#a.shape + 1, options, -2, -1)
-  local shape = spread(a.shape, first, second, function(n) return n + down + right, n + down + right end)
+  local shape = spread(
+    a.shape,
+    first,
+    second,
+    function(n) return n + down + right, n + down + right end
+  )
   return scatter(Array.build(shape, function() return 0 end), a, options, -2, -1)
 end
 

@@ -26,7 +26,9 @@ function matrices.deficient(shape, is_complex)
 end
 
 -- All its singular values are equal.
-function matrices.unitary(shape, is_complex) return (neap.linalg.qr(matrices.random(shape, is_complex))) end
+function matrices.unitary(shape, is_complex)
+  return (neap.linalg.qr(matrices.random(shape, is_complex)))
+end
 
 function matrices.hermitian(a) return (a + a:adjoint()) / 2 end
 

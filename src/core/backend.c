@@ -20,10 +20,11 @@ static Error matrix_message(Fault fault, int64_t place, int64_t detail) {
   Error matrix = place ? fail("matrix %" PRId64 " of the batch", place) : "the matrix";
   if (fault == SINGULAR) return fail("%s is singular: pivot %" PRId64 " is 0", matrix, detail);
   if (fault == INDEFINITE) {
-    return fail("%s is not positive definite: its leading minor of order %" PRId64 " is not", matrix,
-                detail);
+    return fail("%s is not positive definite: its leading minor of order %" PRId64 " is not",
+                matrix, detail);
   }
-  return fail(fault == NOT_FINITE ? "%s holds a NaN or an infinity" : "%s did not converge", matrix);
+  return fail(fault == NOT_FINITE ? "%s holds a NaN or an infinity" : "%s did not converge",
+              matrix);
 }
 
 Error fault_message(Fault fault, int64_t value, int64_t limit) {

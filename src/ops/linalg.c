@@ -14,7 +14,9 @@ static Array *add_batch(Call *call, DType dtype, int rank, int64_t rows, int64_t
   return add_output(call, dtype, shape.ndim - 2 + rank, shape.shape);
 }
 
-static void add_vectors(Call *call, DType dtype, int64_t size) { add_batch(call, dtype, 1, size, 1); }
+static void add_vectors(Call *call, DType dtype, int64_t size) {
+  add_batch(call, dtype, 1, size, 1);
+}
 
 static void turn_to_columns(Array *a) {
   a->stride[a->ndim - 2] = 1;
@@ -145,7 +147,8 @@ static Error infer_squarings(Call *call) {
   return want_contiguous(call, 1);
 }
 
-// A matrix with no elements has no complete factors here: they are identities, which need no kernel.
+// A matrix with no elements has no complete factors here: they are identities, which need no
+// kernel.
 static Error infer_qr(Call *call) {
   TRY(want_matrices(call, 0));
   Matrices a = matrices_of(input(call, 0), 2);

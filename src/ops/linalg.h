@@ -8,7 +8,7 @@
 #define NOT_FINITE ((Fault)18)
 #define NOT_CONVERGED ((Fault)19)
 
-enum { LU_ANY, LU_REGULAR };          // whether a zero pivot is a fault
+enum { LU_ANY, LU_REGULAR };  // whether a zero pivot is a fault
 enum { QR_FACTORS, QR_REFLECTORS };
 
 // Evenly spaced matrices. Vectors are matrices of one column.

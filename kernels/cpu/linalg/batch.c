@@ -65,7 +65,8 @@ static void *run_all(void *shared) {
   return NULL;
 }
 
-// OpenBLAS's threaded LU keeps megabytes on its caller's stack, and a host's thread may have 128 KiB.
+// OpenBLAS's threaded LU keeps megabytes on its caller's stack, and a host's thread may have 128
+// KiB.
 static Error run_spread(Shared *shared) {
   pthread_attr_t settings;
   pthread_t thread;
@@ -98,7 +99,8 @@ Error batch_run(const Launch *launch, Planner plan) {
     Verdict verdict = failures[part].verdict;
     if (verdict.fault == BAD_INDEX) return fault_message(BAD_INDEX, verdict.detail, job.a.rows);
     if (verdict.fault)
-      return fault_message(verdict.fault, first_place(launch) + failures[part].index, verdict.detail);
+      return fault_message(verdict.fault, first_place(launch) + failures[part].index,
+                           verdict.detail);
   }
   return NULL;
 }
@@ -137,15 +139,14 @@ void clear_upper(char *square, DType dtype, int64_t n) {
 }
 
 // Whether any value is NaN, or with `or_infinite`, not finite.
-#define DEFINE_SEARCH(name, type)                                      \
-  static bool name(const type *x, int64_t count, bool or_infinite) {   \
-    type found = 0;                                                    \
-    _Pragma("omp simd reduction(+ : found)")                           \
-    for (int64_t i = 0; i < count; i++) {                              \
-      type value = or_infinite ? x[i] - x[i] : x[i];                   \
-      found += value != value ? (type)1 : (type)0;                     \
-    }                                                                  \
-    return found > 0;                                                  \
+#define DEFINE_SEARCH(name, type)                                                  \
+  static bool name(const type *x, int64_t count, bool or_infinite) {               \
+    type found = 0;                                                                \
+    _Pragma("omp simd reduction(+ : found)") for (int64_t i = 0; i < count; i++) { \
+      type value = or_infinite ? x[i] - x[i] : x[i];                               \
+      found += value != value ? (type)1 : (type)0;                                 \
+    }                                                                              \
+    return found > 0;                                                              \
   }
 
 DEFINE_SEARCH(search_floats, float)

@@ -18,7 +18,7 @@ struct Job {
   const Launch *launch;
   Matrices a, pivots, b, out[3];
   Method method;
-  bool is_own;   // the method is neap's, and needs no library
+  bool is_own;     // the method is neap's, and needs no library
   double flops;    // for each matrix
   size_t scratch;  // bytes for each thread
   int work;        // LAPACK's LWORK
@@ -41,9 +41,11 @@ size_t batch_workspace(const Launch *launch, Planner plan);
 Error batch_run(const Launch *launch, Planner plan);
 
 // Defines `name` and `name_workspace` from `plan_name`.
-#define BATCH_KERNEL(name)                                                                       \
-  static Error name(const Launch *launch) { return batch_run(launch, plan_##name); }             \
-  static size_t name##_workspace(const Launch *launch) { return batch_workspace(launch, plan_##name); }
+#define BATCH_KERNEL(name)                                                           \
+  static Error name(const Launch *launch) { return batch_run(launch, plan_##name); } \
+  static size_t name##_workspace(const Launch *launch) {                             \
+    return batch_workspace(launch, plan_##name);                                     \
+  }
 
 // Copies a matrix to where its columns follow one another.
 void pack_matrix(char *to, const Matrices *from, int64_t index);

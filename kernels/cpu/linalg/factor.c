@@ -221,7 +221,8 @@ static Verdict geqrf_one(const Job *job, int64_t index, char *scratch) {
 // The reflectors are found in whichever factor can hold the whole matrix.
 static Verdict qr_one(const Job *job, int64_t index, char *scratch) {
   DType dtype = job->a.dtype;
-  int64_t m = job->a.rows, n = job->a.columns, inner = job->out[0].columns, size = dtype_size(dtype);
+  int64_t m = job->a.rows, n = job->a.columns, inner = job->out[0].columns,
+          size = dtype_size(dtype);
   char *q = matrix_at(job->out, index), *r = matrix_at(job->out + 1, index);
   char *tau = take(&scratch, dtype, smaller(m, n)), *reflectors = m < n ? r : q;
   pack_matrix(reflectors, &job->a, index);
@@ -260,13 +261,15 @@ static Error plan_qr(Job *job) {
 
 static Verdict squarings_one(const Job *job, int64_t index, char *scratch) {
   DType dtype = job->a.dtype;
-  int n = (int)job->a.rows, count = (int)larger(((const int32_t *)job->launch->in[1]->data)[index], 0);
+  int n = (int)job->a.rows,
+      count = (int)larger(((const int32_t *)job->launch->in[1]->data)[index], 0);
   char *places[] = {matrix_at(job->out, index), scratch};
   Number one = number_of(dtype, 1), zero = number_of(dtype, 0);
   pack_matrix(places[count % 2], &job->a, index);
   for (; count > 0; count--) {
     const char *from = places[count % 2];
-    LAPACK(gemm, dtype, "N", "N", &n, &n, &n, &one, from, &n, from, &n, &zero, places[1 - count % 2], &n);
+    LAPACK(gemm, dtype, "N", "N", &n, &n, &n, &one, from, &n, from, &n, &zero,
+           places[1 - count % 2], &n);
   }
   return FINE;
 }
@@ -285,7 +288,9 @@ BATCH_KERNEL(squarings)
 
 static Error lu(const Launch *launch) { return batch_run(launch, plan_lu); }
 static Error lu_solve(const Launch *launch) { return batch_run(launch, plan_lu_solve); }
-static Error solve_triangular(const Launch *launch) { return batch_run(launch, plan_solve_triangular); }
+static Error solve_triangular(const Launch *launch) {
+  return batch_run(launch, plan_solve_triangular);
+}
 static Error cholesky(const Launch *launch) { return batch_run(launch, plan_cholesky); }
 static Error ldl_solve(const Launch *launch) { return batch_run(launch, plan_ldl_solve); }
 

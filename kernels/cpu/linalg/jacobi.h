@@ -2,13 +2,15 @@
 
 enum { MOST_SWEEPS = 100 };
 
-// Squares below this, in a matrix whose largest element is near 1, count as 0. Its square is in range.
+// Squares below this, in a matrix whose largest element is near 1, count as 0. Its square is in
+// range.
 #define NEGLIGIBLE 1e-120
 
-// Pairs p < q with the same p ^ q have no index in common, so their rotations overlap in the processor.
-#define EACH_PAIR(p, q, n)                                   \
-  for (int mask = 1; mask < ((n) > 4 ? SMALL : 4); mask++)   \
-    for (int p = 0, q = mask; p < (n); q = ++p ^ mask)       \
+// Pairs p < q with the same p ^ q have no index in common, so their rotations overlap in the
+// processor.
+#define EACH_PAIR(n)                                       \
+  for (int mask = 1; mask < ((n) > 4 ? SMALL : 4); mask++) \
+    for (int p = 0, q = mask; p < (n); q = ++p ^ mask)     \
       if (p < q && q < (n))
 
 typedef struct Rotation {
@@ -65,7 +67,7 @@ INLINE void find_order(int *order, const double *keys, int n) {
 
 INLINE bool sweep_hermitian(Square a, double *values, Square v, int n, double limit) {
   bool has_moved = false;
-  EACH_PAIR(p, q, n) {
+  EACH_PAIR(n) {
     if (squared(a[q][p]) <= limit * fabs(values[p] * values[q]) + NEGLIGIBLE * NEGLIGIBLE) continue;
     Rotation by = rotation(values[p], values[q], a[q][p]);
     values[p] -= by.shift;
@@ -117,10 +119,11 @@ INLINE double squared_length(const Scalar *x, int count) { return real_part(dot(
 // Hestenes' method turns pairs of columns until all are orthogonal.
 INLINE bool sweep_columns(Square a, Square v, int m, int n, double limit) {
   bool has_moved = false;
-  EACH_PAIR(p, q, n) {
+  EACH_PAIR(n) {
     double first = squared_length(a[p], m), second = squared_length(a[q], m);
     Scalar off = dot(a[p], a[q], m);
-    if (squared(off) <= limit * first * second || first < NEGLIGIBLE || second < NEGLIGIBLE) continue;
+    if (squared(off) <= limit * first * second || first < NEGLIGIBLE || second < NEGLIGIBLE)
+      continue;
     Rotation by = rotation(first, second, off);
     rotate(a[p], a[q], m, by);
     rotate(v[p], v[q], n, by);

@@ -7,7 +7,8 @@ extern const Kernel factor_kernels[], spectral_kernels[];
 
 const Kernel *linalg_kernel(const char *name);
 
-// The two halves of a plan, for real/symmetric.c and real/singular.c, which take some sizes themselves.
+// The two halves of a plan, for real/symmetric.c and real/singular.c, which take some sizes
+// themselves.
 void find_singular(Job *job);
 Error plan_any_svd(Job *job);
 void find_spectrum(Job *job);

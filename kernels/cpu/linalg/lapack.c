@@ -7,8 +7,8 @@
 #include "cpu/blas.h"
 
 typedef const void *Word;
-typedef void (*Fortran)(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word,
-                        Word, Word, Word, Word, Word);
+typedef void (*Fortran)(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word,
+                        Word, Word, Word, Word, Word, Word);
 
 static Fortran routines[ROUTINE_COUNT][4];
 

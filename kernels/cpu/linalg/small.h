@@ -193,14 +193,14 @@ static Verdict cholesky(const Job *job, int64_t index, char *scratch) {
 #include "cpu/linalg/jacobi.h"
 
 // Real matrices of 3 x 3 and 4 x 4, as in geometry, get loops that are written out.
-#define DEFINE_SIZED(name)                                                   \
-  static Verdict name(const Job *job, int64_t index, char *scratch) {        \
-    (void)scratch;                                                           \
-    int m = (int)job->a.rows, n = (int)job->a.columns;                       \
-    if (m > SMALL || n > SMALL) __builtin_unreachable();                     \
+#define DEFINE_SIZED(name)                                                     \
+  static Verdict name(const Job *job, int64_t index, char *scratch) {          \
+    (void)scratch;                                                             \
+    int m = (int)job->a.rows, n = (int)job->a.columns;                         \
+    if (m > SMALL || n > SMALL) __builtin_unreachable();                       \
     if (PARTS == 1 && m == 3 && n == 3) return name##_sized(job, index, 3, 3); \
     if (PARTS == 1 && m == 4 && n == 4) return name##_sized(job, index, 4, 4); \
-    return name##_sized(job, index, m, n);                                   \
+    return name##_sized(job, index, m, n);                                     \
   }
 
 DEFINE_SIZED(eigh)

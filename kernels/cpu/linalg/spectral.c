@@ -170,7 +170,8 @@ static Verdict eig_one(const Job *job, int64_t index, char *scratch) {
   x.work = take(&scratch, dtype, job->work);
   x.reals = take(&scratch, dtype, n);
   x.right = take(&scratch, dtype, n);
-  x.vectors = dtype_is_complex(dtype) && has_vectors(job) ? matrix_at(job->out + 1, index) : scratch;
+  x.vectors =
+      dtype_is_complex(dtype) && has_vectors(job) ? matrix_at(job->out + 1, index) : scratch;
   Verdict verdict = solve(job, index, call_geev, x, false);
   if (!verdict.fault && !dtype_is_complex(dtype)) make_complex(job, index, x);
   return verdict;

@@ -110,7 +110,7 @@ static void store(const Job *job, int64_t index, const Bidiagonal *b, double uni
     real *u = (real *)matrix_at(job->out + 1, index), *vh = (real *)matrix_at(job->out + 2, index);
     memcpy(u + rank * m, column_of(b->u, t), sizeof(real) * m);
     for (int64_t i = 0; t < n && i < n; i++)
-      vh[i * n + rank] = column_of(b->v, t)[i] * (b->d[t] < 0 ? -1 : 1);
+      vh[i * n + rank] = b->d[t] < 0 ? -column_of(b->v, t)[i] : column_of(b->v, t)[i];
   }
 }
 

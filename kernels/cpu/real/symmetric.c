@@ -80,7 +80,8 @@ static Verdict eigh_one(const Job *job, int64_t index, char *scratch) {
     int64_t rank = rank_of(t.d, n, j);
     ((real *)matrix_at(job->out, index))[rank] = (real)(t.d[j] * unit);
     if (!vectors.pitch) continue;
-    memcpy((real *)matrix_at(job->out + 1, index) + rank * n, column_of(vectors, j), sizeof(real) * n);
+    memcpy((real *)matrix_at(job->out + 1, index) + rank * n, column_of(vectors, j),
+           sizeof(real) * n);
   }
   return FINE;
 }

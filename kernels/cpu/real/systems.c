@@ -23,7 +23,9 @@ INLINE void exchange_where(Mask mask, Vector *x, Vector *y) {
 
 INLINE Vector magnitude(Vector x) { return choose(x < 0, -x, x); }
 
-INLINE real *group_at(const Matrices *m, int64_t first) { return (real *)m->data + first * m->step; }
+INLINE real *group_at(const Matrices *m, int64_t first) {
+  return (real *)m->data + first * m->step;
+}
 
 INLINE void load_column(Vector *to, const Matrices *m, int64_t first, int64_t j) {
   const real *data = group_at(m, first) + j * m->column;
@@ -34,7 +36,8 @@ INLINE void load_column(Vector *to, const Matrices *m, int64_t first, int64_t j)
   }
 }
 
-INLINE void store_column(const Matrices *m, int64_t first, int lanes, int64_t j, const Vector *from) {
+INLINE void store_column(const Matrices *m, int64_t first, int lanes, int64_t j,
+                         const Vector *from) {
   real *data = group_at(m, first) + j * m->rows;
   for (int64_t i = 0, step = m->step, rows = m->rows; i < rows; i++) {
     for (int lane = LANES - lanes; lane < LANES; lane++) data[lane * step + i] = from[i][lane];
@@ -62,7 +65,8 @@ INLINE void factor_group(const Systems *job, int64_t first, int lanes) {
       most = choose(is_larger, magnitude(a[k][i]), most);
       best = (is_larger & i) | (~is_larger & best);
     }
-    for (int lane = LANES - lanes; lane < LANES; lane++) pivots[lane * n + k] = (int32_t)best[lane] + 1;
+    for (int lane = LANES - lanes; lane < LANES; lane++)
+      pivots[lane * n + k] = (int32_t)best[lane] + 1;
     for (int i = k + 1; i < n; i++) {
       for (int j = 0; j < n; j++) exchange_where(best == i, &a[j][k], &a[j][i]);
     }
@@ -106,13 +110,13 @@ INLINE void solve_group(const Systems *job, int64_t first, int lanes) {
 }
 
 // The last group of a batch overlaps the one before, so that every lane has a matrix.
-#define DEFINE_RANGE(name)                                                          \
-  static void name##_range(const void *data, int64_t begin, int64_t end, int part) { \
-    (void)part;                                                                     \
-    const Systems *job = data;                                                      \
-    int64_t count = job->a.count;                                                   \
-    for (; begin < smaller(end, count / LANES); begin++) name##_group(job, begin * LANES, LANES); \
-    if (begin < end) name##_group(job, count - LANES, (int)(count % LANES));        \
+#define DEFINE_RANGE(name)                                                                       \
+  static void name##_range(const void *data, int64_t begin, int64_t end, int part) {             \
+    (void)part;                                                                                  \
+    const Systems *job = data;                                                                   \
+    int64_t count = job->a.count;                                                                \
+    for (; begin < smaller(end, count / LANES); begin++) name##_group(job, begin *LANES, LANES); \
+    if (begin < end) name##_group(job, count - LANES, (int)(count % LANES));                     \
   }
 
 DEFINE_RANGE(factor)
@@ -131,12 +135,14 @@ static bool suits(const Matrices *a) {
 }
 
 static Error lu(const Launch *launch) {
-  Systems job = {matrices_of(launch->in[0], 2), matrices_of(launch->out + 1, 1), .out = matrices_of(launch->out, 2)};
+  Systems job = {matrices_of(launch->in[0], 2), matrices_of(launch->out + 1, 1),
+                 .out = matrices_of(launch->out, 2)};
   return run(launch, "lu", job, suits(&job.a) ? factor_range : NULL);
 }
 
 static Error lu_solve(const Launch *launch) {
-  Systems job = {matrices_of(launch->in[0], 2), matrices_of(launch->in[1], 1), .out = matrices_of(launch->out, 2)};
+  Systems job = {matrices_of(launch->in[0], 2), matrices_of(launch->in[1], 1),
+                 .out = matrices_of(launch->out, 2)};
   if (launch->in[2]) job.b = matrices_of(launch->in[2], 2);
   return run(launch, "lu_solve", job, suits(&job.a) && launch->attr[0] == 0 ? solve_range : NULL);
 }

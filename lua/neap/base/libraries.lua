@@ -6,8 +6,18 @@ local libraries = {}
 
 ---Each is a name, its files, Debian's package, and what needs it.
 libraries.ALL = {
-  { "OpenBLAS", "libopenblas.so.0", "libopenblas0", "matrix products and linear algebra on the CPU" },
-  { "cuSOLVER", "libcusolver.so.12 libcusolver.so.11", "NVIDIA's libcusolver", "linear algebra on a GPU" },
+  {
+    "OpenBLAS",
+    "libopenblas.so.0",
+    "libopenblas0",
+    "matrix products and linear algebra on the CPU",
+  },
+  {
+    "cuSOLVER",
+    "libcusolver.so.12 libcusolver.so.11",
+    "NVIDIA's libcusolver",
+    "linear algebra on a GPU",
+  },
   { "cuDNN", "libcudnn.so.9", "NVIDIA's libcudnn9", "faster convolutions on a GPU" },
   { "cuFFT", "libcufft.so.12 libcufft.so.11", "NVIDIA's libcufft", "Fourier transforms on a GPU" },
   { "Oniguruma", "libonig.so.5", "libonig5", "tokenizers" },

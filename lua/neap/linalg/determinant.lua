@@ -68,7 +68,9 @@ M.det = define("det", "a", {}, function(a)
 end)
 
 ---@type fun(g: Tensor, log: Tensor, a: Tensor, lu: Tensor, pivots: Tensor): Tensor
-local function log_gradient(g, _, a, lu, pivots) return for_each(g) * ops.inv(lu, pivots, nil, a, true) end
+local function log_gradient(g, _, a, lu, pivots)
+  return for_each(g) * ops.inv(lu, pivots, nil, a, true)
+end
 
 ---@type fun(g: Tensor, sign: Tensor, a: Tensor, lu: Tensor, pivots: Tensor): Tensor
 local function sign_gradient(g, sign, a, lu, pivots)

@@ -47,9 +47,12 @@ M.cholesky = define("cholesky", "a", { upper = false }, function(a, options)
 end)
 
 ---@type fun(a: Tensor, options: { hermitian: boolean? }?): Tensor, Tensor
-M.ldl_factor = define("ldl_factor", "a", { hermitian = false }, function(a, options)
-  return ops.ldl_factor(a, options.hermitian)
-end)
+M.ldl_factor = define(
+  "ldl_factor",
+  "a",
+  { hermitian = false },
+  function(a, options) return ops.ldl_factor(a, options.hermitian) end
+)
 
 ---@type fun(a: Tensor, options: { mode: "reduced"|"complete"|"r"? }?): Tensor, Tensor
 M.qr = define("qr", "a", { mode = "reduced" }, function(a, options)
@@ -95,13 +98,18 @@ M.householder_product = define("householder_product", "a tau", {}, function(a, t
 end)
 
 ---@type fun(a: Tensor, tau: Tensor, other: Tensor, options: { left: boolean?, transpose: boolean? }?): Tensor
-M.ormqr = define("ormqr", "a tau other", { left = true, transpose = false }, function(a, tau, other, options)
-  matrix.sizes(other, "other")
-  local v, t = block_reflector(a, tau)
-  t = options.transpose and H(t) or t
-  if options.left then return other - v:matmul(t:matmul(H(v):matmul(other))) end
-  return other - other:matmul(v):matmul(t):matmul(H(v))
-end)
+M.ormqr = define(
+  "ormqr",
+  "a tau other",
+  { left = true, transpose = false },
+  function(a, tau, other, options)
+    matrix.sizes(other, "other")
+    local v, t = block_reflector(a, tau)
+    t = options.transpose and H(t) or t
+    if options.left then return other - v:matmul(t:matmul(H(v):matmul(other))) end
+    return other - other:matmul(v):matmul(t):matmul(H(v))
+  end
+)
 
 ---@type fun(a: Tensor, options: { full_matrices: boolean? }?): Tensor, Tensor, Tensor
 M.svd = define("svd", "a", { full_matrices = true }, function(a, options)
@@ -113,7 +121,12 @@ M.svd = define("svd", "a", { full_matrices = true }, function(a, options)
 end)
 
 ---@type fun(a: Tensor): Tensor
-M.svdvals = define("svdvals", "a", {}, function(a) return flows(a) and ops.svd(a, false) or ops.svdvals(a) end)
+M.svdvals = define(
+  "svdvals",
+  "a",
+  {},
+  function(a) return flows(a) and ops.svd(a, false) or ops.svdvals(a) end
+)
 
 ---Halko, Martinsson and Tropp's method: an SVD within the span of a few random products.
 ---@param a Tensor
@@ -138,11 +151,16 @@ end
 M.svd_lowrank = define("svd_lowrank", "a", { q = { "count" }, niter = { "count", 2 } }, svd_lowrank)
 
 ---@type fun(a: Tensor, options: { q: integer?, niter: integer?, center: boolean? }?): Tensor, Tensor, Tensor
-M.pca_lowrank = define("pca_lowrank", "a", { q = { "count" }, niter = { "count", 2 }, center = true }, function(a, options)
-  matrix.sizes(a)
-  matrix.epsilon(a)
-  return svd_lowrank(options.center and a - a:mean(-2, { keepdim = true }) or a, options)
-end)
+M.pca_lowrank = define(
+  "pca_lowrank",
+  "a",
+  { q = { "count" }, niter = { "count", 2 }, center = true },
+  function(a, options)
+    matrix.sizes(a)
+    matrix.epsilon(a)
+    return svd_lowrank(options.center and a - a:mean(-2, { keepdim = true }) or a, options)
+  end
+)
 
 ---@param a Tensor
 ---@param options { UPLO: string }
@@ -157,17 +175,30 @@ local function lower_of(a, options)
 end
 
 ---@type fun(a: Tensor, options: { UPLO: "L"|"U"? }?): Tensor, Tensor
-M.eigh = define("eigh", "a", { UPLO = "L" }, function(a, options) return ops.eigh(lower_of(a, options)) end)
+M.eigh = define(
+  "eigh",
+  "a",
+  { UPLO = "L" },
+  function(a, options) return ops.eigh(lower_of(a, options)) end
+)
 
 ---@type fun(a: Tensor, options: { UPLO: "L"|"U"? }?): Tensor
-M.eigvalsh = define("eigvalsh", "a", { UPLO = "L" }, function(a, options)
-  return ((flows(a) and ops.eigh or ops.eigvalsh)(lower_of(a, options)))
-end)
+M.eigvalsh = define(
+  "eigvalsh",
+  "a",
+  { UPLO = "L" },
+  function(a, options) return ((flows(a) and ops.eigh or ops.eigvalsh)(lower_of(a, options))) end
+)
 
 ---@type fun(a: Tensor): Tensor, Tensor
 M.eig = define("eig", "a", {}, function(a) return ops.eig(a) end)
 
 ---@type fun(a: Tensor): Tensor
-M.eigvals = define("eigvals", "a", {}, function(a) return flows(a) and ops.eig(a) or ops.eigvals(a) end)
+M.eigvals = define(
+  "eigvals",
+  "a",
+  {},
+  function(a) return flows(a) and ops.eig(a) or ops.eigvals(a) end
+)
 
 return M

@@ -50,7 +50,9 @@ local function pinv_gradient(g, inverse, a)
   local square = H(g):matmul(inverse)
   local outside = square:matmul(H(inverse))
   outside = outside - a:matmul(inverse):matmul(outside)
-  return outside - H(inverse:matmul(square)) + H(inverse):matmul(inverse):matmul(H(g) - square:matmul(a))
+  return outside
+    - H(inverse:matmul(square))
+    + H(inverse):matmul(inverse):matmul(H(g) - square:matmul(a))
 end
 
 ---@param a Tensor
@@ -97,7 +99,8 @@ local function by_qr(a, b)
   local is_wide = a:size(-2) < a:size(-1)
   local q, r = ops.qr(is_wide and H(a) or a, false)
   local solve = require("neap.linalg.solve").solve_triangular
-  local x = is_wide and q:matmul(solve(H(r), b, { upper = false })) or solve(r, H(q):matmul(b), { upper = true })
+  local x = is_wide and q:matmul(solve(H(r), b, { upper = false }))
+    or solve(r, H(q):matmul(b), { upper = true })
   return x, ops.empty("int64", a.device, 0), ops.empty(a:real().dtype, a.device, 0)
 end
 
@@ -106,10 +109,15 @@ local DRIVERS = { gels = by_qr, gelsd = by_svd, gelss = by_svd, gelsy = by_svd }
 ---@type fun(a: Tensor, b: Tensor, options: { rcond: number?, driver: "gelsd"|"gels"|"gelss"|"gelsy"? }?): Tensor, Tensor, Tensor, Tensor
 M.lstsq = define("lstsq", "a b", { rcond = { "amount" }, driver = "gelsd" }, function(a, b, options)
   local rows, columns = matrix.sizes(a)
-  local is_vector = b.ndim == 1 or check.shape_text(b.shape) == check.shape_text(matrix.batch(a.shape, rows))
+  local is_vector = b.ndim == 1
+    or check.shape_text(b.shape) == check.shape_text(matrix.batch(a.shape, rows))
   local sides, driver = is_vector and b:unsqueeze(-1) or b, DRIVERS[options.driver]
   if not driver then
-    matrix.refuse("driver is %s; it must be one of %s", check.describe(options.driver), check.key_list(DRIVERS))
+    matrix.refuse(
+      "driver is %s; it must be one of %s",
+      check.describe(options.driver),
+      check.key_list(DRIVERS)
+    )
   elseif driver == by_qr and options.rcond then
     matrix.refuse "the driver 'gels' takes the rank to be full, and so takes no rcond"
   elseif matrix.sizes(sides, "b") ~= rows then

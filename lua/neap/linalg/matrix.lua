@@ -115,7 +115,9 @@ end
 ---@return Tensor mask of the main diagonal
 function matrix.on_diagonal(like, rows, columns)
   local device = like.device
-  return ops.ramp(0, 1, "int64", device, rows, 1):eq(ops.ramp(0, 1, "int64", device, columns or rows))
+  return ops
+    .ramp(0, 1, "int64", device, rows, 1)
+    :eq(ops.ramp(0, 1, "int64", device, columns or rows))
 end
 
 ---@param like Tensor gives the dtype and device

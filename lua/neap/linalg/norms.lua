@@ -55,7 +55,10 @@ local function last_two(a, ord)
   if ord == 2 or ord == -2 then return extreme(factor.svdvals(a), ord) end
   if ord == 1 or ord == -1 then return extreme(a:abs():sum(-2), ord) end
   if ord == math.huge or ord == -math.huge then return extreme(a:abs():sum(-1), ord) end
-  return matrix.refuse("there is no matrix norm %s; it must be 'fro', 'nuc', or 1, 2 or math.huge of either sign", check.describe(ord))
+  return matrix.refuse(
+    "there is no matrix norm %s; it must be 'fro', 'nuc', or 1, 2 or math.huge of either sign",
+    check.describe(ord)
+  )
 end
 
 ---@param a Tensor

@@ -45,7 +45,12 @@ local function lu_gradient(g, lu, pivots)
   end
   local x = by_lower:tril(STRICTLY_LOWER) + by_upper:triu()
   if rows <= columns then
-    x = ops.solve_triangular(H(top), ops.cat({ over_adjoint(x, left), rows < columns and extra or nil }, -1), true, true)
+    x = ops.solve_triangular(
+      H(top),
+      ops.cat({ over_adjoint(x, left), rows < columns and extra or nil }, -1),
+      true,
+      true
+    )
   else
     x = over_adjoint(ops.cat({ ops.solve_triangular(H(top), x, true, true), extra }, -2), left)
   end
@@ -77,7 +82,10 @@ rule.all("solve", function(g, wanted, lu, pivots, a, x, adjoint)
   return nil, nil, b_grad, wanted[4] and of_system(b_grad, x, adjoint)
 end)
 
-rule.all("inv", function(g, x, adjoint) return nil, nil, nil, of_system(H(x):matmul(g), x, adjoint) end)
+rule.all(
+  "inv",
+  function(g, x, adjoint) return nil, nil, nil, of_system(H(x):matmul(g), x, adjoint) end
+)
 
 rule.all("solve_triangular", function(g, wanted, a, x, upper, unit)
   local b_grad = ops.solve_triangular(H(a), g, not upper, unit)
@@ -97,7 +105,10 @@ end
 -- Like that of `eigh`, this gradient is Hermitian, although only one triangle is read.
 rule.each("cholesky", function(g, l)
   local upper = H(l)
-  return over_adjoint(ops.solve_triangular(upper, mirrored(upper:matmul(g)) / 2, true, false), upper)
+  return over_adjoint(
+    ops.solve_triangular(upper, mirrored(upper:matmul(g)) / 2, true, false),
+    upper
+  )
 end)
 
 rule.each("qr", function(gs, q, r)

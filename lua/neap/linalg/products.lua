@@ -19,7 +19,9 @@ local function best_cuts(sizes)
     costs[first], cuts[first] = { [first] = 0 }, {}
     for last = first + 1, #sizes - 1 do
       for at = first, last - 1 do
-        local cost = costs[first][at] + costs[at + 1][last] + sizes[first] * sizes[at + 1] * sizes[last + 1]
+        local cost = costs[first][at]
+          + costs[at + 1][last]
+          + sizes[first] * sizes[at + 1] * sizes[last + 1]
         if cost < (costs[first][last] or math.huge) then
           costs[first][last], cuts[first][last] = cost, at
         end
@@ -35,7 +37,11 @@ M.multi_dot = define("linalg.multi_dot", "chain:tensors", {}, function(chain)
   local sizes = { chain[1].ndim == 2 and chain[1]:size(1) or 1 }
   for i, x in ipairs(chain) do
     if x.ndim ~= 2 and (x.ndim ~= 1 or i > 1 and i < #chain) then
-      matrix.refuse("tensor %d has shape %s; it must be a matrix, or a vector at an end", i, x.shape)
+      matrix.refuse(
+        "tensor %d has shape %s; it must be a matrix, or a vector at an end",
+        i,
+        x.shape
+      )
     end
     sizes[i + 1] = x.ndim == 1 and i > 1 and 1 or x:size(-1)
   end
@@ -49,7 +55,9 @@ end)
 
 ---@type fun(a: Tensor, b: Tensor, dim: integer?): Tensor
 M.vecdot = define("linalg.vecdot", "a b dim:whole?", {}, function(a, b, dim)
-  if not (dtype.is_half[a.dtype] and a.dtype == b.dtype) then return (a:conj() * b):sum(dim or -1) end
+  if not (dtype.is_half[a.dtype] and a.dtype == b.dtype) then
+    return (a:conj() * b):sum(dim or -1)
+  end
   return (a:to "float32" * b):sum(dim or -1):to(a.dtype)
 end)
 

@@ -67,7 +67,9 @@ local function has_vectors(a, b)
 end
 
 ---@type Solver
-local function by_matrix(lu, pivots, b, options, a) return ops.solve(lu, pivots, b, a, not options.left) end
+local function by_matrix(lu, pivots, b, options, a)
+  return ops.solve(lu, pivots, b, a, not options.left)
+end
 
 ---@param a Tensor
 ---@param b Tensor
@@ -126,12 +128,17 @@ local function by_lu(lu, pivots, b, options)
 end
 
 ---@type fun(lu: Tensor, pivots: Tensor, b: Tensor, options: { left: boolean?, adjoint: boolean? }?): Tensor
-M.lu_solve = define("lu_solve", "lu pivots b", { left = true, adjoint = false }, function(lu, pivots, b, options)
-  check_sides(lu, b, options.left)
-  check_pivots(lu, pivots)
-  if options.left then return broadcasting(by_lu, lu, pivots, b, options) end
-  return H(broadcasting(by_lu, lu, pivots, H(b), options))
-end)
+M.lu_solve = define(
+  "lu_solve",
+  "lu pivots b",
+  { left = true, adjoint = false },
+  function(lu, pivots, b, options)
+    check_sides(lu, b, options.left)
+    check_pivots(lu, pivots)
+    if options.left then return broadcasting(by_lu, lu, pivots, b, options) end
+    return H(broadcasting(by_lu, lu, pivots, H(b), options))
+  end
+)
 
 ---@type Solver
 local function by_cholesky(factor, _, b, options)
@@ -143,27 +150,44 @@ local function by_cholesky(factor, _, b, options)
 end
 
 ---@type fun(b: Tensor, factor: Tensor, options: { upper: boolean? }?): Tensor
-M.cholesky_solve = define("cholesky_solve", "b factor", { upper = false }, function(b, factor, options)
-  check_sides(factor, b, true)
-  return broadcasting(by_cholesky, factor, nil, b, options)
-end)
+M.cholesky_solve = define(
+  "cholesky_solve",
+  "b factor",
+  { upper = false },
+  function(b, factor, options)
+    check_sides(factor, b, true)
+    return broadcasting(by_cholesky, factor, nil, b, options)
+  end
+)
 
 ---@type fun(factor: Tensor, options: { upper: boolean? }?): Tensor
-M.cholesky_inverse = define("cholesky_inverse", "factor", { upper = false }, function(factor, options)
-  local identity = ops.expand(matrix.identity(factor, matrix.order(factor, "factor")), factor.shape)
-  local inverse = ops.solve_triangular(options.upper and H(factor) or factor, identity, false, false)
-  return H(inverse):matmul(inverse)
-end)
+M.cholesky_inverse = define(
+  "cholesky_inverse",
+  "factor",
+  { upper = false },
+  function(factor, options)
+    local identity =
+      ops.expand(matrix.identity(factor, matrix.order(factor, "factor")), factor.shape)
+    local inverse =
+      ops.solve_triangular(options.upper and H(factor) or factor, identity, false, false)
+    return H(inverse):matmul(inverse)
+  end
+)
 
 ---@type Solver
 local function by_ldl(ld, pivots, b, options) return ops.ldl_solve(ld, pivots, b, options.hermitian) end
 
 ---@type fun(ld: Tensor, pivots: Tensor, b: Tensor, options: { hermitian: boolean? }?): Tensor
-M.ldl_solve = define("ldl_solve", "ld pivots b", { hermitian = false }, function(ld, pivots, b, options)
-  check_sides(ld, b, true)
-  check_pivots(ld, pivots)
-  return broadcasting(by_ldl, ld, pivots, b, options)
-end)
+M.ldl_solve = define(
+  "ldl_solve",
+  "ld pivots b",
+  { hermitian = false },
+  function(ld, pivots, b, options)
+    check_sides(ld, b, true)
+    check_pivots(ld, pivots)
+    return broadcasting(by_ldl, ld, pivots, b, options)
+  end
+)
 
 ---@param a Tensor
 ---@param count integer
@@ -176,7 +200,11 @@ local function as_square(a, count)
     sizes[side] = sizes[side] * size
   end
   if count > #shape or sizes[1] ~= sizes[2] then
-    matrix.refuse("the first %d dimensions of %s must hold as many elements as the rest", count, shape)
+    matrix.refuse(
+      "the first %d dimensions of %s must hold as many elements as the rest",
+      count,
+      shape
+    )
   end
   return ops.reshape(a, sizes), { unpack(shape, count + 1) }
 end

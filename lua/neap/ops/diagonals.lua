@@ -82,21 +82,31 @@ M.diag_embed = define("diag_embed", "x", placing(-2, -1), function(x, options)
 end)
 
 ---@type fun(x: Tensor, source: Tensor, options: DiagonalOptions?): Tensor
-M.diagonal_scatter = define("diagonal_scatter", "x source", placing(1, 2), function(x, source, options)
-  local order, back = orders(x.ndim, options)
-  x = ops.permute(x, order)
-  local got, wanted = check.shape_text(source.shape), check.shape_text(diagonal(x, options.offset).shape)
-  if got ~= wanted then
-    check.fail("diagonal_scatter", "source has shape %s; the diagonal has %s", got, wanted)
+M.diagonal_scatter = define(
+  "diagonal_scatter",
+  "x source",
+  placing(1, 2),
+  function(x, source, options)
+    local order, back = orders(x.ndim, options)
+    x = ops.permute(x, order)
+    local got, wanted =
+      check.shape_text(source.shape), check.shape_text(diagonal(x, options.offset).shape)
+    if got ~= wanted then
+      check.fail("diagonal_scatter", "source has shape %s; the diagonal has %s", got, wanted)
+    end
+    return ops.permute(embed(source:to(x.dtype), options.offset, x:size(-2), x:size(-1), x), back)
   end
-  return ops.permute(embed(source:to(x.dtype), options.offset, x:size(-2), x:size(-1), x), back)
-end)
+)
 
 ---@type fun(x: Tensor, options: { diagonal: integer? }?): Tensor
 M.diag = define("diag", "x", { diagonal = { "whole", 0 } }, function(x, options)
   if x.ndim == 1 then return M.diag_embed(x, { offset = options.diagonal }) end
   if x.ndim == 2 then return ops.clone(diagonal(x, options.diagonal)) end
-  return check.fail("diag", "x has shape %s; it must be a vector or a matrix", check.shape_text(x.shape))
+  return check.fail(
+    "diag",
+    "x has shape %s; it must be a vector or a matrix",
+    check.shape_text(x.shape)
+  )
 end)
 
 ---@type fun(x: Tensor): Tensor

@@ -252,10 +252,7 @@ M.norm = composite("norm", { p = 2 }, function(x, dims, options)
     unit = ops.where(unit:gt(0):logical_and(unit:isfinite()), unit, 1)
     sizes = sizes / unit
   end
-  return times(
-    root(ops.sum(root(sizes, p), keepdim, nil, dims), 1 / p),
-    unit
-  )
+  return times(root(ops.sum(root(sizes, p), keepdim, nil, dims), 1 / p), unit)
 end)
 
 return M
