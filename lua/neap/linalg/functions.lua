@@ -58,7 +58,7 @@ M.matrix_exp = define("matrix_exp", "a", {}, function(a)
   if matrix.order(a) <= 1 then return a:exp() end
   local norm = a:detach():abs():sum(-2):max(-1)
   local counts = where(norm:isfinite(), (norm / reach):log2():ceil():clamp(0), 0)
-  local small = a:detach() * (-counts):exp2():unsqueeze(-1):unsqueeze(-1)
+  local small = a:detach() * ops.exp2(-counts):unsqueeze(-1):unsqueeze(-1)
   return attach(ops.squarings(pade(small), counts:to "int32"), exp_gradient, a)
 end)
 

@@ -16,7 +16,8 @@ local RANK_OPTIONS = { atol = { "value" }, rtol = { "value" }, hermitian = false
 ---@return number|Tensor
 local function for_each(tolerance)
   if type(tolerance) == "boolean" then matrix.refuse "a tolerance must be a number or a tensor" end
-  return type(tolerance) == "number" and tolerance or tolerance:detach():unsqueeze(-1)
+  if type(tolerance) == "number" then return tolerance end
+  return (tolerance --[[@as Tensor]]):detach():unsqueeze(-1)
 end
 
 ---@param a Tensor

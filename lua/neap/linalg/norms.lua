@@ -32,14 +32,18 @@ end
 ---@param options NormOptions
 ---@return Tensor
 local function vector_norm(x, dims, options)
-  if type(options.ord) == "string" then
-    matrix.refuse("ord is %s; for vectors it must be a number", check.describe(options.ord))
+  local p = options.ord or 2
+  if type(p) == "string" then
+    matrix.refuse("ord is %s; for vectors it must be a number", check.describe(p))
   end
-  return converted(x, options.dtype):norm(dims, { p = options.ord or 2, keepdim = options.keepdim })
+  return converted(x, options.dtype):norm(dims, {
+    p = p --[[@as number]],
+    keepdim = options.keepdim,
+  })
 end
 
 ---@param sizes Tensor none below 0
----@param side number
+---@param side number|string
 ---@return Tensor the largest in each row, or for a `side` below 0 the smallest
 local function extreme(sizes, side)
   if side < 0 then return sizes:min(-1) end

@@ -165,7 +165,7 @@ local function svd_gradient(s, u, vh, s_grad, u_grad, vh_grad)
   unit = ops.where(unit:eq(0), 1, unit)
   local t = s / unit
   local turns = (left and left * t:unsqueeze(-2) or 0) + (right and right * t:unsqueeze(-1) or 0)
-  local inner = over_gaps(turns, t * t) / unit:unsqueeze(-1)
+  local inner = over_gaps(turns --[[@as Tensor]], t * t) / unit:unsqueeze(-1)
   if s_grad then inner = inner + s_grad:diag_embed() end
   if left and right and dtype.is_complex(u.dtype) then
     inner = inner + (ops.diagonal(left) / (2 * s)):diag_embed()
