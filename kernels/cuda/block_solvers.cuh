@@ -76,20 +76,23 @@ __device__ int eliminate_column(T *column, int k, int rows) {
   return best;
 }
 
-// LU of a matrix in shared memory, with a warp for each column in turn. cuBLAS's batched LU is
-// slower, takes only squares, and can leave wrong factors after a zero pivot.
+struct BlockLu {
+  Matrices lu, a;
+  int *pivots;
+  bool must_be_regular;
+  ErrorFlag flag;
+  int64_t first;
+};
+
+// One block's LU, with a warp for each column in turn. A zero pivot would stop a NaN from
+// spreading, and leave a determinant of 0, so a matrix with a NaN gives nothing else.
 template <typename T>
-__global__ void __launch_bounds__(1024)
-    lu_in_block(Matrices lu, Matrices a, int *all_pivots, bool must_be_regular, ErrorFlag flag,
-                int64_t first) {
-  extern __shared__ double2 memory[];
+__device__ void factor_in(T *columns, const BlockLu &job, int64_t index) {
   __shared__ int chosen;
-  T *columns = (T *)memory;
-  int m = (int)a.rows, n = (int)a.columns, inner = min(m, n), has_nan = false;
-  int *pivots = all_pivots + (int64_t)blockIdx.x * inner;
+  int m = (int)job.a.rows, n = (int)job.a.columns, inner = min(m, n), has_nan = false;
   for (int j = threadIdx.y; j < n; j += blockDim.y) {
     for (int i = threadIdx.x; i < m; i += WARP) {
-      double2 x = element_at(a, blockIdx.x, i, j);
+      double2 x = element_at(job.a, index, i, j);
       has_nan |= isnan(x.x) || isnan(x.y);
       assign(columns[j * m + i], x);
     }
@@ -99,13 +102,13 @@ __global__ void __launch_bounds__(1024)
     if (threadIdx.y == 0) {
       int best = has_nan ? k : eliminate_column(columns + k * m, k, m);
       if (threadIdx.x == 0) {
-        if (best < 0 && must_be_regular) flag.raise(SINGULAR, first + blockIdx.x, k + 1);
+        if (best < 0 && job.must_be_regular) job.flag.raise(SINGULAR, job.first + index, k + 1);
         chosen = max(best, k);
-        pivots[k] = chosen + 1;
+        job.pivots[index * inner + k] = chosen + 1;
       }
     }
     __syncthreads();
-    for (int j = threadIdx.y, best = chosen; j < n; j += blockDim.y) {
+    for (int j = threadIdx.y, best = chosen; j < n && !has_nan; j += blockDim.y) {
       if (j == k) continue;
       T *column = columns + j * m, leading = column[best], top = column[k];
       __syncwarp();
@@ -118,7 +121,19 @@ __global__ void __launch_bounds__(1024)
   }
   for (int j = threadIdx.y; j < n; j += blockDim.y) {
     for (int i = threadIdx.x; i < m; i += WARP)
-      set_element(lu, blockIdx.x, i, j, has_nan ? double2{NAN, NAN} : widened(columns[j * m + i]));
+      set_element(job.lu, index, i, j, has_nan ? double2{NAN, NAN} : widened(columns[j * m + i]));
+  }
+}
+
+// With no marks, factorises every matrix, in shared memory. Else it does again, in the output,
+// those that have either mark.
+template <typename T>
+__global__ void __launch_bounds__(1024)
+    lu_in_blocks(BlockLu job, const int *marks, const int *more_marks) {
+  extern __shared__ double2 memory[];
+  if (!marks) return factor_in((T *)memory, job, blockIdx.x);
+  for (int64_t index = blockIdx.x; index < job.a.count; index += gridDim.x) {
+    if (marks[index] || more_marks[index]) factor_in((T *)matrix_at(&job.lu, index), job, index);
   }
 }
 

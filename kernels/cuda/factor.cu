@@ -10,44 +10,35 @@ bool goes_together(const Matrices &a) {
   return a.rows <= 32 || (a.count > 1 && a.count * 128 * 128 >= a.rows * a.rows);
 }
 
-// A zero pivot would stop a NaN from spreading, and leave a determinant of 0.
-__global__ void finish_lu(Matrices lu, int *pivots, const int *nan_marks, const int *info,
-                          ErrorFlag flag, int64_t first) {
-  int64_t inner = smaller(lu.rows, lu.columns);
-  EACH_ITEM(item, lu.count * lu.columns) {
-    int64_t index = item / lu.columns, j = item % lu.columns;
-    if (nan_marks[index]) {
-      for (int64_t i = 0; i < lu.rows; i++) set_element(lu, index, i, j, {NAN, NAN});
-      if (j < inner) pivots[index * inner + j] = (int)j + 1;
-    } else if (info && j == 0 && info[index]) {
-      flag.raise(SINGULAR, first + index, info[index]);
-    }
-  }
-}
-
-bool fits_block(const Job &job) {
+// Our kernel is one launch, and takes any shape. The libraries are faster once they fill the card.
+bool suits_blocks(const Job &job) {
+  const Matrices &a = job.a;
   int bytes = 0;
   cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, job.launch->device - 1);
-  if (trying() == 1) return false;
-  return job.a.rows * job.a.columns * dtype_size(job.a.dtype) + 1024 <= bytes;
+  if (a.rows * a.columns * dtype_size(a.dtype) + 1024 > bytes) return false;
+  if (a.count == 1) return larger(a.rows, a.columns) <= 64;
+  return a.rows != a.columns || a.count <= gpu_of(job.launch->device).processors;
 }
 
-Error small_lu(const Job &job) {
+Error start_blocks(const Job &job, const int *marks, const int *more_marks) {
   const Launch *launch = job.launch;
   const Matrices &a = job.a;
-  auto kernel = a.dtype == FLOAT32     ? lu_in_block<float>
-                : a.dtype == FLOAT64   ? lu_in_block<double>
-                : a.dtype == COMPLEX64 ? lu_in_block<Complex<float>>
-                                       : lu_in_block<Complex<double>>;
+  auto kernel = a.dtype == FLOAT32     ? lu_in_blocks<float>
+                : a.dtype == FLOAT64   ? lu_in_blocks<double>
+                : a.dtype == COMPLEX64 ? lu_in_blocks<Complex<float>>
+                                       : lu_in_blocks<Complex<double>>;
   dim3 threads(WARP, (unsigned)smaller(ceil_div(a.columns, 4), 32));
-  return start(launch, kernel,
-               {a.count, threads, (size_t)(a.rows * a.columns * dtype_size(a.dtype))},
-               matrices_of(launch->out, 2), a, (int *)launch->out[1].data,
-               launch->variant == LU_REGULAR, error_flag_of(launch), first_place(launch));
+  size_t bytes = marks ? 0 : a.rows * a.columns * dtype_size(a.dtype);
+  BlockLu work = {matrices_of(launch->out, 2), a,
+                  (int *)launch->out[1].data,  launch->variant == LU_REGULAR,
+                  error_flag_of(launch),       first_place(launch)};
+  return start(launch, kernel, {marks ? smaller(a.count, 4096) : a.count, threads, bytes}, work,
+               marks, more_marks);
 }
 
+// cuBLAS's batched LU leaves wrong factors after a zero pivot, so those matrices are done again.
 Error lu(Job &job) {
-  if (fits_block(job)) return job.is_measuring ? nullptr : small_lu(job);
+  if (suits_blocks(job)) return job.is_measuring ? nullptr : start_blocks(job, nullptr, nullptr);
   const Launch *launch = job.launch;
   Matrices lu = matrices_of(launch->out, 2);
   int m = (int)lu.rows, n = (int)lu.columns, inner = std::min(m, n), work_size = 0;
@@ -69,9 +60,8 @@ Error lu(Job &job) {
                ? job.call(CUBLAS, "?getrfBatched", n, pointers + at, n, own, info + at, count)
                : job.call(CUSOLVER, "?getrf", m, n, matrix_at(&lu, at), m, work, own, info + at);
   }));
-  return start(launch, finish_lu, grid_for(lu.count * n), lu, pivots, how.nan_marks,
-               launch->variant == LU_REGULAR ? info : nullptr, error_flag_of(launch),
-               first_place(launch));
+  if (!is_batched && launch->variant == LU_REGULAR) TRY(job.report(info, SINGULAR));
+  return start_blocks(job, how.nan_marks, is_batched ? info : how.nan_marks);
 }
 
 __global__ void follow_pivots(Matrices out, Matrices pivots, ErrorFlag flag) {

@@ -132,7 +132,3 @@ inline __device__ void set_element(const Matrices &m, int64_t index, int64_t i, 
     default: ((double2 *)m.data)[at] = x;
   }
 }
-
-#include <stdio.h>
-#include <stdlib.h>
-static inline int trying() { return getenv("NEAP_TRY") ? atoi(getenv("NEAP_TRY")) : 0; }

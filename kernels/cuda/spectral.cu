@@ -72,7 +72,7 @@ Error svd(Job &job) {
   std::vector<int> failures;
   TRY(job.read(failures, info, a.count));
   for (int64_t at = 0; at < a.count; at++) {
-    if (failures[at] || trying() == 2) TRY(svd_again(job, s, a, at, work, other_size, info));
+    if (failures[at]) TRY(svd_again(job, s, a, at, work, other_size, info));
   }
   return job.report(info, NOT_CONVERGED);
 }

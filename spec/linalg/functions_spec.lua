@@ -124,6 +124,18 @@ on_devices("linalg", function(device)
     end
   end)
 
+  it("finds a singular matrix or a NaN wherever a device changes its method", function()
+    for size, count in pairs { [4] = 300, [70] = 1, [180] = 3 } do
+      local a = random(count, size, size)
+      a[{ count, {}, 2 }] = 0
+      local singular = ("matrix %d of the batch is singular: pivot 2 is 0"):format(count)
+      refused(function() return linalg.inv(a) end, singular)
+      refused(function() return linalg.lu_factor(a) end, singular)
+      a[{ count, 1, size }] = NAN
+      assert.equal(size * size, linalg.inv(a):isnan():sum():item())
+    end
+  end)
+
   it("refuses a NaN or passes it on, and leaves the other matrices alone", function()
     for _, size in ipairs { 2, 40 } do
       local a = eye(size):expand(2, size, size):clone()

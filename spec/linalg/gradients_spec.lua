@@ -149,7 +149,8 @@ on_devices("linalg's gradients", function(device)
           neap.stack { x, others[i] }, x + 1e-6 * others[i], x - 1e-6 * others[i]
       end
       local _, tangent = neap.jvp(fn, inputs, others)
-      expect.close((fn(unpack(ahead)) - fn(unpack(behind))) / 2e-6, tangent, 1e-5)
+      local off = ((fn(unpack(ahead)) - fn(unpack(behind))) / 2e-6 - tangent):abs():max():item()
+      assert(off < 1e-5 * (1 + tangent:abs():max():item()), case[1])
       local function step(...) return with_gradients(case[2])(...):detach() end
       expect.close(
         neap.stack { step(unpack(inputs)), step(unpack(others)) },

@@ -68,7 +68,7 @@ on_devices("linalg's residuals", function(device)
       local p, l, u = wide(linalg.lu(a))
       hold("lu", norm(p:matmul(l):matmul(u) - a), norm(a))
     end
-    each(30, "hilbert", { { 3, 125, 125 }, { 130, 120 } }, lu)
+    each(30, "deficient gapped", { { 300, 4, 4 }, { 2, 125, 125 }, { 70, 66 } }, lu)
     each(30, ALL, SHAPES, function(a, hold)
       lu(a, hold)
       for _, mode in ipairs { "reduced", "complete" } do

@@ -25,6 +25,11 @@ function matrices.deficient(shape, is_complex)
   return (is_complex and neap.complex(a, 2 * a) or a):expand(shape)
 end
 
+-- About half its columns are 0.
+function matrices.gapped(shape, is_complex)
+  return matrices.random(shape, is_complex) * neap.randint(0, 1, { shape[#shape] })
+end
+
 -- All its singular values are equal.
 function matrices.unitary(shape, is_complex)
   return (neap.linalg.qr(matrices.random(shape, is_complex)))

@@ -3,11 +3,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-#define SINGULAR ((Fault)16)
-#define INDEFINITE ((Fault)17)
-#define NOT_FINITE ((Fault)18)
-#define NOT_CONVERGED ((Fault)19)
-
 const Kernel *kernel_find(const Kernel *kernels, const char *name) {
   for (; kernels->name; kernels++) {
     if (strcmp(kernels->name, name) == 0) return kernels;

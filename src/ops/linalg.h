@@ -3,11 +3,6 @@
 
 #include "core/backend.h"
 
-#define SINGULAR ((Fault)16)
-#define INDEFINITE ((Fault)17)
-#define NOT_FINITE ((Fault)18)
-#define NOT_CONVERGED ((Fault)19)
-
 enum { LU_ANY, LU_REGULAR };  // whether a zero pivot is a fault
 enum { QR_FACTORS, QR_REFLECTORS };
 
