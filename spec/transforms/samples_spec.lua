@@ -100,7 +100,8 @@ local function loss_of(results)
   for _, y in ipairs(results) do
     if y.requires_grad then
       local weights = neap.arange(1, y:numel(), { device = y.device }):view(y.shape) % 5 - 1.5
-      loss = (y:to "float64" * weights):sum():to "cpu" + (loss or 0)
+      local term = (y:to "float64" * weights):sum()
+      loss = loss and loss + term:to(loss.device) or term
     end
   end
   return loss
