@@ -10,43 +10,35 @@ bool goes_together(const Matrices &a) {
   return a.rows <= 32 || (a.count > 1 && a.count * 128 * 128 >= a.rows * a.rows);
 }
 
-// A zero pivot would stop a NaN from spreading, and leave a determinant of 0.
-__global__ void finish_lu(Matrices lu, int *pivots, const int *nan_marks, const int *info,
-                          ErrorFlag flag, int64_t first) {
-  int64_t inner = smaller(lu.rows, lu.columns);
-  EACH_ITEM(item, lu.count * lu.columns) {
-    int64_t index = item / lu.columns, j = item % lu.columns;
-    if (nan_marks[index]) {
-      for (int64_t i = 0; i < lu.rows; i++) set_element(lu, index, i, j, {NAN, NAN});
-      if (j < inner) pivots[index * inner + j] = (int)j + 1;
-    } else if (info && j == 0 && info[index]) {
-      flag.raise(SINGULAR, first + index, info[index]);
-    }
-  }
-}
-
-bool fits_block(const Job &job) {
+// Our kernel is one launch, and takes any shape. The libraries are faster once they fill the card.
+bool suits_blocks(const Job &job) {
+  const Matrices &a = job.a;
   int bytes = 0;
   cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, job.launch->device - 1);
-  if (trying() == 1) return false;
-  return job.a.rows * job.a.columns * dtype_size(job.a.dtype) + 1024 <= bytes;
+  if (a.rows * a.columns * dtype_size(a.dtype) + 1024 > bytes) return false;
+  if (a.count == 1) return larger(a.rows, a.columns) <= 64;
+  return a.rows != a.columns || a.count <= gpu_of(job.launch->device).processors;
 }
 
-Error small_lu(const Job &job) {
+Error start_blocks(const Job &job, const int *marks, const int *more_marks) {
   const Launch *launch = job.launch;
   const Matrices &a = job.a;
-  auto kernel = a.dtype == FLOAT32     ? lu_in_block<float>
-                : a.dtype == FLOAT64   ? lu_in_block<double>
-                : a.dtype == COMPLEX64 ? lu_in_block<Complex<float>>
-                                       : lu_in_block<Complex<double>>;
+  auto kernel = a.dtype == FLOAT32     ? lu_in_blocks<float>
+                : a.dtype == FLOAT64   ? lu_in_blocks<double>
+                : a.dtype == COMPLEX64 ? lu_in_blocks<Complex<float>>
+                                       : lu_in_blocks<Complex<double>>;
   dim3 threads(WARP, (unsigned)smaller(ceil_div(a.columns, 4), 32));
-  return start(launch, kernel, {a.count, threads, (size_t)(a.rows * a.columns * dtype_size(a.dtype))},
-               matrices_of(launch->out, 2), a, (int *)launch->out[1].data, launch->variant == LU_REGULAR,
-               error_flag_of(launch), first_place(launch));
+  size_t bytes = marks ? 0 : a.rows * a.columns * dtype_size(a.dtype);
+  BlockLu work = {matrices_of(launch->out, 2), a,
+                  (int *)launch->out[1].data,  launch->variant == LU_REGULAR,
+                  error_flag_of(launch),       first_place(launch)};
+  return start(launch, kernel, {marks ? smaller(a.count, 4096) : a.count, threads, bytes}, work,
+               marks, more_marks);
 }
 
+// cuBLAS's batched LU leaves wrong factors after a zero pivot, so those matrices are done again.
 Error lu(Job &job) {
-  if (fits_block(job)) return job.is_measuring ? nullptr : small_lu(job);
+  if (suits_blocks(job)) return job.is_measuring ? nullptr : start_blocks(job, nullptr, nullptr);
   const Launch *launch = job.launch;
   Matrices lu = matrices_of(launch->out, 2);
   int m = (int)lu.rows, n = (int)lu.columns, inner = std::min(m, n), work_size = 0;
@@ -64,11 +56,12 @@ Error lu(Job &job) {
   if (is_batched) TRY(job.point(pointers, lu));
   TRY(in_groups(lu.count, is_batched ? LARGEST_GROUP : 1, [&](int64_t at, int count) {
     int *own = pivots + at * inner;
-    return is_batched ? job.call(CUBLAS, "?getrfBatched", n, pointers + at, n, own, info + at, count)
-                      : job.call(CUSOLVER, "?getrf", m, n, matrix_at(&lu, at), m, work, own, info + at);
+    return is_batched
+               ? job.call(CUBLAS, "?getrfBatched", n, pointers + at, n, own, info + at, count)
+               : job.call(CUSOLVER, "?getrf", m, n, matrix_at(&lu, at), m, work, own, info + at);
   }));
-  return start(launch, finish_lu, grid_for(lu.count * n), lu, pivots, how.nan_marks,
-               launch->variant == LU_REGULAR ? info : nullptr, error_flag_of(launch), first_place(launch));
+  if (!is_batched && launch->variant == LU_REGULAR) TRY(job.report(info, SINGULAR));
+  return start_blocks(job, how.nan_marks, is_batched ? info : how.nan_marks);
 }
 
 __global__ void follow_pivots(Matrices out, Matrices pivots, ErrorFlag flag) {
@@ -116,8 +109,9 @@ Error lu_solve(Job &job) {
   if (job.is_measuring) return nullptr;
 
   int form = launch->attr[0] != 0 ? ADJOINT : PLAIN;
-  TRY(start(launch, prepare_solve, grid_for(lu.count * n), lu, x, true, matrices_of(launch->in[1], 1),
-            pivots, pointers, error_flag_of(launch), first_place(launch)));
+  TRY(start(launch, prepare_solve, grid_for(lu.count * n), lu, x, true,
+            matrices_of(launch->in[1], 1), pivots, pointers, error_flag_of(launch),
+            first_place(launch)));
   TRY(job.copy(x, launch->in[2] ? matrices_of(launch->in[2], 2) : Matrices{}));
   bool is_batched = goes_together(lu) && sides <= 128 * lu.count;
   return in_groups(lu.count, is_batched ? LARGEST_GROUP : 1, [&](int64_t at, int count) {
@@ -125,8 +119,8 @@ Error lu_solve(Job &job) {
       return job.call(CUBLAS, "?getrsBatched", form, n, sides, pointers + at, leading,
                       pivots + at * n, pointers + lu.count + at, n, &host_info, count);
     }
-    return job.call(CUSOLVER, "?getrs", form, n, sides, matrix_at(&lu, at), leading, pivots + at * n,
-                    matrix_at(&x, at), n, info);
+    return job.call(CUSOLVER, "?getrs", form, n, sides, matrix_at(&lu, at), leading,
+                    pivots + at * n, matrix_at(&x, at), n, info);
   });
 }
 
@@ -146,11 +140,11 @@ Error solve_triangular(Job &job) {
   bool is_batched = a.count > 1 && goes_together(a) && sides <= LARGEST_GROUP;
   return in_groups(a.count, is_batched ? LARGEST_GROUP : 1, [&](int64_t at, int count) {
     if (is_batched) {
-      return job.call(CUBLAS, "?trsmBatched", left, half, form, is_unit, n, sides, &one, pointers + at,
-                      leading_size(&a), pointers + a.count + at, n, count);
+      return job.call(CUBLAS, "?trsmBatched", left, half, form, is_unit, n, sides, &one,
+                      pointers + at, leading_size(&a), pointers + a.count + at, n, count);
     }
-    return job.call(CUBLAS, "?trsm_v2", left, half, form, is_unit, n, sides, &one, matrix_at(&a, at),
-                    leading_size(&a), matrix_at(&x, at), n);
+    return job.call(CUBLAS, "?trsm_v2", left, half, form, is_unit, n, sides, &one,
+                    matrix_at(&a, at), leading_size(&a), matrix_at(&x, at), n);
   });
 }
 
@@ -167,8 +161,9 @@ Error cholesky(Job &job) {
   TRY(job.copy(l, job.a, {Copy::LOWER_HALF, true}));
   if (is_batched) TRY(job.point(pointers, l));
   TRY(in_groups(l.count, LARGEST_GROUP, [&](int64_t at, int count) {
-    return is_batched ? job.call(CUSOLVER, "?potrfBatched", LOWER, n, pointers + at, n, info + at, count)
-                      : job.call(CUSOLVER, "?potrf", LOWER, n, l.data, n, work, work_size, info);
+    return is_batched
+               ? job.call(CUSOLVER, "?potrfBatched", LOWER, n, pointers + at, n, info + at, count)
+               : job.call(CUSOLVER, "?potrf", LOWER, n, l.data, n, work, work_size, info);
   }));
   TRY(job.report(info, INDEFINITE));
   return job.copy(l, l, {Copy::LOWER_HALF, true});
@@ -197,15 +192,17 @@ Error ldl_solve(Job &job) {
   const Launch *launch = job.launch;
   Matrices x = matrices_of(launch->out, 2);
   TRY(job.copy(x, matrices_of(launch->in[2], 2)));
-  return start(launch, solve_ldl, {x.count * x.columns, WARP}, x, job.a, matrices_of(launch->in[1], 1),
-               launch->attr[0] != 0, error_flag_of(launch));
+  return start(launch, solve_ldl, {x.count * x.columns, WARP}, x, job.a,
+               matrices_of(launch->in[1], 1), launch->attr[0] != 0, error_flag_of(launch));
 }
 
 Error qr(Job &job) {
   const Launch *launch = job.launch;
   bool has_q = launch->variant == QR_FACTORS;
-  int m = (int)job.a.rows, n = (int)job.a.columns, inner = std::min(m, n), first_size = 0, second_size = 0;
-  Matrices q = matrices_of(launch->out, 2), reflectors = has_q ? job.take_matrices(q.count, m, n) : q;
+  int m = (int)job.a.rows, n = (int)job.a.columns, inner = std::min(m, n), first_size = 0,
+      second_size = 0;
+  Matrices q = matrices_of(launch->out, 2),
+           reflectors = has_q ? job.take_matrices(q.count, m, n) : q;
   Matrices tau = has_q ? job.take_matrices(q.count, inner, 1) : matrices_of(launch->out + 1, 1);
   TRY(job.call(CUSOLVER, "?geqrf_bufferSize", m, n, reflectors.data, m, &first_size));
   if (has_q) {
@@ -249,8 +246,8 @@ Error squarings(Job &job) {
   for (; how.turn < most; how.turn++) {
     TRY(in_groups(out.count, LARGEST_GROUP, [&](int64_t at, int count) {
       const char *x = matrix_at(&out, at);
-      return job.call(CUBLAS, "?gemmStridedBatched", PLAIN, PLAIN, n, n, n, &one, x, n, square.step, x, n,
-                      square.step, &zero, matrix_at(&square, at), n, square.step, count);
+      return job.call(CUBLAS, "?gemmStridedBatched", PLAIN, PLAIN, n, n, n, &one, x, n, square.step,
+                      x, n, square.step, &zero, matrix_at(&square, at), n, square.step, count);
     }));
     TRY(job.copy(out, square, how));
   }

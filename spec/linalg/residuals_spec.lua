@@ -9,8 +9,10 @@ local linalg = neap.linalg
 local EPSILON = { float32 = 2 ^ -24, float64 = 2 ^ -53, complex64 = 2 ^ -24, complex128 = 2 ^ -53 }
 
 -- On each side of the sizes at which a device changes its method.
-local SQUARES = { { 0, 0 }, { 0, 3, 3 }, { 1, 1 }, { 2, 4, 4 }, { 8, 8 }, { 2, 12, 12 }, { 45, 45 } }
-local SHAPES = { { 0, 3 }, { 2, 3, 0 }, { 7, 3 }, { 2, 3, 7 }, { 40, 9 }, { 2, 9, 40 }, unpack(SQUARES) }
+local SQUARES =
+  { { 0, 0 }, { 0, 3, 3 }, { 1, 1 }, { 19, 4, 4 }, { 8, 8 }, { 2, 12, 12 }, { 45, 45 } }
+local SHAPES =
+  { { 0, 3 }, { 2, 3, 0 }, { 7, 3 }, { 2, 3, 7 }, { 40, 9 }, { 2, 9, 40 }, unpack(SQUARES) }
 
 local function wide(x, ...)
   if x then return x:to(x:is_complex() and "complex128" or "float64"), wide(...) end
@@ -66,7 +68,7 @@ on_devices("linalg's residuals", function(device)
       local p, l, u = wide(linalg.lu(a))
       hold("lu", norm(p:matmul(l):matmul(u) - a), norm(a))
     end
-    each(30, "hilbert", { { 3, 125, 125 }, { 130, 120 } }, lu)
+    each(30, "deficient gapped", { { 300, 4, 4 }, { 2, 125, 125 }, { 70, 66 } }, lu)
     each(30, ALL, SHAPES, function(a, hold)
       lu(a, hold)
       for _, mode in ipairs { "reduced", "complete" } do
@@ -75,7 +77,8 @@ on_devices("linalg's residuals", function(device)
         hold(mode .. " q", unitary(q))
       end
       if a:size(-2) < a:size(-1) then return end
-      local q, r = wide(linalg.householder_product(linalg.geqrf(a)), select(2, linalg.qr(a, { mode = "r" })))
+      local q, r =
+        wide(linalg.householder_product(linalg.geqrf(a)), select(2, linalg.qr(a, { mode = "r" })))
       hold("reflectors", norm(q:matmul(r) - a), norm(a))
     end)
   end)
@@ -84,7 +87,13 @@ on_devices("linalg's residuals", function(device)
     each(30, "random hilbert", SQUARES, function(a, hold)
       local b, lu, pivots = sides(a, 3), linalg.lu_factor(a)
       hold_solution(hold, "solve", a, linalg.solve(a, b), b)
-      hold_solution(hold, "lu_solve", a:adjoint(), linalg.lu_solve(lu, pivots, b, { adjoint = true }), b)
+      hold_solution(
+        hold,
+        "lu_solve",
+        a:adjoint(),
+        linalg.lu_solve(lu, pivots, b, { adjoint = true }),
+        b
+      )
       hold_solution(hold, "inv", a, linalg.inv(a), neap.eye(a:size(-1), { device = device }))
       for _, stored in ipairs { a, a:transpose(-1, -2) } do
         local x = linalg.solve_triangular(stored, b, { upper = true })
@@ -108,7 +117,7 @@ on_devices("linalg's residuals", function(device)
   end)
 
   it("are small for svd", function()
-    each(50, ALL, SHAPES, function(a, hold)
+    local function measure(a, hold)
       for _, is_full in ipairs { true, false } do
         local u, s, vh = wide(linalg.svd(a, { full_matrices = is_full }))
         local count = s:size(-1)
@@ -119,7 +128,9 @@ on_devices("linalg's residuals", function(device)
         hold("order", norm((s - s:abs():sort(-1, { descending = true })):unsqueeze(-2)), 0)
         hold("svdvals", norm((linalg.svdvals(a) - s):unsqueeze(-2)), norm(a))
       end
-    end)
+    end
+    each(50, ALL, SHAPES, measure)
+    each(50, "unitary", { { 50, 4, 4 }, { 50, 7, 7 }, { 45, 45 } }, measure)
   end)
 
   it("are small for eigh", function()
@@ -133,12 +144,26 @@ on_devices("linalg's residuals", function(device)
     end)
   end)
 
+  it("are small for svd and eigh past the sizes of neap's own methods", function()
+    each(50, "hilbert", { { 200, 9 } }, function(a, hold)
+      local u, s, vh = wide(linalg.svd(a, { full_matrices = false }))
+      hold("svd", norm((u * s):matmul(vh) - a), norm(a))
+    end)
+    local a = matrices.hermitian(matrices.random { 130, 130 }):to(device)
+    local w, v = linalg.eigh(a)
+    assert(norm((v * w):matmul(v:t()) - a) < 50 * 130 * norm(a) * EPSILON.float64)
+  end)
+
   it("are small for eig", function()
     each(20, ALL, SQUARES, function(a, hold)
       local w, v = wide(linalg.eig(a))
       hold("eig", norm(a:to "complex128":matmul(v) - v * w:unsqueeze(-2)), norm(a) * norm(v))
       hold("lengths", norm(v:norm(-2, { keepdim = true }) - 1))
-      hold("eigvals", norm((wide(linalg.eigvals(a)):sum(-1) - wide(a):trace()):view(1, -1)), norm(a))
+      hold(
+        "eigvals",
+        norm((wide(linalg.eigvals(a)):sum(-1) - wide(a):trace()):view(1, -1)),
+        norm(a)
+      )
     end)
   end)
 
@@ -163,7 +188,10 @@ on_devices("linalg's residuals", function(device)
         for name, values in pairs { svdvals = linalg.svdvals, eigvalsh = linalg.eigvalsh } do
           for _, scale in ipairs { factor, 1 / factor } do
             local off = (values(a * scale) / scale - values(a)):abs():max():item()
-            assert(off < 50 * size * norm(a) * EPSILON[dtype], ("%s of %d at %g"):format(name, size, scale))
+            assert(
+              off < 50 * size * norm(a) * EPSILON[dtype],
+              ("%s of %d at %g"):format(name, size, scale)
+            )
           end
         end
       end
