@@ -16,7 +16,7 @@ describe("the prompt, on a terminal,", function()
       screen:enter "local network = nn.Sequential { nn.Linear(2, 3) }"
       assert.equal("6", screen:enter "netw\t[1].wei\t:nume\t()")
       screen:type "neap.log_\t"
-      assert.matches("log_ +log_softmax", screen:await "log_softmax")
+      assert.matches("log_ +log_normal_ +log_softmax", screen:await "log_softmax")
     end)
   end)
 
