@@ -14,7 +14,7 @@
 #define THREADED_FLOPS 2e7
 
 static bool spreads_each(const Job *job) {
-  return !job->is_small && job->a.count < cpu_threads() &&
+  return !job->is_own && job->a.count < cpu_threads() &&
          (double)job->a.count * THREADED_FLOPS * (double)job->a.count <= job->flops;
 }
 
@@ -27,7 +27,7 @@ static int threads_for(const Job *job) {
 static Error make_plan(Job *job, const Launch *launch, Planner plan) {
   job->launch = launch;
   job->a = matrices_of(launch->in[0], 2);
-  job->is_small = false;
+  job->is_own = false;
   job->scratch = 0;
   return plan(job);
 }
@@ -65,7 +65,8 @@ static void *run_all(void *shared) {
   return NULL;
 }
 
-// OpenBLAS's threaded LU keeps megabytes on its caller's stack, and a host's thread may have 128 KiB.
+// OpenBLAS's threaded LU keeps megabytes on its caller's stack, and a host's thread may have 128
+// KiB.
 static Error run_spread(Shared *shared) {
   pthread_attr_t settings;
   pthread_t thread;
@@ -86,7 +87,7 @@ Error batch_run(const Launch *launch, Planner plan) {
   Failure failures[MAX_PARTS];
   Shared shared = {&job, failures};
   TRY(make_plan(&job, launch, plan));
-  if (!job.is_small) TRY(lapack_open());
+  if (!job.is_own) TRY(lapack_open());
   if (spreads_each(&job)) {
     TRY(run_spread(&shared));
   } else if (threads_for(&job) == 1) {
@@ -98,7 +99,8 @@ Error batch_run(const Launch *launch, Planner plan) {
     Verdict verdict = failures[part].verdict;
     if (verdict.fault == BAD_INDEX) return fault_message(BAD_INDEX, verdict.detail, job.a.rows);
     if (verdict.fault)
-      return fault_message(verdict.fault, first_place(launch) + failures[part].index, verdict.detail);
+      return fault_message(verdict.fault, first_place(launch) + failures[part].index,
+                           verdict.detail);
   }
   return NULL;
 }
@@ -137,15 +139,14 @@ void clear_upper(char *square, DType dtype, int64_t n) {
 }
 
 // Whether any value is NaN, or with `or_infinite`, not finite.
-#define DEFINE_SEARCH(name, type)                                      \
-  static bool name(const type *x, int64_t count, bool or_infinite) {   \
-    type found = 0;                                                    \
-    _Pragma("omp simd reduction(+ : found)")                           \
-    for (int64_t i = 0; i < count; i++) {                              \
-      type value = or_infinite ? x[i] - x[i] : x[i];                   \
-      found += value != value ? (type)1 : (type)0;                     \
-    }                                                                  \
-    return found > 0;                                                  \
+#define DEFINE_SEARCH(name, type)                                                  \
+  static bool name(const type *x, int64_t count, bool or_infinite) {               \
+    type found = 0;                                                                \
+    _Pragma("omp simd reduction(+ : found)") for (int64_t i = 0; i < count; i++) { \
+      type value = or_infinite ? x[i] - x[i] : x[i];                               \
+      found += value != value ? (type)1 : (type)0;                                 \
+    }                                                                              \
+    return found > 0;                                                              \
   }
 
 DEFINE_SEARCH(search_floats, float)

@@ -32,14 +32,18 @@ end
 ---@param options NormOptions
 ---@return Tensor
 local function vector_norm(x, dims, options)
-  if type(options.ord) == "string" then
-    matrix.refuse("ord is %s; for vectors it must be a number", check.describe(options.ord))
+  local p = options.ord or 2
+  if type(p) == "string" then
+    matrix.refuse("ord is %s; for vectors it must be a number", check.describe(p))
   end
-  return converted(x, options.dtype):norm(dims, { p = options.ord or 2, keepdim = options.keepdim })
+  return converted(x, options.dtype):norm(dims, {
+    p = p --[[@as number]],
+    keepdim = options.keepdim,
+  })
 end
 
 ---@param sizes Tensor none below 0
----@param side number
+---@param side number|string
 ---@return Tensor the largest in each row, or for a `side` below 0 the smallest
 local function extreme(sizes, side)
   if side < 0 then return sizes:min(-1) end
@@ -55,7 +59,10 @@ local function last_two(a, ord)
   if ord == 2 or ord == -2 then return extreme(factor.svdvals(a), ord) end
   if ord == 1 or ord == -1 then return extreme(a:abs():sum(-2), ord) end
   if ord == math.huge or ord == -math.huge then return extreme(a:abs():sum(-1), ord) end
-  return matrix.refuse("there is no matrix norm %s; it must be 'fro', 'nuc', or 1, 2 or math.huge of either sign", check.describe(ord))
+  return matrix.refuse(
+    "there is no matrix norm %s; it must be 'fro', 'nuc', or 1, 2 or math.huge of either sign",
+    check.describe(ord)
+  )
 end
 
 ---@param a Tensor
