@@ -5,6 +5,11 @@ local lfs = require "lfs"
 local neap = require "neap"
 local rule = require "neap.ops.rule"
 
+require "neap.fft.transforms"
+require "neap.linalg.primitives"
+require "neap.ops.diagonals"
+require "neap.special.derivatives"
+
 local function refuse(names, complaint)
   table.sort(names)
   assert(#names == 0, ("%s: %s"):format(complaint, table.concat(names, ", ")))

@@ -8,11 +8,14 @@
 #define FAMILIES(X) \
   X(attention) \
   X(collective) \
+  X(complex) \
   X(create) \
   X(elementwise) \
   X(embedding) \
+  X(fft) \
   X(grouped) \
   X(launch) \
+  X(linalg) \
   X(matmul) \
   X(norm) \
   X(optim) \
@@ -20,6 +23,7 @@
   X(random) \
   X(reduce) \
   X(softmax) \
+  X(special) \
   X(view) \
   X(scan) \
   X(select) \
@@ -59,6 +63,9 @@ static void gather(void) {
       parse(op->inputs, &op->input);
       parse(op->attrs, &op->attr);
       parse(op->outputs, &op->output);
+      op->dtype_attr = op->attr.count - 1;
+      while (op->dtype_attr >= 0 && strcmp(op->attr.names[op->dtype_attr], "dtype") != 0)
+        op->dtype_attr--;
       op->id = count;
       ops[count++] = op;
     }
@@ -76,6 +83,7 @@ static void gather(void) {
       .overwrite = lookup("overwrite"),
       .custom = lookup("custom"),
       .transfer = lookup("transfer"),
+      .link = lookup("link"),
   };
 }
 

@@ -26,7 +26,8 @@ local Optimizer = {}
 ---@field optional_slots? fun(group: table): table<string, boolean> more, and whether a group needs each
 ---@field needs_whole? boolean it cannot update some rows of a parameter without the others
 ---@field check? fun(group: ParameterGroup)
----@field update fun(group: ParameterGroup, entries: Entry[], rate: fun(device: string): Tensor)
+---@field methods? table<string, function> in place of `update`, for one that is not a formula a parameter
+---@field update? fun(group: ParameterGroup, entries: Entry[], rate: fun(device: string): Tensor)
 
 ---A parameter that has a gradient, or this rank's part of one.
 ---@class Entry
@@ -177,7 +178,7 @@ local function params_of(opt)
     if not getmetatable(check.argument(name, "a group", "table", group)) then adopt(opt, group) end
     for _, weight in ipairs(check.argument(name, "params", "tensors", group.params)) do
       params[#params + 1] = weight
-      if not weight.is_leaf or not dtype.is_float(weight.dtype) then
+      if not weight.is_leaf or not dtype.has_gradient(weight.dtype) then
         check.fail(name, "parameter %d is not a float leaf; make it with nn.parameter", #params)
       elseif seen[weight] then
         check.fail(name, "parameters %d and %d are the same tensor", seen[weight], #params)
@@ -212,6 +213,20 @@ local function rate_reader(opt, g, group)
   return function(device) return rate_on(own.rates[g], lr, device) end
 end
 
+---The two parts of a complex parameter are updated as two real ones.
+---@param method Method
+---@param entry Entry
+---@return Entry
+local function as_real(method, entry)
+  if not dtype.is_complex(entry.weight.dtype) then return entry end
+  if method.needs_whole then check.fail(method.name, "not defined for complex parameters") end
+  local state = {}
+  for slot, x in pairs(entry.state) do
+    state[slot] = slot == "step" and x or x:view_as_real()
+  end
+  return { weight = entry.weight:view_as_real(), grad = entry.grad:view_as_real(), state = state }
+end
+
 ---@param opt Optimizer
 local function step(opt)
   local own, ranks, updated = internals_of(opt), replicas.of(opt), {}
@@ -223,7 +238,8 @@ local function step(opt)
       if grad then
         local part = ranks.part(weight, weight)
         local state = core.untraced(state_of, own.states, weight, part, slots)
-        entries[#entries + 1] = { weight = part, grad = ranks.part(weight, grad), state = state }
+        local entry = { weight = part, grad = ranks.part(weight, grad), state = state }
+        entries[#entries + 1] = as_real(own.method, entry)
         updated[#updated + 1] = weight
       end
     end
@@ -332,6 +348,20 @@ function Optimizer:load_state_dict(saved)
   end
 end
 
+---A class whose own methods each get a checked optimizer, their argument, and the usual method.
+---@param methods table<string, function>
+---@return table
+local function overridden(methods)
+  local class = setmetatable({}, { __index = Optimizer })
+  for name, own in pairs(methods) do
+    class[name] = function(opt, argument)
+      check_groups(opt)
+      return own(opt, argument, Optimizer[name])
+    end
+  end
+  return class
+end
+
 ---Makes the constructor of a kind of optimizer.
 ---@param method Method
 ---@return fun(parameters: Tensor[]|ParameterGroup[], options: table?): Optimizer
@@ -342,10 +372,11 @@ return function(method)
   end
   local read = check.signature(method.name, "parameters:table", spec)
   local set_field = field_setter(method, "groups", "lr_scale")
+  local class = method.methods and overridden(method.methods) or Optimizer
   return function(...)
     local parameters, options = read(...)
     local own = { method = method, states = {}, rates = {} }
-    local meta = { __index = Optimizer, __newindex = set_field, [INTERNALS] = own }
+    local meta = { __index = class, __newindex = set_field, [INTERNALS] = own }
     local opt = setmetatable({ groups = {} }, meta)
     for key, value in pairs(options) do
       local is_default_list = type(value) == "table" and value == spec[key][2]
