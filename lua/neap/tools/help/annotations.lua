@@ -1,10 +1,11 @@
 -- Writes the public interface as one definition file for the Lua language server. The names come
--- from the library itself, and their parameters and descriptions from the reference.
-local makers = require "neap.ops.create"
+-- from the library itself, their types from its source, and their descriptions from the reference.
+local check = require "neap.base.check"
+local declared = require "neap.tools.help.declared"
 local methods = require "neap.ops.tensor"
+local neap = require "neap"
 local reference = require "neap.tools.help.reference"
-
-local TENSOR, MODULE, OPTIMIZER = "neap.Tensor", "neap.Module", "neap.Optimizer"
+local signatures = require "neap.tools.help.signatures"
 
 local HEAD = [[
 ---@meta neap
@@ -14,177 +15,226 @@ local HEAD = [[
 ---@field [integer|table|neap.Tensor] neap.Tensor
 ---@operator unm: neap.Tensor
 ---@operator len: integer
-]] .. ("add sub mul div mod pow "):gsub(
-  "(%a+) ",
-  "---@operator %1(neap.Tensor|number): neap.Tensor\n"
-)
+]] .. ("add sub mul div mod pow "):gsub("(%a+) ", "---@operator %1(neap.Operand): neap.Tensor\n")
 
-local FIELDS = {
-  shape = "integer[]",
-  ndim = "integer",
-  dtype = "string",
-  device = "string",
-  requires_grad = "boolean",
-  is_leaf = "boolean",
-  grad = "neap.Tensor?",
+-- The classes of objects, by what the reference calls one: the name in the source, then for users.
+local OBJECTS = {
+  bar = { "Progress" },
+  corpus = { "Corpus" },
+  d = { "Distribution" },
+  event = { "Event" },
+  figure = { "neap.Figure" },
+  log = { "neap.Log" },
+  model = { "Module", also = "layer" },
+  opt = { "Optimizer" },
+  server = { "neap.Server" },
+  session = { "neap.Conversation", "neap.Session" },
+  stream = { "Stream" },
+  tok = { "BPE", "neap.Tokenizer" },
+  tokens = { "TokenFile" },
 }
 
--- The classes of objects, by what the reference calls one.
-local CLASSES = {
-  model = MODULE,
-  opt = OPTIMIZER,
-  tok = "neap.Tokenizer",
-  session = "neap.Session",
-  figure = "neap.Figure",
-  log = "neap.Log",
-  bar = "neap.Progress",
-  event = "neap.Event",
-  stream = "neap.Stream",
-  tokens = "neap.TokenFile",
-}
+local BUILT_IN = " any boolean false fun function integer lightuserdata nil number string table "
+  .. "thread true userdata ffi.cdata* "
 
--- What functions give. An op that is not here gives a tensor.
-local RESULTS = {
-  allclose = "boolean",
-  backward = "nil",
-  chunk = "neap.Tensor ...",
-  is_contiguous = "boolean",
-  item = "any",
-  numel = "integer",
-  seed = "nil",
-  size = "any",
-  sort = "neap.Tensor, neap.Tensor",
-  split = "neap.Tensor ...",
-  progress = CLASSES.bar,
-  tensorboard = CLASSES.log,
-  topk = "neap.Tensor, neap.Tensor",
-  totable = "any",
-  unbind = "neap.Tensor[]",
-  ["cuda.Stream"] = CLASSES.stream,
-  ["cuda.current_stream"] = CLASSES.stream,
-  ["cuda.record"] = CLASSES.event,
-  ["data.token_file"] = CLASSES.tokens,
-  ["models.load"] = MODULE,
-  ["model:embed"] = TENSOR,
-  ["stream:record"] = CLASSES.event,
-  ["model:generate"] = TENSOR,
-  ["model:session"] = CLASSES.session,
-  ["session:fork"] = CLASSES.session,
-  ["model:eval"] = MODULE,
-  ["model:parameters"] = "neap.Tensor[]",
-  ["model:to"] = MODULE,
-  ["model:train"] = MODULE,
-  ["nn.module"] = MODULE,
-  ["nn.parameter"] = TENSOR,
-  ["tok:decode"] = "string",
-  ["tok:encode"] = TENSOR,
-}
+local parts, names, taken, waiting ---@type string[], table<string, string>, table, string[]
 
-local RESULTS_BY_PATTERN = {
-  ["^nn%.%u"] = MODULE,
-  ["^models%.%u"] = MODULE,
-  ["^optim%.%u"] = OPTIMIZER,
-  ["^plot%."] = CLASSES.figure,
-  ["^tokenizer%."] = CLASSES.tok,
-}
+---A type of the source's as the definitions write it. What it refers to joins the queue.
+---@param kind string
+---@return string
+local function public_type(kind)
+  return (
+    kind:gsub('("?)([%a_][%w_.*-]*)(%??:?)', function(quote, name, after)
+      if quote ~= "" or after:find ":" or BUILT_IN:find(" " .. name .. " ", 1, true) then return end
+      if not (declared.classes[name] or declared.aliases[name]) then return "any" .. after end
+      if not names[name] then
+        local own = "neap." .. name:gsub("^neap%.", "")
+        names[name] = taken[own] and own .. "_" or own
+        taken[own], waiting[#waiting + 1] = true, name
+      end
+      return names[name] .. after
+    end)
+  )
+end
+
+---Declares an alias or a class that a public type refers to.
+---@param name string
+local function add_type(name)
+  local class = declared.classes[name]
+  if not class then
+    local kind = public_type(declared.aliases[name])
+    parts[#parts + 1] = ("---@alias %s %s\n"):format(names[name], kind)
+    return
+  end
+  local parents = public_type(table.concat(class.parents, ", "))
+  local lines = { "---@class " .. names[name] .. (parents == "" and "" or ": " .. parents) }
+  for _, key in ipairs(check.sorted_keys(class.members)) do
+    lines[#lines + 1] = ("---@field %s %s"):format(key, public_type(class.members[key]))
+  end
+  if class.overload then lines[#lines + 1] = "---@overload " .. public_type(class.overload) end
+  parts[#parts + 1] = table.concat(lines, "\n") .. "\n"
+end
+
+---Declares the options of a function, once.
+---@param name string of the function
+---@param options table<string, string>
+---@return string class
+local function add_options(name, options)
+  local class = "neap." .. name:gsub(":", ".") .. ".options"
+  if taken[class] then return class end
+  local lines = { "---@class " .. class }
+  for _, key in ipairs(check.sorted_keys(options)) do
+    lines[#lines + 1] = ("---@field %s? %s"):format(key, public_type(options[key]))
+  end
+  taken[class], parts[#parts + 1] = true, table.concat(lines, "\n") .. "\n"
+  return class
+end
+
+---The parameters of a function that declares none. An op that is bound straight to C is elementwise,
+---and the reference names its operands.
+---@param fn any
+---@param signature string such as "add(a, b)"
+---@return neap.DeclaredParameter[]
+local function undeclared_parameters(fn, signature)
+  if type(fn) ~= "function" or debug.getinfo(fn, "S").what ~= "C" then
+    return { { name = "self", type = "any" }, { name = "...", type = "any" } }
+  end
+  local parameters = { signature:find "^[%w_]+:" and { name = "x" } or nil }
+  for name in signature:match("%b()"):gmatch "[%w_]+" do
+    parameters[#parameters + 1] = { name = name }
+  end
+  for _, parameter in ipairs(parameters) do
+    parameter.type = #parameters == 1 and "Tensor" or "Operand"
+  end
+  return parameters
+end
 
 ---@param name string
+---@param fn any
+---@param results string[]? as the source declares them
+---@return string[]
+local function results_of(name, fn, results)
+  if type(fn) == "table" then return { "Module" } end
+  if not results then return { (methods[name] or name:find "^special%.") and "Tensor" or "...any" } end
+  -- An annotation lists four tensors for any number of them.
+  if table.concat(results, " "):find "^Tensor Tensor Tensor Tensor" then return { "...Tensor" } end
+  return results
+end
+
+---@param entry neap.Entry?
+---@param name string
 ---@return string
-local function result_of(name)
-  for pattern, class in pairs(RESULTS_BY_PATTERN) do
-    if name:find(pattern) then return class end
-  end
-  return RESULTS[name] or ((methods[name] or makers[name]) and TENSOR) or "any ..."
-end
-
----@param braces string such as "{ keepdim = false }"
----@return string type
-local function options_of(braces)
-  local fields = {}
-  for key in braces:sub(2, -2):gsub("%b{}", ""):gmatch "([%a_][%w_]*) ?=" do
-    fields[#fields + 1] = key .. "?: any"
-  end
-  return "{ " .. table.concat(fields, ", ") .. " }|any"
-end
-
----@param signature string such as "x:sum(dims, { keepdim = false })"
----@return string[] names with the receiver first
----@return string? options their type
-local function parameters_of(signature)
-  local list, options = signature:match "[({].*" or "", signature:match "%b{}"
-  local names = { signature:match "^([%w_]+):" }
-  for name in list:gsub("%b{}", ""):gmatch "[%a_][%w_]*" do
-    names[#names + 1] = load("local " .. name) and name or name .. "_"
-  end
-  return names, options and options:find "=" and options_of(options) or nil
+local function description(entry, name)
+  if not entry then return "---" end
+  local text, example = entry.text:gsub("\n([^|\n])", "  \n%1"), reference.example(name, entry)
+  if example and not example:find "\n" then text = text .. "\n\n```lua\n" .. example .. "\n```" end
+  return "---" .. text:gsub("\n", "\n---")
 end
 
 ---@param owner string with its dot or colon
 ---@param name string as the reference knows it
----@return string
-local function define(owner, name)
-  local entry = reference.find(name) or { text = "", signature = "" }
-  local names, options = parameters_of(entry.signature)
-  if owner:find ":$" then table.remove(names, 1) end
-  local example = entry.page and reference.example(name, entry.page)
-  local text = entry.text:gsub("\n([^|\n])", "  \n%1")
-  if example and not example:find "\n" then text = text .. "\n\n```lua\n" .. example .. "\n```" end
-  local lines = { "---" .. text:gsub("\n", "\n---") }
-  for _, parameter in ipairs(names) do
-    lines[#lines + 1] = ("---@param %s? any"):format(parameter)
+---@param class string that has it in the source
+---@param fn any
+local function add_function(owner, name, class, fn)
+  local key, entry = name:match "[%w_]*$", reference.find(name)
+  local found = signatures.find(class, key, fn)
+  local parameters = found.parameters or undeclared_parameters(fn, entry and entry.signature or "")
+  local options = found.options and add_options(name, found.options)
+  local first = parameters[1] or {}
+  if owner:find ":$" or first.name == "self" then table.remove(parameters, 1) end
+  local lines, list = { description(entry, name) }, {}
+  for i, parameter in ipairs(parameters) do
+    local kind = public_type(parameter.type)
+    -- The options may follow directly where optional arguments are left out.
+    if options and parameter.is_optional then kind = kind .. "|" .. options end
+    list[i] = parameter.name
+    if not load("return function(" .. list[i] .. ") end") then list[i] = list[i] .. "_" end
+    local mark = parameter.is_optional and list[i] ~= "..." and "?" or ""
+    lines[#lines + 1] = ("---@param %s%s %s"):format(list[i], mark, kind)
   end
-  if options then
-    lines[#lines + 1], names[#names + 1] = "---@param options? " .. options, "options"
+  if options and list[#list] ~= "..." then
+    lines[#lines + 1], list[#list + 1] = "---@param options? " .. options, "options"
   end
-  names[#names + 1] = "..." -- a shape may be separate numbers, and a page may give options once
-  lines[#lines + 1] = "---@return " .. result_of(name)
-  lines[#lines + 1] = ("function %s%s(%s) end\n"):format(
-    owner,
-    name:match "[%w_]*$",
-    table.concat(names, ", ")
-  )
-  return table.concat(lines, "\n")
+  for i, result in ipairs(results_of(name, fn, found.results)) do
+    -- The caller's own arguments decide whether a later result is there.
+    local kind = i > 1 and result:gsub("%?$", "") or result
+    lines[#lines + 1] = "---@return " .. public_type((kind:gsub("^%.%.%.(.*)", "%1 ...")))
+  end
+  lines[#lines + 1] = ("function %s%s(%s) end\n"):format(owner, key, table.concat(list, ", "))
+  parts[#parts + 1] = table.concat(lines, "\n")
 end
 
----@param set table<string, any>
----@return fun(): string
-local function sorted(set) return require("neap.base.check").key_list(set):gmatch "[^, ]+" end
-
----@param parts string[]
-local function add_classes(parts)
-  for field in sorted(FIELDS) do
-    local text = reference.find("x." .. field).text:match "[^\n]*$"
-    parts[#parts + 1] = ("---@field %s %s # %s"):format(field, FIELDS[field], text)
-  end
-  parts[#parts + 1] = "local Tensor = {}\n"
-  for name in sorted(methods) do
-    parts[#parts + 1] = define("Tensor:", name)
-  end
-  for object in sorted(CLASSES) do
-    parts[#parts + 1] = ("---@class %s\n---@field [any] any"):format(CLASSES[object])
-    if object == "model" then parts[#parts + 1] = "---@overload fun(...): any" end
-    parts[#parts + 1] = ("local %s = {}\n"):format(object)
-    for name in sorted(reference.entries()) do
-      if name:find("^" .. object .. ":[%w_]+$") then
-        parts[#parts + 1] = define(object .. ":", name)
-      end
+---The lines for those fields of an object that have both a type and an entry.
+---@param object string
+---@param class string
+---@return string
+local function fields_of(object, class)
+  local text, members = "", declared.classes[class].members
+  for _, key in ipairs(check.sorted_keys(members)) do
+    local entry = reference.entries()[object .. "." .. key]
+    if entry then
+      local format = "%s---@field %s %s # %s\n"
+      text = format:format(text, key, public_type(members[key]), entry.text:match "[^\n]*$")
     end
+  end
+  return text
+end
+
+---@param object string
+local function add_object(object)
+  local class, also = OBJECTS[object][1], OBJECTS[object].also
+  local overload = declared.classes[class].overload
+  parts[#parts + 1] = ("---@class %s\n%s---@field [any] any\n%slocal %s = {}\n"):format(
+    names[class],
+    fields_of(object, class),
+    overload and "---@overload " .. overload .. "\n" or "",
+    object
+  )
+  for _, name in ipairs(check.sorted_keys(reference.entries())) do
+    local receiver, key = name:match "^([%w_]+):([%w_]+)$"
+    -- A module's class writes its own `forward`.
+    if key and key ~= "forward" and (receiver == object or receiver == also) then
+      add_function(object .. ":", name, class)
+    end
+  end
+end
+
+local function add_library()
+  local public, tables = reference.public(), { ["neap."] = true }
+  parts[#parts + 1] = "---@class neap\n---@field version string\nneap = {}\n"
+  for name in pairs(reference.entries()) do
+    local family = name:match "^models%.(%u%w*)$" -- most are read on first use, so are in no table
+    public[name] = family and neap.models[family] or public[name]
+  end
+  for _, name in ipairs(check.sorted_keys(public)) do
+    local owner = "neap."
+    for part in name:gmatch "[^.]+%." do
+      owner = owner .. part
+      if not tables[owner] then parts[#parts + 1] = owner:sub(1, -2) .. " = {}\n" end
+      tables[owner] = true
+    end
+    add_function(owner, name, owner:sub(1, -2), public[name])
   end
 end
 
 ---@return string
 return function()
-  local parts, declared = { HEAD:sub(1, -2) }, { ["neap."] = true }
-  add_classes(parts)
-  parts[#parts + 1] = "---@class neap\n---@field version string\nneap = {}\n"
-  for name in sorted(reference.public()) do
-    local owner = "neap."
-    for part in name:gmatch "[^.]+%." do
-      owner = owner .. part
-      if not declared[owner] then parts[#parts + 1] = owner:sub(1, -2) .. " = {}\n" end
-      declared[owner] = true
-    end
-    parts[#parts + 1] = define(owner, name)
+  parts, taken, waiting = {}, {}, {}
+  names = { Tensor = "neap.Tensor", Tokenizer = "neap.Tokenizer" }
+  for _, class in pairs(OBJECTS) do
+    names[class[1]] = class[2] or "neap." .. class[1]:gsub("^neap%.", "")
+    taken[names[class[1]]] = true
+  end
+  parts[1] = HEAD .. fields_of("x", "Tensor") .. "local Tensor = {}\n"
+  for _, name in ipairs(check.sorted_keys(methods)) do
+    add_function("Tensor:", name, "neap", methods[name])
+  end
+  for _, object in ipairs(check.sorted_keys(OBJECTS)) do
+    add_object(object)
+  end
+  add_library()
+  for _, name in ipairs(waiting) do
+    add_type(name)
   end
   parts[#parts + 1] = "nn, optim = neap.nn, neap.optim\n\nreturn neap\n"
   return table.concat(parts, "\n")

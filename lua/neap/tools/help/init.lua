@@ -120,7 +120,7 @@ function help.text(topic, value)
   text = text:gsub("\n| ([^\n]*) |", function(row) return "\n  " .. row:gsub(" | ", ": ") end)
   text = wrap(text):gsub("`([^`]*)`", function(code) return system.paint(1, "1", code) end)
   if methods[name:match "^(.*)_$"] then text = text .. ("\n%s works in place."):format(name) end
-  local example = reference.example(name, entry.page)
+  local example = reference.example(name, entry)
   if example then text = text .. "\n\nExample:\n  " .. example:gsub("\n", "\n  ") end
   return text .. "\n\n" .. system.paint(1, "2", system.resource("docs/reference/" .. entry.page))
 end

@@ -9,6 +9,7 @@ local reference = {}
 
 ---@class neap.Entry
 ---@field page string
+---@field section string the part of the page under one second-level heading
 ---@field signature string
 ---@field text string in Markdown
 ---@field rank integer
@@ -69,6 +70,26 @@ local function each_piece(text, visit)
   end
 end
 
+---@param found table<string, neap.Entry>
+---@param page string
+---@param section string
+local function add_entries(found, page, section)
+  each_piece(section, function(piece, text)
+    for at, code in piece:gmatch "()`([^`]+)`" do
+      local signature = code:gsub("^neap%.", ""):gsub("%s+", " ")
+      local name, rest = signature:match "^([%w_.:]*) ?(.*)$"
+      local before = piece:sub(1, at - 1):gsub("`[^`]*`,? ?", "")
+      local rank = (rest:find "^[({]" and 3 or 0) + (before:find "^[|# ]*$" and 2 or 0)
+      local method = name:match ":(.*)" -- an op may be written either way
+      for _, key in ipairs { name, methods[method] and method } do
+        if not found[key] or found[key].rank < rank then
+          found[key] = { page = page, section = section, signature = signature, text = text, rank = rank }
+        end
+      end
+    end
+  end)
+end
+
 ---@type table<string, neap.Entry>?
 local entries
 
@@ -78,20 +99,9 @@ function reference.entries()
   if entries then return entries end
   local found = {}
   for page in reference.page("README.md"):gmatch "\n| %[.-%]%(([%w_]+%.md)%)" do
-    each_piece(reference.page(page), function(piece, text)
-      for at, code in piece:gmatch "()`([^`]+)`" do
-        local signature = code:gsub("^neap%.", ""):gsub("%s+", " ")
-        local name, rest = signature:match "^([%w_.:]*) ?(.*)$"
-        local before = piece:sub(1, at - 1):gsub("`[^`]*`,? ?", "")
-        local rank = (rest:find "^[({]" and 3 or 0) + (before:find "^[|# ]*$" and 2 or 0)
-        local method = name:match ":(.*)" -- an op may be written either way
-        for _, key in ipairs { name, methods[method] and method } do
-          if not found[key] or found[key].rank < rank then
-            found[key] = { page = page, signature = signature, text = text, rank = rank }
-          end
-        end
-      end
-    end)
+    for section in reference.page(page):gsub("\n## ", "\1## "):gmatch "[^\1]+" do
+      add_entries(found, page, section)
+    end
   end
   entries = found
   return found
@@ -106,23 +116,23 @@ function reference.find(name)
   return methods[plain] and all[plain] or all[name] or all[plain]
 end
 
----Lua that uses a name: its lines in examples.md, or else a block from its own page.
+---Lua that uses a name: its lines in examples.md, or else a block from its own page. Where none
+---calls it, the first block of its section stands in.
 ---@param name string
----@param page string
+---@param entry neap.Entry
 ---@return string?
-function reference.example(name, page)
+function reference.example(name, entry)
   local word = name:match "[%w_]*$"
   local call = "[.:]" .. word .. ' ?[({"]'
   for line in reference.page("examples.md"):gmatch "\n(neap%.[^\n]*)" do
     local last = line:gsub(" %-%-.*", ""):gsub("%b()", "()"):gsub("%b{}", "{}")
     if last:find(call .. "[)}]$") and not name:find "[.:]" then return line end
   end
-  local first
-  for block in reference.page(page):gmatch "```lua\n(.-)\n```" do
+  for block in (entry.section .. reference.page(entry.page)):gmatch "```lua\n(.-)\n```" do
     if block:find(call) then return block end
-    first = first or block
   end
-  return word:find "_$" and reference.example(name:sub(1, -2), page) or first
+  return word:find "_$" and reference.example(name:sub(1, -2), entry)
+    or entry.section:match "```lua\n(.-)\n```"
 end
 
 ---Every public function and class, by its name after "neap.".
