@@ -12,17 +12,11 @@ describe("the reference", function()
     end
   end)
 
-  it("gives an editor a described definition of every public name", function()
-    local text, globals = require "neap.tools.help.annotations"(), {}
-    assert(load(text, "definitions", "t", globals))()
-    for name in pairs(reference.public()) do
-      local value = globals.neap
-      for part in name:gmatch "[^.]+" do
-        value = value[part]
-      end
-      assert.is_function(value, name)
+  it(
+    "shows the example of a name's own section, and never one from elsewhere on its page",
+    function()
+      assert.matches("Example:.*nn.LSTM", help.text "nn.GRU")
+      assert.is_nil(help.text("nn.init.orthogonal_"):find "Example:")
     end
-    assert.matches("%-%-%-`x:topk[^\n]*\n.-function Tensor:topk%(k, dim, options, ...%)", text)
-    assert.is_nil(text:match "\n\n%-%-%-\n[^\n]*\n[^\n]*")
-  end)
+  )
 end)

@@ -28,6 +28,10 @@ local M = {}
 ---@field mean Tensor
 ---@field variance Tensor
 ---@field stddev Tensor
+---@field log_prob fun(self: Distribution, value: Tensor|number): Tensor
+---@field cdf fun(self: Distribution, value: Tensor|number): Tensor
+---@field icdf fun(self: Distribution, value: Tensor|number): Tensor
+---@field entropy fun(self: Distribution): Tensor
 ---@field [string] any
 local Distribution = {}
 

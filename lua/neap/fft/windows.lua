@@ -48,15 +48,20 @@ local function cosines(k, span, terms)
   return sum
 end
 
+---@alias PlainWindow fun(n: integer, options: WindowOptions?): Tensor
+
 ---@param name string
 ---@param terms number[]
----@return fun(n: integer, options: WindowOptions?): Tensor
+---@return PlainWindow
 local function of_cosines(name, terms)
   return window(name, {}, function(k, span) return cosines(k, span, terms) end)
 end
 
+---@type PlainWindow
 M.hann_window = of_cosines("hann_window", { 0.5, 0.5 })
+---@type PlainWindow
 M.blackman_window = of_cosines("blackman_window", { 0.42, 0.5, 0.08 })
+---@type PlainWindow
 M.nuttall_window = of_cosines("nuttall_window", { 0.3635819, 0.4891775, 0.1365995, 0.0106411 })
 
 ---@type fun(n: integer, options: WindowOptions|{ alpha: number?, beta: number? }?): Tensor

@@ -52,6 +52,7 @@ local function flipping(dim)
   end
 end
 
+---@type fun(x: Tensor, options: { p: number }): Tensor
 augment.random_horizontal_flip, augment.random_vertical_flip = flipping(-1), flipping(-2)
 
 ---@param x Tensor

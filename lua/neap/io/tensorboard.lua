@@ -84,6 +84,7 @@ function Log:write(...)
   append(file, self.path, STEP .. varint(step) .. field(SUMMARY, table.concat(parts)))
 end
 
+---Closes its file.
 function Log:close()
   if getmetatable(self) ~= Log then check.fail("log:close", "call it with a colon") end
   if self.file then self.file:close() end

@@ -3,6 +3,16 @@
 local define = require "neap.base.define"
 local llama = require "neap.models.llama"
 
+---A module with the methods that some family of models has.
+---@class neap.Model: Module
+---@field generate fun(self: Module, prompt: Ids, options: table?): Tensor, table?
+---@field session fun(self: Module, options: { reserve: integer?, cache: boolean? }?): neap.Conversation
+---@field log_probs fun(self: Module, ids: Tensor, targets: Tensor, options: { mask: Tensor?, positions: Tensor?, documents: Tensor? }?): Tensor
+---@field embed fun(self: Module, ids: Tensor, options: { mask: Tensor?, types: Tensor?, positions: Tensor?, pooled: Tensor? }?): Tensor
+---@field encode fun(self: Module, input: Tensor, options: { mask: Tensor? }?): Tensor
+---@field decode fun(self: Module, states: Tensor, decoder_ids: Tensor, options: { mask: Tensor?, decoder_mask: Tensor? }?): Tensor
+---@field transcribe fun(self: Module, sound: string|Tensor, options: table?): string, table
+
 ---@class neap.models
 ---@field [string] Module
 local models = {

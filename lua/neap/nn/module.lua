@@ -121,9 +121,11 @@ function Module:get_submodule(...) return paths().get(checked(self), ...) end
 ---@param ... string|Module|{ strict: boolean? } the name, the module and options
 function Module:set_submodule(...) paths().set(checked(self), ...) end
 
+---@alias Registering fun(self: Module, hook: function, options: { prepend: boolean? }?): HookHandle
+
 ---@param name string of a method that adds a hook
 ---@param key table
----@return fun(self: Module, hook: function, options: { prepend: boolean? }?): HookHandle
+---@return Registering
 local function registering(name, key)
   local read = check.signature(name, "hook:callable", { prepend = false })
   return function(self, ...)
@@ -134,9 +136,11 @@ local function registering(name, key)
 end
 
 ---`hook(module, arguments)` comes before each `forward`, and may give other arguments.
+---@type Registering
 Module.register_forward_pre_hook = registering("register_forward_pre_hook", BEFORE)
 
 ---`hook(module, arguments, ...)` gets the results of each `forward`, and may give others.
+---@type Registering
 Module.register_forward_hook = registering("register_forward_hook", AFTER)
 
 ---Every parameter and buffer by name. The tensors share the module's memory.

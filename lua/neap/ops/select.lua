@@ -12,7 +12,7 @@ local ops = core.ops
 ---@class neap.select
 local M = {}
 
----@alias Ids Tensor|table
+---@alias Ids Tensor|integer[]|Ids[]
 ---@alias Scatter fun(x: Tensor, dim: integer, ids: Ids, source: Tensor|number|boolean): Tensor
 
 rule.each(

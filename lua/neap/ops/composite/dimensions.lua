@@ -88,10 +88,12 @@ end
 ---A vector becomes [1, N] or [1, N, 1], and a matrix [M, N, 1].
 M.atleast_1d, M.atleast_2d, M.atleast_3d = at_least(1), at_least(2), at_least(3)
 
+---@alias Stacking fun(tensors: Tensor[]|Tensor, ...: Tensor): Tensor
+
 ---@param name string
 ---@param widen fun(x: Tensor): Tensor
 ---@param dim integer
----@return fun(parts: Tensor[]): Tensor
+---@return Stacking
 local function stacking(name, widen, dim)
   return common.listed(name, {}, function(tensors)
     local parts = {}
@@ -102,9 +104,13 @@ local function stacking(name, widen, dim)
   end)
 end
 
+---@type Stacking
 M.vstack = stacking("vstack", M.atleast_2d, 1)
+---@type Stacking
 M.hstack = stacking("hstack", M.atleast_1d, 2)
+---@type Stacking
 M.dstack = stacking("dstack", M.atleast_3d, 3)
+---@type Stacking
 M.column_stack = stacking(
   "column_stack",
   function(x) return x.ndim < 2 and x:view(x:numel(), 1) or x end,

@@ -12,7 +12,7 @@ local HEAD = [[
 -- Written by `neap annotations`.
 
 ---@class neap.Tensor
----@field [integer|table|neap.Tensor] neap.Tensor
+---@field [integer|table|neap.Tensor] neap.Tensor|any # a tensor, but a number may be assigned
 ---@operator unm: neap.Tensor
 ---@operator len: integer
 ]] .. ("add sub mul div mod pow "):gsub("(%a+) ", "---@operator %1(neap.Operand): neap.Tensor\n")
@@ -25,13 +25,22 @@ local OBJECTS = {
   event = { "Event" },
   figure = { "neap.Figure" },
   log = { "neap.Log" },
-  model = { "Module", also = "layer" },
+  model = { "neap.Model", "neap.Module", also = "layer" },
   opt = { "Optimizer" },
   server = { "neap.Server" },
   session = { "neap.Conversation", "neap.Session" },
   stream = { "Stream" },
   tok = { "BPE", "neap.Tokenizer" },
   tokens = { "TokenFile" },
+}
+
+-- Where a function's options are checked, if that is not in the function itself.
+local generating = require("neap.models.replies").reader {}
+local CHECKERS = {
+  ["model:generate"] = generating,
+  ["session:generate"] = generating,
+  ["session:start"] = generating,
+  serve = require "neap.serve",
 }
 
 local BUILT_IN = " any boolean false fun function integer lightuserdata nil number string table "
@@ -109,23 +118,33 @@ local function undeclared_parameters(fn, signature)
   return parameters
 end
 
+---The op that a layer of its name applies, with the arguments that the layer was made with.
+---@param layer string such as "LeakyReLU"
+---@return string?
+local function op_of(layer)
+  for name in pairs(methods) do
+    if name:gsub("_(.)", "%1") == layer:lower() then return name end
+  end
+end
+
 ---@param name string
 ---@param fn any
 ---@param results string[]? as the source declares them
 ---@return string[]
 local function results_of(name, fn, results)
-  if type(fn) == "table" then return { "Module" } end
-  if not results then return { (methods[name] or name:find "^special%.") and "Tensor" or "...any" } end
+  if type(fn) == "table" or (results and results[1] == "self") then return { "Module" } end
+  if not results then
+    return { (methods[name] or name:find "^special%.") and "Tensor" or "...any" }
+  end
   -- An annotation lists four tensors for any number of them.
   if table.concat(results, " "):find "^Tensor Tensor Tensor Tensor" then return { "...Tensor" } end
   return results
 end
 
----@param entry neap.Entry?
+---@param entry neap.Entry
 ---@param name string
 ---@return string
 local function description(entry, name)
-  if not entry then return "---" end
   local text, example = entry.text:gsub("\n([^|\n])", "  \n%1"), reference.example(name, entry)
   if example and not example:find "\n" then text = text .. "\n\n```lua\n" .. example .. "\n```" end
   return "---" .. text:gsub("\n", "\n---")
@@ -136,15 +155,18 @@ end
 ---@param class string that has it in the source
 ---@param fn any
 local function add_function(owner, name, class, fn)
-  local key, entry = name:match "[%w_]*$", reference.find(name)
-  local found = signatures.find(class, key, fn)
-  local parameters = found.parameters or undeclared_parameters(fn, entry and entry.signature or "")
+  local key, entry = name:match "[%w_]*$", assert(reference.find(name), name)
+  local found = signatures.find(class, key, CHECKERS[name] or fn)
+  local op = not found.parameters and class == "neap.nn" and op_of(key)
+  if op then found = signatures.find("neap", op, methods[op]) end
+  local parameters = found.parameters
+    or undeclared_parameters(methods[op] or fn, reference.find(op or name).signature)
   local options = found.options and add_options(name, found.options)
   local first = parameters[1] or {}
-  if owner:find ":$" or first.name == "self" then table.remove(parameters, 1) end
+  if op or owner:find ":$" or first.name == "self" then table.remove(parameters, 1) end
   local lines, list = { description(entry, name) }, {}
   for i, parameter in ipairs(parameters) do
-    local kind = public_type(parameter.type)
+    local kind = public_type(parameter.type == "function" and "function|Module" or parameter.type)
     -- The options may follow directly where optional arguments are left out.
     if options and parameter.is_optional then kind = kind .. "|" .. options end
     list[i] = parameter.name
@@ -183,7 +205,7 @@ end
 ---@param object string
 local function add_object(object)
   local class, also = OBJECTS[object][1], OBJECTS[object].also
-  local overload = declared.classes[class].overload
+  local overload = declared.classes[declared.classes[class].parents[1] or class].overload
   parts[#parts + 1] = ("---@class %s\n%s---@field [any] any\n%slocal %s = {}\n"):format(
     names[class],
     fields_of(object, class),
@@ -220,19 +242,21 @@ end
 ---@return string
 return function()
   parts, taken, waiting = {}, {}, {}
-  names = { Tensor = "neap.Tensor", Tokenizer = "neap.Tokenizer" }
+  names = { Module = "neap.Module", Tensor = "neap.Tensor", Tokenizer = "neap.Tokenizer" }
   for _, class in pairs(OBJECTS) do
     names[class[1]] = class[2] or "neap." .. class[1]:gsub("^neap%.", "")
     taken[names[class[1]]] = true
   end
   parts[1] = HEAD .. fields_of("x", "Tensor") .. "local Tensor = {}\n"
-  for _, name in ipairs(check.sorted_keys(methods)) do
-    add_function("Tensor:", name, "neap", methods[name])
-  end
   for _, object in ipairs(check.sorted_keys(OBJECTS)) do
     add_object(object)
   end
   add_library()
+  -- Methods share the functions' text, since the language server skips a file of over 500 KB.
+  for _, name in ipairs(check.sorted_keys(methods)) do
+    parts[#parts + 1] = ("Tensor.%s = neap.%s"):format(name, name)
+  end
+  parts[#parts + 1] = ""
   for _, name in ipairs(waiting) do
     add_type(name)
   end

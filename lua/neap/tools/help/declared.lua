@@ -20,6 +20,7 @@ local declared = {}
 
 ---@class neap.DeclaredFile
 ---@field members table<string, string> the types of what it puts in its tables
+---@field locals table<string, string> and of its local functions
 ---@field functions { first: integer, last: integer, type: string }[] with their lines
 
 ---@type table<string, neap.DeclaredClass>
@@ -33,7 +34,7 @@ declared.files = {}
 ---@param text string
 ---@return string
 local function outline(text)
-  for _, group in ipairs { '%b""', "%b()", "%b{}", "%b<>" } do
+  for _, group in ipairs { '%b""', "%b()", "%b{}", "%b[]", "%b<>" } do
     text = text:gsub(group, function(inside) return ("#"):rep(#inside) end)
   end
   return text
@@ -87,8 +88,12 @@ local function function_type(comment, is_method)
     local kind = leading_type(text)
     results[#results + 1] = text:sub(#kind + 1):find "^ %.%.%." and "..." .. kind or kind
   end
-  local list = "fun(" .. table.concat(parameters, ", ") .. ")"
-  return #results > 0 and list .. ": " .. table.concat(results, ", ") or list
+  local kind = "fun(" .. table.concat(parameters, ", ") .. ")"
+  if results[1] then kind = kind .. ": " .. table.concat(results, ", ") end
+  for name, bound in comment:gmatch "@generic (%w+): (%S+)" do
+    kind = kind:gsub("%f[%w]" .. name .. "%f[%W]", bound)
+  end
+  return kind
 end
 
 ---@param comment string
@@ -129,7 +134,8 @@ end
 ---@param text string
 ---@return neap.DeclaredFile
 local function read_file(text)
-  local file, classes, comment, number = { members = {}, functions = {} }, {}, "", 0
+  local file = { members = {}, locals = {}, functions = {} }
+  local classes, comment, number = {}, "", 0
   local function put(owner, key, kind)
     file.members[key] = kind
     if classes[owner] then classes[owner].members[key] = kind end
@@ -148,6 +154,7 @@ local function read_file(text)
         local kind = kinds[1] or function_type(comment, mark == ":")
         local last = line:find " end$" and number or nil
         table.insert(file.functions, { first = number, last = last, type = kind })
+        file.locals[line:match "^local function ([%w_]+)" or ""] = kind
         if owner then put(owner, key, kind) end
       elseif kinds[1] then
         for i, target in ipairs(split(line:match "^[%w_., ]+ =" or "")) do

@@ -83,7 +83,8 @@ local function add_entries(found, page, section)
       local method = name:match ":(.*)" -- an op may be written either way
       for _, key in ipairs { name, methods[method] and method } do
         if not found[key] or found[key].rank < rank then
-          found[key] = { page = page, section = section, signature = signature, text = text, rank = rank }
+          found[key] =
+            { page = page, section = section, signature = signature, text = text, rank = rank }
         end
       end
     end
@@ -116,6 +117,22 @@ function reference.find(name)
   return methods[plain] and all[plain] or all[name] or all[plain]
 end
 
+---@type table<string, string>?
+local lines
+
+---The first line of examples.md that ends in a call of each op.
+---@return table<string, string>
+local function example_lines()
+  if lines then return lines end
+  lines = {}
+  for line in reference.page("examples.md"):gmatch "\n(neap%.[^\n]*)" do
+    local last = line:gsub(" %-%-.*", ""):gsub("%b()", "()"):gsub("%b{}", "{}")
+    local name = last:match '[.:]([%w_]+) ?[({"][)}]$'
+    if name then lines[name] = lines[name] or line end
+  end
+  return lines
+end
+
 ---Lua that uses a name: its lines in examples.md, or else a block from its own page. Where none
 ---calls it, the first block of its section stands in.
 ---@param name string
@@ -124,10 +141,8 @@ end
 function reference.example(name, entry)
   local word = name:match "[%w_]*$"
   local call = "[.:]" .. word .. ' ?[({"]'
-  for line in reference.page("examples.md"):gmatch "\n(neap%.[^\n]*)" do
-    local last = line:gsub(" %-%-.*", ""):gsub("%b()", "()"):gsub("%b{}", "{}")
-    if last:find(call .. "[)}]$") and not name:find "[.:]" then return line end
-  end
+  local line = not name:find "[.:]" and example_lines()[name]
+  if line then return line end
   for block in (entry.section .. reference.page(entry.page)):gmatch "```lua\n(.-)\n```" do
     if block:find(call) then return block end
   end

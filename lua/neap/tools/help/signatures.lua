@@ -5,14 +5,17 @@ local declared = require "neap.tools.help.declared"
 
 local signatures = {}
 
+---Lists within lists. Where a tensor may stand too, the language server would take a `table` for one.
+---@alias NestedList (Operand|string|NestedList)[]
+
 ---The type of each kind of argument that `check` knows.
 signatures.TYPES = {
   amount = "number",
   boolean = "boolean",
   callable = "function|table",
   count = "integer",
-  data = "number|boolean|Complex|table",
-  ids = "Tensor|table",
+  data = "number|boolean|Complex|NestedList",
+  ids = "Tensor|NestedList",
   mapped = "integer|table",
   number = "number",
   numbers = "number|number[]",
@@ -20,7 +23,7 @@ signatures.TYPES = {
   padding = 'integer|integer[]|"same"|"valid"',
   pointer = "ffi.cdata*|lightuserdata",
   scalar = "number|Complex",
-  several = "Tensor|number|table",
+  several = "Tensor|number|NestedList",
   shape = "integer[]",
   share = "number",
   size = "integer",
@@ -30,7 +33,7 @@ signatures.TYPES = {
   tensor = "Tensor",
   tensors = "Tensor[]",
   value = "Operand",
-  values = "Tensor|table",
+  values = "Tensor|NestedList",
   weight = "Tensor|Quantized",
   whole = "integer",
   wholes = "integer|integer[]",
@@ -83,7 +86,7 @@ end
 
 ---@param reader function? made by `check.options`
 ---@return table<string, string>?
-function signatures.options(reader)
+local function options_of(reader)
   local types = {}
   for key, kind in pairs(upvalues(reader).kind_of or {}) do
     types[key] = type_of(kind)
@@ -120,10 +123,13 @@ local function annotation_of(class, key, fn)
       kind = file.members[key]
     end
   end
+  if type(fn) == "table" then return declared.parse(declared.at(fn.init)) end
   local body = upvalues(fn).body
+  local part = declared.files[class .. "." .. tostring(upvalues(body).part)] -- read on first use
+  kind = kind or part and (part.members[key] or part.locals[key])
   return declared.parse(kind)
-    or declared.parse(type(fn) == "function" and declared.at(fn) or nil)
-    or declared.parse(type(body) == "function" and declared.at(body) or nil)
+    or declared.parse(fn and declared.at(fn))
+    or declared.parse(body and declared.at(body))
 end
 
 ---@param class string the name in the source of the class or table that has the function
@@ -137,11 +143,11 @@ function signatures.find(class, key, fn)
   local found = { parameters = written.parameters, results = written.results }
   if reader then
     found.parameters = checked_parameters(reader, written.parameters or {})
-    found.options = signatures.options(upvalues(reader).read_options)
+    found.options = options_of(upvalues(reader).read_options)
   elseif of_options and found.parameters then
     local last = found.parameters[#found.parameters]
     if last and last.type:find "^table" then
-      found.options, found.parameters[#found.parameters] = signatures.options(of_options), nil
+      found.options, found.parameters[#found.parameters] = options_of(of_options), nil
     end
   end
   return found
