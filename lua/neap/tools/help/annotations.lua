@@ -66,6 +66,18 @@ local function public_type(kind)
   )
 end
 
+---The lines that say how an object of a class is called, and what operators it has.
+---@param class string
+---@return string
+local function forms_of(class)
+  local text = ""
+  for _, form in ipairs(declared.classes[class].forms) do
+    local word, rest = form[2]:match "^(%a+)(.*)"
+    text = ("%s---@%s %s%s\n"):format(text, form[1], word, public_type(rest))
+  end
+  return text
+end
+
 ---Declares an alias or a class that a public type refers to.
 ---@param name string
 local function add_type(name)
@@ -80,8 +92,10 @@ local function add_type(name)
   for _, key in ipairs(check.sorted_keys(class.members)) do
     lines[#lines + 1] = ("---@field %s %s"):format(key, public_type(class.members[key]))
   end
-  if class.overload then lines[#lines + 1] = "---@overload " .. public_type(class.overload) end
-  parts[#parts + 1] = table.concat(lines, "\n") .. "\n"
+  local text = table.concat(lines, "\n") .. "\n"
+  -- An object may have more methods than it annotates.
+  if text:find "@field %S+ fun" then text = text .. "---@field [any] any\n" end
+  parts[#parts + 1] = text .. forms_of(name)
 end
 
 ---Declares the options of a function, once.
@@ -141,10 +155,11 @@ local function results_of(name, fn, results)
   return results
 end
 
----@param entry neap.Entry
+---@param entry neap.Entry?
 ---@param name string
 ---@return string
 local function description(entry, name)
+  if not entry then return "---" end
   local text, example = entry.text:gsub("\n([^|\n])", "  \n%1"), reference.example(name, entry)
   if example and not example:find "\n" then text = text .. "\n\n```lua\n" .. example .. "\n```" end
   return "---" .. text:gsub("\n", "\n---")
@@ -155,12 +170,15 @@ end
 ---@param class string that has it in the source
 ---@param fn any
 local function add_function(owner, name, class, fn)
-  local key, entry = name:match "[%w_]*$", assert(reference.find(name), name)
+  local key, entry = name:match "[%w_]*$", reference.find(name)
   local found = signatures.find(class, key, CHECKERS[name] or fn)
   local op = not found.parameters and class == "neap.nn" and op_of(key)
   if op then found = signatures.find("neap", op, methods[op]) end
   local parameters = found.parameters
-    or undeclared_parameters(methods[op] or fn, reference.find(op or name).signature)
+    or undeclared_parameters(
+      methods[op] or fn,
+      (reference.find(op or name) or {}).signature or "()"
+    )
   local options = found.options and add_options(name, found.options)
   local first = parameters[1] or {}
   if op or owner:find ":$" or first.name == "self" then table.remove(parameters, 1) end
@@ -205,11 +223,10 @@ end
 ---@param object string
 local function add_object(object)
   local class, also = OBJECTS[object][1], OBJECTS[object].also
-  local overload = declared.classes[declared.classes[class].parents[1] or class].overload
   parts[#parts + 1] = ("---@class %s\n%s---@field [any] any\n%slocal %s = {}\n"):format(
     names[class],
     fields_of(object, class),
-    overload and "---@overload " .. overload .. "\n" or "",
+    forms_of(declared.classes[class].parents[1] or class),
     object
   )
   for _, name in ipairs(check.sorted_keys(reference.entries())) do

@@ -16,7 +16,7 @@ local declared = {}
 ---@class neap.DeclaredClass
 ---@field parents string[]
 ---@field members table<string, string> their types
----@field overload string?
+---@field forms string[][] its `@overload` and `@operator` tags
 
 ---@class neap.DeclaredFile
 ---@field members table<string, string> the types of what it puts in its tables
@@ -105,11 +105,11 @@ local function read_types(comment)
     if tag == "alias" then
       declared.aliases[name] = leading_type(rest)
     elseif tag == "class" then
-      class = declared.classes[name] or { members = {} }
+      class = declared.classes[name] or { members = {}, forms = {} }
       class.parents = text:find(name .. ":", 1, true) and split(rest) or {}
       declared.classes[name] = class
-    elseif tag == "overload" and class then
-      class.overload = leading_type(text)
+    elseif (tag == "overload" or tag == "operator") and class then
+      table.insert(class.forms, { tag, leading_type(text) })
     elseif tag == "field" and class and name ~= "package" and name ~= "private" then
       local key, kind = name:gsub("%?$", ""), leading_type(rest)
       class.members[key] = key ~= name and "(" .. kind .. ")?" or kind
