@@ -66,6 +66,14 @@ local function public_type(kind)
   )
 end
 
+---Where the arguments decide between a tensor and something else, the result may be used as either.
+---@param kind string that ends in a result
+---@return string
+local function either(kind)
+  local result = kind:match "[^ ]*$"
+  return result:find "Tensor" and result:find "|" and kind .. "|any" or kind
+end
+
 ---The lines that say how an object of a class is called, and what operators it has.
 ---@param class string
 ---@return string
@@ -73,7 +81,7 @@ local function forms_of(class)
   local text = ""
   for _, form in ipairs(declared.classes[class].forms) do
     local word, rest = form[2]:match "^(%a+)(.*)"
-    text = ("%s---@%s %s%s\n"):format(text, form[1], word, public_type(rest))
+    text = ("%s---@%s %s%s\n"):format(text, form[1], word, public_type(either(rest)))
   end
   return text
 end
@@ -198,7 +206,7 @@ local function add_function(owner, name, class, fn)
   for i, result in ipairs(results_of(name, fn, found.results)) do
     -- The caller's own arguments decide whether a later result is there.
     local kind = i > 1 and result:gsub("%?$", "") or result
-    lines[#lines + 1] = "---@return " .. public_type((kind:gsub("^%.%.%.(.*)", "%1 ...")))
+    lines[#lines + 1] = "---@return " .. public_type((either(kind):gsub("^%.%.%.(.*)", "%1 ...")))
   end
   lines[#lines + 1] = ("function %s%s(%s) end\n"):format(owner, key, table.concat(list, ", "))
   parts[#parts + 1] = table.concat(lines, "\n")
@@ -249,7 +257,9 @@ local function add_library()
     local owner = "neap."
     for part in name:gmatch "[^.]+%." do
       owner = owner .. part
-      if not tables[owner] then parts[#parts + 1] = owner:sub(1, -2) .. " = {}\n" end
+      if not tables[owner] then
+        parts[#parts + 1] = owner:gsub("(.*)%.", "---@class %1\n%1 = {}\n")
+      end
       tables[owner] = true
     end
     add_function(owner, name, owner:sub(1, -2), public[name])
