@@ -271,7 +271,7 @@ return function()
   parts, taken, waiting = {}, {}, {}
   names = { Module = "neap.Module", Tensor = "neap.Tensor", Tokenizer = "neap.Tokenizer" }
   for _, class in pairs(OBJECTS) do
-    names[class[1]] = class[2] or "neap." .. class[1]:gsub("^neap%.", "")
+    names[class[1]] = class[2] or ("neap." .. class[1]:gsub("^neap%.", ""))
     taken[names[class[1]]] = true
   end
   parts[1] = HEAD .. fields_of("x", "Tensor") .. "local Tensor = {}\n"

@@ -53,7 +53,7 @@ end
 local function split(text)
   local parts = {}
   for first, last in outline(text):gmatch "()[^, ][^,]*()" do
-    parts[#parts + 1] = text:sub(first, last - 1)
+    parts[#parts + 1] = text:sub(first --[[@as integer]], last - 1)
   end
   return parts
 end
