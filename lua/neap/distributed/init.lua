@@ -41,7 +41,7 @@ M.set_timeout = define(
 ---@param name string of a function in collectives.lua
 ---@param signature string
 ---@param options table<string, any>
----@return fun(x: Tensor?, options: table?): Tensor
+---@return function
 local function collective(name, signature, options)
   return define(name, signature, options, function(...)
     job()
@@ -55,7 +55,6 @@ M.reduce_scatter = collective("reduce_scatter", "x", { op = "sum" })
 M.broadcast = collective("broadcast", "x", { from = { "size", 1 } })
 M.broadcast_ = collective("broadcast_", "x", { from = { "size", 1 } })
 M.all_gather = collective("all_gather", "x", {})
----@type fun()
 M.barrier = collective("barrier", "", {})
 
 ---This rank's rows of each tensor of a batch.

@@ -115,6 +115,19 @@ local function checked_parameters(reader, written)
   return parameters
 end
 
+---The type of a function that a table's `init.lua` hands on to another file of its folder.
+---@param folder string such as "neap.image"
+---@param key string
+---@return string?
+local function in_folder(folder, key)
+  for _, name in ipairs(check.sorted_keys(declared.files)) do
+    local file = name:match "^(neap%..*)%." == folder and declared.files[name]
+    if file and (file.members[key] or file.locals[key]) then
+      return file.members[key] or file.locals[key]
+    end
+  end
+end
+
 ---@param class string that has the function
 ---@param key string
 ---@param fn any
@@ -129,11 +142,10 @@ local function annotation_of(class, key, fn)
   end
   if type(fn) == "table" then return declared.parse(declared.at(fn.init)) end
   local body = upvalues(fn).body
-  local part = declared.files[class .. "." .. tostring(upvalues(body).part)] -- read on first use
-  kind = kind or part and (part.members[key] or part.locals[key])
   return declared.parse(kind)
     or declared.parse(fn and declared.at(fn))
     or declared.parse(body and declared.at(body))
+    or declared.parse(body and in_folder(class, key))
 end
 
 ---@param class string the name in the source of the class or table that has the function
