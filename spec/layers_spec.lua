@@ -3,8 +3,8 @@ local lfs = require "lfs"
 
 -- Lowest first. A part may use itself and those before it.
 local LUA_PARTS = [[
-  core base ops transforms cuda compile profile nn optim distributed linalg special fft sparse distributions
-  io tokenizer data image audio models onnx train serve tools
+  core base ops transforms cuda compile profile nn optim distributed linalg special fft distributions
+  io tokenizer data sparse image audio models onnx train serve tools
 ]]
 local C_PARTS = "core ops autograd runtime io tokenizer lua"
 

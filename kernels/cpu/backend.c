@@ -37,6 +37,7 @@
   X(optim, build) \
   X(random, build) \
   X(rope, build) \
+  X(sparse, build) \
   X(systems, build) \
   X(softmax, build)
 // clang-format on

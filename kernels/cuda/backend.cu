@@ -23,6 +23,8 @@
   X(convolution)    \
   X(norm)           \
   X(softmax)        \
+  X(sparse)         \
+  X(sparse_pairs)   \
   X(special)        \
   X(cross_entropy)  \
   X(rope)           \

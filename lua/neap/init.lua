@@ -29,6 +29,12 @@ end
 local methods = require "neap.ops.tensor"
 methods.to_bytes, methods.data_ptr, methods.to_dlpack = neap.to_bytes, neap.data_ptr, neap.to_dlpack
 
+local later = require "neap.base.later"
+later(neap, "neap.sparse.create", "sparse_coo_tensor sparse_csr_tensor sparse_csc_tensor")
+for _, owner in ipairs { neap, methods } do
+  later(owner, "neap.sparse.create", "to_sparse to_sparse_csr to_sparse_csc")
+end
+
 neap.cuda = require "neap.cuda"
 ---@type fun(fn: function, ...: any): ProfileRow[]
 function neap.profile(...) return require "neap.profile"(...) end
@@ -41,6 +47,7 @@ neap.fft = require "neap.fft"
 neap.special = require "neap.special"
 neap.distributions = require "neap.distributions"
 neap.linalg = require "neap.linalg"
+neap.sparse = require "neap.sparse"
 neap.tokenizer = require "neap.tokenizer"
 neap.data = require "neap.data"
 neap.image = require "neap.image"

@@ -8,6 +8,7 @@ local rule = require "neap.ops.rule"
 require "neap.fft.transforms"
 require "neap.linalg.primitives"
 require "neap.ops.diagonals"
+require "neap.sparse.primitives"
 require "neap.special.derivatives"
 
 local function refuse(names, complaint)
@@ -30,6 +31,7 @@ local function op_names()
   for name in ("backward register_hook seed free to_bytes data_ptr to_dlpack"):gmatch "%S+" do
     names[name] = nil
   end
+  names.to_sparse, names.to_sparse_csr, names.to_sparse_csc = nil, nil, nil -- see spec/sparse
   return names
 end
 

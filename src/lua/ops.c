@@ -11,7 +11,7 @@ typedef struct Reader {
   Call *call;
   const char *name;
   int next;  // the argument to read
-  bool has_cdata;
+  bool needs_lua;
 } Reader;
 
 _Noreturn static void refuse(const Reader *r, int index, const char *what, const char *wanted) {
@@ -28,8 +28,10 @@ static void read_input(Reader *r, int index, int named) {
     if (!handle->tensor) check_tensor(r->L, r->state, index, r->name);
   } else if (op->flags & ELEMENTWISE) {
     int type = lua_type(r->L, index);
-    r->has_cdata |= type == CDATA;
-    if (type != LUA_TNUMBER && type != LUA_TBOOLEAN && type != CDATA)
+    bool is_sparse = type == LUA_TTABLE && luaL_getmetafield(r->L, index, "is_sparse");
+    if (is_sparse) lua_pop(r->L, 1);
+    r->needs_lua |= type == CDATA || is_sparse;
+    if (type != LUA_TNUMBER && type != LUA_TBOOLEAN && type != CDATA && !is_sparse)
       refuse(r, index, "each operand", "a tensor or a number");
     call->number[named] =
         type == LUA_TNUMBER ? lua_tonumber(r->L, index) : lua_toboolean(r->L, index);
@@ -94,7 +96,7 @@ static void read_attrs(Reader *r, int top) {
 }
 
 // Reads the arguments from `first` on. Returns the op's name, or NULL if an operand is a complex
-// number, which only Lua can read.
+// number or a sparse matrix, which only Lua can read.
 static const char *read_call(lua_State *L, State *state, Call *call, int first) {
   call_init(call, &state->tape.context, *(Op **)lua_touserdata(L, lua_upvalueindex(2)));
   Reader reader = {L, state, call, call->op->name, first};
@@ -113,7 +115,7 @@ static const char *read_call(lua_State *L, State *state, Call *call, int first) 
     }
     raise_error(L, state, reader.name, fail("argument %d is one too many", i));
   }
-  return reader.has_cdata ? NULL : reader.name;
+  return reader.needs_lua ? NULL : reader.name;
 }
 
 static int call_with_numbers(lua_State *L, State *state, const Op *op, bool is_in_place) {

@@ -23,6 +23,7 @@
   X(random) \
   X(reduce) \
   X(softmax) \
+  X(sparse) \
   X(special) \
   X(view) \
   X(scan) \

@@ -40,6 +40,13 @@ function check.is_quantized(value)
   return type(meta) == "table" and meta.is_quantized == true
 end
 
+---@param value any
+---@return boolean
+function check.is_sparse(value)
+  local meta = type(value) == "table" and getmetatable(value)
+  return type(meta) == "table" and meta.is_sparse == true
+end
+
 ---Whether `linear` and `embedding` take it as their weight.
 ---@param value any
 ---@return boolean
@@ -51,6 +58,7 @@ function check.is_weight(value) return check.is_tensor(value) or check.is_quanti
 function check.describe(value)
   if check.is_tensor(value) then return "a tensor" end
   if check.is_quantized(value) then return "a quantised weight (see its dequantize method)" end
+  if check.is_sparse(value) then return "a sparse matrix (see its to_dense method)" end
   if type(value) == "string" then return ("'%s'"):format(value:sub(1, 40)) end
   if type(value) == "number" or type(value) == "boolean" or value == nil or complex.is(value) then
     return tostring(value)
@@ -92,6 +100,16 @@ local is_number = has_type "number"
 local kinds = {
   tensor = { "a tensor", check.is_tensor },
   weight = { "a tensor", check.is_weight },
+  sparse = { "a sparse matrix", check.is_sparse },
+  matrix = { "a tensor", function(v) return check.is_tensor(v) or check.is_sparse(v) end },
+  factor = {
+    "a sparse matrix, a tensor or a number",
+    function(v) return is_number(v) or check.is_tensor(v) or check.is_sparse(v) or complex.is(v) end,
+  },
+  operator = {
+    "a sparse matrix, a tensor or a function",
+    function(v) return check.is_tensor(v) or check.is_sparse(v) or type(v) == "function" end,
+  },
   number = { "a number", is_number },
   scalar = { "a real or complex number", function(v) return is_number(v) or complex.is(v) end },
   boolean = { "true or false", has_type "boolean" },

@@ -86,7 +86,11 @@ end
 
 ---The matrix product over the last two dimensions; the others broadcast. Either side may be a vector.
 ---@type fun(a: Tensor, b: Tensor): Tensor
-M.matmul = define("matmul", "a b", {}, function(a, b) return multiply(a, b) end)
+M.matmul = define("matmul", "a:matrix b:matrix", {}, function(a, b)
+  if type(a) == "table" then return a:matmul(b) end -- a sparse matrix
+  if type(b) == "table" then return b.matmul(a, b) end
+  return multiply(a, b)
+end)
 
 ---a·b + bias, where the bias has one value a column.
 ---@type fun(a: Tensor, b: Tensor, bias: Tensor): Tensor

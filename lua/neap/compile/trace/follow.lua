@@ -25,6 +25,7 @@ local MANNERS = {
   base = "op",
   ops = "op",
   fft = "op",
+  ["sparse/pattern.lua"] = "opaque",
   compile = "opaque",
   cuda = "opaque",
   distributed = "opaque",

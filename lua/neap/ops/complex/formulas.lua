@@ -170,7 +170,10 @@ end
 function formulas.with_numbers(name, is_in_place, ...)
   local mark, operands, device = core.mark(), { ... }, nil
   for _, x in ipairs(operands) do
-    if type(x) == "cdata" and not complex.is(x) then
+    if check.is_sparse(x) then
+      if x[name] and not is_in_place then return x[name](...) end
+      check.fail(name, "each operand must be a tensor or a number, not %s", check.describe(x))
+    elseif type(x) == "cdata" and not complex.is(x) then
       check.fail(name, "each operand must be a tensor or a number, not cdata")
     end
     device = device or check.is_tensor(x) and x.device

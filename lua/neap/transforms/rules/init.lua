@@ -5,7 +5,7 @@
 ---@type table<string, BatchRule>
 local rules = {}
 
-for family in ("generic views select products network"):gmatch "%S+" do
+for family in ("generic views select products network sparse"):gmatch "%S+" do
   for name, rule in pairs(require("neap.transforms.rules." .. family)) do
     rules[name] = rule
   end
