@@ -29,8 +29,9 @@ end
 
 ---@param work function
 ---@param calls integer
+---@param tidy function? called between runs
 ---@return number
-local function seconds(work, calls)
+local function seconds(work, calls, tidy)
   local best, runs, stop = math.huge, 0, neap.clock() + 1 / 30
   while runs < 3 or neap.clock() < stop do
     local begin = neap.clock()
@@ -39,7 +40,7 @@ local function seconds(work, calls)
     end
     neap.synchronize()
     best, runs = math.min(best, neap.clock() - begin), runs + 1
-    collectgarbage()
+    if tidy then tidy() end
   end
   return best / calls
 end
@@ -50,7 +51,7 @@ end
 local function measure(a, side)
   local n, width, like = a:size(1), tonumber(side:match "%d+"), { dtype = a.dtype, device = device }
   local b = side == "sparse" and matrix(n, 1, a.dtype) or neap.randn({ n, width }, like)
-  if side == "sparse" then return seconds(function() a:matmul(b) end, 1) end
+  if side == "sparse" then return seconds(function() a:matmul(b) end, 1, collectgarbage) end
   local calls = device == "cpu" and 1 or 10
   if side:find "sampled" then
     return seconds(function() neap.sparse.sampled_addmm(a, b, b:t()):values():free() end, calls)

@@ -85,7 +85,7 @@ def compare_gradients(ours: list, theirs: list, inputs: list[torch.Tensor], tole
         for side in zip(*pairs)
     )
     for place, (a, b) in enumerate(zip(mine, wanted), 1):
-        compare(f"gradient {place}", a, b, 10 * tolerance)
+        compare(f"gradient {place}", a.to_dense(), b.to_dense(), 10 * tolerance)
     return True
 
 
