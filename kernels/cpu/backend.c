@@ -38,6 +38,7 @@
   X(random, build) \
   X(rope, build) \
   X(sparse, build) \
+  X(sparse_pairs, build) \
   X(systems, build) \
   X(softmax, build)
 // clang-format on
