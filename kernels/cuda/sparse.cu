@@ -96,7 +96,8 @@ __global__ void sum_parts(Product<real, N> job, Team team) {
     int first = p.item / 2 * CHUNK, past = min(first + CHUNK, job.a.count), is_late = p.item % 2;
     int row = job.a.rows[is_late ? past - 1 : first] - 1;
     int from = row_start(&job.a, row), to = row_start(&job.a, row + 1);
-    if (to - from > CHUNK && (from > first) == is_late) begin = max(from, first), end = min(to, past);
+    if (to - from > CHUNK && (from > first) == is_late)
+      begin = max(from, first), end = min(to, past);
   }
   auto sum = team.total(job.sum(p, begin, end, 1 << team.along));
   if (begin < end && p.turn == 0) *job.part(p, p.item) = sum;
@@ -117,7 +118,8 @@ __global__ void sum_whole_rows(Product<real, N> job, Team team) {
     }
   }
   sum = team.total(sum);
-  if (job.holds(p) && p.turn == 0) job.out[(p.batch * job.a.height + p.item) * job.units + p.unit] = sum;
+  if (job.holds(p) && p.turn == 0)
+    job.out[(p.batch * job.a.height + p.item) * job.units + p.unit] = sum;
 }
 
 template <typename real, int N>
@@ -126,9 +128,16 @@ Error multiply(const Launch *launch, Unit<real, N>) {
   const Array *values = launch->in[3], *x = launch->in[4], *out = launch->out;
   Pattern a = pattern_at(launch, 0);
   int64_t units = size_back(x, 1) / N, batch = array_count(out) / (a.height * units * N);
-  Product<real, N> job = {a, (real *)values->data, (U *)x->data, (U *)launch->workspace,
-                          (U *)out->data, batch, units, values->ndim > 1 ? a.count : 0,
-                          size_back(x, 2) * units, ceil_div(a.count, CHUNK)};
+  Product<real, N> job = {a,
+                          (real *)values->data,
+                          (U *)x->data,
+                          (U *)launch->workspace,
+                          (U *)out->data,
+                          batch,
+                          units,
+                          values->ndim > 1 ? a.count : 0,
+                          size_back(x, 2) * units,
+                          ceil_div(a.count, CHUNK)};
   int across = bits_for(units, 5);
   Divider tiles(ceil_div(units, 1 << across));
   if (a.count > CHUNK) {

@@ -7,7 +7,7 @@ local core = require "neap.core"
 
 core.set_root((debug.getinfo(1, "S").source:gsub("init%.lua$", "")))
 
----@class neap: neap.ops, neap.transforms, neap.compiling, neap.signal, neap.exchange, neap.io
+---@class neap: neap.ops, neap.transforms, neap.compiling, neap.signal, neap.exchange, neap.io, neap.sparse.create
 local neap = {
   version = "0.1.0",
   scope = require "neap.base.scope",

@@ -5,7 +5,9 @@ local fuzz = require "spec.support.fuzz"
 local neap = require "neap"
 
 local PIECES = { "\0", "\255", "\n", "\r", " ", "\n\n%" }
-for piece in ("0 1 9 - + . e D % nan inf 1e300 2000000000 4294967297 array pattern symmetric"):gmatch "%S+" do
+for piece in
+  ("0 1 9 - + . e D % nan inf 1e300 2000000000 4294967297 array pattern symmetric"):gmatch "%S+"
+do
   table.insert(PIECES, piece)
 end
 
@@ -34,7 +36,11 @@ local function add(a, options)
 end
 local x = (neap.randn(4, 4) * 2):round()
 for _, a in ipairs { x / 4, x:to "int64", (neap.complex(x, x:flip(1))) } do
-  for symmetry, each in pairs { general = a, hermitian = a + a:adjoint(), ["skew-symmetric"] = a - a:t() } do
+  for symmetry, each in pairs {
+    general = a,
+    hermitian = a + a:adjoint(),
+    ["skew-symmetric"] = a - a:t(),
+  } do
     add(each, { symmetry = symmetry, comment = "a" })
     add(each:to_sparse(), { symmetry = symmetry })
   end

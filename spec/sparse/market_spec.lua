@@ -16,7 +16,9 @@ describe("Matrix Market files", function()
   end)
   after_each(function() files.remove_folder(folder) end)
 
-  local function read(text) return sparse.mmread(files.write(path, "%%MatrixMarket matrix " .. text)) end
+  local function read(text)
+    return sparse.mmread(files.write(path, "%%MatrixMarket matrix " .. text))
+  end
   local function dense(a) return neap.is_tensor(a) and a or a:to_dense() end
 
   it("are read in every field and symmetry", function()
@@ -27,7 +29,11 @@ describe("Matrix Market files", function()
       ["coordinate pattern symmetric\n2 2 2\n2 1\n2 2\n"] = { { 0, 1 }, { 1, 1 } },
       ["coordinate real general\n1 2 0\n"] = { { 0, 0 } },
       ["array real general\n2 3\n1\n2\n3\n4\n5\n6\n"] = { { 1, 3, 5 }, { 2, 4, 6 } },
-      ["array integer symmetric\n3 3\n1\n2\n3\n4\n5\n6\n"] = { { 1, 2, 3 }, { 2, 4, 5 }, { 3, 5, 6 } },
+      ["array integer symmetric\n3 3\n1\n2\n3\n4\n5\n6\n"] = {
+        { 1, 2, 3 },
+        { 2, 4, 5 },
+        { 3, 5, 6 },
+      },
       ["array real skew-symmetric\n3 3\n1\n2\n3\n"] = { { 0, -1, -2 }, { 1, 0, -3 }, { 2, 3, 0 } },
     } do
       assert.same(wanted, dense(read(text)):totable())
@@ -77,26 +83,44 @@ describe("Matrix Market files", function()
 
   it("keep every bit through writing", function()
     for _, dtype in ipairs { "float32", "float64", "complex128", "int32" } do
-      local a = dtype == "int32" and (matrix(5, 5, 12, "csc") * 9):to(dtype) or matrix(5, 5, 12, "repeated", dtype)
-      local forms = { general = a, symmetric = a + a:t(), ["skew-symmetric"] = a - a:t(), hermitian = a + a:adjoint() }
+      local a = dtype == "int32" and (matrix(5, 5, 12, "csc") * 9):to(dtype)
+        or matrix(5, 5, 12, "repeated", dtype)
+      local forms = {
+        general = a,
+        symmetric = a + a:t(),
+        ["skew-symmetric"] = a - a:t(),
+        hermitian = a + a:adjoint(),
+      }
       for symmetry, each in pairs(forms) do
         for _, given in ipairs { each, (each:to_dense()) } do
           sparse.mmwrite(path, given, { symmetry = symmetry, comment = "two\nlines" })
-          assert.is_true(dense(sparse.mmread(path, { dtype = dtype })):eq(dense(given)):all():item())
+          assert.is_true(
+            dense(sparse.mmread(path, { dtype = dtype })):eq(dense(given)):all():item()
+          )
         end
       end
     end
     local large = matrix(900, 800, 50000, "csr", "float64", true)
     sparse.mmwrite(path, large)
     expect.close(large:values(), sparse.mmread(path):values(), 0)
-    sparse.mmwrite(path, neap.tensor({ { 0, 2 }, { 3, 0 } }):to_sparse(), { pattern = true, symmetry = "symmetric" })
-    assert.equal("%%MatrixMarket matrix coordinate pattern symmetric\n2 2 1\n2 1\n", files.read(path))
+    sparse.mmwrite(
+      path,
+      neap.tensor({ { 0, 2 }, { 3, 0 } }):to_sparse(),
+      { pattern = true, symmetry = "symmetric" }
+    )
+    assert.equal(
+      "%%MatrixMarket matrix coordinate pattern symmetric\n2 2 1\n2 1\n",
+      files.read(path)
+    )
   end)
 
   it("are left as they were by a write that fails", function()
     files.write(path, "old")
     local a = neap.tensor({ { 0, 2 }, { 0, 0 } }):to_sparse()
-    expect.error(function() sparse.mmwrite(path, a, { symmetry = "symmetric" }) end, "is not symmetric")
+    expect.error(
+      function() sparse.mmwrite(path, a, { symmetry = "symmetric" }) end,
+      "is not symmetric"
+    )
     expect.error(function() sparse.mmwrite(path, a:to "int64" * 2 ^ 52) end, "2^53")
     assert.equal("old", files.read(path))
   end)

@@ -11,26 +11,45 @@ on_devices("sparse matrices", function(device)
 
   it("count indices and starts from 1", function()
     local csr = neap.sparse_csr_tensor({ 1, 3, 3, 5 }, { 1, 3, 2, 3 }, { 1, 2, 3, 4 }, on)
-    assert.same({ DENSE, "csr", device, 4 }, { csr:to_dense():totable(), csr.layout, csr.device, csr:nnz() })
+    assert.same(
+      { DENSE, "csr", device, 4 },
+      { csr:to_dense():totable(), csr.layout, csr.device, csr:nnz() }
+    )
     local csc = csr:to_sparse_csc()
-    local parts = { csc:ccol_indices():totable(), csc:row_indices():totable(), csc:values():totable() }
+    local parts =
+      { csc:ccol_indices():totable(), csc:row_indices():totable(), csc:values():totable() }
     assert.same({ { 1, 2, 3, 5 }, { 1, 3, 1, 3 }, { 1, 3, 2, 4 } }, parts)
-    assert.same(DENSE, neap.sparse_csc_tensor(parts[1], parts[2], parts[3], { 3, 3 }, on):to_dense():totable())
+    assert.same(
+      DENSE,
+      neap.sparse_csc_tensor(parts[1], parts[2], parts[3], { 3, 3 }, on):to_dense():totable()
+    )
     assert.same({ { 1, 1, 3, 3 }, { 1, 3, 2, 3 } }, csc:to_sparse():indices():totable())
   end)
 
   it("keep duplicates until they are coalesced", function()
     local a = neap.sparse_coo_tensor({ { 2, 1, 2 }, { 1, 2, 1 } }, { 1, 2, 4 }, on)
-    assert.same({ false, { { 2, 1, 2 }, { 1, 2, 1 } } }, { a:is_coalesced(), a:indices():totable() })
+    assert.same(
+      { false, { { 2, 1, 2 }, { 1, 2, 1 } } },
+      { a:is_coalesced(), a:indices():totable() }
+    )
     a = a:coalesce()
-    assert.same({ true, { { 1, 2 }, { 2, 1 } }, { 2, 5 } }, { a:is_coalesced(), a:indices():totable(), a:values():totable() })
-    assert.equal("(1, 2)  2\n(2, 1)  5\nfloat32 [2, 2] " .. device .. ", COO with 2 entries", tostring(a))
+    assert.same(
+      { true, { { 1, 2 }, { 2, 1 } }, { 2, 5 } },
+      { a:is_coalesced(), a:indices():totable(), a:values():totable() }
+    )
+    assert.equal(
+      "float32 [2, 2] on " .. device .. ", COO with 2 entries\n(1, 2)  2\n(2, 1)  5",
+      tostring(a)
+    )
   end)
 
   it("refuse bad indices", function()
     local coo, csr = neap.sparse_coo_tensor, neap.sparse_csr_tensor
     for message, arguments in pairs {
-      ["entry 2 has row 0, which is outside 1..2 (neap counts from 1"] = { coo, { { 1, 0 }, { 1, 1 } } },
+      ["entry 2 has row 0, which is outside 1..2 (neap counts from 1"] = {
+        coo,
+        { { 1, 0 }, { 1, 1 } },
+      },
       ["entry 1 has column 3, which"] = { coo, { { 1, 2 }, { 3, 1 } } },
       ["row 4294967297"] = { coo, { { 1, 2 ^ 32 + 1 }, { 1, 1 } } },
       ["whole numbers"] = { coo, { { 1, 1.5 }, { 1, 1 } } },
@@ -53,7 +72,9 @@ on_devices("sparse matrices", function(device)
 
   it("share no indices with the caller, and outlive scopes", function()
     local ids = neap.tensor({ { 1, 2 }, { 1, 2 } }, { dtype = "int32", device = device })
-    local a = neap.scope(function() return neap.sparse_coo_tensor(ids, { 1, 2 }):to_sparse_csr() end)
+    local a = neap.scope(
+      function() return neap.sparse_coo_tensor(ids, { 1, 2 }):to_sparse_csr() end
+    )
     ids:fill_(1000)
     a:col_indices():fill_(1000)
     a:crow_indices():fill_(1000)
@@ -109,7 +130,11 @@ on_devices("sparse matrices", function(device)
       local left, right = a:with_values(u), b:with_values(v)
       return ((left + right) * x - left * right):to_dense() + left:sum(1) + right:diagonal()
     end, { a:values(), b:values(), random { 3, 1 } }))
-    local leaf = neap.sparse_coo_tensor({ { 1 }, { 2 } }, { 5 }, { device = device, requires_grad = true })
+    local leaf = neap.sparse_coo_tensor(
+      { { 1 }, { 2 } },
+      { 5 },
+      { device = device, requires_grad = true }
+    )
     leaf:sum():backward()
     assert.same({ 1 }, leaf:values().grad:totable())
   end)

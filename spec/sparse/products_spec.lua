@@ -52,13 +52,22 @@ on_devices("sparse products", function(device)
   end)
 
   it("of two sparse matrices take long rows and many columns", function()
-    for _, case in ipairs { { 40, 300, 900, 500, 9000 }, { 30, 40, 200, 400000, 6000 }, { 300, 300, 900, 300, 900 } } do
+    for _, case in ipairs {
+      { 40, 300, 900, 500, 9000 },
+      { 30, 40, 200, 400000, 6000 },
+      { 300, 300, 900, 300, 900 },
+    } do
       local height, inner, count, width, more = unpack(case)
       local a = matrix(height, inner, count, "csr", "float64", true)
       local b = matrix(inner, width, more, "csr", "float64", true)
       local product, x = a:matmul(b), random { width, 2 }
       close(a:matmul(b:matmul(x)), product:matmul(x))
-      local checked = neap.sparse_csr_tensor(product:crow_indices(), product:col_indices(), product:values(), product.shape)
+      local checked = neap.sparse_csr_tensor(
+        product:crow_indices(),
+        product:col_indices(),
+        product:values(),
+        product.shape
+      )
       assert.is_true(checked:values():ne(0):all():item())
       expect.close(product:values(), a:matmul(b):values(), 0)
     end
@@ -93,7 +102,8 @@ on_devices("sparse products", function(device)
       local a, b = matrix(3, 4, 6, "repeated", dtype), matrix(4, 3, 5, "csc", dtype)
       local function all(u, v, x)
         local left, right = a:with_values(u), b:with_values(v)
-        local square = left:matmul(right) + sparse.sampled_addmm(left, x[1]:t(), x[2]:matmul(x[1]:t())):matmul(right)
+        local square = left:matmul(right)
+          + sparse.sampled_addmm(left, x[1]:t(), x[2]:matmul(x[1]:t())):matmul(right)
         return square:matmul(left:matmul(x)):sum() + x[1]:t():matmul(right):sum()
       end
       local inputs = { a:values(), b:values(), random({ 2, 4, 3 }, dtype) / 2 }
@@ -102,9 +112,14 @@ on_devices("sparse products", function(device)
         x.requires_grad = true
       end
       inputs[3].requires_grad = device == "cpu" and dtype == "float64"
-      assert(neap.gradcheck(function(u, v, x)
-        return neap.cat(neap.gradients(all(u, v, x):real(), { u, v }, { create_graph = true }))
-      end, inputs))
+      assert(
+        neap.gradcheck(
+          function(u, v, x)
+            return neap.cat(neap.gradients(all(u, v, x):real(), { u, v }, { create_graph = true }))
+          end,
+          inputs
+        )
+      )
     end)
   end
 
@@ -167,10 +182,17 @@ on_devices("sparse products", function(device)
 
   it("refuse operands that do not fit", function()
     local a = matrix(2, 3, 3, "csr")
-    expect.error(function() a:matmul(random { 2 }) end, "matmul: shapes [2, 3] and [2]", "products_spec")
+    expect.error(
+      function() a:matmul(random { 2 }) end,
+      "matmul: shapes [2, 3] and [2]",
+      "products_spec"
+    )
     expect.error(function() a:matmul(a) end, "cannot be multiplied")
     expect.error(function() random({}):matmul(a) end, "cannot be multiplied")
     expect.error(function() a:to("int64"):matmul(random({ 3 }):to "int64") end, "not int64")
-    expect.error(function() sparse.sampled_addmm(a, random { 2, 1 }, random { 1, 2 }) end, "same columns")
+    expect.error(
+      function() sparse.sampled_addmm(a, random { 2, 1 }, random { 1, 2 }) end,
+      "same columns"
+    )
   end)
 end)

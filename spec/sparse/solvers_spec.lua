@@ -12,7 +12,12 @@ on_devices("iterative solvers", function(device)
   local function system(method, n, dtype)
     local a = matrix(n, n, 3 * n, "csr", dtype)
     if method == "cg" then a = a:matmul(a:adjoint()) end
-    return a + sparse.spdiags(neap.linspace(5, 50, n, { dtype = a.dtype, device = device }), { 0 }, { n, n })
+    return a
+      + sparse.spdiags(
+        neap.linspace(5, 50, n, { dtype = a.dtype, device = device }),
+        { 0 },
+        { n, n }
+      )
   end
 
   local function residual(a, x, b) return ((b - a:matmul(x)):norm() / b:norm()):item() end
@@ -35,7 +40,8 @@ on_devices("iterative solvers", function(device)
       local a, b, every = system(method, 60), random { 60 }, 1
       local x, plain = solve(a, b, { check_every = every })
       local diagonal = a:diagonal()
-      local y, helped = solve(a, b, { check_every = every, M = function(v) return v / diagonal end })
+      local y, helped =
+        solve(a, b, { check_every = every, M = function(v) return v / diagonal end })
       close(x, y, 1e-6)
       assert.is_true(helped.iterations < plain.iterations)
       local inverse = neap.linalg.inv(a:to_dense())
@@ -57,15 +63,23 @@ on_devices("iterative solvers", function(device)
 
     it(method .. " says when it fails", function()
       local a, b = system(method, 30), random { 30 }
-      expect.error(function() solve(a, b, { maxiter = 2 }) end, method .. ": no convergence after 2", "solvers_spec")
+      expect.error(
+        function() solve(a, b, { maxiter = 2 }) end,
+        method .. ": no convergence after 2",
+        "solvers_spec"
+      )
       local x, report = solve(a, b, { maxiter = 2, strict = false })
       assert.same({ false, "maxiter", 2 }, { report.converged, report.reason, report.iterations })
       assert.near(residual(a, x, b), report.residual, 1e-12)
       assert.equal("stalled", select(2, solve(a * 0, b, { strict = false })).reason)
       assert.equal("not finite", select(2, solve(a * (0 / 0), b, { strict = false })).reason)
-      expect.error(function() solve(a, b, { M = function(v) return v * (0 / 0) end }) end, "NaN")
+      expect.error(function()
+        solve(a, b, { M = function(v) return v * (0 / 0) end })
+      end, "NaN")
       expect.error(function() solve(a, random { 3 }) end, "A is [30, 30]; it must be [3, 3]")
-      expect.error(function() solve(function() end, b) end, "A must give a tensor of shape [30]")
+      expect.error(function()
+        solve(function() end, b)
+      end, "A must give a tensor of shape [30]")
     end)
 
     it(method .. " has the gradients of the exact solution, twice", function()
@@ -74,7 +88,11 @@ on_devices("iterative solvers", function(device)
       values.requires_grad, b.requires_grad = true, true
       local function gradients(x)
         local first = neap.gradients(x:abs():square():sum(), { values, b }, { create_graph = true })
-        return neap.cat { first[1], first[2]:flatten(), neap.gradients(first[2]:abs():sum(), { values })[1] }
+        return neap.cat {
+          first[1],
+          first[2]:flatten(),
+          neap.gradients(first[2]:abs():sum(), { values })[1],
+        }
       end
       local wanted = gradients(neap.linalg.solve(a:to_dense(), b))
       local options = { rtol = 1e-12, M = neap.diag(1 / a:diagonal():detach()) }
@@ -88,7 +106,10 @@ on_devices("iterative solvers", function(device)
     local shift = neap.eye(8, { dtype = "float64", device = device }):roll(1, 1)
     local b = shift[1]
     close(shift:t():matmul(b), (sparse.gmres(shift, b)))
-    assert.equal("stalled", select(2, sparse.gmres(shift, b, { restart = 4, strict = false })).reason)
+    assert.equal(
+      "stalled",
+      select(2, sparse.gmres(shift, b, { restart = 4, strict = false })).reason
+    )
     local a, c = system("gmres", 40), random { 40 }
     assert.is_true(residual(a, sparse.gmres(a, c, { restart = 3 }), c) <= 1e-8)
   end)

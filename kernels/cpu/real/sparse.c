@@ -20,15 +20,15 @@ typedef real Half __attribute__((vector_size(VECTOR_BYTES / 2), aligned(sizeof(r
 typedef real Short __attribute__((vector_size(16), aligned(sizeof(real)), may_alias));
 
 // Makes as many of a row's columns from `at` on as fill N vectors of this type.
-#define SUM_COLUMNS(Type, N)                                                          \
-  for (; at + (int64_t)((N) * sizeof(Type) / sizeof(real)) <= width;                  \
-       at += (int64_t)((N) * sizeof(Type) / sizeof(real))) {                          \
-    Type sums[N] = {0};                                                               \
-    for (int64_t i = 0; i < row.count; i++) {                                         \
-      const Type *from = (const Type *)(x + (row.columns[i] - (int64_t)1) * width + at); \
+#define SUM_COLUMNS(Type, N)                                                                    \
+  for (; at + (int64_t)((N) * sizeof(Type) / sizeof(real)) <= width;                            \
+       at += (int64_t)((N) * sizeof(Type) / sizeof(real))) {                                    \
+    Type sums[N] = {0};                                                                         \
+    for (int64_t i = 0; i < row.count; i++) {                                                   \
+      const Type *from = (const Type *)(x + (row.columns[i] - (int64_t)1) * width + at);        \
       _Pragma("GCC unroll 8") for (int j = 0; j < (N); j++) sums[j] += row.values[i] * from[j]; \
-    }                                                                                 \
-    _Pragma("GCC unroll 8") for (int j = 0; j < (N); j++) ((Type *)(out + at))[j] = sums[j]; \
+    }                                                                                           \
+    _Pragma("GCC unroll 8") for (int j = 0; j < (N); j++)((Type *)(out + at))[j] = sums[j];     \
   }
 
 INLINE void row_product(Row row, const real *x, int64_t width, real *out) {
@@ -54,7 +54,8 @@ static void multiply(const Launch *launch, int64_t matrix, int64_t begin, int64_
     for (int64_t i = begin; i < end; i++) out[i] = row_dot(row_of(&a, values, i), x, 1);
     return;
   }
-  for (int64_t i = begin; i < end; i++) row_product(row_of(&a, values, i), x, width, out + i * width);
+  for (int64_t i = begin; i < end; i++)
+    row_product(row_of(&a, values, i), x, width, out + i * width);
 }
 
 static Error sparse_mm(const Launch *launch) {

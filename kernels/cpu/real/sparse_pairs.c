@@ -59,7 +59,8 @@ INLINE int32_t *drain(int step, uint64_t *level, uint64_t word, int32_t *out) {
 INLINE int32_t *drain_middle(Marks marks, uint64_t word, int32_t *out) {
   int32_t lows[64 + SPARE];
   const int32_t *past = drain(4, marks.middle, word, lows);
-  for (const int32_t *each = lows; each < past; each++) out = drain(2, marks.low, (uint64_t)*each, out);
+  for (const int32_t *each = lows; each < past; each++)
+    out = drain(2, marks.low, (uint64_t)*each, out);
   return out;
 }
 
@@ -74,7 +75,8 @@ INLINE Row partner(const Pattern *a, const Pattern *b, const real *values, int64
     }
   }
   int64_t first = row_start(b, a->columns[i] - 1);
-  return (Row){b->columns + first, values ? values + first : NULL, row_start(b, a->columns[i]) - first};
+  return (Row){b->columns + first, values ? values + first : NULL,
+               row_start(b, a->columns[i]) - first};
 }
 
 #define EACH_ENTRY(i, a, row) \
@@ -101,7 +103,7 @@ static void count_rows(const Launch *launch, int64_t matrix, int64_t begin, int6
 
 // The highest level that is marked is scanned whole, so a row with many entries uses fewer.
 INLINE void list_row(const Pattern *a, const Pattern *b, int64_t row, Marks marks, int levels,
-                         int32_t *out) {
+                     int32_t *out) {
   EACH_ENTRY(i, a, row) {
     Row other = partner(a, b, NULL, i);
     for (int64_t j = 0; j < other.count; j++) {

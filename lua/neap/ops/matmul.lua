@@ -85,7 +85,7 @@ local function multiply(a, b, bias)
 end
 
 ---The matrix product over the last two dimensions; the others broadcast. Either side may be a vector.
----@type fun(a: Tensor, b: Tensor): Tensor
+---@type fun(a: Tensor, b: Tensor|SparseMatrix): Tensor
 M.matmul = define("matmul", "a:matrix b:matrix", {}, function(a, b)
   if type(a) == "table" then return a:matmul(b) end -- a sparse matrix
   if type(b) == "table" then return b.matmul(a, b) end

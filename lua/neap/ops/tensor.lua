@@ -18,6 +18,9 @@ local levels = require "neap.base.levels"
 ---@field to_bytes fun(x: Tensor): string
 ---@field data_ptr fun(x: Tensor): ffi.cdata*
 ---@field to_dlpack fun(x: Tensor): ffi.cdata*
+---@field to_sparse fun(x: Tensor): SparseMatrix
+---@field to_sparse_csr fun(x: Tensor): SparseMatrix
+---@field to_sparse_csc fun(x: Tensor): SparseMatrix
 ---@field [integer] Tensor
 ---@field [table] Tensor
 ---@field [Tensor] Tensor

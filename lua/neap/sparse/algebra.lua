@@ -21,7 +21,13 @@ local M = {}
 ---@param need string
 local function check_pair(a, b, fits, need)
   if not fits then
-    check.fail("sparse", "shapes %s and %s %s", check.shape_text(a.shape), check.shape_text(b.shape), need)
+    check.fail(
+      "sparse",
+      "shapes %s and %s %s",
+      check.shape_text(a.shape),
+      check.shape_text(b.shape),
+      need
+    )
   elseif a.device ~= b.device then
     check.fail("sparse", "the operands are on %s and %s; move one by to", a.device, b.device)
   end
@@ -47,17 +53,19 @@ local function result(like, pattern, values)
   return Matrix.new(like.layout, pattern, values, like.layout == "csc")
 end
 
+---@param op fun(a: Tensor, b: Tensor): Tensor `add` or `sub`
 ---@param a any
 ---@param b any
 ---@return SparseMatrix|Tensor
-local function add(a, b)
+local function combine(op, a, b)
   if not (is_sparse(a) and is_sparse(b)) then
-    return ops.add(is_sparse(a) and a:to_dense() or a, is_sparse(b) and b:to_dense() or b)
+    return op(is_sparse(a) and a:to_dense() or a, is_sparse(b) and b:to_dense() or b)
   end
   local left, x, right, y = aligned(a, b)
-  if left == right then return result(a, left, x + y) end
+  if left == right then return result(a, left, op(x, y)) end
   local both, places = left:union(right)
-  return result(a, both, Matrix.sums(both.count, places, ops.cat({ x, y }, 1)))
+  local ours, theirs = places:split({ #x, #y }, 1)
+  return result(a, both, op(Matrix.sums(both.count, ours, x), Matrix.sums(both.count, theirs, y)))
 end
 
 ---What a number or a dense tensor, broadcast, has at each entry of a coalesced matrix.
@@ -89,19 +97,20 @@ local function mul(a, b)
 end
 
 ---@type fun(a: SparseMatrix|Tensor, b: SparseMatrix|Tensor): SparseMatrix|Tensor
-methods.add = define("add", "a:matrix b:matrix", {}, add)
+methods.add = define(
+  "add",
+  "a:matrix b:matrix",
+  {},
+  function(a, b) return combine(ops.add, a, b) end
+)
 
 ---@type fun(a: SparseMatrix|Tensor, b: SparseMatrix|Tensor): SparseMatrix|Tensor
-methods.sub = define("sub", "a:matrix b:matrix", {}, function(a, b)
-  if not (is_sparse(a) and is_sparse(b)) then
-    return ops.sub(is_sparse(a) and a:to_dense() or a, is_sparse(b) and b:to_dense() or b)
-  end
-  local left, x, right, y = aligned(a, b)
-  if left == right then return result(a, left, x - y) end
-  local both, places = left:union(right)
-  x, y = Matrix.sums(both.count, places:narrow(1, 1, #x), x), Matrix.sums(both.count, places[{ { #x + 1, #places } }], y)
-  return result(a, both, x - y)
-end)
+methods.sub = define(
+  "sub",
+  "a:matrix b:matrix",
+  {},
+  function(a, b) return combine(ops.sub, a, b) end
+)
 
 ---@type fun(a: SparseMatrix, b: SparseMatrix|Tensor|number): SparseMatrix
 methods.mul = define("mul", "a:factor b:factor", {}, mul)
@@ -115,16 +124,17 @@ end)
 ---The sum over one dimension or both, which is dense.
 ---@type fun(a: SparseMatrix, dims: Dims|table?, options: { keepdim: boolean? }?): Tensor
 methods.sum = define("sum", "a:sparse dims:wholes?", { keepdim = false }, function(a, dims, options)
-  local shape, gone, values = a.shape, {}, a.places and a:coalesce().stored or a.stored
+  local shape, gone = a.shape, {}
+  if a.dtype == "bool" then a = a:coalesce() end -- its duplicates count once
   for _, dim in ipairs(type(dims) == "number" and { dims } or dims or { 1, 2 }) do
     dim = check.position("sum", "dimension", dim, 2)
     if gone[dim] then check.fail("sum", "dimension %d is listed twice", dim) end
     gone[dim], shape[dim] = true, 1
   end
-  local sum = values:unsqueeze(1):sum(gone[1] and gone[2] and { 1, 2 } or 1) -- which widens integers
+  local sum = a.stored:unsqueeze(1):sum(gone[1] and gone[2] and { 1, 2 } or 1) -- widens integers
   if sum.ndim > 0 then
     local left = gone[1] and 2 or 1
-    sum = Matrix.sums(shape[left], (select(left, Matrix.coordinates(a.places and a:coalesce() or a))), sum)
+    sum = Matrix.sums(shape[left], (select(left, Matrix.coordinates(a))), sum)
   end
   return options.keepdim and sum:view(shape) or sum
 end)
@@ -141,8 +151,9 @@ end)
 ---@param x Tensor
 ---@return Tensor
 local function times_dense(a, x)
-  if x.ndim == 1 then return primitives.times(x:unsqueeze(2), ordered(a, false)):squeeze(2) end
-  return primitives.times(x, ordered(a, false))
+  if core.ndim(x) > 1 then return primitives.times(x, ordered(a, false)) end
+  local y = primitives.times(ops.view(x, #x, 1), ordered(a, false))
+  return ops.view(y, #y)
 end
 
 ---@param a any
@@ -193,7 +204,11 @@ M.mm = define("mm", "a:matrix b:matrix", { reduce = "sum" }, function(a, b, opti
   if not REDUCTIONS[options.reduce] then
     check.fail("mm", "reduce is '%s'; it must be sum, mean, amax or amin", options.reduce)
   end
-  return reduced(check.argument("mm", "a", "sparse", a), check.argument("mm", "b", "tensor", b), options.reduce)
+  return reduced(
+    check.argument("mm", "a", "sparse", a),
+    check.argument("mm", "b", "tensor", b),
+    options.reduce
+  )
 end)
 
 local SCALES = { beta = { "scalar", 1 }, alpha = { "scalar", 1 } }
@@ -207,19 +222,31 @@ local SCALES = { beta = { "scalar", 1 }, alpha = { "scalar", 1 } }
 ---@return any
 local function blend(x, product, options)
   if options.alpha ~= 1 then product = product * options.alpha end
-  if options.beta == 0 then return product end
-  return add(product, options.beta == 1 and x or x * options.beta)
+  if options.beta == 0 then
+    x = is_sparse(x) and Matrix.like(x, x.stored:zeros_like()) or x:zeros_like()
+  elseif options.beta ~= 1 then
+    x = x * options.beta
+  end
+  return combine(ops.add, product, x)
 end
 
 ---@type fun(x: SparseMatrix|Tensor, a: SparseMatrix|Tensor, b: SparseMatrix|Tensor, options: SparseScales?): Tensor|SparseMatrix
-M.addmm = define("addmm", "x:matrix a:matrix b:matrix", SCALES, function(x, a, b, options)
-  return blend(x, matmul(a, b), options)
-end)
+M.addmm = define(
+  "addmm",
+  "x:matrix a:matrix b:matrix",
+  SCALES,
+  function(x, a, b, options) return blend(x, matmul(a, b), options) end
+)
 
 ---beta·x + alpha·a·b, at the entries of x alone.
 ---@type fun(x: SparseMatrix, a: Tensor, b: Tensor, options: SparseScales?): SparseMatrix
 M.sampled_addmm = define("sampled_addmm", "x:sparse a b", SCALES, function(x, a, b, options)
-  check_pair(a, b, a.ndim == 2 and b.ndim == 2 and a:size(2) == #b, "must be matrices that can be multiplied")
+  check_pair(
+    a,
+    b,
+    a.ndim == 2 and b.ndim == 2 and a:size(2) == #b,
+    "must be matrices that can be multiplied"
+  )
   check_pair(x, a, x.shape[1] == #a, "must have the same rows")
   check_pair(x, b, x.shape[2] == b:size(2), "must have the same columns")
   local pattern, values = ordered(x, x.layout == "csc")

@@ -142,7 +142,8 @@ local function compressed(layout, names)
     if places then
       local ranks = Pattern.ranks(majors, ids, length)
       local place = ranks:diff():le(0):nonzero():item(1, 1) + 1
-      local format = "%s must rise within each %s, but do not at entry %d; sparse_coo_tensor takes any order"
+      local format =
+        "%s must rise within each %s, but do not at entry %d; sparse_coo_tensor takes any order"
       fail(format, names.ids, names.major, place)
     end
     return Matrix.new(layout, pattern, values, layout == "csc")
@@ -150,10 +151,14 @@ local function compressed(layout, names)
   return define(("sparse_%s_tensor"):format(layout), signature, OPTIONS, body)
 end
 
-M.sparse_csr_tensor =
-  compressed("csr", { starts = "crow_indices", ids = "col_indices", major = "row", minor = "column" })
-M.sparse_csc_tensor =
-  compressed("csc", { starts = "ccol_indices", ids = "row_indices", major = "column", minor = "row" })
+M.sparse_csr_tensor = compressed(
+  "csr",
+  { starts = "crow_indices", ids = "col_indices", major = "row", minor = "column" }
+)
+M.sparse_csc_tensor = compressed(
+  "csc",
+  { starts = "ccol_indices", ids = "row_indices", major = "column", minor = "row" }
+)
 
 ---@param name string
 ---@param layout SparseLayout
@@ -178,7 +183,7 @@ M.to_sparse_csc = converter("to_sparse_csc", "csc")
 
 ---A matrix whose diagonal `offsets[k]` holds `diagonals[k]`, each value in its own column.
 ---@type fun(diagonals: Tensor, offsets: Tensor|integer[], size: integer[], options: { layout: SparseLayout? }?): SparseMatrix
-M.spdiags = define(
+local spdiags = define(
   "spdiags",
   "diagonals offsets:ids size:shape",
   { layout = "coo" },
@@ -192,7 +197,8 @@ M.spdiags = define(
     offsets = read_indices("offsets", offsets, diagonals.device, { #diagonals })
     if #offsets:unique() < #offsets then fail "an offset is listed twice" end
     diagonals = diagonals:narrow(2, 1, math.min(width, diagonals:size(2)))
-    local columns = ops.ramp(1, 1, "int64", diagonals.device, diagonals:size(2)):expand(diagonals.shape)
+    local columns =
+      ops.ramp(1, 1, "int64", diagonals.device, diagonals:size(2)):expand(diagonals.shape)
     local rows = columns - offsets:unsqueeze(2)
     local is_in = rows:ge(1):logical_and(rows:le(height))
     local pattern, places = Pattern.gather(height, width, rows[is_in], columns[is_in])
@@ -200,4 +206,5 @@ M.spdiags = define(
   end
 )
 
-return M
+-- The others are names of `neap` itself.
+return setmetatable({ spdiags = spdiags }, { __index = M })

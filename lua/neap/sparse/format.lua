@@ -18,12 +18,16 @@ end
 ---@param a SparseMatrix
 ---@return string
 return function(a)
-  local mark, lines, count = core.mark(), {}, #a.stored
+  local mark, lines, count = core.mark(), { "" }, #a.stored
   local rows, columns = Matrix.coordinates(a)
   local function add(first, length)
     local i, j = rows:narrow(1, first, length):totable(), columns:narrow(1, first, length):totable()
     for k, value in ipairs(a.stored:narrow(1, first, length):totable()) do
-      lines[#lines + 1] = ("(%d, %d)  %s"):format(i[k], j[k], text_of(value, a.dtype:find "int" ~= nil))
+      lines[#lines + 1] = ("(%d, %d)  %s"):format(
+        i[k],
+        j[k],
+        text_of(value, a.dtype:find "int" ~= nil)
+      )
     end
   end
   if count > 2 * EDGE then
@@ -33,7 +37,7 @@ return function(a)
   elseif count > 0 then
     add(1, count)
   end
-  lines[#lines + 1] = ("%s %s %s, %s with %d %s"):format(
+  lines[1] = ("%s %s on %s, %s with %d %s"):format(
     a.dtype,
     check.shape_text(a.shape),
     a.device,

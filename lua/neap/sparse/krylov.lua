@@ -63,10 +63,10 @@ function krylov.cg(first, cycle)
   local last, steps = iterate(cycle, cycle.most, start, function(s)
     local z = cycle.precondition(s.r)
     local rho = dot(s.r, z)
-    local beta, is_on = ratio(rho, s.rho, s.is_on)
+    local beta, has_beta = ratio(rho, s.rho, s.is_on)
     local p = z + beta * s.p
-    local q, alpha = cycle.apply(p), nil
-    alpha, is_on = ratio(rho, dot(p, q), is_on)
+    local q = cycle.apply(p)
+    local alpha, is_on = ratio(rho, dot(p, q), has_beta)
     local r = s.r - alpha * q
     return { x = s.x + alpha * p, r = r, p = p, rho = rho, is_on = goes_on(r, cycle, is_on) }
   end)
@@ -78,16 +78,16 @@ function krylov.bicgstab(first, cycle)
   local start = { x = zeros, r = first, p = zeros, scale = dot(zeros, zeros) + 1, is_on = is_any }
   local last, steps = iterate(cycle, cycle.most, start, function(s)
     local rho = dot(first, s.r)
-    local beta, is_on = ratio(rho, s.scale, s.is_on:logical_and(rho:ne(0)))
+    local beta, has_beta = ratio(rho, s.scale, s.is_on:logical_and(rho:ne(0)))
     local p = s.r + beta * s.p
     local p_hat = cycle.precondition(p)
     local v = cycle.apply(p_hat)
-    local along, alpha, omega = dot(first, v), nil, nil
-    alpha, is_on = ratio(rho, along, is_on)
+    local along = dot(first, v)
+    local alpha, has_alpha = ratio(rho, along, has_beta)
     local half = s.r - alpha * v
     local half_hat = cycle.precondition(half)
     local t = cycle.apply(half_hat)
-    omega, is_on = ratio(dot(t, half), dot(t, t), is_on)
+    local omega, is_on = ratio(dot(t, half), dot(t, t), has_alpha)
     local r = half - omega * t
     return {
       x = s.x + alpha * p_hat + omega * half_hat,

@@ -51,7 +51,9 @@ local function read_banner(text)
   if object ~= "matrix" then text:fail("it holds a %s, and not a matrix", object) end
   if format ~= "coordinate" and format ~= "array" then text:fail("unknown format '%s'", format) end
   if not NUMBERS[field] then text:fail("unknown field '%s'", field) end
-  if not MIRRORS[symmetry] and symmetry ~= "general" then text:fail("unknown symmetry '%s'", symmetry) end
+  if not MIRRORS[symmetry] and symmetry ~= "general" then
+    text:fail("unknown symmetry '%s'", symmetry)
+  end
   if field == "pattern" and (format == "array" or symmetry == "skew-symmetric") then
     text:fail "a pattern can be neither an array nor skew-symmetric"
   end
@@ -71,10 +73,13 @@ local function read_header(text)
     end
   end
   local n = sizes[0]
-  header.height, header.width, header.count = n, sizes[1], header.is_dense and n * sizes[1] or sizes[2]
+  header.height, header.width, header.count =
+    n, sizes[1], header.is_dense and n * sizes[1] or sizes[2]
   if header.symmetry == "general" then return header end
   if n ~= header.width then text:fail_here("a %s matrix must be square", header.symmetry) end
-  if header.is_dense then header.count = n * (n + (header.symmetry == "skew-symmetric" and -1 or 1)) / 2 end
+  if header.is_dense then
+    header.count = n * (n + (header.symmetry == "skew-symmetric" and -1 or 1)) / 2
+  end
   return header
 end
 
@@ -92,13 +97,24 @@ local function inspector(text, header)
     if header.is_dense then return end
     local row, column = numbers[at], numbers[at + 1]
     local is_whole = row % 1 == 0 and column % 1 == 0
-    if not (is_whole and row >= 1 and row <= header.height and column >= 1 and column <= header.width) then
+    if
+      not (
+        is_whole
+        and row >= 1
+        and row <= header.height
+        and column >= 1
+        and column <= header.width
+      )
+    then
       local format = "there is no place (%.14g, %.14g) in [%d, %d], which counts from 1"
       text:fail_here(format, row, column, header.height, header.width)
     end
     if header.symmetry == "general" or row == column then return end
     if side * (row - column) < 0 then
-      text:fail_here("a %s matrix lists one triangle, and this has entries in both", header.symmetry)
+      text:fail_here(
+        "a %s matrix lists one triangle, and this has entries in both",
+        header.symmetry
+      )
     end
     side = row - column
   end
@@ -111,16 +127,21 @@ end
 ---@return Tensor values
 local function read_entries(text, header)
   local first = header.is_dense and 1 or 3
-  local numbers = text:table(header.count, first - 1 + NUMBERS[header.field], inspector(text, header))
+  local numbers =
+    text:table(header.count, first - 1 + NUMBERS[header.field], inspector(text, header))
   local values = header.field == "pattern" and ops.full(1, "float64", "cpu", header.count)
-    or header.field == "complex" and parts.join(numbers:select(2, first), numbers:select(2, first + 1))
+    or header.field == "complex" and parts.join(
+      numbers:select(2, first),
+      numbers:select(2, first + 1)
+    )
     or numbers:select(2, first):clone():to(header.field == "integer" and "int64" or "float64")
   if not header.is_dense then
     return numbers:select(2, 1):to "int32", numbers:select(2, 2):to "int32", values
   end
   if header.symmetry == "general" then return nil, nil, values end
   local listed = ops.full(true, "bool", "cpu", header.width, header.height)
-  local places = listed:triu({ diagonal = header.symmetry == "skew-symmetric" and 1 or 0 }):nonzero()
+  local places =
+    listed:triu({ diagonal = header.symmetry == "skew-symmetric" and 1 or 0 }):nonzero()
   return places:select(2, 2), places:select(2, 1), values
 end
 
@@ -129,7 +150,9 @@ end
 local function read(text)
   local header = read_header(text)
   local rows, columns, values = read_entries(text, header)
-  if not (rows and columns) then return values:view(header.width, header.height):t():contiguous() end
+  if not (rows and columns) then
+    return values:view(header.width, header.height):t():contiguous()
+  end
   local mirror = MIRRORS[header.symmetry]
   if mirror then
     local is_off = rows:ne(columns)
@@ -177,7 +200,7 @@ end
 ---@return Tensor[] columns of one length
 local function lines_of(a, field, symmetry)
   local lists, gap = {}, symmetry == "skew-symmetric" and 1 or 0
-  local values, is_listed = nil, nil
+  local values, is_listed
   if check.is_sparse(a) then
     lists, values = { Matrix.coordinates(a) }, a:values()
     is_listed = lists[1]:ge(lists[2] + gap)
@@ -212,8 +235,11 @@ local function write_lines(writer, lists)
       local format = dtype.is_integer(list.dtype) and "%.0f" or list.dtype ~= "float64" and "%.9g"
       local ending = k == #lists and "\n" or " "
       for i, value in ipairs(list:narrow(1, first, length):totable()) do
-        if format == "%.0f" and math.abs(value) >= EXACT then writer:fail "an integer is 2^53 or more" end
-        words[(i - 1) * #lists + k] = (format and format:format(value) or double_text(value)) .. ending
+        if format == "%.0f" and math.abs(value) >= EXACT then
+          writer:fail "an integer is 2^53 or more"
+        end
+        words[(i - 1) * #lists + k] = (format and format:format(value) or double_text(value))
+          .. ending
       end
     end
     writer:string(core.keep(mark, table.concat(words)))
@@ -231,7 +257,9 @@ M.mmwrite = define(
     local symmetry, is_sparse = options.symmetry, check.is_sparse(a)
     if a.ndim ~= 2 then fail("shape %s is not a matrix's", check.shape_text(a.shape)) end
     if path:find "%.gz$" then fail "gzip is read, but not written" end
-    if symmetry ~= "general" and not MIRRORS[symmetry] then fail("unknown symmetry '%s'", symmetry) end
+    if symmetry ~= "general" and not MIRRORS[symmetry] then
+      fail("unknown symmetry '%s'", symmetry)
+    end
     if options.pattern and (not is_sparse or symmetry == "skew-symmetric") then
       fail "a pattern can be neither dense nor skew-symmetric"
     end
@@ -239,7 +267,9 @@ M.mmwrite = define(
     a = is_sparse and create.to_sparse(a):coalesce() or a
     if not dtype.has_gradient(a.dtype) then a = a:to "int64" end
     if options.pattern then a = a:with_values(a:values():ones_like()) end
-    if symmetry ~= "general" and not has_symmetry(a, symmetry) then fail("the matrix is not %s", symmetry) end
+    if symmetry ~= "general" and not has_symmetry(a, symmetry) then
+      fail("the matrix is not %s", symmetry)
+    end
     local field = options.pattern and "pattern"
       or dtype.is_complex(a.dtype) and "complex"
       or a.dtype == "int64" and "integer"
@@ -252,7 +282,9 @@ M.mmwrite = define(
       for line in (options.comment or ""):gmatch "[^\r\n]+" do
         writer:string("% " .. line .. "\n")
       end
-      writer:string(("%d %d%s\n"):format(a.shape[1], a.shape[2], is_sparse and " " .. #lists[1] or ""))
+      writer:string(
+        ("%d %d%s\n"):format(a.shape[1], a.shape[2], is_sparse and " " .. #lists[1] or "")
+      )
       write_lines(writer, lists)
     end)
   end

@@ -23,7 +23,10 @@ Text.__index = Text
 ---@param path string
 ---@return MarketText
 function Text.open(path)
-  return setmetatable({ bytes = Bytes.open("mmread", path), text = "", rest = "", at = 1, line = 0 }, Text)
+  return setmetatable(
+    { bytes = Bytes.open("mmread", path), text = "", rest = "", at = 1, line = 0 },
+    Text
+  )
 end
 
 ---@param format string
@@ -74,7 +77,9 @@ function Text:advance(takes_comments)
       while first < past and text:byte(first) <= SPACE do
         first = first + 1
       end
-      if first < past and (takes_comments or text:byte(first) ~= PERCENT) then return first, past end
+      if first < past and (takes_comments or text:byte(first) ~= PERCENT) then
+        return first, past
+      end
     end
   end
 end
@@ -117,7 +122,9 @@ function Text:next_numbers(into, offset, count)
         at = at + 1
       end
       local word = text:sub(first, at - 1)
-      value = tonumber(word) or fortran(word) or self:fail_here("'%s' is not a number", word:sub(1, 40))
+      value = tonumber(word)
+        or fortran(word)
+        or self:fail_here("'%s' is not a number", word:sub(1, 40))
     end
     if found < count then into[offset + found] = value end
     found = found + 1

@@ -20,6 +20,9 @@ local ops = core.ops
 ---@field is_flipped boolean the pattern is that of the transpose; always so for CSC, never for CSR
 ---@field stored Tensor the values
 ---@field places Tensor? of a COO matrix's values in the pattern, if they are not in its order
+---@field to_sparse fun(a: SparseMatrix): SparseMatrix
+---@field to_sparse_csr fun(a: SparseMatrix): SparseMatrix
+---@field to_sparse_csc fun(a: SparseMatrix): SparseMatrix
 ---@operator add(SparseMatrix|Tensor): SparseMatrix|Tensor
 ---@operator sub(SparseMatrix|Tensor): SparseMatrix|Tensor
 ---@operator mul(SparseMatrix|Tensor|number): SparseMatrix
@@ -36,16 +39,21 @@ local Matrix = { methods = methods, metatable = { is_sparse = true } }
 ---@param places Tensor?
 ---@return SparseMatrix
 function Matrix.new(layout, pattern, values, is_flipped, places)
-  return setmetatable(
-    { layout = layout, pattern = pattern, stored = values, is_flipped = is_flipped, places = places },
-    Matrix.metatable
-  )
+  return setmetatable({
+    layout = layout,
+    pattern = pattern,
+    stored = values,
+    is_flipped = is_flipped,
+    places = places,
+  }, Matrix.metatable)
 end
 
 ---@param a SparseMatrix
 ---@param values Tensor
 ---@return SparseMatrix
-function Matrix.like(a, values) return Matrix.new(a.layout, a.pattern, values, a.is_flipped, a.places) end
+function Matrix.like(a, values)
+  return Matrix.new(a.layout, a.pattern, values, a.is_flipped, a.places)
+end
 
 ---A vector in which each place has the sum of the values that name it.
 ---@param count integer
@@ -113,7 +121,10 @@ function Matrix.metatable.__index(a, key)
 end
 
 function Matrix.metatable.__newindex()
-  check.fail("sparse", "a sparse matrix cannot be assigned to; change its values(), or make another")
+  check.fail(
+    "sparse",
+    "a sparse matrix cannot be assigned to; change its values(), or make another"
+  )
 end
 
 ---@param a SparseMatrix
@@ -127,9 +138,11 @@ function Matrix.metatable.__tostring(a) return require "neap.sparse.format"(a) e
 local function method(name, signature, body) return define(name, "a:sparse " .. signature, {}, body) end
 
 ---@type fun(a: SparseMatrix, dim: integer?): integer
-methods.size = method("size", "dim:number?", function(a, dim)
-  return dim and a.shape[check.position("size", "dimension", dim, 2)] or a.shape
-end)
+methods.size = method(
+  "size",
+  "dim:number?",
+  function(a, dim) return dim and a.shape[check.position("size", "dimension", dim, 2)] or a.shape end
+)
 
 ---How many values are stored.
 ---@type fun(a: SparseMatrix): integer
@@ -144,7 +157,14 @@ methods.values = method("values", "", function(a) return core.share(a.stored) en
 methods.with_values = method("with_values", "values", function(a, values)
   if values.ndim ~= 1 or #values ~= #a.stored or values.device ~= a.device then
     local format = "the values are %s on %s; they must be [%d] on %s"
-    check.fail("with_values", format, check.shape_text(values.shape), values.device, #a.stored, a.device)
+    check.fail(
+      "with_values",
+      format,
+      check.shape_text(values.shape),
+      values.device,
+      #a.stored,
+      a.device
+    )
   end
   return Matrix.like(a, values)
 end)
@@ -181,9 +201,11 @@ methods.indices = index_reader("indices", "coo", function(a)
 end)
 
 ---@type fun(a: SparseMatrix): boolean
-methods.is_coalesced = method("is_coalesced", "", function(a)
-  return a.layout ~= "coo" or not (a.places or a.is_flipped)
-end)
+methods.is_coalesced = method(
+  "is_coalesced",
+  "",
+  function(a) return a.layout ~= "coo" or not (a.places or a.is_flipped) end
+)
 
 ---@type fun(a: SparseMatrix): SparseMatrix
 methods.coalesce = method("coalesce", "", function(a) return Matrix.as(a, a.layout) end)
@@ -200,9 +222,11 @@ local FLIPPED = { coo = "coo", csr = "csc", csc = "csr" }
 
 ---The transpose, which shares the values.
 ---@type fun(a: SparseMatrix): SparseMatrix
-methods.t = method("t", "", function(a)
-  return Matrix.new(FLIPPED[a.layout], a.pattern, a.stored, not a.is_flipped, a.places)
-end)
+methods.t = method(
+  "t",
+  "",
+  function(a) return Matrix.new(FLIPPED[a.layout], a.pattern, a.stored, not a.is_flipped, a.places) end
+)
 
 ---@type fun(a: SparseMatrix, first: integer, second: integer): SparseMatrix
 methods.transpose = method("transpose", "first:whole second:whole", function(a, first, second)

@@ -173,7 +173,8 @@ function Pattern:union(other) return at_once(unite, self, other) end
 ---@return SparsePattern
 ---@return Tensor
 local function intersect(a, b)
-  local ours, theirs = Pattern.ranks(a.rows, a.columns, a.width), Pattern.ranks(b.rows, b.columns, a.width)
+  local ours, theirs =
+    Pattern.ranks(a.rows, a.columns, a.width), Pattern.ranks(b.rows, b.columns, a.width)
   local found = theirs:searchsorted(ours)
   local shared = theirs:pad(1, 0, 1)[found]:eq(ours):nonzero():flatten()
   return Pattern.new(a.height, a.width, a.rows[shared], a.columns[shared]),

@@ -72,25 +72,39 @@ function primitives.masked(at, a, a_values, b, b_values)
   local a1, a2, a3 = a:inputs()
   local b1, b2, b3 = b:inputs()
   local c1, c2, c3 = at:inputs()
-  return bilinear(function(x, y)
-    return ops.masked_mm(a1, a2, a3, b1, b2, b3, c1, c2, c3, x, y, b.width, a.key, b.key, at.key)
-  end, a_values, b_values)
+  return bilinear(
+    function(x, y)
+      return ops.masked_mm(a1, a2, a3, b1, b2, b3, c1, c2, c3, x, y, b.width, a.key, b.key, at.key)
+    end,
+    a_values,
+    b_values
+  )
 end
 
 local find, times, masked, transposed =
   Pattern.find, primitives.times, primitives.masked, primitives.transposed
 
-rule.each("sparse_mm", false, false, false, function(g, starts, rows, columns, x, key)
-  return ops.sampled_mm(starts, rows, columns, g, x, key)
-end, function(g, starts, rows, columns, values, x_shape, key)
-  return times(g, transposed(find(key, x_shape[#x_shape - 1], starts, rows, columns), values))
-end)
+rule.each(
+  "sparse_mm",
+  false,
+  false,
+  false,
+  function(g, starts, rows, columns, x, key) return ops.sampled_mm(starts, rows, columns, g, x, key) end,
+  function(g, starts, rows, columns, values, x_shape, key)
+    return times(g, transposed(find(key, x_shape[#x_shape - 1], starts, rows, columns), values))
+  end
+)
 
-rule.each("sampled_mm", false, false, false, function(g, starts, rows, columns, b, key)
-  return ops.sparse_mm(starts, rows, columns, g, b, key)
-end, function(g, starts, rows, columns, a, b_shape, key)
-  return times(a, transposed(find(key, b_shape[#b_shape - 1], starts, rows, columns), g))
-end)
+rule.each(
+  "sampled_mm",
+  false,
+  false,
+  false,
+  function(g, starts, rows, columns, b, key) return ops.sparse_mm(starts, rows, columns, g, b, key) end,
+  function(g, starts, rows, columns, a, b_shape, key)
+    return times(a, transposed(find(key, b_shape[#b_shape - 1], starts, rows, columns), g))
+  end
+)
 
 -- stylua: ignore
 rule.each("masked_mm", false, false, false, false, false, false, false, false, false,

@@ -107,7 +107,8 @@ local function run(method, a, b, options)
   local cycle, rows = plan(method, a, b, options), as_rows(b)
   local scale, rtol = norms(rows), options.rtol or dtype.real(b.dtype) == "float64" and 1e-8 or 1e-5
   local goal = (scale * rtol):clamp(options.atol)
-  local x = options.x0 and ops.where(scale:eq(0), 0, as_rows(options.x0:detach():to(b.dtype))) or rows:zeros_like()
+  local x = options.x0 and ops.where(scale:eq(0), 0, as_rows(options.x0:detach():to(b.dtype)))
+    or rows:zeros_like()
   local best, idle, iterations, mark = scale:full_like(math.huge), 0, 0, core.mark()
   while true do
     local r = rows - cycle.apply(x)
@@ -135,7 +136,7 @@ end
 
 local FAILURES = {
   maxiter = "raise maxiter, or give a preconditioner as M",
-  stalled = "it has stopped falling: the matrix may not suit the method, or rtol the dtype",
+  stalled = "it has stopped falling, so try float64, a larger rtol or another method",
   ["not finite"] = "an operand holds NaN or an infinity, or the method diverged",
 }
 
