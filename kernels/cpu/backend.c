@@ -39,6 +39,8 @@
   X(rope, build) \
   X(singular, build) \
   X(symmetric, build) \
+  X(sparse, build) \
+  X(sparse_pairs, build) \
   X(systems, build) \
   X(softmax, build)
 // clang-format on
