@@ -70,7 +70,7 @@ end
 ---@param kind string that ends in a result
 ---@return string
 local function either(kind)
-  local result = kind:match "[^ ]*$"
+  local result = kind:match "[^ )}]*$"
   return result:find "Tensor" and result:find "|" and kind .. "|any" or kind
 end
 
@@ -98,7 +98,7 @@ local function add_type(name)
   local parents = public_type(table.concat(class.parents, ", "))
   local lines = { "---@class " .. names[name] .. (parents == "" and "" or ": " .. parents) }
   for _, key in ipairs(check.sorted_keys(class.members)) do
-    lines[#lines + 1] = ("---@field %s %s"):format(key, public_type(class.members[key]))
+    lines[#lines + 1] = ("---@field %s %s"):format(key, public_type(either(class.members[key])))
   end
   local text = table.concat(lines, "\n") .. "\n"
   -- An object may have more methods than it annotates.
