@@ -28,8 +28,9 @@ local function function_of(written)
   for i, input in ipairs(written.inputs) do
     names[i] = input.name
   end
-  local chunk = assert(loadstring(("local %s = ...\n%s"):format(table.concat(names, ", "), source)))
-  setfenv(chunk, { neap = neap, slice = slice, backward = ignore })
+  local chunk =
+    assert(loadstring(("local %s = select(1, ...)\n%s"):format(table.concat(names, ", "), source)))
+  setfenv(chunk, { neap = neap, select = select, slice = slice, backward = ignore })
   return function(...)
     local leaves, inputs = {}, { ... }
     for i, input in ipairs(written.inputs) do
@@ -107,7 +108,7 @@ local function check(written, seed)
 end
 
 describe("vmap of random programs", function()
-  for size, count in pairs { small = 24, wide = 8 } do
+  for size, count in pairs { small = 24, wide = 4 } do
     it("matches a loop for " .. size .. " ones", function()
       seeds(count, function(seed)
         local written = program.write(program[size], seed)

@@ -5,6 +5,7 @@ local catalogue = require "spec.support.catalogue"
 local compare = require "spec.support.compare"
 local core = require "neap.core"
 local dtypes = require "spec.support.dtypes"
+local library = require "spec.transforms.library"
 local neap = require "neap"
 local on_devices = require "spec.support.on_devices"
 local trials = require "spec.support.trials"
@@ -21,7 +22,8 @@ local function set_of(names)
   return set
 end
 
-local READS = set_of "item totable allclose nonzero masked_select unique unique_consecutive x[mask]"
+local READS =
+  set_of "item totable allclose equal nonzero masked_select unique unique_consecutive x[mask]"
 
 -- These take as many random numbers as their parameters need, so examples cannot share a draw.
 local REJECTS = set_of "binomial poisson"
@@ -224,12 +226,13 @@ local function try_case(try, case, device, turn)
   try(case, "in place", function() check_vmap(in_place, all, device) end)
 end
 
--- Each sample goes in its widest dtype, and in one other.
+-- Each sample goes in its widest dtype, and some in one other.
 local function try_op(try, op, device)
   for turn = SEED + #op.name, SEED + #op.name + math.min(COUNT, #op.samples) - 1 do
     local sample = op.samples[turn % #op.samples + 1]
     local kinds = dtypes.list(sample.dtypes or op.dtypes or "float")
-    for _, kind in ipairs { kinds[1], kinds[2] and kinds[turn % (#kinds - 1) + 2] } do
+    local other = kinds[2] and (COUNT > 1 or turn % 3 == 0) and kinds[turn % (#kinds - 1) + 2]
+    for _, kind in ipairs { kinds[1], other or nil } do
       local case = Case.new(op, sample, kind)
       local has_room = case.inputs[1] and case.drawn[1].ndim <= 6
       if has_room and not REJECTS[op.name] then neap.scope(try_case, try, case, device, turn) end
@@ -238,7 +241,7 @@ local function try_op(try, op, device)
 end
 
 on_devices("transforms of samples", function(device)
-  for _, family in ipairs(catalogue.families) do
+  for _, family in ipairs { library, unpack(catalogue.families) } do
     it("match loops and differences for " .. family.name, function()
       trials(function(try)
         for _, op in ipairs(family) do

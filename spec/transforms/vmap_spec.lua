@@ -124,6 +124,14 @@ on_devices("vmap", function(device)
     assert.equal("float32", got[1].dtype)
   end)
 
+  it("compiles large outer products, at odd sizes too", function()
+    for _, width in ipairs { 1028, 1027 } do
+      local a, b = randn(33, 251), randn(33, width)
+      local got = neap.compile(vmap(neap.outer))(a, b)
+      assert.is_true(got:eq(a:unsqueeze(3) * b:unsqueeze(2)):all():item())
+    end
+  end)
+
   it("launches as much for many examples as for few", function()
     local fn = vmap(per_example(mlp(device)))
     local function launches(count)
@@ -236,6 +244,16 @@ on_devices("vmap", function(device)
         end
       end
     end
+  end)
+
+  it("draws by each example's parameters", function()
+    local rates = neap.tensor({ 1, 50 }):to(device)
+    local function means(rate)
+      local gamma = neap.distributions.Gamma(rate, 1):rsample { 4000 }
+      return neap.stack { rate:expand(4000):poisson():mean(), gamma:mean() } / rate
+    end
+    expect.close(neap.ones(2, 2), vmap(means, { randomness = "different" })(rates), 0.1)
+    expect.error(function() vmap(means, { randomness = "same" })(rates) end, "different")
   end)
 
   it("gives attention's dropout the same mask forward and backward", function()
