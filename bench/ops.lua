@@ -130,6 +130,7 @@ function parts.matmul()
 end
 
 -- The zoo's GEMMs that have an epilogue: its name and formula, then rows, columns and depth.
+---@type any[][]
 local EPILOGUES = {
   { "squared ReLU", function(y) return y:relu():square() end, 32768, 3072, 768 },
   { "GELU", function(y) return y:gelu { approximate = "tanh" } end, 25216, 3072, 768 },
