@@ -36,7 +36,16 @@ Error start_blocks(const Job &job, const int *marks, const int *more_marks) {
                marks, more_marks);
 }
 
-// cuBLAS's batched LU leaves wrong factors after a zero pivot, so those matrices are done again.
+__global__ void mark_subnormal_pivots(int *marks, Matrices lu) {
+  EACH_ITEM(item, lu.count * lu.rows) {
+    int64_t index = item / lu.rows, i = item % lu.rows;
+    double2 pivot = element_at(lu, index, i, i);
+    if (is_subnormal(fmax(fabs(pivot.x), fabs(pivot.y)), lu.dtype)) marks[index] = 1;
+  }
+}
+
+// cuBLAS's batched LU leaves wrong factors after a zero or subnormal pivot, so those matrices are
+// done again.
 Error lu(Job &job) {
   if (suits_blocks(job)) return job.is_measuring ? nullptr : start_blocks(job, nullptr, nullptr);
   const Launch *launch = job.launch;
@@ -60,6 +69,7 @@ Error lu(Job &job) {
                ? job.call(CUBLAS, "?getrfBatched", n, pointers + at, n, own, info + at, count)
                : job.call(CUSOLVER, "?getrf", m, n, matrix_at(&lu, at), m, work, own, info + at);
   }));
+  if (is_batched) TRY(start(launch, mark_subnormal_pivots, grid_for(lu.count * n), info, lu));
   if (!is_batched && launch->variant == LU_REGULAR) TRY(job.report(info, SINGULAR));
   return start_blocks(job, how.nan_marks, is_batched ? info : how.nan_marks);
 }

@@ -136,6 +136,13 @@ on_devices("linalg", function(device)
     end
   end)
 
+  it("factorises a batch whose pivots are subnormal", function()
+    local a = (random(150, 12, 12) * 2 ^ -130):to "float32"
+    local p, l, u = linalg.lu(a)
+    local product = p:matmul(l):to "float64":matmul(u:to "float64")
+    expect.close(a:to "float64" * 2 ^ 130, product * 2 ^ 130, 1e-3)
+  end)
+
   it("refuses a NaN or passes it on, and leaves the other matrices alone", function()
     for _, size in ipairs { 2, 40 } do
       local a = eye(size):expand(2, size, size):clone()
@@ -202,8 +209,8 @@ describe("a large factorisation", function()
   it("runs on several threads, from a small stack", function()
     local script = [[
       local neap = require "neap"
-      local a = neap.randn(300, 300, { dtype = "float64" })
-      io.write(tostring(a:matmul(neap.linalg.inv(a)):allclose(neap.eye(300), { atol = 1e-8 })))
+      local a = neap.randn(800, 800, { dtype = "float64" })
+      io.write(tostring(a:matmul(neap.linalg.inv(a)):allclose(neap.eye(800), { atol = 1e-6 })))
     ]]
     assert.equal("true", (process.shell('ulimit -s 128; NEAP_THREADS=2 luajit -e "$1"', script)))
   end)

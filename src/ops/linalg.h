@@ -55,6 +55,12 @@ ANYWHERE char *matrix_at(const Matrices *m, int64_t index) {
   return m->data + index * m->step * dtype_size(m->dtype);
 }
 
+// OpenBLAS and cuBLAS multiply by the reciprocal of a pivot, which overflows for one of this size.
+// The rounding errors in a matrix of low rank can shrink that far.
+ANYWHERE bool is_subnormal(double size, DType dtype) {
+  return size != 0 && size < (dtype_real(dtype) == FLOAT32 ? 0x1p-126 : 0x1p-1022);
+}
+
 // How a fault names a matrix: from 1, or 0 where there is no batch.
 static inline int64_t first_place(const Launch *launch) { return launch->in[0]->ndim > 2; }
 

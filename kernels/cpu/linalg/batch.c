@@ -10,12 +10,16 @@
 #include "cpu/linalg/lapack.h"
 #include "cpu/pool.h"
 
-// Below this many operations, a matrix does not repay waking OpenBLAS's threads.
-#define THREADED_FLOPS 2e7
+// Each of OpenBLAS's threads needs this many operations to repay its waits.
+#define FLOPS_PER_THREAD 2.5e8
 
+static int threads_for_each(const Job *job) {
+  return (int)fmin(cpu_threads(), job->flops / FLOPS_PER_THREAD);
+}
+
+// Threads that share a matrix are about half as productive as those that have their own.
 static bool spreads_each(const Job *job) {
-  return !job->is_own && job->a.count < cpu_threads() &&
-         (double)job->a.count * THREADED_FLOPS * (double)job->a.count <= job->flops;
+  return !job->is_own && threads_for_each(job) >= 2 * job->a.count;
 }
 
 static int64_t cost_of(const Job *job) { return (int64_t)fmin(job->flops, 1e15) + 64; }
@@ -59,8 +63,9 @@ static void run_range(const void *data, int64_t begin, int64_t end, int part) {
 }
 
 static void *run_all(void *shared) {
-  blas_spread(cpu_threads());
-  run_range(shared, 0, ((Shared *)shared)->job->a.count, 0);
+  const Job *job = ((Shared *)shared)->job;
+  blas_spread(threads_for_each(job));
+  run_range(shared, 0, job->a.count, 0);
   blas_spread(1);
   return NULL;
 }

@@ -16,6 +16,17 @@ static void find_factors(Job *job) {
   job->flops = volume(&job->a);
 }
 
+static bool has_subnormal_pivot(const Matrices *lu, int64_t index) {
+  const char *data = matrix_at(lu, index);
+  for (int64_t i = 0, parts = parts_of(lu->dtype); i < smaller(lu->rows, lu->columns); i++) {
+    int64_t at = i * (lu->rows + 1) * parts;
+    double size =
+        fmax(fabs(part_at(data, lu->dtype, at)), fabs(part_at(data, lu->dtype, at + parts - 1)));
+    if (is_subnormal(size, lu->dtype)) return true;
+  }
+  return false;
+}
+
 // A zero pivot would stop a NaN from spreading, and leave a determinant of 0.
 static Verdict lu_one(const Job *job, int64_t index, char *scratch) {
   (void)scratch;
@@ -31,6 +42,10 @@ static Verdict lu_one(const Job *job, int64_t index, char *scratch) {
     return FINE;
   }
   LAPACK(getrf, a->dtype, INT(a->rows), INT(a->columns), lu, INT(a->rows), pivots, &info);
+  if (has_subnormal_pivot(job->out, index)) {
+    pack_matrix(lu, a, index);
+    LAPACK(getrf2, a->dtype, INT(a->rows), INT(a->columns), lu, INT(a->rows), pivots, &info);
+  }
   return (Verdict){info && job->launch->variant == LU_REGULAR ? SINGULAR : NO_FAULT, info};
 }
 
