@@ -70,6 +70,27 @@ end
 ---@return string
 function check.shape_text(shape) return "[" .. table.concat(shape, ", ") .. "]" end
 
+---The shape to which all these broadcast.
+---@param name string
+---@param shapes integer[][]
+---@return integer[]
+function check.broadcast(name, shapes)
+  local joint = {}
+  for _, shape in ipairs(shapes) do
+    local wider, ndim = {}, math.max(#joint, #shape)
+    for d = 1, ndim do
+      local have, size = joint[d - ndim + #joint] or 1, shape[d - ndim + #shape] or 1
+      if have ~= size and have ~= 1 and size ~= 1 then
+        local first, second = check.shape_text(joint), check.shape_text(shape)
+        check.fail(name, "shapes %s and %s do not broadcast", first, second)
+      end
+      wider[d] = have == 1 and size or have
+    end
+    joint = wider
+  end
+  return joint
+end
+
 ---@param value any
 ---@return boolean
 local function is_whole(value) return type(value) == "number" and value % 1 == 0 end

@@ -3,7 +3,6 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
 local distribution = require "neap.distributions.distribution"
-local operands = require "neap.ops.operands"
 local transforms = require "neap.distributions.transforms"
 
 local ops, join = core.ops, distribution.join
@@ -85,7 +84,7 @@ M.Independent = define(
 local function mixture_batch(given)
   local shape = given.parts.batch_shape
   table.remove(shape)
-  return operands.shape("MixtureSameFamily", { shape, given.mixture.batch_shape })
+  return check.broadcast("MixtureSameFamily", { shape, given.mixture.batch_shape })
 end
 
 ---@param given Given
@@ -179,7 +178,7 @@ local function transformed_batch(given)
       shapes[#shapes + 1] = check.is_tensor(x) and (x --[[@as Tensor]]).shape or nil
     end
   end
-  local shape = operands.shape(name, shapes)
+  local shape = check.broadcast(name, shapes)
   for d = #event, 1, -1 do
     if table.remove(shape) ~= event[d] then check.fail(name, "a transform widens the event") end
   end
@@ -229,7 +228,7 @@ local TRANSFORMED = {
         check.fail("kl_divergence", "the two distributions must have the same transforms")
       end
     end
-    local shape = operands.shape("kl_divergence", { transformed_batch(p), transformed_batch(q) })
+    local shape = check.broadcast("kl_divergence", { transformed_batch(p), transformed_batch(q) })
     return distribution.kl_divergence(p.base, q.base):expand(shape)
   end,
 }

@@ -75,7 +75,8 @@ M.Uniform = family {
   condition = "low must be below high",
   support = { text = "", holds = function(x, p) return x:ge(p.low):logical_and(x:lt(p.high)) end },
   draw = function(p)
-    local x = (p.low + (p.high - p.low) * variates.uniform(p.low)):to(p.dtype)
+    local half = (p.high / 2 - p.low / 2) * variates.uniform(p.low) -- the whole may overflow
+    local x = (2 * (p.low / 2 + half)):to(p.dtype)
     return where(x:ge(p.high), p.low, x) -- rounding may reach the end that is left out
   end,
   log_prob = function(p, x) return maths.constant(x, 0) - (p.high - p.low):log() end,
@@ -156,7 +157,7 @@ M.Gumbel = family {
   draw = function(p) return placed(p, variates.exponential(p.loc):log():neg()) end,
   log_prob = function(p, x)
     local z = standard(p, x)
-    return -z - (-z):exp() - p.scale:log()
+    return where(z:eq(-math.huge), z, -z - (-z):exp()) - p.scale:log()
   end,
   cdf = function(p, x) return standard(p, x):neg():exp():neg():exp() end,
   icdf = function(p, u) return placed(p, u:log():neg():log():neg()) end,

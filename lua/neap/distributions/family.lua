@@ -23,7 +23,7 @@ local ops, join = core.ops, distribution.join
 
 ---@alias Parameter { [1]: string, [2]: Domain, [3]: number? } the last is a default
 
----@class Family
+---@class DistributionFamily
 ---@field name string
 ---@field parameters Parameter[] the arguments in order
 ---@field choices Parameter[]? of which one follows: the first as an argument, or any as an option
@@ -38,7 +38,7 @@ local ops, join = core.ops, distribution.join
 ---@field fields table<string, fun(p: Parameters): Tensor>?
 ---@field [string] function entropy, mean, variance, cdf, icdf and kl, where it has them
 
----@param family Family
+---@param family DistributionFamily
 ---@param given Given
 ---@return integer[] batch
 ---@return integer[] vector the size of the last dimension, if a parameter has one
@@ -64,10 +64,10 @@ local function shapes_of(family, given)
     end
     batches[i] = shape
   end
-  return operands.shape(family.name, batches), vectors
+  return check.broadcast(family.name, batches), vectors
 end
 
----@param family Family
+---@param family DistributionFamily
 ---@param given Given
 ---@param others (Tensor|number)[]? that share in the choice of dtype and device
 ---@param lead integer[]? in place of the batch's shape
@@ -98,7 +98,7 @@ local function prepare(family, given, others, lead)
 end
 
 ---The parameters, and a value to go with them.
----@param family Family
+---@param family DistributionFamily
 ---@param given Given
 ---@param value Tensor|number
 ---@return Parameters
@@ -113,12 +113,12 @@ local function prepare_with(family, given, value)
   end
   ---@cast value Tensor
   local shape = distribution.check_event(family.name, value, p.event)
-  value = value:expand(join(operands.shape(family.name, { shape, p.batch }), p.event))
+  value = value:expand(join(check.broadcast(family.name, { shape, p.batch }), p.event))
   return p, family.has_ids and value or value:to(kind)
 end
 
 ---It is -inf outside the support, where the formula sees a harmless value and gives no gradient.
----@param family Family
+---@param family DistributionFamily
 ---@param p Parameters
 ---@param x Tensor
 ---@return Tensor
@@ -130,7 +130,7 @@ local function log_prob(family, p, x)
   return ops.where(is_kept:reshape(y.shape):logical_or(y:isnan()), y, -math.huge)
 end
 
----@param family Family
+---@param family DistributionFamily
 ---@return table<string, fun(given: Given): any>
 local function fields_of(family)
   local formulas = { mean = family.mean, variance = family.variance }
@@ -156,7 +156,7 @@ local function fields_of(family)
   return fields
 end
 
----@param family Family
+---@param family DistributionFamily
 ---@return Law
 local function law_of(family)
   local law = { name = family.name, fields = fields_of(family) } ---@type table<string, any>
@@ -184,7 +184,7 @@ local function law_of(family)
   law.kl = family.kl
     and function(first, second)
       local batches = { shapes_of(family, first), (shapes_of(family, second)) }
-      local lead = operands.shape(family.name, batches)
+      local lead = check.broadcast(family.name, batches)
       local a, b = select(2, shapes_of(family, first))[1], select(2, shapes_of(family, second))[1]
       if a ~= b then check.fail(family.name, "the distributions have %d and %d classes", a, b) end
       local p = prepare(family, first, second.values, lead)
@@ -194,7 +194,7 @@ local function law_of(family)
 end
 
 ---Raises if a parameter is outside its domain. Tensors are read only where that is possible.
----@param family Family
+---@param family DistributionFamily
 ---@param given Given
 ---@param reads boolean
 local function validate(family, given, reads)
@@ -213,7 +213,7 @@ local function validate(family, given, reads)
 end
 
 ---Sorts a constructor's arguments.
----@param family Family
+---@param family DistributionFamily
 ---@param values any[]
 ---@param options table<string, any>
 ---@return Given
@@ -253,7 +253,7 @@ local function gather(family, values, options)
   return given
 end
 
----@param family Family
+---@param family DistributionFamily
 ---@return fun(...: Tensor|number|table): Distribution
 return function(family)
   local law, signature = law_of(family), ""

@@ -20,7 +20,7 @@ local function identity(a) return neap.eye(a:size(-1), { dtype = a.dtype, device
 
 ---@param a Tensor
 ---@return Tensor
-local function diagonal(a) return (a * identity(a)):sum(-1) end
+local function diagonal(a) return a:diagonal { dim1 = -2, dim2 = -1 } end
 
 ---@param lower Tensor
 ---@return Tensor
@@ -28,12 +28,22 @@ local function inverse(lower)
   return linalg.solve_triangular(lower, identity(lower), { upper = false })
 end
 
+---The dimensions of `x` before the batch of `a` become the rows of one product.
 ---@param a Tensor
 ---@param x Tensor
 ---@return Tensor
 local function applied(a, x)
-  if a.ndim == 2 then return x:matmul(a:t()) end
-  return a:matmul(x:unsqueeze(-1)):squeeze(-1)
+  local lead = x.ndim - a.ndim + 1
+  if lead == 0 then return a:matmul(x:unsqueeze(-1)):squeeze(-1) end
+  local rows = x:flatten(1, lead):movedim(1, -2)
+  return rows:matmul(transposed(a)):movedim(-2, 1):reshape(x.shape)
+end
+
+---@param lower Tensor
+---@param columns Tensor
+---@return Tensor the sum of the squares of lower⁻¹ · columns
+local function whitened_squares(lower, columns)
+  return linalg.solve_triangular(lower, columns, { upper = false }):square():sum(MATRIX)
 end
 
 -- The factorisation finds a matrix that is not positive definite.
@@ -97,7 +107,7 @@ return {
     draw = function(p) return p.loc + applied(factor(p), variates.normal(p.loc)) end,
     log_prob = function(p, x)
       local lower = factor(p)
-      local distance = applied(inverse(lower), x - p.loc):square():sum(-1)
+      local distance = whitened_squares(lower, (x - p.loc):unsqueeze(-1))
       return distance / -2 - log_volume(lower) - p.event[1] * LOG_SQRT_2PI
     end,
     mean = function(p) return p.loc end,
@@ -107,9 +117,8 @@ return {
     end,
     kl = function(p, q)
       local own, other = factor(p), factor(q)
-      local whitening = inverse(other)
-      local trace = whitening:matmul(own):square():sum(MATRIX)
-      local distance = applied(whitening, p.loc - q.loc):square():sum(-1)
+      local trace = whitened_squares(other, own)
+      local distance = whitened_squares(other, (p.loc - q.loc):unsqueeze(-1))
       return (trace + distance - p.event[1]) / 2 + log_volume(other) - log_volume(own)
     end,
   },

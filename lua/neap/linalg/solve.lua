@@ -12,7 +12,8 @@ local M = {}
 ---Solves systems with one matrix, or factorisation, for each of `b`.
 ---@alias Solver fun(a: Tensor, pivots: Tensor?, b: Tensor, options: table, whole: Tensor?): Tensor
 
----Broadcasts the batches for a solver. One matrix takes all the right-hand sides at once.
+---Broadcasts the batches for a solver. No matrix is copied: each takes all its right-hand sides at
+---once, as more columns.
 ---@param solver Solver
 ---@param a Tensor
 ---@param pivots Tensor?
@@ -24,14 +25,20 @@ local function broadcasting(solver, a, pivots, b, options, whole)
   local shape = matrix.broadcast(a, b)
   if not shape then return solver(a, pivots, b, options, whole) end
   local rows, columns = matrix.sizes(b)
-  if a.ndim == 2 then
-    local sides = ops.reshape(T(b), rows > 0 and -1 or 0, rows)
-    local x = T(solver(a, pivots, T(sides), options, whole))
-    return T(ops.reshape(x, matrix.batch(shape, columns, rows)))
+  local lacking, shared, behind, count = #shape - a.ndim, {}, {}, columns
+  for d = #shape - 2, 1, -1 do
+    if d <= lacking or a:size(d - lacking) == 1 then
+      table.insert(shared, 1, d)
+      table.insert(behind, 1, #shape - 2 - #behind)
+      count = count * shape[d]
+    end
   end
-  pivots = pivots and ops.expand(pivots, matrix.batch(shape, rows))
-  b = ops.expand(b, matrix.batch(shape, rows, columns))
-  return solver(ops.expand(a, shape), pivots, b, options, whole and ops.expand(whole, shape))
+  local sides = ops.expand(T(b), matrix.batch(shape, columns, rows))
+  local is_moved = shared[1] ~= behind[1]
+  if is_moved then sides = sides:movedim(shared, behind) end
+  local joined = ops.reshape(sides, matrix.batch(a.shape, count, rows))
+  local x = ops.reshape(T(solver(a, pivots, T(joined), options, whole)), sides.shape)
+  return T(is_moved and x:movedim(behind, shared) or x)
 end
 
 ---@param a Tensor

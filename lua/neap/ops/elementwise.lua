@@ -115,7 +115,7 @@ M.masked_fill, M.masked_fill_ = both(
   {},
   function(use, x, mask, value)
     value = check.is_tensor(value) and value:to(x.dtype)
-      or dtype.is_float(x.dtype) and value
+      or dtype.is_float(x.dtype) and type(value) ~= "cdata" and value
       or ops.full(value, x.dtype, x.device)
     local filled = ops.where(mask, value, x)
     return use == ops and filled or x:copy_(filled)

@@ -2,6 +2,7 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
+local floats = require "neap.ops.floats"
 
 local ops = core.ops
 
@@ -13,7 +14,7 @@ local operands = {}
 ---@return string dtype
 ---@return string device
 function operands.result(name, values)
-  local sum, device = ops.full(false, "bool", "cpu"), nil
+  local device
   for _, x in ipairs(values) do
     if check.is_tensor(x) then
       ---@cast x Tensor
@@ -27,10 +28,11 @@ function operands.result(name, values)
           x.device
         )
       end
-      sum, device = sum + ops.full(0, x.dtype, "cpu", x.ndim > 0 and { 0 } or {}), x.device
+      device = x.device
     end
   end
-  return dtype.is_float(sum.dtype) and sum.dtype or "float32", device or "cpu"
+  local promoted = floats.promoted(values)
+  return dtype.is_float(promoted) and promoted or "float32", device or "cpu"
 end
 
 ---@param value Tensor|number
@@ -41,31 +43,6 @@ function operands.widen(value, device)
     return (value --[[@as Tensor]]):to "float64"
   end
   return ops.full(value, "float64", device)
-end
-
----The shape to which all these broadcast.
----@param name string
----@param shapes integer[][]
----@return integer[]
-function operands.shape(name, shapes)
-  local joint = {}
-  for _, shape in ipairs(shapes) do
-    local long, short = joint, shape
-    if #short > #long then
-      long, short = short, long
-    end
-    local merged, lead = { unpack(long) }, #long - #short
-    for d, size in ipairs(short) do
-      if merged[lead + d] == 1 then
-        merged[lead + d] = size
-      elseif size ~= 1 and size ~= merged[lead + d] then
-        local a, b = check.shape_text(joint), check.shape_text(shape)
-        check.fail(name, "shapes %s and %s do not broadcast", a, b)
-      end
-    end
-    joint = merged
-  end
-  return joint
 end
 
 ---The values as float64 tensors of one shape, and the result's dtype.
@@ -81,7 +58,7 @@ function operands.alike(name, values)
     shapes[i] = tensors[i].shape
   end
   for i = 1, #tensors > 1 and #tensors or 0 do
-    tensors[i] = tensors[i]:expand(operands.shape(name, shapes))
+    tensors[i] = tensors[i]:expand(check.broadcast(name, shapes))
   end
   return tensors, result
 end

@@ -2,6 +2,7 @@
 -- inverse Hessian that is built from the latest moves.
 local check = require "neap.base.check"
 local core = require "neap.core"
+local dtype = require "neap.base.dtype"
 local line_search = require "neap.optim.line_search"
 local neap = require "neap.ops"
 local optimizer = require "neap.optim.optimizer"
@@ -41,13 +42,17 @@ local dot = tidy(function(a, b) return (a * b):sum():item() end)
 ---@type fun(x: Tensor, p: number): number
 local norm = tidy(function(x, p) return x:numel() > 0 and x:norm({ p = p }):item() or 0 end)
 
+---The two parts of a complex parameter move as two real ones.
+---@param x Tensor
+---@return Tensor
+local function as_real(x) return x:is_complex() and x:view_as_real() or x end
+
 ---@type fun(params: Tensor[], of_gradients: boolean?): Tensor
 local gathered = tidy(function(params, of_gradients)
   local parts = {}
   for i, weight in ipairs(params) do
-    parts[i] = (of_gradients and (weight.grad or neap.zeros_like(weight)) or weight):reshape(
-      weight:numel()
-    )
+    local x = of_gradients and (weight.grad or neap.zeros_like(weight)) or weight
+    parts[i] = as_real(x):flatten()
   end
   return neap.cat(parts, 1)
 end)
@@ -56,7 +61,8 @@ end)
 ---@type fun(params: Tensor[], x: Tensor, t: number, direction: Tensor)
 local place = tidy(function(params, x, t, direction)
   local moved, first = t == 0 and x or x + t * direction, 1
-  for _, weight in ipairs(params) do
+  for _, param in ipairs(params) do
+    local weight = as_real(param)
     if weight:numel() > 0 then
       weight:copy_(moved:narrow(1, first, weight:numel()):view(weight.shape))
     end
@@ -115,11 +121,12 @@ local function check_group(group)
     check.fail("LBFGS", "it takes one group of parameters, not %d", #group.groups)
   end
   for i, weight in ipairs(group.params) do
-    local first = group.params[1]
-    if weight.dtype ~= "float32" and weight.dtype ~= "float64" then
-      check.fail("LBFGS", "parameter %d is %s; it must be float32 or float64", i, weight.dtype)
-    elseif weight.dtype ~= first.dtype or weight.device ~= first.device then
-      check.fail("LBFGS", "parameters 1 and %d differ in dtype or device", i)
+    local first, kind = group.params[1], dtype.real(weight.dtype)
+    if kind ~= "float32" and kind ~= "float64" then
+      local format = "parameter %d is %s; it must be float32, float64 or complex"
+      check.fail("LBFGS", format, i, weight.dtype)
+    elseif kind ~= dtype.real(first.dtype) or weight.device ~= first.device then
+      check.fail("LBFGS", "parameters 1 and %d differ in precision or device", i)
     end
   end
 end
@@ -129,9 +136,9 @@ end
 local function vector_like(opt)
   local params, count = opt.groups[1].params, 0
   for _, weight in ipairs(params) do
-    count = count + weight:numel()
+    count = count + as_real(weight):numel()
   end
-  return core.ops.full(0, params[1].dtype, params[1].device):expand(count)
+  return core.ops.full(0, dtype.real(params[1].dtype), params[1].device):expand(count)
 end
 
 ---A copy of a memory, which suits the parameters as they now are.

@@ -25,19 +25,10 @@ end
 ---@param a Tensor|number
 ---@param b Tensor|number
 ---@return integer[] the shape that both broadcast to
-function parts.broadcast(a, b)
+local function broadcast(a, b)
   local first = type(a) == "number" and {} or core.shape(a)
   local second = type(b) == "number" and {} or core.shape(b)
-  local shape, ndim = {}, math.max(#first, #second)
-  for d = 1, ndim do
-    local m, n = first[d - ndim + #first] or 1, second[d - ndim + #second] or 1
-    if m ~= n and m ~= 1 and n ~= 1 then
-      local format = "shapes %s and %s do not broadcast"
-      check.fail("neap", format, check.shape_text(first), check.shape_text(second))
-    end
-    shape[d] = m == 1 and n or m
-  end
-  return shape
+  return check.broadcast("neap", { first, second })
 end
 
 ---A new complex tensor. The parts broadcast.
@@ -45,7 +36,7 @@ end
 ---@param im Tensor
 ---@return Tensor
 function parts.join(re, im)
-  local shape = parts.broadcast(re, im)
+  local shape = broadcast(re, im)
   re, im = ops.expand(re, shape), ops.expand(im, shape)
   shape[#shape + 1] = 1
   return ops.as_complex(ops.cat({ ops.view(re, shape), ops.view(im, shape) }, -1))
@@ -101,7 +92,7 @@ end
 ---@return Tensor
 function parts.promoted(a, b)
   local precision = parts.precision(a, b)
-  parts.broadcast(a, b)
+  broadcast(a, b)
   return parts.cast(a, precision), parts.cast(b, precision)
 end
 

@@ -99,24 +99,7 @@ end
 ---The shape that several broadcast to.
 ---@param shapes integer[][]
 ---@return integer[]
-function common.broadcast(shapes)
-  local shape = {}
-  for _, other in ipairs(shapes) do
-    local wider = {}
-    for back = 0, math.max(#shape, #other) - 1 do
-      local have, size = shape[#shape - back] or 1, other[#other - back] or 1
-      need(
-        have == size or have == 1 or size == 1,
-        "shapes %s and %s do not broadcast",
-        shape,
-        other
-      )
-      table.insert(wider, 1, have == 1 and size or have)
-    end
-    shape = wider
-  end
-  return shape
-end
+function common.broadcast(shapes) return check.broadcast("neap", shapes) end
 
 ---Half precision as float32, for several steps of arithmetic.
 ---@param x Tensor

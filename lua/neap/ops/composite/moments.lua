@@ -22,7 +22,7 @@ M.nansum = define(
 
 ---@type Reduction
 M.nanmean = define("nanmean", "x dims:wholes?", { keepdim = false }, function(x, dims, options)
-  common.need_float("x", x)
+  common.need_float("x", x:real())
   return (without_nan(common.wide(x)):sum(dims, options) / x:eq(x):sum(dims, options)):to(x.dtype)
 end)
 

@@ -119,7 +119,10 @@ local function at_ranks(sorted, ranks, interpolation)
   local low, high = common.wide(at(ops.floor)), common.wide(at(ops.ceil))
   local share = interpolation == "midpoint" and 0.5
     or (ranks - ranks:detach():floor()):to(low.dtype)
-  return where(low:isinf():logical_and(low:eq(high)), low, low:lerp(high, share))
+  -- Across a gap that is infinite, or overflows, `lerp` would give NaN or the wrong infinity.
+  local is_far = (high - low):isfinite():logical_not()
+  local far = where(low:eq(high), low, low * (1 - share) + high * share)
+  return where(is_far, far, low:lerp(high, share))
 end
 
 ---@param name string
