@@ -104,6 +104,12 @@ on_devices("distributions", function(device)
     expect.close(-math.huge, D.Dirichlet(tensor { 1, 2 }):log_prob(tensor { 0.5, 0.6 }))
   end)
 
+  it("holds at the ends of the range of floats", function()
+    expect.close(-math.huge, D.Gumbel(tensor(0), 1):log_prob(-math.huge))
+    local wide = D.Uniform(neap.full({ 100 }, -3e38, { device = device }), 3e38)
+    assert.is_true(wide:sample():gt(0):any():item())
+  end)
+
   it("keeps float32 draws where their log_prob is finite", function()
     local small = neap.full({ 3 }, 1e-3, { device = device })
     local squashed = D.TransformedDistribution(D.Normal(small, 50), D.TanhTransform())

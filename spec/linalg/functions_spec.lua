@@ -86,6 +86,17 @@ on_devices("linalg", function(device)
     end
   end)
 
+  it("solves many systems for each matrix of a batch without copying it", function()
+    local a, b = random(2, 1, 40, 40), random(50, 2, 4, 40, 1)
+    local before = neap.memory(device).live
+    a.requires_grad = true
+    local x = linalg.solve(a, b)
+    assert.is_true(neap.memory(device).live - before < 10 * 8 * b:numel())
+    local each = linalg.solve(a:expand(50, 2, 4, 40, 40), b)
+    expect.close(each, x, 1e-9)
+    expect.close(neap.gradients(each:sum(), { a })[1], neap.gradients(x:sum(), { a })[1], 1e-9)
+  end)
+
   it("gives a matrix in a large batch what it gets alone", function()
     for size, count in pairs { [3] = 70000, [10] = 300 } do
       local a = matrices.definite(random(count, size, size))

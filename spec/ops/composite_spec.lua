@@ -84,6 +84,40 @@ on_devices("composite ops", function(device)
     end
   end)
 
+  it("find quantiles across a gap that is infinite or overflows", function()
+    expect.close({ -INF, -INF, -INF, 1 }, tensor({ -INF, 1 }):quantile { 0, 0.3, 0.7, 1 })
+    expect.close({ 1, INF, INF }, tensor({ 1, INF }):quantile { 0, 0.3, 0.7 })
+    expect.close({ -1.5e38, 0 }, tensor({ -3e38, 3e38 }):quantile { 0.25, 0.5 })
+  end)
+
+  it("give the same extremes with a gradient and without", function()
+    local x = tensor { 2, -INF, 5, 5, INF, NAN, 1 }
+    local tracked = x:clone()
+    tracked.requires_grad = true
+    for _, fn in ipairs {
+      function(y) return (y:cummax(1)) end,
+      function(y) return (y:cummin(1)) end,
+      function(y) return y:scatter_reduce(1, { 1, 2, 1, 3, 4, 4, 6 }, y, "amax") end,
+      function(y)
+        return y:index_reduce(1, { 1, 2, 1, 3, 4, 4, 6 }, y, "amin", { include_self = false })
+      end,
+    } do
+      expect.close(fn(tracked), fn(x))
+    end
+  end)
+
+  it("sample many channels as they do few", function()
+    neap.seed(1)
+    local images = neap.randn(2, 6, 3, 4, { device = device })
+    local grid = neap.randn(2, 5, 1, 2, { device = device })
+    local function whole(x) return x:grid_sample(grid) end
+    local function halves(x)
+      return neap.cat({ whole(x:narrow(2, 1, 3)), whole(x:narrow(2, 4, 3)) }, 2)
+    end
+    expect.close(halves(images), whole(images))
+    expect.close(gradient(halves, images), gradient(whole, images))
+  end)
+
   it("share a gradient among equal winners", function()
     local x = tensor { 2, 5, 2, INF, INF }
     expect.close({ 0.5, 0, 0.5 }, gradient(neap.median, x:narrow(1, 1, 3)))

@@ -44,6 +44,16 @@ on_devices("LBFGS", function(device)
     expect.close({ 1, -2, 3 }, w, 1e-4)
   end)
 
+  it("moves the two parts of a complex parameter, beside real ones", function()
+    local z, x = neap.complex(leaf { 1, 2 }, leaf { 1, 1 }):detach(), leaf(0)
+    z.requires_grad = true
+    local opt = neap.optim.LBFGS({ z, x }, WOLFE)
+    opt:step(closure_of(opt, function() return (z * z + 4):abs():square():sum() + (x - 3) ^ 2 end))
+    opt:load_state_dict(opt:state_dict())
+    expect.close({ { 0, 2 }, { 0, 2 } }, z:view_as_real(), 1e-3)
+    expect.close(3, x, 1e-3)
+  end)
+
   it("backs away from a loss of NaN", function()
     local x = leaf(0.5)
     local opt = neap.optim.LBFGS({ x }, WOLFE)

@@ -28,6 +28,15 @@ static __attribute__((noinline)) void run_padded(Loop loop, int inputs, int64_t 
   for (int64_t i = first; i < n; i++) out[i] = result[i - first];
 }
 
+// Two rows in forms with no branch. As they are written, GCC makes jumps of them, which data in no
+// order mispredicts at every other element.
+INLINE real where_without_branch(real a, real b, real c) { return c + (a != 0) * (b - c); }
+
+INLINE real clamp_without_branch(real a, real b, real c) {
+  real above = a > b ? a : b, within = above < c ? above : c;
+  return (a != a) | (b != b) ? a + b : within;
+}
+
 // Every element of an approximate row goes through the same instructions, wherever it lies.
 #define LOOP(name, inputs, rule, floats, integers)                                             \
   static void loop_##name(int64_t n, real *out, const real *x, const real *y, const real *z) { \
@@ -35,7 +44,9 @@ static __attribute__((noinline)) void run_padded(Loop loop, int inputs, int64_t 
     _Pragma("omp simd") for (int64_t i = 0; i < count; i++) {                                  \
       real a = x[i], b = (inputs) > 1 ? y[i] : 0, c = (inputs) > 2 ? z[i] : 0;                 \
       (void)a, (void)b, (void)c;                                                               \
-      out[i] = (real)EXPRESSION(floats, integers);                                             \
+      out[i] = IS_WHOLE && ROW_##name == ROW_where ? where_without_branch(a, b, c)             \
+               : ROW_##name == ROW_clamp           ? clamp_without_branch(a, b, c)             \
+                                                   : (real)EXPRESSION(floats, integers);                 \
     }                                                                                          \
     if (count < n) run_padded(loop_##name, inputs, count, n, out, (const real *[]){x, y, z});  \
   }

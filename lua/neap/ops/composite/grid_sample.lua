@@ -17,12 +17,12 @@ local M = {}
 ---@field padding_mode "zeros"|"border"|"reflection"?
 ---@field align_corners boolean? the ends are the centres of the outer pixels, and not their edges
 
----An element that a point blends in.
+---An element that a point blends in, along one side.
 ---@class GridTap
----@field at Tensor|integer its position, from 0
----@field weight Tensor|number
----@field is_inside Tensor|boolean
+---@field at Tensor its offset among the pixels, or `OUTSIDE`; in float64, whose kernels are faster than int64's
+---@field weight Tensor?
 
+local OUTSIDE, FEW_CHANNELS = -math.huge, 4
 local REACH = { nearest = 0, bilinear = 1, bicubic = 2 }
 
 ---Brings places within a side. There is no gradient at its ends.
@@ -41,48 +41,45 @@ end
 
 ---@param share Tensor from -1 to 1
 ---@param size integer
+---@param stride integer of the side
 ---@param options GridOptions
 ---@return GridTap[]
-local function taps_along(share, size, options)
+local function taps_along(share, size, stride, options)
   local at = options.align_corners and (share + 1) / 2 * (size - 1) or ((share + 1) * size - 1) / 2
   local reach, has_zeros, taps = REACH[options.mode], options.padding_mode == "zeros", {}
   if reach < 2 and not has_zeros then at = folded(at, size, options) end
   local start = reach == 0 and at:detach():round() or at:detach():floor()
   for k = math.min(1 - reach, 0), reach do
-    local place, distance = start + k, k > 0 and start + k - at or at - (start + k)
+    local mark, place = core.mark(), start + k
+    local distance = k > 0 and place - at or at - place
     local cubic = (k == 0 or k == 1) and resample.cubic_near or resample.cubic_far
-    taps[#taps + 1] = {
-      at = folded(place, size, options):to "int64",
-      weight = reach == 2 and cubic(distance) or reach == 1 and 1 - distance or 1,
-      is_inside = (reach < 2 or has_zeros) and place:ge(0):logical_and(place:lt(size)) or true,
-    }
+    local weight = reach == 2 and cubic(distance) or reach == 1 and 1 - distance or nil
+    if reach == 2 and not has_zeros then place = folded(place, size, options) end
+    local is_inside = place:clamp(0, size - 1):eq(place)
+    local position = where(is_inside, place:to "float64" * stride, OUTSIDE)
+    position, weight = core.keep(mark, position, weight)
+    taps[#taps + 1] = { at = position, weight = weight }
   end
   return taps
 end
 
----Every way to take one tap of each side, with its position among the pixels of all the samples.
----@param points Tensor [N, P, sides]
----@param shape integer[] of the images
----@param options GridOptions
----@return GridTap[]
-local function corners_of(points, shape, options)
-  local samples = ops.ramp(0, 1, "int64", points.device, #points, 1)
-  local corners, shares = { { at = samples, weight = 1, is_inside = true } }, points:unbind(3)
-  for d = 3, #shape do
-    local finer = {}
-    for _, tap in ipairs(taps_along(shares[#shape + 1 - d], shape[d], options)) do
-      for _, corner in ipairs(corners) do
-        finer[#finer + 1] = {
-          at = corner.at * shape[d] + tap.at,
-          weight = corner.weight * tap.weight,
-          is_inside = corner.is_inside == true and tap.is_inside
-            or ops.logical_and(corner.is_inside, tap.is_inside),
-        }
-      end
-    end
-    corners = finer
+---Blends along the first side what is blended along the rest, so that few tensors live at once.
+---@param pixels Tensor a matrix of all their channels, in which the first is the zeros outside
+---@param dim integer along which that has its pixels
+---@param at Tensor the pixels that the sides so far lead to
+---@param taps GridTap[]? of the first side
+---@param ... GridTap[]
+---@return Tensor matrix with the points along `dim`
+local function blended(pixels, dim, at, taps, ...)
+  if not taps then return pixels:index_select(dim, at:clamp(1):to "int64":flatten()) end
+  local sum ---@type Tensor
+  local mark = core.mark()
+  for _, tap in ipairs(taps) do
+    local values = blended(pixels, dim, at + tap.at, ...)
+    if tap.weight then values = values * tap.weight:flatten():unsqueeze(3 - dim) end
+    sum = core.keep(mark, sum and sum + values or values)
   end
-  return corners
+  return sum
 end
 
 ---The values of x [N, C, sides...] at the points of a grid [N, any sides..., point].
@@ -110,26 +107,21 @@ M.grid_sample = define(
     )
     local pixels = #x * common.product(shape, 3)
     need(pixels > 0 or #x == 0, "x has shape %s, and so no pixels", x)
-    -- Channels go last, so that a tap reads one row. The row after the pixels is the zeros outside.
-    local rows = common.wide(x):movedim(2, -1):reshape(pixels, shape[2]):pad(1, 0, 1)
-    local sum ---@type Tensor
+    -- With many channels a tap reads them as one row. With few, such short rows would be slow.
+    local dim, planes = shape[2] > FEW_CHANNELS and 1 or 2, common.wide(x):flatten(3)
+    local source = dim == 1 and planes:movedim(2, 3):flatten(1, 2)
+      or planes:movedim(2, 1):flatten(2)
     local points =
       grid:to(dtype.compute(x.dtype == "float64" and x.dtype or grid.dtype)):flatten(2, -2)
-    for _, corner in ipairs(corners_of(points, shape, options)) do
-      local values = rows[(corner.is_inside == true and corner.at or where(
-        corner.is_inside,
-        corner.at,
-        pixels
-      )) + 1]
-      local weight = corner.weight --[[@as Tensor]]
-      if options.mode ~= "nearest" then values = values * weight:unsqueeze(3) end
-      sum = sum and sum + values or values
+    local taps = {}
+    for side, share in ipairs(points:unbind(3)) do
+      local d = #shape + 1 - side
+      taps[d - 2] = taps_along(share, shape[d], common.product(shape, d + 1), options)
     end
-    return sum
-      :to(x.dtype)
-      :transpose(2, 3)
-      :clone()
-      :view(#x, shape[2], unpack(grid.shape, 2, sides + 1))
+    local firsts = ops.ramp(2, common.product(shape, 3), "float64", x.device, #x, 1)
+    local values = blended(source:pad(dim, 1, 0), dim, firsts, unpack(taps)):to(x.dtype)
+    values = values:unflatten(dim, #x, points:size(2)):movedim(dim == 1 and 3 or 1, 2)
+    return values:contiguous():view(#x, shape[2], unpack(grid.shape, 2, sides + 1))
   end
 )
 

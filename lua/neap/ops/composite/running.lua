@@ -10,16 +10,19 @@ local where = ops.where
 local M = {}
 
 ---@param name string
----@param key fun(x: Tensor): Tensor constants whose largest is the one wanted
+---@param key fun(x: Tensor): Tensor constants whose largest is the one wanted; it is its own inverse
 ---@return fun(x: Tensor, dim: integer): Tensor, Tensor
 local function running(name, key)
   return define(name, "x dim:whole", {}, function(x, given)
     local lines, dim = common.as_lines(x), common.dimension(x, given)
     local keys = key(lines)
-    local leads = keys:eq(ops.running_max(keys, dim, false)):logical_or(keys:isnan())
+    local best = ops.running_max(keys, dim, false)
+    local leads = keys:eq(best):logical_or(keys:isnan())
     local at = common.along(common.positions(lines:size(dim), x), dim, lines.ndim)
     local ids = ops.running_max(where(leads, at, 0), dim, false)
-    return lines:gather(dim, ids):view(x.shape), ids:view(x.shape)
+    local values = core.modes() and x.requires_grad and lines:gather(dim, ids)
+      or key(best:to(x.dtype))
+    return values:view(x.shape), ids:view(x.shape)
   end)
 end
 

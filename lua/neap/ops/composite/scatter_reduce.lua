@@ -16,7 +16,8 @@ local M = {}
 ---@field dim integer
 ---@field ids Tensor a vector, or one for each element of the source
 ---@field source Tensor
----@field hits Tensor how many ids name each place; it broadcasts to `x`
+---@field hits fun(): Tensor how many ids name each place; it broadcasts to `x`
+---@field include_self boolean
 ---@field counts Tensor whether the element of `x` takes part, as it does where no id leads
 
 ---@type table<string, fun(s: Scattering): Tensor>
@@ -31,7 +32,7 @@ function REDUCTIONS.sum(s) return ops.scatter_add(s.ids, s.source, start_of(s, 0
 function REDUCTIONS.prod(s) return ops.scatter_mul(s.ids, s.source, start_of(s, 1), s.dim) end
 
 function REDUCTIONS.mean(s)
-  local sums, terms = REDUCTIONS.sum(s), s.hits + s.counts
+  local sums, terms = REDUCTIONS.sum(s), s.hits() + s.counts
   return dtype.is_integer(sums.dtype) and sums:floor_divide(terms) or sums / terms
 end
 
@@ -42,9 +43,9 @@ end
 local function extreme(s, key)
   local x, dim, ids, source = s.x, s.dim, s.ids, s.source
   local own, keys = key(x), key(source)
-  local start = where(s.counts, own, ops.scatter(ids, keys, own, dim))
+  local start = s.include_self and own or ops.scatter(ids, keys, own, dim)
   local best = key(ops.scatter_max(ids, keys, start, dim))
-  if not dtype.is_float(x.dtype) then return best end
+  if not (core.modes() and (x.requires_grad or source.requires_grad)) then return best end
   local wins = source:eq(ops.gather(ids, best, dim)):logical_or(source:isnan())
   local stays = x:eq(best):logical_or(x:isnan()):logical_and(s.counts)
   local sums = ops.scatter_add(ids, where(wins, source, 0), where(stays, x, 0), dim)
@@ -70,7 +71,7 @@ end
 
 ---Defines `name` and `name_`.
 ---@param name string
----@param arrange fun(s: Scattering): Tensor checks and cuts the operands, and gives the hits
+---@param arrange fun(s: Scattering): fun(): Tensor checks and cuts the operands; gives what counts the hits
 ---@return ScatterReduce
 ---@return ScatterReduce
 local function reducing(name, arrange)
@@ -88,8 +89,13 @@ local function reducing(name, arrange)
     end
     local s = { x = widened(x), source = widened(source), dim = common.dimension(x, dim) }
     s.ids = common.as_lines(common.ids("ids", ids, x))
-    s.hits = arrange(s)
-    s.counts = s.hits:eq(0):logical_or(options.include_self)
+    local count, hits = arrange(s), nil
+    function s.hits()
+      hits = hits or count()
+      return hits
+    end
+    s.include_self = options.include_self
+    s.counts = s.include_self and full(true, x, {}, "bool") or s.hits():eq(0)
     local y = REDUCTIONS[reduction](s)
     for d, size in ipairs(x.shape) do -- what lies beyond the ids stays
       if y:size(d) < size then
@@ -121,16 +127,16 @@ M.scatter_reduce, M.scatter_reduce_ = reducing("scatter_reduce", function(s)
     )
   end
   s.x, s.source = corner(s.x, s.ids.shape, s.dim), corner(s.source, s.ids.shape)
-  return full(0, s.ids, s.x.shape):scatter_add(s.dim, s.ids, 1)
+  return function() return full(0, s.ids, s.x.shape):scatter_add(s.dim, s.ids, 1) end
 end)
 
 ---Like `index_add`, with a choice of reduction.
-M.index_reduce, M.index_reduce_ = reducing(
-  "index_reduce",
-  function(s)
+M.index_reduce, M.index_reduce_ = reducing("index_reduce", function(s)
+  need(s.ids.ndim == 1, "ids has shape %s; it must be a vector", s.ids)
+  return function()
     return common.along(full(0, s.ids, { s.x:size(s.dim) }):index_add(1, s.ids, 1), s.dim, s.x.ndim)
   end
-)
+end)
 
 ---@class BagOptions
 ---@field mode "mean"|"sum"|"max"?
