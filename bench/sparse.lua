@@ -50,11 +50,11 @@ end
 ---@return number
 local function measure(a, side)
   local n, width, like = a:size(1), tonumber(side:match "%d+"), { dtype = a.dtype, device = device }
-  local b = side == "sparse" and matrix(n, 1, a.dtype) or neap.randn({ n, width }, like)
   if side == "sparse" then
-    return seconds(function() a:matmul(b) end, 1, collectgarbage)
+    local other = matrix(n, 1, a.dtype)
+    return seconds(function() a:matmul(other) end, 1, collectgarbage)
   end
-  local calls = device == "cpu" and 1 or 10
+  local b, calls = neap.randn({ n, width }, like), device == "cpu" and 1 or 10
   if side:find "sampled" then
     return seconds(function() neap.sparse.sampled_addmm(a, b, b:t()):values():free() end, calls)
   end

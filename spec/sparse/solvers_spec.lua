@@ -46,6 +46,7 @@ on_devices("iterative solvers", function(device)
       assert.is_true(helped.iterations < plain.iterations)
       local inverse = neap.linalg.inv(a:to_dense())
       assert.equal(1, select(2, solve(a, b, { check_every = every, M = inverse })).iterations)
+      close(b / diagonal, (solve(function(v) return v:mul_(diagonal) end, b)), 1e-6)
       assert.equal(0, select(2, solve(a, b, { x0 = x })).iterations)
     end)
 

@@ -169,7 +169,7 @@ local function matmul(a, b)
     from[#from] = to[2]
     return rows:view(from)
   end
-  if a.layout == "csc" then return Matrix.as(matmul(Matrix.as(b:t(), "csr"), a:t()):t(), "csc") end
+  if a.layout == "csc" then return matmul(Matrix.as(b:t(), "csr"), a:t()):t() end
   local left, x = ordered(a, false)
   local right, y = ordered(b, false)
   local pattern = left:product(right)

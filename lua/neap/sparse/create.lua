@@ -71,7 +71,7 @@ local function read_size(size)
   if size and (#size ~= 2 or math.min(unpack(size)) < 0) then
     fail("the size is %s; a sparse matrix has two dimensions", check.shape_text(size))
   end
-  return unpack(size or {})
+  return size and size[1], size and size[2]
 end
 
 ---Checks that positions lie in a dimension.
@@ -193,7 +193,8 @@ local spdiags = define(
     end
     if diagonals.ndim == 1 then diagonals = diagonals:unsqueeze(1) end
     if diagonals.ndim ~= 2 then fail("the diagonals must be a vector or a matrix") end
-    local height, width = read_size(size)
+    read_size(size)
+    local height, width = size[1], size[2]
     offsets = read_indices("offsets", offsets, diagonals.device, { #diagonals })
     if #offsets:unique() < #offsets then fail "an offset is listed twice" end
     diagonals = diagonals:narrow(2, 1, math.min(width, diagonals:size(2)))

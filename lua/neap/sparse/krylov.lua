@@ -106,7 +106,7 @@ end
 ---@return Tensor rest
 ---@return Tensor parts [systems, count]
 local function orthogonalise(w, basis)
-  local sum = 0
+  local sum = 0 ---@type Tensor|number
   for _ = 1, 2 do
     local parts = basis:matmul(w:conj():unsqueeze(3)):conj():squeeze(3)
     w, sum = w - parts:unsqueeze(2):matmul(basis):squeeze(2), sum + parts

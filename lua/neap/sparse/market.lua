@@ -202,10 +202,12 @@ local function lines_of(a, field, symmetry)
   local lists, gap = {}, symmetry == "skew-symmetric" and 1 or 0
   local values, is_listed
   if check.is_sparse(a) then
-    lists, values = { Matrix.coordinates(a) }, a:values()
+    lists, values = {
+      Matrix.coordinates(a --[[@as SparseMatrix]]),
+    }, a:values()
     is_listed = lists[1]:ge(lists[2] + gap)
   else
-    values = a:t():flatten()
+    values = (a --[[@as Tensor]]):t():flatten()
     is_listed = ops.full(true, "bool", "cpu", a:t().shape):triu({ diagonal = gap }):flatten()
   end
   if field ~= "pattern" then

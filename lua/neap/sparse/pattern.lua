@@ -84,7 +84,7 @@ function Pattern.ranks(rows, columns, width) return (rows:to "int64" - 1) * widt
 function Pattern.gather(height, width, rows, columns)
   local ranks, count = Pattern.ranks(rows, columns, width), #rows
   if count < 2 or ranks:narrow(1, 2, count - 1):gt(ranks:narrow(1, 1, count - 1)):all():item() then
-    return Pattern.new(height, width, rows:clone(), columns:clone())
+    return Pattern.new(height, width, rows:clone(), columns:clone()), nil
   end
   local sorted, order = ranks:sort()
   local is_first = sorted:ne(sorted:roll(1, 1))

@@ -52,18 +52,18 @@ local function shaped_as(rows, b) return b.ndim == 1 and rows:squeeze(1) or rows
 ---@param b Tensor
 ---@return fun(rows: Tensor): Tensor
 local function on_rows(what, a, b)
-  local apply, wanted = a, check.shape_text(b.shape)
   if type(a) ~= "function" then
     if a.ndim ~= 2 or a.shape[1] ~= #b or a.shape[2] ~= #b then
       check.fail("sparse", "%s is %s; it must be [%d, %d]", what, check.shape_text(a.shape), #b, #b)
     end
-    a = check.is_sparse(a) and Matrix.as(a:detach(), "csr") or a:detach():to(b.dtype)
-    apply = function(v) return a:matmul(v) end
+    local matrix = a:detach() ---@type any
+    matrix = check.is_sparse(a) and matrix:to_sparse_csr() or matrix:to(b.dtype)
+    return function(rows) return as_rows(matrix:matmul(shaped_as(rows, b)):to(b.dtype)) end
   end
+  local wanted = check.shape_text(b.shape)
   return function(rows)
     local mark = core.mark()
-    local y = apply(shaped_as(rows, b))
-    if apply == a then core.spare(mark) end -- the caller's function may keep what it makes
+    local y = core.spare(mark, a(shaped_as(rows, b):clone())) -- it may change or keep anything
     if not check.is_tensor(y) or check.shape_text(y.shape) ~= wanted then
       local found = check.is_tensor(y) and check.shape_text(y.shape) or check.describe(y)
       check.fail("sparse", "%s must give a tensor of shape %s, not %s", what, wanted, found)
@@ -91,7 +91,7 @@ local function plan(method, a, b, options)
     apply = on_rows("A", a, b),
     precondition = options.M and on_rows("M", options.M, b) or function(v) return v end,
     goal = b,
-    most = options.maxiter or 10 * #b,
+    most = options.maxiter or (10 * #b),
     every = options.check_every or on_host and 1 or 10,
     restart = method == "gmres" and options.restart or math.huge,
   }
@@ -162,7 +162,7 @@ local function solve(method, a, b, options)
   end
   local pattern, numbers = nil, a
   if check.is_sparse(a) then
-    pattern, numbers = Matrix.ordered(a, false)
+    pattern, numbers = Matrix.ordered(a --[[@as SparseMatrix]], false)
   end
   local again = { rtol = options.rtol, maxiter = options.maxiter, restart = options.restart }
   again.check_every, again.atol, again.strict = options.check_every, 0, options.strict
