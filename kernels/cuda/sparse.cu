@@ -7,9 +7,15 @@ extern "C" {
 
 namespace {
 
-// A row of more entries than this is summed in parts, one for each chunk of all the entries that it
-// meets. At most two such rows meet a chunk: those of its first and last entries.
-enum { CHUNK = 256 };
+// A row of more entries than a chunk is summed in parts, one for each chunk of all the entries that
+// it meets. At most two such rows meet a chunk: those of its first and last entries. A small matrix
+// takes as long as its longest chain of loads, so its chunks are short.
+int chunk_of(const Pattern &a) { return a.count < 1 << 21 ? 64 : 256; }
+
+int64_t chunks_of(const Launch *launch) {
+  Pattern a = pattern_at(launch, 0);
+  return launch->attr[1] > chunk_of(a) ? ceil_div(a.count, chunk_of(a)) : 0;
+}
 
 template <typename real, int N>
 struct alignas(N * sizeof(real)) Unit {
@@ -59,6 +65,7 @@ struct Product {
   const U *x;
   U *parts, *out;
   int64_t batch, units, values_step, x_step, chunks;
+  int chunk;
 
   INLINE bool holds(Team::Place p) const { return p.batch < batch && p.unit < units; }
 
@@ -93,10 +100,10 @@ __global__ void sum_parts(Product<real, N> job, Team team) {
   Team::Place p = team.place();
   int begin = 0, end = 0;
   if (job.holds(p)) {
-    int first = p.item / 2 * CHUNK, past = min(first + CHUNK, job.a.count), is_late = p.item % 2;
+    int first = p.item / 2 * job.chunk, past = min(first + job.chunk, job.a.count), is_late = p.item % 2;
     int row = job.a.rows[is_late ? past - 1 : first] - 1;
     int from = row_start(&job.a, row), to = row_start(&job.a, row + 1);
-    if (to - from > CHUNK && (from > first) == is_late)
+    if (to - from > job.chunk && (from > first) == is_late)
       begin = max(from, first), end = min(to, past);
   }
   auto sum = team.total(job.sum(p, begin, end, 1 << team.along));
@@ -109,12 +116,12 @@ __global__ void sum_whole_rows(Product<real, N> job, Team team) {
   int begin = 0, end = 0, step = 1 << team.along;
   if (job.holds(p)) begin = row_start(&job.a, p.item), end = row_start(&job.a, p.item + 1);
   Unit<real, N> sum = {};
-  if (end - begin <= CHUNK) {
+  if (end - begin <= job.chunk) {
     sum = job.sum(p, begin, end, step);
   } else {
-#pragma unroll 4
-    for (int chunk = begin / CHUNK + p.turn; chunk <= (end - 1) / CHUNK; chunk += step) {
-      sum.add(1, *job.part(p, 2 * chunk + (begin > chunk * CHUNK)));
+#pragma unroll 8
+    for (int chunk = begin / job.chunk + p.turn; chunk <= (end - 1) / job.chunk; chunk += step) {
+      sum.add(1, *job.part(p, 2 * chunk + (begin > chunk * job.chunk)));
     }
   }
   sum = team.total(sum);
@@ -137,10 +144,10 @@ Error multiply(const Launch *launch, Unit<real, N>) {
                           units,
                           values->ndim > 1 ? a.count : 0,
                           size_back(x, 2) * units,
-                          ceil_div(a.count, CHUNK)};
+                          chunks_of(launch), chunk_of(a)};
   int across = bits_for(units, 5);
   Divider tiles(ceil_div(units, 1 << across));
-  if (a.count > CHUNK) {
+  if (job.chunks) {
     Team team = {across, 5 - across, tiles, Divider(2 * job.chunks)};
     TRY(start(launch, sum_parts<real, N>, team.grid(batch), job, team));
   }
@@ -162,7 +169,7 @@ Error with_unit(const Launch *launch, const Array *a, const Array *b, Run run) {
 size_t parts_workspace(const Launch *launch) {
   Pattern a = pattern_at(launch, 0);
   int64_t row = array_count(launch->out) / larger(a.height, 1);
-  return 2 * ceil_div(a.count, CHUNK) * row * dtype_size(launch->compute);
+  return 2 * chunks_of(launch) * row * dtype_size(launch->compute);
 }
 
 Error sparse_mm(const Launch *launch) {

@@ -34,7 +34,7 @@ on_devices("sparse products", function(device)
 
   it("take rows of any length, and dense sides of any width", function()
     for _, dtype in ipairs { "float32", "float64" } do
-      local lengths = neap.tensor({ 0, 256, 257, 1, 700, 0, 0, 600, 300, 3, 255, 513 }):to(device)
+      local lengths = neap.tensor({ 0, 64, 65, 63, 700, 0, 0, 600, 256, 3, 257, 129 }):to(device)
       local mask = neap.arange(1, 700, { device = device }):le(lengths:unsqueeze(2))
       local dense = (random({ 12, 700 }, dtype) * 3):round():clamp(1) * mask
       local a = dense:to_sparse_csr()

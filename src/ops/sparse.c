@@ -47,7 +47,8 @@ static Error need_size(double size) {
   return size >= 0 && size <= SPARSE_MOST ? NULL : fail("a size is over %d", SPARSE_MOST);
 }
 
-// The values are one vector for the whole batch of x, or one for each of its matrices.
+// The values are one vector for the whole batch of x, or one for each of its matrices. No row may
+// have more entries than "longest".
 static Error infer_sparse_mm(Call *call) {
   TRY(need_patterns(call, 1));
   TRY(need_numbers(call, 3, 1, 2));
@@ -107,7 +108,7 @@ static Error infer_masked_mm(Call *call) {
 #define FACTORS "a_starts a_rows a_columns b_starts b_rows b_columns"
 
 Op sparse_ops[] = {
-    {"sparse_mm", "starts rows columns values x", "key", "out", infer_sparse_mm},
+    {"sparse_mm", "starts rows columns values x", "key longest", "out", infer_sparse_mm},
     {"sampled_mm", "starts rows columns a b", "key", "out", infer_sampled_mm},
     {"product_counts", FACTORS, "width", "counts", infer_product_counts, NO_GRADIENT},
     {"product_pattern", FACTORS " starts", "width count", "rows columns", infer_product_pattern,

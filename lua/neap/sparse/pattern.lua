@@ -15,6 +15,7 @@ local ops = core.ops
 ---@field rows Tensor int32
 ---@field columns Tensor int32
 ---@field private starts Tensor? made on first use, as a matrix may have far more rows than entries
+---@field private most integer? entries in a row
 ---@field private twin SparsePattern? the transpose
 ---@field private order Tensor? for each entry of the transpose, its place here
 local Pattern = { MOST = 2e9 }
@@ -107,6 +108,17 @@ end
 function Pattern:inputs()
   self.starts = self.starts or at_once(starts_of, self)
   return self.starts, self.rows, self.columns
+end
+
+---@param starts Tensor
+---@return integer
+local function longest_row(starts) return starts:diff():pad(1, 0, 1):max():item() end
+
+---How many entries its longest row has.
+---@return integer
+function Pattern:longest()
+  self.most = self.most or at_once(longest_row, (self:inputs()))
+  return self.most
 end
 
 ---@param self SparsePattern

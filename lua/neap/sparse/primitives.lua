@@ -41,7 +41,7 @@ end
 function primitives.times(x, pattern, values)
   local starts, rows, columns = pattern:inputs()
   return bilinear(
-    function(a, b) return ops.sparse_mm(starts, rows, columns, a, b, pattern.key) end,
+    function(a, b) return ops.sparse_mm(starts, rows, columns, a, b, pattern.key, pattern:longest()) end,
     values,
     x
   )
@@ -100,7 +100,7 @@ rule.each(
   false,
   false,
   false,
-  function(g, starts, rows, columns, b, key) return ops.sparse_mm(starts, rows, columns, g, b, key) end,
+  function(g, starts, rows, columns, b, key) return times(b, find(key, b:size(-2), starts, rows, columns), g) end,
   function(g, starts, rows, columns, a, b_shape, key)
     return times(a, transposed(find(key, b_shape[#b_shape - 1], starts, rows, columns), g))
   end
