@@ -37,6 +37,8 @@
   X(optim, build) \
   X(random, build) \
   X(rope, build) \
+  X(singular, build) \
+  X(symmetric, build) \
   X(sparse, build) \
   X(sparse_pairs, build) \
   X(systems, build) \

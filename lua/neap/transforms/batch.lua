@@ -5,7 +5,7 @@ local levels = require "neap.base.levels"
 
 local ops = core.ops
 
----@class Batch
+---@class BatchedCall
 ---@field name string of the primitive
 ---@field kind "view"|"elementwise"|"other"
 ---@field compute string the dtype that it computes in
@@ -59,7 +59,7 @@ function Batch:has(x) return core.level(x) == self.level end
 ---@return T
 function Batch:all(x)
   if type(x) ~= "userdata" then return x end
-  return levels.examples(self.vmap, x)
+  return levels.examples(self.vmap, x --[[@as Tensor]])
 end
 
 ---The examples of a tensor that is to be written to.

@@ -8,11 +8,11 @@ local ops = core.ops
 ---@type table<string, BatchRule>
 local rules = {}
 
----@param b Batch
+---@param b BatchedCall
 ---@param ... any
 ---@return any ...
 local function all(b, ...)
-  if select("#", ...) > 0 then return b:all((...)), all(b, select(2, ...)) end
+  if select("#", ...) > 0 then return b:all((select(1, ...))), all(b, select(2, ...)) end
 end
 
 -- These treat the leading dimensions of every input as one batch, and name no dimension.
@@ -46,7 +46,7 @@ end
 
 ---A tensor of 0 dimensions counts for less in promotion, but its examples together would not. So
 ---where dtypes differ, each such one is given the dtype that the op computes in.
----@param b Batch
+---@param b BatchedCall
 ---@param operands any[]
 local function settle_scalars(b, operands)
   local first, kind, are_mixed = b.name == "where" and 2 or 1, nil, false
