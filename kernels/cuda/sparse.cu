@@ -100,7 +100,8 @@ __global__ void sum_parts(Product<real, N> job, Team team) {
   Team::Place p = team.place();
   int begin = 0, end = 0;
   if (job.holds(p)) {
-    int first = p.item / 2 * job.chunk, past = min(first + job.chunk, job.a.count), is_late = p.item % 2;
+    int first = p.item / 2 * job.chunk, past = min(first + job.chunk, job.a.count),
+        is_late = p.item % 2;
     int row = job.a.rows[is_late ? past - 1 : first] - 1;
     int from = row_start(&job.a, row), to = row_start(&job.a, row + 1);
     if (to - from > job.chunk && (from > first) == is_late)
@@ -144,7 +145,8 @@ Error multiply(const Launch *launch, Unit<real, N>) {
                           units,
                           values->ndim > 1 ? a.count : 0,
                           size_back(x, 2) * units,
-                          chunks_of(launch), chunk_of(a)};
+                          chunks_of(launch),
+                          chunk_of(a)};
   int across = bits_for(units, 5);
   Divider tiles(ceil_div(units, 1 << across));
   if (job.chunks) {

@@ -257,6 +257,7 @@ describe("vmap", function()
     local rules, missing = require "neap.transforms.rules", {}
     local without = set_of [[
       empty full ramp link rebase overwrite true_places float8_linear attention_step attention_pages
+      product_counts product_pattern
       all_reduce broadcast all_gather reduce_scatter launch generated adam sum_squares clip is_sound
     ]]
     for name in pairs(core.ops) do

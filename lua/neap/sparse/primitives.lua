@@ -100,7 +100,9 @@ rule.each(
   false,
   false,
   false,
-  function(g, starts, rows, columns, b, key) return times(b, find(key, b:size(-2), starts, rows, columns), g) end,
+  function(g, starts, rows, columns, b, key)
+    return times(b, find(key, b:size(-2), starts, rows, columns), g)
+  end,
   function(g, starts, rows, columns, a, b_shape, key)
     return times(a, transposed(find(key, b_shape[#b_shape - 1], starts, rows, columns), g))
   end
