@@ -58,7 +58,9 @@ local function measure(a, side)
   if side:find "sampled" then
     return seconds(function() neap.sparse.sampled_addmm(a, b, b:t()):values():free() end, calls)
   end
-  return seconds(function() a:matmul(b):free() end, calls)
+  return seconds(function()
+    (a:matmul(b) --[[@as Tensor]]):free()
+  end, calls)
 end
 
 for _, dtype in ipairs { "float32", "float64" } do
