@@ -1,4 +1,4 @@
--- The time of one training step on four models, as one line of JSON.
+-- The time of one training step on five models, as one line of JSON.
 --
 --   luajit bench/train.lua MODEL eager|best [--device cpu] [--deterministic] [--profile]
 --     [--distributed] [--shard] [--float8]
@@ -34,10 +34,12 @@ local MODELS = {
   gpt2 = { models.GPT2, 32, 1024, { layers = 12, width = 768, heads = 12, vocab = 50304, context = 1024 } },
   qwen3 = { models.Qwen3, 8, 1024, { layers = 28, width = 1024, heads = 16, kv_heads = 8, head_dim = 128,
                                      hidden = 3072, vocab = 151936 } },
+  qwen3_large = { models.Qwen3, 8, 1024, { layers = 28, width = 2048, heads = 16, kv_heads = 8,
+                                           head_dim = 128, hidden = 6144, vocab = 151936 } },
 }
 
 local args = flags.read(
-  "<tiny|char|gpt2|qwen3> <eager|best> [--device NAME] [--deterministic] [--profile] "
+  "<tiny|char|gpt2|qwen3|qwen3_large> <eager|best> [--device NAME] [--deterministic] [--profile] "
     .. "[--distributed] [--shard] [--float8]"
 )
 local name, mode, device = args[1], args[2], args.device or "cuda"

@@ -29,6 +29,7 @@
   X(attention_step, build) \
   X(convolution, build) \
   X(cross_entropy, build) \
+  X(float8, build) \
   X(mask, build) \
   X(norm, build) \
   X(optim, build) \

@@ -14,6 +14,7 @@
   X(scatter)        \
   X(sort)           \
   X(matmul)         \
+  X(float8)         \
   X(grouped)        \
   X(embedding)      \
   X(window)         \

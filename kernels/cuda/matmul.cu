@@ -9,16 +9,21 @@
 
 #include "cuda/gemm.cuh"
 #include "cuda/graph.cuh"
+#include "cuda/matmul.cuh"
+
+extern "C" {
+#include "ops/float8.h"
+}
 
 namespace {
 
-constexpr size_t MOST_WORKSPACE = 32 << 20, MOST_PLANS = 4096, MOST_CHOICES = 16;
+constexpr size_t MOST_WORKSPACE = 32 << 20, MOST_PLANS = 4096, MOST_CHOICES = 16, UNIT_ALIGNMENT = 16;
 
 // All that a plan depends on. It has no padding, and is compared as bytes.
 struct Problem {
   int64_t device, dtype, out_dtype, uses_tf32, is_timed, batch, k;
   struct Operand {
-    int64_t size, stride, batch, is_k_across, alignment;
+    int64_t dtype, size, stride, batch, is_k_across, alignment;
   } a, b;
   int64_t bias_alignment, out_alignment;
 
@@ -40,9 +45,9 @@ int64_t alignment_of(const void *data, int64_t batch_bytes) {
 }
 
 Problem problem_of(const Launch *launch, const Gemm &gemm) {
-  auto operand = [&](const Factor &f) {
+  auto operand = [&](const Factor &f, int i) {
     int64_t alignment = alignment_of(f.data, f.batch * dtype_size(gemm.dtype));
-    return Problem::Operand{f.size, f.stride, f.batch, f.is_k_across, alignment};
+    return Problem::Operand{launch->in[i]->dtype, f.size, f.stride, f.batch, f.is_k_across, alignment};
   };
   int64_t out_bytes = gemm.a.size * gemm.b.size * dtype_size(gemm.out.dtype);
   return {launch->device,
@@ -52,8 +57,8 @@ Problem problem_of(const Launch *launch, const Gemm &gemm) {
           launch->matmul & TIMES_ALGORITHMS && !gemm.accumulates,
           gemm.batch,
           gemm.k,
-          operand(gemm.a),
-          operand(gemm.b),
+          operand(gemm.a, 0),
+          operand(gemm.b, 1),
           gemm.bias.data ? alignment_of(gemm.bias.data, 0) : 0,
           alignment_of(gemm.out.data, gemm.batch > 1 ? out_bytes : 0)};
 }
@@ -68,6 +73,7 @@ cublasLtHandle_t handle_of(Device device) {
 
 cudaDataType type_of(int64_t dtype) {
   if (dtype_is_half((DType)dtype)) return dtype == BFLOAT16 ? CUDA_R_16BF : CUDA_R_16F;
+  if (dtype_is_float8((DType)dtype)) return dtype == FLOAT8_E4M3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
   return dtype == FLOAT64 ? CUDA_R_64F : CUDA_R_32F;
 }
 
@@ -85,7 +91,7 @@ void describe(cublasLtMatrixLayout_t layout, const Problem &p, int64_t dtype, in
 }
 
 void describe(cublasLtMatrixLayout_t layout, const Problem &p, const Problem::Operand &x) {
-  describe(layout, p, p.dtype, x.is_k_across ? p.k : x.size, x.is_k_across ? x.size : p.k, x.stride,
+  describe(layout, p, x.dtype, x.is_k_across ? p.k : x.size, x.is_k_across ? x.size : p.k, x.stride,
            x.batch);
 }
 
@@ -103,6 +109,13 @@ Plan make_plan(const Problem &p) {
   if (p.bias_alignment) {
     attribute(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     attribute(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias_alignment);  // read for its alignment
+  }
+  if (dtype_is_float8((DType)p.dtype)) {
+    attribute(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+    attribute(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+    attribute(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, UNIT_ALIGNMENT);
+    attribute(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, UNIT_ALIGNMENT);
+    attribute(CUBLASLT_MATMUL_DESC_FAST_ACCUM, (int8_t)(p.k <= (getenv("F8_FAST") ? atoi(getenv("F8_FAST")) : 0)));
   }
   describe(&plan.a, p, p.a);
   describe(&plan.b, p, p.b);
@@ -154,11 +167,6 @@ Plan *plan_of(const Launch *launch, const Gemm &gemm) {
   return known->second.choices.empty() ? nullptr : &known->second;
 }
 
-size_t matmul_workspace(const Launch *launch) {
-  if (const Plan *plan = plan_of(launch, Gemm(launch))) return plan->workspace;
-  return has_tensor_cores(launch) ? half_gemm_workspace(Gemm(launch)) : 0;
-}
-
 cublasStatus_t multiply(const Launch *launch, const Gemm &gemm, Plan &plan, size_t choice) {
   double wide[] = {gemm.scale, (double)gemm.accumulates};
   float narrow[] = {(float)gemm.scale, (float)gemm.accumulates};
@@ -177,22 +185,38 @@ void keep_fastest(const Launch *launch, const Gemm &gemm, Plan &plan) {
   plan.choices = {plan.choices[fastest_of(launch, plan.choices.size(), runs, run)]};
 }
 
+}  // namespace
+
+// cuBLASLt takes a unit for each row on Hopper alone.
+bool multiplies_float8(const Launch *launch) {
+  auto at = [&](int i) { return (uintptr_t)launch->in[i]->data; };
+  return gpu_of(launch->device).capability == 90 &&
+         (at(SCALED_A_UNITS) | at(SCALED_B_UNITS)) % UNIT_ALIGNMENT == 0 &&
+         plan_of(launch, Gemm(launch));
+}
+
+size_t matmul_workspace(const Launch *launch) {
+  if (const Plan *plan = plan_of(launch, Gemm(launch))) return plan->workspace;
+  return has_tensor_cores(launch) ? half_gemm_workspace(Gemm(launch)) : 0;
+}
+
 Error matmul(const Launch *launch) {
   Gemm gemm(launch);
   if (is_vector_gemm(gemm)) return vector_gemm(launch);
   Plan *plan = plan_of(launch, gemm);
   if (!plan && has_tensor_cores(launch)) return half_gemm(launch, gemm, launch->workspace);
   if (!plan) return plain_gemm(launch, gemm);
-  if (gemm.bias.data) {
-    set(cublasLtMatmulDescSetAttribute, &plan->product, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
-        gemm.bias.data);
-  }
+  auto point = [&](auto name, int i) {
+    set(cublasLtMatmulDescSetAttribute, &plan->product, name, launch->in[i]->data);
+  };
+  bool is_scaled = dtype_is_float8(gemm.dtype);
+  if (gemm.bias.data) point(CUBLASLT_MATMUL_DESC_BIAS_POINTER, 2);
+  if (is_scaled) point(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, SCALED_B_UNITS);
+  if (is_scaled) point(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, SCALED_A_UNITS);
   if (plan->choices.size() > 1 && !is_capturing(launch)) keep_fastest(launch, gemm, *plan);
   cublasStatus_t status = multiply(launch, gemm, *plan, 0);
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return plain_gemm(launch, gemm);
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED && !is_scaled) return plain_gemm(launch, gemm);
   return status ? fail("cuBLASLt: %s", cublasLtGetStatusString(status)) : nullptr;
 }
-
-}  // namespace
 
 extern const Kernel matmul_kernels[] = {{"matmul", matmul, matmul_workspace}, {}};

@@ -29,7 +29,10 @@ constexpr bool IS = false;
 template <typename A>
 constexpr bool IS<A, A> = true;
 
-enum Type { float32, float64, int64, float16, bfloat16, int32, int16, int8, uint8, boolean };
+enum Type { float32, float64, int64, float16, bfloat16, float8_e4m3, float8_e5m2, int32, int16, int8, uint8, boolean };
+
+template <Type T>
+constexpr bool IS_FLOAT8 = T == float8_e4m3 || T == float8_e5m2;
 
 // Two half-precision numbers in a word, the first in the low bits.
 template <Type T>
@@ -58,6 +61,29 @@ INLINE float decode_float16(uint32_t bits) {
   return wide;
 }
 
+// Two float8 numbers in 16 bits, from sm_89 on. The instruction saturates, where a cast must give
+// NaN or an infinity, whose codes follow that of the largest number.
+template <Type T>
+INLINE uint32_t encode_bytes(float first, float second) {
+  unsigned short bits;
+  if constexpr (T == float8_e4m3) {
+    auto checked = [](float x) { return fabsf(x) > 464 ? NAN : x; };
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(checked(first)), "f"(checked(second)));
+    return bits;
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(first), "f"(second));
+    return bits + (fabsf(first) >= 61440 ? 1 : 0) + (fabsf(second) >= 61440 ? 0x100 : 0);
+  }
+}
+
+template <Type T>
+INLINE float decode_byte(uint32_t bits) {
+  if constexpr (T == float8_e4m3) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bits) : "h"((unsigned short)bits));
+  }
+  return decode_float16(T == float8_e4m3 ? bits : bits << 8);
+}
+
 // Rounds to a dtype as core/element.h does, and gives the type that holds it.
 template <Type T, typename V>
 INLINE auto cast(V x) {
@@ -71,6 +97,8 @@ INLINE auto cast(V x) {
     return __uint_as_float(encode_pair<T>(0, (float)x));
   else if constexpr (T == float16)
     return decode_float16(encode_pair<T>((float)x, 0));
+  else if constexpr (IS_FLOAT8<T>)
+    return decode_byte<T>(encode_bytes<T>((float)x, 0));
   else {
     int64_t whole = x != x ? 0 : (int64_t)x;  // which saturates
     return T == int32   ? (int64_t)(int)whole
@@ -116,6 +144,8 @@ struct Stored {
       uint32_t *word = &stored.words.at[lane * SIZE / 4];
       if constexpr (IS_HALF) {
         if (lane % 2 == 0) *word = encode_pair<T>((float)x[lane], (float)x[(lane + 1) % N]);
+      } else if constexpr (IS_FLOAT8<T>) {
+        if (lane % 2 == 0) *word |= encode_bytes<T>((float)x[lane], (float)x[(lane + 1) % N]) << lane % 4 * 8;
       } else if constexpr (T == float32) {
         *word = __float_as_uint((float)x[lane]);
       } else if constexpr (SIZE == 8) {
@@ -142,6 +172,8 @@ struct Stored {
       return __uint_as_float(lane % 2 ? *word & ~0xffff : *word << 16);
     else if constexpr (T == float16)
       return decode_float16(bits);
+    else if constexpr (IS_FLOAT8<T>)
+      return decode_byte<T>(bits);
     else if constexpr (T == boolean)
       return bits & 0xff ? 1.0F : 0.0F;
     else

@@ -31,8 +31,8 @@ static void count_work(Timing *timing, const Kernel *kernel, const Launch *launc
   for (int k = 0; k < launch->outputs; k++) timing->label.bytes += bytes_of(&launch->out[k]);
   const Array *first = launch->inputs ? launch->in[0] : NULL;
   if (!first) return;
-  timing->is_half = dtype_is_half(first->dtype);
-  if (strcmp(kernel->name, "matmul") == 0) {
+  timing->is_half = dtype_is_half(first->dtype) || dtype_is_float8(first->dtype);
+  if (strcmp(kernel->name, "matmul") == 0 || strcmp(kernel->name, "scaled_linear") == 0) {
     timing->label.operations = 2 * (double)array_count(launch->out) * (double)size_back(first, 1);
   } else if (strcmp(kernel->name, "grouped_matmul") == 0) {
     timing->label.operations = 2 * (double)array_count(first) * (double)size_back(launch->out, 1);

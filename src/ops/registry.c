@@ -11,6 +11,7 @@
   X(create) \
   X(elementwise) \
   X(embedding) \
+  X(float8) \
   X(grouped) \
   X(launch) \
   X(matmul) \

@@ -5,7 +5,6 @@ local concatenate = require "neap.compile.passes.concatenate"
 local defer = require "neap.compile.passes.defer"
 local epilogue = require "neap.compile.passes.epilogue"
 local expand = require "neap.compile.passes.expand"
-local float8 = require "neap.compile.passes.float8"
 local group = require "neap.compile.passes.group"
 local layout = require "neap.compile.passes.layout"
 local lower = require "neap.compile.passes.lower"
@@ -13,6 +12,7 @@ local masks = require "neap.compile.passes.masks"
 local memory = require "neap.compile.passes.memory"
 local pad = require "neap.compile.passes.pad"
 local print_for_cpu = require "neap.compile.codegen.cpu"
+local roundings = require "neap.compile.passes.roundings"
 local share_input = require "neap.compile.passes.share_input"
 local simplify = require "neap.compile.passes.simplify"
 local stack = require "neap.compile.passes.stack"
@@ -80,7 +80,7 @@ end
 ---@return string?
 local function name_of(s)
   local op = s.epilogue_end and s.name or s.op
-  if s.kernel == "matmul" then return step.gemm_name(s, op) end
+  if s.kernel == "matmul" or s.kernel == "scaled_linear" then return step.gemm_name(s, op) end
   if s.kernel ~= "convolution" then return s.name end
   local function text(v) return table.concat(v.shape, "x") end
   return ("%s %s to %s"):format(op, text(s.inputs[1]), text(s.outputs[1]))
@@ -113,7 +113,7 @@ end
 local function run(steps, chosen)
   local target_of, target_of_device = target.chooser(chosen)
   simplify.rename(shown("trace", steps))
-  local pruned = float8(simplify.prune(steps), target_of_device)
+  local pruned = roundings(simplify.prune(steps))
   steps = expand(pruned, target_of)
   if #steps > #pruned then simplify.rename(steps) end
   steps = layout(simplify.share_casts(steps), target_of)
@@ -122,13 +122,12 @@ local function run(steps, chosen)
   local rest, casts = defer.casts(simplify.prune(steps), target_of)
   steps = epilogue(masks(pad(concatenate(rest, casts), casts, target_of), target_of), target_of)
   steps = build(group(lower(shown("simplify", steps), target_of), target_of))
+  local is_on_gpu = {}
   for _, s in ipairs(shown("group", steps)) do
-    if s.kernel == "matmul" and target_of_device(s.device).capability then
-      steps =
-        require "neap.compile.passes.templates"(casts[1] and share_input(steps) or steps, target_of)
-      break
-    end
+    is_on_gpu[s.kernel] = is_on_gpu[s.kernel] or target_of_device(s.device).capability
   end
+  if casts[1] and is_on_gpu.matmul or is_on_gpu.scaled_linear then steps = share_input(steps) end
+  if is_on_gpu.matmul then steps = require "neap.compile.passes.templates"(steps, target_of) end
   memory.reuse(steps, chosen and chosen.least_reused or LEAST_REUSED)
   steps = bundle(steps, target_of_device)
   steps = shown("print", print_kernels(steps, target_of_device))

@@ -18,6 +18,7 @@ Target.__index = Target
 local target = {}
 
 local SHORTEST_PART, BEST_PART, LONGEST_ROW = 64, 4096, 32768
+local FIRST_WITH_FLOAT8 = 89
 local GRAIN = 16384 -- see kernels/cpu/pool.h
 
 ---The length of the parts in which to reduce a row, where whole rows would leave the device idle.
@@ -90,8 +91,9 @@ end
 
 ---@param views (View|false)[]
 ---@param count integer of them to look at
+---@param chosen Target
 ---@return boolean
-local function are_plain(views, count)
+local function are_plain(views, count, chosen)
   for i = 1, count do
     local v = views[i]
     if
@@ -99,7 +101,7 @@ local function are_plain(views, count)
       and (
         v.dtype ~= v.buffer.dtype
         or v.buffer.is_misaligned
-        or v.dtype:find "^float8"
+        or v.dtype:find "^float8" and (chosen.capability or 0) < FIRST_WITH_FLOAT8
         or view.count(v) == 0
       )
     then
@@ -110,9 +112,10 @@ local function are_plain(views, count)
 end
 
 ---@param s Step
+---@param chosen Target
 ---@return boolean
-local function has_plain_operands(s) -- a norm's gradient has an empty second output if it has no weight
-  return are_plain(s.inputs, #s.inputs) and are_plain(s.outputs, math.min(#s.outputs, 1))
+local function has_plain_operands(s, chosen) -- a norm's gradient has an empty second output if it has no weight
+  return are_plain(s.inputs, #s.inputs, chosen) and are_plain(s.outputs, math.min(#s.outputs, 1), chosen)
 end
 
 ---@param chosen Target? for every device
@@ -127,7 +130,11 @@ function target.chooser(chosen)
     end
     return chosen or by_device[device]
   end
-  return function(s) return has_plain_operands(s) and of_device(s.device) or nil end, of_device
+  local function of_step(s)
+    local found = of_device(s.device)
+    return has_plain_operands(s, found) and found or nil
+  end
+  return of_step, of_device
 end
 
 return target

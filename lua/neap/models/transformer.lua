@@ -132,7 +132,7 @@ local function through_layers(self, embed, finish, ids)
   local x = transformer.through_blocks(self, embed(self, ids, current.positions), nil, mark)
   x = self.norm(current.last_of == self and x:narrow(-2, -1, 1) or x)
   -- The logits' gradient spans more than float8's range.
-  if select(3, core.modes()) then return neap.autocast("bfloat16", finish, self, x) end
+  if select(3, core.modes()) and not os.getenv "F8_HEAD" then return neap.autocast("bfloat16", finish, self, x) end
   return finish(self, x)
 end
 

@@ -1,6 +1,6 @@
--- Linear layers under autocast("float8"). Each operand of the three products is rounded to
--- float8_e4m3, after a scaling by the power of two that fits its present maximum. A power of two
--- scales exactly in any dtype, so the casts are the only new rounding.
+-- Linear layers under autocast("float8"). Each row of an operand has its own unit, so the kernel that
+-- makes a row can round it at once. Tensor cores take float8 only with the summed dimension innermost,
+-- so the gradients' products need transposed copies, which are made from the rounded values.
 local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
@@ -10,20 +10,16 @@ local ops = core.ops
 
 local float8 = {}
 
-local LARGEST = 448 -- of float8_e4m3
-local LEAST_EXPONENT = -126 -- of a unit, so that it and its reciprocal are normal numbers
-local MULTIPLE, SHORTEST = 16, 128 -- of each side: tensor cores need the first
-local LEAST_VOCABULARY = 30000 -- a head's gradient spans more than float8's range
-local FIRST_CAPABILITY = 89
+local MULTIPLE = 16 -- of a weight's sides, as tensor cores need
+local FEWEST_ROWS = 128
+local LEAST_REUSE = 128 -- multiplications for each element that a row has to round
+local LEAST_VOCABULARY = 30000
+local HEAD = os.getenv "F8_HEAD"
 
----A matrix that stands for values · unit.
+---A matrix whose rows stand for values · units; see src/ops/float8.h.
 ---@class Rounded
----@field values Tensor float8_e4m3
----@field unit Tensor bfloat16 [1, 1]; not finite if any element was not
-
----@param size integer
----@return boolean
-local function is_side(size) return size >= SHORTEST and size % MULTIPLE == 0 end
+---@field values Tensor float8
+---@field units Tensor float32 [rows, 1]
 
 ---@param x Tensor
 ---@return boolean
@@ -40,46 +36,36 @@ function float8.suits(x, weight, bias)
   return is_castable(x)
     and is_castable(weight)
     and x.shape[x.ndim] == inputs
-    and is_side(inputs)
-    and is_side(outputs)
-    and is_side(x:numel() / inputs)
-    and outputs < LEAST_VOCABULARY
+    and inputs % MULTIPLE == 0
+    and outputs % MULTIPLE == 0
+    and inputs * outputs / (inputs + outputs) >= LEAST_REUSE
+    and x:numel() / inputs >= FEWEST_ROWS
+    and (outputs < LEAST_VOCABULARY or HEAD ~= nil)
 end
 
----@param device string
-local function check_device(device)
-  local _, name, capability = core.describe(device)
-  if capability > 0 and capability < FIRST_CAPABILITY then -- the CPU has none
-    local format =
-      'float8 needs a GPU from sm_%d on, and %s (%s) is sm_%d; use autocast("bfloat16")'
-    check.fail("linear", format, FIRST_CAPABILITY, device, name, capability)
-  end
-end
-
----The rows' maxima come first, since a kernel that works by rows, such as a norm, can find those.
----@param x Tensor a matrix with no history
+---@param x Tensor a matrix
+---@param kind string?
 ---@return Rounded
-local function round(x)
-  local maximum = x:abs():max(2):max():to("float32"):view(1, 1)
-  local exponent = (maximum / LARGEST):log2():ceil():maximum(LEAST_EXPONENT)
-  local scaled = x * exponent:neg():exp2():to "bfloat16"
-  local values, unit = scaled:to "float8_e4m3", exponent:exp2():to "bfloat16"
-  return { values = values, unit = unit }
+local function round(x, kind)
+  local values, units = ops.float8_round(x, kind)
+  return { values = values, units = units }
 end
 
 ---@param x Rounded
 ---@return Rounded
-local function transposed(x) return { values = ops.transpose(x.values, 1, 2), unit = x.unit } end
+local function transposed(x)
+  local values, units = ops.float8_transpose(x.values, x.units)
+  return { values = values, units = units }
+end
 
----a·bᵀ. The product of the units may be out of range where the result is not, so they go in turn.
+---a·bᵀ + bias.
 ---@param a Rounded
 ---@param b Rounded
+---@param bias Tensor?
 ---@param kind string? "float32", or else the result is bfloat16
 ---@return Tensor
-local function product(a, b, kind)
-  return ops.linear(a.values, b.values, nil, 1, kind)
-    * a.unit:minimum(b.unit)
-    * a.unit:maximum(b.unit)
+local function product(a, b, bias, kind)
+  return ops.scaled_linear(a.values, b.values, bias, a.units, b.units, 1, kind)
 end
 
 ---@param x Tensor
@@ -87,18 +73,28 @@ end
 ---@param bias Tensor?
 ---@return Tensor bfloat16
 function float8.linear(x, weight, bias)
-  check_device(x.device)
-  local shape = x.shape
-  local x8, weight8 = round(x:detach():reshape(-1, shape[#shape])), round(weight:detach())
+  local shape, is_recorded = x.shape, core.modes()
+  local x8, weight8 = round(x:detach():reshape(-1, shape[#shape])), round(weight)
   shape[#shape] = #weight
-  local y = product(x8, weight8):view(shape)
-  if bias then y = y + bias:detach():to "bfloat16" end
-  return ops.float8_linear(y, x, weight, bias, x8.values, x8.unit, weight8.values, weight8.unit)
+  -- Backward needs only the transposes, which are cheapest now, while the values are in the cache.
+  local x_kept = is_recorded and weight.requires_grad and transposed(x8) or {}
+  local weight_kept = is_recorded and x.requires_grad and transposed(weight8) or {}
+  local y = HEAD == "backward" and #weight >= LEAST_VOCABULARY and ops.linear(x:detach(), weight:detach(), bias and bias:detach(), 1) or product(x8, weight8, bias):view(shape)
+  return ops.float8_linear(
+    y,
+    x,
+    weight,
+    bias,
+    x_kept.values,
+    x_kept.units,
+    weight_kept.values,
+    weight_kept.units
+  )
 end
 
 ---@param g Tensor [rows, out]
----@param x Rounded|false if the weight's gradient is wanted
----@param weight Rounded|false if the input's is
+---@param x Rounded|false transposed, if the weight's gradient is wanted
+---@param weight Rounded|false transposed, if the input's is
 ---@param weight_dtype string
 ---@return Tensor? x_grad
 ---@return Tensor? weight_grad
@@ -107,9 +103,10 @@ function float8.gradients(g, x, weight, weight_dtype)
     check.fail("linear", 'a float8 product has no second derivative; use autocast("bfloat16")')
   end
   if not (x or weight) then return end
-  local g8 = round(g)
-  return weight and product(g8, transposed(weight)) or nil,
-    x and product(transposed(g8), transposed(x), weight_dtype) or nil
+  local g8 = round(g, g:size(2) >= LEAST_VOCABULARY and "float8_e5m2" or nil)
+  local across = x and transposed(g8)
+  return weight and product(g8, weight) or nil,
+    x and across and product(across, x, nil, weight_dtype ~= "bfloat16" and "float32" or nil) or nil
 end
 
 return float8

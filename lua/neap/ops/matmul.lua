@@ -62,8 +62,8 @@ rule.each(
 
 rule.all(
   "float8_linear",
-  function(g, wanted, x_shape, weight_dtype, x8, x_unit, weight8, weight_unit)
-    local x, weight = { values = x8, unit = x_unit }, { values = weight8, unit = weight_unit }
+  function(g, wanted, x_shape, weight_dtype, x8, x_units, weight8, weight_units)
+    local x, weight = { values = x8, units = x_units }, { values = weight8, units = weight_units }
     local x_grad, weight_grad = require("neap.ops.float8").gradients(
       as_rows(g),
       wanted[3] and x,

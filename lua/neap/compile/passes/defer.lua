@@ -6,7 +6,7 @@ local view = require "neap.compile.ir.view"
 
 local defer = {}
 
-local CAN_ADD = { matmul = true, embedding_backward = true }
+local CAN_ADD = { matmul = true, scaled_linear = true, embedding_backward = true }
 local IS_GEMM = { matmul = true, grouped_matmul = true }
 local NEAR = 8 -- steps; a GEMM that is put off keeps its operands alive
 

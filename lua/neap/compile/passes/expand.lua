@@ -129,6 +129,17 @@ function FORMULAS.cross_entropy_backward(f, s, x, targets, stats, upstream)
   f:into(s.outputs[1], "where", is_counted, share * g, 0)
 end
 
+local LARGEST = { float8_e4m3 = 448, float8_e5m2 = 57344 }
+
+function FORMULAS.float8_round(f, s, x) -- as `float8_unit` in src/ops/float8.h
+  local largest = f:reduce("max", f:op("abs", x))
+  local exact = f:op("maximum", largest * (1 / LARGEST[s.outputs[1].dtype]), 2 ^ -100)
+  -- This adds a whole last place to any float32 but a power of two.
+  local place = (exact + exact * 2 ^ -24) - exact
+  local unit = f:into(s.outputs[2], "where", f:op("eq", place, 0), exact, place * 2 ^ 24)
+  f:set(s.outputs[1], x * (1 / unit))
+end
+
 function FORMULAS.rope(f, s, x, angles)
   local half = x.shape[#x.shape] / 2
   local function part(v, i, is_interleaved)

@@ -1,5 +1,5 @@
 -- Makes one GEMM of several that share an input, if their weights lie one after another, as
--- `concatenate` leaves them. It comes after `build`, when it is known how long each result is kept.
+-- `concatenate` and `roundings` leave them. It comes after `build`, when it is known how long each result is kept.
 local generated = require "neap.compile.ir.generated"
 local index = require "neap.compile.ir.index"
 local kernel = require "neap.compile.ir.kernel"
@@ -7,6 +7,7 @@ local step = require "neap.compile.ir.step"
 local view = require "neap.compile.ir.view"
 
 local NEAR = 24 -- steps
+local IS_LINEAR = { linear = true, scaled_linear = true }
 local READS_ANY_ROWS = { attention = true, attention_backward = true }
 
 ---Where a result now lies.
@@ -18,12 +19,12 @@ local READS_ANY_ROWS = { attention = true, attention_backward = true }
 ---@return boolean
 local function can_join(uses, s)
   local a, b, out = s.inputs[1], s.inputs[2], s.outputs[1]
-  if s.op ~= "linear" or s.inputs[3] or s.accumulates or s.attrs[1] ~= 1 or #b.shape ~= 2 then
+  if not IS_LINEAR[s.op] or s.inputs[3] or s.accumulates or s.attrs[1] ~= 1 or #b.shape ~= 2 then
     return false
   end
   if
     not (
-      b.buffer.is_input
+      (b.buffer.is_input or s.op == "scaled_linear")
       and view.count(b) < b.buffer.count
       and view.is_contiguous(b)
       and b.shape[1] % 64 == 0
@@ -46,7 +47,7 @@ local function can_join(uses, s)
   return uses[out.buffer][1].step == s
     and view.is_private(out.buffer)
     and view.covers(out)
-    and a.dtype == out.dtype
+    and out.dtype == (s.op == "linear" and a.dtype or "bfloat16")
 end
 
 ---The GEMMs from `at` on that share its input, by their weights' places.
@@ -61,7 +62,7 @@ local function family_at(steps, uses, at)
   end
   for later = at, math.min(at + NEAR, #steps) do
     local s = steps[later]
-    local shares = s.op == "linear"
+    local shares = IS_LINEAR[s.op]
       and s.inputs[2].buffer == weights
       and view.are_same(s.inputs[1], a)
     family[#family + 1] = shares and not is_written and can_join(uses, s) and s or nil
@@ -103,7 +104,7 @@ local function join(family, uses, parts)
   end
   local shape, b = { unpack(first.outputs[1].shape) }, first.inputs[2]
   shape[#shape] = pitch
-  local out = view.new(first.device, b.dtype, shape)
+  local out = view.new(first.device, first.outputs[1].dtype, shape)
   for _, s in ipairs(family) do
     local width, old = s.inputs[2].shape[1], s.outputs[1].buffer
     for _, use in ipairs(uses[old]) do
@@ -117,6 +118,8 @@ local function join(family, uses, parts)
   end
   first.lines = generated.standing_for(family).lines
   first.inputs[2], first.outputs[1] = view.of(b.buffer, { pitch, b.shape[2] }, b.offset), out
+  local units = first.inputs[5]
+  if units then first.inputs[5] = view.of(units.buffer, { pitch, 1 }, units.offset) end
   return first
 end
 
@@ -150,7 +153,7 @@ return function(steps)
   local uses, parts, is_joined, result = step.uses_on_demand(steps), {}, {}, {}
   for at, s in ipairs(steps) do
     local family = not is_joined[s]
-      and s.op == "linear"
+      and IS_LINEAR[s.op]
       and can_join(uses, s)
       and family_at(steps, uses, at)
     if family and pays(family, uses) then
