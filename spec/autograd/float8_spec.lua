@@ -1,6 +1,6 @@
--- autocast("float8"): its values, its limits, and what the compiler makes of it.
-local core = require "neap.core"
+-- autocast("float8"): its values and its limits.
 local expect = require "spec.support.expect"
+local gpu = require "spec.support.gpu"
 local interpret = require "spec.support.interpret"
 local neap = require "neap"
 
@@ -35,50 +35,59 @@ local function assert_same(wanted, found)
   end
 end
 
--- What a tensor stands for once rounded, in float64.
-local function rounded(x)
-  x = x:detach():to "float64"
-  local unit = 2 ^ math.ceil(math.log(x:abs():max():item() / 448, 2))
-  return (x / unit):to("float8_e4m3"):to "float64" * unit
+-- What a matrix stands for once rounded, in float64: by rows, and then as its transposed copy has it.
+local function rounded(x, kind, largest)
+  kind, x = kind or "float8_e4m3", x:detach():to "float64"
+  local units = (x:abs():max(2, { keepdim = true }) / (largest or 448)):log2():ceil():exp2()
+  local rows = (x / units):to(kind):to "float64" * units
+  return rows, (rows / units:max()):to(kind):to "float64" * units:max()
 end
 
 local function small_model(options)
   neap.seed(2)
-  options.layers, options.width, options.heads, options.hidden, options.vocab = 1, 128, 2, 128, 128
-  return neap.models.Qwen3(options), neap.randint(1, 128, { 2, 64 })
+  options.layers, options.width, options.heads, options.hidden, options.vocab = 1, 256, 4, 256, 256
+  return neap.models.Qwen3(options), neap.randint(1, 256, { 2, 64 })
 end
 
 describe("a linear layer under autocast to float8", function()
   for _, sizes in ipairs {
     { 1, 1, 1 },
-    { 1e30, 1e-28, 1e4 },
-    { 1e-18, 1e-16, 1e-17 },
-    { 1e18, 1e18, 1 },
+    { 1e30, 1e-26, 1e-2 },
+    { 1e-15, 1e-13, 1e-14 },
+    { 1e16, 1e16, 1 },
   } do
     it(
       ("rounds the operands of each product, of sizes %g, %g and %g"):format(unpack(sizes)),
       function()
-        local x, w = operands(160, 128, 144)
+        local x, w = operands(131, 256, 272)
         x, w = leaf(x:detach() * sizes[1]), leaf(w:detach() * sizes[2])
-        local g = (neap.randn { 160, 144 } * sizes[3]):to "bfloat16"
+        local g = (neap.randn { 131, 272 } * (3 * neap.randn { 131, 1 }):exp() * sizes[3]):to "bfloat16"
         local y, x_grad, w_grad = unpack(outcome(linear, g, x, w))
+        local x8, w8, g8 = { rounded(x) }, { rounded(w) }, { rounded(g) }
         assert.same({ "bfloat16", "float32", "float32" }, { y.dtype, x_grad.dtype, w_grad.dtype })
-        assert.is_true(error_of(y, rounded(x):matmul_bt(rounded(w))) < 2 ^ -9)
-        assert.is_true(error_of(x_grad, rounded(g):matmul(rounded(w))) < 2 ^ -9)
-        assert.is_true(error_of(w_grad, rounded(g):transpose(1, 2):matmul(rounded(x))) < 1e-6)
+        assert.is_true(error_of(y, x8[1]:matmul_bt(w8[1])) < 2 ^ -9)
+        assert.is_true(error_of(x_grad, g8[1]:matmul(w8[2])) < 2 ^ -9)
+        assert.is_true(error_of(w_grad, g8[2]:transpose(1, 2):matmul(x8[2])) < 1e-6)
       end
     )
   end
 
+  it("gives a row the same result whatever the other rows hold", function()
+    local x, w = operands(128, 256, 256)
+    local others = x:detach() * 1e20
+    others[1] = x:detach()[1]
+    assert_same({ linear(x, w)[1] }, { linear(others, w)[1] })
+  end)
+
   it("takes a batch, a bias and any layout, and leaves the bias's gradient unrounded", function()
-    local x, w = operands(128, 128, 128)
-    local bias, g = leaf(neap.randn { 128 }), neap.randn({ 4, 32, 128 }):to "bfloat16"
+    local x, w = operands(128, 256, 256)
+    local bias, g = leaf(neap.randn { 256 }), neap.randn({ 4, 32, 256 }):to "bfloat16"
     local function layer(precision)
       return function(a, b, c)
         return neap.autocast(
           precision,
           neap.linear,
-          a:view(32, 4, 128):transpose(1, 2),
+          a:view(32, 4, 256):transpose(1, 2),
           b:transpose(1, 2),
           c
         )
@@ -93,8 +102,8 @@ describe("a linear layer under autocast to float8", function()
   end)
 
   it("gives each gradient when it alone is wanted, and after a write to the result", function()
-    local x, w = operands(128, 128, 128)
-    local g = neap.randn { 128, 128 }
+    local x, w = operands(128, 256, 256)
+    local g = neap.randn { 128, 256 }
     local both = outcome(linear, g * 2, x, w)
     assert_same(
       { both[2] },
@@ -107,66 +116,61 @@ describe("a linear layer under autocast to float8", function()
   end)
 
   it("gives zeros for zeros", function()
-    local x, w = operands(128, 128, 128)
-    for _, each in ipairs(outcome(linear, neap.zeros { 128, 128 }, leaf(x:zeros_like()), w)) do
+    local x, w = operands(128, 256, 256)
+    for _, each in ipairs(outcome(linear, neap.zeros { 128, 256 }, leaf(x:zeros_like()), w)) do
       assert.equal(0, each:abs():max():item())
     end
   end)
 
-  it("gives no finite number from an operand with a NaN or an infinity", function()
+  it("gives no finite number that depends on a row with a NaN or an infinity", function()
+    local FINITE = { -- of y and the gradients of x and w, where g, x or w is spoilt
+      { 128 * 256, 127 * 256, 0 },
+      { 127 * 256, 128 * 256, 0 },
+      { 128 * 255, 0, 256 * 256 },
+    }
     for _, bad in ipairs { 0 / 0, math.huge, -math.huge } do
       for spoilt = 1, 3 do
-        local x, w = operands(128, 128, 128)
-        local given = { neap.randn { 128, 128 }, x, w }
+        local x, w = operands(128, 256, 256)
+        local given = { neap.randn { 128, 256 }, x, w }
         given[spoilt]:detach()[5][7] = bad
         for i, each in ipairs(outcome(linear, unpack(given))) do
-          assert.equal(i == spoilt and 128 * 128 or 0, each:isfinite():sum():item())
+          assert.equal(FINITE[spoilt][i], each:isfinite():sum():item())
         end
       end
     end
   end)
 
-  it("is bfloat16's for small sides, odd sides and a vocabulary", function()
+  it("is bfloat16's for few rows, small sides and odd sides", function()
     local function half(...) return neap.autocast("bfloat16", neap.linear, ...) end
     for _, sides in ipairs {
-      { 112, 128, 128 },
-      { 129, 128, 128 },
-      { 128, 136, 128 },
-      { 128, 128, 130 },
+      { 127, 256, 256 },
+      { 128, 1024, 128 },
+      { 128, 264, 256 },
+      { 128, 256, 258 },
     } do
       local x, w = operands(unpack(sides))
       local g = neap.randn { sides[1], sides[3] }
       assert_same(outcome(half, g, x, w), outcome(linear, g, x, w))
     end
-    local x, w = operands(128, 128, 32000)
-    assert_same({ half(x, w) }, { linear(x, w) })
   end)
 
   it("leaves float64 alone, and fails on wrong shapes as ever", function()
-    local x, w = operands(128, 128, 128)
+    local x, w = operands(128, 256, 256)
     assert.equal("float64", linear(x:to "float64", w:to "float64").dtype)
     expect.error(function() linear(x, w, neap.zeros { 1 }) end, "linear", "bias")
-    expect.error(function() linear(x:view(64, 256), w) end, "linear", "do not multiply")
+    expect.error(function() linear(x:view(256, 128), w) end, "linear", "do not multiply")
   end)
 
   it("refuses a second derivative", function()
-    local x, w = operands(128, 128, 128)
+    local x, w = operands(128, 256, 256)
     expect.error(
       function() neap.gradients(linear(x, w):sum(), { x }, { create_graph = true }) end,
       "no second derivative"
     )
   end)
 
-  it("refuses a card from before sm_89", function()
-    local x, w = operands(128, 128, 128)
-    local real = core.describe
-    finally(function() core.describe = real end)
-    core.describe = function() return "cuda:1", "NVIDIA A100", 80 end
-    expect.error(function() linear(x, w) end, "float8", "sm_89", "A100", "bfloat16")
-  end)
-
   it("nests with the other modes, and keeps to its coroutine", function()
-    local x, w = operands(128, 128, 128)
+    local x, w = operands(128, 256, 256)
     local eight, half = linear(x, w), neap.autocast("bfloat16", neap.linear, x, w)
     neap.autocast("float8", function()
       assert_same({ half }, { neap.autocast("bfloat16", neap.linear, x, w) })
@@ -179,8 +183,8 @@ describe("a linear layer under autocast to float8", function()
   end)
 
   it("gives the same bits compiled, in a GPU's plan and under recompute", function()
-    local x, w = operands(128, 256, 144)
-    local bias, g = leaf(neap.randn { 144 }), neap.randn { 128, 144 }
+    local x, w = operands(128, 256, 272)
+    local bias, g = leaf(neap.randn { 272 }), neap.randn { 128, 272 }
     local function run(...) return outcome(linear, g, ...) end
     local function again(...) return neap.autocast("float8", neap.recompute, neap.linear, ...) end
     for _, other in ipairs {
@@ -198,7 +202,7 @@ describe("a linear layer under autocast to float8", function()
   end)
 
   it("is recorded apart from bfloat16", function()
-    local x, w = operands(128, 128, 128)
+    local x, w = operands(128, 256, 256)
     local compiled = neap.compile(function() return neap.linear(x:detach(), w:detach()) end)
     for _, precision in ipairs { "bfloat16", "float8", "bfloat16" } do
       assert_same(
@@ -223,11 +227,11 @@ describe("a model under autocast to float8", function()
         return loss:detach()
       end)
       losses[precision] = {}
-      for i = 1, 20 do
+      for i = 1, 12 do
         losses[precision][i] = step():item()
       end
     end
-    assert.is_true(losses.float8[20] < losses.float8[1] / 2)
+    assert.is_true(losses.float8[12] < losses.float8[1] / 2)
     assert.are_not.same(losses.bfloat16, losses.float8)
     for i, loss in ipairs(losses.bfloat16) do
       assert.near(loss, losses.float8[i], 0.03)
@@ -246,45 +250,68 @@ describe("a model under autocast to float8", function()
   end)
 end)
 
-describe("a GPU's plan for float8", function()
-  it("rounds as the cast does", function()
-    local halves = neap.arange(0, 65535):to("int16"):to_bytes()
-    local x = neap.from_bytes(halves, { dtype = "bfloat16" }):to "float32"
-    x = neap.cat { x, x * (1 + 2 ^ -23), x * (1 - 2 ^ -24) } -- each tie, and its neighbours
-    local function round(a) return a:to("float8_e4m3"):to "float32" end
-    local wanted, found = round(x), interpret(round)(x)
-    assert.equal(1, #neap.explain(round, { x }, { target = "sm_90" }))
-    assert_same({ wanted:isnan() }, { found:isnan() })
-    assert.equal(
-      wanted:isnan():where(0, wanted):to_bytes(),
-      found:isnan():where(0, found):to_bytes()
-    )
-  end)
+describe("#cuda autocast to float8", function()
+  if not gpu.device then return pending(gpu.absent) end
 
-  it("keeps a float8 tensor that is a result", function()
-    local x = neap.randn { 64 }
-    local function round(a) return a:to "float8_e4m3" end
-    assert.equal(round(x):to_bytes(), interpret(round)(x):to_bytes())
-  end)
+  local function on_gpu(x) return leaf(x:detach():to(gpu.device)) end
 
-  it("finds maxima in the kernels that make the tensors, and rounds each in one launch", function()
-    local x = leaf(neap.zeros({ 4096, 512 }, { dtype = "bfloat16" }))
-    local up, down = leaf(neap.zeros { 2048, 512 }), leaf(neap.zeros { 512, 1024 })
-    local function block()
-      local gate, value = neap.linear(x:rms_norm(), up):chunk(2, -1)
-      return neap.linear(gate:swiglu(value), down)
+  for _, sides in ipairs { { 131, 256, 272 }, { 1000, 1040, 400 }, { 4099, 272, 2064 }, { 130, 256, 40000 } } do
+    it(("gives the CPU's values for %d x %d x %d"):format(unpack(sides)), function()
+      finally(function() neap.cuda.set_matmul { kernel = "cublas" } end)
+      local x, w = operands(unpack(sides))
+      local bias, sizes = leaf(neap.randn { sides[3] }), (3 * neap.randn { sides[1], 1 }):exp()
+      local g = neap.randn { sides[1], sides[3] } * sizes
+      local wanted, upstream = outcome(linear, g, x, w, bias), g:to(gpu.device)
+      local function run(...) return outcome(linear, upstream, ...) end
+      local given = { on_gpu(x), on_gpu(w), on_gpu(bias) }
+      for _, kernel in ipairs { "cublas", "neap" } do
+        neap.cuda.set_matmul { kernel = kernel }
+        local found, compiled = run(unpack(given)), neap.compile(run)
+        for i, each in ipairs(wanted) do
+          assert.near(0, error_of(found[i]:to "cpu", each), 3e-3, kernel .. i)
+        end
+        for _ = 1, 3 do
+          assert_same({ unpack(found, 1, 3) }, { unpack(compiled(unpack(given)), 1, 3) })
+        end
+      end
+    end)
+  end
+
+  for _, kind in ipairs { "float8_e4m3", "float8_e5m2" } do
+    it("rounds and transposes to the CPU's bits in " .. kind, function()
+      local ops = require("neap.core").ops
+      local function both(x)
+        local values, units = ops.float8_round(x, kind)
+        return { values, units, ops.float8_transpose(values, units) }
+      end
+      neap.seed(3)
+      for _, shape in ipairs { { 1, 16 }, { 131, 272 }, { 9001, 1040 }, { 7, 70000 } } do
+        local x = neap.randn(shape) * (4 * neap.randn { shape[1], 1 }):exp()
+        x[1] = x[1]:sign() * 448 * 2 ^ 7 -- the largest that a unit takes
+        for _, given in ipairs { x, x:to "bfloat16" } do
+          local wanted = both(given)
+          for _, run in ipairs { both, neap.compile(both) } do
+            for i, found in ipairs(run(given:to(gpu.device))) do
+              assert.is_true(found:to_bytes() == wanted[i]:to_bytes(), shape[1] .. " " .. i)
+            end
+          end
+        end
+      end
+    end)
+  end
+
+  it("gives NaN where the CPU does", function()
+    for _, bad in ipairs { 0 / 0, -math.huge } do
+      local x, w = operands(130, 256, 256)
+      x:detach()[130][7] = bad
+      local g = neap.randn { 130, 256 }
+      local wanted = outcome(linear, g, x, w)
+      local function run(...) return outcome(linear, ...) end
+      for _, each in ipairs { run, neap.compile(run) } do
+        for i, found in ipairs(each(g:to(gpu.device), on_gpu(x), on_gpu(w))) do
+          assert_same({ wanted[i]:isnan() }, { found:isnan():to "cpu" })
+        end
+      end
     end
-    local names = {}
-    local function step() neap.autocast("float8", block):square():sum():backward() end
-    for _, row in ipairs(neap.explain(step, {}, { target = "sm_90" })) do
-      names[#names + 1] = row.name
-      assert.is_truthy(row.source or row.name:find "^linear %d", row.name) -- no op's own kernel
-    end
-    -- The maker with the rows' maxima, the unit, the rounding, and then the GEMM.
-    for _, maker in ipairs { "rms_norm", "swiglu", "swiglu_backward%S*" } do
-      local pattern = maker .. "%+abs%+max max%+%S*exp2%S* mul%+cast%S* linear"
-      assert.matches(pattern, table.concat(names, " "))
-    end
-    assert.is_true(#names <= 19)
   end)
 end)

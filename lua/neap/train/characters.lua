@@ -74,12 +74,12 @@ end
 ---@param tokens Tensor
 ---@param recipe table<string, number>
 ---@param steps integer
+---@param precision string
 ---@return fun(step: integer): table
 ---@return fun(): neap.Metrics
-local function work(model, opt, tokens, recipe, steps)
+local function work(model, opt, tokens, recipe, steps, precision)
   local cut, device = math.floor(0.9 * #tokens), model.config.device
   local training, validation = tokens:split { cut, #tokens - cut }
-  local precision = capabilities(device).has_host_memory and "float32" or "bfloat16"
   local rate = optim.cosine_schedule(1e-3, steps, { warmup = 100, final = 1e-4 })
   local function loss_of(ids, targets)
     return neap.cross_entropy(neap.autocast(precision, model, ids:to(device)), targets:to(device))
@@ -98,7 +98,7 @@ local function work(model, opt, tokens, recipe, steps)
   end, function() return { loss = mean_loss(loss_of, validation, recipe.context) } end
 end
 
----@param options { text: string, out: string?, log: string?, recipe: string?, steps: integer?, seed: integer?, device: string?, shard: boolean?, on_event: function }
+---@param options { text: string, out: string?, log: string?, recipe: string?, steps: integer?, seed: integer?, device: string?, precision: string?, shard: boolean?, on_event: function }
 ---@return neap.Outcome
 ---@return Module
 ---@return Tokenizer
@@ -107,6 +107,8 @@ function characters.train(options)
   local device = machine.device(options.device or options.recipe == "cpu" and "cpu" or nil)
   local recipe, seed =
     RECIPES[options.recipe or (device == "cpu" and "cpu" or "gpu")], options.seed or 1
+  local usual = capabilities(device).has_host_memory and "float32" or "bfloat16"
+  local precision = machine.precision(device, options.precision or usual)
   neap.seed(seed)
   local text = data.read_text(options.text)
   local tokenizer = tokenizers.characters(text)
@@ -119,7 +121,7 @@ function characters.train(options)
   local opt = new_optimizer(model)
   distributed.parallel(model, opt, { shard = options.shard })
   local steps = options.steps or options.out and checkpoint.peek(options.out).steps or recipe.steps
-  local step, validate = work(model, opt, tokens, recipe, steps)
+  local step, validate = work(model, opt, tokens, recipe, steps, precision)
   local summary = ("%d characters of %d kinds"):format(#tokens, tokenizer.size)
   -- The step stands for the schedule, and the random state for the place in the data.
   local checksum = (tokens * neap.arange(1, #tokens)):sum():item()

@@ -3,10 +3,10 @@ local flags = require "neap.tools.cli.flags"
 local neap = require "neap"
 local report = require "neap.tools.cli.report"
 
-local SHARED = "[--out PATH] [--steps N] [--log FOLDER] [--seed N] [--device NAME] [--shard]"
+local SHARED = "[--out PATH] [--steps N] [--log FOLDER] [--seed N] [--device NAME] [--shard] "
+  .. "[--precision float32|bfloat16|float8]"
 local OF_DATA = "[--depth N] [--tokenizer NAME] [--vocab N] [--column NAME] [--encoding NAME] [--context N] "
-  .. "[--batch N] [--micro-batch N] [--lr X] [--precision float32|bfloat16|float8] [--save-seconds X] "
-  .. "[--validate-steps N]"
+  .. "[--batch N] [--micro-batch N] [--lr X] [--save-seconds X] [--validate-steps N]"
 
 local HELP = [[
 usage: neap train --data PATH --out FOLDER [FLAG]...
@@ -26,7 +26,6 @@ Transformers load. Ctrl-C saves and stops, and the same command goes on from the
   --batch N           rows in a step, over all ranks
   --micro-batch N     the most rows in one pass; a step adds up its passes
   --lr X              Muon's peak rate, which AdamW's follows (0.02)
-  --precision NAME    float32, bfloat16, or float8, which has its rounding but is no faster
   --save-seconds X    between checkpoints (600)
   --validate-steps N  between validations
 
@@ -37,6 +36,7 @@ Both take:
   --log FOLDER        for TensorBoard
   --seed N            (1)
   --device NAME       cpu or cuda; by default a GPU if there is one
+  --precision NAME    float32, bfloat16, or float8, which is faster for a wide model on Hopper
   --shard             under mpirun or srun, shares the optimizers' state among the ranks
 
 Defaults that are not shown follow the depth, the data and the machine.]]
