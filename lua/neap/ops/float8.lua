@@ -14,7 +14,6 @@ local MULTIPLE = 16 -- of a weight's sides, as tensor cores need
 local FEWEST_ROWS = 128
 local LEAST_REUSE = 128 -- multiplications for each element that a row has to round
 local LEAST_VOCABULARY = 30000
-local HEAD = os.getenv "F8_HEAD"
 
 ---A matrix whose rows stand for values · units; see src/ops/float8.h.
 ---@class Rounded
@@ -24,6 +23,12 @@ local HEAD = os.getenv "F8_HEAD"
 ---@param x Tensor
 ---@return boolean
 local function is_castable(x) return x.dtype == "float32" or dtype.is_half[x.dtype] == true end
+
+---Whether a layer with so many outputs is taken for a language model's head. Its result stays in
+---bfloat16, since errors in logits move the loss, and that result's gradient needs float8_e5m2's range.
+---@param outputs integer
+---@return boolean
+function float8.is_vocabulary(outputs) return outputs >= LEAST_VOCABULARY end
 
 ---Whether a linear layer is for float8. One with faulty operands is not, and fails as it would anywhere.
 ---@param x Tensor
@@ -40,7 +45,6 @@ function float8.suits(x, weight, bias)
     and outputs % MULTIPLE == 0
     and inputs * outputs / (inputs + outputs) >= LEAST_REUSE
     and x:numel() / inputs >= FEWEST_ROWS
-    and (outputs < LEAST_VOCABULARY or HEAD ~= nil)
 end
 
 ---@param x Tensor a matrix
@@ -73,13 +77,15 @@ end
 ---@param bias Tensor?
 ---@return Tensor bfloat16
 function float8.linear(x, weight, bias)
-  local shape, is_recorded = x.shape, core.modes()
+  local shape, is_recorded, is_head = x.shape, core.modes(), float8.is_vocabulary(#weight)
+  if is_head and not is_recorded then return ops.linear(x, weight, bias, 1) end
   local x8, weight8 = round(x:detach():reshape(-1, shape[#shape])), round(weight)
-  shape[#shape] = #weight
   -- Backward needs only the transposes, which are cheapest now, while the values are in the cache.
   local x_kept = is_recorded and weight.requires_grad and transposed(x8) or {}
   local weight_kept = is_recorded and x.requires_grad and transposed(weight8) or {}
-  local y = HEAD == "backward" and #weight >= LEAST_VOCABULARY and ops.linear(x:detach(), weight:detach(), bias and bias:detach(), 1) or product(x8, weight8, bias):view(shape)
+  shape[#shape] = #weight
+  local y = is_head and ops.linear(x:detach(), weight:detach(), bias and bias:detach(), 1)
+    or product(x8, weight8, bias):view(shape)
   return ops.float8_linear(
     y,
     x,
@@ -103,7 +109,7 @@ function float8.gradients(g, x, weight, weight_dtype)
     check.fail("linear", 'a float8 product has no second derivative; use autocast("bfloat16")')
   end
   if not (x or weight) then return end
-  local g8 = round(g, g:size(2) >= LEAST_VOCABULARY and "float8_e5m2" or nil)
+  local g8 = round(g, float8.is_vocabulary(g:size(2)) and "float8_e5m2" or nil)
   local across = x and transposed(g8)
   return weight and product(g8, weight) or nil,
     x and across and product(across, x, nil, weight_dtype ~= "bfloat16" and "float32" or nil) or nil

@@ -51,7 +51,7 @@ end
 ---@param x Tensor [B, T, C] from the decoder
 ---@return Tensor logits [B, T, V]
 function seq2seq.head(model, x)
-  -- The logits' gradient spans more than float8's range.
+  -- Logits need more than float8's precision.
   if select(3, core.modes()) then return neap.autocast("bfloat16", seq2seq.head, model, x) end
   if model.config.scaled then x = x * x:size(-1) ^ -0.5 end
   return model.head and model.head(x) or neap.linear(x, parts.tied_weight(model))
