@@ -166,10 +166,10 @@ Error float8_transpose(const Launch *launch) {
 }
 
 __global__ void widen(Span values, const float *units, uint32_t *out, int64_t pairs,
-                      Divider pairs_a_row) {
+                      Divider pairs_a_unit) {
   EACH_ITEM(i, pairs) {
     float2 pair = decode_bytes(values.dtype, (uint8_t)values.data[2 * i] | (uint8_t)values.data[2 * i + 1] << 8);
-    float unit = units[pairs_a_row.quotient(i)];
+    float unit = units[pairs_a_unit.quotient(i)];
     out[i] = encode_pair(BFLOAT16, pair.x * unit, pair.y * unit);
   }
 }
@@ -189,7 +189,7 @@ Error scaled_linear(const Launch *launch) {
     int64_t pairs = array_count(w.in[i]) / 2;
     TRY(start(launch, widen, grid_for(pairs), span_of(launch->in[i]),
               (const float *)launch->in[SCALED_A_UNITS + i]->data, (uint32_t *)w.in[i]->data, pairs,
-              Divider(w.in[i]->shape[1] / 2)));
+              Divider(pairs / launch->in[SCALED_A_UNITS + i]->shape[0])));
   }
   return matmul(&w.matmul);
 }

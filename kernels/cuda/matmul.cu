@@ -19,9 +19,13 @@ namespace {
 
 constexpr size_t MOST_WORKSPACE = 32 << 20, MOST_PLANS = 4096, MOST_CHOICES = 16, UNIT_ALIGNMENT = 16;
 
+// Tensor cores add up float8 products in about 14 bits. To this depth, that errs about as much as
+// rounding the sum to bfloat16 does, so it is not worth the time to move partial sums to float32.
+constexpr int64_t DEEPEST_FAST_SUM = 16384;
+
 // All that a plan depends on. It has no padding, and is compared as bytes.
 struct Problem {
-  int64_t device, dtype, out_dtype, uses_tf32, is_timed, batch, k;
+  int64_t device, dtype, out_dtype, uses_tf32, has_row_units, is_timed, batch, k;
   struct Operand {
     int64_t dtype, size, stride, batch, is_k_across, alignment;
   } a, b;
@@ -54,6 +58,7 @@ Problem problem_of(const Launch *launch, const Gemm &gemm) {
           gemm.dtype,
           gemm.out.dtype,
           gemm.dtype == FLOAT32 && launch->matmul & ALLOW_TF32,
+          dtype_is_float8(gemm.dtype) && !has_lone_units(launch),
           launch->matmul & TIMES_ALGORITHMS && !gemm.accumulates,
           gemm.batch,
           gemm.k,
@@ -110,12 +115,14 @@ Plan make_plan(const Problem &p) {
     attribute(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     attribute(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias_alignment);  // read for its alignment
   }
-  if (dtype_is_float8((DType)p.dtype)) {
+  if (p.has_row_units) {
     attribute(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
     attribute(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
+  }
+  if (dtype_is_float8((DType)p.dtype)) {
     attribute(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, UNIT_ALIGNMENT);
     attribute(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, UNIT_ALIGNMENT);
-    attribute(CUBLASLT_MATMUL_DESC_FAST_ACCUM, (int8_t)(p.k <= (getenv("F8_FAST") ? atoi(getenv("F8_FAST")) : 0)));
+    attribute(CUBLASLT_MATMUL_DESC_FAST_ACCUM, (int8_t)(p.out_dtype == BFLOAT16 && p.k <= DEEPEST_FAST_SUM));
   }
   describe(&plan.a, p, p.a);
   describe(&plan.b, p, p.b);

@@ -14,11 +14,11 @@ static Error need_matrix(Call *call, int i) {
   return want_contiguous(call, i);
 }
 
-static Error need_rounded(Call *call, int values, int units) {
+static Error need_rounded(Call *call, int values, int units, bool is_lone) {
   TRY(need_matrix(call, values));
   if (!dtype_is_float8(input(call, values)->dtype)) return fail("the values must be float8");
   Array column;
-  array_init(&column, FLOAT32, 2, (int64_t[]){input(call, values)->shape[0], 1});
+  array_init(&column, FLOAT32, 2, (int64_t[]){is_lone ? 1 : input(call, values)->shape[0], 1});
   TRY(need_shape(call, units, &column));
   TRY(want_dtype(call, units, FLOAT32));
   return want_contiguous(call, units);
@@ -42,7 +42,7 @@ static Error infer_round(Call *call) {
 
 // Every new row has the largest of the old units, and ends in zeros to make up its length.
 static Error infer_transpose(Call *call) {
-  TRY(need_rounded(call, 0, 1));
+  TRY(need_rounded(call, 0, 1, false));
   const Array *x = input(call, 0);
   add_rounded(call, x->dtype, x->shape[1], round_up(x->shape[0], FLOAT8_MULTIPLE));
   return NULL;
@@ -50,8 +50,9 @@ static Error infer_transpose(Call *call) {
 
 // The result is bfloat16, or float32 if that is asked for and there is no bias.
 static Error infer_scaled_linear(Call *call) {
-  TRY(need_rounded(call, SCALED_A, SCALED_A_UNITS));
-  TRY(need_rounded(call, SCALED_B, SCALED_B_UNITS));
+  bool is_lone = array_count(input(call, SCALED_A_UNITS)) == 1 && array_count(input(call, SCALED_B_UNITS)) == 1;
+  TRY(need_rounded(call, SCALED_A, SCALED_A_UNITS, is_lone));
+  TRY(need_rounded(call, SCALED_B, SCALED_B_UNITS, is_lone));
   const Array *a = input(call, SCALED_A), *b = input(call, SCALED_B);
   if (a->shape[1] != b->shape[1]) {
     return fail("shapes %s and %s do not multiply", SHAPE(a), SHAPE(b));

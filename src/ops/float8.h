@@ -11,6 +11,11 @@ enum { FLOAT8_MULTIPLE = 16 };  // of a row's length, as tensor cores need
 // The inputs of `scaled_linear`. The first three are a matmul's.
 enum { SCALED_A, SCALED_B, SCALED_BIAS, SCALED_A_UNITS, SCALED_B_UNITS };
 
+// Whether each operand of `scaled_linear` has one unit for all its rows.
+static inline bool has_lone_units(const Launch *launch) {
+  return launch->in[SCALED_A_UNITS]->shape[0] == 1 && launch->in[SCALED_B_UNITS]->shape[0] == 1;
+}
+
 // The least unit in which a row's largest size fits, or NaN if that is not finite.
 // lua/neap/compile/passes/expand.lua has the same as a formula.
 ANYWHERE float float8_unit(float largest, DType dtype) {

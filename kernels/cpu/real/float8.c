@@ -72,10 +72,11 @@ static void widen_rows(const void *context, int64_t begin, int64_t end, int part
   int64_t width = job->values->shape[1];
   real tile[TILE];
   for (int64_t i = begin; i < end; i++) {
+    float unit = ((const float *)job->units->data)[job->units->shape[0] == 1 ? 0 : i];
     for (int64_t at = 0; at < width; at += TILE) {
       int64_t n = smaller(TILE, width - at);
       tile_read(tile, element_at(job->values, i * width + at), job->values->dtype, 1, n);
-      for (int64_t j = 0; j < n; j++) tile[j] *= ((const float *)job->units->data)[i];
+      for (int64_t j = 0; j < n; j++) tile[j] *= unit;
       span_store(job->out, i * width + at, tile, n);
     }
   }

@@ -62,6 +62,11 @@ local function transposed(x)
   return { values = values, units = units }
 end
 
+---A transpose's units are all the same, and a product of two is faster for knowing it.
+---@param x Rounded
+---@return Rounded
+local function with_one_unit(x) return { values = x.values, units = x.units:narrow(1, 1, 1) } end
+
 ---a·bᵀ + bias.
 ---@param a Rounded
 ---@param b Rounded
@@ -110,9 +115,9 @@ function float8.gradients(g, x, weight, weight_dtype)
   end
   if not (x or weight) then return end
   local g8 = round(g, float8.is_vocabulary(g:size(2)) and "float8_e5m2" or nil)
-  local across = x and transposed(g8)
+  local across, kind = x and with_one_unit(transposed(g8)), weight_dtype ~= "bfloat16" and "float32" or nil
   return weight and product(g8, weight) or nil,
-    x and across and product(across, x, nil, weight_dtype ~= "bfloat16" and "float32" or nil) or nil
+    x and across and product(across, with_one_unit(x), nil, kind) or nil
 end
 
 return float8

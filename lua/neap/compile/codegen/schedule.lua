@@ -104,6 +104,15 @@ local function load_all(p)
   end
 end
 
+---@param k Kernel
+---@return boolean
+local function stores_float8(k)
+  for _, store in ipairs(k.stores) do
+    if store.dtype:find "^float8" then return true end
+  end
+  return false
+end
+
 ---A row group holds its row in registers. It is as small as they allow, so that it seldom waits.
 ---@param s Step
 ---@param target Target
@@ -114,6 +123,7 @@ local function row(s, target)
   local across, is_small = math.ceil(k.columns / p.lanes), k.rows * k.columns < SMALL
   local most =
     math.max(math.min(math.floor(80 / (#rows.streams_of(k) + 1) / p.lanes), 32 / p.lanes, 8), 1)
+  if stores_float8(k) and across > LARGEST_BLOCK / 2 then most = math.max(most, tonumber(os.getenv "F8_MOST" or 2)) end
   if across > most * LARGEST_BLOCK / 2 and across > LARGEST_BLOCK then
     return long_row(p, target)
   end
@@ -131,7 +141,7 @@ local function row(s, target)
   p:put("%s", rows.packs(k, p.lanes, group, packs, "thread"))
   load_all(p)
   rows.print(p, "is_live")
-  return rows.finish(p, group, packs, {})
+  return rows.finish(p, group, packs, {least_resident = stores_float8(k) and group > 256 and tonumber(os.getenv "F8_RES" or 1) or nil})
 end
 
 -- The bands take turns at batches of rows, so that together they sweep memory once, from its end.
