@@ -71,6 +71,36 @@ local function check_shared_layers(device, compile)
   end
 end
 
+-- A training step, and its weights.
+local function training(device)
+  neap.seed(1)
+  local up, down = leaf(neap.randn({ 512, 256 }):to(device)), leaf(neap.randn({ 256, 512 }):to(device))
+  local x, opt = neap.randn({ 128, 256 }):to(device), neap.optim.SGD({ up, down }, { lr = 2 ^ -6 })
+  local function network() return x:linear(up):relu():linear(down) end
+  return function()
+    opt:zero_grad()
+    local y = neap.autocast("float8", network)
+    y:backward(y:detach():sign())
+    opt:step()
+    return y:detach()
+  end, up
+end
+
+local function check_training(device, compile)
+  local results = {}
+  for i, make in ipairs { function(step) return step end, compile } do
+    local step, weight = training(device)
+    step, results[i] = make(step), {}
+    for turn = 1, 5 do
+      if turn == 4 then weight:detach():neg_() end
+      results[i][turn] = step():to "float32"
+    end
+  end
+  for turn, wanted in ipairs(results[1]) do
+    assert.near(0, ((results[2][turn] - wanted):norm() / wanted:norm()):item(), 5e-3, turn)
+  end
+end
+
 describe("a GPU's plan for float8", function()
   it("casts as the op does", function() check_casts("cpu", interpret) end)
 
@@ -107,6 +137,13 @@ describe("a GPU's plan for float8", function()
     check_shared_layers("cpu", neap.compile)
   end)
 
+  it("rounds weights in their update, and again if something else changes them", function()
+    local names = names_of(training "cpu", "sm_90")
+    assert.matches("^float8_round;.*%+float8_round$", names)
+    assert.equal(5, count(names, "float8_round"), names) -- two inputs, two gradients and the update
+    check_training("cpu", interpret)
+  end)
+
   it("rounds a tensor again once it has changed", function()
     local w, other = neap.randn { 256, 256 }, neap.randn { 256, 256 }
     local function run(x, a, b)
@@ -129,6 +166,8 @@ describe("#cuda float8 under compile", function()
   if not gpu.device then return pending(gpu.absent) end
 
   it("casts as the op does", function() check_casts(gpu.device, neap.compile) end)
+
+  it("trains as eager code does", function() check_training(gpu.device, neap.compile) end)
 
   it("gives eager's gradients for layers that share an input", function()
     check_shared_layers(gpu.device, neap.compile)
