@@ -35,31 +35,38 @@ neap.save(arg[2], found)
 """
 
 
-def rounded(x: torch.Tensor) -> torch.Tensor:
-    unit = (x.abs().max().double() / 448).log2().ceil().clamp(min=-126).exp2()
-    return (x.double() / unit).float().to(torch.float8_e4m3fn).double() * unit
+def rounded(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """By rows, and then as the transposed copy has it."""
+
+    def to_units(values: torch.Tensor, units: torch.Tensor) -> torch.Tensor:
+        return (values / units).float().to(torch.float8_e4m3fn).double() * units
+
+    units = (x.abs().amax(1, keepdim=True).double() / 448).log2().ceil().clamp(min=-100).exp2()
+    rows = to_units(x.double(), units)
+    return rows, to_units(rows, units.max())
 
 
 class Product(torch.autograd.Function):
     @staticmethod
-    def forward(context, x, weight):
-        context.operands = rounded(x), rounded(weight)
-        return (context.operands[0] @ context.operands[1].T).bfloat16()
+    def forward(context, x, weight, bias):
+        (x, x_kept), (weight, weight_kept) = rounded(x), rounded(weight)
+        context.operands = x_kept, weight_kept
+        return (x @ weight.T + bias.bfloat16()).bfloat16()
 
     @staticmethod
     def backward(context, g):
-        (x, weight), g = context.operands, rounded(g)
-        return (g @ weight).bfloat16(), (g.T @ x).float()
+        (x, weight), (rows, columns) = context.operands, rounded(g)
+        return (rows @ weight).bfloat16(), (columns.T @ x).float(), g.float().sum(0)
 
 
 def expected(given: dict[str, torch.Tensor], steps: int) -> dict[str, torch.Tensor]:
     x, up, bias, down = (given[name].clone().requires_grad_() for name in ("x", "up", "bias", "down"))
-    y = Product.apply(x, up) + bias.bfloat16()
+    y = Product.apply(x, up, bias)
     wanted = dict(zip(("y", "x", "up", "bias"), (y, *torch.autograd.grad(y, (x, up, bias), given["g"]))))
     opt, losses = torch.optim.SGD([up, bias, down], lr=RATE), []
     for _ in range(steps):
         opt.zero_grad()
-        logits = Product.apply((Product.apply(x, up) + bias.bfloat16()).relu(), down)
+        logits = Product.apply(Product.apply(x, up, bias).relu(), down, torch.zeros(len(down)))
         losses.append(torch.nn.functional.cross_entropy(logits.float(), given["targets"]))
         losses[-1].backward()
         opt.step()
@@ -68,19 +75,20 @@ def expected(given: dict[str, torch.Tensor], steps: int) -> dict[str, torch.Tens
 
 def compare(x_size: float, weight_size: float, g_size: float, steps: int = 0) -> None:
     given = {
-        "x": torch.randn(272, 128) * x_size,
-        "up": torch.randn(400, 128) * weight_size,
+        "x": torch.randn(277, 256) * x_size,
+        "up": torch.randn(400, 256) * weight_size,
         "bias": torch.randn(400) * x_size * weight_size,
-        "down": torch.randn(144, 400) * 0.05,
-        "g": (torch.randn(272, 400) * torch.randn(272, 1).mul(3).exp() * g_size).bfloat16(),
-        "targets": torch.randint(144, (272,)),
+        "down": torch.randn(288, 400) * 0.05,
+        "g": (torch.randn(277, 400) * torch.randn(277, 1).mul(3).exp() * g_size).bfloat16(),
+        "targets": torch.randint(288, (277,)),
     }
     with tempfile.TemporaryDirectory() as folder:
         paths = f"{folder}/given.safetensors", f"{folder}/found.safetensors"
         save_file(given, paths[0])
         luajit(*paths, steps, source=RUN)
         found = load_file(paths[1])
-    limits = {"y": 2e-4, "x": 2e-4, "up": 1e-6, "bias": 4e-3, "losses": 2e-3}  # float8's own error is 4e-2
+    # float8's own error is 4e-2, and tensor cores add up its products in about 14 bits.
+    limits = {"y": 2e-3, "x": 2e-3, "up": 4e-4, "bias": 4e-3, "losses": 5e-3}
     errors = {}
     for name, wanted in expected(given, steps).items():
         errors[name] = ((found[name].double() - wanted.double()).norm() / wanted.double().norm()).item()
@@ -90,6 +98,6 @@ def compare(x_size: float, weight_size: float, g_size: float, steps: int = 0) ->
 
 torch.manual_seed(1)
 compare(1, 0.1, 1, STEPS)
-compare(1e30, 1e-30, 1e-3)
-compare(1e-17, 1e-16, 1e-17)
-compare(1e17, 1e17, 1e10)
+compare(1e30, 1e-26, 1e-3)
+compare(1e-15, 1e-13, 1e-14)
+compare(1e16, 1e16, 1e10)

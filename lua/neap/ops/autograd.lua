@@ -76,8 +76,8 @@ function M.no_grad(fn, ...)
 end
 
 ---Calls `fn(...)` with matrix products and attention done in a half-precision dtype, whatever
----their float32 inputs. "float32" turns that off. "float8" is "bfloat16", with the operands of
----large linear layers rounded to float8.
+---their float32 inputs. "float32" turns that off. "float8" is "bfloat16", with the products of
+---large linear layers in float8.
 ---@param wanted "bfloat16"|"float16"|"float8"|"float32"
 ---@param fn function
 ---@param ... any
