@@ -8,6 +8,8 @@ local rows = require "neap.compile.codegen.rows"
 local stores = require "neap.compile.codegen.stores"
 
 local BLOCK, WARP, LARGEST_BLOCK = 256, 32, 1024
+local REGISTERS, MOST_RESIDENT = 65536, 4 -- of an SM; blocks
+local MOST_HELD, SPARE = 64, 32 -- a thread's registers, for a row and for all else
 local SMALL = 2 ^ 21 -- elements, which leave a GPU with threads to spare
 
 ---@return true
@@ -104,13 +106,19 @@ local function load_all(p)
   end
 end
 
----@param k Kernel
----@return boolean
-local function stores_float8(k)
-  for _, store in ipairs(k.stores) do
-    if store.dtype:find "^float8" then return true end
+---The registers that each pack takes in a kernel that would be pointwise, but for rounding its rows to
+---float8. It does little between its loads and its barrier, so an SM needs several blocks to keep memory busy.
+---@param p Printer
+---@return number?
+local function held_for_rounding(p)
+  local rounds, loaded, stored = false, 0, 0
+  for _, each in ipairs(rows.streams_of(p.kernel)) do
+    rounds = rounds or each.value ~= nil and each.dtype:find "^float8" ~= nil
+    loaded = loaded + (each.value and 0 or dtype.size[each.dtype] / 4)
+    stored = stored + (each.value and 1 or 0)
   end
-  return false
+  if not rounds or rows.reductions_at(p, 2)[1] or p.kernel:has "random" then return end
+  return math.max(loaded, stored) * p.lanes
 end
 
 ---A row group holds its row in registers. It is as small as they allow, so that it seldom waits.
@@ -119,11 +127,12 @@ end
 ---@return Section
 local function row(s, target)
   local k = assert(s.body)
-  local p = printer.new(s, k, lanes_for(k))
+  local p = printer.new(s, k, tonumber(os.getenv "F8_LANES") or lanes_for(k))
   local across, is_small = math.ceil(k.columns / p.lanes), k.rows * k.columns < SMALL
   local most =
     math.max(math.min(math.floor(80 / (#rows.streams_of(k) + 1) / p.lanes), 32 / p.lanes, 8), 1)
-  if stores_float8(k) and across > LARGEST_BLOCK / 2 then most = math.max(most, tonumber(os.getenv "F8_MOST" or 2)) end
+  local held = held_for_rounding(p)
+  if held then most = math.max(most, math.min(math.ceil(across / (LARGEST_BLOCK / 2)), math.floor(MOST_HELD / held))) end
   if across > most * LARGEST_BLOCK / 2 and across > LARGEST_BLOCK then
     return long_row(p, target)
   end
@@ -141,7 +150,11 @@ local function row(s, target)
   p:put("%s", rows.packs(k, p.lanes, group, packs, "thread"))
   load_all(p)
   rows.print(p, "is_live")
-  return rows.finish(p, group, packs, {least_resident = stores_float8(k) and group > 256 and tonumber(os.getenv "F8_RES" or 1) or nil})
+  local section = rows.finish(p, group, packs, {})
+  local resident = held and math.floor(REGISTERS / section.threads / (held * packs + SPARE))
+  section.least_resident = resident and math.max(math.min(resident, MOST_RESIDENT), 1)
+  if held and os.getenv "F8_THREADS" then section.least_resident = math.max(1, math.floor(os.getenv "F8_THREADS" / section.threads)) end
+  return section
 end
 
 -- The bands take turns at batches of rows, so that together they sweep memory once, from its end.
