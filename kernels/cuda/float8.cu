@@ -37,23 +37,25 @@ INLINE float row_group_largest(uint32_t bits) {
       row_group_join(bits, 0U, [](uint32_t a, uint32_t b) { return max(a, b); }));
 }
 
-template <DType T, typename A>
+enum { HELD = 4 };  // packs, by a thread
+
+template <typename A>
 __global__ void __launch_bounds__(LARGEST_ROW_GROUP, 1)
-    round_rows(RowFinder from, char *out, float *units, int64_t rows, int64_t width) {
+    round_rows(RowFinder from, Span out, float *units, int64_t rows, int64_t width) {
   int64_t row = own_row();
-  Line<A, 4> x = {from[row]};
-  Sweeps<A, 4> sweep(row < rows ? width : 0);
+  Line<A, HELD> x = {A::typed(from[row])};
+  Sweeps<A, HELD> sweep(row < rows ? width : 0);
   uint32_t largest = 0;
   sweep([&](int64_t, typename A::Values v) {
     UNROLL for (float each : v.value) largest = max(largest, size_bits(each));
   }, x);
-  float unit = float8_unit(row_group_largest(largest), T), inverse = 1 / unit;
+  float unit = float8_unit(row_group_largest(largest), out.dtype), inverse = 1 / unit;
   if (row < rows && threadIdx.x == 0) units[row] = unit;
   sweep(
       [&](int64_t at, typename A::Values v) {
-        char *to = out + row * width + at;
+        char *to = out.data + row * width + at;
         auto pair = [&](int i) {
-          return encode_bytes(T, v[i] * inverse, v[(i + 1) % A::N] * inverse);
+          return encode_bytes(out.dtype, v[i] * inverse, v[(i + 1) % A::N] * inverse);
         };
         if constexpr (A::N == 1) {
           *to = (char)pair(0);
@@ -64,18 +66,16 @@ __global__ void __launch_bounds__(LARGEST_ROW_GROUP, 1)
       x);
 }
 
-template <DType T>
-Error round_to(const Launch *launch) {
+Error float8_round(const Launch *launch) {
   const Array *x = launch->in[0];
   bool fits = rows_fit(x) && (uintptr_t)launch->out[0].data % WIDE == 0;
-  return start(launch, fits ? round_rows<T, Access<float, WIDE>> : round_rows<T, Access<float, 1>>,
-               row_groups_for(x->shape[0], x->shape[1] / (fits ? WIDE : 1), 4), RowFinder(x),
-               launch->out->data, (float *)launch->out[1].data, x->shape[0], x->shape[1]);
-}
-
-// The dtype is compiled in, since ptxas 13.0 crashes for sm_100 on a choice between the conversions.
-Error float8_round(const Launch *launch) {
-  return launch->out->dtype == FLOAT8_E4M3 ? round_to<FLOAT8_E4M3>(launch) : round_to<FLOAT8_E5M2>(launch);
+  auto run = [&](auto access) {
+    return start(launch, round_rows<decltype(access)>, row_groups_for(x->shape[0], x->shape[1] / access.N, HELD),
+                 RowFinder(x), span_of(launch->out), (float *)launch->out[1].data, x->shape[0], x->shape[1]);
+  };
+  if (!fits) return run(Access<float, 1>());
+  if (x->dtype == FLOAT32) return run(Access<float, WIDE, FLOAT32>());
+  return with_half(x->dtype, [&](auto half) { return run(Access<float, WIDE, decltype(half)::value>()); });
 }
 
 // A thread transposes a square in its registers, and a warp has 8 squares down and 4 across: it
