@@ -46,9 +46,11 @@ __global__ void __launch_bounds__(LARGEST_ROW_GROUP, 1)
   Line<A, HELD> x = {A::typed(from[row])};
   Sweeps<A, HELD> sweep(row < rows ? width : 0);
   uint32_t largest = 0;
-  sweep([&](int64_t, typename A::Values v) {
-    UNROLL for (float each : v.value) largest = max(largest, size_bits(each));
-  }, x);
+  sweep(
+      [&](int64_t, typename A::Values v) {
+        UNROLL for (float each : v.value) largest = max(largest, size_bits(each));
+      },
+      x);
   float unit = float8_unit(row_group_largest(largest), out.dtype), inverse = 1 / unit;
   if (row < rows && threadIdx.x == 0) units[row] = unit;
   sweep(
@@ -70,12 +72,14 @@ Error float8_round(const Launch *launch) {
   const Array *x = launch->in[0];
   bool fits = rows_fit(x) && (uintptr_t)launch->out[0].data % WIDE == 0;
   auto run = [&](auto access) {
-    return start(launch, round_rows<decltype(access)>, row_groups_for(x->shape[0], x->shape[1] / access.N, HELD),
-                 RowFinder(x), span_of(launch->out), (float *)launch->out[1].data, x->shape[0], x->shape[1]);
+    return start(launch, round_rows<decltype(access)>,
+                 row_groups_for(x->shape[0], x->shape[1] / access.N, HELD), RowFinder(x),
+                 span_of(launch->out), (float *)launch->out[1].data, x->shape[0], x->shape[1]);
   };
   if (!fits) return run(Access<float, 1>());
   if (x->dtype == FLOAT32) return run(Access<float, WIDE, FLOAT32>());
-  return with_half(x->dtype, [&](auto half) { return run(Access<float, WIDE, decltype(half)::value>()); });
+  return with_half(x->dtype,
+                   [&](auto half) { return run(Access<float, WIDE, decltype(half)::value>()); });
 }
 
 // A thread transposes a square in its registers, and a warp has 8 squares down and 4 across: it
@@ -114,7 +118,8 @@ struct Square {
   template <DType T>
   INLINE void store(const Transposition &job, float inverse) const {
     float factor[SIDE];
-    UNROLL for (int i = 0; i < SIDE; i++) factor[i] = job.units[smaller(row + i, job.rows - 1)] * inverse;
+    UNROLL for (int i = 0; i < SIDE; i++) factor[i] =
+        job.units[smaller(row + i, job.rows - 1)] * inverse;
     UNROLL for (int j = 0; j < SIDE; j += 2) {
       Words<SIDE / 4> left = {}, right = {};
       UNROLL for (int i = 0; i < SIDE; i += 2) {
@@ -131,7 +136,8 @@ struct Square {
 
 // Every block reads all the units, so there are no more blocks than fit on the card at once.
 template <DType T>
-__global__ void __launch_bounds__(BLOCK, RESIDENT) transpose_squares(const __grid_constant__ Transposition job) {
+__global__ void __launch_bounds__(BLOCK, RESIDENT)
+    transpose_squares(const __grid_constant__ Transposition job) {
   admit_next();
   await_earlier();
   int64_t patch = (blockIdx.x * BLOCK + threadIdx.x) / WARP;
@@ -142,7 +148,8 @@ __global__ void __launch_bounds__(BLOCK, RESIDENT) transpose_squares(const __gri
     uint4 four = ((const uint4 *)job.units)[i];
     largest = max(max(largest, max(four.x, four.y)), max(four.z, four.w));
   }
-  if (threadIdx.x < job.rows % 4) largest = max(largest, size_bits(job.units[job.rows - 1 - threadIdx.x]));
+  if (threadIdx.x < job.rows % 4)
+    largest = max(largest, size_bits(job.units[job.rows - 1 - threadIdx.x]));
   float unit = row_group_largest(largest), inverse = 1 / unit;
   EACH_ITEM(i, job.columns) job.new_units[i] = unit;
   while (patch < job.patches) {
@@ -159,22 +166,24 @@ Error float8_transpose(const Launch *launch) {
   }
   int64_t across = ceil_div(x->shape[1], ACROSS * SIDE);
   int64_t patches = across * ceil_div(x->shape[0], DOWN * SIDE);
-  Transposition job = {x->data,       (const float *)launch->in[1]->data,
-                       out->data,     (float *)out[1].data,
-                       x->shape[0],   x->shape[1],
-                       out->shape[1], patches,
+  Transposition job = {x->data,        (const float *)launch->in[1]->data,
+                       out->data,      (float *)out[1].data,
+                       x->shape[0],    x->shape[1],
+                       out->shape[1],  patches,
                        Divider(across)};
   int64_t blocks = ceil_div(patches, BLOCK / WARP);
   int64_t turns = ceil_div(blocks, RESIDENT * gpu_of(launch->device).processors);
-  return start(launch,
-               x->dtype == FLOAT8_E4M3 ? transpose_squares<FLOAT8_E4M3> : transpose_squares<FLOAT8_E5M2>,
-               {ceil_div(blocks, turns), BLOCK, 0, {true}}, job);
+  return start(
+      launch,
+      x->dtype == FLOAT8_E4M3 ? transpose_squares<FLOAT8_E4M3> : transpose_squares<FLOAT8_E5M2>,
+      {ceil_div(blocks, turns), BLOCK, 0, {true}}, job);
 }
 
 __global__ void widen(Span values, const float *units, uint32_t *out, int64_t pairs,
                       Divider pairs_a_unit) {
   EACH_ITEM(i, pairs) {
-    float2 pair = decode_bytes(values.dtype, (uint8_t)values.data[2 * i] | (uint8_t)values.data[2 * i + 1] << 8);
+    float2 pair = decode_bytes(values.dtype,
+                               (uint8_t)values.data[2 * i] | (uint8_t)values.data[2 * i + 1] << 8);
     float unit = units[pairs_a_unit.quotient(i)];
     out[i] = encode_pair(BFLOAT16, pair.x * unit, pair.y * unit);
   }

@@ -17,7 +17,8 @@ extern "C" {
 
 namespace {
 
-constexpr size_t MOST_WORKSPACE = 32 << 20, MOST_PLANS = 4096, MOST_CHOICES = 16, UNIT_ALIGNMENT = 16;
+constexpr size_t MOST_WORKSPACE = 32 << 20, MOST_PLANS = 4096, MOST_CHOICES = 16,
+                 UNIT_ALIGNMENT = 16;
 
 // Tensor cores add up float8 products in about 14 bits. To this depth, that errs about as much as
 // rounding the sum to bfloat16 does, so it is not worth the time to move partial sums to float32.
@@ -51,7 +52,8 @@ int64_t alignment_of(const void *data, int64_t batch_bytes) {
 Problem problem_of(const Launch *launch, const Gemm &gemm) {
   auto operand = [&](const Factor &f, int i) {
     int64_t alignment = alignment_of(f.data, f.batch * dtype_size(gemm.dtype));
-    return Problem::Operand{launch->in[i]->dtype, f.size, f.stride, f.batch, f.is_k_across, alignment};
+    return Problem::Operand{launch->in[i]->dtype, f.size,   f.stride, f.batch,
+                            f.is_k_across,        alignment};
   };
   int64_t out_bytes = gemm.a.size * gemm.b.size * dtype_size(gemm.out.dtype);
   return {launch->device,
@@ -122,7 +124,8 @@ Plan make_plan(const Problem &p) {
   if (dtype_is_float8((DType)p.dtype)) {
     attribute(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, UNIT_ALIGNMENT);
     attribute(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, UNIT_ALIGNMENT);
-    attribute(CUBLASLT_MATMUL_DESC_FAST_ACCUM, (int8_t)(p.out_dtype == BFLOAT16 && p.k <= DEEPEST_FAST_SUM));
+    attribute(CUBLASLT_MATMUL_DESC_FAST_ACCUM,
+              (int8_t)(p.out_dtype == BFLOAT16 && p.k <= DEEPEST_FAST_SUM));
   }
   describe(&plan.a, p, p.a);
   describe(&plan.b, p, p.b);

@@ -29,7 +29,20 @@ constexpr bool IS = false;
 template <typename A>
 constexpr bool IS<A, A> = true;
 
-enum Type { float32, float64, int64, float16, bfloat16, float8_e4m3, float8_e5m2, int32, int16, int8, uint8, boolean };
+enum Type {
+  float32,
+  float64,
+  int64,
+  float16,
+  bfloat16,
+  float8_e4m3,
+  float8_e5m2,
+  int32,
+  int16,
+  int8,
+  uint8,
+  boolean
+};
 
 template <Type T>
 constexpr bool IS_FLOAT8 = T == float8_e4m3 || T == float8_e5m2;
@@ -68,7 +81,9 @@ INLINE uint32_t encode_bytes(float first, float second) {
   unsigned short bits;
   if constexpr (T == float8_e4m3) {
     auto checked = [](float x) { return fabsf(x) > 464 ? NAN : x; };
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(checked(first)), "f"(checked(second)));
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;"
+        : "=h"(bits)
+        : "f"(checked(first)), "f"(checked(second)));
     return bits;
   } else {
     asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(bits) : "f"(first), "f"(second));
@@ -145,7 +160,8 @@ struct Stored {
       if constexpr (IS_HALF) {
         if (lane % 2 == 0) *word = encode_pair<T>((float)x[lane], (float)x[(lane + 1) % N]);
       } else if constexpr (IS_FLOAT8<T>) {
-        if (lane % 2 == 0) *word |= encode_bytes<T>((float)x[lane], (float)x[(lane + 1) % N]) << lane % 4 * 8;
+        if (lane % 2 == 0)
+          *word |= encode_bytes<T>((float)x[lane], (float)x[(lane + 1) % N]) << lane % 4 * 8;
       } else if constexpr (T == float32) {
         *word = __float_as_uint((float)x[lane]);
       } else if constexpr (SIZE == 8) {

@@ -255,7 +255,12 @@ describe("#cuda autocast to float8", function()
 
   local function on_gpu(x) return leaf(x:detach():to(gpu.device)) end
 
-  for _, sides in ipairs { { 131, 256, 272 }, { 1000, 1040, 400 }, { 4099, 272, 2064 }, { 130, 256, 40000 } } do
+  for _, sides in ipairs {
+    { 131, 256, 272 },
+    { 1000, 1040, 400 },
+    { 4099, 272, 2064 },
+    { 130, 256, 40000 },
+  } do
     it(("gives the CPU's values for %d x %d x %d"):format(unpack(sides)), function()
       finally(function() neap.cuda.set_matmul { kernel = "cublas" } end)
       local x, w = operands(unpack(sides))

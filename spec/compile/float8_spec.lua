@@ -57,7 +57,8 @@ local function shared_layers(device)
       gradients[i] = weight.grad:clone()
     end
     return gradients
-  end, neap.randn({ 2, 128, 256 }):to(device)
+  end,
+    neap.randn({ 2, 128, 256 }):to(device)
 end
 
 local function check_shared_layers(device, compile)
@@ -74,7 +75,8 @@ end
 -- A training step, and its weights.
 local function training(device)
   neap.seed(1)
-  local up, down = leaf(neap.randn({ 512, 256 }):to(device)), leaf(neap.randn({ 256, 512 }):to(device))
+  local up, down =
+    leaf(neap.randn({ 512, 256 }):to(device)), leaf(neap.randn({ 256, 512 }):to(device))
   local x, opt = neap.randn({ 128, 256 }):to(device), neap.optim.SGD({ up, down }, { lr = 2 ^ -6 })
   local function network() return x:linear(up):relu():linear(down) end
   return function()
@@ -83,7 +85,8 @@ local function training(device)
     y:backward(y:detach():sign())
     opt:step()
     return y:detach()
-  end, up
+  end,
+    up
 end
 
 local function check_training(device, compile)
@@ -169,7 +172,8 @@ describe("#cuda float8 under compile", function()
 
   it("trains as eager code does", function() check_training(gpu.device, neap.compile) end)
 
-  it("gives eager's gradients for layers that share an input", function()
-    check_shared_layers(gpu.device, neap.compile)
-  end)
+  it(
+    "gives eager's gradients for layers that share an input",
+    function() check_shared_layers(gpu.device, neap.compile) end
+  )
 end)

@@ -50,7 +50,8 @@ static Error infer_transpose(Call *call) {
 
 // The result is bfloat16, or float32 if that is asked for and there is no bias.
 static Error infer_scaled_linear(Call *call) {
-  bool is_lone = array_count(input(call, SCALED_A_UNITS)) == 1 && array_count(input(call, SCALED_B_UNITS)) == 1;
+  bool is_lone = array_count(input(call, SCALED_A_UNITS)) == 1 &&
+                 array_count(input(call, SCALED_B_UNITS)) == 1;
   TRY(need_rounded(call, SCALED_A, SCALED_A_UNITS, is_lone));
   TRY(need_rounded(call, SCALED_B, SCALED_B_UNITS, is_lone));
   const Array *a = input(call, SCALED_A), *b = input(call, SCALED_B);

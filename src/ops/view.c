@@ -221,7 +221,7 @@ Op view_ops[] = {
     // Makes `result` a function of `arguments`, with the host's closure as its gradient rule.
     {"custom", "result arguments...", "closure", "out", infer_alias, .flags = VIEW | OWN_HISTORY},
     // Makes `result` a function of x, weight and bias, whose rule needs only the rounded operands.
-    {"float8_linear", "result x weight bias? x8? x_units? weight8? weight_units?", "", "out", infer_alias,
-     .flags = VIEW | OWN_HISTORY},
+    {"float8_linear", "result x weight bias? x8? x_units? weight8? weight_units?", "", "out",
+     infer_alias, .flags = VIEW | OWN_HISTORY},
     {0},
 };

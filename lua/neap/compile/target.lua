@@ -115,7 +115,8 @@ end
 ---@param chosen Target
 ---@return boolean
 local function has_plain_operands(s, chosen) -- a norm's gradient has an empty second output if it has no weight
-  return are_plain(s.inputs, #s.inputs, chosen) and are_plain(s.outputs, math.min(#s.outputs, 1), chosen)
+  return are_plain(s.inputs, #s.inputs, chosen)
+    and are_plain(s.outputs, math.min(#s.outputs, 1), chosen)
 end
 
 ---@param chosen Target? for every device

@@ -115,7 +115,8 @@ function float8.gradients(g, x, weight, weight_dtype)
   end
   if not (x or weight) then return end
   local g8 = round(g, float8.is_vocabulary(g:size(2)) and "float8_e5m2" or nil)
-  local across, kind = x and with_one_unit(transposed(g8)), weight_dtype ~= "bfloat16" and "float32" or nil
+  local across, kind =
+    x and with_one_unit(transposed(g8)), weight_dtype ~= "bfloat16" and "float32" or nil
   return weight and product(g8, weight) or nil,
     x and across and product(across, with_one_unit(x), nil, kind) or nil
 end

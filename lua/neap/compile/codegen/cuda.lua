@@ -115,7 +115,8 @@ function cuda.print(s, target)
   for _, part in ipairs(s.parts or { s }) do
     local section = schedule(part, target)
     local code = section.fields .. section.code
-    local key = (part.body.span or section.shared) and code or section.threads .. " " .. (section.least_resident or 1)
+    local key = (part.body.span or section.shared) and code
+      or section.threads .. " " .. (section.least_resident or 1)
     local batch = open[key]
     if
       not batch

@@ -132,7 +132,12 @@ local function row(s, target)
   local most =
     math.max(math.min(math.floor(80 / (#rows.streams_of(k) + 1) / p.lanes), 32 / p.lanes, 8), 1)
   local held = held_for_rounding(p)
-  if held then most = math.max(most, math.min(math.ceil(across / (LARGEST_BLOCK / 2)), math.floor(MOST_HELD / held))) end
+  if held then
+    most = math.max(
+      most,
+      math.min(math.ceil(across / (LARGEST_BLOCK / 2)), math.floor(MOST_HELD / held))
+    )
+  end
   if across > most * LARGEST_BLOCK / 2 and across > LARGEST_BLOCK then
     return long_row(p, target)
   end
@@ -153,7 +158,9 @@ local function row(s, target)
   local section = rows.finish(p, group, packs, {})
   local resident = held and math.floor(REGISTERS / section.threads / (held * packs + SPARE))
   section.least_resident = resident and math.max(math.min(resident, MOST_RESIDENT), 1)
-  if held and os.getenv "F8_THREADS" then section.least_resident = math.max(1, math.floor(os.getenv "F8_THREADS" / section.threads)) end
+  if held and os.getenv "F8_THREADS" then
+    section.least_resident = math.max(1, math.floor(os.getenv "F8_THREADS" / section.threads))
+  end
   return section
 end
 

@@ -108,7 +108,9 @@ end
 ---@return boolean
 local function can_carry(uses, s, at)
   local x = s.op == "float8_round" and view.is_private(s.outputs[1].buffer) and s.inputs[1]
-  local is_weight = x and x.buffer.tensor and x.shape[2] <= tonumber(os.getenv "F8_CARRY" or WIDEST_CARRIED)
+  local is_weight = x
+    and x.buffer.tensor
+    and x.shape[2] <= tonumber(os.getenv "F8_CARRY" or WIDEST_CARRIED)
   for _, use in ipairs(x and is_weight and uses[x.buffer] or {}) do
     if use.writes then return use.at > at end
   end
