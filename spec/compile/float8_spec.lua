@@ -140,12 +140,7 @@ describe("a GPU's plan for float8", function()
     check_shared_layers("cpu", neap.compile)
   end)
 
-  it("rounds weights in their update, and again if something else changes them", function()
-    local names = names_of(training "cpu", "sm_90")
-    assert.matches("^float8_round;.*%+float8_round$", names)
-    assert.equal(5, count(names, "float8_round"), names) -- two inputs, two gradients and the update
-    check_training("cpu", interpret)
-  end)
+  it("trains as eager code does", function() check_training("cpu", interpret) end)
 
   it("rounds a tensor again once it has changed", function()
     local w, other = neap.randn { 256, 256 }, neap.randn { 256, 256 }

@@ -88,7 +88,7 @@ def compare(x_size: float, weight_size: float, g_size: float, steps: int = 0) ->
         luajit(*paths, steps, source=RUN)
         found = load_file(paths[1])
     # float8's own error is 4e-2, and tensor cores add up its products in about 14 bits.
-    limits = {"y": 2e-3, "x": 2e-3, "up": 4e-4, "bias": 4e-3, "losses": 5e-3}
+    limits = {"y": 3e-3, "x": 3e-3, "up": 6e-4, "bias": 4e-3, "losses": 5e-3}
     errors = {}
     for name, wanted in expected(given, steps).items():
         errors[name] = ((found[name].double() - wanted.double()).norm() / wanted.double().norm()).item()

@@ -8,7 +8,7 @@ local view = require "neap.compile.ir.view"
 
 ---@class Plan
 ---@field programs userdata[] to run in turn
----@field refresh userdata? makes the narrow copies of `weights`
+---@field refresh userdata? makes the half-precision copies of `weights`
 ---@field weights Tensor[]
 ---@field slots (Tensor|false)[] false where each call fills it
 ---@field arenas Arena[]
@@ -149,13 +149,11 @@ return function(trace, launches, matmul, arrange)
   local steps, casts = launches.steps, launches.casts
   plan.factors = launches.factors
   for i, cast in ipairs(casts) do
-    for _, out in ipairs(cast.outputs) do
-      local kept = out.buffer
-      kept.tensor = kept.tensor or core.pin(core.ops.empty(kept.dtype, kept.device, kept.count))
-    end
+    local half = cast.outputs[1].buffer
+    half.tensor = half.tensor or core.pin(core.ops.empty(half.dtype, half.device, half.count))
     plan.weights[i] = cast.inputs[1].buffer.tensor
   end
-  for _, s in ipairs(step.joined(casts, steps)) do
+  for _, s in ipairs(steps) do
     s.matmul, s.where = bit.bor(s.matmul or 0, matmul), lines_text(s.lines)
     local bytes = not (s.source and s.op == "generated") and core.workspace(s) or 0
     s.workspace = bytes > 0 and view.new(s.device, "uint8", { bytes }) or nil

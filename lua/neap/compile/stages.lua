@@ -23,7 +23,7 @@ local LEAST_REUSED = 2 ^ 26 -- bytes; for less, waiting for other readers costs 
 
 ---@class Launches
 ---@field steps Step[]
----@field casts Step[] see `defer.casts` and passes/roundings.lua
+---@field casts Step[] see `defer.casts`
 ---@field factors table<Buffer, View> see `defer.scales`
 ---@field target_of fun(device: string): Target
 
@@ -113,7 +113,7 @@ end
 local function run(steps, chosen)
   local target_of, target_of_device = target.chooser(chosen)
   simplify.rename(shown("trace", steps))
-  local pruned, carried = roundings(simplify.prune(steps), target_of)
+  local pruned = roundings(simplify.prune(steps))
   steps = expand(pruned, target_of)
   if #steps > #pruned then simplify.rename(steps) end
   steps = layout(simplify.share_casts(steps), target_of)
@@ -131,7 +131,6 @@ local function run(steps, chosen)
   memory.reuse(steps, chosen and chosen.least_reused or LEAST_REUSED)
   steps = bundle(steps, target_of_device)
   steps = shown("print", print_kernels(steps, target_of_device))
-  casts = step.joined(casts, carried)
   return { steps = steps, casts = casts, factors = factors, target_of = target_of_device }
 end
 

@@ -127,7 +127,7 @@ end
 ---@return Section
 local function row(s, target)
   local k = assert(s.body)
-  local p = printer.new(s, k, tonumber(os.getenv "F8_LANES") or lanes_for(k))
+  local p = printer.new(s, k, lanes_for(k))
   local across, is_small = math.ceil(k.columns / p.lanes), k.rows * k.columns < SMALL
   local most =
     math.max(math.min(math.floor(80 / (#rows.streams_of(k) + 1) / p.lanes), 32 / p.lanes, 8), 1)
@@ -158,9 +158,6 @@ local function row(s, target)
   local section = rows.finish(p, group, packs, {})
   local resident = held and math.floor(REGISTERS / section.threads / (held * packs + SPARE))
   section.least_resident = resident and math.max(math.min(resident, MOST_RESIDENT), 1)
-  if held and os.getenv "F8_THREADS" then
-    section.least_resident = math.max(1, math.floor(os.getenv "F8_THREADS" / section.threads))
-  end
   return section
 end
 

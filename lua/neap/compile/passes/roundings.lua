@@ -5,7 +5,6 @@ local view = require "neap.compile.ir.view"
 
 local IS_ROUNDING = { float8_round = true, float8_transpose = true }
 local NEAR = 64 -- steps
-local WIDEST_CARRIED = 4096 -- an update that had to hold a longer row would lose more than it saved
 
 ---@param steps Step[]
 ---@return Step[]
@@ -101,50 +100,11 @@ local function gather(steps)
   return result
 end
 
----Whether a step rounds a lasting tensor before any step changes it, and a later one does.
----@param uses table<Buffer, Use[]>
----@param s Step
----@param at integer
----@return boolean
-local function can_carry(uses, s, at)
-  local x = s.op == "float8_round" and view.is_private(s.outputs[1].buffer) and s.inputs[1]
-  local is_weight = x
-    and x.buffer.tensor
-    and x.shape[2] <= tonumber(os.getenv "F8_CARRY" or WIDEST_CARRIED)
-  for _, use in ipairs(x and is_weight and uses[x.buffer] or {}) do
-    if use.writes then return use.at > at end
-  end
-  return false
-end
-
----Rounds a weight after its update, for the next call, as `defer.casts` casts one.
 ---@param steps Step[]
----@param target_of fun(s: Step): Target?
----@return Step[] steps
----@return Step[] carried
-local function carry(steps, target_of)
-  local uses, carried, gone = step.uses(steps), {}, {}
-  for at, s in ipairs(steps) do
-    gone[s] = can_carry(uses, s, at) and (target_of(s) or {}).capability ~= nil
-    carried[#carried + 1] = gone[s] and s or nil
-  end
-  steps = step.without(steps, gone)
-  for _, s in ipairs(carried) do
-    local again = step.elementwise(s.op, s.compute, s.outputs[1], s.inputs[1])
-    again.kernel, again.attrs, again.lines = s.kernel, s.attrs, s.lines
-    again.outputs[2], steps[#steps + 1] = view.copy(s.outputs[2]), again
-    s.outputs[1].buffer.is_input, s.outputs[2].buffer.is_input = true, true
-  end
-  return steps, carried
-end
-
----@param steps Step[]
----@param target_of fun(s: Step): Target?
----@return Step[] steps
----@return Step[] roundings to run first whenever something else has changed the weights
-return function(steps, target_of)
+---@return Step[]
+return function(steps)
   for _, s in ipairs(steps) do
-    if s.op == "scaled_linear" then return carry(gather(share(steps)), target_of) end
+    if s.op == "scaled_linear" then return gather(share(steps)) end
   end
-  return steps, {}
+  return steps
 end
