@@ -121,9 +121,11 @@ function Module:get_submodule(...) return paths().get(checked(self), ...) end
 ---@param ... string|Module|{ strict: boolean? } the name, the module and options
 function Module:set_submodule(...) paths().set(checked(self), ...) end
 
+---@alias Registering fun(self: Module, hook: function, options: { prepend: boolean? }?): HookHandle
+
 ---@param name string of a method that adds a hook
 ---@param key table
----@return fun(self: Module, hook: function, options: { prepend: boolean? }?): HookHandle
+---@return Registering
 local function registering(name, key)
   local read = check.signature(name, "hook:callable", { prepend = false })
   return function(self, ...)
@@ -134,9 +136,11 @@ local function registering(name, key)
 end
 
 ---`hook(module, arguments)` comes before each `forward`, and may give other arguments.
+---@type Registering
 Module.register_forward_pre_hook = registering("register_forward_pre_hook", BEFORE)
 
 ---`hook(module, arguments, ...)` gets the results of each `forward`, and may give others.
+---@type Registering
 Module.register_forward_hook = registering("register_forward_hook", AFTER)
 
 ---Every parameter and buffer by name. The tensors share the module's memory.
@@ -191,7 +195,8 @@ end
 local function move(x, target)
   local is_device = check.names_device(target)
   local source = x:detach()
-  local moved = (is_device or dtype.is_float(x.dtype)) and source:to(target) or source
+  if dtype.is_complex(x.dtype) and not is_device then target = dtype.complex(target) end
+  local moved = (is_device or dtype.has_gradient(x.dtype)) and source:to(target) or source
   if moved == source then return end
   local grad = x.grad
   moved.requires_grad = x.requires_grad
@@ -208,7 +213,7 @@ function Module:to(...)
   for i = 1, math.max(select("#", ...), 1) do
     local target = check.argument("to", "the target", "string", (select(i, ...)))
     paths().replace(self, check.is_quantized, function(weight) return weight:to(target) end)
-    if not dtype.is_float(core.ops.empty(nil, nil, 0):to(target).dtype) then
+    if not dtype.has_gradient(core.ops.empty(nil, nil, 0):to(target).dtype) then
       check.fail("to", "a module's dtype must be a float, not %s", target)
     end
     for _, entry in ipairs(paths().distinct(self, check.is_tensor)) do

@@ -3,6 +3,7 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
 local generator = require "neap.base.generator"
+local levels = require "neap.base.levels"
 
 local ops = core.ops
 
@@ -56,7 +57,7 @@ local function maker(name, rest, make)
     options = options or value
     local dtype = options.dtype or (like and like.dtype)
     local device = core.describe(options.device or (like and like.device))
-    return finish(make(dtype, device, shape, value), options)
+    return finish(levels.fit_for(make(dtype, device, shape, value), like), options)
   end
   return define(
     name,
@@ -138,6 +139,17 @@ M.randint = define(
   end
 )
 
+---@type fun(x: Tensor, low: integer, high: integer, options: MakeOptions?): Tensor
+M.randint_like = define(
+  "randint_like",
+  "x low:whole high:whole",
+  make_options(),
+  function(x, low, high, options)
+    local draw, device = drawing(ops.randint, low, high), core.describe(options.device or x.device)
+    return finish(draw(options.dtype or x.dtype, device, x.shape), options)
+  end
+)
+
 ---The whole numbers from 1 to `n`, in a random order.
 ---@type fun(n: integer, options: MakeOptions?): Tensor
 M.randperm = define("randperm", "n:count", make_options(), function(n, options)
@@ -180,6 +192,12 @@ M.linspace = define(
   "first:number last:number count:count",
   make_options(),
   function(first, last, count, options)
+    if options.dtype and options.dtype:find "int" then
+      first, last = math.modf(first), math.modf(last)
+      -- Dividing last keeps whole values whole, where truncation would show a rounding error.
+      local moves = ops.ramp(0, last - first, "float64", options.device, count)
+      return finish((first + moves / math.max(count - 1, 1)):to(options.dtype), options)
+    end
     local x = ops.ramp(
       first,
       count > 1 and (last - first) / (count - 1) or 0,
