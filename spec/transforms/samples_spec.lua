@@ -258,6 +258,7 @@ describe("vmap", function()
     local without = set_of [[
       empty full ramp link rebase overwrite true_places float8_linear attention_step attention_pages
       all_reduce broadcast all_gather reduce_scatter launch generated adam sum_squares clip is_sound
+      float8_round float8_transpose scaled_linear
     ]]
     for name in pairs(core.ops) do
       if not (rules[name] or core.in_place[name] or without[name]) then
