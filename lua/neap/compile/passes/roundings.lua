@@ -17,7 +17,11 @@ local function share(steps)
     local x = IS_ROUNDING[s.op] and view.is_private(s.outputs[1].buffer) and s.inputs[1]
     local earlier = x and made_from[x.buffer] or {}
     for _, other in ipairs(earlier) do
-      if view.are_same(other.inputs[1], x) and other.outputs[1].dtype == s.outputs[1].dtype then
+      if
+        x
+        and view.are_same(other.inputs[1], x)
+        and other.outputs[1].dtype == s.outputs[1].dtype
+      then
         for i, out in ipairs(s.outputs) do
           step.move_uses(uses[out.buffer], other.outputs[i].buffer)
         end
