@@ -100,7 +100,8 @@ local function loss_of(results)
   for _, y in ipairs(results) do
     if y.requires_grad then
       local weights = neap.arange(1, y:numel(), { device = y.device }):view(y.shape) % 5 - 1.5
-      loss = (y:to "float64" * weights):sum():to "cpu" + (loss or 0)
+      local term = (y:to "float64" * weights):sum()
+      loss = loss and loss + term:to(loss.device) or term
     end
   end
   return loss
@@ -259,6 +260,7 @@ describe("vmap", function()
       empty full ramp link rebase overwrite true_places float8_linear attention_step attention_pages
       all_reduce broadcast all_gather reduce_scatter launch generated adam sum_squares clip is_sound
       float8_round float8_transpose scaled_linear
+      product_counts product_pattern
     ]]
     for name in pairs(core.ops) do
       if not (rules[name] or core.in_place[name] or without[name]) then
