@@ -153,7 +153,8 @@ Error multiply(const Launch *launch, Unit<real, N>) {
     Team team = {across, 5 - across, tiles, Divider(2 * job.chunks)};
     TRY(start(launch, sum_parts<real, N>, team.grid(batch), job, team));
   }
-  Team team = {across, bits_for(a.count / a.height / 4, 5 - across), tiles, Divider(a.height)};
+  int each = across ? 4 : 2;  // entries for a lane; a vector's wait most for the entries themselves
+  Team team = {across, bits_for(a.count / a.height / each, 5 - across), tiles, Divider(a.height)};
   return start(launch, sum_whole_rows<real, N>, team.grid(batch), job, team);
 }
 
