@@ -31,6 +31,7 @@
   X(attention_step, build) \
   X(convolution, build) \
   X(cross_entropy, build) \
+  X(float8, build) \
   X(fft, build) \
   X(mask, build) \
   X(norm, build) \
