@@ -15,6 +15,7 @@ local ops = core.ops
 ---@field rows Tensor int32
 ---@field columns Tensor int32
 ---@field private starts Tensor? made on first use, as a matrix may have far more rows than entries
+---@field private most integer? entries in a row
 ---@field private twin SparsePattern? the transpose
 ---@field private order Tensor? for each entry of the transpose, its place here
 local Pattern = { MOST = 2e9 }
@@ -84,7 +85,7 @@ function Pattern.ranks(rows, columns, width) return (rows:to "int64" - 1) * widt
 function Pattern.gather(height, width, rows, columns)
   local ranks, count = Pattern.ranks(rows, columns, width), #rows
   if count < 2 or ranks:narrow(1, 2, count - 1):gt(ranks:narrow(1, 1, count - 1)):all():item() then
-    return Pattern.new(height, width, rows:clone(), columns:clone())
+    return Pattern.new(height, width, rows:clone(), columns:clone()), nil
   end
   local sorted, order = ranks:sort()
   local is_first = sorted:ne(sorted:roll(1, 1))
@@ -107,6 +108,17 @@ end
 function Pattern:inputs()
   self.starts = self.starts or at_once(starts_of, self)
   return self.starts, self.rows, self.columns
+end
+
+---@param starts Tensor
+---@return integer
+local function longest_row(starts) return starts:diff():pad(1, 0, 1):max():item() end
+
+---How many entries its longest row has.
+---@return integer
+function Pattern:longest()
+  self.most = self.most or at_once(longest_row, (self:inputs()))
+  return self.most
 end
 
 ---@param self SparsePattern
