@@ -260,6 +260,7 @@ describe("vmap", function()
       empty full ramp link rebase overwrite true_places float8_linear attention_step attention_pages
       product_counts product_pattern
       all_reduce broadcast all_gather reduce_scatter launch generated adam sum_squares clip is_sound
+      float8_round float8_transpose scaled_linear
       product_counts product_pattern
     ]]
     for name in pairs(core.ops) do

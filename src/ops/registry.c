@@ -12,6 +12,7 @@
   X(create) \
   X(elementwise) \
   X(embedding) \
+  X(float8) \
   X(fft) \
   X(grouped) \
   X(launch) \
