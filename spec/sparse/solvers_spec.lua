@@ -103,6 +103,22 @@ on_devices("iterative solvers", function(device)
     end)
   end
 
+  it("refuse a derivative that they cannot give", function()
+    local d = neap.tensor({ 1, 2, 4 }, { dtype = "float64", device = device })
+    local function by_function(v)
+      return (sparse.cg(function(u) return u * v end, d))
+    end
+    expect.error(function() neap.jvp(by_function, d, d) end, "no gradient", "no_grad")
+    close(d / d, neap.no_grad(by_function, neap.nn.parameter(d)), 1e-7)
+    local inverse = neap.jacobian(function(b) return (sparse.cg(d:diag(), b)) end)
+    expect.error(function() inverse(d) end, "cg: it cannot run under vmap, jacobian")
+  end)
+
+  it("keep their precision under autocast", function()
+    local a, b = system("cg", 20, "float32"):to_dense(), random({ 20 }, "float32")
+    assert.is_true(residual(a, neap.autocast("bfloat16", sparse.gmres, a, b), b) <= 2e-5)
+  end)
+
   it("gmres restarts, and solves what no shorter space can", function()
     local shift = neap.eye(8, { dtype = "float64", device = device }):roll(1, 1)
     local b = shift[1]

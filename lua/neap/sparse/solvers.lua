@@ -67,6 +67,13 @@ local function on_rows(what, a, b)
     if not check.is_tensor(y) or check.shape_text(y.shape) ~= wanted then
       local found = check.is_tensor(y) and check.shape_text(y.shape) or check.describe(y)
       check.fail("sparse", "%s must give a tensor of shape %s, not %s", what, wanted, found)
+    elseif what == "A" and y.requires_grad and core.modes() then
+      local advice = "give a matrix, or solve under no_grad"
+      check.fail(
+        "sparse",
+        "no gradient flows through a function for A, whose result needs one; %s",
+        advice
+      )
     end
     return as_rows(y:detach():to(b.dtype))
   end
@@ -155,7 +162,10 @@ end
 ---@return Tensor
 ---@return KrylovReport
 local function solve(method, a, b, options)
-  local x, report = run(method, a, b:detach(), options)
+  if core.level(b) > 0 then
+    check.fail(method, "it cannot run under vmap, jacobian or hessian; b may have many columns")
+  end
+  local x, report = autograd.autocast("float32", run, method, a, b:detach(), options)
   if options.strict and not report.converged then refuse(method, report) end
   if type(a) == "function" or not (core.modes() and (a.requires_grad or b.requires_grad)) then
     return x, report
