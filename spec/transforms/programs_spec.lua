@@ -4,6 +4,7 @@ local Draft = require "spec.support.program.draft"
 local compare = require "spec.support.compare"
 local interpret = require "spec.support.interpret"
 local neap = require "neap"
+local over_examples = require "spec.transforms.looped"
 local program = require "spec.support.program"
 local seeds = require "spec.support.seeds"
 
@@ -63,22 +64,14 @@ local function inputs_of(written, seed)
 end
 
 local function looped(fn, inputs, dims)
-  local columns = {}
-  for e = 1, EXAMPLES do
+  return over_examples(EXAMPLES, function(e)
     local own = {}
     for i, x in ipairs(inputs) do
       own[i] = dims[i] and (x.requires_grad and x[e] or x[e]:clone()) or x
     end
     neap.seed(1)
-    for k, y in ipairs(fn(unpack(own))) do
-      columns[k] = columns[k] or {}
-      columns[k][e] = y
-    end
-  end
-  for k, column in ipairs(columns) do
-    columns[k] = neap.stack(column)
-  end
-  return columns
+    return fn(unpack(own))
+  end)
 end
 
 local function check_same(written, what, got, wanted)

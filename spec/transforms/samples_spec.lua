@@ -8,6 +8,7 @@ local dtypes = require "spec.support.dtypes"
 local library = require "spec.transforms.library"
 local neap = require "neap"
 local on_devices = require "spec.support.on_devices"
+local over_examples = require "spec.transforms.looped"
 local trials = require "spec.support.trials"
 
 local SEED = tonumber(os.getenv "NEAP_SPEC_SEED") or 0
@@ -68,21 +69,13 @@ local function inputs_of(case, mapped, device)
 end
 
 local function looped(fn, mapped, inputs)
-  local columns = {}
-  for e = 1, EXAMPLES do
+  return over_examples(EXAMPLES, function(e)
     local own = {}
     for i, x in ipairs(inputs) do
       own[i] = mapped[i] and x:select(mapped[i], e) or x
     end
-    for k, y in ipairs(fn(unpack(own))) do
-      columns[k] = columns[k] or {}
-      columns[k][e] = y
-    end
-  end
-  for k, column in ipairs(columns) do
-    columns[k] = neap.stack(column)
-  end
-  return columns
+    return fn(unpack(own))
+  end)
 end
 
 local function check_same(case, what, got, wanted)

@@ -1,6 +1,7 @@
 local expect = require "spec.support.expect"
 local neap = require "neap"
 local on_devices = require "spec.support.on_devices"
+local over_examples = require "spec.transforms.looped"
 local replays = require "spec.support.replays"
 local small_model = require "spec.support.small_model"
 
@@ -8,17 +9,7 @@ local nn, vmap = neap.nn, neap.vmap
 
 -- What `vmap` should give for a function of one or two tensors that returns a list.
 local function loop(fn, x, y)
-  local columns = {}
-  for i = 1, #x do
-    for k, result in ipairs(fn(x[i], y and y[i])) do
-      columns[k] = columns[k] or {}
-      columns[k][i] = result
-    end
-  end
-  for k, column in ipairs(columns) do
-    columns[k] = neap.stack(column)
-  end
-  return columns
+  return over_examples(#x, function(i) return fn(x[i], y and y[i]) end)
 end
 
 local function all_close(wanted, got, tolerance)
@@ -335,6 +326,15 @@ describe("vmap", function()
       weight:expand(3, 32, 32),
       vmap(neap.jacobian(model[2], { mode = "forward" }))(rows)
     )
+  end)
+
+  it("gives the gradients of no examples", function()
+    local layer = nn.Conv2d(2, 2, 3)
+    local grads = vmap(function(picture)
+      local y = neap.avg_pool2d(neap.max_pool2d(layer(picture:unsqueeze(1)), 2), 2)
+      return neap.gradients(neap.attention(y, y, y):sum(), layer:parameters())
+    end)(neap.zeros(0, 2, 10, 10))
+    assert.same({ 0, 2, 2, 3, 3 }, grads[1].shape)
   end)
 
   it("belongs to the coroutine that entered it", function()

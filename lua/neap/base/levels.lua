@@ -99,7 +99,10 @@ function levels.have_summed() return find("has_summed", true) ~= nil end
 ---@return Level
 function levels.by_id(id)
   return find("id", id)
-    or check.fail("vmap", "this tensor was batched by a vmap that has ended; return it to keep it")
+    or check.fail(
+      "vmap",
+      "this tensor was batched by a vmap that has ended, or that runs in another coroutine; return it to keep it"
+    )
 end
 
 ---All the examples of `x`, along a new first dimension. If it is the same in each, they share memory.

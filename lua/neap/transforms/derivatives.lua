@@ -102,6 +102,7 @@ local function evaluate(name, fn, arguments, chosen, on_source)
       check.fail(name, "the function changed an input in place; it must clone it first")
     end
   end
+  tree.refuse_sparse(name, "a result", results)
   local outputs, keeps_graph = tree.tensors(name, results), false
   if not outputs[1] then check.fail(name, "the function returned no tensor") end
   for _, y in ipairs(outputs) do
@@ -130,6 +131,23 @@ local function check_tangent(x, tangent)
   if shape ~= check.shape_text(x.shape) or tangent.device ~= x.device then
     local format = "a tangent is %s on %s, and its input is %s on %s"
     check.fail("jvp", format, shape, tangent.device, check.shape_text(x.shape), x.device)
+  elseif dtype.is_complex(tangent.dtype) and not dtype.is_complex(x.dtype) then
+    check.fail("jvp", "a tangent is %s, and its input is real", tangent.dtype)
+  end
+end
+
+---Refuses a tangent that has no tensor to belong to, which would count as zero.
+---@param input any
+---@param tangent any
+local function check_owned(input, tangent)
+  if tangent == false or check.is_tensor(input) then return end
+  if tree.is_branch(input) then
+    for key, entry in pairs(tree.is_branch(tangent) and tangent or {}) do
+      check_owned(input[key], entry)
+    end
+  elseif type(tangent) == "number" or type(tangent) == "table" or check.is_tensor(tangent) then
+    local format = "a tangent is given for %s; only tensors have them, so give false"
+    check.fail("jvp", format, input == nil and "an input that is missing" or check.describe(input))
   end
 end
 
@@ -151,6 +169,7 @@ local function read_lists(inputs, tangents)
     if tangent ~= false then check_tangent(x, tangent) end
     return x
   end, inputs, tangents)
+  check_owned(inputs, tangents)
   return { n = count, unpack(inputs, 1, count) }, tangents
 end
 
@@ -248,6 +267,7 @@ local function jacobian_at(name, fn, options, ...)
   for i, at in ipairs(type(argnums) == "table" and argnums or { argnums }) do
     at = check.position(name, "argument", at, arguments.n)
     if chosen[at] then check.fail(name, "argument %d is listed twice", at) end
+    tree.refuse_sparse(name, "an input", arguments[at])
     if not tree.tensors(name, arguments[at])[1] then
       check.fail(name, "argument %d is %s, and holds no tensor", at, check.describe(arguments[at]))
     end

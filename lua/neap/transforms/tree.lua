@@ -1,5 +1,6 @@
 -- Arguments and results that hold tensors in plain tables.
 local check = require "neap.base.check"
+local core = require "neap.core"
 
 local tree = {}
 
@@ -52,6 +53,26 @@ function tree.tensors(name, value)
     return x
   end, value)
   return list
+end
+
+---Refuses a sparse matrix that a transform would pass through, but should change.
+---@param name string
+---@param what string
+---@param root any
+---@param level integer? of a vmap, which changes only what it has batched
+function tree.refuse_sparse(name, what, root, level)
+  local seen = {}
+  local function visit(value)
+    if check.is_sparse(value) and (not level or core.level(value.stored) == level) then
+      check.fail(name, "%s is a sparse matrix; use its values(), or to_dense() of it", what)
+    elseif tree.is_branch(value) and not seen[value] then
+      seen[value] = true
+      for _, entry in pairs(value) do
+        visit(entry)
+      end
+    end
+  end
+  visit(root)
 end
 
 ---`value` with the entries of `list` in the places of its tensors.

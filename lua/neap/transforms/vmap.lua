@@ -63,6 +63,7 @@ local function run(level, fn, options, arguments)
   end, arguments, options.in_dims)
   local results = tree.pack(fn(unpack(given, 1, given.n)))
   check_entries("out_dims", options.out_dims, results.n)
+  tree.refuse_sparse("vmap", "a result", results, level.id)
   return tree.map("vmap", function(y, entry)
     if entry ~= false then
       return Batch.moved(levels.examples(level, y), 1, dimension("out_dims", entry, y.ndim + 1))
