@@ -62,6 +62,16 @@ describe("the definitions for editors", function()
     assert.matches("@field top_p? number", options_of "neap.model.generate", 1, true)
   end)
 
+  it("keep quoted words and `self`, and have every method of a sparse matrix", function()
+    assert.matches('"stalled"|"not finite"', text, 1, true)
+    assert.is_nil(text:match "fun%(any")
+    local class = text:match "@class neap.SparseMatrix.-\n\n"
+      .. text:match "@class neap.sparse.algebra.-\n\n"
+    for name in pairs(require("neap.sparse.matrix").methods) do
+      assert.matches("@field " .. name .. " fun", class, 1, true)
+    end
+  end)
+
   it("have a type for every kind of argument", function()
     local kinds = files.read("lua/neap/base/check.lua"):match "\nlocal kinds = (%b{})"
     for kind in kinds:gmatch "\n  (%a+) = " do

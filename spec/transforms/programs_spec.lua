@@ -88,8 +88,9 @@ local function check(written, seed)
   local ok, wanted = pcall(looped, fn, inputs, dims)
   if not ok and wanted:find "changed in place" then return end
   assert(ok, wanted)
-  local mapped, got = neap.vmap(fn, { in_dims = dims, randomness = "same" }), nil
+  local mapped = neap.vmap(fn, { in_dims = dims, randomness = "same" })
   neap.seed(1)
+  local got
   ok, got = pcall(mapped, unpack(inputs))
   if not ok and seed % 2 == 0 and got:find "tensor that they share" then return end
   check_same(written, "result ", assert(ok and got, got), wanted)

@@ -191,10 +191,15 @@ local function starts(a) return (a.pattern:inputs()) end
 ---@return Tensor
 local function minors(a) return a.pattern.columns end
 
+---@type fun(a: SparseMatrix): Tensor
 methods.crow_indices = index_reader("crow_indices", "csr", starts)
+---@type fun(a: SparseMatrix): Tensor
 methods.col_indices = index_reader("col_indices", "csr", minors)
+---@type fun(a: SparseMatrix): Tensor
 methods.ccol_indices = index_reader("ccol_indices", "csc", starts)
+---@type fun(a: SparseMatrix): Tensor
 methods.row_indices = index_reader("row_indices", "csc", minors)
+---@type fun(a: SparseMatrix): Tensor
 methods.indices = index_reader("indices", "coo", function(a)
   local rows, columns = Matrix.coordinates(a)
   return ops.cat({ rows:unsqueeze(1), columns:unsqueeze(1) }, 1)
@@ -248,8 +253,11 @@ local function on_values(name)
   return method(name, "", function(a) return Matrix.like(a, a.stored[name](a.stored)) end)
 end
 
+---@type fun(a: SparseMatrix): SparseMatrix
 methods.clone, methods.detach = on_values "clone", on_values "detach"
+---@type fun(a: SparseMatrix): SparseMatrix
 methods.neg, methods.conj = on_values "neg", on_values "conj"
+---@type fun(a: SparseMatrix): SparseMatrix
 methods.real, methods.imag = on_values "real", on_values "imag"
 
 ---@type fun(a: SparseMatrix): SparseMatrix

@@ -44,7 +44,7 @@ local CHECKERS = {
 }
 
 local BUILT_IN = " any boolean false fun function integer lightuserdata nil number string table "
-  .. "thread true userdata ffi.cdata* "
+  .. "self thread true userdata ffi.cdata* "
 
 local parts, names, taken, waiting ---@type string[], table<string, string>, table, string[]
 
@@ -53,8 +53,9 @@ local parts, names, taken, waiting ---@type string[], table<string, string>, tab
 ---@return string
 local function public_type(kind)
   return (
-    kind:gsub('("?)([%a_][%w_.*-]*)(%??:?)', function(quote, name, after)
-      if quote ~= "" or after:find ":" or BUILT_IN:find(" " .. name .. " ", 1, true) then return end
+    kind:gsub("()([%a_][%w_.*-]*)(%??:?)", function(at, name, after)
+      local is_quoted = select(2, kind:sub(1, at --[[@as integer]]):gsub('"', "")) % 2 == 1
+      if is_quoted or after:find ":" or BUILT_IN:find(" " .. name .. " ", 1, true) then return end
       if not (declared.classes[name] or declared.aliases[name]) then return "any" .. after end
       if not names[name] then
         local own = "neap." .. name:gsub("^neap%.", "")
