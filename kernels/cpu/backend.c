@@ -34,6 +34,7 @@
   X(optim, build) \
   X(random, build) \
   X(rope, build) \
+  X(tokens, build) \
   X(softmax, build)
 // clang-format on
 

@@ -1,250 +1,137 @@
-// Attention of one query for each head to a cache whose length is on the device. Such a step only
-// reads, so it needs no tensor cores: a block takes one query and a stretch of keys, and a row
-// group each key. Where queries are too few to fill the GPU, a cluster of blocks shares each
-// stretch.
-#include "cuda/maths.cuh"
-#include "device/early.cuh"
-#include "ops/attention.h"
+// Starts the kernel of device/attention_step.cuh: the instance that `compile` made for a launch, or
+// else a built one, which gives each query a block.
+#include "cuda/jit.cuh"
+#include "cuda/pack.cuh"
+#include "device/attention_step.cuh"
+#include <stdlib.h>
 
 namespace {
+int tune(const char *name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
 
-// Blocks are small, so that they find room beside the kernels that are still running.
-enum { THREADS = 256, WIDEST = WARP * WIDE, AHEAD = 4, CLUSTER = 8, KEYS_A_BLOCK = 256 };
+enum { WIDEST = WARP * WIDE };
 
-// [B, H, 1 or S, ...], in bytes. A size of 1 has a stride of 0.
-struct Strided {
-  const char *data;
-  int64_t stride[4];
+Strided strided(const Array *a) {
+  Strided rows = {a ? a->data : nullptr};
+  for (int d = 0; a && d < 4; d++) rows.stride[d] = stride_back(a, 4 - d) * dtype_size(a->dtype);
+  return rows;
+}
 
-  explicit Strided(const Array *a) : data(a ? a->data : nullptr), stride() {
-    for (int d = 0; a && d < 4; d++) stride[d] = stride_back(a, 4 - d) * dtype_size(a->dtype);
-  }
-
-  INLINE const char *at(int64_t b, int64_t h, int64_t i) const {
-    return data + b * stride[0] + h * stride[1] + i * stride[2];
-  }
-};
-
-// The values of some keys, weighed by e^(score - top), and the sum of those weights.
-struct Mixture {
-  float top, sum, value[WIDEST];
-};
-
-struct Job {
-  Strided q, k, v, mask, out;
-  const int64_t *length;
+// The hole of a built instance.
+struct StoredHeads {
+  Strided q, k, v;
   DType dtype;
-  int H, sharers, S, width, parts, cluster;
-  float scale;
-  Mixture *partials;
-  ErrorFlag flag;
+  int width;
+
+  INLINE void copy(const char *from, float *to) const {
+    for (int i = threadIdx.x % WARP; i < width; i += WARP) to[i] = read_float(from, dtype, i);
+  }
+
+  INLINE void query(int b, int h, float *to) const { copy(q.at(b, h), to); }
+  INLINE void key(int b, int h, float *to) const { copy(k.at(b, h), to); }
+  INLINE void value(int b, int h, float *to) const { copy(v.at(b, h), to); }
 };
 
-// Feature `x` of the mixture of `count` others, each of which is `step` floats after the last.
-INLINE Pack<float, 3> mix(const float *first, int count, int step, int x) {
-  float top = -INFINITY, sum = 0, value = 0;
-#pragma unroll 16
-  for (int i = 0; i < count; i++) top = fmaxf(top, first[i * step]);
-#pragma unroll 16
-  for (int i = 0; i < count; i++) {
-    float share = share_of(first[i * step] - (top == -INFINITY ? 0 : top));
-    sum += share * first[i * step + 1];
-    value += share * first[i * step + 2 + x];
-  }
-  return {{top, sum, value}};
+template <DType STORED, int WIDTH>
+__global__ void __launch_bounds__(STEP_THREADS)
+    attend(const __grid_constant__ Step job, const __grid_constant__ StoredHeads hole) {
+  StepBlock<Piece<STORED != FLOAT32, STORED>, WIDTH, 1, false, true>::run(job, hole);
 }
 
-INLINE void write_out(char *out, DType dtype, Pack<float, 3> mixed) {
-  write_float(out, dtype, threadIdx.x, mixed[1] == 0 ? 0 : mixed[2] / mixed[1]);
-}
-
-INLINE int64_t length_of(const Job &job) {
-  int64_t length = *job.length;
-  return length == 0 || job.flag.admits(length, job.S) ? length : 0;
-}
-
-INLINE void prefetch(const char *data) { asm volatile("prefetch.global.L2 [%0];" ::"l"(data)); }
-
-// Where a cluster's blocks send their mixtures: the first block's shared memory. A barrier there
-// counts the bytes, so the senders need no fence and do not wait.
-struct Inbox {
-  uint64_t barrier;
-  Mixture of_block[CLUSTER];
-
-#if __CUDA_ARCH__ >= 900
-  static INLINE uint32_t address(const void *at) { return __cvta_generic_to_shared(at); }
-
-  INLINE void open(int width) {
-    if (threadIdx.x == 0) {
-      asm volatile(
-          "mbarrier.init.shared.b64 [%0], 1; mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-          "fence.mbarrier_init.release.cluster;" ::"r"(address(&barrier)),
-          "r"(CLUSTER * (2 + width) * 4)
-          : "memory");
-    }
-    __syncwarp();
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-  }
-
-  INLINE void send(float &to, float x) {
-    asm volatile(
-        "{.reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, 0;"
-        "mapa.shared::cluster.u32 barrier, %1, 0;"
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %2, [barrier];}" ::"r"(
-            address(&to)),
-        "r"(address(&barrier)), "f"(x)
-        : "memory");
-  }
-
-  INLINE void await() {
-    asm volatile(
-        "{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], 0;"
-        "@!done bra again;}" ::"r"(address(&barrier))
-        : "memory");
-  }
-#else
-  INLINE void open(int) {}
-  INLINE void send(float &, float) {}
-  INLINE void await() {}
-#endif
-};
-
-// A row group has SIZE threads.
-template <DType STORED, int SIZE>
-__global__ void __launch_bounds__(THREADS) attend(const __grid_constant__ Job job) {
-  constexpr int ROW_GROUPS = THREADS / SIZE, STEP = 2 + SIZE * WIDE;
-  __shared__ float of_row_group[ROW_GROUPS][STEP];
-  __shared__ Inbox inbox;
-  int part = blockIdx.x / job.cluster, rank = blockIdx.x % job.cluster;
-  int query = part / job.parts, b = query / job.H, h = query % job.H;
-  int row_group = threadIdx.x / SIZE, at = threadIdx.x % SIZE * WIDE;
-  int apart = ROW_GROUPS * job.cluster, stretch = KEYS_A_BLOCK * job.cluster;
-  int64_t start = part % job.parts * (int64_t)stretch, first = start + rank * ROW_GROUPS;
-  const char *key_rows = job.k.at(b, h / job.sharers, row_group) + at * dtype_size(STORED);
-  const char *value_rows = job.v.at(b, h / job.sharers, row_group) + at * dtype_size(STORED);
-  const char *mask = job.mask.data ? job.mask.at(b, h, 0) : nullptr;
-  const char *query_row = job.q.at(b, h, 0);
-  char *out = (char *)job.out.at(b, h, 0);
-  admit_next();
-  if (job.cluster > 1) inbox.open(job.width);
-  UNROLL for (int n = 0; n < AHEAD; n++) {
-    int64_t j = first + n * apart;
-    if (start > 0 || j + row_group >= job.S || at >= job.width) break;
-    prefetch(key_rows + j * job.k.stride[2]);
-    prefetch(value_rows + j * job.v.stride[2]);
-  }
-  await_earlier();
-  Pack<float, WIDE> q = {}, value = {};
-  if (at < job.width) q = load<float, WIDE>(query_row, STORED, at);
-  int64_t end = smaller(start + stretch, length_of(job));
-  float top = -INFINITY, sum = 0;
-  for (; first < end; first += AHEAD * apart) {
-    Fetched<float, WIDE> keys[AHEAD] = {}, values[AHEAD] = {};
-    bool is_seen[AHEAD];
-    UNROLL for (int n = 0; n < AHEAD; n++) {
-      int64_t j = first + n * apart;
-      is_seen[n] = j + row_group < end && (!mask || mask[(j + row_group) * job.mask.stride[3]]);
-      if (!is_seen[n] || at >= job.width) continue;
-      keys[n].fetch(key_rows + j * job.k.stride[2], STORED, 0);
-      values[n].fetch(value_rows + j * job.v.stride[2], STORED, 0);
-    }
-    float scores[AHEAD] = {}, before = top;
-    UNROLL for (int n = 0; n < AHEAD; n++) {
-      auto k = keys[n].decode(STORED);
-      UNROLL for (int i = 0; i < WIDE; i++) scores[n] += q[i] * k[i];
-      UNROLL for (int gap = 1; gap < SIZE; gap *= 2) scores[n] += exchange(scores[n], gap);
-      scores[n] = is_seen[n] ? scores[n] * job.scale : -INFINITY;
-      top = fmaxf(top, scores[n]);
-    }
-    float shift = top == -INFINITY ? 0 : top, shrink = share_of(before - shift);
-    sum *= shrink;
-    UNROLL for (int i = 0; i < WIDE; i++) value[i] *= shrink;
-    UNROLL for (int n = 0; n < AHEAD; n++) {
-      auto v = values[n].decode(STORED);
-      float weight = share_of(scores[n] - shift);
-      sum += weight;
-      UNROLL for (int i = 0; i < WIDE; i++) value[i] += weight * v[i];
-    }
-  }
-  if (at == 0) of_row_group[row_group][0] = top, of_row_group[row_group][1] = sum;
-  UNROLL for (int i = 0; i < WIDE; i++) of_row_group[row_group][2 + at + i] = value[i];
-  __syncthreads();
-  if (threadIdx.x >= job.width) return;
-  Pack<float, 3> mixed = mix(of_row_group[0], ROW_GROUPS, STEP, threadIdx.x);
-  if (job.cluster > 1) {
-    Mixture &mine = inbox.of_block[rank];
-    if (threadIdx.x == 0) inbox.send(mine.top, mixed[0]), inbox.send(mine.sum, mixed[1]);
-    inbox.send(mine.value[threadIdx.x], mixed[2]);
-    if (rank > 0) return;
-    inbox.await();
-    mixed = mix(&inbox.of_block[0].top, CLUSTER, sizeof(Mixture) / sizeof(float), threadIdx.x);
-  }
-  if (job.parts == 1) return write_out(out, STORED, mixed);
-  Mixture &partial = job.partials[part];
-  if (threadIdx.x == 0) partial.top = mixed[0], partial.sum = mixed[1];
-  partial.value[threadIdx.x] = mixed[2];
+int padded_width(const Launch *launch) {
+  return larger(power_of_two_above(launch->out->shape[3], WIDEST), 64);
 }
 
 template <DType STORED>
 auto attend_for(int width) {
-  return width <= 8 * WIDE    ? attend<STORED, 8>
-         : width <= 16 * WIDE ? attend<STORED, 16>
-                              : attend<STORED, 32>;
+  return width == 64 ? attend<STORED, 64> : width == 128 ? attend<STORED, 128> : attend<STORED, 256>;
 }
 
-__global__ void join_parts(const __grid_constant__ Job job) {
-  admit_next();
-  await_earlier();
-  const float *first = &job.partials[(int64_t)blockIdx.x * job.parts].top;
-  char *out = (char *)job.out.at(blockIdx.x / job.H, blockIdx.x % job.H, 0);
-  write_out(out, job.dtype, mix(first, job.parts, sizeof(Mixture) / sizeof(float), threadIdx.x));
+const Array *operand(const Launch *launch, int i) {
+  return i <= STEP_MASK || launch->variant == APPENDING_STEP ? launch->in[i] : nullptr;
 }
 
-int64_t queries_of(const Launch *launch) {
-  return array_count(launch->out) / launch->out->shape[3];
-}
+// How the keys are shared out.
+struct Shares {
+  int64_t units, most_keys;
+  int cluster = 1, parts = 1, unparted;
 
-int cluster_of(const Launch *launch) {
-  const Gpu &gpu = gpu_of(launch->device);
-  return gpu.capability >= 90 && queries_of(launch) < gpu.processors ? CLUSTER : 1;
-}
-
-int parts_of(const Launch *launch) {
-  return ceil_div(launch->in[1]->shape[2], KEYS_A_BLOCK * cluster_of(launch));
-}
+  explicit Shares(const Launch *launch) {
+    const Gpu &gpu = gpu_of(launch->device);
+    const Array *pages = operand(launch, STEP_PAGES), *out = launch->out;
+    int heads = launch->attrs > STEP_CODE ? (int)launch->attr[STEP_HEADS] : 1;
+    units = out->shape[0] * out->shape[1] / heads;
+    most_keys = pages ? pages->shape[1] * PAGE_KEYS : launch->in[ATTENTION_K]->shape[2];
+    while (gpu.capability >= 90 && cluster < LARGEST_CLUSTER &&
+           units * cluster * 2 <= gpu.processors) {
+      cluster *= 2;
+    }
+    cluster = tune("T_CLUSTER", cluster);
+    unparted = tune("T_TURNS", 4) * cluster * AHEAD * STEP_THREADS * WIDE / padded_width(launch);
+    double window = launch->attr[STEP_WINDOW];
+    if (units <= TICKETS && most_keys > unparted && (window == 0 || window > unparted)) {
+      parts = larger(smaller(2 * gpu.processors / (units * cluster), MOST_PARTS), 1);
+      parts = tune("T_PARTS", parts);
+    }
+  }
+};
 
 size_t partial_bytes(const Launch *launch) {
-  return parts_of(launch) == 1 ? 0 : queries_of(launch) * parts_of(launch) * sizeof(Mixture);
+  const Array *out = launch->out;
+  return out->shape[0] * out->shape[1] * Shares(launch).parts * (2 + padded_width(launch)) * 4;
+}
+
+// The partial mixtures, and then tickets for a launch that brings none.
+size_t step_workspace(const Launch *launch) {
+  Shares shares(launch);
+  return shares.parts > 1 ? partial_bytes(launch) + shares.units * sizeof(unsigned) : 0;
+}
+
+Step job_of(const Launch *launch, const Shares &shares) {
+  const Array *keys = launch->in[ATTENTION_K], *lengths = launch->in[STEP_LENGTH];
+  const Array *pages = operand(launch, STEP_PAGES), *out = launch->out;
+  Step job = {strided(keys), strided(launch->in[ATTENTION_V]), strided(launch->in[STEP_MASK]),
+              strided(out), (const int64_t *)lengths->data};
+  if (pages) {
+    job.pages = (const int64_t *)pages->data, job.length_stride = stride_back(lengths, 1);
+    job.pages_stride[0] = stride_back(pages, 2), job.pages_stride[1] = stride_back(pages, 1);
+  }
+  job.H = out->shape[1], job.sharers = job.H / keys->shape[1], job.width = out->shape[3];
+  job.most_keys = shares.most_keys, job.cache_pages = keys->shape[2] / PAGE_KEYS;
+  job.window = (int)fmin(launch->attr[STEP_WINDOW], job.most_keys);
+  job.cluster = shares.cluster, job.parts = shares.parts, job.unparted = shares.unparted;
+  job.appends = launch->variant == APPENDING_STEP, job.flag = error_flag_of(launch);
+  job.scale = (float)(launch->attr[STEP_SCALE] * M_LOG2E);
+  job.softcap = (float)(launch->attr[STEP_SOFTCAP] * M_LOG2E);
+  job.partials = (float *)launch->workspace;
+  job.warm = tune("T_WARM", 3), job.debug = tune("T_DEBUG", 0);
+  return job;
 }
 
 Error attention_step(const Launch *launch) {
-  const Array *q = launch->in[0], *k = launch->in[1];
-  if (launch->compute != FLOAT32 || q->shape[3] % WIDE != 0 || q->shape[3] > WIDEST ||
-      launch->out->shape[3] != q->shape[3]) {
+  const Array *out = launch->out, *tickets = operand(launch, STEP_TICKETS);
+  if (launch->compute != FLOAT32 || out->shape[3] % WIDE != 0 || out->shape[3] > WIDEST ||
+      launch->in[ATTENTION_K]->shape[3] != out->shape[3]) {
     return fail("the kernel needs one head size of 8, 16, ... or 256, and no float64");
   }
-  Job job = {Strided(q),
-             Strided(k),
-             Strided(launch->in[2]),
-             Strided(launch->in[STEP_MASK]),
-             Strided(launch->out),
-             (const int64_t *)launch->in[STEP_LENGTH]->data,
-             q->dtype};
-  job.H = q->shape[1], job.sharers = job.H / k->shape[1];
-  job.S = k->shape[2], job.width = q->shape[3], job.parts = parts_of(launch);
-  job.cluster = cluster_of(launch);
-  job.scale = (float)launch->attr[0];
-  job.partials = (Mixture *)launch->workspace, job.flag = error_flag_of(launch);
-  Grid grid = {queries_of(launch) * job.parts * job.cluster, THREADS, 0, {true, job.cluster}};
-  auto kernel = q->dtype == FLOAT32   ? attend_for<FLOAT32>(job.width)
-                : q->dtype == FLOAT16 ? attend_for<FLOAT16>(job.width)
-                                      : attend_for<BFLOAT16>(job.width);
-  TRY(start(launch, kernel, grid, job));
-  if (job.parts == 1) return nullptr;
-  return start(launch, join_parts, {queries_of(launch), dim3(job.width), 0, {true}}, job);
+  Shares shares(launch);
+  Step job = job_of(launch, shares);
+  if (job.parts > 1) {
+    job.tickets = (unsigned *)(tickets ? tickets->data : launch->workspace + partial_bytes(launch));
+    if (!tickets) TRY(clear_bytes(launch, job.tickets, shares.units * sizeof(unsigned)));
+  }
+  Grid grid = {shares.units * job.parts * job.cluster, STEP_THREADS, 0, {true, job.cluster}};
+  if (launch->attrs > STEP_CODE) {
+    return start_template(launch, STEP_CODE, 0, grid.blocks, tune("T_THREADS", 256), 0, &job, grid.manner);
+  }
+  StoredHeads hole = {strided(launch->in[ATTENTION_Q]), strided(operand(launch, STEP_NEW_KEY)),
+                      strided(operand(launch, STEP_NEW_VALUE)), out->dtype, job.width};
+  auto choose = out->dtype == FLOAT32   ? attend_for<FLOAT32>
+                : out->dtype == FLOAT16 ? attend_for<FLOAT16>
+                                        : attend_for<BFLOAT16>;
+  return start(launch, choose(padded_width(launch)), grid, job, hole);
 }
 
 }  // namespace
 
-extern const Kernel attention_step_kernels[] = {{"attention_step", attention_step, partial_bytes},
-                                                {}};
+extern const Kernel attention_step_kernels[] = {
+    {"attention_step", attention_step, step_workspace}, {}};

@@ -24,6 +24,7 @@
   X(rope)           \
   X(attention)      \
   X(attention_step) \
+  X(tokens)         \
   X(jit)            \
   X(optim)
 
@@ -220,8 +221,12 @@ Error start_kernel(const Launch *launch, const void *kernel, dim3 blocks, dim3 t
   if (shared > 32 << 10) {
     CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared));
   }
-  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchAttribute attributes[3] = {};
   cudaLaunchConfig_t config = {blocks, threads, shared, queue, attributes, 0};
+  if (getenv("T_CARVE") && manner.starts_early) {
+    attributes[config.numAttrs].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[config.numAttrs++].val.sharedMemCarveout = atoi(getenv("T_CARVE"));
+  }
   if (manner.cluster > 1) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[config.numAttrs++].val.clusterDim = {(unsigned)manner.cluster, 1, 1};

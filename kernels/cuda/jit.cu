@@ -32,6 +32,7 @@
   X(scores, "kernels", "device/scores.cuh")                         \
   X(attention, "kernels", "device/attention.cuh")                   \
   X(attention_backward, "kernels", "device/attention_backward.cuh") \
+  X(attention_step, "kernels", "device/attention_step.cuh")         \
   X(attention_operands, "src", "ops/attention.h")                   \
   X(early, "kernels", "device/early.cuh")                           \
   X(error_flag, "kernels", "device/error_flag.cuh")                 \
@@ -252,7 +253,7 @@ Error describe_to_tma(void *data, int ndim, const cuuint64_t *sizes, const cuuin
 }
 
 Error start_template(const Launch *launch, int code, int entry, dim3 blocks, dim3 threads,
-                     size_t shared, const void *job) {
+                     size_t shared, const void *job, Manner manner) {
   const double *attr = launch->attr;
   Arguments arguments;
   void *addresses[] = {(void *)job, arguments.bytes}, *field;
@@ -260,7 +261,7 @@ Error start_template(const Launch *launch, int code, int entry, dim3 blocks, dim
     TRY(arguments.add(launch, (int)attr[at], attr[at + 1], field));
   }
   stream_of(launch->device, launch->stream);
-  return start_kernel(launch, function_at(attr[code] + entry), blocks, threads, shared, {},
+  return start_kernel(launch, function_at(attr[code] + entry), blocks, threads, shared, manner,
                       addresses);
 }
 

@@ -13,7 +13,7 @@ Error compile_kernels(Device device, const char *source, int count, const char *
 // `code` on, the attributes are the number of its first function, and those arguments as a
 // generated kernel has them. `entry` counts on from that function.
 Error start_template(const Launch *launch, int code, int entry, dim3 blocks, dim3 threads,
-                     size_t shared, const void *job);
+                     size_t shared, const void *job, Manner manner = {});
 
 // Half-precision matrices in boxes of 64 x 64, which arrive as tile.cuh lays them out, with zeros
 // past the edges. The 2 to 4 sizes start with the fastest, and the others' strides are in bytes.

@@ -31,6 +31,9 @@ end
 
 local function add_meaning(steps, s, plan)
   if s.inside then give_memory(s.inside, plan) end
+  for _, buffer in ipairs(s.passed or {}) do
+    give_memory(buffer, plan)
+  end
   for _, part in ipairs(s.parts or {}) do
     add_meaning(steps, part, plan)
   end

@@ -56,7 +56,6 @@ static int capabilities(lua_State *L) {
   set_boolean(L, "compiles", device_compiles(device));
   set_boolean(L, "has_fast_half", info->has_fast_half);
   set_boolean(L, "needs_cudnn", info->needs_cudnn);
-  set_boolean(L, "reads_pages", device_backend(device)->find("attention_pages", FLOAT32));
   set_limits(L, "attention", info->attention);
   set_limits(L, "attention_step", info->attention_step);
   return 1;

@@ -147,41 +147,54 @@ static Error infer_attention_backward(Call *call) {
 }
 
 // One query for each head, over the first `length` keys of a cache. `mask` is bool [B, H, 1, S].
-static Error infer_attention_step(Call *call) {
-  const Array *q = input(call, 0), *k = input(call, 1);
-  TRY(check_heads(call, size_back(input(call, 0), 4)));
+// With pages, the cache is [1, G, S, D], and row b uses the first `length[b]` keys of the pages that
+// row b of `pages` names, counting from 1.
+static Error check_step(Call *call, const Array *pages) {
+  const Array *q = input(call, ATTENTION_Q), *lengths = input(call, STEP_LENGTH);
+  TRY(check_heads(call, pages ? 1 : size_back(q, 4)));
   Array scores = *q;
-  scores.shape[3] = k->shape[2];
+  scores.shape[3] = input(call, ATTENTION_K)->shape[2];
   if (q->shape[2] != 1) return fail("q %s must have one query for each head", SHAPE(q));
-  if (array_count(input(call, STEP_LENGTH)) != 1) return fail("length must be one integer");
+  if (!pages && array_count(lengths) != 1) return fail("length must be one integer");
+  if (pages && (pages->ndim != 2 || pages->shape[0] != q->shape[0] || lengths->ndim != 1 ||
+                lengths->shape[0] != q->shape[0] || input(call, STEP_MASK) ||
+                pages->shape[1] >= INT32_MAX / 2 / PAGE_KEYS)) {
+    return fail("each row of q %s needs a length and a row of pages, and no mask", SHAPE(q));
+  }
+  if (!(call->attr[STEP_WINDOW] >= 0)) return fail("the window must not be negative");
   TRY(need_integer(call, STEP_LENGTH));
   TRY(want_dtype(call, STEP_LENGTH, INT64));
   TRY(need_shape(call, STEP_MASK, &scores));
   TRY(want_dtype(call, STEP_MASK, BOOL));
   for (int i = 0; i < 3; i++) TRY(want_heads(call, i));
-  add_heads(call, input(call, 0), input(call, 2)->shape[3]);
+  add_heads(call, input(call, ATTENTION_Q), input(call, ATTENTION_V)->shape[3]);
   return NULL;
 }
 
-// The same over one cache [1, G, S, D], which is cut into pages. Row b uses the first `length[b]`
-// keys of the pages that row b of `pages` names, counting from 1.
-static Error infer_attention_pages(Call *call) {
-  const Array *q = input(call, 0), *pages = input(call, STEP_PAGES);
-  TRY(check_heads(call, 1));
-  if (q->shape[2] != 1) return fail("q %s must have one query for each head", SHAPE(q));
-  if (pages->ndim != 2 || pages->shape[0] != q->shape[0] ||
-      array_count(input(call, STEP_LENGTH)) != q->shape[0]) {
-    return fail("each row of q %s needs a length and a row of pages", SHAPE(q));
+static Error infer_attention_step(Call *call) { return check_step(call, NULL); }
+
+// The same, where each row's last key and value are new, and go into the cache. `tickets` is TICKETS
+// zeros of int32, which the kernel may count with and leaves as they were.
+static Error infer_attention_append(Call *call) {
+  TRY(check_step(call, input(call, STEP_PAGES)));
+  TRY(need_integer(call, STEP_PAGES));
+  TRY(want_dtype(call, STEP_PAGES, INT64));
+  const Array *q = input(call, ATTENTION_Q), *tickets = input(call, STEP_TICKETS);
+  if (tickets->dtype != INT32 || array_count(tickets) != TICKETS) {
+    return fail("it needs %d tickets of int32", TICKETS);
   }
-  if (!(call->attr[STEP_WINDOW] >= 0)) return fail("the window must not be negative");
-  for (int i = STEP_LENGTH; i <= STEP_PAGES; i++) {
-    TRY(need_integer(call, i));
-    TRY(want_dtype(call, i, INT64));
-    TRY(want_contiguous(call, i));
+  for (int i = 0; i < 2; i++) {
+    Array row = *input(call, ATTENTION_K + i);
+    row.shape[0] = q->shape[0], row.shape[2] = 1;
+    if (call->in[ATTENTION_K + i] != call->given[ATTENTION_K + i]) {
+      return fail("the cache must be contiguous and aligned");
+    }
+    TRY(need_shape(call, STEP_NEW_KEY + i, &row));
+    TRY(want_dtype(call, STEP_NEW_KEY + i, q->dtype));
+    TRY(want_heads(call, STEP_NEW_KEY + i));
+    TRY(will_write(call, ATTENTION_K + i));
   }
-  for (int i = 0; i < 3; i++) TRY(want_heads(call, i));
-  add_heads(call, input(call, 0), input(call, 2)->shape[3]);
-  return NULL;
+  return will_write(call, STEP_TICKETS);
 }
 
 // `angles` is [T, D]: for each position, the cosines of its D / 2 angles and then the sines.
@@ -206,9 +219,9 @@ Op attention_ops[] = {
      infer_attention},
     {"attention_backward", "q k v key? mask? documents? squares? y lse upstream", "settings...",
      "dq dk dv dmask", infer_attention_backward},
-    {"attention_step", "q k v length mask?", "scale", "out", infer_attention_step},
-    {"attention_pages", "q k v length pages", "scale window softcap", "out", infer_attention_pages,
-     .flags = NO_GRADIENT, .variant = 1},
+    {"attention_step", "q k v length mask?", "scale window softcap", "out", infer_attention_step},
+    {"attention_append", "q k v length mask? pages? new_k new_v tickets", "scale window softcap",
+     "out", infer_attention_append, NO_GRADIENT, "attention_step", APPENDING_STEP},
     {"rope", "x angles", "interleaved? inverse?", "out", infer_rope},
     {0},
 };

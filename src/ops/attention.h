@@ -7,12 +7,14 @@
 enum { ATTENTION_Q, ATTENTION_K, ATTENTION_V, ATTENTION_KEY };
 enum { ATTENTION_MASK = 4, ATTENTION_DOCUMENTS, ATTENTION_SQUARES };
 enum { ATTENTION_OUT = 7, ATTENTION_LSE, ATTENTION_UPSTREAM };
-enum { STEP_LENGTH = 3, STEP_MASK, STEP_PAGES = STEP_MASK };
+enum { STEP_LENGTH = 3, STEP_MASK, STEP_PAGES, STEP_NEW_KEY, STEP_NEW_VALUE, STEP_TICKETS };
 enum { SQUARES_MASK, SQUARES_DOCUMENTS };  // those of `attention_squares`
 
-// A step over pages has a table of them in place of a mask, and more attributes than its scale.
-enum { STEP_SCALE, STEP_WINDOW, STEP_SOFTCAP };
-enum { PAGE_KEYS = 32 };
+// Only a step that appends has the inputs after the mask. Under `compile`, code may take the place
+// of its queries and its new key and value, and gives each block STEP_HEADS of the queries.
+enum { READING_STEP, APPENDING_STEP };
+enum { STEP_SCALE, STEP_WINDOW, STEP_SOFTCAP, STEP_HEADS, STEP_CODE };
+enum { PAGE_KEYS = 32, TICKETS = 1024 };
 
 // The attributes of all but a step. Under `compile`, code may take the mask's place: it lies in
 // further attributes, and reads further inputs.

@@ -24,6 +24,7 @@
   X(scan) \
   X(select) \
   X(sort) \
+  X(tokens) \
   X(window)
 // clang-format on
 

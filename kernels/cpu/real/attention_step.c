@@ -13,15 +13,15 @@ typedef struct Heads {
   const Launch *launch;
   int64_t batch, first, count, group;
   int64_t keys, width, stride;
-  const int64_t *pages;  // the row's, from the first that its window reaches; or NULL
-  int64_t hidden;        // keys in that one that are before the window
-  real *x, *y;           // [MOST_HEADS, width]
-  real *rows;            // [KEYS, width]
-  real *p;               // [count, stride]
+  int64_t skipped;  // keys that are before the window, in whole pages
+  int64_t hidden;   // the others that are
+  real *x, *y;      // [MOST_HEADS, width]
+  real *rows;       // [KEYS, width]
+  real *p;          // [count, stride]
 } Heads;
 
 static const Array *pages_of(const Launch *launch) {
-  return launch->variant ? launch->in[STEP_PAGES] : NULL;
+  return launch->variant == APPENDING_STEP ? launch->in[STEP_PAGES] : NULL;
 }
 
 static int64_t most_keys(const Launch *launch) {
@@ -44,31 +44,35 @@ static int64_t step_cost(const Launch *launch) {
   return most_keys(launch) * launch->in[ATTENTION_K]->shape[3];
 }
 
-static char *cache_row(const Heads *heads, const Array *a, int64_t j) {
-  if (!heads->pages) return head_row(a, heads->batch, heads->group, j);
-  return head_row(a, 0, heads->group,
-                  (heads->pages[j / PAGE_KEYS] - 1) * PAGE_KEYS + j % PAGE_KEYS);
+static int64_t length_of(const Launch *launch, int64_t row) {
+  const Array *lengths = launch->in[STEP_LENGTH];
+  return ((const int64_t *)lengths->data)[pages_of(launch) ? row * lengths->stride[0] : 0];
+}
+
+static int64_t page_at(const Array *pages, int64_t row, int64_t i) {
+  return ((const int64_t *)pages->data)[row * pages->stride[0] + i * pages->stride[1]];
+}
+
+static char *cache_row(const Launch *launch, const Array *a, int64_t row, int64_t head, int64_t j) {
+  const Array *pages = pages_of(launch);
+  if (!pages) return head_row(a, row, head, j);
+  return head_row(a, 0, head, (page_at(pages, row, j / PAGE_KEYS) - 1) * PAGE_KEYS + j % PAGE_KEYS);
 }
 
 // Finds the keys of the heads' row.
 static void find_keys(Heads *heads) {
-  const Launch *launch = heads->launch;
-  const Array *pages = pages_of(launch);
-  heads->keys = ((const int64_t *)launch->in[STEP_LENGTH]->data)[pages ? heads->batch : 0];
-  if (pages) {
-    double window = launch->attr[STEP_WINDOW];
-    int64_t past = window > 0 && window < (double)heads->keys ? heads->keys - (int64_t)window : 0;
-    heads->pages = (const int64_t *)pages->data + heads->batch * pages->shape[1] + past / PAGE_KEYS;
-    heads->hidden = past % PAGE_KEYS, heads->keys -= past - heads->hidden;
-  }
-  heads->stride = round_up(heads->keys, KEYS);
+  int64_t length = length_of(heads->launch, heads->batch);
+  double window = heads->launch->attr[STEP_WINDOW];
+  int64_t past = window > 0 && window < (double)length ? length - (int64_t)window : 0;
+  heads->hidden = past % PAGE_KEYS, heads->skipped = past - heads->hidden;
+  heads->keys = length - heads->skipped, heads->stride = round_up(heads->keys, KEYS);
 }
 
 // Up to KEYS rows of a cache from `first` on, in whole vectors. Gives their stride.
 static int64_t see_rows(const Heads *heads, const Array *a, int64_t first, const real **rows) {
   int64_t count = smaller(KEYS, heads->keys - first), width = a->shape[3];
   int64_t padded = round_up(width, LANES), row_bytes = a->stride[2] * dtype_size(a->dtype);
-  char *data = cache_row(heads, a, first);
+  char *data = cache_row(heads->launch, a, heads->batch, heads->group, heads->skipped + first);
   *rows = a->dtype == COMPUTE && width == padded ? (const real *)data : heads->rows;
   if (*rows != heads->rows) return a->stride[2];
   bool is_gapless = a->stride[2] == padded && width == padded;
@@ -112,16 +116,18 @@ static void score(const Heads *heads) {
 
 // Turns a head's scores into its weights.
 static void weigh(const Heads *heads, int64_t h) {
-  const Array *mask = heads->pages ? NULL : heads->launch->in[STEP_MASK];
+  const Array *mask = heads->launch->in[STEP_MASK];
   const char *shows = mask ? head_row(mask, heads->batch, heads->first + h, 0) : NULL;
   real *p = heads->p + h * heads->stride;
   double scale = heads->launch->attr[STEP_SCALE];
-  real cap = heads->pages ? (real)heads->launch->attr[STEP_SOFTCAP] : 0;
+  real cap = (real)heads->launch->attr[STEP_SOFTCAP];
   int64_t n = heads->keys;
   for (int64_t j = 0; j < n; j++) p[j] = (real)(scale * p[j]);
   for (int64_t j = 0; cap > 0 && j < n; j++) p[j] = cap * tanh(p[j] / cap);
   for (int64_t j = 0; j < heads->hidden; j++) p[j] = -INFINITY;
-  for (int64_t j = 0; shows && j < n; j++) p[j] = shows[j * mask->stride[3]] ? p[j] : -INFINITY;
+  for (int64_t j = 0; shows && j < n; j++) {
+    if (!shows[(heads->skipped + j) * mask->stride[3]]) p[j] = -INFINITY;
+  }
   for (int64_t j = n; j < heads->stride; j++) p[j] = -INFINITY;
   real top = max_of(p, heads->stride, -INFINITY);
   double sum = exponentials(p, p, top == -INFINITY ? 0 : top, heads->stride);
@@ -195,22 +201,37 @@ static size_t step_workspace(const Launch *launch) {
 
 static Error check_row(const Launch *launch, int64_t row) {
   const Array *pages = pages_of(launch);
-  int64_t length = ((const int64_t *)launch->in[STEP_LENGTH]->data)[row], keys = most_keys(launch);
-  if (length < 0 || length > keys) {
-    return fail("length %" PRId64 " is outside 0..%" PRId64, length, keys);
+  int64_t length = length_of(launch, row), keys = most_keys(launch);
+  int least = launch->variant == APPENDING_STEP;
+  if (length < least || length > keys) {
+    return fail("length %" PRId64 " is outside %d..%" PRId64, length, least, keys);
   }
   int64_t count = launch->in[ATTENTION_K]->shape[2] / PAGE_KEYS;
   for (int64_t i = 0; pages && i < ceil_div(length, PAGE_KEYS); i++) {
-    int64_t page = ((const int64_t *)pages->data)[row * pages->shape[1] + i];
+    int64_t page = page_at(pages, row, i);
     if (page < 1 || page > count)
       return fail("page %" PRId64 " is outside 1..%" PRId64, page, count);
   }
   return NULL;
 }
 
+static void append(const Launch *launch, const Array *cache, const Array *from) {
+  size_t bytes = (size_t)(from->shape[3] * dtype_size(from->dtype));
+  for (int64_t row = 0; row < from->shape[0]; row++) {
+    for (int64_t head = 0; head < from->shape[1]; head++) {
+      char *to = cache_row(launch, cache, row, head, length_of(launch, row) - 1);
+      memmove(to, head_row(from, row, head, 0), bytes);
+    }
+  }
+}
+
 static Error attention_step(const Launch *launch) {
   int64_t lengths = array_count(launch->in[STEP_LENGTH]);
   for (int64_t row = 0; row < lengths; row++) TRY(check_row(launch, row));
+  if (launch->variant == APPENDING_STEP) {
+    append(launch, launch->in[ATTENTION_K], launch->in[STEP_NEW_KEY]);
+    append(launch, launch->in[ATTENTION_V], launch->in[STEP_NEW_VALUE]);
+  }
   parallel_for(launch->out->shape[0] * launch->out->shape[1], step_cost(launch), step_heads,
                launch);
   return NULL;
@@ -218,6 +239,5 @@ static Error attention_step(const Launch *launch) {
 
 const Kernel BUILT(attention_step_kernels)[] = {
     {"attention_step", attention_step, step_workspace},
-    {"attention_pages", attention_step, step_workspace},
     {0},
 };

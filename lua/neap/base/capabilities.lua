@@ -14,7 +14,6 @@ local core = require "neap.core"
 ---@field compiles boolean it compiles kernels from source
 ---@field has_fast_half boolean a GEMM is no slower in bfloat16 than in float32
 ---@field needs_cudnn boolean for fast convolutions, other than depthwise ones
----@field reads_pages boolean it has the primitive `attention_pages`
 ---@field attention HeadLimits
 ---@field attention_step HeadLimits
 

@@ -2,6 +2,7 @@
 local build = require "neap.compile.passes.build"
 local bundle = require "neap.compile.passes.bundle"
 local concatenate = require "neap.compile.passes.concatenate"
+local decoding = require "neap.compile.passes.decoding"
 local defer = require "neap.compile.passes.defer"
 local epilogue = require "neap.compile.passes.epilogue"
 local expand = require "neap.compile.passes.expand"
@@ -99,6 +100,7 @@ local function print_kernels(steps, target_of)
         chosen
       )
     end
+    if s.decoding then require "neap.compile.codegen.decoding"(s) end
     if HAS_HOLE[s.kernel] then fill_template(s, target_of(s.device)) end
     for _, launch in ipairs(launches) do
       printed[#printed + 1], launch.name = launch, name_of(launch)
@@ -129,6 +131,7 @@ local function run(steps, chosen)
       break
     end
   end
+  steps = decoding(steps, target_of)
   memory.reuse(steps, chosen and chosen.least_reused or LEAST_REUSED)
   steps = bundle(steps, target_of_device)
   steps = shown("print", print_kernels(steps, target_of_device))

@@ -4,6 +4,7 @@
 local check = require "neap.base.check"
 local context = require "neap.base.context"
 local core = require "neap.core"
+local fused = require "neap.ops.fused_attention"
 local mix = require "neap.nn.mix"
 local module = require "neap.nn.module"
 local neap = require "neap.ops"
@@ -13,6 +14,7 @@ local rotary = require "neap.nn.rotary"
 ---@field layout string
 ---@field keys Tensor [B, G, S, D]
 ---@field values Tensor
+---@field can_append boolean whether the device has a kernel for `append`
 
 ---@class neap.Cache
 ---@field model any a module, or a function from ids to logits
@@ -22,11 +24,20 @@ local rotary = require "neap.nn.rotary"
 ---@field angles table<string, Tensor> [S, D] by `rotary.key`
 ---@field is_long table<string, boolean> whether those are for a sequence past `rotary.switch`
 ---@field longest integer of the prompts
----@field length Tensor [1]: how many places are in use
+---@field length Tensor [1]: how many places the next step attends to
+---@field tickets Tensor see `attention_append` in src/ops/attention.c
 ---@field gaps Tensor? [B, 1]: the unused places before each row, if the prompts differ in length
 ---@field mask Tensor? [B, 1, 1, S]: false at those places
 local Cache = {}
 Cache.__index = Cache
+
+local TICKETS = 1024 -- see src/ops/attention.h
+
+---@param device string
+---@return Tensor
+function Cache.new_tickets(device)
+  return core.pin(neap.zeros({ TICKETS }, { dtype = "int32", device = device }))
+end
 
 ---@param model Module|fun(ids: Tensor): Tensor
 ---@param batch neap.Batch
@@ -35,7 +46,7 @@ function Cache.new(model, batch)
   local rows, capacity, whole =
     batch.rows, batch.capacity, { dtype = "int64", device = batch.device }
   local self = { model = model, rows = rows, capacity = capacity, slots = {}, angles = {} }
-  self.longest, self.is_long = 0, {}
+  self.longest, self.is_long, self.tickets = 0, {}, Cache.new_tickets(batch.device)
   self.length = core.pin(neap.zeros({ 1 }, whole))
   if batch.is_ragged then
     self.gaps = core.pin(neap.zeros({ rows, 1 }, whole))
@@ -72,7 +83,8 @@ function Cache:slot_for(index, v)
   local layout = check.shape_text(shape) .. placed.dtype .. placed.device
   if not self.slots[index] or self.slots[index].layout ~= layout then
     local keys, values = core.pin(neap.zeros(shape, placed)), core.pin(neap.zeros(shape, placed))
-    self.slots[index] = { layout = layout, keys = keys, values = values }
+    local can_append = fused.takes_step(keys, keys, values)
+    self.slots[index] = { layout = layout, keys = keys, values = values, can_append = can_append }
   end
   return self.slots[index]
 end
@@ -126,7 +138,7 @@ end
 ---@return Tensor logits [B, V]
 function Cache:start(prompts, longest)
   self.longest = longest
-  local device, logits = self.length:fill_(longest).device, {}
+  local device, logits = self.length:fill_(longest + 1).device, {}
   if not self.gaps then return self:fill(neap.stack(prompts):to(device), 1, 0) end
   for _, slot in ipairs(self.slots) do
     slot.values:zero_() -- a masked value still counts if it is NaN
@@ -140,26 +152,56 @@ function Cache:start(prompts, longest)
   return neap.cat(logits)
 end
 
----Reads one more token of each row. Whatever changes from one call to the next is in tensors.
+---Stores a key and a value as each row's last, and attends to the row.
+---@param layer Module
+---@param slot neap.Slot
+---@param heads Tensor[] the queries, keys and values, each [B, heads, 1, D]
+---@param where { length: Tensor, mask: Tensor?, pages: Tensor? }
+---@return Tensor
+function Cache:append(layer, slot, heads, where)
+  local kind, cap = slot.keys.dtype, layer.softcap or 0
+  local q, k, v = heads[1]:to(kind), heads[2]:to(kind), heads[3]:to(kind)
+  return core.ops.attention_append(
+    q,
+    slot.keys,
+    slot.values,
+    where.length,
+    where.mask and where.mask:expand(#q, q:size(2), 1, self.capacity),
+    where.pages,
+    k,
+    v,
+    self.tickets,
+    layer.scale or (1 / math.sqrt(q:size(4))),
+    layer.window or 0,
+    cap < math.huge and cap or 0
+  )
+end
+
+---Reads one more token of each row. Whatever changes from one call to the next is in tensors. The
+---length grows last, so that attention can fetch its keys while earlier kernels still run.
 ---@param ids Tensor [B, 1]
 ---@return Tensor logits [B, V]
 function Cache:advance(ids)
-  local place, rows_of = self.length:add_(1), {}
-  return self:call(ids, self.gaps and place - self.gaps or place, function(layer, q, k, v)
-    local slot = self.slots[context.get().attended]
+  local place, rows_of = self.length, {}
+  local logits = self:call(ids, self.gaps and place - self.gaps or place, function(layer, q, k, v)
+    local slot, bias = self.slots[context.get().attended], context.get().bias
     local all = layer.rope_base and self.angles[rotary.key(layer) .. q.dtype]
     if not slot or layer.rope_base and not all then
       check.fail("generate", "the model's attention has changed since the prompt was read")
     end
     if all then rows_of[all] = rows_of[all] or core.pin(all:index_select(1, place)) end
-    local keys, values, angles = slot.keys, slot.values, rows_of[all]
-    keys:index_copy_(3, place, rotary.turn(k, angles):to(keys.dtype))
+    q, k = rotary.turn(q, rows_of[all]), rotary.turn(k, rows_of[all])
+    if slot.can_append and not bias then
+      return self:append(layer, slot, { q, k, v }, { length = place, mask = self.mask })
+    end
+    local keys, values = slot.keys, slot.values
+    keys:index_copy_(3, place, k:to(keys.dtype))
     values:index_copy_(3, place, v:to(values.dtype))
-    q = rotary.turn(q, angles):to(keys.dtype)
-    local bias = context.get().bias -- beside which a length would rule out the fused kernel
-    local length = (layer.window or not bias) and place or nil
-    return mix(layer, q, keys, values, { length = length, mask = bias or self.mask })
+    local length = (layer.window or not bias) and place or nil -- a bias has a fused kernel without
+    return mix(layer, q:to(keys.dtype), keys, values, { length = length, mask = bias or self.mask })
   end)
+  place:add_(1)
+  return logits
 end
 
 return Cache

@@ -32,7 +32,6 @@ local MOST_KEPT = 2 ^ 26 -- elements of a cache
 ---@field cache neap.Cache
 ---@field passes_trial fun(ids: Tensor): boolean
 ---@field step neap.Step with the cache
----@field greedy_step neap.Step the same, to the likeliest ids [B, 1]
 local Decoder = {}
 Decoder.__index = Decoder
 
@@ -68,9 +67,6 @@ function Decoder.take(model, job)
     cache = cache,
     passes_trial = probe.new(model),
     step = compiling.compile(function(ids) return cache:advance(ids) end),
-    greedy_step = compiling.compile(
-      function(ids) return cache:advance(ids):argmax(-1):unsqueeze(-1) end
-    ),
   }, Decoder)
 end
 

@@ -1,5 +1,6 @@
 -- Continuous batching: many requests share a paged cache, and each step reads a chunk of their prompts
 -- and draws a token for every one that has none left. Requests start in the order that they came.
+-- A GPU starts on the next step before the host has the tokens, so that it never waits for Lua.
 local Pages = require "neap.models.pages"
 local Reader = require "neap.models.reader"
 local Sequence = require "neap.models.sequence"
@@ -45,6 +46,7 @@ Request.__index = Request
 ---@field context integer? the most tokens of a request
 ---@field running neap.EngineRequest[] the oldest first
 ---@field waiting neap.EngineRequest[]
+---@field ahead Tensor? see `Reader:run_ahead`
 local Engine = {}
 Engine.__index = Engine
 
@@ -113,6 +115,7 @@ function Request:close(reason)
   self.finish_reason = reason or self.sequence.finish_reason
   remove(self.history and self.engine.running or self.engine.waiting, self)
   self:give_back()
+  if not self.engine.running[1] then self.engine.ahead = nil end
   local on_finish = self.sequence.options.on_finish
   if on_finish then on_finish(self) end
 end
@@ -176,12 +179,13 @@ end
 
 ---@param requests neap.EngineRequest[]
 ---@param logits Tensor a row for each
-local function draw(requests, logits)
+---@param meanwhile fun(ids: Tensor)? to call if the next step should have them all
+local function draw(requests, logits, meanwhile)
   local sequences = {}
   for i, request in ipairs(requests) do
     sequences[i] = request.sequence
   end
-  sampler.draw(sequences, logits)
+  sampler.draw(sequences, logits, meanwhile and sampler.will_go_on(sequences) and meanwhile or nil)
   for i, request in ipairs(requests) do
     local reply = sequences[i].ids
     request.ids[#request.ids + 1] = reply[#request.ids + 1 - request.prompt_tokens]
@@ -193,6 +197,16 @@ end
 function Request:count_read(first, count)
   self.read = self.read + math.max(math.min(count, self.prompt_tokens + 1 - first), 0)
   self.reused = math.max(math.min(first + count - 1, self.prompt_tokens) - self.read, 0)
+end
+
+---@param batch neap.EngineRequest[] with one token to read
+function Engine:advance(batch)
+  local reader, used = self.reader, self.ahead
+  local function go_on(ids) self.ahead = reader:run_ahead(batch, ids) end
+  local may_go_on = reader.cache.can.has_streams and #batch == #self.running
+  self.ahead = nil
+  draw(batch, reader:advance(batch, used), may_go_on and go_on or nil)
+  if used then used:free() end
 end
 
 ---Pages go to the oldest first, so a request that has got its own is never sent back in that step.
@@ -218,7 +232,7 @@ function Engine:work(budget)
       end
     end
   end
-  if batch[1] then draw(batch, reader:advance(batch)) end
+  if batch[1] then self:advance(batch) end
 end
 
 ---@param chunk integer? the most tokens of prompts to read, in place of the engine's

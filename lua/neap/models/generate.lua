@@ -12,8 +12,6 @@ local replies = require "neap.models.replies"
 
 local evaluating = parts.evaluating
 
-local GPU_STEPS_UNREAD = 8 -- how far a GPU runs ahead of the host, when nobody is watching
-
 local read_options = replies.reader {}
 
 ---@param model Module
@@ -35,28 +33,6 @@ local function job_for(model, prompts, options, is_asked)
   }
 end
 
----Greedy rows that nobody watches need no word from the host, so a GPU runs ahead of it.
----@param ids Tensor [B, 1], the first
----@param step fun(ids: Tensor): Tensor
----@param sequences neap.Sequence[]
----@param report fun(): boolean
-local function run_ahead(ids, step, sequences, report)
-  local unread, count = {}, sequences[1].count
-  for made = 1, count do
-    ids = made > 1 and step(ids) or ids
-    unread[#unread + 1] = ids
-    if #unread == GPU_STEPS_UNREAD or made == count then
-      for _, each in ipairs(neap.stack(unread):squeeze(3):totable()) do
-        for row, id in ipairs(each) do
-          sequences[row]:push(id)
-        end
-      end
-      if not report() then return end
-      unread = {}
-    end
-  end
-end
-
 ---@param model Module
 ---@param job neap.Job
 ---@param sequences neap.Sequence[]
@@ -65,13 +41,10 @@ local function decode(model, job, sequences, options)
   local own, modules, report =
     Decoder.take(model, job), model:modules(), replies.reporter(sequences, options)
   local logits, step = core.keep(core.mark(), evaluating(modules, own.start, own, job, modules))
-  local is_alone = sequences[1].is_plain and not (options.on_token or options.on_text)
-  if is_alone and step == own.step and capabilities(logits.device).has_streams then
-    local function greedy_step(ids) return evaluating(modules, own.greedy_step, ids) end
-    run_ahead(logits:argmax(-1):unsqueeze(-1), greedy_step, sequences, report)
-  else
-    replies.draw(sequences, report, logits, function(ids) return evaluating(modules, step, ids) end)
-  end
+  local is_watched = options.on_token or options.on_text -- by code that may change the model
+  local runs_ahead = not is_watched and step == own.step and capabilities(logits.device).has_streams
+  local function evaluate(ids) return (evaluating(modules, step, ids)) end
+  replies.draw(sequences, report, logits, evaluate, runs_ahead)
   own:keep()
 end
 

@@ -17,10 +17,14 @@ local PAGE = Pages.SIZE
 local MOST_COMPILED_ROWS = 4 -- without graphs, past which padding would cost more than Lua does
 local LEAST_GATHERED = 8 -- pages
 
+---@class neap.PagedStep
+---@field state Tensor [2 + P, B]: each row's new id, its length with that, and its pages
+---@field run fun(): Tensor
+
 ---@class neap.PagedCache: neap.Cache
 ---@field device string
 ---@field can Capabilities
----@field steps table<string, function> compiled, by the shapes of their arguments
+---@field steps table<string, neap.PagedStep> by their shapes
 local Paged = setmetatable({}, Cache)
 Paged.__index = Paged
 
@@ -30,7 +34,7 @@ Paged.__index = Paged
 function Paged.new(model, pages)
   local self = { model = model, rows = 1, capacity = pages * PAGE, slots = {}, steps = {} }
   self.device = parts.device(model)
-  self.can = capabilities(self.device)
+  self.can, self.tickets = capabilities(self.device), Cache.new_tickets(self.device)
   return setmetatable(self, Paged)
 end
 
@@ -77,27 +81,38 @@ local function are_adjacent(pages)
   return true
 end
 
----Calls the model on new tokens, whose keys and values are stored before `attend` reads them.
+---@alias neap.PagedAttend fun(layer: Module, slot: neap.Slot, q: Tensor, k: Tensor, v: Tensor): Tensor
+
+---Calls the model on new tokens.
 ---@param ids Tensor [B, T], where B or T is 1
 ---@param positions Tensor [B, T]
----@param places Tensor [B * T]
 ---@param reach Tensor|integer [B, 1]: the length of each whole sequence
----@param attend neap.Attend which gets the whole cache
+---@param attend neap.PagedAttend which gets them rotated
 ---@return Tensor logits [B, V]
-function Paged:run(ids, positions, places, reach, attend)
+function Paged:run(ids, positions, reach, attend)
   local angles = {}
-  local function as_row(x, like) return (#ids > 1 and x:transpose(1, 3) or x):to(like.dtype) end
   return self:call(ids, positions, function(layer, q, k, v)
     local index = context.get().attended
     if #q ~= #ids or q:size(3) ~= ids:size(2) then
       check.fail("generate", "a model that adds or removes tokens needs cache = false")
     end
-    local slot = self.slots[index] or self:slot_for(index, v)
     q, k = rotary.apply(layer, q, k, positions, angles, reach)
+    return attend(layer, self.slots[index] or self:slot_for(index, v), q, k, v)
+  end)
+end
+
+---Stores the new keys and values, and attends to those that `own` picks from the cache.
+---@param places Tensor [B * T]
+---@param own fun(x: Tensor): Tensor
+---@param options AttentionOptions
+---@return neap.PagedAttend
+local function through_copies(places, own, options)
+  local function as_row(x, like) return (#x > 1 and x:transpose(1, 3) or x):to(like.dtype) end
+  return function(layer, slot, q, k, v)
     slot.keys:index_copy_(3, places, as_row(k, slot.keys))
     slot.values:index_copy_(3, places, as_row(v, slot.values))
-    return attend(layer, q:to(slot.keys.dtype), slot.keys, slot.values)
-  end)
+    return mix(layer, q:to(slot.keys.dtype), own(slot.keys), own(slot.values), options)
+  end
 end
 
 ---Reads some more tokens of one sequence. If its pages lie apart, each layer copies them together.
@@ -113,99 +128,90 @@ function Paged:fill(history, ids, count)
   return self:run(
     self:integers { table.move(ids, first, last, 1, {}) },
     neap.arange(first, last, { device = self.device }):unsqueeze(1),
-    places:narrow(1, first, count),
     #ids,
-    function(layer, q, keys, values) return mix(layer, q, own(keys), own(values), { causal = true }) end
+    through_copies(places:narrow(1, first, count), own, { causal = true })
   )
 end
 
+---For heads that the device has no kernel for: each row's keys are copied out, lined up at their
+---ends. The places before them repeat its first, since a masked value still counts if it is NaN.
 ---@param lengths Tensor [B, 1]
 ---@param pages Tensor [B, P]
----@return neap.Attend
-local function in_place(lengths, pages)
-  return function(layer, q, keys, values)
-    local scale, cap = layer.scale or (1 / math.sqrt(q:size(4))), layer.softcap or 0
-    cap = cap < math.huge and cap or 0
-    return core.ops.attention_pages(q, keys, values, lengths, pages, scale, layer.window or 0, cap)
-  end
-end
-
----The same for any device: each row's keys are copied out, lined up at their ends. The places before
----them repeat its first, since a masked value still counts if it is NaN.
----@param lengths Tensor [B, 1]
----@param pages Tensor [B, P]
----@return neap.Attend
+---@return neap.PagedAttend
 local function gathered(lengths, pages)
   local width = pages:size(2) * PAGE
   local positions = neap.arange(1 - width, 0, { device = pages.device }) + lengths
-  local places = places_in(pages):view(#pages, width):gather(2, positions:clamp(1, width)):view(-1)
-  local mask, all = positions:gt(0):view(#pages, 1, 1, width), lengths:narrow(1, 1, 1) * 0 + width
+  local places = places_in(pages):reshape(#pages, width):gather(2, positions:clamp(1, width))
   local function own(x)
-    return x[1]:index_select(2, places):unflatten(2, #pages, width):transpose(1, 2)
+    return x[1]:index_select(2, places:view(-1)):unflatten(2, #pages, width):transpose(1, 2)
   end
-  return function(layer, q, keys, values)
-    return mix(layer, q, own(keys), own(values), { length = all, mask = mask })
-  end
-end
-
----One row whose pages are the cache's first, in order, needs no table of them.
----@param lengths Tensor [1, 1]
----@return neap.Attend
-local function from_start(lengths)
-  return function(layer, q, keys, values) return mix(layer, q, keys, values, { length = lengths }) end
+  local mask = positions:gt(0):view(#pages, 1, 1, width)
+  return through_copies(places:select(2, width), own, { mask = mask })
 end
 
 ---@param count integer
 ---@return integer
 local function power_of_two(count) return 2 ^ select(2, math.frexp(count - 1)) end
 
----Chooses how a step finds its keys.
----@param histories neap.History[]
----@param used integer the most pages of one
----@return string name
----@return fun(lengths: Tensor, pages: Tensor): neap.Attend
----@return integer width of the table of pages
-function Paged:method(histories, used)
-  local most = Pages.enough_for(math.min(self.capacity, parts.context(self.model) or math.huge))
-  local pages = histories[1].pages
-  if self.can.reads_pages then return "in place", in_place, math.max(most, used) end
-  if #histories == 1 and pages[1] == 1 and are_adjacent(pages) then
-    return "from start", from_start, math.max(most, used)
+---@return boolean
+function Paged:can_append()
+  for _, slot in ipairs(self.slots) do
+    if not slot.can_append then return false end
   end
-  return "gathered", gathered, math.max(power_of_two(used), LEAST_GATHERED)
+  return self.slots[1] ~= nil
 end
 
----Reads one more token of each sequence. Rows that pad the batch repeat the first.
+---@param rows integer
+---@param used integer the most pages of one
+---@return neap.PagedStep
+function Paged:step_for(rows, used)
+  local most = Pages.enough_for(math.min(self.capacity, parts.context(self.model) or math.huge))
+  local appends = self:can_append()
+  local width = appends and math.max(most, used) or math.max(power_of_two(used), LEAST_GATHERED)
+  local key = ("%s %d %d"):format(appends, rows, width)
+  if self.steps[key] then return self.steps[key] end
+  local state = neap.ones({ 2 + width, rows }, { dtype = "int64", device = self.device })
+  local function run()
+    local where = { length = state[2], pages = state:narrow(1, 3, width):t() }
+    local lengths = where.length:unsqueeze(2)
+    local function append(layer, slot, q, k, v) return self:append(layer, slot, { q, k, v }, where) end
+    local attend = appends and append or gathered(lengths, where.pages)
+    return self:run(state[1]:unsqueeze(2), lengths, lengths, attend)
+  end
+  if not (self.slots[1] and (self.can.has_graphs or rows <= MOST_COMPILED_ROWS)) then
+    return { state = state, run = run }
+  end
+  self.steps[key] = { state = core.pin(state), run = compiling.compile(run) }
+  return self.steps[key]
+end
+
+---Reads one more token of each sequence. Rows that pad the batch repeat the last.
 ---@param histories neap.History[] with pages for it
----@param ids integer[] one for each
+---@param ids integer[]|Tensor one for each, as [B, 1] if they are on the device
 ---@return Tensor logits [#histories, V]
 function Paged:advance(histories, ids)
-  local count, used, numbers, tables = #histories, 0, { {}, {}, {} }, {}
+  local count, used, numbers, is_list = #histories, 0, {}, not check.is_tensor(ids)
   for _, history in ipairs(histories) do
-    used = math.max(used, #history.pages)
+    used = math.max(used, Pages.enough_for(#history.ids + 1))
   end
   local rows = self.can.has_graphs and power_of_two(count) or count
-  for row = 1, rows do
-    local history = histories[row] or histories[1]
-    local length, pages = #history.ids, history.pages
-    numbers[1][row], numbers[2][row] = ids[row] or ids[1], length + 1
-    numbers[3][row] = (pages[math.floor(length / PAGE) + 1] - 1) * PAGE + length % PAGE + 1
-    tables[row] = {}
-    for i = 1, used do
-      tables[row][i] = pages[i] or 1
+  for line = 1, 2 + used do
+    for row = 1, rows do
+      local history = histories[row] or histories[count]
+      numbers[#numbers + 1] = line == 1 and is_list and (ids[row] or ids[count])
+        or line == 2 and #history.ids + 1
+        or history.pages[line - 2]
+        or 1
     end
   end
-  local name, method, width = self:method(histories, used)
-  local function step(given, pages)
-    local lengths = given[2]:unsqueeze(2)
-    return self:run(given[1]:unsqueeze(2), lengths, given[3], lengths, method(lengths, pages))
+  local step = self:step_for(rows, used)
+  step.state:view(-1):narrow(1, 1, #numbers):copy_(self:integers(numbers))
+  if not is_list then
+    local own = step.state[1]
+    own:narrow(1, 1, count):copy_(ids:view(-1))
+    if rows > count then own:narrow(1, count + 1, rows - count):copy_(ids[count]) end
   end
-  local key = ("%s %d %d"):format(name, rows, width)
-  if self.slots[1] and (self.can.has_graphs or rows <= MOST_COMPILED_ROWS) then
-    self.steps[key] = self.steps[key] or compiling.compile(step)
-  end
-  local pages = self:integers(tables):pad(2, 0, width - used)
-  return (self.steps[key] or step)(self:integers(numbers), pages):narrow(1, 1, count)
+  return step.run():narrow(1, 1, count)
 end
 
 return Paged

@@ -7,6 +7,7 @@ local SIZE = 32 -- tokens in a page; see src/ops/attention.h
 ---@field ids integer[]
 ---@field kind integer from 0; equal tokens give equal keys only within one
 ---@field pages integer[] that hold them, in order. Those that they fill can all be found.
+---@field ahead integer? its row in a step that has read its next token; see `Reader:run_ahead`
 
 ---@class neap.Pages
 ---@field count integer
@@ -108,6 +109,7 @@ end
 ---@param history neap.History
 ---@param length integer
 function Pages:cut(history, length)
+  history.ahead = nil
   for i = #history.ids, length + 1, -1 do
     history.ids[i] = nil
   end
@@ -191,6 +193,7 @@ end
 ---@param count integer
 function Pages:commit(history, ids, count)
   local length = #history.ids
+  history.ahead = nil
   table.move(ids, length + 1, length + count, length + 1, history.ids)
   for index = math.floor(length / SIZE) + 1, math.floor((length + count) / SIZE) do
     local page, key = history.pages[index], self:key(history, ids, index)

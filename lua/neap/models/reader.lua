@@ -175,17 +175,50 @@ function Reader:fill(history, ids, count)
   return logits
 end
 
+---@param rows { history: neap.History }[]
+---@return neap.History[]
+local function histories_of(rows)
+  local histories = {}
+  for i, row in ipairs(rows) do
+    histories[i] = row.history
+  end
+  return histories
+end
+
 ---Reads the last token of each.
 ---@param rows { history: neap.History, ids: integer[] }[] with room
+---@param ahead Tensor? from `run_ahead`, when some of them last drew
 ---@return Tensor logits [B, V]
-function Reader:advance(rows)
-  local histories, last = {}, {}
+function Reader:advance(rows, ahead)
+  local last, places = {}, {}
   for i, row in ipairs(rows) do
-    histories[i], last[i] = row.history, row.ids[#row.ids]
+    last[i], places[i], ahead = row.ids[#row.ids], row.history.ahead, row.history.ahead and ahead
   end
-  local logits = self.cache:advance(histories, last)
+  local logits = ahead or self.cache:advance(histories_of(rows), last)
+  if ahead and #ahead > #rows then logits = ahead:index_select(1, self.cache:integers(places)) end
   for _, row in ipairs(rows) do
     self.pages:commit(row.history, row.ids, 1)
+  end
+  return logits
+end
+
+---Reads the tokens that have just been drawn, before the host knows them, if pages are free for them.
+---They count for nothing until `advance` is given the result.
+---@param rows { history: neap.History }[]
+---@param ids Tensor [B, 1]
+---@return Tensor? logits [B, V], pinned
+function Reader:run_ahead(rows, ids)
+  local histories, needed = histories_of(rows), 0
+  for _, history in ipairs(histories) do
+    needed = needed + self.pages:needed(history, 1)
+  end
+  if needed > self.pages.free then return nil end
+  for _, history in ipairs(histories) do
+    self:reserve(history, 1)
+  end
+  local logits = core.pin(self.cache:advance(histories, ids))
+  for row, history in ipairs(histories) do
+    history.ahead = row
   end
   return logits
 end

@@ -1,6 +1,7 @@
 -- What every `generate` does with its rows: draws their tokens, reports them and gives the results.
 local Sequence = require "neap.models.sequence"
 local check = require "neap.base.check"
+local core = require "neap.core"
 local neap = require "neap.ops"
 local sampler = require "neap.models.sampler"
 
@@ -41,13 +42,16 @@ end
 ---@param report fun(): boolean
 ---@param logits Tensor [B, V], the first
 ---@param step neap.Step
-function replies.draw(sequences, report, logits, step)
-  local placed = { dtype = "int64", device = logits.device }
-  local ids = sampler.draw(sequences, logits)
-  while report() do
+---@param runs_ahead boolean? a step may start before its ids are reported, and turn out unneeded
+function replies.draw(sequences, report, logits, step, runs_ahead)
+  local placed, following = { dtype = "int64", device = logits.device }, nil
+  local function go_on(ids) following = core.pin(step(ids)) end
+  while true do
+    local is_needed = runs_ahead and select(2, sampler.will_go_on(sequences))
+    local ids = sampler.draw(sequences, logits, is_needed and go_on or nil)
     logits:free()
-    logits = step(neap.tensor(ids, placed):unsqueeze(2))
-    ids = sampler.draw(sequences, logits)
+    if not report() then return following and following:free() end
+    logits, following = following or step(neap.tensor(ids, placed):unsqueeze(2)), nil
   end
 end
 

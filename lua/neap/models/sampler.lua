@@ -1,14 +1,21 @@
 -- Draws the next token of each sequence from its row of logits, on their device, with the steps of
--- Transformers in their order. It is never compiled, so no recording holds an option.
+-- Transformers in their order. It is never compiled, so no recording holds an option. The ids are
+-- ready on the device before the host reads them, so a GPU can go on to the next step meanwhile.
 -- B is the batch and V the vocabulary.
+local capabilities = require "neap.base.capabilities"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local neap = require "neap.ops"
 
 local sampler = {}
 
-local KEEP = { keepdim = true }
 local BLOCK = 256 -- a long row is searched by blocks, and then within those that matter
+
+---By the outcome of `draw_tokens`; see src/ops/tokens.h.
+local FAILURES = {
+  [-1] = "the options and the logits leave no token to draw",
+  [-2] = "the logits hold NaN or infinity",
+}
 
 ---@param list table of numbers, or of lists of them
 ---@param like Tensor on the device wanted
@@ -56,80 +63,6 @@ local function likeliest(logits, k)
   return values, (chosen:gather(2, outer + 1) - 1) * BLOCK + inner + 1
 end
 
----Draws a place in each row, with chances in proportion to its weights.
----@param weights Tensor [B, V]
----@param sequences neap.Sequence[]
----@return Tensor places [B, 1]
-local function pick(weights, sequences)
-  if weights:size(2) > 16 * BLOCK then
-    local blocks = in_blocks(weights, 0)
-    local block = pick(blocks:sum(3), sequences)
-    return (block - 1) * BLOCK + pick(take_blocks(blocks, block), sequences)
-  end
-  local totals, draws = weights:to("float64"):cumsum(2), {}
-  for row, sequence in ipairs(sequences) do
-    draws[row] = { sequence:random() }
-  end
-  local shares = totals / totals:narrow(2, totals:size(2), 1)
-  return shares:searchsorted(tensor_of(draws, shares), { right = true })
-end
-
----top_p by rejection, with no sort. A token is in the nucleus if those ranked above it weigh less
----than the bound. If it is not, the nucleus lies among those, and the next draw is from them alone.
----@param logits Tensor [B, V], which rank the tokens, as their places do among equals
----@param weights Tensor [B, V]
----@param bounds number[]
----@param sequences neap.Sequence[]
----@return Tensor places [B, 1]
-local function pick_within(logits, weights, bounds, sequences)
-  local places = pick(weights, sequences)
-  local pivots = logits:gather(2, places)
-  local above = weights * logits:ge(pivots)
-  -- Most draws pass even with all their equals counted. For the rest, the later equals come out.
-  local at_most, is_sure = (above:sum(2, KEEP) - weights:gather(2, places)):totable(), true
-  for row, place in ipairs(places:totable()) do
-    if at_most[row][1] >= bounds[row] then
-      local later = { row, { place[1], -1 } }
-      above[later]:mul_(logits[later]:gt(pivots[row]))
-      is_sure = false
-    end
-  end
-  if is_sure then return places end
-  local rows, their_bounds, theirs = {}, {}, {}
-  for row, weight in ipairs(above:sum(2):totable()) do
-    if weight > 0 and math.min(weight, at_most[row][1]) >= bounds[row] then
-      local at = #rows + 1
-      rows[at], their_bounds[at], theirs[at] = row, bounds[row], sequences[row]
-    end
-  end
-  if #rows == 0 then return places end
-  local again = pick_within(rows_of(logits, rows), rows_of(above, rows), their_bounds, theirs)
-  return places:index_copy_(1, tensor_of(rows, places), again)
-end
-
----@param logits Tensor [B, V]
----@param tops Tensor [B, 1], the highest of each row, and finite
----@param sequences neap.Sequence[]
----@return Tensor places [B, 1]
-local function sample(logits, tops, sequences)
-  local settings, has_min_p, has_top_p = {}, false, false
-  for row, sequence in ipairs(sequences) do
-    local options = sequence.options
-    settings[row] = { math.min(math.max(options.temperature, 1e-37), 1e37), options.min_p or 0 }
-    has_min_p, has_top_p = has_min_p or settings[row][2] > 0, has_top_p or (options.top_p or 1) < 1
-  end
-  settings = tensor_of(settings, logits)
-  local weights = (logits - tops):div_(settings:narrow(2, 1, 1)):exp() -- the highest is 1
-  local bounds = has_top_p and weights:sum(2):totable()
-  if has_min_p then weights:mul_(weights:ge(settings:narrow(2, 2, 1))) end
-  if not bounds then return pick(weights, sequences) end
-  for row, sequence in ipairs(sequences) do
-    local share = sequence.options.top_p or 1
-    bounds[row] = share < 1 and bounds[row] * share or math.huge
-  end
-  return pick_within(logits, weights, bounds, sequences)
-end
-
 ---Changes some logits in place, those of all rows at once.
 ---@param logits Tensor [B, V]
 ---@param sequences neap.Sequence[]
@@ -138,7 +71,7 @@ end
 local function adjust(logits, sequences, method, change)
   local vocab, places, amounts = logits:size(2), {}, {}
   for row, sequence in ipairs(sequences) do
-    for id, amount in pairs(sequence[method](sequence) or {}) do
+    for id, amount in pairs(not sequence.finish_reason and sequence[method](sequence) or {}) do
       local at = #places + 1
       if id <= vocab then
         places[at], amounts[at] = (row - 1) * vocab + id, amount
@@ -163,56 +96,40 @@ end
 local function constrain(logits, sequences)
   local is_changed = false
   for _, sequence in ipairs(sequences) do
-    is_changed = is_changed or sequence.changes_logits
+    is_changed = is_changed or sequence.changes_logits and not sequence.finish_reason
   end
   if not is_changed then return logits end
-  logits = logits:clone()
+  local wide = dtype.compute(logits.dtype)
+  logits = wide == logits.dtype and logits:clone() or logits:to(wide)
   adjust(logits, sequences, "biases", neap.add)
   adjust(logits, sequences, "divisors", lower)
   adjust(logits, sequences, "penalties", neap.sub)
   for row, sequence in ipairs(sequences) do
-    local banned = sequence.guide and sequence.guide:banned(logits:size(2))
+    local is_open = not sequence.finish_reason
+    local banned = is_open and sequence.guide and sequence.guide:banned(logits:size(2))
     if banned then logits[row] = logits[row]:masked_fill(banned:to(logits.device), -math.huge) end
-    if sequence.options.rule then sequence.options.rule(logits[row], sequence.ids) end
+    if is_open and sequence.options.rule then sequence.options.rule(logits[row], sequence.ids) end
   end
   return logits
 end
 
----Rows are drawn together if they choose among equally many tokens, so no row affects another.
----@param logits Tensor [B, V]
 ---@param sequences neap.Sequence[]
----@return table<integer, integer> ids by row; a sequence that has none has failed
-local function choose(logits, sequences)
-  local vocab, tops, groups, ids = logits:size(2), logits:max(2, KEEP), {}, {}
-  for row, top in ipairs(tops:view(-1):totable()) do
-    local options = sequences[row].options
-    local is_greedy = options.temperature == 0 or options.top_p == 0
-    local width = is_greedy and 1 or math.min(options.top_k or vocab, vocab)
-    if top == -math.huge then
-      sequences[row]:fail "the options and the logits leave no token to draw"
-    elseif top ~= top or top == math.huge and width > 1 then
-      sequences[row]:fail "the logits hold NaN or infinity"
+---@param like Tensor
+---@return Tensor? settings for `draw_tokens`, unless all are greedy
+local function settings_of(sequences, like)
+  local settings, is_greedy = {}, true
+  for row, sequence in ipairs(sequences) do
+    local options = sequence.options
+    local is_sure = options.temperature == 0 or options.top_p == 0 or options.top_k == 1
+    if is_sure or sequence.finish_reason then
+      settings[row] = { 0, 0, 1, 0, 0 }
     else
-      local group = groups[width] or { rows = {} }
-      groups[width], group[#group + 1], group.rows[#group + 1] = group, sequences[row], row
+      local heat = math.min(math.max(options.temperature, 1e-37), 1e37)
+      settings[row], is_greedy =
+        { heat, options.top_k or 0, options.top_p or 1, options.min_p or 0, sequence:random() }, false
     end
   end
-  for width, group in pairs(groups) do
-    local theirs = rows_of(logits, group.rows)
-    local drawn
-    if width == 1 then
-      drawn = theirs:argmax(2)
-    elseif width == vocab then
-      drawn = sample(theirs, rows_of(tops, group.rows), group)
-    else
-      local values, places = likeliest(theirs, width)
-      drawn = places:gather(2, sample(values, rows_of(tops, group.rows), group))
-    end
-    for i, id in ipairs(drawn:view(-1):totable()) do
-      ids[group.rows[i]] = id
-    end
-  end
-  return ids
+  return not is_greedy and tensor_of(settings, like, "float64") or nil
 end
 
 ---@param logits Tensor [B, V] as the model gave them
@@ -228,7 +145,7 @@ local function score(logits, sequences, ids)
     end
   end
   if #rows == 0 then return entries end
-  local all = rows_of(logits, rows):log_softmax()
+  local all = rows_of(logits, rows):to(dtype.compute(logits.dtype)):log_softmax()
   local own = all:gather(2, tensor_of(chosen, all, "int64")):totable()
   local values, places = likeliest(all, math.min(most, all:size(2)))
   values, places = values:totable(), places:totable()
@@ -242,30 +159,84 @@ local function score(logits, sequences, ids)
   return entries
 end
 
+---@type table<string, Stream> by device
+local side_streams = {}
+
+---Makes a function that gives a tensor's values, and waits for nothing that is queued after now.
+---@param x Tensor
+---@return fun(): integer[]
+local function read_later(x)
+  if not capabilities(x.device).has_streams then
+    return function() return x:totable() end
+  end
+  side_streams[x.device] = side_streams[x.device] or require("neap.cuda.streams").Stream(x.device)
+  local stream = side_streams[x.device]
+  local copy = stream:run(x.clone, x)
+  return function() return stream:run(copy.totable, copy) end
+end
+
+---Whether the ids that the device draws will be these sequences', and the model has to read them.
+---@param sequences neap.Sequence[]
+---@return boolean all of them go on, unless a stop comes
+---@return boolean any
+function sampler.will_go_on(sequences)
+  local all, any = true, false
+  for _, sequence in ipairs(sequences) do
+    if sequence.guide then return false, false end
+    local goes_on = not sequence.finish_reason and sequence.drawn + 1 < sequence.count
+    all, any = all and goes_on, any or goes_on
+  end
+  return all, any
+end
+
+---@param sequences neap.Sequence[]
+---@param logits Tensor [B, V]
+---@param meanwhile fun(ids: Tensor)?
+---@return integer[] ids
+---@return integer[] rows whose guides refused theirs
+---@return neap.Sequence[] refused
+local function draw(sequences, logits, meanwhile)
+  local on_device, outcomes =
+    core.ops.draw_tokens(constrain(logits, sequences), settings_of(sequences, logits))
+  local read = meanwhile and read_later(outcomes)
+  if meanwhile then meanwhile(on_device) end
+  local drawn, ids, rows, refused = {}, {}, {}, {}
+  for row, outcome in ipairs(read and read() or outcomes:totable()) do
+    local is_open = not sequences[row].finish_reason
+    if is_open and FAILURES[outcome] then sequences[row]:fail(FAILURES[outcome]) end
+    drawn[row] = is_open and outcome > 0 and outcome or nil
+  end
+  local entries = score(logits, sequences, drawn)
+  for row, sequence in ipairs(sequences) do
+    ids[row] = drawn[row] or 1
+    if drawn[row] and sequence:push(drawn[row], entries[row]) then
+      rows[#rows + 1], refused[#rows + 1] = row, sequence
+    end
+  end
+  return ids, rows, refused
+end
+
 ---Draws a token for each sequence that is still open, and hands it over.
 ---@param sequences neap.Sequence[]
 ---@param logits Tensor [B, V], which stay as they are
+---@param meanwhile fun(ids: Tensor)? gets the ids [B, 1] on the device, before the host waits for
+---them; see `will_go_on`. It must pin the tensors that it keeps.
 ---@return integer[] ids for the model to read next: 1 where none was drawn
-function sampler.draw(sequences, logits)
-  local rows, ids = {}, {}
-  for row, sequence in ipairs(sequences) do
-    ids[row], rows[#rows + 1] = 1, not sequence.finish_reason and row or nil
-  end
-  while #rows > 0 do
-    local mark, open, refused = core.mark(), {}, {}
-    for i, row in ipairs(rows) do
-      open[i] = sequences[row]
-    end
-    local theirs = rows_of(logits:detach(), rows):to(dtype.compute(logits.dtype))
-    local drawn = choose(constrain(theirs, open), open)
-    local entries = score(theirs, open, drawn)
+function sampler.draw(sequences, logits, meanwhile)
+  local mark = core.mark()
+  local ids, rows, refused = draw(sequences, logits:detach(), meanwhile)
+  while rows[1] do
     core.keep(mark)
+    local again, places, rest = draw(refused, rows_of(logits:detach(), rows))
     for i, row in ipairs(rows) do
-      ids[row] = drawn[i] or 1
-      refused[#refused + 1] = drawn[i] and open[i]:push(drawn[i], entries[i]) and row or nil
+      ids[row] = again[i]
     end
-    rows = refused
+    for i, place in ipairs(places) do
+      places[i] = rows[place]
+    end
+    rows, refused = places, rest
   end
+  core.keep(mark)
   return ids
 end
 

@@ -39,7 +39,6 @@ local OPTIONS = {
 ---@field failure string? the message of an error
 ---@field log_probs neap.LogProb[]? one for each of `ids`
 ---@field changes_logits boolean
----@field is_plain boolean whether each token is just the argmax of the model's logits
 ---@field guide neap.Guide? holds it to a schema
 ---@field reply neap.ReplyText?
 ---@field history integer[]? the prompt and the reply, for no_repeat_ngram_size
@@ -200,7 +199,6 @@ function Sequence.new(options, prompt, count, least)
     and require("neap.models.schema.guide").new(options.parser, options.tokenizer, options.stop)
   self.changes_logits = self:remember(prompt)
     or (self.guide or options.rule or options.logit_bias or next(self:penalties())) ~= nil
-  self.is_plain = not (self.key or self.log_probs or self.changes_logits)
   if count == 0 then self:finish "length" end
   return self
 end

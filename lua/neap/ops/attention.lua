@@ -1,6 +1,5 @@
 -- Attention: its arguments, and the choice of its kernel.
 local as_autocast = require "neap.ops.as_autocast"
-local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
@@ -94,18 +93,6 @@ local function check_documents(documents, q, keys)
   end
 end
 
----@param q Tensor
----@param k Tensor
----@param v Tensor
----@return boolean
-local function has_step_kernel(q, k, v)
-  if core.numel(q) == 0 or core.numel(k) == 0 or core.numel(v) == 0 then return false end
-  local limits, width = capabilities(q.device).attention_step, q:size(-1)
-  if not limits.multiple then return limits.dtypes[q.dtype] end
-  local fits = width % limits.multiple == 0 and width <= limits.widest and v:size(-1) == width
-  return fits and limits.dtypes[q.dtype]
-end
-
 ---Attention with no kernel of its own. Long sequences go a few queries at a time, and backward
 ---makes their scores again.
 ---@param q Tensor
@@ -148,10 +135,10 @@ local function is_step(q, k, v, options)
     and q.ndim == 4
     and q:size(3) == 1
     and options.dropout == 0
-    and not (options.softcap or options.documents)
+    and not options.documents
     and (not options.mask or options.mask.dtype == "bool")
     and not (core.modes() and (q.requires_grad or k.requires_grad or v.requires_grad))
-    and has_step_kernel(q, k, v)
+    and fused.takes_step(q, k, v)
 end
 
 ---The length as an int64 scalar, picked from those that the cache allows. Any other is a bad
@@ -170,13 +157,9 @@ end
 ---@param options PlainAttention
 ---@return Tensor
 local function step(q, k, v, options)
-  local mask, keys = options.mask, k:size(-2)
-  if options.window then
-    local near = ops.ramp(options.window + 1, 1, "int64", q.device, keys):gt(options.length:view(1))
-    mask = mask and mask:logical_and(near) or near
-  end
-  mask = mask and mask:expand(q:size(1), q:size(2), 1, keys)
-  return ops.attention_step(q, k, v, options.length, mask, options.scale)
+  local mask = options.mask and options.mask:expand(q:size(1), q:size(2), 1, k:size(-2))
+  local window, cap = options.window or 0, options.softcap or 0
+  return ops.attention_step(q, k, v, options.length, mask, options.scale, window, cap)
 end
 
 ---Checks the options against the operands, and gives them as every path takes them.

@@ -39,6 +39,19 @@ function fused.takes(q, k, v, options)
     and not (options.softcap and mask and mask.requires_grad and core.modes())
 end
 
+---Whether the device has a kernel for one query a head over such a cache.
+---@param q Tensor
+---@param k Tensor
+---@param v Tensor
+---@return boolean
+function fused.takes_step(q, k, v)
+  if core.numel(q) == 0 or core.numel(k) == 0 or core.numel(v) == 0 then return false end
+  local limits, width = capabilities(q.device).attention_step, q:size(-1)
+  if not limits.multiple then return limits.dtypes[q.dtype] end
+  local fits = width % limits.multiple == 0 and width <= limits.widest and v:size(-1) == width
+  return fits and limits.dtypes[q.dtype]
+end
+
 ---Makes one dimension of all those before the last `kept`, which broadcast to `batch`.
 ---@param x Tensor
 ---@param batch integer[]

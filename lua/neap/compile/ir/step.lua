@@ -31,6 +31,8 @@ local step = {}
 ---@field inside Buffer? which passes between its parts, and has no memory
 ---@field where string? its lines, as text
 ---@field hole Hole? of attention
+---@field decoding DecodingHole? of a step over a cache
+---@field passed Buffer[]? which pass between the parts of such a step, and have no memory
 ---@field source string? CUDA
 ---@field entries string[]? its functions, if it is not a generated kernel
 ---@field handle_at integer? then the attribute for the number of the first

@@ -1,0 +1,196 @@
+-- Has a decoding step of attention make its own queries, and the key and value that it appends,
+-- where a generated kernel would make each head as one row: by a norm and a rotation, say.
+local generated = require "neap.compile.ir.generated"
+local index = require "neap.compile.ir.index"
+local kernel = require "neap.compile.ir.kernel"
+local step = require "neap.compile.ir.step"
+local view = require "neap.compile.ir.view"
+
+---The places among a step's inputs; see src/ops/attention.h.
+local QUERY, KEYS, MASK, PAGES, NEW_KEY, NEW_VALUE = 1, 2, 5, 6, 7, 8
+local MADE = { QUERY, NEW_KEY, NEW_VALUE }
+local WIDEST = 256
+
+---A kernel with a row for each head of each sequence, which stores that head in one or more pieces.
+---@class HeadMaker
+---@field body Kernel
+---@field heads integer of a sequence
+---@field shifts integer[] where in the head each of the stores starts
+
+---@class DecodingHole
+---@field makers HeadMaker[] of the queries, and then of any new keys and values
+---@field inputs View[] what they load, which follow the step's own inputs
+---@field is_fixed table<Buffer, boolean> of those: no earlier step writes it
+---@field is_early boolean no earlier step writes the cache, or says which of it is used
+
+---@param x View [B, H, 1, D]
+---@param k Kernel
+---@return Index where the row's head starts, plus the column
+local function place_in(x, k)
+  local batch, head = index.div(k.row, x.shape[2]), index.mod(k.row, x.shape[2])
+  local start = index.add(index.scale(batch, x.stride[1]), index.scale(head, x.stride[2]))
+  return index.add(index.shift(start, x.offset), k.column)
+end
+
+---@param x View
+---@return HeadMaker that only loads it
+local function loader(x)
+  local k = kernel.new(x.shape[1] * x.shape[2], x.shape[4])
+  local at = place_in(x, k)
+  k:store { buffer = x.buffer, dtype = x.dtype, index = at, value = k:load(x.buffer, x.dtype, at) }
+  return { body = k, heads = x.shape[2], shifts = { 0 } }
+end
+
+---@param x View
+---@param k Kernel
+---@return HeadMaker? if its stores fill each head of `x`
+local function as_maker(x, k)
+  local start, shifts, is_filled = place_in(x, k), {}, {}
+  for i, store in ipairs(k.stores) do
+    local shift = store.index.constant - start.constant
+    if store.id or store.is_per_row or store.index.key ~= index.shift(start, shift).key then
+      return
+    end
+    shifts[i], is_filled[shift] = shift, true
+  end
+  for shift = 0, x.shape[4] - 1, k.columns do
+    if not is_filled[shift] then return end
+  end
+  return { body = k, heads = x.shape[2], shifts = shifts }
+end
+
+---The part of a kernel that makes `x`. Its rows may go by sequence or by head.
+---@param x View
+---@param body Kernel
+---@return HeadMaker?
+local function maker_in(x, body)
+  local part, batch, heads = kernel.new(body.rows, body.columns), x.shape[1], x.shape[2]
+  part:include(body, {})
+  local stores = part.stores
+  part.stores = {}
+  for _, store in ipairs(stores) do
+    if store.buffer == x.buffer then part:store(store) end
+  end
+  local columns = x.shape[4] / #part.stores
+  if body.span or columns % 1 ~= 0 or body.rows * body.columns ~= batch * heads * columns then
+    return
+  end
+  if part:works_by_row() and body.columns ~= columns then return end
+  part = part:reshaped(columns)
+  local turned = kernel.new(part.rows, columns)
+  local row = index.add(index.scale(index.mod(turned.row, heads), batch), index.div(turned.row, heads))
+  turned:include(part, { row = row })
+  return as_maker(x, part) or as_maker(x, turned)
+end
+
+---The makers in the step at `from`, if it makes nothing else, and can wait for the one at `at`.
+---@param steps Step[]
+---@param uses table<Buffer, Use[]>
+---@param from integer
+---@param at integer
+---@return table<integer, HeadMaker>? by input
+local function makers_in(steps, uses, from, at)
+  local source, s, makers = steps[from], steps[at], {}
+  if not source.body or source.waits[1] or not step.can_wait(steps, from, at + 1) then return end
+  for _, v in ipairs(source.inputs) do
+    local all, input = uses[v.buffer], nil
+    for _, i in ipairs(MADE) do
+      input = #all == 2 and all[2].view == s.inputs[i] and i or input
+    end
+    if v.is_written then
+      if not (input and view.is_private(v.buffer)) then return end
+      makers[input] = maker_in(s.inputs[input], source.body)
+      if not makers[input] then return end
+    end
+  end
+  return makers
+end
+
+---@param s Step
+---@param makers table<integer, HeadMaker> by input
+---@param parts Step[] that they come from
+---@return Step
+local function with_hole(s, makers, parts)
+  parts[#parts + 1] = s
+  local joined, hole, loads = generated.standing_for(parts), { makers = {} }, {}
+  joined.op, joined.kernel, joined.compute, joined.bytes = s.op, s.kernel, s.compute, nil
+  joined.attrs, joined.outputs[1] = { unpack(s.attrs) }, view.copy(s.outputs[1])
+  joined.parts, joined.decoding, joined.passed = parts, hole, {}
+  for i, v in ipairs(s.inputs) do
+    joined.inputs[i] = v and view.copy(v)
+    if v then joined.inputs[i].is_written = v.is_written end
+  end
+  for _, i in ipairs(MADE) do
+    local x = s.inputs[i]
+    if not x then break end
+    local maker = makers[i] or loader(x)
+    joined.passed[#joined.passed + 1] = makers[i] and x.buffer
+    joined.inputs[i], hole.makers[#hole.makers + 1] = false, maker
+    for _, v in ipairs(maker.body:live()) do
+      if v.buffer and not loads[v.buffer] then
+        loads[v.buffer], loads[#loads + 1] = true, view.of(v.buffer)
+      end
+    end
+  end
+  hole.inputs = loads
+  table.move(loads, 1, #loads, #joined.inputs + 1, joined.inputs)
+  return joined
+end
+
+---@param s Step with a hole
+---@param uses table<Buffer, Use[]>
+---@param at integer
+local function find_fixed(s, uses, at)
+  local hole = assert(s.decoding)
+  local function is_fixed(v)
+    for _, use in ipairs(v and uses[v.buffer] or {}) do
+      if use.writes and use.at < at then return false end
+    end
+    return true
+  end
+  hole.is_fixed, hole.is_early = {}, true
+  for i = KEYS, hole.makers[2] and PAGES or MASK do
+    hole.is_early = hole.is_early and is_fixed(s.inputs[i])
+  end
+  for _, v in ipairs(hole.inputs) do
+    hole.is_fixed[v.buffer] = is_fixed(v)
+  end
+end
+
+---@param steps Step[]
+---@param uses table<Buffer, Use[]>
+---@param at integer
+---@return Step
+local function join(steps, uses, at)
+  local s, makers, parts = steps[at], {}, {}
+  for _, i in ipairs(MADE) do
+    local first = s.inputs[i] and not makers[i] and uses[s.inputs[i].buffer][1]
+    local found = first and first.at < at and makers_in(steps, uses, first.at, at)
+    if first and found and found[i] then
+      parts[#parts + 1] = first.step
+      for input, maker in pairs(found) do
+        makers[input] = maker
+      end
+    end
+  end
+  local joined = with_hole(s, makers, parts)
+  find_fixed(joined, uses, at)
+  return joined
+end
+
+---@param steps Step[]
+---@param target_of fun(s: Step): Target?
+---@return Step[]
+return function(steps, target_of)
+  local uses, gone, all = step.uses_on_demand(steps), {}, {}
+  for at, s in ipairs(steps) do
+    local target = s.kernel == "attention_step" and s.compute == "float32" and target_of(s)
+    local width = target and target.capability and s.outputs[1].shape[4]
+    local fits = width and width % 8 == 0 and width <= WIDEST and width == s.inputs[QUERY].shape[4]
+    all[at] = fits and join(steps, uses, at) or s
+    for _, part in ipairs(fits and all[at].parts or {}) do
+      gone[part] = true
+    end
+  end
+  return step.without(all, gone)
+end
