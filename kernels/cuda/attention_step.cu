@@ -34,7 +34,7 @@ struct StoredHeads {
 template <DType STORED, int WIDTH>
 __global__ void __launch_bounds__(STEP_THREADS)
     attend(const __grid_constant__ Step job, const __grid_constant__ StoredHeads hole) {
-  StepBlock<Piece<STORED != FLOAT32, STORED>, WIDTH, 1, false, true>::run(job, hole);
+  StepBlock<Piece<STORED != FLOAT32, STORED>, WIDTH, 1, MAY_HAVE_PAGES | MAY_CHANGE_SCORES>::run(job, hole);
 }
 
 int padded_width(const Launch *launch) {
@@ -115,6 +115,9 @@ Error attention_step(const Launch *launch) {
   }
   Shares shares(launch);
   Step job = job_of(launch, shares);
+  if (larger(job.keys.stride[2], job.values.stride[2]) > INT32_MAX) {
+    return fail("the keys and values must lie under 2 GiB apart");
+  }
   if (job.parts > 1) {
     job.tickets = (unsigned *)(tickets ? tickets->data : launch->workspace + partial_bytes(launch));
     if (!tickets) TRY(clear_bytes(launch, job.tickets, shares.units * sizeof(unsigned)));

@@ -122,18 +122,22 @@ struct Inbox {
 #endif
 };
 
-// A block has HEADS queries of up to WIDTH features. With IS_EARLY, no earlier step of the graph
-// writes the cache or says which of it is used. An instance that is not GENERAL has no mask or cap.
-template <typename Stored, int WIDTH, int HEADS, bool IS_EARLY, bool IS_GENERAL>
+// What an instance knows. IS_EARLY: no earlier step of the graph writes the cache, or says which of
+// it is used. MAY_CHANGE_SCORES: by a mask or a cap.
+enum { IS_EARLY = 1, MAY_HAVE_PAGES = 2, MAY_CHANGE_SCORES = 4 };
+
+// A block has HEADS queries of up to WIDTH features.
+template <typename Stored, int WIDTH, int HEADS, int FORM>
 struct StepBlock {
   static constexpr int GROUP = WIDTH / WIDE, GROUPS = STEP_THREADS / GROUP, MIXTURE = 2 + WIDTH;
   static constexpr int RESIDENT = (HEADS > 2 || sizeof(Stored) > 16 ? 256 : 512) / STEP_THREADS;
 
   const Step &job;
   int unit, b, h, part, rank, parts, at = threadIdx.x % GROUP * WIDE;
-  int first, past, apart;  // the block's next key, the end of the old ones, and its stride
-  bool has_new;            // this block takes the key that is appended
+  int first, length, apart;  // the block's next key, the end of the keys, and its stride
+  bool has_new;              // the key that is appended is among the block's
   char *key_rows, *value_rows;
+  const int64_t *pages;
   float q[HEADS][WIDE], top[HEADS], sum[HEADS] = {}, value[HEADS][WIDE] = {};
 
   INLINE explicit StepBlock(const Step &step) : job(step) {
@@ -142,118 +146,124 @@ struct StepBlock {
     part = worker / job.cluster, rank = worker % job.cluster;
     key_rows = job.keys.at(b, h / job.sharers) + at / WIDE * sizeof(Stored);
     value_rows = job.values.at(b, h / job.sharers) + at / WIDE * sizeof(Stored);
-    int64_t length = job.lengths[b * job.length_stride];
-    if ((length != 0 || job.appends) && !job.flag.admits(length, job.most_keys)) length = 0;
+    pages = FORM & MAY_HAVE_PAGES && job.pages ? job.pages + b * job.pages_stride[0] : nullptr;
+    int64_t given = job.lengths[b * job.length_stride];
+    length = (given != 0 || job.appends) && job.flag.admits(given, job.most_keys) ? given : 0;
     int begin = job.window > 0 && length > job.window ? length - job.window : 0;
-    past = length - (job.appends && length > 0);
-    parts = past - begin > job.unparted ? job.parts : 1;
+    parts = length - begin > job.unparted ? job.parts : 1;
     first = begin + worker * GROUPS, apart = parts * job.cluster * GROUPS;
-    has_new = past < length && part == 0 && rank == job.cluster - 1;
+    has_new = job.appends && length > first && (length - 1 - first) % apart < GROUPS;
     UNROLL for (float &each : top) each = -INFINITY;
   }
 
-  INLINE bool shows(int key) const {
-    return !IS_GENERAL || !job.mask.data || job.mask.at(b, h)[key * job.mask.stride[3]];
-  }
-
-  // The row of the cache, or -1 for a bad page.
-  INLINE int place_of(int key) const {
-    if (!job.pages) return key;
-    int64_t page = job.pages[b * job.pages_stride[0] + key / PAGE_KEYS * job.pages_stride[1]];
-    return job.flag.admits(page, job.cache_pages) ? (page - 1) * PAGE_KEYS + key % PAGE_KEYS : -1;
-  }
-
-  // The row group's keys in the turn that starts at `from`; -1 for one that it does not see.
-  INLINE void find(int from, int (&places)[AHEAD]) const {
-    UNROLL for (int n = 0; n < AHEAD; n++) {
-      int key = from + n * apart + threadIdx.x / GROUP;
-      places[n] = key < past && shows(key) ? place_of(key) : -1;
+  INLINE void check_pages() const {
+#pragma unroll 1
+    for (int i = threadIdx.x; i * PAGE_KEYS < length; i += STEP_THREADS) {
+      job.flag.admits(pages[i * job.pages_stride[1]], job.cache_pages);
     }
   }
 
-  INLINE void fetch(Stored (&to)[AHEAD], const char *rows, int64_t stride,
+  // A key's row of the cache, or -1 if it has a bad page.
+  INLINE int place_of(uint32_t key) const {
+    if (!pages) return key;
+    uint64_t page = pages[key / PAGE_KEYS * job.pages_stride[1]] - 1;
+    return page < job.cache_pages ? (int)(page * PAGE_KEYS + key % PAGE_KEYS) : -1;
+  }
+
+  INLINE int key_at(int from, int n) const { return from + n * apart + threadIdx.x / GROUP; }
+
+  // The row group's keys in the turn that starts at `from`; -1 for one that it does not see. It has
+  // no branch, so that its loads are in flight together.
+  INLINE void find(int from, int (&places)[AHEAD]) const {
+    UNROLL for (int n = 0; n < AHEAD; n++) {
+      int key = min(key_at(from, n), length - 1), place = place_of(key);
+      bool is_hidden = FORM & MAY_CHANGE_SCORES && job.mask.data &&
+                       !job.mask.at(b, h)[key * job.mask.stride[3]];
+      places[n] = is_hidden || key_at(from, n) >= length ? -1 : place;
+    }
+  }
+
+  INLINE void fetch(Stored (&to)[AHEAD], const char *rows, int stride,
                     const int (&places)[AHEAD]) const {
     __builtin_assume(__isGlobal(rows));
     UNROLL for (int n = 0; n < AHEAD; n++) {
       to[n] = {};
-      if (places[n] >= 0 && at < job.width) to[n] = *(const Stored *)(rows + places[n] * stride);
+      if (places[n] >= 0 && at < job.width) {
+        to[n] = *(const Stored *)(rows + (int64_t)places[n] * stride);
+      }
     }
   }
 
   // Asks the L2 cache for the turns after the first.
   INLINE void warm() const {
-    for (int turn = 1; turn <= job.warm && first + turn * AHEAD * apart < past; turn++) {
+#pragma unroll 1
+    for (int turn = 1; turn <= job.warm && first + turn * AHEAD * apart < length; turn++) {
       int places[AHEAD];
       find(first + turn * AHEAD * apart, places);
-      UNROLL for (int place : places) {
+      UNROLL for (int64_t place : places) {
         if (place < 0 || at >= job.width) continue;
         asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(
-                         key_rows + place * job.keys.stride[2]),
-                     "l"(value_rows + place * job.values.stride[2]));
+                         key_rows + place * (int)job.keys.stride[2]),
+                     "l"(value_rows + place * (int)job.values.stride[2]));
       }
     }
   }
 
-  template <typename Key>
-  INLINE float score(int head, const Key &key, bool is_seen) const {
-    float total = 0;
-    UNROLL for (int i = 0; i < WIDE; i++) total += q[head][i] * key[i];
-    UNROLL for (int gap = 1; gap < GROUP; gap *= 2) total += __shfl_xor_sync(~0U, total, gap);
-    total *= job.scale;
-    if (IS_GENERAL && job.softcap > 0) total = job.softcap * tanhf(total / job.softcap);
-    return is_seen ? total : -INFINITY;
-  }
-
-  // A warp's row groups keep one top, so that their mixtures simply add up.
-  template <int COUNT, typename Value>
-  INLINE void add(int head, const float (&scores)[COUNT], const Value (&values)[COUNT]) {
-    float before = top[head], best = before;
-    UNROLL for (float each : scores) best = fmaxf(best, each);
-    UNROLL for (int gap = GROUP; gap < WARP; gap *= 2) {
-      best = fmaxf(best, __shfl_xor_sync(~0U, best, gap));
-    }
-    float shift = best == -INFINITY ? 0 : best, shrink = power_of_two(before - shift);
-    top[head] = best, sum[head] *= shrink;
-    UNROLL for (float &each : value[head]) each *= shrink;
-    UNROLL for (int n = 0; n < COUNT; n++) {
-      float weight = power_of_two(scores[n] - shift);
-      sum[head] += weight;
-      UNROLL for (int i = 0; i < WIDE; i++) value[head][i] += weight * values[n][i];
-    }
-  }
-
-  INLINE void read(float (&to)[WIDE], const float *row, bool is_wanted = true) const {
-    UNROLL for (int i = 0; i < WIDE; i++) to[i] = is_wanted && at < job.width ? row[at + i] : 0;
-  }
-
-  // The block's last row group attends to the new key, and stores it. Its whole warp calls this.
-  INLINE void append(const float *new_key, const float *new_value, int place) {
-    bool is_mine = threadIdx.x / GROUP == GROUPS - 1 && place >= 0;
-    bool is_seen = is_mine && shows(past);
-    float key[WIDE], values[1][WIDE];
-    read(key, new_key), read(values[0], new_value);
-    if (is_mine && at < job.width && h % job.sharers == 0) {
-      *(Stored *)(key_rows + place * job.keys.stride[2]) = Stored::of(key);
-      *(Stored *)(value_rows + place * job.values.stride[2]) = Stored::of(values[0]);
-    }
-    UNROLL for (float &each : values[0]) each = is_seen ? each : 0;
+  INLINE void score(float (&scores)[HEADS], const Stored &key, bool is_seen) const {
     UNROLL for (int head = 0; head < HEADS; head++) {
-      float scores[] = {score(head, key, is_seen)};
-      add(head, scores, values);
+      float total = 0;
+      UNROLL for (int i = 0; i < WIDE; i++) total += q[head][i] * key[i];
+      UNROLL for (int gap = 1; gap < GROUP; gap *= 2) total += __shfl_xor_sync(~0U, total, gap);
+      scores[head] = is_seen ? total * job.scale : -INFINITY;
+    }
+  }
+
+  // Turns scores into weights. A warp's row groups keep one top, so that their mixtures add up.
+  INLINE void weigh(float (&scores)[AHEAD][HEADS]) {
+    if (FORM & MAY_CHANGE_SCORES && job.softcap > 0) {
+      UNROLL for (int i = 0; i < AHEAD * HEADS; i++) {
+        float &each = scores[i / HEADS][i % HEADS];
+        if (each != -INFINITY) each = job.softcap * tanhf(__fdividef(each, job.softcap));
+      }
+    }
+    UNROLL for (int head = 0; head < HEADS; head++) {
+      float before = top[head], best = before;
+      UNROLL for (int n = 0; n < AHEAD; n++) best = fmaxf(best, scores[n][head]);
+      UNROLL for (int gap = GROUP; gap < WARP; gap *= 2) {
+        best = fmaxf(best, __shfl_xor_sync(~0U, best, gap));
+      }
+      float shift = best == -INFINITY ? 0 : best, shrink = power_of_two(before - shift);
+      top[head] = best, sum[head] *= shrink;
+      UNROLL for (float &each : value[head]) each *= shrink;
+      UNROLL for (int n = 0; n < AHEAD; n++) {
+        sum[head] += scores[n][head] = power_of_two(scores[n][head] - shift);
+      }
+    }
+  }
+
+  INLINE void mix(const float (&weights)[HEADS], const Stored &row) {
+    UNROLL for (int i = 0; i < WIDE; i++) {
+      UNROLL for (int head = 0; head < HEADS; head++) value[head][i] += weights[head] * row[i];
     }
   }
 
   // The next turn's keys are on their way while this turn's values are used, and the reverse.
-  INLINE void attend(Stored (&keys)[AHEAD], Stored (&values)[AHEAD], int (&places)[AHEAD]) {
-    while (first < past) {
-      float scores[HEADS][AHEAD];
-      UNROLL for (int head = 0; head < HEADS; head++) {
-        UNROLL for (int n = 0; n < AHEAD; n++) scores[head][n] = score(head, keys[n], places[n] >= 0);
+  INLINE void attend(Stored (&keys)[AHEAD], Stored (&values)[AHEAD], int (&places)[AHEAD],
+                     const Stored (&appended)[2][GROUP]) {
+#pragma unroll 1
+    while (first < length) {
+      bool goes_on = first + AHEAD * apart < length;
+      UNROLL for (int n = 0; n < AHEAD && has_new && !goes_on; n++) {
+        if (key_at(first, n) != length - 1 || places[n] < 0 || at >= job.width) continue;
+        keys[n] = appended[0][at / WIDE], values[n] = appended[1][at / WIDE];
       }
+      float scores[AHEAD][HEADS];
+      UNROLL for (int n = 0; n < AHEAD; n++) score(scores[n], keys[n], places[n] >= 0);
       first += AHEAD * apart;
-      if (first < past) find(first, places), fetch(keys, key_rows, job.keys.stride[2], places);
-      UNROLL for (int head = 0; head < HEADS; head++) add(head, scores[head], values);
-      if (first < past) fetch(values, value_rows, job.values.stride[2], places);
+      if (goes_on) find(first, places), fetch(keys, key_rows, job.keys.stride[2], places);
+      weigh(scores);
+      UNROLL for (int n = 0; n < AHEAD; n++) mix(scores[n], values[n]);
+      if (goes_on) fetch(values, value_rows, job.values.stride[2], places);
     }
   }
 
@@ -333,42 +343,56 @@ struct StepBlock {
     if (parts > 1) join_parts();
   }
 
+  // A warp makes each query, and two more make the new key and value and store them.
   template <typename Hole>
-  INLINE void stage(const Hole &hole, float (&rows)[HEADS + 2][WIDTH]) const {
+  INLINE void prepare(const Hole &hole, Stored (&appended)[2][GROUP]) {
     static_assert(HEADS + 2 <= STEP_WARPS, "a warp for each");
-    int warp = threadIdx.x / WARP;
-    if (warp < HEADS) hole.query(b, h + warp, rows[warp]);
-    if (warp == HEADS && has_new) hole.key(b, h / job.sharers, rows[warp]);
-    if (warp == HEADS + 1 && has_new) hole.value(b, h / job.sharers, rows[warp]);
+    __shared__ __align__(16) float rows[HEADS + 2][WIDTH];
+    int warp = threadIdx.x / WARP, is_value = warp - HEADS;
+    if (warp < HEADS) {
+      hole.query(b, h + warp, rows[warp]);
+    } else if (warp < HEADS + 2 && has_new) {
+      int64_t place = place_of(length - 1);
+      char *to = is_value ? value_rows + place * job.values.stride[2]
+                          : key_rows + place * job.keys.stride[2];
+      is_value ? hole.value(b, h / job.sharers, rows[warp]) : hole.key(b, h / job.sharers, rows[warp]);
+      __syncwarp();
+      if (threadIdx.x % WARP < GROUP && at < job.width) {
+        Stored piece = appended[is_value][at / WIDE] = Stored::of(rows[warp] + at);
+        if (place >= 0 && h % job.sharers == 0) *(Stored *)to = piece;
+      }
+    }
     await_earlier();
     __syncthreads();
+    UNROLL for (int i = 0; i < HEADS * WIDE; i++) {
+      q[i / WIDE][i % WIDE] = at < job.width ? rows[i / WIDE][at + i % WIDE] : 0;
+    }
   }
 
   template <typename Hole>
   static INLINE void run(const Step &job, const Hole &hole) {
-    __shared__ __align__(16) float rows[HEADS + 2][WIDTH];
+    __shared__ Stored appended[2][GROUP];
     __shared__ uint64_t barrier;
     if (!(job.debug & 2)) admit_next();
-    if (!IS_EARLY) await_earlier();
+    if (!(FORM & IS_EARLY)) await_earlier();
     if (job.debug & 1) return await_earlier();
     StepBlock block(job);
     if (block.part >= block.parts) return;
     Inbox inbox = {{(uint32_t)__cvta_generic_to_shared(&barrier)}};
     if (job.cluster > 1) inbox.open(job.cluster * HEADS * MIXTURE * sizeof(float));
     Stored keys[AHEAD], values[AHEAD];
-    int places[AHEAD], new_place = block.has_new ? block.place_of(block.past) : -1;
-    block.find(block.first, places);
-    block.fetch(keys, block.key_rows, job.keys.stride[2], places);
-    block.fetch(values, block.value_rows, job.values.stride[2], places);
-    if (IS_EARLY) block.warm();
-    block.stage(hole, rows);
+    int places[AHEAD];
+    if (block.length > 0) {
+      block.find(block.first, places);
+      block.fetch(keys, block.key_rows, job.keys.stride[2], places);
+      block.fetch(values, block.value_rows, job.values.stride[2], places);
+    }
+    if (FORM & IS_EARLY) block.warm();
+    if (block.pages && block.h == 0 && block.part + block.rank == 0) block.check_pages();
+    block.prepare(hole, appended);
     if (job.debug & 2) admit_next();
     if (job.debug & 4) return;
-    UNROLL for (int head = 0; head < HEADS; head++) block.read(block.q[head], rows[head]);
-    if (block.has_new && threadIdx.x / WARP == STEP_WARPS - 1) {
-      block.append(rows[HEADS], rows[HEADS + 1], new_place);
-    }
-    if (!(job.debug & 8)) block.attend(keys, values, places);
+    if (!(job.debug & 8)) block.attend(keys, values, places, appended);
     block.finish(inbox);
   }
 };

@@ -1,5 +1,4 @@
 local Engine = require "neap.models.engine"
-local core = require "neap.core"
 local expect = require "spec.support.expect"
 local neap = require "neap"
 local on_devices = require "spec.support.on_devices"
@@ -57,7 +56,8 @@ end
 on_devices("the engine", function(device)
   it("gives each of a crowd what it would get alone", function()
     neap.seed(1)
-    for _, model in ipairs { varied_model(), small_model("GPT2", { context = 128 }) } do
+    local odd = device ~= "cpu" and small_model("Llama", { context = 128, head_dim = 12 }) or nil
+    for _, model in ipairs { varied_model(), small_model("GPT2", { context = 128 }), odd } do
       crowd(model, Engine.new(model:to(device), { capacity = 256, rows = 6, chunk = 24 }))
     end
   end)
@@ -66,18 +66,20 @@ end)
 describe("the engine", function()
   before_each(function() neap.seed(1) end)
 
-  it("does the same as a device with graphs and no kernel for pages does it", function()
-    local model = varied_model()
-    local engine = Engine.new(model, { capacity = 256, rows = 6, chunk = 24 })
-    local cache = engine.reader.cache
-    cache.can, cache.steps = { has_graphs = true }, {}
-    local prompt = random_ids(40)
-    local alone = engine:add(prompt, { max_tokens = 4 })
-    drain(engine)
-    expect_alone(model, prompt, alone, 4)
-    assert.is_function(cache.steps["from start 1 4"])
-    crowd(model, engine)
-    assert.is_true(#require("neap.base.check").sorted_keys(cache.steps) <= 5)
+  it("does the same as a GPU does it, with and without a kernel for its heads", function()
+    for _, can_append in ipairs { true, false } do
+      local model = varied_model()
+      local engine = Engine.new(model, { capacity = 256, rows = 6, chunk = 24 })
+      local cache, used = engine.reader.cache, 0
+      cache.can, cache.steps = { has_graphs = true, has_streams = true }, {}
+      cache.slots[1].can_append = can_append
+      function cache.advance(self, histories, ids)
+        used = used + (neap.is_tensor(ids) and 1 or 0)
+        return getmetatable(self).advance(self, histories, ids)
+      end
+      crowd(model, engine)
+      assert.is_true(used > 20 and #require("neap.base.check").sorted_keys(cache.steps) <= 4)
+    end
   end)
 
   it("batches rows on both sides of the length at which rope changes", function()
@@ -141,53 +143,5 @@ describe("the engine", function()
     other = engine:add(prompt, { max_tokens = 3 })
     drain(engine)
     expect_alone(model, prompt, other, 3)
-  end)
-end)
-
-describe("attention_pages", function()
-  local function integers(list) return neap.tensor(list, { dtype = "int64" }) end
-
-  it("is attention over each row's own pages", function()
-    neap.seed(1)
-    local lengths, pages = { 70, 32, 1 }, { { 4, 1, 3 }, { 2, 9, 9 }, { 3, 0, 0 } }
-    for _, dtype in ipairs { "float64", "float32", "bfloat16" } do
-      for _, options in ipairs { {}, { window = 5 }, { window = 38, softcap = 1.5 } } do
-        local function random(...) return neap.randn(...):to(dtype) end
-        local q, k, v = random(3, 6, 1, 20), random(1, 2, 128, 20), random(1, 2, 128, 32)
-        local got = core.ops.attention_pages(
-          q,
-          k,
-          v,
-          integers(lengths),
-          integers(pages),
-          1 / math.sqrt(20),
-          options.window or 0,
-          options.softcap or 0
-        )
-        for row, length in ipairs(lengths) do
-          local places = ((integers(pages[row]):unsqueeze(2) - 1) * 32 + neap.arange(1, 32))
-            :view(-1)
-            :narrow(1, 1, length)
-          local wanted = neap.attention(
-            q[row],
-            k[1]:index_select(2, places),
-            v[1]:index_select(2, places),
-            options
-          )
-          expect.close(wanted, got[row])
-        end
-      end
-    end
-  end)
-
-  it("refuses a page or a length outside the cache", function()
-    local q, k = neap.zeros(1, 1, 1, 4), neap.zeros(1, 1, 64, 4)
-    local function call(length, pages)
-      return function()
-        core.ops.attention_pages(q, k, k, integers { length }, integers { pages }, 1, 0, 0)
-      end
-    end
-    expect.error(call(33, { 1, 3 }), "page 3 is outside 1..2")
-    expect.error(call(33, { 1 }), "length 33 is outside 0..32")
   end)
 end)

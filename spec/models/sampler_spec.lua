@@ -4,7 +4,6 @@ local generator = require "neap.base.generator"
 local neap = require "neap"
 local on_devices = require "spec.support.on_devices"
 local sampler = require "neap.models.sampler"
-local small_model = require "spec.support.small_model"
 
 local WIDE = 4500 -- more than is searched whole, and no multiple of a block
 local wide = neap.models.Llama { vocab = WIDE, layers = 1, width = 8, heads = 2 }
@@ -161,7 +160,8 @@ describe("a sequence", function()
   end)
 end)
 
-describe("generate", function()
+on_devices("generate", function(device)
+  local function small_model(...) return require "spec.support.small_model"(...):to(device) end
   local tok = neap.tokenizer.characters "abcdefghijklmnopqrstuvwxyz0123456789é東.!"
 
   it("streams text up to a stop string, and says why each row ended", function()
@@ -194,9 +194,8 @@ describe("generate", function()
     end
   end)
 
-  it("gives the same greedy rows where the device runs ahead of the host", function()
+  it("gives the same rows where the device runs ahead of the host", function()
     local model, prompts = small_model("Llama", { layers = 1 }), { { 1, 2 }, { 3 } }
-    local options = { max_tokens = 19, stop = model:generate(prompts[1]):item(10) }
     local function require_with_streams(name)
       if name ~= "neap.base.capabilities" then return require(name) end
       return function() return { has_streams = true } end
@@ -204,9 +203,20 @@ describe("generate", function()
     local chunk = assert(loadfile "lua/neap/models/generate.lua")
     local ahead =
       setfenv(chunk, setmetatable({ require = require_with_streams }, { __index = _G }))()
-    local wanted = model:generate(prompts, options)
-    for row, ids in ipairs(ahead(model, prompts, options)) do
-      assert.same(wanted[row]:totable(), ids:totable())
+    for _, options in ipairs {
+      {},
+      { seed = 1, top_p = 0.9, top_k = 20 },
+      { seed = 2, min_p = 0.01, presence_penalty = 2, no_repeat_ngram_size = 2, log_probs = 1 },
+    } do
+      options.max_tokens, options.details = 19, true
+      options.stop = model:generate(prompts[1], options):item(10)
+      local rows, details = ahead(model, prompts, options)
+      function options.on_token() end
+      local wanted, their_details = model:generate(prompts, options)
+      for row, ids in ipairs(rows) do
+        assert.same(wanted[row]:totable(), ids:totable())
+      end
+      assert.same(their_details, details)
     end
   end)
 

@@ -1,7 +1,7 @@
 local expect = require "spec.support.expect"
 local neap = require "neap"
+local on_devices = require "spec.support.on_devices"
 local replays = require "spec.support.replays"
-local small_model = require "spec.support.small_model"
 
 local nn = neap.nn
 
@@ -19,8 +19,8 @@ local function pages_in_use(session)
   return stats.pages - stats.free_pages
 end
 
-describe("a session", function()
-  before_each(function() neap.seed(1) end)
+on_devices("a session", function(device)
+  local function small_model(...) return require "spec.support.small_model"(...):to(device) end
 
   it("reads only what is new in each turn, and grows", function()
     for _, class in ipairs { "GPT2", "Qwen3" } do
@@ -121,12 +121,13 @@ describe("a session", function()
   it("follows every change to the model", function()
     local model, prompt = small_model "Llama", random_ids(40)
     local session, mlp = model:session(), model.blocks[1].mlp
-    local gain, shift = 1, neap.zeros(32)
+    local gain, shift = 1, neap.zeros({ 32 }, { device = device })
     turn(model, session, prompt)
     for name, change in ipairs {
       function()
         local opt = neap.optim.SGD(model:parameters(), { lr = 0.5 })
-        neap.cross_entropy(model(prompt:unsqueeze(1))[1], prompt):backward()
+        local ids = prompt:to(device)
+        neap.cross_entropy(model(ids:unsqueeze(1))[1], ids):backward()
         opt:step()
       end,
       function() model.config.rope_base = 50 end,
@@ -142,7 +143,7 @@ describe("a session", function()
         model.blocks[1].mlp = function(x) return mlp(x) * gain + shift end
       end,
       function() gain = 3 end,
-      function() shift:copy_(neap.randn(32)) end,
+      function() shift:copy_(neap.randn(32):to(device)) end,
     } do
       change()
       assert.equal(40, turn(model, session, prompt), name)
@@ -162,6 +163,23 @@ describe("a session", function()
     repeat
     until not session:step(7)
     assert.same(wanted:totable(), session:reply():narrow(1, 4, 5):totable())
+  end)
+
+  it("takes turns with another, and forks, while a step that it has begun is unread", function()
+    local model, prompt = small_model "Qwen3", random_ids(28)
+    local first, second, twin = model:session(), model:session(), nil
+    local options = { max_tokens = 12, temperature = 1, seed = 2, frequency_penalty = 1 }
+    first.engine.reader.cache.can = { has_streams = true }
+    first:start(prompt, options)
+    second:start(prompt:narrow(1, 1, 9), options)
+    for step = 1, 12 do
+      first:step()
+      second:step()
+      twin = twin or step == 7 and first:fork()
+      if step == 7 then turn(model, twin, neap.cat { twin:ids():narrow(1, 1, 34), random_ids(2) }) end
+    end
+    assert.same(model:generate(prompt, options):totable(), first:reply():totable())
+    assert.same(model:generate(prompt:narrow(1, 1, 9), options):totable(), second:reply():totable())
   end)
 
   it("goes without the cache for code that cannot have one, and only while it is there", function()
@@ -201,7 +219,7 @@ describe("a session", function()
     end, "mine")
     assert.equal(1, turn(model, session, prompt))
     local norm = model.norm
-    model.norm = nn.Linear(3, 3)
+    model.norm = nn.Linear(3, 3):to(device)
     expect.error(function() session:generate(prompt) end, "do not multiply")
     model.norm = norm
     turn(model, session, prompt)

@@ -5,7 +5,7 @@ local printer = require "neap.compile.codegen.printer"
 local rows = require "neap.compile.codegen.rows"
 
 local WARP = 32
-local KEYS, MASK = 2, 5 -- among the inputs, and then the attributes; see src/ops/attention.h
+local KEYS, MASK, PAGES = 2, 5, 6 -- among the inputs, and then the attributes; see src/ops/attention.h
 local SOFTCAP, HEADS, CODE = 3, 4, 5
 
 local SOURCE = [[
@@ -15,7 +15,7 @@ local SOURCE = [[
 struct Hole {
 %s};
 
-using Block = StepBlock<Piece<%s, %s>, %d, %d, %s, %s>;
+using Block = StepBlock<Piece<%s, %s>, %d, %d, %s>;
 
 extern "C" __global__ void __launch_bounds__(STEP_THREADS, Block::RESIDENT)
 decode(const __grid_constant__ Step job, const __grid_constant__ Hole hole) { Block::run(job, hole); }
@@ -84,6 +84,16 @@ local function heads_a_block(s, width)
 end
 
 ---@param s Step
+---@return string
+local function form_of(s)
+  local flags = { "0" }
+  flags[#flags + 1] = s.decoding.is_early and "IS_EARLY" or nil
+  flags[#flags + 1] = s.decoding.makers[2] and s.inputs[PAGES] and "MAY_HAVE_PAGES" or nil
+  flags[#flags + 1] = (s.inputs[MASK] or s.attrs[SOFTCAP] > 0) and "MAY_CHANGE_SCORES" or nil
+  return table.concat(flags, " | ")
+end
+
+---@param s Step
 return function(s)
   local hole, out, functions = assert(s.decoding), s.outputs[1], {}
   local width = out.shape[4] <= 64 and 64 or out.shape[4] <= 128 and 128 or 256
@@ -101,8 +111,7 @@ return function(s)
     out.dtype == "float16" and "FLOAT16" or "BFLOAT16",
     width,
     s.attrs[HEADS],
-    hole.is_early,
-    s.inputs[MASK] ~= false or s.attrs[SOFTCAP] > 0
+    form_of(s)
   )
   if os.getenv "T_THREADS" then
     s.source = ("#define TUNE_THREADS %s\n#define TUNE_AHEAD %s\n"):format(os.getenv "T_THREADS", os.getenv "T_AHEAD" or 4) .. s.source

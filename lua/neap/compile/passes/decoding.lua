@@ -16,6 +16,7 @@ local WIDEST = 256
 ---@field body Kernel
 ---@field heads integer of a sequence
 ---@field shifts integer[] where in the head each of the stores starts
+---@field sources Step[] whose work it does
 
 ---@class DecodingHole
 ---@field makers HeadMaker[] of the queries, and then of any new keys and values
@@ -38,72 +39,97 @@ local function loader(x)
   local k = kernel.new(x.shape[1] * x.shape[2], x.shape[4])
   local at = place_in(x, k)
   k:store { buffer = x.buffer, dtype = x.dtype, index = at, value = k:load(x.buffer, x.dtype, at) }
-  return { body = k, heads = x.shape[2], shifts = { 0 } }
+  return { body = k, heads = x.shape[2], shifts = { 0 }, sources = {} }
 end
 
 ---@param x View
 ---@param k Kernel
----@return HeadMaker? if its stores fill each head of `x`
-local function as_maker(x, k)
-  local start, shifts, is_filled = place_in(x, k), {}, {}
+---@return integer[]? shifts if each store is to a stretch of the row's head of `x`
+local function shifts_of(x, k)
+  local start, shifts = place_in(x, k), {}
   for i, store in ipairs(k.stores) do
-    local shift = store.index.constant - start.constant
-    if store.id or store.is_per_row or store.index.key ~= index.shift(start, shift).key then
+    shifts[i] = store.index.constant - start.constant
+    if store.id or store.is_per_row or store.index.key ~= index.shift(start, shifts[i]).key then
       return
     end
-    shifts[i], is_filled[shift] = shift, true
   end
-  for shift = 0, x.shape[4] - 1, k.columns do
-    if not is_filled[shift] then return end
-  end
-  return { body = k, heads = x.shape[2], shifts = shifts }
+  return shifts
 end
 
----The part of a kernel that makes `x`. Its rows may go by sequence or by head.
+---The part of a kernel that stores to `x`, with a row for each head, sequence after sequence.
 ---@param x View
 ---@param body Kernel
----@return HeadMaker?
-local function maker_in(x, body)
+---@return Kernel?
+local function part_for(x, body)
   local part, batch, heads = kernel.new(body.rows, body.columns), x.shape[1], x.shape[2]
   part:include(body, {})
-  local stores = part.stores
+  local stores, columns = part.stores, body.rows * body.columns / (batch * heads)
   part.stores = {}
   for _, store in ipairs(stores) do
     if store.buffer == x.buffer then part:store(store) end
   end
-  local columns = x.shape[4] / #part.stores
-  if body.span or columns % 1 ~= 0 or body.rows * body.columns ~= batch * heads * columns then
-    return
-  end
-  if part:works_by_row() and body.columns ~= columns then return end
+  if body.span or columns % 1 ~= 0 or part:works_by_row() and body.columns ~= columns then return end
   part = part:reshaped(columns)
+  if shifts_of(x, part) then return part end
   local turned = kernel.new(part.rows, columns)
-  local row = index.add(index.scale(index.mod(turned.row, heads), batch), index.div(turned.row, heads))
-  turned:include(part, { row = row })
-  return as_maker(x, part) or as_maker(x, turned)
+  local head, sequence = index.mod(turned.row, heads), index.div(turned.row, heads)
+  turned:include(part, { row = index.add(index.scale(head, batch), sequence) })
+  return turned
 end
 
----The makers in the step at `from`, if it makes nothing else, and can wait for the one at `at`.
----@param steps Step[]
----@param uses table<Buffer, Use[]>
----@param from integer
----@param at integer
----@return table<integer, HeadMaker>? by input
-local function makers_in(steps, uses, from, at)
-  local source, s, makers = steps[from], steps[at], {}
-  if not source.body or source.waits[1] or not step.can_wait(steps, from, at + 1) then return end
-  for _, v in ipairs(source.inputs) do
-    local all, input = uses[v.buffer], nil
-    for _, i in ipairs(MADE) do
-      input = #all == 2 and all[2].view == s.inputs[i] and i or input
-    end
-    if v.is_written then
-      if not (input and view.is_private(v.buffer)) then return end
-      makers[input] = maker_in(s.inputs[input], source.body)
-      if not makers[input] then return end
-    end
+---@param x View
+---@param sources Step[] generated ones
+---@return HeadMaker? if they fill each head of `x`, in stretches of one width
+local function maker_from(x, sources)
+  local k, is_filled = nil, {}
+  for _, source in ipairs(sources) do
+    local part = part_for(x, assert(source.body))
+    if not part or k and k.columns ~= part.columns then return end
+    k = k or kernel.new(part.rows, part.columns)
+    k:include(part, {})
   end
-  return makers
+  local shifts = k and shifts_of(x, k)
+  if not (k and shifts) or #shifts * k.columns ~= x.shape[4] then return end
+  for _, shift in ipairs(shifts) do
+    is_filled[shift] = true
+  end
+  for shift = 0, x.shape[4] - 1, k.columns do
+    if not is_filled[shift] then return end
+  end
+  return { body = k, heads = x.shape[2], shifts = shifts, sources = sources }
+end
+
+---Whether no step after `from`, up to `to`, changes what the kernel at `from` loads.
+---@param steps Step[]
+---@param from integer
+---@param to integer
+---@return boolean
+local function can_wait(steps, from, to)
+  local loads = {}
+  for _, v in ipairs(assert(steps[from].body):live()) do
+    loads[#loads + 1] = v.buffer and view.of(v.buffer)
+  end
+  local span = table.move(steps, from, to, 1, {})
+  span[1] = { inputs = loads }
+  return step.can_wait(span, 1, #span + 1)
+end
+
+---The generated steps that write an input of the step at `at`, if nothing else uses it, and they
+---can wait until then.
+---@param steps Step[]
+---@param uses Use[] of its buffer
+---@param at integer
+---@return Step[]?
+local function sources_of(steps, uses, at)
+  local sources, buffer = {}, uses[1].view.buffer
+  if uses[#uses].at ~= at or not view.is_private(buffer) then return end
+  for i = 1, #uses - 1 do
+    local use = uses[i]
+    if not (use.writes and use.step.body) or use.step.waits[1] then return end
+    if not can_wait(steps, use.at, at) then return end
+    sources[i] = use.step
+  end
+  return sources
 end
 
 ---@param s Step
@@ -157,20 +183,38 @@ local function find_fixed(s, uses, at)
   end
 end
 
+---Whether the steps of some makers write only what those make, and load none of it.
+---@param makers table<integer, HeadMaker>
+---@return boolean
+local function are_closed(makers)
+  local is_made = {}
+  for _, maker in pairs(makers) do
+    is_made[maker.body.stores[1].buffer] = true
+  end
+  for _, maker in pairs(makers) do
+    for _, source in ipairs(maker.sources) do
+      for _, each in ipairs(assert(source.body):indexed()) do
+        if each.buffer and (each.value ~= nil) ~= (is_made[each.buffer] == true) then return false end
+      end
+    end
+  end
+  return true
+end
+
 ---@param steps Step[]
 ---@param uses table<Buffer, Use[]>
 ---@param at integer
 ---@return Step
 local function join(steps, uses, at)
-  local s, makers, parts = steps[at], {}, {}
+  local s, makers, parts, is_part = steps[at], {}, {}, {}
   for _, i in ipairs(MADE) do
-    local first = s.inputs[i] and not makers[i] and uses[s.inputs[i].buffer][1]
-    local found = first and first.at < at and makers_in(steps, uses, first.at, at)
-    if first and found and found[i] then
-      parts[#parts + 1] = first.step
-      for input, maker in pairs(found) do
-        makers[input] = maker
-      end
+    local sources = s.inputs[i] and sources_of(steps, uses[s.inputs[i].buffer], at)
+    makers[i] = sources and maker_from(s.inputs[i], sources) or nil
+  end
+  makers = are_closed(makers) and makers or {}
+  for _, i in ipairs(MADE) do
+    for _, source in ipairs(makers[i] and makers[i].sources or {}) do
+      parts[#parts + 1], is_part[source] = not is_part[source] and source or nil, true
     end
   end
   local joined = with_hole(s, makers, parts)
