@@ -22,6 +22,26 @@ INLINE Key key_of(real logit) {
   return bits >> (KEY_BITS - 1) ? bits : bits ^ (Key)-1 >> 1;
 }
 
+INLINE void move(Tokens *tokens, int64_t to, int64_t from) {
+  tokens->logits[to] = tokens->logits[from], tokens->weights[to] = tokens->weights[from];
+  tokens->ids[to] = tokens->ids[from];
+}
+
+// Drops the tokens whose logit or weight is below `least`, which is fast where most are.
+static void keep_from(Tokens *tokens, const real *by, real least) {
+  enum { FEW = 16 };
+  int64_t kept = 0, count = tokens->count;
+  for (int64_t at = 0; at < count; at += FEW) {
+    int matches = at + FEW > count;
+    for (int i = 0; i < FEW && at + FEW <= count; i++) matches += by[at + i] >= least;
+    for (int64_t i = at; matches > 0 && i < smaller(at + FEW, count); i++) {
+      bool is_kept = by[i] >= least;
+      move(tokens, kept, i), kept += is_kept;
+    }
+  }
+  tokens->count = kept;
+}
+
 // Keeps the fewest of the likeliest tokens whose weights add up to `bound`.
 static void keep_likeliest(Tokens *tokens, double bound) {
   real *logits = tokens->logits, *weights = tokens->weights;
@@ -48,10 +68,27 @@ static void keep_likeliest(Tokens *tokens, double bound) {
     Key key = key_of(logits[i]);
     bool is_kept = key < last;
     if (key == last && bound > 0) is_kept = true, bound -= weights[i];
-    logits[kept] = logits[i], weights[kept] = weights[i], tokens->ids[kept] = tokens->ids[i];
-    kept += is_kept;
+    move(tokens, kept, i), kept += is_kept;
   }
   tokens->count = kept;
+}
+
+// At least k tokens reach the lowest of the maxima of k stretches.
+static void keep_top_k(Tokens *tokens, int64_t k) {
+  real least = INFINITY;
+  for (int64_t i = 0, length = tokens->count / k; i < k; i++) {
+    least = fmin(least, max_of(tokens->logits + i * length, length, -INFINITY));
+  }
+  for (int64_t i = 0; i < tokens->count; i++) tokens->weights[i] = 1;
+  keep_from(tokens, tokens->logits, least);
+  keep_likeliest(tokens, (double)k);
+}
+
+// The tokens that weigh less than an even share of what is left out are surely in that.
+static void keep_top_p(Tokens *tokens, double p) {
+  double total = (double)sum_of(tokens->weights, tokens->count);
+  keep_from(tokens, tokens->weights, (real)(0.99 * (1 - p) * total / (double)tokens->count));
+  keep_likeliest(tokens, fmax(p * total, 1.));
 }
 
 // The first place at which the weights add up to more than this share of them all.
@@ -71,17 +108,14 @@ static int64_t pick(const real *weights, int64_t count, double share) {
 static int64_t draw(Tokens *tokens, real top, const double *settings) {
   real *logits = tokens->logits, *weights = tokens->weights;
   real rate = (real)(1 / settings[DRAW_TEMPERATURE]), least = (real)settings[DRAW_MIN_P];
-  for (int64_t i = 0; i < tokens->count; i++) tokens->ids[i] = (Key)i + 1;
+  for (int64_t i = 0, n = tokens->count; i < n; i++) tokens->ids[i] = (Key)i + 1;
   if (settings[DRAW_TOP_K] >= 1 && settings[DRAW_TOP_K] < (double)tokens->count) {
-    for (int64_t i = 0; i < tokens->count; i++) weights[i] = 1;
-    keep_likeliest(tokens, settings[DRAW_TOP_K]);
+    keep_top_k(tokens, (int64_t)settings[DRAW_TOP_K]);
   }
   int64_t count = tokens->count;
 #pragma omp simd
   for (int64_t i = 0; i < count; i++) weights[i] = share_of((logits[i] - top) * rate);
-  if (settings[DRAW_TOP_P] < 1) {
-    keep_likeliest(tokens, fmax(settings[DRAW_TOP_P] * (double)sum_of(weights, count), 1.));
-  }
+  if (settings[DRAW_TOP_P] < 1) keep_top_p(tokens, settings[DRAW_TOP_P]);
   count = tokens->count;
   for (int64_t i = 0; least > 0 && i < count; i++) weights[i] = weights[i] < least ? 0 : weights[i];
   return (int64_t)tokens->ids[pick(weights, count, settings[DRAW_UNIFORM])];

@@ -23,6 +23,7 @@ local MOST_KEPT = 2 ^ 26 -- elements of a cache
 ---@field longest integer of them
 ---@field is_ragged boolean
 ---@field count integer the most new tokens
+---@field modules Module[] the model and all under it
 ---@field may_cache boolean
 
 ---@class neap.Decoder

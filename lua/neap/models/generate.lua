@@ -20,7 +20,7 @@ local read_options = replies.reader {}
 ---@param is_asked boolean see `prompting.budget`
 ---@return neap.Job
 local function job_for(model, prompts, options, is_asked)
-  local shortest, longest = math.huge, 0
+  local shortest, longest, modules = math.huge, 0, model:modules()
   for _, ids in ipairs(prompts) do
     shortest, longest = math.min(shortest, #ids), math.max(longest, #ids)
   end
@@ -29,7 +29,8 @@ local function job_for(model, prompts, options, is_asked)
     longest = longest,
     is_ragged = shortest < longest,
     count = prompting.budget("generate", parts.context(model), longest, options, is_asked),
-    may_cache = options.cache or options.cache == nil and not parts.has_hooks(model),
+    modules = modules,
+    may_cache = options.cache or options.cache == nil and not parts.has_hooks(model, modules),
   }
 end
 
@@ -39,7 +40,7 @@ end
 ---@param options table
 local function decode(model, job, sequences, options)
   local own, modules, report =
-    Decoder.take(model, job), model:modules(), replies.reporter(sequences, options)
+    Decoder.take(model, job), job.modules, replies.reporter(sequences, options)
   local logits, step = core.keep(core.mark(), evaluating(modules, own.start, own, job, modules))
   local is_watched = options.on_token or options.on_text -- by code that may change the model
   local runs_ahead = not is_watched and step == own.step and capabilities(logits.device).has_streams

@@ -12,9 +12,10 @@ local parts = {}
 function parts.weight_of(part) return module.bare_name(part) == "Embedding" and part.weight or nil end
 
 ---@param part any
+---@param modules Module[]? it and those under it, if they are known
 ---@return boolean has_hooks on it, or on any module under it
-function parts.has_hooks(part)
-  for _, each in ipairs(module.is_module(part) and part:modules() or {}) do
+function parts.has_hooks(part, modules)
+  for _, each in ipairs(modules or module.is_module(part) and part:modules() or {}) do
     if module.has_hooks(each) then return true end
   end
   return false
