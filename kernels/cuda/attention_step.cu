@@ -8,7 +8,7 @@
 namespace {
 int tune(const char *name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
 
-enum { WIDEST = WARP * WIDE };
+enum { WIDEST = WARP * WIDE, BUILT_WARPS = 8 };
 
 Strided strided(const Array *a) {
   Strided rows = {a ? a->data : nullptr};
@@ -32,9 +32,10 @@ struct StoredHeads {
 };
 
 template <DType STORED, int WIDTH>
-__global__ void __launch_bounds__(STEP_THREADS)
+__global__ void __launch_bounds__(BUILT_WARPS * WARP)
     attend(const __grid_constant__ Step job, const __grid_constant__ StoredHeads hole) {
-  StepBlock<Piece<STORED != FLOAT32, STORED>, WIDTH, 1, MAY_HAVE_PAGES | MAY_CHANGE_SCORES>::run(job, hole);
+  using Warp = PlainWarp<STORED != FLOAT32, STORED, WIDTH, 1>;
+  StepBlock<Warp, BUILT_WARPS, MAY_HAVE_PAGES | MAY_CHANGE_SCORES>::run(job, hole);
 }
 
 int padded_width(const Launch *launch) {
@@ -66,7 +67,7 @@ struct Shares {
       cluster *= 2;
     }
     cluster = tune("T_CLUSTER", cluster);
-    unparted = tune("T_TURNS", 4) * cluster * AHEAD * STEP_THREADS * WIDE / padded_width(launch);
+    unparted = tune("T_UNPARTED", 16384) * cluster / padded_width(launch);
     double window = launch->attr[STEP_WINDOW];
     if (units <= TICKETS && most_keys > unparted && (window == 0 || window > unparted)) {
       parts = larger(smaller(2 * gpu.processors / (units * cluster), MOST_PARTS), 1);
@@ -122,9 +123,11 @@ Error attention_step(const Launch *launch) {
     job.tickets = (unsigned *)(tickets ? tickets->data : launch->workspace + partial_bytes(launch));
     if (!tickets) TRY(clear_bytes(launch, job.tickets, shares.units * sizeof(unsigned)));
   }
-  Grid grid = {shares.units * job.parts * job.cluster, STEP_THREADS, 0, {true, job.cluster}};
+  if (job.debug & 16) job.tickets = (unsigned *)tickets->data;
+  Grid grid = {shares.units * job.parts * job.cluster, BUILT_WARPS * WARP, 0, {true, job.cluster}};
   if (launch->attrs > STEP_CODE) {
-    return start_template(launch, STEP_CODE, 0, grid.blocks, tune("T_THREADS", 256), 0, &job, grid.manner);
+    int threads = WARP * (int)launch->attr[STEP_WARPS];
+    return start_template(launch, STEP_CODE, 0, grid.blocks, threads, 0, &job, grid.manner);
   }
   StoredHeads hole = {strided(launch->in[ATTENTION_Q]), strided(operand(launch, STEP_NEW_KEY)),
                       strided(operand(launch, STEP_NEW_VALUE)), out->dtype, job.width};

@@ -32,6 +32,7 @@
   X(scores, "kernels", "device/scores.cuh")                         \
   X(attention, "kernels", "device/attention.cuh")                   \
   X(attention_backward, "kernels", "device/attention_backward.cuh") \
+  X(step_warps, "kernels", "device/step_warps.cuh")                 \
   X(attention_step, "kernels", "device/attention_step.cuh")         \
   X(attention_operands, "src", "ops/attention.h")                   \
   X(early, "kernels", "device/early.cuh")                           \

@@ -100,7 +100,7 @@ local function print_kernels(steps, target_of)
         chosen
       )
     end
-    if s.decoding then require "neap.compile.codegen.decoding"(s) end
+    if s.decoding then require "neap.compile.codegen.decoding"(s, target_of(s.device)) end
     if HAS_HOLE[s.kernel] then fill_template(s, target_of(s.device)) end
     for _, launch in ipairs(launches) do
       printed[#printed + 1], launch.name = launch, name_of(launch)

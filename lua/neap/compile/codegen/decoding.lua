@@ -6,19 +6,21 @@ local rows = require "neap.compile.codegen.rows"
 
 local WARP = 32
 local KEYS, MASK, PAGES = 2, 5, 6 -- among the inputs, and then the attributes; see src/ops/attention.h
-local SOFTCAP, HEADS, CODE = 3, 4, 5
+local SOFTCAP, HEADS, WARPS, CODE = 3, 4, 5, 6
 
 local SOURCE = [[
 #include "device/reduce.cuh"
 #include "device/attention_step.cuh"
 
+constexpr int WARPS = %d;
+
 struct Hole {
 %s};
 
-using Block = StepBlock<Piece<%s, %s>, %d, %d, %s>;
-
-extern "C" __global__ void __launch_bounds__(STEP_THREADS, Block::RESIDENT)
-decode(const __grid_constant__ Step job, const __grid_constant__ Hole hole) { Block::run(job, hole); }
+extern "C" __global__ void __launch_bounds__(WARPS * WARP, %d)
+decode(const __grid_constant__ Step job, const __grid_constant__ Hole hole) {
+  StepBlock<%s, WARPS, %s>::run(job, hole);
+}
 ]]
 
 local FUNCTION = [[
@@ -30,7 +32,7 @@ INLINE void %s(uint32_t batch, uint32_t head, float *to) const {
 ]]
 
 local SKELETON = [[
-  constexpr int PACKS = $PACKS, GROUP = 32, GROUPS = STEP_WARPS, turn = 0;
+  constexpr int PACKS = $PACKS, GROUP = 32, GROUPS = WARPS, turn = 0;
   constexpr bool is_live = true;
   const Index thread = threadIdx.x % GROUP, row = (Index)batch * $HEADS + head;
   $PACKS_OF_THREAD
@@ -69,13 +71,14 @@ local function section_of(hole, maker)
   return p:finish(SKELETON, holes, {})
 end
 
----How many queries a block takes: those that share their keys, as far as its registers go.
+---How many queries a block takes: those that share their keys, as far as its memory goes.
 ---@param s Step
 ---@param width integer
+---@param is_matrix boolean
 ---@return integer
-local function heads_a_block(s, width)
+local function heads_a_block(s, width, is_matrix)
   local sharers, mask = s.outputs[1].shape[2] / s.inputs[KEYS].shape[2], s.inputs[MASK]
-  local heads = mask and mask.stride[2] ~= 0 and 1 or math.min(512 / width, 4)
+  local heads = mask and mask.stride[2] ~= 0 and 1 or math.min(512 / width, is_matrix and 8 or 4)
   heads = tonumber(os.getenv "T_HEADS") or heads
   while sharers % heads ~= 0 do
     heads = heads - 1
@@ -84,36 +87,36 @@ local function heads_a_block(s, width)
 end
 
 ---@param s Step
+---@param width integer
 ---@return string
-local function form_of(s)
+local function form_of(s, width)
   local flags = { "0" }
   flags[#flags + 1] = s.decoding.is_early and "IS_EARLY" or nil
   flags[#flags + 1] = s.decoding.makers[2] and s.inputs[PAGES] and "MAY_HAVE_PAGES" or nil
   flags[#flags + 1] = (s.inputs[MASK] or s.attrs[SOFTCAP] > 0) and "MAY_CHANGE_SCORES" or nil
+  flags[#flags + 1] = s.outputs[1].shape[4] == width and "IS_FULL_WIDTH" or nil
   return table.concat(flags, " | ")
 end
 
 ---@param s Step
-return function(s)
+---@param target Target
+return function(s, target)
   local hole, out, functions = assert(s.decoding), s.outputs[1], {}
   local width = out.shape[4] <= 64 and 64 or out.shape[4] <= 128 and 128 or 256
+  local is_half, half = dtype.is_half[out.dtype] == true, out.dtype == "float16" and "FLOAT16" or "BFLOAT16"
+  local is_matrix = is_half and width <= 128 and target.capability >= 80 and not os.getenv "T_PLAIN"
+  local heads = heads_a_block(s, width, is_matrix)
+  local warps = tonumber(os.getenv "T_WARPS") or is_matrix and math.max(heads + 2, 4) or 8
   s.entries, s.handle_at = { "decode" }, CODE
-  s.attrs[HEADS], s.attrs[CODE] = heads_a_block(s, width), 0
+  s.attrs[HEADS], s.attrs[WARPS], s.attrs[CODE] = heads, warps, 0
   for i, name in ipairs { "query", "key", "value" } do
     local section = hole.makers[i] and section_of(hole, hole.makers[i])
     local fields, code = section and section.fields or "", section and section.code or ""
     functions[i] = FUNCTION:format(fields, name, name, name, code)
     launch.append(s.attrs, section and section.arguments or {}, s.inputs)
   end
-  s.source = SOURCE:format(
-    table.concat(functions, "\n"),
-    dtype.is_half[out.dtype] == true,
-    out.dtype == "float16" and "FLOAT16" or "BFLOAT16",
-    width,
-    s.attrs[HEADS],
-    form_of(s)
-  )
-  if os.getenv "T_THREADS" then
-    s.source = ("#define TUNE_THREADS %s\n#define TUNE_AHEAD %s\n"):format(os.getenv "T_THREADS", os.getenv "T_AHEAD" or 4) .. s.source
-  end
+  local warp = is_matrix and ("MatrixWarp<%s, %d, %d>"):format(half, width, heads)
+    or ("PlainWarp<%s, %s, %d, %d>"):format(is_half, half, width, heads)
+  local resident = math.max(math.floor((is_matrix and 12 or heads <= 2 and 16 or 8) / warps), 1)
+  s.source = SOURCE:format(warps, table.concat(functions, "\n"), resident, warp, form_of(s, width))
 end
