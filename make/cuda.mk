@@ -28,7 +28,7 @@ $(BUILD)/obj/%.o: %.cu $(BUILD)/obj/cuda-targets
 		$(addprefix -Xcompiler=,$(WARNINGS) -fPIC -fvisibility=hidden) -MMD -MP -c $< -o $@
 
 # The headers that jit.cu holds as text.
-$(BUILD)/obj/kernels/cuda/jit.o: $(wildcard kernels/device/*.cuh) \
+$(BUILD)/obj/kernels/cuda/jit.o: $(wildcard kernels/device/*.cuh) src/ops/weight_types.h \
 	src/ops/attention.h src/ops/elementwise.h src/ops/scalar.h src/core/fault.h src/core/philox.h
 
 cuda: $(BUILD)/neap/cuda.so

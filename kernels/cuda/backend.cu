@@ -15,6 +15,7 @@
   X(sort)           \
   X(matmul)         \
   X(grouped)        \
+  X(quantized)      \
   X(embedding)      \
   X(window)         \
   X(convolution)    \

@@ -1,39 +1,74 @@
-// A vector by a matrix whose rows run along the summed dimension. That is one read of the matrix,
-// with a row group for each row.
+// The built instances of the GEMV template, which read their sizes and types from their arguments.
+#include "cuda/gemm_vector.cuh"
+
 #include "cuda/gemm.cuh"
-#include "cuda/row_group.cuh"
 
 namespace {
 
-enum { HELD = 4, LARGEST = 256 };
+enum { HEIGHT = 16, WARPS = 4, MOST_STAGES = 4, STAGE_ROOM = 36 << 10, MOST_PASSES = 4 };
 
-template <typename A>
-__global__ void __launch_bounds__(LARGEST) multiply_rows(const __grid_constant__ Gemm gemm) {
-  int64_t row = own_row();
-  Line<A, HELD> x = {A::typed({gemm.a.data})}, weights = {A::typed({gemm.b.data})};
-  weights.row.data += row * gemm.b.stride * dtype_size(x.row.dtype);
-  Sweeps<A, HELD> sweep(row < gemm.b.size ? gemm.k : 0);
-  float sum = 0;
-  sweep([&](int64_t, typename A::Values w,
-            typename A::Values v) { UNROLL for (int i = 0; i < WIDE; i++) sum += w[i] * v[i]; },
-        weights, x);
-  sum = row_group_sum(sum) * (float)gemm.scale;
-  if (row >= gemm.b.size || threadIdx.x != 0) return;
-  if (gemm.bias.data) sum += read_float(gemm.bias.data, x.row.dtype, row);
-  write_float(gemm.out.data, gemm.out.dtype, row, sum);
+// The vectors that a block takes.
+__host__ __device__ constexpr int rows_of(int type, int capability) {
+  return type != TYPE_f32 && capability >= 80 ? 16 : 4;
+}
+
+template <int X>
+__global__ void __launch_bounds__(WARPS *WARP) multiply(const __grid_constant__ VectorGemm job, Sizes sizes) {
+#ifdef __CUDA_ARCH__
+  constexpr int ROWS = rows_of(X, __CUDA_ARCH__ / 10);
+  extern __shared__ __align__(128) char shared[];
+  int part = 0, first = blockIdx.y * ROWS;
+  while (part + 1 < job.parts && blockIdx.x >= job.part[part + 1].first_block) part++;
+  sizes.count = min(sizes.count - first, ROWS);
+  Results out = job.out;
+  out.data += first * out.length * (out.type == TYPE_f32 ? 4 : 2);
+  admit_next();
+  Gemv<X, (1U << WEIGHT_TYPES) - 1, ROWS, HEIGHT, WARPS> gemv(job.part[part], sizes, shared);
+  await_earlier();
+  gemv.fill();
+  gemv.run(job.vectors + first * job.apart, job.apart, out);
+#endif
+}
+
+VectorGemm job_of(const Gemm &gemm) {
+  int type = float_type(gemm.dtype), size = dtype_size(gemm.dtype);
+  VectorGemm job = {gemm.a.data, gemm.a.stride * size, gemm.a.size, gemm.k, type};
+  job.out = {gemm.out.data, gemm.bias.data, float_type(gemm.out.dtype), gemm.b.size, (float)gemm.scale, gemm.accumulates};
+  job.part[job.parts++] = {gemm.b.data, gemm.b.stride * size, type, (int)gemm.b.size};
+  return job;
 }
 
 }  // namespace
 
-bool is_vector_gemm(const Gemm &gemm) {
-  return gemm.batch == 1 && gemm.a.size == 1 && gemm.a.is_k_across && gemm.b.is_k_across &&
-         dtype_is_half(gemm.dtype) && !gemm.accumulates && gemm.k % WIDE == 0 &&
-         gemm.a.is_aligned(gemm.dtype) && gemm.b.is_aligned(gemm.dtype) && gemm.b.size >= 256;
+bool VectorGemm::fits(const Launch *launch) const {
+  bool all = count <= MOST_PASSES * rows_of(type, gpu_of(launch->device).capability) &&
+             depth % WIDE == 0 && depth < 1 << 28 && out.length < 1 << 30;
+  uint64_t low_bits = (uintptr_t)vectors | apart;
+  for (int i = 0; i < parts; i++) {
+    if (weight_types[part[i].type].values == 1) low_bits |= (uintptr_t)part[i].data | part[i].stride;
+  }
+  return all && low_bits % 16 == 0;
 }
 
-Error vector_gemm(const Launch *launch) {
-  Gemm gemm(launch);
-  auto kernel = gemm.dtype == FLOAT16 ? multiply_rows<Access<float, WIDE, FLOAT16>>
-                                      : multiply_rows<Access<float, WIDE, BFLOAT16>>;
-  return start(launch, kernel, row_groups_for(gemm.b.size, gemm.k / WIDE, HELD, LARGEST), gemm);
+Error VectorGemm::start(const Launch *launch) {
+  int blocks = 0, widest = 0, rows = rows_of(type, gpu_of(launch->device).capability);
+  for (Part *m = part; m < part + parts; m++) {
+    const WeightType &format = weight_types[m->type];
+    m->first_block = blocks, blocks += m->blocks = ceil_div(m->rows, HEIGHT);
+    widest = larger(widest, WARPS * WARP_COLUMNS / format.values * format.bytes);
+  }
+  Sizes sizes = {(int)count, (int)depth, 0, HEIGHT * (widest + ROW_SLACK)};
+  sizes.stages = smaller(STAGE_ROOM / sizes.stage_bytes, MOST_STAGES);
+  size_t shared = BARRIER_BYTES + sizes.stages * sizes.stage_bytes + 4 * WARPS * rows * HEIGHT;
+  auto kernel = type == TYPE_f32 ? multiply<TYPE_f32> : type == TYPE_f16 ? multiply<TYPE_f16> : multiply<TYPE_bf16>;
+  void *arguments[] = {this, &sizes};
+  return start_kernel(launch, (const void *)kernel, dim3(blocks, ceil_div(count, rows)), WARPS * WARP, shared, {true}, arguments);
 }
+
+bool is_vector_gemm(const Gemm &gemm) {
+  return gemm.batch == 1 && gemm.a.size == 1 && gemm.a.is_k_across && gemm.b.is_k_across &&
+         dtype_is_half(gemm.dtype) && gemm.k > 0 && gemm.k % WIDE == 0 && gemm.k < 1 << 28 &&
+         gemm.a.is_aligned(gemm.dtype) && gemm.b.is_aligned(gemm.dtype) && gemm.b.size >= 256 && gemm.b.size < 1 << 30;
+}
+
+Error vector_gemm(const Launch *launch) { return job_of(Gemm(launch)).start(launch); }

@@ -25,6 +25,8 @@
   X(reduce, "kernels", "device/reduce.cuh")                         \
   X(gemm, "kernels", "device/gemm.cuh")                             \
   X(gemv, "kernels", "device/gemv.cuh")                             \
+  X(weights, "kernels", "device/weights.cuh")                       \
+  X(weight_types, "src", "ops/weight_types.h")                      \
   X(either, "kernels", "device/either.cuh")                         \
   X(barrier, "kernels", "device/barrier.cuh")                       \
   X(tile, "kernels", "device/tile.cuh")                             \

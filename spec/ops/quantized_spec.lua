@@ -126,7 +126,6 @@ describe("a quantised weight", function()
       function() return weight[1] end,
       function() return x:matmul_bt(weight) end,
       function() weight.requires_grad = true end,
-      function() return weight:to "cuda" end,
       function() return weight:to "float64" end,
     } do
       expect.error(misuse, "dequantize")

@@ -2,22 +2,9 @@
 -- of its expanded weight, and prints a checksum of all their bits.
 local neap = require "neap"
 local quantized = require "neap.ops.quantized"
+local random_part = require "spec.support.random_part"
 
 local TYPES = "q8_0 q4_0 q4_1 q5_0 q5_1 q4_k q5_k q6_k f32 f16 bf16"
-local HALVES_AT =
-  { q4_1 = { 2, 4 }, q5_1 = { 2, 4 }, q4_k = { 2, 4 }, q5_k = { 2, 4 }, q6_k = { 210 } }
-
--- Any bytes at all, but for the high byte of each float16, which is kept to a sane size.
-local function random_part(name, rows, width)
-  local type = quantized.types[name]
-  if type.values == 1 then return quantized.round(neap.randn(rows, width), name) end
-  local blocks = neap.randint(0, 255, { rows, width / type.values, type.bytes })
-  for _, at in ipairs(HALVES_AT[name] or { 2 }) do
-    local high = blocks:select(3, at)
-    high:copy_(high % 4 + 24 + high:ge(128) * 128)
-  end
-  return { type = name, data = blocks:flatten(2):to "uint8" }
-end
 
 -- Values that int8 and bfloat16 both hold, with another scale for each 32.
 local function exact_inputs(rows, width)

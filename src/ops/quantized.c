@@ -90,6 +90,7 @@ static Error infer_quantized_linear(Call *call) {
   array_init(&row, shape.dtype, 1, &rows);
   TRY(need_float(call, QUANTIZED_BIAS));
   TRY(need_shape(call, QUANTIZED_BIAS, &row));
+  TRY(want_dtype(call, QUANTIZED_BIAS, shape.dtype));
   TRY(want_contiguous(call, QUANTIZED_BIAS));
   return want_contiguous(call, QUANTIZED_X);
 }

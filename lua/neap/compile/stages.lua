@@ -123,7 +123,8 @@ local function run(steps, chosen)
   steps = epilogue(masks(pad(concatenate(rest, casts), casts, target_of), target_of), target_of)
   steps = build(group(lower(shown("simplify", steps), target_of), target_of))
   for _, s in ipairs(shown("group", steps)) do
-    if s.kernel == "matmul" and target_of_device(s.device).capability then
+    local is_product = s.kernel == "matmul" or s.kernel == "quantized_linear"
+    if is_product and target_of_device(s.device).capability then
       steps =
         require "neap.compile.passes.templates"(casts[1] and share_input(steps) or steps, target_of)
       break

@@ -73,7 +73,7 @@ function formats.load(path, options)
     return options.dtype and dtype.is_float(x.dtype) and x:to(options.dtype) or x
   end
   local loading = {
-    expands = options.dtype ~= nil or device ~= "cpu",
+    expands = options.dtype ~= nil,
     may_map = options.mapped,
     names = options.names,
     verifies = options.is_checkpoint and not options.names,

@@ -134,14 +134,6 @@ local function plan(model, skip)
   for _, entry in ipairs(model:named_modules()) do
     local class, weight = module.stock_name(entry[2]), entry[2].weight
     if (class == "Linear" or class == "Embedding") and not (left[weight] or shares[weight]) then
-      if weight.device ~= "cpu" then
-        check.fail(
-          "quantize",
-          "%s is on %s; quantised weights run only on the CPU",
-          entry[1],
-          weight.device
-        )
-      end
       shares[weight] = shares_of(model, entry[1], entry[2], counts)
     end
   end

@@ -30,7 +30,7 @@ local MOST_EXPANDED = 2 ^ 21 -- elements that backward holds at once
 ---@field package blocks Tensor[] the parts, as the op takes them
 ---@field package layouts integer[]
 ---@operator len: integer
-local Quantized = { ndim = 2, device = "cpu", requires_grad = false }
+local Quantized = { ndim = 2, requires_grad = false }
 
 ---@param what string
 local function refuse(what)
@@ -82,12 +82,6 @@ local function width_of(part)
       part.type,
       type.bytes
     )
-  elseif data.device ~= "cpu" then
-    check.fail(
-      "quantize",
-      "a quantised weight runs only on the CPU, and this is on %s",
-      data.device
-    )
   elseif part.interleaved and (head % 2 ~= 0 or #data % head ~= 0) then
     check.fail("quantize", "%d rows are not interleaved heads of %s", #data, head)
   end
@@ -109,6 +103,8 @@ function quantized.new(parts, dtype)
   for i, part in ipairs(parts) do
     if width_of(part) ~= width then
       check.fail("quantize", "its parts have widths %d and %d", width, width_of(part))
+    elseif part.data.device ~= parts[1].data.device then
+      check.fail("quantize", "its parts are on %s and %s", parts[1].data.device, part.data.device)
     end
     blocks[i], rows = core.pin(part.data:contiguous():detach()), rows + #part.data
     own[i] = { type = part.type, data = blocks[i], interleaved = part.interleaved }
@@ -118,6 +114,7 @@ function quantized.new(parts, dtype)
   return seal {
     shape = { rows, width },
     dtype = dtype,
+    device = blocks[1].device,
     type = table.concat(names, "+"),
     parts = own,
     blocks = blocks,
@@ -125,12 +122,12 @@ function quantized.new(parts, dtype)
   }
 end
 
----Rounds floats to blocks.
+---Rounds floats to blocks. The CPU does that for every device, so that all get the same bits.
 ---@param x Tensor [rows, width]
 ---@param type string
 ---@return neap.WeightPart
 function quantized.round(x, type)
-  return { type = type, data = ops.quantize(x, type_named(type).id) }
+  return { type = type, data = ops.quantize(x:to "cpu", type_named(type).id):to(x.device) }
 end
 
 ---@param blocks Tensor [rows, bytes]
@@ -177,16 +174,18 @@ function Quantized:size(dim) return self.shape[check.position("size", "dimension
 ---@return integer
 function Quantized:numel() return self.shape[1] * self.shape[2] end
 
----The same blocks, with rows that expand to another dtype.
+---The same blocks, on another device or with rows that expand to another dtype.
 ---@param target string
 ---@return Quantized
 function Quantized:to(target)
-  if target == self.dtype or target == "cpu" then return self end
-  if check.names_device(check.argument("to", "the target", "string", target)) then
-    local advice = "expand it first with neap.dequantize(model) or weight:dequantize()"
-    check.fail("to", "a quantised weight runs only on the CPU; %s", advice)
+  if not check.names_device(check.argument("to", "the target", "string", target)) then
+    return target == self.dtype and self or quantized.new(self.parts, target)
   end
-  return quantized.new(self.parts, target)
+  local moved = {}
+  for i, part in ipairs(self.parts) do
+    moved[i] = { type = part.type, data = part.data:to(target), interleaved = part.interleaved }
+  end
+  return moved[1].data.device == self.device and self or quantized.new(moved, self.dtype)
 end
 
 ---Its blocks, under names that say how to read them.

@@ -60,7 +60,7 @@ Tuning.__index = Tuning
 ---@return Module
 function Tuning:load(is_frozen)
   local dtype = is_frozen and self.precision ~= "float32" and "bfloat16" or "float32"
-  local stays_quantized = is_frozen and self.kind == "cpu" and hub.is_gguf(self.options.model)
+  local stays_quantized = is_frozen and hub.is_gguf(self.options.model)
   return models.load(
     self.options.model,
     { device = self.device, dtype = not stays_quantized and dtype or nil }

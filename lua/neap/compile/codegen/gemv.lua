@@ -1,76 +1,124 @@
 -- A generated kernel as the prologue of a GEMV; see kernels/device/gemv.cuh.
+local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local index = require "neap.compile.ir.index"
 local printer = require "neap.compile.codegen.printer"
 local row_code = require "neap.compile.codegen.rows"
+local shaping = require "neap.compile.codegen.gemv_shape"
+local stores = require "neap.compile.codegen.stores"
 local view = require "neap.compile.ir.view"
 
 local gemv = {}
 
-local SKELETON = [[
-  constexpr int PACKS = 1, GROUP = $GROUP, GROUPS = 1;
-  const Index thread = threadIdx.x;
-  const bool is_live = block == 0;
-  $PACKS_OF_THREAD
-  Band<$TYPE, GROUP, $HEIGHT, $LENGTH, $DEPTH, $STRIDE> band;
-  int64_t top = block * $HEIGHT;
+local START = [[
+  extern __shared__ __align__(128) char shared[];
   admit_next();
-  if ($IS_FIXED) band.fetch($MATRIX, top);
-  $EARLY
-  await_earlier();
-  if (!$IS_FIXED) band.fetch($MATRIX, top);
-  float vectors[$ROWS][N];
-  UNROLL for (Index row = 0; row < $ROWS; row++) {
-  const int turn = row % 2;
-  $BODY
-  EACH vectors[row][lane] = valid[p] ? $VECTOR : 0;
-  }
-  do {
-    Stored<$RESULT, 1> old[$ROWS] = {};
-    float sums[$ROWS][$HEIGHT];
-    UNROLL for (int row = 0; row < $ROWS; row++) {
-      if ($ACCUMULATES && band.has_result(top)) old[row].load($TARGET, row * $LENGTH + top + thread);
-      band.multiply(sums[row], vectors[row]);
-    }
-    const float bias = band.bias[0];
-    if (top + $JUMP < $LENGTH && $LOOPS) band.fetch($MATRIX, top + $JUMP);
-    UNROLL for (int row = 0; row < $ROWS; row++) {
-      const float total = band.add_up(sums[row]) * $SCALE + bias + old[row][0];
-      store_one<$RESULT>($TARGET, row * $LENGTH + top + thread, total, band.has_result(top));
-    }
-  } while ($LOOPS && (top += $JUMP) < $LENGTH);
+  $PARTS
+  Gemv<TYPE_$TYPE, $TYPES, $ROWS, $HEIGHT, $WARPS> gemv(part, {$ROWS, $DEPTH, $STAGES, $STAGE_BYTES, $SPARE}, shared);
+  if ($IS_FIXED) gemv.fill();
 ]]
 
-local PACK, WARP, DEEPEST, MOST_ROWS = 8, 32, 8192, 4
+local AWAIT = [[
+  await_earlier();
+  if (!$IS_FIXED) gemv.fill();
+]]
+
+-- Every block makes the vectors for itself, in shared memory.
+local PROLOGUE = [[
+  constexpr int PACKS = $PACKS, GROUP = $GROUP, GROUPS = $GROUPS;
+  const Index thread = threadIdx.x % GROUP;
+  $PACKS_OF_THREAD
+  $EARLY
+]] .. AWAIT .. [[
+  _Pragma("unroll $UNROLLED") for (int pass = 0; pass * GROUPS < $ROWS; pass++) {
+  const Index wanted = pass * GROUPS + threadIdx.x / GROUP, row = min(wanted, (Index)$ROWS - 1), turn = pass % 2;
+  const bool is_live = block == 0 && wanted < $ROWS;
+  $BODY
+  EACH_PACK { $VECTOR
+    auto *to = (decltype(pack.words) *)(gemv.spare() + row * $APART) + packs[p];
+    if (valid[p] && wanted < $ROWS) *to = pack.words; }
+  }
+  __syncthreads();
+]]
+
+local FINISH = [[
+  gemv.run($VECTORS, $APART, {$TARGET, $BIAS, TYPE_$RESULT, $LENGTH, $SCALE, $ACCUMULATES});
+]]
+
+local PACK, MOST_ROWS, LONGEST = 8, 16, 2 ^ 28
+local FLOAT_TYPES = { float32 = "f32", float16 = "f16", bfloat16 = "bf16" }
+
+local TYPES, NAMES = core.weight_types(), {}
+for name, type in pairs(TYPES) do
+  NAMES[type.id] = name
+end
+
+---Rows of a GEMV's matrix that have one type.
+---@class GemvPart
+---@field view View
+---@field type string
+---@field rows integer
+---@field stride integer in bytes
+---@field value_bytes number
+---@field interleaved integer
 
 ---@class Gemv
 ---@field step Step
+---@field parts GemvPart[]
+---@field bias View|false|nil
+---@field scale number
 ---@field rows integer
 ---@field depth integer
 ---@field length integer of each result
----@field stride integer between the matrix's rows
+---@field shape GemvShape
+
+---@param v View
+---@param name string
+---@param rows_at integer the dimension
+---@param interleaved integer
+---@return GemvPart? if its blocks are aligned as the decoders need
+local function part_of(v, name, rows_at, interleaved)
+  local type, size = TYPES[name], dtype.size[v.dtype]
+  local alignment, stride = type.values == 1 and 16 or index.gcd(type.bytes, 16), v.stride[rows_at] * size
+  if v.offset * size % alignment + stride % alignment > 0 then return end
+  local part = { view = v, type = name, rows = v.shape[rows_at], stride = stride }
+  part.value_bytes, part.interleaved = type.bytes / type.values, interleaved
+  return part
+end
+
+---@param s Step
+---@return Gemv? with its operands only
+local function operands_of(s)
+  if s.kernel == "matmul" then
+    local b, along = s.inputs[2], s.op == "linear" and 2 or 1
+    local fits = #b.shape == 2 and b.stride[along] == 1 and FLOAT_TYPES[b.dtype]
+    local part = fits and part_of(b, FLOAT_TYPES[b.dtype], 3 - along, 0)
+    return part and { parts = { part }, bias = s.inputs[3], scale = s.attrs[1] } or nil
+  end
+  local parts = {}
+  for i = 1, #s.inputs - 2 do
+    parts[i] = part_of(s.inputs[i + 2], NAMES[s.attrs[2 * i - 1]], 1, s.attrs[2 * i])
+    if not parts[i] then return end
+  end
+  return { parts = parts, bias = s.inputs[2], scale = 1 }
+end
 
 ---A GEMM of so few rows that the template can take it.
 ---@param s Step
 ---@param target Target
 ---@return Gemv?
 function gemv.of(s, target)
-  local a, b, along = s.inputs[1], s.inputs[2], s.op == "linear" and 2 or 1
-  if not target.capability or s.compute ~= "float32" or #b.shape ~= 2 or b.stride[along] ~= 1 then
+  local a, out = s.inputs[1], s.outputs[1]
+  local depth, length = a.shape[#a.shape], out.shape[#out.shape]
+  local rows, misfit = view.count(a) / depth, depth % PACK + a.offset % PACK
+  if not target.capability or rows > MOST_ROWS or misfit > 0 or not view.is_contiguous(a) then
     return
   end
-  local depth, stride = a.shape[#a.shape], b.stride[3 - along]
-  local rows, misfit =
-    view.count(a) / depth, depth % PACK + stride % PACK + a.offset % PACK + b.offset % PACK
-  if
-    rows > MOST_ROWS
-    or not view.is_contiguous(a)
-    or depth > (rows == 1 and DEEPEST or DEEPEST / 2)
-    or misfit > 0
-  then
-    return
-  end
-  return { step = s, rows = rows, depth = depth, length = b.shape[3 - along], stride = stride }
+  local g = math.max(depth, length) < LONGEST and operands_of(s)
+  if not g then return end
+  g.step, g.rows, g.depth, g.length = s, rows, depth, length
+  g.shape = shaping.choose(g, target)
+  return g
 end
 
 ---Where the GEMV reads its vectors.
@@ -87,12 +135,15 @@ end
 ---@param k Kernel
 ---@return Kernel?
 function gemv.prologue(g, k)
+  if not g.shape.apart then return end
   if k.span or k.rows * k.columns ~= g.rows * g.depth or k:works_by_row() and k.rows ~= g.rows then
     return
   end
   k = k:reshaped(g.depth)
   local s, is_loaded, makes_vector = g.step, {}, false
-  is_loaded[s.inputs[2].buffer], is_loaded[(s.inputs[3] or s.inputs[2]).buffer] = true, true
+  for i = 2, #s.inputs do
+    is_loaded[s.inputs[i] and s.inputs[i].buffer] = true
+  end
   for _, each in ipairs(k:indexed()) do
     if each.buffer == s.outputs[1].buffer or each.value and is_loaded[each.buffer] then return end
     if each.kind == "load" then is_loaded[each.buffer] = true end
@@ -104,45 +155,42 @@ function gemv.prologue(g, k)
   return makes_vector and k or nil
 end
 
----How many of the matrix's rows a block holds at once, and how many blocks there are. A thread gives
----few registers to the matrix, so that the next kernels find room to start and fetch theirs.
+---The statements that give a block its part of the matrix, and the bits of the parts' types.
 ---@param g Gemv
----@param group integer
----@param target Target
----@return integer height
----@return integer blocks
-local function shape_blocks(g, group, target)
-  local registers = group > 512 and 16 or 32
-  local height = registers * 4 / (PACK * dtype.size[g.step.inputs[1].dtype])
-  while height > 2 and g.length / height < 0.9 * target.processors do
-    height = height / 2
+---@param p Printer
+---@return string
+---@return string
+local function print_parts(g, p)
+  local types, place, first = {}, 0, 0
+  for i, part in ipairs(g.parts) do
+    local blocks = g.shape.blocks[i]
+    p:put(
+      "%s = {%s, %d, TYPE_%s, %d, %d, %d, %d, %d};",
+      i == 1 and "Part part" or ("if (block >= %d) part"):format(first),
+      p:argument("read", part.view),
+      part.stride,
+      part.type,
+      part.rows,
+      place,
+      part.interleaved,
+      first,
+      blocks
+    )
+    types[i], place, first = "1 << TYPE_" .. part.type, place + part.rows, first + blocks
   end
-  local resident = math.max(math.floor(2 ^ 16 / (group * (registers + 24 + 16 * g.rows))), 1)
-  return height, math.min(math.ceil(g.length / height), target.processors * resident)
+  return p:take(), table.concat(types, " | ")
 end
 
 ---@param g Gemv
----@param s Step with the operands of both
----@param k Kernel the prologue, which stores the vectors first
----@param keeps_vector boolean those must reach memory too
----@param is_fixed fun(buffer: Buffer): boolean no step writes it
----@param target Target
----@return Section
-function gemv.section(g, s, k, keeps_vector, is_fixed, target)
-  local matrix, bias, out = g.step.inputs[2], g.step.inputs[3], view.copy(g.step.outputs[1])
-  local p, group = printer.new(s, k, PACK), math.ceil(g.depth / PACK / WARP) * WARP
-  local height, blocks = shape_blocks(g, group, target)
-  local holes =
-    { GROUP = group, TYPE = matrix.dtype, RESULT = out.dtype, HEIGHT = height, ROWS = g.rows }
-  holes.LENGTH, holes.DEPTH, holes.STRIDE, holes.JUMP = g.length, g.depth, g.stride, blocks * height
-  holes.LOOPS, holes.ACCUMULATES = blocks * height < g.length, g.step.accumulates == true
-  holes.IS_FIXED = is_fixed(matrix.buffer) and (not bias or is_fixed(bias.buffer))
-  holes.MATRIX = p:argument("read", matrix)
-    .. ", "
-    .. (bias and p:argument("read", bias) or "nullptr")
-  out.is_written = true
-  holes.TARGET, holes.SCALE = p:argument("written", out), p:argument("float32", g.step.attrs[1])
-  holes.PACKS_OF_THREAD = row_code.packs(k, PACK, group, 1, "thread")
+---@param p Printer
+---@param holes table<string, any> gets what fills the prologue's
+---@param keeps_vector boolean
+---@param is_fixed fun(buffer: Buffer): boolean
+local function print_prologue(g, p, holes, keeps_vector, is_fixed)
+  local k, group, packs = p.kernel, shaping.row_group(g)
+  holes.GROUP, holes.GROUPS, holes.PACKS = group, g.shape.warps * 32 / group, packs
+  holes.UNROLLED = math.max(math.floor(4 / packs), 1)
+  holes.PACKS_OF_THREAD = row_code.packs(k, PACK, group, packs, "thread")
   for _, is_early in ipairs { true, false } do
     for _, v in ipairs(p.values) do
       local can_be_early = v.kind == "load"
@@ -157,8 +205,39 @@ function gemv.section(g, s, k, keeps_vector, is_fixed, target)
   row_code.print(p, "is_live")
   p:print(function() return true end)
   if not keeps_vector then table.insert(k.stores, 1, vector) end
-  holes.BODY, holes.VECTOR = p:take(), ("cast<%s>(%s)"):format(vector.dtype, p:text(vector.value))
-  return p:finish(SKELETON, holes, { header = "gemv", blocks = blocks, threads = group })
+  holes.BODY, holes.VECTOR = p:take(), stores.pack(p, vector.value, vector.dtype)
+end
+
+---@param g Gemv
+---@param s Step with the operands of both
+---@param k Kernel the prologue, which stores the vectors first
+---@param keeps_vector boolean those must reach memory too
+---@param is_fixed fun(buffer: Buffer): boolean no step writes it
+---@return Section
+function gemv.section(g, s, k, keeps_vector, is_fixed)
+  local p, shape, x, out = printer.new(s, k, PACK), g.shape, g.step.inputs[1], view.copy(g.step.outputs[1])
+  local holes = { TYPE = FLOAT_TYPES[x.dtype], RESULT = FLOAT_TYPES[out.dtype], IS_FIXED = true }
+  holes.ROWS, holes.DEPTH, holes.LENGTH = g.rows, g.depth, g.length
+  holes.HEIGHT, holes.WARPS, holes.STAGES = shape.height, shape.warps, shape.stages
+  holes.STAGE_BYTES, holes.SPARE = shape.stage_bytes, g.rows * (shape.apart or 0)
+  holes.PARTS, holes.TYPES = print_parts(g, p)
+  local blocks = 0
+  for i, part in ipairs(g.parts) do
+    holes.IS_FIXED, blocks = holes.IS_FIXED and is_fixed(part.view.buffer), blocks + shape.blocks[i]
+  end
+  out.is_written = true
+  holes.TARGET, holes.SCALE = p:argument("written", out), p:argument("float32", g.scale)
+  holes.BIAS = g.bias and p:argument("read", g.bias) or "nullptr"
+  holes.ACCUMULATES, holes.APART = g.step.accumulates == true, shape.apart or g.depth * dtype.size[x.dtype]
+  holes.VECTORS = shape.apart and "gemv.spare()" or p:argument("read", x)
+  if shape.apart then print_prologue(g, p, holes, keeps_vector, is_fixed) end
+  return p:finish(START .. (shape.apart and PROLOGUE or AWAIT) .. FINISH, holes, {
+    header = "gemv",
+    blocks = blocks,
+    threads = shape.warps * 32,
+    shared = shape.shared,
+    least_resident = shape.least_resident,
+  })
 end
 
 return gemv

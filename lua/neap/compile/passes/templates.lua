@@ -73,8 +73,11 @@ local function joined_step(product, k, parts, inside)
   local depth = a.shape[#a.shape]
   s.parts, s.culprit, s.inside, s.operations =
     parts, own.culprit, inside, 2 * view.count(out) * depth
-  s.bytes = own.bytes
-    + (view.count(a) + view.count(product.inputs[2]) - view.count(out)) * dtype.size[a.dtype]
+  s.bytes = own.bytes + (view.count(a) - view.count(out)) * dtype.size[a.dtype]
+  for i = 2, product.kernel == "matmul" and 2 or #product.inputs do
+    local v = product.inputs[i]
+    s.bytes = s.bytes + (v and view.count(v) * dtype.size[v.dtype] or 0)
+  end
   s.name = step.gemm_name(product, s.name:sub(1, 36))
   return s
 end
@@ -129,9 +132,8 @@ end
 
 ---@param at integer
 ---@param g Gemv
----@param target Target
 ---@param is_fixed fun(buffer: Buffer): boolean
-function Joining:add_prologue(at, g, target, is_fixed)
+function Joining:add_prologue(at, g, is_fixed)
   local x, first, k, place = g.step.inputs[1], at, nil, nil
   for _, need in ipairs(self.needs[at]) do
     local body = not k and self.steps[need].body
@@ -157,7 +159,7 @@ function Joining:add_prologue(at, g, target, is_fixed)
     is_inside and x.buffer or nil
   )
   if not k then s.inputs[1].is_written = nil end
-  s.section = gemv.section(g, s, whole, k ~= nil and not is_inside, is_fixed, target)
+  s.section = gemv.section(g, s, whole, k ~= nil and not is_inside, is_fixed)
   self:replace(s, k and first or at, at, k and place or at)
 end
 
@@ -180,9 +182,10 @@ return function(steps, target_of)
   end
   local function is_fixed(buffer) return not is_written[buffer] end
   for at, s in ipairs(steps) do
-    local target = s.kernel == "matmul" and target_of(s)
-    local few_rows, large = target and gemv.of(s, target), target and gemm.of(s, target)
-    if target and few_rows then self:add_prologue(at, few_rows, target, is_fixed) end
+    local target = (s.kernel == "matmul" or s.kernel == "quantized_linear") and target_of(s)
+    local few_rows = target and gemv.of(s, target)
+    local large = target and s.kernel == "matmul" and gemm.of(s, target)
+    if few_rows then self:add_prologue(at, few_rows, is_fixed) end
     if target and large and not few_rows then self:add_epilogue(at, large, target) end
   end
   for at, s in ipairs(steps) do

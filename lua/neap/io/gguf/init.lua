@@ -65,6 +65,10 @@ function gguf.read_tensor(reader, entry, may_map)
   return x
 end
 
+---@param ... any as for `gguf.read_part`
+---@return Quantized
+local function read_weight(...) return quantized.new { gguf.read_part(...) } end
+
 ---@param header neap.GgufHeader
 ---@param loading neap.Loading
 ---@return table<string, Tensor|Quantized> tensors
@@ -76,8 +80,7 @@ local function read_all(header, loading)
     if loading.wants(entry.name) then
       local is_matrix = #entry.shape == 2 and entry.bytes > 0
       local stays = is_matrix and not loading.expands and not gguf.type_of(reader, entry).dtype
-      tensors[entry.name] = stays and quantized.new { gguf.read_part(reader, entry, may_map) }
-        or loading.place(gguf.read_tensor, reader, entry, may_map)
+      tensors[entry.name] = loading.place(stays and read_weight or gguf.read_tensor, reader, entry, may_map)
     end
   end
   reader.part = nil

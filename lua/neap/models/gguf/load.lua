@@ -1,4 +1,5 @@
--- A model from a GGUF file. Its matrices stay in the file, unless they are to be expanded.
+-- A model from a GGUF file. Its matrices keep their blocks, unless they are to be expanded, and on
+-- the CPU they stay in the file.
 local Header = require "neap.io.gguf.header"
 local check = require "neap.base.check"
 local core = require "neap.core"
@@ -96,16 +97,16 @@ local function read(header, options)
   model.config.rope_scaling = c.rope_base and rope.read(header, family, c)
   parts.follow_config(model)
 
-  local stays = not options.dtype and model.tokens.weight.device == "cpu"
+  local stays = not options.dtype
   paths.replace(model, check.is_tensor, function(parameter, name)
     if stays and families.is_matrix(name, parameter.shape) then
-      return quantized.new(read_parts(header, links_of[name]))
+      return quantized.new(read_parts(header, links_of[name])):to(parameter.device)
     end
     core.keep(core.mark(), expand_into(header, links_of[name], parameter))
     return parameter
   end)
   reader.part = nil
-  return model, header:keep(stays)
+  return model, header:keep(stays and model.tokens.weight.device == "cpu")
 end
 
 ---@param path string

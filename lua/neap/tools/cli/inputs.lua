@@ -27,7 +27,7 @@ inputs.HELP = [[
   --encoding NAME     of that file; UTF-8, UTF-16 and Latin-1 need none
   --batch N           inputs that are read before any is answered (256, or 1 at a terminal)
   --max-length N      tokens past which a text is cut (the model's own)
-  --quantize TYPE     such as q8_0; it then runs on the CPU
+  --quantize TYPE     such as q8_0
   --device NAME       cpu or cuda; by default a GPU if there is one
   --dtype NAME        float32, bfloat16 or float16]]
 
@@ -35,7 +35,7 @@ inputs.HELP = [[
 ---@return table<string, any> options of `models.embedder` and `models.classifier`
 function inputs.options(given)
   return {
-    device = machine.device(given.device or given.quantize and "cpu"),
+    device = machine.device(given.device),
     dtype = given.dtype,
     quantize = given.quantize,
     max_length = given["max-length"],

@@ -33,7 +33,7 @@ On SIGTERM or Ctrl-C it finishes the requests that it has, and exits.
   --idle-seconds N   how long a client may keep the server waiting (60)
   --drain-seconds X  how long requests may go on after SIGTERM (30)
   --quiet            logs no requests
-  --quantize TYPE    such as q8_0; it then runs on the CPU
+  --quantize TYPE    such as q8_0
   --device NAME      cpu or cuda; by default a GPU if there is one
   --dtype NAME       float32, bfloat16 or float16]]
 
@@ -43,7 +43,7 @@ local function log(line) io.stderr:write(line .. "\n") end
 return function()
   local given = flags.read(USAGE, HELP) --[[@as table<string, any>]]
   local options = flags.options(given, SIZES)
-  local device = machine.device(given.device or given.quantize and "cpu")
+  local device = machine.device(given.device)
   options.model, options.device, options.dtype = nil, nil, nil
   options.quantize, options.quiet = nil, nil
   options.name, options.port = given.name or given.model, given.port or 8000

@@ -1,5 +1,6 @@
 -- What neap generate, chat and serve make of their flags, and how they show text.
 local flags = require "neap.tools.cli.flags"
+local hub = require "neap.io.hub"
 local neap = require "neap"
 local report = require "neap.tools.cli.report"
 local tasks = require "neap.models.tasks"
@@ -15,7 +16,9 @@ function writing.load(given, device, wanted)
   if wanted then tasks.check("load", given.model, wanted) end
   local dtype = given.dtype or device ~= "cpu" and "bfloat16" or nil
   local tok = neap.tokenizer.load(given.model)
-  return neap.models.load(given.model, { device = device, dtype = dtype }), tok
+  local keeps_blocks = not given.dtype and hub.is_gguf(given.model)
+  local model = neap.models.load(given.model, { device = device, dtype = not keeps_blocks and dtype or nil })
+  return keeps_blocks and dtype and model:to(dtype) or model, tok
 end
 
 ---@param given table the flags
