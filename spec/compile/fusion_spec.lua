@@ -254,7 +254,7 @@ local function large_specs(device)
   end)
 
   it("starts a GEMV of a few rows with a norm", function()
-    for rows = 1, 4 do
+    for _, rows in ipairs { 1, 3, 8, 13 } do
       compare(
         device,
         "bfloat16",

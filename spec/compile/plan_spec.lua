@@ -136,6 +136,28 @@ describe("a plan", function()
     assert.same({ "rms_norm+linear 2 x 512 x 64" }, names_of(rows))
   end)
 
+  it("makes one GEMV of a norm and all the parts of a quantised weight, up to 16 rows", function()
+    local quantized = require "neap.ops.quantized"
+    local parts = {}
+    for i, type in ipairs { "q4_k", "q6_k" } do
+      parts[i] = quantized.round(neap.zeros(32, 512), type)
+    end
+    local weight = quantized.new(parts)
+    local function plan(rows)
+      local function product(x) return neap.linear(x:rms_norm(), weight) end
+      return neap.explain(product, { half(rows, 512) }, H100)
+    end
+    assert.same({ "rms_norm+quantized_linear 16 x 512 x 64" }, names_of(plan(16)))
+    assert.same({ "rms_norm", "quantized_linear" }, names_of(plan(17)))
+    assert.near(64 * (144 + 210), bytes_of(plan(1)), 4096)
+  end)
+
+  it("leaves out a GEMV's prologue if shared memory cannot hold the vectors", function()
+    local function product(x, w) return neap.linear(x:silu(), w) end
+    local rows = neap.explain(product, { half(16, 8192), half(64, 8192) }, H100)
+    assert.same({ "silu", "linear 16 x 8192 x 64" }, names_of(rows))
+  end)
+
   it("pads an odd vocabulary, and goes over its logits once", function()
     local x, w, targets =
       leaf { 1024, 16 }, leaf { 50257, 16 }, neap.ones({ 1024 }, { dtype = "int64" })

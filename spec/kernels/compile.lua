@@ -4,6 +4,7 @@ local neap = require "neap" -- first, as it sets the paths
 
 local interpret = require "spec.support.interpret"
 local program = require "spec.support.program"
+local quantized = require "neap.ops.quantized"
 local sources_of = require("neap.compile.codegen.cuda").sources
 
 local precompile = require("neap.core").precompile
@@ -63,6 +64,20 @@ for capability, kind in pairs { [80] = "bfloat16", [90] = "float16" } do
   local sources = sources_of(neap.explain(attend, arguments, { target = "sm_" .. capability }))
   precompile(capability, sources)
   print(("attention: %d kernels for sm_%d"):format(#sources, capability))
+end
+
+-- The GEMV template, with each type of weight, on each kind of card and with and without mma.
+local parts = {}
+for type in pairs(quantized.types) do
+  parts[#parts + 1] = quantized.round(neap.zeros(8, 1280), type)
+end
+local weight = quantized.new(parts)
+local function project(x) return neap.linear(x:rms_norm(), weight) end
+for capability, kind in pairs { [75] = "float16", [80] = "float16", [90] = "bfloat16" } do
+  local x = neap.zeros({ capability == 75 and 2 or 16, 1280 }, { dtype = kind })
+  local sources = sources_of(neap.explain(project, { x }, { target = "sm_" .. capability }))
+  precompile(capability, sources)
+  print(("GEMV: %d kernels for sm_%d"):format(#sources, capability))
 end
 
 local launches = {}
