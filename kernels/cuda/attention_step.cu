@@ -67,7 +67,7 @@ struct Shares {
       cluster *= 2;
     }
     cluster = tune("T_CLUSTER", cluster);
-    unparted = tune("T_UNPARTED", 16384) * cluster / padded_width(launch);
+    unparted = tune("T_UNPARTED", 32768) * cluster / padded_width(launch);
     double window = launch->attr[STEP_WINDOW];
     if (units <= TICKETS && most_keys > unparted && (window == 0 || window > unparted)) {
       parts = larger(smaller(2 * gpu.processors / (units * cluster), MOST_PARTS), 1);

@@ -36,23 +36,26 @@ struct Step {
   ErrorFlag flag;
 };
 
-// One feature of the values of some keys, weighed by 2^(score - top), and the sum of those weights.
+// Two features of the values of some keys, weighed by 2^(score - top), and the sum of those weights.
 // In memory, a mixture is `top`, `sum` and then all its features.
 struct Mixed {
-  float top, sum, value;
+  float top, sum;
+  float2 value;
 
   // Of up to MOST mixtures that are `step` floats apart.
   template <int MOST>
-  static INLINE Mixed of(const volatile float *first, int count, int step, int feature) {
-    Mixed each[MOST], all = {-INFINITY, 0, 0};
+  static INLINE Mixed of(const float *first, int count, int step, int feature) {
+    Mixed each[MOST], all = {-INFINITY};
     UNROLL for (int i = 0; i < MOST; i++) {
-      const volatile float *at = first + i * step;
-      each[i] = i < count ? Mixed{at[0], at[1], at[2 + feature]} : Mixed{-INFINITY, 0, 0};
+      const float2 *at = (const float2 *)(first + i * step);
+      float2 scale = i < count ? at[0] : float2{-INFINITY, 0};
+      each[i] = {scale.x, scale.y, i < count ? at[1 + feature / 2] : float2{}};
       all.top = fmaxf(all.top, each[i].top);
     }
     UNROLL for (Mixed &one : each) {
       float share = power_of_two(one.top - shift_for(all.top));
-      all.sum += share * one.sum, all.value += share * one.value;
+      all.sum += share * one.sum;
+      all.value.x += share * one.value.x, all.value.y += share * one.value.y;
     }
     return all;
   }
@@ -75,13 +78,13 @@ struct Inbox {
 
   INLINE void await_open() const { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-  INLINE void send(float &to, float x) const {
+  INLINE void send(float &to, float2 x) const {
     asm volatile(
         "{.reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, 0;"
         "mapa.shared::cluster.u32 barrier, %1, 0;"
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %2, [barrier];}" ::"r"(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [to], {%2, %3}, [barrier];}" ::"r"(
             (uint32_t)__cvta_generic_to_shared(&to)),
-        "r"(barrier.at), "f"(x)
+        "r"(barrier.at), "f"(x.x), "f"(x.y)
         : "memory");
   }
 
@@ -89,7 +92,7 @@ struct Inbox {
 #else
   INLINE void open(int) const {}
   INLINE void await_open() const {}
-  INLINE void send(float &, float) const {}
+  INLINE void send(float &, float2) const {}
   INLINE void await() const {}
 #endif
 };
@@ -217,11 +220,11 @@ struct StepBlock {
     }
   }
 
-  // Calls `visit(head, feature)` for the thread's share of the block's results.
+  // Calls `visit(head, feature)` for the thread's pairs among the block's results.
   template <typename Visit>
   static INLINE void each_result(Visit visit) {
-    UNROLL for (int from = 0; from < HEADS * WIDTH; from += THREADS) {
-      int i = from + threadIdx.x;
+    UNROLL for (int from = 0; from < HEADS * WIDTH; from += 2 * THREADS) {
+      int i = from + 2 * threadIdx.x;
       if (i < HEADS * WIDTH) visit(i / WIDTH, i % WIDTH);
     }
   }
@@ -231,8 +234,10 @@ struct StepBlock {
   }
 
   INLINE void write(int head, int feature, Mixed mixed) const {
-    float result = mixed.sum == 0 ? 0 : __fdividef(mixed.value, mixed.sum);
-    if (feature < job.width) Stored::write_one(job.out.at(b, h + head), feature, result);
+    float share = mixed.sum == 0 ? 0 : __fdividef(1, mixed.sum);
+    if (feature >= job.width) return;
+    Stored::write_one(job.out.at(b, h + head), feature, mixed.value.x * share);
+    Stored::write_one(job.out.at(b, h + head), feature + 1, mixed.value.y * share);
   }
 
   // Gives a part's mixture to whoever joins the parts.
@@ -240,7 +245,7 @@ struct StepBlock {
     if (parts == 1) return write(head, feature, mixed);
     float *to = partial(head) + part * MIXTURE;
     if (feature == 0) to[0] = mixed.top, to[1] = mixed.sum;
-    to[2 + feature] = mixed.value;
+    *(float2 *)(to + 2 + feature) = mixed.value;
   }
 
   // The last part to end joins them all, in their own order.
@@ -260,14 +265,14 @@ struct StepBlock {
 
   INLINE void finish(Warp &own, Inbox inbox) {
     __shared__ __align__(8) float of_warp[WARPS][HEADS][MIXTURE];
-    __shared__ float of_block[LARGEST_CLUSTER][HEADS][MIXTURE];
+    __shared__ __align__(8) float of_block[LARGEST_CLUSTER][HEADS][MIXTURE];
     own.finish(of_warp[warp]);
     __syncthreads();
     each_result([&](int head, int feature) {
       auto mixed = Mixed::of<WARPS>(of_warp[0][head], WARPS, HEADS * MIXTURE, feature);
       if (job.cluster == 1) return deliver(head, feature, mixed);
       float *to = of_block[rank][head];
-      if (feature == 0) inbox.send(to[0], mixed.top), inbox.send(to[1], mixed.sum);
+      if (feature == 0) inbox.send(to[0], {mixed.top, mixed.sum});
       inbox.send(to[2 + feature], mixed.value);
     });
     MARK(5);
