@@ -48,8 +48,7 @@ struct Mixed {
     Mixed each[MOST], all = {-INFINITY};
     UNROLL for (int i = 0; i < MOST; i++) {
       const float2 *at = (const float2 *)(first + i * step);
-      float2 scale = i < count ? at[0] : float2{-INFINITY, 0};
-      each[i] = {scale.x, scale.y, i < count ? at[1 + feature / 2] : float2{}};
+      each[i] = i < count ? Mixed{at[0].x, at[0].y, at[1 + feature / 2]} : Mixed{-INFINITY};
       all.top = fmaxf(all.top, each[i].top);
     }
     UNROLL for (Mixed &one : each) {
