@@ -6,6 +6,7 @@
 namespace {
 
 enum { HEIGHT = 16, WARPS = 4, MOST_STAGES = 4, STAGE_ROOM = 36 << 10, MOST_PASSES = 4 };
+enum { THREADS = (WARPS + 1) * WARP };
 
 // The vectors that a block takes.
 __host__ __device__ constexpr int rows_of(int type, int capability) {
@@ -13,7 +14,7 @@ __host__ __device__ constexpr int rows_of(int type, int capability) {
 }
 
 template <int X>
-__global__ void __launch_bounds__(WARPS *WARP) multiply(const __grid_constant__ VectorGemm job, Sizes sizes) {
+__global__ void __launch_bounds__(THREADS, 3) multiply(const __grid_constant__ VectorGemm job, Sizes sizes) {
 #ifdef __CUDA_ARCH__
   constexpr int ROWS = rows_of(X, __CUDA_ARCH__ / 10);
   extern __shared__ __align__(128) char shared[];
@@ -23,10 +24,10 @@ __global__ void __launch_bounds__(WARPS *WARP) multiply(const __grid_constant__ 
   Results out = job.out;
   out.data += first * out.length * (out.type == TYPE_f32 ? 4 : 2);
   admit_next();
-  Gemv<X, (1U << WEIGHT_TYPES) - 1, ROWS, HEIGHT, WARPS> gemv(job.part[part], sizes, shared);
+  Gemv<X, (1U << WEIGHT_TYPES) - 1, ROWS, HEIGHT, WARPS, 1> gemv(job.part[part], sizes, shared);
+  if (!gemv.start(false)) return;
   await_earlier();
-  gemv.fill();
-  gemv.run(job.vectors + first * job.apart, job.apart, out);
+  gemv.run({job.vectors + first * job.apart, job.apart}, out);
 #endif
 }
 
@@ -62,7 +63,7 @@ Error VectorGemm::start(const Launch *launch) {
   size_t shared = BARRIER_BYTES + sizes.stages * sizes.stage_bytes + 4 * WARPS * rows * HEIGHT;
   auto kernel = type == TYPE_f32 ? multiply<TYPE_f32> : type == TYPE_f16 ? multiply<TYPE_f16> : multiply<TYPE_bf16>;
   void *arguments[] = {this, &sizes};
-  return start_kernel(launch, (const void *)kernel, dim3(blocks, ceil_div(count, rows)), WARPS * WARP, shared, {true}, arguments);
+  return start_kernel(launch, (const void *)kernel, dim3(blocks, ceil_div(count, rows)), THREADS, shared, {true}, arguments);
 }
 
 bool is_vector_gemm(const Gemm &gemm) {

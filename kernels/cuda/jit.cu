@@ -25,6 +25,7 @@
   X(reduce, "kernels", "device/reduce.cuh")                         \
   X(gemm, "kernels", "device/gemm.cuh")                             \
   X(gemv, "kernels", "device/gemv.cuh")                             \
+  X(gemv_sums, "kernels", "device/gemv_sums.cuh")                   \
   X(weights, "kernels", "device/weights.cuh")                       \
   X(weight_types, "src", "ops/weight_types.h")                      \
   X(either, "kernels", "device/either.cuh")                         \

@@ -19,6 +19,7 @@ struct Format;
   template <>                                                                                   \
   struct Format<TYPE_##name> {                                                                  \
     static constexpr int VALUES = values, BYTES = bytes, ALIGNMENT = (bytes | 16) & -(bytes | 16); \
+    static constexpr int GROUP_VALUES = group; \
     static constexpr int ZERO = high > 63 ? 128 : -(low), CENTRE = low ? ZERO : (high + 1) / 2; \
   };
 #define FLOAT_FORMAT(name, dtype, bytes)                              \
@@ -47,21 +48,23 @@ INLINE void with_type(int type, Call run) {
   }
 }
 
-// Reads words from an address that is a multiple of ALIGNMENT.
+// Reads words from an address that is a multiple of ALIGNMENT, each without its lowest `skip` bits,
+// which are under 8. What comes in at the top is not defined.
 template <int ALIGNMENT, int COUNT>
-INLINE void read_words(const char *at, uint32_t (&words)[COUNT]) {
+INLINE void read_words(const char *at, uint32_t (&words)[COUNT], int skip = 0) {
   if constexpr (ALIGNMENT == 16) {
     UNROLL for (int i = 0; i < COUNT; i += 4) {
       uint4 four = ((const uint4 *)at)[i / 4];
       words[i] = four.x, words[i + 1] = four.y, words[i + 2] = four.z, words[i + 3] = four.w;
     }
+    UNROLL for (uint32_t &word : words) word >>= skip;
   } else {
     uint32_t odd = ALIGNMENT == 2 ? (uint64_t)at & 2 : 0, whole[COUNT + 1];
     UNROLL for (int i = 0; i <= COUNT; i++) {
       whole[i] = i < COUNT || odd ? ((const uint32_t *)(at - odd))[i] : 0;
     }
     UNROLL for (int i = 0; i < COUNT; i++) {
-      words[i] = __funnelshift_r(whole[i], whole[i + 1], 8 * odd);
+      words[i] = __funnelshift_r(whole[i], whole[i + 1], 8 * odd + skip);
     }
   }
 }
@@ -71,11 +74,10 @@ INLINE float read_half(const char *at) { return decode_pair(FLOAT16, *(const uin
 // Adds BITS bits of each of 32 bytes, from bit `from`, at bit TO of the run's.
 template <int ALIGNMENT, int BITS, int TO>
 INLINE void add_bits(Run &run, const char *at, int from) {
-  constexpr uint32_t MASK = 0x01010101U * ((1 << BITS) - 1) << TO;
   uint32_t words[8];
-  read_words<ALIGNMENT>(at, words);
+  read_words<ALIGNMENT>(at, words, from);
   UNROLL for (int i = 0; i < 8; i++) {
-    run.bytes[i] |= __funnelshift_r(words[i], words[i], from - TO) & MASK;
+    run.bytes[i] += (words[i] & 0x01010101U * ((1 << BITS) - 1)) * (1 << TO);
   }
 }
 
@@ -170,19 +172,32 @@ INLINE uint32_t pair_fma(uint32_t a, uint32_t b, uint32_t c) {
   return a;
 }
 
-// A run in half precision, two values at a time. A byte becomes the low bits of a number whose
-// last place is 1, and is taken from the middle of its range so that the rounded terms are small.
+// RISE is the number whose last place is 1, so that a byte can be its low bits: 7 of them in bfloat16.
+template <DType HALF>
+struct Halving {
+  static constexpr int RISE = HALF == FLOAT16 ? 1024 : 128;
+  static constexpr uint32_t RISE_BITS = HALF == FLOAT16 ? 0x6400 : 0x4300;
+  static constexpr uint32_t ONES = HALF == FLOAT16 ? 0x3c003c00 : 0x3f803f80;
+};
+
+// Pair i of a run's bytes, each plus RISE.
+template <DType HALF>
+INLINE uint32_t raised(const Run &run, int i) {
+  return __byte_perm(Halving<HALF>::RISE_BITS, run.bytes[i / 2], i % 2 ? 0x1716 : 0x1514);
+}
+
+// A run's values, two at a time. Bytes count from the middle of their range, so that the terms that
+// are rounded are small.
 template <int TYPE, DType HALF>
 INLINE void pairs_of(const Run &run, uint32_t (&pairs)[RUN / 2]) {
   using F = Format<TYPE>;
-  constexpr uint32_t BASE = HALF == FLOAT16 ? 0x6400 : 0x4300, ONE = HALF == FLOAT16 ? 0x3c00 : 0x3f80;
+  constexpr uint32_t LESS = (0x8000 + Halving<HALF>::RISE_BITS + F::CENTRE) * 0x10001;
   UNROLL for (int i = 0; i < RUN / 2; i++) {
-    if constexpr (HALF == BFLOAT16 && F::ZERO == 128) {
+    if constexpr (F::ZERO >= Halving<HALF>::RISE) {
       pairs[i] = encode_pair(HALF, value_of<TYPE>(run, 2 * i), value_of<TYPE>(run, 2 * i + 1));
     } else {
       float scale = run.scale[i / 8], middle = F::ZERO ? 0 : scale * F::CENTRE - run.minimum[i / 8];
-      uint32_t shifted = __byte_perm(BASE, run.bytes[i / 2], i % 2 ? 0x1716 : 0x1514);
-      uint32_t whole = pair_fma<HALF>(shifted, ONE * 0x10001, (0x8000 + BASE + F::CENTRE) * 0x10001);
+      uint32_t whole = pair_fma<HALF>(raised<HALF>(run, i), Halving<HALF>::ONES, LESS);
       pairs[i] = pair_fma<HALF>(whole, encode_pair(HALF, scale, scale), encode_pair(HALF, middle, middle));
     }
   }

@@ -34,9 +34,9 @@ local function compare(weight, rows, dtype, wrap, before)
   end)
 end
 
-local function stacked(width)
+local function stacked(width, types)
   local parts = {}
-  for name in TYPES:gmatch "%S+" do
+  for name in (types or TYPES):gmatch "%S+" do
     parts[#parts + 1] = random_part(name, 36, width)
     parts[#parts].interleaved = #parts % 2 == 0 and 12 or nil
   end
@@ -79,8 +79,13 @@ describe("a quantised weight #cuda", function()
     end)
   end
 
+  it("scales each run once for one or two rows", function()
+    compare(stacked(768, "q4_0 q4_1 q5_0 q5_1 q4_k q5_k q6_k"), 2, "bfloat16", neap.compile)
+    compare(stacked(352, "q8_0 q4_1"), 1, "float16", neap.compile)
+  end)
+
   for _, case in ipairs {
-    { "q4_k", 9001, 2304, 1 },
+    { "q4_k", 19001, 2304, 1 },
     { "q6_k", 300, 14336, 9 },
     { "q5_0", 40001, 96, 5 },
     { "bf16", 20003, 1032, 8 },

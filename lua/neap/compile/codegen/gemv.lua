@@ -14,13 +14,8 @@ local START = [[
   extern __shared__ __align__(128) char shared[];
   admit_next();
   $PARTS
-  Gemv<TYPE_$TYPE, $TYPES, $ROWS, $HEIGHT, $WARPS> gemv(part, {$ROWS, $DEPTH, $STAGES, $STAGE_BYTES, $SPARE}, shared);
-  if ($IS_FIXED) gemv.fill();
-]]
-
-local AWAIT = [[
-  await_earlier();
-  if (!$IS_FIXED) gemv.fill();
+  Gemv<TYPE_$TYPE, $TYPES, $ROWS, $HEIGHT, $WARPS, $STEPS> gemv(part, {$ROWS, $DEPTH, $STAGES, $STAGE_BYTES, $SPARE}, shared);
+  if (!gemv.start($IS_FIXED)) return;
 ]]
 
 -- Every block makes the vectors for itself, in shared memory.
@@ -29,7 +24,7 @@ local PROLOGUE = [[
   const Index thread = threadIdx.x % GROUP;
   $PACKS_OF_THREAD
   $EARLY
-]] .. AWAIT .. [[
+  await_earlier();
   _Pragma("unroll $UNROLLED") for (int pass = 0; pass * GROUPS < $ROWS; pass++) {
   const Index wanted = pass * GROUPS + threadIdx.x / GROUP, row = min(wanted, (Index)$ROWS - 1), turn = pass % 2;
   const bool is_live = block == 0 && wanted < $ROWS;
@@ -38,11 +33,11 @@ local PROLOGUE = [[
     auto *to = (decltype(pack.words) *)(gemv.spare() + row * $APART) + packs[p];
     if (valid[p] && wanted < $ROWS) *to = pack.words; }
   }
-  __syncthreads();
+  gemv.sync();
 ]]
 
 local FINISH = [[
-  gemv.run($VECTORS, $APART, {$TARGET, $BIAS, TYPE_$RESULT, $LENGTH, $SCALE, $ACCUMULATES});
+  gemv.run({$VECTORS, $APART}, {$TARGET, $BIAS, TYPE_$RESULT, $LENGTH, $SCALE, $ACCUMULATES});
 ]]
 
 local PACK, MOST_ROWS, LONGEST = 8, 16, 2 ^ 28
@@ -205,7 +200,8 @@ local function print_prologue(g, p, holes, keeps_vector, is_fixed)
   row_code.print(p, "is_live")
   p:print(function() return true end)
   if not keeps_vector then table.insert(k.stores, 1, vector) end
-  holes.BODY, holes.VECTOR = p:take(), stores.pack(p, vector.value, vector.dtype)
+  holes.BODY = p:take():gsub("__syncthreads", "gemv.sync") -- which leaves out the warp that fetches
+  holes.VECTOR = stores.pack(p, vector.value, vector.dtype)
 end
 
 ---@param g Gemv
@@ -218,7 +214,7 @@ function gemv.section(g, s, k, keeps_vector, is_fixed)
   local p, shape, x, out = printer.new(s, k, PACK), g.shape, g.step.inputs[1], view.copy(g.step.outputs[1])
   local holes = { TYPE = FLOAT_TYPES[x.dtype], RESULT = FLOAT_TYPES[out.dtype], IS_FIXED = true }
   holes.ROWS, holes.DEPTH, holes.LENGTH = g.rows, g.depth, g.length
-  holes.HEIGHT, holes.WARPS, holes.STAGES = shape.height, shape.warps, shape.stages
+  holes.HEIGHT, holes.WARPS, holes.STEPS, holes.STAGES = shape.height, shape.warps, shape.steps, shape.stages
   holes.STAGE_BYTES, holes.SPARE = shape.stage_bytes, g.rows * (shape.apart or 0)
   holes.PARTS, holes.TYPES = print_parts(g, p)
   local blocks = 0
@@ -231,10 +227,10 @@ function gemv.section(g, s, k, keeps_vector, is_fixed)
   holes.ACCUMULATES, holes.APART = g.step.accumulates == true, shape.apart or g.depth * dtype.size[x.dtype]
   holes.VECTORS = shape.apart and "gemv.spare()" or p:argument("read", x)
   if shape.apart then print_prologue(g, p, holes, keeps_vector, is_fixed) end
-  return p:finish(START .. (shape.apart and PROLOGUE or AWAIT) .. FINISH, holes, {
+  return p:finish(START .. (shape.apart and PROLOGUE or "  await_earlier();\n") .. FINISH, holes, {
     header = "gemv",
     blocks = blocks,
-    threads = shape.warps * 32,
+    threads = (shape.warps + 1) * 32,
     shared = shape.shared,
     least_resident = shape.least_resident,
   })

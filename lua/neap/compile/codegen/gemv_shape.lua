@@ -4,21 +4,23 @@ local dtype = require "neap.base.dtype"
 
 local shaping = {}
 
-local WARP, PACK, WARP_COLUMNS, BARRIER_BYTES, ROW_SLACK = 32, 8, 128, 128, 64
+local WARP, PACK, WARP_COLUMNS, BARRIER_BYTES, ROW_SLACK = 32, 8, 128, 256, 64
 local MOST_STAGES, MOST_PACKS, KB = 16, 4, 1024
 
 shaping.K = {
-  room = 108, -- KB
+  room = 200, -- KB
   whole = 100,
   whole_height = 64,
-  whole_warps = 8,
-  per_sm = 2,
+  whole_warps = 24,
+  per_sm = 1,
   height = 16,
-  q_height = 32,
+  q_height = 48,
   warps = 8,
-  q_warps = 8,
-  vector_room = 66,
-  threads = 768,
+  q_warps = 16,
+  steps = 1,
+  vector_room = 30,
+  regs = 64,
+  least = 0,
 }
 local K = shaping.K
 
@@ -32,13 +34,14 @@ local K = shaping.K
 ---@field shared integer bytes
 ---@field least_resident integer
 
----The fewest warps that cover a row in as few slices as `most` do.
+---The fewest warps that cover a row in as few steps as `most` do.
 ---@param depth integer
 ---@param most integer
----@return integer
+---@return integer warps
+---@return integer steps
 local function warps_for(depth, most)
-  local slices = math.ceil(depth / (most * WARP_COLUMNS))
-  return math.max(math.ceil(depth / slices / (2 * WARP_COLUMNS)) * 2, math.min(most, 4))
+  local steps = math.ceil(depth / (most * WARP_COLUMNS))
+  return math.max(math.ceil(depth / steps / (2 * WARP_COLUMNS)) * 2, 4), steps
 end
 
 ---@param g Gemv
@@ -66,27 +69,31 @@ function shaping.choose(g, target)
   local room = (target.capability == 75 and 60 or (target.capability == 90 or target.capability == 100) and K.room or 96) * KB
   local height = math.ceil(g.length / target.processors / 8) * 8
   local is_whole = height <= 64 and height * g.depth * widest <= K.whole * KB
-  local warps, most = K.whole_warps, target.processors * K.per_sm
+  local warps, steps = warps_for(g.depth, K.whole_warps)
+  local most = target.processors * K.per_sm
   if is_whole then
     height, most = math.min(height, K.whole_height), math.huge
   else
-    height, warps = math.min(height, is_quantized and K.q_height or K.height), is_quantized and K.q_warps or K.warps
-    while height > 8 and g.length / height < 0.9 * most do height = math.ceil(height / 16) * 8 end
+    local best = math.huge
+    for each = is_quantized and K.q_height or K.height, 8, -16 do
+      local cost = math.ceil(g.length / each / most) * (each + 4)
+      if cost < best then best, height = cost, each end
+    end
+    warps, steps = warps_for(g.depth, is_quantized and K.q_warps or K.warps), is_quantized and K.steps or 1
   end
-  if size == 4 then height = math.min(height, 16) end
-  warps = warps_for(g.depth, widest > 2 and 4 or warps)
-  local shape = { height = height, warps = warps, least_resident = math.max(math.floor(K.threads / (warps * WARP)), 1) }
+  local shape = { height = height, warps = warps, steps = steps }
+  shape.least_resident = is_whole and math.max(math.floor(2048 / K.regs / (warps + 1)), 1) or K.resident or K.per_sm
   local bands
   shape.blocks, bands = share_bands(g, height, math.min(most, g.length))
-  shape.stage_bytes = height * (warps * WARP_COLUMNS * widest + ROW_SLACK)
+  shape.stage_bytes = height * (steps * warps * WARP_COLUMNS * widest + ROW_SLACK)
   local apart = math.ceil(g.depth * size / 128) * 128 + (is_quantized and 16 or 64)
   local holds = g.rows * apart <= K.vector_room * KB and g.depth <= 8 * PACK * warps * WARP
   shape.apart = holds and apart or nil
   local fixed = BARRIER_BYTES + (holds and g.rows * apart or 0) + math.min(bands, 2) * 4 * warps * g.rows * height
-  local turns = bands * math.ceil(g.depth / (warps * WARP_COLUMNS))
-  local stages = is_whole and turns or math.max(math.floor((room - fixed) / shape.stage_bytes), 2)
+  local turns = bands * math.ceil(g.depth / (steps * warps * WARP_COLUMNS))
+  local stages = is_whole and turns or math.max(math.floor((room - fixed) / shape.stage_bytes), 1)
   shape.stages = math.min(stages, turns, K.stages or MOST_STAGES)
-  shape.shared = fixed + shape.stages * shape.stage_bytes
+  shape.shared = math.max(fixed + shape.stages * shape.stage_bytes, K.least * KB)
   if K.edit then K.edit(shape, g) end
   return shape
 end
