@@ -23,6 +23,7 @@ local MOST_KEPT = 2 ^ 26 -- elements of a cache
 ---@field longest integer of them
 ---@field is_ragged boolean
 ---@field count integer the most new tokens
+---@field modules Module[] the model and all under it
 ---@field may_cache boolean
 
 ---@class neap.Decoder
@@ -32,7 +33,6 @@ local MOST_KEPT = 2 ^ 26 -- elements of a cache
 ---@field cache neap.Cache
 ---@field passes_trial fun(ids: Tensor): boolean
 ---@field step neap.Step with the cache
----@field greedy_step neap.Step the same, to the likeliest ids [B, 1]
 local Decoder = {}
 Decoder.__index = Decoder
 
@@ -68,9 +68,6 @@ function Decoder.take(model, job)
     cache = cache,
     passes_trial = probe.new(model),
     step = compiling.compile(function(ids) return cache:advance(ids) end),
-    greedy_step = compiling.compile(
-      function(ids) return cache:advance(ids):argmax(-1):unsqueeze(-1) end
-    ),
   }, Decoder)
 end
 
