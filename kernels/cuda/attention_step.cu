@@ -104,7 +104,7 @@ Step job_of(const Launch *launch, const Shares &shares) {
   job.scale = (float)(launch->attr[STEP_SCALE] * M_LOG2E);
   job.softcap = (float)(launch->attr[STEP_SOFTCAP] * M_LOG2E);
   job.partials = (float *)launch->workspace;
-  job.warm = tune("T_WARM", 3), job.debug = tune("T_DEBUG", 0);
+  job.debug = tune("T_DEBUG", 0);
   return job;
 }
 
@@ -126,8 +126,13 @@ Error attention_step(const Launch *launch) {
   if (job.debug & 16) job.tickets = (unsigned *)tickets->data;
   Grid grid = {shares.units * job.parts * job.cluster, BUILT_WARPS * WARP, 0, {true, job.cluster}};
   if (launch->attrs > STEP_CODE) {
-    int threads = WARP * (int)launch->attr[STEP_WARPS];
-    return start_template(launch, STEP_CODE, 0, grid.blocks, threads, 0, &job, grid.manner);
+    int warps = (int)launch->attr[STEP_WARPS], tiles = warps * job.cluster;
+    int stage = warps * 16 * padded_width(launch) * 4;  // of a `Ring` for each
+    int64_t turns = ceil_div(job.window > 0 ? job.window + 16 : job.most_keys, 16 * tiles);
+    job.stages = smaller(smaller(turns - 1, MOST_STAGES), (int)launch->attr[STEP_RING] / stage);
+    job.stages = tune("T_STAGES", job.stages);
+    return start_template(launch, STEP_CODE, 0, grid.blocks, warps * WARP, job.stages * stage, &job,
+                          grid.manner);
   }
   StoredHeads hole = {strided(launch->in[ATTENTION_Q]), strided(operand(launch, STEP_NEW_KEY)),
                       strided(operand(launch, STEP_NEW_VALUE)), out->dtype, job.width};

@@ -219,7 +219,7 @@ Error start_kernel(const Launch *launch, const void *kernel, dim3 blocks, dim3 t
                    size_t shared, Manner manner, void **arguments) {
   if (blocks.x == 0) return nullptr;
   cudaStream_t queue = stream_of(launch->device, launch->stream);
-  if (shared > 32 << 10) {
+  if (shared > 8 << 10) {
     CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared));
   }
   cudaLaunchAttribute attributes[3] = {};

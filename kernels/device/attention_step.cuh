@@ -12,7 +12,7 @@
 #include "device/step_warps.cuh"
 #include "ops/attention.h"
 
-enum { LARGEST_CLUSTER = 8, MOST_PARTS = 16 };
+enum { LARGEST_CLUSTER = 8, MOST_PARTS = 16, MOST_STAGES = 3 };
 
 // [B, H, 1 or S, ...], in bytes. A size of 1 has a stride of 0.
 struct Strided {
@@ -30,7 +30,8 @@ struct Step {
   unsigned *tickets;  // count the parts that have ended, and come back to 0
   int H, sharers, width, most_keys, cache_pages, window;
   int cluster, parts, unparted;  // up to so many keys are left to the first part
-  int warm, debug;
+  int stages;                    // see `Ring`
+  int debug;
   bool appends;
   float scale, softcap;  // times log2(e)
   ErrorFlag flag;
@@ -96,6 +97,41 @@ struct Inbox {
 #endif
 };
 
+// A warp's next tiles, on their way to shared memory. A thread takes only the pieces that it asked
+// for, so it waits for no other. It is for cards from sm_80 on.
+template <int WIDTH>
+struct Ring {
+  static constexpr int PIECE = 16 * WARP, STAGE = WIDTH / 8 * PIECE;
+  uint32_t start;
+  int stages, stage = 0;
+
+  INLINE uint32_t at(int piece) const { return start + stage * STAGE + piece * PIECE; }
+
+  INLINE void ask(int piece, const void *from, bool is_wanted) const {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(at(piece)), "l"(from),
+                 "r"(is_wanted ? 16 : 0)
+                 : "memory");
+  }
+
+  INLINE void turn() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+    stage = stage + 1 == stages ? 0 : stage + 1;
+  }
+
+  INLINE void await() const {
+    if (stages == 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
+    if (stages == 2) asm volatile("cp.async.wait_group 1;" ::: "memory");
+    if (stages == 3) asm volatile("cp.async.wait_group 2;" ::: "memory");
+  }
+
+  INLINE void take(int piece, uint32_t *to) const {
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(at(piece))
+                 : "memory");
+  }
+};
+
 // What an instance knows. IS_EARLY: no earlier step of the graph writes the cache, or says which of
 // it is used. MAY_CHANGE_SCORES: by a mask or a cap.
 enum { IS_EARLY = 1, MAY_HAVE_PAGES = 2, MAY_CHANGE_SCORES = 4, IS_FULL_WIDTH = 8 };
@@ -110,6 +146,8 @@ struct StepBlock {
   static_assert(PAGE_KEYS % TILE == 0, "a tile lies in one page");
   static_assert(HEADS + 2 <= WARPS, "a warp makes each query, and the new key and value");
   using Made = Stored[HEADS + 2][WIDTH / WIDE];
+
+  enum { PAST_THE_END = -2 };
 
   struct Tile {
     int place;  // in the cache
@@ -154,7 +192,7 @@ struct StepBlock {
   }
 
   INLINE Tile tile_at(int from) const {
-    int key = from + lane_number(), place = from < length ? place_of(from) : -1;
+    int key = from + lane_number(), place = from < length ? place_of(from) : PAST_THE_END;
     bool is_seen = lane_number() < TILE && key >= begin && key < length;
     if (FORM & MAY_CHANGE_SCORES && job.mask.data && is_seen) {
       is_seen = job.mask.at(b, h)[key * job.mask.stride[3]];
@@ -162,38 +200,52 @@ struct StepBlock {
     return {place, __ballot_sync(~0U, is_seen && place >= 0)};
   }
 
-  // What is not seen becomes zeros, as it may be NaN.
-  INLINE auto fetcher(const char *rows, int stride, Tile tile) const {
+  // Calls `use(piece, where it lies, whether it counts)`. What does not becomes zeros, as it may be
+  // NaN.
+  template <typename Use>
+  INLINE auto locator(const char *rows, int stride, Tile tile, Use use) const {
     rows += (int64_t)tile.place * stride;
     return [=](Stored &piece, int key, int which) {
-      __builtin_assume(__isGlobal(rows));
-      piece = {};
-      if (tile.seen >> key & 1 && (FORM & IS_FULL_WIDTH || which * WIDE < job.width)) {
-        piece = ((const Stored *)(rows + (int64_t)key * stride))[which];
-      }
+      bool is_inside = FORM & IS_FULL_WIDTH || which * WIDE < job.width;
+      use(piece, (const Stored *)(rows + (int64_t)key * stride) + which, tile.seen >> key & 1 && is_inside);
     };
   }
 
-  // Asks the L2 cache for the tiles after the first.
-  INLINE void warm() const {
-#if __CUDA_ARCH__ >= 900
-    int key = first + lane_number() % TILE;
-#pragma unroll 1
-    for (int turn = 0; turn < job.warm && (key += apart) < length; turn++) {
-      int64_t place = place_of(key);
-      const char *row = lane_number() / TILE % 2 ? values + place * job.values.stride[2]
-                                                 : keys + place * job.keys.stride[2];
-      if (place < 0 || lane_number() >= 2 * TILE) continue;
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row),
-                   "r"(job.width / WIDE * (int)sizeof(Stored)));
-    }
-#endif
+  static INLINE void load(Stored &piece, const Stored *from, bool is_wanted) {
+    __builtin_assume(__isGlobal(from));
+    piece = {};
+    if (is_wanted) piece = *from;
   }
 
-  // The next tile's keys are on their way while this one's values are used, and the reverse.
-  INLINE void attend(Warp &own, Tile tile, Tile next, const Made &made) {
+  INLINE void load_keys(Warp &own, Tile tile) const {
+    own.each_key(locator(keys, job.keys.stride[2], tile, [](auto &&...all) { load(all...); }));
+  }
+
+  INLINE void load_values(Warp &own, Tile tile) const {
+    own.each_value(locator(values, job.values.stride[2], tile, [](auto &&...all) { load(all...); }));
+  }
+
+  INLINE void ask_for(Warp &own, Tile tile, Ring<WIDTH> &ring) const {
+    int count = 0;
+    auto ask = [&](Stored &, const Stored *from, bool is_wanted) {
+      ring.ask(count++, is_wanted ? (const void *)from : keys, is_wanted);
+    };
+    if (tile.place != PAST_THE_END) {
+      own.each_key(locator(keys, job.keys.stride[2], tile, ask));
+      own.each_value(locator(values, job.values.stride[2], tile, ask));
+    }
+    ring.turn();
+  }
+
+  // The next tile's keys come to their registers while this one's values are used, and the reverse.
+  INLINE void attend(Warp &own, Tile tile, Ring<WIDTH> &ring, const Made &made) {
+    bool has_ring = Warp::HAS_RING && ring.stages > 0;
 #pragma unroll 1
     for (; first < length; first += apart) {
+      bool goes_on = first + apart < length;
+      Tile next = {}, far = {};
+      if (goes_on) next = tile_at(first + apart);
+      if (goes_on && has_ring) far = tile_at(first + (ring.stages + 1) * apart);
       if (has_new && first + TILE >= length && tile.seen >> (length - 1 - first) & 1) {
         auto replacer = [&](const Stored *row) {
           return [=](Stored &piece, int key, int which) {
@@ -204,7 +256,9 @@ struct StepBlock {
       }
       float scores[Warp::SCORES];
       own.score(scores);
-      if (first + apart < length) own.each_key(fetcher(keys, job.keys.stride[2], next));
+      int count = 0;
+      auto take = [&](Stored &piece, int, int) { ring.take(count++, piece.word); };
+      if (goes_on && !has_ring) load_keys(own, next);
       UNROLL for (int i = 0; i < Warp::SCORES; i++) {
         float score = scores[i] * job.scale;
         if (FORM & MAY_CHANGE_SCORES && job.softcap > 0) {
@@ -213,9 +267,12 @@ struct StepBlock {
         scores[i] = tile.seen >> Warp::key_of(i) & 1 ? score : -INFINITY;
       }
       own.mix(scores);
-      if (first + apart >= length) break;
-      own.each_value(fetcher(values, job.values.stride[2], next));
-      tile = next, next = tile_at(first + 2 * apart);
+      if (!goes_on) break;
+      if (!has_ring) load_values(own, next);
+      if constexpr (Warp::HAS_RING) {
+        if (has_ring) ring.await(), own.each_key(take), own.each_value(take), ask_for(own, far, ring);
+      }
+      tile = next;
     }
   }
 
@@ -299,6 +356,7 @@ struct StepBlock {
       if (!is_new) hole.query(b, h + warp, rows[warp]);
       if (is_new && !is_value) hole.key(b, h / job.sharers, rows[warp]);
       if (is_value) hole.value(b, h / job.sharers, rows[warp]);
+      MARK(2);
       __syncwarp();
       bool is_inside = lane_number() * WIDE < job.width;
       Stored piece = is_inside ? Stored::of(rows[warp] + lane_number() * WIDE) : Stored{};
@@ -322,20 +380,25 @@ struct StepBlock {
     Inbox inbox = {{(uint32_t)__cvta_generic_to_shared(&barrier)}};
     if (job.cluster > 1) inbox.open(job.cluster * HEADS * MIXTURE * sizeof(float));
     Warp own;
-    Tile tile = block.tile_at(block.first), next = block.tile_at(block.first + block.apart);
-    own.each_key(block.fetcher(block.keys, job.keys.stride[2], tile));
-    own.each_value(block.fetcher(block.values, job.values.stride[2], tile));
-    if (FORM & IS_EARLY) block.warm();
+    Tile tile = block.tile_at(block.first);
+    block.load_keys(own, tile), block.load_values(own, tile);
+    extern __shared__ uint4 rings[];
+    Ring<WIDTH> ring = {(uint32_t)__cvta_generic_to_shared(rings + lane_number()), job.stages};
+    if constexpr (Warp::HAS_RING) {
+      ring.start += block.warp * job.stages * ring.STAGE;
+#pragma unroll 1
+      for (int n = 1; n <= job.stages; n++) {
+        block.ask_for(own, block.tile_at(block.first + n * block.apart), ring);
+      }
+    }
     if (block.pages && block.h == 0 && block.part + block.rank == 0) block.check_pages();
     if (job.cluster > 1) inbox.await_open();
     MARK(1);
-    if (job.debug & 16) await_earlier();
-    MARK(2);
     block.prepare(hole, made);
     MARK(3);
     if (job.debug & 2) admit_next();
     own.start(made);
-    block.attend(own, tile, next, made);
+    block.attend(own, tile, ring, made);
     MARK(4);
     block.finish(own, inbox);
   }

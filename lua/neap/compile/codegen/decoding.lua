@@ -4,9 +4,9 @@ local launch = require "neap.cuda.launch"
 local printer = require "neap.compile.codegen.printer"
 local rows = require "neap.compile.codegen.rows"
 
-local WARP = 32
+local WARP, RING_BYTES = 32, 2 ^ 16
 local KEYS, MASK, PAGES = 2, 5, 6 -- among the inputs, and then the attributes; see src/ops/attention.h
-local SOFTCAP, HEADS, WARPS, CODE = 3, 4, 5, 6
+local SOFTCAP, HEADS, WARPS, RING, CODE = 3, 4, 5, 6, 7
 
 local SOURCE = [[
 #include "device/reduce.cuh"
@@ -108,7 +108,8 @@ return function(s, target)
   local heads = heads_a_block(s, width, is_matrix)
   local warps = tonumber(os.getenv "T_WARPS") or is_matrix and math.max(heads + 2, 4) or 8
   s.entries, s.handle_at = { "decode" }, CODE
-  s.attrs[HEADS], s.attrs[WARPS], s.attrs[CODE] = heads, warps, 0
+  s.attrs[HEADS], s.attrs[WARPS], s.attrs[RING] = heads, warps, is_matrix and RING_BYTES or 0
+  s.attrs[CODE] = 0
   for i, name in ipairs { "query", "key", "value" } do
     local section = hole.makers[i] and section_of(hole, hole.makers[i])
     local fields, code = section and section.fields or "", section and section.code or ""
