@@ -57,6 +57,15 @@ struct Results {
   bool accumulates;
 };
 
+// Asks the cache for a block's share of some bytes, from the lanes of one warp.
+INLINE void warm(const char *data, uint32_t bytes) {
+#if BULK
+  uint32_t each = bytes / (gridDim.x * WARP) / 16 * 16;
+  data += (blockIdx.x * WARP + threadIdx.x % WARP) * each;
+  if (each) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((uint64_t)data & ~15ULL), "r"(each));
+#endif
+}
+
 INLINE float read_one(const char *data, int type, int64_t i) {
   if (type == TYPE_f32) return ((const float *)data)[i];
   return decode_pair(type == TYPE_f16 ? FLOAT16 : BFLOAT16, ((const uint16_t *)data)[i]).x;
@@ -158,6 +167,7 @@ struct Gemv {
     uint32_t is_chosen;
     asm volatile("{.reg .pred p; elect.sync _|p, ~0; selp.b32 %0, 1, 0, p;}" : "=r"(is_chosen));
     if (is_chosen) fetch_all();
+    __syncwarp();
     return false;
   }
 

@@ -15,7 +15,7 @@ local START = [[
   admit_next();
   $PARTS
   Gemv<TYPE_$TYPE, $TYPES, $ROWS, $HEIGHT, $WARPS, $STEPS> gemv(part, {$ROWS, $DEPTH, $STAGES, $STAGE_BYTES, $SPARE}, shared);
-  if (!gemv.start($IS_FIXED)) return;
+  if (!gemv.start($IS_FIXED)) { $WARM return; }
 ]]
 
 -- Every block makes the vectors for itself, in shared memory.
@@ -221,6 +221,14 @@ function gemv.section(g, s, k, keeps_vector, is_fixed)
   for i, part in ipairs(g.parts) do
     holes.IS_FIXED, blocks = holes.IS_FIXED and is_fixed(part.view.buffer), blocks + shape.blocks[i]
   end
+  local later = g
+  for _ = 1, shaping.K.ahead or 0 do later = later and later.next end
+  if shaping.K.late then p:put "await_earlier ();" end
+  for _, part in ipairs(later and later ~= g and later.parts or {}) do
+    local bytes = math.min(part.rows * part.stride, math.floor((shaping.K.warm or 13) * 2 ^ 20 * part.rows / later.length))
+    if is_fixed(part.view.buffer) then p:put("warm(%s, %s);", p:argument("read", view.copy(part.view)), p:argument("int32", bytes)) end
+  end
+  holes.WARM = p:take()
   out.is_written = true
   holes.TARGET, holes.SCALE = p:argument("written", out), p:argument("float32", g.scale)
   holes.BIAS = g.bias and p:argument("read", g.bias) or "nullptr"

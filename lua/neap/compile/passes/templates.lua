@@ -181,9 +181,15 @@ return function(steps, target_of)
     )
   end
   local function is_fixed(buffer) return not is_written[buffer] end
+  local all, last = {}, {}
   for at, s in ipairs(steps) do
     local target = (s.kernel == "matmul" or s.kernel == "quantized_linear") and target_of(s)
-    local few_rows = target and gemv.of(s, target)
+    all[at] = target and gemv.of(s, target)
+    if all[at] then last.next, last = all[at], all[at] end
+  end
+  for at, s in ipairs(steps) do
+    local target = (s.kernel == "matmul" or s.kernel == "quantized_linear") and target_of(s)
+    local few_rows = all[at]
     local large = target and s.kernel == "matmul" and gemm.of(s, target)
     if few_rows then self:add_prologue(at, few_rows, is_fixed) end
     if target and large and not few_rows then self:add_epilogue(at, large, target) end
