@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(THREADS, 3) multiply(const __grid_constant__ V
   Results out = job.out;
   out.data += first * out.length * (out.type == TYPE_f32 ? 4 : 2);
   admit_next();
-  Gemv<X, (1U << WEIGHT_TYPES) - 1, ROWS, HEIGHT, WARPS, 1> gemv(job.part[part], sizes, shared);
+  Gemv<X, (1U << WEIGHT_TYPES) - 1, ROWS, HEIGHT, WARPS, 1, 1> gemv(job.part[part], sizes, shared);
   if (!gemv.start(false)) return;
   await_earlier();
   gemv.run({job.vectors + first * job.apart, job.apart}, out);
@@ -68,7 +68,7 @@ Error VectorGemm::start(const Launch *launch) {
 
 bool is_vector_gemm(const Gemm &gemm) {
   return gemm.batch == 1 && gemm.a.size == 1 && gemm.a.is_k_across && gemm.b.is_k_across &&
-         dtype_is_half(gemm.dtype) && gemm.k > 0 && gemm.k % WIDE == 0 && gemm.k < 1 << 28 &&
+         dtype_is_half(gemm.dtype) && gemm.k >= 256 && gemm.k % WIDE == 0 && gemm.k < 1 << 28 &&
          gemm.a.is_aligned(gemm.dtype) && gemm.b.is_aligned(gemm.dtype) && gemm.b.size >= 256 && gemm.b.size < 1 << 30;
 }
 

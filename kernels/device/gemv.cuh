@@ -35,6 +35,7 @@ struct Part {
   int type, rows;
   int place, interleaved;  // of its rows in a result; see ops/quantized.h
   int first_block, blocks;
+  int64_t twin;  // bytes to the second half, if an epilogue pairs the rows of two
 };
 
 // Shared memory holds the barriers, the stages, `spare` bytes for the caller, and the warps' sums.
@@ -78,8 +79,9 @@ INLINE void write_one(char *data, int type, int64_t i, float x) {
 
 // X is the type of the vectors, and TYPES has a bit for each that the matrix may have. A block has
 // one warp more than WARPS, which on Hopper has TMA fill the stages.
-template <int X, unsigned TYPES, int ROWS, int HEIGHT, int WARPS, int STEPS>
+template <int X, unsigned TYPES, int ROWS, int HEIGHT, int WARPS, int STEPS, int HALVES>
 struct Gemv {
+  static constexpr int SPAN = HEIGHT / HALVES;  // a band's rows in each half
   static constexpr int THREADS = WARPS * WARP, COLUMNS = STEPS * WARPS * WARP_COLUMNS;
   static_assert(WARPS % 2 == 0, "a step is whole blocks");
 
@@ -111,23 +113,27 @@ struct Gemv {
   INLINE char *stage(int n) const { return memory + BARRIER_BYTES + n * sizes.stage_bytes; }
   INLINE char *spare() const { return stage(sizes.stages); }
   INLINE int slices() const { return (sizes.depth + COLUMNS - 1) / COLUMNS; }
-  INLINE int first_top() const { return ((int)blockIdx.x - m.first_block) * HEIGHT; }
+  INLINE int first_top() const { return ((int)blockIdx.x - m.first_block) * SPAN; }
 
   INLINE void advance(Cursor &at) const {
-    if (++at.slice == slices()) at.slice = 0, at.top += m.blocks * HEIGHT;
+    if (++at.slice == slices()) at.slice = 0, at.top += m.blocks * SPAN;
     if (++at.stage == sizes.stages) at.stage = 0, at.turn++;
   }
 
-  // Calls `copy(to, from, bytes)` for every nth row of the next slice, from the rth, with the aligned
-  // 16 bytes that hold any of it. Rows past the last are left as they are, and their sums dropped.
+  // Calls `copy(to, from, bytes)` for every nth row of the next slice, from the `first`, with the
+  // aligned 16 bytes that hold any of it. Rows past the last are left out, and their sums dropped.
   template <typename Copy>
-  INLINE void each_row(int r, int n, Copy copy) const {
-    const char *from = m.data + (fetched.top + r) * m.stride + fetched.slice * slice_bytes;
+  INLINE void each_row(int first, int n, Copy copy) const {
     int bytes = min(slice_bytes, row_bytes - fetched.slice * slice_bytes);
-    int skew = (uint64_t)from % 16;
-    _Pragma("unroll 4") for (int past = min(HEIGHT, m.rows - fetched.top); r < past; r += n, from += n * m.stride) {
-      if (m.stride % 16) skew = (uint64_t)from % 16;
-      copy(stage(fetched.stage) + r * pitch, from - skew, (skew + bytes + 15) & -16);
+    int past = min(SPAN, m.rows - fetched.top);
+    _Pragma("unroll 1") for (int half = 0; half < HALVES; half++) {
+      const char *from = m.data + half * m.twin + (fetched.top + first) * m.stride + fetched.slice * slice_bytes;
+      char *to = stage(fetched.stage) + half * SPAN * pitch;
+      int skew = (uint64_t)from % 16;
+      _Pragma("unroll 4") for (int r = first; r < past; r += n, from += n * m.stride) {
+        if (m.stride % 16) skew = (uint64_t)from % 16;
+        copy(to + r * pitch, from - skew, (skew + bytes + 15) & -16);
+      }
     }
   }
 
@@ -215,7 +221,7 @@ struct Gemv {
 
   template <typename F, typename Sums>
   INLINE void multiply(Sums &sums, const Cursor &at, Lines vectors) const {
-    // Rows that are 8 apart are skewed alike.
+    // Rows that are 8 apart are skewed alike, and so are the halves.
     uint32_t low = (uint64_t)m.data + my_line() * m.stride + at.slice * slice_bytes;
     Lines rows = {stage(at.stage) + my_line() * pitch + (F::ALIGNMENT < 16 ? low % 16 : 0), 8 * pitch};
     vectors.first += at.slice * COLUMNS * Format<X>::BYTES;
@@ -228,48 +234,65 @@ struct Gemv {
     }
   }
 
+  INLINE void sum_band(Cursor &at, Lines vectors, float (&to)[ROWS][HEIGHT]) {
+    auto sums = sums_for<X, TYPES, ROWS, HEIGHT / 8>();
+    with_type<TYPES>(m.type, [&](auto f) {
+      _Pragma("unroll 1") for (int left = slices(); left > 0; left--) {
+        await(at);
+        MARK(3);
+        multiply<decltype(f)>(sums, at, vectors);
+        if (m.blocks * SPAN < m.rows || slices() > sizes.stages || !BULK) give_back(at);
+        advance(at);
+      }
+    });
+    sums.write(to);
+  }
+
   INLINE int place_of(int row) const {
     if (!m.interleaved) return m.place + row;
     int within = row % m.interleaved;
     return m.place + row - within + within % 2 * (m.interleaved / 2) + within / 2;
   }
 
-  INLINE void run(Lines vectors, const Results &out) {
-    constexpr int ITEMS = (ROWS * HEIGHT + THREADS - 1) / THREADS;
+  // Calls `finish(n, place, results)` for each vector and row, with a result for each half.
+  template <typename Finish>
+  INLINE void run(Lines vectors, const Results &out, Finish finish) {
+    constexpr int ITEMS = (ROWS * SPAN + THREADS - 1) / THREADS;
     auto of_warp = (float(*)[WARPS][ROWS][HEIGHT])(spare() + sizes.spare);
     Cursor at = {first_top()};
     _Pragma("unroll 1") for (int side = 0;; side ^= 1) {
       int top = at.top;
-      auto each_result = [&](auto visit) {
+      auto each_item = [&](auto visit) {
         UNROLL for (int i = 0; i < ITEMS; i++) {
-          uint32_t item = threadIdx.x + i * THREADS, n = item / HEIGHT, r = item % HEIGHT;
+          uint32_t item = threadIdx.x + i * THREADS, n = item / SPAN, r = item % SPAN;
           if (n < sizes.count && top + r < m.rows) visit(i, n, r, place_of(top + r));
         }
       };
-      float bias[ITEMS] = {}, old[ITEMS] = {};
-      each_result([&](int i, int n, int, int place) {
-        if (out.bias) bias[i] = read_one(out.bias, X, place);
+      float bias[ITEMS][HALVES] = {}, old[ITEMS] = {};
+      each_item([&](int i, int n, int, int place) {
+        UNROLL for (int half = 0; half < HALVES; half++) {
+          if (out.bias) bias[i][half] = read_one(out.bias, X, half * m.rows + place);
+        }
         if (out.accumulates) old[i] = read_one(out.data, out.type, n * out.length + place);
       });
-      auto sums = sums_for<X, TYPES, ROWS, HEIGHT / 8>();
-      with_type<TYPES>(m.type, [&](auto f) {
-        _Pragma("unroll 1") for (int left = slices(); left > 0; left--) {
-          await(at);
-          MARK(3);
-          multiply<decltype(f)>(sums, at, vectors);
-          if (m.blocks * HEIGHT < m.rows || slices() > sizes.stages || !BULK) give_back(at);
-          advance(at);
-        }
-      });
-      sums.write(of_warp[side][threadIdx.x / WARP]);
+      sum_band(at, vectors, of_warp[side][threadIdx.x / WARP]);
       sync();
-      each_result([&](int i, int n, int r, int place) {
-        float totals[2] = {};
-        UNROLL for (int warp = 0; warp < WARPS; warp++) totals[warp % 2] += of_warp[side][warp][n][r];
-        float total = (totals[0] + totals[1]) * out.scale + bias[i] + old[i];
-        write_one(out.data, out.type, n * out.length + place, total);
+      each_item([&](int i, int n, int r, int place) {
+        float results[HALVES];
+        UNROLL for (int half = 0; half < HALVES; half++) {
+          float totals[2] = {};
+          UNROLL for (int w = 0; w < WARPS; w++) totals[w % 2] += of_warp[side][w][n][half * SPAN + r];
+          results[half] = (totals[0] + totals[1]) * out.scale + bias[i][half] + old[i];
+        }
+        finish(n, place, results);
       });
-      if (m.blocks * HEIGHT >= m.rows || at.top >= m.rows) return;
+      if (m.blocks * SPAN >= m.rows || at.top >= m.rows) return;
     }
+  }
+
+  INLINE void run(Lines vectors, const Results &out) {
+    run(vectors, out, [&](int n, int place, const float *results) {
+      write_one(out.data, out.type, n * out.length + place, results[0]);
+    });
   }
 };

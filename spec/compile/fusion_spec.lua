@@ -253,6 +253,23 @@ local function large_specs(device)
     )
   end)
 
+  it("ends a GEMV with an activation, which may pair the halves of its result", function()
+    local function gated(x, weight, bias, down)
+      local gate, value = neap.linear(x:rms_norm(), weight, bias):chunk(2, -1)
+      return neap.linear(neap.swiglu(gate, value), down):gelu() + x
+    end
+    local compiled = compile(gated)
+    for rows, dtype in pairs { [1] = "bfloat16", [3] = "float32", [9] = "bfloat16" } do
+      local inputs = {}
+      for i, shape in ipairs { { rows, 264 }, { 2 * 2200, 264 }, { 2 * 2200 }, { 264, 2200 } } do
+        inputs[i] = neap.randn(shape, { dtype = dtype, device = device }) / 16
+      end
+      for _ = 1, 3 do
+        assert.is_true(distance(compiled(unpack(inputs)), gated(unpack(inputs))) <= TOLERANCE[dtype])
+      end
+    end
+  end)
+
   it("starts a GEMV of a few rows with a norm", function()
     for _, rows in ipairs { 1, 3, 8, 13 } do
       compare(

@@ -152,6 +152,16 @@ describe("a plan", function()
     assert.near(64 * (144 + 210), bytes_of(plan(1)), 4096)
   end)
 
+  it("ends a GEMV with the activation that pairs its halves", function()
+    local function gated(x, up, down)
+      return neap.linear(neap.swiglu(neap.linear(x:rms_norm(), up):chunk(2, -1)), down)
+    end
+    assert.same(
+      { "rms_norm+linear+swiglu 8 x 256 x 1024", "linear 8 x 512 x 256" },
+      names_of(neap.explain(gated, { half(8, 256), half(1024, 256), half(256, 512) }, H100))
+    )
+  end)
+
   it("leaves out a GEMV's prologue if shared memory cannot hold the vectors", function()
     local function product(x, w) return neap.linear(x:silu(), w) end
     local rows = neap.explain(product, { half(16, 8192), half(64, 8192) }, H100)

@@ -100,6 +100,19 @@ describe("a quantised weight #cuda", function()
     end)
   end
 
+  it("pairs the halves of a weight in an epilogue", function()
+    local function tall(name, rows, width)
+      local some = random_part(name, 64, width).data:index_select(1, neap.randint(1, 64, { rows }))
+      return { type = name, data = some:to(gpu.device) }
+    end
+    for rows, parts in pairs { [1] = { tall("q6_k", 9000, 768), tall("q6_k", 9000, 768) }, [5] = { tall("q5_0", 48, 96) } } do
+      local weight = quantized.new(parts)
+      local function gated(x) return neap.swiglu(neap.linear(x, weight):chunk(2, -1)) end
+      local x = neap.randn({ rows, weight:size(2) }, { dtype = "bfloat16", device = gpu.device })
+      is_near(gated(x), neap.compile(gated)(x), 0.03)
+    end
+  end)
+
   it("keeps a NaN to its own row", function()
     local weight = quantized.new({ random_part("q4_0", 20, 96) }):to(gpu.device)
     local x = neap.randn({ 3, 96 }, { dtype = "bfloat16" })

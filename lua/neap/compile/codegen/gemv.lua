@@ -1,4 +1,4 @@
--- A generated kernel as the prologue of a GEMV; see kernels/device/gemv.cuh.
+-- Generated kernels as the prologue and the epilogue of a GEMV; see kernels/device/gemv.cuh.
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local index = require "neap.compile.ir.index"
@@ -12,9 +12,9 @@ local gemv = {}
 
 local START = [[
   extern __shared__ __align__(128) char shared[];
-  admit_next();
+  $ADMIT
   $PARTS
-  Gemv<TYPE_$TYPE, $TYPES, $ROWS, $HEIGHT, $WARPS, $STEPS> gemv(part, {$ROWS, $DEPTH, $STAGES, $STAGE_BYTES, $SPARE}, shared);
+  Gemv<TYPE_$TYPE, $TYPES, $ROWS, $HEIGHT, $WARPS, $STEPS, $HALVES> gemv(part, {$ROWS, $DEPTH, $STAGES, $STAGE_BYTES, $SPARE}, shared);
   if (!gemv.start($IS_FIXED)) { $WARM return; }
 ]]
 
@@ -24,7 +24,7 @@ local PROLOGUE = [[
   const Index thread = threadIdx.x % GROUP;
   $PACKS_OF_THREAD
   $EARLY
-  await_earlier();
+  $AWAIT
   _Pragma("unroll $UNROLLED") for (int pass = 0; pass * GROUPS < $ROWS; pass++) {
   const Index wanted = pass * GROUPS + threadIdx.x / GROUP, row = min(wanted, (Index)$ROWS - 1), turn = pass % 2;
   const bool is_live = block == 0 && wanted < $ROWS;
@@ -37,8 +37,16 @@ local PROLOGUE = [[
 ]]
 
 local FINISH = [[
-  gemv.run({$VECTORS, $APART}, {$TARGET, $BIAS, TYPE_$RESULT, $LENGTH, $SCALE, $ACCUMULATES});
+  gemv.run({$VECTORS, $APART}, {$TARGET, $BIAS, TYPE_$RESULT, $LENGTH, $SCALE, $ACCUMULATES}$EPILOGUE);
 ]]
+
+-- A thread has one element of the result, or one of each half.
+local EPILOGUE = [[, [&](Index row, Index column, const float *results) {
+  constexpr int N = 1, PACKS = 1, valid[] = {1};
+  constexpr bool is_live = true;
+  const Index packs[] = {column};
+  %s
+  }]]
 
 local PACK, MOST_ROWS, LONGEST = 8, 16, 2 ^ 28
 local FLOAT_TYPES = { float32 = "f32", float16 = "f16", bfloat16 = "bf16" }
@@ -56,6 +64,7 @@ end
 ---@field stride integer in bytes
 ---@field value_bytes number
 ---@field interleaved integer
+---@field twin View? the second half, if an epilogue pairs it with these rows
 
 ---@class Gemv
 ---@field step Step
@@ -65,7 +74,9 @@ end
 ---@field rows integer
 ---@field depth integer
 ---@field length integer of each result
----@field shape GemvShape
+---@field halves integer
+---@field target Target
+---@field before Step? its prologue
 
 ---@param v View
 ---@param name string
@@ -111,9 +122,14 @@ function gemv.of(s, target)
   end
   local g = math.max(depth, length) < LONGEST and operands_of(s)
   if not g then return end
-  g.step, g.rows, g.depth, g.length = s, rows, depth, length
-  g.shape = shaping.choose(g, target)
-  return g
+  g.step, g.rows, g.depth, g.length, g.halves, g.target = s, rows, depth, length, 1, target
+  -- cuBLASLt can split a few long rows, and is better at many short ones.
+  local is_lopsided = depth > 8192 and length < 4 * target.processors or depth < 256 and length > 2 ^ 14
+  local is_for_library = s.kernel == "matmul" and is_lopsided
+  g.before = s -- the most memory that it may need
+  local fits = not is_for_library and shaping.choose(g, target)
+  g.before = nil
+  return fits and g or nil
 end
 
 ---Where the GEMV reads its vectors.
@@ -130,7 +146,7 @@ end
 ---@param k Kernel
 ---@return Kernel?
 function gemv.prologue(g, k)
-  if not g.shape.apart then return end
+  if not shaping.pitch(g, g.target) then return end
   if k.span or k.rows * k.columns ~= g.rows * g.depth or k:works_by_row() and k.rows ~= g.rows then
     return
   end
@@ -150,30 +166,70 @@ function gemv.prologue(g, k)
   return makes_vector and k or nil
 end
 
----The statements that give a block its part of the matrix, and the bits of the parts' types.
+---The same GEMV with the halves of its matrix side by side, if they are alike and aligned alike.
 ---@param g Gemv
+---@return Gemv?
+local function in_halves(g)
+  local first, second = g.parts[1], g.parts[2]
+  local rows, twin = g.length / 2, view.copy((second or first).view)
+  local size = dtype.size[twin.dtype]
+  twin.offset = twin.offset + (second and 0 or rows * first.stride / size)
+  if second and (g.parts[3] or second.type ~= first.type or second.rows ~= rows) then return end
+  if first.interleaved + (second or first).interleaved + (twin.offset - first.view.offset) * size % 16 > 0 then
+    return
+  end
+  twin.shape, twin.stride = { rows, g.depth * first.value_bytes / size }, { first.stride / size, 1 }
+  local part = setmetatable({ rows = rows, twin = twin }, { __index = first })
+  local paired = setmetatable({ parts = { part }, halves = 2 }, { __index = g })
+  return shaping.choose(paired, g.target) and paired
+end
+
+---A kernel over the GEMV's rows, if it can be its epilogue: it must read the result as one or two runs
+---of columns, side by side. Blocks end at different times, so it must share nothing that is written
+---with the rest of the launch.
+---@param g Gemv
+---@param k Kernel
+---@param s Step the GEMV with its prologue
+---@return Kernel?
+---@return Gemv? as it must then be
+function gemv.epilogue(g, k, s)
+  local out, columns = g.step.outputs[1], k.rows * k.columns / g.rows
+  if not k:only_maps() or g.step.accumulates or columns % PACK > 0 then return end
+  local joined = columns == g.length and g or 2 * columns == g.length and in_halves(g)
+  if not joined then return end
+  k = k:reshaped(columns)
+  local first, is_written = index.add(index.scale(k.row, g.length), index.shift(k.column, out.offset)), {}
+  local is_half = { [first.key] = true, [index.shift(first, columns).key] = columns < g.length }
+  for _, v in ipairs(s.inputs) do
+    is_written[v.buffer] = is_written[v.buffer] or v.is_written == true
+  end
+  for _, each in ipairs(k:indexed()) do
+    if each.buffer == out.buffer then
+      if each.value or each[1] or not is_half[each.index.key] then return end
+    elseif is_written[each.buffer] or each.value and is_written[each.buffer] ~= nil then
+      return
+    end
+  end
+  return k, joined
+end
+
+---The statements that give a block its part of the matrix.
+---@param g Gemv
+---@param shape GemvShape
 ---@param p Printer
----@return string
----@return string
-local function print_parts(g, p)
+---@param holes table<string, any>
+---@return integer blocks
+local function print_parts(g, shape, p, holes)
   local types, place, first = {}, 0, 0
   for i, part in ipairs(g.parts) do
-    local blocks = g.shape.blocks[i]
-    p:put(
-      "%s = {%s, %d, TYPE_%s, %d, %d, %d, %d, %d};",
-      i == 1 and "Part part" or ("if (block >= %d) part"):format(first),
-      p:argument("read", part.view),
-      part.stride,
-      part.type,
-      part.rows,
-      place,
-      part.interleaved,
-      first,
-      blocks
-    )
-    types[i], place, first = "1 << TYPE_" .. part.type, place + part.rows, first + blocks
+    local data = p:argument("read", part.view)
+    local fields = { data, ("%d"):format(part.stride), "TYPE_" .. part.type, part.rows, place, part.interleaved, first, shape.blocks[i] }
+    fields[#fields + 1] = part.twin and p:argument("read", part.twin) .. " - " .. data
+    p:put("%s = {%s};", i == 1 and "Part part" or ("if (block >= %d) part"):format(first), table.concat(fields, ", "))
+    types[i], place, first = "1 << TYPE_" .. part.type, place + part.rows, first + shape.blocks[i]
   end
-  return p:take(), table.concat(types, " | ")
+  holes.PARTS, holes.TYPES = p:take(), table.concat(types, " | ")
+  return first
 end
 
 ---@param g Gemv
@@ -182,8 +238,8 @@ end
 ---@param keeps_vector boolean
 ---@param is_fixed fun(buffer: Buffer): boolean
 local function print_prologue(g, p, holes, keeps_vector, is_fixed)
-  local k, group, packs = p.kernel, shaping.row_group(g)
-  holes.GROUP, holes.GROUPS, holes.PACKS = group, g.shape.warps * 32 / group, packs
+  local k, group, packs = p.kernel, shaping.row_group(g, holes.WARPS)
+  holes.GROUP, holes.GROUPS, holes.PACKS = group, holes.WARPS * 32 / group, packs
   holes.UNROLLED = math.max(math.floor(4 / packs), 1)
   holes.PACKS_OF_THREAD = row_code.packs(k, PACK, group, packs, "thread")
   for _, is_early in ipairs { true, false } do
@@ -205,37 +261,65 @@ local function print_prologue(g, p, holes, keeps_vector, is_fixed)
 end
 
 ---@param g Gemv
----@param s Step with the operands of both
----@param k Kernel the prologue, which stores the vectors first
----@param keeps_vector boolean those must reach memory too
+---@param p Printer of the prologue, whose arguments it adds to
+---@param after Step
+---@return string
+local function print_epilogue(g, p, after)
+  local own, out = printer.new(after, assert(after.body), 1), g.step.outputs[1]
+  own.arguments, own.is_wide = p.arguments, p.is_wide
+  for _, v in ipairs(own.values) do
+    if v.buffer == out.buffer then
+      own.raw[v] = ("cast<%s>(results[%d])"):format(out.dtype, v.index.constant > out.offset and 1 or 0)
+    end
+  end
+  own:print(function() return true end)
+  stores.print(own, "true")
+  return EPILOGUE:format(own:take())
+end
+
+---What is joined to a GEMV.
+---@class GemvHoles
+---@field step Step the GEMV with its prologue
+---@field prologue Kernel which stores the vectors first
+---@field keeps_vector boolean those must reach memory too
+---@field after Step? the epilogue
+
+---@param g Gemv
+---@param joined GemvHoles
 ---@param is_fixed fun(buffer: Buffer): boolean no step writes it
 ---@return Section
-function gemv.section(g, s, k, keeps_vector, is_fixed)
-  local p, shape, x, out = printer.new(s, k, PACK), g.shape, g.step.inputs[1], view.copy(g.step.outputs[1])
+function gemv.section(g, joined, is_fixed)
+  local p, shape = printer.new(joined.step, joined.prologue, PACK), assert(shaping.choose(g, g.target))
+  local x, out = g.step.inputs[1], view.copy(g.step.outputs[1])
   local holes = { TYPE = FLOAT_TYPES[x.dtype], RESULT = FLOAT_TYPES[out.dtype], IS_FIXED = true }
-  holes.ROWS, holes.DEPTH, holes.LENGTH = g.rows, g.depth, g.length
+  holes.ROWS, holes.DEPTH, holes.LENGTH, holes.HALVES = g.rows, g.depth, g.length, g.halves
   holes.HEIGHT, holes.WARPS, holes.STEPS, holes.STAGES = shape.height, shape.warps, shape.steps, shape.stages
   holes.STAGE_BYTES, holes.SPARE = shape.stage_bytes, g.rows * (shape.apart or 0)
-  holes.PARTS, holes.TYPES = print_parts(g, p)
-  local blocks = 0
-  for i, part in ipairs(g.parts) do
-    holes.IS_FIXED, blocks = holes.IS_FIXED and is_fixed(part.view.buffer), blocks + shape.blocks[i]
+  p.is_wide = p.is_wide or joined.after ~= nil and printer.new(joined.after, assert(joined.after.body), 1).is_wide
+  local blocks = print_parts(g, shape, p, holes)
+  for _, part in ipairs(g.parts) do
+    holes.IS_FIXED = holes.IS_FIXED and is_fixed(part.view.buffer) and is_fixed((part.twin or part.view).buffer)
   end
+  local K = shaping.K
+  local is_late = shape.stages == 1 and (K.admit == "all" or K.admit == "other" and not g.is_followed or type(K.admit) == "table" and K.admit[g.depth + g.length])
+  holes.ADMIT = is_late and (K.tl and "Ender ender; MARK(0);" or "") or "admit_next();"
+  holes.AWAIT = "await_earlier();" .. (is_late and " admit_next ();" or "")
   local later = g
-  for _ = 1, shaping.K.ahead or 0 do later = later and later.next end
-  if shaping.K.late then p:put "await_earlier ();" end
+  for _ = 1, K.ahead or 0 do later = later and later.next end
+  if K.late then p:put "await_earlier ();" end
   for _, part in ipairs(later and later ~= g and later.parts or {}) do
-    local bytes = math.min(part.rows * part.stride, math.floor((shaping.K.warm or 13) * 2 ^ 20 * part.rows / later.length))
+    local bytes = math.min(part.rows * part.stride, math.floor((K.warm or 13) * 2 ^ 20 * part.rows / later.length))
     if is_fixed(part.view.buffer) then p:put("warm(%s, %s);", p:argument("read", view.copy(part.view)), p:argument("int32", bytes)) end
   end
   holes.WARM = p:take()
   out.is_written = true
-  holes.TARGET, holes.SCALE = p:argument("written", out), p:argument("float32", g.scale)
-  holes.BIAS = g.bias and p:argument("read", g.bias) or "nullptr"
+  holes.TARGET = joined.after and "nullptr" or p:argument("written", out)
+  holes.SCALE, holes.BIAS = p:argument("float32", g.scale), g.bias and p:argument("read", g.bias) or "nullptr"
   holes.ACCUMULATES, holes.APART = g.step.accumulates == true, shape.apart or g.depth * dtype.size[x.dtype]
   holes.VECTORS = shape.apart and "gemv.spare()" or p:argument("read", x)
-  if shape.apart then print_prologue(g, p, holes, keeps_vector, is_fixed) end
-  return p:finish(START .. (shape.apart and PROLOGUE or "  await_earlier();\n") .. FINISH, holes, {
+  if shape.apart then print_prologue(g, p, holes, joined.keeps_vector, is_fixed) end
+  holes.EPILOGUE = joined.after and print_epilogue(g, p, joined.after) or ""
+  return p:finish(START .. (shape.apart and PROLOGUE or "  $AWAIT\n") .. FINISH, holes, {
     header = "gemv",
     blocks = blocks,
     threads = (shape.warps + 1) * 32,

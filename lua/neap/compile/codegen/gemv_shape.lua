@@ -5,34 +5,46 @@ local dtype = require "neap.base.dtype"
 local shaping = {}
 
 local WARP, PACK, WARP_COLUMNS, BARRIER_BYTES, ROW_SLACK = 32, 8, 128, 256, 64
-local MOST_STAGES, MOST_PACKS, KB = 16, 4, 1024
+local MOST_STAGES, MOST_STEPS, MOST_PACKS, KB = 16, 4, 4, 1024
+local ROOM = { [75] = 60, [80] = 160, [90] = 200, [100] = 200 } -- KB that a block takes; 96 elsewhere
 
-shaping.K = {
-  room = 200, -- KB
-  whole = 100,
-  whole_height = 64,
-  whole_warps = 24,
-  per_sm = 1,
-  height = 16,
-  q_height = 48,
-  warps = 8,
-  q_warps = 16,
-  steps = 1,
-  vector_room = 30,
-  regs = 64,
-  least = 0,
-}
+shaping.K = { whole_warps = 12, whole_height = 64, q_whole_height = 16, vector_room = 66, regs = 72, least = 76, direct = true, q_height = 48, q_warps = 16 }
 local K = shaping.K
 
 ---@class GemvShape
 ---@field height integer of a band
 ---@field warps integer
+---@field steps integer
 ---@field blocks integer[] of each part
 ---@field stages integer
 ---@field stage_bytes integer
 ---@field apart integer? the vectors' pitch in shared memory, if they are there
 ---@field shared integer bytes
 ---@field least_resident integer
+
+---@param target Target
+---@return integer bytes
+local function room_of(target) return (ROOM[target.capability] or 96) * KB end
+
+---@param g Gemv
+---@return number bytes of a value, in the widest part
+local function widest_of(g)
+  local widest = 0
+  for _, part in ipairs(g.parts) do
+    widest = math.max(widest, part.value_bytes)
+  end
+  return widest
+end
+
+---The vectors' pitch in shared memory, which puts them in different banks.
+---@param g Gemv
+---@param target Target
+---@return integer? if there is room for them
+function shaping.pitch(g, target)
+  local bytes = g.depth * dtype.size[g.step.inputs[1].dtype]
+  local apart = math.ceil(bytes / 128) * 128 + (widest_of(g) < 2 and 16 or 64)
+  return g.rows * apart <= math.min(room_of(target) / 3, K.vector_room * KB) and g.depth <= 2 ^ 14 and apart or nil
+end
 
 ---The fewest warps that cover a row in as few steps as `most` do.
 ---@param depth integer
@@ -44,66 +56,85 @@ local function warps_for(depth, most)
   return math.max(math.ceil(depth / steps / (2 * WARP_COLUMNS)) * 2, 4), steps
 end
 
+---Gives a shape its blocks and its memory.
 ---@param g Gemv
----@param height integer
----@param most integer blocks
----@return integer[] blocks of each part
----@return integer bands of a block
-local function share_bands(g, height, most)
-  local each, blocks = math.ceil(g.length / height / most), {}
+---@param target Target
+---@param shape table its height, warps and steps
+---@param bands integer of a block
+---@return GemvShape? unless too few stages fit to keep memory busy
+local function complete(g, target, shape, bands)
+  local columns = shape.steps * shape.warps * WARP_COLUMNS
+  local slices = math.ceil(g.depth / columns)
+  shape.blocks, shape.least_resident = {}, 1
   for i, part in ipairs(g.parts) do
-    blocks[i] = math.ceil(part.rows / height / each)
+    shape.blocks[i] = math.ceil(part.rows * g.halves / shape.height / bands)
   end
-  return blocks, each
+  shape.apart = (g.before or slices * bands > 1 or not K.direct) and shaping.pitch(g, target) or nil
+  shape.stage_bytes = shape.height * (columns * widest_of(g) + ROW_SLACK)
+  local sums = math.min(bands, 2) * 4 * shape.warps * g.rows * shape.height
+  local rest = BARRIER_BYTES + g.rows * (shape.apart or 0) + sums
+  local fitting = math.floor((room_of(target) - rest) / shape.stage_bytes)
+  shape.stages = math.min(fitting, slices * bands, MOST_STAGES)
+  shape.shared = rest + shape.stages * shape.stage_bytes
+  return fitting >= math.min(slices * bands, 3) and shape or nil
+end
+
+---A small matrix lies whole in shared memory before the kernel's turn comes, and then takes one
+---slice, since all that counts is the time from its input to its result.
+---@param g Gemv
+---@param target Target
+---@param tallest integer
+---@return GemvShape?
+local function resident(g, target, tallest)
+  local unit, is_quantized = 8 * g.halves, widest_of(g) < 2
+  local height = math.ceil(g.length / target.processors / unit) * unit
+  local warps, steps = warps_for(g.depth, K.whole_warps)
+  if height * g.depth * math.max(widest_of(g), 2) > room_of(target) / 2 or steps > (K.most_steps or MOST_STEPS) then return end
+  height = math.min(height, tallest, is_quantized and K.q_whole_height or K.whole_height)
+  local shape = complete(g, target, { height = math.ceil(height / unit) * unit, warps = warps, steps = steps }, 1)
+  if shape then
+    shape.least_resident = math.max(math.floor(2048 / K.regs / (warps + 1)), 1)
+    if height * target.processors >= g.length then shape.shared = math.max(shape.shared, (K.leasts and K.leasts[g.depth + g.length] or K.least) * KB) end
+  end
+  return shape
+end
+
+---A large matrix streams through one block on each SM. Decoding needs more warps than floats do.
+---@param g Gemv
+---@param target Target
+---@param tallest integer
+---@return GemvShape?
+local function streaming(g, target, tallest)
+  for most = widest_of(g) < 2 and K.q_warps or 8, 4, -4 do
+    local best, least = nil, math.huge
+    for height = math.min(tallest, K.q_height), 8 * g.halves, -8 do
+      local bands = math.ceil(g.length / height / target.processors)
+      local shape = { height = height, warps = warps_for(g.depth, most), steps = 1 }
+      local cost = bands * (height + 4)
+      if (height % 16 == 0 or height == 8) and cost < least and complete(g, target, shape, bands) then
+        best, least = shape, cost
+      end
+    end
+    if best then return best end
+  end
 end
 
 ---@param g Gemv
 ---@param target Target
----@return GemvShape
+---@return GemvShape?
 function shaping.choose(g, target)
-  local widest, size = 0, dtype.size[g.step.inputs[1].dtype]
-  for _, part in ipairs(g.parts) do
-    widest = math.max(widest, part.value_bytes)
-  end
-  local is_quantized = widest < 2
-  local room = (target.capability == 75 and 60 or (target.capability == 90 or target.capability == 100) and K.room or 96) * KB
-  local height = math.ceil(g.length / target.processors / 8) * 8
-  local is_whole = height <= 64 and height * g.depth * widest <= K.whole * KB
-  local warps, steps = warps_for(g.depth, K.whole_warps)
-  local most = target.processors * K.per_sm
-  if is_whole then
-    height, most = math.min(height, K.whole_height), math.huge
-  else
-    local best = math.huge
-    for each = is_quantized and K.q_height or K.height, 8, -16 do
-      local cost = math.ceil(g.length / each / most) * (each + 4)
-      if cost < best then best, height = cost, each end
-    end
-    warps, steps = warps_for(g.depth, is_quantized and K.q_warps or K.warps), is_quantized and K.steps or 1
-  end
-  local shape = { height = height, warps = warps, steps = steps }
-  shape.least_resident = is_whole and math.max(math.floor(2048 / K.regs / (warps + 1)), 1) or K.resident or K.per_sm
-  local bands
-  shape.blocks, bands = share_bands(g, height, math.min(most, g.length))
-  shape.stage_bytes = height * (steps * warps * WARP_COLUMNS * widest + ROW_SLACK)
-  local apart = math.ceil(g.depth * size / 128) * 128 + (is_quantized and 16 or 64)
-  local holds = g.rows * apart <= K.vector_room * KB and g.depth <= 8 * PACK * warps * WARP
-  shape.apart = holds and apart or nil
-  local fixed = BARRIER_BYTES + (holds and g.rows * apart or 0) + math.min(bands, 2) * 4 * warps * g.rows * height
-  local turns = bands * math.ceil(g.depth / (steps * warps * WARP_COLUMNS))
-  local stages = is_whole and turns or math.max(math.floor((room - fixed) / shape.stage_bytes), 1)
-  shape.stages = math.min(stages, turns, K.stages or MOST_STAGES)
-  shape.shared = math.max(fixed + shape.stages * shape.stage_bytes, K.least * KB)
-  if K.edit then K.edit(shape, g) end
-  return shape
+  local has_mma = target.capability >= 80 and g.step.inputs[1].dtype ~= "float32"
+  local tallest = has_mma and 64 or 16
+  return resident(g, target, tallest) or streaming(g, target, tallest)
 end
 
 ---The row groups of a prologue: as many as there are vectors, while registers can hold a row.
 ---@param g Gemv
+---@param warps integer
 ---@return integer threads
 ---@return integer packs of each
-function shaping.row_group(g)
-  local warps, group = g.shape.warps, g.shape.warps
+function shaping.row_group(g, warps)
+  local group = warps
   for groups = 2, math.min(g.rows, warps) do
     if warps % groups == 0 and g.depth <= MOST_PACKS * PACK * WARP * warps / groups then
       group = warps / groups

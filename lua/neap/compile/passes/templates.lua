@@ -132,8 +132,8 @@ end
 
 ---@param at integer
 ---@param g Gemv
----@param is_fixed fun(buffer: Buffer): boolean
-function Joining:add_prologue(at, g, is_fixed)
+---@return GemvHoles
+function Joining:add_prologue(at, g)
   local x, first, k, place = g.step.inputs[1], at, nil, nil
   for _, need in ipairs(self.needs[at]) do
     local body = not k and self.steps[need].body
@@ -159,8 +159,47 @@ function Joining:add_prologue(at, g, is_fixed)
     is_inside and x.buffer or nil
   )
   if not k then s.inputs[1].is_written = nil end
-  s.section = gemv.section(g, s, whole, k ~= nil and not is_inside, is_fixed)
+  g.before = k and self.steps[first]
   self:replace(s, k and first or at, at, k and place or at)
+  return { step = s, prologue = whole, keeps_vector = k ~= nil and not is_inside }
+end
+
+---The only reader of a GEMV's result as its epilogue, if it can run where the GEMV now does.
+---@param at integer
+---@param g Gemv
+---@param s Step the GEMV with its prologue
+---@return Step? after
+---@return Gemv?
+function Joining:find_gemv_epilogue(at, g, s)
+  local out, uses = g.step.outputs[1], self.uses[g.step.outputs[1].buffer]
+  local next = uses[#uses]
+  if next.at == at or not next.step.body or self.joined[next.at] ~= nil or require("neap.compile.codegen.gemv_shape").K.no_epilogue then return end
+  if not (view.covers(out) and self:is_only_for(out.buffer, at, next.at)) then return end
+  for _, need in ipairs(self.needs[next.at]) do
+    if self.place[need] > self.place[at] then return end
+  end
+  local k, joined = gemv.epilogue(g, next.step.body, s)
+  if not k then return end
+  self.joined[next.at], self.place[next.at] = false, self.place[at]
+  return generated.step(k, { next.step }, next.step.waits), joined
+end
+
+---@param at integer
+---@param g Gemv
+---@param is_fixed fun(buffer: Buffer): boolean
+function Joining:add_gemv(at, g, is_fixed)
+  local holes, out = self:add_prologue(at, g), g.step.outputs[1]
+  local s, after, joined = holes.step, self:find_gemv_epilogue(at, g, holes.step)
+  if after then
+    s, holes.after = generated.bundle { s, after }, after
+    local inputs = s.inputs
+    s.inputs, s.inside, s.operations = {}, out.buffer, holes.step.operations
+    for _, v in ipairs(inputs) do
+      s.inputs[#s.inputs + 1] = v.buffer ~= out.buffer and v or nil
+    end
+    s.name, self.joined[self.place[at]] = step.gemm_name(g.step, s.name:sub(1, 36)), s
+  end
+  s.section = gemv.section(joined or g, holes, is_fixed)
 end
 
 ---@param steps Step[]
@@ -185,13 +224,13 @@ return function(steps, target_of)
   for at, s in ipairs(steps) do
     local target = (s.kernel == "matmul" or s.kernel == "quantized_linear") and target_of(s)
     all[at] = target and gemv.of(s, target)
-    if all[at] then last.next, last = all[at], all[at] end
+    if all[at] then last.next, last.is_followed, last = all[at], not last.is_cut, all[at] elseif not s.body then last.is_cut = true end
   end
   for at, s in ipairs(steps) do
     local target = (s.kernel == "matmul" or s.kernel == "quantized_linear") and target_of(s)
     local few_rows = all[at]
     local large = target and s.kernel == "matmul" and gemm.of(s, target)
-    if few_rows then self:add_prologue(at, few_rows, is_fixed) end
+    if few_rows then self:add_gemv(at, few_rows, is_fixed) end
     if target and large and not few_rows then self:add_epilogue(at, large, target) end
   end
   for at, s in ipairs(steps) do
