@@ -3,12 +3,11 @@
 #include "cuda/jit.cuh"
 #include "cuda/pack.cuh"
 #include "device/attention_step.cuh"
-#include <stdlib.h>
 
 namespace {
-int tune(const char *name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
 
 enum { WIDEST = WARP * WIDE, BUILT_WARPS = 8 };
+enum { UNPARTED = 32768 };  // elements of keys, which a block reads in the time that parts take to join
 
 Strided strided(const Array *a) {
   Strided rows = {a ? a->data : nullptr};
@@ -66,12 +65,10 @@ struct Shares {
            units * cluster * 2 <= gpu.processors) {
       cluster *= 2;
     }
-    cluster = tune("T_CLUSTER", cluster);
-    unparted = tune("T_UNPARTED", 32768) * cluster / padded_width(launch);
+    unparted = UNPARTED * cluster / padded_width(launch);
     double window = launch->attr[STEP_WINDOW];
     if (units <= TICKETS && most_keys > unparted && (window == 0 || window > unparted)) {
       parts = larger(smaller(2 * gpu.processors / (units * cluster), MOST_PARTS), 1);
-      parts = tune("T_PARTS", parts);
     }
   }
 };
@@ -104,7 +101,6 @@ Step job_of(const Launch *launch, const Shares &shares) {
   job.scale = (float)(launch->attr[STEP_SCALE] * M_LOG2E);
   job.softcap = (float)(launch->attr[STEP_SOFTCAP] * M_LOG2E);
   job.partials = (float *)launch->workspace;
-  job.debug = tune("T_DEBUG", 0);
   return job;
 }
 
@@ -123,16 +119,10 @@ Error attention_step(const Launch *launch) {
     job.tickets = (unsigned *)(tickets ? tickets->data : launch->workspace + partial_bytes(launch));
     if (!tickets) TRY(clear_bytes(launch, job.tickets, shares.units * sizeof(unsigned)));
   }
-  if (job.debug & 16) job.tickets = (unsigned *)tickets->data;
   Grid grid = {shares.units * job.parts * job.cluster, BUILT_WARPS * WARP, 0, {true, job.cluster}};
   if (launch->attrs > STEP_CODE) {
-    int warps = (int)launch->attr[STEP_WARPS], tiles = warps * job.cluster;
-    int stage = warps * 16 * padded_width(launch) * 4;  // of a `Ring` for each
-    int64_t turns = ceil_div(job.window > 0 ? job.window + 16 : job.most_keys, 16 * tiles);
-    job.stages = smaller(smaller(turns - 1, MOST_STAGES), (int)launch->attr[STEP_RING] / stage);
-    job.stages = tune("T_STAGES", job.stages);
-    return start_template(launch, STEP_CODE, 0, grid.blocks, warps * WARP, job.stages * stage, &job,
-                          grid.manner);
+    int threads = WARP * (int)launch->attr[STEP_WARPS];
+    return start_template(launch, STEP_CODE, 0, grid.blocks, threads, 0, &job, grid.manner);
   }
   StoredHeads hole = {strided(launch->in[ATTENTION_Q]), strided(operand(launch, STEP_NEW_KEY)),
                       strided(operand(launch, STEP_NEW_VALUE)), out->dtype, job.width};

@@ -219,15 +219,11 @@ Error start_kernel(const Launch *launch, const void *kernel, dim3 blocks, dim3 t
                    size_t shared, Manner manner, void **arguments) {
   if (blocks.x == 0) return nullptr;
   cudaStream_t queue = stream_of(launch->device, launch->stream);
-  if (shared > 8 << 10) {
+  if (shared > 32 << 10) {
     CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared));
   }
-  cudaLaunchAttribute attributes[3] = {};
+  cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config = {blocks, threads, shared, queue, attributes, 0};
-  if (getenv("T_CARVE") && manner.starts_early) {
-    attributes[config.numAttrs].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-    attributes[config.numAttrs++].val.sharedMemCarveout = atoi(getenv("T_CARVE"));
-  }
   if (manner.cluster > 1) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[config.numAttrs++].val.clusterDim = {(unsigned)manner.cluster, 1, 1};

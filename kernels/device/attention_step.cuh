@@ -12,7 +12,7 @@
 #include "device/step_warps.cuh"
 #include "ops/attention.h"
 
-enum { LARGEST_CLUSTER = 8, MOST_PARTS = 16, MOST_STAGES = 3 };
+enum { LARGEST_CLUSTER = 8, MOST_PARTS = 16 };
 
 // [B, H, 1 or S, ...], in bytes. A size of 1 has a stride of 0.
 struct Strided {
@@ -30,8 +30,6 @@ struct Step {
   unsigned *tickets;  // count the parts that have ended, and come back to 0
   int H, sharers, width, most_keys, cache_pages, window;
   int cluster, parts, unparted;  // up to so many keys are left to the first part
-  int stages;                    // see `Ring`
-  int debug;
   bool appends;
   float scale, softcap;  // times log2(e)
   ErrorFlag flag;
@@ -97,46 +95,9 @@ struct Inbox {
 #endif
 };
 
-// A warp's next tiles, on their way to shared memory. A thread takes only the pieces that it asked
-// for, so it waits for no other. It is for cards from sm_80 on.
-template <int WIDTH>
-struct Ring {
-  static constexpr int PIECE = 16 * WARP, STAGE = WIDTH / 8 * PIECE;
-  uint32_t start;
-  int stages, stage = 0;
-
-  INLINE uint32_t at(int piece) const { return start + stage * STAGE + piece * PIECE; }
-
-  INLINE void ask(int piece, const void *from, bool is_wanted) const {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(at(piece)), "l"(from),
-                 "r"(is_wanted ? 16 : 0)
-                 : "memory");
-  }
-
-  INLINE void turn() {
-    asm volatile("cp.async.commit_group;" ::: "memory");
-    stage = stage + 1 == stages ? 0 : stage + 1;
-  }
-
-  INLINE void await() const {
-    if (stages == 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
-    if (stages == 2) asm volatile("cp.async.wait_group 1;" ::: "memory");
-    if (stages == 3) asm volatile("cp.async.wait_group 2;" ::: "memory");
-  }
-
-  INLINE void take(int piece, uint32_t *to) const {
-    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(at(piece))
-                 : "memory");
-  }
-};
-
 // What an instance knows. IS_EARLY: no earlier step of the graph writes the cache, or says which of
 // it is used. MAY_CHANGE_SCORES: by a mask or a cap.
 enum { IS_EARLY = 1, MAY_HAVE_PAGES = 2, MAY_CHANGE_SCORES = 4, IS_FULL_WIDTH = 8 };
-
-#define MARK(n) if (job.debug & 16 && blockIdx.x == 0 && threadIdx.x == 0) { uint32_t t; asm volatile("mov.u32 %0, %globaltimer_lo;" : "=r"(t) :: "memory"); job.tickets[1000 + n] = t; }
 
 template <typename Warp, int WARPS, int FORM>
 struct StepBlock {
@@ -146,8 +107,6 @@ struct StepBlock {
   static_assert(PAGE_KEYS % TILE == 0, "a tile lies in one page");
   static_assert(HEADS + 2 <= WARPS, "a warp makes each query, and the new key and value");
   using Made = Stored[HEADS + 2][WIDTH / WIDE];
-
-  enum { PAST_THE_END = -2 };
 
   struct Tile {
     int place;  // in the cache
@@ -192,7 +151,7 @@ struct StepBlock {
   }
 
   INLINE Tile tile_at(int from) const {
-    int key = from + lane_number(), place = from < length ? place_of(from) : PAST_THE_END;
+    int key = from + lane_number(), place = from < length ? place_of(from) : -1;
     bool is_seen = lane_number() < TILE && key >= begin && key < length;
     if (FORM & MAY_CHANGE_SCORES && job.mask.data && is_seen) {
       is_seen = job.mask.at(b, h)[key * job.mask.stride[3]];
@@ -200,52 +159,25 @@ struct StepBlock {
     return {place, __ballot_sync(~0U, is_seen && place >= 0)};
   }
 
-  // Calls `use(piece, where it lies, whether it counts)`. What does not becomes zeros, as it may be
-  // NaN.
-  template <typename Use>
-  INLINE auto locator(const char *rows, int stride, Tile tile, Use use) const {
+  // What is not seen becomes zeros, as it may be NaN.
+  INLINE auto fetcher(const char *rows, int stride, Tile tile) const {
     rows += (int64_t)tile.place * stride;
     return [=](Stored &piece, int key, int which) {
-      bool is_inside = FORM & IS_FULL_WIDTH || which * WIDE < job.width;
-      use(piece, (const Stored *)(rows + (int64_t)key * stride) + which, tile.seen >> key & 1 && is_inside);
+      __builtin_assume(__isGlobal(rows));
+      piece = {};
+      if (tile.seen >> key & 1 && (FORM & IS_FULL_WIDTH || which * WIDE < job.width)) {
+        piece = ((const Stored *)(rows + (int64_t)key * stride))[which];
+      }
     };
   }
 
-  static INLINE void load(Stored &piece, const Stored *from, bool is_wanted) {
-    __builtin_assume(__isGlobal(from));
-    piece = {};
-    if (is_wanted) piece = *from;
-  }
-
-  INLINE void load_keys(Warp &own, Tile tile) const {
-    own.each_key(locator(keys, job.keys.stride[2], tile, [](auto &&...all) { load(all...); }));
-  }
-
-  INLINE void load_values(Warp &own, Tile tile) const {
-    own.each_value(locator(values, job.values.stride[2], tile, [](auto &&...all) { load(all...); }));
-  }
-
-  INLINE void ask_for(Warp &own, Tile tile, Ring<WIDTH> &ring) const {
-    int count = 0;
-    auto ask = [&](Stored &, const Stored *from, bool is_wanted) {
-      ring.ask(count++, is_wanted ? (const void *)from : keys, is_wanted);
-    };
-    if (tile.place != PAST_THE_END) {
-      own.each_key(locator(keys, job.keys.stride[2], tile, ask));
-      own.each_value(locator(values, job.values.stride[2], tile, ask));
-    }
-    ring.turn();
-  }
-
-  // The next tile's keys come to their registers while this one's values are used, and the reverse.
-  INLINE void attend(Warp &own, Tile tile, Ring<WIDTH> &ring, const Made &made) {
-    bool has_ring = Warp::HAS_RING && ring.stages > 0;
+  // The next tile's keys are on their way while this one's values are used, and the reverse. Fetching
+  // further ahead, through shared memory, is slower.
+  INLINE void attend(Warp &own, Tile tile, const Made &made) {
 #pragma unroll 1
     for (; first < length; first += apart) {
       bool goes_on = first + apart < length;
-      Tile next = {}, far = {};
-      if (goes_on) next = tile_at(first + apart);
-      if (goes_on && has_ring) far = tile_at(first + (ring.stages + 1) * apart);
+      Tile next = goes_on ? tile_at(first + apart) : Tile{};
       if (has_new && first + TILE >= length && tile.seen >> (length - 1 - first) & 1) {
         auto replacer = [&](const Stored *row) {
           return [=](Stored &piece, int key, int which) {
@@ -256,9 +188,7 @@ struct StepBlock {
       }
       float scores[Warp::SCORES];
       own.score(scores);
-      int count = 0;
-      auto take = [&](Stored &piece, int, int) { ring.take(count++, piece.word); };
-      if (goes_on && !has_ring) load_keys(own, next);
+      if (goes_on) own.each_key(fetcher(keys, job.keys.stride[2], next));
       UNROLL for (int i = 0; i < Warp::SCORES; i++) {
         float score = scores[i] * job.scale;
         if (FORM & MAY_CHANGE_SCORES && job.softcap > 0) {
@@ -268,10 +198,7 @@ struct StepBlock {
       }
       own.mix(scores);
       if (!goes_on) break;
-      if (!has_ring) load_values(own, next);
-      if constexpr (Warp::HAS_RING) {
-        if (has_ring) ring.await(), own.each_key(take), own.each_value(take), ask_for(own, far, ring);
-      }
+      own.each_value(fetcher(values, job.values.stride[2], next));
       tile = next;
     }
   }
@@ -331,7 +258,6 @@ struct StepBlock {
       if (feature == 0) inbox.send(to[0], {mixed.top, mixed.sum});
       inbox.send(to[2 + feature], mixed.value);
     });
-    MARK(5);
     if (rank > 0) return;
     if (job.cluster > 1) {
       inbox.await();
@@ -340,9 +266,7 @@ struct StepBlock {
                 Mixed::of<LARGEST_CLUSTER>(of_block[0][head], job.cluster, HEADS * MIXTURE, feature));
       });
     }
-    MARK(6);
     if (parts > 1) join_parts();
-    MARK(7);
   }
 
   // A warp makes each query, and two more make the new key and value and store them.
@@ -356,7 +280,6 @@ struct StepBlock {
       if (!is_new) hole.query(b, h + warp, rows[warp]);
       if (is_new && !is_value) hole.key(b, h / job.sharers, rows[warp]);
       if (is_value) hole.value(b, h / job.sharers, rows[warp]);
-      MARK(2);
       __syncwarp();
       bool is_inside = lane_number() * WIDE < job.width;
       Stored piece = is_inside ? Stored::of(rows[warp] + lane_number() * WIDE) : Stored{};
@@ -371,35 +294,21 @@ struct StepBlock {
   static INLINE void run(const Step &job, const Hole &hole) {
     __shared__ Made made;
     __shared__ uint64_t barrier;
-    MARK(0);
-    if (!(job.debug & 2)) admit_next();
+    admit_next();
     if (!(FORM & IS_EARLY)) await_earlier();
-    if (job.debug & 1) return await_earlier();
     StepBlock block(job);
     if (block.part >= block.parts) return;
     Inbox inbox = {{(uint32_t)__cvta_generic_to_shared(&barrier)}};
     if (job.cluster > 1) inbox.open(job.cluster * HEADS * MIXTURE * sizeof(float));
     Warp own;
     Tile tile = block.tile_at(block.first);
-    block.load_keys(own, tile), block.load_values(own, tile);
-    extern __shared__ uint4 rings[];
-    Ring<WIDTH> ring = {(uint32_t)__cvta_generic_to_shared(rings + lane_number()), job.stages};
-    if constexpr (Warp::HAS_RING) {
-      ring.start += block.warp * job.stages * ring.STAGE;
-#pragma unroll 1
-      for (int n = 1; n <= job.stages; n++) {
-        block.ask_for(own, block.tile_at(block.first + n * block.apart), ring);
-      }
-    }
+    own.each_key(block.fetcher(block.keys, job.keys.stride[2], tile));
+    own.each_value(block.fetcher(block.values, job.values.stride[2], tile));
     if (block.pages && block.h == 0 && block.part + block.rank == 0) block.check_pages();
     if (job.cluster > 1) inbox.await_open();
-    MARK(1);
     block.prepare(hole, made);
-    MARK(3);
-    if (job.debug & 2) admit_next();
     own.start(made);
-    block.attend(own, tile, ring, made);
-    MARK(4);
+    block.attend(own, tile, made);
     block.finish(own, inbox);
   }
 };

@@ -41,7 +41,6 @@ struct PlainWarp {
   using Stored = Piece<IS_HALF, HALF>;
   static constexpr int WIDTH = ROW, HEADS = QUERIES, AHEAD = 4, SCORES = AHEAD * HEADS;
   static constexpr int GROUP = WIDTH / WIDE, TILE = WARP / GROUP * AHEAD;
-  static constexpr bool HAS_RING = false;
 
   Stored keys[AHEAD], values[AHEAD];
   float q[HEADS][WIDE], top[HEADS], sum[HEADS] = {}, value[HEADS][WIDE] = {};
@@ -116,7 +115,6 @@ template <DType HALF, int ROW, int QUERIES>
 struct MatrixWarp {
   using Stored = Piece<true, HALF>;
   static constexpr int WIDTH = ROW, HEADS = QUERIES, TILE = 16, SCORES = 4;
-  static constexpr bool HAS_RING = true;
   static_assert(HEADS <= 8, "the columns of a product");
 
   Stored q[WIDTH / 32], keys[2][WIDTH / 32], values[SCORES][WIDTH / 64];

@@ -11,10 +11,9 @@ enum { STEP_LENGTH = 3, STEP_MASK, STEP_PAGES, STEP_NEW_KEY, STEP_NEW_VALUE, STE
 enum { SQUARES_MASK, SQUARES_DOCUMENTS };  // those of `attention_squares`
 
 // Only a step that appends has the inputs after the mask. Under `compile`, code may take the place
-// of its queries and its new key and value, and says how many queries and warps a block has, and
-// the most bytes of shared memory that it may fill with keys and values.
+// of its queries and its new key and value, and says how many queries and warps a block has.
 enum { READING_STEP, APPENDING_STEP };
-enum { STEP_SCALE, STEP_WINDOW, STEP_SOFTCAP, STEP_HEADS, STEP_WARPS, STEP_RING, STEP_CODE };
+enum { STEP_SCALE, STEP_WINDOW, STEP_SOFTCAP, STEP_HEADS, STEP_WARPS, STEP_CODE };
 enum { PAGE_KEYS = 32, TICKETS = 1024 };
 
 // The attributes of all but a step. Under `compile`, code may take the mask's place: it lies in

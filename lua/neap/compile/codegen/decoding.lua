@@ -4,9 +4,9 @@ local launch = require "neap.cuda.launch"
 local printer = require "neap.compile.codegen.printer"
 local rows = require "neap.compile.codegen.rows"
 
-local WARP, RING_BYTES = 32, 2 ^ 16
+local WARP = 32
 local KEYS, MASK, PAGES = 2, 5, 6 -- among the inputs, and then the attributes; see src/ops/attention.h
-local SOFTCAP, HEADS, WARPS, RING, CODE = 3, 4, 5, 6, 7
+local SOFTCAP, HEADS, WARPS, CODE = 3, 4, 5, 6
 
 local SOURCE = [[
 #include "device/reduce.cuh"
@@ -79,7 +79,6 @@ end
 local function heads_a_block(s, width, is_matrix)
   local sharers, mask = s.outputs[1].shape[2] / s.inputs[KEYS].shape[2], s.inputs[MASK]
   local heads = mask and mask.stride[2] ~= 0 and 1 or math.min(512 / width, is_matrix and 8 or 4)
-  heads = tonumber(os.getenv "T_HEADS") or heads
   while sharers % heads ~= 0 do
     heads = heads - 1
   end
@@ -104,12 +103,11 @@ return function(s, target)
   local hole, out, functions = assert(s.decoding), s.outputs[1], {}
   local width = out.shape[4] <= 64 and 64 or out.shape[4] <= 128 and 128 or 256
   local is_half, half = dtype.is_half[out.dtype] == true, out.dtype == "float16" and "FLOAT16" or "BFLOAT16"
-  local is_matrix = is_half and width <= 128 and target.capability >= 80 and not os.getenv "T_PLAIN"
+  local is_matrix = is_half and width <= 128 and target.capability >= 80
   local heads = heads_a_block(s, width, is_matrix)
-  local warps = tonumber(os.getenv "T_WARPS") or is_matrix and math.max(heads + 2, 4) or 8
+  local warps = is_matrix and math.max(heads + 2, 4) or 8
   s.entries, s.handle_at = { "decode" }, CODE
-  s.attrs[HEADS], s.attrs[WARPS], s.attrs[RING] = heads, warps, is_matrix and RING_BYTES or 0
-  s.attrs[CODE] = 0
+  s.attrs[HEADS], s.attrs[WARPS], s.attrs[CODE] = heads, warps, 0
   for i, name in ipairs { "query", "key", "value" } do
     local section = hole.makers[i] and section_of(hole, hole.makers[i])
     local fields, code = section and section.fields or "", section and section.code or ""
