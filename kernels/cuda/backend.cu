@@ -16,11 +16,17 @@
   X(matmul)         \
   X(grouped)        \
   X(quantized)      \
+  X(factor)         \
+  X(spectral)       \
   X(embedding)      \
   X(window)         \
+  X(fft)            \
   X(convolution)    \
   X(norm)           \
   X(softmax)        \
+  X(sparse)         \
+  X(sparse_pairs)   \
+  X(special)        \
   X(cross_entropy)  \
   X(rope)           \
   X(attention)      \

@@ -2,12 +2,14 @@
 #include <string.h>
 
 #include "core/device.h"
+#include "ops/batch.h"
 #include "ops/collective.h"
+#include "ops/complex.h"
 #include "ops/infer.h"
 #include "ops/nan.h"
 #include "ops/profile.h"
 
-static Error find_device(Call *call) {
+static inline Error find_device(Call *call) {
   const Tensor *first = call->into;
   for (int i = 0; i < call->inputs; i++) {
     const Tensor *x = call->in[i];
@@ -43,7 +45,9 @@ Error check_destination(const Call *call, const Tensor *into) {
                 dtype_name(target->dtype));
   }
   if (array_repeats(target)) {
-    return fail("cannot write into a broadcast view, whose elements share memory; clone it first");
+    return fail(
+        "cannot write into a broadcast view or overlapping windows, whose elements share "
+        "memory; clone it first");
   }
   return NULL;
 }
@@ -125,6 +129,7 @@ static Error launch(Call *call) {
   if (!has_work) return NULL;
   TRY(use_operands(call));
   if (call->op->run) return call->op->run(call);
+  if (call->op->flags & COPIES && call_is_complex(call)) return copy_complex(call);
 
   const Kernel *kernel = NULL;
   TRY(find_kernel(call->op, call->device, call->compute, &kernel));
@@ -157,13 +162,32 @@ static Error launch(Call *call) {
   return error;
 }
 
-static Error execute(Call *call, int *made) {
+static inline __attribute__((always_inline)) Error infer(Call *call) {
   TRY(find_device(call));
   if ((call->op->flags & AUTOCAST) && call->context->autocast != NO_DTYPE) TRY(autocast(call));
   call->compute = call->inputs && call->in[0] ? dtype_compute(input(call, 0)->dtype) : FLOAT32;
-  TRY(call->op->infer(call));
+  return call->op->infer(call);
+}
+
+Error infer_call(Call *call) { return infer(call); }
+
+static Error execute(Call *call, int *made) {
+  uint32_t level = call->context->batch ? call_level(call) : 0;
+  if (level) return execute_batched(call, level, made);
+  TRY(infer(call));
   for (; *made < call->outputs; ++*made) TRY(make_output(call, *made));
   return call->op->flags & VIEW ? NULL : launch(call);
+}
+
+// The calls of the formula are the ones that the observer is told of.
+static Error follow_formula(Call *call) {
+  TRY(find_device(call));
+  TRY(call->context->run_complex(call));
+  if (!call->into) return NULL;
+  Error error = check_destination(call, call->into);
+  if (!error) error = copy_into(call->context, call->into, call->out[0]);
+  tensor_replace(&call->out[0], error ? NULL : tensor_retain(call->into));
+  return error;
 }
 
 static Error perform(Call *call, Error (*observe)(Call *)) {
@@ -171,6 +195,8 @@ static Error perform(Call *call, Error (*observe)(Call *)) {
   call->outputs = 0;
   memset(call->writes, 0, sizeof call->writes);
   for (int i = 0; i < call->inputs; i++) call->in[i] = call->given[i];
+  if (!(call->op->flags & (VIEW | COPIES | TAKES_COMPLEX)) && call_is_complex(call))
+    return follow_formula(call);
   Error error = execute(call, &made);
   if (!error && observe) error = observe(call);
   for (int i = 0; i < call->inputs; i++) {
@@ -207,14 +233,21 @@ Error apply_one(Context *context, Op *op, Tensor *x, int attrs, const double *at
   return NULL;
 }
 
-Error copy_into(Context *context, Tensor *to, Tensor *from) {
+static Error store(Context *context, Tensor *to, Tensor *from, double number) {
   Call call;
   call_init(&call, context, known_ops.copy);
   call.given[call.inputs++] = from;
+  call.number[0] = number;
   call.into = to;
   TRY(perform(&call, NULL));
   tensor_release(call.out[0]);
   return NULL;
+}
+
+Error copy_into(Context *context, Tensor *to, Tensor *from) { return store(context, to, from, 0); }
+
+Error fill_with(Context *context, Tensor *to, double number) {
+  return store(context, to, NULL, number);
 }
 
 Error copy_as(Context *context, Tensor *from, const Array *layout, Tensor **out) {

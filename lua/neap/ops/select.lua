@@ -3,6 +3,7 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
+local levels = require "neap.base.levels"
 local places = require "neap.ops.places"
 local rule = require "neap.ops.rule"
 
@@ -11,7 +12,7 @@ local ops = core.ops
 ---@class neap.select
 local M = {}
 
----@alias Ids Tensor|table
+---@alias Ids Tensor|integer[]|Ids[]
 ---@alias Scatter fun(x: Tensor, dim: integer, ids: Ids, source: Tensor|number|boolean): Tensor
 
 rule.each(
@@ -29,6 +30,18 @@ local function gathered(g, ids, dim) return ops.gather(ids, g, dim) end
 rule.each("gather_backward", false, gathered)
 rule.each("bincount", false, gathered)
 rule.each("scatter_add", false, gathered, function(g) return g end)
+
+-- The product of the others, with zeros factored out as in the rule of `prod`.
+rule.each("scatter_mul", false, function(g, ids, source, x, dim)
+  local is_zero = source:eq(0)
+  local function of_others(terms)
+    return gathered(ops.gather_backward(ids, terms, dim, x:size(dim)), ids, dim) - terms
+  end
+  local rest, other_zeros = ops.where(is_zero, 1, source), of_others(is_zero:to "int64")
+  local lone_zero = ops.where(other_zeros:eq(1), of_others(ops.where(is_zero, source, 0)), 0)
+  local product = gathered(g * ops.scatter_mul(ids, rest, x, dim), ids, dim)
+  return product / rest * ops.where(other_zeros:eq(0), 1, lone_zero)
+end, function(g, ids, source, dim) return ops.scatter_mul(ids, source, g, dim) end)
 
 ---Marks the ids that no later one in their line repeats. The mask broadcasts to the source.
 ---@param ids Tensor
@@ -152,7 +165,7 @@ local function scattering(name, op, arrange)
   local function copying(x, dim, given, value)
     local ids, source, part = arrange(x, dimension(x, dim), given, cast_for(value, x))
     if part == x then return ops[op](ids, source, x, dim) end
-    return in_place(ops.clone(x), dim, ids, source)
+    return in_place(levels.fit_for(levels.fit_for(ops.clone(x), ids), source), dim, ids, source)
   end
   local signature = "x dim:whole ids:ids source:value"
   return define(name, signature, {}, copying), define(name .. "_", signature, {}, in_place)
@@ -201,7 +214,7 @@ M.one_hot = define(
     if not check.is_tensor(ids) then ids = core.from_table(ids, "int64") end
     local shape, column = ids.shape, ids:unsqueeze(-1)
     shape[#shape + 1] = classes
-    local hot = ops.full(0, options.dtype, ids.device, shape)
+    local hot = levels.fit_for(ops.full(0, options.dtype, ids.device, shape), ids)
     ops.scatter_(column, places.filled(1, hot, column.shape), hot, -1)
     return hot
   end

@@ -2,6 +2,7 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
+local levels = require "neap.base.levels"
 local rule = require "neap.ops.rule"
 
 local ops = core.ops
@@ -14,7 +15,9 @@ local MOST_PARTS = 64 -- of one call of the primitives `cat` and `split`
 ---@param like Tensor
 ---@param shape integer[]
 ---@return Tensor
-local function zeros(like, shape) return ops.full(0, like.dtype, like.device, shape) end
+local function zeros(like, shape)
+  return levels.fit_for(ops.full(0, like.dtype, like.device, shape), like)
+end
 
 ---@param x Tensor
 ---@param dim integer
@@ -95,6 +98,13 @@ rule.each("narrow", function(g, x_shape, dim, first, count, step)
   local whole = zeros(g, x_shape)
   ops.narrow(whole, dim, first, count, step):copy_(g)
   return whole
+end)
+
+rule.each("windows", function(g, x_shape, size, step)
+  if g:numel() == 0 then return zeros(g, x_shape) end
+  local length = x_shape[#x_shape]
+  local window = { 1, 1, length, 1, 1, size, 1, 1, math.min(step, length), 0, 0, 0, 1, 1, 1 }
+  return ops.view(ops.fold(ops.reshape(g, -1, 1, 1, g:size(-2), size), window), x_shape)
 end)
 
 ---Drops a dimension if its size is 1, or with none given, every such dimension.

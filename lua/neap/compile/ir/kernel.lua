@@ -54,7 +54,8 @@ kernel.IS_CHEAP = {}
 for op in
   ([[copy add sub mul maximum minimum clamp where neg abs sign square floor ceil round trunc relu eq ne
   lt le gt ge isnan isinf isfinite logical_not logical_and logical_or logical_xor relu_backward
-  sigmoid_backward tanh_backward]]):gmatch "%S+"
+  sigmoid_backward tanh_backward copysign bitwise_and bitwise_or bitwise_xor bitwise_left_shift
+  bitwise_right_shift straight_through]]):gmatch "%S+"
 do
   kernel.IS_CHEAP[op] = true
 end
@@ -398,6 +399,16 @@ end
 
 ---@return boolean
 function Kernel:only_maps() return not self.span and not self:works_by_row() end
+
+---Whether it maps a few small buffers to a large one, as an outer product does.
+---@return boolean
+function Kernel:spreads()
+  local count, loaded = self.rows * self.columns, 0
+  for _, v in ipairs(self:live()) do
+    if v.kind == "load" then loaded = loaded + v.buffer.count end
+  end
+  return count >= 2 ^ 23 and loaded > 0 and 16 * loaded <= count and self:only_maps()
+end
 
 ---@param kind ValueKind
 ---@return boolean
