@@ -5,18 +5,25 @@
 
 namespace {
 
-enum { HEIGHT = 16, WARPS = 4, MOST_STAGES = 4, STAGE_ROOM = 36 << 10, MOST_PASSES = 4 };
+enum { WARPS = 4, MOST_STAGES = 4, STAGE_ROOM = 36 << 10, MOST_PASSES = 4 };
 enum { THREADS = (WARPS + 1) * WARP };
 
-// The vectors that a block takes.
-__host__ __device__ constexpr int rows_of(int type, int capability) {
-  return type != TYPE_f32 && capability >= 80 ? 16 : 4;
-}
+// What a block takes. With no tensor cores it is little, which keeps the code short.
+struct Band {
+  int vectors, height;
+
+  __host__ __device__ constexpr Band(int type, int capability)
+      : vectors(type != TYPE_f32 && capability >= 80 ? 16 : 4), height(vectors > 4 ? 16 : 8) {}
+};
+
+// The types of matrices for vectors of one: those of blocks, and its own.
+__host__ __device__ constexpr unsigned types_for(int type) { return ((1U << TYPE_f32) - 1) | 1U << type; }
 
 template <int X>
 __global__ void __launch_bounds__(THREADS, 3) multiply(const __grid_constant__ VectorGemm job, Sizes sizes) {
 #ifdef __CUDA_ARCH__
-  constexpr int ROWS = rows_of(X, __CUDA_ARCH__ / 10);
+  constexpr Band BAND(X, __CUDA_ARCH__ / 10);
+  constexpr int ROWS = BAND.vectors, HEIGHT = BAND.height;
   extern __shared__ __align__(128) char shared[];
   int part = 0, first = blockIdx.y * ROWS;
   while (part + 1 < job.parts && blockIdx.x >= job.part[part + 1].first_block) part++;
@@ -24,7 +31,7 @@ __global__ void __launch_bounds__(THREADS, 3) multiply(const __grid_constant__ V
   Results out = job.out;
   out.data += first * out.length * (out.type == TYPE_f32 ? 4 : 2);
   admit_next();
-  Gemv<X, (1U << WEIGHT_TYPES) - 1, ROWS, HEIGHT, WARPS, 1, 1> gemv(job.part[part], sizes, shared);
+  Gemv<X, types_for(X), ROWS, HEIGHT, WARPS, 1, 1> gemv(job.part[part], sizes, shared);
   if (!gemv.start(false)) return;
   await_earlier();
   gemv.run({job.vectors + first * job.apart, job.apart}, out);
@@ -42,25 +49,27 @@ VectorGemm job_of(const Gemm &gemm) {
 }  // namespace
 
 bool VectorGemm::fits(const Launch *launch) const {
-  bool all = count <= MOST_PASSES * rows_of(type, gpu_of(launch->device).capability) &&
+  bool all = count <= MOST_PASSES * Band(type, gpu_of(launch->device).capability).vectors &&
              depth % WIDE == 0 && depth < 1 << 28 && out.length < 1 << 30;
   uint64_t low_bits = (uintptr_t)vectors | apart;
   for (int i = 0; i < parts; i++) {
+    all = all && types_for(type) >> part[i].type & 1;
     if (weight_types[part[i].type].values == 1) low_bits |= (uintptr_t)part[i].data | part[i].stride;
   }
   return all && low_bits % 16 == 0;
 }
 
 Error VectorGemm::start(const Launch *launch) {
-  int blocks = 0, widest = 0, rows = rows_of(type, gpu_of(launch->device).capability);
+  auto [rows, height] = Band(type, gpu_of(launch->device).capability);
+  int blocks = 0, widest = 0;
   for (Part *m = part; m < part + parts; m++) {
     const WeightType &format = weight_types[m->type];
-    m->first_block = blocks, blocks += m->blocks = ceil_div(m->rows, HEIGHT);
+    m->first_block = blocks, blocks += m->blocks = ceil_div(m->rows, height);
     widest = larger(widest, WARPS * WARP_COLUMNS / format.values * format.bytes);
   }
-  Sizes sizes = {(int)count, (int)depth, 0, HEIGHT * (widest + ROW_SLACK)};
+  Sizes sizes = {(int)count, (int)depth, 0, height * (widest + ROW_SLACK)};
   sizes.stages = smaller(STAGE_ROOM / sizes.stage_bytes, MOST_STAGES);
-  size_t shared = BARRIER_BYTES + sizes.stages * sizes.stage_bytes + 4 * WARPS * rows * HEIGHT;
+  size_t shared = BARRIER_BYTES + sizes.stages * sizes.stage_bytes + 4 * WARPS * rows * height;
   auto kernel = type == TYPE_f32 ? multiply<TYPE_f32> : type == TYPE_f16 ? multiply<TYPE_f16> : multiply<TYPE_bf16>;
   void *arguments[] = {this, &sizes};
   return start_kernel(launch, (const void *)kernel, dim3(blocks, ceil_div(count, rows)), THREADS, shared, {true}, arguments);

@@ -186,7 +186,7 @@ struct Gemv {
 #else
   INLINE void fetch_next() {
     each_row(threadIdx.x / WARP, WARPS, [&](char *to, const char *from, int bytes) {
-      for (int i = threadIdx.x % WARP * 16; i < bytes; i += WARP * 16) {
+      _Pragma("unroll 1") for (int i = threadIdx.x % WARP * 16; i < bytes; i += WARP * 16) {
 #if HAS_MMA
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address(to + i)), "l"(from + i) : "memory");
 #else
@@ -236,15 +236,13 @@ struct Gemv {
 
   INLINE void sum_band(Cursor &at, Lines vectors, float (&to)[ROWS][HEIGHT]) {
     auto sums = sums_for<X, TYPES, ROWS, HEIGHT / 8>();
-    with_type<TYPES>(m.type, [&](auto f) {
-      _Pragma("unroll 1") for (int left = slices(); left > 0; left--) {
-        await(at);
-        MARK(3);
-        multiply<decltype(f)>(sums, at, vectors);
-        if (m.blocks * SPAN < m.rows || slices() > sizes.stages || !BULK) give_back(at);
-        advance(at);
-      }
-    });
+    _Pragma("unroll 1") for (int left = slices(); left > 0; left--) {
+      await(at);
+      MARK(3);
+      with_type<TYPES>(m.type, [&](auto f) { multiply<decltype(f)>(sums, at, vectors); });
+      if (m.blocks * SPAN < m.rows || slices() > sizes.stages || !BULK) give_back(at);
+      advance(at);
+    }
     sums.write(to);
   }
 

@@ -1,10 +1,14 @@
 -- Quantised weights and the GEMV template on a GPU, against the CPU's expansion in float64.
+local Client = require "spec.support.http_client"
 local expect = require "spec.support.expect"
 local files = require "spec.support.files"
 local gpu = require "spec.support.gpu"
 local neap = require "neap"
+local process = require "spec.support.process"
 local quantized = require "neap.ops.quantized"
 local random_part = require "spec.support.random_part"
+local report = require "neap.tools.cli.report"
+local small = require "spec.support.small_server"
 
 local TYPES = "q8_0 q4_0 q4_1 q5_0 q5_1 q4_k q5_k q6_k f32 f16 bf16"
 
@@ -73,7 +77,7 @@ describe("a quantised weight #cuda", function()
   for dtype, rows in pairs { float32 = 3, float16 = 16, bfloat16 = 1 } do
     it("has parts of every type, in one launch, in " .. dtype, function()
       local weight = stacked(1280)
-      compare(weight, rows, dtype)
+      compare(stacked(1280, "q8_0 q6_k q4_1 q5_k"), rows, dtype)
       compare(weight, 70, dtype)
       compare(weight, rows, dtype, neap.compile, neap.rms_norm)
     end)
@@ -141,6 +145,24 @@ describe("a quantised weight #cuda", function()
     assert.same(greedy, loaded:generate(ids, { max_tokens = 6 }):totable())
     assert.same(greedy, loaded:session():generate(ids, { max_tokens = 6 }):totable())
     is_near(wanted, loaded:to "bfloat16"(ids:unsqueeze(1):to(gpu.device)), 0.05)
+  end)
+
+  it("serves the commands from a GGUF file, with its blocks kept", function()
+    local folder = files.make_folder()
+    finally(function() files.remove_folder(folder) end)
+    local path = folder .. "model.gguf"
+    neap.models.save(path, neap.quantize(small.model(), "q8_0"), { tokenizer = small.tok })
+    local model = require("neap.tools.cli.writing").load({ model = path }, gpu.device)
+    assert.equal("q8_0", model.tokens.weight.type)
+    local ids = small.tok:chat({ { role = "user", content = "to be" } }, { add_generation_prompt = true })
+    local wanted = small.tok:decode(model:session():generate(ids, { max_tokens = 5 }), { skip_special_tokens = true })
+    small.serving(model, {}, function(server)
+      local body = { prompt = (ids - 1):totable(), max_tokens = 5, temperature = 0 }
+      assert.equal(wanted, Client.ask(server, "/v1/completions", body).body.choices[1].text)
+    end)
+    local line = 'echo "to be" | bin/neap chat --model "$1" --device "$2" --temperature 0 --tokens 5'
+    local output, status = process.shell(line, path, gpu.device)
+    assert(status == 0 and output:find(report.printable(wanted), 1, true) == 1, output)
   end)
 
   it("passes gradients, so that LoRA trains on it", function()
