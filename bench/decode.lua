@@ -119,7 +119,8 @@ local function steps()
     ms["batch_" .. rows] = generating(model, random_ids(rows, PROMPT))
     ms["top_p_" .. rows] = rows ~= 8 and generating(model, random_ids(rows, PROMPT), 0.9) or nil
   end
-  ms.session, ms.engine_8 = generating(model:session { reserve = 8192 }, random_ids(PROMPT)), serving(8)
+  ms.session, ms.engine_8 =
+    generating(model:session { reserve = 8192 }, random_ids(PROMPT)), serving(8)
   ms.long = not config.context and generating(model, random_ids(LONG_PROMPT)) or nil
   return ms
 end
@@ -127,7 +128,8 @@ end
 local prompt = random_ids(PROMPT)
 local seconds = time(function() model:generate(prompt, { max_tokens = NEW }) end) / NEW
 local figures = { model = name, device = neap.device_name(device) }
-figures.ms_per_token, figures.gb_per_s = rounded(seconds * 1e3), rounded(bytes_after(PROMPT) / seconds / 1e9)
+figures.ms_per_token, figures.gb_per_s =
+  rounded(seconds * 1e3), rounded(bytes_after(PROMPT) / seconds / 1e9)
 figures.bandwidth_share = rounded(bytes_after(PROMPT) / seconds / rate)
 local function record_anew() model:to(device):generate(prompt, { max_tokens = 2 }) end
 figures.ms_to_second_token = rounded(time(record_anew, 2) * 1e3)

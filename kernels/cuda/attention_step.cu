@@ -7,7 +7,9 @@
 namespace {
 
 enum { WIDEST = WARP * WIDE, BUILT_WARPS = 8 };
-enum { UNPARTED = 32768 };  // elements of keys, which a block reads in the time that parts take to join
+enum {
+  UNPARTED = 32768
+};  // elements of keys, which a block reads in the time that parts take to join
 
 Strided strided(const Array *a) {
   Strided rows = {a ? a->data : nullptr};
@@ -31,7 +33,7 @@ struct StoredHeads {
 };
 
 template <DType STORED, int WIDTH>
-__global__ void __launch_bounds__(BUILT_WARPS * WARP)
+__global__ void __launch_bounds__(BUILT_WARPS *WARP)
     attend(const __grid_constant__ Step job, const __grid_constant__ StoredHeads hole) {
   using Warp = PlainWarp<STORED != FLOAT32, STORED, WIDTH, 1>;
   StepBlock<Warp, BUILT_WARPS, MAY_HAVE_PAGES | MAY_CHANGE_SCORES>::run(job, hole);
@@ -43,7 +45,9 @@ int padded_width(const Launch *launch) {
 
 template <DType STORED>
 auto attend_for(int width) {
-  return width == 64 ? attend<STORED, 64> : width == 128 ? attend<STORED, 128> : attend<STORED, 256>;
+  return width == 64    ? attend<STORED, 64>
+         : width == 128 ? attend<STORED, 128>
+                        : attend<STORED, 256>;
 }
 
 const Array *operand(const Launch *launch, int i) {
@@ -134,5 +138,5 @@ Error attention_step(const Launch *launch) {
 
 }  // namespace
 
-extern const Kernel attention_step_kernels[] = {
-    {"attention_step", attention_step, step_workspace}, {}};
+extern const Kernel attention_step_kernels[] = {{"attention_step", attention_step, step_workspace},
+                                                {}};

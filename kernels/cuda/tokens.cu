@@ -237,7 +237,8 @@ struct Row {
       auto pack = load<real, N>(logits.data, logits.dtype, min(at, past - 1) * N);
       own = {};
       UNROLL for (int i = 0; i < N && at < past; i++) tally(own, pack[i], least);
-      Note through = {before.first + running_sum(own.first), before.second + running_sum(own.second)};
+      Note through = {before.first + running_sum(own.first),
+                      before.second + running_sum(own.second)};
       before = {of_lane(through.first, WARP - 1), of_lane(through.second, WARP - 1)};
       Note so_far = {through.first - own.first, through.second - own.second};
       if (weigh(so_far) > target || weigh(through) <= target) continue;

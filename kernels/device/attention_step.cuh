@@ -35,8 +35,8 @@ struct Step {
   ErrorFlag flag;
 };
 
-// Two features of the values of some keys, weighed by 2^(score - top), and the sum of those weights.
-// In memory, a mixture is `top`, `sum` and then all its features.
+// Two features of the values of some keys, weighed by 2^(score - top), and the sum of those
+// weights. In memory, a mixture is `top`, `sum` and then all its features.
 struct Mixed {
   float top, sum;
   float2 value;
@@ -80,8 +80,8 @@ struct Inbox {
     asm volatile(
         "{.reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, 0;"
         "mapa.shared::cluster.u32 barrier, %1, 0;"
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [to], {%2, %3}, [barrier];}" ::"r"(
-            (uint32_t)__cvta_generic_to_shared(&to)),
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [to], {%2, %3}, "
+        "[barrier];}" ::"r"((uint32_t)__cvta_generic_to_shared(&to)),
         "r"(barrier.at), "f"(x.x), "f"(x.y)
         : "memory");
   }
@@ -171,8 +171,8 @@ struct StepBlock {
     };
   }
 
-  // The next tile's keys are on their way while this one's values are used, and the reverse. Fetching
-  // further ahead, through shared memory, is slower.
+  // The next tile's keys are on their way while this one's values are used, and the reverse.
+  // Fetching further ahead, through shared memory, is slower.
   INLINE void attend(Warp &own, Tile tile, const Made &made) {
 #pragma unroll 1
     for (; first < length; first += apart) {
@@ -262,8 +262,9 @@ struct StepBlock {
     if (job.cluster > 1) {
       inbox.await();
       each_result([&](int head, int feature) {
-        deliver(head, feature,
-                Mixed::of<LARGEST_CLUSTER>(of_block[0][head], job.cluster, HEADS * MIXTURE, feature));
+        deliver(
+            head, feature,
+            Mixed::of<LARGEST_CLUSTER>(of_block[0][head], job.cluster, HEADS * MIXTURE, feature));
       });
     }
     if (parts > 1) join_parts();
@@ -276,7 +277,8 @@ struct StepBlock {
     bool is_new = warp >= HEADS, is_value = warp > HEADS;
     if (warp < HEADS + (has_new ? 2 : 0)) {
       int64_t place = is_new && h % job.sharers == 0 ? place_of(length - 1) : -1;
-      char *to = is_value ? values + place * job.values.stride[2] : keys + place * job.keys.stride[2];
+      char *to =
+          is_value ? values + place * job.values.stride[2] : keys + place * job.keys.stride[2];
       if (!is_new) hole.query(b, h + warp, rows[warp]);
       if (is_new && !is_value) hole.key(b, h / job.sharers, rows[warp]);
       if (is_value) hole.value(b, h / job.sharers, rows[warp]);

@@ -56,7 +56,9 @@ struct PlainWarp {
     UNROLL for (int n = 0; n < AHEAD; n++) visit(values[n], key_of(n), lane_number() % GROUP);
   }
 
-  static INLINE int key_of(int score) { return score % AHEAD * (WARP / GROUP) + lane_number() / GROUP; }
+  static INLINE int key_of(int score) {
+    return score % AHEAD * (WARP / GROUP) + lane_number() / GROUP;
+  }
 
   INLINE void start(const Stored (*queries)[WIDTH / WIDE]) {
     UNROLL for (int head = 0; head < HEADS; head++) {
@@ -108,9 +110,9 @@ struct PlainWarp {
   }
 };
 
-// On the tensor cores, with a quarter of the instructions. Scores are q kᵀ, with a row for each head,
-// and lie just as the right operand of vᵀ pᵀ must. Features are summed in any order that q and k
-// share, so each thread loads whole pieces.
+// On the tensor cores, with a quarter of the instructions. Scores are q kᵀ, with a row for each
+// head, and lie just as the right operand of vᵀ pᵀ must. Features are summed in any order that q
+// and k share, so each thread loads whole pieces.
 template <DType HALF, int ROW, int QUERIES>
 struct MatrixWarp {
   using Stored = Piece<true, HALF>;
@@ -140,10 +142,10 @@ struct MatrixWarp {
   }
 
   static INLINE void multiply(float (&d)[4], const uint32_t (&a)[4], const uint32_t *b) {
-#define STEP_MMA(type)                                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                  \
+#define STEP_MMA(type)                                                       \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
     if constexpr (HALF == FLOAT16) STEP_MMA("f16");
     if constexpr (HALF == BFLOAT16) STEP_MMA("bf16");
@@ -151,7 +153,8 @@ struct MatrixWarp {
 
   // The spare rows repeat the last head.
   INLINE void start(const Stored (*queries)[WIDTH / WIDE]) {
-    UNROLL for (int c = 0; c < WIDTH / 32; c++) q[c] = queries[min(line(), HEADS - 1)][4 * c + quad()];
+    UNROLL for (int c = 0; c < WIDTH / 32; c++) q[c] =
+        queries[min(line(), HEADS - 1)][4 * c + quad()];
   }
 
   // The upper rows of a product take a piece's first half, and the lower rows its second.
@@ -172,9 +175,11 @@ struct MatrixWarp {
     UNROLL for (float each : scores) best = fmaxf(best, each);
     UNROLL for (int gap = 1; gap < 4; gap *= 2) best = fmaxf(best, __shfl_xor_sync(~0U, best, gap));
     float shrink = power_of_two(top - shift_for(best));
-    float shrinks[] = {__shfl_sync(~0U, shrink, 8 * quad()), __shfl_sync(~0U, shrink, 8 * quad() + 4)};
+    float shrinks[] = {__shfl_sync(~0U, shrink, 8 * quad()),
+                       __shfl_sync(~0U, shrink, 8 * quad() + 4)};
     top = best, sum *= shrink;
-    UNROLL for (int n = 0; n < SCORES; n++) sum += weights[n] = power_of_two(scores[n] - shift_for(best));
+    UNROLL for (int n = 0; n < SCORES; n++) sum += weights[n] =
+        power_of_two(scores[n] - shift_for(best));
     const uint32_t right[] = {encode_pair(HALF, weights[0], weights[1]),
                               encode_pair(HALF, weights[2], weights[3])};
     UNROLL for (int m = 0; m < WIDTH / 16; m++) {
@@ -194,7 +199,8 @@ struct MatrixWarp {
     UNROLL for (int i = 0; i < 2; i++) {
       if (2 * quad() + i >= HEADS) continue;
       float2 *to = (float2 *)(mixtures[2 * quad() + i] + 2 + WIDE * line());
-      UNROLL for (int m = 0; m < WIDTH / 16; m++) to[m / 4 * 32 + m % 4] = {value[m][i], value[m][2 + i]};
+      UNROLL for (int m = 0; m < WIDTH / 16; m++)
+          to[m / 4 * 32 + m % 4] = {value[m][i], value[m][2 + i]};
     }
   }
 };

@@ -176,7 +176,9 @@ on_devices("a session", function(device)
       first:step()
       second:step()
       twin = twin or step == 7 and first:fork()
-      if step == 7 then turn(model, twin, neap.cat { twin:ids():narrow(1, 1, 34), random_ids(2) }) end
+      if step == 7 then
+        turn(model, twin, neap.cat { twin:ids():narrow(1, 1, 34), random_ids(2) })
+      end
     end
     assert.same(model:generate(prompt, options):totable(), first:reply():totable())
     assert.same(model:generate(prompt:narrow(1, 1, 9), options):totable(), second:reply():totable())

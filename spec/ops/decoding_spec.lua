@@ -16,7 +16,8 @@ local function new_case(c)
   local rows, most = #c.lengths, math.ceil(math.max(unpack(c.lengths)) / 32) + 1
   local case = { q = random(rows, c.heads, 1, c.width), wanted = {} }
   case.k, case.v = random(rows, c.shared, 1, c.width), random(rows, c.shared, 1, c.width)
-  local shape = { c.is_paged and 1 or rows, c.shared, (c.is_paged and rows or 1) * most * 32, c.width }
+  local shape =
+    { c.is_paged and 1 or rows, c.shared, (c.is_paged and rows or 1) * most * 32, c.width }
   local pages = neap.randperm(rows * most):view(most, rows):t()
   case.keys, case.values = neap.full(shape, 0 / 0):to(c.dtype), neap.full(shape, 0 / 0):to(c.dtype)
   case.keys_after, case.values_after = case.keys:clone(), case.values:clone()
@@ -24,7 +25,9 @@ local function new_case(c)
   for row, length in ipairs(c.lengths) do
     local places, own = neap.arange(1, length), {}
     if c.is_paged then
-      places = ((pages[row]:unsqueeze(2) - 1) * 32 + neap.arange(1, 32)):view(-1):narrow(1, 1, length)
+      places = ((pages[row]:unsqueeze(2) - 1) * 32 + neap.arange(1, 32))
+        :view(-1)
+        :narrow(1, 1, length)
     end
     for name, new in pairs { keys = case.k, values = case.v } do
       local old, at = random(c.shared, length - 1, c.width), c.is_paged and 1 or row
@@ -34,8 +37,12 @@ local function new_case(c)
     end
     local mask = case.mask and case.mask[row]:narrow(3, 1, length)
     local options = { window = c.window, softcap = c.softcap, mask = mask }
-    case.wanted[row] =
-      neap.attention(case.q[row]:to "float64", own.keys:to "float64", own.values:to "float64", options)
+    case.wanted[row] = neap.attention(
+      case.q[row]:to "float64",
+      own.keys:to "float64",
+      own.values:to "float64",
+      options
+    )
   end
   case.wanted, case.pages = neap.stack(case.wanted), c.is_paged and pages or nil
   case.lengths = integers(c.is_paged and c.lengths or { c.lengths[1] })
@@ -83,15 +90,20 @@ local LARGE = {
 on_devices("attention_append", function(device)
   for _, cases in ipairs { SMALL, device ~= "cpu" and LARGE or nil } do
     for _, c in ipairs(cases) do
-      it(("stores and attends, with %d keys of %d in %s"):format(c.lengths[1], c.width, c.dtype), function()
-        check_append(c, device, as_it_is)
-        check_append(c, device, neap.compile)
-      end)
+      it(
+        ("stores and attends, with %d keys of %d in %s"):format(c.lengths[1], c.width, c.dtype),
+        function()
+          check_append(c, device, as_it_is)
+          check_append(c, device, neap.compile)
+        end
+      )
     end
   end
 
   it("refuses a page or a length outside the cache", function()
-    local q, k = neap.zeros({ 1, 1, 1, 8 }, { device = device }), neap.zeros({ 1, 1, 64, 8 }, { device = device })
+    local q, k =
+      neap.zeros({ 1, 1, 1, 8 }, { device = device }),
+      neap.zeros({ 1, 1, 64, 8 }, { device = device })
     local function call(length, pages)
       local where = { integers({ length }, device), nil, integers({ pages }, device), q, q }
       where[6], where[7], where[8], where[9] = tickets_on(device), 1, 0, 0
@@ -114,7 +126,8 @@ describe("a plan for a GPU", function()
     for _, class in ipairs { "Qwen3", "Llama" } do
       local model = require "spec.support.small_model"(class, { layers = 1, head_dim = 32 }):eval()
       local paged = require("neap.models.paged_cache").new(model, 4)
-      local whole = require("neap.models.cache").new(model, { rows = 2, capacity = 8, device = "cpu" })
+      local whole =
+        require("neap.models.cache").new(model, { rows = 2, capacity = 8, device = "cpu" })
       neap.no_grad(function()
         paged:fill({ ids = {}, pages = { 1 } }, { 1 }, 1)
         whole:start({ integers { 1 }, integers { 2 } }, 1)
@@ -153,7 +166,8 @@ on_devices("draw_tokens", function(device)
   local FILTERS =
     { { 0, 0, 1, 0 }, { 0.7, 0, 1, 0 }, { 1, 0, 0.9, 0 }, { 1.3, 0, 0.11, 0 }, { 1, 7, 1, 0 } }
   FILTERS[6], FILTERS[7], FILTERS[8] = { 2, 40, 0.83, 0 }, { 1, 0, 0.95, 0.1 }, { 1e37, 3, 1, 0 }
-  local sizes = device == "cpu" and { { 16, 1000 } } or { { 8, 151936 }, { 40, 50257 }, { 160, 43 } }
+  local sizes = device == "cpu" and { { 16, 1000 } }
+    or { { 8, 151936 }, { 40, 50257 }, { 160, 43 } }
 
   for _, kind in ipairs { "float64", "float32", "bfloat16", "float16" } do
     it("draws what a sort would from " .. kind, function()
@@ -174,7 +188,8 @@ on_devices("draw_tokens", function(device)
           local wanted, is_clear = draw_of(logits[row], settings[row])
           if is_clear then assert.equal(wanted, id, "row " .. row) end
           clear = clear + (is_clear and 1 or 0)
-          local alone = core.ops.draw_tokens(logits:narrow(1, row, 1):to(device), given:narrow(1, row, 1))
+          local alone =
+            core.ops.draw_tokens(logits:narrow(1, row, 1):to(device), given:narrow(1, row, 1))
           assert.equal(id, alone:item())
         end
         assert.is_true(clear > 0.6 * #logits)
@@ -184,10 +199,20 @@ on_devices("draw_tokens", function(device)
 
   it("marks the rows that have no draw", function()
     local huge = math.huge
-    local logits = neap.tensor({ { 1, 0 / 0 }, { -huge, -huge }, { 0, huge }, { -0.0, 0 } }):to(device)
+    local logits =
+      neap.tensor({ { 1, 0 / 0 }, { -huge, -huge }, { 0, huge }, { -0.0, 0 } }):to(device)
     local ids, outcomes = core.ops.draw_tokens(logits)
-    assert.same({ { 1, 1, 2, 1 }, { -2, -1, 2, 1 } }, { ids:view(-1):totable(), outcomes:totable() })
-    local settings = neap.tensor({ 1, 0, 1, 0, 1 - 2 ^ -53 }, { dtype = "float64", device = device })
-    assert.same({ -2, -1, -2, 2 }, select(2, core.ops.draw_tokens(logits, settings:expand(4, 5))):totable())
+    assert.same(
+      { { 1, 1, 2, 1 }, { -2, -1, 2, 1 } },
+      { ids:view(-1):totable(), outcomes:totable() }
+    )
+    local settings = neap.tensor(
+      { 1, 0, 1, 0, 1 - 2 ^ -53 },
+      { dtype = "float64", device = device }
+    )
+    assert.same(
+      { -2, -1, -2, 2 },
+      select(2, core.ops.draw_tokens(logits, settings:expand(4, 5))):totable()
+    )
   end)
 end)

@@ -12,7 +12,10 @@ local TEXT, tok = "/v1/completions", small.tok
 
 local SCHEMA = {
   type = "object",
-  properties = { n = { type = "integer", minimum = 5, maximum = 40 }, s = { enum = { "to", "be" } } },
+  properties = {
+    n = { type = "integer", minimum = 5, maximum = 40 },
+    s = { enum = { "to", "be" } },
+  },
   required = { "n", "s" },
   additionalProperties = false,
 }
@@ -75,7 +78,10 @@ describe("inference #cuda", function()
       .. "--dtype float32 --temperature 0 --tokens 9"
     local output, status = process.shell(line, folder, gpu.device)
     assert.same({ process.shell(line, folder, "cpu"), 0 }, { output, status })
-    local first = tok:chat({ { role = "user", content = "to be" } }, { add_generation_prompt = true })
+    local first = tok:chat(
+      { { role = "user", content = "to be" } },
+      { add_generation_prompt = true }
+    )
     assert.equal(1, output:find(report.printable(alone(first, { max_tokens = 9 })), 1, true))
   end)
 end)

@@ -147,8 +147,8 @@ static Error infer_attention_backward(Call *call) {
 }
 
 // One query for each head, over the first `length` keys of a cache. `mask` is bool [B, H, 1, S].
-// With pages, the cache is [1, G, S, D], and row b uses the first `length[b]` keys of the pages that
-// row b of `pages` names, counting from 1.
+// With pages, the cache is [1, G, S, D], and row b uses the first `length[b]` keys of the pages
+// that row b of `pages` names, counting from 1.
 static Error check_step(Call *call, const Array *pages) {
   const Array *q = input(call, ATTENTION_Q), *lengths = input(call, STEP_LENGTH);
   TRY(check_heads(call, pages ? 1 : size_back(q, 4)));
@@ -173,8 +173,8 @@ static Error check_step(Call *call, const Array *pages) {
 
 static Error infer_attention_step(Call *call) { return check_step(call, NULL); }
 
-// The same, where each row's last key and value are new, and go into the cache. `tickets` is TICKETS
-// zeros of int32, which the kernel may count with and leaves as they were.
+// The same, where each row's last key and value are new, and go into the cache. `tickets` is
+// TICKETS zeros of int32, which the kernel may count with and leaves as they were.
 static Error infer_attention_append(Call *call) {
   TRY(check_step(call, input(call, STEP_PAGES)));
   TRY(need_integer(call, STEP_PAGES));

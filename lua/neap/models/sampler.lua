@@ -126,7 +126,8 @@ local function settings_of(sequences, like)
     else
       local heat = math.min(math.max(options.temperature, 1e-37), 1e37)
       settings[row], is_greedy =
-        { heat, options.top_k or 0, options.top_p or 1, options.min_p or 0, sequence:random() }, false
+        { heat, options.top_k or 0, options.top_p or 1, options.min_p or 0, sequence:random() },
+        false
     end
   end
   return not is_greedy and tensor_of(settings, like, "float64") or nil

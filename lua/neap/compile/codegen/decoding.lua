@@ -102,7 +102,8 @@ end
 return function(s, target)
   local hole, out, functions = assert(s.decoding), s.outputs[1], {}
   local width = out.shape[4] <= 64 and 64 or out.shape[4] <= 128 and 128 or 256
-  local is_half, half = dtype.is_half[out.dtype] == true, out.dtype == "float16" and "FLOAT16" or "BFLOAT16"
+  local is_half, half =
+    dtype.is_half[out.dtype] == true, out.dtype == "float16" and "FLOAT16" or "BFLOAT16"
   local is_matrix = is_half and width <= 128 and target.capability >= 80
   local heads = heads_a_block(s, width, is_matrix)
   local warps = is_matrix and math.max(heads + 2, 4) or 8

@@ -68,7 +68,9 @@ local function part_for(x, body)
   for _, store in ipairs(stores) do
     if store.buffer == x.buffer then part:store(store) end
   end
-  if body.span or columns % 1 ~= 0 or part:works_by_row() and body.columns ~= columns then return end
+  if body.span or columns % 1 ~= 0 or part:works_by_row() and body.columns ~= columns then
+    return
+  end
   part = part:reshaped(columns)
   if shifts_of(x, part) then return part end
   local turned = kernel.new(part.rows, columns)
@@ -194,7 +196,9 @@ local function are_closed(makers)
   for _, maker in pairs(makers) do
     for _, source in ipairs(maker.sources) do
       for _, each in ipairs(assert(source.body):indexed()) do
-        if each.buffer and (each.value ~= nil) ~= (is_made[each.buffer] == true) then return false end
+        if each.buffer and (each.value ~= nil) ~= (is_made[each.buffer] == true) then
+          return false
+        end
       end
     end
   end
