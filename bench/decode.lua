@@ -78,10 +78,11 @@ local function rounded(x) return tonumber(("%.3f"):format(x)) or x end
 local function step_time(call)
   local sampler, times, best = require "neap.models.sampler", {}, math.huge
   local draw = sampler.draw
-  function sampler.draw(...)
+  local function timed(...)
     times[#times + 1] = neap.clock()
     return draw(...)
   end
+  sampler.draw = timed
   for _ = 1, 2 do
     call()
     best, times = math.min(best, (times[#times] - times[#times - NEW + 8]) / (NEW - 8)), {}

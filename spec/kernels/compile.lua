@@ -80,6 +80,24 @@ for capability, kind in pairs { [75] = "float16", [80] = "float16", [90] = "bflo
   print(("GEMV: %d kernels for sm_%d"):format(#sources, capability))
 end
 
+-- A decoding step's template, with the most heads that a block takes.
+for capability, width in pairs { [75] = 128, [80] = 256, [90] = 64 } do
+  local config = { vocab = 8, layers = 1, width = 8, heads = 8, kv_heads = 1, head_dim = width }
+  local model = neap.models.Qwen3(config):to("float16"):eval()
+  local batch = { rows = 2, capacity = 8, device = "cpu", is_ragged = true }
+  local cache, ids = require("neap.models.cache").new(model, batch), neap.arange(1, 2)
+  neap.no_grad(function()
+    cache:start({ ids, ids }, 2)
+    local plan = neap.explain(
+      cache.advance,
+      { cache, ids:unsqueeze(2) },
+      { target = "sm_" .. capability }
+    )
+    precompile(capability, sources_of(plan))
+    print(("decoding: %d kernels for sm_%d"):format(#sources_of(plan), capability))
+  end)
+end
+
 local launches = {}
 local function note(steps)
   for _, s in ipairs(steps) do

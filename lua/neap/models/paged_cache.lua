@@ -207,9 +207,9 @@ function Paged:advance(histories, ids)
   local step = self:step_for(rows, used)
   step.state:view(-1):narrow(1, 1, #numbers):copy_(self:integers(numbers))
   if not is_list then
-    local own = step.state[1]
-    own:narrow(1, 1, count):copy_(ids:view(-1))
-    if rows > count then own:narrow(1, count + 1, rows - count):copy_(ids[count]) end
+    local own, drawn = step.state[1], ids --[[@as Tensor]]
+    own:narrow(1, 1, count):copy_(drawn:view(-1))
+    if rows > count then own:narrow(1, count + 1, rows - count):copy_(drawn[count]) end
   end
   return step.run():narrow(1, 1, count)
 end

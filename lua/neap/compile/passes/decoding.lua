@@ -148,12 +148,13 @@ local function with_hole(s, makers, parts)
     joined.inputs[i] = v and view.copy(v)
     if v then joined.inputs[i].is_written = v.is_written end
   end
+  local operands = joined.inputs --[[@as (View|false)[] ]]
   for _, i in ipairs(MADE) do
     local x = s.inputs[i]
     if not x then break end
     local maker = makers[i] or loader(x)
     joined.passed[#joined.passed + 1] = makers[i] and x.buffer
-    joined.inputs[i], hole.makers[#hole.makers + 1] = false, maker
+    operands[i], hole.makers[#hole.makers + 1] = false, maker
     for _, v in ipairs(maker.body:live()) do
       if v.buffer and not loads[v.buffer] then
         loads[v.buffer], loads[#loads + 1] = true, view.of(v.buffer)
