@@ -1,7 +1,7 @@
--- usage: luajit bench/gemv.lua [0.6b|8b] [TYPE...]
+-- usage: [BATCHES="1 2 8 16"] luajit bench/gemv.lua [0.6b|8b] [TYPE...]
 -- A decoding step on a GPU, by batch and by the type of the weights: bfloat16, or one of `quantize`.
 -- The models have the sizes of Qwen3-0.6B and Llama-3-8B, and random weights. A step's time is that of
--- 256 greedy tokens after 128, less the prompt's. Its rate counts the matrices and the cache.
+-- the last half of 256 greedy tokens after 128. Its rate counts the matrices and the cache.
 local neap = require "neap"
 local quantized = require "neap.ops.quantized"
 

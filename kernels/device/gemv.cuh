@@ -13,19 +13,10 @@
 #include "device/reduce.cuh"  // for prologues
 #endif
 
-#if !defined(BULK) && __CUDA_ARCH__ >= 900
-#define BULK true
-#elif !defined(BULK)
-#define BULK false
-#endif
-#ifndef PACE
-#define PACE 0
-#endif
-#ifndef DELAY
-#define DELAY 0
-#endif
-#ifndef MARK
-#define MARK(n)
+#if __CUDA_ARCH__ >= 900
+#define HAS_TMA true
+#else
+#define HAS_TMA false
 #endif
 
 // A part of the weight, and the blocks that share it.
@@ -42,7 +33,7 @@ struct Part {
 // Those take 4 · WARPS · ROWS · HEIGHT bytes, or twice that if a block has several bands.
 struct Sizes {
   int count, depth;         // of the vectors
-  int stages, stage_bytes;  // HEIGHT rows of the widest slice, each with ROW_SLACK more
+  int stages, stage_bytes;  // a stage has HEIGHT rows of the widest slice, each with ROW_SLACK more
   int spare;
 };
 
@@ -58,9 +49,9 @@ struct Results {
   bool accumulates;
 };
 
-// Asks the cache for a block's share of some bytes, from the lanes of one warp.
-INLINE void warm(const char *data, uint32_t bytes) {
-#if BULK
+// Has one warp ask the cache for its block's share of the bytes that a later kernel reads first.
+INLINE void prefetch_share(const char *data, uint32_t bytes) {
+#if HAS_TMA
   uint32_t each = bytes / (gridDim.x * WARP) / 16 * 16;
   data += (blockIdx.x * WARP + threadIdx.x % WARP) * each;
   if (each) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((uint64_t)data & ~15ULL), "r"(each));
@@ -137,20 +128,15 @@ struct Gemv {
     }
   }
 
-#if BULK
+#if HAS_TMA
   // The matrix is read once, so it must not drive anything else out of the cache.
   INLINE void fetch_all() {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    uint32_t due = DELAY || PACE ? clock() + DELAY : 0;
     _Pragma("unroll 1") for (; fetched.top < m.rows; advance(fetched)) {
       int total = 0;
       emptied(fetched.stage).await(fetched.turn - 1);
       each_row(0, 1, [&](char *to, const char *from, int bytes) {
-        if ((DELAY || PACE) && fetched.turn == 0) {
-          while ((int)((uint32_t)clock() - due) < 0) {}
-          due += bytes * PACE / 1024;
-        }
         asm volatile(
             "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
             "[%0], [%1], %2, [%3], %4;" ::"r"(address(to)),
@@ -238,9 +224,8 @@ struct Gemv {
     auto sums = sums_for<X, TYPES, ROWS, HEIGHT / 8>();
     _Pragma("unroll 1") for (int left = slices(); left > 0; left--) {
       await(at);
-      MARK(3);
       with_type<TYPES>(m.type, [&](auto f) { multiply<decltype(f)>(sums, at, vectors); });
-      if (m.blocks * SPAN < m.rows || slices() > sizes.stages || !BULK) give_back(at);
+      if (m.blocks * SPAN < m.rows || slices() > sizes.stages || !HAS_TMA) give_back(at);
       advance(at);
     }
     sums.write(to);

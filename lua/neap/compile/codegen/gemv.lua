@@ -12,10 +12,13 @@ local gemv = {}
 
 local START = [[
   extern __shared__ __align__(128) char shared[];
-  $ADMIT
+  admit_next();
   $PARTS
   Gemv<TYPE_$TYPE, $TYPES, $ROWS, $HEIGHT, $WARPS, $STEPS, $HALVES> gemv(part, {$ROWS, $DEPTH, $STAGES, $STAGE_BYTES, $SPARE}, shared);
-  if (!gemv.start($IS_FIXED)) { $WARM return; }
+  if (!gemv.start($IS_FIXED)) {
+  $PREFETCH
+  return;
+  }
 ]]
 
 -- Every block makes the vectors for itself, in shared memory.
@@ -24,7 +27,7 @@ local PROLOGUE = [[
   const Index thread = threadIdx.x % GROUP;
   $PACKS_OF_THREAD
   $EARLY
-  $AWAIT
+  await_earlier();
   _Pragma("unroll $UNROLLED") for (int pass = 0; pass * GROUPS < $ROWS; pass++) {
   const Index wanted = pass * GROUPS + threadIdx.x / GROUP, row = min(wanted, (Index)$ROWS - 1), turn = pass % 2;
   const bool is_live = block == 0 && wanted < $ROWS;
@@ -49,6 +52,7 @@ local EPILOGUE = [[, [&](Index row, Index column, const float *results) {
   }]]
 
 local PACK, MOST_ROWS, LONGEST = 8, 16, 2 ^ 28
+local MOST_PREFETCHED = 13 * 2 ^ 20 -- bytes
 local FLOAT_TYPES = { float32 = "f32", float16 = "f16", bfloat16 = "bf16" }
 
 local TYPES, NAMES = core.weight_types(), {}
@@ -76,7 +80,8 @@ end
 ---@field length integer of each result
 ---@field halves integer
 ---@field target Target
----@field before Step? its prologue
+---@field has_prologue boolean which it may have, until that is known
+---@field next Gemv? in the graph
 
 ---@param v View
 ---@param name string
@@ -126,10 +131,8 @@ function gemv.of(s, target)
   -- cuBLASLt can split a few long rows, and is better at many short ones.
   local is_lopsided = depth > 8192 and length < 4 * target.processors or depth < 256 and length > 2 ^ 14
   local is_for_library = s.kernel == "matmul" and is_lopsided
-  g.before = s -- the most memory that it may need
-  local fits = not is_for_library and shaping.choose(g, target)
-  g.before = nil
-  return fits and g or nil
+  g.has_prologue = true
+  return not is_for_library and shaping.choose(g, target) and g or nil
 end
 
 ---Where the GEMV reads its vectors.
@@ -277,6 +280,26 @@ local function print_epilogue(g, p, after)
   return EPILOGUE:format(own:take())
 end
 
+---Decoding is slower than memory, so a quantised GEMV has time to fetch the start of the next one's
+---matrix into the cache.
+---@param g Gemv
+---@param p Printer
+---@param is_fixed fun(buffer: Buffer): boolean
+---@return string
+local function print_prefetch(g, p, is_fixed)
+  local later = g.next
+  if not later or later.step.device ~= g.step.device then return "" end
+  if g.parts[1].value_bytes >= 2 or later.step.kernel == "matmul" then return "" end
+  p:put "await_earlier();"
+  for _, part in ipairs(later.parts) do
+    local bytes = math.floor(part.rows * math.min(part.stride, MOST_PREFETCHED / later.length))
+    if is_fixed(part.view.buffer) then
+      p:put("prefetch_share(%s, %s);", p:argument("read", view.copy(part.view)), p:argument("int32", bytes))
+    end
+  end
+  return p:take()
+end
+
 ---What is joined to a GEMV.
 ---@class GemvHoles
 ---@field step Step the GEMV with its prologue
@@ -300,18 +323,7 @@ function gemv.section(g, joined, is_fixed)
   for _, part in ipairs(g.parts) do
     holes.IS_FIXED = holes.IS_FIXED and is_fixed(part.view.buffer) and is_fixed((part.twin or part.view).buffer)
   end
-  local K = shaping.K
-  local is_late = shape.stages == 1 and (K.admit == "all" or K.admit == "other" and not g.is_followed or type(K.admit) == "table" and K.admit[g.depth + g.length])
-  holes.ADMIT = is_late and (K.tl and "Ender ender; MARK(0);" or "") or "admit_next();"
-  holes.AWAIT = "await_earlier();" .. (is_late and " admit_next ();" or "")
-  local later = g
-  for _ = 1, K.ahead or 0 do later = later and later.next end
-  if K.late then p:put "await_earlier ();" end
-  for _, part in ipairs(later and later ~= g and later.parts or {}) do
-    local bytes = math.min(part.rows * part.stride, math.floor((K.warm or 13) * 2 ^ 20 * part.rows / later.length))
-    if is_fixed(part.view.buffer) then p:put("warm(%s, %s);", p:argument("read", view.copy(part.view)), p:argument("int32", bytes)) end
-  end
-  holes.WARM = p:take()
+  holes.PREFETCH = shape.streams and print_prefetch(g, p, is_fixed) or ""
   out.is_written = true
   holes.TARGET = joined.after and "nullptr" or p:argument("written", out)
   holes.SCALE, holes.BIAS = p:argument("float32", g.scale), g.bias and p:argument("read", g.bias) or "nullptr"
@@ -319,7 +331,7 @@ function gemv.section(g, joined, is_fixed)
   holes.VECTORS = shape.apart and "gemv.spare()" or p:argument("read", x)
   if shape.apart then print_prologue(g, p, holes, joined.keeps_vector, is_fixed) end
   holes.EPILOGUE = joined.after and print_epilogue(g, p, joined.after) or ""
-  return p:finish(START .. (shape.apart and PROLOGUE or "  $AWAIT\n") .. FINISH, holes, {
+  return p:finish(START .. (shape.apart and PROLOGUE or "  await_earlier();\n") .. FINISH, holes, {
     header = "gemv",
     blocks = blocks,
     threads = (shape.warps + 1) * 32,

@@ -8,8 +8,9 @@ local WARP, PACK, WARP_COLUMNS, BARRIER_BYTES, ROW_SLACK = 32, 8, 128, 256, 64
 local MOST_STAGES, MOST_STEPS, MOST_PACKS, KB = 16, 4, 4, 1024
 local ROOM = { [75] = 60, [80] = 160, [90] = 200, [100] = 200 } -- KB that a block takes; 96 elsewhere
 
-shaping.K = { whole_warps = 12, whole_height = 64, q_whole_height = 16, vector_room = 66, regs = 72, least = 76, direct = true, q_height = 48, q_warps = 16 }
-local K = shaping.K
+-- Blocks of a kernel that starts early go wherever there is room, and those that crowd on one SM hold
+-- up the rest. With this much shared memory, no more than two do.
+local CROWDING = { [90] = 76 * KB, [100] = 76 * KB }
 
 ---@class GemvShape
 ---@field height integer of a band
@@ -21,6 +22,7 @@ local K = shaping.K
 ---@field apart integer? the vectors' pitch in shared memory, if they are there
 ---@field shared integer bytes
 ---@field least_resident integer
+---@field streams boolean? the matrix is too large to wait in shared memory
 
 ---@param target Target
 ---@return integer bytes
@@ -43,7 +45,7 @@ end
 function shaping.pitch(g, target)
   local bytes = g.depth * dtype.size[g.step.inputs[1].dtype]
   local apart = math.ceil(bytes / 128) * 128 + (widest_of(g) < 2 and 16 or 64)
-  return g.rows * apart <= math.min(room_of(target) / 3, K.vector_room * KB) and g.depth <= 2 ^ 14 and apart or nil
+  return g.rows * apart <= room_of(target) / 3 and g.depth <= 2 ^ 14 and apart or nil
 end
 
 ---The fewest warps that cover a row in as few steps as `most` do.
@@ -69,14 +71,14 @@ local function complete(g, target, shape, bands)
   for i, part in ipairs(g.parts) do
     shape.blocks[i] = math.ceil(part.rows * g.halves / shape.height / bands)
   end
-  shape.apart = (g.before or slices * bands > 1 or not K.direct) and shaping.pitch(g, target) or nil
+  shape.apart = (g.has_prologue or slices * bands > 1) and shaping.pitch(g, target) or nil
   shape.stage_bytes = shape.height * (columns * widest_of(g) + ROW_SLACK)
   local sums = math.min(bands, 2) * 4 * shape.warps * g.rows * shape.height
   local rest = BARRIER_BYTES + g.rows * (shape.apart or 0) + sums
   local fitting = math.floor((room_of(target) - rest) / shape.stage_bytes)
   shape.stages = math.min(fitting, slices * bands, MOST_STAGES)
   shape.shared = rest + shape.stages * shape.stage_bytes
-  return fitting >= math.min(slices * bands, 3) and shape or nil
+  return fitting >= math.min(slices * bands, widest_of(g) < 2 and 2 or 3) and shape or nil
 end
 
 ---A small matrix lies whole in shared memory before the kernel's turn comes, and then takes one
@@ -86,16 +88,16 @@ end
 ---@param tallest integer
 ---@return GemvShape?
 local function resident(g, target, tallest)
-  local unit, is_quantized = 8 * g.halves, widest_of(g) < 2
+  local unit, warps, steps = 8 * g.halves, warps_for(g.depth, 12)
   local height = math.ceil(g.length / target.processors / unit) * unit
-  local warps, steps = warps_for(g.depth, K.whole_warps)
-  if height * g.depth * math.max(widest_of(g), 2) > room_of(target) / 2 or steps > (K.most_steps or MOST_STEPS) then return end
-  height = math.min(height, tallest, is_quantized and K.q_whole_height or K.whole_height)
-  local shape = complete(g, target, { height = math.ceil(height / unit) * unit, warps = warps, steps = steps }, 1)
-  if shape then
-    shape.least_resident = math.max(math.floor(2048 / K.regs / (warps + 1)), 1)
-    if height * target.processors >= g.length then shape.shared = math.max(shape.shared, (K.leasts and K.leasts[g.depth + g.length] or K.least) * KB) end
+  if height * g.depth * math.max(widest_of(g), 2) > room_of(target) / 2 or steps > MOST_STEPS then
+    return
   end
+  local shape = complete(g, target, { height = math.min(height, tallest), warps = warps, steps = steps }, 1)
+  if not shape then return end
+  local registers = g.rows > 2 and 96 or 72 -- of a thread, so that other kernels find room
+  shape.least_resident = math.max(math.floor(2 ^ 16 / (registers * (warps + 1) * WARP)), 1)
+  shape.shared = math.max(shape.shared, height <= tallest and CROWDING[target.capability] or 0)
   return shape
 end
 
@@ -105,11 +107,11 @@ end
 ---@param tallest integer
 ---@return GemvShape?
 local function streaming(g, target, tallest)
-  for most = widest_of(g) < 2 and K.q_warps or 8, 4, -4 do
+  for most = widest_of(g) < 2 and 16 or 8, 4, -4 do
     local best, least = nil, math.huge
-    for height = math.min(tallest, K.q_height), 8 * g.halves, -8 do
+    for height = math.min(tallest, 48), 8 * g.halves, -8 do
       local bands = math.ceil(g.length / height / target.processors)
-      local shape = { height = height, warps = warps_for(g.depth, most), steps = 1 }
+      local shape = { height = height, warps = warps_for(g.depth, most), steps = 1, streams = true }
       local cost = bands * (height + 4)
       if (height % 16 == 0 or height == 8) and cost < least and complete(g, target, shape, bands) then
         best, least = shape, cost

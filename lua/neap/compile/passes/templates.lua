@@ -159,7 +159,7 @@ function Joining:add_prologue(at, g)
     is_inside and x.buffer or nil
   )
   if not k then s.inputs[1].is_written = nil end
-  g.before = k and self.steps[first]
+  g.has_prologue = k ~= nil
   self:replace(s, k and first or at, at, k and place or at)
   return { step = s, prologue = whole, keeps_vector = k ~= nil and not is_inside }
 end
@@ -172,16 +172,16 @@ end
 ---@return Gemv?
 function Joining:find_gemv_epilogue(at, g, s)
   local out, uses = g.step.outputs[1], self.uses[g.step.outputs[1].buffer]
-  local next = uses[#uses]
-  if next.at == at or not next.step.body or self.joined[next.at] ~= nil or require("neap.compile.codegen.gemv_shape").K.no_epilogue then return end
-  if not (view.covers(out) and self:is_only_for(out.buffer, at, next.at)) then return end
-  for _, need in ipairs(self.needs[next.at]) do
+  local user = uses[#uses]
+  if user.at == at or not user.step.body or self.joined[user.at] ~= nil then return end
+  if not (view.covers(out) and self:is_only_for(out.buffer, at, user.at)) then return end
+  for _, need in ipairs(self.needs[user.at]) do
     if self.place[need] > self.place[at] then return end
   end
-  local k, joined = gemv.epilogue(g, next.step.body, s)
+  local k, joined = gemv.epilogue(g, user.step.body, s)
   if not k then return end
-  self.joined[next.at], self.place[next.at] = false, self.place[at]
-  return generated.step(k, { next.step }, next.step.waits), joined
+  self.joined[user.at], self.place[user.at] = false, self.place[at]
+  return generated.step(k, { user.step }, user.step.waits), joined
 end
 
 ---@param at integer
@@ -220,18 +220,17 @@ return function(steps, target_of)
     )
   end
   local function is_fixed(buffer) return not is_written[buffer] end
-  local all, last = {}, {}
+  local few_rows, last = {}, {}
   for at, s in ipairs(steps) do
     local target = (s.kernel == "matmul" or s.kernel == "quantized_linear") and target_of(s)
-    all[at] = target and gemv.of(s, target)
-    if all[at] then last.next, last.is_followed, last = all[at], not last.is_cut, all[at] elseif not s.body then last.is_cut = true end
+    few_rows[at] = target and gemv.of(s, target)
+    last.next, last = few_rows[at] or nil, few_rows[at] or last
   end
   for at, s in ipairs(steps) do
-    local target = (s.kernel == "matmul" or s.kernel == "quantized_linear") and target_of(s)
-    local few_rows = all[at]
-    local large = target and s.kernel == "matmul" and gemm.of(s, target)
-    if few_rows then self:add_gemv(at, few_rows, is_fixed) end
-    if target and large and not few_rows then self:add_epilogue(at, large, target) end
+    local target = s.kernel == "matmul" and not few_rows[at] and target_of(s)
+    local large = target and gemm.of(s, target)
+    if few_rows[at] then self:add_gemv(at, few_rows[at], is_fixed) end
+    if target and large then self:add_epilogue(at, large, target) end
   end
   for at, s in ipairs(steps) do
     result[#result + 1] = self.joined[at] == nil and s or self.joined[at] or nil
