@@ -3,12 +3,11 @@
 #include "cuda/jit.cuh"
 #include "cuda/pack.cuh"
 #include "device/attention_step.cuh"
-#include <stdlib.h>
 
 namespace {
-int tune(const char *name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
 
 enum { WIDEST = WARP * WIDE, BUILT_WARPS = 8 };
+enum { UNPARTED = 32768 };  // elements of keys, which a block reads in the time that parts take to join
 
 Strided strided(const Array *a) {
   Strided rows = {a ? a->data : nullptr};
@@ -66,12 +65,10 @@ struct Shares {
            units * cluster * 2 <= gpu.processors) {
       cluster *= 2;
     }
-    cluster = tune("T_CLUSTER", cluster);
-    unparted = tune("T_UNPARTED", 32768) * cluster / padded_width(launch);
+    unparted = UNPARTED * cluster / padded_width(launch);
     double window = launch->attr[STEP_WINDOW];
     if (units <= TICKETS && most_keys > unparted && (window == 0 || window > unparted)) {
       parts = larger(smaller(2 * gpu.processors / (units * cluster), MOST_PARTS), 1);
-      parts = tune("T_PARTS", parts);
     }
   }
 };
@@ -104,7 +101,6 @@ Step job_of(const Launch *launch, const Shares &shares) {
   job.scale = (float)(launch->attr[STEP_SCALE] * M_LOG2E);
   job.softcap = (float)(launch->attr[STEP_SOFTCAP] * M_LOG2E);
   job.partials = (float *)launch->workspace;
-  job.warm = tune("T_WARM", 3), job.debug = tune("T_DEBUG", 0);
   return job;
 }
 
@@ -123,7 +119,6 @@ Error attention_step(const Launch *launch) {
     job.tickets = (unsigned *)(tickets ? tickets->data : launch->workspace + partial_bytes(launch));
     if (!tickets) TRY(clear_bytes(launch, job.tickets, shares.units * sizeof(unsigned)));
   }
-  if (job.debug & 16) job.tickets = (unsigned *)tickets->data;
   Grid grid = {shares.units * job.parts * job.cluster, BUILT_WARPS * WARP, 0, {true, job.cluster}};
   if (launch->attrs > STEP_CODE) {
     int threads = WARP * (int)launch->attr[STEP_WARPS];

@@ -16,11 +16,17 @@
   X(matmul)         \
   X(grouped)        \
   X(quantized)      \
+  X(factor)         \
+  X(spectral)       \
   X(embedding)      \
   X(window)         \
+  X(fft)            \
   X(convolution)    \
   X(norm)           \
   X(softmax)        \
+  X(sparse)         \
+  X(sparse_pairs)   \
+  X(special)        \
   X(cross_entropy)  \
   X(rope)           \
   X(attention)      \
@@ -222,12 +228,8 @@ Error start_kernel(const Launch *launch, const void *kernel, dim3 blocks, dim3 t
   if (shared > 32 << 10) {
     CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared));
   }
-  cudaLaunchAttribute attributes[3] = {};
+  cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config = {blocks, threads, shared, queue, attributes, 0};
-  if (getenv("T_CARVE") && manner.starts_early) {
-    attributes[config.numAttrs].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-    attributes[config.numAttrs++].val.sharedMemCarveout = atoi(getenv("T_CARVE"));
-  }
   if (manner.cluster > 1) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[config.numAttrs++].val.clusterDim = {(unsigned)manner.cluster, 1, 1};

@@ -30,7 +30,6 @@ struct Step {
   unsigned *tickets;  // count the parts that have ended, and come back to 0
   int H, sharers, width, most_keys, cache_pages, window;
   int cluster, parts, unparted;  // up to so many keys are left to the first part
-  int warm, debug;
   bool appends;
   float scale, softcap;  // times log2(e)
   ErrorFlag flag;
@@ -99,8 +98,6 @@ struct Inbox {
 // What an instance knows. IS_EARLY: no earlier step of the graph writes the cache, or says which of
 // it is used. MAY_CHANGE_SCORES: by a mask or a cap.
 enum { IS_EARLY = 1, MAY_HAVE_PAGES = 2, MAY_CHANGE_SCORES = 4, IS_FULL_WIDTH = 8 };
-
-#define MARK(n) if (job.debug & 16 && blockIdx.x == 0 && threadIdx.x == 0) { uint32_t t; asm volatile("mov.u32 %0, %globaltimer_lo;" : "=r"(t) :: "memory"); job.tickets[1000 + n] = t; }
 
 template <typename Warp, int WARPS, int FORM>
 struct StepBlock {
@@ -174,26 +171,13 @@ struct StepBlock {
     };
   }
 
-  // Asks the L2 cache for the tiles after the first.
-  INLINE void warm() const {
-#if __CUDA_ARCH__ >= 900
-    int key = first + lane_number() % TILE;
-#pragma unroll 1
-    for (int turn = 0; turn < job.warm && (key += apart) < length; turn++) {
-      int64_t place = place_of(key);
-      const char *row = lane_number() / TILE % 2 ? values + place * job.values.stride[2]
-                                                 : keys + place * job.keys.stride[2];
-      if (place < 0 || lane_number() >= 2 * TILE) continue;
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row),
-                   "r"(job.width / WIDE * (int)sizeof(Stored)));
-    }
-#endif
-  }
-
-  // The next tile's keys are on their way while this one's values are used, and the reverse.
-  INLINE void attend(Warp &own, Tile tile, Tile next, const Made &made) {
+  // The next tile's keys are on their way while this one's values are used, and the reverse. Fetching
+  // further ahead, through shared memory, is slower.
+  INLINE void attend(Warp &own, Tile tile, const Made &made) {
 #pragma unroll 1
     for (; first < length; first += apart) {
+      bool goes_on = first + apart < length;
+      Tile next = goes_on ? tile_at(first + apart) : Tile{};
       if (has_new && first + TILE >= length && tile.seen >> (length - 1 - first) & 1) {
         auto replacer = [&](const Stored *row) {
           return [=](Stored &piece, int key, int which) {
@@ -204,7 +188,7 @@ struct StepBlock {
       }
       float scores[Warp::SCORES];
       own.score(scores);
-      if (first + apart < length) own.each_key(fetcher(keys, job.keys.stride[2], next));
+      if (goes_on) own.each_key(fetcher(keys, job.keys.stride[2], next));
       UNROLL for (int i = 0; i < Warp::SCORES; i++) {
         float score = scores[i] * job.scale;
         if (FORM & MAY_CHANGE_SCORES && job.softcap > 0) {
@@ -213,9 +197,9 @@ struct StepBlock {
         scores[i] = tile.seen >> Warp::key_of(i) & 1 ? score : -INFINITY;
       }
       own.mix(scores);
-      if (first + apart >= length) break;
+      if (!goes_on) break;
       own.each_value(fetcher(values, job.values.stride[2], next));
-      tile = next, next = tile_at(first + 2 * apart);
+      tile = next;
     }
   }
 
@@ -274,7 +258,6 @@ struct StepBlock {
       if (feature == 0) inbox.send(to[0], {mixed.top, mixed.sum});
       inbox.send(to[2 + feature], mixed.value);
     });
-    MARK(5);
     if (rank > 0) return;
     if (job.cluster > 1) {
       inbox.await();
@@ -283,9 +266,7 @@ struct StepBlock {
                 Mixed::of<LARGEST_CLUSTER>(of_block[0][head], job.cluster, HEADS * MIXTURE, feature));
       });
     }
-    MARK(6);
     if (parts > 1) join_parts();
-    MARK(7);
   }
 
   // A warp makes each query, and two more make the new key and value and store them.
@@ -313,30 +294,21 @@ struct StepBlock {
   static INLINE void run(const Step &job, const Hole &hole) {
     __shared__ Made made;
     __shared__ uint64_t barrier;
-    MARK(0);
-    if (!(job.debug & 2)) admit_next();
+    admit_next();
     if (!(FORM & IS_EARLY)) await_earlier();
-    if (job.debug & 1) return await_earlier();
     StepBlock block(job);
     if (block.part >= block.parts) return;
     Inbox inbox = {{(uint32_t)__cvta_generic_to_shared(&barrier)}};
     if (job.cluster > 1) inbox.open(job.cluster * HEADS * MIXTURE * sizeof(float));
     Warp own;
-    Tile tile = block.tile_at(block.first), next = block.tile_at(block.first + block.apart);
+    Tile tile = block.tile_at(block.first);
     own.each_key(block.fetcher(block.keys, job.keys.stride[2], tile));
     own.each_value(block.fetcher(block.values, job.values.stride[2], tile));
-    if (FORM & IS_EARLY) block.warm();
     if (block.pages && block.h == 0 && block.part + block.rank == 0) block.check_pages();
     if (job.cluster > 1) inbox.await_open();
-    MARK(1);
-    if (job.debug & 16) await_earlier();
-    MARK(2);
     block.prepare(hole, made);
-    MARK(3);
-    if (job.debug & 2) admit_next();
     own.start(made);
-    block.attend(own, tile, next, made);
-    MARK(4);
+    block.attend(own, tile, made);
     block.finish(own, inbox);
   }
 };

@@ -1,8 +1,10 @@
 -- Elementwise ops that are formulas of several primitives.
 local check = require "neap.base.check"
+local complex = require "neap.base.complex"
 local core = require "neap.core"
 local define = require "neap.base.define"
 local dtype = require "neap.base.dtype"
+local floats = require "neap.ops.floats"
 
 local ops = core.ops
 local where = ops.where
@@ -10,51 +12,7 @@ local where = ops.where
 ---@class neap.formulas
 local M = {}
 
-local LARGEST = {
-  float64 = (2 - 2 ^ -52) * 2 ^ 1023,
-  float32 = (2 - 2 ^ -23) * 2 ^ 127,
-  bfloat16 = (2 - 2 ^ -7) * 2 ^ 127,
-  float16 = 65504,
-}
-
----The dtype that arithmetic on the tensors among these arguments gives.
----@param arguments any[]
----@return string
-local function promoted(arguments)
-  local sum = ops.full(false, "bool", "cpu")
-  for _, x in ipairs(arguments) do
-    if check.is_tensor(x) then
-      sum = sum + ops.full(0, x.dtype, "cpu", x.ndim > 0 and { 0 } or {})
-    end
-  end
-  return sum.dtype
-end
-
----Defines `name` and `name_`. The formula gets its tensors widened, then the options and the
----result's dtype, to which it is rounded only at the end.
----@param name string
----@param signature string
----@param options table<string, any>
----@param formula fun(...): Tensor
----@return fun(x: Tensor, ...): Tensor
----@return fun(x: Tensor, ...): Tensor
-local function widened(name, signature, options, formula)
-  local function body(...)
-    local arguments = { ... }
-    local result = promoted(arguments)
-    if not LARGEST[result] then check.fail(name, "got %s; it needs a float", result) end
-    for i, x in ipairs(arguments) do
-      if check.is_tensor(x) then arguments[i] = x:to(dtype.compute(result)) end
-    end
-    arguments[#arguments + 1] = result
-    return formula(unpack(arguments)):to(result)
-  end
-  local function in_place(x, ...)
-    if not dtype.is_float(x.dtype) then check.fail(name, "x is %s; it must be a float", x.dtype) end
-    return x:copy_(body(x:clone(), ...))
-  end
-  return define(name, signature, options, body), define(name .. "_", signature, options, in_place)
-end
+local LARGEST, promoted, widened = floats.LARGEST, floats.promoted, floats.widened
 
 ---Like clamp, but with no gradient at the bounds.
 ---@param x Tensor
@@ -116,6 +74,9 @@ M.nan_to_num, M.nan_to_num_ = widened(
   "x",
   { nan = 0, posinf = { "number" }, neginf = { "number" } },
   function(x, options, result)
+    if dtype.is_complex(result) then
+      return ops.as_complex(M.nan_to_num(x:view_as_real(), options))
+    end
     local y = where(x:eq(math.huge), options.posinf or LARGEST[result], x)
     y = where(x:eq(-math.huge), options.neginf or -LARGEST[result], y)
     return where(x:isnan(), options.nan, y)
@@ -127,22 +88,22 @@ M.lerp, M.lerp_ = widened("lerp", "a b weight:value", {}, function(a, b, weight)
   if type(weight) == "boolean" then check.fail("lerp", "weight must be a tensor or a number") end
   local gap = b - a
   if check.is_tensor(weight) then
-    return where(weight:lt(0.5), a + weight * gap, b - (1 - weight) * gap)
+    return where(weight:real():lt(0.5), a + weight * gap, b - (1 - weight) * gap)
   end
-  return weight < 0.5 and a + weight * gap or b - (1 - weight) * gap
+  return complex.parts(weight) < 0.5 and a + weight * gap or b - (1 - weight) * gap
 end)
 
 M.addcmul, M.addcmul_ = widened(
   "addcmul",
   "x a b",
-  { value = 1 },
+  { value = { "scalar", 1 } },
   function(x, a, b, options) return x + options.value * a * b end
 )
 
 M.addcdiv, M.addcdiv_ = widened(
   "addcdiv",
   "x a b",
-  { value = 1 },
+  { value = { "scalar", 1 } },
   function(x, a, b, options) return x + options.value * a / b end
 )
 
@@ -166,7 +127,9 @@ M.xlogy, M.xlogy_ = widened(
 ---@param options { rtol: number, atol: number, equal_nan: boolean }
 ---@return Tensor
 local function is_close(a, b, options)
-  local wide = dtype.is_float(a.dtype) and dtype.compute(promoted { a, b }) or "float64"
+  local both = promoted { a, b }
+  local wide = (dtype.is_float(a.dtype) or dtype.is_complex(both)) and dtype.compute(both)
+    or "float64"
   a, b = a:detach():to(wide), b:detach():to(wide)
   local gap = (a - b):abs()
   local is_near = gap:le(options.atol + options.rtol * b:abs()):logical_and(gap:isfinite())
