@@ -19,7 +19,10 @@ local MODELS = {
 local round = quantized.round
 function quantized.round(x, type) ---@diagnostic disable-line: duplicate-set-field
   local some = round(x:narrow(1, 1, 16), type).data
-  return { type = type, data = some:index_select(1, neap.randint(1, 16, { #x }, { device = x.device })) }
+  return {
+    type = type,
+    data = some:index_select(1, neap.randint(1, 16, { #x }, { device = x.device })),
+  }
 end
 
 ---@param model Module
@@ -59,8 +62,20 @@ for type in (arg[2] and table.concat(arg, " ", 2) or "bfloat16 q4_k_m"):gmatch "
       prompts[i] = neap.randint(1, config.vocab, { PROMPT })
     end
     local seconds = (time(model, prompts, NEW) - time(model, prompts, NEW / 2 + 1)) / (NEW / 2 - 1)
-    local cache = 4 * batch * config.layers * config.kv_heads * config.head_dim * (PROMPT + NEW * 3 / 4)
-    print(("%-10s%6d%10.3f%8.0f"):format(type, batch, seconds * 1e3, (weight_bytes(model) + cache) / seconds / 1e9))
+    local cache = 4
+      * batch
+      * config.layers
+      * config.kv_heads
+      * config.head_dim
+      * (PROMPT + NEW * 3 / 4)
+    print(
+      ("%-10s%6d%10.3f%8.0f"):format(
+        type,
+        batch,
+        seconds * 1e3,
+        (weight_bytes(model) + cache) / seconds / 1e9
+      )
+    )
     io.flush()
   end
   collectgarbage()

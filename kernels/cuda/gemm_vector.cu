@@ -17,10 +17,13 @@ struct Band {
 };
 
 // The types of matrices for vectors of one: those of blocks, and its own.
-__host__ __device__ constexpr unsigned types_for(int type) { return ((1U << TYPE_f32) - 1) | 1U << type; }
+__host__ __device__ constexpr unsigned types_for(int type) {
+  return ((1U << TYPE_f32) - 1) | 1U << type;
+}
 
 template <int X>
-__global__ void __launch_bounds__(THREADS, 3) multiply(const __grid_constant__ VectorGemm job, Sizes sizes) {
+__global__ void __launch_bounds__(THREADS, 3)
+    multiply(const __grid_constant__ VectorGemm job, Sizes sizes) {
 #ifdef __CUDA_ARCH__
   constexpr Band BAND(X, __CUDA_ARCH__ / 10);
   constexpr int ROWS = BAND.vectors, HEIGHT = BAND.height;
@@ -41,7 +44,8 @@ __global__ void __launch_bounds__(THREADS, 3) multiply(const __grid_constant__ V
 VectorGemm job_of(const Gemm &gemm) {
   int type = float_type(gemm.dtype), size = dtype_size(gemm.dtype);
   VectorGemm job = {gemm.a.data, gemm.a.stride * size, gemm.a.size, gemm.k, type};
-  job.out = {gemm.out.data, gemm.bias.data, float_type(gemm.out.dtype), gemm.b.size, (float)gemm.scale, gemm.accumulates};
+  job.out = {gemm.out.data, gemm.bias.data,    float_type(gemm.out.dtype),
+             gemm.b.size,   (float)gemm.scale, gemm.accumulates};
   job.part[job.parts++] = {gemm.b.data, gemm.b.stride * size, type, (int)gemm.b.size};
   return job;
 }
@@ -54,7 +58,8 @@ bool VectorGemm::fits(const Launch *launch) const {
   uint64_t low_bits = (uintptr_t)vectors | apart;
   for (int i = 0; i < parts; i++) {
     all = all && types_for(type) >> part[i].type & 1;
-    if (weight_types[part[i].type].values == 1) low_bits |= (uintptr_t)part[i].data | part[i].stride;
+    if (weight_types[part[i].type].values == 1)
+      low_bits |= (uintptr_t)part[i].data | part[i].stride;
   }
   return all && low_bits % 16 == 0;
 }
@@ -70,15 +75,19 @@ Error VectorGemm::start(const Launch *launch) {
   Sizes sizes = {(int)count, (int)depth, 0, height * (widest + ROW_SLACK)};
   sizes.stages = smaller(STAGE_ROOM / sizes.stage_bytes, MOST_STAGES);
   size_t shared = BARRIER_BYTES + sizes.stages * sizes.stage_bytes + 4 * WARPS * rows * height;
-  auto kernel = type == TYPE_f32 ? multiply<TYPE_f32> : type == TYPE_f16 ? multiply<TYPE_f16> : multiply<TYPE_bf16>;
+  auto kernel = type == TYPE_f32   ? multiply<TYPE_f32>
+                : type == TYPE_f16 ? multiply<TYPE_f16>
+                                   : multiply<TYPE_bf16>;
   void *arguments[] = {this, &sizes};
-  return start_kernel(launch, (const void *)kernel, dim3(blocks, ceil_div(count, rows)), THREADS, shared, {true}, arguments);
+  return start_kernel(launch, (const void *)kernel, dim3(blocks, ceil_div(count, rows)), THREADS,
+                      shared, {true}, arguments);
 }
 
 bool is_vector_gemm(const Gemm &gemm) {
   return gemm.batch == 1 && gemm.a.size == 1 && gemm.a.is_k_across && gemm.b.is_k_across &&
          dtype_is_half(gemm.dtype) && gemm.k >= 256 && gemm.k % WIDE == 0 && gemm.k < 1 << 28 &&
-         gemm.a.is_aligned(gemm.dtype) && gemm.b.is_aligned(gemm.dtype) && gemm.b.size >= 256 && gemm.b.size < 1 << 30;
+         gemm.a.is_aligned(gemm.dtype) && gemm.b.is_aligned(gemm.dtype) && gemm.b.size >= 256 &&
+         gemm.b.size < 1 << 30;
 }
 
 Error vector_gemm(const Launch *launch) { return job_of(Gemm(launch)).start(launch); }

@@ -36,7 +36,8 @@ __global__ void expand(const char *blocks, Span out, int64_t items, Divider per_
       if (out.dtype != FLOAT64 && (uintptr_t)out.data % 16 == 0) {
         store(out.data, out.dtype, item * WIDE, values);
       } else {
-        UNROLL for (int i = 0; i < WIDE; i++) write_as<float>(out.data, out.dtype, item * WIDE + i, values[i]);
+        UNROLL for (int i = 0; i < WIDE; i++)
+            write_as<float>(out.data, out.dtype, item * WIDE + i, values[i]);
       }
     }
   }
@@ -45,7 +46,8 @@ __global__ void expand(const char *blocks, Span out, int64_t items, Divider per_
 Error check_alignment(const char *blocks, const WeightType &type) {
   int alignment = (type.bytes | 16) & -(type.bytes | 16);
   if ((uintptr_t)blocks % alignment == 0) return nullptr;
-  return fail("on a GPU, the rows of %s must start at a multiple of %d bytes", type.name, alignment);
+  return fail("on a GPU, the rows of %s must start at a multiple of %d bytes", type.name,
+              alignment);
 }
 
 Error expand_rows(const Launch *launch, const Part &m, int64_t count, int64_t width, Span out) {
@@ -66,12 +68,14 @@ VectorGemm job_of(const Launch *launch) {
   const Array *x = launch->in[QUANTIZED_X], *bias = launch->in[QUANTIZED_BIAS];
   int64_t depth = size_back(x, 1);
   int type = float_type(x->dtype);
-  VectorGemm job = {x->data, depth * (int64_t)dtype_size(x->dtype), array_count(x) / depth, depth, type};
+  VectorGemm job = {x->data, depth * (int64_t)dtype_size(x->dtype), array_count(x) / depth, depth,
+                    type};
   job.out = {launch->out->data, bias ? bias->data : nullptr, type, 0, 1};
   for (; job.parts < launch->inputs - QUANTIZED_PARTS; job.parts++) {
     const Array *blocks = launch->in[QUANTIZED_PARTS + job.parts];
     const double *attr = launch->attr + job.parts * PART_ATTRS;
-    job.part[job.parts] = {blocks->data, blocks->shape[1], (int)attr[PART_TYPE], (int)blocks->shape[0], (int)job.out.length, (int)attr[PART_INTERLEAVED]};
+    job.part[job.parts] = {blocks->data,          blocks->shape[1],    (int)attr[PART_TYPE],
+                           (int)blocks->shape[0], (int)job.out.length, (int)attr[PART_INTERLEAVED]};
     job.out.length += blocks->shape[0];
   }
   return job;

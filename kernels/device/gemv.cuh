@@ -2,8 +2,8 @@
 // summed dimension. Both nvcc and NVRTC read this.
 //
 // A block takes bands of HEIGHT rows, and each band in slices of STEPS · 128 columns for each warp.
-// Slices are copied to a ring of stages in shared memory. That needs no registers and nothing from earlier
-// kernels, so it starts while they still run.
+// Slices are copied to a ring of stages in shared memory. That needs no registers and nothing from
+// earlier kernels, so it starts while they still run.
 #pragma once
 
 #include "device/barrier.cuh"
@@ -54,7 +54,9 @@ INLINE void prefetch_share(const char *data, uint32_t bytes) {
 #if HAS_TMA
   uint32_t each = bytes / (gridDim.x * WARP) / 16 * 16;
   data += (blockIdx.x * WARP + threadIdx.x % WARP) * each;
-  if (each) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((uint64_t)data & ~15ULL), "r"(each));
+  if (each)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((uint64_t)data & ~15ULL),
+                 "r"(each));
 #endif
 }
 
@@ -65,7 +67,8 @@ INLINE float read_one(const char *data, int type, int64_t i) {
 
 INLINE void write_one(char *data, int type, int64_t i, float x) {
   if (type == TYPE_f32) ((float *)data)[i] = x;
-  if (type != TYPE_f32) ((uint16_t *)data)[i] = encode_pair(type == TYPE_f16 ? FLOAT16 : BFLOAT16, x, 0);
+  if (type != TYPE_f32)
+    ((uint16_t *)data)[i] = encode_pair(type == TYPE_f16 ? FLOAT16 : BFLOAT16, x, 0);
 }
 
 // X is the type of the vectors, and TYPES has a bit for each that the matrix may have. A block has
@@ -118,7 +121,8 @@ struct Gemv {
     int bytes = min(slice_bytes, row_bytes - fetched.slice * slice_bytes);
     int past = min(SPAN, m.rows - fetched.top);
     _Pragma("unroll 1") for (int half = 0; half < HALVES; half++) {
-      const char *from = m.data + half * m.twin + (fetched.top + first) * m.stride + fetched.slice * slice_bytes;
+      const char *from =
+          m.data + half * m.twin + (fetched.top + first) * m.stride + fetched.slice * slice_bytes;
       char *to = stage(fetched.stage) + half * SPAN * pitch;
       int skew = (uint64_t)from % 16;
       _Pragma("unroll 4") for (int r = first; r < past; r += n, from += n * m.stride) {
@@ -174,7 +178,9 @@ struct Gemv {
     each_row(threadIdx.x / WARP, WARPS, [&](char *to, const char *from, int bytes) {
       _Pragma("unroll 1") for (int i = threadIdx.x % WARP * 16; i < bytes; i += WARP * 16) {
 #if HAS_MMA
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address(to + i)), "l"(from + i) : "memory");
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address(to + i)),
+                     "l"(from + i)
+                     : "memory");
 #else
         *(uint4 *)(to + i) = *(const uint4 *)(from + i);
 #endif
@@ -209,7 +215,8 @@ struct Gemv {
   INLINE void multiply(Sums &sums, const Cursor &at, Lines vectors) const {
     // Rows that are 8 apart are skewed alike, and so are the halves.
     uint32_t low = (uint64_t)m.data + my_line() * m.stride + at.slice * slice_bytes;
-    Lines rows = {stage(at.stage) + my_line() * pitch + (F::ALIGNMENT < 16 ? low % 16 : 0), 8 * pitch};
+    Lines rows = {stage(at.stage) + my_line() * pitch + (F::ALIGNMENT < 16 ? low % 16 : 0),
+                  8 * pitch};
     vectors.first += at.slice * COLUMNS * Format<X>::BYTES;
     UNROLL for (int step = 0; step < STEPS; step++) {
       uint32_t first = (step * WARPS + threadIdx.x / WARP) * WARP_COLUMNS;
@@ -264,7 +271,8 @@ struct Gemv {
         float results[HALVES];
         UNROLL for (int half = 0; half < HALVES; half++) {
           float totals[2] = {};
-          UNROLL for (int w = 0; w < WARPS; w++) totals[w % 2] += of_warp[side][w][n][half * SPAN + r];
+          UNROLL for (int w = 0; w < WARPS; w++) totals[w % 2] +=
+              of_warp[side][w][n][half * SPAN + r];
           results[half] = (totals[0] + totals[1]) * out.scale + bias[i][half] + old[i];
         }
         finish(n, place, results);

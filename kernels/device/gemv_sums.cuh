@@ -58,7 +58,8 @@ struct Lane {
     } else {
       float values[RUN] = {};
       read_values(row, values);
-      UNROLL for (int i = 0; i < RUN; i += 2) pairs[i / 2] = encode_pair(HALF, values[i], values[i + 1]);
+      UNROLL for (int i = 0; i < RUN; i += 2) pairs[i / 2] =
+          encode_pair(HALF, values[i], values[i + 1]);
     }
   }
 };
@@ -74,12 +75,15 @@ struct Lines {
 // Adds the products of four columns of each lane. `a` and `b` are of two rows, 8 apart.
 template <DType HALF>
 INLINE void mma(float (&sums)[4], const uint32_t *a, const uint32_t *b, const uint32_t *x) {
-#define MMA(type)                                                                         \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                              \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"              \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                        \
+#define MMA(type)                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a[0]), "r"(b[0]), "r"(a[1]), "r"(b[1]), "r"(x[0]), "r"(x[1]))
-  if constexpr (HALF == FLOAT16) MMA("f16"); else MMA("bf16");
+  if constexpr (HALF == FLOAT16)
+    MMA("f16");
+  else
+    MMA("bf16");
 #undef MMA
 }
 
@@ -87,7 +91,8 @@ INLINE void mma(float (&sums)[4], const uint32_t *a, const uint32_t *b, const ui
 // one would leave the tensor core waiting.
 template <DType HALF, int ROWS, int LINES>
 struct MatrixSums {
-  static constexpr int TILES = (LINES + 1) / 2, OCTETS = (ROWS + 7) / 8, CHAINS = TILES * OCTETS > 1 ? 1 : 2;
+  static constexpr int TILES = (LINES + 1) / 2, OCTETS = (ROWS + 7) / 8,
+                       CHAINS = TILES * OCTETS > 1 ? 1 : 2;
   float sums[CHAINS][TILES][OCTETS][4] = {};
 
   template <typename F>
@@ -128,7 +133,8 @@ struct LaneSums {
       lane.read_values(rows[r], values);
       UNROLL for (int n = 0; n < ROWS; n++) UNROLL for (int p = 0; p < 4; p++) {
         float x[8] = {};
-        if (n < count && lane.has(p)) read_floats<X>(vectors[n] + lane.column(p) * Format<X>::BYTES, x);
+        if (n < count && lane.has(p))
+          read_floats<X>(vectors[n] + lane.column(p) * Format<X>::BYTES, x);
         UNROLL for (int i = 0; i < 8; i++) sums[r][n] += values[8 * p + i] * x[i];
       }
     }
@@ -153,7 +159,8 @@ struct RunSums : LaneSums<X, ROWS, LINES> {
     constexpr int GROUPS = RUN / F::GROUP_VALUES, EACH_GROUP = RUN / 2 / GROUPS;
     constexpr uint32_t ONES[] = {Halving<HALF>::ONES, Halving<HALF>::ONES};
     uint32_t x[RUN / 2];
-    lane.read_halves(vectors[my_line() % 2], my_line() / 2 == threadIdx.x % 4 && my_line() % 2 < count, x);
+    lane.read_halves(vectors[my_line() % 2],
+                     my_line() / 2 == threadIdx.x % 4 && my_line() % 2 < count, x);
     float of_x[GROUPS][4] = {};
     UNROLL for (int i = 0; i < RUN / 2; i += 2) mma<HALF>(of_x[i / EACH_GROUP], ONES, ONES, x + i);
     UNROLL for (int r = 0; r < LINES; r += 2) {
@@ -178,7 +185,8 @@ struct RunSums : LaneSums<X, ROWS, LINES> {
 template <int X, unsigned TYPES, int ROWS, int LINES>
 INLINE auto sums_for() {
   constexpr DType HALF = X == TYPE_f16 ? FLOAT16 : BFLOAT16;
-  constexpr bool ARE_SHORT = TYPES >> TYPE_f32 == 0 && (HALF == FLOAT16 || !(TYPES >> TYPE_q8_0 & 1));
+  constexpr bool ARE_SHORT =
+      TYPES >> TYPE_f32 == 0 && (HALF == FLOAT16 || !(TYPES >> TYPE_q8_0 & 1));
   if constexpr (X == TYPE_f32 || !HAS_MMA) {
     return LaneSums<X, ROWS, LINES>();
   } else if constexpr (ARE_SHORT && ROWS <= 2) {

@@ -15,17 +15,17 @@ struct Run {
 template <int TYPE>
 struct Format;
 
-#define BLOCK_FORMAT(name, values, bytes, group, low, high, has_minimum, ...)                   \
-  template <>                                                                                   \
-  struct Format<TYPE_##name> {                                                                  \
+#define BLOCK_FORMAT(name, values, bytes, group, low, high, has_minimum, ...)                      \
+  template <>                                                                                      \
+  struct Format<TYPE_##name> {                                                                     \
     static constexpr int VALUES = values, BYTES = bytes, ALIGNMENT = (bytes | 16) & -(bytes | 16); \
-    static constexpr int GROUP_VALUES = group; \
-    static constexpr int ZERO = high > 63 ? 128 : -(low), CENTRE = low ? ZERO : (high + 1) / 2; \
+    static constexpr int GROUP_VALUES = group;                                                     \
+    static constexpr int ZERO = high > 63 ? 128 : -(low), CENTRE = low ? ZERO : (high + 1) / 2;    \
   };
-#define FLOAT_FORMAT(name, dtype, bytes)                              \
-  template <>                                                         \
-  struct Format<TYPE_##name> {                                        \
-    static constexpr int VALUES = 1, BYTES = bytes, ALIGNMENT = 16;   \
+#define FLOAT_FORMAT(name, dtype, bytes)                            \
+  template <>                                                       \
+  struct Format<TYPE_##name> {                                      \
+    static constexpr int VALUES = 1, BYTES = bytes, ALIGNMENT = 16; \
   };
 BLOCK_TYPES(BLOCK_FORMAT)
 FLOAT_TYPES(FLOAT_FORMAT)
@@ -101,8 +101,8 @@ INLINE Run long_block(const char *block, int n) {
   uint4 head = *(const uint4 *)block;
   uint32_t first = __byte_perm(head.y, head.z, 0x400 + n % 4 * 0x101);  // in bytes 0 and 2
   uint32_t last = head.w >> n % 4 * 8;
-  uint32_t both = n < 4 ? first & 0x3f003f
-                        : (first >> 2 & 0x300030) | ((last & 0xff) * 0x1001 & 0xf000f);
+  uint32_t both =
+      n < 4 ? first & 0x3f003f : (first >> 2 & 0x300030) | ((last & 0xff) * 0x1001 & 0xf000f);
   float2 units = decode_pair(FLOAT16, head.x);
   float scale = units.x * (float)(both & 0xffff), minimum = units.y * (float)(both >> 16);
   Run run = {{}, {scale, scale}, {minimum, minimum}};
@@ -172,7 +172,8 @@ INLINE uint32_t pair_fma(uint32_t a, uint32_t b, uint32_t c) {
   return a;
 }
 
-// RISE is the number whose last place is 1, so that a byte can be its low bits: 7 of them in bfloat16.
+// RISE is the number whose last place is 1, so that a byte can be its low bits: 7 of them in
+// bfloat16.
 template <DType HALF>
 struct Halving {
   static constexpr int RISE = HALF == FLOAT16 ? 1024 : 128;
@@ -198,7 +199,8 @@ INLINE void pairs_of(const Run &run, uint32_t (&pairs)[RUN / 2]) {
     } else {
       float scale = run.scale[i / 8], middle = F::ZERO ? 0 : scale * F::CENTRE - run.minimum[i / 8];
       uint32_t whole = pair_fma<HALF>(raised<HALF>(run, i), Halving<HALF>::ONES, LESS);
-      pairs[i] = pair_fma<HALF>(whole, encode_pair(HALF, scale, scale), encode_pair(HALF, middle, middle));
+      pairs[i] =
+          pair_fma<HALF>(whole, encode_pair(HALF, scale, scale), encode_pair(HALF, middle, middle));
     }
   }
 }

@@ -265,7 +265,9 @@ local function large_specs(device)
         inputs[i] = neap.randn(shape, { dtype = dtype, device = device }) / 16
       end
       for _ = 1, 3 do
-        assert.is_true(distance(compiled(unpack(inputs)), gated(unpack(inputs))) <= TOLERANCE[dtype])
+        assert.is_true(
+          distance(compiled(unpack(inputs)), gated(unpack(inputs))) <= TOLERANCE[dtype]
+        )
       end
     end
   end)

@@ -13,7 +13,11 @@ local small = require "spec.support.small_server"
 local TYPES = "q8_0 q4_0 q4_1 q5_0 q5_1 q4_k q5_k q6_k f32 f16 bf16"
 
 -- On the CPU, where these are rehearsed, x is rounded to 8 bits.
-local LIMITS = { float32 = gpu.device == "cpu" and 0.02 or 1e-5, float16 = gpu.device == "cpu" and 0.02 or 2e-3, bfloat16 = 0.02 }
+local LIMITS = {
+  float32 = gpu.device == "cpu" and 0.02 or 1e-5,
+  float16 = gpu.device == "cpu" and 0.02 or 2e-3,
+  bfloat16 = 0.02,
+}
 
 local function is_near(wanted, got, limit, what)
   wanted, got = wanted:to "cpu":to "float64", got:to "cpu":to "float64"
@@ -33,7 +37,16 @@ local function compare(weight, rows, dtype, wrap, before)
       local wanted = neap.linear((before and before(x) or x):to "float64", exact, bias:to "float64")
       local got = product(x:to(gpu.device), bias:to(gpu.device))
       assert.equal(dtype, got.dtype)
-      is_near(wanted, got, LIMITS[dtype], ("%s by %d rows of %s"):format(weight.type or table.concat(weight.shape, " x "), rows, dtype))
+      is_near(
+        wanted,
+        got,
+        LIMITS[dtype],
+        ("%s by %d rows of %s"):format(
+          weight.type or table.concat(weight.shape, " x "),
+          rows,
+          dtype
+        )
+      )
     end
   end)
 end
@@ -48,7 +61,9 @@ local function stacked(width, types)
 end
 
 local function llama()
-  return neap.models.Llama { vocab = 50, layers = 2, width = 256, heads = 4, kv_heads = 2, hidden = 96, context = 64 }:eval()
+  return neap.models
+    .Llama { vocab = 50, layers = 2, width = 256, heads = 4, kv_heads = 2, hidden = 96, context = 64 }
+    :eval()
 end
 
 describe("a quantised weight #cuda", function()
@@ -58,20 +73,31 @@ describe("a quantised weight #cuda", function()
   for name in TYPES:gmatch "%S+" do
     local values = quantized.types[name].values
 
-    it("of " .. name .. " expands to the CPU's bits, and multiplies as its expansion does", function()
-      for _, width in ipairs(values == 1 and { 141, 2600 } or { values, 11 * math.max(values, 224) }) do
-        local weight = quantized.new { random_part(name, 43, width) }
-        local there = weight:to(gpu.device)
-        assert.equal(neap.ones(1):to(gpu.device).device, there.device)
-        for _, dtype in ipairs { "float32", "bfloat16", "float16" } do
-          assert(weight:dequantize(dtype):to_bytes() == there:dequantize(dtype):to "cpu":to_bytes())
-          for _, rows in ipairs { 1, 7, 19, 70 } do
-            compare(weight, rows, dtype)
+    it(
+      "of " .. name .. " expands to the CPU's bits, and multiplies as its expansion does",
+      function()
+        for _, width in
+          ipairs(values == 1 and { 141, 2600 } or { values, 11 * math.max(values, 224) })
+        do
+          local weight = quantized.new { random_part(name, 43, width) }
+          local there = weight:to(gpu.device)
+          assert.equal(neap.ones(1):to(gpu.device).device, there.device)
+          for _, dtype in ipairs { "float32", "bfloat16", "float16" } do
+            assert(
+              weight:dequantize(dtype):to_bytes() == there:dequantize(dtype):to "cpu":to_bytes()
+            )
+            for _, rows in ipairs { 1, 7, 19, 70 } do
+              compare(weight, rows, dtype)
+            end
           end
+          expect.close(
+            neap.embedding({ 43, 2 }, weight),
+            neap.embedding({ 43, 2 }, there):to "cpu",
+            0
+          )
         end
-        expect.close(neap.embedding({ 43, 2 }, weight), neap.embedding({ 43, 2 }, there):to "cpu", 0)
       end
-    end)
+    )
   end
 
   for dtype, rows in pairs { float32 = 3, float16 = 16, bfloat16 = 1 } do
@@ -100,7 +126,13 @@ describe("a quantised weight #cuda", function()
       local some = random_part(name, 64, width)
       local data = some.data:index_select(1, neap.randint(1, 64, { length }))
       local weight = quantized.new { { type = name, data = data } }
-      compare(name == "bf16" and weight:dequantize "bfloat16" or weight, rows, "bfloat16", neap.compile, neap.silu)
+      compare(
+        name == "bf16" and weight:dequantize "bfloat16" or weight,
+        rows,
+        "bfloat16",
+        neap.compile,
+        neap.silu
+      )
     end)
   end
 
@@ -109,7 +141,10 @@ describe("a quantised weight #cuda", function()
       local some = random_part(name, 64, width).data:index_select(1, neap.randint(1, 64, { rows }))
       return { type = name, data = some:to(gpu.device) }
     end
-    for rows, parts in pairs { [1] = { tall("q6_k", 9000, 768), tall("q6_k", 9000, 768) }, [5] = { tall("q5_0", 48, 96) } } do
+    for rows, parts in pairs {
+      [1] = { tall("q6_k", 9000, 768), tall("q6_k", 9000, 768) },
+      [5] = { tall("q5_0", 48, 96) },
+    } do
       local weight = quantized.new(parts)
       local function gated(x) return neap.swiglu(neap.linear(x, weight):chunk(2, -1)) end
       local x = neap.randn({ rows, weight:size(2) }, { dtype = "bfloat16", device = gpu.device })
@@ -137,7 +172,10 @@ describe("a quantised weight #cuda", function()
     neap.models.save(path, there)
     local loaded, ids = neap.models.load(path, { device = gpu.device }), neap.arange(1, 9)
     assert.equal(there.tokens.weight.type, loaded.tokens.weight.type)
-    assert.equal(there.tokens.weight.device, neap.load(path, { device = gpu.device })["token_embd.weight"].device)
+    assert.equal(
+      there.tokens.weight.device,
+      neap.load(path, { device = gpu.device })["token_embd.weight"].device
+    )
     local exact = neap.dequantize(model)
     local wanted = exact(ids:unsqueeze(1))
     is_near(wanted, loaded(ids:unsqueeze(1):to(gpu.device)), 10 * LIMITS.float32)
@@ -154,13 +192,20 @@ describe("a quantised weight #cuda", function()
     neap.models.save(path, neap.quantize(small.model(), "q8_0"), { tokenizer = small.tok })
     local model = require("neap.tools.cli.writing").load({ model = path }, gpu.device)
     assert.equal("q8_0", model.tokens.weight.type)
-    local ids = small.tok:chat({ { role = "user", content = "to be" } }, { add_generation_prompt = true })
-    local wanted = small.tok:decode(model:session():generate(ids, { max_tokens = 5 }), { skip_special_tokens = true })
+    local ids = small.tok:chat(
+      { { role = "user", content = "to be" } },
+      { add_generation_prompt = true }
+    )
+    local wanted = small.tok:decode(
+      model:session():generate(ids, { max_tokens = 5 }),
+      { skip_special_tokens = true }
+    )
     small.serving(model, {}, function(server)
       local body = { prompt = (ids - 1):totable(), max_tokens = 5, temperature = 0 }
       assert.equal(wanted, Client.ask(server, "/v1/completions", body).body.choices[1].text)
     end)
-    local line = 'echo "to be" | bin/neap chat --model "$1" --device "$2" --temperature 0 --tokens 5'
+    local line =
+      'echo "to be" | bin/neap chat --model "$1" --device "$2" --temperature 0 --tokens 5'
     local output, status = process.shell(line, path, gpu.device)
     assert(status == 0 and output:find(report.printable(wanted), 1, true) == 1, output)
   end)
@@ -172,8 +217,12 @@ describe("a quantised weight #cuda", function()
     local grad = neap.gradients(neap.linear(x, there), { x }, { upstream = g:to(gpu.device) })[1]
     is_near(g:matmul(weight:dequantize()), grad, 1e-5)
     local model = neap.lora.attach(neap.quantize(llama(), "q4_k_m"):to(gpu.device))
-    local opt, ids = neap.optim.AdamW(model:parameters(), { lr = 0.01 }), neap.randint(1, 50, { 4, 21 }):to(gpu.device)
-    local function loss_of() return neap.cross_entropy(model(ids:narrow(2, 1, 20)), ids:narrow(2, 2, 20)) end
+    local opt, ids =
+      neap.optim.AdamW(model:parameters(), { lr = 0.01 }),
+      neap.randint(1, 50, { 4, 21 }):to(gpu.device)
+    local function loss_of()
+      return neap.cross_entropy(model(ids:narrow(2, 1, 20)), ids:narrow(2, 2, 20))
+    end
     local step = neap.compile(function()
       local loss = neap.autocast("bfloat16", loss_of)
       opt:zero_grad()

@@ -90,7 +90,8 @@ end
 ---@return GemvPart? if its blocks are aligned as the decoders need
 local function part_of(v, name, rows_at, interleaved)
   local type, size = TYPES[name], dtype.size[v.dtype]
-  local alignment, stride = type.values == 1 and 16 or index.gcd(type.bytes, 16), v.stride[rows_at] * size
+  local alignment, stride =
+    type.values == 1 and 16 or index.gcd(type.bytes, 16), v.stride[rows_at] * size
   if v.offset * size % alignment + stride % alignment > 0 then return end
   local part = { view = v, type = name, rows = v.shape[rows_at], stride = stride }
   part.value_bytes, part.interleaved = type.bytes / type.values, interleaved
@@ -129,7 +130,8 @@ function gemv.of(s, target)
   if not g then return end
   g.step, g.rows, g.depth, g.length, g.halves, g.target = s, rows, depth, length, 1, target
   -- cuBLASLt can split a few long rows, and is better at many short ones.
-  local is_lopsided = depth > 8192 and length < 4 * target.processors or depth < 256 and length > 2 ^ 14
+  local is_lopsided = depth > 8192 and length < 4 * target.processors
+    or depth < 256 and length > 2 ^ 14
   local is_for_library = s.kernel == "matmul" and is_lopsided
   g.has_prologue = true
   return not is_for_library and shaping.choose(g, target) and g or nil
@@ -178,9 +180,8 @@ local function in_halves(g)
   local size = dtype.size[twin.dtype]
   twin.offset = twin.offset + (second and 0 or rows * first.stride / size)
   if second and (g.parts[3] or second.type ~= first.type or second.rows ~= rows) then return end
-  if first.interleaved + (second or first).interleaved + (twin.offset - first.view.offset) * size % 16 > 0 then
-    return
-  end
+  local is_interleaved = first.interleaved + (second or first).interleaved > 0
+  if is_interleaved or (twin.offset - first.view.offset) * size % 16 > 0 then return end
   twin.shape, twin.stride = { rows, g.depth * first.value_bytes / size }, { first.stride / size, 1 }
   local part = setmetatable({ rows = rows, twin = twin }, { __index = first })
   local paired = setmetatable({ parts = { part }, halves = 2 }, { __index = g })
@@ -201,7 +202,8 @@ function gemv.epilogue(g, k, s)
   local joined = columns == g.length and g or 2 * columns == g.length and in_halves(g)
   if not joined then return end
   k = k:reshaped(columns)
-  local first, is_written = index.add(index.scale(k.row, g.length), index.shift(k.column, out.offset)), {}
+  local first, is_written =
+    index.add(index.scale(k.row, g.length), index.shift(k.column, out.offset)), {}
   local is_half = { [first.key] = true, [index.shift(first, columns).key] = columns < g.length }
   for _, v in ipairs(s.inputs) do
     is_written[v.buffer] = is_written[v.buffer] or v.is_written == true
@@ -226,9 +228,22 @@ local function print_parts(g, shape, p, holes)
   local types, place, first = {}, 0, 0
   for i, part in ipairs(g.parts) do
     local data = p:argument("read", part.view)
-    local fields = { data, ("%d"):format(part.stride), "TYPE_" .. part.type, part.rows, place, part.interleaved, first, shape.blocks[i] }
+    local fields = {
+      data,
+      ("%d"):format(part.stride),
+      "TYPE_" .. part.type,
+      part.rows,
+      place,
+      part.interleaved,
+      first,
+      shape.blocks[i],
+    }
     fields[#fields + 1] = part.twin and p:argument("read", part.twin) .. " - " .. data
-    p:put("%s = {%s};", i == 1 and "Part part" or ("if (block >= %d) part"):format(first), table.concat(fields, ", "))
+    p:put(
+      "%s = {%s};",
+      i == 1 and "Part part" or ("if (block >= %d) part"):format(first),
+      table.concat(fields, ", ")
+    )
     types[i], place, first = "1 << TYPE_" .. part.type, place + part.rows, first + shape.blocks[i]
   end
   holes.PARTS, holes.TYPES = p:take(), table.concat(types, " | ")
@@ -272,7 +287,10 @@ local function print_epilogue(g, p, after)
   own.arguments, own.is_wide = p.arguments, p.is_wide
   for _, v in ipairs(own.values) do
     if v.buffer == out.buffer then
-      own.raw[v] = ("cast<%s>(results[%d])"):format(out.dtype, v.index.constant > out.offset and 1 or 0)
+      own.raw[v] = ("cast<%s>(results[%d])"):format(
+        out.dtype,
+        v.index.constant > out.offset and 1 or 0
+      )
     end
   end
   own:print(function() return true end)
@@ -294,7 +312,11 @@ local function print_prefetch(g, p, is_fixed)
   for _, part in ipairs(later.parts) do
     local bytes = math.floor(part.rows * math.min(part.stride, MOST_PREFETCHED / later.length))
     if is_fixed(part.view.buffer) then
-      p:put("prefetch_share(%s, %s);", p:argument("read", view.copy(part.view)), p:argument("int32", bytes))
+      p:put(
+        "prefetch_share(%s, %s);",
+        p:argument("read", view.copy(part.view)),
+        p:argument("int32", bytes)
+      )
     end
   end
   return p:take()
@@ -312,22 +334,29 @@ end
 ---@param is_fixed fun(buffer: Buffer): boolean no step writes it
 ---@return Section
 function gemv.section(g, joined, is_fixed)
-  local p, shape = printer.new(joined.step, joined.prologue, PACK), assert(shaping.choose(g, g.target))
+  local p, shape =
+    printer.new(joined.step, joined.prologue, PACK), assert(shaping.choose(g, g.target))
   local x, out = g.step.inputs[1], view.copy(g.step.outputs[1])
   local holes = { TYPE = FLOAT_TYPES[x.dtype], RESULT = FLOAT_TYPES[out.dtype], IS_FIXED = true }
   holes.ROWS, holes.DEPTH, holes.LENGTH, holes.HALVES = g.rows, g.depth, g.length, g.halves
-  holes.HEIGHT, holes.WARPS, holes.STEPS, holes.STAGES = shape.height, shape.warps, shape.steps, shape.stages
+  holes.HEIGHT, holes.WARPS, holes.STEPS, holes.STAGES =
+    shape.height, shape.warps, shape.steps, shape.stages
   holes.STAGE_BYTES, holes.SPARE = shape.stage_bytes, g.rows * (shape.apart or 0)
-  p.is_wide = p.is_wide or joined.after ~= nil and printer.new(joined.after, assert(joined.after.body), 1).is_wide
+  p.is_wide = p.is_wide
+    or joined.after ~= nil and printer.new(joined.after, assert(joined.after.body), 1).is_wide
   local blocks = print_parts(g, shape, p, holes)
   for _, part in ipairs(g.parts) do
-    holes.IS_FIXED = holes.IS_FIXED and is_fixed(part.view.buffer) and is_fixed((part.twin or part.view).buffer)
+    holes.IS_FIXED = holes.IS_FIXED
+      and is_fixed(part.view.buffer)
+      and is_fixed((part.twin or part.view).buffer)
   end
   holes.PREFETCH = shape.streams and print_prefetch(g, p, is_fixed) or ""
   out.is_written = true
   holes.TARGET = joined.after and "nullptr" or p:argument("written", out)
-  holes.SCALE, holes.BIAS = p:argument("float32", g.scale), g.bias and p:argument("read", g.bias) or "nullptr"
-  holes.ACCUMULATES, holes.APART = g.step.accumulates == true, shape.apart or g.depth * dtype.size[x.dtype]
+  holes.SCALE, holes.BIAS =
+    p:argument("float32", g.scale), g.bias and p:argument("read", g.bias) or "nullptr"
+  holes.ACCUMULATES, holes.APART =
+    g.step.accumulates == true, shape.apart or g.depth * dtype.size[x.dtype]
   holes.VECTORS = shape.apart and "gemv.spare()" or p:argument("read", x)
   if shape.apart then print_prologue(g, p, holes, joined.keeps_vector, is_fixed) end
   holes.EPILOGUE = joined.after and print_epilogue(g, p, joined.after) or ""

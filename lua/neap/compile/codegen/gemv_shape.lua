@@ -93,7 +93,8 @@ local function resident(g, target, tallest)
   if height * g.depth * math.max(widest_of(g), 2) > room_of(target) / 2 or steps > MOST_STEPS then
     return
   end
-  local shape = complete(g, target, { height = math.min(height, tallest), warps = warps, steps = steps }, 1)
+  local shape =
+    complete(g, target, { height = math.min(height, tallest), warps = warps, steps = steps }, 1)
   if not shape then return end
   local registers = g.rows > 2 and 96 or 72 -- of a thread, so that other kernels find room
   shape.least_resident = math.max(math.floor(2 ^ 16 / (registers * (warps + 1) * WARP)), 1)
@@ -113,7 +114,11 @@ local function streaming(g, target, tallest)
       local bands = math.ceil(g.length / height / target.processors)
       local shape = { height = height, warps = warps_for(g.depth, most), steps = 1, streams = true }
       local cost = bands * (height + 4)
-      if (height % 16 == 0 or height == 8) and cost < least and complete(g, target, shape, bands) then
+      if
+        (height % 16 == 0 or height == 8)
+        and cost < least
+        and complete(g, target, shape, bands)
+      then
         best, least = shape, cost
       end
     end

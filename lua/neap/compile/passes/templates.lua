@@ -220,11 +220,14 @@ return function(steps, target_of)
     )
   end
   local function is_fixed(buffer) return not is_written[buffer] end
-  local few_rows, last = {}, {}
-  for at, s in ipairs(steps) do
+  local few_rows, later = {}, nil
+  for at = #steps, 1, -1 do
+    local s = steps[at]
     local target = (s.kernel == "matmul" or s.kernel == "quantized_linear") and target_of(s)
     few_rows[at] = target and gemv.of(s, target)
-    last.next, last = few_rows[at] or nil, few_rows[at] or last
+    if few_rows[at] then
+      few_rows[at].next, later = later, few_rows[at]
+    end
   end
   for at, s in ipairs(steps) do
     local target = s.kernel == "matmul" and not few_rows[at] and target_of(s)

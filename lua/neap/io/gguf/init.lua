@@ -80,7 +80,8 @@ local function read_all(header, loading)
     if loading.wants(entry.name) then
       local is_matrix = #entry.shape == 2 and entry.bytes > 0
       local stays = is_matrix and not loading.expands and not gguf.type_of(reader, entry).dtype
-      tensors[entry.name] = loading.place(stays and read_weight or gguf.read_tensor, reader, entry, may_map)
+      tensors[entry.name] =
+        loading.place(stays and read_weight or gguf.read_tensor, reader, entry, may_map)
     end
   end
   reader.part = nil

@@ -17,7 +17,8 @@ function writing.load(given, device, wanted)
   local dtype = given.dtype or device ~= "cpu" and "bfloat16" or nil
   local tok = neap.tokenizer.load(given.model)
   local keeps_blocks = not given.dtype and hub.is_gguf(given.model)
-  local model = neap.models.load(given.model, { device = device, dtype = not keeps_blocks and dtype or nil })
+  local model =
+    neap.models.load(given.model, { device = device, dtype = not keeps_blocks and dtype or nil })
   return keeps_blocks and dtype and model:to(dtype) or model, tok
 end
 
