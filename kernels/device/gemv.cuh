@@ -2,8 +2,8 @@
 // summed dimension. Both nvcc and NVRTC read this.
 //
 // A block takes bands of HEIGHT rows, and each band in slices of STEPS · 128 columns for each warp.
-// Slices are copied to a ring of stages in shared memory. That needs no registers and nothing from earlier
-// kernels, so it starts while they still run.
+// Slices are copied to a ring of stages in shared memory. That needs no registers and nothing from
+// earlier kernels, so it starts while they still run.
 #pragma once
 
 #include "device/barrier.cuh"
@@ -13,19 +13,10 @@
 #include "device/reduce.cuh"  // for prologues
 #endif
 
-#if !defined(BULK) && __CUDA_ARCH__ >= 900
-#define BULK true
-#elif !defined(BULK)
-#define BULK false
-#endif
-#ifndef PACE
-#define PACE 0
-#endif
-#ifndef DELAY
-#define DELAY 0
-#endif
-#ifndef MARK
-#define MARK(n)
+#if __CUDA_ARCH__ >= 900
+#define HAS_TMA true
+#else
+#define HAS_TMA false
 #endif
 
 // A part of the weight, and the blocks that share it.
@@ -42,7 +33,7 @@ struct Part {
 // Those take 4 · WARPS · ROWS · HEIGHT bytes, or twice that if a block has several bands.
 struct Sizes {
   int count, depth;         // of the vectors
-  int stages, stage_bytes;  // HEIGHT rows of the widest slice, each with ROW_SLACK more
+  int stages, stage_bytes;  // a stage has HEIGHT rows of the widest slice, each with ROW_SLACK more
   int spare;
 };
 
@@ -58,12 +49,14 @@ struct Results {
   bool accumulates;
 };
 
-// Asks the cache for a block's share of some bytes, from the lanes of one warp.
-INLINE void warm(const char *data, uint32_t bytes) {
-#if BULK
+// Has one warp ask the cache for its block's share of the bytes that a later kernel reads first.
+INLINE void prefetch_share(const char *data, uint32_t bytes) {
+#if HAS_TMA
   uint32_t each = bytes / (gridDim.x * WARP) / 16 * 16;
   data += (blockIdx.x * WARP + threadIdx.x % WARP) * each;
-  if (each) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((uint64_t)data & ~15ULL), "r"(each));
+  if (each)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((uint64_t)data & ~15ULL),
+                 "r"(each));
 #endif
 }
 
@@ -74,7 +67,8 @@ INLINE float read_one(const char *data, int type, int64_t i) {
 
 INLINE void write_one(char *data, int type, int64_t i, float x) {
   if (type == TYPE_f32) ((float *)data)[i] = x;
-  if (type != TYPE_f32) ((uint16_t *)data)[i] = encode_pair(type == TYPE_f16 ? FLOAT16 : BFLOAT16, x, 0);
+  if (type != TYPE_f32)
+    ((uint16_t *)data)[i] = encode_pair(type == TYPE_f16 ? FLOAT16 : BFLOAT16, x, 0);
 }
 
 // X is the type of the vectors, and TYPES has a bit for each that the matrix may have. A block has
@@ -127,7 +121,8 @@ struct Gemv {
     int bytes = min(slice_bytes, row_bytes - fetched.slice * slice_bytes);
     int past = min(SPAN, m.rows - fetched.top);
     _Pragma("unroll 1") for (int half = 0; half < HALVES; half++) {
-      const char *from = m.data + half * m.twin + (fetched.top + first) * m.stride + fetched.slice * slice_bytes;
+      const char *from =
+          m.data + half * m.twin + (fetched.top + first) * m.stride + fetched.slice * slice_bytes;
       char *to = stage(fetched.stage) + half * SPAN * pitch;
       int skew = (uint64_t)from % 16;
       _Pragma("unroll 4") for (int r = first; r < past; r += n, from += n * m.stride) {
@@ -137,20 +132,15 @@ struct Gemv {
     }
   }
 
-#if BULK
+#if HAS_TMA
   // The matrix is read once, so it must not drive anything else out of the cache.
   INLINE void fetch_all() {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    uint32_t due = DELAY || PACE ? clock() + DELAY : 0;
     _Pragma("unroll 1") for (; fetched.top < m.rows; advance(fetched)) {
       int total = 0;
       emptied(fetched.stage).await(fetched.turn - 1);
       each_row(0, 1, [&](char *to, const char *from, int bytes) {
-        if ((DELAY || PACE) && fetched.turn == 0) {
-          while ((int)((uint32_t)clock() - due) < 0) {}
-          due += bytes * PACE / 1024;
-        }
         asm volatile(
             "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
             "[%0], [%1], %2, [%3], %4;" ::"r"(address(to)),
@@ -188,7 +178,9 @@ struct Gemv {
     each_row(threadIdx.x / WARP, WARPS, [&](char *to, const char *from, int bytes) {
       _Pragma("unroll 1") for (int i = threadIdx.x % WARP * 16; i < bytes; i += WARP * 16) {
 #if HAS_MMA
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address(to + i)), "l"(from + i) : "memory");
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address(to + i)),
+                     "l"(from + i)
+                     : "memory");
 #else
         *(uint4 *)(to + i) = *(const uint4 *)(from + i);
 #endif
@@ -223,7 +215,8 @@ struct Gemv {
   INLINE void multiply(Sums &sums, const Cursor &at, Lines vectors) const {
     // Rows that are 8 apart are skewed alike, and so are the halves.
     uint32_t low = (uint64_t)m.data + my_line() * m.stride + at.slice * slice_bytes;
-    Lines rows = {stage(at.stage) + my_line() * pitch + (F::ALIGNMENT < 16 ? low % 16 : 0), 8 * pitch};
+    Lines rows = {stage(at.stage) + my_line() * pitch + (F::ALIGNMENT < 16 ? low % 16 : 0),
+                  8 * pitch};
     vectors.first += at.slice * COLUMNS * Format<X>::BYTES;
     UNROLL for (int step = 0; step < STEPS; step++) {
       uint32_t first = (step * WARPS + threadIdx.x / WARP) * WARP_COLUMNS;
@@ -238,9 +231,8 @@ struct Gemv {
     auto sums = sums_for<X, TYPES, ROWS, HEIGHT / 8>();
     _Pragma("unroll 1") for (int left = slices(); left > 0; left--) {
       await(at);
-      MARK(3);
       with_type<TYPES>(m.type, [&](auto f) { multiply<decltype(f)>(sums, at, vectors); });
-      if (m.blocks * SPAN < m.rows || slices() > sizes.stages || !BULK) give_back(at);
+      if (m.blocks * SPAN < m.rows || slices() > sizes.stages || !HAS_TMA) give_back(at);
       advance(at);
     }
     sums.write(to);
@@ -279,7 +271,8 @@ struct Gemv {
         float results[HALVES];
         UNROLL for (int half = 0; half < HALVES; half++) {
           float totals[2] = {};
-          UNROLL for (int w = 0; w < WARPS; w++) totals[w % 2] += of_warp[side][w][n][half * SPAN + r];
+          UNROLL for (int w = 0; w < WARPS; w++) totals[w % 2] +=
+              of_warp[side][w][n][half * SPAN + r];
           results[half] = (totals[0] + totals[1]) * out.scale + bias[i][half] + old[i];
         }
         finish(n, place, results);

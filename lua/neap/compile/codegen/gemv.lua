@@ -12,10 +12,13 @@ local gemv = {}
 
 local START = [[
   extern __shared__ __align__(128) char shared[];
-  $ADMIT
+  admit_next();
   $PARTS
   Gemv<TYPE_$TYPE, $TYPES, $ROWS, $HEIGHT, $WARPS, $STEPS, $HALVES> gemv(part, {$ROWS, $DEPTH, $STAGES, $STAGE_BYTES, $SPARE}, shared);
-  if (!gemv.start($IS_FIXED)) { $WARM return; }
+  if (!gemv.start($IS_FIXED)) {
+  $PREFETCH
+  return;
+  }
 ]]
 
 -- Every block makes the vectors for itself, in shared memory.
@@ -24,7 +27,7 @@ local PROLOGUE = [[
   const Index thread = threadIdx.x % GROUP;
   $PACKS_OF_THREAD
   $EARLY
-  $AWAIT
+  await_earlier();
   _Pragma("unroll $UNROLLED") for (int pass = 0; pass * GROUPS < $ROWS; pass++) {
   const Index wanted = pass * GROUPS + threadIdx.x / GROUP, row = min(wanted, (Index)$ROWS - 1), turn = pass % 2;
   const bool is_live = block == 0 && wanted < $ROWS;
@@ -49,6 +52,7 @@ local EPILOGUE = [[, [&](Index row, Index column, const float *results) {
   }]]
 
 local PACK, MOST_ROWS, LONGEST = 8, 16, 2 ^ 28
+local MOST_PREFETCHED = 13 * 2 ^ 20 -- bytes
 local FLOAT_TYPES = { float32 = "f32", float16 = "f16", bfloat16 = "bf16" }
 
 local TYPES, NAMES = core.weight_types(), {}
@@ -76,7 +80,8 @@ end
 ---@field length integer of each result
 ---@field halves integer
 ---@field target Target
----@field before Step? its prologue
+---@field has_prologue boolean which it may have, until that is known
+---@field next Gemv? in the graph
 
 ---@param v View
 ---@param name string
@@ -85,7 +90,8 @@ end
 ---@return GemvPart? if its blocks are aligned as the decoders need
 local function part_of(v, name, rows_at, interleaved)
   local type, size = TYPES[name], dtype.size[v.dtype]
-  local alignment, stride = type.values == 1 and 16 or index.gcd(type.bytes, 16), v.stride[rows_at] * size
+  local alignment, stride =
+    type.values == 1 and 16 or index.gcd(type.bytes, 16), v.stride[rows_at] * size
   if v.offset * size % alignment + stride % alignment > 0 then return end
   local part = { view = v, type = name, rows = v.shape[rows_at], stride = stride }
   part.value_bytes, part.interleaved = type.bytes / type.values, interleaved
@@ -124,12 +130,11 @@ function gemv.of(s, target)
   if not g then return end
   g.step, g.rows, g.depth, g.length, g.halves, g.target = s, rows, depth, length, 1, target
   -- cuBLASLt can split a few long rows, and is better at many short ones.
-  local is_lopsided = depth > 8192 and length < 4 * target.processors or depth < 256 and length > 2 ^ 14
+  local is_lopsided = depth > 8192 and length < 4 * target.processors
+    or depth < 256 and length > 2 ^ 14
   local is_for_library = s.kernel == "matmul" and is_lopsided
-  g.before = s -- the most memory that it may need
-  local fits = not is_for_library and shaping.choose(g, target)
-  g.before = nil
-  return fits and g or nil
+  g.has_prologue = true
+  return not is_for_library and shaping.choose(g, target) and g or nil
 end
 
 ---Where the GEMV reads its vectors.
@@ -175,9 +180,8 @@ local function in_halves(g)
   local size = dtype.size[twin.dtype]
   twin.offset = twin.offset + (second and 0 or rows * first.stride / size)
   if second and (g.parts[3] or second.type ~= first.type or second.rows ~= rows) then return end
-  if first.interleaved + (second or first).interleaved + (twin.offset - first.view.offset) * size % 16 > 0 then
-    return
-  end
+  local is_interleaved = first.interleaved + (second or first).interleaved > 0
+  if is_interleaved or (twin.offset - first.view.offset) * size % 16 > 0 then return end
   twin.shape, twin.stride = { rows, g.depth * first.value_bytes / size }, { first.stride / size, 1 }
   local part = setmetatable({ rows = rows, twin = twin }, { __index = first })
   local paired = setmetatable({ parts = { part }, halves = 2 }, { __index = g })
@@ -198,7 +202,8 @@ function gemv.epilogue(g, k, s)
   local joined = columns == g.length and g or 2 * columns == g.length and in_halves(g)
   if not joined then return end
   k = k:reshaped(columns)
-  local first, is_written = index.add(index.scale(k.row, g.length), index.shift(k.column, out.offset)), {}
+  local first, is_written =
+    index.add(index.scale(k.row, g.length), index.shift(k.column, out.offset)), {}
   local is_half = { [first.key] = true, [index.shift(first, columns).key] = columns < g.length }
   for _, v in ipairs(s.inputs) do
     is_written[v.buffer] = is_written[v.buffer] or v.is_written == true
@@ -223,9 +228,22 @@ local function print_parts(g, shape, p, holes)
   local types, place, first = {}, 0, 0
   for i, part in ipairs(g.parts) do
     local data = p:argument("read", part.view)
-    local fields = { data, ("%d"):format(part.stride), "TYPE_" .. part.type, part.rows, place, part.interleaved, first, shape.blocks[i] }
+    local fields = {
+      data,
+      ("%d"):format(part.stride),
+      "TYPE_" .. part.type,
+      part.rows,
+      place,
+      part.interleaved,
+      first,
+      shape.blocks[i],
+    }
     fields[#fields + 1] = part.twin and p:argument("read", part.twin) .. " - " .. data
-    p:put("%s = {%s};", i == 1 and "Part part" or ("if (block >= %d) part"):format(first), table.concat(fields, ", "))
+    p:put(
+      "%s = {%s};",
+      i == 1 and "Part part" or ("if (block >= %d) part"):format(first),
+      table.concat(fields, ", ")
+    )
     types[i], place, first = "1 << TYPE_" .. part.type, place + part.rows, first + shape.blocks[i]
   end
   holes.PARTS, holes.TYPES = p:take(), table.concat(types, " | ")
@@ -269,12 +287,39 @@ local function print_epilogue(g, p, after)
   own.arguments, own.is_wide = p.arguments, p.is_wide
   for _, v in ipairs(own.values) do
     if v.buffer == out.buffer then
-      own.raw[v] = ("cast<%s>(results[%d])"):format(out.dtype, v.index.constant > out.offset and 1 or 0)
+      own.raw[v] = ("cast<%s>(results[%d])"):format(
+        out.dtype,
+        v.index.constant > out.offset and 1 or 0
+      )
     end
   end
   own:print(function() return true end)
   stores.print(own, "true")
   return EPILOGUE:format(own:take())
+end
+
+---Decoding is slower than memory, so a quantised GEMV has time to fetch the start of the next one's
+---matrix into the cache.
+---@param g Gemv
+---@param p Printer
+---@param is_fixed fun(buffer: Buffer): boolean
+---@return string
+local function print_prefetch(g, p, is_fixed)
+  local later = g.next
+  if not later or later.step.device ~= g.step.device then return "" end
+  if g.parts[1].value_bytes >= 2 or later.step.kernel == "matmul" then return "" end
+  p:put "await_earlier();"
+  for _, part in ipairs(later.parts) do
+    local bytes = math.floor(part.rows * math.min(part.stride, MOST_PREFETCHED / later.length))
+    if is_fixed(part.view.buffer) then
+      p:put(
+        "prefetch_share(%s, %s);",
+        p:argument("read", view.copy(part.view)),
+        p:argument("int32", bytes)
+      )
+    end
+  end
+  return p:take()
 end
 
 ---What is joined to a GEMV.
@@ -289,37 +334,33 @@ end
 ---@param is_fixed fun(buffer: Buffer): boolean no step writes it
 ---@return Section
 function gemv.section(g, joined, is_fixed)
-  local p, shape = printer.new(joined.step, joined.prologue, PACK), assert(shaping.choose(g, g.target))
+  local p, shape =
+    printer.new(joined.step, joined.prologue, PACK), assert(shaping.choose(g, g.target))
   local x, out = g.step.inputs[1], view.copy(g.step.outputs[1])
   local holes = { TYPE = FLOAT_TYPES[x.dtype], RESULT = FLOAT_TYPES[out.dtype], IS_FIXED = true }
   holes.ROWS, holes.DEPTH, holes.LENGTH, holes.HALVES = g.rows, g.depth, g.length, g.halves
-  holes.HEIGHT, holes.WARPS, holes.STEPS, holes.STAGES = shape.height, shape.warps, shape.steps, shape.stages
+  holes.HEIGHT, holes.WARPS, holes.STEPS, holes.STAGES =
+    shape.height, shape.warps, shape.steps, shape.stages
   holes.STAGE_BYTES, holes.SPARE = shape.stage_bytes, g.rows * (shape.apart or 0)
-  p.is_wide = p.is_wide or joined.after ~= nil and printer.new(joined.after, assert(joined.after.body), 1).is_wide
+  p.is_wide = p.is_wide
+    or joined.after ~= nil and printer.new(joined.after, assert(joined.after.body), 1).is_wide
   local blocks = print_parts(g, shape, p, holes)
   for _, part in ipairs(g.parts) do
-    holes.IS_FIXED = holes.IS_FIXED and is_fixed(part.view.buffer) and is_fixed((part.twin or part.view).buffer)
+    holes.IS_FIXED = holes.IS_FIXED
+      and is_fixed(part.view.buffer)
+      and is_fixed((part.twin or part.view).buffer)
   end
-  local K = shaping.K
-  local is_late = shape.stages == 1 and (K.admit == "all" or K.admit == "other" and not g.is_followed or type(K.admit) == "table" and K.admit[g.depth + g.length])
-  holes.ADMIT = is_late and (K.tl and "Ender ender; MARK(0);" or "") or "admit_next();"
-  holes.AWAIT = "await_earlier();" .. (is_late and " admit_next ();" or "")
-  local later = g
-  for _ = 1, K.ahead or 0 do later = later and later.next end
-  if K.late then p:put "await_earlier ();" end
-  for _, part in ipairs(later and later ~= g and later.parts or {}) do
-    local bytes = math.min(part.rows * part.stride, math.floor((K.warm or 13) * 2 ^ 20 * part.rows / later.length))
-    if is_fixed(part.view.buffer) then p:put("warm(%s, %s);", p:argument("read", view.copy(part.view)), p:argument("int32", bytes)) end
-  end
-  holes.WARM = p:take()
+  holes.PREFETCH = shape.streams and print_prefetch(g, p, is_fixed) or ""
   out.is_written = true
   holes.TARGET = joined.after and "nullptr" or p:argument("written", out)
-  holes.SCALE, holes.BIAS = p:argument("float32", g.scale), g.bias and p:argument("read", g.bias) or "nullptr"
-  holes.ACCUMULATES, holes.APART = g.step.accumulates == true, shape.apart or g.depth * dtype.size[x.dtype]
+  holes.SCALE, holes.BIAS =
+    p:argument("float32", g.scale), g.bias and p:argument("read", g.bias) or "nullptr"
+  holes.ACCUMULATES, holes.APART =
+    g.step.accumulates == true, shape.apart or g.depth * dtype.size[x.dtype]
   holes.VECTORS = shape.apart and "gemv.spare()" or p:argument("read", x)
   if shape.apart then print_prologue(g, p, holes, joined.keeps_vector, is_fixed) end
   holes.EPILOGUE = joined.after and print_epilogue(g, p, joined.after) or ""
-  return p:finish(START .. (shape.apart and PROLOGUE or "  $AWAIT\n") .. FINISH, holes, {
+  return p:finish(START .. (shape.apart and PROLOGUE or "  await_earlier();\n") .. FINISH, holes, {
     header = "gemv",
     blocks = blocks,
     threads = (shape.warps + 1) * 32,
