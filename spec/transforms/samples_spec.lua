@@ -250,8 +250,7 @@ describe("vmap", function()
   it("has a rule for every primitive that can be batched", function()
     local rules, missing = require "neap.transforms.rules", {}
     local without = set_of [[
-      empty full ramp link rebase overwrite true_places float8_linear attention_step attention_pages
-      product_counts product_pattern
+      empty full ramp link rebase overwrite true_places float8_linear attention_step attention_append draw_tokens
       all_reduce broadcast all_gather reduce_scatter launch generated adam sum_squares clip is_sound
       float8_round float8_transpose scaled_linear
       product_counts product_pattern
