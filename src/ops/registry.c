@@ -30,6 +30,7 @@
   X(scan) \
   X(select) \
   X(sort) \
+  X(tokens) \
   X(window)
 // clang-format on
 

@@ -73,8 +73,11 @@ local function joined_step(product, k, parts, inside)
   local depth = a.shape[#a.shape]
   s.parts, s.culprit, s.inside, s.operations =
     parts, own.culprit, inside, 2 * view.count(out) * depth
-  s.bytes = own.bytes
-    + (view.count(a) + view.count(product.inputs[2]) - view.count(out)) * dtype.size[a.dtype]
+  s.bytes = own.bytes + (view.count(a) - view.count(out)) * dtype.size[a.dtype]
+  for i = 2, product.kernel == "matmul" and 2 or #product.inputs do
+    local v = product.inputs[i]
+    s.bytes = s.bytes + (v and view.count(v) * dtype.size[v.dtype] or 0)
+  end
   s.name = step.gemm_name(product, s.name:sub(1, 36))
   return s
 end
@@ -129,9 +132,8 @@ end
 
 ---@param at integer
 ---@param g Gemv
----@param target Target
----@param is_fixed fun(buffer: Buffer): boolean
-function Joining:add_prologue(at, g, target, is_fixed)
+---@return GemvHoles
+function Joining:add_prologue(at, g)
   local x, first, k, place = g.step.inputs[1], at, nil, nil
   for _, need in ipairs(self.needs[at]) do
     local body = not k and self.steps[need].body
@@ -157,8 +159,47 @@ function Joining:add_prologue(at, g, target, is_fixed)
     is_inside and x.buffer or nil
   )
   if not k then s.inputs[1].is_written = nil end
-  s.section = gemv.section(g, s, whole, k ~= nil and not is_inside, is_fixed, target)
+  g.has_prologue = k ~= nil
   self:replace(s, k and first or at, at, k and place or at)
+  return { step = s, prologue = whole, keeps_vector = k ~= nil and not is_inside }
+end
+
+---The only reader of a GEMV's result as its epilogue, if it can run where the GEMV now does.
+---@param at integer
+---@param g Gemv
+---@param s Step the GEMV with its prologue
+---@return Step? after
+---@return Gemv?
+function Joining:find_gemv_epilogue(at, g, s)
+  local out, uses = g.step.outputs[1], self.uses[g.step.outputs[1].buffer]
+  local user = uses[#uses]
+  if user.at == at or not user.step.body or self.joined[user.at] ~= nil then return end
+  if not (view.covers(out) and self:is_only_for(out.buffer, at, user.at)) then return end
+  for _, need in ipairs(self.needs[user.at]) do
+    if self.place[need] > self.place[at] then return end
+  end
+  local k, joined = gemv.epilogue(g, user.step.body, s)
+  if not k then return end
+  self.joined[user.at], self.place[user.at] = false, self.place[at]
+  return generated.step(k, { user.step }, user.step.waits), joined
+end
+
+---@param at integer
+---@param g Gemv
+---@param is_fixed fun(buffer: Buffer): boolean
+function Joining:add_gemv(at, g, is_fixed)
+  local holes, out = self:add_prologue(at, g), g.step.outputs[1]
+  local s, after, joined = holes.step, self:find_gemv_epilogue(at, g, holes.step)
+  if after then
+    s, holes.after = generated.bundle { s, after }, after
+    local inputs = s.inputs
+    s.inputs, s.inside, s.operations = {}, out.buffer, holes.step.operations
+    for _, v in ipairs(inputs) do
+      s.inputs[#s.inputs + 1] = v.buffer ~= out.buffer and v or nil
+    end
+    s.name, self.joined[self.place[at]] = step.gemm_name(g.step, s.name:sub(1, 36)), s
+  end
+  s.section = gemv.section(joined or g, holes, is_fixed)
 end
 
 ---@param steps Step[]
@@ -179,11 +220,20 @@ return function(steps, target_of)
     )
   end
   local function is_fixed(buffer) return not is_written[buffer] end
+  local few_rows, later = {}, nil
+  for at = #steps, 1, -1 do
+    local s = steps[at]
+    local target = (s.kernel == "matmul" or s.kernel == "quantized_linear") and target_of(s)
+    few_rows[at] = target and gemv.of(s, target)
+    if few_rows[at] then
+      few_rows[at].next, later = later, few_rows[at]
+    end
+  end
   for at, s in ipairs(steps) do
-    local target = s.kernel == "matmul" and target_of(s)
-    local few_rows, large = target and gemv.of(s, target), target and gemm.of(s, target)
-    if target and few_rows then self:add_prologue(at, few_rows, target, is_fixed) end
-    if target and large and not few_rows then self:add_epilogue(at, large, target) end
+    local target = s.kernel == "matmul" and not few_rows[at] and target_of(s)
+    local large = target and gemm.of(s, target)
+    if few_rows[at] then self:add_gemv(at, few_rows[at], is_fixed) end
+    if target and large then self:add_epilogue(at, large, target) end
   end
   for at, s in ipairs(steps) do
     result[#result + 1] = self.joined[at] == nil and s or self.joined[at] or nil
