@@ -104,15 +104,22 @@ on_devices("composite ops", function(device)
     } do
       expect.close(fn(tracked), fn(x))
     end
+    assert.same({ true, false, false }, tensor({ true, false, true }):cummin(1):totable())
+  end)
+
+  it("sample the border from a point far outside", function()
+    local options = { mode = "bicubic", padding_mode = "border" }
+    local image = tensor({ 1, 2 }):view(1, 1, 1, 2)
+    expect.close(2, image:grid_sample(tensor({ 1e30, 0 }):view(1, 1, 1, 2), options):sum())
   end)
 
   it("sample many channels as they do few", function()
     neap.seed(1)
-    local images = neap.randn(2, 6, 3, 4, { device = device })
+    local images = neap.randn(2, 14, 3, 4, { device = device })
     local grid = neap.randn(2, 5, 1, 2, { device = device })
     local function whole(x) return x:grid_sample(grid) end
     local function halves(x)
-      return neap.cat({ whole(x:narrow(2, 1, 3)), whole(x:narrow(2, 4, 3)) }, 2)
+      return neap.cat({ whole(x:narrow(2, 1, 7)), whole(x:narrow(2, 8, 7)) }, 2)
     end
     expect.close(halves(images), whole(images))
     expect.close(gradient(halves, images), gradient(whole, images))

@@ -16,7 +16,9 @@ function parts.is_complex(x) return check.is_tensor(x) and dtype.is_complex(core
 ---@return Tensor re
 ---@return Tensor im
 function parts.split(x)
-  if not parts.is_complex(x) then return unpack { x } end
+  if not parts.is_complex(x) then
+    return x, nil --[[@as any]]
+  end
   local pairs_of, shape = ops.view_as_real(x), core.shape(x)
   local re, im = ops.split(pairs_of, -1, 1, 1) -- whose gradients are joined in one pass
   return ops.view(re, shape), ops.view(im, shape)

@@ -22,7 +22,7 @@ local M = {}
 ---@field at Tensor its offset among the pixels, or `OUTSIDE`; in float64, whose kernels are faster than int64's
 ---@field weight Tensor?
 
-local OUTSIDE, FEW_CHANNELS = -math.huge, 4
+local OUTSIDE, FEW_CHANNELS = -math.huge, 12
 local REACH = { nearest = 0, bilinear = 1, bicubic = 2 }
 
 ---Brings places within a side. There is no gradient at its ends.
@@ -49,9 +49,10 @@ local function taps_along(share, size, stride, options)
   local reach, has_zeros, taps = REACH[options.mode], options.padding_mode == "zeros", {}
   if reach < 2 and not has_zeros then at = folded(at, size, options) end
   local start = reach == 0 and at:detach():round() or at:detach():floor()
+  local past = at - start -- `start + k` would round, far outside
   for k = math.min(1 - reach, 0), reach do
     local mark, place = core.mark(), start + k
-    local distance = k > 0 and place - at or at - place
+    local distance = k > 0 and k - past or past - k
     local cubic = (k == 0 or k == 1) and resample.cubic_near or resample.cubic_far
     local weight = reach == 2 and cubic(distance) or reach == 1 and 1 - distance or nil
     if reach == 2 and not has_zeros then place = folded(place, size, options) end
