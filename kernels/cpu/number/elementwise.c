@@ -30,7 +30,7 @@ static __attribute__((noinline)) void run_padded(Loop loop, int inputs, int64_t 
 
 // Two rows in forms with no branch. As they are written, GCC makes jumps of them, which data in no
 // order mispredicts at every other element.
-INLINE real where_without_branch(real a, real b, real c) { return c + (a != 0) * (b - c); }
+INLINE real where_without_branch(real a, real b, real c) { return c + (real)(a != 0) * (b - c); }
 
 INLINE real clamp_without_branch(real a, real b, real c) {
   real above = a > b ? a : b, within = above < c ? above : c;

@@ -16,9 +16,8 @@ function parts.is_complex(x) return check.is_tensor(x) and dtype.is_complex(core
 ---@return Tensor re
 ---@return Tensor im
 function parts.split(x)
-  if not parts.is_complex(x) then
-    return x, nil --[[@as any]]
-  end
+  ---@diagnostic disable-next-line: missing-return-value
+  if not parts.is_complex(x) then return x end
   local pairs_of, shape = ops.view_as_real(x), core.shape(x)
   local re, im = ops.split(pairs_of, -1, 1, 1) -- whose gradients are joined in one pass
   return ops.view(re, shape), ops.view(im, shape)
