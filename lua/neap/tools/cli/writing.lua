@@ -19,7 +19,8 @@ function writing.load(given, device, wanted)
   local keeps_blocks = not given.dtype and hub.is_gguf(given.model)
   local model =
     neap.models.load(given.model, { device = device, dtype = not keeps_blocks and dtype or nil })
-  return keeps_blocks and dtype and model:to(dtype) or model, tok
+  if keeps_blocks and dtype then model:to(dtype) end
+  return model, tok
 end
 
 ---@param given table the flags
