@@ -46,6 +46,7 @@ on_devices("iterative solvers", function(device)
       assert.is_true(helped.iterations < plain.iterations)
       local inverse = neap.linalg.inv(a:to_dense())
       assert.equal(1, select(2, solve(a, b, { check_every = every, M = inverse })).iterations)
+      close(b / diagonal, (solve(function(v) return v:mul_(diagonal) end, b)), 1e-6)
       assert.equal(0, select(2, solve(a, b, { x0 = x })).iterations)
     end)
 
@@ -101,6 +102,22 @@ on_devices("iterative solvers", function(device)
       expect.error(function() solve(neap.neg, b) end, "no gradient")
     end)
   end
+
+  it("refuse a derivative that they cannot give", function()
+    local d = neap.tensor({ 1, 2, 4 }, { dtype = "float64", device = device })
+    local function by_function(v)
+      return (sparse.cg(function(u) return u * v end, d))
+    end
+    expect.error(function() neap.jvp(by_function, d, d) end, "no gradient", "no_grad")
+    close(d / d, neap.no_grad(by_function, neap.nn.parameter(d)), 1e-7)
+    local inverse = neap.jacobian(function(b) return (sparse.cg(d:diag(), b)) end)
+    expect.error(function() inverse(d) end, "cg: it cannot run under vmap, jacobian")
+  end)
+
+  it("keep their precision under autocast", function()
+    local a, b = system("cg", 20, "float32"):to_dense(), random({ 20 }, "float32")
+    assert.is_true(residual(a, neap.autocast("bfloat16", sparse.gmres, a, b), b) <= 2e-5)
+  end)
 
   it("gmres restarts, and solves what no shorter space can", function()
     local shift = neap.eye(8, { dtype = "float64", device = device }):roll(1, 1)

@@ -8,6 +8,7 @@ local dtypes = require "spec.support.dtypes"
 local library = require "spec.transforms.library"
 local neap = require "neap"
 local on_devices = require "spec.support.on_devices"
+local over_examples = require "spec.transforms.looped"
 local trials = require "spec.support.trials"
 
 local SEED = tonumber(os.getenv "NEAP_SPEC_SEED") or 0
@@ -68,21 +69,13 @@ local function inputs_of(case, mapped, device)
 end
 
 local function looped(fn, mapped, inputs)
-  local columns = {}
-  for e = 1, EXAMPLES do
+  return over_examples(EXAMPLES, function(e)
     local own = {}
     for i, x in ipairs(inputs) do
       own[i] = mapped[i] and x:select(mapped[i], e) or x
     end
-    for k, y in ipairs(fn(unpack(own))) do
-      columns[k] = columns[k] or {}
-      columns[k][e] = y
-    end
-  end
-  for k, column in ipairs(columns) do
-    columns[k] = neap.stack(column)
-  end
-  return columns
+    return fn(unpack(own))
+  end)
 end
 
 local function check_same(case, what, got, wanted)
@@ -100,7 +93,8 @@ local function loss_of(results)
   for _, y in ipairs(results) do
     if y.requires_grad then
       local weights = neap.arange(1, y:numel(), { device = y.device }):view(y.shape) % 5 - 1.5
-      loss = (y:to "float64" * weights):sum():to "cpu" + (loss or 0)
+      local term = (y:to "float64" * weights):sum()
+      loss = loss and loss + term:to(loss.device) or term
     end
   end
   return loss
@@ -258,6 +252,8 @@ describe("vmap", function()
     local without = set_of [[
       empty full ramp link rebase overwrite true_places float8_linear attention_step attention_append draw_tokens
       all_reduce broadcast all_gather reduce_scatter launch generated adam sum_squares clip is_sound
+      float8_round float8_transpose scaled_linear
+      product_counts product_pattern
     ]]
     for name in pairs(core.ops) do
       if not (rules[name] or core.in_place[name] or without[name]) then

@@ -52,21 +52,28 @@ local function shaped_as(rows, b) return b.ndim == 1 and rows:squeeze(1) or rows
 ---@param b Tensor
 ---@return fun(rows: Tensor): Tensor
 local function on_rows(what, a, b)
-  local apply, wanted = a, check.shape_text(b.shape)
   if type(a) ~= "function" then
     if a.ndim ~= 2 or a.shape[1] ~= #b or a.shape[2] ~= #b then
       check.fail("sparse", "%s is %s; it must be [%d, %d]", what, check.shape_text(a.shape), #b, #b)
     end
-    a = check.is_sparse(a) and Matrix.as(a:detach(), "csr") or a:detach():to(b.dtype)
-    apply = function(v) return a:matmul(v) end
+    local matrix = a:detach() ---@type any
+    matrix = check.is_sparse(a) and matrix:to_sparse_csr() or matrix:to(b.dtype)
+    return function(rows) return as_rows(matrix:matmul(shaped_as(rows, b)):to(b.dtype)) end
   end
+  local wanted = check.shape_text(b.shape)
   return function(rows)
     local mark = core.mark()
-    local y = apply(shaped_as(rows, b))
-    if apply == a then core.spare(mark) end -- the caller's function may keep what it makes
+    local y = core.spare(mark, a(shaped_as(rows, b):clone())) -- it may change or keep anything
     if not check.is_tensor(y) or check.shape_text(y.shape) ~= wanted then
       local found = check.is_tensor(y) and check.shape_text(y.shape) or check.describe(y)
       check.fail("sparse", "%s must give a tensor of shape %s, not %s", what, wanted, found)
+    elseif what == "A" and y.requires_grad and core.modes() then
+      local advice = "give a matrix, or solve under no_grad"
+      check.fail(
+        "sparse",
+        "no gradient flows through a function for A, whose result needs one; %s",
+        advice
+      )
     end
     return as_rows(y:detach():to(b.dtype))
   end
@@ -91,7 +98,7 @@ local function plan(method, a, b, options)
     apply = on_rows("A", a, b),
     precondition = options.M and on_rows("M", options.M, b) or function(v) return v end,
     goal = b,
-    most = options.maxiter or 10 * #b,
+    most = options.maxiter or (10 * #b),
     every = options.check_every or on_host and 1 or 10,
     restart = method == "gmres" and options.restart or math.huge,
   }
@@ -155,14 +162,17 @@ end
 ---@return Tensor
 ---@return KrylovReport
 local function solve(method, a, b, options)
-  local x, report = run(method, a, b:detach(), options)
+  if core.level(b) > 0 then
+    check.fail(method, "it cannot run under vmap, jacobian or hessian; b may have many columns")
+  end
+  local x, report = autograd.autocast("float32", run, method, a, b:detach(), options)
   if options.strict and not report.converged then refuse(method, report) end
   if type(a) == "function" or not (core.modes() and (a.requires_grad or b.requires_grad)) then
     return x, report
   end
   local pattern, numbers = nil, a
   if check.is_sparse(a) then
-    pattern, numbers = Matrix.ordered(a, false)
+    pattern, numbers = Matrix.ordered(a --[[@as SparseMatrix]], false)
   end
   local again = { rtol = options.rtol, maxiter = options.maxiter, restart = options.restart }
   again.check_every, again.atol, again.strict = options.check_every, 0, options.strict

@@ -68,7 +68,9 @@ local function part_for(x, body)
   for _, store in ipairs(stores) do
     if store.buffer == x.buffer then part:store(store) end
   end
-  if body.span or columns % 1 ~= 0 or part:works_by_row() and body.columns ~= columns then return end
+  if body.span or columns % 1 ~= 0 or part:works_by_row() and body.columns ~= columns then
+    return
+  end
   part = part:reshaped(columns)
   if shifts_of(x, part) then return part end
   local turned = kernel.new(part.rows, columns)
@@ -146,12 +148,13 @@ local function with_hole(s, makers, parts)
     joined.inputs[i] = v and view.copy(v)
     if v then joined.inputs[i].is_written = v.is_written end
   end
+  local operands = joined.inputs --[[@as (View|false)[] ]]
   for _, i in ipairs(MADE) do
     local x = s.inputs[i]
     if not x then break end
     local maker = makers[i] or loader(x)
     joined.passed[#joined.passed + 1] = makers[i] and x.buffer
-    joined.inputs[i], hole.makers[#hole.makers + 1] = false, maker
+    operands[i], hole.makers[#hole.makers + 1] = false, maker
     for _, v in ipairs(maker.body:live()) do
       if v.buffer and not loads[v.buffer] then
         loads[v.buffer], loads[#loads + 1] = true, view.of(v.buffer)
@@ -194,7 +197,9 @@ local function are_closed(makers)
   for _, maker in pairs(makers) do
     for _, source in ipairs(maker.sources) do
       for _, each in ipairs(assert(source.body):indexed()) do
-        if each.buffer and (each.value ~= nil) ~= (is_made[each.buffer] == true) then return false end
+        if each.buffer and (each.value ~= nil) ~= (is_made[each.buffer] == true) then
+          return false
+        end
       end
     end
   end
