@@ -1,13 +1,13 @@
 -- The time of one training step on four models, as one line of JSON.
 --
 --   luajit bench/train.lua MODEL eager|best [--device cpu] [--deterministic] [--profile]
---     [--distributed] [--shard] [--float8]
+--     [--distributed] [--shard] [--shard-weights] [--float8]
 --
 -- A step is forward, loss, backward, clipping at norm 1 and AdamW. Weights and optimizer state are
 -- float32; a GPU computes in bfloat16, a CPU in float32. `best` compiles the step, and unless
 -- --deterministic is given, lets it time its matrix products. With --distributed, under mpirun, every
 -- rank trains on a batch of the same size; --shard also shards the optimizer's state. --float8
--- computes under autocast("float8").
+-- computes under autocast("float8"). --shard-weights shards weights, gradients and state.
 local ffi = require "ffi"
 
 ffi.cdef "int clock_gettime(int clock, long *time);"
@@ -38,13 +38,14 @@ local MODELS = {
 
 local args = flags.read(
   "<tiny|char|gpt2|qwen3> <eager|best> [--device NAME] [--deterministic] [--profile] "
-    .. "[--distributed] [--shard] [--float8]"
+    .. "[--distributed] [--shard] [--shard-weights] [--float8]"
 )
 local name, mode, device = args[1], args[2], args.device or "cuda"
 local device_name = flags.try(neap.device_name, device)
 
 local Model, batch_size, context, config = unpack(MODELS[name] --[[@as any[] ]])
-local on_gpu, distributed = device ~= "cpu", (args.distributed or args.shard) and neap.distributed
+local sharding = { shard = args.shard, shard_weights = args["shard-weights"] }
+local on_gpu, distributed = device ~= "cpu", (args.distributed or next(sharding)) and neap.distributed
 if distributed and device == "cuda" then device = distributed.device() end
 local rank, ranks = distributed and distributed.rank() or 1, distributed and distributed.size() or 1
 local precision = args.float8 and "float8" or on_gpu and "bfloat16" or "float32"
@@ -60,7 +61,7 @@ end
 local batches = neap.randint(1, config.vocab, { 8, 2, batch_size, context }, { device = device })
 local batch = batches[1]:clone()
 local opt = neap.optim.AdamW(parameters, { lr = 3e-4 })
-if distributed then distributed.parallel(model, opt, { shard = args.shard }) end
+if distributed then distributed.parallel(model, opt, sharding) end
 
 ---@return Tensor
 local function step()

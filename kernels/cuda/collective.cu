@@ -26,6 +26,9 @@ using Comm = void *;
   X(int, GroupEnd, void)                                                         \
   X(int, AllReduce, const void *, void *, size_t, Type, Way, Comm, cudaStream_t) \
   X(int, Broadcast, const void *, void *, size_t, Type, int, Comm, cudaStream_t) \
+  X(int, Reduce, const void *, void *, size_t, Type, Way, int, Comm, cudaStream_t) \
+  X(int, Send, const void *, size_t, Type, int, Comm, cudaStream_t) \
+  X(int, Recv, void *, size_t, Type, int, Comm, cudaStream_t) \
   X(int, AllGather, const void *, void *, size_t, Type, Comm, cudaStream_t)      \
   X(int, ReduceScatter, const void *, void *, size_t, Type, Way, Comm, cudaStream_t)
 
@@ -34,12 +37,14 @@ struct {
   FUNCTIONS(DECLARE)
 } nccl;
 
-Comm comm;
+Comm comms[MAX_GROUPS];  // each is made when its group first sends
+const Ranks *groups;
+const Mpi *mpi;
 volatile unsigned *pulse;  // in host memory
 
 Error nccl_error(int status) {
   if (status == 0) return nullptr;
-  return fail("NCCL: %s. %s", nccl.GetErrorString(status), nccl.GetLastError(comm));
+  return fail("NCCL: %s. %s", nccl.GetErrorString(status), nccl.GetLastError(nullptr));
 }
 
 Error open_nccl() {
@@ -53,16 +58,25 @@ Error open_nccl() {
   return nullptr;
 }
 
-Error join(const Ranks *ranks, const Mpi *mpi, Device device, volatile unsigned **out) {
-  Id id = {};
+Error join(const Ranks *places, const Mpi *carrier, Device device, volatile unsigned **out) {
   TRY(open_nccl());
   TRY(cuda_error(cudaSetDevice(device - 1)));
   TRY(cuda_error(cudaMallocHost((void **)&pulse, sizeof *pulse)));
   *pulse = 0;
   *out = pulse;
-  if (ranks->rank == 0) TRY(nccl_error(nccl.GetUniqueId(&id)));
-  TRY(mpi->share(&id, sizeof id, 0));
-  return nccl_error(nccl.CommInitRank(&comm, ranks->size, id, ranks->rank));
+  groups = places;
+  mpi = carrier;
+  return nullptr;
+}
+
+// Making a communicator waits for the GPU, so the other groups' collectives must have ended.
+Error connect(int group, Device device) {
+  Id id = {};
+  TRY(cuda_error(cudaSetDevice(device - 1)));
+  TRY(cuda_error(cudaDeviceSynchronize()));
+  if (groups[group].rank == 0) TRY(nccl_error(nccl.GetUniqueId(&id)));
+  TRY(mpi->share(group, &id, sizeof id, 0));
+  return nccl_error(nccl.CommInitRank(&comms[group], groups[group].size, id, groups[group].rank));
 }
 
 Type type_of(DType dtype) {
@@ -76,20 +90,32 @@ Type type_of(DType dtype) {
   }
 }
 
+int all_to_all(const char *from, char *to, size_t bytes, int group, cudaStream_t stream) {
+  size_t share = bytes / groups[group].size;
+  int status = 0;
+  for (int peer = 0; peer < groups[group].size && !status; peer++) {
+    status = nccl.Send(from + peer * share, share, Bytes, peer, comms[group], stream);
+    if (!status) status = nccl.Recv(to + peer * share, share, Bytes, peer, comms[group], stream);
+  }
+  return status;
+}
+
 int queue(const Launch *launch, int i, cudaStream_t stream) {
   const Way ways[] = {Sum, Average, Max, Min};
-  const Array *x = launch->in[i], *out = launch->out;
+  const Array *x = launch->in[i], *out = launch->outputs ? &launch->out[i - 1] : x;
   size_t count = array_count(x), bytes = count * dtype_size(x->dtype);
-  int attr = launch->attrs ? (int)launch->attr[i - 1] : 0;
+  int group = (int)launch->attr[0], attr = (int)launch->attr[i];
+  Comm comm = comms[group];
+  Type type = type_of(x->dtype);
   if (count == 0) return 0;
   switch (launch->variant) {
-    case BROADCAST: return nccl.Broadcast(x->data, x->data, bytes, Bytes, attr, comm, stream);
+    case BROADCAST: return nccl.Broadcast(x->data, out->data, bytes, Bytes, attr, comm, stream);
     case ALL_GATHER: return nccl.AllGather(x->data, out->data, bytes, Bytes, comm, stream);
-    case ALL_REDUCE:
-      return nccl.AllReduce(x->data, x->data, count, type_of(x->dtype), ways[attr], comm, stream);
+    case ALL_TO_ALL: return all_to_all(x->data, out->data, bytes, group, stream);
+    case ALL_REDUCE: return nccl.AllReduce(x->data, out->data, count, type, ways[attr], comm, stream);
+    case AVERAGE_TO: return nccl.Reduce(x->data, out->data, count, type, Average, attr, comm, stream);
     default:
-      return nccl.ReduceScatter(x->data, out->data, array_count(out), type_of(x->dtype), ways[attr],
-                                comm, stream);
+      return nccl.ReduceScatter(x->data, out->data, array_count(out), type, ways[attr], comm, stream);
   }
 }
 
@@ -110,6 +136,8 @@ Error run_group(const Launch *launch) {
 }
 
 Error run(const Launch *launch) {
+  int group = (int)launch->attr[0];
+  if (!comms[group]) TRY(connect(group, launch->device));
   TRY(start(launch, beat, {1, 1}, pulse));
   Error error = run_group(launch), ending = start(launch, beat, {1, 1}, pulse);
   return error ? error : ending;

@@ -5,6 +5,7 @@
 
 #include "autograd/journal.h"
 #include "autograd/node.h"
+#include "ops/absent.h"
 
 typedef struct Guard {
   Storage *storage;
@@ -100,6 +101,8 @@ static Error guard(Region *region, Storage *storage) {
 Error region_guard(Region *region, const Call *call) {
   for (; region; region = region->outer) {
     for (int i = 0; i < call->inputs; i++) {
+      // The version of an absent storage catches up when it is read, which a view does not do.
+      if (call->op->flags & VIEW && is_absent(call->given[i])) continue;
       if (call->given[i]) TRY(guard(region, call->given[i]->storage));
     }
   }

@@ -101,7 +101,12 @@ Error storage_check_readable(const Heap *heap, const Storage *storage) {
     return "a function given to compile cannot read a value on the host: its Lua runs only to be "
            "recorded, and the value would be frozen. Return the tensor and read it outside";
   }
-  return storage->trace ? STALE_TENSOR : NULL;
+  return storage->trace ? storage_lack(storage) : NULL;
+}
+
+Error storage_lack(const Storage *storage) {
+  if (storage->trace != ABSENT_TRACE) return STALE_TENSOR;
+  return "this tensor is sharded, so this rank has only a part of it; clone it on every rank first";
 }
 
 // Holds back `stream` until the work now queued on the `others` is done.
@@ -142,6 +147,18 @@ static void release_data(Storage *storage) {
   }
   const Lender *lender = storage_lender(storage);
   if (storage->is_borrowed && lender->give_back) lender->give_back(lender->loan);
+  if (storage->keeper.give_back) storage->keeper.give_back(storage->keeper.loan);
+}
+
+Error storage_vacate(Storage *storage, Lender keeper) {
+  if (storage->is_mapped || storage->is_borrowed || storage->holders) {
+    return "its memory is shared with a file or another library";
+  }
+  release_data(storage);
+  storage->block = NULL;
+  storage->trace = ABSENT_TRACE;
+  storage->keeper = keeper;
+  return NULL;
 }
 
 void storage_release(Storage *storage) {

@@ -16,6 +16,9 @@ typedef struct Lender {
   void *loan;
 } Lender;
 
+// The `trace` of an absent storage, whose values lie elsewhere, as a sharded weight's do.
+#define ABSENT_TRACE UINT64_MAX
+
 typedef struct Storage {
   int references;
   Device device;
@@ -32,6 +35,7 @@ typedef struct Storage {
   // 0 until it is lent. Then it counts the loans, and one more while it has references.
   atomic_int holders;
   uint64_t used_version;
+  Lender keeper;   // of an absent storage's values
   Spares *spares;  // where this header and those of its tensors come from
 } Storage;
 
@@ -53,6 +57,8 @@ Error storage_map(Heap *heap, int descriptor, int64_t offset, size_t bytes, Stor
 // Shows memory that belongs to another library, or to the host. Its lender starts empty.
 Error storage_borrow(Heap *heap, Device device, char *data, size_t bytes, Storage **out);
 static inline Lender *storage_lender(Storage *storage) { return (Lender *)(storage + 1); }
+// Gives up the memory of a storage that is neap's alone. Its tensors keep their shapes and offsets.
+Error storage_vacate(Storage *storage, Lender keeper);
 void storage_release(Storage *storage);
 
 // Keeps the memory until the loan ends, which may be on any thread, and after the heap has gone.
@@ -65,6 +71,9 @@ Error storage_check_readable(const Heap *heap, const Storage *storage);
 #define STALE_TENSOR                                                                               \
   "this tensor was made inside a function given to compile, and has no values; return it to keep " \
   "it"
+
+// Why a storage with no memory cannot be used.
+Error storage_lack(const Storage *storage);
 
 // Comes before each use on a GPU. Makes `stream` wait for the storage's last write, and if it is
 // about to write, as a new version shows, for every read since.

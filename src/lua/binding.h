@@ -120,6 +120,7 @@ void push_closure(lua_State *L, State *state, int closure);  // nil for 0
 void add_functions(lua_State *L, const luaL_Reg *functions);
 void open_handles(lua_State *L, State *state);
 void open_ops(lua_State *L);
+void open_absent(lua_State *L, State *state);
 
 void open_slots(lua_State *L, State *state);
 void close_slots(State *state);

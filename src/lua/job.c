@@ -13,10 +13,19 @@ static int join(lua_State *L) {
   return 3;
 }
 
-// agree(name, text)
+// agree(name, text, group?)
 static int agree(lua_State *L) {
-  check(L, enter(L), luaL_checkstring(L, 1), job_agree(luaL_checkstring(L, 2)));
+  int group = (int)luaL_optinteger(L, 3, WORLD);
+  check(L, enter(L), luaL_checkstring(L, 1), job_agree(group, luaL_checkstring(L, 2)));
   return 0;
+}
+
+// split_ranks(colour) gives the number of the new group.
+static int split_ranks(lua_State *L) {
+  int group = 0;
+  check(L, enter(L), "distributed", job_split((int)luaL_checkinteger(L, 1), &group));
+  lua_pushinteger(L, group);
+  return 1;
 }
 
 // set_timeout(seconds)
@@ -26,4 +35,4 @@ static int set_timeout(lua_State *L) {
 }
 
 const luaL_Reg job_functions[] = {
-    {"join", join}, {"agree", agree}, {"set_timeout", set_timeout}, {NULL, NULL}};
+    {"join", join}, {"agree", agree}, {"split_ranks", split_ranks}, {"set_timeout", set_timeout}, {NULL, NULL}};

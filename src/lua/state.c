@@ -188,6 +188,7 @@ __attribute__((visibility("default"))) int luaopen_neap_core(lua_State *L) {
   lua_newtable(L);
   open_handles(L, state);
   open_ops(L);
+  open_absent(L, state);
   add_functions(L, error_functions);
   add_functions(L, interrupt_functions);
   add_functions(L, output_functions);

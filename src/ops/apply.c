@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "core/device.h"
+#include "ops/absent.h"
 #include "ops/collective.h"
 #include "ops/infer.h"
 #include "ops/nan.h"
@@ -26,7 +27,8 @@ static Error autocast(Call *call) {
   for (int i = 0; i < call->inputs; i++) {
     const Array *a = input(call, i);
     if (a && (a->dtype == FLOAT32 || dtype_is_half(a->dtype))) {
-      TRY(want_dtype(call, i, autocast_dtype(call->context)));
+      DType half = autocast_dtype(call->context);
+      TRY(is_absent(call->in[i]) ? absent_cast(call, i, half) : want_dtype(call, i, half));
     }
   }
   return NULL;
@@ -109,7 +111,7 @@ static Error use_operands(const Call *call) {
   for (int i = -call->outputs; i < call->inputs; i++) {
     const Tensor *x = i < 0 ? call->out[-i - 1] : call->in[i];
     if (!x) continue;
-    if (x->storage->trace && x->storage->trace != heap->trace) return STALE_TENSOR;
+    if (x->storage->trace && x->storage->trace != heap->trace) return storage_lack(x->storage);
     if (!heap->trace && device_has_streams(tensor_device(x)))
       TRY(storage_use(x->storage, heap->stream));
   }
@@ -123,7 +125,8 @@ static Error launch(Call *call) {
     has_work = has_work || array_count(&call->result[k]) > 0;
   }
   if (!has_work) return NULL;
-  TRY(use_operands(call));
+  Error lack = use_operands(call);
+  if (lack) return has_absent(call) ? absent_launch(call, launch) : lack;
   if (call->op->run) return call->op->run(call);
 
   const Kernel *kernel = NULL;

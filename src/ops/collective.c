@@ -3,22 +3,27 @@
 
 #include "ops/infer.h"
 
-static int rank_count;  // 0 until a job is attached
+static const Ranks *groups;  // NULL until a job is attached
 static const Kernel *kernel;
 
-void collective_attach(int ranks, const Kernel *carrier) {
-  rank_count = ranks;
+void collective_attach(const Ranks *places, const Kernel *carrier) {
+  groups = places;
   kernel = carrier;
 }
 
 const Kernel *collective_kernel(void) { return kernel; }
 
 static Error check_operands(Call *call) {
-  if (rank_count == 0) return fail("this process has joined no job");
+  if (!groups) return fail("this process has joined no job");
+  double group = call->attr[0];
+  if (!(group >= 0 && group < MAX_GROUPS) || groups[(int)group].size == 0) {
+    return fail("this rank is not in that group");
+  }
+  if (call->attrs != call->inputs) return fail("needs an attribute for each tensor");
   int variant = call->op->variant;
   for (int i = 1; i < call->inputs; i++) {
     if (!call->in[i]) return fail("input %d is missing", i + 1);
-    if (variant == BROADCAST || variant == ALL_GATHER) continue;
+    if (variant == BROADCAST || variant == ALL_GATHER || variant == ALL_TO_ALL) continue;
     if (input(call, i)->dtype != INT64 && input(call, i)->dtype != INT32) TRY(need_float(call, i));
   }
   call->compute = FLOAT32;
@@ -27,7 +32,6 @@ static Error check_operands(Call *call) {
 
 static Error infer_in_place(Call *call) {
   TRY(check_operands(call));
-  if (call->attrs != call->inputs - 1) return fail("needs an attribute for each tensor");
   for (int i = 1; i < call->inputs; i++) TRY(will_write(call, i));
   return NULL;
 }
@@ -35,21 +39,34 @@ static Error infer_in_place(Call *call) {
 // The ranks' shares lie one after another along the first dimension.
 static Error infer_shares(Call *call) {
   TRY(check_operands(call));
-  TRY(need_dims(call, 1, 1));
-  const Array *x = input(call, 1);
-  int64_t *rows = add_output(call, x->dtype, x->ndim, x->shape)->shape, size = rank_count;
-  if (call->op->variant == REDUCE_SCATTER && *rows % size != 0) {
-    return fail("%" PRId64 " rows do not divide among %" PRId64 " ranks", *rows, size);
+  int variant = call->op->variant;
+  int64_t size = groups[(int)call->attr[0]].size;
+  if (call->inputs - 1 > MAX_OUTPUTS) return fail("takes at most %d tensors", MAX_OUTPUTS);
+  for (int i = 1; i < call->inputs; i++) {
+    TRY(need_dims(call, i, 1));
+    const Array *x = input(call, i);
+    int64_t *rows = add_output(call, x->dtype, x->ndim, x->shape)->shape;
+    if (variant != ALL_GATHER && *rows % size != 0) {
+      return fail("%" PRId64 " rows do not divide among %" PRId64 " ranks", *rows, size);
+    }
+    if (variant == ALL_GATHER) *rows *= size;
+    if (variant == REDUCE_SCATTER) *rows /= size;
+    TRY(want_contiguous(call, i));
   }
-  *rows = call->op->variant == ALL_GATHER ? *rows * size : *rows / size;
-  return want_contiguous(call, 1);
+  return NULL;
 }
 
+#define IN_PLACE(name, attrs, variant) \
+  {name, "token tensors...", attrs, "", infer_in_place, COLLECTIVE, NULL, variant}
+#define SHARES(name, variant) \
+  {name, "token tensors...", "group ways...", "outs...", infer_shares, COLLECTIVE | NO_GRADIENT, NULL, variant}
+
 Op collective_ops[] = {
-    {"all_reduce", "token tensors...", "ways...", "", infer_in_place, COLLECTIVE, NULL, ALL_REDUCE},
-    {"broadcast", "token tensors...", "roots...", "", infer_in_place, COLLECTIVE, NULL, BROADCAST},
-    {"all_gather", "token x", "", "out", infer_shares, COLLECTIVE | NO_GRADIENT, NULL, ALL_GATHER},
-    {"reduce_scatter", "token x", "way", "out", infer_shares, COLLECTIVE | NO_GRADIENT, NULL,
-     REDUCE_SCATTER},
+    IN_PLACE("all_reduce", "group ways...", ALL_REDUCE),
+    IN_PLACE("broadcast", "group roots...", BROADCAST),
+    IN_PLACE("average_to", "group roots...", AVERAGE_TO),
+    SHARES("all_gather", ALL_GATHER),
+    SHARES("reduce_scatter", REDUCE_SCATTER),
+    SHARES("all_to_all", ALL_TO_ALL),
     {0},
 };

@@ -45,6 +45,8 @@ static inline bool op_is_constant(const Op *op) {
   return op->flags & NO_GRADIENT || op->output.count == 0;
 }
 
+typedef enum Need { TO_READ, TO_EDIT, TO_OVERWRITE } Need;
+
 // All that one interpreter's calls have in common.
 typedef struct Context {
   Heap heap;
@@ -55,6 +57,9 @@ typedef struct Context {
   struct Profile *profile;         // if set, launches are timed
   Error (*observe)(Call *call);    // told of each call that succeeds
   Error (*before_write)(struct Context *context, Tensor *x);  // told before `x` changes in place
+  // Gives all the values of an absent storage, in a dtype, and takes them back after a write.
+  Error (*fetch)(struct Context *context, Storage *storage, DType dtype, Need need, Tensor **out);
+  Error (*store)(struct Context *context, Storage *storage, Tensor *whole);
 } Context;
 
 // What autocast casts to. Under float8 that is bfloat16: the host rounds to float8, with scales.

@@ -11,7 +11,8 @@
 #include "core/digest.h"
 #include "core/thread.h"
 
-static Ranks ranks;
+static Ranks groups[MAX_GROUPS];  // this process's place in each
+static int group_count = 1;
 static const Mpi *mpi;
 static const Nccl *nccl;
 static Device gpu;     // NCCL's
@@ -43,7 +44,7 @@ static void *watchdog(void *unused) {
       dprintf(STDERR_FILENO,
               "neap: rank %d has waited %g s%s for the other ranks, so one has died or hangs; "
               "NEAP_TIMEOUT sets that limit\n",
-              ranks.rank + 1, (double)timeout, on_gpu ? " on the GPU" : "");
+              groups[WORLD].rank + 1, (double)timeout, on_gpu ? " on the GPU" : "");
       _exit(1);
     }
   }
@@ -55,9 +56,9 @@ static Error start_watching(void) {
   return status ? fail("cannot start a thread: %s", strerror(status)) : NULL;
 }
 
-static Error range(int64_t value, int64_t *least, int64_t *most) {
+static Error range(int group, int64_t value, int64_t *least, int64_t *most) {
   int64_t both[] = {value, ~value};
-  TRY(mpi->least(both, 2));
+  TRY(mpi->least(group, both, 2));
   *least = both[0];
   *most = ~both[1];
   return NULL;
@@ -65,39 +66,41 @@ static Error range(int64_t value, int64_t *least, int64_t *most) {
 
 static int line_length(const char *text) { return (int)smaller((int64_t)strcspn(text, "\n"), 250); }
 
-// Writes the first line in which this rank's text differs from the first rank's, if one does.
-static void contrast(const char *first, const char *own, char *message, size_t capacity) {
+// Writes the first line in which this rank's text differs from the leader's, if one does.
+static void contrast(int leader, const char *first, const char *own, char *message, size_t capacity) {
   size_t line = 0, at = 0;
   for (; first[at] && first[at] == own[at]; at++) {
     if (first[at] == '\n') line = at + 1;
   }
   if (first[at] == own[at]) return;
   const char *a = first[line] ? first + line : "nothing", *b = own[line] ? own + line : "nothing";
-  snprintf(message, capacity, "the ranks differ: rank 1 has %.*s, where rank %d has %.*s",
-           line_length(a), a, ranks.rank + 1, line_length(b), b);
+  snprintf(message, capacity, "the ranks differ: rank %d has %.*s, where rank %d has %.*s",
+           leader + 1, line_length(a), a, groups[WORLD].rank + 1, line_length(b), b);
 }
 
-static Error explain(const char *text) {
+static Error explain(int group, const char *text) {
+  const Ranks *place = &groups[group];
   char message[600] = "";
-  int64_t length = (int64_t)strlen(text);
-  TRY(mpi->share(&length, sizeof length, 0));
+  int64_t about[] = {(int64_t)strlen(text), groups[WORLD].rank};
+  TRY(mpi->share(group, about, sizeof about, 0));
+  int64_t length = about[0];
   char *first = calloc((size_t)length + 1, 1);
   if (!first) return OUT_OF_HOST_MEMORY;
-  if (ranks.rank == 0) memcpy(first, text, (size_t)length + 1);
-  Error error = mpi->share(first, length, 0);
-  contrast(first, text, message, sizeof message);
+  if (place->rank == 0) memcpy(first, text, (size_t)length + 1);
+  Error error = mpi->share(group, first, length, 0);
+  contrast((int)about[1], first, text, message, sizeof message);
   free(first);
   TRY(error);
-  int64_t teller = *message ? ranks.rank : ranks.size - 1;
-  TRY(mpi->least(&teller, 1));
-  TRY(mpi->share(message, sizeof message, (int)teller));
+  int64_t teller = *message ? place->rank : place->size - 1;
+  TRY(mpi->least(group, &teller, 1));
+  TRY(mpi->share(group, message, sizeof message, (int)teller));
   return fail("%s", message);
 }
 
-static Error agree(const char *text) {
+static Error agree(int group, const char *text) {
   int64_t least = 0, most = 0;
-  TRY(range((int64_t)digest_of(text, strlen(text)), &least, &most));
-  return least == most ? NULL : explain(text);
+  TRY(range(group, (int64_t)digest_of(text, strlen(text)), &least, &most));
+  return least == most ? NULL : explain(group, text);
 }
 
 // A rank that fails just exits, and the launcher ends the others. One that succeeds waits with no
@@ -109,7 +112,7 @@ static void leave(int status, void *unused) {
   process = 0;
   fflush(NULL);
   Error error = nccl ? device_backend(gpu)->synchronize(gpu, EVERY_STREAM) : NULL;
-  if (!error) error = agree("the end of its program");
+  if (!error) error = agree(WORLD, "the end of its program");
   if (error) {
     dprintf(STDERR_FILENO, "neap: %s\n", error);
     _exit(1);
@@ -121,7 +124,7 @@ static Error join_gpu(Device device) {
   void *found = NULL;
   volatile unsigned *pulse = NULL;
   TRY(plugin_symbol("cuda.so", "CUDA", RTLD_LOCAL, "neap_nccl", &found));
-  TRY(((const Nccl *)found)->join(&ranks, mpi, device, &pulse));
+  TRY(((const Nccl *)found)->join(groups, mpi, device, &pulse));
   nccl = found;
   gpu = device;
   gpu_pulse = pulse;
@@ -151,22 +154,30 @@ Error job_join(void) {
   }
   mpi = found;
   TRY(start_watching());
-  TRY(WAITING(mpi->join(&ranks)));
-  collective_attach(ranks.size, &carrier);
+  TRY(WAITING(mpi->join(&groups[WORLD])));
+  collective_attach(groups, &carrier);
   process = getpid();
   on_exit(leave, NULL);
   return NULL;
 }
 
-const Ranks *job_ranks(void) { return &ranks; }
+const Ranks *job_ranks(void) { return &groups[WORLD]; }
 
 void job_set_timeout(double seconds) { timeout = seconds; }
 
-Error job_agree(const char *text) {
+Error job_agree(int group, const char *text) {
   TRY(job_join());
-  return WAITING(agree(text));
+  if (group < 0 || group >= group_count || groups[group].size == 0) return "there is no such group";
+  return WAITING(agree(group, text));
+}
+
+Error job_split(int colour, int *group) {
+  TRY(job_join());
+  if (group_count == MAX_GROUPS) return fail("a job can make at most %d groups", MAX_GROUPS - 1);
+  *group = group_count++;
+  return WAITING(mpi->split(*group, colour, &groups[*group]));
 }
 
 Error job_range(int64_t value, int64_t *least, int64_t *most) {
-  return WAITING(range(value, least, most));
+  return WAITING(range(WORLD, value, least, most));
 }

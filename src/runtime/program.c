@@ -95,7 +95,7 @@ static Error fill_slots(Program *program, int stream, Tensor *const *tensors, bo
     Slot *slot = &program->slots[i];
     if (!slot->is_used) continue;
     Storage *storage = tensors[i]->storage;
-    if (storage->trace) return STALE_TENSOR;
+    if (storage->trace) return storage_lack(storage);
     storage->version += slot->is_written;
     if (storage->device != CPU) TRY(storage_use(storage, stream));
     *is_same = *is_same && slot->data == tensors[i]->array.data;

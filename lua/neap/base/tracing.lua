@@ -5,6 +5,8 @@ local core = require "neap.core"
 ---@class Hooks
 ---@field preparations function[] run before each replay
 ---@field keeps_graph boolean? a backward pass retained its graph
+---@field lessons table lasts from one try at a recording to the next
+---@field learns boolean? another try will be better for them
 ---@field followed fun(fn: function): function has the recording follow a function that the core calls
 ---@field refuse fun(reason: string) stops the recording, as the function must run for real
 

@@ -47,6 +47,19 @@ local function bytes_of(s)
   return bytes
 end
 
+---@param s Step
+---@param uses table<Buffer, Use[]>
+---@return string that shows how far ahead of its first use it is
+local function gather_name(s, uses)
+  local first = math.huge
+  for _, out in ipairs(s.outputs) do
+    for _, use in ipairs(uses[out.buffer]) do
+      if use.reads then first = math.min(first, use.at) end
+    end
+  end
+  return first < math.huge and ("all_gather for launch %d"):format(first) or "all_gather"
+end
+
 ---@param name string?
 ---@return Target?
 local function target_named(name)
@@ -70,9 +83,11 @@ local function explain(fn, arguments, chosen)
   if trace.refusal then
     check.fail("explain", "the function would not be compiled, as %s", trace.refusal)
   end
-  for i, s in ipairs(stages(trace.steps, chosen).steps) do
+  local steps = stages(trace.steps, chosen).steps
+  local uses = step.uses(steps)
+  for i, s in ipairs(steps) do
     rows[i] = {
-      name = s.name or s.op,
+      name = s.op == "all_gather" and gather_name(s, uses) or s.name or s.op,
       bytes = s.bytes or bytes_of(s),
       lines = { unpack(s.lines) },
       source = s.source,

@@ -1,9 +1,9 @@
 -- Averages the parameters' gradients over the ranks, in buckets, while backward runs.
-local capabilities = require "neap.base.capabilities"
+local absent = require "neap.base.absent"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local job = require "neap.distributed.job"
-local streams = require "neap.cuda.streams"
+local shards = require "neap.distributed.shards"
 local tracing = require "neap.base.tracing"
 
 local M = {}
@@ -13,7 +13,6 @@ local weights = setmetatable({}, { __mode = "v" }) ---@type Tensor[]
 local names, bucket_bytes = {}, {}
 
 local unsent = {} ---@type table<integer, boolean> the places that partial passes have reached
-local side_streams = {} ---@type table<string, Stream>
 
 local NO, YES, GONE = 0, 1, 2
 
@@ -66,15 +65,29 @@ function Pass:start()
   end
 end
 
--- On a GPU, the streams wait for each other only where they use the same gradient.
-function Pass:send()
-  local bucket, device = self.bucket, self.bucket[1] and self.bucket[1].device or "cpu"
-  self.bucket, self.bytes = {}, 0
-  if not capabilities(device).has_streams then
-    return job.run("all_reduce", bucket, job.WAYS.mean)
+---Where an optimizer is sharded, each rank gets the mean of its own rows alone, and keeps no more.
+---@param bucket Tensor[] parameters
+local function average(bucket)
+  local whole, dealt, layouts, owners = {}, {}, {}, {}
+  for _, weight in ipairs(bucket) do
+    local share = absent.shares[weight]
+    table.insert(share and dealt or whole, core.grad(weight))
+    if share then
+      layouts[#dealt], owners[#dealt] = share.layout, share
+      core.set_grad(weight, nil)
+    end
   end
-  side_streams[device] = side_streams[device] or streams.Stream(device)
-  side_streams[device]:run(job.run, "all_reduce", bucket, job.WAYS.mean)
+  job.run("all_reduce", whole, job.WAYS.mean)
+  shards.send("average_to", layouts, dealt)
+  for i, share in ipairs(owners) do
+    share:accumulate(share.layout:take(dealt[i]))
+  end
+end
+
+function Pass:send()
+  local bucket = self.bucket
+  self.bucket, self.bytes = {}, 0
+  if bucket[1] then core.keep(core.mark(), job.aside(bucket[1].device, average, bucket)) end
 end
 
 ---Sends what is ready. The order is fixed, so that it is the same on every rank.
@@ -83,12 +96,14 @@ function Pass:advance()
   while #self.queue > 0 and not self.is_open[self.queue[#self.queue]] do
     local i = table.remove(self.queue)
     local weight = self.weights[i]
-    self.lacked[i] = not weight.grad
-    if self.lacked[i] then weight.grad = weight:zeros_like() end
+    local mark, has_own = core.mark(), core.grad(weight) ~= nil
+    self.lacked[i] = not (has_own or absent.holder(weight).grad)
+    if not has_own then core.set_grad(weight, weight:zeros_like()) end
+    core.keep(mark)
     if tracing.current then
       job.agree((self.lacked[i] and "no" or "a") .. " gradient for " .. names[i])
     end
-    table.insert(self.bucket, weight.grad)
+    table.insert(self.bucket, weight)
     self.bytes = self.bytes + weight:numel() * dtype.size[weight.dtype]
     if self.bytes >= bucket_bytes[i] then self:send() end
   end
@@ -132,7 +147,9 @@ function M.observer(is_partial)
   local pass = { weights = {}, reached = unsent, is_open = {}, lacked = {}, bucket = {}, bytes = 0 }
   pass.is_partial, pass.place_of = is_partial, {}
   for i, weight in pairs(weights) do
-    pass.weights[i], pass.place_of[select(2, core.identity(weight))] = weight, i
+    if not absent.sharded(weight) then
+      pass.weights[i], pass.place_of[select(2, core.identity(weight))] = weight, i
+    end
   end
   if not is_partial then unsent = {} end
   return setmetatable(pass, Pass)

@@ -1,4 +1,5 @@
 -- neap.distributed: one script run as many ranks. Its parts load on first use.
+local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
 
@@ -38,14 +39,38 @@ M.set_timeout = define(
   function(seconds) require("neap.distributed.job").set_timeout("seconds", seconds) end
 )
 
+---The listed ranks as a group, or nil on any other rank. Every rank calls it, with the same list.
+---@type fun(ranks: integer[]): RankGroup?
+M.group = define("group", "ranks:wholes", {}, function(ranks)
+  job()
+  return require("neap.distributed.groups").listed(type(ranks) == "table" and ranks or { ranks })
+end)
+
+---Lays the ranks out as a tensor of these sizes would, and gives this one's group along each.
+---@type fun(sizes: integer[]): RankGroup, ...
+M.mesh = define("mesh", "sizes:wholes", {}, function(sizes)
+  job()
+  return require("neap.distributed.groups").mesh(type(sizes) == "table" and sizes or { sizes })
+end)
+
+---The ranks that take different rows of a batch: all, unless layers are split across them.
+---@type fun(): RankGroup
+M.batch_group = define("batch_group", "", {}, function() return job().data end)
+
 ---@param name string of a function in collectives.lua
 ---@param signature string
 ---@param options table<string, any>
 ---@return function
 local function collective(name, signature, options)
+  options.group = { "table" }
   return define(name, signature, options, function(...)
-    job()
-    return require("neap.distributed.collectives")[name](...)
+    local arguments, count = { ... }, select("#", ...)
+    local given = arguments[count]
+    arguments[count] = setmetatable({ group = given.group or job().world }, { __index = given })
+    if not job().is_group(arguments[count].group) then
+      check.fail(name, "group must come from distributed.group or distributed.mesh")
+    end
+    return require("neap.distributed.collectives")[name](unpack(arguments, 1, count))
   end)
 end
 
@@ -55,6 +80,9 @@ M.reduce_scatter = collective("reduce_scatter", "x", { op = "sum" })
 M.broadcast = collective("broadcast", "x", { from = { "size", 1 } })
 M.broadcast_ = collective("broadcast_", "x", { from = { "size", 1 } })
 M.all_gather = collective("all_gather", "x", {})
+M.all_to_all = collective("all_to_all", "x", {})
+M.cross_entropy =
+  collective("cross_entropy", "logits targets", { ignore = { "whole", -100 }, reduction = "mean" })
 M.barrier = collective("barrier", "", {})
 
 ---This rank's rows of each tensor of a batch.
@@ -63,12 +91,29 @@ M.barrier = collective("barrier", "", {})
 function M.split(...) return core.keep(core.mark(), require "neap.distributed.split"(job(), ...)) end
 core.name_function(M.split, "split")
 
+---Calls `fn(...)`, and shards each parameter that it makes or loads as soon as that has values.
+---@param fn function
+---@param ... any
+---@return any ...
+function M.sharded(fn, ...)
+  check.argument("sharded", "fn", "callable", fn)
+  job()
+  return require "neap.distributed.making"(fn, ...)
+end
+
 ---Makes the ranks' copies of a model train as one.
----@type fun(model: Module, optimizers: Optimizer|Optimizer[], options: { shard: boolean?, bucket_bytes: integer? }?)
+---@type fun(model: Module, optimizers: Optimizer|Optimizer[], options: { shard: boolean?, shard_weights: boolean?, replicas: integer?, tensor_parallel: integer?, split: table<string, string>?, bucket_bytes: integer? }?)
 M.parallel = define(
   "parallel",
   "model:table optimizers:table",
-  { shard = false, bucket_bytes = { "size", 25 * 2 ^ 20 } },
+  {
+    shard = false,
+    shard_weights = false,
+    replicas = { "size" },
+    tensor_parallel = { "size", 1 },
+    split = { "table" },
+    bucket_bytes = { "size", 25 * 2 ^ 20 },
+  },
   function(...)
     job()
     require "neap.distributed.parallel"(...)

@@ -1,13 +1,15 @@
 -- Makes the ranks' copies of a model and its optimizers the same, and keeps them so.
+local absent = require "neap.base.absent"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local generator = require "neap.base.generator"
 local gradients = require "neap.distributed.gradients"
+local groups = require "neap.distributed.groups"
 local job = require "neap.distributed.job"
 local lockstep = require "neap.distributed.lockstep"
 local module = require "neap.nn.module"
 local replicas = require "neap.optim.replicas"
-local shards_of = require "neap.distributed.shards"
+local shards = require "neap.distributed.shards"
 local tape = require "neap.ops.tape"
 local tracing = require "neap.base.tracing"
 
@@ -26,7 +28,7 @@ end
 ---What the ranks must have in common.
 ---@class Inventory
 ---@field lines string[] that describe it all
----@field tensors Tensor[] with no history
+---@field tensors Tensor[] with no history, and not sharded
 ---@field weights Tensor[]
 ---@field names table<Tensor, string> of those
 ---@field buffers Tensor[]
@@ -39,7 +41,7 @@ Inventory.__index = Inventory
 ---@param note string?
 function Inventory:add(name, x, note)
   table.insert(self.lines, ("%s as %s%s"):format(name, job.describe(x), note or ""))
-  table.insert(self.tensors, x:detach())
+  if not core.keeper(x) then table.insert(self.tensors, x:detach()) end
 end
 
 ---@param name string
@@ -88,21 +90,26 @@ end
 
 ---@param names table<Tensor, string>
 ---@param buffers Tensor[] which a forward pass may have changed, differently on each rank
----@param shards Shards?
+---@param rows table<Tensor, neap.Rows>? if the optimizer is sharded
 ---@return Replicas
-local function replicas_of(names, buffers, shards)
+local function replicas_of(names, buffers, rows)
   local function finish(updated)
-    if not shards and #buffers == 0 then return end
-    local lines, detached = { "an optimizer's step" }, {}
+    if not rows and #buffers == 0 then return end
+    local lines, layouts, detached = { "an optimizer's step" }, {}, {}
     for i, weight in ipairs(updated) do
-      lines[i + 1] = "an update of " .. names[weight]
+      lines[i + 1], layouts[i] = "an update of " .. names[weight], rows and rows[weight]
     end
     job.agree(table.concat(lines, "\n"))
-    if shards then shards:exchange(updated, updated) end
+    shards.send("broadcast", layouts, updated)
     for i, buffer in ipairs(buffers) do
       detached[i] = buffer:detach()
     end
     job.run("broadcast", detached, 0)
+  end
+  local function whole(weight, part) -- on the CPU, which has the memory for it
+    if not rows then return part:clone() end
+    job.agree("a sharded optimizer's state_dict, at a slot of " .. job.describe(weight))
+    return rows[weight]:join(part:to "cpu", weight.shape)
   end
   return {
     check = function(weights)
@@ -112,8 +119,8 @@ local function replicas_of(names, buffers, shards)
         end
       end
     end,
-    part = function(weight, x) return shards and shards:rows(weight, x, job.rank) or x end,
-    whole = function(weight, part) return shards and shards:gather(weight, part) or part:clone() end,
+    part = function(weight, x) return rows and rows[weight]:of(x, job.rank) or x end,
+    whole = whole,
     finish = finish,
   }
 end
@@ -133,18 +140,22 @@ local function check_arguments(model, optimizers)
 end
 
 ---@param model Module
----@param given Optimizer|Optimizer[]
----@param options { shard: boolean, bucket_bytes: integer }
-return function(model, given, options)
-  local optimizers = tracing.optimizers[given] and { given } or given
-  check_arguments(model, optimizers)
-  if not job.is_launched then return end
+---@param optimizers Optimizer[]
+---@param options table<string, any>
+---@return Inventory of what every rank now has alike
+local function match_ranks(model, optimizers, options)
   local title = ("parallel with shard = %s, bucket_bytes = %.14g"):format(
     options.shard,
     options.bucket_bytes
   )
   local all =
     { lines = { title }, tensors = {}, weights = {}, names = {}, buffers = {}, states = {} }
+  for _, option in ipairs { "shard_weights", "replicas", "tensor_parallel" } do
+    table.insert(all.lines, ("parallel with %s = %s"):format(option, options[option]))
+  end
+  for _, name in ipairs(check.sorted_keys(options.split or {})) do
+    table.insert(all.lines, ("parallel with %s split by %s"):format(name, options.split[name]))
+  end
   setmetatable(all, Inventory):add_model(model)
   for i, opt in ipairs(optimizers) do
     all:add_optimizer("optimizer " .. i, opt)
@@ -154,18 +165,79 @@ return function(model, given, options)
   all:add("the random state", counters)
   job.agree(table.concat(all.lines, "\n"))
   job.run("broadcast", all.tensors, 0)
-
   generator.restore { seed = counters:item(1), draws = counters:item(2), keys = {} }
-  generator.lane = job.rank - 1
-  for _, weight in ipairs(all.weights) do
-    gradients.add(all.names[weight], weight, options.bucket_bytes)
+  return all
+end
+
+---@param model Module
+---@param all Inventory
+---@param mesh neap.Mesh
+---@param named table<string, string>
+local function shard_weights(model, all, mesh, named)
+  local Layout, weights = require "neap.distributed.layout", require "neap.distributed.weights"
+  local splitting, entries = require "neap.distributed.splitting"(model, mesh.tensor, named), {}
+  for i, weight in ipairs(all.weights) do
+    weights.place(weight, all.names[weight], Layout.new(mesh, splitting.cuts[weight]))
+    absent.shares[weight].factor = splitting.is_partial[weight] and mesh.tensor.size or nil
+    entries[i] = { all.names[weight], weight }
   end
-  for i, opt in ipairs(optimizers) do
-    local shards = options.shard and shards_of(weights_of(opt), tracing.optimizers[opt].needs_whole)
-    replicas.attach(opt, replicas_of(all.names, all.buffers, shards or nil))
-    opt:load_state_dict(all.states[i])
+  weights.label(entries)
+  splitting:install(model)
+end
+
+---Has each rank keep some rows of a parameter's gradient, or with none given, all.
+---@param weight Tensor
+---@param name string
+---@param rows neap.Rows?
+local function shard_gradient(weight, name, rows)
+  local grad, part = weight.grad, rows and rows:of(weight, job.rank)
+  grad = grad and absent.present(grad)
+  if part then part.requires_grad = true end
+  absent.shares[weight] = part and require("neap.distributed.share").new(name, rows, weight.shape, part)
+  weight.grad = grad
+end
+
+---Every rank keeps the whole of each weight.
+---@param all Inventory
+---@param dealt table<Tensor, neap.Rows>[] by each sharded optimizer
+---@param bucket_bytes integer
+local function replicate_weights(all, dealt, bucket_bytes)
+  if absent.any(all.weights) then
+    check.fail("parallel", "the model is sharded, so give shard_weights or tensor_parallel")
+  end
+  for _, weight in ipairs(all.weights) do
+    local owners = {}
+    for _, rows in ipairs(dealt) do
+      owners[#owners + 1] = rows[weight]
+    end
+    shard_gradient(weight, all.names[weight], #owners == 1 and owners[1] or nil)
+    gradients.add(all.names[weight], weight, bucket_bytes)
   end
   tape.observe(gradients.observer)
+end
+
+---@param model Module
+---@param given Optimizer|Optimizer[]
+---@param options table<string, any> see `distributed.parallel`
+return function(model, given, options)
+  local optimizers = tracing.optimizers[given] and { given } or given
+  check_arguments(model, optimizers)
+  local all = job.is_launched and match_ranks(model, optimizers, options)
+  local mesh, dealt = groups.for_training(options), {}
+  if not all then return end
+  for i, opt in ipairs(options.shard and optimizers or {}) do
+    dealt[i] = shards.deal(weights_of(opt), tracing.optimizers[opt].needs_whole)
+  end
+  if mesh then
+    shard_weights(model, all, mesh, options.split or {})
+  else
+    replicate_weights(all, dealt, options.bucket_bytes)
+  end
+  for i, opt in ipairs(optimizers) do
+    replicas.attach(opt, replicas_of(all.names, all.buffers, dealt[i]))
+    opt:load_state_dict(all.states[i])
+  end
+  generator.lane = job.data.rank - 1
   lockstep.begin(job)
   tracing.revision = tracing.revision + 1
 end

@@ -1,56 +1,65 @@
--- Deals an optimizer's parameters to the ranks, each of which keeps the state of its own rows alone.
+-- Deals an optimizer's parameters to the ranks, each of which keeps the gradient and the state of
+-- its own rows alone.
 local job = require "neap.distributed.job"
 local neap = require "neap.ops"
 
----@class Shards
----@field cuts table<Tensor, integer[]> rank r has the rows after `cuts[r - 1]`, up to `cuts[r]`
-local Shards = {}
-Shards.__index = Shards
+local shards = {}
 
----@param weight Tensor
----@param x Tensor of its shape
+---The rows of one parameter. Rank r has those after `[r - 1]`, up to `[r]`.
+---@class neap.Rows
+---@field [integer] integer
+local Rows = {}
+Rows.__index = Rows
+
+---@param x Tensor of the parameter's shape
 ---@param rank integer
----@return Tensor rows which may be none
-function Shards:rows(weight, x, rank)
-  local cuts, all = self.cuts[weight], x:detach()
-  local count = cuts[rank] - cuts[rank - 1]
-  local first = count > 0 and cuts[rank - 1] + 1 or 1
+---@return Tensor view of rows, which may be none
+function Rows:of(x, rank)
+  local all, count = x:detach(), self[rank] - self[rank - 1]
+  local first = count > 0 and self[rank - 1] + 1 or 1
   return (all.ndim == 0 and all:view(1) or all):narrow(1, first, count)
 end
 
----Gives every rank's rows of some tensors to the others.
----@param weights Tensor[]
----@param tensors Tensor[] one of the shape of each
-function Shards:exchange(weights, tensors)
+---@return string the same for layouts that give each rank the same elements
+function Rows:key() return "rows " .. table.concat(self, " ") end
+
+---@param whole Tensor
+---@return Tensor part a copy of this rank's rows
+function Rows:take(whole) return self:of(whole, job.rank):clone() end
+
+---The opposite, on ranks that have agreed.
+---@param part Tensor
+---@param shape integer[]
+---@return Tensor whole
+function Rows:join(part, shape)
+  local whole = neap.zeros(shape, { dtype = part.dtype, device = part.device })
+  self:of(whole, job.rank):copy_(part)
+  shards.send("broadcast", { self }, { whole })
+  return whole
+end
+
+---Sends every rank's rows of some tensors from it, or their mean to it. These are an all-gather and
+---a reduce-scatter whose shares may differ in size.
+---@param op "broadcast"|"average_to"
+---@param layouts neap.Rows[]
+---@param tensors Tensor[] one for each
+function shards.send(op, layouts, tensors)
   local pieces, roots = {}, {}
-  for i, weight in ipairs(weights) do
-    local cuts = self.cuts[weight]
+  for i, rows in ipairs(layouts) do
     for rank = 1, job.size do
-      if cuts[rank] > cuts[rank - 1] then
-        pieces[#pieces + 1], roots[#roots + 1] = self:rows(weight, tensors[i], rank), rank - 1
+      if rows[rank] > rows[rank - 1] then
+        pieces[#pieces + 1], roots[#roots + 1] = rows:of(tensors[i], rank), rank - 1
       end
     end
   end
-  job.run("broadcast", pieces, roots)
-end
-
----The whole of a slot, on the CPU, which has the memory for it.
----@param weight Tensor
----@param part Tensor
----@return Tensor
-function Shards:gather(weight, part)
-  local whole = neap.zeros(weight.shape, { dtype = part.dtype })
-  job.agree("a sharded optimizer's state_dict, at a slot of " .. job.describe(weight))
-  self:rows(weight, whole, job.rank):copy_(part:to "cpu")
-  self:exchange({ weight }, { whole })
-  return whole
+  job.run(op, pieces, roots)
 end
 
 ---Lays the parameters end to end, and cuts that line into equal lengths.
 ---@param weights Tensor[]
 ---@param needs_whole boolean? cut only between parameters
----@return Shards
-return function(weights, needs_whole)
+---@return table<Tensor, neap.Rows>
+function shards.deal(weights, needs_whole)
   local cuts, total, start = {}, 0, 0
   for _, weight in ipairs(weights) do
     total = total + (weight.requires_grad and weight:numel() or 0)
@@ -58,12 +67,14 @@ return function(weights, needs_whole)
   for _, weight in ipairs(weights) do
     local rows, count = weight.shape[1] or 1, weight:numel()
     local units = needs_whole and 1 or math.max(rows, 1)
-    cuts[weight] = { [0] = 0, [job.size] = rows }
+    cuts[weight] = setmetatable({ [0] = 0, [job.size] = rows }, Rows)
     for rank = 1, job.size - 1 do
       local share = math.min(math.max(total * rank / job.size - start, 0) / math.max(count, 1), 1)
       cuts[weight][rank] = math.floor(share * units + 0.5) * rows / units
     end
     start = start + (weight.requires_grad and count or 0)
   end
-  return setmetatable({ cuts = cuts }, Shards)
+  return cuts
 end
+
+return shards

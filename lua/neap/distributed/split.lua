@@ -18,16 +18,16 @@ return function(job, ...)
       check.fail("split", "tensor 1 has %d rows and tensor %d has %d", #parts[1], i, #x)
     end
   end
-  local rows = #parts[1]
-  if rows % job.size ~= 0 and not options.uneven then
+  local rows, rank, size = #parts[1], job.data.rank, job.data.size
+  if rows % size ~= 0 and not options.uneven then
     local cure = "give { uneven = true }, and multiply the loss by the weight that it returns"
-    check.fail("split", "%d rows do not divide among %d ranks; %s", rows, job.size, cure)
+    check.fail("split", "%d rows do not divide among %d ranks; %s", rows, size, cure)
   end
-  local before = math.floor(rows * (job.rank - 1) / job.size)
-  local own = math.floor(rows * job.rank / job.size) - before
+  local before = math.floor(rows * (rank - 1) / size)
+  local own = math.floor(rows * rank / size) - before
   for i = 1, count do -- the mean of no rows is NaN, so a rank that has none borrows one
     parts[i] = parts[i]:narrow(1, before + 1, math.max(own, 1))
   end
-  parts[count + 1] = own * job.size / rows
+  parts[count + 1] = own * size / rows
   return unpack(parts, 1, options.uneven and count + 1 or count)
 end

@@ -1,7 +1,9 @@
 -- Checkpoints: safetensors files with an outline of their contents and the random state as metadata.
+local absent = require "neap.base.absent"
 local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local contents = require "neap.io.contents"
+local core = require "neap.core"
 local file = require "neap.io.file"
 local formats = require "neap.io.formats"
 local generator = require "neap.base.generator"
@@ -14,22 +16,33 @@ local system = require "neap.base.system"
 local checkpoint = {}
 
 local VERSION, CHECKSUM_KEY = 2, safetensors.CHECKSUM -- version 1 has no checksum
+local SHARDED_VERSION, SHARDS_KEY = 3, "neap.shards" -- only a checkpoint that has shards is of it
 local VERSION_KEY, CONTENTS_KEY, GENERATOR_KEY =
   "neap.checkpoint", "neap.contents", "neap.generator"
+
+---@return table
+local function shards() return require "neap.io.checkpoint_shards" end
 
 ---@param path string
 ---@param values table<string, any>
 function checkpoint.save(path, values)
   local outline, tensors = contents.split(values)
-  local random = generator.save()
+  local random, has_absent = generator.save(), false
+  for _, x in pairs(tensors) do
+    has_absent = has_absent or core.keeper(x) ~= nil
+  end
+  local index = has_absent and shards().write(path, tensors) or nil
   local metadata = {
-    [VERSION_KEY] = tostring(VERSION),
+    [VERSION_KEY] = tostring(index and SHARDED_VERSION or VERSION),
     [CHECKSUM_KEY] = "", -- filled in as it is written
     [CONTENTS_KEY] = json.encode(outline),
     [GENERATOR_KEY] = json.encode { seed = random.seed, draws = random.draws },
+    [SHARDS_KEY] = index and json.encode(index),
   }
   local function write()
+    if index then shards().confirm(path, index) end
     file.write("checkpoint", path, safetensors.write, tensors, { metadata = metadata })
+    if file.exists(path .. ".shards/") then shards().tidy(path, index) end
   end
   lockstep.on_first("checkpoint.save", write)
 end
@@ -42,25 +55,35 @@ end
 
 ---@param path string
 ---@param device string
+---@param is_resumed boolean? on every rank, so that sharded tensors are left absent
 ---@return table<string, any> values
 ---@return table<string, any> outline
 ---@return { seed: integer, draws: integer } random
 ---@return string checksum
-local function read(path, device)
+local function read(path, device, is_resumed)
   local function refuse(...) check.fail("checkpoint", "%s: %s", path, string.format(...)) end
   local _, header = formats.load(path, { device = device, names = {}, is_checkpoint = true })
   local version = header and header[VERSION_KEY]
   if not version then refuse "it is not a checkpoint; read it with neap.load" end
-  if version ~= "1" and version ~= tostring(VERSION) then
+  if version ~= "1" and version ~= tostring(VERSION) and version ~= tostring(SHARDED_VERSION) then
     refuse(
       "it has format version %.20s, and this neap reads up to %d; upgrade neap",
       version,
-      VERSION
+      SHARDED_VERSION
     )
   end
   local tensors, metadata = formats.load(path, { device = device, is_checkpoint = true })
   if version ~= "1" and not metadata[CHECKSUM_KEY] then
     refuse("it is damaged: it lacks the checksum of format version %s", version)
+  end
+  if version == tostring(SHARDED_VERSION) then
+    local index = json.decode(metadata[SHARDS_KEY] or "")
+    if not shards().read(path, index, tensors, is_resumed and lockstep.is_begun()) then
+      refuse("its %s is damaged", SHARDS_KEY)
+    end
+    for name, x in pairs(is_resumed and {} or tensors) do
+      tensors[name] = absent.present(x:to(device))
+    end
   end
   local outline = json.decode(metadata[CONTENTS_KEY] or "")
   local random = json.decode(metadata[GENERATOR_KEY] or "")
@@ -201,7 +224,9 @@ end
 local function snapshot(state)
   local outline, tensors = contents.split { state = state }
   for name, x in pairs(tensors) do
-    tensors[name] = capabilities(x.device).has_host_memory and x:detach():clone()
+    local is_copy = core.keeper(x) and not absent.source(x).number -- as a sharded optimizer gives
+    tensors[name] = is_copy and x
+      or capabilities(x.device).has_host_memory and x:detach():clone()
       or x:detach():to "cpu"
   end
   return contents.join(outline.state, tensors)
@@ -240,7 +265,7 @@ end
 ---@return { seed: integer, draws: integer } random
 ---@return boolean is_first_version
 local function read_together(path)
-  local ok, values, outline, random, checksum = pcall(read, path, "cpu")
+  local ok, values, outline, random, checksum = pcall(read, path, "cpu", true)
   if not ok then
     pcall(lockstep.agree, "a checkpoint that it cannot read")
     error(values, 0)

@@ -1,4 +1,5 @@
 -- Tensors from and to Lua strings, FFI pointers and DLPack.
+local absent = require "neap.base.absent"
 local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
@@ -85,7 +86,7 @@ M.to_bytes = define("to_bytes", "x", {}, function(x)
   if bytes > LONGEST_STRING then
     check.fail("to_bytes", "the tensor has %.0f bytes; a string holds under 2 GiB", bytes)
   end
-  local packed = x:detach():to("cpu"):contiguous()
+  local packed = absent.present(x:detach():to("cpu"):contiguous())
   local text = ffi.string(pointer_to(packed), bytes)
   core.free(packed) -- only now, so that no collection frees it first
   return text

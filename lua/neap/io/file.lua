@@ -1,4 +1,5 @@
 -- Files being read and written. Every failure is an error that names the file.
+local absent = require "neap.base.absent"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local ffi = require "ffi"
@@ -115,7 +116,7 @@ function Writer:string(bytes, offset) must(self, core.write_string(self.handle, 
 ---@param x Tensor
 function Writer:tensor(x)
   local mark = core.mark()
-  must(self, core.write_tensor(self.handle, x:detach():contiguous():to "cpu"))
+  must(self, core.write_tensor(self.handle, absent.present(x:detach():contiguous():to "cpu")))
   core.keep(mark)
 end
 

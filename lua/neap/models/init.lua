@@ -51,7 +51,7 @@ models.save = define(
   "save",
   "folder:string model:table",
   { tokenizer = { "table" }, preprocessor = { "table" }, dtype = { "string" } },
-  function(...) require("neap.models.folder").save(...) end
+  function(...) require "neap.models.saving"("models.save", require("neap.models.folder").save, ...) end
 )
 
 ---@param more table<string, any>

@@ -17,6 +17,11 @@ local function from_hidden(model, x, targets)
     return (parts.capped(model, head and head(rows) or neap.linear(rows, parts.tied_weight(model))))
   end
   local is_linear = module.bare_name(head) == "Linear"
+  local across = (is_linear or not head) and parts.across(head or model.tokens)
+  if across then
+    local own = across.own_logits(x, (head or model.tokens).weight, head and head.bias)
+    return across.log_probs((parts.capped(model, own)), targets)
+  end
   local is_per_token = module.is_module(head) and head.per_token == true
   if
     parts.logit_cap(model) and (is_linear or not head)

@@ -12,6 +12,13 @@ local parts = {}
 function parts.weight_of(part) return module.bare_name(part) == "Embedding" and part.weight or nil end
 
 ---@param part any
+---@return neap.Across? if it is an embedding or a head whose vocabulary is split across ranks
+function parts.across(part)
+  local across = module.stock_name(part) and part.across
+  return across and across.log_probs and across or nil
+end
+
+---@param part any
 ---@return boolean has_hooks on it, or on any module under it
 function parts.has_hooks(part)
   for _, each in ipairs(module.is_module(part) and part:modules() or {}) do

@@ -115,7 +115,7 @@ end
 ---@return Tensor
 local function apply_head(self, x)
   if self.head then return parts.capped(self, self.head(x)) end
-  return parts.capped(self, neap.linear(x, parts.tied_weight(self)))
+  return parts.capped(self, (parts.across(self.tokens) or neap).linear(x, parts.tied_weight(self)))
 end
 
 ---@alias neap.Embed fun(self: Module, ids: Tensor, positions: Tensor?): Tensor

@@ -1,4 +1,5 @@
 -- Between the tensors that Transformers saves and a model's parameters.
+local absent = require "neap.base.absent"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
@@ -211,6 +212,7 @@ function weights.assign(parameter, parts, link)
   x = (link.is_transposed and x:t():contiguous() or x):detach()
   x.requires_grad = parameter.requires_grad
   core.set_data(parameter, x)
+  absent.note_made(parameter)
   for _, part in ipairs(parts) do
     core.free(part)
   end
@@ -303,7 +305,8 @@ function weights.write(model, live, precision)
   for _, name in ipairs(json.keys(places)) do
     local link = link_of(live.skeleton, name, places[name])
     local own = state[name] or neap.zeros(places[name].shape) -- a bias that the model goes without
-    local x = core.keep(core.mark(), weights.convert(name, own, precision))
+    local function convert() return core.keep(core.mark(), weights.convert(name, own, precision)) end
+    local x = own.dtype == precision and convert() or absent.derive(own, precision, convert)
     if link.experts then x = x:transpose(2, 3):flatten(1, 2) end
     for i, part in ipairs { x:split(link.rows, 1) } do
       local prefix = link.names[i] == HEAD and "" or names_of(live.skeleton).prefix

@@ -15,7 +15,7 @@ M.Linear = layer.unary_class(
     self.weight = layer.uniform({ outputs, inputs }, bound, options)
     self.bias = options.bias and layer.uniform({ outputs }, bound, options) or nil
   end,
-  function(self, x) return neap.linear(x, self.weight, self.bias) end
+  function(self, x) return (self.across or neap).linear(x, self.weight, self.bias) end
 )
 
 M.Embedding = layer.unary_class(
@@ -25,7 +25,7 @@ M.Embedding = layer.unary_class(
   function(self, count, width, options)
     self.weight = layer.parameter({ count, width }, options, neap.randn)
   end,
-  function(self, ids) return neap.embedding(ids, self.weight) end
+  function(self, ids) return (self.across or neap).embedding(ids, self.weight) end
 )
 
 M.LayerNorm = layer.unary_class(

@@ -29,8 +29,11 @@ local LoRA = module.builtin(
     if not self.is_on then return self.base(x) end
     local dtype = self.base.weight.dtype
     local kept = self.training and self.dropout > 0 and neap.dropout(x, self.dropout) or x
-    local narrow = neap.linear(kept, self.down.weight:to(dtype))
-    return self.base(x) + neap.linear(narrow, spread(self):to(dtype))
+    local across = self.base.across -- a split layer's change is split in the same dimension
+    local first = across and across.dim == 2 and across or neap
+    local second = across and across.dim == 1 and across or neap
+    local narrow = first.linear(kept, self.down.weight:to(dtype))
+    return self.base(x) + second.linear(narrow, spread(self):to(dtype))
   end)
 )
 
@@ -53,9 +56,10 @@ function LoRA:init(base, pieces, options)
   module.guard_settings(self, "rank alpha")
 end
 
----@return Tensor weight [O, I] of the base, with the change added
-function LoRA:merged()
-  local weight = self.base.weight
+---@param given Tensor|Quantized|nil the base's weight by default
+---@return Tensor weight [O, I], with the change added
+function LoRA:merged(given)
+  local weight = given or self.base.weight
   if not neap.is_tensor(weight) then weight = weight:dequantize() end
   return (weight + spread(self):matmul(self.down.weight)):to(weight.dtype)
 end

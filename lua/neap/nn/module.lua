@@ -1,4 +1,5 @@
 -- Modules: objects that own tensors and other modules.
+local absent = require "neap.base.absent"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
@@ -70,6 +71,7 @@ function M.parameter(x)
   local parameter = core.pin(check.argument("parameter", "x", "tensor", x):detach())
   parameter.requires_grad = true
   is_parameter[parameter] = true
+  if core.is_contiguous(parameter) then absent.note_made(parameter) end -- or it may be uninitialised
   return parameter
 end
 
@@ -191,6 +193,9 @@ end
 local function move(x, target)
   local is_device = check.names_device(target)
   local source = x:detach()
+  if absent.sharded(x) and (is_device and core.describe(target) ~= x.device or not is_device and target ~= x.dtype) then
+    check.fail("to", "a sharded parameter cannot be moved or cast; give its layer a device and a dtype")
+  end
   local moved = (is_device or dtype.is_float(x.dtype)) and source:to(target) or source
   if moved == source then return end
   local grad = x.grad
@@ -198,6 +203,7 @@ local function move(x, target)
   moved.grad = grad and grad:to(target)
   if x.requires_grad then core.set_hook(moved, (core.hook(x))) end
   core.set_data(x, moved)
+  if absent.shares[x] then absent.shares[x]:follow(x) end
 end
 
 ---Moves every tensor to a device, or casts the float ones to a dtype, in place.

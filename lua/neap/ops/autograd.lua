@@ -1,4 +1,5 @@
 -- Gradients, and the modes that change how ops are recorded.
+local absent = require "neap.base.absent"
 local check = require "neap.base.check"
 local context = require "neap.base.context"
 local core = require "neap.core"
@@ -46,6 +47,9 @@ local read_gradients = check.signature(
 ---@return Tensor[]
 function M.gradients(y, inputs, ...)
   local _, _, options = read_gradients(y, inputs, ...)
+  if absent.any_split(inputs) then
+    check.fail("gradients", "a weight is split across ranks; call backward, and read its grad")
+  end
   local retain = options.retain_graph or (options.retain_graph == nil and options.create_graph)
   local grads = core.backward(y, options.upstream, retain, options.create_graph, inputs)
   for i, x in ipairs(inputs) do

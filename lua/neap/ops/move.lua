@@ -1,4 +1,5 @@
 -- Copying, converting and reading tensors.
+local absent = require "neap.base.absent"
 local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local core = require "neap.core"
@@ -95,7 +96,7 @@ M.totable = define(
   "totable",
   "x",
   {},
-  function(x) return core.to_table(convert(core.detach(x), "cpu")) end
+  function(x) return core.to_table(absent.present(convert(core.detach(x), "cpu"))) end
 )
 
 ---The only element, or the one at these positions, as a Lua value.
@@ -115,7 +116,7 @@ M.item = define("item", "x positions:shape?", {}, function(x, positions)
       check.shape_text(x.shape)
     )
   end
-  return core.to_table(convert(ops.view(element), "cpu"))
+  return core.to_table(absent.present(convert(ops.view(element), "cpu")))
 end)
 
 return M

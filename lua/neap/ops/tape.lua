@@ -9,21 +9,35 @@ local tape = {}
 ---@field leaf fun(self: PassObserver, number: integer, is_final: boolean) told of each leaf before any rule runs, and again when its gradient is final
 ---@field finish fun(self: PassObserver) follows a pass that succeeded
 
----@type (fun(is_partial: boolean): PassObserver)?
-local new_observer
+---@type (fun(is_partial: boolean): PassObserver)[]
+local makers = {}
 
 ---Has every later pass followed by the observer that `make` gives for it.
 ---@param make fun(is_partial: boolean): PassObserver
-function tape.observe(make) new_observer = make end
+function tape.observe(make)
+  for _, other in ipairs(makers) do
+    if other == make then return end
+  end
+  table.insert(makers, make)
+end
 
----@param observer PassObserver
 ---@param y Tensor
 ---@param upstream Tensor?
 ---@param retain_graph boolean
-local function observed(observer, y, upstream, retain_graph)
-  local function tell(number, is_final) observer:leaf(number, is_final) end
-  core.backward(y, upstream, retain_graph, false, nil, tell)
-  observer:finish()
+---@param is_partial boolean
+local function observed(y, upstream, retain_graph, is_partial)
+  local observers = {}
+  for i, make in ipairs(makers) do
+    observers[i] = make(is_partial)
+  end
+  core.backward(y, upstream, retain_graph, false, nil, function(number, is_final)
+    for _, observer in ipairs(observers) do
+      observer:leaf(number, is_final)
+    end
+  end)
+  for _, observer in ipairs(observers) do
+    observer:finish()
+  end
 end
 
 ---@param y Tensor
@@ -32,8 +46,8 @@ end
 ---@param is_partial boolean? a later pass adds to the same gradients before they are used
 function tape.backward(y, upstream, retain_graph, is_partial)
   if retain_graph and tracing.current then tracing.current.keeps_graph = true end
-  if new_observer then
-    core.keep(core.mark(), observed(new_observer(is_partial or false), y, upstream, retain_graph))
+  if makers[1] then
+    core.keep(core.mark(), observed(y, upstream, retain_graph, is_partial or false))
   else
     core.backward(y, upstream, retain_graph)
   end

@@ -1,4 +1,5 @@
 -- The metatable of tensors: fields, methods and operators.
+local absent = require "neap.base.absent"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local index = require "neap.ops.index"
@@ -35,6 +36,22 @@ local metatable, ops = core.metatable, core.ops
 ---@type table<string, function>
 local methods = {}
 
+local shares = absent.shares
+
+---@param x Tensor
+---@return Tensor?
+local function get_grad(x)
+  if shares[x] then return shares[x]:gradient(x) end
+  return core.grad(x)
+end
+
+---@param x Tensor
+---@param grad Tensor?
+local function set_grad(x, grad)
+  if shares[x] then return shares[x]:set_gradient(x, grad) end
+  core.set_grad(x, grad)
+end
+
 local getters = {
   shape = core.shape,
   ndim = core.ndim,
@@ -42,7 +59,7 @@ local getters = {
   device = core.device,
   requires_grad = core.requires_grad,
   is_leaf = core.is_leaf,
-  grad = core.grad,
+  grad = get_grad,
 }
 
 ---The hooks of leaves that have been frozen, which the tape has forgotten with them.
@@ -59,7 +76,7 @@ local function set_requires_grad(x, on)
   if on then core.set_hook(x, hook) end
 end
 
-local setters = { requires_grad = set_requires_grad, grad = core.set_grad }
+local setters = { requires_grad = set_requires_grad, grad = set_grad }
 
 ---@param x Tensor
 ---@param key any

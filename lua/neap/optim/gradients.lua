@@ -1,4 +1,5 @@
 -- Clipping and accumulating gradients.
+local absent = require "neap.base.absent"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
@@ -36,7 +37,6 @@ end
 
 ---@param batches Tensor[][]
 ---@return Tensor norm in float64
----@return string dtype that holds it
 local function joint_norm(batches)
   local device, total, norms = batches[1][1].device, nil, {}
   for _, batch in ipairs(batches) do
@@ -51,9 +51,29 @@ local function joint_norm(batches)
     local squares = narrow[1] and ops.sum_squares(narrow):to(device)
     total = total and squares and total + squares or total or squares
   end
-  if #norms == 0 then return assert(total):sqrt(), "float32" end
+  if #norms == 0 then return assert(total):sqrt() end
   norms[#norms + 1] = total and total:sqrt()
-  return neap.stack(norms):norm(), "float64"
+  return neap.stack(norms):norm()
+end
+
+---@param parameters Tensor[]
+---@return Tensor[] holders of all the gradients that this rank has
+---@return Tensor? norm of them over all ranks, if any is sharded
+local function holders_of(parameters)
+  local holders, whole, counted, sharded = {}, {}, {}, nil
+  for i, parameter in ipairs(parameters) do
+    holders[i] = absent.holder(parameter)
+    local is_whole = rawequal(holders[i], parameter)
+    if is_whole or absent.counts(parameter) then table.insert(is_whole and whole or counted, holders[i]) end
+    sharded = sharded or not is_whole and parameter
+  end
+  if not sharded then return holders end
+  local function squares_of(list)
+    local batches = gradient_batches(list)
+    if not batches[1] then return ops.full(0, "float64", sharded.device) end
+    return joint_norm(batches):to(sharded.device):square()
+  end
+  return holders, (absent.total(sharded, squares_of(counted)) + squares_of(whole)):sqrt()
 end
 
 ---Scales the gradients down so that their joint norm is at most `limit`. Returns the norm that
@@ -64,10 +84,14 @@ M.clip_grad_norm = define(
   "parameters:tensors limit:amount",
   {},
   function(parameters, limit)
-    local batches = gradient_batches(parameters)
+    local holders, norm = holders_of(parameters)
+    local batches, dtype = gradient_batches(holders), "float32"
     if #batches == 0 then return ops.full(0, "float32", parameters[1] and parameters[1].device) end
-    local norm, dtype = joint_norm(batches)
+    norm = norm or joint_norm(batches)
     for _, batch in ipairs(batches) do
+      for _, grad in ipairs(batch) do
+        dtype = grad.dtype == "float64" and "float64" or dtype
+      end
       ops.clip(norm:to(batch[1].device), batch, limit)
     end
     return norm:to(dtype)

@@ -1,4 +1,5 @@
 -- Muon: momentum for matrices, with each step made nearly orthogonal.
+local absent = require "neap.base.absent"
 local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
 local neap = require "neap.ops"
@@ -31,14 +32,16 @@ local function orthogonalise(matrix, group)
 end
 
 ---@type Formula
-local function descend(weight, grad, lr, state, group)
+local function descend(weight, grad, lr, state, group, parameter)
   local momentum = group.momentum
   local fresh = grad * (1 - momentum)
   local average = state.momentum_buffer:mul_(momentum):add_(fresh)
   local direction = group.nesterov and fresh:add_(average * momentum) or average
-  local step = neap.autocast("float32", orthogonalise, direction, group)
+  local whole = absent.join(parameter, direction) or direction
+  local step = neap.autocast("float32", orthogonalise, whole, group)
+  local adjustment = ADJUSTMENTS[group.adjust_lr_fn](whole:size(-2), whole:size(-1))
   if group.weight_decay > 0 then weight:mul_(1 - lr * group.weight_decay) end
-  weight:sub_(step * (lr * ADJUSTMENTS[group.adjust_lr_fn](weight:size(-2), weight:size(-1))))
+  weight:sub_((absent.part(parameter, step) or step) * (lr * adjustment))
 end
 
 ---@param group ParameterGroup

@@ -1,4 +1,5 @@
 -- What all optimizers share: parameter groups, state, and saving it.
+local absent = require "neap.base.absent"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
@@ -30,6 +31,7 @@ local Optimizer = {}
 
 ---A parameter that has a gradient, or this rank's part of one.
 ---@class Entry
+---@field parameter Tensor
 ---@field weight Tensor
 ---@field grad Tensor
 ---@field state table<string, Tensor> its slots, and for a half-precision weight, `master`
@@ -213,17 +215,35 @@ local function rate_reader(opt, g, group)
 end
 
 ---@param opt Optimizer
+---@param weight Tensor
+---@param x Tensor of its shape
+---@return Tensor part that this rank updates
+local function part_of(opt, weight, x) return absent.part(weight, x) or replicas.of(opt).part(weight, x) end
+
+---@param opt Optimizer
+---@param weight Tensor
+---@param part Tensor of a slot
+---@return Tensor copy of the whole slot, which for a sharded weight is sharded too, on the CPU
+local function whole_of(opt, weight, part)
+  if not absent.sharded(weight) then return replicas.of(opt).whole(weight, part) end
+  local copy = part:to "cpu"
+  return (assert(absent.whole(weight, rawequal(copy, part) and part:clone() or copy)))
+end
+
+---@param opt Optimizer
 local function step(opt)
   local own, ranks, updated = internals_of(opt), replicas.of(opt), {}
   check_groups(opt)
   for g, group in ipairs(opt.groups) do
     local entries, slots = {}, slots_for(own.method, group)
     for _, weight in ipairs(group.params) do
-      local grad = weight.grad
+      local holder = absent.holder(weight)
+      local grad = holder.grad
       if grad then
-        local part = ranks.part(weight, weight)
+        local part = part_of(opt, weight, weight)
         local state = core.untraced(state_of, own.states, weight, part, slots)
-        entries[#entries + 1] = { weight = part, grad = ranks.part(weight, grad), state = state }
+        grad = rawequal(holder, weight) and ranks.part(weight, grad) or grad
+        entries[#entries + 1] = { parameter = weight, weight = part, grad = grad, state = state }
         updated[#updated + 1] = weight
       end
     end
@@ -256,14 +276,12 @@ end
 ---learning rates as "lr", "lr_scale" and "groups.2.lr".
 ---@return table<string, Tensor>
 function Optimizer:state_dict()
-  local own, ranks, saved = internals_of(self), replicas.of(self), {}
+  local own, saved = internals_of(self), {}
   for i, weight in ipairs(params_of(self)) do
     local state = own.states[weight] or {}
     for _, slot in ipairs(check.sorted_keys(state)) do
-      saved[i .. "." .. slot] = (slot == "step" and replicas.ALONE or ranks).whole(
-        weight,
-        state[slot]
-      )
+      local x = state[slot]
+      saved[i .. "." .. slot] = slot == "step" and x:clone() or whole_of(self, weight, x)
     end
   end
   saved.lr = neap.tensor(self.lr, { dtype = "float64" })
@@ -316,7 +334,7 @@ end
 ---Takes up a `state_dict`. If it does not fit, nothing is changed.
 ---@param saved table<string, Tensor>
 function Optimizer:load_state_dict(saved)
-  local own, ranks = internals_of(self), replicas.of(self)
+  local own = internals_of(self)
   local states, rates = sort_saved(self, saved)
   for owner, lr in pairs(rates) do
     owner.lr = lr
@@ -325,10 +343,10 @@ function Optimizer:load_state_dict(saved)
   for _, weight in ipairs(params_of(self)) do
     local state = states[weight]
     for slot, x in pairs(state or {}) do
-      state[slot] = (slot == "step" and replicas.ALONE or ranks).part(weight, x)
+      state[slot] = slot == "step" and x or part_of(self, weight, x)
     end
     own.states[weight] = state and setmetatable(state, {})
-    if state then state_of(own.states, weight, ranks.part(weight, weight), {}) end
+    if state then state_of(own.states, weight, part_of(self, weight, weight), {}) end
   end
 end
 

@@ -4,7 +4,7 @@ local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 
 ---Changes `weight` in place. The three tensors are float32, or float64 for a parameter that is.
----@alias Formula fun(weight: Tensor, grad: Tensor, lr: Tensor, state: table<string, Tensor>, group: ParameterGroup)
+---@alias Formula fun(weight: Tensor, grad: Tensor, lr: Tensor, state: table<string, Tensor>, group: ParameterGroup, parameter: Tensor)
 
 ---@param formula Formula
 ---@param entry Entry
@@ -22,7 +22,7 @@ local function update(formula, entry, lr, group)
     local is_sound = core.ops.is_sound(grad)
     grad, lr = core.ops.where(is_sound, grad, 0), core.ops.where(is_sound, lr, 0)
   end
-  formula(working, grad:to(wide), lr:to(wide), entry.state, group)
+  formula(working, grad:to(wide), lr:to(wide), entry.state, group, entry.parameter)
   if not rawequal(working, weight) then weight:copy_(working) end
 end
 

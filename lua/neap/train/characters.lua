@@ -8,6 +8,7 @@ local machine = require "neap.train.machine"
 local models = require "neap.models"
 local neap = require "neap.ops"
 local optim = require "neap.optim"
+local sharding = require "neap.train.sharding"
 local tokenizers = require "neap.tokenizer"
 local train = require "neap.train"
 
@@ -55,17 +56,20 @@ end
 ---@param context integer
 ---@return number
 local function mean_loss(loss_of, tokens, context)
-  local total, done, count, turn = 0, 0, #tokens - 1, 0
+  local total, done, count, turn, ranks = 0, 0, #tokens - 1, 0, distributed.batch_group()
   while done < count do
     local length = math.min(context, count - done)
     local n = math.min(64, math.floor((count - done) / length)) * length
     local ids, targets = tokens:narrow(1, done + 1, n), tokens:narrow(1, done + 2, n)
-    if turn % distributed.size() + 1 == distributed.rank() then
+    if turn % ranks.size + 1 == ranks.rank then
       total = total + n * loss_of(ids:view(-1, length), targets:view(-1, length)):item()
     end
     done, turn = done + n, turn + 1
   end
-  return distributed.all_reduce(neap.tensor(total, { dtype = "float64" })):item() / count
+  if turn % ranks.size > 0 and turn % ranks.size < ranks.rank then -- sharded ranks must all make as many passes
+    loss_of(tokens:narrow(1, 1, 1):view(1, 1), tokens:narrow(1, 2, 1):view(1, 1))
+  end
+  return distributed.all_reduce(neap.tensor(total, { dtype = "float64" }), { group = ranks }):item() / count
 end
 
 ---The loop's step and validation. The first nine tenths of the text train, and the last validates.
@@ -98,7 +102,7 @@ local function work(model, opt, tokens, recipe, steps)
   end, function() return { loss = mean_loss(loss_of, validation, recipe.context) } end
 end
 
----@param options { text: string, out: string?, log: string?, recipe: string?, steps: integer?, seed: integer?, device: string?, shard: boolean?, on_event: function }
+---@param options { text: string, out: string?, log: string?, recipe: string?, steps: integer?, seed: integer?, device: string?, shard: boolean?, shard_weights: boolean?, tensor_parallel: integer?, replicas: integer?, on_event: function }
 ---@return neap.Outcome
 ---@return Module
 ---@return Tokenizer
@@ -115,9 +119,9 @@ function characters.train(options)
     local message = "%s is too short: it has %d characters, and this recipe needs %d"
     check.fail("train", message, options.text, #tokens, least)
   end
-  local model = new_model(recipe, tokenizer.size, device)
+  local model = sharding.make(options, new_model, recipe, tokenizer.size, device)
   local opt = new_optimizer(model)
-  distributed.parallel(model, opt, { shard = options.shard })
+  distributed.parallel(model, opt, (sharding.read(options)))
   local steps = options.steps or options.out and checkpoint.peek(options.out).steps or recipe.steps
   local step, validate = work(model, opt, tokens, recipe, steps)
   local summary = ("%d characters of %d kinds"):format(#tokens, tokenizer.size)

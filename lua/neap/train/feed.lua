@@ -26,7 +26,7 @@ Feed.__index = Feed
 ---@param device string
 ---@return neap.Feed
 function Feed.new(corpus, recipe, most, seed, device)
-  local own = math.ceil(recipe.batch / distributed.size())
+  local own = math.ceil(recipe.batch / distributed.batch_group().size)
   local parts = math.ceil(own / math.max(math.floor(most), 1))
   for more = parts, 2 * parts do -- parts that divide the rows need no padding
     if own % more == 0 then
@@ -55,7 +55,8 @@ end
 ---@param step integer
 ---@param part integer
 function Feed:fetch(step, part)
-  local before = ((part - 1) * distributed.size() + distributed.rank() - 1) * self.rows
+  local ranks = distributed.batch_group()
+  local before = ((part - 1) * ranks.size + ranks.rank - 1) * self.rows
   local first = (step - 1) * self.batch + before + 1
   local ids, targets, documents =
     self.corpus:rows("training", first, self.rows, self.context, { seed = self.seed })
@@ -105,10 +106,13 @@ function Feed:validator(model, precision)
   end
   return function()
     local sums = neap.zeros(3, { dtype = "float64" })
-    for first = 1 + (distributed.rank() - 1) * self.rows, rows, distributed.size() * self.rows do
-      sums:add_(scope(sums_from, first))
+    local ranks = distributed.batch_group()
+    for round = 1, rows, ranks.size * self.rows do -- sharded ranks must all make as many passes
+      local first = round + (ranks.rank - 1) * self.rows
+      local own = scope(sums_from, math.min(first, rows))
+      if first <= rows then sums:add_(own) end
     end
-    local nats, text_nats, bytes = unpack(distributed.all_reduce(sums):totable())
+    local nats, text_nats, bytes = unpack(distributed.all_reduce(sums, { group = ranks }):totable())
     return {
       loss = nats / (rows * self.context),
       bits_per_byte = text_nats / math.max(bytes, 1) / math.log(2),

@@ -18,6 +18,7 @@ local objectives = require "neap.train.tuning.objectives"
 local optim = require "neap.optim"
 local read_options = require "neap.train.tuning.options"
 local scope = require "neap.base.scope"
+local sharding = require "neap.train.sharding"
 local sites = require "neap.models.lora.sites"
 local steps = require "neap.train.tuning.steps"
 local tasks = require "neap.models.tasks"
@@ -61,7 +62,9 @@ Tuning.__index = Tuning
 function Tuning:load(is_frozen)
   local dtype = is_frozen and self.precision ~= "float32" and "bfloat16" or "float32"
   local stays_quantized = is_frozen and self.kind == "cpu" and hub.is_gguf(self.options.model)
-  return models.load(
+  return sharding.make(
+    self.options,
+    models.load,
     self.options.model,
     { device = self.device, dtype = not stays_quantized and dtype or nil }
   )
@@ -134,7 +137,7 @@ end
 ---@param parameters integer
 function Tuning:plan_passes(parameters)
   local options, config = self.options, self.model.config
-  local held = parameters * (self.has_lora and 0.2 or self.reference and 1.2 or 1)
+  local held = parameters * (self.has_lora and 0.2 or self.reference and 1.2 or 1) * sharding.share(options)
   local capacity = machine.tokens_a_pass(self.device, self.precision, config, held)
   local count = self.dataset.batch * (self.group or 1)
   self.packer =
@@ -256,7 +259,8 @@ function Tuning:run(places)
   self:plan_passes(parameters)
   local lr = options.lr or self.objective.rates[self.has_lora and "lora" or "full"]
   local opt = optim.AdamW(trained:parameters(), { lr = lr, weight_decay = 0 })
-  distributed.parallel(trained, opt, { shard = options.shard })
+  local division, is_sharded = sharding.read(options)
+  distributed.parallel(is_sharded and model or trained, opt, division)
   local operations = parameters * ((self.has_lora and 4 or 6) + (self.reference and 2 or 0))
   local outcome = train.loop {
     model = model,
@@ -288,8 +292,11 @@ end
 ---@return Module
 ---@return BPE
 return function(given)
-  distributed.size() -- joins the job
+  local _, is_sharded = sharding.read(given)
   local options = read_options(given)
+  if is_sharded and options.reward then
+    check.fail("finetune", "a reward needs the whole model on each rank, which draws its own replies")
+  end
   local self = new_tuning(options)
   if not options.out then return self:run {} end
   return workspace(options.out, options.data, function(places) return self:run(places) end)

@@ -8,6 +8,7 @@ local machine = require "neap.train.machine"
 local models = require "neap.models"
 local neap = require "neap.ops"
 local optim = require "neap.optim"
+local sharding = require "neap.train.sharding"
 local tokenizers = require "neap.tokenizer"
 local train = require "neap.train"
 local workspace = require "neap.train.workspace"
@@ -90,6 +91,18 @@ local function new_model(recipe, corpus, device)
   return models.Qwen3(config)
 end
 
+---Where the vocabulary is split across ranks, none gathers the logits.
+---@param model Module
+---@param ids Tensor
+---@param targets Tensor
+---@param documents Tensor
+---@return Tensor
+local function summed_loss(model, ids, targets, documents)
+  local options = { documents = documents }
+  if model.tokens.across then return -model:log_probs(ids, targets, options):sum() end
+  return neap.cross_entropy(model(ids, options), targets, { reduction = "sum" })
+end
+
 ---@param model Module
 ---@param optimizers Optimizer[]
 ---@param batches neap.Feed
@@ -104,10 +117,9 @@ local function stepper(model, optimizers, batches, recipe, precision)
     { warmup = math.min(40, math.floor(recipe.steps / 20)) }
   )
   local bits_a_nat = corpus.size / corpus.bytes / math.log(2)
-  local weight = batches.parts * distributed.size() / tokens -- the last part may be padded
+  local weight = batches.parts * distributed.batch_group().size / tokens -- the last part may be padded
   local update = train.step(optimizers, function(ids, targets, documents)
-    local logits = neap.autocast(precision, model, ids, { documents = documents })
-    local loss = neap.cross_entropy(logits, targets, { reduction = "sum" }) * weight
+    local loss = neap.autocast(precision, summed_loss, model, ids, targets, documents) * weight
     return loss, { bits_per_byte = loss * bits_a_nat }
   end)
   return function(step)
@@ -151,10 +163,10 @@ local function run(given, device, places)
   settings.corpus = corpus.fingerprint
 
   neap.seed(options.seed)
-  local model = new_model(recipe, corpus, device)
+  local model = sharding.make(options, new_model, recipe, corpus, device)
   local optimizers = train.optimizers(model, { lr = options.lr })
-  distributed.parallel(model, optimizers, { shard = options.shard })
-  local most = machine.tokens_a_pass(device, precision, recipe.config, recipe.parameters)
+  distributed.parallel(model, optimizers, (sharding.read(options)))
+  local most = machine.tokens_a_pass(device, precision, recipe.config, recipe.parameters * sharding.share(options))
     / recipe.context
   local batches = feed.new(corpus, recipe, options.micro_batch or most, options.seed, device)
   local summary = "depth %d, %d steps of %d × %d tokens from %.0f, in %s"
@@ -193,6 +205,7 @@ return function(given)
   end
   local device = machine.device(given.device)
   machine.precision(device, given.precision)
+  sharding.read(given)
   data.size(given.data) -- a wrong path makes no folder
   return workspace(given.out, given.data, function(places) return run(given, device, places) end)
 end

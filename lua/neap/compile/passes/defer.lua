@@ -7,7 +7,7 @@ local view = require "neap.compile.ir.view"
 local defer = {}
 
 local CAN_ADD = { matmul = true, embedding_backward = true }
-local IS_GEMM = { matmul = true, grouped_matmul = true }
+local TAKES_HALF_WEIGHTS = { matmul = true, grouped_matmul = true, all_gather = true }
 local NEAR = 8 -- steps; a GEMM that is put off keeps its operands alive
 
 ---@param v View|false
@@ -137,7 +137,7 @@ function defer.scales(steps)
   return factors
 end
 
----Whether a step casts a lasting tensor for a GEMM, before any step changes it, and a later one does.
+---Whether a step casts a lasting tensor for a GEMM or a gather, before any step changes it, and a later one does.
 ---@param uses table<Buffer, Use[]>
 ---@param s Step
 ---@param at integer
@@ -155,7 +155,7 @@ local function can_carry(uses, s, at)
     return false
   end
   local casts = uses[to.buffer]
-  for _, use in ipairs(casts[2] and IS_GEMM[casts[2].step.kernel] and uses[from.buffer] or {}) do
+  for _, use in ipairs(casts[2] and TAKES_HALF_WEIGHTS[casts[2].step.kernel] and uses[from.buffer] or {}) do
     if use.writes then return use.at > at and simplify.is_written_once(casts) end
   end
   return false

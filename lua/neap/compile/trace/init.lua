@@ -2,6 +2,7 @@
 local Effects = require "neap.compile.trace.effects"
 local Guards = require "neap.compile.trace.guards"
 local State = require "neap.compile.trace.state"
+local absent = require "neap.base.absent"
 local builtins = require "neap.compile.trace.builtins"
 local check = require "neap.base.check"
 local core = require "neap.core"
@@ -194,6 +195,7 @@ end
 ---@param x Tensor
 ---@return integer its place among the results
 function Trace:add_result(x)
+  x = absent.present(x)
   local storage, _, _, _, has_memory = core.memory_of(x)
   if not has_memory and storage < self.first_storage then core.ops.clone(x) end -- raises
   local v = self:view(x)
@@ -212,6 +214,7 @@ end
 ---@field pinned table<string, boolean> the names of inputs to use as they are
 ---@field newest_leaf integer
 ---@field pasts table see `State`
+---@field lessons table see `Hooks`
 ---@field state State
 ---@field reads_history boolean? an argument from a place has a history
 
@@ -254,7 +257,7 @@ end
 ---@param call Call
 ---@return Trace
 local function record(fn, arguments, call)
-  local self = setmetatable({}, Trace)
+  local self = setmetatable({ lessons = call.lessons }, Trace)
   for field in
     ("steps inputs pinned leaves touched by_storage is_written buffers made_results line_of results arguments requires_grad"):gmatch "%S+"
   do
@@ -275,7 +278,7 @@ local function record(fn, arguments, call)
   local ok, problem = pcall(tracing.run, self, core.trace, tracer, run, self, fn, arguments, call)
   self.random = { keys = keys, after = generator.save() }
   generator.restore(random)
-  self.refuse = nil -- it holds all that the function read
+  self.refuse, self.lessons = nil, nil -- they hold all that the function read
   if not call.state then error(problem, 0) end
   self:close_leaves()
   call.state:undo()
@@ -306,7 +309,7 @@ local function is_settled(trace, call, tries)
     call.pinned[name] = true
   end
   local was_behind = trace.effects:collect_debts(call.state)
-  return not (call.state:foresee() and tries < MOST_TRIES or was_behind or next(aliased))
+  return not (call.state:foresee() and tries < MOST_TRIES or was_behind or trace.learns or next(aliased))
 end
 
 ---Records `fn(unpack(arguments))`, and leaves Lua's state and every tensor as they were.
@@ -316,7 +319,7 @@ end
 ---@return Trace
 ---@return any[] values of its symbols in this call
 return function(fn, arguments, pasts)
-  local pinned, tries = {}, 0
+  local pinned, lessons, tries = {}, {}, 0
   local trace, call
   repeat
     call = {
@@ -325,6 +328,7 @@ return function(fn, arguments, pasts)
       pinned = pinned,
       newest_leaf = core.leaf_number(),
       pasts = pasts,
+      lessons = lessons,
     }
     trace, tries = record(fn, arguments, call), tries + 1
   until trace.refusal or is_settled(trace, call, tries)

@@ -1,5 +1,6 @@
 -- A model from a GGUF file. Its matrices stay in the file, unless they are to be expanded.
 local Header = require "neap.io.gguf.header"
+local absent = require "neap.base.absent"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local families = require "neap.models.gguf.families"
@@ -78,6 +79,7 @@ local function expand_into(header, links, parameter)
   x = x:to(parameter.device):to(parameter.dtype):detach()
   x.requires_grad = true
   core.set_data(parameter, x)
+  absent.note_made(parameter)
 end
 
 ---@param header neap.GgufHeader

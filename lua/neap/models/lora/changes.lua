@@ -1,5 +1,6 @@
 -- Puts low-rank changes into a module, switches them off, and merges them.
 local LoRA = require "neap.nn.lora"
+local absent = require "neap.base.absent"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local heads = require "neap.models.lora.heads"
@@ -148,8 +149,9 @@ function changes.without(model, fn, ...)
 end
 
 ---@param layer Module a LoRA
+---@param weight Tensor|Quantized|nil in place of its base's
 ---@return Tensor
-local function merged(layer) return core.keep(core.mark(), neap.no_grad(layer.merged, layer)) end
+local function merged(layer, weight) return core.keep(core.mark(), neap.no_grad(layer.merged, layer, weight)) end
 
 ---Calls `fn()` while the model is as if merged. Its own tensors keep their bits.
 ---@param model Module
@@ -158,7 +160,9 @@ function changes.as_merged(model, fn)
   local found, weight_of, copies = changes.attached("lora.merge", model), {}, {}
   for _, site in ipairs(found) do
     weight_of[site.layer.base] = site.layer.base.weight
-    copies[site.layer.up] = copies[site.layer.up] or module.parameter(merged(site.layer))
+    local layer, weight = site.layer, site.layer.base.weight
+    local function merge() return merged(layer, weight) end
+    copies[layer.up] = copies[layer.up] or module.parameter(absent.derive(weight, weight.dtype, merge))
   end
   for _, site in ipairs(found) do
     site.owner[site.key], site.layer.base.weight = site.layer.base, copies[site.layer.up]

@@ -50,7 +50,8 @@ lora.save = define(
   "folder:string model:table",
   { base = { "string" }, tokenizer = { "table" } },
   function(folder, model, options)
-    require("neap.models.lora.peft").save(folder, checked("lora.save", model), options)
+    local save = require("neap.models.lora.peft").save
+    require "neap.models.saving"("lora.save", save, folder, checked("lora.save", model), options)
   end
 )
 

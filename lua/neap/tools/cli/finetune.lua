@@ -9,7 +9,8 @@ local USAGE = "--model NAME --data PATH --out FOLDER [--lora N] [--lora-alpha X]
   .. "[--steps N] [--epochs X] [--batch N] [--lr X] [--context N] [--long-rows skip|refuse] "
   .. "[--format auto|bare|plain] [--column NAME] [--encoding NAME] [--held-out N] [--no-shuffle] "
   .. "[--pass-tokens N] [--precision float32|bfloat16|float8] [--save-seconds X] [--validate-steps N] "
-  .. "[--log FOLDER] [--seed N] [--device NAME] [--shard]"
+  .. "[--log FOLDER] [--seed N] [--device NAME] [--shard] [--shard-weights] [--replicas N] "
+  .. "[--tensor-parallel N]"
 
 local HELP = [[
 usage: neap finetune --model NAME --data PATH --out FOLDER [FLAG]...
@@ -56,6 +57,9 @@ and stops, and the same command goes on from there. The records decide what is l
   --seed N              (1)
   --device NAME         cpu or cuda; by default a GPU if there is one
   --shard               under mpirun or srun, shares the optimizer's state among the ranks
+  --shard-weights       shares the weights and gradients too, for a model that no one card holds
+  --replicas N          with that, keeps N copies of the model, such as one on each machine (1)
+  --tensor-parallel N   splits each layer across N ranks
 
 Defaults that are not shown follow the objective and the machine.]]
 
@@ -78,7 +82,7 @@ end
 return function()
   local given = flags.read(USAGE, HELP) --[[@as table<string, any>]]
   local options =
-    flags.options(given, "lora group max-tokens steps batch context pass-tokens validate-steps")
+    flags.options(given, "lora group max-tokens steps batch context pass-tokens validate-steps replicas tensor-parallel")
   options.shuffle, options.no_shuffle = not options.no_shuffle, nil
   options.reward = given.reward and read_reward(given.reward)
   options.lora_targets = given["lora-targets"] and {}

@@ -1,9 +1,11 @@
 -- neap train
+local absent = require "neap.base.absent"
 local flags = require "neap.tools.cli.flags"
 local neap = require "neap"
 local report = require "neap.tools.cli.report"
 
-local SHARED = "[--out PATH] [--steps N] [--log FOLDER] [--seed N] [--device NAME] [--shard]"
+local SHARED = "[--out PATH] [--steps N] [--log FOLDER] [--seed N] [--device NAME] [--shard] "
+  .. "[--shard-weights] [--replicas N] [--tensor-parallel N]"
 local OF_DATA = "[--depth N] [--tokenizer NAME] [--vocab N] [--column NAME] [--encoding NAME] [--context N] "
   .. "[--batch N] [--micro-batch N] [--lr X] [--precision float32|bfloat16|float8] [--save-seconds X] "
   .. "[--validate-steps N]"
@@ -38,6 +40,9 @@ Both take:
   --seed N            (1)
   --device NAME       cpu or cuda; by default a GPU if there is one
   --shard             under mpirun or srun, shares the optimizers' state among the ranks
+  --shard-weights     shares the weights and gradients too, for a model that no one card holds
+  --replicas N        with that, keeps N copies of the model, such as one on each machine (1)
+  --tensor-parallel N splits each layer across N ranks
 
 Defaults that are not shown follow the depth, the data and the machine.]]
 
@@ -47,9 +52,11 @@ local function on_characters(options)
   local outcome, model, tokenizer, first = characters.train(options)
   report.exit_if_stopped(outcome, options.out ~= nil)
   if neap.distributed.rank() > 1 then return end
-  local ids = characters.continue(model, first, 400, { temperature = 0.8 })
-  local sample = tokenizer:decode(first) .. tokenizer:decode(ids)
-  print("\n" .. sample:gsub("[%z\1-\8\11-\31\127]", "?") .. "\n")
+  if not absent.any(model:parameters()) then
+    local ids = characters.continue(model, first, 400, { temperature = 0.8 })
+    local sample = tokenizer:decode(first) .. tokenizer:decode(ids)
+    print("\n" .. sample:gsub("[%z\1-\8\11-\31\127]", "?") .. "\n")
+  end
   print(("best validation loss %.4f"):format(outcome.best))
 end
 
@@ -59,6 +66,7 @@ local function on_data(options)
   report.exit_if_stopped(outcome, true)
   if neap.distributed.rank() > 1 then return end
   assert(model and tokenizer)
+  if absent.any(model:parameters()) then return print("saved " .. options.out) end
   print(("saved %s, which writes:\n"):format(options.out))
   local count = math.min(160, model.config.context - 1)
   local sampling =
@@ -81,7 +89,7 @@ return function()
       flags.quit("--%s does not go with %s", flag, given.data and "--data" or "--text")
     end
   end
-  local options = flags.options(given, "steps depth vocab context batch micro-batch validate-steps")
+  local options = flags.options(given, "steps depth vocab context batch micro-batch validate-steps replicas tensor-parallel")
   options.on_event = report.observer()
   return (given.data and on_data or on_characters)(options)
 end

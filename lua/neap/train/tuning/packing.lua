@@ -70,12 +70,12 @@ end
 ---@return integer[][] places for each rank
 function Packer.deal(lengths)
   local hands, totals = {}, {}
-  for rank = 1, job.size do
+  for rank = 1, job.data.size do
     hands[rank], totals[rank] = {}, 0
   end
   for _, i in ipairs(longest_first(lengths)) do
     local least = 1
-    for rank = 2, job.size do
+    for rank = 2, job.data.size do
       least = totals[rank] < totals[least] and rank or least
     end
     table.insert(hands[least], i)

@@ -17,8 +17,8 @@ local steps = {}
 ---@param numbers number[]
 ---@return number[] their sums over the ranks
 local function summed(numbers)
-  if job.size == 1 then return numbers end
-  return distributed.all_reduce(neap.tensor(numbers, { dtype = "float64" })):totable()
+  if job.data.size == 1 then return numbers end
+  return distributed.all_reduce(neap.tensor(numbers, { dtype = "float64" }), { group = job.data }):totable()
 end
 
 ---@param tuning neap.Tuning
@@ -44,7 +44,7 @@ end
 ---@return number[]? totals see rollouts.lua
 local function examples_at(tuning, indices, step)
   local examples, roll_out = {}, tuning.objective.roll_out
-  for i, index in ipairs((tuning.dataset:share(indices, job.rank))) do
+  for i, index in ipairs((tuning.dataset:share(indices, job.data.rank))) do
     examples[i] = tuning.dataset.store:get(index)
   end
   if not roll_out then return examples end
@@ -99,7 +99,7 @@ function steps.stepper(tuning, opt, count)
     local layouts = packer:lay_out(Packer.lengths_of(examples))
     packer:settle(layouts)
     local weight, tokens = weigh(tuning, examples)
-    local scale = #layouts * job.size / weight -- the step takes the mean of its parts and ranks
+    local scale = #layouts * job.data.size / weight -- the step takes the mean of its parts and ranks
     opt.lr_scale = rate(step)
     ---@type table<string, Tensor|number>
     local metrics = update(#layouts, function(i)
@@ -144,7 +144,8 @@ function steps.validate(tuning)
       sums[name] = (sums[name] or 0) + value:item()
     end
   end
-  for i = 1, math.max(#layouts, 1) do
+  local passes = math.max(#layouts, 1) -- of which sharded ranks must all make as many
+  for i = 1, job.size > 1 and job.most({ passes })[1] or passes do
     scope(add, layouts[i] or { size = 1 })
   end
   for _, name in ipairs(check.sorted_keys(sums)) do
