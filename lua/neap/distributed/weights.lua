@@ -154,6 +154,7 @@ function weights.label(entries)
       block_count = block_count + 1
       blocks[path] = { number = block_count, visits = {} }
     end
+    blocks[path].has_matrix = blocks[path].has_matrix or weight.ndim > 1
     for _, leaf in ipairs(absent.sharded(weight) and { weight, weights.slices[weight] } or {}) do
       local share = absent.source(leaf)
       share.name, share.block = name, blocks[path]

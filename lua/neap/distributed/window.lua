@@ -10,6 +10,7 @@ local window = {}
 ---Parameters that are gathered together.
 ---@class neap.Block
 ---@field number integer
+---@field has_matrix boolean? or else it is too light to hide a gather, and goes with the one before
 ---@field visits table<string, neap.Visit> by the way in
 
 ---@class neap.Want
@@ -134,9 +135,9 @@ end
 ---@return Tensor whole
 function window.read(share, dtype, phase)
   local self, want = open(), { share = share, dtype = dtype }
-  if not (self.current and self.current.block == share.block and self.current.phase == phase) then
-    enter(self, share.block, phase)
-  end
+  local current, block = self.current, share.block
+  local stays = current and current.phase == phase and (current.block == block or not block.has_matrix)
+  if not stays then enter(self, block, phase) end
   if not self.held[key_of(want)] then table.insert(self.current.wants, want) end
   gather({ want }, self.held)
   local entry = self.held[key_of(want)]

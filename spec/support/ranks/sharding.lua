@@ -1,10 +1,11 @@
--- usage: sharding.lua DEVICE FOLDER [PATTERN]
+-- usage: sharding.lua DEVICE FOLDER [PATTERN]...
 -- Each rank trains small models alone, then again with the others in each way that their number
 -- allows, and compares. The first prints the name of each check as it passes, and the worst error.
 local expect = require "spec.support.expect"
 local neap = require "neap"
 
-local device, folder, pattern = ...
+local device, folder = ...
+local patterns = { select(3, ...) }
 local distributed, nn, optim = neap.distributed, neap.nn, neap.optim
 local rank, size = distributed.rank(), distributed.size()
 local on = { device = device, dtype = "float64" }
@@ -13,7 +14,11 @@ local STEPS, ROWS, VOCAB = 3, 24, 24
 local worst = 0
 
 local function check(name, fn)
-  if not name:find(pattern or "") then return end
+  local is_wanted = not patterns[1]
+  for _, pattern in ipairs(patterns) do
+    is_wanted = is_wanted or name:find(pattern)
+  end
+  if not is_wanted then return end
   worst = 0
   fn()
   distributed.barrier()
@@ -302,10 +307,7 @@ check("refusals", function()
   if device == "cpu" then expect.error(function() model(ids * (VOCAB + 1)) end, "outside") end
 end)
 
--- Last, as every backward pass after these is a collective.
-for _, case in ipairs { CASES[2], CASES[4] } do
-  alone(case)
-end
-for _, case in ipairs { CASES[2], CASES[4] } do
-  run_case(case, { name = "with the optimizer sharded", shard = true })
+-- Last, as every backward pass after this is a collective.
+for _, case in ipairs { CASES[4], CASES[2] } do
+  run_case(case, { name = "optimizer sharded", shard = true })
 end
