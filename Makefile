@@ -3,6 +3,7 @@
 #               and OUT=folder the place to save it in, or to go on from
 # make test     runs the specs; SPECS=path picks some
 # make test-interop  compares files, tokenizers and real models with Python's; it downloads them
+# make test-ranks  trains sharded models on 2 to 4 ranks, and measures their memory and traffic
 # make test-neon  checks the quantised kernels for ARM, under qemu
 # make sanitize  runs specs under the address, leak and undefined-behaviour sanitizers
 # make fuzz     gives damaged files to the parsers, under sanitizers; ROUNDS=n sets how many

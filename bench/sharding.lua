@@ -61,8 +61,9 @@ end
 ---@return number peak bytes, from before the model is made, if those are the most so far
 ---@return number copies of its weights that the ranks send in a step, over N - 1
 local function measure(options)
-  neap.empty_cache "cpu"
-  collectgarbage()
+  for _ = 1, 4 do -- a sharded weight's part outlives it by some collections
+    collectgarbage()
+  end
   local start = neap.memory("cpu").live
   local step, bytes = new_step(16, options, args.bfloat16 and "bfloat16" or "float32")
   step = args.compile and neap.compile(step) or step

@@ -65,6 +65,12 @@ test-interop: $(INTEROP)/ready
 	@for script in $(or $(SPECS),spec/interop/*.py); do \
 		TEXT="$${TEXT:-$(BUILD)/fortunes.txt}" $(INTEROP)/bin/python -B "$$script" || exit; done
 
+.PHONY: test-ranks
+test-ranks:
+	@$(SETUP) $(BUILD_NEEDS) busted $(TEST_NEEDS) mpi
+	@$(SUBMAKE) core
+	@sh make/test-ranks.sh
+
 .PHONY: test-kernels
 test-kernels:
 	@$(SETUP) $(BUILD_NEEDS) g++

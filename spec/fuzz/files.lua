@@ -66,6 +66,17 @@ end
 local run = require "spec.support.small_run"(1)
 local function resume(path) neap.checkpoint.resume(path, run) end
 
+local SHARDED = "spec/fixtures/checkpoint_3.safetensors"
+
+-- A checksum would catch any damage to the index of shards, so each is saved with a right one.
+local function load_shards(index_path)
+  local tensors, metadata = neap.load(SHARDED)
+  local path = index_path:gsub("[^/]*$", "sharded.safetensors", 1)
+  metadata["neap.shards"] = files.read(index_path)
+  neap.save(path, tensors, { metadata = metadata })
+  neap.checkpoint.load(path)
+end
+
 -- Each is a file's name, its bytes, and the function that reads it.
 local function samples(folder)
   local tensors = { a = neap.randn(2, 3), b = neap.ones(4):gt(0), c = neap.arange(1, 3) }
@@ -76,7 +87,9 @@ local function samples(folder)
   local llm_c = require("neap.io.binary").pack("444", 20240520, 1, 8) .. ("\0"):rep(1012 + 16)
   local blocks = neap.quantize(neap.nn.Linear(32, 2), "q4_0").weight
   local gguf = files.read "spec/fixtures/llama.gguf"
+  os.execute(("cp -r %s.shards '%ssharded.safetensors.shards'"):format(SHARDED, folder))
   return {
+    { "shards.json", select(2, neap.load(SHARDED))["neap.shards"], load_shards },
     saved("x.npy", tensors.a),
     saved("large.npy", neap.ones(2 ^ 14)),
     saved("x.npz", tensors),

@@ -171,9 +171,8 @@ end
 ---@param is_shared boolean
 local function verify(path, index, is_shared)
   for rank = is_shared and job.rank or 1, #index.checksums, is_shared and job.size or 1 do
-    local mark = core.mark()
-    formats.load(file_of(path, index.save, rank), { device = "cpu", is_checkpoint = true })
-    core.keep(mark)
+    local options = { device = "cpu", is_checkpoint = true, only_checks = true }
+    formats.load(file_of(path, index.save, rank), options)
   end
 end
 

@@ -55,7 +55,7 @@ local function read(reader, loading)
 end
 
 ---@param path string
----@param options { device: string, dtype: string?, names: string[]?, mapped: boolean?, is_checkpoint: boolean? }
+---@param options { device: string, dtype: string?, names: string[]?, mapped: boolean?, is_checkpoint: boolean?, only_checks: boolean? }
 ---@return any ... the tensor or tensors, and any metadata
 function formats.load(path, options)
   local device, wanted = core.describe(options.device), {}
@@ -69,6 +69,7 @@ function formats.load(path, options)
     check.fail("load", "dtype must be a float, not %s", options.dtype)
   end
   local function place(x)
+    if options.only_checks then return nil end -- so one tensor at a time is in memory
     x = x:to(device)
     return options.dtype and dtype.is_float(x.dtype) and x:to(options.dtype) or x
   end
@@ -76,7 +77,7 @@ function formats.load(path, options)
     expands = options.dtype ~= nil or device ~= "cpu",
     may_map = options.mapped,
     names = options.names,
-    verifies = options.is_checkpoint and not options.names,
+    verifies = options.is_checkpoint and not (options.names or options.mapped),
     wants = function(name) return not options.names or wanted[name] end,
     place = function(make, ...) return core.keep(core.mark(), place(make(...))) end,
   }

@@ -142,9 +142,9 @@ end)
 check("buckets go while backward runs, and only in the last part", function()
   local model = replica(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), { bucket_bytes = 24 })
   local all_reduce, events = ops.all_reduce, {}
-  ops.all_reduce = function(token, tensors, ways)
+  ops.all_reduce = function(token, tensors, ...)
     if tensors[1].dtype == "float32" then table.insert(events, "send") end
-    return all_reduce(token, tensors, ways)
+    return all_reduce(token, tensors, ...)
   end
   local between = neap.custom {
     forward = function(x) return x:clone() end,

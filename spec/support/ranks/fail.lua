@@ -1,9 +1,9 @@
--- usage: fail.lua DEVICE CHECKPOINT HOW
+-- usage: fail.lua DEVICE CHECKPOINT HOW [shard_weights]
 -- Trains for 8 steps, and saves after each. The last rank fails in the sixth, in the way given.
 local neap = require "neap"
 local system = require "neap.base.system"
 
-local device, path, how = ...
+local device, path, how, sharding = ...
 local distributed, on = neap.distributed, { device = device }
 
 local STALL = [[
@@ -20,9 +20,18 @@ local FAILURES = {
   stall = function() cycles:fill_(4e10) end, -- its host goes on, so only a GPU can notice
 }
 
+for name, fail in pairs { kill_saving = FAILURES.kill, raise_saving = FAILURES.raise } do
+  FAILURES[name] = function()
+    require("neap.io.safetensors").write = function(writer)
+      writer:string "the start of a file"
+      fail()
+    end
+  end
+end
+
 local model = neap.nn.Linear(4, 1):to(device)
 local opt = neap.optim.Adam(model:parameters(), { lr = 0.1 })
-distributed.parallel(model, opt, { shard = true })
+distributed.parallel(model, opt, { [sharding or "shard"] = true })
 local stall = how == "stall" and neap.cuda.kernel { source = STALL, name = "stall" }
 local train = neap.compile(function(x)
   x = x:clone()

@@ -224,6 +224,38 @@ check("a folder for Transformers", function()
   expect.error(function() loaded:parameters()[1]:data_ptr() end, "sharded")
 end)
 
+check("a whole checkpoint, in a sharded model", function()
+  local case, path, way = CASES[1], folder .. "whole.safetensors", WAYS[math.min(3, #WAYS)]
+  local model, optimizers = start(case)
+  train(case, nil, model, optimizers, 1, 1)
+  local sharded, sharded_optimizers = start(case, way)
+  neap.checkpoint.save(path, { model = model, optimizer = optimizers[1] })
+  neap.checkpoint.resume(path, { model = sharded, optimizer = sharded_optimizers[1] })
+  compare(case, sharded, train(case, way, sharded, sharded_optimizers, 2, STEPS))
+end)
+
+check("other uses of a sharded model", function()
+  local case = { make = language_model("Llama", { context = 16, tied = false, layers = 1 }) }
+  local whole, model = start(case), start(case, WAYS[math.min(3, #WAYS)])
+  local sampling = { max_tokens = 6, temperature = 0 }
+  same(whole:generate({ 1, 2 }, sampling), model:generate({ 1, 2 }, sampling), "a generation", 0)
+  local double = neap.compile(function(x) return x * 2, x:t() end)
+  for _, name in ipairs { "tokens", "head", "tokens" } do
+    local twice, turned = double(model[name].weight)
+    same(whole[name].weight * 2, twice, name)
+    same(whole[name].weight:t(), turned, name)
+  end
+  for _, each in ipairs { whole, model } do
+    local weight = each.blocks[1].attention.qkv.weight
+    weight:detach()[2]:mul_(3):add_(weight:detach()[5])
+    weight.grad = weight:detach() * 2
+    weight.grad[3] = 7
+  end
+  local wanted, got = whole.blocks[1].attention.qkv.weight, model.blocks[1].attention.qkv.weight
+  assert(wanted:to_bytes() == got:to_bytes() and wanted.grad:to_bytes() == got.grad:to_bytes())
+  assert(wanted:item(2, 2) == got:item(2, 2) and tostring(wanted[1]) == tostring(got[1]))
+end)
+
 check("groups and gradients", function()
   local rows, columns = distributed.mesh { -1, size % 2 == 0 and 2 or 1 }
   assert(rows.size * columns.size == size and (rows.rank - 1) * columns.size + columns.rank == rank)
@@ -294,7 +326,6 @@ check("refusals", function()
   model(ids):sum():backward()
   optimizers[1]:step()
   expect.error(function() loss:backward() end, "changed in place")
-  expect.error(function() neap.compile(function(x) return x * 2 end)(model.gain) end, "sharded")
   expect.error(function()
     distributed.sharded(function() return nn.parameter(nn.Linear(2, 2).weight) end)
   end, "shares memory")

@@ -125,7 +125,7 @@ end
 ---@param pinned table<string, boolean>
 ---@return Tensor
 function Trace:traced(x, input, pinned)
-  if pinned[input.name] then
+  if pinned[input.name] or core.keeper(x) then -- an absent tensor has no memory to bring
     input.identity = inputs.identity(x)
     table.insert(self.pinned, input)
     return x
