@@ -79,14 +79,21 @@ local function cost()
   local peak, copies = measure { shard = args.shard, shard_weights = not args.shard }
   local alone, theory = measure(), (args.shard or args.bfloat16) and 2 or 3
   local share = distributed.all_reduce(neap.tensor(peak / alone), { op = "max" }):item()
-  local format = "%d ranks, %s: a peak of %.3f of one process's %.1f MB; each sends %.3f G(N - 1)/N, against %d"
-  distributed.print(format:format(ranks, table.concat(arg, " "), share, alone / 1e6, copies, theory))
+  local format =
+    "%d ranks, %s: a peak of %.3f of one process's %.1f MB; each sends %.3f G(N - 1)/N, against %d"
+  distributed.print(
+    format:format(ranks, table.concat(arg, " "), share, alone / 1e6, copies, theory)
+  )
   assert(not args.check or args.shard or share <= 1 / ranks + 0.1, "the peak is too high")
   assert(not args.check or math.abs(copies / theory - 1) <= 0.05, "the traffic is off by over 5%")
 end
 
 local function plan()
-  local rows = neap.explain(new_step(4, { shard_weights = true }, "bfloat16"), {}, { target = "sm_90" })
+  local rows = neap.explain(
+    new_step(4, { shard_weights = true }, "bfloat16"),
+    {},
+    { target = "sm_90" }
+  )
   local kernels, late = { [0] = 0 }, 0 -- up to each launch
   for at, row in ipairs(rows) do
     local is_collective = row.name:find "^all_" or row.name == "reduce_scatter"
@@ -105,4 +112,8 @@ local function plan()
   assert(not args.check or late == 0, "a gather in the middle of the step overlaps nothing")
 end
 
-if args[1] == "cost" then cost() else plan() end
+if args[1] == "cost" then
+  cost()
+else
+  plan()
+end

@@ -45,7 +45,8 @@ local device_name = flags.try(neap.device_name, device)
 
 local Model, batch_size, context, config = unpack(MODELS[name] --[[@as any[] ]])
 local sharding = { shard = args.shard, shard_weights = args["shard-weights"] }
-local on_gpu, distributed = device ~= "cpu", (args.distributed or next(sharding)) and neap.distributed
+local on_gpu, distributed =
+  device ~= "cpu", (args.distributed or next(sharding)) and neap.distributed
 if distributed and device == "cuda" then device = distributed.device() end
 local rank, ranks = distributed and distributed.rank() or 1, distributed and distributed.size() or 1
 local precision = args.float8 and "float8" or on_gpu and "bfloat16" or "float32"

@@ -17,19 +17,19 @@ enum Type { Bytes = 1, Int32 = 2, Int64 = 4, Float16 = 6, Float32, Float64, Bflo
 enum Way { Sum, Max = 2, Min, Average };
 using Comm = void *;
 
-#define FUNCTIONS(X)                                                             \
-  X(const char *, GetErrorString, int)                                           \
-  X(const char *, GetLastError, Comm)                                            \
-  X(int, GetUniqueId, Id *)                                                      \
-  X(int, CommInitRank, Comm *, int, Id, int)                                     \
-  X(int, GroupStart, void)                                                       \
-  X(int, GroupEnd, void)                                                         \
-  X(int, AllReduce, const void *, void *, size_t, Type, Way, Comm, cudaStream_t) \
-  X(int, Broadcast, const void *, void *, size_t, Type, int, Comm, cudaStream_t) \
+#define FUNCTIONS(X)                                                               \
+  X(const char *, GetErrorString, int)                                             \
+  X(const char *, GetLastError, Comm)                                              \
+  X(int, GetUniqueId, Id *)                                                        \
+  X(int, CommInitRank, Comm *, int, Id, int)                                       \
+  X(int, GroupStart, void)                                                         \
+  X(int, GroupEnd, void)                                                           \
+  X(int, AllReduce, const void *, void *, size_t, Type, Way, Comm, cudaStream_t)   \
+  X(int, Broadcast, const void *, void *, size_t, Type, int, Comm, cudaStream_t)   \
   X(int, Reduce, const void *, void *, size_t, Type, Way, int, Comm, cudaStream_t) \
-  X(int, Send, const void *, size_t, Type, int, Comm, cudaStream_t) \
-  X(int, Recv, void *, size_t, Type, int, Comm, cudaStream_t) \
-  X(int, AllGather, const void *, void *, size_t, Type, Comm, cudaStream_t)      \
+  X(int, Send, const void *, size_t, Type, int, Comm, cudaStream_t)                \
+  X(int, Recv, void *, size_t, Type, int, Comm, cudaStream_t)                      \
+  X(int, AllGather, const void *, void *, size_t, Type, Comm, cudaStream_t)        \
   X(int, ReduceScatter, const void *, void *, size_t, Type, Way, Comm, cudaStream_t)
 
 #define DECLARE(result, name, ...) result (*name)(__VA_ARGS__);
@@ -112,10 +112,13 @@ int queue(const Launch *launch, int i, cudaStream_t stream) {
     case BROADCAST: return nccl.Broadcast(x->data, out->data, bytes, Bytes, attr, comm, stream);
     case ALL_GATHER: return nccl.AllGather(x->data, out->data, bytes, Bytes, comm, stream);
     case ALL_TO_ALL: return all_to_all(x->data, out->data, bytes, group, stream);
-    case ALL_REDUCE: return nccl.AllReduce(x->data, out->data, count, type, ways[attr], comm, stream);
-    case AVERAGE_TO: return nccl.Reduce(x->data, out->data, count, type, Average, attr, comm, stream);
+    case ALL_REDUCE:
+      return nccl.AllReduce(x->data, out->data, count, type, ways[attr], comm, stream);
+    case AVERAGE_TO:
+      return nccl.Reduce(x->data, out->data, count, type, Average, attr, comm, stream);
     default:
-      return nccl.ReduceScatter(x->data, out->data, array_count(out), type, ways[attr], comm, stream);
+      return nccl.ReduceScatter(x->data, out->data, array_count(out), type, ways[attr], comm,
+                                stream);
   }
 }
 

@@ -35,7 +35,18 @@ on_devices("sharded training", function(device)
       passes(2, "GPT2, s", "LoRA, s", "Muon, compiled, s", "half precision")
     end
     local ranks = device == "cpu" and 3 or 2
-    passes(ranks, "of GPT2", "module, s", "module, compiled, sharded", "whole checkpoint", "folder", "groups", "loss across", "refusals", "module, optimizer")
+    passes(
+      ranks,
+      "of GPT2",
+      "module, s",
+      "module, compiled, sharded",
+      "whole checkpoint",
+      "folder",
+      "groups",
+      "loss across",
+      "refusals",
+      "module, optimizer"
+    )
   end)
 
   if device ~= "cpu" then return end
@@ -48,7 +59,8 @@ on_devices("sharded training", function(device)
       assert.matches(message, output)
       assert.equal(5, neap.checkpoint.load(path).step)
     end
-    local resumed, alone = process.run { FAIL, device, path, "" }, process.run { FAIL, device, folder .. "alone", "" }
+    local resumed, alone =
+      process.run { FAIL, device, path, "" }, process.run { FAIL, device, folder .. "alone", "" }
     assert.matches("resumed after step 5", resumed)
     assert.equal(assert(alone:match "weights: [^\n]*", alone), resumed:match "weights: [^\n]*")
     assert.same({ "alone", "run" }, files.list(folder))

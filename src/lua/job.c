@@ -34,5 +34,8 @@ static int set_timeout(lua_State *L) {
   return 0;
 }
 
-const luaL_Reg job_functions[] = {
-    {"join", join}, {"agree", agree}, {"split_ranks", split_ranks}, {"set_timeout", set_timeout}, {NULL, NULL}};
+const luaL_Reg job_functions[] = {{"join", join},
+                                  {"agree", agree},
+                                  {"split_ranks", split_ranks},
+                                  {"set_timeout", set_timeout},
+                                  {NULL, NULL}};

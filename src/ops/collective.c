@@ -57,9 +57,12 @@ static Error infer_shares(Call *call) {
 }
 
 #define IN_PLACE(name, attrs, variant) \
-  {name, "token tensors...", attrs, "", infer_in_place, COLLECTIVE, NULL, variant}
-#define SHARES(name, variant) \
-  {name, "token tensors...", "group ways...", "outs...", infer_shares, COLLECTIVE | NO_GRADIENT, NULL, variant}
+  { name, "token tensors...", attrs, "", infer_in_place, COLLECTIVE, NULL, variant }
+#define SHARES(name, variant)                                                                     \
+  {                                                                                               \
+    name, "token tensors...", "group ways...", "outs...", infer_shares, COLLECTIVE | NO_GRADIENT, \
+        NULL, variant                                                                             \
+  }
 
 Op collective_ops[] = {
     IN_PLACE("all_reduce", "group ways...", ALL_REDUCE),

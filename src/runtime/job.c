@@ -67,7 +67,8 @@ static Error range(int group, int64_t value, int64_t *least, int64_t *most) {
 static int line_length(const char *text) { return (int)smaller((int64_t)strcspn(text, "\n"), 250); }
 
 // Writes the first line in which this rank's text differs from the leader's, if one does.
-static void contrast(int leader, const char *first, const char *own, char *message, size_t capacity) {
+static void contrast(int leader, const char *first, const char *own, char *message,
+                     size_t capacity) {
   size_t line = 0, at = 0;
   for (; first[at] && first[at] == own[at]; at++) {
     if (first[at] == '\n') line = at + 1;

@@ -52,7 +52,11 @@ local function slice_of(weight, cut, group)
   local slice = weights.slices[weight]
   if not slice then return Layout.slice(fanned(weight, group), cut, group) end
   if core.hook(weight) then
-    check.fail("parallel", "%s is split across ranks, and can have no hook", absent.source(slice).name)
+    check.fail(
+      "parallel",
+      "%s is split across ranks, and can have no hook",
+      absent.source(slice).name
+    )
   end
   slice.requires_grad = weight.requires_grad
   return slice

@@ -109,7 +109,10 @@ local function share_of(g, x, options, result)
   if options.op == "sum" then return g end
   if options.op == "mean" then return g / options.group.size end
   local wins = x:detach():eq(result())
-  return wins:where(g / M.all_reduce(wins:to "int32", { group = options.group, op = "sum" }):clamp(1), 0)
+  return wins:where(
+    g / M.all_reduce(wins:to "int32", { group = options.group, op = "sum" }):clamp(1),
+    0
+  )
 end
 
 ---@type table<string, fun(g: Tensor, out: Tensor, x: Tensor, options: neap.Collective): Tensor>
@@ -122,7 +125,8 @@ end
 
 function backward.broadcast(g, _, _, options)
   local total = M.all_reduce(g, { group = options.group, op = "sum" })
-  return neap.full({}, options.group.rank == options.from, { dtype = "bool", device = g.device })
+  return neap
+    .full({}, options.group.rank == options.from, { dtype = "bool", device = g.device })
     :where(total, 0)
 end
 

@@ -103,21 +103,16 @@ end
 
 ---Makes the ranks' copies of a model train as one.
 ---@type fun(model: Module, optimizers: Optimizer|Optimizer[], options: { shard: boolean?, shard_weights: boolean?, replicas: integer?, tensor_parallel: integer?, split: table<string, string>?, bucket_bytes: integer? }?)
-M.parallel = define(
-  "parallel",
-  "model:table optimizers:table",
-  {
-    shard = false,
-    shard_weights = false,
-    replicas = { "size" },
-    tensor_parallel = { "size", 1 },
-    split = { "table" },
-    bucket_bytes = { "size", 25 * 2 ^ 20 },
-  },
-  function(...)
-    job()
-    require "neap.distributed.parallel"(...)
-  end
-)
+M.parallel = define("parallel", "model:table optimizers:table", {
+  shard = false,
+  shard_weights = false,
+  replicas = { "size" },
+  tensor_parallel = { "size", 1 },
+  split = { "table" },
+  bucket_bytes = { "size", 25 * 2 ^ 20 },
+}, function(...)
+  job()
+  require "neap.distributed.parallel"(...)
+end)
 
 return M

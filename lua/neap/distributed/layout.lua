@@ -58,7 +58,8 @@ function Layout.slice(whole, cut, across)
   local parts, before = {}, 0
   for i, size in ipairs(cut.pieces) do
     local each = size / across.size
-    parts[i], before = whole:narrow(cut.dim, before + (across.rank - 1) * each + 1, each), before + size
+    parts[i], before =
+      whole:narrow(cut.dim, before + (across.rank - 1) * each + 1, each), before + size
   end
   return parts[2] and neap.cat(parts, cut.dim) or parts[1]
 end

@@ -193,7 +193,8 @@ local function shard_gradient(weight, name, rows)
   local grad, part = weight.grad, rows and rows:of(weight, job.rank)
   grad = grad and absent.present(grad)
   if part then part.requires_grad = true end
-  absent.shares[weight] = part and require("neap.distributed.share").new(name, rows, weight.shape, part)
+  absent.shares[weight] = part
+    and require("neap.distributed.share").new(name, rows, weight.shape, part)
   weight.grad = grad
 end
 

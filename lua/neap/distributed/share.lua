@@ -121,7 +121,8 @@ end
 ---Follows a parameter of which only the gradient is sharded, once that has been moved or cast.
 ---@param weight Tensor
 function Share:follow(weight)
-  self.part, self.dtype, self.device = core.pin(self.layout:of(weight, job.rank)), weight.dtype, weight.device
+  self.part, self.dtype, self.device =
+    core.pin(self.layout:of(weight, job.rank)), weight.dtype, weight.device
   self.part.requires_grad = true
   self:set_gradient(weight, core.grad(weight))
 end

@@ -32,7 +32,14 @@ function Splitting:add(path, layer, way, pieces)
   for _, size in ipairs(cut.pieces) do
     if size % self.group.size ~= 0 then
       local format = "%s has %d %s, which do not divide among tensor_parallel = %d ranks"
-      check.fail("parallel", format, path, size, cut.dim == 1 and "outputs" or "inputs", self.group.size)
+      check.fail(
+        "parallel",
+        format,
+        path,
+        size,
+        cut.dim == 1 and "outputs" or "inputs",
+        self.group.size
+      )
     end
   end
   for _, weight in ipairs { layer.weight, cut.dim == 1 and layer.bias or nil } do
@@ -104,7 +111,9 @@ function Splitting:add_named(entries, ending, way)
       is_found = true
     end
   end
-  if not is_found then check.fail("parallel", "the model has no layer named %s to split", ending) end
+  if not is_found then
+    check.fail("parallel", "the model has no layer named %s to split", ending)
+  end
 end
 
 ---Has the layers work on their slices, and any that were split before on their wholes.

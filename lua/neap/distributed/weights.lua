@@ -41,7 +41,11 @@ end
 local function place(weight, name, layout)
   local old, grad = absent.sharded(weight), weight.grad
   if core.keeper(weight) and not old then
-    check.fail("parallel", "%s shares memory with another parameter; tie by assigning that one", name)
+    check.fail(
+      "parallel",
+      "%s shares memory with another parameter; tie by assigning that one",
+      name
+    )
   end
   if old and old.layout:key() == layout:key() then return end
   local part = layout:take(old and old:gather(old.dtype) or weight:detach())

@@ -136,7 +136,9 @@ end
 function window.read(share, dtype, phase)
   local self, want = open(), { share = share, dtype = dtype }
   local current, block = self.current, share.block
-  local stays = current and current.phase == phase and (current.block == block or not block.has_matrix)
+  local stays = current
+    and current.phase == phase
+    and (current.block == block or not block.has_matrix)
   if not stays then enter(self, block, phase) end
   if not self.held[key_of(want)] then table.insert(self.current.wants, want) end
   gather({ want }, self.held)

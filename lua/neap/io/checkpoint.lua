@@ -73,8 +73,11 @@ local function read(path, device, is_resumed)
     )
   end
   local is_mapped = is_resumed and next(absent.shares) ~= nil -- a rank may have no room for it all
-  local tensors, metadata = formats.load(path, { device = device, is_checkpoint = true, only_checks = is_mapped })
-  if is_mapped then tensors = formats.load(path, { device = device, is_checkpoint = true, mapped = true }) end
+  local tensors, metadata =
+    formats.load(path, { device = device, is_checkpoint = true, only_checks = is_mapped })
+  if is_mapped then
+    tensors = formats.load(path, { device = device, is_checkpoint = true, mapped = true })
+  end
   if version ~= "1" and not metadata[CHECKSUM_KEY] then
     refuse("it is damaged: it lacks the checksum of format version %s", version)
   end

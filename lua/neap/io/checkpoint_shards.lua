@@ -54,12 +54,16 @@ local function take_sharded(tensors)
   for _, name in ipairs(json.keys(tensors)) do
     local x = tensors[name]
     local share = absent.source(x)
-    local layout = share and getmetatable(share.layout) == Layout and share:is_all(x) and share.layout
+    local layout = share
+      and getmetatable(share.layout) == Layout
+      and share:is_all(x)
+      and share.layout
     tensors[name] = not layout and absent.present(x:detach()) or nil
     if layout then
       local slices = layout.cut and layout.across.size or 1
       local count = slices * layout.group.size
-      entries[name] = { shape = json.list(x.shape), ranks = count, slices = slices, cut = layout.cut }
+      entries[name] =
+        { shape = json.list(x.shape), ranks = count, slices = slices, cut = layout.cut }
       parts[name], ranks = job.rank <= count and share.part or nil, math.max(ranks, count)
     end
   end
@@ -133,14 +137,20 @@ end
 ---@param files integer
 ---@return integer? elements in each rank's part, if the entry makes sense
 local function part_size(entry, files)
-  if not (json.is_object(entry) and json.is_list(entry.shape) and #entry.shape <= MOST_DIMS) then return end
+  if not (json.is_object(entry) and json.is_list(entry.shape) and #entry.shape <= MOST_DIMS) then
+    return
+  end
   local cut, slices, total = entry.cut, entry.slices, 0
   if not (is_count(entry.ranks, 1) and is_count(slices, 1)) then return end
-  if entry.ranks > files or entry.ranks % slices ~= 0 or (slices > 1) ~= (cut ~= nil) then return end
+  if entry.ranks > files or entry.ranks % slices ~= 0 or (slices > 1) ~= (cut ~= nil) then
+    return
+  end
   for _, size in ipairs(entry.shape) do
     if not is_count(size, 0) then return end
   end
-  if cut ~= nil and not (json.is_object(cut) and json.is_list(cut.pieces) and cut.pieces[1]) then return end
+  if cut ~= nil and not (json.is_object(cut) and json.is_list(cut.pieces) and cut.pieces[1]) then
+    return
+  end
   for _, size in ipairs(cut and cut.pieces or {}) do
     if not is_count(size, 0) or size % slices ~= 0 then return end
     total = total + size
@@ -202,7 +212,8 @@ function shards.read(path, index, tensors, is_shared)
       parts[rank] = core.pin(part)
     end
     local function read(_, dtype) return assemble(entry, parts):to(dtype) end
-    tensors[name] = absent.new { shape = entry.shape, dtype = parts[1].dtype, device = "cpu", read = read }
+    tensors[name] =
+      absent.new { shape = entry.shape, dtype = parts[1].dtype, device = "cpu", read = read }
   end
   return true
 end

@@ -113,7 +113,8 @@ local function forward(self, x, mask, ...)
   if mask ~= nil then check.argument("SelfAttention", "the mask", "tensor", mask) end
   local heads = self.qkv(x):unflatten(-1, -1, self.head_dim)
   local ranks = self.ranks or 1 -- across which the heads are split
-  local q, k, v = heads:split({ self.heads / ranks, self.kv_heads / ranks, self.kv_heads / ranks }, -2)
+  local q, k, v =
+    heads:split({ self.heads / ranks, self.kv_heads / ranks, self.kv_heads / ranks }, -2)
   q, k = self.q_norm and self.q_norm(q) or q, self.k_norm and self.k_norm(k) or k
   q, k, v = q:transpose(-2, -3), k:transpose(-2, -3), v:transpose(-2, -3)
   return self.out(attend(self, q, k, v, mask):transpose(-2, -3):flatten(-2))

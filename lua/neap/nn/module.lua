@@ -193,8 +193,14 @@ end
 local function move(x, target)
   local is_device = check.names_device(target)
   local source = x:detach()
-  if absent.sharded(x) and (is_device and core.describe(target) ~= x.device or not is_device and target ~= x.dtype) then
-    check.fail("to", "a sharded parameter cannot be moved or cast; give its layer a device and a dtype")
+  if
+    absent.sharded(x)
+    and (is_device and core.describe(target) ~= x.device or not is_device and target ~= x.dtype)
+  then
+    check.fail(
+      "to",
+      "a sharded parameter cannot be moved or cast; give its layer a device and a dtype"
+    )
   end
   local moved = (is_device or dtype.is_float(x.dtype)) and source:to(target) or source
   if moved == source then return end

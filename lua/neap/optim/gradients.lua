@@ -64,7 +64,9 @@ local function holders_of(parameters)
   for i, parameter in ipairs(parameters) do
     holders[i] = absent.holder(parameter)
     local is_whole = rawequal(holders[i], parameter)
-    if is_whole or absent.counts(parameter) then table.insert(is_whole and whole or counted, holders[i]) end
+    if is_whole or absent.counts(parameter) then
+      table.insert(is_whole and whole or counted, holders[i])
+    end
     sharded = sharded or not is_whole and parameter
   end
   if not sharded then return holders end

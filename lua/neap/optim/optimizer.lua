@@ -218,7 +218,9 @@ end
 ---@param weight Tensor
 ---@param x Tensor of its shape
 ---@return Tensor part that this rank updates
-local function part_of(opt, weight, x) return absent.part(weight, x) or replicas.of(opt).part(weight, x) end
+local function part_of(opt, weight, x)
+  return absent.part(weight, x) or replicas.of(opt).part(weight, x)
+end
 
 ---@param opt Optimizer
 ---@param weight Tensor

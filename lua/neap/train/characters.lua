@@ -69,7 +69,8 @@ local function mean_loss(loss_of, tokens, context)
   if turn % ranks.size > 0 and turn % ranks.size < ranks.rank then -- sharded ranks must all make as many passes
     loss_of(tokens:narrow(1, 1, 1):view(1, 1), tokens:narrow(1, 2, 1):view(1, 1))
   end
-  return distributed.all_reduce(neap.tensor(total, { dtype = "float64" }), { group = ranks }):item() / count
+  return distributed.all_reduce(neap.tensor(total, { dtype = "float64" }), { group = ranks }):item()
+    / count
 end
 
 ---The loop's step and validation. The first nine tenths of the text train, and the last validates.

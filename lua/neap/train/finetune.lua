@@ -137,7 +137,9 @@ end
 ---@param parameters integer
 function Tuning:plan_passes(parameters)
   local options, config = self.options, self.model.config
-  local held = parameters * (self.has_lora and 0.2 or self.reference and 1.2 or 1) * sharding.share(options)
+  local held = parameters
+    * (self.has_lora and 0.2 or self.reference and 1.2 or 1)
+    * sharding.share(options)
   local capacity = machine.tokens_a_pass(self.device, self.precision, config, held)
   local count = self.dataset.batch * (self.group or 1)
   self.packer =
@@ -261,6 +263,9 @@ function Tuning:run(places)
   local opt = optim.AdamW(trained:parameters(), { lr = lr, weight_decay = 0 })
   local division, is_sharded = sharding.read(options)
   distributed.parallel(is_sharded and model or trained, opt, division)
+  if is_sharded and self.reference and self.reference ~= model then -- so that both round alike
+    distributed.parallel(self.reference, optim.SGD(self.reference:parameters()), division)
+  end
   local operations = parameters * ((self.has_lora and 4 or 6) + (self.reference and 2 or 0))
   local outcome = train.loop {
     model = model,
@@ -295,7 +300,10 @@ return function(given)
   local _, is_sharded = sharding.read(given)
   local options = read_options(given)
   if is_sharded and options.reward then
-    check.fail("finetune", "a reward needs the whole model on each rank, which draws its own replies")
+    check.fail(
+      "finetune",
+      "a reward needs the whole model on each rank, which draws its own replies"
+    )
   end
   local self = new_tuning(options)
   if not options.out then return self:run {} end

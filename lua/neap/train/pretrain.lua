@@ -166,8 +166,12 @@ local function run(given, device, places)
   local model = sharding.make(options, new_model, recipe, corpus, device)
   local optimizers = train.optimizers(model, { lr = options.lr })
   distributed.parallel(model, optimizers, (sharding.read(options)))
-  local most = machine.tokens_a_pass(device, precision, recipe.config, recipe.parameters * sharding.share(options))
-    / recipe.context
+  local most = machine.tokens_a_pass(
+    device,
+    precision,
+    recipe.config,
+    recipe.parameters * sharding.share(options)
+  ) / recipe.context
   local batches = feed.new(corpus, recipe, options.micro_batch or most, options.seed, device)
   local summary = "depth %d, %d steps of %d × %d tokens from %.0f, in %s"
   summary =

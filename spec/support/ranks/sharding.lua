@@ -168,7 +168,9 @@ for _, case in ipairs(CASES) do
 end
 
 check("half precision", function()
-  local make, ids = language_model("GPT2", { dtype = "float32" }), neap.ones({ 2, 4 }, { dtype = "int64", device = device })
+  local make, ids =
+    language_model("GPT2", { dtype = "float32" }),
+    neap.ones({ 2, 4 }, { dtype = "int64", device = device })
   local function gradients(is_sharded, is_compiled)
     neap.seed(1)
     local model = make()
@@ -197,7 +199,9 @@ end)
 for _, case in ipairs { CASES[1], CASES[2] } do
   check("a checkpoint of " .. case.name, function()
     local path, way = folder .. case.name .. ".safetensors", WAYS[math.min(3, #WAYS)]
-    local function state(model, optimizers) return { model = model, a = optimizers[1], b = optimizers[2] } end
+    local function state(model, optimizers)
+      return { model = model, a = optimizers[1], b = optimizers[2] }
+    end
     if not require("neap.core").exists(path) then
       local model, optimizers = start(case, way)
       train(case, way, model, optimizers, 1, 1)
@@ -263,7 +267,9 @@ check("groups and gradients", function()
   same(neap.tensor(rows.ranks, on), distributed.all_gather(own, { group = rows }), "a row")
   local ends = distributed.group(size > 1 and { 1, size } or { 1 })
   assert((ends ~= nil) == (rank == 1 or rank == size))
-  if ends then assert(distributed.broadcast(own, { group = ends, from = ends.size }):item() == size) end
+  if ends then
+    assert(distributed.broadcast(own, { group = ends, from = ends.size }):item() == size)
+  end
   expect.error(function() distributed.mesh { size + 1 } end, "do not make a mesh")
   expect.error(function() distributed.all_reduce(own, { group = {} }) end, "group must come from")
 
@@ -294,9 +300,11 @@ check("groups and gradients", function()
     local second = neap.gradients(wanted:square():sum(), { whole })[1]
     same(second[rank], neap.gradients(got:square():sum(), { x })[1], "the second of " .. name, 1e-9)
   end
-  local compiled = neap.compile(function(x)
-    return neap.gradients(distributed.all_to_all(x, { group = rows }):square():sum(), { x })[1]
-  end)
+  local compiled = neap.compile(
+    function(x)
+      return neap.gradients(distributed.all_to_all(x, { group = rows }):square():sum(), { x })[1]
+    end
+  )
   for _ = 1, 3 do
     same(2 * all[rank], compiled(nn.parameter(all[rank]:clone())), "a compiled gradient")
   end
@@ -304,11 +312,16 @@ end)
 
 check("the loss across ranks", function()
   neap.seed(1)
-  local logits, targets = neap.randn({ 4, 3 * size }, on) * 100, neap.tensor({ 1, -100, 3 * size, 2 }):to("int64", device)
+  local logits, targets =
+    neap.randn({ 4, 3 * size }, on) * 100, neap.tensor({ 1, -100, 3 * size, 2 }):to("int64", device)
   local whole, own = nn.parameter(logits), nn.parameter(logits:narrow(2, 3 * rank - 2, 3):clone())
   local wanted, got = neap.cross_entropy(whole, targets), distributed.cross_entropy(own, targets)
   same(wanted, got, "the loss")
-  same(neap.gradients(wanted, { whole })[1]:narrow(2, 3 * rank - 2, 3), neap.gradients(got, { own })[1], "its gradient")
+  same(
+    neap.gradients(wanted, { whole })[1]:narrow(2, 3 * rank - 2, 3),
+    neap.gradients(got, { own })[1],
+    "its gradient"
+  )
   if device == "cpu" then
     expect.error(function() distributed.cross_entropy(own, targets + 1) end, "outside")
   end
@@ -317,7 +330,9 @@ end)
 check("refusals", function()
   local model, optimizers = start(CASES[4], WAYS[1])
   local ids = neap.ones({ 2, 4 }, { dtype = "int64", device = device })
-  local function parallel(options) return function() distributed.parallel(model, optimizers, options) end end
+  local function parallel(options)
+    return function() distributed.parallel(model, optimizers, options) end
+  end
   expect.error(parallel {}, "the model is sharded")
   expect.error(parallel { shard = true, shard_weights = true }, "leave out shard")
   expect.error(parallel { tensor_parallel = size + 1 }, "do not divide")
@@ -330,11 +345,17 @@ check("refusals", function()
     distributed.sharded(function() return nn.parameter(nn.Linear(2, 2).weight) end)
   end, "shares memory")
   if size == 1 then return end
-  expect.error(function() return (rank == 1 and model.gain or model.out.bias) * 2 end, "the ranks differ")
+  expect.error(
+    function() return (rank == 1 and model.gain or model.out.bias) * 2 end,
+    "the ranks differ"
+  )
   expect.error(parallel { tensor_parallel = size }, "no layer to split")
   expect.error(parallel { tensor_parallel = size, split = { early = "inputs" } }, "5 inputs")
   parallel { tensor_parallel = size, split = OWN_SPLIT }()
-  expect.error(function() neap.gradients(model(ids):sum(), { model.out.weight }) end, "split across")
+  expect.error(
+    function() neap.gradients(model(ids):sum(), { model.out.weight }) end,
+    "split across"
+  )
   if device == "cpu" then expect.error(function() model(ids * (VOCAB + 1)) end, "outside") end
 end)
 

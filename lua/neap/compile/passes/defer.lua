@@ -155,7 +155,9 @@ local function can_carry(uses, s, at)
     return false
   end
   local casts = uses[to.buffer]
-  for _, use in ipairs(casts[2] and TAKES_HALF_WEIGHTS[casts[2].step.kernel] and uses[from.buffer] or {}) do
+  for _, use in
+    ipairs(casts[2] and TAKES_HALF_WEIGHTS[casts[2].step.kernel] and uses[from.buffer] or {})
+  do
     if use.writes then return use.at > at and simplify.is_written_once(casts) end
   end
   return false

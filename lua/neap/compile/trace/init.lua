@@ -309,7 +309,12 @@ local function is_settled(trace, call, tries)
     call.pinned[name] = true
   end
   local was_behind = trace.effects:collect_debts(call.state)
-  return not (call.state:foresee() and tries < MOST_TRIES or was_behind or trace.learns or next(aliased))
+  return not (
+    call.state:foresee() and tries < MOST_TRIES
+    or was_behind
+    or trace.learns
+    or next(aliased)
+  )
 end
 
 ---Records `fn(unpack(arguments))`, and leaves Lua's state and every tensor as they were.

@@ -151,7 +151,9 @@ end
 ---@param layer Module a LoRA
 ---@param weight Tensor|Quantized|nil in place of its base's
 ---@return Tensor
-local function merged(layer, weight) return core.keep(core.mark(), neap.no_grad(layer.merged, layer, weight)) end
+local function merged(layer, weight)
+  return core.keep(core.mark(), neap.no_grad(layer.merged, layer, weight))
+end
 
 ---Calls `fn()` while the model is as if merged. Its own tensors keep their bits.
 ---@param model Module
@@ -162,7 +164,8 @@ function changes.as_merged(model, fn)
     weight_of[site.layer.base] = site.layer.base.weight
     local layer, weight = site.layer, site.layer.base.weight
     local function merge() return merged(layer, weight) end
-    copies[layer.up] = copies[layer.up] or module.parameter(absent.derive(weight, weight.dtype, merge))
+    copies[layer.up] = copies[layer.up]
+      or module.parameter(absent.derive(weight, weight.dtype, merge))
   end
   for _, site in ipairs(found) do
     site.owner[site.key], site.layer.base.weight = site.layer.base, copies[site.layer.up]

@@ -81,8 +81,10 @@ end
 
 return function()
   local given = flags.read(USAGE, HELP) --[[@as table<string, any>]]
-  local options =
-    flags.options(given, "lora group max-tokens steps batch context pass-tokens validate-steps replicas tensor-parallel")
+  local options = flags.options(
+    given,
+    "lora group max-tokens steps batch context pass-tokens validate-steps replicas tensor-parallel"
+  )
   options.shuffle, options.no_shuffle = not options.no_shuffle, nil
   options.reward = given.reward and read_reward(given.reward)
   options.lora_targets = given["lora-targets"] and {}

@@ -89,7 +89,10 @@ return function()
       flags.quit("--%s does not go with %s", flag, given.data and "--data" or "--text")
     end
   end
-  local options = flags.options(given, "steps depth vocab context batch micro-batch validate-steps replicas tensor-parallel")
+  local options = flags.options(
+    given,
+    "steps depth vocab context batch micro-batch validate-steps replicas tensor-parallel"
+  )
   options.on_event = report.observer()
   return (given.data and on_data or on_characters)(options)
 end

@@ -18,7 +18,9 @@ local steps = {}
 ---@return number[] their sums over the ranks
 local function summed(numbers)
   if job.data.size == 1 then return numbers end
-  return distributed.all_reduce(neap.tensor(numbers, { dtype = "float64" }), { group = job.data }):totable()
+  return distributed
+    .all_reduce(neap.tensor(numbers, { dtype = "float64" }), { group = job.data })
+    :totable()
 end
 
 ---@param tuning neap.Tuning
