@@ -66,7 +66,7 @@ costs() {
 compare() {
   out=$work/$1
   shift
-  luajit bin/neap "$@" --out "$out-1" | grep -a 'validation loss' >"$out-1.log"
+  luajit bin/neap "$@" --out "$out-1" | grep -a ': validation loss' >"$out-1.log"
   on 4 bin/neap "$@" --out "$out-4" --shard-weights --tensor-parallel 2 |
     grep -ao 'step [0-9]*: validation loss[^[:cntrl:]]*' | tee "$out-4.log"
   cmp "$out-1.log" "$out-4.log"

@@ -265,9 +265,9 @@ local settings_of = setmetatable({}, { __mode = "k" })
 
 ---From now on, a new field that looks like a slip for one of those so far is an error.
 ---@param module Module of the library's
----@param absent string see `Settings`
-function M.guard_settings(module, absent)
-  settings_of[module] = { title = M.name(module), names = { training = true }, absent = absent }
+---@param lacking string see `absent` in `Settings`
+function M.guard_settings(module, lacking)
+  settings_of[module] = { title = M.name(module), names = { training = true }, absent = lacking }
   for _, key in ipairs(keys_of[module]) do
     settings_of[module].names[key] = true
   end
