@@ -15,11 +15,17 @@
   X(sort)           \
   X(matmul)         \
   X(grouped)        \
+  X(factor)         \
+  X(spectral)       \
   X(embedding)      \
   X(window)         \
+  X(fft)            \
   X(convolution)    \
   X(norm)           \
   X(softmax)        \
+  X(sparse)         \
+  X(sparse_pairs)   \
+  X(special)        \
   X(cross_entropy)  \
   X(rope)           \
   X(attention)      \

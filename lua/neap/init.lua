@@ -7,7 +7,7 @@ local core = require "neap.core"
 
 core.set_root((debug.getinfo(1, "S").source:gsub("init%.lua$", "")))
 
----@class neap: neap.ops, neap.compiling, neap.exchange, neap.io
+---@class neap: neap.ops, neap.transforms, neap.compiling, neap.signal, neap.exchange, neap.io, neap.sparse.create
 local neap = {
   version = "0.1.0",
   scope = require "neap.base.scope",
@@ -15,7 +15,9 @@ local neap = {
 
 for _, part in ipairs {
   (require "neap.ops"),
+  (require "neap.transforms"),
   (require "neap.compile"),
+  (require "neap.fft.signal"),
   (require "neap.io"),
   (require "neap.io.exchange"),
 } do
@@ -27,6 +29,12 @@ end
 local methods = require "neap.ops.tensor"
 methods.to_bytes, methods.data_ptr, methods.to_dlpack = neap.to_bytes, neap.data_ptr, neap.to_dlpack
 
+local later = require "neap.base.later"
+later(neap, "neap.sparse.create", "sparse_coo_tensor sparse_csr_tensor sparse_csc_tensor")
+for _, owner in ipairs { neap, methods } do
+  later(owner, "neap.sparse.create", "to_sparse to_sparse_csr to_sparse_csc")
+end
+
 neap.cuda = require "neap.cuda"
 ---@type fun(fn: function, ...: any): ProfileRow[]
 function neap.profile(...) return require "neap.profile"(...) end
@@ -35,6 +43,11 @@ neap.optim = require "neap.optim"
 neap.distributed = require "neap.distributed"
 
 -- Each of these gives its names, and loads its working parts on first use.
+neap.fft = require "neap.fft"
+neap.special = require "neap.special"
+neap.distributions = require "neap.distributions"
+neap.linalg = require "neap.linalg"
+neap.sparse = require "neap.sparse"
 neap.tokenizer = require "neap.tokenizer"
 neap.data = require "neap.data"
 neap.image = require "neap.image"

@@ -45,6 +45,8 @@ on_devices("sharded training", function(device)
       "groups",
       "loss across",
       "refusals",
+      "complex",
+      "other uses",
       "module, optimizer"
     )
   end)

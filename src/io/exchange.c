@@ -8,8 +8,8 @@ enum { PACK_CPU = 1, PACK_CUDA = 2 };
 
 // DLPack's code for each kind of number. That of the signed integers is 0.
 static const uint8_t CODES[DTYPE_COUNT] = {
-    [UINT8] = 1,    [FLOAT64] = 2, [FLOAT32] = 2,      [FLOAT16] = 2,
-    [BFLOAT16] = 4, [BOOL] = 6,    [FLOAT8_E4M3] = 10, [FLOAT8_E5M2] = 12};
+    [UINT8] = 1, [FLOAT64] = 2,      [FLOAT32] = 2,      [FLOAT16] = 2,   [BFLOAT16] = 4,
+    [BOOL] = 6,  [FLOAT8_E4M3] = 10, [FLOAT8_E5M2] = 12, [COMPLEX64] = 5, [COMPLEX128] = 5};
 
 typedef struct Loan {
   Pack pack;
@@ -33,8 +33,10 @@ Error tensor_borrow(Heap *heap, Device device, const Array *array, Lender lender
   }
   size_t size = (size_t)dtype_size(a.dtype);
   if (!a.data) return fail("the pointer is null");
-  if ((uintptr_t)a.data % size) {
-    return fail("the address is not a multiple of %zu, the size of %s", size, dtype_name(a.dtype));
+  DType unit = device_has_host_memory(device) ? dtype_real(a.dtype) : a.dtype;
+  if ((uintptr_t)a.data % (size_t)dtype_size(unit)) {
+    return fail("the address is not a multiple of %d, the size of %s", dtype_size(unit),
+                dtype_name(unit));
   }
   Storage *storage = NULL;
   TRY(storage_borrow(heap, device, a.data, (size_t)array_span(&a) * size, &storage));

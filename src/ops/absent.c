@@ -10,17 +10,12 @@ bool has_absent(const Call *call) {
   return call->into && is_absent(call->out[0]);
 }
 
-// The elements of `x`, as they would lie in a storage of another dtype that begins at `start`.
-static Array moved(const Tensor *x, char *start, DType dtype) {
-  Array a = x->array;
-  a.data = start + (a.data - x->storage->data) / dtype_size(a.dtype) * dtype_size(dtype);
-  a.dtype = dtype;
-  return a;
-}
-
 Error absent_cast(Call *call, int i, DType dtype) {
   const Tensor *x = call->given[i];
-  Array cast = moved(x, x->storage->data, dtype);
+  Array cast = x->array;
+  char *start = x->storage->data;
+  cast.data = start + (cast.data - start) / dtype_size(cast.dtype) * dtype_size(dtype);
+  cast.dtype = dtype;
   return tensor_alias(x->storage, &cast, &call->in[i]);
 }
 
@@ -39,7 +34,8 @@ Error absent_launch(Call *call, Error (*launch)(Call *call)) {
   Tensor **place = operand(call, i), *x = *place, *whole = NULL, *present = NULL;
   Need need = need_of(call, i);
   TRY(context->fetch(context, x->storage, x->array.dtype, need, &whole));
-  Array shown = moved(x, whole->array.data, x->array.dtype);
+  Array shown = x->array;
+  shown.data = whole->array.data + (shown.data - x->storage->data);
   Error error = tensor_alias(whole->storage, &shown, &present);
   if (!error) {
     whole->storage->version += need != TO_READ;

@@ -148,6 +148,16 @@ static Error infer_narrow(Call *call) {
   return NULL;
 }
 
+// The diagonals of the square matrices in the last two dimensions.
+static Error infer_diagonal(Call *call) {
+  TRY(need_dims(call, 0, 2));
+  Array *out = add_view(call);
+  if (size_back(out, 1) != size_back(out, 2)) return fail("shape %s is not square", SHAPE(out));
+  out->ndim--;
+  out->stride[out->ndim - 1] += out->stride[out->ndim];
+  return NULL;
+}
+
 static Error infer_split(Call *call) {
   const Array *x = input(call, 0);
   int dim = 0;
@@ -174,9 +184,32 @@ static Error infer_split(Call *call) {
   return NULL;
 }
 
+// Cuts the last dimension into windows, which may overlap: [..., n] becomes [..., count, size].
+static Error infer_windows(Call *call) {
+  TRY(need_dims(call, 0, 1));
+  Array *out = add_view(call);
+  int last = out->ndim - 1;
+  double length = (double)out->shape[last], size = call->attr[0], step = call->attr[1];
+  if (out->ndim == MAX_DIMS) return fail("the result would have over %d dimensions", MAX_DIMS);
+  if (!(size >= 0 && size <= length && step >= 1)) {
+    return fail("a window of %.14g with step %.14g does not fit a dimension of %.14g", size, step,
+                length);
+  }
+  out->shape[out->ndim] = (int64_t)size;
+  out->stride[out->ndim++] = out->stride[last];
+  out->shape[last] = (int64_t)((length - size) / step) + 1;
+  if (out->shape[last] > 1) out->stride[last] *= (int64_t)step;
+  return array_check_size(out);
+}
+
 static Error infer_alias(Call *call) {
   add_view(call);
   return NULL;
+}
+
+static Error infer_refused(Call *call) {
+  (void)call;
+  return fail("this op cannot be called");
 }
 
 // Any view of the memory from the input's first element on. `layout` is the offset, the sizes,
@@ -213,13 +246,17 @@ Op view_ops[] = {
     {"transpose", "x", "first second", "out", infer_transpose, .flags = VIEW},
     {"select", "x", "dim position", "out", infer_select, .flags = VIEW},
     {"narrow", "x", "dim first count step", "out", infer_narrow, .flags = VIEW},
+    {"diagonal", "x", "", "out", infer_diagonal, .flags = VIEW},
     {"split", "x", "dim sizes...", "parts...", infer_split, .flags = VIEW},
+    {"windows", "x", "size step", "out", infer_windows, .flags = VIEW},
     {"restride", "x", "layout...", "out", infer_restride, .flags = VIEW},
     // Autograd records these two for a write through a view; see src/autograd/in_place.c.
     {"rebase", "x", "layouts...", "out", infer_alias, .flags = VIEW},
     {"overwrite", "x value?", "layouts...", "out", infer_alias, .flags = VIEW},
     // Makes `result` a function of `arguments`, with the host's closure as its gradient rule.
     {"custom", "result arguments...", "closure", "out", infer_alias, .flags = VIEW | OWN_HISTORY},
+    // Only ever recorded; see `tape_link`.
+    {"link", "sources...", "closure", "out", infer_refused, .flags = VIEW},
     // Makes `result` a function of x, weight and bias, whose rule needs only the rounded operands.
     {"float8_linear", "result x weight bias? x8 x_unit weight8 weight_unit", "", "out", infer_alias,
      .flags = VIEW | OWN_HISTORY},

@@ -2,6 +2,7 @@
 -- of one, or of a view of it, the core asks its source. See src/ops/absent.h.
 local check = require "neap.base.check"
 local core = require "neap.core"
+local dtypes = require "neap.base.dtype"
 
 local absent = {
   ---The parameters of which this rank has a share, or a share of the gradient.
@@ -18,14 +19,26 @@ local absent = {
 ---@field read fun(self: neap.Source, dtype: string, phase: string?): Tensor, boolean? all the values, contiguous, and whether they have changed since the last read
 ---@field store (fun(self: neap.Source, whole: Tensor))?
 
+---A view that shows real numbers as complex ones, or the reverse, needs the same bytes, and no cast.
+---@param source neap.Source
+---@param seen string the dtype of a view
+---@return string dtype to read
+local function stored_as(source, seen)
+  if dtypes.is_complex(seen) == dtypes.is_complex(source.dtype) then return seen end
+  if dtypes.real(seen) ~= dtypes.real(source.dtype) then
+    check.fail("autocast", "it cannot cast a view of a sharded complex tensor; clone that first")
+  end
+  return source.dtype
+end
+
 ---@param source neap.Source
 ---@return function
 function absent.keeper(source)
-  return function(need, ...)
+  return function(need, given, phase)
     if not need then return source end
-    if need == "read" then return source:read(...) end
+    if need == "read" then return source:read(stored_as(source, given), phase) end
     if not source.store then check.fail("tensor", "this tensor cannot be written; clone it") end
-    if need == "store" then return source:store(...) end
+    if need == "store" then return source:store(given) end
     if need == "edit" then return core.ops.clone((source:read(source.dtype))) end
     return core.ops.empty(source.dtype, source.device, unpack(source.shape))
   end

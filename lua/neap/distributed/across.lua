@@ -6,6 +6,7 @@ local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local job = require "neap.distributed.job"
+local levels = require "neap.base.levels"
 local neap = require "neap.ops"
 local weights = require "neap.distributed.weights"
 
@@ -19,14 +20,27 @@ local across = {}
 ---@field own_logits (fun(x: Tensor, weight: Tensor, bias: Tensor?): Tensor)? of this rank's classes
 ---@field log_probs (fun(own_logits: Tensor, targets: Tensor): Tensor)?
 
+---@param g Tensor
+---@return Tensor g
+local function first_order(g)
+  if core.modes() then
+    check.fail("gradients", "what is split across ranks has no second derivative")
+  end
+  return g
+end
+
 ---Sums in place, unseen by the tape, so that each rank's term gets the sum's gradient.
 ---@param x Tensor which no op has saved
 ---@param group RankGroup
 ---@return Tensor x
 local function summed(x, group)
   if not job.is_launched then return x end
+  if levels.are_open() then
+    check.fail("distributed", "what is split across ranks cannot be transformed")
+  end
   job.agree("a sum across ranks of " .. job.describe(x), group)
   job.run("all_reduce", { x:detach() }, job.WAYS.sum, group)
+  if x.requires_grad then core.set_hook(x, first_order) end
   return x
 end
 
@@ -36,10 +50,7 @@ end
 local function fanned(x, group)
   if not (x.requires_grad and core.modes()) then return x end
   local own = x:view(x.shape)
-  core.set_hook(own, function(g)
-    if core.modes() then check.fail("gradients", "a split layer has no second derivative") end
-    return summed(g, group)
-  end)
+  core.set_hook(own, function(g) return summed(first_order(g), group) end)
   return own
 end
 

@@ -131,14 +131,15 @@ end
 function job.run(op, tensors, attr, group)
   local done = 0
   while done < #tensors do
-    local device, packed, attrs = tensors[done + 1].device, {}, {}
+    local device, packed, reals, attrs = tensors[done + 1].device, {}, {}, {}
     for i = 1, math.min(#tensors - done, MOST_TENSORS) do
       local x = tensors[done + i]
       if x.device ~= device then break end
       packed[i] = core.is_contiguous(x) and x or x:clone()
+      reals[i] = x:is_complex() and packed[i]:view_as_real() or packed[i]
       attrs[i] = type(attr) == "table" and attr[done + i] or attr
     end
-    core.ops[op](job.token(device), packed, (group or job.world).number, attrs)
+    core.ops[op](job.token(device), reals, (group or job.world).number, attrs)
     for i, x in ipairs(packed) do
       if not rawequal(x, tensors[done + i]) then tensors[done + i]:copy_(x) end
     end
@@ -162,13 +163,14 @@ function job.deal(op, tensors, groups, way)
     for i = first, results[first] and 0 or #tensors do
       local fits = (groups[i] or groups) == group and tensors[i].device == x.device
       if fits and #list < MOST_TENSORS then
-        places[#list + 1], ways[#list + 1], list[#list + 1] = i, way or 0, tensors[i]
+        local real = tensors[i]:is_complex() and tensors[i]:view_as_real() or tensors[i]
+        places[#list + 1], ways[#list + 1], list[#list + 1] = i, way or 0, real
       end
     end
     if list[1] then
       local made = { core.ops[op](job.token(x.device), list, group.number, ways) }
       for k, i in ipairs(places) do
-        results[i] = made[k]
+        results[i] = tensors[i]:is_complex() and made[k]:view_as_complex() or made[k]
       end
     end
   end

@@ -48,7 +48,11 @@ local function accumulation(name)
     { keepdim = false, dtype = { "string" } },
     function(x, dims, options)
       local wanted = options.dtype
-      if wanted and dtype.is_float(wanted) ~= dtype.is_float(x.dtype) then x = x:to(wanted) end
+      if
+        wanted and (dtype.is_float(wanted) ~= dtype.is_float(x.dtype) or dtype.is_complex(x.dtype))
+      then
+        x = x:to(wanted)
+      end
       return ops[name](x, options.keepdim, wanted, dims)
     end
   )
@@ -134,6 +138,9 @@ M.all = define(
 local function composite(name, options, formula)
   options.keepdim = false
   return define(name, "x dims:wholes?", options, function(x, dims, given)
+    if dtype.is_complex(x.dtype) then
+      return require("neap.ops.complex.reductions").composites[name](x, dims, given)
+    end
     if not dtype.is_float(x.dtype) then check.fail(name, "x is %s; it must be a float", x.dtype) end
     return formula(x:to(dtype.compute(x.dtype)), dims, given):to(x.dtype)
   end)
@@ -224,7 +231,7 @@ end)
 ---@return Tensor
 local function root(x, power)
   local is_zero = x:eq(0)
-  return ops.where(is_zero, 0, ops.where(is_zero, 1, x) ^ power)
+  return ops.where(is_zero, 0 ^ power, ops.where(is_zero, 1, x) ^ power)
 end
 
 ---The p-norm of the elements (2); `p` may be `math.huge`.
@@ -245,10 +252,7 @@ M.norm = composite("norm", { p = 2 }, function(x, dims, options)
     unit = ops.where(unit:gt(0):logical_and(unit:isfinite()), unit, 1)
     sizes = sizes / unit
   end
-  return times(
-    root(ops.sum(p > 0 and root(sizes, p) or sizes ^ p, keepdim, nil, dims), 1 / p),
-    unit
-  )
+  return times(root(ops.sum(root(sizes, p), keepdim, nil, dims), 1 / p), unit)
 end)
 
 return M

@@ -1,5 +1,6 @@
 -- Backward passes that add to the leaves' gradients, and the observer that may follow them.
 local core = require "neap.core"
+local levels = require "neap.base.levels"
 local tracing = require "neap.base.tracing"
 
 local tape = {}
@@ -45,6 +46,9 @@ end
 ---@param retain_graph boolean
 ---@param is_partial boolean? a later pass adds to the same gradients before they are used
 function tape.backward(y, upstream, retain_graph, is_partial)
+  if levels.are_open() then
+    return levels.backward(tape.backward, y, upstream, retain_graph, is_partial)
+  end
   if retain_graph and tracing.current then tracing.current.keeps_graph = true end
   if makers[1] then
     core.keep(core.mark(), observed(y, upstream, retain_graph, is_partial or false))

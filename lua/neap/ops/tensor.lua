@@ -3,8 +3,9 @@ local absent = require "neap.base.absent"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local index = require "neap.ops.index"
+local levels = require "neap.base.levels"
 
----@class Tensor: neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.einsum, neap.convolution, neap.pooling, neap.formulas
+---@class Tensor: neap.diagonals, neap.move, neap.shape, neap.elementwise, neap.reduce, neap.matmul, neap.network, neap.loss, neap.attention, neap.scan, neap.select, neap.sort, neap.sample, neap.rearrange, neap.einsum, neap.convolution, neap.pooling, neap.complex, neap.formulas, neap.composite
 ---@field shape integer[]
 ---@field ndim integer
 ---@field dtype string
@@ -18,6 +19,9 @@ local index = require "neap.ops.index"
 ---@field to_bytes fun(x: Tensor): string
 ---@field data_ptr fun(x: Tensor): ffi.cdata*
 ---@field to_dlpack fun(x: Tensor): ffi.cdata*
+---@field to_sparse fun(x: Tensor): SparseMatrix
+---@field to_sparse_csr fun(x: Tensor): SparseMatrix
+---@field to_sparse_csc fun(x: Tensor): SparseMatrix
 ---@field [integer] Tensor
 ---@field [table] Tensor
 ---@field [Tensor] Tensor
@@ -40,16 +44,21 @@ local shares = absent.shares
 
 ---@param x Tensor
 ---@return Tensor?
-local function get_grad(x)
+local function grad(x)
+  if levels.have_summed() then
+    local format =
+      "inside a transform, backward leaves a sum over all examples, with no derivative; %s"
+    check.fail("grad", format, "read it outside, or use neap.gradients")
+  end
   if shares[x] then return shares[x]:gradient(x) end
   return core.grad(x)
 end
 
 ---@param x Tensor
----@param grad Tensor?
-local function set_grad(x, grad)
-  if shares[x] then return shares[x]:set_gradient(x, grad) end
-  core.set_grad(x, grad)
+---@param new Tensor?
+local function set_grad(x, new)
+  if shares[x] then return shares[x]:set_gradient(x, new) end
+  core.set_grad(x, new)
 end
 
 local getters = {
@@ -59,7 +68,7 @@ local getters = {
   device = core.device,
   requires_grad = core.requires_grad,
   is_leaf = core.is_leaf,
-  grad = get_grad,
+  grad = grad,
 }
 
 ---The hooks of leaves that have been frozen, which the tape has forgotten with them.

@@ -260,6 +260,23 @@ check("other uses of a sharded model", function()
   assert(wanted:item(2, 2) == got:item(2, 2) and tostring(wanted[1]) == tostring(got[1]))
 end)
 
+local Spectral = nn.module "Spectral"
+function Spectral:init()
+  self.table = nn.Embedding(VOCAB, VOCAB, on)
+  self.pairs = nn.parameter(neap.randn({ 2, VOCAB, 2 }, on))
+  self.waves = nn.parameter(neap.randn({ VOCAB, 2 }, on):view_as_complex():clone())
+end
+function Spectral:forward(ids)
+  local function turned(row) return (row * self.pairs[2]:view_as_complex() * self.waves):real() end
+  return neap.vmap(turned)(self.table(ids)) + self.waves:imag()
+end
+
+check("complex weights and vmap", function()
+  local case = { make = Spectral }
+  local model, optimizers = start(case, WAYS[1])
+  compare(case, model, train(case, WAYS[1], model, optimizers, 1, STEPS))
+end)
+
 check("groups and gradients", function()
   local rows, columns = distributed.mesh { -1, size % 2 == 0 and 2 or 1 }
   assert(rows.size * columns.size == size and (rows.rank - 1) * columns.size + columns.rank == rank)
@@ -356,6 +373,12 @@ check("refusals", function()
     function() neap.gradients(model(ids):sum(), { model.out.weight }) end,
     "split across"
   )
+  local x = nn.parameter(neap.ones({ 1, 12 / size }, on))
+  expect.error(
+    function() neap.gradients(model.late(x):sum(), { x }, { create_graph = true }) end,
+    "no second"
+  )
+  expect.error(function() neap.jvp(model.late, { x }, { x }) end, "cannot be transformed")
   if device == "cpu" then expect.error(function() model(ids * (VOCAB + 1)) end, "outside") end
 end)
 
