@@ -72,7 +72,7 @@ local SHARDED = "spec/fixtures/checkpoint_3.safetensors"
 local function load_shards(index_path)
   local tensors, metadata = neap.load(SHARDED)
   local path = index_path:gsub("[^/]*$", "sharded.safetensors", 1)
-  metadata["neap.shards"] = files.read(index_path)
+  metadata["neap.shards"] = files.read(index_path):gsub("[\128-\255]", "?")
   neap.save(path, tensors, { metadata = metadata })
   neap.checkpoint.load(path)
 end

@@ -6,7 +6,7 @@ local dtypes = require "neap.base.dtype"
 
 local absent = {
   ---The parameters of which this rank has a share, or a share of the gradient.
-  ---@type table<Tensor, neap.Share>
+  ---@type table<Tensor, neap.Shard>
   shares = setmetatable({}, { __mode = "k" }),
   on_made = nil, ---@type fun(parameter: Tensor)? set while parameters are sharded as they are made
 }
@@ -83,7 +83,7 @@ end
 function absent.holder(weight) return absent.shares[weight] and absent.shares[weight].part or weight end
 
 ---@param weight Tensor
----@return neap.Share? if the weight itself is sharded, and not only its gradient
+---@return neap.Shard? if the weight itself is sharded, and not only its gradient
 function absent.sharded(weight) return core.keeper(weight) and absent.shares[weight] or nil end
 
 ---@param weight Tensor

@@ -127,9 +127,8 @@ end
 
 function backward.broadcast(g, _, _, options)
   local total = M.all_reduce(g, { group = options.group, op = "sum" })
-  return neap
-    .full({}, options.group.rank == options.from, { dtype = "bool", device = g.device })
-    :where(total, 0)
+  local is_root = core.ops.full(options.group.rank == options.from, "bool", g.device)
+  return is_root:where(total, 0) -- on every rank a function of the sum, for the next derivative
 end
 
 function backward.all_gather(g, _, x, options)

@@ -8,7 +8,7 @@ local neap = require "neap.ops"
 ---@field dim integer
 ---@field pieces integer[] sizes along it of the matrices that were fused, each of which is cut alike
 
----@class neap.Layout
+---@class neap.ShardLayout
 ---@field group RankGroup that shares the slice
 ---@field replicas RankGroup that have the same run
 ---@field cut neap.Cut?
@@ -18,14 +18,14 @@ Layout.__index = Layout
 
 ---@param mesh neap.Mesh
 ---@param cut neap.Cut?
----@return neap.Layout
+---@return neap.ShardLayout
 function Layout.new(mesh, cut)
   local group = cut and mesh.shards or mesh.copy
   local self = { group = group, replicas = mesh.replicas, cut = cut, across = cut and mesh.tensor }
   return setmetatable(self, Layout)
 end
 
----@return neap.Layout of one slice, as a tensor of its own
+---@return neap.ShardLayout of one slice, as a tensor of its own
 function Layout:of_slice()
   return setmetatable({ group = self.group, replicas = self.replicas }, Layout)
 end
@@ -98,7 +98,7 @@ end
 ---@param shape integer[] of the whole
 ---@return Tensor whole
 function Layout:finish(runs, shape)
-  local own, count = Layout.slice_shape(shape, self.cut, self.cut and self.across.size)
+  local own, count = Layout.slice_shape(shape, self.cut, self.across and self.across.size or 1)
   local slice = runs:narrow(1, 1, count):view(own)
   if not self.cut then return slice end
   local all = job.deal("all_gather", { slice }, self.across)[1]

@@ -25,13 +25,14 @@ function lockstep.agree(text)
 end
 
 ---Raises on every rank if any has failed, with the message of the last that has.
+---@param ranks Job
 ---@param ok boolean
 ---@param problem any
-local function conclude(ok, problem)
-  local teller = assert(job).most({ ok and 0 or job.rank })[1]
+local function conclude(ranks, ok, problem)
+  local teller = ranks.most({ ok and 0 or ranks.rank })[1]
   if teller == 0 then return end
-  local padded = (teller == job.rank and tostring(problem) or "") .. ("\0"):rep(MOST_MESSAGE)
-  local message = string.char(unpack(job.most { padded:byte(1, MOST_MESSAGE) })):match "%Z*"
+  local padded = (teller == ranks.rank and tostring(problem) or "") .. ("\0"):rep(MOST_MESSAGE)
+  local message = string.char(unpack(ranks.most { padded:byte(1, MOST_MESSAGE) })):match "%Z*"
   error(not ok and problem or message, 0)
 end
 
@@ -42,7 +43,7 @@ function lockstep.on_each(what, fn)
   if not job or job.is_alone then return fn() end
   core.synchronize()
   job.agree(what)
-  conclude(pcall(fn))
+  conclude(job, pcall(fn))
 end
 
 ---Calls `fn` on the first rank, for them all. If it raises, every rank does. Meanwhile the others
@@ -63,7 +64,7 @@ function lockstep.on_first(what, fn)
     local request = job.most({ 0 })[1]
     if request > 0 then core.keep(core.mark(), lockstep.serve(request)) end
   until request == 0
-  conclude(ok, problem)
+  conclude(job, ok, problem)
 end
 
 ---@param ... any

@@ -90,7 +90,7 @@ end
 
 ---@param names table<Tensor, string>
 ---@param buffers Tensor[] which a forward pass may have changed, differently on each rank
----@param rows table<Tensor, neap.Rows>? if the optimizer is sharded
+---@param rows table<Tensor, neap.ShardRows>? if the optimizer is sharded
 ---@return Replicas
 local function replicas_of(names, buffers, rows)
   local function finish(updated)
@@ -188,19 +188,21 @@ end
 ---Has each rank keep some rows of a parameter's gradient, or with none given, all.
 ---@param weight Tensor
 ---@param name string
----@param rows neap.Rows?
+---@param rows neap.ShardRows?
 local function shard_gradient(weight, name, rows)
-  local grad, part = weight.grad, rows and rows:of(weight, job.rank)
-  grad = grad and absent.present(grad)
-  if part then part.requires_grad = true end
-  absent.shares[weight] = part
-    and require("neap.distributed.share").new(name, rows, weight.shape, part)
+  local grad = weight.grad and absent.present(weight.grad)
+  absent.shares[weight] = nil
+  if rows then
+    local part = rows:of(weight, job.rank)
+    part.requires_grad = true
+    absent.shares[weight] = require("neap.distributed.share").new(name, rows, weight.shape, part)
+  end
   weight.grad = grad
 end
 
 ---Every rank keeps the whole of each weight.
 ---@param all Inventory
----@param dealt table<Tensor, neap.Rows>[] by each sharded optimizer
+---@param dealt table<Tensor, neap.ShardRows>[] by each sharded optimizer
 ---@param bucket_bytes integer
 local function replicate_weights(all, dealt, bucket_bytes)
   if absent.any(all.weights) then

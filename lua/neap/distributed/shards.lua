@@ -6,7 +6,7 @@ local neap = require "neap.ops"
 local shards = {}
 
 ---The rows of one parameter. Rank r has those after `[r - 1]`, up to `[r]`.
----@class neap.Rows
+---@class neap.ShardRows
 ---@field [integer] integer
 local Rows = {}
 Rows.__index = Rows
@@ -41,7 +41,7 @@ end
 ---Sends every rank's rows of some tensors from it, or their mean to it. These are an all-gather and
 ---a reduce-scatter whose shares may differ in size.
 ---@param op "broadcast"|"average_to"
----@param layouts neap.Rows[]
+---@param layouts neap.ShardRows[]
 ---@param tensors Tensor[] one for each
 function shards.send(op, layouts, tensors)
   local pieces, roots = {}, {}
@@ -58,7 +58,7 @@ end
 ---Lays the parameters end to end, and cuts that line into equal lengths.
 ---@param weights Tensor[]
 ---@param needs_whole boolean? cut only between parameters
----@return table<Tensor, neap.Rows>
+---@return table<Tensor, neap.ShardRows>
 function shards.deal(weights, needs_whole)
   local cuts, total, start = {}, 0, 0
   for _, weight in ipairs(weights) do

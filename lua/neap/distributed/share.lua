@@ -6,8 +6,8 @@ local job = require "neap.distributed.job"
 local lockstep = require "neap.distributed.lockstep"
 local window = require "neap.distributed.window"
 
----@class neap.Share: neap.Source
----@field layout neap.Layout|neap.Rows
+---@class neap.Shard: neap.Source
+---@field layout neap.ShardLayout|neap.ShardRows
 ---@field part Tensor for a parameter, a leaf that holds this rank's part of the gradient
 ---@field name string
 ---@field number integer? of a parameter or its slice, the same on every rank
@@ -17,14 +17,14 @@ local window = require "neap.distributed.window"
 local Share = {}
 Share.__index = Share
 
----@type table<integer, neap.Share>
+---@type table<integer, neap.Shard>
 local numbered, count = setmetatable({}, { __mode = "v" }), 0
 
 ---@param name string
----@param layout neap.Layout|neap.Rows
+---@param layout neap.ShardLayout|neap.ShardRows
 ---@param shape integer[]
 ---@param part Tensor
----@return neap.Share
+---@return neap.Shard
 function Share.new(name, layout, shape, part)
   local self = { name = name, layout = layout, shape = shape, part = core.pin(part) }
   self.dtype, self.device = part.dtype, part.device
@@ -32,7 +32,7 @@ function Share.new(name, layout, shape, part)
 end
 
 ---Gives it the next number, as every rank must.
----@return neap.Share self
+---@return neap.Shard self
 function Share:enrol()
   count = count + 1
   self.number, numbered[count] = count, self

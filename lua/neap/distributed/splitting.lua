@@ -107,7 +107,7 @@ function Splitting:add_named(entries, ending, way)
         local cause = layer and "it is split already" or "it is no Linear"
         check.fail("parallel", "cannot split %s, as %s", path, cause)
       end
-      self:add(path, layer, way)
+      self:add(path, assert(layer), way)
       is_found = true
     end
   end

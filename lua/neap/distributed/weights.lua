@@ -26,7 +26,7 @@ local function fills_memory(weight)
 end
 
 ---@param weight Tensor
----@param share neap.Share
+---@param share neap.Shard
 local function vacate(weight, share)
   if fills_memory(weight) and core.vacate(absent.keeper(share), weight) then return end
   local new, hook = absent.new(share), core.hook(weight)
@@ -37,7 +37,7 @@ end
 
 ---@param weight Tensor
 ---@param name string
----@param layout neap.Layout
+---@param layout neap.ShardLayout
 local function place(weight, name, layout)
   local old, grad = absent.sharded(weight), weight.grad
   if core.keeper(weight) and not old then
@@ -137,7 +137,7 @@ end
 ---Shards a parameter that every rank has, or deals a sharded one anew.
 ---@param weight Tensor
 ---@param name string
----@param layout neap.Layout
+---@param layout neap.ShardLayout
 function weights.place(weight, name, layout)
   window.close()
   core.keep(core.mark(), place(weight, name, layout))

@@ -11,26 +11,26 @@ local window = {}
 ---@class neap.Block
 ---@field number integer
 ---@field has_matrix boolean? or else it is too light to hide a gather, and goes with the one before
----@field visits table<string, neap.Visit> by the way in
+---@field visits table<string, neap.BlockVisit> by the way in
 
 ---@class neap.Want
----@field share neap.Share
+---@field share neap.Shard
 ---@field dtype string
 
----@class neap.Visit
+---@class neap.BlockVisit
 ---@field block neap.Block
 ---@field phase string
 ---@field wants neap.Want[]
----@field next neap.Visit?
+---@field next neap.BlockVisit?
 
 ---@alias neap.Held table<string, { whole: Tensor, version: integer, is_used: boolean? }>
 
 ---@class neap.Window
----@field current neap.Visit?
+---@field current neap.BlockVisit?
 ---@field held neap.Held
----@field ahead neap.Visit?
+---@field ahead neap.BlockVisit?
 ---@field early neap.Held for that
----@field lessons table<neap.Block, table<string, neap.Visit>>? of a recording, in place of the blocks' own
+---@field lessons table<neap.Block, table<string, neap.BlockVisit>>? of a recording, in place of the blocks' own
 
 ---@type neap.Window
 local eager = { held = {}, early = {} }
@@ -129,13 +129,13 @@ local function enter(self, block, phase)
   if self.ahead then gather(self.ahead.wants, self.early) end
 end
 
----@param share neap.Share
+---@param share neap.Shard
 ---@param dtype string
 ---@param phase string
 ---@return Tensor whole
 function window.read(share, dtype, phase)
   local self, want = open(), { share = share, dtype = dtype }
-  local current, block = self.current, share.block
+  local current, block = self.current, assert(share.block)
   local stays = current
     and current.phase == phase
     and (current.block == block or not block.has_matrix)

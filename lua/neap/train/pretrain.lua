@@ -99,7 +99,7 @@ end
 ---@return Tensor
 local function summed_loss(model, ids, targets, documents)
   local options = { documents = documents }
-  if model.tokens.across then return -model:log_probs(ids, targets, options):sum() end
+  if model.tokens.across then return model:log_probs(ids, targets, options):sum():neg() end
   return neap.cross_entropy(model(ids, options), targets, { reduction = "sum" })
 end
 

@@ -6,7 +6,7 @@ local sharding = {}
 
 ---Checks the options, and from now on deals batches as they need.
 ---@param options table<string, any> of a job
----@return neap.Sharding those for `distributed.parallel`
+---@return any those for `distributed.parallel`
 ---@return boolean is_sharded whether the weights are
 function sharding.read(options)
   local own = {
