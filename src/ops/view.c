@@ -258,7 +258,7 @@ Op view_ops[] = {
     // Only ever recorded; see `tape_link`.
     {"link", "sources...", "closure", "out", infer_refused, .flags = VIEW},
     // Makes `result` a function of x, weight and bias, whose rule needs only the rounded operands.
-    {"float8_linear", "result x weight bias? x8 x_unit weight8 weight_unit", "", "out", infer_alias,
-     .flags = VIEW | OWN_HISTORY},
+    {"float8_linear", "result x weight bias? x8? x_units? weight8? weight_units?", "", "out",
+     infer_alias, .flags = VIEW | OWN_HISTORY},
     {0},
 };
