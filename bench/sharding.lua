@@ -61,6 +61,7 @@ end
 ---@return number peak bytes, from before the model is made, if those are the most so far
 ---@return number copies of its weights that the ranks send in a step, over N - 1
 local function measure(options)
+  jit.flush() -- machine code may hold the last model
   for _ = 1, 4 do -- a sharded weight's part outlives it by some collections
     collectgarbage()
   end

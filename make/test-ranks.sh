@@ -37,10 +37,10 @@ checks() {
 }
 
 machines() {
-  unshare --net --uts sh -c 'hostname second && exec sleep 1800' &
+  unshare --net --uts sh -c "hostname second && touch '$work/ready' && exec sleep 1800" &
   holder=$!
   trap 'kill $holder' EXIT
-  until [ "$(nsenter -t $holder --uts hostname)" = second ]; do sleep 0.1; done
+  until [ -e "$work/ready" ]; do kill -0 $holder && sleep 0.1 || exit 1; done
   ip link add near type veth peer name far netns $holder
   ip address add 10.0.0.1/24 dev near
   ip link set near up

@@ -259,8 +259,8 @@ describe("vmap", function()
     local without = set_of [[
       empty full ramp link rebase overwrite true_places float8_linear attention_step attention_pages
       product_counts product_pattern
-      all_reduce broadcast all_gather reduce_scatter average_to all_to_all launch generated adam sum_squares clip is_sound
-      float8_round float8_transpose scaled_linear
+      all_reduce broadcast all_gather reduce_scatter launch generated adam sum_squares clip is_sound
+      float8_round float8_transpose scaled_linear average_to all_to_all
       product_counts product_pattern
     ]]
     for name in pairs(core.ops) do
