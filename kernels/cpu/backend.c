@@ -38,6 +38,7 @@
   X(optim, build) \
   X(random, build) \
   X(rope, build) \
+  X(tokens, build) \
   X(singular, build) \
   X(symmetric, build) \
   X(sparse, build) \

@@ -16,6 +16,7 @@
   X(matmul)         \
   X(float8)         \
   X(grouped)        \
+  X(quantized)      \
   X(factor)         \
   X(spectral)       \
   X(embedding)      \
@@ -31,6 +32,7 @@
   X(rope)           \
   X(attention)      \
   X(attention_step) \
+  X(tokens)         \
   X(jit)            \
   X(optim)
 

@@ -4,6 +4,7 @@ local neap = require "neap" -- first, as it sets the paths
 
 local interpret = require "spec.support.interpret"
 local program = require "spec.support.program"
+local quantized = require "neap.ops.quantized"
 local sources_of = require("neap.compile.codegen.cuda").sources
 
 local precompile = require("neap.core").precompile
@@ -63,6 +64,38 @@ for capability, kind in pairs { [80] = "bfloat16", [90] = "float16" } do
   local sources = sources_of(neap.explain(attend, arguments, { target = "sm_" .. capability }))
   precompile(capability, sources)
   print(("attention: %d kernels for sm_%d"):format(#sources, capability))
+end
+
+-- The GEMV template, with each type of weight, on each kind of card and with and without mma.
+local parts = {}
+for type in pairs(quantized.types) do
+  parts[#parts + 1] = quantized.round(neap.zeros(8, 1280), type)
+end
+local weight = quantized.new(parts)
+local function project(x) return neap.linear(x:rms_norm(), weight) end
+for capability, kind in pairs { [75] = "float16", [80] = "float16", [90] = "bfloat16" } do
+  local x = neap.zeros({ capability == 75 and 2 or 16, 1280 }, { dtype = kind })
+  local sources = sources_of(neap.explain(project, { x }, { target = "sm_" .. capability }))
+  precompile(capability, sources)
+  print(("GEMV: %d kernels for sm_%d"):format(#sources, capability))
+end
+
+-- A decoding step's template, with the most heads that a block takes.
+for capability, width in pairs { [75] = 128, [80] = 256, [90] = 64 } do
+  local config = { vocab = 8, layers = 1, width = 8, heads = 8, kv_heads = 1, head_dim = width }
+  local model = neap.models.Qwen3(config):to("float16"):eval()
+  local batch = { rows = 2, capacity = 8, device = "cpu", is_ragged = true }
+  local cache, ids = require("neap.models.cache").new(model, batch), neap.arange(1, 2)
+  neap.no_grad(function()
+    cache:start({ ids, ids }, 2)
+    local plan = neap.explain(
+      cache.advance,
+      { cache, ids:unsqueeze(2) },
+      { target = "sm_" .. capability }
+    )
+    precompile(capability, sources_of(plan))
+    print(("decoding: %d kernels for sm_%d"):format(#sources_of(plan), capability))
+  end)
 end
 
 local launches = {}

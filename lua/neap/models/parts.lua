@@ -19,9 +19,10 @@ function parts.across(part)
 end
 
 ---@param part any
+---@param modules Module[]? it and those under it, if they are known
 ---@return boolean has_hooks on it, or on any module under it
-function parts.has_hooks(part)
-  for _, each in ipairs(module.is_module(part) and part:modules() or {}) do
+function parts.has_hooks(part, modules)
+  for _, each in ipairs(modules or module.is_module(part) and part:modules() or {}) do
     if module.has_hooks(each) then return true end
   end
   return false
