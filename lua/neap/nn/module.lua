@@ -1,4 +1,5 @@
 -- Modules: objects that own tensors and other modules.
+local absent = require "neap.base.absent"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
@@ -70,6 +71,7 @@ function M.parameter(x)
   local parameter = core.pin(check.argument("parameter", "x", "tensor", x):detach())
   parameter.requires_grad = true
   is_parameter[parameter] = true
+  if core.is_contiguous(parameter) then absent.note_made(parameter) end -- or it may be uninitialised
   return parameter
 end
 
@@ -196,6 +198,15 @@ local function move(x, target)
   local is_device = check.names_device(target)
   local source = x:detach()
   if dtype.is_complex(x.dtype) and not is_device then target = dtype.complex(target) end
+  if
+    absent.sharded(x)
+    and (is_device and core.describe(target) ~= x.device or not is_device and target ~= x.dtype)
+  then
+    check.fail(
+      "to",
+      "a sharded parameter cannot be moved or cast; give its layer a device and a dtype"
+    )
+  end
   local moved = (is_device or dtype.has_gradient(x.dtype)) and source:to(target) or source
   if moved == source then return end
   local grad = x.grad
@@ -203,6 +214,7 @@ local function move(x, target)
   moved.grad = grad and grad:to(target)
   if x.requires_grad then core.set_hook(moved, (core.hook(x))) end
   core.set_data(x, moved)
+  if absent.shares[x] then absent.shares[x]:follow(x) end
 end
 
 ---Moves every tensor to a device, or casts the float ones to a dtype, in place.
@@ -258,9 +270,9 @@ local settings_of = setmetatable({}, { __mode = "k" })
 
 ---From now on, a new field that looks like a slip for one of those so far is an error.
 ---@param module Module of the library's
----@param absent string see `Settings`
-function M.guard_settings(module, absent)
-  settings_of[module] = { title = M.name(module), names = { training = true }, absent = absent }
+---@param lacking string see `absent` in `Settings`
+function M.guard_settings(module, lacking)
+  settings_of[module] = { title = M.name(module), names = { training = true }, absent = lacking }
   for _, key in ipairs(keys_of[module]) do
     settings_of[module].names[key] = true
   end

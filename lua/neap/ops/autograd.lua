@@ -1,4 +1,5 @@
 -- Gradients, and the modes that change how ops are recorded.
+local absent = require "neap.base.absent"
 local check = require "neap.base.check"
 local context = require "neap.base.context"
 local core = require "neap.core"
@@ -48,6 +49,9 @@ local read_gradients = check.signature(
 ---@return Tensor[]
 function M.gradients(y, inputs, ...)
   local _, _, options = read_gradients(y, inputs, ...)
+  if absent.any_split(inputs) then
+    check.fail("gradients", "a weight is split across ranks; call backward, and read its grad")
+  end
   local retain, create = options.retain_graph, options.create_graph
   if create == nil then create = levels.are_open "derivative" and core.modes() end
   if retain == nil then retain = create or levels.are_open "derivative" end

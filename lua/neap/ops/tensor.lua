@@ -1,4 +1,5 @@
 -- The metatable of tensors: fields, methods and operators.
+local absent = require "neap.base.absent"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local index = require "neap.ops.index"
@@ -39,6 +40,8 @@ local metatable, ops = core.metatable, core.ops
 ---@type table<string, function>
 local methods = {}
 
+local shares = absent.shares
+
 ---@param x Tensor
 ---@return Tensor?
 local function grad(x)
@@ -47,7 +50,15 @@ local function grad(x)
       "inside a transform, backward leaves a sum over all examples, with no derivative; %s"
     check.fail("grad", format, "read it outside, or use neap.gradients")
   end
+  if shares[x] then return shares[x]:gradient(x) end
   return core.grad(x)
+end
+
+---@param x Tensor
+---@param new Tensor?
+local function set_grad(x, new)
+  if shares[x] then return shares[x]:set_gradient(x, new) end
+  core.set_grad(x, new)
 end
 
 local getters = {
@@ -74,7 +85,7 @@ local function set_requires_grad(x, on)
   if on then core.set_hook(x, hook) end
 end
 
-local setters = { requires_grad = set_requires_grad, grad = core.set_grad }
+local setters = { requires_grad = set_requires_grad, grad = set_grad }
 
 ---@param x Tensor
 ---@param key any

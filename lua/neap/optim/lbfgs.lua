@@ -1,5 +1,6 @@
 -- L-BFGS: all the parameters as one vector, which moves along the gradient times an estimate of the
 -- inverse Hessian that is built from the latest moves.
+local absent = require "neap.base.absent"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
@@ -195,7 +196,7 @@ local LBFGS = {}
 ---@return Tensor|number
 function LBFGS.step(opt, closure)
   check.argument("step", "closure", "callable", closure)
-  if replicas.of(opt) ~= replicas.ALONE then
+  if replicas.of(opt) ~= replicas.ALONE or absent.any(opt.groups[1].params) then
     check.fail("LBFGS", "it does not work across ranks")
   end
   local group, calls, first = opt.groups[1], 0, nil

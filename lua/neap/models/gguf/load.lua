@@ -1,6 +1,7 @@
 -- A model from a GGUF file. Its matrices keep their blocks, unless they are to be expanded, and on
 -- the CPU they stay in the file.
 local Header = require "neap.io.gguf.header"
+local absent = require "neap.base.absent"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local families = require "neap.models.gguf.families"
@@ -79,6 +80,7 @@ local function expand_into(header, links, parameter)
   x = x:to(parameter.device):to(parameter.dtype):detach()
   x.requires_grad = true
   core.set_data(parameter, x)
+  absent.note_made(parameter)
 end
 
 ---@param header neap.GgufHeader
