@@ -16,7 +16,7 @@ local linalg = neap.linalg
 local SHAPES = { { 4 }, { 10000, 4 }, { 256, 32 }, { 64 }, { 16, 128 }, { 256 }, { 1024 } }
 
 ---@param name string
----@param work fun(): Tensor ...
+---@param work function
 ---@param residual fun(...: Tensor): Tensor relative to the operands
 ---@param calls integer in a run
 local function row(name, work, residual, calls)

@@ -41,6 +41,23 @@ on_devices("compile", function(device)
     assert.equal(2, runs())
   end)
 
+  it("writes a large result where it stays, with no second place for it", function()
+    local f = neap.compile(function(x)
+      local doubled = x:cumsum(1) * 2
+      return doubled:outer(doubled), doubled
+    end)
+    local results, x = {}, neap.ones({ 3000 }, on)
+    collectgarbage()
+    local before = neap.memory(device).live
+    for i = 1, 4 do
+      results[i] = { f(x * i) }
+    end
+    assert.is_true(neap.memory(device).live - before < 4.5 * 3000 ^ 2 * 4)
+    for i, result in ipairs(results) do
+      assert.same({ 24 * i * i, 4 * i }, { result[1]:item(2, 3), result[2]:item(2) })
+    end
+  end)
+
   it("writes to its arguments and to tensors that it can reach, once a call", function()
     local total, rows = neap.zeros({ 3 }, on), neap.ones({ 2, 3 }, on)
     local f = neap.compile(function(x)

@@ -47,14 +47,42 @@ local function copy(to, from)
   return step.elementwise("copy", compute, view.of(to), view.of(from))
 end
 
----A graph is tied to its addresses. So on a GPU, results are copied out of fixed places, and the
----inputs that `is_copied` are copied in.
+local LAUNCH_BYTES = 4 * 2 ^ 20 -- whose copy takes as long as a launch outside a graph adds
+-- Every rank must keep these in its graph.
+local IS_COLLECTIVE = { all_reduce = true, broadcast = true, average_to = true }
+IS_COLLECTIVE.all_gather, IS_COLLECTIVE.reduce_scatter, IS_COLLECTIVE.all_to_all = true, true, true
+
+---Takes the last steps out of a graph, as far as that saves more in copies of results than it costs.
+---@param graph Step[]
+---@param results Buffer[]
+---@return Step[] tail
+local function take_tail(graph, results)
+  local uses, begun, gain, best, cut = step.uses(graph), {}, 0, 0, #graph + 1
+  for _, buffer in ipairs(results) do
+    local at = uses[buffer] and not buffer.is_gradient and uses[buffer][1].at
+    if at then begun[at] = (begun[at] or 0) + buffer.count * dtype.size[buffer.dtype] end
+  end
+  for at = #graph, 1, -1 do
+    if IS_COLLECTIVE[graph[at].op] then break end
+    gain = gain + (begun[at] or 0) - LAUNCH_BYTES
+    if gain > best then best, cut = gain, at end
+  end
+  local tail = {}
+  for at = cut, #graph do
+    tail[#tail + 1], graph[at] = graph[at], nil
+  end
+  return tail
+end
+
+---A graph is tied to its addresses. So the results that it uses are copied out of fixed places, and
+---the inputs that `is_copied` are copied in.
 ---@param plan Plan
 ---@param trace Trace
 ---@param uses table<Buffer, Use[]>
+---@param in_graph table<Buffer, Use[]>
 ---@return Step[] before
 ---@return Step[] after
-local function stage(plan, trace, uses)
+local function stage(plan, trace, uses, in_graph)
   local before, after = {}, {}
   local function home_for(buffer)
     plan.homes[buffer] =
@@ -69,7 +97,7 @@ local function stage(plan, trace, uses)
     end
   end
   for _, buffer in ipairs(trace.made_results) do
-    if uses[buffer] and buffer.device ~= "cpu" or buffer.is_gradient then
+    if in_graph[buffer] and buffer.device ~= "cpu" or buffer.is_gradient then
       after[#after + 1] = copy(home_for(buffer), buffer)
     else
       buffer.is_input = true
@@ -158,13 +186,14 @@ return function(trace, launches, matmul, arrange)
     local bytes = not (s.source and s.op == "generated") and core.workspace(s) or 0
     s.workspace = bytes > 0 and view.new(s.device, "uint8", { bytes }) or nil
   end
-  local before, after = stage(plan, trace, (step.uses(steps)))
-  local first, graph = {}, steps
+  local first, graph, tail = {}, steps, {}
   if not arrange then
     first, graph = split(steps)
+    tail = take_tail(graph, trace.made_results)
     load_kernels(steps, launches)
   end
-  before = step.joined(before, first)
+  local before, after = stage(plan, trace, step.uses(steps), (step.uses(graph)))
+  before, after = step.joined(before, first), step.joined(tail, after)
   place_buffers(plan, trace.buffers, step.joined(casts, before, graph, after), graph)
   for _, part in ipairs { before, arrange and arrange(graph, plan) or graph, after } do
     local device = part == graph and graph[1] and graph[1].device or nil
