@@ -25,6 +25,7 @@ static void push_input(lua_State *L, State *state, const Call *call, int i) {
 void push_arguments(lua_State *L, State *state, const Call *call, bool are_inputs) {
   const struct Signature *names = are_inputs ? &call->op->input : &call->op->attr;
   int fixed = names->count - names->has_list, count = are_inputs ? call->inputs : call->attrs;
+  if (!names->has_list) count = fixed;  // `infer` may have added more for the kernel
   for (int i = 0; i <= count; i++) {
     if (i == fixed && names->has_list) lua_newtable(L);
     if (i == count) break;

@@ -12,6 +12,7 @@ def dim_of(x, dim):
 
 def maker(name, **judging):
     def call(*arguments, dtype=None, device=None, requires_grad=None):
+        needs(device in (None, "cpu"), "a device of the sample's own")
         return neap[name](*arguments, dtype=dtype, device=device)
 
     return Op(call, **judging)
