@@ -248,6 +248,14 @@ describe("a model under autocast to float8", function()
       )
     end
   end)
+
+  it("keeps a large head in bfloat16 where each rank has a small slice of it", function()
+    local model, ids = small_model { tied = true }
+    table.remove(model.blocks)
+    model.config.vocab = 32000 -- of which this rank has the first 256
+    model.tokens.across = { embedding = neap.embedding, linear = neap.linear, log_probs = error }
+    assert_same({ neap.autocast("bfloat16", model, ids) }, { neap.autocast("float8", model, ids) })
+  end)
 end)
 
 describe("#cuda autocast to float8", function()

@@ -131,9 +131,11 @@ local function through_layers(self, embed, finish, ids)
   local mark = core.mark()
   local x = transformer.through_blocks(self, embed(self, ids, current.positions), nil, mark)
   x = self.norm(current.last_of == self and x:narrow(-2, -1, 1) or x)
-  -- Logits need more than float8's precision, and `linear` knows a head only by its great size.
+  -- Logits need more than float8's precision, and `linear` knows a head only by its great size,
+  -- which one rank's slice may lack.
   local float8 = select(3, core.modes()) and require "neap.ops.float8"
-  if float8 and not (finish == apply_head and float8.is_vocabulary(self.config.vocab)) then
+  local is_whole = float8 and finish == apply_head and not parts.across(self.head or self.tokens)
+  if float8 and not (is_whole and float8.is_vocabulary(self.config.vocab)) then
     return neap.autocast("bfloat16", finish, self, x)
   end
   return finish(self, x)
