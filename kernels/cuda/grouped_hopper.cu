@@ -3,6 +3,7 @@
 // them.
 #include "cuda/gemm.cuh"
 #include "cuda/jit.cuh"
+#include "device/barrier.cuh"
 #include "device/mma.cuh"
 
 namespace {
@@ -48,21 +49,12 @@ struct Ring {
   uint32_t start = shared_start(), turn = 0;
 
   INLINE uint32_t stage() const { return start + turn % STAGES * STAGE_BYTES; }
-  INLINE uint32_t filled(uint32_t at) const { return start + BARRIERS_AT + at % STAGES * 16; }
-  INLINE uint32_t emptied(uint32_t at) const { return filled(at) + 8; }
-
-  static INLINE void await(uint32_t barrier, uint32_t round) {
-    PTX("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra AGAIN;}" ::
-            "r"(barrier),
-        "r"(round & 1)
-        : "memory");
-  }
+  INLINE Barrier filled(uint32_t at) const { return {start + BARRIERS_AT + at % STAGES * 16}; }
+  INLINE Barrier emptied(uint32_t at) const { return {filled(at).at + 8}; }
 
   INLINE void open() const {
     if (threadIdx.x < STAGES) {
-      PTX("mbarrier.init.shared.b64 [%0], 1;" ::"r"(filled(threadIdx.x)) : "memory");
-      PTX("mbarrier.init.shared.b64 [%0], %1;" ::"r"(emptied(threadIdx.x)), "n"(MULTIPLIERS / WARP)
-          : "memory");
+      filled(threadIdx.x).init(1), emptied(threadIdx.x).init(MULTIPLIERS / WARP);
       PTX("fence.proxy.async.shared::cta;" ::: "memory");
     }
     __syncthreads();
@@ -70,7 +62,7 @@ struct Ring {
 
   INLINE void release_last() const {
     if (threadIdx.x % WARP) return;
-    PTX("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(emptied(turn - 1)) : "memory");
+    emptied(turn - 1).arrive();
   }
 };
 
@@ -82,19 +74,16 @@ INLINE void fetch(const Job &job, Ring &ring, Work work) {
   int line = is_left ? work.row + box * BOX : work.column + (box - LEFT_BOXES) * BOX;
   int item = is_left || A == K_DOWN ? 0 : work.item;
   for (int done = 0; done < work.depth; done += BOX, ring.turn++) {
-    uint32_t filled = ring.filled(ring.turn);
+    Barrier filled = ring.filled(ring.turn);
     int k = work.first_k + done;
-    Ring::await(ring.emptied(ring.turn), ring.turn / STAGES - 1);
-    if (box == 0) {
-      PTX("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(filled), "n"(+STAGE_BYTES)
-          : "memory");
-    }
+    ring.emptied(ring.turn).await(ring.turn / STAGES - 1);
+    if (box == 0) filled.expect(STAGE_BYTES);
     __syncwarp();
     if (box < BOXES) {
       PTX("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
           " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(ring.stage() + box * BOX_BYTES),
           "l"(is_left ? &job.a : &job.b), "r"(is_across ? k : line), "r"(is_across ? line : k),
-          "r"(item), "r"(filled)
+          "r"(item), "r"(filled.at)
           : "memory");
     }
   }
@@ -114,7 +103,7 @@ INLINE void make_tile(const Job &job, Ring &ring, Work work, int group) {
   Sums<GEMM_SIDE> sums[2] = {};
   pin(sums[0]), pin(sums[1]);
   for (int done = 0; done < work.depth; done += BOX, ring.turn++) {
-    Ring::await(ring.filled(ring.turn), ring.turn / STAGES);
+    ring.filled(ring.turn).await(ring.turn / STAGES);
     if (A == K_DOWN && work.depth - done < BOX) clear_rows_from(ring.stage(), work.depth - done);
     Tile slice = {ring.stage(), BOX_BYTES};
     UNROLL for (int i = 0; i < 2; i++) {

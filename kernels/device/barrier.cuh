@@ -8,6 +8,13 @@ struct alignas(64) TensorMap {
   uint64_t words[16];
 };
 
+// True for one thread of a warp, the same one each time.
+INLINE bool is_elected() {
+  uint32_t is_chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, ~0; selp.b32 %0, 1, 0, p;}" : "=r"(is_chosen));
+  return is_chosen;
+}
+
 #define ON_BARRIER(text, ...) asm volatile(text ::"r"(at), ##__VA_ARGS__ : "memory")
 
 // A barrier in shared memory. Its phases alternate, and `turn` counts them.

@@ -160,9 +160,7 @@ struct Gemv {
     __syncthreads();
     if (__shfl_sync(~0U, threadIdx.x / WARP, 0) < WARPS) return true;
     if (!is_fixed) await_earlier();
-    uint32_t is_chosen;
-    asm volatile("{.reg .pred p; elect.sync _|p, ~0; selp.b32 %0, 1, 0, p;}" : "=r"(is_chosen));
-    if (is_chosen) fetch_all();
+    if (is_elected()) fetch_all();
     __syncwarp();
     return false;
   }

@@ -47,14 +47,7 @@ struct Source : Heads {
   int rows, width;
 };
 
-// True for one thread of a warp, the same one each time. This and the next two are Hopper's.
-INLINE bool is_elected() {
-  uint32_t is_chosen;
-  PTX("{.reg .pred p; elect.sync _|p, ~0; selp.b32 %0, 1, 0, p;}" : "=r"(is_chosen));
-  return is_chosen;
-}
-
-// Has TMA copy the 64 rows from `first` on.
+// Has TMA copy the 64 rows from `first` on. This and the next are Hopper's.
 template <int D>
 INLINE void copy_rows(Tile tile, const Source &from, int b, int h, int first, Barrier filled) {
   UNROLL for (int panel = 0; panel < D / PANEL; panel++) {
