@@ -1,5 +1,6 @@
 -- What operators of several subjects share.
 local check = require "neap.base.check"
+local composite = require "neap.ops.composite.common"
 local dtype = require "neap.base.dtype"
 local neap = require "neap.ops"
 
@@ -32,28 +33,7 @@ function common.dims(axes, ndim)
   return dims
 end
 
----@param list number[]
----@param first integer?
----@param last integer?
----@return number
-function common.product(list, first, last)
-  local product = 1
-  for i = first or 1, last or #list do
-    product = product * list[i]
-  end
-  return product
-end
-
----The entries of several lists, in one.
----@param ... any[]
----@return any[]
-function common.join(...)
-  local all = {}
-  for _, list in ipairs { ... } do
-    table.move(list, 1, #list, #all + 1, all)
-  end
-  return all
-end
+common.product, common.join = composite.product, composite.join
 
 ---Options for making a tensor beside `x`.
 ---@param x Tensor
