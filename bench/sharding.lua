@@ -5,7 +5,7 @@
 -- `cost` trains a Llama of 16 blocks in float32 on the CPU, on so few tokens that weights, gradients
 -- and AdamW's state are nearly all of its memory, and compares with one process. It reads the bytes
 -- from the loopback interface, so give the job a network namespace of its own, and MPI only TCP.
--- It shards the weights, or with --shard only the optimizer.
+-- It shards the weights, or with --shard only the optimizer and the gradients.
 -- `plan` shows where a step in bfloat16 gathers its weights on sm_90. --check fails if a figure is
 -- past its limit.
 local neap = require "neap"
@@ -77,7 +77,7 @@ local function measure(options)
 end
 
 local function cost()
-  local peak, copies = measure { shard = args.shard, shard_weights = not args.shard }
+  local peak, copies = measure { shard_gradients = args.shard, shard_weights = not args.shard }
   local alone, theory = measure(), (args.shard or args.bfloat16) and 2 or 3
   local share = distributed.all_reduce(neap.tensor(peak / alone), { op = "max" }):item()
   local format =

@@ -6,7 +6,7 @@
 -- A step is forward, loss, backward, clipping at norm 1 and AdamW. Weights and optimizer state are
 -- float32; a GPU computes in bfloat16, a CPU in float32. `best` compiles the step, and unless
 -- --deterministic is given, lets it time its matrix products. With --distributed, under mpirun, every
--- rank trains on a batch of the same size; --shard also shards the optimizer's state. --float8
+-- rank trains on a batch of the same size; --shard also shards state and gradients. --float8
 -- computes under autocast("float8"). --shard-weights shards weights, gradients and state.
 local ffi = require "ffi"
 
@@ -46,7 +46,7 @@ local name, mode, device = args[1], args[2], args.device or "cuda"
 local device_name = flags.try(neap.device_name, device)
 
 local Model, batch_size, context, config = unpack(MODELS[name] --[[@as any[] ]])
-local sharding = { shard = args.shard, shard_weights = args["shard-weights"] }
+local sharding = { shard_gradients = args.shard, shard_weights = args["shard-weights"] }
 local on_gpu, distributed =
   device ~= "cpu", (args.distributed or next(sharding)) and neap.distributed
 if distributed and device == "cuda" then device = distributed.device() end

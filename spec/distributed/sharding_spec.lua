@@ -46,7 +46,9 @@ on_devices("sharded training", function(device)
       "loss across",
       "refusals",
       "complex",
+      "state that moves",
       "other uses",
+      "learned masks",
       "module, optimizer"
     )
   end)

@@ -96,10 +96,11 @@ end
 
 ---@param weight Tensor
 ---@param part Tensor like this rank's of it
+---@param role string that it has for the weight
 ---@return Tensor? whole of the ranks' parts, which is absent, if the weight is sharded
-function absent.whole(weight, part)
+function absent.whole(weight, part, role)
   local share = absent.sharded(weight)
-  return share and share:around(part)
+  return share and share:around(part, role)
 end
 
 ---@param weight Tensor

@@ -60,6 +60,10 @@ end
 ---@param group RankGroup
 ---@return Tensor
 local function slice_of(weight, cut, group)
+  if job.size / job.data.size % group.size ~= 0 then
+    local format = "a layer is split across %d ranks, to which a later call gave different rows; %s"
+    check.fail("parallel", format, group.size, "make the call with tensor_parallel last")
+  end
   local slice = weights.slices[weight]
   if not slice then return Layout.slice(fanned(weight, group), cut, group) end
   if core.hook(weight) then
@@ -177,6 +181,40 @@ function across.joined(cut, group)
       local places, is_own = own_ids(ids, #weight / group.size, group)
       local rows = neap.embedding(places, slice_of(weight, cut, group))
       return summed(is_own:unsqueeze(-1):where(rows, 0), group)
+    end,
+  }
+end
+
+---@param x Tensor
+---@param factor number
+---@return Tensor x whose gradient is multiplied by that
+local function steepened(x, factor)
+  if not (x.requires_grad and core.modes()) then return x end
+  local own = x:view(x.shape)
+  core.set_hook(own, function(g) return g * factor end)
+  return own
+end
+
+---What an attention layer needs in order to work on this rank's heads.
+---@class neap.AcrossHeads
+---@field size integer ranks that share the heads
+---@field normed fun(norm: Module, x: Tensor): Tensor
+---@field mask fun(mask: Tensor, heads: integer): Tensor
+
+---@param group RankGroup
+---@return neap.AcrossHeads
+function across.heads(group)
+  return {
+    size = group.size,
+    -- The ranks' gradients for the norm's weights are averaged, and these terms must add up.
+    normed = function(norm, x) return steepened(norm(steepened(x, 1 / group.size)), group.size) end,
+    mask = function(mask, heads)
+      local own = fanned(mask, group)
+      if mask.ndim < 3 or mask:size(-3) == 1 then return own end
+      if mask:size(-3) ~= heads then
+        check.fail("SelfAttention", "the mask has %d heads, not 1 or %d", mask:size(-3), heads)
+      end
+      return Layout.slice(own, { dim = -3, pieces = { heads } }, group)
     end,
   }
 end

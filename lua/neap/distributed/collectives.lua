@@ -11,7 +11,7 @@ local M = {}
 
 local CAN_COMBINE = { float64 = true, float32 = true, int64 = true, int32 = true }
 
----@alias neap.Collective { group: RankGroup, op: string?, from: integer? }
+---@alias neap.Collective { group: RankGroup, op: string?, from: integer?, differentiable: boolean? }
 
 ---@param text string
 ---@param x Tensor
@@ -145,12 +145,13 @@ function backward.all_to_all(g, _, _, options) return M.all_to_all(g, options) e
 local IN_PLACE = { all_reduce = true, broadcast = true }
 
 for name, change in pairs(forward) do
-  M[name] = neap.custom {
-    forward = function(x, options)
-      return change(IN_PLACE[name] and x:detach():clone() or x:detach(), options)
-    end,
-    backward = backward[name],
-  }
+  local function untracked(x, options)
+    return change(IN_PLACE[name] and x:detach():clone() or x:detach(), options)
+  end
+  local tracked = neap.custom { forward = untracked, backward = backward[name] }
+  M[name] = function(x, options)
+    return (options.differentiable == false and untracked or tracked)(x, options)
+  end
 end
 
 for name in pairs(IN_PLACE) do

@@ -65,7 +65,7 @@ function Pass:start()
   end
 end
 
----Where an optimizer is sharded, each rank gets the mean of its own rows alone, and keeps no more.
+---Where gradients are sharded, each rank gets the mean of its own rows alone, and keeps no more.
 ---@param bucket Tensor[] parameters
 local function average(bucket)
   local whole, dealt, layouts, owners = {}, {}, {}, {}

@@ -77,7 +77,7 @@ end
 ---@field shards RankGroup of those, that share a slice of a split layer
 ---@field tensor RankGroup that each have another slice of it, and the same rows of the batch
 
----@alias neap.Sharding { shard: boolean?, shard_weights: boolean?, tensor_parallel: integer?, replicas: integer? }
+---@alias neap.Sharding { shard: boolean?, shard_gradients: boolean?, shard_weights: boolean?, tensor_parallel: integer?, replicas: integer? }
 
 ---Also says which ranks take different rows of a batch from now on.
 ---@param options neap.Sharding
@@ -86,9 +86,9 @@ function groups.for_training(options)
   local across, copies = options.tensor_parallel or 1, options.replicas
   if copies and not options.shard_weights then
     check.fail("parallel", "replicas goes with shard_weights")
-  elseif options.shard and (options.shard_weights or across > 1) then
+  elseif (options.shard or options.shard_gradients) and (options.shard_weights or across > 1) then
     local cure = "with shard_weights or tensor_parallel, the optimizer's state follows the weights"
-    check.fail("parallel", "leave out shard: %s", cure)
+    check.fail("parallel", "leave out %s: %s", options.shard and "shard" or "shard_gradients", cure)
   elseif job.size % (across * (copies or 1)) ~= 0 then
     local format = "%d ranks do not divide into %.14g replicas with tensor_parallel = %.14g; %s"
     check.fail("parallel", format, job.size, copies or 1, across, "start a multiple with mpirun")

@@ -74,13 +74,13 @@ local function collective(name, signature, options)
   end)
 end
 
-M.all_reduce = collective("all_reduce", "x", { op = "sum" })
+M.all_reduce = collective("all_reduce", "x", { op = "sum", differentiable = false })
 M.all_reduce_ = collective("all_reduce_", "x", { op = "sum" })
-M.reduce_scatter = collective("reduce_scatter", "x", { op = "sum" })
-M.broadcast = collective("broadcast", "x", { from = { "size", 1 } })
+M.reduce_scatter = collective("reduce_scatter", "x", { op = "sum", differentiable = false })
+M.broadcast = collective("broadcast", "x", { from = { "size", 1 }, differentiable = false })
 M.broadcast_ = collective("broadcast_", "x", { from = { "size", 1 } })
-M.all_gather = collective("all_gather", "x", {})
-M.all_to_all = collective("all_to_all", "x", {})
+M.all_gather = collective("all_gather", "x", { differentiable = false })
+M.all_to_all = collective("all_to_all", "x", { differentiable = true })
 M.cross_entropy =
   collective("cross_entropy", "logits targets", { ignore = { "whole", -100 }, reduction = "mean" })
 M.barrier = collective("barrier", "", {})
@@ -102,9 +102,10 @@ function M.sharded(fn, ...)
 end
 
 ---Makes the ranks' copies of a model train as one.
----@type fun(model: Module, optimizers: Optimizer|Optimizer[], options: { shard: boolean?, shard_weights: boolean?, replicas: integer?, tensor_parallel: integer?, split: table<string, string>?, bucket_bytes: integer? }?)
+---@type fun(model: Module, optimizers: Optimizer|Optimizer[], options: { shard: boolean?, shard_gradients: boolean?, shard_weights: boolean?, replicas: integer?, tensor_parallel: integer?, split: table<string, string>?, bucket_bytes: integer? }?)
 M.parallel = define("parallel", "model:table optimizers:table", {
   shard = false,
+  shard_gradients = false,
   shard_weights = false,
   replicas = { "size" },
   tensor_parallel = { "size", 1 },

@@ -150,7 +150,7 @@ local function match_ranks(model, optimizers, options)
   )
   local all =
     { lines = { title }, tensors = {}, weights = {}, names = {}, buffers = {}, states = {} }
-  for _, option in ipairs { "shard_weights", "replicas", "tensor_parallel" } do
+  for _, option in ipairs { "shard_gradients", "shard_weights", "replicas", "tensor_parallel" } do
     table.insert(all.lines, ("parallel with %s = %s"):format(option, options[option]))
   end
   for _, name in ipairs(check.sorted_keys(options.split or {})) do
@@ -178,7 +178,6 @@ local function shard_weights(model, all, mesh, named)
   local splitting, entries = require "neap.distributed.splitting"(model, mesh.tensor, named), {}
   for i, weight in ipairs(all.weights) do
     weights.place(weight, all.names[weight], Layout.new(mesh, splitting.cuts[weight]))
-    absent.shares[weight].factor = splitting.is_partial[weight] and mesh.tensor.size or nil
     entries[i] = { all.names[weight], weight }
   end
   weights.label(entries)
@@ -203,18 +202,18 @@ end
 ---Every rank keeps the whole of each weight.
 ---@param all Inventory
 ---@param dealt table<Tensor, neap.ShardRows>[] by each sharded optimizer
----@param bucket_bytes integer
-local function replicate_weights(all, dealt, bucket_bytes)
+---@param options { shard_gradients: boolean, bucket_bytes: integer }
+local function replicate_weights(all, dealt, options)
   if absent.any(all.weights) then
     check.fail("parallel", "the model is sharded, so give shard_weights or tensor_parallel")
   end
   for _, weight in ipairs(all.weights) do
     local owners = {}
-    for _, rows in ipairs(dealt) do
+    for _, rows in ipairs(options.shard_gradients and dealt or {}) do
       owners[#owners + 1] = rows[weight]
     end
     shard_gradient(weight, all.names[weight], #owners == 1 and owners[1] or nil)
-    gradients.add(all.names[weight], weight, bucket_bytes)
+    gradients.add(all.names[weight], weight, options.bucket_bytes)
   end
   tape.observe(gradients.observer)
 end
@@ -228,13 +227,13 @@ return function(model, given, options)
   local all = job.is_launched and match_ranks(model, optimizers, options)
   local mesh, dealt = groups.for_training(options), {}
   if not all then return end
-  for i, opt in ipairs(options.shard and optimizers or {}) do
+  for i, opt in ipairs((options.shard or options.shard_gradients) and optimizers or {}) do
     dealt[i] = shards.deal(weights_of(opt), tracing.optimizers[opt].needs_whole)
   end
   if mesh then
     shard_weights(model, all, mesh, options.split or {})
   else
-    replicate_weights(all, dealt, options.bucket_bytes)
+    replicate_weights(all, dealt, options)
   end
   for i, opt in ipairs(optimizers) do
     replicas.attach(opt, replicas_of(all.names, all.buffers, dealt[i]))

@@ -1,5 +1,5 @@
--- Deals an optimizer's parameters to the ranks, each of which keeps the gradient and the state of
--- its own rows alone.
+-- Deals an optimizer's parameters to the ranks, each of which keeps the state, and perhaps the
+-- gradient, of its own rows alone.
 local job = require "neap.distributed.job"
 local neap = require "neap.ops"
 

@@ -12,7 +12,6 @@ local window = require "neap.distributed.window"
 ---@field name string
 ---@field number integer? of a parameter or its slice, the same on every rank
 ---@field block neap.Block?
----@field factor integer? by which the mean of the ranks' gradients falls short
 ---@field seen integer? the version of `part` when it was last read
 local Share = {}
 Share.__index = Share
@@ -97,9 +96,10 @@ function Share:is_all(x)
 end
 
 ---@param part Tensor like this one's
+---@param role string by which ranks that gather different tensors of one weight find that out
 ---@return Tensor whole which is absent
-function Share:around(part)
-  local name = "a tensor like " .. self.name
+function Share:around(part, role)
+  local name = ("the %s of %s"):format(role, self.name)
   return absent.new(Share.new(name, self.layout, self.shape, core.share(part)))
 end
 
@@ -107,7 +107,7 @@ end
 ---@return Tensor?
 function Share:gradient(weight)
   local own = self.part.grad
-  return own and self:around(own) or core.grad(weight)
+  return own and self:around(own, "gradient") or core.grad(weight)
 end
 
 ---@param weight Tensor that it belongs to

@@ -12,7 +12,6 @@ local DIMS = { outputs = 1, inputs = 2, joined = 1 }
 ---@field layers table<Module, neap.Across>
 ---@field attentions Module[]
 ---@field cuts table<Tensor, neap.Cut>
----@field is_partial table<Tensor, boolean> each rank finds only a term of its gradient
 local Splitting = {}
 Splitting.__index = Splitting
 
@@ -64,11 +63,6 @@ function Splitting:add_attention(path, layer)
   local shared = layer.kv_heads * layer.head_dim
   self:add(path .. ".qkv", first, "outputs", { layer.heads * layer.head_dim, shared, shared })
   self:add(path .. ".out", second, "inputs")
-  for _, norm in pairs { layer.q_norm, layer.k_norm } do
-    for _, weight in ipairs(module.is_module(norm) and norm:parameters() or {}) do
-      self.is_partial[weight] = true
-    end
-  end
   table.insert(self.attentions, layer)
 end
 
@@ -122,10 +116,10 @@ function Splitting:install(model)
   for _, part in ipairs(model:modules()) do
     local name = module.name(part)
     if name == "Linear" or name == "Embedding" then rawset(part, "across", self.layers[part]) end
-    if name == "SelfAttention" then rawset(part, "ranks", nil) end
+    if name == "SelfAttention" then rawset(part, "across", nil) end
   end
   for _, layer in ipairs(self.attentions) do
-    rawset(layer, "ranks", self.group.size)
+    rawset(layer, "across", across.heads(self.group))
   end
 end
 
@@ -135,7 +129,7 @@ end
 ---@param named table<string, string>
 ---@return neap.Splitting
 return function(model, group, named)
-  local self = { group = group, layers = {}, attentions = {}, cuts = {}, is_partial = {} }
+  local self = { group = group, layers = {}, attentions = {}, cuts = {} }
   setmetatable(self, Splitting)
   if group.size == 1 then return self end
   local entries = model:named_modules()

@@ -86,8 +86,7 @@ local function average(bucket)
   local replicas = absent.source(bucket[1]).layout.replicas
   if replicas.size > 1 then job.run("all_reduce", parts, job.WAYS.mean, replicas) end
   for i, leaf in ipairs(bucket) do
-    local share = absent.source(leaf)
-    share:accumulate(share.factor and parts[i]:mul_(share.factor) or parts[i])
+    absent.source(leaf):accumulate(parts[i])
   end
 end
 

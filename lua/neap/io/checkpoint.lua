@@ -228,7 +228,8 @@ end
 ---@return any
 local function snapshot(state)
   local outline, tensors = contents.split { state = state }
-  for name, x in pairs(tensors) do
+  for _, name in ipairs(json.keys(tensors)) do -- in one order, as each may be gathered
+    local x = tensors[name]
     local is_copy = core.keeper(x) and not absent.source(x).number -- as a sharded optimizer gives
     tensors[name] = is_copy and x
       or capabilities(x.device).has_host_memory and x:detach():clone()
@@ -270,11 +271,10 @@ end
 ---@return { seed: integer, draws: integer } random
 ---@return boolean is_first_version
 local function read_together(path)
-  local ok, values, outline, random, checksum = pcall(read, path, "cpu", true)
-  if not ok then
-    pcall(lockstep.agree, "a checkpoint that it cannot read")
-    error(values, 0)
-  end
+  local values, outline, random, checksum
+  lockstep.on_each("checkpoint.resume", function()
+    values, outline, random, checksum = read(path, "cpu", true)
+  end)
   local summary = "a checkpoint after %d draws, with the checksum %s and %s"
   lockstep.agree(summary:format(random.draws, checksum, json.encode(outline)))
   return values, outline, random, checksum == "none"

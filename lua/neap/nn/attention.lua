@@ -103,6 +103,15 @@ local function attend(self, q, k, v, mask)
   })
 end
 
+---@param norm Module?
+---@param x Tensor
+---@param across neap.AcrossHeads?
+---@return Tensor
+local function normed(norm, x, across)
+  if not norm then return x end
+  return across and across.normed(norm, x) or norm(x)
+end
+
 ---@param self Module
 ---@param x Tensor [..., T, C]
 ---@param mask Tensor? see `neap.attention`
@@ -112,10 +121,12 @@ local function forward(self, x, mask, ...)
   if select(1, ...) ~= nil then check.fail("SelfAttention", "argument 3 is one too many") end
   if mask ~= nil then check.argument("SelfAttention", "the mask", "tensor", mask) end
   local heads = self.qkv(x):unflatten(-1, -1, self.head_dim)
-  local ranks = self.ranks or 1 -- across which the heads are split
+  local across = self.across ---@type neap.AcrossHeads?
+  local ranks = across and across.size or 1
+  if across and mask then mask = across.mask(mask, self.heads) end
   local q, k, v =
     heads:split({ self.heads / ranks, self.kv_heads / ranks, self.kv_heads / ranks }, -2)
-  q, k = self.q_norm and self.q_norm(q) or q, self.k_norm and self.k_norm(k) or k
+  q, k = normed(self.q_norm, q, across), normed(self.k_norm, k, across)
   q, k, v = q:transpose(-2, -3), k:transpose(-2, -3), v:transpose(-2, -3)
   return self.out(attend(self, q, k, v, mask):transpose(-2, -3):flatten(-2))
 end

@@ -185,8 +185,8 @@ function Module:load_state_dict(...)
       end
     end
   end
-  for name, x in pairs(own) do
-    x:copy_(state[name]:detach())
+  for _, name in ipairs(check.sorted_keys(own)) do -- ranks must read sharded tensors in one order
+    own[name]:copy_(state[name]:detach())
   end
   if options.strict then return self end
   return check.sorted_keys(missing), check.sorted_keys(unexpected)

@@ -239,12 +239,13 @@ end
 
 ---@param opt Optimizer
 ---@param weight Tensor
----@param part Tensor of a slot
+---@param slot string
+---@param part Tensor of that
 ---@return Tensor copy of the whole slot, which for a sharded weight is sharded too, on the CPU
-local function whole_of(opt, weight, part)
+local function whole_of(opt, weight, slot, part)
   if not absent.sharded(weight) then return replicas.of(opt).whole(weight, part) end
   local copy = part:to "cpu"
-  return (assert(absent.whole(weight, rawequal(copy, part) and part:clone() or copy)))
+  return (assert(absent.whole(weight, rawequal(copy, part) and part:clone() or copy, slot)))
 end
 
 ---@param opt Optimizer
@@ -299,7 +300,7 @@ function Optimizer:state_dict()
     local state = own.states[weight] or {}
     for _, slot in ipairs(check.sorted_keys(state)) do
       local x = state[slot]
-      saved[i .. "." .. slot] = slot == "step" and x:clone() or whole_of(self, weight, x)
+      saved[i .. "." .. slot] = slot == "step" and x:clone() or whole_of(self, weight, slot, x)
     end
   end
   saved.lr = neap.tensor(self.lr, { dtype = "float64" })
@@ -360,8 +361,8 @@ function Optimizer:load_state_dict(saved)
   self.lr_scale, own.states = saved.lr_scale and saved.lr_scale:item() or 1, {}
   for _, weight in ipairs(params_of(self)) do
     local state = states[weight]
-    for slot, x in pairs(state or {}) do
-      state[slot] = slot == "step" and x or part_of(self, weight, x)
+    for _, slot in ipairs(check.sorted_keys(state or {})) do -- in one order, as each may be gathered
+      if slot ~= "step" then state[slot] = part_of(self, weight, state[slot]) end
     end
     own.states[weight] = state and setmetatable(state, {})
     if state then state_of(own.states, weight, part_of(self, weight, weight), {}) end

@@ -11,6 +11,7 @@ local sharding = {}
 function sharding.read(options)
   local own = {
     shard = options.shard,
+    shard_gradients = options.shard, -- a job reads no gradient on one rank alone
     shard_weights = options.shard_weights,
     tensor_parallel = options.tensor_parallel,
     replicas = options.replicas,

@@ -123,7 +123,11 @@ function cases.train(case, device, from, to)
   local model, batch, loss_of = (case.task or language)(case, device)
   local parameters = model:parameters()
   local optimizers = OPTIMIZERS[case.optimizer or "AdamW"](parameters)
-  distributed.parallel(model, optimizers, { shard = case.shard, bucket_bytes = 20000 })
+  distributed.parallel(
+    model,
+    optimizers,
+    { shard = case.shard, shard_gradients = case.shard and case.parts ~= nil, bucket_bytes = 20000 }
+  )
   local function step(x, y, weight)
     model:zero_grad()
     if case.parts then

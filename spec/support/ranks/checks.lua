@@ -190,6 +190,15 @@ check("a parameter that joins later", function()
   assert(all:min():item() == all:max():item() and all:max():item() < 1)
 end)
 
+check("a gradient that one rank reads, beside sharded state", function()
+  local model, opt = replica(nn.Linear(1, 6), { shard = true })
+  model(neap.full({ 1, 1 }, rank, on)):sum():backward()
+  local grad = model.weight.grad
+  if rank == 1 then expect.close(neap.full({ 6, 1 }, total / size), grad:to "cpu") end
+  opt:step()
+  assert(is_same_everywhere(model.weight))
+end)
+
 check("sharded state", function()
   collectgarbage()
   local model, opt = replica(nn.Linear(256, 1536, { bias = false }), { shard = true })
@@ -217,6 +226,5 @@ check("checkpoints", function()
     local file = assert(io.open(path, "r+b"))
     assert(file:seek("end", -1) and file:write "\0" and file:close())
   end
-  local problem = rank == 1 and "it is damaged" or "rank 1 has a checkpoint that it cannot read"
-  expect.error(function() neap.checkpoint.resume(path, {}) end, problem)
+  expect.error(function() neap.checkpoint.resume(path, {}) end, "one: it is damaged")
 end)

@@ -91,12 +91,12 @@ end
 
 local function start(case, way)
   neap.seed(1)
-  local model = way and not way.shard and distributed.sharded(case.make) or case.make()
+  local model = way and not way.shard_gradients and distributed.sharded(case.make) or case.make()
   local optimizers = case.has_muon and neap.train.optimizers(model)
     or { optim.AdamW(model:parameters(), { lr = 0.01, eps = 1e-4 }) }
   if way then
     distributed.parallel(model, optimizers, {
-      shard = way.shard,
+      shard_gradients = way.shard_gradients,
       shard_weights = way.shard_weights,
       tensor_parallel = way.tensor_parallel,
       replicas = way.replicas,
@@ -238,6 +238,21 @@ check("a whole checkpoint, in a sharded model", function()
   compare(case, sharded, train(case, way, sharded, sharded_optimizers, 2, STEPS))
 end)
 
+check("state that moves between ways of sharding", function()
+  local case = CASES[4]
+  local model, optimizers = start(case, WAYS[1])
+  train(case, WAYS[1], model, optimizers, 1, 1)
+  local state, way = optimizers[1]:state_dict(), WAYS[#WAYS]
+  if size > 1 then
+    local slot = rank == 1 and "1.exp_avg" or "1.exp_avg_sq"
+    expect.error(function() state[slot]:clone() end, "the exp_avg of", "the exp_avg_sq of")
+  end
+  local other, other_optimizers = start(case, way)
+  other:load_state_dict(model:state_dict())
+  other_optimizers[1]:load_state_dict(state)
+  compare(case, other, train(case, way, other, other_optimizers, 2, STEPS))
+end)
+
 check("other uses of a sharded model", function()
   local case = { make = language_model("Llama", { context = 16, tied = false, layers = 1 }) }
   local whole, model = start(case), start(case, WAYS[math.min(3, #WAYS)])
@@ -277,6 +292,22 @@ check("complex weights and vmap", function()
   compare(case, model, train(case, WAYS[1], model, optimizers, 1, STEPS))
 end)
 
+-- A bias for each head and one for all, and norms' weights that the loss also uses directly.
+local Biased = nn.module "Biased"
+function Biased:init()
+  self.table = nn.Embedding(VOCAB, VOCAB, on)
+  self.attention =
+    nn.SelfAttention(VOCAB, 12, { qk_norm = true, device = device, dtype = on.dtype })
+  self.shared = nn.parameter(neap.randn({ 4, 4 }, on))
+  self.each = nn.parameter(neap.randn({ 12, 4, 4 }, on))
+end
+function Biased:forward(ids)
+  local x = self.attention(self.table(ids), self.shared)
+  return self.attention(x, self.each) * self.attention.q_norm.weight:square():sum()
+end
+
+run_case({ name = "learned masks", make = Biased }, WAYS[math.min(3, #WAYS)])
+
 check("groups and gradients", function()
   local rows, columns = distributed.mesh { -1, size % 2 == 0 and 2 or 1 }
   assert(rows.size * columns.size == size and (rows.rank - 1) * columns.size + columns.rank == rank)
@@ -309,6 +340,8 @@ check("groups and gradients", function()
     for r = 1, size do
       total = total + loss(formula(whole, r), r)
     end
+    assert(distributed[name](x, options).requires_grad == (name == "all_to_all"), name)
+    options.differentiable = true
     local y = distributed[name](x, options)
     same(formula(whole, rank), y, name)
     local wanted = neap.gradients(total, { whole }, { create_graph = true })[1]
@@ -380,9 +413,11 @@ check("refusals", function()
   )
   expect.error(function() neap.jvp(model.late, { x }, { x }) end, "cannot be transformed")
   if device == "cpu" then expect.error(function() model(ids * (VOCAB + 1)) end, "outside") end
+  start(CASES[4], WAYS[1])
+  expect.error(function() model(ids) end, "tensor_parallel last")
 end)
 
 -- Last, as every backward pass after this is a collective.
 for _, case in ipairs { CASES[4], CASES[2] } do
-  run_case(case, { name = "optimizer sharded", shard = true })
+  run_case(case, { name = "optimizer sharded", shard_gradients = true })
 end
