@@ -14,12 +14,12 @@ NVCCFLAGS ?= -O2 -Xfatbin=-compress-all
 CUDA_OBJECTS := $(patsubst %.cu,$(BUILD)/obj/%.o,$(wildcard kernels/cuda/*.cu))
 CUDA_SHARES := $(patsubst %,$(BUILD)/obj/src/core/%.o,array backend dtype error)
 
-# Holds the compiler and its targets, so that a change of either compiles the kernels again.
+# Holds the compiler, its flags and its targets, so that a change of any compiles the kernels again.
 $(BUILD)/obj/cuda-targets: FORCE
 	@$(if $(NVCC),,echo "nvcc was not found; install the CUDA toolkit, or set NVCC" >&2; exit 1)
 	@$(if $(OLD_CUDA),echo "$(TOO_OLD)" >&2; exit 1)
 	@mkdir -p $(@D)
-	@echo '$(NVCC) $(GENCODE)' | cmp -s - $@ || echo '$(NVCC) $(GENCODE)' > $@
+	@echo '$(NVCC) $(NVCCFLAGS) $(GENCODE)' | cmp -s - $@ || echo '$(NVCC) $(NVCCFLAGS) $(GENCODE)' > $@
 
 $(BUILD)/obj/%.o: %.cu $(BUILD)/obj/cuda-targets
 	@mkdir -p $(@D)

@@ -3,15 +3,15 @@
 // which meets every panel of b while the next is fetched.
 #include "cpu/amx.h"
 
-bool cpu_has_amx;
-
 #ifdef __x86_64__
 
+#include <cpuid.h>
 #include <immintrin.h>
 #include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "cpu/quantized.h"
 #include "cpu/share.h"
 #include "ops/matmul.h"
 
@@ -265,25 +265,29 @@ static Error run(const Launch *launch) {
 static bool is_permitted;
 
 static void ask_permission(void) {
-  enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
-  is_permitted = syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+  enum { AMX_BF16 = 1 << 22, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+  unsigned unused = 0, features = 0;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  is_permitted = features & AMX_BF16 && syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+}
+
+static bool has_amx(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  return cpu_dots_bfloat16 && pthread_once(&once, ask_permission) == 0 && is_permitted;
 }
 
 bool amx_suits(const Launch *launch) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
   DType to = launch->out->dtype;
-  if (!cpu_has_amx || launch->in[0]->dtype != BFLOAT16) return false;
+  if (launch->in[0]->dtype != BFLOAT16) return false;
   if (to != FLOAT32 && (to != BFLOAT16 || launch->accumulates)) return false;
   Product p = product_of(launch);
-  if (p.m < SHORTEST || p.n < SHORTEST || p.k < SHORTEST) return false;
-  pthread_once(&once, ask_permission);
-  return is_permitted;
+  return p.m >= SHORTEST && p.n >= SHORTEST && p.k >= SHORTEST && has_amx();
 }
 
 const Kernel amx_matmul = {"matmul", run, workspace};
 
 size_t amx_most_workspace(void) {
-  return cpu_has_amx ? cpu_threads() * scratch_for(HEIGHT, WIDTH, DEPTH) * sizeof(__m512i) : 0;
+  return has_amx() ? cpu_threads() * scratch_for(HEIGHT, WIDTH, DEPTH) * sizeof(__m512i) : 0;
 }
 
 #else

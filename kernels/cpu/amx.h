@@ -3,8 +3,6 @@
 
 #include "core/backend.h"
 
-extern bool cpu_has_amx;  // set when the CPU is opened
-
 // Whether a matmul should go to `amx_matmul`. The first that could asks Linux for the registers.
 bool amx_suits(const Launch *launch);
 

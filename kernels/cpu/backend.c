@@ -9,7 +9,6 @@
 #include <sys/sysinfo.h>
 
 #include "core/backend.h"
-#include "cpu/amx.h"
 #include "cpu/linalg/kernels.h"
 #include "cpu/quantized.h"
 #include "cpu/tile_ops.h"
@@ -96,7 +95,6 @@ static const char *choose_builds(void) {
     quantized_kernels = &quantized_kernels_vnni;
     cpu_dots_bfloat16 =
         __builtin_cpu_supports("avx512bf16") && !(limit && strcmp(limit, chosen) == 0);
-    cpu_has_amx = cpu_dots_bfloat16 && __builtin_cpu_supports("amx-bf16");
   }
 #elif defined(__aarch64__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) {

@@ -65,7 +65,9 @@ local function take_tail(graph, results)
   for at = #graph, 1, -1 do
     if IS_COLLECTIVE[graph[at].op] then break end
     gain = gain + (begun[at] or 0) - LAUNCH_BYTES
-    if gain > best then best, cut = gain, at end
+    if gain > best then
+      best, cut = gain, at
+    end
   end
   local tail = {}
   for at = cut, #graph do

@@ -77,7 +77,7 @@ local function value_of(parameter, text)
   elseif kind == "X" and not (text:find "^[%d.]" and (tonumber(text) or math.huge) < math.huge) then
     flags.quit("%s needs a number, 0 or more, not '%s'", label, text)
   elseif
-    kind:find "|" and not (text:find "^%w+$" and ("|" .. kind .. "|"):find("|" .. text .. "|"))
+    kind:find "|" and not (text:find "^[%w_]+$" and ("|" .. kind .. "|"):find("|" .. text .. "|"))
   then
     local subject = label:find "^<" and "an argument" or label
     flags.quit("%s must be %s, not '%s'", subject, kind:gsub("|", " or "), text)
