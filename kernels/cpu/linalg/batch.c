@@ -31,7 +31,7 @@ static int threads_for(const Job *job) {
 static Error make_plan(Job *job, const Launch *launch, Planner plan) {
   job->launch = launch;
   job->a = matrices_of(launch->in[0], 2);
-  job->is_own = false;
+  job->is_own = job->uses_pool = false;
   job->scratch = 0;
   return plan(job);
 }
@@ -93,7 +93,7 @@ Error batch_run(const Launch *launch, Planner plan) {
   Shared shared = {&job, failures};
   TRY(make_plan(&job, launch, plan));
   if (!job.is_own) TRY(lapack_open());
-  if (spreads_each(&job)) {
+  if (spreads_each(&job) && !job.uses_pool) {
     TRY(run_spread(&shared));
   } else if (threads_for(&job) == 1) {
     run_range(&shared, 0, job.a.count, 0);
@@ -111,30 +111,32 @@ Error batch_run(const Launch *launch, Planner plan) {
 }
 
 // Strips of a few rows, so that each line of the source is used up while it is in the cache.
-static inline __attribute__((always_inline)) void pack_strips(char *to, const char *from,
+static inline __attribute__((always_inline)) void pack_strips(char *restrict to, int64_t pitch, const char *from,
                                                               const Matrices *m, size_t size) {
-  enum { STRIP = 16 };
+  enum { STRIP = 8 };
   int64_t rows = m->rows, columns = m->columns, row = m->row, column = m->column;
   for (int64_t top = 0; top < rows; top += STRIP) {
-    for (int64_t j = 0, bottom = smaller(top + STRIP, rows); j < columns; j++) {
-      for (int64_t i = top; i < bottom; i++)
-        memcpy(to + (j * rows + i) * size, from + (i * row + j * column) * size, size);
+    for (int64_t j = 0; j < columns; j++) {
+#pragma GCC unroll 8
+      for (int64_t i = top; i < top + STRIP; i++) {
+        if (i < rows) memcpy(to + (j * pitch + i) * size, from + (i * row + j * column) * size, size);
+      }
     }
   }
 }
 
-void pack_matrix(char *to, const Matrices *from, int64_t index) {
+void pack_columns(char *to, int64_t pitch, const Matrices *from, int64_t index) {
   const char *data = matrix_at(from, index);
   size_t size = (size_t)dtype_size(from->dtype), line = size * (size_t)from->rows;
   if (from->row == 1) {
     for (int64_t j = 0; j < from->columns; j++)
-      memcpy(to + j * line, data + j * from->column * size, line);
+      memcpy(to + j * pitch * size, data + j * from->column * size, line);
   } else if (size == 4) {
-    pack_strips(to, data, from, 4);
+    pack_strips(to, pitch, data, from, 4);
   } else if (size == 8) {
-    pack_strips(to, data, from, 8);
+    pack_strips(to, pitch, data, from, 8);
   } else {
-    pack_strips(to, data, from, 16);
+    pack_strips(to, pitch, data, from, 16);
   }
 }
 
@@ -144,14 +146,19 @@ void clear_upper(char *square, DType dtype, int64_t n) {
 }
 
 // Whether any value is NaN, or with `or_infinite`, not finite.
-#define DEFINE_SEARCH(name, type)                                                  \
-  static bool name(const type *x, int64_t count, bool or_infinite) {               \
-    type found = 0;                                                                \
-    _Pragma("omp simd reduction(+ : found)") for (int64_t i = 0; i < count; i++) { \
-      type value = or_infinite ? x[i] - x[i] : x[i];                               \
-      found += value != value ? (type)1 : (type)0;                                 \
-    }                                                                              \
-    return found > 0;                                                              \
+#define DEFINE_SEARCH(name, type)                                    \
+  static bool name(const type *x, int64_t count, bool or_infinite) { \
+    typedef type Lanes __attribute__((vector_size(16), aligned(sizeof(type)), may_alias)); \
+    int64_t i = 0, lanes = sizeof(Lanes) / sizeof(type); \
+    type factor = or_infinite ? 0 : 1; \
+    __auto_type found = (Lanes){0} != 0; \
+    for (; i + lanes <= count; i += lanes) { \
+      Lanes value = *(const Lanes *)(x + i) * factor; \
+      found |= value != value; \
+    } \
+    for (; i < count; i++) found[0] |= isnan(x[i] * factor); \
+    for (i = 1; i < lanes; i++) found[0] |= found[i]; \
+    return found[0]; \
   }
 
 DEFINE_SEARCH(search_floats, float)

@@ -19,6 +19,7 @@ struct Job {
   Matrices a, pivots, b, out[3];
   Method method;
   bool is_own;     // the method is neap's, and needs no library
+  bool uses_pool;  // the method shares out one matrix itself, if the pool is free
   double flops;    // for each matrix
   size_t scratch;  // bytes for each thread
   int work;        // LAPACK's LWORK
@@ -47,8 +48,12 @@ Error batch_run(const Launch *launch, Planner plan);
     return batch_workspace(launch, plan_##name);                                     \
   }
 
-// Copies a matrix to where its columns follow one another.
-void pack_matrix(char *to, const Matrices *from, int64_t index);
+// Copies a matrix to where its columns start `pitch` elements apart.
+void pack_columns(char *to, int64_t pitch, const Matrices *from, int64_t index);
+
+static inline void pack_matrix(char *to, const Matrices *from, int64_t index) {
+  pack_columns(to, from->rows, from, index);
+}
 
 void clear_upper(char *square, DType dtype, int64_t n);
 bool all_finite(const char *data, DType dtype, int64_t count);

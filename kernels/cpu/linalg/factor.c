@@ -1,10 +1,12 @@
 // LU, Cholesky, LDL and QR, and solving with them.
 #include <math.h>
+#include <stdatomic.h>
 #include <string.h>
 
 #include "cpu/linalg/batch.h"
 #include "cpu/linalg/kernels.h"
 #include "cpu/linalg/lapack.h"
+#include "cpu/pool.h"
 
 static double volume(const Matrices *a) {
   return (double)a->rows * (double)a->columns * (double)smaller(a->rows, a->columns);
@@ -27,6 +29,70 @@ static bool has_subnormal_pivot(const Matrices *lu, int64_t index) {
   return false;
 }
 
+// LU by panels of columns, whose width depends only on the size, so threads change no result.
+typedef struct Panels {
+  Matrices lu;
+  int32_t *pivots;
+  int64_t width, done;  // `done` columns are factored
+  atomic_llong next;    // the first column that no thread has taken
+  int info;
+} Panels;
+
+static char *corner(const Panels *p, int64_t i, int64_t j) {
+  return p->lu.data + (j * p->lu.rows + i) * dtype_size(p->lu.dtype);
+}
+
+static void factor_panel(Panels *p, int64_t j, int64_t width) {
+  int info = 0;
+  int64_t m = p->lu.rows;
+  LAPACK(getrf, p->lu.dtype, INT(m - j), INT(width), corner(p, j, j), INT(m), p->pivots + j, &info);
+  for (int64_t i = j; i < smaller(j + width, m); i++) p->pivots[i] += (int32_t)j;
+  if (info && !p->info) p->info = info + (int)j;
+}
+
+// Updates the later panels by the last one factored. The thread that has the first factors it.
+static void update_panels(const void *data, int64_t begin, int64_t end, int part) {
+  (void)begin, (void)end, (void)part;
+  Panels *p = (Panels *)data;
+  DType dtype = p->lu.dtype;
+  Number one = number_of(dtype, 1), minus = number_of(dtype, -1);
+  int m = (int)p->lu.rows, top = (int)(p->done - p->width), bottom = (int)smaller(p->done, m);
+  for (int64_t j; (j = atomic_fetch_add(&p->next, p->width)) < p->lu.columns;) {
+    int width = (int)smaller(p->width, p->lu.columns - j);
+    LAPACK(laswp, dtype, &width, corner(p, 0, j), &m, INT(top + 1), &bottom, p->pivots, INT(1));
+    LAPACK(trsm, dtype, "L", "L", "N", "U", INT(bottom - top), &width, &one, corner(p, top, top), &m,
+           corner(p, top, j), &m);
+    if (bottom == m) continue;
+    LAPACK(gemm, dtype, "N", "N", INT(m - bottom), &width, INT(p->width), &minus,
+           corner(p, bottom, top), &m, corner(p, top, j), &m, &one, corner(p, bottom, j), &m);
+    if (j == p->done) factor_panel(p, j, width);
+  }
+}
+
+// Each panel has yet to make the exchanges of those after it.
+static void finish_panels(const void *data, int64_t begin, int64_t end, int part) {
+  (void)begin, (void)end, (void)part;
+  Panels *p = (Panels *)data;
+  int64_t last = smaller(p->lu.rows, p->lu.columns);
+  for (int64_t j; (j = atomic_fetch_add(&p->next, p->width)) + p->width < last;) {
+    LAPACK(laswp, p->lu.dtype, INT(p->width), corner(p, 0, j), INT(p->lu.rows),
+           INT(j + p->width + 1), INT(last), p->pivots, INT(1));
+  }
+}
+
+static int factor_in_panels(Matrices lu, int32_t *pivots) {
+  int64_t least = smaller(lu.rows, lu.columns);
+  Panels p = {lu, pivots, least < 512 ? 32 : least < 2048 ? 64 : 128};
+  factor_panel(&p, 0, p.width);
+  for (p.done = p.width; p.done < lu.columns && p.done - p.width < lu.rows; p.done += p.width) {
+    p.next = p.done;
+    parallel_for(ceil_div(lu.columns - p.done, p.width), GRAIN, update_panels, &p);
+  }
+  p.next = 0;
+  parallel_for(least / p.width, GRAIN, finish_panels, &p);
+  return p.info;
+}
+
 // A zero pivot would stop a NaN from spreading, and leave a determinant of 0.
 static Verdict lu_one(const Job *job, int64_t index, char *scratch) {
   (void)scratch;
@@ -41,7 +107,11 @@ static Verdict lu_one(const Job *job, int64_t index, char *scratch) {
     for (int i = 0; i < job->out[1].rows; i++) pivots[i] = i + 1;
     return FINE;
   }
-  LAPACK(getrf, a->dtype, INT(a->rows), INT(a->columns), lu, INT(a->rows), pivots, &info);
+  if (job->uses_pool) {
+    info = factor_in_panels(packed_matrices(lu, a->dtype, 1, a->rows, a->columns), pivots);
+  } else {
+    LAPACK(getrf, a->dtype, INT(a->rows), INT(a->columns), lu, INT(a->rows), pivots, &info);
+  }
   if (has_subnormal_pivot(job->out, index)) {
     pack_matrix(lu, a, index);
     LAPACK(getrf2, a->dtype, INT(a->rows), INT(a->columns), lu, INT(a->rows), pivots, &info);
@@ -53,6 +123,7 @@ static Error plan_lu(Job *job) {
   const Small *small = small_methods(job);
   find_factors(job);
   job->method = small ? small->lu : lu_one;
+  job->uses_pool = smaller(job->a.rows, job->a.columns) >= 192;
   return NULL;
 }
 

@@ -7,7 +7,7 @@
 #define ROUTINES(X) \
   X(gemm, gemm) X(trsm, trsm) X(getrf, getrf) X(getrs, getrs) X(potrf, potrf) X(sytrf, sytrf) \
   X(sytrs, sytrs) X(hetrf, hetrf) X(hetrs, hetrs) X(geqrf, geqrf) X(orgqr, ungqr) X(gesdd, gesdd) \
-  X(getrf2, getrf2) X(syevd, heevd) X(geev, geev)
+  X(getrf2, getrf2) X(syevd, heevd) X(geev, geev) X(laswp, laswp) X(stedc, stedc) X(bdsdc, bdsdc)
 // clang-format on
 
 #define ROUTINE_ID(real, complex) LAPACK_##real,

@@ -1,31 +1,61 @@
 // Singular values of real matrices: Golub and Kahan's reduction to a bidiagonal, then the implicit
-// QR method. See reflectors.h. Step t of the reduction takes the tth row and column from the end.
+// QR method, or divide and conquer. See reflectors.h. Step t of the reduction takes the tth row and column from the end.
 #include "cpu/linalg/kernels.h"
 #include "cpu/reflectors.h"
 
 typedef struct Bidiagonal {
-  double d[LARGEST], e[LARGEST];  // e[t] is to the right of d[t]
-  real left_tau[LARGEST], right_tau[LARGEST];
+  double *d, *e;               // e[t] is to the right of d[t]
+  real *left_tau, *right_tau;  // by column, as the reflectors are
   Columns u, v;
 } Bidiagonal;
 
-// Leaves the left reflectors in the columns of a, and the right ones in `rows`.
-static void reduce(Bidiagonal *b, Columns a, Columns rows, int m, int n) {
-  real *w = column_of(a, n);
+// Reflects columns from the left. Their last elements are the row that the right reflector is made
+// of, and their weights in the sum; but the last column has a weight of 1 in that reflector.
+INLINE void pass_columns(const Pass *p, real *sum, int first, int count) {
+  const real *v = p->v, *w = p->w;
+  real *x[4], along[4], weight[4];
+  Vector dots[4] = {{0}};
+#pragma GCC unroll 4
+  for (int s = 0; s < count; s++) x[s] = column_of(p->a, first + s), along[s] = p->old_v[first + s];
+  for (int i = 0; i <= p->rows; i += LANES) {
+    Vector v_i = AT(v + i), w_i = AT(w + i);
+#pragma GCC unroll 4
+    for (int s = 0; s < count; s++) dots[s] += (AT(x[s] + i) -= w_i * along[s]) * v_i;
+  }
+#pragma GCC unroll 4
+  for (int s = 0, j = first; s < count; s++, j++) {
+    along[s] = lane_sum(dots[s]) * p->tau;
+    p->row[j] = x[s][p->rows] - along[s];
+    weight[s] = j < p->columns - 1 ? p->row[j] : 0;
+  }
+  for (int i = 0; i < p->rows; i += LANES) {
+    Vector v_i = AT(v + i), total = AT(sum + i);
+#pragma GCC unroll 4
+    for (int s = 0; s < count; s++) total += (AT(x[s] + i) -= v_i * along[s]) * weight[s];
+    AT(sum + i) = total;
+  }
+}
+
+DEFINE_PASS(pass, 4)
+
+// Leaves the left reflectors in the columns of a, and the right ones in `rows`. `spare` has
+// 1 + MOST_SHARES columns of zeros.
+static void reduce(Bidiagonal *b, Columns a, Columns rows, int m, int n, Columns spare) {
+  real *w = spare.data;
+  Pass p = {a, {column_of(spare, 1), spare.pitch}, .old_v = rows.data, .w = w};
   for (int t = 0; t < n; t++) {
     int k = n - 1 - t, above = m - 1 - t;
-    b->d[t] = make_reflector(column_of(a, k), above + 1, a.pitch, &b->left_tau[t]);
+    real *v = column_of(a, k), old_k = p.old_v[k];
+    for (int i = 0; i <= above; i += LANES) AT(v + i) -= AT(w + i) * old_k;
+    b->d[t] = make_reflector(v, above + 1, a.pitch, &b->left_tau[k]);
     if (k == 0) break;
-    reflect_columns(a, 0, k, column_of(a, k), above + 1, b->left_tau[t]);
-    real *v = column_of(rows, t);
-    for (int j = 0; j < k; j++) v[j] = column_of(a, j)[above];
-    b->e[t] = make_reflector(v, k, rows.pitch, &b->right_tau[t]);
-    if (b->right_tau[t] == 0) continue;
-    multiply_block(w, a, above, k, v, b->right_tau[t]);
-    for (int j = 0; j < k; j++) {
-      real *x = column_of(a, j), v_j = v[j];
-      for (int i = 0; i < above; i += LANES) AT(x + i) -= AT(w + i) * v_j;
-    }
+    p.v = v, p.tau = b->left_tau[k], p.row = column_of(rows, k), p.rows = above, p.columns = k;
+    run_pass(&p, pass, above * k);
+    b->e[t] = make_reflector(p.row, k, rows.pitch, &b->right_tau[k]);
+    real tau = b->right_tau[k], scale = tau == 0 ? 0 : (real)(1 / b->e[t]);
+    for (int i = 0; i < above; i += LANES)
+      AT(w + i) = tau * AT(column_of(a, k - 1) + i) - scale * AT(w + i);
+    p.old_v = p.row;
   }
 }
 
@@ -34,8 +64,8 @@ static void multiply_reflectors(Bidiagonal *b, Columns a, Columns rows, int m, i
   for (int t = n - 1; t >= 0; t--) {
     int k = n - 1 - t;
     column_of(b->v, t)[k] = 1;
-    reflect_columns(b->u, t, wanted, column_of(a, k), m - t, b->left_tau[t]);
-    if (k > 0) reflect_columns(b->v, t + 1, n, column_of(rows, t), k, b->right_tau[t]);
+    reflect_columns(b->u, t, wanted, column_of(a, k), m - t, b->left_tau[k]);
+    if (k > 0) reflect_columns(b->v, t + 1, n, column_of(rows, k), k, b->right_tau[k]);
   }
 }
 
@@ -99,9 +129,36 @@ static bool diagonalise(Bidiagonal *b, int n) {
   return true;
 }
 
+static int64_t work_of(int64_t n, bool has_vectors) { return n * (has_vectors ? 3 * n + 4 : 4); }
+
+// In the order of the columns of a, the bidiagonal is the transpose of the one that LAPACK takes.
+static bool divide(Bidiagonal *b, Columns a, Columns rows, const Job *job, char *scratch) {
+  int m = (int)job->a.rows, n = (int)job->a.columns, wanted = (int)job->out[1].columns, info = 0;
+  real *d = (real *)take(&scratch, COMPUTE, 2 * (int64_t)n), *e = d + n;
+  char *integers = take(&scratch, INT32, 8 * (int64_t)n);
+  Columns u = {b->u.data + m - n, a.pitch};
+  for (int k = 0; k < n; k++) d[k] = (real)b->d[n - 1 - k], e[k] = k < n - 1 ? (real)b->e[n - 2 - k] : 0;
+  LAPACK(bdsdc, COMPUTE, "U", b->u.pitch ? "I" : "N", &n, d, e, b->v.data, INT(rows.pitch), u.data,
+         INT(u.pitch), scratch, integers, scratch, integers, &info);
+  for (int t = 0; t < n; t++) b->d[t] = d[t];
+  if (!b->u.pitch) return info == 0;
+  for (int j = 0; j < n; j++) {
+    for (int i = 0; i < j; i++) {
+      real moved = column_of(u, j)[i];
+      column_of(u, j)[i] = column_of(u, i)[j];
+      column_of(u, i)[j] = moved;
+    }
+  }
+  for (int t = n; t < wanted; t++) column_of(b->u, t)[t - n] = 1;
+  Columns right = {column_of(rows, 1), rows.pitch};
+  reflect_in_blocks((Product){a, b->u, b->left_tau, n, m - n + 1, wanted, (real *)scratch});
+  reflect_in_blocks((Product){right, b->v, b->right_tau + 1, n - 1, 1, n, (real *)scratch});
+  return info == 0;
+}
+
 static void store(const Job *job, int64_t index, const Bidiagonal *b, double unit) {
   int m = (int)job->a.rows, n = (int)job->a.columns;
-  double keys[LARGEST];
+  double *keys = b->e;
   for (int t = 0; t < n; t++) keys[t] = -fabs(b->d[t]);
   for (int t = 0; t < (b->u.pitch ? job->out[1].columns : n); t++) {
     int64_t rank = t < n ? rank_of(keys, n, t) : t;
@@ -115,23 +172,22 @@ static void store(const Job *job, int64_t index, const Bidiagonal *b, double uni
 }
 
 static Verdict svd_one(const Job *job, int64_t index, char *scratch) {
-  Bidiagonal b;
   int m = (int)job->a.rows, n = (int)job->a.columns;
-  Columns a = take_zeros(&scratch, m, n + 1), rows = take_zeros(&scratch, n, n);
-  const real *given = (const real *)matrix_at(&job->a, index);
-  for (int j = 0; j < n; j++) {
-    for (int i = 0; i < m; i++) column_of(a, j)[i] = given[i * job->a.row + j * job->a.column];
-  }
+  Bidiagonal b = {(double *)take(&scratch, FLOAT64, 2 * (int64_t)n)};
+  b.left_tau = (real *)take(&scratch, COMPUTE, 2 * (int64_t)n);
+  b.e = b.d + n, b.right_tau = b.left_tau + n;
+  Columns a = take_zeros(&scratch, m, n), rows = take_zeros(&scratch, n, n);
+  pack_columns((char *)a.data, a.pitch, &job->a, index);
   double unit = normalise(a, n);
   if (isnan(unit)) return (Verdict){NOT_FINITE};
-  reduce(&b, a, rows, m, n);
+  reduce(&b, a, rows, m, n, take_zeros(&scratch, m, 1 + MOST_SHARES));
   b.u = b.v = (Columns){a.data, 0};
   if (job->launch->outputs > 1) {
     b.v = take_zeros(&scratch, n, n);
     b.u = take_zeros(&scratch, m, job->out[1].columns);
-    multiply_reflectors(&b, a, rows, m, n, (int)job->out[1].columns);
+    if (job->is_own) multiply_reflectors(&b, a, rows, m, n, (int)job->out[1].columns);
   }
-  if (!diagonalise(&b, n)) return (Verdict){NOT_CONVERGED};
+  if (!(job->is_own ? diagonalise(&b, n) : divide(&b, a, rows, job, scratch))) return (Verdict){NOT_CONVERGED};
   store(job, index, &b, unit);
   return FINE;
 }
@@ -139,13 +195,23 @@ static Verdict svd_one(const Job *job, int64_t index, char *scratch) {
 static Error plan_svd(Job *job) {
   find_singular(job);
   int64_t m = job->a.rows, n = job->a.columns;
-  if (job->a.dtype != COMPUTE || m < SMALLEST || m > LARGEST) return plan_any_svd(job);
-  job->is_own = true;
+  bool has_vectors = job->launch->outputs > 1;
+  bool is_tall = m > MOST_ROTATED && m >= 2 * n;  // LAPACK then starts with a QR factorisation
+  if (job->a.dtype != COMPUTE || m < SMALLEST || m > LARGEST || is_tall) return plan_any_svd(job);
+  job->is_own = m <= MOST_ROTATED;
+  job->uses_pool = true;
   job->method = svd_one;
-  reserve_columns(job, m, n + 1);
+  reserve(job, FLOAT64, 2 * n);
+  reserve(job, COMPUTE, 2 * n);
+  reserve_columns(job, m, n);
   reserve_columns(job, n, n);
-  reserve_columns(job, n, n);
-  reserve_columns(job, m, job->out[1].columns);
+  reserve_columns(job, m, 1 + MOST_SHARES);
+  reserve_columns(job, n, has_vectors ? n : 0);
+  reserve_columns(job, m, has_vectors ? job->out[1].columns : 0);
+  if (job->is_own) return NULL;
+  reserve(job, COMPUTE, 2 * n);
+  reserve(job, INT32, 8 * n);
+  reserve(job, COMPUTE, work_of(n, has_vectors));
   return NULL;
 }
 
