@@ -1,6 +1,7 @@
 // What the eigenvalues and singular values of real matrices that fit the cache are made of. At
-// those sizes, LAPACK spends most of its time in scalar rotations and in calls. Columns are padded
-// to whole vectors, and a reduction works from the last one back, so that every loop starts at 0.
+// those sizes, LAPACK spends most of its time in scalar rotations, calls and repeated passes.
+// Columns are padded to whole vectors, and a reduction works from the last one back, so that every
+// loop starts at 0.
 #pragma once
 
 #include <math.h>
@@ -111,19 +112,19 @@ typedef struct Pass {
 enum { MOST_SHARES = 8, DEALT = 16 };
 
 // Defines a task from `name_columns(pass, sum, first, count)`, whose count is `width` or 1.
-#define DEFINE_PASS(name, width)                                                  \
-  static void name(const void *data, int64_t share, int64_t end, int part) {      \
-    (void)part;                                                                   \
-    const Pass p = *(const Pass *)data;                                           \
-    for (; share < end; share++) {                                                \
-      real *sum = column_of(p.sums, share);                                       \
-      memset(sum, 0, sizeof(real) * (size_t)round_up(p.rows, LANES));             \
-      for (int at = (int)share * DEALT; at < p.columns; at += p.shares * DEALT) { \
-        int j = at, stop = (int)smaller(at + DEALT, p.columns);                   \
+#define DEFINE_PASS(name, width)                                                     \
+  static void name(const void *data, int64_t share, int64_t end, int part) {         \
+    (void)part;                                                                      \
+    const Pass p = *(const Pass *)data;                                              \
+    for (; share < end; share++) {                                                   \
+      real *sum = column_of(p.sums, share);                                          \
+      memset(sum, 0, sizeof(real) * (size_t)round_up(p.rows, LANES));                \
+      for (int at = (int)share * DEALT; at < p.columns; at += p.shares * DEALT) {    \
+        int j = at, stop = (int)smaller(at + DEALT, p.columns);                      \
         for (; j + (width) <= stop; j += (width)) name##_columns(&p, sum, j, width); \
-        for (; j < stop; j++) name##_columns(&p, sum, j, 1);                      \
-      }                                                                           \
-    }                                                                             \
+        for (; j < stop; j++) name##_columns(&p, sum, j, 1);                         \
+      }                                                                              \
+    }                                                                                \
   }
 
 // Leaves the total in `w`, with the rest of its last vector cleared.

@@ -144,14 +144,21 @@ on_devices("linalg's residuals", function(device)
     end)
   end)
 
-  it("are small for svd and eigh past the sizes of neap's own methods", function()
-    each(50, "hilbert", { { 200, 9 } }, function(a, hold)
+  it("are small for a tall svd, and for matrices that threads share", function()
+    local function svd(a, hold)
       local u, s, vh = wide(linalg.svd(a, { full_matrices = false }))
       hold("svd", norm((u * s):matmul(vh) - a), norm(a))
+    end
+    each(50, "hilbert", { { 200, 9 } }, svd)
+    each(30, "gapped", { { 197, 230 } }, function(a, hold)
+      svd(a, hold)
+      hold("vh", unitary(wide((select(3, linalg.svd(a))))))
+      local p, l, u = wide(linalg.lu(a))
+      hold("lu", norm(p:matmul(l):matmul(u) - a), norm(a))
+      a = matrices.hermitian(leading(a, -1, 197))
+      local w, v = wide(linalg.eigh(a))
+      hold("eigh", norm((v * w):matmul(v:adjoint()) - a), norm(a))
     end)
-    local a = matrices.hermitian(matrices.random { 130, 130 }):to(device)
-    local w, v = linalg.eigh(a)
-    assert(norm((v * w):matmul(v:t()) - a) < 50 * 130 * norm(a) * EPSILON.float64)
   end)
 
   it("are small for eig", function()
@@ -183,7 +190,7 @@ on_devices("linalg's residuals", function(device)
 
   it("stay small at both ends of a dtype's range", function()
     for dtype, factor in pairs { float32 = 2 ^ 100, float64 = 2 ^ 900 } do
-      for _, size in ipairs { 4, 12, 40 } do
+      for _, size in ipairs { 4, 12, 40, 200 } do
         local a = matrices.hermitian(matrices.random { size, size }):to(dtype):to(device)
         for name, values in pairs { svdvals = linalg.svdvals, eigvalsh = linalg.eigvalsh } do
           for _, scale in ipairs { factor, 1 / factor } do

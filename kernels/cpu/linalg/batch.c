@@ -111,15 +111,17 @@ Error batch_run(const Launch *launch, Planner plan) {
 }
 
 // Strips of a few rows, so that each line of the source is used up while it is in the cache.
-static inline __attribute__((always_inline)) void pack_strips(char *restrict to, int64_t pitch, const char *from,
-                                                              const Matrices *m, size_t size) {
+static inline __attribute__((always_inline)) void pack_strips(char *restrict to, int64_t pitch,
+                                                              const char *from, const Matrices *m,
+                                                              size_t size) {
   enum { STRIP = 8 };
   int64_t rows = m->rows, columns = m->columns, row = m->row, column = m->column;
   for (int64_t top = 0; top < rows; top += STRIP) {
     for (int64_t j = 0; j < columns; j++) {
 #pragma GCC unroll 8
       for (int64_t i = top; i < top + STRIP; i++) {
-        if (i < rows) memcpy(to + (j * pitch + i) * size, from + (i * row + j * column) * size, size);
+        if (i < rows)
+          memcpy(to + (j * pitch + i) * size, from + (i * row + j * column) * size, size);
       }
     }
   }
@@ -146,19 +148,19 @@ void clear_upper(char *square, DType dtype, int64_t n) {
 }
 
 // Whether any value is NaN, or with `or_infinite`, not finite.
-#define DEFINE_SEARCH(name, type)                                    \
-  static bool name(const type *x, int64_t count, bool or_infinite) { \
+#define DEFINE_SEARCH(name, type)                                                          \
+  static bool name(const type *x, int64_t count, bool or_infinite) {                       \
     typedef type Lanes __attribute__((vector_size(16), aligned(sizeof(type)), may_alias)); \
-    int64_t i = 0, lanes = sizeof(Lanes) / sizeof(type); \
-    type factor = or_infinite ? 0 : 1; \
-    __auto_type found = (Lanes){0} != 0; \
-    for (; i + lanes <= count; i += lanes) { \
-      Lanes value = *(const Lanes *)(x + i) * factor; \
-      found |= value != value; \
-    } \
-    for (; i < count; i++) found[0] |= isnan(x[i] * factor); \
-    for (i = 1; i < lanes; i++) found[0] |= found[i]; \
-    return found[0]; \
+    int64_t i = 0, lanes = sizeof(Lanes) / sizeof(type);                                   \
+    type factor = or_infinite ? 0 : 1;                                                     \
+    __auto_type found = (Lanes){0} != 0;                                                   \
+    for (; i + lanes <= count; i += lanes) {                                               \
+      Lanes value = *(const Lanes *)(x + i) * factor;                                      \
+      found |= value != value;                                                             \
+    }                                                                                      \
+    for (; i < count; i++) found[0] |= isnan(x[i] * factor);                               \
+    for (i = 1; i < lanes; i++) found[0] |= found[i];                                      \
+    return found[0];                                                                       \
   }
 
 DEFINE_SEARCH(search_floats, float)

@@ -60,8 +60,8 @@ static void update_panels(const void *data, int64_t begin, int64_t end, int part
   for (int64_t j; (j = atomic_fetch_add(&p->next, p->width)) < p->lu.columns;) {
     int width = (int)smaller(p->width, p->lu.columns - j);
     LAPACK(laswp, dtype, &width, corner(p, 0, j), &m, INT(top + 1), &bottom, p->pivots, INT(1));
-    LAPACK(trsm, dtype, "L", "L", "N", "U", INT(bottom - top), &width, &one, corner(p, top, top), &m,
-           corner(p, top, j), &m);
+    LAPACK(trsm, dtype, "L", "L", "N", "U", INT(bottom - top), &width, &one, corner(p, top, top),
+           &m, corner(p, top, j), &m);
     if (bottom == m) continue;
     LAPACK(gemm, dtype, "N", "N", INT(m - bottom), &width, INT(p->width), &minus,
            corner(p, bottom, top), &m, corner(p, top, j), &m, &one, corner(p, bottom, j), &m);

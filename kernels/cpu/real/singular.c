@@ -1,5 +1,6 @@
 // Singular values of real matrices: Golub and Kahan's reduction to a bidiagonal, then the implicit
-// QR method, or divide and conquer. See reflectors.h. Step t of the reduction takes the tth row and column from the end.
+// QR method, or divide and conquer. See reflectors.h. Step t of the reduction takes the tth row and
+// column from the end.
 #include "cpu/linalg/kernels.h"
 #include "cpu/reflectors.h"
 
@@ -137,7 +138,8 @@ static bool divide(Bidiagonal *b, Columns a, Columns rows, const Job *job, char 
   real *d = (real *)take(&scratch, COMPUTE, 2 * (int64_t)n), *e = d + n;
   char *integers = take(&scratch, INT32, 8 * (int64_t)n);
   Columns u = {b->u.data + m - n, a.pitch};
-  for (int k = 0; k < n; k++) d[k] = (real)b->d[n - 1 - k], e[k] = k < n - 1 ? (real)b->e[n - 2 - k] : 0;
+  for (int k = 0; k < n; k++)
+    d[k] = (real)b->d[n - 1 - k], e[k] = k < n - 1 ? (real)b->e[n - 2 - k] : 0;
   LAPACK(bdsdc, COMPUTE, "U", b->u.pitch ? "I" : "N", &n, d, e, b->v.data, INT(rows.pitch), u.data,
          INT(u.pitch), scratch, integers, scratch, integers, &info);
   for (int t = 0; t < n; t++) b->d[t] = d[t];
@@ -187,7 +189,8 @@ static Verdict svd_one(const Job *job, int64_t index, char *scratch) {
     b.u = take_zeros(&scratch, m, job->out[1].columns);
     if (job->is_own) multiply_reflectors(&b, a, rows, m, n, (int)job->out[1].columns);
   }
-  if (!(job->is_own ? diagonalise(&b, n) : divide(&b, a, rows, job, scratch))) return (Verdict){NOT_CONVERGED};
+  if (!(job->is_own ? diagonalise(&b, n) : divide(&b, a, rows, job, scratch)))
+    return (Verdict){NOT_CONVERGED};
   store(job, index, &b, unit);
   return FINE;
 }

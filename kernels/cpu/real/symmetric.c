@@ -85,7 +85,9 @@ static bool diagonalise(Tridiagonal *t, Columns vectors, int n) {
   return true;
 }
 
-static int64_t work_of(int64_t n, bool has_vectors) { return has_vectors ? n * (n + 2 * BLOCK) : 1; }
+static int64_t work_of(int64_t n, bool has_vectors) {
+  return has_vectors ? n * (n + BLOCK + BLOCK) : 1;
+}
 
 static bool divide(Tridiagonal *t, Columns a, Columns vectors, int n, char *scratch) {
   real *d = (real *)take(&scratch, COMPUTE, 2 * (int64_t)n), *e = d + n;
@@ -96,7 +98,8 @@ static bool divide(Tridiagonal *t, Columns a, Columns vectors, int n, char *scra
          INT(work_of(n, vectors.pitch)), integers, INT(3 + 5 * n), &info);
   for (int i = 0; i < n; i++) t->d[i] = d[i];
   Columns v = {column_of(a, 1), a.pitch};
-  if (vectors.pitch) reflect_in_blocks((Product){v, vectors, t->tau + 1, n - 1, 1, n, (real *)scratch});
+  if (vectors.pitch)
+    reflect_in_blocks((Product){v, vectors, t->tau + 1, n - 1, 1, n, (real *)scratch});
   return info == 0;
 }
 
@@ -119,7 +122,8 @@ static Verdict eigh_one(const Job *job, int64_t index, char *scratch) {
     column_of(vectors, k)[k] = 1;
     if (k > 0) reflect_columns(vectors, 0, k, column_of(a, k), k, t.tau[k]);
   }
-  if (!(job->is_own ? diagonalise(&t, vectors, n) : divide(&t, a, vectors, n, scratch))) return (Verdict){NOT_CONVERGED};
+  if (!(job->is_own ? diagonalise(&t, vectors, n) : divide(&t, a, vectors, n, scratch)))
+    return (Verdict){NOT_CONVERGED};
   for (int j = 0; j < n; j++) {
     int64_t rank = rank_of(t.d, n, j);
     ((real *)matrix_at(job->out, index))[rank] = (real)(t.d[j] * unit);
