@@ -82,7 +82,7 @@ static void finish_panels(const void *data, int64_t begin, int64_t end, int part
 
 static int factor_in_panels(Matrices lu, int32_t *pivots) {
   int64_t least = smaller(lu.rows, lu.columns);
-  Panels p = {lu, pivots, least < 768 ? 48 : 96};
+  Panels p = {lu, pivots, least < 768 ? 48 : least < 3072 ? 96 : 192};
   factor_panel(&p, 0, p.width);
   for (p.done = p.width; p.done < lu.columns && p.done - p.width < lu.rows; p.done += p.width) {
     p.next = p.done;
