@@ -5,15 +5,14 @@
 PATTERN picks rows by name, and NEAP_THREADS sets the number of threads.
 """
 
-import math
 import os
 import re
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch_timing import best_seconds
 
 DEVICE = sys.argv[1] if len(sys.argv) > 1 else "cpu"
 PATTERN = sys.argv[2] if len(sys.argv) > 2 else ""
@@ -21,15 +20,7 @@ CALLS = 1 if DEVICE == "cpu" else 10
 
 
 def seconds(work: Callable[[], object]) -> float:
-    best, runs, stop = math.inf, 0, time.perf_counter() + 0.05
-    while runs < 4 or time.perf_counter() < stop:
-        begin = time.perf_counter()
-        for _ in range(CALLS):
-            work()
-        if DEVICE != "cpu":
-            torch.cuda.synchronize()
-        best, runs = min(best, time.perf_counter() - begin), runs + 1
-    return best / CALLS
+    return best_seconds(work, CALLS, DEVICE, 4, 0.05)
 
 
 def measure(row: str) -> None:

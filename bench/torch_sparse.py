@@ -6,11 +6,11 @@ python bench/torch_sparse.py [DEVICE] [PATTERN]
 import itertools
 import re
 import sys
-import time
 import warnings
 from collections.abc import Callable
 
 import torch
+from torch_timing import best_seconds
 
 DEVICE = sys.argv[1] if len(sys.argv) > 1 else "cpu"
 PATTERN = sys.argv[2] if len(sys.argv) > 2 else ""
@@ -28,15 +28,7 @@ def matrices(n: int, power: int, dtype: torch.dtype) -> list[torch.Tensor]:
 
 
 def seconds(work: Callable[[], object], calls: int) -> float:
-    best, runs, stop = float("inf"), 0, time.perf_counter() + 1 / 60
-    while runs < 3 or time.perf_counter() < stop:
-        begin = time.perf_counter()
-        for _ in range(calls):
-            work()
-        if DEVICE != "cpu":
-            torch.cuda.synchronize()
-        best, runs = min(best, time.perf_counter() - begin), runs + 1
-    return best / calls
+    return best_seconds(work, calls, DEVICE, 3, 1 / 60)  # for each of two index dtypes
 
 
 def measure(a: torch.Tensor, other: torch.Tensor, side: str) -> float:

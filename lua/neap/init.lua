@@ -66,9 +66,7 @@ function neap.dequantize(...) return require("neap.models.quantize").dequantize(
 ---@type fun(model: Module, tokenizer: BPE, options: table<string, any>?): neap.Server
 function neap.serve(...) return require "neap.serve"(...) end
 
-neap.lora = {} ---@type neap.lora
-for _, name in ipairs { "attach", "without", "merge", "save", "load" } do
-  neap.lora[name] = function(...) return require("neap.models.lora")[name](...) end
-end
+---@type neap.lora
+neap.lora = later({}, "neap.models.lora", "attach without merge save load")
 
 return neap
