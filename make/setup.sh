@@ -58,6 +58,7 @@ packages_for() {
     mpi) echo openmpi-bin libopenmpi-dev ;;
     busted) echo lua-busted ;;
     aarch64-linux-gnu-gcc) echo gcc-aarch64-linux-gnu libc6-dev-arm64-cross ;;
+    ip) echo iproute2 ;;
     qemu-aarch64) echo qemu-user ;;
     luacheck) echo lua-check ;;
     luarocks) echo luarocks lua5.1 liblua5.1-0-dev ;;

@@ -67,7 +67,7 @@ test-interop: $(INTEROP)/ready
 
 .PHONY: test-ranks
 test-ranks:
-	@$(SETUP) $(BUILD_NEEDS) busted $(TEST_NEEDS) mpi
+	@$(SETUP) $(BUILD_NEEDS) busted $(TEST_NEEDS) mpi ip
 	@$(SUBMAKE) core
 	@sh make/test-ranks.sh
 
