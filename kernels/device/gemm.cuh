@@ -8,6 +8,24 @@
 // Blocks work in pairs, one above the other, and each fetches half of the slice that they share.
 #pragma once
 
+#ifndef X_LEAD
+#define X_LEAD 0
+#endif
+#ifndef X_SHARERS
+#define X_SHARERS 4
+#endif
+#ifndef X_B
+#define X_B 1
+#endif
+#ifndef X_TURNS
+#define X_TURNS 0
+#endif
+#ifndef X_STRIP
+#define X_STRIP 32
+#endif
+#ifndef X_LAST
+#define X_LAST 0
+#endif
 #include "device/barrier.cuh"
 #include "device/reduce.cuh"
 
@@ -39,25 +57,55 @@ struct Gemm {
   static constexpr int STAGES = 3, STAGE_BYTES = 6 * BOX_BYTES, TILE_BYTES = 2 * HEIGHT * 256;
   static constexpr int DOWN = (ROWS + 2 * HEIGHT - 1) / (2 * HEIGHT),
                        ACROSS = (WIDTH + SPAN - 1) / SPAN;
-  static constexpr int TILES = DOWN * ACROSS, SLICES = (DEPTH + BOX - 1) / BOX, STRIP = 32;
+  static constexpr int TILES = DOWN * ACROSS, SLICES = (DEPTH + BOX - 1) / BOX, STRIP = X_STRIP;
   static constexpr int MULTIPLIERS = 256, CONSUMERS = IS_HEAVY ? 224 : 96, GROUP = SPAN / 8,
                        GROUPS = CONSUMERS / GROUP;
 
   uint32_t stages, tile, barriers;
+  // If set, says for each pair of bands whether to make it, and then whether to make any.
+  const int *is_wanted = nullptr;
 
   INLINE Barrier filled(int stage) const { return {barriers + 8 * stage}; }
   INLINE Barrier emptied(int stage) const { return {barriers + 8 * (STAGES + stage)}; }
   INLINE Barrier tile_made() const { return {barriers + 16 * STAGES}; }
   INLINE Barrier tile_taken() const { return {barriers + 16 * STAGES + 8}; }
 
-  // Calls visit(turn, band, left) on this block's tiles, where `band` counts in HEIGHT rows. Pairs
-  // go down strips of columns, narrow enough for their part of b to stay in cache.
+  // `band` counts in HEIGHT rows. Pairs go down strips of columns, narrow enough for their part of b
+  // to stay in cache.
+  struct Place {
+    int band, left;
+  };
+
+  static INLINE Place place_of(int at) {
+    int first = at / (STRIP * DOWN) * STRIP, place = at - first * DOWN;
+    int across = ACROSS <= STRIP ? ACROSS : min(STRIP, ACROSS - first);
+    return {place / across * 2 + (int)blockIdx.x % 2, (first + place % across) * SPAN};
+  }
+
+  // Calls visit(turn, band, left, at) on this block's tiles.
   template <typename Visit>
-  static INLINE void each_tile(Visit visit) {
-    for (int at = blockIdx.x / 2, turn = 0; at < TILES; at += gridDim.x / 2, turn++) {
-      int first = at / (STRIP * DOWN) * STRIP, place = at - first * DOWN;
-      int across = ACROSS <= STRIP ? ACROSS : min(STRIP, ACROSS - first);
-      visit(turn, place / across * 2 + blockIdx.x % 2, (first + place % across) * SPAN);
+  INLINE void each_tile(Visit visit) const {
+    for (int at = blockIdx.x / 2, turn = 0; at < TILES; at += gridDim.x / 2) {
+      auto [band, left] = place_of(at);
+      if (!is_wanted || is_wanted[band / 2]) visit(turn++, band, left, at);
+    }
+  }
+
+  static INLINE int column_of(int box, int left) {
+    return box * BOX / SPAN * WIDTH + left + box * BOX % SPAN;
+  }
+
+  // Three stages cover the wait for the cache, but not for memory. Neighbours share the asking.
+  static INLINE void ask_cache(const TensorMap &a, const TensorMap &b, Place place, int slice) {
+    constexpr int SHARERS = ACROSS < 4 ? ACROSS : X_SHARERS;
+    auto ask = [](const TensorMap &map, int x, int y) {
+      PTX("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];", "l"(&map), "r"(x), "r"(y));
+    };
+    int k = slice * BOX;
+    UNROLL for (int i = 0; i < 2; i++) {
+      int n = column_of(blockIdx.x % 2 * 2 + i, place.left);
+      if ((slice + place.left / SPAN) % SHARERS == 0) ask(a, k, place.band * HEIGHT + i * BOX);
+      if (X_B && place.band < 2) ask(b, B_IS_DOWN ? n : k, B_IS_DOWN ? k : n);
     }
   }
 
@@ -66,20 +114,30 @@ struct Gemm {
     auto next_stage = [&] {
       if (++stage == STAGES) stage = 0, round++;
     };
-    each_tile([&](int, int band, int left) {
+    each_tile([&](int, int band, int left, int at) {
+      Place next = place_of(at + gridDim.x / 2 < TILES ? at + gridDim.x / 2 : at);
 #pragma unroll 1
       for (int k = 0; k < DEPTH; k += BOX, next_stage()) {
+        constexpr int LEAD = X_LEAD < SLICES ? X_LEAD : SLICES;
+        int later = k / BOX + LEAD;
+        if (LEAD) {
+          ask_cache(a, b, later < SLICES ? Place{band, left} : next, later % SLICES);
+        }
         emptied(stage).await(round);
         filled(stage).expect(STAGE_BYTES);
         uint32_t to = stages + stage * STAGE_BYTES;
         UNROLL for (int i = 0; i < 2; i++) {
-          int box = blockIdx.x % 2 * 2 + i, n = box * BOX / SPAN * WIDTH + left + box * BOX % SPAN;
+          int box = blockIdx.x % 2 * 2 + i, n = column_of(box, left);
           PTX("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
               " [%0], [%1, {%2, %3}], [%4];",
               "r"(to + i * BOX_BYTES), "l"(&a), "r"(k), "r"(band * HEIGHT + i * BOX),
               "r"(filled(stage).at));
           PTX("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#if X_LAST
+              ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, 0x14F0000000000000;",
+#else
               ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;",
+#endif
               "r"(to + (2 + box) * BOX_BYTES), "l"(&b), "r"(B_IS_DOWN ? n : k),
               "r"(B_IS_DOWN ? k : n), "r"(filled(stage).at), "h"((unsigned short)3));
         }
@@ -146,7 +204,8 @@ struct Gemm {
     auto release = [&] {
       if (threadIdx.x % 128 < 2) emptied(previous).arrive_in(threadIdx.x % 2);
     };
-    each_tile([&](int turn, int, int left) {
+    if (X_TURNS && warpgroup == 1) PTX("bar.arrive 2, 256;");
+    each_tile([&](int turn, int, int left, int) {
       float sums[128];
       uint32_t pairs[4];
       if (has_bias) load_bias(pairs, bias, left);
@@ -155,18 +214,30 @@ struct Gemm {
         uint32_t from = stages + stage * STAGE_BYTES;
         uint64_t a = describe(from + warpgroup * BOX_BYTES), b = describe(from + 2 * BOX_BYTES);
         filled(stage).await(round);
+        if (X_TURNS) PTX("bar.sync %0, 256;", "r"(2 + warpgroup));
         PTX("wgmma.fence.sync.aligned;");
         UNROLL for (int k = 0; k < BOX; k += 16) {
           wgmma(sums, a + k * 2 / 16, b + k * (B_IS_DOWN ? 2 * BOX : 2) / 16, slice > 0 || k > 0);
         }
-        PTX("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;");
+        PTX("wgmma.commit_group.sync.aligned;");
+        if (X_TURNS) PTX("bar.arrive %0, 256;", "r"(3 - warpgroup));
+#ifdef X_NOW
+        PTX("wgmma.wait_group.sync.aligned 0;");
+        previous = stage;
+        release();
+        if (++stage == STAGES) stage = 0, round++;
+        continue;
+#endif
+        PTX("wgmma.wait_group.sync.aligned 1;");
         if (slice > 0) release();
         previous = stage;
         if (++stage == STAGES) stage = 0, round++;
       }
       PTX("wgmma.wait_group.sync.aligned 0;");
       UNROLL for (float &sum : sums) asm volatile("" : "+f"(sum)::"memory");
+#ifndef X_NOW
       release();
+#endif
       tile_taken().await(turn - 1);
       leave_tile(sums, pairs, has_bias);
     });
@@ -176,11 +247,15 @@ struct Gemm {
   static INLINE int group() { return (threadIdx.x - MULTIPLIERS) / GROUP; }
   static INLINE int column() { return threadIdx.x % GROUP * 8; }
 
-  INLINE Stored<T, 8> read(int row, int part) const {
+  INLINE Stored<T, 8> read_chunk(int row, int chunk) const {
     Stored<T, 8> pack;
-    uint32_t at = chunk_at(row, part * GROUP + threadIdx.x % GROUP);
+    uint32_t at = chunk_at(row, chunk);
     pack.words = *(const typename Stored<T, 8>::Words *)__cvta_shared_to_generic(at);
     return pack;
+  }
+
+  INLINE Stored<T, 8> read(int row, int part) const {
+    return read_chunk(row, part * GROUP + threadIdx.x % GROUP);
   }
 
   INLINE void give_back() const {
@@ -210,6 +285,7 @@ struct Gemm {
     PTX("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;");
     admit_next();
     await_earlier();
+    if (is_wanted && !is_wanted[DOWN]) return;
     int warpgroup = __shfl_sync(~0U, threadIdx.x / 128, 0);
     if (warpgroup < 2) {
       if (IS_HEAVY) PTX("setmaxnreg.inc.sync.aligned.u32 160;");
@@ -217,7 +293,7 @@ struct Gemm {
     } else {
       if (IS_HEAVY) PTX("setmaxnreg.dec.sync.aligned.u32 96;");
       if (threadIdx.x < MULTIPLIERS + CONSUMERS) {
-        each_tile(take);
+        each_tile([&](int turn, int band, int left, int) { take(turn, band, left); });
       } else if (threadIdx.x == MULTIPLIERS + CONSUMERS) {
         fetch(a, b);
       }

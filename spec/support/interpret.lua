@@ -2,9 +2,11 @@
 -- and the launches in the most contrary order that the graph's links allow.
 local cache = require "neap.compile.cache"
 local core = require "neap.core"
+local formula = require "neap.compile.ir.formula"
 local plan_of = require "neap.compile.plan"
 local print_for_cpu = require "neap.compile.codegen.cpu"
 local stages = require "neap.compile.stages"
+local step = require "neap.compile.ir.step"
 local target = require "neap.compile.target"
 local view = require "neap.compile.ir.view"
 
@@ -29,7 +31,30 @@ local function give_memory(buffer, plan)
   buffer.slot, buffer.place = #plan.slots, 0
 end
 
+-- What kernels/device/odds.cuh does, in primitive steps. A row's whole sum goes to its first tile.
+local function odds_as_steps(s, plan)
+  local steps, is_known = {}, {}
+  local f, x, weight, bias, references, targets, raised = formula(steps, s), unpack(s.inputs, 1, 6)
+  local odds, sums = unpack(s.outputs)
+  local product = f:add(step.elementwise("linear", "float32", odds, x, weight))
+  steps[1].kernel, steps[1].attrs, steps[1].inputs[3] = "matmul", { 1 }, bias
+  local is_target = f:as("int64"):op("eq", f:ramp { odds.shape[2] }, targets)
+  local logits = f:op("where", is_target, -math.huge, product)
+  local wide = f:op("exp", logits - references)
+  local sum, top = f:reduce("sum", wide), f:op("maximum", f:reduce("max", logits), raised)
+  f:set(odds, wide)
+  f:set(sums, 0)
+  f:set(view.narrow(sums, 2, 0, 1), sum)
+  f:into(raised, "where", f:op("le", sum, 2 ^ 40), raised, top)
+  step.each_view(s, function(v) is_known[v.buffer] = true end)
+  for _, buffer in ipairs(select(2, step.uses(steps))) do
+    if not is_known[buffer] then give_memory(buffer, plan) end
+  end
+  return steps
+end
+
 local function add_meaning(steps, s, plan)
+  if s.kernel == "odds" then s.parts = odds_as_steps(s, plan) end
   if s.inside then give_memory(s.inside, plan) end
   for _, buffer in ipairs(s.passed or {}) do
     give_memory(buffer, plan)

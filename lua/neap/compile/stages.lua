@@ -11,6 +11,7 @@ local layout = require "neap.compile.passes.layout"
 local lower = require "neap.compile.passes.lower"
 local masks = require "neap.compile.passes.masks"
 local memory = require "neap.compile.passes.memory"
+local odds = require "neap.compile.passes.odds"
 local pad = require "neap.compile.passes.pad"
 local print_for_cpu = require "neap.compile.codegen.cpu"
 local roundings = require "neap.compile.passes.roundings"
@@ -116,7 +117,7 @@ local function run(steps, chosen)
   local target_of, target_of_device = target.chooser(chosen)
   simplify.rename(shown("trace", steps))
   local pruned = roundings(simplify.prune(steps))
-  steps = expand(pruned, target_of)
+  steps = expand(odds(pruned, target_of), target_of)
   if #steps > #pruned then simplify.rename(steps) end
   steps = layout(simplify.share_casts(steps), target_of)
   steps = stack(defer.accumulate(simplify.skip_copies(steps)))

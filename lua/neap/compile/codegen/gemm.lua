@@ -1,13 +1,16 @@
 -- A generated kernel as the epilogue of a GEMM; see kernels/device/gemm.cuh.
 local dtype = require "neap.base.dtype"
+local generated = require "neap.compile.ir.generated"
 local index = require "neap.compile.ir.index"
 local kernel = require "neap.compile.ir.kernel"
 local printer = require "neap.compile.codegen.printer"
 local row_code = require "neap.compile.codegen.rows"
+local step = require "neap.compile.ir.step"
 local stores = require "neap.compile.codegen.stores"
 local view = require "neap.compile.ir.view"
 
 local gemm = {}
+X = X or {}
 
 local START = [[
   using Template = Gemm<$TYPE, $ROWS, $WIDTH, $PARTS, $DEPTH, $DOWN, $IS_HEAVY>;
@@ -31,7 +34,8 @@ local FINISH = [[
   });
 ]]
 
-local TILE, SHARED_BYTES = 256, 3 * 49152 + 65536 + 1024 + 64 -- of a pair of blocks; of one
+gemm.TILE = 256
+local TILE, SHARED_BYTES = gemm.TILE, 3 * 49152 + 65536 + 1024 + 64 -- of a pair of blocks; of one
 local DEEPEST = 4096 -- past this, the pass that is saved counts for little
 
 ---A matrix that TMA can read.
@@ -77,7 +81,7 @@ function gemm.of(s, target)
   if #b.shape ~= 2 or s.attrs[1] ~= 1 or bias and bias.offset % 2 ~= 0 then return end
   local depth, across = a.shape[#a.shape], b.stride[2] == 1 and 2 or 1
   local rows = view.walk({ unpack(a.shape, 1, #a.shape - 1) }, a.stride)
-  if #rows ~= 1 or a.stride[#a.shape] ~= 1 or b.stride[across] ~= 1 or depth > DEEPEST then
+  if #rows ~= 1 or a.stride[#a.shape] ~= 1 or b.stride[across] ~= 1 or depth > (X.deepest or DEEPEST) then
     return
   end
   local g =
@@ -177,24 +181,47 @@ local function prefetches(p, inside)
   return text
 end
 
+---@param p Printer
+---@param g Gemm
+---@return table<string, any> holes that every instance has
+local function holes_of(p, g)
+  local bias = g.step.inputs[3]
+  local operands = ("%s, %s, %s"):format(
+    p:argument("tiled", g.a),
+    p:argument("tiled", g.b),
+    bias and p:argument("read", bias) .. ", true" or "nullptr, false"
+  )
+  return { TYPE = g.a.dtype, ROWS = g.rows, DEPTH = g.depth, OPERANDS = operands }
+end
+
+---@param header string
+---@param is_heavy boolean
+---@param target Target
+---@return table
+local function grid(header, is_heavy, target)
+  return {
+    header = header,
+    attributes = "__cluster_dims__(2, 1, 1) ",
+    blocks = target.processors - target.processors % 2,
+    threads = is_heavy and 512 or 384,
+    shared = SHARED_BYTES,
+  }
+end
+
 ---@param g Gemm
 ---@param s Step with the operands of both
 ---@param k Kernel the epilogue
 ---@param target Target
 ---@return Section
 function gemm.section(g, s, k, target)
-  local p, out, bias = printer.new(s, k, 8), g.step.outputs[1], g.step.inputs[3]
+  local p, out = printer.new(s, k, 8), g.step.outputs[1]
   local parts = g.columns / k.columns
-  local holes =
-    { TYPE = g.a.dtype, ROWS = g.rows, WIDTH = k.columns, PARTS = parts, DEPTH = g.depth }
+  local holes = holes_of(p, g)
+  holes.WIDTH, holes.PARTS = k.columns, parts
   local is_heavy = HEAVY * work_of(k) > g.depth * parts
+  if X.heavy ~= nil then is_heavy = X.heavy end
   holes.IS_HEAVY = tostring(is_heavy)
   holes.DOWN, holes.BANDS = g.is_down and 1 or 0, k.bands or 0
-  holes.OPERANDS = ("%s, %s, %s"):format(
-    p:argument("tiled", g.a),
-    p:argument("tiled", g.b),
-    bias and p:argument("read", bias) .. ", true" or "nullptr, false"
-  )
   for _, v in ipairs(p.values) do
     if v.buffer == out.buffer then
       p.raw[v] = ("gemm.read(row %% Template::HEIGHT, %d)[lane]"):format(
@@ -207,13 +234,42 @@ function gemm.section(g, s, k, target)
   holes.START_FOLDS, holes.FINISH_FOLDS =
     stores.folds(p, "to", "left", "typename Template::AllConsumers")
   holes.RESTART_FOLDS = holes.START_FOLDS:gsub("%w+ fold%d+%[PACKS%]%[N%]; ", "")
-  return p:finish(START .. row_code.loop(p, holes, is_heavy and 64 or 128) .. FINISH, holes, {
-    header = "gemm",
-    attributes = "__cluster_dims__(2, 1, 1) ",
-    blocks = target.processors - target.processors % 2,
-    threads = is_heavy and 512 or 384,
-    shared = SHARED_BYTES,
-  })
+  local skeleton = START .. row_code.loop(p, holes, is_heavy and 64 or 128) .. FINISH
+  return p:finish(skeleton, holes, grid("gemm", is_heavy, target))
+end
+
+local ODDS = [[
+  using Template = Gemm<$TYPE, $ROWS, $WIDTH, 1, $DEPTH, 0, false>;
+  Odds<Template>{$TENSORS}.make($OPERANDS, $IS_REPAIR);
+]]
+
+---The launch of an `odds` step; see passes/odds.lua.
+---@param odds Step
+---@param target Target
+---@return Step
+function gemm.odds(odds, target)
+  local product = setmetatable({ accumulates = false }, { __index = odds })
+  local s, g = generated.standing_for { odds }, assert(gemm.of(product, target))
+  local p, tensors = printer.new(s, kernel.new(1, 1), 8), {}
+  local holes = holes_of(p, g)
+  for i, v in ipairs { odds.outputs[1], odds.outputs[2], unpack(odds.inputs, 4) } do
+    local operand = view.copy(v)
+    operand.is_written = i <= 2 or v.is_written
+    tensors[i] = p:argument(operand.is_written and "written" or "read", operand)
+  end
+  for _, argument in ipairs(p.arguments) do
+    s.inputs[#s.inputs + 1] = argument.value
+  end
+  holes.WIDTH, holes.TENSORS = g.columns, table.concat(tensors, ", ")
+  holes.IS_REPAIR = p:argument("int32", odds.accumulates and 1 or 0)
+  s.section, s.parts = p:finish(ODDS, holes, grid("odds", false, target)), { odds }
+  if not odds.accumulates then
+    s.operations = 2 * g.rows * g.depth * g.columns
+    s.bytes = 2 * (g.rows * g.columns + g.depth * (g.rows + g.columns))
+  end
+  s.name = odds.accumulates and "cross_entropy's repairs"
+    or step.gemm_name(odds, "linear+cross_entropy")
+  return s
 end
 
 return gemm

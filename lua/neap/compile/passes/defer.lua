@@ -7,7 +7,7 @@ local view = require "neap.compile.ir.view"
 local defer = {}
 
 local CAN_ADD = { matmul = true, scaled_linear = true, embedding_backward = true }
-local TAKES_HALF_WEIGHTS = { matmul = true, grouped_matmul = true, all_gather = true }
+local TAKES_HALF_WEIGHTS = { matmul = true, odds = true, grouped_matmul = true, all_gather = true }
 local NEAR = 8 -- steps; a GEMM that is put off keeps its operands alive
 
 ---@param v View|false
@@ -154,10 +154,11 @@ local function can_carry(uses, s, at)
   then
     return false
   end
-  local casts = uses[to.buffer]
-  for _, use in
-    ipairs(casts[2] and TAKES_HALF_WEIGHTS[casts[2].step.kernel] and uses[from.buffer] or {})
-  do
+  local casts, is_wanted = uses[to.buffer], false
+  for _, use in ipairs(casts) do
+    is_wanted = is_wanted or TAKES_HALF_WEIGHTS[use.step.kernel]
+  end
+  for _, use in ipairs(is_wanted and uses[from.buffer] or {}) do
     if use.writes then return use.at > at and simplify.is_written_once(casts) end
   end
   return false
