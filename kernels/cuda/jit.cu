@@ -23,6 +23,8 @@
 #define HEADERS(X)                                                  \
   X(values, "kernels", "device/values.cuh")                         \
   X(reduce, "kernels", "device/reduce.cuh")                         \
+  X(slices, "kernels", "device/slices.cuh")                         \
+  X(gemm_list, "kernels", "device/gemm_list.cuh")                   \
   X(gemm, "kernels", "device/gemm.cuh")                             \
   X(odds, "kernels", "device/odds.cuh")                             \
   X(gemv, "kernels", "device/gemv.cuh")                             \

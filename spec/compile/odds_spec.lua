@@ -122,7 +122,7 @@ describe("a GPU's plan for a GEMM and its cross-entropy", function()
   end)
 end)
 
-describe("a GEMM and its cross-entropy #cuda", function()
+describe("#cuda a GEMM and its cross-entropy", function()
   if not gpu.device then return pending(gpu.absent) end
   specs(gpu.device, neap.compile, 2402, 4104, 72)
 end)

@@ -48,9 +48,6 @@ local function copy(to, from)
 end
 
 local LAUNCH_BYTES = 4 * 2 ^ 20 -- whose copy takes as long as a launch outside a graph adds
--- Every rank must keep these in its graph.
-local IS_COLLECTIVE = { all_reduce = true, broadcast = true, average_to = true }
-IS_COLLECTIVE.all_gather, IS_COLLECTIVE.reduce_scatter, IS_COLLECTIVE.all_to_all = true, true, true
 
 ---Takes the last steps out of a graph, as far as that saves more in copies of results than it costs.
 ---@param graph Step[]
@@ -63,7 +60,7 @@ local function take_tail(graph, results)
     if at then begun[at] = (begun[at] or 0) + buffer.count * dtype.size[buffer.dtype] end
   end
   for at = #graph, 1, -1 do
-    if IS_COLLECTIVE[graph[at].op] then break end
+    if step.IS_COLLECTIVE[graph[at].op] then break end -- every rank must keep these in its graph
     gain = gain + (begun[at] or 0) - LAUNCH_BYTES
     if gain > best then
       best, cut = gain, at

@@ -135,6 +135,7 @@ local function run(steps, chosen)
   end
   steps = decoding(steps, target_of)
   memory.reuse(steps, chosen and chosen.least_reused or LEAST_REUSED)
+  if is_on_gpu.matmul and not (X and X.no_list) then steps = require "neap.compile.passes.postpone"(steps, target_of) end
   steps = bundle(steps, target_of_device)
   steps = shown("print", print_kernels(steps, target_of_device))
   return { steps = steps, casts = casts, factors = factors, target_of = target_of_device }

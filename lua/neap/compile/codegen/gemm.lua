@@ -18,7 +18,7 @@ local START = [[
   constexpr Index stride = AHEAD * GROUPS;
   auto row_at = [](Index i) { return i; };
   Template gemm;
-  gemm.run($OPERANDS, [&](int tile, int band, int left) {
+  gemm.run($OPERANDS, [&](int tile, int band, int left, int at) {
   const Index thread = threadIdx.x % GROUP, group = Template::group();
   const Index first = min(band * Template::HEIGHT, $ROWS), past = min((band + 1) * Template::HEIGHT, $ROWS);
   $PACKS_OF_THREAD
@@ -230,6 +230,12 @@ function gemm.section(g, s, k, target)
     end
   end
   holes.READY = prefetches(p, out.buffer) .. "gemm.tile_made().await(tile);"
+  if X.next then
+    local text = prefetches(p, out.buffer)
+    holes.READY = "if (tile == 0) {" .. text .. [[} { const auto after = gemm.place_after(at);
+    const Index first = min(after.band * Template::HEIGHT, ]] .. g.rows .. [[), past = min((after.band + 1) * Template::HEIGHT, ]] .. g.rows .. [[);
+    const Index packs[] = {min(after.left / N + thread, (Index)]] .. k.columns / 8 - 1 .. ")};" .. text .. "} gemm.tile_made().await(tile);"
+  end
   holes.PACKS_OF_THREAD = row_code.packs(k, 8, TILE / 8 / parts, 1, "left / N + thread")
   holes.START_FOLDS, holes.FINISH_FOLDS =
     stores.folds(p, "to", "left", "typename Template::AllConsumers")
@@ -271,5 +277,7 @@ function gemm.odds(odds, target)
     or step.gemm_name(odds, "linear+cross_entropy")
   return s
 end
+
+gemm.matrix, gemm.grid = matrix, grid
 
 return gemm

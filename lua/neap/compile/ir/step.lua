@@ -177,6 +177,11 @@ function step.dependencies(steps)
   return all
 end
 
+step.IS_COLLECTIVE = {}
+for op in ("all_reduce broadcast average_to all_gather reduce_scatter all_to_all"):gmatch "%S+" do
+  step.IS_COLLECTIVE[op] = true
+end
+
 step.REDUCES_ANY_STRIDES = { sum = true, mean = true, max = true, min = true }
 
 ---Whether a use would still work if its buffer's rows, of `width`, were further apart.

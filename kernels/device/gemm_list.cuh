@@ -1,0 +1,148 @@
+// A list of deep GEMMs in one launch, as weights' gradients are: both operands have their depth down
+// the rows, and the results are float32. Each has too few tiles to fill the card evenly, and together
+// they do. A GEMM may also sum the columns of its first operand, and the squares of its result.
+#pragma once
+
+#include "device/slices.cuh"
+
+#ifndef X_STAGGER
+#define X_STAGGER 0
+#endif
+
+template <Type T, int DEPTH, int COUNT, bool HAS_FOLDS>
+struct GemmList {
+  using Ring = Slices<T, DEPTH, 4, 1, 1>;
+  static constexpr int HEIGHT = Ring::HEIGHT, SPAN = 256, BOX = Ring::BOX, N = 8;
+  static constexpr int WARPS = Ring::MULTIPLIERS / 32, FOLDERS = HAS_FOLDS ? 2 : 0;  // warps
+
+  TensorMap a[COUNT], b[COUNT];
+  float *out[COUNT];
+  float *folds[COUNT];     // [bands, rows], or null: the first band gets the sums, and the rest 0
+  double *squares[COUNT];  // one for each warp of each tile, or null
+  int rows[COUNT], columns[COUNT], bands[COUNT], adds[COUNT], ends[COUNT];
+
+  struct Place {
+    int which, tile, top, left;
+  };
+
+  // Tiles that are made at one time should share the most, so they go along the shorter side.
+  template <typename Visit>
+  INLINE void each_tile(Visit visit) const {
+    for (int at = blockIdx.x / 2, i = 0; at < ends[COUNT - 1]; at += gridDim.x / 2) {
+      while (at >= ends[i]) i++;
+      int tile = at - (i > 0 ? ends[i - 1] : 0);
+      int down = (rows[i] + 2 * HEIGHT - 1) / (2 * HEIGHT), across = (columns[i] + SPAN - 1) / SPAN;
+      int y = across <= down ? tile / across : tile % down;
+      int x = across <= down ? tile % across : tile / down;
+      visit(Place{i, tile, (2 * y + (int)blockIdx.x % 2) * HEIGHT, x * SPAN});
+    }
+  }
+
+  INLINE void fetch(Ring &ring) const {
+    if (X_STAGGER) {
+      for (uint32_t t0 = clock(); (uint32_t)clock() - t0 < blockIdx.x / 2 * X_STAGGER;) {}
+    }
+    each_tile([&](Place at) {
+#pragma unroll 1
+      for (int k = 0; k < DEPTH; k += BOX) {
+        ring.fetch(a[at.which], b[at.which], k, at.top, [&](int i) { return at.left + i * BOX; });
+      }
+    });
+    ring.finish_fetching();
+  }
+
+  // Floats will do, unless the squares come near the ends of their range.
+  static INLINE double sum_of_squares(const float (&sums)[128]) {
+    float parts[4] = {};
+    UNROLL for (int i = 0; i < 128; i++) parts[i % 4] += sums[i] * sums[i];
+    float quick = parts[0] + parts[1] + (parts[2] + parts[3]);
+    double total = quick;
+    if (!(quick > 0x1p-80F && quick < 0x1p120F)) {
+      total = 0;
+      UNROLL for (float sum : sums) total += (double)sum * sum;
+    }
+    return across_warp<32>(total, Join_add());
+  }
+
+  INLINE void store(float (&sums)[128], Place at) const {
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, width = columns[at.which];
+    const int row = at.top + warp * 16 + lane / 4, column = at.left + lane % 4 * 2;
+    auto each_pair = [&](auto visit) {
+      UNROLL for (int half = 0; half < 2; half++) {
+        char *line = (char *)(out[at.which] + (int64_t)(row + 8 * half) * width + column);
+        int room = row + 8 * half < rows[at.which] ? width - column : 0;
+        UNROLL for (int x = 0; x < SPAN; x += 8) visit(sums + x / 2 + 2 * half, line, x, x < room);
+      }
+    };
+    if (adds[at.which]) {
+      each_pair([](float *two, char *line, int x, bool is_inside) {
+        Stored<float32, 2> old = {};
+        if (is_inside) old.load(line, x);
+        two[0] += old[0], two[1] += old[1];
+      });
+    }
+    each_pair([](float *two, char *line, int x, bool is_inside) {
+      Stored<float32, 2>::of(two).store(line, x, is_inside);
+    });
+    if (double *to = squares[at.which]) {
+      double total = sum_of_squares(sums);
+      if (lane == 0) to[(2 * at.tile + blockIdx.x % 2) * WARPS + warp] = total;
+    }
+  }
+
+  // A warp has one box of each slice of `a`, and a thread 8 columns of every fourth row.
+  INLINE void fold(Ring &ring, Place at, int box) const {
+    const int chunk = threadIdx.x % 8, first = threadIdx.x % 32 / 8;
+    const bool is_wanted = at.left == 0 && folds[at.which];
+    float sums[N] = {};
+#pragma unroll 1
+    for (int slice = 0; slice < Ring::COUNT; slice++, ring.next()) {
+      Stored<T, N> packs[BOX / 4];
+      ring.filled(ring.stage).await(ring.round);
+      if (is_wanted) {
+        UNROLL for (int i = 0; i < BOX / 4; i++) {
+          int k = first + 4 * i;
+          uint32_t from = ring.box_at(box) + k * 2 * BOX + (chunk ^ k % 8) * 16;
+          packs[i].words = *(const typename Stored<T, N>::Words *)__cvta_shared_to_generic(from);
+        }
+      }
+      __syncwarp();
+      ring.emptied(ring.stage).arrive_if(threadIdx.x % 32 == 0);
+      if (!is_wanted) continue;
+      float part[N] = {};
+      UNROLL for (const auto &pack : packs) EACH_LANE part[lane] += pack[lane];
+      EACH_LANE sums[lane] += part[lane];
+    }
+    if (!is_wanted) return;
+    EACH_LANE sums[lane] += __shfl_xor_sync(~0U, sums[lane], 8);
+    EACH_LANE sums[lane] += __shfl_xor_sync(~0U, sums[lane], 16);
+    const int row = at.top + box * BOX + chunk * N, height = rows[at.which];
+    for (int band = first; band < bands[at.which] && row < height; band += 4) {
+      char *to = (char *)(folds[at.which] + (int64_t)band * height);
+      Stored<float32, N>::of(sums).store(to, row, band == 0);
+      Stored<float32, N>{}.store(to, row, band > 0);
+    }
+  }
+
+  INLINE void run() const {
+    Ring ring(0);
+    ring.begin(FOLDERS);
+    int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
+    if (warp < WARPS) {
+      ring.stamp(0);
+      each_tile([&](Place at) {
+        float sums[128];
+        ring.multiply(sums, warp / 4);
+#ifdef X_TIME
+        auto &waits = ring.waits;
+#endif
+        TIMED(2, store(sums, at));
+      });
+      ring.stamp(1);
+    } else if (warp < WARPS + FOLDERS) {
+      each_tile([&](Place at) { fold(ring, at, warp - WARPS); });
+    } else if (threadIdx.x == blockDim.x - 32) {
+      fetch(ring);
+    }
+  }
+};
