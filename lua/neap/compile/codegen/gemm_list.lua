@@ -17,6 +17,7 @@ local SHALLOWEST = 2048 -- with less, storing a tile would take too much of its 
 ---@field depth integer
 ---@field tiles integer
 ---@field area number of the result, in tiles
+---@field at integer? its place among the steps
 ---@field fold Step? that sums the columns of `a`
 ---@field squares Step? that sums the squares of the result, in parts
 

@@ -7,7 +7,8 @@ local view = require "neap.compile.ir.view"
 
 local MOST_GEMMS, FARTHEST = 16, 256 -- of a list; steps from its first
 local MOST_WAVES = 4 -- of one GEMM; a larger one wastes little by itself
-local LEAST_FILLED, START = 0.85, 0.1 -- a share of the GPU's time; waves that a launch costs
+local FILLED_ALONE = 0.85 -- about how much of the GPU such a GEMM keeps busy by itself
+local START = 0.1 -- waves that a launch costs
 local ROOM = 0.97 -- of the peak, as buffers do not pack perfectly
 local LIGHT = 2 ^ 22 -- bytes of a kernel that can wait with the GEMMs it follows
 
@@ -104,16 +105,14 @@ function Postponing:has_room(at, kept)
   return bytes == 0 or self.load[at] + bytes <= self.room
 end
 
----The list that fills the GPU best, among those that start at `first`.
+---The longest list that starts at `first` and ends by `limit`.
 ---@param first integer
----@return DeepGemm[]? list
----@return integer last its place
+---@param limit integer
+---@return DeepGemm[]
 ---@return table<Step, boolean> waits the steps that depend on its GEMMs
-function Postponing:list_from(first)
+function Postponing:list_from(first, limit)
   local list, is_held, waits, kept, leader = {}, {}, {}, {}, self.gemms[first]
-  local at_once, tiles, area = math.floor(self.target.processors / 2), 0, 0
-  local best, count, last = LEAST_FILLED, 0, first
-  for at = first, math.min(first + FARTHEST, #self.steps) do
+  for at = first, leader and limit or 0 do
     local s, g, follows = self.steps[at], self.gemms[at], false
     for _, need in ipairs(not is_held[s] and not self.gone[s] and self.needs[at] or {}) do
       follows = follows or is_held[self.steps[need]]
@@ -123,36 +122,48 @@ function Postponing:list_from(first)
       is_held[s], waits[s] = true, true
     elseif g and g.depth == leader.depth and g.a.dtype == leader.a.dtype then
       self:hold(at, is_held, kept)
-      list[#list + 1], tiles, area = g, tiles + g.tiles, area + g.area
-      local filled = area / at_once / (math.ceil(tiles / at_once) + START)
-      if filled > best and list[2] then
-        best, count, last = filled, #list, at
-      end
+      list[#list + 1] = g
       if #list == MOST_GEMMS then break end
     end
   end
-  return count > 0 and { unpack(list, 1, count) } or nil, last, waits
+  return list, waits
 end
 
----Adds the steps from `first` to the end of a list that starts there, or else just that one.
----@param first integer
----@param result Step[]
----@return integer last
-function Postponing:add_from(first, result)
-  local list, last, waits, later = nil, first, {}, {}
-  if self.gemms[first] then
-    list, last, waits = self:list_from(first)
+---Cuts the GEMMs into the lists that save the most waves of tiles.
+---@return table<integer, integer> ends of the list that is best to start at a place, if any is
+function Postponing:choose()
+  local at_once, saved, ends = math.floor(self.target.processors / 2), { [#self.steps + 1] = 0 }, {}
+  for first = #self.steps, 1, -1 do
+    local tiles, area = 0, 0
+    saved[first] = saved[first + 1]
+    for i, g in ipairs((self:list_from(first, math.min(first + FARTHEST, #self.steps)))) do
+      tiles, area = tiles + g.tiles, area + g.area
+      local saving = area / at_once / FILLED_ALONE - math.ceil(tiles / at_once) - START
+      if i > 1 and saving + saved[g.at + 1] > saved[first] then
+        saved[first], ends[first] = saving + saved[g.at + 1], g.at
+      end
+    end
   end
-  for _, g in ipairs(list or {}) do
+  return ends
+end
+
+---Adds the steps from `first` to `last`, with their GEMMs as one.
+---@param first integer
+---@param last integer
+---@param result Step[]
+---@return integer last that it added
+function Postponing:add_list(first, last, result)
+  local later, list, waits = {}, self:list_from(first, last)
+  for _, g in ipairs(list) do
     self.gone[g.step], self.gone[g.fold or g.step], self.gone[g.squares or g.step] = true, true, true
   end
-  for at = first, last do
+  for at = first, list[#list].at do
     local s = self.steps[at]
     if not self.gone[s] then table.insert(waits[s] and later or result, s) end
   end
-  result[#result + 1] = list and gemm_list.step(list, self.target)
+  result[#result + 1] = gemm_list.step(list, self.target)
   table.move(later, 1, #later, #result + 1, result)
-  return last
+  return list[#list].at
 end
 
 ---@param steps Step[]
@@ -166,15 +177,16 @@ return function(steps, target_of)
     local target = s.kernel == "matmul" and s.device == (device or s.device) and target_of(s)
     local g = target and gemm_list.of(s, target)
     if target and g and g.tiles <= MOST_WAVES * target.processors / 2 then
-      self.gemms[at], self.target, device = g, target, s.device
+      self.gemms[at], g.at, self.target, device = g, at, target, s.device
     end
   end
   if not device then return steps end
   self.needs = step.dependencies(steps)
   self:measure_memory()
-  local result, at = {}, 0
-  while at < #steps do
-    at = self:add_from(at + 1, result)
+  local result, ends, done = {}, self:choose(), 0
+  for at, s in ipairs(steps) do
+    if at > done and ends[at] then done = self:add_list(at, ends[at], result) end
+    result[#result + 1] = at > done and not self.gone[s] and s or nil
   end
   return result
 end
