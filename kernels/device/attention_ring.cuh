@@ -150,6 +150,7 @@ struct RingForQueries {
     slot.await();
     Halves<F::D> rows = load_halves<F::D>(slot.tile().from_row(group * SQUARE));
     pin(rows);
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // or TMA could overtake the loads
     slot.release();
     return rows;
   }

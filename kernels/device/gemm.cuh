@@ -17,7 +17,7 @@ struct Gemm {
   static constexpr int DOWN = (ROWS + 2 * HEIGHT - 1) / (2 * HEIGHT),
                        ACROSS = (WIDTH + SPAN - 1) / SPAN;
   static constexpr int TILES = DOWN * ACROSS, SLICES = Ring::COUNT, STRIP = X_STRIP;
-  static constexpr int CONSUMERS = IS_HEAVY ? 224 : 96, GROUP = SPAN / 8,
+  static constexpr int CONSUMERS = X_SELF ? 128 : IS_HEAVY ? 224 : 96, GROUP = SPAN / 8,
                        GROUPS = CONSUMERS / GROUP;
 
   Ring ring{TILE_BYTES};
@@ -52,36 +52,23 @@ struct Gemm {
     return box * BOX / SPAN * WIDTH + left + box * BOX % SPAN;
   }
 
-  // Three stages cover the wait for the cache, but not for memory. Neighbours share the asking.
-  static INLINE void ask_cache(const TensorMap &a, const TensorMap &b, Place place, int slice) {
-    constexpr int SHARERS = ACROSS < 4 ? ACROSS : X_SHARERS;
-    auto ask = [](const TensorMap &map, int x, int y) {
-      PTX("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];", "l"(&map), "r"(x), "r"(y));
-    };
-    int k = slice * BOX;
-    UNROLL for (int i = 0; i < 2; i++) {
-      int n = column_of(blockIdx.x % 2 * 2 + i, place.left);
-      if ((slice + place.left / SPAN) % SHARERS == 0) ask(a, k, place.band * HEIGHT + i * BOX);
-      if (X_B && place.band < 2) ask(b, B_IS_DOWN ? n : k, B_IS_DOWN ? k : n);
-    }
+  // The next slice to fetch, and where it goes.
+  struct Cursor {
+    Ring ring;
+    int at, slice;
+    Place place;
+  };
+
+  INLINE void seek(Cursor &next, int at) const {
+    while (is_wanted && at < TILES && !is_wanted[place_of(at).band / 2]) at += gridDim.x / 2;
+    next.at = at, next.slice = 0;
+    if (at < TILES) next.place = place_of(at);
   }
 
-  INLINE Place place_after(int at) const {
-    return place_of(at + gridDim.x / 2 < TILES ? at + gridDim.x / 2 : at);
-  }
-
-  INLINE void fetch(const TensorMap &a, const TensorMap &b) {
-    each_tile([&](int, int band, int left, int at) {
-      Place next = place_after(at);
-#pragma unroll 1
-      for (int slice = 0; slice < SLICES; slice++) {
-        constexpr int LEAD = X_LEAD < SLICES ? X_LEAD : SLICES;
-        ring.fetch(a, b, slice * BOX, band * HEIGHT, [&](int box) { return column_of(box, left); });
-        int later = slice + LEAD;
-        if (LEAD) ask_cache(a, b, later < SLICES ? Place{band, left} : next, later % SLICES);
-      }
-    });
-    ring.finish_fetching();
+  INLINE void fetch(const TensorMap &a, const TensorMap &b, Cursor &next) const {
+    auto column = [&](int box) { return column_of(box, next.place.left); };
+    next.ring.fetch(a, b, next.slice * BOX, next.place.band * HEIGHT, column);
+    if (++next.slice == SLICES) seek(next, next.at + gridDim.x / 2);
   }
 
   // Where 8 columns of a row of the finished tile lie. The shuffle spreads them over the banks.
@@ -120,13 +107,21 @@ struct Gemm {
     if (lane == 0) tile_made().arrive();
   }
 
-  INLINE void multiply(int warpgroup, const char *bias, bool has_bias) {
+  INLINE void multiply(int warpgroup, const TensorMap &a, const TensorMap &b, const char *bias, bool has_bias) {
+    Cursor next = {ring};
+    const bool is_fetcher = X_SELF && __shfl_sync(~0U, threadIdx.x / 32, 0) == 4;
+    auto fetch_one = [&] {
+      if (is_fetcher && next.at < TILES) fetch(a, b, next);
+    };
+    if (is_fetcher) seek(next, blockIdx.x / 2);
+#pragma unroll 1
+    for (int i = 0; i < 3; i++) fetch_one();
     ring.stamp(0);
     each_tile([&](int turn, int, int left, int) {
       float sums[128];
       uint32_t pairs[4];
       if (has_bias) load_bias(pairs, bias, left);
-      ring.multiply(sums, warpgroup);
+      ring.multiply(sums, warpgroup, fetch_one);
 #ifdef X_TIME
       auto &waits = ring.waits;
 #endif
@@ -134,6 +129,7 @@ struct Gemm {
       TIMED(2, leave_tile(sums, pairs, has_bias));
     });
     ring.stamp(1);
+    if (is_fetcher) next.ring.finish_fetching();
   }
 
   // For the consumers: a thread's row group, its first column in a tile, and its pack of a row.
@@ -170,13 +166,15 @@ struct Gemm {
     int warpgroup = __shfl_sync(~0U, threadIdx.x / 128, 0);
     if (warpgroup < 2) {
       if (IS_HEAVY) PTX("setmaxnreg.inc.sync.aligned.u32 160;");
-      multiply(warpgroup, bias, has_bias);
+      multiply(warpgroup, a, b, bias, has_bias);
     } else {
       if (IS_HEAVY) PTX("setmaxnreg.dec.sync.aligned.u32 96;");
-      if (threadIdx.x < MULTIPLIERS + CONSUMERS) {
+      if (__shfl_sync(~0U, threadIdx.x / 32, 0) < (MULTIPLIERS + CONSUMERS) / 32) {
         each_tile(take);
-      } else if (threadIdx.x == MULTIPLIERS + CONSUMERS) {
-        fetch(a, b);
+      } else if (!X_SELF) {
+        Cursor next = {ring};
+        for (seek(next, blockIdx.x / 2); next.at < TILES;) fetch(a, b, next);
+        next.ring.finish_fetching();
       }
     }
   }

@@ -5,10 +5,6 @@
 
 #include "device/slices.cuh"
 
-#ifndef X_STAGGER
-#define X_STAGGER 0
-#endif
-
 template <Type T, int DEPTH, int COUNT, bool HAS_FOLDS>
 struct GemmList {
   using Ring = Slices<T, DEPTH, 4, 1, 1>;
@@ -17,7 +13,7 @@ struct GemmList {
 
   TensorMap a[COUNT], b[COUNT];
   float *out[COUNT];
-  float *folds[COUNT];     // [bands, rows], or null: the first band gets the sums, and the rest 0
+  float *folds[COUNT];     // [bands, rows] of partial sums, or null
   double *squares[COUNT];  // one for each warp of each tile, or null
   int rows[COUNT], columns[COUNT], bands[COUNT], adds[COUNT], ends[COUNT];
 
@@ -39,9 +35,6 @@ struct GemmList {
   }
 
   INLINE void fetch(Ring &ring) const {
-    if (X_STAGGER) {
-      for (uint32_t t0 = clock(); (uint32_t)clock() - t0 < blockIdx.x / 2 * X_STAGGER;) {}
-    }
     each_tile([&](Place at) {
 #pragma unroll 1
       for (int k = 0; k < DEPTH; k += BOX) {
@@ -81,46 +74,67 @@ struct GemmList {
         two[0] += old[0], two[1] += old[1];
       });
     }
+#ifdef X_QUAD
+    UNROLL for (int half = 0; half < 2; half++) {
+      const int from = at.left + lane % 2 * 8 + lane % 4 / 2 * 4;
+      char *line = (char *)(out[at.which] + (int64_t)(row + 8 * half) * width + from);
+      int room = row + 8 * half < rows[at.which] ? width - from : 0;
+      UNROLL for (int x = 0; x < SPAN; x += 16) {
+        const float *low = sums + x / 2 + 2 * half, *high = low + 4;
+        float four[4];
+        UNROLL for (int i = 0; i < 2; i++) {
+          float got = __shfl_xor_sync(~0U, lane % 2 ? low[i] : high[i], 1);
+          four[i] = lane % 2 ? got : low[i], four[2 + i] = lane % 2 ? high[i] : got;
+        }
+        Stored<float32, 4>::of(four).store(line, x, x < room);
+      }
+    }
+#else
     each_pair([](float *two, char *line, int x, bool is_inside) {
       Stored<float32, 2>::of(two).store(line, x, is_inside);
     });
+#endif
     if (double *to = squares[at.which]) {
       double total = sum_of_squares(sums);
       if (lane == 0) to[(2 * at.tile + blockIdx.x % 2) * WARPS + warp] = total;
     }
   }
 
-  // A warp has one box of each slice of `a`, and a thread 8 columns of every fourth row.
+  // A warp has one box of `a`, and a thread 8 columns of every fourth row. That is slower than the
+  // multipliers, so the tiles of a row take turns at the slices, and each has its own bands.
   INLINE void fold(Ring &ring, Place at, int box) const {
-    const int chunk = threadIdx.x % 8, first = threadIdx.x % 32 / 8;
-    const bool is_wanted = at.left == 0 && folds[at.which];
+    const int chunk = threadIdx.x % 8, first = threadIdx.x % 32 / 8, mine = at.left / SPAN;
+    const int sharers = min((columns[at.which] + SPAN - 1) / SPAN, bands[at.which]);
     float sums[N] = {};
 #pragma unroll 1
-    for (int slice = 0; slice < Ring::COUNT; slice++, ring.next()) {
-      Stored<T, N> packs[BOX / 4];
+    for (int slice = 0, due = mine < sharers ? mine : -1; slice < Ring::COUNT; slice++, ring.next()) {
       ring.filled(ring.stage).await(ring.round);
-      if (is_wanted) {
-        UNROLL for (int i = 0; i < BOX / 4; i++) {
-          int k = first + 4 * i;
-          uint32_t from = ring.box_at(box) + k * 2 * BOX + (chunk ^ k % 8) * 16;
-          packs[i].words = *(const typename Stored<T, N>::Words *)__cvta_shared_to_generic(from);
-        }
+      if (slice != due) {
+        ring.give_back();
+        continue;
       }
-      __syncwarp();
-      ring.emptied(ring.stage).arrive_if(threadIdx.x % 32 == 0);
-      if (!is_wanted) continue;
-      float part[N] = {};
-      UNROLL for (const auto &pack : packs) EACH_LANE part[lane] += pack[lane];
+      Stored<T, N> packs[BOX / 4];
+      UNROLL for (int i = 0; i < BOX / 4; i++) {
+        int k = first + 4 * i;
+        uint32_t from = ring.box_at(box) + k * 2 * BOX + (chunk ^ k % 8) * 16;
+        packs[i].words = *(const typename Stored<T, N>::Words *)__cvta_shared_to_generic(from);
+      }
+      PTX("fence.proxy.async.shared::cta;");  // or TMA could overtake those loads
+      ring.give_back();
+      float part[N];
+      EACH_LANE part[lane] = packs[0][lane];
+      UNROLL for (int i = 1; i < BOX / 4; i++) EACH_LANE part[lane] += packs[i][lane];
       EACH_LANE sums[lane] += part[lane];
+      due += sharers;
     }
-    if (!is_wanted) return;
+    if (mine >= sharers) return;
     EACH_LANE sums[lane] += __shfl_xor_sync(~0U, sums[lane], 8);
     EACH_LANE sums[lane] += __shfl_xor_sync(~0U, sums[lane], 16);
     const int row = at.top + box * BOX + chunk * N, height = rows[at.which];
-    for (int band = first; band < bands[at.which] && row < height; band += 4) {
+    for (int band = mine + first * sharers; band < bands[at.which]; band += 4 * sharers) {
       char *to = (char *)(folds[at.which] + (int64_t)band * height);
-      Stored<float32, N>::of(sums).store(to, row, band == 0);
-      Stored<float32, N>{}.store(to, row, band > 0);
+      Stored<float32, N>::of(sums).store(to, row, row < height && band == mine);
+      Stored<float32, N>{}.store(to, row, row < height && band != mine);
     }
   }
 
@@ -132,7 +146,7 @@ struct GemmList {
       ring.stamp(0);
       each_tile([&](Place at) {
         float sums[128];
-        ring.multiply(sums, warp / 4);
+        ring.multiply(sums, warp / 4, [] {});
 #ifdef X_TIME
         auto &waits = ring.waits;
 #endif
@@ -141,7 +155,7 @@ struct GemmList {
       ring.stamp(1);
     } else if (warp < WARPS + FOLDERS) {
       each_tile([&](Place at) { fold(ring, at, warp - WARPS); });
-    } else if (threadIdx.x == blockDim.x - 32) {
+    } else if (warp == WARPS + 3) {
       fetch(ring);
     }
   }

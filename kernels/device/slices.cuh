@@ -3,14 +3,11 @@
 // Blocks work in pairs, one above the other, and each fetches half of the slice that they share.
 #pragma once
 
-#ifndef X_LEAD
-#define X_LEAD 0
+#ifndef X_SELF
+#define X_SELF 0
 #endif
-#ifndef X_SHARERS
-#define X_SHARERS 4
-#endif
-#ifndef X_B
-#define X_B 1
+#ifndef X_FIRST
+#define X_FIRST 0
 #endif
 #ifndef X_TURNS
 #define X_TURNS 0
@@ -100,15 +97,26 @@ struct Slices {
     await_earlier();
   }
 
-  // Fills a stage. `column_of` gives the first column of each of b's four boxes.
+  // A whole warp calls this to fill a stage. `column_of` gives the first column of each of b's boxes.
   template <typename Columns>
   INLINE void fetch(const TensorMap &a, const TensorMap &b, int k, int top, Columns column_of) {
     emptied(stage).await(round - 1);
+    if (is_elected()) start_copies(a, b, k, top, column_of);
+    __syncwarp();
+    next();
+  }
+
+  template <typename Columns>
+  INLINE void start_copies(const TensorMap &a, const TensorMap &b, int k, int top, Columns column_of) const {
     filled(stage).expect(STAGE_BYTES);
     UNROLL for (int i = 0; i < 2; i++) {
       int box = blockIdx.x % 2 * 2 + i, m = top + i * BOX, n = column_of(box);
       PTX("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#if X_FIRST
+          ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], 0x12F0000000000000;",
+#else
           " [%0], [%1, {%2, %3}], [%4];",
+#endif
           "r"(box_at(i)), "l"(&a), "r"(A_IS_DOWN ? m : k), "r"(A_IS_DOWN ? k : m),
           "r"(filled(stage).at));
       PTX("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -120,7 +128,12 @@ struct Slices {
           "r"(box_at(2 + box)), "l"(&b), "r"(B_IS_DOWN ? n : k), "r"(B_IS_DOWN ? k : n),
           "r"(filled(stage).at), "h"((unsigned short)3));
     }
-    next();
+  }
+
+  // For a warp that is one of the `readers`.
+  INLINE void give_back() const {
+    __syncwarp();
+    emptied(stage).arrive_if(threadIdx.x % 32 == 0);
   }
 
   // The block must outlive the other's last signals to it.
@@ -145,7 +158,8 @@ struct Slices {
   }
 
   // Makes a warpgroup's 64 rows of the next tile.
-  INLINE void multiply(float (&sums)[128], int warpgroup) {
+  template <typename After>
+  INLINE void multiply(float (&sums)[128], int warpgroup, After after_slice) {
     int previous = 0;
     auto release = [&] {
       if (threadIdx.x % 128 < 2) emptied(previous).arrive_in(threadIdx.x % 2);
@@ -159,6 +173,13 @@ struct Slices {
       UNROLL for (int k = 0; k < BOX; k += 16) {
         wgmma(sums, a + k * (A_IS_DOWN ? 2 * BOX : 2) / 16, b + k * (B_IS_DOWN ? 2 * BOX : 2) / 16,
               slice > 0 || k > 0);
+#ifdef X_EARLY
+        if (k == 0) {
+          PTX("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;");
+          if (slice > 0) release();
+          previous = stage;
+        }
+#endif
       }
       PTX("wgmma.commit_group.sync.aligned;");
       if (X_TURNS) PTX("bar.arrive %0, 256;", "r"(3 - warpgroup));
@@ -166,7 +187,8 @@ struct Slices {
       PTX("wgmma.wait_group.sync.aligned 0;");
       previous = stage;
       release();
-#else
+      after_slice();
+#elif !defined(X_EARLY)
       PTX("wgmma.wait_group.sync.aligned 1;");
       if (slice > 0) release();
       previous = stage;

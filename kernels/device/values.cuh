@@ -318,7 +318,20 @@ struct Ops {
     return row == ROW_add || row == ROW_sub || row == ROW_mul || row == ROW_square ||
            (is_ampere && (row == ROW_maximum || row == ROW_minimum)) ||
            (BITS > 0 && (row == ROW_div || row == ROW_rsqrt)) ||
+           (BITS > 0 && (row == ROW_gelu_tanh || row == ROW_gelu_tanh_backward)) ||
            (is_ampere && BITS == 8 && row == ROW_tanh);
+  }
+
+  // The sigmoid of `gelu_logit`, in as few instructions as it takes: they limit a GEMM's epilogue.
+  static INLINE float gelu_gate(float x) {
+    float power = x * fmaf(x * x, -0.10294323957F, -2.30220819814F);
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+    return inverse(1 + power);
+  }
+
+  static INLINE float gelu_slope(float x) {
+    float s = gelu_gate(x), bell = fmaf(-s, s, s);
+    return bell == 0 ? s : fmaf(bell, x * fmaf(x * x, 0.21406444882F, 1.59576912161F), s);
   }
 
   template <int ROW>
@@ -330,6 +343,8 @@ struct Ops {
     if constexpr (ROW == ROW_maximum) asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     if constexpr (ROW == ROW_minimum) asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     if constexpr (ROW == ROW_div) asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    if constexpr (ROW == ROW_gelu_tanh) a = __fmul_rn(a, gelu_gate(a));
+    if constexpr (ROW == ROW_gelu_tanh_backward) a = __fmul_rn(a, gelu_slope(b));
     if constexpr (ROW == ROW_rsqrt) a = rsqrtf(a);
     if constexpr (ROW == ROW_tanh) asm("tanh.approx.f32 %0, %0;" : "+f"(a));
     return a;

@@ -46,17 +46,16 @@ end
 local function specs(device, compile, rows, classes, depth)
   local function check(head, options)
     local run = compile(function() return slopes(head, options) end)
-    local wanted, eager, first = slopes(head, options, true), slopes(head, options), run()
+    local wanted, first = slopes(head, options, true), run()
     for _ = 1, 2 do
       for i, found in ipairs(run()) do
-        if os.getenv "SHOW" then print(i, error_of(found, wanted[i]), error_of(eager[i], wanted[i])) end
-        assert.near(0, error_of(found, wanted[i]), 2.5 * error_of(eager[i], wanted[i]) + 2e-4, i)
+        assert.near(0, error_of(found, wanted[i]), i == 1 and 2e-4 or 2 ^ -8, i)
         assert.is_true(neap.equal(found, first[i]))
       end
     end
   end
 
-  it("is about as exact as the separate ops", function()
+  it("errs by no more than a rounding to bfloat16", function()
     local head = head_of(device, rows, classes, depth)
     check(head, { reduction = "mean" })
     check(head, { reduction = "none", has_bias = true })

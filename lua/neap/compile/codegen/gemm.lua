@@ -219,7 +219,7 @@ function gemm.section(g, s, k, target)
   local holes = holes_of(p, g)
   holes.WIDTH, holes.PARTS = k.columns, parts
   local is_heavy = HEAVY * work_of(k) > g.depth * parts
-  if X.heavy ~= nil then is_heavy = X.heavy end
+  if X.SELF then is_heavy = false end
   holes.IS_HEAVY = tostring(is_heavy)
   holes.DOWN, holes.BANDS = g.is_down and 1 or 0, k.bands or 0
   for _, v in ipairs(p.values) do
@@ -230,17 +230,11 @@ function gemm.section(g, s, k, target)
     end
   end
   holes.READY = prefetches(p, out.buffer) .. "gemm.tile_made().await(tile);"
-  if X.next then
-    local text = prefetches(p, out.buffer)
-    holes.READY = "if (tile == 0) {" .. text .. [[} { const auto after = gemm.place_after(at);
-    const Index first = min(after.band * Template::HEIGHT, ]] .. g.rows .. [[), past = min((after.band + 1) * Template::HEIGHT, ]] .. g.rows .. [[);
-    const Index packs[] = {min(after.left / N + thread, (Index)]] .. k.columns / 8 - 1 .. ")};" .. text .. "} gemm.tile_made().await(tile);"
-  end
   holes.PACKS_OF_THREAD = row_code.packs(k, 8, TILE / 8 / parts, 1, "left / N + thread")
   holes.START_FOLDS, holes.FINISH_FOLDS =
     stores.folds(p, "to", "left", "typename Template::AllConsumers")
   holes.RESTART_FOLDS = holes.START_FOLDS:gsub("%w+ fold%d+%[PACKS%]%[N%]; ", "")
-  local skeleton = START .. row_code.loop(p, holes, is_heavy and 64 or 128) .. FINISH
+  local skeleton = START .. row_code.loop(p, holes, X.room or is_heavy and 64 or 128) .. FINISH
   return p:finish(skeleton, holes, grid("gemm", is_heavy, target))
 end
 

@@ -6,7 +6,6 @@ local stores = require "neap.compile.codegen.stores"
 local has_lanes = printer.has_lanes
 
 local rows = {}
-X = X or {}
 
 local BLOCK, WARP = 256, 32
 
@@ -164,7 +163,6 @@ local ROW_LOOP = [[
       Loads &in = next.at[k];
       const Index row = row_at(min(top + k * GROUPS + group, past - 1));
       $FETCHES
-      $ASKS
     }
   };
   fetch(first);
@@ -193,20 +191,15 @@ local ROW_LOOP = [[
 ---@return string skeleton
 function rows.loop(p, holes, room)
   local fields, fetches, bytes = {}, {}, 0
-  local asks = ""
   for _, v in ipairs(p.values) do
     if v.kind == "load" and not v[1] and not p.raw[v] and bit.band(v.varies, index.ROW) > 0 then
       local field, statement, size = p:fetch(v, "in.")
-      if X.ask and not holes.OPERANDS and v.varies == index.ROW + index.COLUMN and p:spacing(v) == "packed" and v.buffer.count > 2^21 then
-        asks = asks .. ("EACH_PACK if (packs[p] * %d %% 128 == 0) prefetch(%s + (int64_t)(%s) * %d);"):format(p.lanes * require("neap.base.dtype").size[v.dtype], p:pointer(v.buffer), p:place(v, "0"), require("neap.base.dtype").size[v.dtype])
-      end
       fields[#fields + 1], fetches[#fetches + 1], bytes = field, statement, bytes + size
     end
   end
   p:print(function(v) return bit.band(v.varies, index.ROW) == 0 end)
   holes.FIELDS, holes.FETCHES, holes.HOISTED =
     table.concat(fields, " "), table.concat(fetches, "\n      "), p:take()
-  holes.ASKS = asks == "" and "" or ("{ const Index row = row_at(min(top + %d * stride + k * GROUPS + group, past - 1)); %s }"):format(X.ask, asks)
   holes.AHEAD = 2 ^ math.floor(math.log(math.max(math.min(room / bytes, room / 16), 1), 2))
   rows.print(p, "is_live")
   holes.BODY = p:take()
