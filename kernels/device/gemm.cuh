@@ -16,8 +16,8 @@ struct Gemm {
   static constexpr int SPAN = 256 / PARTS, TILE_BYTES = 2 * HEIGHT * 256;
   static constexpr int DOWN = (ROWS + 2 * HEIGHT - 1) / (2 * HEIGHT),
                        ACROSS = (WIDTH + SPAN - 1) / SPAN;
-  static constexpr int TILES = DOWN * ACROSS, SLICES = Ring::COUNT, STRIP = X_STRIP;
-  static constexpr int CONSUMERS = X_SELF ? 128 : IS_HEAVY ? 224 : 96, GROUP = SPAN / 8,
+  static constexpr int TILES = DOWN * ACROSS, STRIP = 32;
+  static constexpr int CONSUMERS = IS_HEAVY ? 224 : 96, GROUP = SPAN / 8,
                        GROUPS = CONSUMERS / GROUP;
 
   Ring ring{TILE_BYTES};
@@ -27,48 +27,25 @@ struct Gemm {
   INLINE Barrier tile_made() const { return {ring.barriers + Ring::BARRIER_BYTES}; }
   INLINE Barrier tile_taken() const { return {ring.barriers + Ring::BARRIER_BYTES + 8}; }
 
-  // `band` counts in HEIGHT rows. Pairs go down strips of columns, narrow enough for their part of b
-  // to stay in cache.
-  struct Place {
-    int band, left;
-  };
-
-  static INLINE Place place_of(int at) {
-    int first = at / (STRIP * DOWN) * STRIP, place = at - first * DOWN;
-    int across = ACROSS <= STRIP ? ACROSS : min(STRIP, ACROSS - first);
-    return {place / across * 2 + (int)blockIdx.x % 2, (first + place % across) * SPAN};
-  }
-
-  // Calls visit(turn, band, left, at) on this block's tiles.
+  // Calls visit(turn, band, left) on this block's tiles, where `band` counts in HEIGHT rows. Pairs
+  // go down strips of columns, narrow enough for their part of b to stay in cache.
   template <typename Visit>
   INLINE void each_tile(Visit visit) const {
     for (int at = blockIdx.x / 2, turn = 0; at < TILES; at += gridDim.x / 2) {
-      auto [band, left] = place_of(at);
-      if (!is_wanted || is_wanted[band / 2]) visit(turn++, band, left, at);
+      int first = at / (STRIP * DOWN) * STRIP, place = at - first * DOWN;
+      int across = ACROSS <= STRIP ? ACROSS : min(STRIP, ACROSS - first);
+      if (is_wanted && !is_wanted[place / across]) continue;
+      visit(turn++, place / across * 2 + blockIdx.x % 2, (first + place % across) * SPAN);
     }
   }
 
-  static INLINE int column_of(int box, int left) {
-    return box * BOX / SPAN * WIDTH + left + box * BOX % SPAN;
-  }
-
-  // The next slice to fetch, and where it goes.
-  struct Cursor {
-    Ring ring;
-    int at, slice;
-    Place place;
-  };
-
-  INLINE void seek(Cursor &next, int at) const {
-    while (is_wanted && at < TILES && !is_wanted[place_of(at).band / 2]) at += gridDim.x / 2;
-    next.at = at, next.slice = 0;
-    if (at < TILES) next.place = place_of(at);
-  }
-
-  INLINE void fetch(const TensorMap &a, const TensorMap &b, Cursor &next) const {
-    auto column = [&](int box) { return column_of(box, next.place.left); };
-    next.ring.fetch(a, b, next.slice * BOX, next.place.band * HEIGHT, column);
-    if (++next.slice == SLICES) seek(next, next.at + gridDim.x / 2);
+  INLINE void fetch(const TensorMap &a, const TensorMap &b) {
+    each_tile([&](int, int band, int left) {
+      auto column_of = [&](int box) { return box * BOX / SPAN * WIDTH + left + box * BOX % SPAN; };
+#pragma unroll 1
+      for (int k = 0; k < DEPTH; k += BOX) ring.fetch(a, b, k, band * HEIGHT, column_of);
+    });
+    ring.finish_fetching();
   }
 
   // Where 8 columns of a row of the finished tile lie. The shuffle spreads them over the banks.
@@ -107,29 +84,15 @@ struct Gemm {
     if (lane == 0) tile_made().arrive();
   }
 
-  INLINE void multiply(int warpgroup, const TensorMap &a, const TensorMap &b, const char *bias, bool has_bias) {
-    Cursor next = {ring};
-    const bool is_fetcher = X_SELF && __shfl_sync(~0U, threadIdx.x / 32, 0) == 4;
-    auto fetch_one = [&] {
-      if (is_fetcher && next.at < TILES) fetch(a, b, next);
-    };
-    if (is_fetcher) seek(next, blockIdx.x / 2);
-#pragma unroll 1
-    for (int i = 0; i < 3; i++) fetch_one();
-    ring.stamp(0);
-    each_tile([&](int turn, int, int left, int) {
+  INLINE void multiply(int warpgroup, const char *bias, bool has_bias) {
+    each_tile([&](int turn, int, int left) {
       float sums[128];
       uint32_t pairs[4];
       if (has_bias) load_bias(pairs, bias, left);
-      ring.multiply(sums, warpgroup, fetch_one);
-#ifdef X_TIME
-      auto &waits = ring.waits;
-#endif
-      TIMED(1, tile_taken().await(turn - 1));
-      TIMED(2, leave_tile(sums, pairs, has_bias));
+      ring.multiply(sums, warpgroup);
+      tile_taken().await(turn - 1);
+      leave_tile(sums, pairs, has_bias);
     });
-    ring.stamp(1);
-    if (is_fetcher) next.ring.finish_fetching();
   }
 
   // For the consumers: a thread's row group, its first column in a tile, and its pack of a row.
@@ -156,7 +119,7 @@ struct Gemm {
     INLINE void operator()() const { PTX("bar.sync 1, %0;", "n"(CONSUMERS)); }
   };
 
-  // The whole block calls this. The consumers call take(turn, band, left, at) on each tile.
+  // The whole block calls this. The consumers call take(turn, band, left) on each tile.
   template <typename Take>
   INLINE void run(const TensorMap &a, const TensorMap &b, const char *bias, bool has_bias,
                   Take take) {
@@ -166,15 +129,13 @@ struct Gemm {
     int warpgroup = __shfl_sync(~0U, threadIdx.x / 128, 0);
     if (warpgroup < 2) {
       if (IS_HEAVY) PTX("setmaxnreg.inc.sync.aligned.u32 160;");
-      multiply(warpgroup, a, b, bias, has_bias);
+      multiply(warpgroup, bias, has_bias);
     } else {
       if (IS_HEAVY) PTX("setmaxnreg.dec.sync.aligned.u32 96;");
-      if (__shfl_sync(~0U, threadIdx.x / 32, 0) < (MULTIPLIERS + CONSUMERS) / 32) {
+      if (threadIdx.x < MULTIPLIERS + CONSUMERS) {
         each_tile(take);
-      } else if (!X_SELF) {
-        Cursor next = {ring};
-        for (seek(next, blockIdx.x / 2); next.at < TILES;) fetch(a, b, next);
-        next.ring.finish_fetching();
+      } else if (threadIdx.x == MULTIPLIERS + CONSUMERS) {
+        fetch(a, b);
       }
     }
   }

@@ -57,46 +57,46 @@ struct GemmList {
     return across_warp<32>(total, Join_add());
   }
 
-  INLINE void store(float (&sums)[128], Place at) const {
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, width = columns[at.which];
-    const int row = at.top + warp * 16 + lane / 4, column = at.left + lane % 4 * 2;
-    auto each_pair = [&](auto visit) {
-      UNROLL for (int half = 0; half < 2; half++) {
-        char *line = (char *)(out[at.which] + (int64_t)(row + 8 * half) * width + column);
-        int room = row + 8 * half < rows[at.which] ? width - column : 0;
-        UNROLL for (int x = 0; x < SPAN; x += 8) visit(sums + x / 2 + 2 * half, line, x, x < room);
-      }
-    };
-    if (adds[at.which]) {
-      each_pair([](float *two, char *line, int x, bool is_inside) {
-        Stored<float32, 2> old = {};
-        if (is_inside) old.load(line, x);
-        two[0] += old[0], two[1] += old[1];
-      });
-    }
-#ifdef X_QUAD
+  // Calls visit(sums, line, room) on a thread's two rows of a tile. `line` is their place in the
+  // result from `column` on, which has room for so many. A row has two sums in every four.
+  template <typename Visit>
+  INLINE void each_row(float (&sums)[128], Place at, int column, Visit visit) const {
     UNROLL for (int half = 0; half < 2; half++) {
-      const int from = at.left + lane % 2 * 8 + lane % 4 / 2 * 4;
-      char *line = (char *)(out[at.which] + (int64_t)(row + 8 * half) * width + from);
-      int room = row + 8 * half < rows[at.which] ? width - from : 0;
-      UNROLL for (int x = 0; x < SPAN; x += 16) {
-        const float *low = sums + x / 2 + 2 * half, *high = low + 4;
-        float four[4];
-        UNROLL for (int i = 0; i < 2; i++) {
-          float got = __shfl_xor_sync(~0U, lane % 2 ? low[i] : high[i], 1);
-          four[i] = lane % 2 ? got : low[i], four[2 + i] = lane % 2 ? high[i] : got;
-        }
-        Stored<float32, 4>::of(four).store(line, x, x < room);
-      }
+      int row = at.top + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
+      int width = columns[at.which], room = row < rows[at.which] ? width - at.left - column : 0;
+      visit(sums + 2 * half, (char *)(out[at.which] + (int64_t)row * width + at.left + column), room);
     }
-#else
-    each_pair([](float *two, char *line, int x, bool is_inside) {
-      Stored<float32, 2>::of(two).store(line, x, is_inside);
-    });
-#endif
+  }
+
+  static INLINE void add_row(float *sums, const char *line, int room) {
+    UNROLL for (int x = 0; x < SPAN; x += 8) {
+      Stored<float32, 2> old = {};
+      if (x < room) old.load(line, x);
+      sums[x / 2] += old[0], sums[x / 2 + 1] += old[1];
+    }
+  }
+
+  // Neighbours swap pairs of columns, so that each thread has four side by side.
+  static INLINE void store_row(const float *sums, char *line, int room) {
+    const bool is_odd = threadIdx.x % 2;
+    UNROLL for (int x = 0; x < SPAN; x += 16) {
+      const float *low = sums + x / 2, *high = low + 4;
+      float four[4];
+      UNROLL for (int i = 0; i < 2; i++) {
+        float got = __shfl_xor_sync(~0U, is_odd ? low[i] : high[i], 1);
+        four[i] = is_odd ? got : low[i], four[2 + i] = is_odd ? high[i] : got;
+      }
+      Stored<float32, 4>::of(four).store(line, x, x < room);
+    }
+  }
+
+  INLINE void store(float (&sums)[128], Place at) const {
+    const int lane = threadIdx.x % 32;
+    if (adds[at.which]) each_row(sums, at, lane % 4 * 2, add_row);
+    each_row(sums, at, lane % 2 * 8 + lane % 4 / 2 * 4, store_row);
     if (double *to = squares[at.which]) {
       double total = sum_of_squares(sums);
-      if (lane == 0) to[(2 * at.tile + blockIdx.x % 2) * WARPS + warp] = total;
+      if (lane == 0) to[(2 * at.tile + blockIdx.x % 2) * WARPS + threadIdx.x / 32] = total;
     }
   }
 
@@ -143,19 +143,14 @@ struct GemmList {
     ring.begin(FOLDERS);
     int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
     if (warp < WARPS) {
-      ring.stamp(0);
       each_tile([&](Place at) {
         float sums[128];
-        ring.multiply(sums, warp / 4, [] {});
-#ifdef X_TIME
-        auto &waits = ring.waits;
-#endif
-        TIMED(2, store(sums, at));
+        ring.multiply(sums, warp / 4);
+        store(sums, at);
       });
-      ring.stamp(1);
     } else if (warp < WARPS + FOLDERS) {
       each_tile([&](Place at) { fold(ring, at, warp - WARPS); });
-    } else if (warp == WARPS + 3) {
+    } else if (threadIdx.x == blockDim.x - 32) {
       fetch(ring);
     }
   }

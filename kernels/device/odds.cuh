@@ -95,6 +95,6 @@ struct Odds<Gemm<bfloat16, ROWS, WIDTH, 1, DEPTH, 0, false>> {
     Template gemm;
     if (is_repair) gemm.is_wanted = (const int *)needs_repair;
     gemm.run(a, b, bias, has_bias,
-             [&](int turn, int band, int left, int) { take(gemm, turn, band, left); });
+             [&](int turn, int band, int left) { take(gemm, turn, band, left); });
   }
 };

@@ -3,21 +3,6 @@
 // Blocks work in pairs, one above the other, and each fetches half of the slice that they share.
 #pragma once
 
-#ifndef X_SELF
-#define X_SELF 0
-#endif
-#ifndef X_FIRST
-#define X_FIRST 0
-#endif
-#ifndef X_TURNS
-#define X_TURNS 0
-#endif
-#ifndef X_STRIP
-#define X_STRIP 32
-#endif
-#ifndef X_LAST
-#define X_LAST 0
-#endif
 #include "device/barrier.cuh"
 #include "device/reduce.cuh"
 
@@ -41,12 +26,6 @@
   "%120,%121,%122,%123,%124,%125,%126,%127", "%129, %130, p, 1, 1, %131, %132", SUMS_64(0), SUMS_64(64))
 // clang-format on
 
-#ifdef X_TIME
-#define TIMED(slot, code) { uint32_t t0 = clock(); code; waits[slot] += clock() - t0; }
-#else
-#define TIMED(slot, code) code
-#endif
-
 // An operand that IS_DOWN is stored as [DEPTH, rows or columns]. Every thread that works on the stages
 // has a copy, and goes through all of them.
 template <Type T, int DEPTH, int STAGES, int A_IS_DOWN, int B_IS_DOWN, bool IN_HALVES = false>
@@ -57,18 +36,6 @@ struct Slices {
 
   uint32_t start, barriers;
   int stage = 0, round = 0;
-#ifdef X_TIME
-  uint32_t waits[4] = {};
-  INLINE void stamp(int at) const {
-    if (blockIdx.x != 20 || threadIdx.x != 0) return;
-    int64_t now, *to = (int64_t *)X_TIME;
-    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
-    to[at] = clock64(), to[at + 2] = now;
-    UNROLL for (int i = 0; i < 3; i++) to[4 + i] = waits[i];
-  }
-#else
-  INLINE void stamp(int) const {}
-#endif
 
   // The barriers lie `gap` bytes past the stages.
   INLINE explicit Slices(int gap) {
@@ -97,37 +64,23 @@ struct Slices {
     await_earlier();
   }
 
-  // A whole warp calls this to fill a stage. `column_of` gives the first column of each of b's boxes.
+  // Fills a stage. `column_of` gives the first column of each of b's four boxes.
   template <typename Columns>
   INLINE void fetch(const TensorMap &a, const TensorMap &b, int k, int top, Columns column_of) {
     emptied(stage).await(round - 1);
-    if (is_elected()) start_copies(a, b, k, top, column_of);
-    __syncwarp();
-    next();
-  }
-
-  template <typename Columns>
-  INLINE void start_copies(const TensorMap &a, const TensorMap &b, int k, int top, Columns column_of) const {
     filled(stage).expect(STAGE_BYTES);
     UNROLL for (int i = 0; i < 2; i++) {
       int box = blockIdx.x % 2 * 2 + i, m = top + i * BOX, n = column_of(box);
       PTX("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-#if X_FIRST
-          ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], 0x12F0000000000000;",
-#else
           " [%0], [%1, {%2, %3}], [%4];",
-#endif
           "r"(box_at(i)), "l"(&a), "r"(A_IS_DOWN ? m : k), "r"(A_IS_DOWN ? k : m),
           "r"(filled(stage).at));
       PTX("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-#if X_LAST
-          ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, 0x14F0000000000000;",
-#else
           ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;",
-#endif
           "r"(box_at(2 + box)), "l"(&b), "r"(B_IS_DOWN ? n : k), "r"(B_IS_DOWN ? k : n),
           "r"(filled(stage).at), "h"((unsigned short)3));
     }
+    next();
   }
 
   // For a warp that is one of the `readers`.
@@ -157,47 +110,32 @@ struct Slices {
     }
   }
 
-  // Makes a warpgroup's 64 rows of the next tile.
-  template <typename After>
-  INLINE void multiply(float (&sums)[128], int warpgroup, After after_slice) {
+  // Makes a warpgroup's 64 rows of the next tile. With four stages, it starts a slice before the
+  // last has ended. With three, that would keep a stage too long: so the warpgroups take turns, and
+  // each waits for its slice while the other's runs.
+  INLINE void multiply(float (&sums)[128], int warpgroup) {
+    constexpr bool IN_TURNS = STAGES < 4;
     int previous = 0;
-    auto release = [&] {
-      if (threadIdx.x % 128 < 2) emptied(previous).arrive_in(threadIdx.x % 2);
+    auto release = [](Barrier barrier) {
+      if (threadIdx.x % 128 < 2) barrier.arrive_in(threadIdx.x % 2);
     };
 #pragma unroll 1
-    for (int slice = 0; slice < COUNT; slice++, next()) {
+    for (int slice = 0; slice < COUNT; slice++, previous = stage, next()) {
       uint64_t a = describe(box_at(warpgroup)), b = describe(box_at(2));
-      TIMED(0, filled(stage).await(round));
-      if (X_TURNS && (warpgroup || round || stage)) PTX("bar.sync %0, 256;", "r"(2 + warpgroup));
+      filled(stage).await(round);
+      if (IN_TURNS && (warpgroup || round || stage)) PTX("bar.sync %0, 256;", "r"(2 + warpgroup));
       PTX("wgmma.fence.sync.aligned;");
       UNROLL for (int k = 0; k < BOX; k += 16) {
         wgmma(sums, a + k * (A_IS_DOWN ? 2 * BOX : 2) / 16, b + k * (B_IS_DOWN ? 2 * BOX : 2) / 16,
               slice > 0 || k > 0);
-#ifdef X_EARLY
-        if (k == 0) {
-          PTX("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;");
-          if (slice > 0) release();
-          previous = stage;
-        }
-#endif
       }
       PTX("wgmma.commit_group.sync.aligned;");
-      if (X_TURNS) PTX("bar.arrive %0, 256;", "r"(3 - warpgroup));
-#ifdef X_NOW
-      PTX("wgmma.wait_group.sync.aligned 0;");
-      previous = stage;
-      release();
-      after_slice();
-#elif !defined(X_EARLY)
-      PTX("wgmma.wait_group.sync.aligned 1;");
-      if (slice > 0) release();
-      previous = stage;
-#endif
+      if (IN_TURNS) PTX("bar.arrive %0, 256;", "r"(3 - warpgroup));
+      PTX("wgmma.wait_group.sync.aligned %0;", "n"(IN_TURNS ? 0 : 1));
+      if (IN_TURNS || slice > 0) release(emptied(IN_TURNS ? stage : previous));
     }
     PTX("wgmma.wait_group.sync.aligned 0;");
     UNROLL for (float &sum : sums) asm volatile("" : "+f"(sum)::"memory");
-#ifndef X_NOW
-    release();
-#endif
+    if (!IN_TURNS) release(emptied(previous));
   }
 };

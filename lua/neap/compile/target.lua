@@ -51,7 +51,7 @@ function Target:bands(segments, span, width)
   if self.capability then -- whole waves of blocks, and no fewer than a GEMM's epilogue would leave
     local waves =
       math.min(math.max(2, math.ceil((segments * span + 256) / 128 / self.processors)), 8)
-    if X and X.bands and width < 256 then waves = X.bands end
+    if width < 256 and not (X and X.old) then waves = 2 end -- too narrow for one
     wanted = math.min(waves * self.processors / segments, span / 4)
   end
   return math.max(math.floor(wanted), 1)

@@ -18,7 +18,7 @@ local START = [[
   constexpr Index stride = AHEAD * GROUPS;
   auto row_at = [](Index i) { return i; };
   Template gemm;
-  gemm.run($OPERANDS, [&](int tile, int band, int left, int at) {
+  gemm.run($OPERANDS, [&](int tile, int band, int left) {
   const Index thread = threadIdx.x % GROUP, group = Template::group();
   const Index first = min(band * Template::HEIGHT, $ROWS), past = min((band + 1) * Template::HEIGHT, $ROWS);
   $PACKS_OF_THREAD
@@ -81,7 +81,7 @@ function gemm.of(s, target)
   if #b.shape ~= 2 or s.attrs[1] ~= 1 or bias and bias.offset % 2 ~= 0 then return end
   local depth, across = a.shape[#a.shape], b.stride[2] == 1 and 2 or 1
   local rows = view.walk({ unpack(a.shape, 1, #a.shape - 1) }, a.stride)
-  if #rows ~= 1 or a.stride[#a.shape] ~= 1 or b.stride[across] ~= 1 or depth > (X.deepest or DEEPEST) then
+  if #rows ~= 1 or a.stride[#a.shape] ~= 1 or b.stride[across] ~= 1 or depth > DEEPEST then
     return
   end
   local g =
@@ -219,7 +219,7 @@ function gemm.section(g, s, k, target)
   local holes = holes_of(p, g)
   holes.WIDTH, holes.PARTS = k.columns, parts
   local is_heavy = HEAVY * work_of(k) > g.depth * parts
-  if X.SELF then is_heavy = false end
+  if X.light then is_heavy = false end
   holes.IS_HEAVY = tostring(is_heavy)
   holes.DOWN, holes.BANDS = g.is_down and 1 or 0, k.bands or 0
   for _, v in ipairs(p.values) do
@@ -234,7 +234,7 @@ function gemm.section(g, s, k, target)
   holes.START_FOLDS, holes.FINISH_FOLDS =
     stores.folds(p, "to", "left", "typename Template::AllConsumers")
   holes.RESTART_FOLDS = holes.START_FOLDS:gsub("%w+ fold%d+%[PACKS%]%[N%]; ", "")
-  local skeleton = START .. row_code.loop(p, holes, X.room or is_heavy and 64 or 128) .. FINISH
+  local skeleton = START .. row_code.loop(p, holes, is_heavy and 64 or 128) .. FINISH
   return p:finish(skeleton, holes, grid("gemm", is_heavy, target))
 end
 

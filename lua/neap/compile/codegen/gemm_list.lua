@@ -35,7 +35,7 @@ function gemm_list.of(s, target)
   if not (dtype.is_half[a.dtype] and a.dtype == b.dtype and a.stride[1] == 1 and b.stride[2] == 1) then
     return
   end
-  if depth < SHALLOWEST or rows % 8 + columns % 8 + out.offset % 2 > 0 then return end
+  if depth < SHALLOWEST or rows % 8 + columns % 8 + out.offset % 4 > 0 then return end
   local g = { step = s, depth = depth, tiles = math.ceil(rows / TILE) * math.ceil(columns / TILE) }
   g.area = rows * columns / TILE ^ 2
   g.a, g.b = gemm.matrix(a, depth, rows, a.stride[2]), gemm.matrix(b, depth, columns, b.stride[1])

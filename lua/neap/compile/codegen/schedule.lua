@@ -144,7 +144,7 @@ local function row(s, target)
   local k = assert(s.body)
   local p = printer.new(s, k, lanes_for(k))
   local across, is_small = math.ceil(k.columns / p.lanes), k.rows * k.columns < SMALL
-  for _, each in ipairs(X and X.fin and rows.streams_of(k) or {}) do
+  for _, each in ipairs(not (X and X.old) and rows.streams_of(k) or {}) do -- rows that share sectors should share a block
     is_small = is_small and index.stride_in_run(each.index, "row") ~= 1
   end
   local most =
@@ -197,13 +197,14 @@ local function column(s)
   local by_row = k:works_by_row()
   -- With reductions too, a thread needs many registers: it gets short packs, or few neighbours.
   local is_narrow = by_row and k.columns <= 1024
-  local p = printer.new(s, k, math.min(lanes_for(k), is_narrow and not (X and X.wide and k.columns <= 128) and 4 or 8))
+  local is_short = is_narrow and k.columns <= 128 and k.rows * k.columns >= SMALL and not (X and X.old) -- indices would take most of its time
+  local p = printer.new(s, k, math.min(lanes_for(k), is_narrow and not is_short and 4 or 8))
   local across = math.ceil(k.columns / p.lanes)
   local packs = by_row and math.ceil(across / LARGEST_BLOCK) or 1
   local tiles = by_row and 1 or math.ceil(across / 128)
   local group = rows.group_of(math.ceil(across / packs / tiles))
   local threads = math.min(
-    X and X.wide and k.columns <= 128 and 256 or is_narrow and 384 or by_row and 192 or BLOCK,
+    is_short and BLOCK or is_narrow and 384 or by_row and 192 or BLOCK,
     rows.group_of(group * math.ceil(k.span / k.bands), true)
   )
   local groups = math.max(math.floor(math.max(threads, WARP) / group), 1)

@@ -234,14 +234,6 @@ return function(steps, target_of)
     local large = target and gemm.of(s, target)
     if few_rows[at] then self:add_gemv(at, few_rows[at], is_fixed) end
     if target and large then self:add_epilogue(at, large, target) end
-    if large and X.plain and self.joined[at] == nil and large.columns <= 8192 and X.plain(large) then
-      local out = s.outputs[1]
-      local whole = kernel.new(large.rows, large.columns)
-      local where = index.add(index.scale(whole.row, large.columns), whole.column)
-      whole:store { buffer = out.buffer, dtype = out.dtype, index = where, value = whole:load(out.buffer, out.dtype, where) }
-      self.joined[at] = joined_step(s, whole, { s })
-      self.joined[at].section = gemm.section(large, self.joined[at], whole, target)
-    end
     if s.kernel == "odds" then self.joined[at] = gemm.odds(s, assert(target_of(s))) end
   end
   for at, s in ipairs(steps) do
