@@ -234,7 +234,7 @@ describe("a plan", function()
           x = (x * (0.5 + i)):sin()
         end
         return x
-      end, { neap.zeros { 64 } }, H100), require("neap.compile.codegen.cuda").sources
+      end, { neap.zeros { 64 } }, H100), require("neap.compile.codegen.launches").sources
     assert.is_true(#rows > 1 and #rows < 20 and #sources(rows) <= 3)
   end)
 end)

@@ -5,7 +5,7 @@ local neap = require "neap" -- first, as it sets the paths
 local interpret = require "spec.support.interpret"
 local program = require "spec.support.program"
 local quantized = require "neap.ops.quantized"
-local sources_of = require("neap.compile.codegen.cuda").sources
+local sources_of = require("neap.compile.codegen.launches").sources
 
 local precompile = require("neap.core").precompile
 

@@ -41,6 +41,7 @@ struct State {
   uint64_t serial;
   int metatable;  // a reference in the registry
   int last_closure;
+  int plans;   // in KEPT_PLANS
   Turn *turn;  // the argument of the next rule
   struct Formula *formulas[MAX_OPS];
 };
@@ -58,6 +59,8 @@ enum {
   KEPT_LOCATOR,  // the function that says in which layer an error is
   KEPT_COMPLEX,  // the function that has the formulas for complex numbers
   KEPT_BATCHER,  // the function that does the ops of batched tensors
+  KEPT_PLANNER,  // the function that makes a program of a call; see generated.c
+  KEPT_PLANS,    // call -> its program
   KEPT_ERROR,
   KEPT_COUNT = KEPT_ERROR
 };
@@ -136,7 +139,13 @@ extern const luaL_Reg interrupt_functions[], output_functions[], image_functions
 
 enum { CDATA = 10 };  // LuaJIT's type for FFI values, which complex numbers are
 
-extern const luaL_Reg complex_functions[], transform_functions[];
+extern const luaL_Reg complex_functions[], transform_functions[], generated_functions[];
+
+Error run_generated(Call *call);
+
+// Pushes a table with what a step has of the call, but for its operands.
+void push_step(lua_State *L, const Call *call);
+void set_numbers(lua_State *L, const char *key, int count, const double *values);
 
 // Replaces the stack by the results of the formula `name` on it, and returns their count.
 int call_complex(lua_State *L, State *state, const char *name);

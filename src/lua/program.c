@@ -169,11 +169,26 @@ static int run(lua_State *L) {
   return 0;
 }
 
-// elementwise_rows() gives the names in ops/elementwise.h, in order.
+// elementwise_rows() gives the names in ops/elementwise.h, in order, and a table of the rows by
+// name.
 static int elementwise_rows(lua_State *L) {
 #define ROW_NAME(name, ...) #name " "
   lua_pushstring(L, ELEMENTWISE_OPS(ROW_NAME));
-  return 1;
+#define ROW_TEXT(name, inputs, rule, on_floats, on_integers) \
+  {#name, #on_floats, #on_integers, inputs},
+  static const struct {
+    const char *name, *on_floats, *on_integers;
+    int inputs;
+  } rows[] = {ELEMENTWISE_OPS(ROW_TEXT)};
+  lua_newtable(L);
+  for (int row = 0; row < ROW_COUNT; row++) {
+    lua_newtable(L);
+    set_number(L, "inputs", rows[row].inputs);
+    set_string(L, "on_floats", rows[row].on_floats);
+    set_string(L, "on_integers", rows[row].on_integers);
+    lua_setfield(L, -2, rows[row].name);
+  }
+  return 2;
 }
 
 const luaL_Reg program_functions[] = {{"elementwise_rows", elementwise_rows},

@@ -158,6 +158,7 @@ static State *new_state(lua_State *L) {
             (Host){state, run_rule, run_closure, run_hook, forget_closure, touch_leaf});
   state->tape.context.heap.collect = collect;
   state->tape.context.run_complex = run_complex;
+  state->tape.context.generate = run_generated;
   lua_newtable(L);
   lua_pushcfunction(L, close_state);
   lua_setfield(L, -2, "__gc");
@@ -194,6 +195,7 @@ __attribute__((visibility("default"))) int luaopen_neap_core(lua_State *L) {
   add_functions(L, tensor_functions);
   add_functions(L, value_functions);
   add_functions(L, complex_functions);
+  add_functions(L, generated_functions);
   add_functions(L, gradient_functions);
   add_functions(L, rule_functions);
   add_functions(L, transform_functions);

@@ -11,7 +11,7 @@ typedef struct Notice {
   bool reads;
 } Notice;
 
-static void set_numbers(lua_State *L, const char *key, int count, const double *values) {
+void set_numbers(lua_State *L, const char *key, int count, const double *values) {
   lua_createtable(L, count, 0);
   for (int i = 0; i < count; i++) {
     lua_pushnumber(L, values[i]);
@@ -44,7 +44,7 @@ static bool has_history(const State *state, const Call *call) {
   return (into->base ? into->base : into)->origin || (call->given[0] && call->given[0]->origin);
 }
 
-static void push_launch(lua_State *L, State *state, const Call *call) {
+void push_step(lua_State *L, const Call *call) {
   double numbers[MAX_NUMBERS] = {0}, written[MAX_INPUTS];
   int writes = 0;
   for (int i = 0; i < call->inputs; i++) {
@@ -57,15 +57,19 @@ static void push_launch(lua_State *L, State *state, const Call *call) {
   set_string(L, "device", device_name(call->device));
   set_string(L, "compute", dtype_name(call->compute));
   set_number(L, "matmul", call->context->matmul);
+  set_numbers(L, "attrs", call->attrs, call->attr);
+  set_numbers(L, "numbers", MAX_NUMBERS, numbers);
+  set_numbers(L, "written", writes, written);
+}
+
+static void push_launch(lua_State *L, State *state, const Call *call) {
+  push_step(L, call);
   // The tape's next node is this launch's. One in a backward pass belongs to an earlier node.
   set_number(L, "node", (double)(state->tape.in_turn ?: state->tape.sequence + 1));
   lua_pushboolean(L, state->tape.in_turn != 0);
   lua_setfield(L, -2, "is_backward");
   lua_pushboolean(L, has_history(state, call));
   lua_setfield(L, -2, "has_history");
-  set_numbers(L, "attrs", call->attrs, call->attr);
-  set_numbers(L, "numbers", MAX_NUMBERS, numbers);
-  set_numbers(L, "written", writes, written);
   set_operands(L, state, "inputs", call->inputs, call->in);
   set_operands(L, state, "outputs", call->outputs, call->out);
 }

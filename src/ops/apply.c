@@ -138,6 +138,7 @@ static Error launch(Call *call) {
   const Kernel *kernel = NULL;
   TRY(find_kernel(call->op, call->device, call->compute, &kernel));
   if (call->context->heap.trace) return call->context->intercept(call);
+  if (!kernel->run) return call->context->generate(call);
   const Array *in[MAX_INPUTS];
   for (int i = 0; i < call->inputs; i++) in[i] = input(call, i);
   Launch launch = {

@@ -60,6 +60,7 @@ typedef struct Context {
   bool detects_nan;                  // see nan.h
   Error (*intercept)(Call *call);    // takes the place of each launch while `heap.trace` is set
   Error (*run_complex)(Call *call);  // sets the outputs, from a formula of other calls
+  Error (*generate)(Call *call);     // launches an op whose kernel has no `run`
   struct Profile *profile;           // if set, launches are timed
   Error (*observe)(Call *call);      // told of each call that succeeds
   Error (*before_write)(struct Context *context, Tensor *x);  // told before `x` changes in place

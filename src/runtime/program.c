@@ -75,6 +75,17 @@ static Error run_step(Step *step, Context *context) {
   return error ? fail("%s: %s", step->culprit ?: step->label.name, error) : NULL;
 }
 
+static Error run_steps(Program *program, Context *context) {
+  for (int s = 0; s < program->count; s++) TRY(run_step(program->steps[s], context));
+  return NULL;
+}
+
+Error program_launch(Program *program, Context *context, char *const *slots) {
+  for (int i = 0; i < program->slot_count; i++) program->slots[i].data = slots[i];
+  for (int s = 0; s < program->count; s++) aim(program->steps[s], program->slots);
+  return run_steps(program, context);
+}
+
 // No host code runs between the beginning and the end, so no finalizer can.
 static Error capture(Program *program, Context *context) {
   const Graphs *graphs = device_backend(program->device)->graphs;
@@ -139,6 +150,5 @@ Error program_run(Program *program, Context *context, Tensor *const *tensors) {
     const Graphs *graphs = device_backend(program->device)->graphs;
     return graphs->run(program->device, context->heap.stream, program->graph);
   }
-  for (int s = 0; s < program->count; s++) TRY(run_step(program->steps[s], context));
-  return NULL;
+  return run_steps(program, context);
 }

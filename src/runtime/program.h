@@ -51,5 +51,8 @@ Error program_add(Program *program, Op *op, const Launch *launch, int follows, S
 // The scratch bytes that a step needs, given that slots are aligned.
 size_t step_workspace(Step *step);
 
+// Runs it launch by launch, on slots that start at these addresses.
+Error program_launch(Program *program, Context *context, char *const *slots);
+
 // `tensors` has one for each slot that is used. A slot starts at its tensor's first element.
 Error program_run(Program *program, Context *context, Tensor *const *tensors);

@@ -1,6 +1,9 @@
 -- neap.compile, whose parts load on first use. docs/architecture.md describes them.
 local check = require "neap.base.check"
+local core = require "neap.core"
 local tracing = require "neap.base.tracing"
+
+core.set_planner(function(s) return require "neap.compile.eager"(s) end)
 
 ---@class neap.compiling
 local M = {}

@@ -95,6 +95,7 @@ local function stage(plan, trace, uses, in_graph)
     local buffer = input.buffer
     if input.is_copied and uses[buffer] then
       buffer.is_input, before[#before + 1] = nil, copy(buffer, home_for(buffer))
+      plan.homes[buffer].is_misaligned = true -- in some calls
       if input.is_written then after[#after + 1] = copy(plan.homes[buffer], buffer) end
     end
   end
@@ -165,8 +166,28 @@ end
 ---@param launches Launches
 local function load_kernels(steps, launches)
   for _, s in ipairs(steps) do
-    if s.source then return require("neap.compile.codegen.cuda").load(steps, launches.target_of) end
+    if s.source then
+      return require("neap.compile.codegen.launches").load(steps, launches.target_of)
+    end
   end
+end
+
+---The launches of copies and casts that no stage has printed, where they have no kernels of their own.
+---@param steps Step[]
+---@param launches Launches
+---@return Step[]
+local function runnable(steps, launches)
+  local all = {}
+  for _, s in ipairs(steps) do
+    local target = launches.target_of(s.device)
+    for _, each in
+      ipairs(target.has_own_kernels and { s } or require "neap.compile.lone"(s, target))
+    do
+      all[#all + 1] = each
+    end
+  end
+  load_kernels(all, launches)
+  return all
 end
 
 ---@param trace Trace
@@ -195,7 +216,9 @@ return function(trace, launches, matmul, arrange)
     load_kernels(steps, launches)
   end
   local before, after = stage(plan, trace, step.uses(steps), (step.uses(graph)))
-  before, after = step.joined(before, first), step.joined(tail, after)
+  before, after =
+    step.joined(runnable(before, launches), first), step.joined(tail, runnable(after, launches))
+  casts = runnable(casts, launches)
   place_buffers(plan, trace.buffers, step.joined(casts, before, graph, after), graph)
   for _, part in ipairs { before, arrange and arrange(graph, plan) or graph, after } do
     local device = part == graph and graph[1] and graph[1].device or nil

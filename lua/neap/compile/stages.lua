@@ -73,7 +73,7 @@ local HAS_HOLE = { attention = true, attention_backward = true, attention_square
 ---@param chosen Target
 local function fill_template(s, chosen)
   if chosen.capability then return require "neap.compile.codegen.attention"(s, chosen) end
-  if s.hole then print_for_cpu(s) end
+  if s.hole and not chosen.dialect then print_for_cpu(s) end
 end
 
 ---GEMMs and convolutions are named with their sizes: the latter's are [N, D, H, W, C].
@@ -93,12 +93,14 @@ end
 local function print_kernels(steps, target_of)
   local printed = {}
   for _, s in ipairs(steps) do
-    local chosen, launches = s.op == "generated" and target_of(s.device), { s }
-    if chosen then
-      launches = (chosen.capability and require("neap.compile.codegen.cuda").print or print_for_cpu)(
-        s,
-        chosen
-      )
+    local chosen, launches = target_of(s.device), { s }
+    s.name = name_of(s)
+    if not chosen.has_own_kernels then
+      launches = require "neap.compile.lone"(s, chosen)
+    elseif s.op == "generated" then
+      launches = (
+        chosen.dialect and require("neap.compile.codegen.launches").print or print_for_cpu
+      )(s, chosen)
     end
     if s.decoding then require "neap.compile.codegen.decoding"(s, target_of(s.device)) end
     if HAS_HOLE[s.kernel] then fill_template(s, target_of(s.device)) end
@@ -124,12 +126,12 @@ local function run(steps, chosen)
   local rest, casts = defer.casts(simplify.prune(steps), target_of)
   steps = epilogue(masks(pad(concatenate(rest, casts), casts, target_of), target_of), target_of)
   steps = build(group(lower(shown("simplify", steps), target_of), target_of))
-  local is_on_gpu = {}
+  local dialect_of = {}
   for _, s in ipairs(shown("group", steps)) do
-    is_on_gpu[s.kernel] = is_on_gpu[s.kernel] or target_of_device(s.device).capability
+    dialect_of[s.kernel] = dialect_of[s.kernel] or target_of_device(s.device).dialect
   end
-  if casts[1] and is_on_gpu.matmul or is_on_gpu.scaled_linear then steps = share_input(steps) end
-  if is_on_gpu.matmul or is_on_gpu.quantized_linear then
+  if casts[1] and dialect_of.matmul or dialect_of.scaled_linear then steps = share_input(steps) end
+  if dialect_of.matmul == "cuda" or dialect_of.quantized_linear == "cuda" then
     steps = require "neap.compile.passes.templates"(steps, target_of)
   end
   steps = decoding(steps, target_of)

@@ -1,10 +1,18 @@
 -- What the passes need to know of a processor.
+local capabilities = require "neap.base.capabilities"
 local core = require "neap.core"
 local view = require "neap.compile.ir.view"
 
 ---@class Target
----@field capability integer? of a GPU, as in sm_90
+---@field dialect "cuda"|"glsl"|nil in which a GPU's kernels are printed
+---@field capability integer? with CUDA, as in sm_90
+---@field shaders Shaders? with GLSL
 ---@field processors integer its SMs
+---@field warp integer threads; a block and a large row group are multiples of it
+---@field most_threads integer of a block
+---@field most_blocks integer along one axis of a launch
+---@field has_own_kernels boolean for the ops; if not, each is lowered or has a template
+---@field has_float8 boolean in generated kernels
 ---@field has_error_flag boolean a bad id is reported later, and the kernel goes on
 ---@field launch_price integer the bytes that could move in the time of a launch
 ---@field work_price number what arithmetic costs against moving bytes, where a GPU has 1
@@ -48,7 +56,7 @@ end
 ---@return integer
 function Target:bands(segments, span, width)
   local wanted = math.min(span * width / GRAIN, span / 32, 256 / segments)
-  if self.capability then -- whole waves of blocks, and no fewer than a GEMM's epilogue would leave
+  if self.dialect then -- whole waves of blocks, and no fewer than a GEMM's epilogue would leave
     local waves =
       math.min(math.max(2, math.ceil((segments * span + 256) / 128 / self.processors)), 8)
     wanted = math.min(waves * self.processors / segments, span / 4)
@@ -58,6 +66,8 @@ end
 
 target.cpu = setmetatable({
   processors = 16,
+  has_own_kernels = true,
+  has_float8 = false,
   has_error_flag = false,
   launch_price = 2 ^ 12,
   work_price = 16,
@@ -65,6 +75,15 @@ target.cpu = setmetatable({
   largest_stored_mask = 2 ^ 20,
   takes_formulas = false,
 }, Target)
+
+---@param fields table those in which GPUs differ
+---@return Target
+local function gpu(fields)
+  fields.has_error_flag, fields.takes_formulas, fields.largest_stored_mask = true, true, 0
+  fields.launch_price, fields.work_price = 2 ^ 22, 1
+  fields.widest_held = 8 * fields.most_threads
+  return setmetatable(fields, Target)
+end
 
 local gpus = {} ---@type table<string, Target>
 local USUAL_PROCESSORS = { [80] = 108, [90] = 132 }
@@ -76,17 +95,47 @@ function target.gpu(capability, processors)
   processors = processors or USUAL_PROCESSORS[capability] or 128
   local key = capability .. " " .. processors
   gpus[key] = gpus[key]
-    or setmetatable({
+    or gpu {
+      dialect = "cuda",
       capability = capability,
       processors = processors,
-      has_error_flag = true,
-      launch_price = 2 ^ 22,
-      work_price = 1,
-      widest_held = 8192,
-      largest_stored_mask = 0,
-      takes_formulas = true,
-    }, Target)
+      warp = 32,
+      most_threads = 1024,
+      most_blocks = 2 ^ 31 - 1,
+      has_own_kernels = true,
+      has_float8 = capability >= FIRST_WITH_FLOAT8,
+    }
   return gpus[key]
+end
+
+---@param shaders Shaders
+---@param processors integer
+---@return Target
+function target.glsl(shaders, processors)
+  return gpu {
+    dialect = "glsl",
+    shaders = shaders,
+    processors = processors,
+    warp = math.max(shaders.warp, 32),
+    most_threads = math.min(2 ^ math.floor(math.log(shaders.most_threads, 2)), 1024),
+    most_blocks = shaders.most_blocks,
+    has_own_kernels = false,
+    has_float8 = true,
+  }
+end
+
+local by_device = { cpu = target.cpu } ---@type table<string, Target>
+
+---@param device string
+---@return Target
+function target.of(device)
+  if not by_device[device] then
+    local shaders, _, _, capability, _, processors =
+      capabilities(device).shaders, core.describe(device)
+    by_device[device] = shaders and target.glsl(shaders, processors)
+      or target.gpu(capability, processors)
+  end
+  return by_device[device]
 end
 
 ---@param views (View|false)[]
@@ -100,8 +149,8 @@ local function are_plain(views, count, chosen)
       v
       and (
         v.dtype ~= v.buffer.dtype
-        or v.buffer.is_misaligned
-        or v.dtype:find "^float8" and (chosen.capability or 0) < FIRST_WITH_FLOAT8
+        or v.buffer.is_misaligned and chosen.has_own_kernels
+        or v.dtype:find "^float8" and not chosen.has_float8
         or view.count(v) == 0
       )
     then
@@ -123,14 +172,7 @@ end
 ---@return fun(s: Step): Target? target_of gives none for a step that only its own kernel can run
 ---@return fun(device: string): Target
 function target.chooser(chosen)
-  local by_device = { cpu = target.cpu }
-  local function of_device(device)
-    if not chosen and not by_device[device] then
-      local _, _, capability, _, processors = core.describe(device)
-      by_device[device] = target.gpu(capability, processors)
-    end
-    return chosen or by_device[device]
-  end
+  local function of_device(device) return chosen or target.of(device) end
   local function of_step(s)
     local found = of_device(s.device)
     return has_plain_operands(s, found) and found or nil

@@ -28,7 +28,7 @@ end
 local compile
 if device == "sm_90" then
   local function check_sources(steps)
-    local sources = require("neap.compile.codegen.cuda").sources(steps)
+    local sources = require("neap.compile.codegen.launches").sources(steps)
     if os.getenv "NVRTC" then require("neap.core").precompile(90, sources) end
   end
   device = "cpu"

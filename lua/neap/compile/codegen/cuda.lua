@@ -1,12 +1,129 @@
--- Puts sections together into CUDA kernels, and compiles them.
-local core = require "neap.core"
-local generated = require "neap.compile.ir.generated"
-local launch = require "neap.cuda.launch"
-local schedule = require "neap.compile.codegen.schedule"
+-- The printer's dialect for CUDA, over the library in kernels/device.
 
-local cuda = {}
+local TYPES = { float32 = "float", float64 = "double", int64 = "int64_t", int32 = "uint32_t" }
+TYPES.read, TYPES.written = "const char *", "char *"
+TYPES.tiled, TYPES.error_flag = "TensorMap", "ErrorFlag"
 
-local MOST_BYTES, MOST_BODIES = 32000, 8 -- of one launch
+local cuda = {
+  types = TYPES,
+  largest_literal = 8,
+  rolled = '_Pragma("unroll 1")',
+  barrier = "__syncthreads();",
+  is_clear = "*%s.raised == 0",
+  row_at = "  auto row_at = [&](Index i) { return %s; };",
+}
+
+cuda.row_loop = [[
+  struct Loads { $FIELDS };
+  struct Batch { Loads at[AHEAD]; } next;
+  auto fetch = [&](Index top) {
+    UNROLL for (int k = 0; k < AHEAD; k++) {
+      Loads &held = next.at[k];
+      const Index row = row_at(min(top + k * GROUPS + group, past - 1));
+      $FETCHES
+    }
+  };
+  fetch(first);
+  constexpr bool is_live = true;
+  $HOISTED
+  $START_FOLDS
+  $READY
+  int turn = 0;
+  _Pragma("unroll 1") for (Index top = first; top < past; top += stride) {
+    const Batch now = next;
+    if (top + stride < past) fetch(top + stride);
+    UNROLL for (int k = 0; k < AHEAD; k++, turn ^= 1) {
+      if (k == 4 && top + k * GROUPS >= past) break;
+      const bool is_live = top + k * GROUPS + group < past;
+      const Index row = row_at(min(top + k * GROUPS + group, past - 1));
+      const Loads &held = now.at[k];
+      $BODY
+    }
+  }
+]]
+
+---@param kind string a dtype
+---@return string
+local function type_name(kind) return kind == "bool" and "boolean" or kind end
+
+function cuda.apply(_, op, type, bits)
+  return ("Ops<%s, %d>::op_%s"):format(TYPES[type], bits or 0, op)
+end
+
+local HAS_BFLOAT16_FORM = { add = true, sub = true, mul = true }
+
+---@param v Value
+---@return boolean
+local function is_bfloat16(v)
+  return v.dtype == "bfloat16"
+    or v.kind == "constant" and math.abs(v.constant) < 256 and v.constant % 1 == 0
+end
+
+function cuda.cast(p, v)
+  local wide = v[1]
+  local is_short = v.dtype == "bfloat16"
+    and wide.type == "float32"
+    and wide.kind == "apply"
+    and HAS_BFLOAT16_FORM[wide.op]
+  if is_short and is_bfloat16(wide[1]) and is_bfloat16(wide[2]) and not p.is_stashed[wide] then
+    return ("in_bfloat16<ROW_%s>(%s, %s)"):format(wide.op, p:text(wide[1]), p:text(wide[2]))
+  end
+  return ("cast<%s>(%s)"):format(type_name(v.dtype), p:text(wide))
+end
+
+function cuda.checked(limit) return limit < 2 ^ 31 and "checked<int>" or "checked<int64_t>" end
+
+function cuda.stored(kind, lanes) return ("Stored<%s, %d>"):format(type_name(kind), lanes) end
+
+function cuda.load(holder, _, _, pointer, place)
+  return ("%s.load(%s, %s);"):format(holder, pointer, place)
+end
+
+function cuda.lane(holder, _, lane) return ("%s[%s]"):format(holder, lane) end
+
+function cuda.pack(p, v, kind)
+  local raw = v.dtype == kind and p.raw[v] and p.raw[v]:match "^(.*)%[lane%]$"
+  if raw then return ("const auto pack = %s;"):format(raw) end
+  local text =
+    "%s lanes[N]; EACH_LANE lanes[lane] = %s; const auto pack = Stored<%s, N>::of(lanes);"
+  return text:format(TYPES[v.type], p:text(v), type_name(kind))
+end
+
+function cuda.store_one(kind, pointer, place, value, guard)
+  return ("store_one<%s>(%s, %s, %s, %s);"):format(type_name(kind), pointer, place, value, guard)
+end
+
+function cuda.store_pack(p, _, pointer, place, count)
+  local is_ragged = p.kernel.columns % p.lanes > 0
+  return ("store_pack<%s>(%s, %s, pack, %s);"):format(is_ragged, pointer, place, count)
+end
+
+-- The skeleton defines GROUP, GROUPS and turn.
+function cuda.finish_reductions(p, reductions)
+  for _, v in ipairs(reductions) do
+    local name = p:name(v)
+    p:put("__shared__ %s %s_of_warp[2][(GROUP * GROUPS + 31) / 32];", TYPES[v.type], name)
+    p:put("offer<GROUP>(%s, %s_of_warp[turn], Join_%s());", name, name, v.op)
+  end
+  p:put "if (GROUP > 32) __syncthreads();"
+  for _, v in ipairs(reductions) do
+    local name, identity = p:name(v), p:identity(v.op, v.type)
+    p:put("collect<GROUP>(%s, %s_of_warp[turn], %s, Join_%s());", name, name, identity, v.op)
+  end
+end
+
+local FOLD =
+  "EACH_PACK write_folds<GROUP, GROUPS>(%s[p], (%s *)%s + %s, %s, group * GROUP + thread, Join_%s(), %s());"
+
+function cuda.write_fold(_, f)
+  return FOLD:format(f.name, TYPES[f.type], f.pointer, f.place, f.count, f.op, f.wait)
+end
+
+function cuda.enclose(p, code)
+  local types = p.is_wide and "using Index = int64_t; using Signed = int64_t;"
+    or "using Index = uint32_t; using Signed = int;"
+  return ("  %s\n%s"):format(types, code)
+end
 
 local KERNEL = [[
 #include "device/%s.cuh"
@@ -25,18 +142,13 @@ INLINE void run%d(const Arguments%d &a, uint32_t block) {
 %s}
 ]]
 
----Sections with the same code.
----@alias Family Section[]
-
----@param families Family[]
+---@param launch Assembly
 ---@return string fields of the kernel's parameter
 ---@return string code that gives each block to its section
-local function dispatch(families)
-  if #families == 1 and #families[1] == 1 then
-    return "Arguments1 of1;", "  run1(all.of1, blockIdx.x);\n"
-  end
+local function dispatch(launch)
+  if launch.ends == 0 then return "Arguments1 of1;", "  run1(all.of1, blockIdx.x);\n" end
   local fields, calls, count = {}, {}, 0
-  for i, family in ipairs(families) do
+  for i, family in ipairs(launch.families) do
     fields[i] = ("Arguments%d of%d[%d];"):format(i, i, #family)
     calls[i] = ("  if (part < %d) return run%d(all.of%d[part - %d], block);\n"):format(
       count + #family,
@@ -52,28 +164,14 @@ local function dispatch(families)
       .. table.concat(calls)
 end
 
----Gives a step the source and the operands of a launch of these sections.
----@param s Step
----@param families Family[]
----@return Step
-local function assemble(s, families)
-  local first, bodies, arguments, ends, blocks = families[1][1], {}, {}, {}, 0
-  for i, family in ipairs(families) do
+function cuda.source(launch)
+  local first, bodies = launch.families[1][1], {}
+  for i, family in ipairs(launch.families) do
     bodies[i] = BODY:format(i, family[1].fields, i, i, family[1].code)
-    for _, section in ipairs(family) do
-      blocks = blocks + section.blocks
-      ends[#ends + 1] = { kind = "int32", value = blocks }
-      for _, argument in ipairs(section.arguments) do
-        arguments[#arguments + 1] = argument
-      end
-    end
   end
-  for _, each in ipairs(ends[2] and ends or {}) do
-    arguments[#arguments + 1] = each
-  end
-  local fields, calls = dispatch(families)
+  local fields, calls = dispatch(launch)
   local start = first.header and "" or "  admit_next();\n  await_earlier();\n" -- a template has its own
-  s.source = KERNEL:format(
+  return KERNEL:format(
     first.header or "reduce",
     table.concat(bodies, "\n"),
     fields,
@@ -82,113 +180,6 @@ local function assemble(s, families)
     first.least_resident or 1,
     start .. calls
   )
-  local grid =
-    { blocks = { blocks }, threads = { first.threads }, shared = first.shared, starts_early = true }
-  local waited = s.inputs
-  s.inputs, s.attrs = launch.encode(0, grid, arguments)
-  local is_passed = {}
-  for _, v in ipairs(s.inputs) do
-    is_passed[v] = true
-  end
-  for _, v in ipairs(waited) do
-    s.inputs[#s.inputs + 1] = not is_passed[v] and v or nil
-  end
-  return s
 end
 
----A launch that is being filled.
----@class Batch
----@field parts Step[]
----@field families Family[]
----@field by_code table<string, Family>
----@field bytes integer
----@field culprit string?
-
----A lone op's own kernel, unless that is the general elementwise one at work on an outer product.
----@param s Step
----@return Step?
-local function own_kernel(s)
-  return s.alone and not (s.alone.kernel == "elementwise" and s.body:spreads()) and s.alone or nil
-end
-
----The launches of a generated step: one, unless a bundle's sections need blocks of different sizes.
----@param s Step
----@param target Target
----@return Step[]
-function cuda.print(s, target)
-  if own_kernel(s) then return { s.alone } end
-  if s.section then return { assemble(s, { { s.section } }) } end
-  local batches, open, steps = {}, {}, {}
-  for _, part in ipairs(s.parts or { s }) do
-    local section = schedule(part, target)
-    local code = section.fields .. section.code
-    local key = (part.body.span or section.shared) and code
-      or section.threads .. " " .. (section.least_resident or 1)
-    local batch = open[key]
-    if
-      not batch
-      or part.culprit and (batch.culprit or part.culprit) ~= part.culprit
-      or batch.bytes + section.bytes > MOST_BYTES
-      or not batch.by_code[code] and #batch.families == MOST_BODIES
-    then
-      batch = { parts = {}, families = {}, by_code = {}, bytes = 0 }
-      batches[#batches + 1], open[key] = batch, batch
-    end
-    if not batch.by_code[code] then
-      batch.by_code[code] = {}
-      table.insert(batch.families, batch.by_code[code])
-    end
-    table.insert(batch.by_code[code], section)
-    batch.culprit = batch.culprit or part.culprit
-    batch.parts[#batch.parts + 1], batch.bytes = part, batch.bytes + section.bytes + 4
-  end
-  for i, batch in ipairs(batches) do
-    local parts = batch.parts
-    steps[i] = parts[2] and assemble(generated.bundle(parts), batch.families)
-      or own_kernel(parts[1])
-      or assemble(parts[1], batch.families)
-  end
-  return steps
-end
-
----The distinct sources of some steps.
----@param steps Step[]
----@return string[]
-function cuda.sources(steps)
-  local sources, is_listed = {}, {}
-  for _, s in ipairs(steps) do
-    if s.source and not is_listed[s.source] then
-      sources[#sources + 1], is_listed[s.source] = s.source, true
-    end
-  end
-  return sources
-end
-
----@type table<string, integer> by device and source
-local loaded = {}
-
----Compiles and loads the kernels of these steps.
----@param steps Step[]
----@param target_of fun(device: string): Target
-function cuda.load(steps, target_of)
-  local by_target = {}
-  for _, s in ipairs(steps) do
-    local target = s.source and not loaded[s.device .. s.source] and target_of(s.device)
-    if target then
-      by_target[target] = by_target[target] or {}
-      table.insert(by_target[target], s)
-    end
-  end
-  for target, list in pairs(by_target) do
-    core.precompile(target.capability, cuda.sources(list))
-  end
-  for _, s in ipairs(steps) do
-    local key = s.source and s.device .. s.source
-    if key then
-      loaded[key] = loaded[key] or core.compile(s.device, s.source, s.entries or { "generated" })[1]
-      s.attrs[s.handle_at or 1] = loaded[key]
-    end
-  end
-end
-
-return cuda
+return cuda --[[@as Dialect]]

@@ -1,5 +1,5 @@
--- The schedule for a row that registers cannot hold. Each pass is a loop over the row, and the first
--- leaves what it can in shared memory for the others.
+-- The schedule for a row that registers cannot hold. Each pass is a loop over the row, and in CUDA the
+-- first leaves what it can in shared memory for the others.
 local dtype = require "neap.base.dtype"
 local index = require "neap.compile.ir.index"
 local printer = require "neap.compile.codegen.printer"
@@ -8,7 +8,7 @@ local stores = require "neap.compile.codegen.stores"
 
 local has_lanes = printer.has_lanes
 
-local BLOCK, LARGEST_BLOCK = 256, 1024
+local BLOCK = 256
 local STASH_BYTES = { [80] = 160 * 1024, [90] = 224 * 1024, [100] = 224 * 1024 }
 
 ---The last value that is no larger than a load, among those that are made from it alone, one from
@@ -48,7 +48,7 @@ end
 ---@return Stash
 local function stash_for(p, room)
   local loads, bytes, across = {}, 0, math.ceil(p.kernel.columns / p.lanes)
-  for _, v in ipairs(rows.reductions_at(p, 2)[1] and rows.streams_of(p.kernel) or {}) do
+  for _, v in ipairs(room > 0 and rows.reductions_at(p, 2)[1] and rows.streams_of(p.kernel) or {}) do
     if v.kind == "load" and not v[1] and printer.spacing(p.kernel, v, p.lanes) == "packed" then
       loads[#loads + 1], bytes = v, bytes + math.max(p.lanes * dtype.size[v.dtype], 4)
     end
@@ -137,7 +137,7 @@ local function rare_test(p, v)
   local column, id = v[1], v[2]
   if v.op ~= "eq" or column.kind ~= "index" or id.kind ~= "id" or has_lanes(id) then return end
   if index.stride(column.index, "column") ~= 1 then return end
-  return ("(Index)%s - (%s) < N"):format(p:text(id), p:place(column, "0"))
+  return ("Index(%s) - (%s) < N"):format(p:text(id), p:place(column, "0"))
 end
 
 ---Prints a loop's inside twice if it has such a test: once for the packs where that is surely false.
@@ -154,7 +154,11 @@ local function print_in_two_forms(p, is_needed, print_inside)
   local before = p:take()
   print_inside()
   local inside = p:take()
-  p:put("%s\n  bool is_near = false; EACH_PACK is_near |= %s;", before, table.concat(tests, " || "))
+  p:put(
+    "%s\n  bool is_near = false; EACH_PACK is_near = is_near || %s;",
+    before,
+    table.concat(tests, " || ")
+  )
   p:put("if (is_near) { constexpr bool MAY_MATCH = true;\n  %s", inside)
   p:put("} else { constexpr bool MAY_MATCH = false;\n  %s }", inside)
 end
@@ -163,23 +167,25 @@ end
 ---@param target Target
 ---@return Section
 return function(p, target)
-  local k, room = p.kernel, STASH_BYTES[target.capability] or (60 * 1024)
+  local k, room = p.kernel, target.capability and (STASH_BYTES[target.capability] or 60 * 1024) or 0
   local stash, across = stash_for(p, room), math.ceil(k.columns / p.lanes)
   local resident = (stash.bytes > room / 2 or k.rows < 2 * target.processors) and 1 or 2
   local packs =
     math.max(math.min(math.floor(64 / p.lanes / #rows.streams_of(k)), 32 / p.lanes, 8), 1)
   if #p.values > 40 then packs = math.ceil(packs / 2) end -- or its registers would spill
-  local turns = math.ceil(across / packs / (LARGEST_BLOCK / resident))
-  local group = math.max(rows.group_of(math.ceil(across / packs / turns)), BLOCK)
+  local turns = math.ceil(across / packs / math.max(target.most_threads / resident, BLOCK))
+  local group =
+    math.max(rows.group_of(math.ceil(across / packs / turns), false, target.warp), BLOCK)
   local passes = 0
-  p:put "extern __shared__ uint4 stash[];"
+  if room > 0 then p:put "extern __shared__ uint4 stash[];" end
   rows.print(p, "is_live", function(is_needed, finish)
     passes = passes + 1
     if passes == 3 and stash.is_whole then
       prefetch_next_row(p, stash, resident * target.processors)
     end
     p:put(
-      '_Pragma("unroll 1") for (Index first = thread; first < %d; first += GROUP * PACKS) {',
+      "%s for (Index first = thread; first < %d; first += GROUP * PACKS) {",
+      p.dialect.rolled,
       across
     )
     p:put("%s", rows.packs(k, p.lanes, group, packs, "first"))

@@ -1,21 +1,43 @@
--- Prints a kernel's values as CUDA statements. A schedule puts them in a skeleton, which defines
--- Index, N, PACKS, row, is_live, packs and valid; see kernels/device/values.cuh.
+-- Prints a kernel's values as statements. A schedule puts them in a skeleton, which defines Index, N,
+-- PACKS, row, is_live, packs and valid. The text is what CUDA and GLSL share, and a dialect has the rest.
 local dtype = require "neap.base.dtype"
 local ffi = require "ffi"
 local generated = require "neap.compile.ir.generated"
 local index = require "neap.compile.ir.index"
 local kernel = require "neap.compile.ir.kernel"
 
-local C_TYPES = { float32 = "float", float64 = "double", int64 = "int64_t", int32 = "uint32_t" }
-C_TYPES.read, C_TYPES.written = "const char *", "char *"
-C_TYPES.tiled, C_TYPES.error_flag = "TensorMap", "ErrorFlag"
 local SIZES = { tiled = 128, error_flag = 24, int32 = 4, float32 = 4 } -- the rest are 8
 local PACK = 4 -- a bit of `varies`
 
 ---How a thread's lanes of a value lie in memory: side by side and aligned, in one place, or anyhow.
 ---@alias Spacing "packed"|"same"|"apart"
 
+---How a language spells what the printer and the schedules cannot share.
+---@class Dialect
+---@field types table<string, string> by a value's type or an argument's kind
+---@field largest_literal integer a larger size is an argument
+---@field rolled string comes before a loop that must not be unrolled
+---@field barrier string
+---@field is_clear string a format, for the error flag
+---@field row_at string a format, which defines that function of `i`
+---@field row_loop string a skeleton; see `rows.loop`
+---@field apply fun(p: Printer, op: string, type: string, bits: integer?): string the function's name
+---@field cast fun(p: Printer, v: Value): string
+---@field checked fun(limit: integer): string the function that checks an id
+---@field stored fun(kind: string, lanes: integer): string the type of a pack
+---@field load fun(holder: string, kind: string, lanes: integer, pointer: string, place: string): string
+---@field lane fun(holder: string, kind: string, lane: string): string
+---@field pack fun(p: Printer, v: Value, kind: string): string defines `pack`, as pack p would be stored
+---@field store_one fun(kind: string, pointer: string, place: string, value: string, guard: string): string
+---@field store_pack fun(p: Printer, kind: string, pointer: string, place: string, count: string): string
+---@field finish_reductions fun(p: Printer, reductions: Value[]) gives them to all of a row group
+---@field write_fold fun(p: Printer, fold: Fold): string
+---@field enclose fun(p: Printer, code: string): string with Index and Signed defined
+---@field source fun(launch: Assembly, target: Target): string
+
 ---@class Printer
+---@field dialect Dialect
+---@field needs table<string|integer, any> the definitions that must come before its code, in order
 ---@field kernel Kernel
 ---@field step Step|Hole
 ---@field values Value[]
@@ -40,11 +62,14 @@ local printer = {}
 ---@return boolean
 local function has_lanes(v) return v.varies >= index.COLUMN end
 
----@param kind string a dtype
----@return string
-local function type_name(kind) return kind == "bool" and "boolean" or kind end
+printer.has_lanes = has_lanes
 
-printer.C_TYPES, printer.has_lanes, printer.type_name = C_TYPES, has_lanes, type_name
+---@param target Target? CUDA's, by default
+---@return Dialect
+function printer.dialect(target)
+  if target and target.dialect == "glsl" then return require "neap.compile.codegen.glsl" end
+  return require "neap.compile.codegen.cuda"
+end
 
 ---@param k Kernel
 ---@param lanes integer
@@ -64,15 +89,18 @@ function printer.spacing(k, each, lanes)
   local stride = not (id and has_lanes(id)) and index.stride(at, "lane")
   if stride == 0 then return lanes == 1 and "packed" or "same" end
   local is_aligned = index.gcd(index.alignment(at, "lane"), id_stride) % lanes == 0
+    and not (lanes > 1 and each.buffer and each.buffer.is_misaligned)
   return stride == 1 and is_aligned and "packed" or "apart"
 end
 
 ---@param s Step|Hole
 ---@param k Kernel its body, in any shape
 ---@param lanes integer
+---@param target Target?
 ---@return Printer
-function printer.new(s, k, lanes)
+function printer.new(s, k, lanes, target)
   local self = setmetatable({ kernel = k, step = s, lanes = lanes, values = k:live() }, Printer)
+  self.dialect, self.needs = printer.dialect(target), {}
   self.arguments, self.lines, self.is_printed, self.raw, self.named = {}, {}, {}, {}, {}
   self.is_stashed, self.is_rare, self.places, self.axes =
     {}, {}, generated.inputs_by_buffer(s), lane_axes(k, lanes)
@@ -101,6 +129,16 @@ function Printer:argument(kind, value, key)
   return "a." .. name
 end
 
+---@param definition string
+function Printer:need(definition)
+  if self.needs[definition] then return end
+  self.needs[definition], self.needs[#self.needs + 1] = true, definition
+end
+
+---@param n integer
+---@return string
+local function literal(n) return ("%d%s"):format(n, n < 2 ^ 31 and "" or "L") end
+
 ---@param n integer
 ---@param key any?
 ---@return string
@@ -110,7 +148,7 @@ function Printer:size(n, key) return self:argument(self.is_wide and "int64" or "
 ---@param divisor integer
 ---@return string
 function Printer:divided(text, divisor)
-  if self.is_wide then return ("(%s) / %d"):format(text, divisor) end
+  if self.is_wide then return ("(%s) / %s"):format(text, literal(divisor)) end
   local shift = 0
   while 2 ^ shift < divisor do
     shift = shift + 1
@@ -133,7 +171,8 @@ function Printer:atom(atom, lane)
   end
   local text, modulus = self:sum(atom.of, 0, lane), atom.modulus
   if not self.takes_sizes and bit.band(atom.varies, index.ROW) == 0 then
-    return ("((%s) / %d%s)"):format(text, atom.divisor, modulus and " % " .. modulus or "")
+    local rest = modulus and " % " .. literal(modulus) or ""
+    return ("((%s) / %s%s)"):format(text, literal(atom.divisor), rest)
   end
   if atom.divisor > 1 then text = self:divided(text, atom.divisor) end
   if not modulus then return "(" .. text .. ")" end
@@ -149,16 +188,18 @@ end
 ---@param lane string
 ---@return string
 function Printer:sum(at, origin, lane)
-  local terms = {}
+  local terms, largest = {}, self.dialect.largest_literal
   for i, term in ipairs(at.terms) do
-    local atom, factor = term.atom, ("%d"):format(term.factor)
-    if term.factor > 8 and (self.takes_sizes or bit.band(atom.varies, index.ROW) > 0) then
+    local atom, factor = term.atom, literal(term.factor)
+    if term.factor > largest and (self.takes_sizes or bit.band(atom.varies, index.ROW) > 0) then
       factor = self:size(term.factor, factor .. atom.key)
     end
     terms[i] = (term.factor == 1 and "" or factor .. " * ") .. self:atom(atom, lane)
   end
   local rest = at.constant - origin
-  if rest > 0 then terms[#terms + 1] = rest > 8 and self:size(rest, "offset " .. rest) or rest end
+  if rest > 0 then
+    terms[#terms + 1] = rest > largest and self:size(rest, "offset " .. rest) or rest
+  end
   return terms[1] and table.concat(terms, " + ") or "0"
 end
 
@@ -177,7 +218,7 @@ function Printer:place(each, lane)
   local origin = each.buffer and each.kind ~= "random" and select(2, self:pointer(each.buffer)) or 0
   local text, id, stride =
     self:sum(index.substitute(each.index, self.axes), origin, lane), kernel.id_of(each)
-  return id and ("%s + (Index)%s * %s"):format(text, self:text(id), self:size(stride)) or text
+  return id and ("%s + Index(%s) * %s"):format(text, self:text(id), self:size(stride)) or text
 end
 
 ---@param format string
@@ -196,7 +237,7 @@ end
 ---@return string
 function Printer:constant(n, type)
   if type == "int64" and math.abs(n) == math.huge then
-    return n > 0 and "(~0ULL >> 1)" or "(1ULL << 63)"
+    return n > 0 and "(~0UL >> 1)" or "(1UL << 63)"
   end
   if n ~= n or math.abs(n) == math.huge then
     return n ~= n and "NAN" or n > 0 and "INFINITY" or "-INFINITY"
@@ -215,7 +256,7 @@ function Printer:name(v) return self.named[v] end
 
 ---@param v Value
 ---@return string type of a pack of it
-function Printer:stored_type(v) return ("Stored<%s, %d>"):format(type_name(v.dtype), self.lanes) end
+function Printer:stored_type(v) return self.dialect.stored(v.dtype, self.lanes) end
 
 ---@param v Value
 ---@return Spacing?
@@ -238,15 +279,10 @@ function Printer:fetch(v, prefix)
   local guard = v[1] and ("if (%s >= 0) "):format(self:text(v[1])) or ""
   local is_ragged = self.kernel.columns % self.lanes > 0
   local lane = spacing ~= "apart" and "0" or is_ragged and "(lane < valid[p] ? lane : 0)" or "lane"
-  self.raw[v] = target .. (spacing == "packed" and "[lane]" or "[0]")
-  return ("Stored<%s, %d> %s%s;"):format(type_name(v.dtype), lanes, name, shape),
-    ("%s%s%s.load(%s, %s);"):format(
-      loop,
-      guard,
-      target,
-      self:pointer(v.buffer),
-      self:place(v, lane)
-    ),
+  local dialect, pointer = self.dialect, self:pointer(v.buffer)
+  self.raw[v] = dialect.lane(target, v.dtype, spacing == "packed" and "lane" or "0")
+  return ("%s %s%s;"):format(dialect.stored(v.dtype, lanes), name, shape),
+    loop .. guard .. dialect.load(target, v.dtype, lanes, pointer, self:place(v, lane)),
     spacing == "apart" and 4 * self.lanes or math.max(lanes * size, 4)
 end
 
@@ -257,12 +293,21 @@ function Printer:load(v)
   self:put("%s %s", declaration:gsub(";", " = {};"), statement)
 end
 
+---@param op string of the elementwise table
+---@param type string
+---@param a string
+---@param b string
+---@return string
+function Printer:call(op, type, a, b)
+  return ("%s(%s, %s)"):format(self.dialect.apply(self, op, type), a, b)
+end
+
 ---@type table<ValueKind, fun(p: Printer, v: Value): string>
 local EXPRESSIONS = {}
 
 function EXPRESSIONS.constant(p, v) return p:constant(v.constant, v.type) end
 
-function EXPRESSIONS.index(p, v) return ("(Signed)(%s)"):format(p:place(v, "lane")) end
+function EXPRESSIONS.index(p, v) return ("Signed(%s)"):format(p:place(v, "lane")) end
 
 function EXPRESSIONS.load(p, v)
   p:load(v)
@@ -301,47 +346,26 @@ function EXPRESSIONS.apply(p, v)
     operands[i] = p:text(operand)
   end
   if v.type == "int64" and COMPARISONS[v.op] and is_narrow(v[1]) and is_narrow(v[2]) then
-    return ("%s(int)%s %s (int)%s"):format(
+    return ("%sint(%s) %s int(%s)"):format(
       p.is_rare[v] and "MAY_MATCH && " or "",
       operands[1],
       COMPARISONS[v.op],
       operands[2]
     )
   elseif v.type == "int64" and is_narrow(v) then
-    local format = v[2] and "(int)%s " .. BOUNDED[v.op] .. " (int)%s"
-      or BOUNDED[v.op] .. "((int)%s)"
+    local format = v[2] and "int(%s) " .. BOUNDED[v.op] .. " int(%s)"
+      or BOUNDED[v.op] .. "(int(%s))"
     return format:format(unpack(operands))
   elseif divisor and math.abs(math.log(math.abs(divisor), 2)) < 100 then
-    return ("__fmul_rn(%s, %s)"):format(operands[1], p:argument("float32", 1 / divisor))
+    return p:call("mul", v.type, operands[1], p:argument("float32", 1 / divisor))
   end
-  return ("Ops<%s, %d>::op_%s(%s)"):format(
-    C_TYPES[v.type],
-    v.constant or 0,
-    v.op,
+  return ("%s(%s)"):format(
+    p.dialect.apply(p, v.op, v.type, v.constant),
     table.concat(operands, ", ")
   )
 end
 
-local HAS_BFLOAT16_FORM = { add = true, sub = true, mul = true }
-
----@param v Value
----@return boolean
-local function is_bfloat16(v)
-  return v.dtype == "bfloat16"
-    or v.kind == "constant" and math.abs(v.constant) < 256 and v.constant % 1 == 0
-end
-
-function EXPRESSIONS.cast(p, v)
-  local wide = v[1]
-  local is_short = v.dtype == "bfloat16"
-    and wide.type == "float32"
-    and wide.kind == "apply"
-    and HAS_BFLOAT16_FORM[wide.op]
-  if is_short and is_bfloat16(wide[1]) and is_bfloat16(wide[2]) and not p.is_stashed[wide] then
-    return ("in_bfloat16<ROW_%s>(%s, %s)"):format(wide.op, p:text(wide[1]), p:text(wide[2]))
-  end
-  return ("cast<%s>(%s)"):format(type_name(v.dtype), p:text(wide))
-end
+function EXPRESSIONS.cast(p, v) return p.dialect.cast(p, v) end
 
 function EXPRESSIONS.random(p, v)
   local draw = ("draw_open(%s, %s)"):format(p:pointer(v.buffer), p:argument("int64", v.constant))
@@ -349,12 +373,12 @@ function EXPRESSIONS.random(p, v)
   if p.lanes >= 4 and p:spacing(v) == "packed" then
     word = ("philox(%s, (%s) / 4 + lane / 4).word[lane %% 4]"):format(draw, p:place(v, "0"))
   end
-  return ("%s >= (uint32_t)%s"):format(word, p:text(v[1]))
+  return ("%s >= uint32_t(%s)"):format(word, p:text(v[1]))
 end
 
 function EXPRESSIONS.id(p, v)
-  return ("checked<%s>(%s, %s, %s, is_live%s)"):format(
-    v.constant < 2 ^ 31 and "int" or "int64_t",
+  return ("%s(%s, %s, %s, is_live%s)"):format(
+    p.dialect.checked(assert(v.constant)),
     p:argument("error_flag", 0, "flag"),
     p:text(v[1]),
     p:argument("int64", v.constant),
@@ -363,7 +387,7 @@ function EXPRESSIONS.id(p, v)
 end
 
 function EXPRESSIONS.no_error(p)
-  return ("*%s.raised == 0"):format(p:argument("error_flag", 0, "flag"))
+  return p.dialect.is_clear:format(p:argument("error_flag", 0, "flag"))
 end
 
 ---Prints those of the values that `is_wanted`, unless they have been. Reductions are not among them.
@@ -374,8 +398,8 @@ function Printer:print(is_wanted)
   end
   for _, v in ipairs(self.values) do
     if v.kind ~= "reduce" and not self.is_printed[v] and is_wanted(v) then
-      local name, type = self.named[v], C_TYPES[v.type]
-      local expression = self.raw[v] or EXPRESSIONS[v.kind](self, v)
+      local name, type = self.named[v], self.dialect.types[v.type]
+      local expression = ("%s(%s)"):format(type, self.raw[v] or EXPRESSIONS[v.kind](self, v))
       if has_lanes(v) then
         self:put("%s %s[PACKS][N]; EACH %s = %s;", type, name, self:text(v), expression)
       else
@@ -390,50 +414,32 @@ end
 ---@param type string
 ---@return string
 function Printer:identity(op, type)
-  return ("(%s)%s"):format(C_TYPES[type], self:constant(kernel.IDENTITY[op], type))
+  return ("%s(%s)"):format(self.dialect.types[type], self:constant(kernel.IDENTITY[op], type))
 end
 
 ---@param v Value a reduction
 function Printer:start_reduction(v)
-  self:put("%s %s = %s;", C_TYPES[v.type], self.named[v], self:identity(v.op, v.type))
+  self:put("%s %s = %s;", self.dialect.types[v.type], self.named[v], self:identity(v.op, v.type))
 end
 
 ---@param v Value
 function Printer:add_to_reduction(v)
   local name = self.named[v]
-  self:put("EACH if (lane < valid[p]) %s = Join_%s()(%s, %s);", name, v.op, name, self:text(v[1]))
-end
-
----Gives every thread of a row group the results. The skeleton defines GROUP, GROUPS and turn.
----@param reductions Value[]
-function Printer:finish_reductions(reductions)
-  for _, v in ipairs(reductions) do
-    local name = self.named[v]
-    self:put("__shared__ %s %s_of_warp[2][(GROUP * GROUPS + 31) / 32];", C_TYPES[v.type], name)
-    self:put("offer<GROUP>(%s, %s_of_warp[turn], Join_%s());", name, name, v.op)
-  end
-  self:put "if (GROUP > 32) __syncthreads();"
-  for _, v in ipairs(reductions) do
-    local name = self.named[v]
-    self:put(
-      "collect<GROUP>(%s, %s_of_warp[turn], %s, Join_%s());",
-      name,
-      name,
-      self:identity(v.op, v.type),
-      v.op
-    )
-  end
+  local joined = self:call(assert(v.op), v.type, name, self:text(v[1]))
+  self:put("EACH if (lane < valid[p]) %s = %s;", name, joined)
 end
 
 ---A kernel's code, or one part of a bundle's.
 ---@class Section
 ---@field fields string of its arguments' struct
 ---@field code string a function's body, which has them as `a`, and its `block`
+---@field needs string[] definitions that come before it
 ---@field arguments LaunchArgument[]
 ---@field bytes integer of the struct
 ---@field blocks integer
 ---@field threads integer
 ---@field shared integer? bytes, chosen at launch
+---@field is_whole boolean? in GLSL: its code is not a body, but definitions that end with `run`
 ---@field header string? in kernels/device, for a template
 ---@field attributes string? of its kernel
 ---@field least_resident integer? blocks that an SM must have room for
@@ -450,18 +456,18 @@ function Printer:finish(skeleton, holes, section)
       local size = SIZES[argument.kind] or 8
       if math.min(size, size == 128 and 128 or 8) == least then
         arguments[#arguments + 1], bytes = argument, bytes + size
-        fields[#arguments] = ("%s %s;"):format(C_TYPES[argument.kind], argument.name)
+        fields[#arguments] = ("%s %s;"):format(self.dialect.types[argument.kind], argument.name)
       end
     end
   end
   if bytes % 8 > 0 then table.insert(arguments, { kind = "int32", value = 0 }) end
-  local types = self.is_wide and "using Index = int64_t; using Signed = int64_t;"
-    or "using Index = uint32_t; using Signed = int;"
   local code = skeleton:gsub(
     "%$([%u_]+)",
     function(name) return tostring(assert(holes[name] ~= nil, name) and holes[name]) end
   )
-  section.code = ("  %s\n  constexpr int N = %d;\n%s"):format(types, self.lanes, code)
+  section.code =
+    self.dialect.enclose(self, ("  constexpr int N = %d;\n%s"):format(self.lanes, code))
+  section.needs = self.needs
   section.fields, section.arguments, section.bytes =
     table.concat(fields, " "), arguments, math.ceil(bytes / 8) * 8
   return section

@@ -1,4 +1,4 @@
--- The parts of a CUDA kernel that every schedule and template with rows shares.
+-- The parts of a GPU's kernel that every schedule and template with rows shares.
 local index = require "neap.compile.ir.index"
 local printer = require "neap.compile.codegen.printer"
 local stores = require "neap.compile.codegen.stores"
@@ -75,7 +75,7 @@ function rows.print(p, guard, pass)
         p:add_to_reduction(v)
       end
     end)
-    p:finish_reductions(reductions)
+    p.dialect.finish_reductions(p, reductions)
   end
   local each_element, is_loaded, must_wait = {}, {}, false
   for _, v in ipairs(p.values) do
@@ -85,7 +85,7 @@ function rows.print(p, guard, pass)
     each_element[#each_element + 1] = not store.is_per_row and store or nil
     must_wait = must_wait or store.is_per_row == true and is_loaded[store.buffer] == true
   end
-  if must_wait then p:put "__syncthreads();" end -- for the others to have the old value
+  if must_wait then p:put(p.dialect.barrier) end -- for the others to have the old value
   stores.print(p, guard, true)
   if each_element[1] then
     pass(lanes_under(p, each_element), function() stores.print(p, guard) end)
@@ -94,9 +94,11 @@ end
 
 ---@param threads integer
 ---@param is_even boolean? a power of two
+---@param warp integer?
 ---@return integer threads of a row group that has at least so many
-function rows.group_of(threads, is_even)
-  if threads > WARP and not is_even then return math.ceil(threads / WARP) * WARP end
+function rows.group_of(threads, is_even, warp)
+  warp = warp or WARP
+  if threads > warp and not is_even then return math.ceil(threads / warp) * warp end
   local group = 1
   while group < threads do
     group = group * 2
@@ -121,7 +123,7 @@ function rows.packs(k, lanes, group, count, first)
     packs[p] = %s, valid[p] = %s;
   }]]):format(
     first,
-    fits and "pack" or ("min(pack, (Index)%d)"):format(across - 1),
+    fits and "pack" or ("min(pack, Index(%d))"):format(across - 1),
     fits and "N"
       or ("pack < %d ? N : pack == %d ? %d : 0"):format(
         math.floor(k.columns / lanes),
@@ -134,7 +136,7 @@ end
 -- Rows go from last to first: a GEMM leaves its last rows in the cache, and wants the first ones soonest.
 local ROW = [[
   constexpr int PACKS = $PACKS, GROUP = $GROUP, GROUPS = $GROUPS, turn = 0;
-  const Index thread = threadIdx.x % GROUP, wanted = (Index)block * GROUPS + threadIdx.x / GROUP;
+  const Index thread = threadIdx.x % GROUP, wanted = Index(block) * GROUPS + threadIdx.x / GROUP;
   const bool is_live = wanted < $ROWS;
   const Index row = is_live ? $ROWS - 1 - wanted : 0;
   $BODY
@@ -153,38 +155,9 @@ function rows.finish(p, group, packs, section)
   return p:finish(ROW, holes, section)
 end
 
--- A thread loads a batch of rows ahead, and works on several with no branch between them. The
--- schedule defines first, past, stride, row_at, AHEAD, GROUPS, group and packs.
-local ROW_LOOP = [[
-  struct Loads { $FIELDS };
-  struct Batch { Loads at[AHEAD]; } next;
-  auto fetch = [&](Index top) {
-    UNROLL for (int k = 0; k < AHEAD; k++) {
-      Loads &in = next.at[k];
-      const Index row = row_at(min(top + k * GROUPS + group, past - 1));
-      $FETCHES
-    }
-  };
-  fetch(first);
-  constexpr bool is_live = true;
-  $HOISTED
-  $START_FOLDS
-  $READY
-  int turn = 0;
-  _Pragma("unroll 1") for (Index top = first; top < past; top += stride) {
-    const Batch now = next;
-    if (top + stride < past) fetch(top + stride);
-    UNROLL for (int k = 0; k < AHEAD; k++, turn ^= 1) {
-      if (k == 4 && top + k * GROUPS >= past) break;
-      const bool is_live = top + k * GROUPS + group < past;
-      const Index row = row_at(min(top + k * GROUPS + group, past - 1));
-      const Loads &in = now.at[k];
-      $BODY
-    }
-  }
-]]
-
----The loop over a band's rows, less its READY.
+---The loop over a band's rows, less its READY. A thread loads a batch of rows ahead, and works on
+---several with no branch between them. The schedule defines first, past, stride, row_at, AHEAD,
+---GROUPS, group and packs.
 ---@param p Printer
 ---@param holes table<string, any> gets what fills the loop's
 ---@param room integer the bytes that a thread may have on their way
@@ -193,7 +166,7 @@ function rows.loop(p, holes, room)
   local fields, fetches, bytes = {}, {}, 0
   for _, v in ipairs(p.values) do
     if v.kind == "load" and not v[1] and not p.raw[v] and bit.band(v.varies, index.ROW) > 0 then
-      local field, statement, size = p:fetch(v, "in.")
+      local field, statement, size = p:fetch(v, "held.")
       fields[#fields + 1], fetches[#fetches + 1], bytes = field, statement, bytes + size
     end
   end
@@ -203,7 +176,7 @@ function rows.loop(p, holes, room)
   holes.AHEAD = 2 ^ math.floor(math.log(math.max(math.min(room / bytes, room / 16), 1), 2))
   rows.print(p, "is_live")
   holes.BODY = p:take()
-  return ROW_LOOP
+  return p.dialect.row_loop
 end
 
 return rows

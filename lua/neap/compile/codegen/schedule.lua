@@ -7,7 +7,7 @@ local printer = require "neap.compile.codegen.printer"
 local rows = require "neap.compile.codegen.rows"
 local stores = require "neap.compile.codegen.stores"
 
-local BLOCK, WARP, LARGEST_BLOCK = 256, 32, 1024
+local BLOCK = 256
 local REGISTERS, MOST_RESIDENT = 65536, 4 -- of an SM; blocks
 local MOST_HELD, SPARE = 64, 32 -- a thread's registers, for a row and for all else
 local SMALL = 2 ^ 21 -- elements, which leave a GPU with threads to spare
@@ -43,7 +43,7 @@ end
 local POINTWISE = [[
   constexpr int PACKS = $PACKS;
   constexpr bool is_live = true;
-  const Index item = (Index)block * (256 * PACKS) + threadIdx.x, across = $ACROSS;
+  const Index item = Index(block) * (256 * PACKS) + threadIdx.x, across = $ACROSS;
   $PLACE
   Index packs[PACKS];
   int valid[PACKS];
@@ -65,8 +65,9 @@ UNROLL for (int down = 0; down < %d; down++) {
 ---that every sector of memory that it touches is used whole. A kernel that does little but write
 ---would be held back by starting blocks, so there a thread has its pack of several rows.
 ---@param s Step
+---@param target Target
 ---@return Section
-local function pointwise(s)
+local function pointwise(s, target)
   local k = s.body:evened()
   local lanes, is_transposed = lanes_for(k), false
   for _, each in ipairs(rows.streams_of(k)) do
@@ -77,7 +78,7 @@ local function pointwise(s)
     k = k:reshaped(k.rows * k.columns)
     lanes = lanes_for(k)
   end
-  local p, across = printer.new(s, k, lanes), math.ceil(k.columns / lanes)
+  local p, across = printer.new(s, k, lanes, target), math.ceil(k.columns / lanes)
   local packs = k.rows == 1
       and #rows.streams_of(k) <= 4
       and k.columns >= SMALL
@@ -86,7 +87,7 @@ local function pointwise(s)
   local holes = { PACKS = packs, ACROSS = p:size(across), VALID = "N" }
   p.takes_sizes = true
   if k.columns % lanes > 0 then
-    holes.VALID = ("min((Index)N, %s - packs[p] * N)"):format(p:size(k.columns))
+    holes.VALID = ("int(min(Index(N), %s - packs[p] * N))"):format(p:size(k.columns))
   end
   local height = is_transposed and 16 or 1
   local turns = not is_transposed and k.rows >= SPREAD_ROWS and k:spreads() and SPREAD_ROWS or 1
@@ -142,28 +143,23 @@ end
 ---@return Section
 local function row(s, target)
   local k = assert(s.body)
-  local p = printer.new(s, k, lanes_for(k))
+  local p, largest = printer.new(s, k, lanes_for(k), target), target.most_threads
   local across, is_small = math.ceil(k.columns / p.lanes), k.rows * k.columns < SMALL
   local most =
     math.max(math.min(math.floor(80 / (#rows.streams_of(k) + 1) / p.lanes), 32 / p.lanes, 8), 1)
   local held = held_for_rounding(p)
   if held then
-    most = math.max(
-      most,
-      math.min(math.ceil(across / (LARGEST_BLOCK / 2)), math.floor(MOST_HELD / held))
-    )
+    most = math.max(most, math.min(math.ceil(across / (largest / 2)), math.floor(MOST_HELD / held)))
   end
-  if across > most * LARGEST_BLOCK / 2 and across > LARGEST_BLOCK then
-    return long_row(p, target)
-  end
+  if across > most * largest / 2 and across > largest then return long_row(p, target) end
   local group, packs, best = 0, 0, 0
   for count = most, 1, -1 do
-    local threads = rows.group_of(math.ceil(across / count), is_small)
+    local threads = rows.group_of(math.ceil(across / count), is_small, target.warp)
     local filled = across / threads / count
     local is_coalesced = threads * p.lanes >= 64 or count == 1
     local is_better = is_small and (threads <= BLOCK or best == 0)
       or not is_small and filled > best + 0.1
-    if threads <= LARGEST_BLOCK and is_coalesced and is_better then
+    if threads <= largest and is_coalesced and is_better then
       group, packs, best = threads, count, filled
     end
   end
@@ -182,30 +178,33 @@ local BAND = [[
   const Index thread = threadIdx.x % GROUP, group = threadIdx.x / GROUP;
   const Index band = block / $TILES, left = block % $TILES * (GROUP * PACKS), part = band % $BANDS;
   const Index first = part * (AHEAD * GROUPS), stride = $BANDS * (AHEAD * GROUPS), past = $SPAN;
-  auto row_at = [&](Index i) { return (band / $BANDS + 1) * past - 1 - i; };
+$ROW_AT
   $PACKS_OF_THREAD
 ]]
 
 ---A block has one band, and all of its columns if the kernel also reduces rows.
 ---@param s Step
+---@param target Target
 ---@return Section
-local function column(s)
-  local k = assert(s.body)
+local function column(s, target)
+  local k, warp = assert(s.body), target.warp
   local by_row = k:works_by_row()
   -- With reductions too, a thread needs many registers: it gets short packs, or few neighbours.
   local is_narrow = by_row and k.columns <= 1024
-  local p = printer.new(s, k, math.min(lanes_for(k), is_narrow and 4 or 8))
+  local p = printer.new(s, k, math.min(lanes_for(k), is_narrow and 4 or 8), target)
   local across = math.ceil(k.columns / p.lanes)
-  local packs = by_row and math.ceil(across / LARGEST_BLOCK) or 1
+  local packs = by_row and math.ceil(across / target.most_threads) or 1
   local tiles = by_row and 1 or math.ceil(across / 128)
-  local group = rows.group_of(math.ceil(across / packs / tiles))
+  local group = rows.group_of(math.ceil(across / packs / tiles), false, warp)
   local threads = math.min(
+    target.most_threads,
     is_narrow and 384 or by_row and 192 or BLOCK,
     rows.group_of(group * math.ceil(k.span / k.bands), true)
   )
-  local groups = math.max(math.floor(math.max(threads, WARP) / group), 1)
+  local groups = math.max(math.floor(math.max(threads - threads % warp, warp) / group), 1)
   local holes = { PACKS = packs, GROUP = group, GROUPS = groups, TILES = tiles, READY = "" }
   holes.SPAN, holes.BANDS = p:size(k.span), p:size(k.bands)
+  holes.ROW_AT = p.dialect.row_at:format(("(band / %s + 1) * past - 1 - (i)"):format(holes.BANDS))
   holes.PACKS_OF_THREAD = rows.packs(k, p.lanes, group, packs, "left + thread")
   holes.START_FOLDS, holes.FINISH_FOLDS =
     stores.folds(p, "band", "(left + p * GROUP) * N", "WholeBlock")
@@ -221,6 +220,6 @@ end
 ---@param target Target
 ---@return Section
 return function(s, target)
-  if s.body.span then return column(s) end
-  return s.body:works_by_row() and row(s, target) or pointwise(s)
+  if s.body.span then return column(s, target) end
+  return s.body:works_by_row() and row(s, target) or pointwise(s, target)
 end

@@ -1,7 +1,7 @@
--- Prints a kernel's stores and folds as CUDA statements.
+-- Prints a kernel's stores and folds.
 local printer = require "neap.compile.codegen.printer"
 
-local C_TYPES, has_lanes, type_name = printer.C_TYPES, printer.has_lanes, printer.type_name
+local has_lanes = printer.has_lanes
 
 local stores = {}
 
@@ -10,57 +10,37 @@ local stores = {}
 ---@param v Value
 ---@param kind string a dtype
 ---@return string
-function stores.pack(p, v, kind)
-  local raw = v.dtype == kind and p.raw[v] and p.raw[v]:match "^(.*)%[lane%]$"
-  if raw then return ("const auto pack = %s;"):format(raw) end
-  local text =
-    "%s lanes[N]; EACH_LANE lanes[lane] = %s; const auto pack = Stored<%s, N>::of(lanes);"
-  return text:format(C_TYPES[v.type], p:text(v), type_name(kind))
-end
+function stores.pack(p, v, kind) return p.dialect.pack(p, v, kind) end
 
 ---@param p Printer
 ---@param store Store
 ---@param n integer its place among the kernel's
 ---@param guard string
 local function print_one(p, store, n, guard)
-  local value, type = p:text(store.value), type_name(store.dtype)
+  local value, kind, dialect = p:text(store.value), store.dtype, p.dialect
   if store.fold then
+    local fold = ("fold%d[p][lane]"):format(n)
     return p:put(
-      "if (is_live) EACH fold%d[p][lane] = Join_%s()(fold%d[p][lane], %s);",
-      n,
-      store.fold,
-      n,
-      value
+      "if (is_live) EACH %s = %s;",
+      fold,
+      p:call(store.fold, store.value.type, fold, value)
     )
   end
   local pointer = p:pointer(store.buffer)
   if store.id then guard = ("%s && %s >= 0"):format(guard, p:text(store.id)) end
   if store.is_per_row then
-    p:put(
-      "store_one<%s>(%s, %s, %s, %s && thread == 0);",
-      type,
-      pointer,
-      p:place(store, "0"),
-      value,
-      guard
-    )
+    local place = p:place(store, "0")
+    p:put("%s", dialect.store_one(kind, pointer, place, value, guard .. " && thread == 0"))
   elseif
     printer.spacing(p.kernel, store, p.lanes) == "packed"
     and not (store.id and has_lanes(store.id))
   then
-    local is_ragged, place = p.kernel.columns % p.lanes > 0, p:place(store, "0")
-    p:put("EACH_PACK { %s", stores.pack(p, store.value, store.dtype))
-    p:put("  store_pack<%s>(%s, %s, pack, %s ? valid[p] : 0); }", is_ragged, pointer, place, guard)
+    local place = p:place(store, "0")
+    p:put("EACH_PACK { %s", dialect.pack(p, store.value, kind))
+    p:put("  %s }", dialect.store_pack(p, kind, pointer, place, guard .. " ? valid[p] : 0"))
   else
     local place = p:place(store, "lane")
-    p:put(
-      "EACH store_one<%s>(%s, %s, %s, %s && lane < valid[p]);",
-      type,
-      pointer,
-      place,
-      value,
-      guard
-    )
+    p:put("EACH %s", dialect.store_one(kind, pointer, place, value, guard .. " && lane < valid[p]"))
   end
 end
 
@@ -73,40 +53,43 @@ function stores.print(p, guard, is_per_row)
   end
 end
 
+---What a block has folded, and where pack p of its first row group's first thread goes.
+---@class Fold
+---@field name string
+---@field op string
+---@field type string
+---@field pointer string
+---@field place string
+---@field count string of the columns from there on
+---@field wait string? see `write_folds` in kernels/device/reduce.cuh
+
 ---The text that starts a kernel's folds, and that which writes them for a band.
 ---@param p Printer
 ---@param band string
 ---@param column string the first of pack p of the row group's first thread
----@param wait string see `write_folds`
+---@param wait string?
 ---@return string start
 ---@return string finish
 function stores.folds(p, band, column, wait)
   local start, finish = {}, {}
   for n, store in ipairs(p.kernel.stores) do
     if store.fold then
-      local type = C_TYPES[store.value.type]
-      local to = ("(%s *)%s + %s * %d + %d + %s"):format(
-        type,
-        p:pointer(store.buffer),
-        band,
-        store.stride,
-        store.index.constant,
-        column
+      local name, type = "fold" .. n, store.value.type
+      start[#start + 1] = ("%s %s[PACKS][N]; EACH %s[p][lane] = %s;"):format(
+        p.dialect.types[type],
+        name,
+        name,
+        p:identity(store.fold, type)
       )
-      start[#start + 1] = ("%s fold%d[PACKS][N]; EACH fold%d[p][lane] = %s;"):format(
-        type,
-        n,
-        n,
-        p:identity(store.fold, store.value.type)
-      )
-      finish[#finish + 1] = ("EACH_PACK write_folds<GROUP, GROUPS>(fold%d[p], %s, %d - (int)(%s), group * GROUP + thread, Join_%s(), %s());"):format(
-        n,
-        to,
-        p.kernel.columns,
-        column,
-        store.fold,
-        wait
-      )
+      finish[#finish + 1] = p.dialect.write_fold(p, {
+        name = name,
+        op = store.fold,
+        type = type,
+        pointer = p:pointer(store.buffer),
+        place = ("%s * %d + %d + %s"):format(band, store.stride, store.index.constant, column),
+        count = ("%d - int(%s)"):format(p.kernel.columns, column),
+        wait = wait,
+      })
     end
   end
   return table.concat(start, "\n  "), table.concat(finish, "\n  ")

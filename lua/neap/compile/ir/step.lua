@@ -34,7 +34,7 @@ local step = {}
 ---@field hole Hole? of attention
 ---@field decoding DecodingHole? of a step over a cache
 ---@field passed Buffer[]? which pass between the parts of such a step, and have no memory
----@field source string? CUDA
+---@field source string? in its device's dialect
 ---@field entries string[]? its functions, if it is not a generated kernel
 ---@field handle_at integer? then the attribute for the number of the first
 ---@field bytes number?

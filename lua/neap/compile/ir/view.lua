@@ -124,6 +124,18 @@ function view.count(v)
   return count
 end
 
+---The elements from its first to just past its last.
+---@param v View
+---@return integer
+function view.span(v)
+  local span = 1
+  for d, size in ipairs(v.shape) do
+    if size == 0 then return 0 end
+    span = span + (size - 1) * v.stride[d]
+  end
+  return span
+end
+
 ---The strides of `v`, broadcast to `shape`.
 ---@param v { shape: integer[], stride: integer[] }
 ---@param shape integer[]

@@ -35,7 +35,7 @@ function Queue:launch(level)
   local lists = {}
   for _, s in ipairs(level) do
     -- On the CPU a launch costs little, and a lone op's own kernel writes past the cache.
-    local stays_alone = s.alone and s.bytes > HEAVY and not self.target_of(s.device).capability
+    local stays_alone = s.alone and s.bytes > HEAVY and not self.target_of(s.device).dialect
     local key = stays_alone and s or s.device
     if not lists[key] then
       lists[key] = {}

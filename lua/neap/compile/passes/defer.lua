@@ -171,7 +171,7 @@ end
 function defer.casts(steps, target_of)
   local uses, casts, gone = step.uses_on_demand(steps), {}, {}
   for at, s in ipairs(steps) do
-    gone[s] = can_carry(uses, s, at) and (target_of(s) or {}).capability ~= nil
+    gone[s] = can_carry(uses, s, at) and (target_of(s) or {}).dialect ~= nil
     casts[#casts + 1] = gone[s] and s or nil
   end
   steps = step.without(steps, gone)

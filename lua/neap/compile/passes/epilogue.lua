@@ -86,7 +86,7 @@ return function(steps, target_of)
       and not s.accumulates
       and s.inputs[1].dtype == "float32"
       and target_of(s)
-    local at = target and not target.capability and view.covers(s.outputs[1]) and first
+    local at = target and not target.dialect and view.covers(s.outputs[1]) and first
     while at do
       at = absorb(steps, at, uses, gone)
     end

@@ -357,7 +357,7 @@ function Lowering:reduce_columns(r, read, span, width, order, dim)
   node.width, node.span, node.bands = width, span, bands
   node.make = function(k, _, x) return k:cast(x, s.compute) end
   self:add(node, s)
-  if bands <= UNROLLED or not self.target.capability then
+  if bands <= UNROLLED or not self.target.dialect then
     local rest = view.copy(parts)
     rest.shape = { unpack(r.out.shape) }
     rest.shape[dim] = bands

@@ -181,7 +181,7 @@ return function(steps, target_of)
     if mask and target and mask.buffer.count > largest_stored(s, uses, target) then
       local self = { k = kernel.new(1, 1), at = at, uses = uses, target_of = target_of, known = {} }
       local value = setmetatable(self, Inlining):value(mask.buffer, place_in(mask))
-      if self.has_inlined or target.capability then fill_hole(s, self.k, value) end
+      if self.has_inlined or target.dialect then fill_hole(s, self.k, value) end
       has_inlined = has_inlined or self.has_inlined
     end
   end

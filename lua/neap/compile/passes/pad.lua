@@ -112,7 +112,7 @@ return function(steps, casts, target_of)
     self.is_carried[cast.outputs[1].buffer] = true
   end
   for _, s in ipairs(steps) do
-    local is_on_gpu = s.kernel == "matmul" and (target_of(s) or {}).capability
+    local is_on_gpu = s.kernel == "matmul" and (target_of(s) or {}).dialect
     for _, v in ipairs(is_on_gpu and { s.inputs[1], s.outputs[1] } or {}) do
       local width = v.stride[#v.shape] == 1 and v.shape[#v.shape] or v.stride[#v.shape]
       local fits = dtype.is_half[v.dtype]
