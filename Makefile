@@ -1,4 +1,5 @@
-# make          builds into build/, with CUDA if nvcc 12.8 or later is found and MPI if mpicc is
+# make          builds into build/, with CUDA if nvcc 12.8 or later is found, MPI if mpicc is,
+#               and Vulkan if pkg-config finds it and shaderc
 # make train    trains a small language model; TEXT=path gives it your own text, STEPS=n its length,
 #               and OUT=folder the place to save it in, or to go on from
 # make test     runs the specs; SPECS=path picks some
@@ -17,7 +18,7 @@
 #
 # train, test, lint and format first install the system packages that they lack.
 # CUDA=0 leaves CUDA out. CUDA_ARCH="80 90" names the cards to compile for; the last also gets PTX.
-# MPI=0 leaves MPI out. NVCC and MPICC name the two compilers.
+# MPI=0 leaves MPI out, and VULKAN=0 Vulkan. NVCC and MPICC name the two compilers.
 
 # LuaRocks passes each setting that it is not given as empty, which would override the default.
 GIVEN_ARCH := $(CUDA_ARCH)
@@ -48,8 +49,9 @@ all:
 	@$(SUBMAKE) core $(if $(WITH_CUDA),cuda)
 	@$(if $(WITH_CUDA),,rm -f $(BUILD)/neap/cuda.so)
 	@$(if $(WITH_MPI),,rm -f $(BUILD)/neap/mpi.so)
+	@$(if $(WITH_VULKAN),,rm -f $(BUILD)/neap/vulkan.so)
 
-include make/core.mk make/mpi.mk make/cuda.mk make/tasks.mk make/sanitize.mk
+include make/core.mk make/mpi.mk make/vulkan.mk make/cuda.mk make/tasks.mk make/sanitize.mk
 
 clean:
 	rm -rf $(BUILD)

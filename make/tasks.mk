@@ -143,5 +143,5 @@ install: all
 	@cp -R lua/neap "$(DESTDIR)$(LUADIR)"
 	@cp -R docs examples "$(DESTDIR)$(LUADIR)/neap"
 	@install bin/neap "$(DESTDIR)$(BINDIR)"
-	@rm -f "$(DESTDIR)$(LIBDIR)/neap/cuda.so" "$(DESTDIR)$(LIBDIR)/neap/mpi.so"
+	@rm -f $(patsubst %,"$(DESTDIR)$(LIBDIR)/neap/%.so",cuda mpi vulkan)
 	@install $(BUILD)/neap/*.so "$(DESTDIR)$(LIBDIR)/neap"

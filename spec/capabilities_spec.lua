@@ -5,8 +5,8 @@ describe("capabilities", function()
   it("of the CPU are host memory, and attention on any head", function()
     local cpu = capabilities "cpu"
     assert.same(
-      { true, false, false, false, false },
-      { cpu.has_host_memory, cpu.has_streams, cpu.has_graphs, cpu.compiles, cpu.has_fast_half }
+      { true, false, false, nil, false },
+      { cpu.has_host_memory, cpu.has_streams, cpu.has_graphs, cpu.dialect, cpu.has_fast_half }
     )
     for _, limits in ipairs { cpu.attention, cpu.attention_step } do
       assert.is_true(limits.dtypes.float64 and limits.dtypes.bfloat16)
@@ -21,8 +21,8 @@ describe("capabilities #cuda", function()
   it("of a GPU are streams, graphs and a compiler, and attention on some heads", function()
     local can = capabilities(gpu.device)
     assert.same(
-      { false, true, true, true, true },
-      { can.has_host_memory, can.has_streams, can.has_graphs, can.compiles, can.has_fast_half }
+      { false, true, true, "cuda", true },
+      { can.has_host_memory, can.has_streams, can.has_graphs, can.dialect, can.has_fast_half }
     )
     assert.equal(8, can.attention.multiple)
     assert.is_true(can.attention.widest == 128 or can.attention.widest == 256)

@@ -94,6 +94,7 @@ Error open_device(Device device, DeviceInfo *info) {
   info->processors = card.gpu.processors = properties.multiProcessorCount;
   info->has_fast_half = info->needs_cudnn = true;
   info->head_alignment = 16;
+  info->dialect = "cuda";
   unsigned halves = 1U << FLOAT16 | 1U << BFLOAT16;
   info->attention = {card.gpu.capability >= 80 ? ~halves : ~0U, 8,
                      properties.sharedMemPerBlockOptin >= 200 << 10 ? 256 : 128};

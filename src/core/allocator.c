@@ -95,7 +95,8 @@ static void trim(Pool *pool, Device device) {
 static Block *take_new(Pool *pool, Device device, int stream, size_t bytes) {
   // Sizes that keep changing leave segments that fit nothing.
   if (pool->reserved > 2 * pool->peak + SPARE) trim(pool, device);
-  size_t whole = (size_t)round_up((int64_t)bytes, PAGE);
+  int64_t least = (int64_t)device_info(device)->least_allocation;
+  size_t whole = (size_t)round_up(larger((int64_t)bytes, least), PAGE);
   if (pool->limit && pool->reserved + whole > pool->limit) return NULL;
   Block *block = calloc(1, sizeof *block);
   if (!block) return NULL;

@@ -1,15 +1,15 @@
-// What a kind of device provides: memory, copies and kernels. The CPU's is linked in; CUDA's is a
-// second library, opened on first use.
+// What a kind of device provides: memory, copies and kernels. The CPU's is linked in; the others
+// are plug-ins, opened on first use.
 #pragma once
 
 #include "core/array.h"
 #include "core/fault.h"
 
-enum { BACKEND_VERSION = 6 };  // changes with anything that a backend sees
+enum { BACKEND_VERSION = 7 };  // changes with anything that a backend sees
 
-// 0 is the CPU, and n is the nth GPU.
+// Each backend has a range of these numbers.
 typedef int Device;
-enum { CPU = 0, MAX_DEVICES = 17 };
+enum { CPU = 0, FIRST_CUDA = 1, FIRST_VULKAN = 17, MAX_DEVICES = 25 };
 
 // A GPU runs the work of each stream in order. Streams are numbered from 0 on every GPU.
 enum { MAX_STREAMS = 16, EVERY_STREAM = -1 };
@@ -46,10 +46,18 @@ typedef struct HeadLimits {
   int multiple, widest;     // of the width, which the values must share if these are set
 } HeadLimits;
 
+// What a generated shader may use; lua/neap/base/capabilities.lua describes each field.
+typedef struct ShaderLimits {
+  int warp, most_threads, most_blocks, shared_bytes, pushed_bytes;
+  bool has_float64, has_float16, has_dot;
+  bool preserves_nan[2], keeps_denormals[2];  // of float32 and float64
+  int matrices[2][3];                         // m, n and k of float16 and bfloat16, or zeros
+} ShaderLimits;
+
 // A backend's `open` is given this all zero.
 typedef struct DeviceInfo {
   char name[256];
-  int capability;  // 90 for sm_90; 0 for a CPU
+  int capability;  // 90 for sm_90; 0 outside CUDA
   int processors;  // a GPU's SMs
   size_t memory;
   bool has_fast_half;    // a GEMM is no slower in bfloat16 than in float32
@@ -57,6 +65,11 @@ typedef struct DeviceInfo {
   bool takes_taps_last;  // in the weight of a convolution that makes stops
   int head_alignment;    // in bytes, that attention needs of each row; 0 for none
   HeadLimits attention, attention_step;
+  const char *dialect;        // of the source that `compile` takes
+  bool is_software;           // a CPU stands in for the GPU
+  size_t largest_allocation;  // 0 if only `memory` bounds it
+  size_t least_allocation;    // smaller ones could run out in number before the memory is full
+  ShaderLimits shaders;
 } DeviceInfo;
 
 // An event marks a point in a stream's work.
@@ -80,7 +93,7 @@ typedef struct Graphs {
 } Graphs;
 
 // A backend leaves out what it lacks: the copies if its memory is the host's, `events` if its
-// kernels end before they return, `graphs` and `compile`.
+// kernels end before they return, `graphs`, `compile` and `refusal`.
 typedef struct Backend {
   int version;
   int devices;
@@ -95,9 +108,12 @@ typedef struct Backend {
   Error (*synchronize)(Device device, int stream);
   const Events *events;
   const Graphs *graphs;
-  // Compiles CUDA source, and gives the number by which the `launch` op knows each named kernel.
+  // Compiles source, and gives the number by which a launch knows each named kernel.
   Error (*compile)(Device device, const char *source, int count, const char *const *names,
                    int *functions);
+  // Why `allocate` gave NULL, if the reason is not that the device is full.
+  Error (*refusal)(Device device, size_t bytes);
+  int software_devices;  // which are the last
 } Backend;
 
 // `kernels` ends with an empty entry.

@@ -43,6 +43,10 @@ static Error take(Heap *heap, Device device, size_t bytes, Block **block) {
     *block = allocator_take(device, stream, bytes);
     if (*block) return NULL;
   }
+  if (device_backend(device)->refusal) {
+    Error error = device_backend(device)->refusal(device, bytes);
+    if (error) return fail("cannot allocate on %s: %s", device_name(device), error);
+  }
   Memory memory = allocator_memory(device);
   bool is_limited = memory.limit && memory.limit < total;
   return fail("out of memory on %s: %.1f MiB wanted, %.1f MiB in use, %.1f MiB cached, %.0f MiB %s",

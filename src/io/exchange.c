@@ -52,15 +52,18 @@ static void end_loan(Pack *pack) {
 }
 
 Error tensor_to_pack(Tensor *x, Pack **out) {
+  Device device = tensor_device(x);
+  if (device != CPU && device_backend_number(device) != CUDA_BACKEND) {
+    return fail("only tensors on cpu and cuda can be shared, not those on %s", device_name(device));
+  }
   Loan *loan = malloc(sizeof *loan);
   if (!loan) return OUT_OF_HOST_MEMORY;
-  Device device = tensor_device(x);
   Array *a = &loan->array;
   *a = x->array;
   loan->storage = x->storage;
   loan->pack = (Pack){.data = a->data,
                       .device_type = device == CPU ? PACK_CPU : PACK_CUDA,
-                      .device_id = device == CPU ? 0 : device - 1,
+                      .device_id = device == CPU ? 0 : device - FIRST_CUDA,
                       .ndim = a->ndim,
                       .code = CODES[a->dtype],
                       .bits = (uint8_t)(8 * dtype_size(a->dtype)),

@@ -6,10 +6,10 @@
 #include "core/device.h"
 #include "lua/binding.h"
 
-// gpus() gives how many there are, and if none, why.
+// gpus(backend = "cuda", is_hardware?) gives how many there are, and if none, why.
 static int gpus(lua_State *L) {
   int count = 0;
-  Error error = cuda_count(&count);
+  Error error = device_count(luaL_optstring(L, 1, "cuda"), lua_toboolean(L, 2), &count);
   lua_pushinteger(L, count);
   lua_pushstring(L, error);
   return 2;
@@ -45,6 +45,42 @@ static void set_limits(lua_State *L, const char *key, HeadLimits limits) {
   lua_setfield(L, -2, key);
 }
 
+static void set_by_float(lua_State *L, const char *key, const bool *values) {
+  lua_newtable(L);
+  set_boolean(L, "float32", values[0]);
+  set_boolean(L, "float64", values[1]);
+  lua_setfield(L, -2, key);
+}
+
+static void set_shape(lua_State *L, const char *key, const int *sizes) {
+  if (sizes[0] == 0) return;
+  lua_newtable(L);
+  for (int i = 0; i < 3; i++) {
+    lua_pushinteger(L, sizes[i]);
+    lua_rawseti(L, -2, i + 1);
+  }
+  lua_setfield(L, -2, key);
+}
+
+static void set_shaders(lua_State *L, const ShaderLimits *limits) {
+  lua_newtable(L);
+  set_number(L, "warp", limits->warp);
+  set_number(L, "most_threads", limits->most_threads);
+  set_number(L, "most_blocks", limits->most_blocks);
+  set_number(L, "shared_bytes", limits->shared_bytes);
+  set_number(L, "pushed_bytes", limits->pushed_bytes);
+  set_boolean(L, "has_float64", limits->has_float64);
+  set_boolean(L, "has_float16", limits->has_float16);
+  set_boolean(L, "has_dot", limits->has_dot);
+  set_by_float(L, "preserves_nan", limits->preserves_nan);
+  set_by_float(L, "keeps_denormals", limits->keeps_denormals);
+  lua_newtable(L);
+  set_shape(L, "float16", limits->matrices[0]);
+  set_shape(L, "bfloat16", limits->matrices[1]);
+  lua_setfield(L, -2, "matrices");
+  lua_setfield(L, -2, "shaders");
+}
+
 // capabilities(device) gives the table that lua/neap/base/capabilities.lua describes.
 static int capabilities(lua_State *L) {
   Device device = check_device(L, enter(L), 1, "device");
@@ -53,7 +89,11 @@ static int capabilities(lua_State *L) {
   set_boolean(L, "has_host_memory", device_has_host_memory(device));
   set_boolean(L, "has_streams", device_has_streams(device));
   set_boolean(L, "has_graphs", device_has_graphs(device));
-  set_boolean(L, "compiles", device_compiles(device));
+  lua_pushstring(L, info->dialect);
+  lua_setfield(L, -2, "dialect");
+  set_boolean(L, "is_software", info->is_software);
+  set_number(L, "largest_allocation", (double)(info->largest_allocation ?: info->memory));
+  if (info->shaders.warp) set_shaders(L, &info->shaders);
   set_boolean(L, "has_fast_half", info->has_fast_half);
   set_boolean(L, "needs_cudnn", info->needs_cudnn);
   set_limits(L, "attention", info->attention);

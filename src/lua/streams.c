@@ -1,4 +1,5 @@
 // A GPU's streams and events, how it multiplies matrices, and kernels compiled at run time.
+#include "core/compiling.h"
 #include "core/device.h"
 #include "lua/binding.h"
 
@@ -68,6 +69,11 @@ static int await(lua_State *L) {
   State *state = enter(L);
   Device device = check_gpu(L, state, 1, "wait");
   const Event *event = luaL_checkudata(L, 3, EVENT);
+  if (events_of(device) != events_of(event->device)) {
+    raise_error(L, state, "wait",
+                fail("a stream on %s cannot wait for an event on %s", device_name(device),
+                     device_name(event->device)));
+  }
   check(L, state, "wait", events_of(device)->await(device, check_stream(L, 2), event->handle));
   return 0;
 }
@@ -121,6 +127,15 @@ static const char **check_texts(lua_State *L, int index, size_t spare) {
   return texts;
 }
 
+static int push_numbers(lua_State *L, int count, const int *functions) {
+  lua_createtable(L, count, 0);
+  for (int i = 0; i < count; i++) {
+    lua_pushinteger(L, functions[i]);
+    lua_rawseti(L, -2, i + 1);
+  }
+  return 1;
+}
+
 // compile(device, source, names) gives a number for each of the named kernels.
 static int compile(lua_State *L) {
   State *state = enter(L);
@@ -130,12 +145,29 @@ static int compile(lua_State *L) {
   int count = (int)lua_objlen(L, 3), *functions = (int *)(names + count);
   check(L, state, "kernel",
         device_backend(device)->compile(device, source, count, names, functions));
-  lua_createtable(L, count, 0);
-  for (int i = 0; i < count; i++) {
-    lua_pushinteger(L, functions[i]);
-    lua_rawseti(L, -2, i + 1);
-  }
-  return 1;
+  return push_numbers(L, count, functions);
+}
+
+typedef struct Sources {
+  Device device;
+  const char **texts;
+  int *functions;
+} Sources;
+
+static Error compile_main(void *context, int i) {
+  const Sources *all = context;
+  return device_backend(all->device)
+      ->compile(all->device, all->texts[i], 1, &(const char *){"main"}, &all->functions[i]);
+}
+
+// compile_shaders(device, sources) compiles them side by side, and gives a number for each.
+static int compile_shaders(lua_State *L) {
+  State *state = enter(L);
+  Sources all = {check_gpu(L, state, 1, "compile"), check_texts(L, 2, sizeof(int))};
+  int count = (int)lua_objlen(L, 2);
+  all.functions = (int *)(all.texts + count);
+  check(L, state, "compile", compile_side_by_side(count, compile_main, &all));
+  return push_numbers(L, count, all.functions);
 }
 
 // precompile(capability, sources) compiles CUDA sources side by side, with or without a GPU.
@@ -148,9 +180,15 @@ static int precompile(lua_State *L) {
 }
 
 const luaL_Reg stream_functions[] = {
-    {"use_stream", use_stream},   {"drain", drain},
-    {"record", record},           {"await", await},
-    {"reached", reached},         {"elapsed", elapsed},
-    {"matmul_mode", matmul_mode}, {"compile", compile},
-    {"precompile", precompile},   {NULL, NULL},
+    {"use_stream", use_stream},
+    {"drain", drain},
+    {"record", record},
+    {"await", await},
+    {"reached", reached},
+    {"elapsed", elapsed},
+    {"matmul_mode", matmul_mode},
+    {"compile", compile},
+    {"precompile", precompile},
+    {"compile_shaders", compile_shaders},
+    {NULL, NULL},
 };

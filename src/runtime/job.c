@@ -134,6 +134,9 @@ static Error join_gpu(Device device) {
 }
 
 static Error run_on_gpu(const Launch *launch) {
+  if (device_backend_number(launch->device) != CUDA_BACKEND) {
+    return fail("ranks exchange tensors on cpu and cuda, not on %s", device_name(launch->device));
+  }
   if (!nccl) TRY(join_gpu(launch->device));
   if (launch->device == gpu) return nccl->run(launch);
   return fail("a rank has one GPU, and this one's is %s, not %s", device_name(gpu),

@@ -218,7 +218,9 @@ end
 ---Whether a target of `to` is meant as a device, and not as a dtype.
 ---@param target string
 ---@return boolean
-function check.names_device(target) return target == "cpu" or target:find "^cuda" ~= nil end
+function check.names_device(target)
+  return target == "cpu" or (target:find "^cuda" or target:find "^vulkan") ~= nil
+end
 
 ---@param keys table<any, any>
 ---@return string[]

@@ -131,8 +131,8 @@ return function(definition)
     local tensors, attrs =
       launch.encode(0, { blocks = blocks, threads = threads, shared = options.shared }, arguments)
     local device = tensors[1] and tensors[1].device or "cpu"
-    if not capabilities(device).compiles then
-      check.fail(name, "a CUDA kernel needs tensors on a GPU")
+    if capabilities(device).dialect ~= "cuda" then
+      check.fail(name, "a CUDA kernel needs tensors on a GPU of CUDA's, not on %s", device)
     end
     compiled[device] = compiled[device] or core.compile(device, PRELUDE .. source, { name })[1]
     attrs[1] = compiled[device]
