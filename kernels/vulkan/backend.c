@@ -228,9 +228,9 @@ static Error open_device(Device device, DeviceInfo *info) {
 }
 
 static const Kernel *find(const char *name, DType compute) {
-  static const Kernel kernels[] = {{"generated", launch_generated}, {0}};
+  static const Kernel generated = {"generated", launch_generated}, planned = {"planned"};
   (void)compute;
-  return kernel_find(kernels, name);
+  return strcmp(name, generated.name) == 0 ? &generated : &planned;  // see Context.generate
 }
 
 static void note_fork(void) { is_forked = true; }

@@ -29,6 +29,8 @@ void program_free(Program *program) {
 Error program_add(Program *program, Op *op, const Launch *launch, int follows, Step **out) {
   const Kernel *kernel = NULL;
   TRY(find_kernel(op, launch->device, launch->compute, &kernel));
+  if (!kernel->run)
+    return fail("%s has no kernel of its own on %s", op->name, device_name(launch->device));
   size_t operands = (size_t)launch->inputs + (size_t)launch->outputs;
   Step *step =
       calloc(1, sizeof *step + (operands + 1) * (sizeof(Array) + sizeof(Place) + sizeof(void *)) +

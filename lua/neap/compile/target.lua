@@ -6,7 +6,7 @@ local view = require "neap.compile.ir.view"
 ---@class Target
 ---@field dialect "cuda"|"glsl"|nil in which a GPU's kernels are printed
 ---@field capability integer? with CUDA, as in sm_90
----@field shaders Shaders? with GLSL
+---@field shaders ShaderLimits? with GLSL
 ---@field processors integer its SMs
 ---@field warp integer threads; a block and a large row group are multiples of it
 ---@field most_threads integer of a block
@@ -108,7 +108,7 @@ function target.gpu(capability, processors)
   return gpus[key]
 end
 
----@param shaders Shaders
+---@param shaders ShaderLimits
 ---@param processors integer
 ---@return Target
 function target.glsl(shaders, processors)

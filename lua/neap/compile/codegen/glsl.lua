@@ -187,7 +187,7 @@ local function dispatch(launch)
 end
 
 ---What the library is told of the device.
----@param shaders Shaders
+---@param shaders ShaderLimits
 ---@param threads integer
 ---@return string
 local function facts(shaders, threads)

@@ -127,20 +127,23 @@ end
 ---@type table<string, integer> by device and source
 local loaded = {}
 
----Compiles and loads the kernels of these steps.
+---Compiles and loads the kernels of these steps, side by side.
 ---@param steps Step[]
 ---@param target_of fun(device: string): Target
 function launches.load(steps, target_of)
-  local by_target = {}
+  local by_device = {}
   for _, s in ipairs(steps) do
-    local target = s.source and not loaded[s.device .. s.source] and target_of(s.device)
-    if target then
-      by_target[target] = by_target[target] or {}
-      table.insert(by_target[target], s)
+    if s.source and not loaded[s.device .. s.source] then
+      by_device[s.device] = by_device[s.device] or {}
+      table.insert(by_device[s.device], s)
     end
   end
-  for target, list in pairs(by_target) do
-    if target.capability then core.precompile(target.capability, launches.sources(list)) end
+  for device, list in pairs(by_device) do
+    local sources, capability = launches.sources(list), target_of(device).capability
+    if capability then core.precompile(capability, sources) end
+    for i, number in ipairs(capability and {} or core.compile_shaders(device, sources)) do
+      loaded[device .. sources[i]] = number
+    end
   end
   for _, s in ipairs(steps) do
     local key = s.source and s.device .. s.source
