@@ -48,6 +48,12 @@ spirv_execution_mode(capabilities = [4464], 4459, 32);
 #define Bytes32 uvec4[2]
 #define Bytes64 uvec4[4]
 
+// An empty initialiser runs only once, even in a loop.
+const uint ZERO_Bytes1 = 0, ZERO_Bytes2 = 0, ZERO_Bytes4 = 0;
+const uvec2 ZERO_Bytes8 = uvec2(0);
+const uvec4 ZERO_Bytes16 = uvec4(0), ZERO_Bytes32[2] = {uvec4(0), uvec4(0)};
+const uvec4 ZERO_Bytes64[4] = {uvec4(0), uvec4(0), uvec4(0), uvec4(0)};
+
 #define ACCESS(bytes, Stored, Held, alignment) \
   POINTER(alignment) To##bytes { Stored value; }; \
   Held load##bytes(uint64_t at) { return Held(To##bytes(at).value); } \

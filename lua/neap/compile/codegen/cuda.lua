@@ -75,8 +75,13 @@ function cuda.checked(limit) return limit < 2 ^ 31 and "checked<int>" or "checke
 
 function cuda.stored(kind, lanes) return ("Stored<%s, %d>"):format(type_name(kind), lanes) end
 
-function cuda.load(holder, _, _, pointer, place)
-  return ("%s.load(%s, %s);"):format(holder, pointer, place)
+function cuda.load(holder, _, _, pointer, place, guard)
+  return ("%s%s.load(%s, %s);"):format(
+    guard and ("if (%s) "):format(guard) or "",
+    holder,
+    pointer,
+    place
+  )
 end
 
 function cuda.lane(holder, _, lane) return ("%s[%s]"):format(holder, lane) end

@@ -57,12 +57,10 @@ local function address(kind, pointer, place)
   return ("%s + uint64_t(%s) * %d"):format(pointer, place, dtype.size[kind])
 end
 
-function glsl.load(holder, kind, lanes, pointer, place)
-  return ("%s = load%d(%s);"):format(
-    holder,
-    lanes * dtype.size[kind],
-    address(kind, pointer, place)
-  )
+function glsl.load(holder, kind, lanes, pointer, place, guard)
+  local text = ("load%d(%s)"):format(lanes * dtype.size[kind], address(kind, pointer, place))
+  if guard then text = ("%s ? %s : ZERO_%s"):format(guard, text, glsl.stored(kind, lanes)) end
+  return ("%s = %s;"):format(holder, text)
 end
 
 function glsl.lane(holder, kind, lane)
@@ -73,8 +71,8 @@ function glsl.pack(p, v, kind)
   local type, raw = glsl.stored(kind, p.lanes), v.dtype == kind and p.raw[v]
   raw = raw and raw:match "LANE%d%((.*), lane%)%)$"
   if raw then return ("const %s pack = %s;"):format(type, raw) end
-  local text = "%s pack = {}; EACH_LANE PUT%d(pack, lane, %s_bits(%s));"
-  return text:format(type, dtype.size[kind], kind, p:text(v))
+  local text = "%s pack = ZERO_%s; EACH_LANE PUT%d(pack, lane, %s_bits(%s));"
+  return text:format(type, type, dtype.size[kind], kind, p:text(v))
 end
 
 function glsl.store_one(kind, pointer, place, value, guard)

@@ -25,7 +25,7 @@ local PACK = 4 -- a bit of `varies`
 ---@field cast fun(p: Printer, v: Value): string
 ---@field checked fun(limit: integer): string the function that checks an id
 ---@field stored fun(kind: string, lanes: integer): string the type of a pack
----@field load fun(holder: string, kind: string, lanes: integer, pointer: string, place: string): string
+---@field load fun(holder: string, kind: string, lanes: integer, pointer: string, place: string, guard: string?): string
 ---@field lane fun(holder: string, kind: string, lane: string): string
 ---@field pack fun(p: Printer, v: Value, kind: string): string defines `pack`, as pack p would be stored
 ---@field store_one fun(kind: string, pointer: string, place: string, value: string, guard: string): string
@@ -276,13 +276,13 @@ function Printer:fetch(v, prefix)
   local shape = not spacing and "" or spacing == "apart" and "[PACKS][N]" or "[PACKS]"
   local loop = not spacing and "" or spacing == "apart" and "EACH " or "EACH_PACK "
   local target = prefix .. name .. shape:gsub("PACKS", "p"):gsub("N", "lane")
-  local guard = v[1] and ("if (%s >= 0) "):format(self:text(v[1])) or ""
+  local guard = v[1] and self:text(v[1]) .. " >= 0"
   local is_ragged = self.kernel.columns % self.lanes > 0
   local lane = spacing ~= "apart" and "0" or is_ragged and "(lane < valid[p] ? lane : 0)" or "lane"
   local dialect, pointer = self.dialect, self:pointer(v.buffer)
   self.raw[v] = dialect.lane(target, v.dtype, spacing == "packed" and "lane" or "0")
   return ("%s %s%s;"):format(dialect.stored(v.dtype, lanes), name, shape),
-    loop .. guard .. dialect.load(target, v.dtype, lanes, pointer, self:place(v, lane)),
+    loop .. dialect.load(target, v.dtype, lanes, pointer, self:place(v, lane), guard),
     spacing == "apart" and 4 * self.lanes or math.max(lanes * size, 4)
 end
 
