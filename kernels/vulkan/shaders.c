@@ -61,7 +61,10 @@ static Error translate(const char *source, char **code, size_t *size) {
   if (shaderc_result_get_compilation_status(result)) {
     error = fail("the source does not compile:\n%s", shaderc_result_get_error_message(result));
   } else if ((*code = malloc(*size = shaderc_result_get_length(result)))) {
-    memcpy(*code, shaderc_result_get_bytes(result), *size);
+    uint32_t *words = memcpy(*code, shaderc_result_get_bytes(result), *size);
+    // glslang keeps one OpExecutionMode of each kind, so a source gives the second 0x10000 more.
+    for (size_t at = 5; at < *size / 4; at += words[at] >> 16)
+      if ((words[at] & 0xffff) == 16) words[at + 2] &= 0xffff;
   }
   shaderc_result_release(result);
   return error ?: *code ? NULL : OUT_OF_HOST_MEMORY;

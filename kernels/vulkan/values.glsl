@@ -19,6 +19,9 @@ layout(local_size_x = THREADS) in;
 #ifdef PRESERVES_NAN
 spirv_execution_mode(capabilities = [4466], 4461, 32);
 #endif
+#ifdef PRESERVES_NAN_64
+spirv_execution_mode(0x10000 + 4461, 64);  // see `translate` in shaders.c
+#endif
 #ifdef KEEPS_DENORMALS
 spirv_execution_mode(capabilities = [4464], 4459, 32);
 #endif
@@ -112,7 +115,9 @@ uint narrow_encode(float x, int e, int m) {
     return isnan(x) ? 0 : x >= end ? int64_t(~0UL >> 1) : int64_t(max(x, -end)); \
   }
 WHOLE(float)
+#ifdef HAS_FLOAT64
 WHOLE(double)
+#endif
 int64_t whole(int64_t x) { return x; }
 int64_t whole(uint x) { return int64_t(x); }
 int64_t whole(int x) { return int64_t(x); }
@@ -151,6 +156,10 @@ uint bfloat16_encode(float x) {
 #define int8_bits(x) uint(whole(x))
 #define uint8_bits(x) uint(whole(x))
 #define bool_bits(x) uint((x) != 0)
+
+#ifndef HAS_FLOAT64
+#include "vulkan/doubles.glsl"
+#endif
 
 uint high_product(uint a, uint b) {
   uint high, low;

@@ -1,4 +1,6 @@
 -- Facts about dtypes.
+local capabilities = require "neap.base.capabilities"
+
 local dtype = {}
 
 ---@type table<string, boolean>
@@ -45,6 +47,14 @@ function dtype.complex(name) return dtype.real(name) == "float64" and "complex12
 ---@return string
 function dtype.compute(name)
   return (name == "float64" or dtype.is_complex(name)) and name or "float32"
+end
+
+---The widest float that a device computes in. Every device stores and casts float64.
+---@param device string
+---@return string
+function dtype.widest(device)
+  local shaders = capabilities(device).shaders
+  return shaders and not shaders.has_float64 and "float32" or "float64"
 end
 
 local SPACINGS = {

@@ -1,5 +1,6 @@
 -- The printer's dialect for GLSL, over the library in kernels/vulkan. GLSL has no templates, so each
 -- function that depends on a type is defined in the shaders that need it.
+local check = require "neap.base.check"
 local dtype = require "neap.base.dtype"
 local ops = require "neap.compile.codegen.glsl_ops"
 
@@ -41,9 +42,28 @@ glsl.row_loop = [[
   }
 ]]
 
-function glsl.apply(p, op, type, bits) return ops(p, op, type, TYPES[type], bits) end
+---The name of a type to compute in, which the device must have.
+---@param p Printer
+---@param type string
+---@return string
+function glsl.real(p, type)
+  if type == "float64" and not p.target.shaders.has_float64 then
+    local name = p.step.ops and p.step.ops[1] or p.step.op
+    check.fail(name, "the device lacks float64; use float32, or move its tensors to another device")
+  end
+  return TYPES[type]
+end
 
-function glsl.cast(p, v) return ("%s_of(%s_bits(%s))"):format(v.dtype, v.dtype, p:text(v[1])) end
+function glsl.apply(p, op, type, bits) return ops(p, op, type, glsl.real(p, type), bits) end
+
+function glsl.cast(p, v)
+  local text, types = p:text(v[1]), v[1].type .. " " .. v.type
+  if types == "float64 float32" or types == "float32 float64" then
+    p:need '#include "vulkan/doubles.glsl"'
+    text = ("%s(%s)"):format(v.type == "float32" and "narrowed" or "widened", text)
+  end
+  return ("%s_of(%s_bits(%s))"):format(v.dtype, v.dtype, text)
+end
 
 function glsl.checked() return "checked" end
 
@@ -194,6 +214,7 @@ local function facts(shaders, threads)
   fact("HAS_FLOAT64", shaders.has_float64)
   fact("HAS_BFLOAT16", shaders.matrices.bfloat16)
   fact("PRESERVES_NAN", shaders.preserves_nan.float32)
+  fact("PRESERVES_NAN_64", shaders.has_float64 and shaders.preserves_nan.float64)
   fact("KEEPS_DENORMALS", shaders.keeps_denormals.float32)
   return table.concat(lines, "\n")
 end

@@ -95,7 +95,7 @@ function Expansion:op(op, ...)
     local long, short = #other > #shape and other or shape, #other > #shape and shape or other
     shape = { unpack(long) }
     for d, size in ipairs(short) do
-      shape[#long - #short + d] = math.max(size, shape[#long - #short + d])
+      if size ~= 1 then shape[#long - #short + d] = size end
     end
   end
   return self:into(self:new(self.compute, shape), op, ...)

@@ -47,7 +47,7 @@ Kernel.__index = Kernel
 local kernel = {}
 
 ---What a reduction of nothing gives, by the op that joins two values.
-kernel.IDENTITY = { add = 0, maximum = -math.huge, minimum = math.huge }
+kernel.IDENTITY = { add = 0, mul = 1, maximum = -math.huge, minimum = math.huge }
 
 ---The ops that take about one instruction.
 kernel.IS_CHEAP = {}
@@ -289,7 +289,7 @@ function Kernel:reduce(op, a)
     a,
     kind = "reduce",
     type = a.type,
-    dtype = op == "add" and a.type or a.dtype,
+    dtype = (op == "add" or op == "mul") and a.type or a.dtype,
     op = op,
   }
 end

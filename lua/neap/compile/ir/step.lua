@@ -22,6 +22,7 @@ local step = {}
 ---@field lines string[] of the user's code that it comes from
 ---@field origin Step? the library op whose formula it is a part of
 ---@field is_a_check boolean? nothing reads its output, but it may raise an error
+---@field has_safe_divisor boolean? an earlier step has looked for zeros in it
 ---@field body Kernel? of a generated kernel
 ---@field ops string[]? the names of what a generated kernel does
 ---@field alone Step? an op's own kernel that does the same

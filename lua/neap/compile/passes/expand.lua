@@ -158,6 +158,24 @@ function FORMULAS.rope(f, s, x, angles)
   f:into(part(s.outputs[1], 1, is_interleaved), is_inverse and "sub" or "add", b * cos, a * sin)
 end
 
+---The same formula in the device's widest float, or in float64 if `kind` is that.
+---@param f Expansion
+---@param kind string
+---@return Expansion
+local function widened(f, kind)
+  return f:as(kind == "float64" and kind or dtype.widest(f.origin.device))
+end
+
+---1 - beta ^ count. In float32, that would lose most of its digits.
+---@param f Expansion
+---@param beta number
+---@param count Term
+---@return Term
+local function correction(f, beta, count)
+  if f.compute == "float64" then return 1 - beta ^ count end
+  return f:op("neg", f:op("expm1", f:op("mul", count, math.log(beta))))
+end
+
 ---@param f Expansion
 ---@param s Step
 ---@param lr Term
@@ -165,11 +183,12 @@ end
 local function adam(f, s, lr, inputs)
   local weight, grad, mean, square, count, master = unpack(inputs, 1, 6)
   local beta1, beta2, eps, decay, decoupled = unpack(s.attrs)
-  local wide = f:as "float64"
+  local wide = widened(f, f.compute)
   local is_sound = f:primitive("is_sound", "is_sound", f:new("bool", {}), grad, {})
-  count, lr = wide:into(count, "add", count, is_sound), wide:operand(lr)
-  local rate = f:cast(lr / (1 - beta1 ^ count), f.compute)
-  local root = f:cast(wide:op("rsqrt", 1 - beta2 ^ count), f.compute)
+  local counter = wide.compute == "float64" and wide or f:as "int64"
+  count, lr = counter:into(count, "add", count, is_sound), wide:operand(lr)
+  local rate = f:cast(lr / correction(wide, beta1, count), f.compute)
+  local root = f:cast(wide:op("rsqrt", correction(wide, beta2, count)), f.compute)
   local old = weight
   if dtype.is_half[weight.dtype] then -- one that no longer rounds from its master replaces it
     old = f:op("where", f:op("eq", f:cast(master, weight.dtype), weight), master, weight)
@@ -199,14 +218,15 @@ function FORMULAS.squares(f, s, x)
   for i = 3, #s.attrs do
     shape[s.attrs[i]] = 1
   end
-  local sum =
-    f:primitive("sum", "reduce", f:new("float64", shape), x * x, { 1, 0, unpack(s.attrs, 3) })
+  f = widened(f, x.dtype)
+  local dims = { 1, 0, unpack(s.attrs, 3) }
+  local sum = f:primitive("sum", "reduce", f:new(f.compute, shape), f:op("mul", x, x), dims)
   f:into(view.of(out.buffer, shape, out.offset), s.op == "norm" and "sqrt" or "copy", sum)
 end
 
 function FORMULAS.sum_squares(f, s, ...)
-  local wide = f:as "float64"
-  local sums = f:new("float64", { select("#", ...) })
+  local wide = widened(f, f.compute)
+  local sums = f:new(wide.compute, { select("#", ...) })
   for i, x in ipairs { ... } do
     wide:set(view.of(sums.buffer, {}, i - 1), wide:total(wide:op("mul", x, x)))
   end
@@ -214,7 +234,7 @@ function FORMULAS.sum_squares(f, s, ...)
 end
 
 function FORMULAS.clip(f, s, norm, ...)
-  local wide = f:as "float64"
+  local wide = widened(f, f.compute)
   local ratio = s.attrs[1] / (wide:operand(norm) + 1e-6)
   local factor = wide:into(f:new(f.compute, {}), "minimum", ratio, 1)
   for _, x in ipairs { ... } do

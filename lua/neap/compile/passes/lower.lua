@@ -1,5 +1,6 @@
 -- Turns primitive steps into nodes: each says what one element is, in the kernel IR, along a flat
 -- axis. A step with no lowering becomes an opaque node.
+local dtype = require "neap.base.dtype"
 local index = require "neap.compile.ir.index"
 local kernel = require "neap.compile.ir.kernel"
 local step = require "neap.compile.ir.step"
@@ -141,10 +142,14 @@ end
 
 function LOWER.elementwise(lowering, s)
   local op, inputs, compute = COPIES[s.op] or s.op, {}, s.compute
-  if DIVIDES[op] and compute == "int64" and (s.inputs[2] or s.numbers[2] == 0) then return end
+  local may_be_zero = (s.inputs[2] or s.numbers[2] == 0) and not s.has_safe_divisor
+  if DIVIDES[op] and compute == "int64" and may_be_zero then return end
+  local is_mixed_test = compute == "float64" and op ~= "copy" and s.outputs[1].dtype == "bool"
   for _, v in ipairs(s.inputs) do
     inputs[#inputs + 1] = v or nil
+    is_mixed_test = is_mixed_test and not (v and v.dtype == "float64")
   end
+  if is_mixed_test then compute = dtype.widest(s.device) end
   local bits = not IS_CHEAP[op] and compute == "float32" and bits_wanted(s) or nil
   local function make(k, _, ...)
     local operands, taken = {}, 0
@@ -437,6 +442,7 @@ end
 
 function LOWER.reduce(lowering, s)
   local x, out, op = s.inputs[1], view.copy(s.outputs[1]), JOINS[s.op]
+  if s.op == "prod" and not lowering.target.has_own_kernels then op = "mul" end
   if not op or not view.is_contiguous(out) then return end
   out.shape = { unpack(x.shape) }
   for i = 3, #s.attrs do

@@ -1,6 +1,7 @@
 -- The templates of a device with shaders: one for each kernel that `expand` and `lower` leave.
 local check = require "neap.base.check"
 local formula = require "neap.compile.ir.formula"
+local view = require "neap.compile.ir.view"
 
 ---The kernels in each file of this folder. A file gives a table of Templates, by kernel.
 local FILES = {
@@ -9,7 +10,7 @@ local FILES = {
   gemm = "matmul grouped_matmul",
   gemv = "quantized_linear dequantize",
   lines = "scan argsort searchsorted true_places",
-  maps = "elementwise ramp reduce squares sum_squares norm norm_backward cross_entropy adam clip",
+  maps = "elementwise ramp reduce is_sound squares sum_squares norm norm_backward cross_entropy adam clip",
   random = "draw dropout check_weights draw_tokens",
   scatter = "gather scatter embedding embedding_backward",
   windows = "convolution unfold fold max_pool max_pool_backward avg_pool avg_pool_backward",
@@ -22,6 +23,11 @@ local FILES = {
 ---@param target Target
 ---@return Step[]
 return function(s, target)
+  local has_work = not s.outputs[1]
+  for _, out in ipairs(s.outputs) do
+    has_work = has_work or view.count(out) > 0
+  end
+  if not has_work then return {} end
   for file, kernels in pairs(FILES) do
     if (" " .. kernels .. " "):find(" " .. s.kernel .. " ", 1, true) then
       local steps = {}

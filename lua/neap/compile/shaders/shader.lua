@@ -94,7 +94,7 @@ end
 ---@param shader Shader
 ---@param type string
 local function define_operands(p, shader, type)
-  p:put("#define real %s", glsl.types[type])
+  p:put("#define real %s", glsl.real(p, type))
   each(shader.constants, function(name, value) p:put("#define %s %s", name, value) end)
   each(shader.reads, function(name, v) define_tensor(p, name, v, false) end)
   each(shader.writes, function(name, v) define_tensor(p, name, v, true) end)
