@@ -20,7 +20,7 @@ layout(local_size_x = THREADS) in;
 spirv_execution_mode(capabilities = [4466], 4461, 32);
 #endif
 #ifdef PRESERVES_NAN_64
-spirv_execution_mode(0x10000 + 4461, 64);  // see `translate` in shaders.c
+spirv_execution_mode(0x1116d, 64);  // 4461 again; see `translate` in shaders.c
 #endif
 #ifdef KEEPS_DENORMALS
 spirv_execution_mode(capabilities = [4464], 4459, 32);
