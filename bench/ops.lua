@@ -1,8 +1,9 @@
 -- The time of single ops on a GPU, beside the card's ceilings.
 --
---   luajit bench/ops.lua [memory] [matmul] [epilogue] [attention] [dispatch]
+--   luajit bench/ops.lua [memory] [matmul] [epilogue] [attention] [dispatch] [--device NAME]
 --
--- Each figure is the median of 20 runs timed with CUDA events, on random data larger than the L2
+-- Each figure is the median of 20 runs timed with CUDA events, or with --device of 5 batches of 10
+-- timed by the host, on random data larger than the L2
 -- cache. Bytes count each input read once and each output written once. Causal attention counts
 -- 2 B H T T D operations forward, and 3.5 times that with backward. Each op's result is first
 -- compared, on a sample, with float64 arithmetic on the CPU.
@@ -11,10 +12,31 @@ local flags = require "neap.tools.cli.flags"
 
 local ROWS, WIDTH = 65536, 4096
 
+local chosen = flags.read "[<memory|matmul|epilogue|attention|dispatch>]... [--device <name>]"
+local device = chosen.device or "cuda"
+
+---@param once function
+---@return number
+local function seconds_by_host(once)
+  local times = {}
+  for batch = 0, 5 do
+    neap.synchronize()
+    local begin = neap.clock()
+    for _ = 1, 10 do
+      neap.scope(once)
+    end
+    neap.synchronize()
+    times[batch] = (neap.clock() - begin) / 10
+  end
+  table.sort(times)
+  return times[3]
+end
+
 ---@param work function
 ---@return number
 local function seconds(work)
   local function once() work() end
+  if chosen.device then return seconds_by_host(once) end
   local begins, ends, times = {}, {}, {}
   for i = -2, 20 do
     begins[i] = neap.cuda.record()
@@ -32,7 +54,7 @@ end
 ---@param dtype string?
 ---@return Tensor
 local function rand(shape, dtype)
-  return neap.randn(shape, { dtype = dtype or "bfloat16", device = "cuda" })
+  return neap.randn(shape, { dtype = dtype or "bfloat16", device = device })
 end
 
 ---@param x Tensor
@@ -96,7 +118,7 @@ function parts.memory()
     moves(name, 2 * n, function() return rows:softmax(-1) end, last(rows):softmax(-1))
   end
   local logits = rand { 16384, 50304 }
-  local targets = neap.randint(1, 50304, { 16384 }, { device = "cuda" })
+  local targets = neap.randint(1, 50304, { 16384 }, { device = device })
   local function slope(of, ids)
     of.requires_grad = true
     return neap.gradients(neap.cross_entropy(of, ids), { of })[1]
@@ -181,24 +203,21 @@ function parts.attention()
 end
 
 function parts.dispatch()
-  for _, device in ipairs { "cpu", "cuda" } do
-    local a = neap.randn({ 16 }, { device = device })
+  for _, on in ipairs { "cpu", device } do
+    local a = neap.randn({ 16 }, { device = on })
     local sum = a + a
     local begin = neap.clock()
     for _ = 1, 100000 do
       sum = a + a
     end
     neap.synchronize()
-    print(("%-52s%9.3f us"):format("a + a, 16 floats, " .. device, (neap.clock() - begin) * 10))
+    print(("%-52s%9.3f us"):format("a + a, 16 floats, " .. on, (neap.clock() - begin) * 10))
     verify("a + a", exact(sum), 2 * exact(a), "float32")
   end
 end
 
-local chosen = flags.read "[<memory|matmul|epilogue|attention|dispatch>]..."
-if not chosen[1] then chosen = { "memory", "matmul", "epilogue", "attention", "dispatch" } end
-local has_gpu, problem = neap.cuda.available()
-if not has_gpu then flags.quit("%s", problem) end
-print(neap.device_name "cuda" .. " neap " .. neap.version)
-for _, name in ipairs(chosen) do
+print(flags.try(neap.device_name, device) .. " neap " .. neap.version)
+local all = { "memory", "matmul", "epilogue", "attention", "dispatch" }
+for _, name in ipairs(chosen[1] and chosen or all) do
   neap.scope(parts[name])
 end

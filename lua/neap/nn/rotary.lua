@@ -84,14 +84,15 @@ function rotary.rates(layer, device, is_long)
   if base <= 0 or base ~= base then
     check.fail("rope", "base is %.14g; it must be above 0", base)
   end
-  local rates = ops.pow(base, ops.ramp(0, -2 / width, "float64", device, width / 2))
+  local wide = dtype.widest(device)
+  local rates = ops.pow(base, ops.ramp(0, -2 / width, wide, device, width / 2))
   local scaling = layer.rope_scaling and rotary.read_scaling(layer.rope_scaling)
   if scaling and scaling.factors then
     if #scaling.factors ~= width / 2 or #(scaling.long_factors or scaling.factors) ~= width / 2 then
       check.fail("rope_scaling", "it needs %d factors", width / 2)
     end
     local factors = is_long and scaling.long_factors or scaling.factors
-    rates = rates / neap.tensor(factors, { dtype = "float64", device = device })
+    rates = rates / neap.tensor(factors, { dtype = wide, device = device })
   elseif scaling and scaling.linear then
     rates = rates / scaling.linear
   elseif scaling then -- slow pairs are slowed by the factor, fast ones kept, and the others blended
@@ -116,8 +117,8 @@ function rotary.angles(layer, positions, like, reach)
   if switch and check.is_tensor(reach) then
     rates = neap.gt(reach, switch):where(rotary.rates(layer, like.device, true), rates)
   end
-  local steps = type(positions) == "number" and ops.ramp(0, 1, "float64", like.device, positions, 1)
-    or neap.reshape(positions --[[@as Tensor]], -1, 1):to "float64" - 1
+  local steps = type(positions) == "number" and ops.ramp(0, 1, rates.dtype, like.device, positions, 1)
+    or neap.reshape(positions --[[@as Tensor]], -1, 1):to(rates.dtype) - 1
   local angles = steps * rates
   local gain = layer.rope_scaling and layer.rope_scaling.attention_factor
   angles = neap.cat({ angles:cos(), angles:sin() }, 2)

@@ -4,6 +4,7 @@ local core = require "neap.core"
 local define = require "neap.base.define"
 local generator = require "neap.base.generator"
 local levels = require "neap.base.levels"
+local widest = require("neap.base.dtype").widest
 
 local ops = core.ops
 
@@ -198,13 +199,9 @@ M.linspace = define(
       local moves = ops.ramp(0, last - first, "float64", options.device, count)
       return finish((first + moves / math.max(count - 1, 1)):to(options.dtype), options)
     end
-    local x = ops.ramp(
-      first,
-      count > 1 and (last - first) / (count - 1) or 0,
-      "float64",
-      options.device,
-      count
-    )
+    local wide = options.dtype == "float64" and "float64" or widest(options.device or "cpu")
+    local step = count > 1 and (last - first) / (count - 1) or 0
+    local x = ops.ramp(first, step, wide, options.device, count)
     if count > 1 then x[count]:fill_(last) end
     return finish(x:to(options.dtype or "float32"), options)
   end

@@ -208,7 +208,7 @@ local function times(y, unit) return unit and y * ops.reshape(unit, y.shape) or 
 ---@return Tensor? unit see `in_range`
 local function deviations(x, dims, correction, shift)
   local scaled, unit = in_range(x, dims, shift)
-  local centred = scaled - ops.mean(scaled, true, "float64", dims)
+  local centred = scaled - ops.mean(scaled, true, dtype.widest(x.device), dims)
   return centred, math.max(0, count_of(x.shape, dims) - correction), unit
 end
 

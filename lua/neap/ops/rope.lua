@@ -18,8 +18,9 @@ local M = {}
 ---@return Tensor
 local function angles_for(x, base, offset)
   local positions, width = x:size(-2), x:size(-1)
-  local rates = ops.pow(base, ops.ramp(0, -2 / width, "float64", x.device, width / 2))
-  local angles = (ops.ramp(0, 1, "float64", x.device, positions, 1) + offset) * rates
+  local wide = dtype.widest(x.device)
+  local rates = ops.pow(base, ops.ramp(0, -2 / width, wide, x.device, width / 2))
+  local angles = (ops.ramp(0, 1, wide, x.device, positions, 1) + offset) * rates
   return ops.cat({ angles:cos(), angles:sin() }, 2):to(dtype.compute(x.dtype))
 end
 

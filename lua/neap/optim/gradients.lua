@@ -3,6 +3,7 @@ local absent = require "neap.base.absent"
 local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
+local dtype = require "neap.base.dtype"
 local neap = require "neap.ops"
 local tape = require "neap.ops.tape"
 
@@ -36,7 +37,7 @@ local function gradient_batches(parameters)
 end
 
 ---@param batches Tensor[][]
----@return Tensor norm in float64
+---@return Tensor norm in the widest float of its device
 local function joint_norm(batches)
   local device, total, norms = batches[1][1].device, nil, {}
   for _, batch in ipairs(batches) do
@@ -48,7 +49,7 @@ local function joint_norm(batches)
         narrow[#narrow + 1] = grad
       end
     end
-    local squares = narrow[1] and ops.sum_squares(narrow):to(device)
+    local squares = narrow[1] and ops.sum_squares(narrow):to(device):to(dtype.widest(device))
     total = total and squares and total + squares or total or squares
   end
   if #norms == 0 then return assert(total):sqrt() end
@@ -72,7 +73,7 @@ local function holders_of(parameters)
   if not sharded then return holders end
   local function squares_of(list)
     local batches = gradient_batches(list)
-    if not batches[1] then return ops.full(0, "float64", sharded.device) end
+    if not batches[1] then return ops.full(0, dtype.widest(sharded.device), sharded.device) end
     return joint_norm(batches):to(sharded.device):square()
   end
   return holders, (absent.total(sharded, squares_of(counted)) + squares_of(whole)):sqrt()
@@ -87,16 +88,16 @@ M.clip_grad_norm = define(
   {},
   function(parameters, limit)
     local holders, norm = holders_of(parameters)
-    local batches, dtype = gradient_batches(holders), "float32"
+    local batches, kind = gradient_batches(holders), "float32"
     if #batches == 0 then return ops.full(0, "float32", parameters[1] and parameters[1].device) end
     norm = norm or joint_norm(batches)
     for _, batch in ipairs(batches) do
       for _, grad in ipairs(batch) do
-        dtype = grad.dtype == "float64" and "float64" or dtype
+        kind = grad.dtype == "float64" and "float64" or kind
       end
-      ops.clip(norm:to(batch[1].device), batch, limit)
+      ops.clip(norm:to(batch[1].device):to "float64", batch, limit)
     end
-    return norm:to(dtype)
+    return norm:to(kind)
   end
 )
 

@@ -9,7 +9,9 @@ local function descend(weight, grad, lr, state, group)
   if group.momentum > 0 then
     local push = grad
     if group.dampening > 0 then -- which spares the first step
-      push = state.step:add_(1):eq(1):where(grad, grad * (1 - group.dampening))
+      local count = state.step:to "int64" + 1 -- a device may lack float64
+      state.step:copy_(count)
+      push = count:eq(1):where(grad, grad * (1 - group.dampening))
     end
     local velocity = state.momentum_buffer:mul_(group.momentum):add_(push)
     grad = group.nesterov and grad + velocity * group.momentum or velocity

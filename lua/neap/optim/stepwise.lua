@@ -20,7 +20,8 @@ local function update(formula, entry, lr, group)
   local grad = entry.grad
   if capabilities(weight.device).has_streams then -- behind a fault, the gradient may be anything
     local is_sound = core.ops.is_sound(grad)
-    grad, lr = core.ops.where(is_sound, grad, 0), core.ops.where(is_sound, lr, 0)
+    grad = core.ops.where(is_sound, grad, 0)
+    lr = core.ops.where(is_sound, lr:to(dtype.widest(weight.device)), 0)
   end
   formula(working, grad:to(wide), lr:to(wide), entry.state, group, entry.parameter)
   if not rawequal(working, weight) then weight:copy_(working) end

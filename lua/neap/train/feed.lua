@@ -2,6 +2,7 @@
 -- which rows a step has depends on neither their number nor the ranks'.
 local check = require "neap.base.check"
 local distributed = require "neap.distributed"
+local dtype = require "neap.base.dtype"
 local neap = require "neap.ops"
 local scope = require "neap.base.scope"
 
@@ -100,8 +101,9 @@ function Feed:validator(model, precision)
     local ids, targets, documents =
       self.corpus:rows("validation", first, count, self.context, { seed = 1 })
     local logits = neap.autocast(precision, model, ids:to(on), { documents = documents:to(on) })
-    local losses = neap.cross_entropy(logits, targets:to(on), { reduction = "none" }):to "float64"
-    local bytes = bytes_of[targets:to(on)]:to "float64"
+    local wide = dtype.widest(logits.device)
+    local losses = neap.cross_entropy(logits, targets:to(on), { reduction = "none" }):to(wide)
+    local bytes = bytes_of[targets:to(on)]:to(wide)
     return neap.stack({ losses:sum(), (losses * bytes:gt(0)):sum(), bytes:sum() }):to "cpu"
   end
   return function()

@@ -42,7 +42,7 @@ function Scorer:pass(rows)
   end
   local model, on = self.model, self.device
   local scores = neap.autocast(self.precision, model.log_probs, model, ids:to(on), targets:to(on))
-  return scores:to("float64"):sum(2):totable()
+  return scores:to("cpu"):to("float64"):sum(2):totable()
 end
 
 ---Scores all that has been added.

@@ -53,7 +53,8 @@ local function define_tensor(p, name, v, is_written)
   own.is_written = is_written
   p:put("#define %s %s", data, p:argument(is_written and "written" or "read", own))
   local at = ("%s + uint64_t(i) * %d"):format(data, dtype.size[v.dtype])
-  p:put("#define %s(i) %s_of(load%d(%s))", name, v.dtype, dtype.size[v.dtype], at)
+  local narrows = v.dtype == "float64" and not p.target.shaders.has_float64 and "narrowed" or ""
+  p:put("#define %s(i) %s(%s_of(load%d(%s)))", name, narrows, v.dtype, dtype.size[v.dtype], at)
   if not is_written then return end
   p:put(
     "#define set_%s(i, value) store%d(%s, %s_bits(value))",

@@ -37,8 +37,9 @@ local function is_whole(number) return number % 1 == 0 and math.abs(number) < 2 
 ---@param name string
 ---@param kind string
 ---@param symbol Symbol
+---@param device string
 ---@return string?
-local function dtype_for(graph, name, kind, symbol)
+local function dtype_for(graph, name, kind, symbol, device)
   if dtype.is_complex(kind) then return dtype.real(kind) end
   if dtype.is_float(kind) then
     return (COMPARES[name] or STORES[name]) and kind or dtype.compute(kind)
@@ -47,7 +48,7 @@ local function dtype_for(graph, name, kind, symbol)
   elseif graph:decide(is_whole, symbol) then
     return STORES[name] and kind or "int64"
   end
-  return COMPARES[name] and "float64" or "float32"
+  return COMPARES[name] and dtype.widest(device) or "float32"
 end
 
 ---@param graph Graph
@@ -68,7 +69,7 @@ local function elementwise(graph, scalar, name, op)
     end
     kind = kind or "float32"
     for i = op == in_place[name] and 2 or 1, like and given.n or 0 do
-      local chosen = varies(given[i]) and dtype_for(graph, name, kind, given[i])
+      local chosen = varies(given[i]) and dtype_for(graph, name, kind, given[i], assert(like).device)
       if chosen then
         given[i], has_input = scalar(given[i], chosen, assert(like).device), true
       end
@@ -154,6 +155,9 @@ return function(state, models)
   models[ops.ramp] = function(first, step, kind, ...)
     if not (varies(first) or varies(step)) then return ops.ramp(lower(first, step, kind, ...)) end
     local steps = ops.ramp(0, 1, "float64", lower(...))
+    if dtype.widest(steps.device) ~= "float64" then
+      steps = steps:to(dtype.is_float(peek(kind)) and dtype.compute(peek(kind)) or "int64")
+    end
     return operate("add", operate("mul", steps, step), first):to(kind)
   end
   -- The loss is linear in its smoothing.
@@ -187,10 +191,10 @@ return function(state, models)
     local value = type(peek(options)) == "table" and state:read(options, name)
     if not varies(value) or not check.is_tensor(x) then return options end
     if kind == "int64" and not state.graph:decide(is_whole, value) then return options end
-    return with(options, name, scalar(value, kind, x.device))
+    return with(options, name, scalar(value, kind or dtype.widest(x.device), x.device))
   end
   models[neap.rope] = function(x, options, ...)
-    return follow.plain(neap.rope)(x, with_tensor(options, "offset", "float64", x), ...)
+    return follow.plain(neap.rope)(x, with_tensor(options, "offset", nil, x), ...)
   end
   models[neap.attention] = function(q, k, v, options, ...)
     local scale = type(peek(options)) == "table" and state:read(options, "scale")
