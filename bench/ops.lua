@@ -12,7 +12,8 @@ local flags = require "neap.tools.cli.flags"
 
 local ROWS, WIDTH = 65536, 4096
 
-local chosen = flags.read "[<memory|matmul|epilogue|attention|dispatch>]... [--device <name>]"
+local usage = "[<memory|matmul|epilogue|attention|dispatch>]... [--device NAME]"
+local chosen = flags.read(usage, nil, true)
 local device = chosen.device or "cuda"
 
 ---@param once function

@@ -17,7 +17,7 @@ double float64_from(bool is_negative, uint64_t m, int e) {
   return float64_of(unpackUint2x32((m == 0 ? 0UL : size) | uint64_t(is_negative) << 63));
 }
 
-double widened(float x) {
+double to_float64(float x) {
   const uint bits = floatBitsToUint(x), e = bits >> 23 & 255, m = bits & 0x7fffff;
 #ifdef HAS_FLOAT64
   if (e > 0 || m == 0) return double(x);
@@ -25,7 +25,7 @@ double widened(float x) {
   return float64_from(int(bits) < 0, e > 0 ? m + 0x800000 : m, e == 255 ? 1001 : max(int(e), 1) - 150);
 }
 
-float narrowed(double x) {
+float to_float32(double x) {
   const uint64_t bits = packUint2x32(unpackDouble2x32(x)), m = bits << 12 >> 12 | 1UL << 52;
   const int e = int(bits >> 52 & 2047) - 896, shift = 29 + clamp(1 - e, 0, 26);
   uint size = (max(e, 1) - 1 << 23) + uint(m + (1UL << shift - 1) - 1 + (m >> shift & 1) >> shift);
@@ -34,14 +34,14 @@ float narrowed(double x) {
 }
 
 #ifndef HAS_FLOAT64
-double widened(double x) { return x; }
-double widened(int64_t x) { return float64_from(x < 0, uint64_t(abs(x)), 0); }
-#define Float64(x) widened(x)
+double to_float64(double x) { return x; }
+double to_float64(int64_t x) { return float64_from(x < 0, uint64_t(abs(x)), 0); }
+#define Float64(x) to_float64(x)
 
 int64_t whole(double x) {
   const int e = int(x.bits >> 52 & 2047) - 1023;
   const int64_t size = e < 0 ? 0L : int64_t((x.bits << 11 | 1UL << 63) >> (63 - e & 63));
-  return e > 62 ? whole(narrowed(x)) : x.bits >> 63 == 0 ? size : -size;
+  return e > 62 ? whole(to_float32(x)) : x.bits >> 63 == 0 ? size : -size;
 }
 #endif
 #endif

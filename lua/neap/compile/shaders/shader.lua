@@ -53,7 +53,7 @@ local function define_tensor(p, name, v, is_written)
   own.is_written = is_written
   p:put("#define %s %s", data, p:argument(is_written and "written" or "read", own))
   local at = ("%s + uint64_t(i) * %d"):format(data, dtype.size[v.dtype])
-  local narrows = v.dtype == "float64" and not p.target.shaders.has_float64 and "narrowed" or ""
+  local narrows = v.dtype == "float64" and not p.target.shaders.has_float64 and "to_float32" or ""
   p:put("#define %s(i) %s(%s_of(load%d(%s)))", name, narrows, v.dtype, dtype.size[v.dtype], at)
   if not is_written then return end
   p:put(
