@@ -126,6 +126,9 @@ uint bfloat16_encode(float x) {
 }
 #endif
 
+// Mesa 22 compares a plain int64_t(x) as if x had no sign.
+int64_t widened(int x) { return packInt2x32(ivec2(x, x >> 31)); }
+
 // Each dtype's value from its bits, in the type that holds it, and its bits from any number.
 #define float64_of(bits) packDouble2x32(bits)
 #define float32_of(bits) uintBitsToFloat(bits)
@@ -134,9 +137,9 @@ uint bfloat16_encode(float x) {
 #define float8_e4m3_of(bits) narrow_decode(bits, 4, 3)
 #define float8_e5m2_of(bits) narrow_decode(bits, 5, 2)
 #define int64_of(bits) int64_t(packUint2x32(bits))
-#define int32_of(bits) int64_t(int(bits))
-#define int16_of(bits) int64_t(bitfieldExtract(int(bits), 0, 16))
-#define int8_of(bits) int64_t(bitfieldExtract(int(bits), 0, 8))
+#define int32_of(bits) widened(int(bits))
+#define int16_of(bits) widened(bitfieldExtract(int(bits), 0, 16))
+#define int8_of(bits) widened(bitfieldExtract(int(bits), 0, 8))
 #define uint8_of(bits) int64_t((bits) & 0xff)
 #define bool_of(bits) float(((bits) & 0xff) != 0)
 #define float64_bits(x) unpackDouble2x32(double(x))

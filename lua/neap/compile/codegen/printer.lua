@@ -460,7 +460,10 @@ function Printer:finish(skeleton, holes, section)
       end
     end
   end
-  if bytes % 8 > 0 then table.insert(arguments, { kind = "int32", value = 0 }) end
+  if bytes % 8 > 0 then -- GLSL would put the next field in the gap
+    table.insert(arguments, { kind = "int32", value = 0 })
+    table.insert(fields, "int gap;")
+  end
   local code = skeleton:gsub(
     "%$([%u_]+)",
     function(name) return tostring(assert(holes[name] ~= nil, name) and holes[name]) end
