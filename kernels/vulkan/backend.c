@@ -161,6 +161,7 @@ static void describe(Gpu *gpu, const Survey *s, DeviceInfo *info) {
   find_matrices(gpu, s, info->shaders.matrices);
   info->dialect = "glsl", info->has_fast_half = info->shaders.matrices[1][0];
   info->is_software = s->is.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
+  info->attention = (HeadLimits){1U << FLOAT64, 16, 256}, info->head_alignment = 16;
   uint32_t units = s->amd.shaderEngineCount * s->amd.shaderArraysPerEngineCount *
                    s->amd.computeUnitsPerShaderArray;
   bool is_discrete = s->is.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
