@@ -3,7 +3,9 @@
 // HIGH by WIDE pieces of M by N each. A worker is a subgroup if it has matrices of Half, else a thread.
 const uvec2 TILE = uvec2(DOWN * HIGH * M, ACROSS * WIDE * N);
 const uvec2 PACKS = (TILE * DEPTH / LANES + THREADS - 1) / THREADS;  // for each thread
-#define EACH_SIDE UNROLL for (int side = 0; side < 2; side++)
+#define PASTE(x, y) x##y
+#define NAMED(x, y) PASTE(x, y)
+#define Pack NAMED(Bytes, PACK_BYTES)
 #define EACH_PIECE UNROLL for (int i = 0; i < HIGH; i++) UNROLL for (int j = 0; j < WIDE; j++)
 
 Index batch, part, corner[2], limit[2], first, past;
@@ -18,7 +20,8 @@ uvec2 spot_of(const int side, const int p) {
 }
 
 Pack fetch(const int side, const uvec2 spot, const Index start) {
-  const Index strides[2][3] = STRIDES;
+  Index strides[2][3] = {{batch1, line1, depth1}, {batch2, line2, depth2}};
+  if (IS_PACKED[side]) strides[side][IS_DEEP[side] ? 2 : 1] = 1;
   Pack pack = {};
   UNROLL for (int lane = 0; lane < (IS_PACKED[side] ? 1 : LANES); lane++) {
     Index line = corner[side] + spot.x + (IS_DEEP[side] ? 0 : lane);
@@ -26,8 +29,8 @@ Pack fetch(const int side, const uvec2 spot, const Index start) {
     if (line >= limit[side] || at >= past || !UNFOLD) continue;
     at = batch * strides[side][0] + line * strides[side][1] + at * strides[side][2];
     const uint64_t address = (side == 0 ? left_data : right_data) + uint64_t(at) * SIZE;
-    if (IS_PACKED[side]) pack = load_pack(address);
-    else PUT(pack, lane, load_one(address));
+    if (IS_PACKED[side]) pack = NAMED(load, PACK_BYTES)(address);
+    else NAMED(PUT, SIZE)(pack, lane, NAMED(load, SIZE)(address));
   }
   return pack;
 }
@@ -37,14 +40,14 @@ void finish(const uint down, const uint across, real4 x) {
   const Index row = corner[0] + down, column = corner[1] + across;
   if (row >= limit[0] || column >= columns) return;
   const Index at = part * part_stride + batch * batch_stride + row * row_stride + column;
-  Results pack = {};
+  NAMED(Bytes, RESULT_BYTES) pack = {};
   UNROLL for (int lane = 0; lane < 4; lane++) {
     if (!IS_PACKED[2] && column + lane >= columns) continue;
     const real value = x[lane] * scale + ADDED;
-    if (IS_PACKED[2]) PUT_RESULT(pack, lane, result_bits(value));
+    if (IS_PACKED[2]) NAMED(PUT, RESULT_SIZE)(pack, lane, NAMED(RESULT, _bits)(value));
     else set_result(at + lane, value);
   }
-  if (IS_PACKED[2]) store_results(result_data + uint64_t(at) * RESULT_SIZE, pack);
+  if (IS_PACKED[2]) NAMED(store, RESULT_BYTES)(result_data + 1UL * at * RESULT_SIZE, pack);
 }
 
 #ifdef Half
@@ -89,7 +92,7 @@ void write() {
     barrier();
     UNROLL for (int j = 0; j < WIDE; j++) coopMatStore(sums[i][j], tiles, own + j * N / 4, STRIP + 1, 0);
     barrier();
-    UNROLL_IF_PACKED for (uint turn = 0; turn < M * STRIP; turn += WARP) {
+    LOOP for (uint turn = 0; turn < M * STRIP; turn += WARP) {
       const uint at = turn + gl_SubgroupInvocationID % WARP;
       finish((gl_SubgroupID / ACROSS * HIGH + i) * M + at / STRIP,
              (gl_SubgroupID % ACROSS * STRIP + at % STRIP) * 4,
@@ -104,7 +107,7 @@ real4 sums[HIGH][WIDE][4];
 void stash(const int side, const uint stage, const uvec2 spot, const Pack pack) {
   const uint at = (side * TILE[0] + spot.x) / 4;
   real4 x;
-  UNROLL for (int lane = 0; lane < 4; lane++) x[lane] = decode(LANE(pack, lane));
+  UNROLL for (int lane = 0; lane < 4; lane++) x[lane] = NAMED(KIND, _of)(NAMED(LANE, SIZE)(pack, lane));
   if (!IS_DEEP[side]) tiles[stage][spot.y][at] = x;
   else UNROLL for (int k = 0; k < 4; k++) tiles[stage][spot.y + k][at][spot.x % 4] = x[k];
 }
@@ -114,21 +117,22 @@ void clear() { EACH_PIECE sums[i][j] = real4[](real4(0), real4(0), real4(0), rea
 #define ROW (i * DOWN + threadIdx.x / ACROSS)
 #define COLUMN (j * ACROSS + threadIdx.x % ACROSS)
 void multiply(const uint stage) {
-  UNROLL_IF_PACKED for (int k = 0; k < DEPTH; k++) EACH_PIECE {
+  LOOP for (int k = 0; k < DEPTH; k++) EACH_PIECE {
     const real4 x = tiles[stage][k][ROW], y = tiles[stage][k][TILE[0] / 4 + COLUMN];
     UNROLL for (int lane = 0; lane < 4; lane++) sums[i][j][lane] += x[lane] * y;
   }
 }
 
 void write() {
-  EACH_PIECE UNROLL_IF_PACKED for (int lane = 0; lane < 4; lane++)
+  EACH_PIECE LOOP for (int lane = 0; lane < 4; lane++)
     finish(ROW * 4 + lane, COLUMN * 4, sums[i][j][lane]);
 }
 #endif
 
 // Tiles go down bands of eight, so that those which run together share both operands.
 void find_tile(const uint block) {
-  const uint down = uint(tiles_down), across = uint(columns + TILE[1] - 1) / TILE[1];
+  const uint down = uint((rows + TILE[0] - 1) / TILE[0] + (CUTS_ROWS ? groups : 0));
+  const uint across = uint((columns + TILE[1] - 1) / TILE[1]);
   const uint tile = block % (down * across), top = tile / (8 * across) * 8, high = min(down - top, 8);
   corner[0] = Index(top + tile % (8 * across) % high) * TILE[0];
   corner[1] = Index(tile % (8 * across) / high) * TILE[1];
@@ -154,7 +158,7 @@ void find_tile(const uint block) {
 
 // Loads the packs of the next step while it multiplies those of this one.
 #define EACH_SPOT \
-  EACH_SIDE UNROLL for (int p = 0; p < PACKS[side]; p++) \
+  UNROLL for (int side = 0; side < 2; side++) UNROLL for (int p = 0; p < PACKS[side]; p++) \
     if ((p + 1) * THREADS <= TILE[side] * DEPTH / LANES || \
         all(lessThan(spot_of(side, p), uvec2(TILE[side], DEPTH))))
 void run(const uint block) {

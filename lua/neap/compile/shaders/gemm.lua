@@ -32,67 +32,55 @@ local VECTORS = { float32 = "vec4", float64 = "dvec4", int64 = "i64vec4" }
 ---The largest tile that fits the product and fills the device.
 ---@param p ShaderProduct
 ---@param target Target
+---@param piece integer[]? the shape of a cooperative product
 ---@param is_small boolean
 ---@return table<string, any> constants
----@return integer down
 ---@return integer tiles
-local function tiling(p, target, is_small)
-  local kind, limits, batch, m, n = p[1][1].dtype, assert(target.shaders), unpack(p.out.shape)
-  local half, c, down, tiles = not is_small and limits.matrices[kind], {}, 0, 0
-  if half and (math.min(unpack(half)) < 8 or math.max(unpack(half)) > 16) then half = nil end
-  c.Half, c.LANES, c.M, c.N, c.K = half and kind .. "_t", half and 8 or 4, unpack(half or { 4, 4 })
-  for _, shape in ipairs(gemm.SHAPES[half and "matrices" or "plain"]) do
+local function tiling(p, target, piece, is_small)
+  local kind, c, tiles, batch, m, n = p[1][1].dtype, {}, 0, unpack(p.out.shape)
+  c.Half, c.LANES, c.M, c.N, c.K = piece and kind .. "_t", piece and 8 or 4, unpack(piece or { 4, 4 })
+  for _, shape in ipairs(gemm.SHAPES[piece and "matrices" or "plain"]) do
     c.DOWN, c.ACROSS, c.HIGH, c.WIDE, c.DEPTH = unpack(shape)
     local high, wide = c.DOWN * c.HIGH * c.M, c.ACROSS * c.WIDE * c.N
-    local size = half and 2 + 16 / c.DEPTH or math.max(dtype.size[kind], dtype.is_float(kind) and 4 or 8)
-    c.STAGES = math.min(math.floor(limits.shared_bytes / ((high + wide + 4) * c.DEPTH * size)), 2)
-    down = math.ceil(m / high) + (p.cuts_rows and p.ends.shape[1] or 0)
+    local line = piece and 2 * c.DEPTH + 16 or c.DEPTH * dtype.size[p.compute]
+    c.STAGES = math.min(math.floor(target.shaders.shared_bytes / line / (high + wide + 4)), 2)
+    local down = math.ceil(m / high) + (p.cuts_rows and p.ends.shape[1] or 0)
     tiles = batch * down * math.ceil(n / wide)
     local fills = not is_small and tiles * math.max(p.depth / LEAST_PART, 1) >= target.processors
     if fills and c.STAGES > 0 and 2 * m > high and 2 * n > wide then break end
   end
-  return c, down, tiles
-end
-
----@param v View
----@param lanes integer
----@param inner integer the stride along a pack
----@param ... integer the size that way, and the other strides
----@return boolean
-local function has_packs(v, lanes, inner, ...)
-  for _, n in ipairs { v.offset, ... } do
-    if n % lanes ~= 0 then return false end
-  end
-  return inner == 1 and not v.buffer.is_misaligned
+  return c, tiles
 end
 
 ---Says how the shader reads and writes.
----@param c table<string, any>
+---@param c table<string, any> its constants
 ---@param p ShaderProduct
 ---@param out View [parts, batch, rows, columns]
----@param sizes table<string, integer>
 ---@param is_small boolean
-local function describe_operands(c, p, out, sizes, is_small)
-  local deep, packed, strides = {}, {}, {}
-  for side, x in ipairs(p) do
-    local is_deep, name = is_small or x.is_deep == nil and x[4] == 1 or x.is_deep == true, "of" .. side
-    local inner, length = is_deep and 4 or 3, is_deep and p.depth or p.out.shape[side + 1]
-    deep[side] = is_deep
-    packed[side] = not is_small and has_packs(x[1], c.LANES, x[inner], length, x[2], x[7 - inner])
-    local names = { name .. "_batch", name .. "_line", name .. "_depth" }
-    for i = 1, 3 do
-      if packed[side] and i + 1 == inner then names[i] = "1" else sizes[names[i]] = x[i + 1] end
+---@return table<string, integer> sizes
+local function describe(c, p, out, is_small)
+  local sizes, deep, packed = { depth = p.depth, groups = p.ends and p.ends.shape[1] or 0 }, {}, {}
+  local function has_packs(v, lanes, ...)
+    for _, n in ipairs { v.offset, ... } do
+      if n % lanes ~= 0 then return false end
     end
-    strides[side] = "{" .. table.concat(names, ", ") .. "}"
+    return not (is_small or v.buffer.is_misaligned)
   end
-  packed[3] = not is_small and has_packs(out, 4, 1, out.shape[4], unpack(out.stride, 1, 3))
-  c.IS_DEEP, c.IS_PACKED = ("bvec2(%s, %s)"):format(unpack(deep)), ("bvec3(%s, %s, %s)"):format(unpack(packed))
-  c.STRIDES, c.UNROLL_IF_PACKED = "{" .. table.concat(strides, ", ") .. "}", packed[3] and "UNROLL" or "ROLLED"
-  c.SIZE, c.RESULT_SIZE = dtype.size[p[1][1].dtype], dtype.size[out.dtype]
-  c.Pack, c.load_pack = "Bytes" .. c.LANES * c.SIZE, "load" .. c.LANES * c.SIZE
-  c.PUT, c.LANE, c.load_one, c.decode = "PUT" .. c.SIZE, "LANE" .. c.SIZE, "load" .. c.SIZE, p[1][1].dtype .. "_of"
-  c.Results, c.store_results = "Bytes" .. 4 * c.RESULT_SIZE, "store" .. 4 * c.RESULT_SIZE
-  c.PUT_RESULT, c.result_bits = "PUT" .. c.RESULT_SIZE, out.dtype .. "_bits"
+  for i, x in ipairs(p) do
+    deep[i] = is_small or x.is_deep or x.is_deep == nil and x[4] == 1
+    local inner, length = deep[i] and 4 or 3, deep[i] and p.depth or p.out.shape[i + 1]
+    packed[i] = x[inner] == 1 and has_packs(x[1], c.LANES, length, x[2], x[7 - inner])
+    sizes["batch" .. i], sizes["line" .. i], sizes["depth" .. i] = unpack(x, 2)
+  end
+  packed[3] = has_packs(out, 4, out.shape[4], unpack(out.stride, 1, 3))
+  sizes.parts, sizes.batches, sizes.rows, sizes.columns = unpack(out.shape)
+  sizes.part_stride, sizes.batch_stride, sizes.row_stride = unpack(out.stride)
+  c.IS_DEEP, c.CUTS_ROWS = ("bvec2(%s, %s)"):format(unpack(deep)), tostring(p.cuts_rows == true)
+  c.IS_PACKED, c.UNFOLD = ("bvec3(%s, %s, %s)"):format(unpack(packed)), p.unfold or "true"
+  c.KIND, c.RESULT, c.LOOP = p[1][1].dtype, out.dtype, is_small and "ROLLED" or "UNROLL"
+  c.SIZE, c.RESULT_SIZE, c.real4 = dtype.size[c.KIND], dtype.size[c.RESULT], VECTORS[p.compute]
+  c.PACK_BYTES, c.RESULT_BYTES = c.LANES * c.SIZE, 4 * c.RESULT_SIZE
+  return sizes
 end
 
 ---Where tiles are few, each is made in parts, which are then added in order.
@@ -100,37 +88,35 @@ end
 ---@param target Target
 ---@param p ShaderProduct
 function gemm.product(f, target, p)
-  local count, adds = view.count(p.out), f.origin.accumulates
+  local count, adds, is_software = view.count(p.out), f.origin.accumulates, capabilities(f.origin.device).is_software
   if count == 0 then return end
   local is_small = count * p.depth <= SMALL
-  local c, down, tiles = tiling(p, target, is_small)
+  local piece = not (is_small or is_software) and target.shaders.matrices[p[1][1].dtype] or nil
+  if piece and (math.min(unpack(piece)) < 8 or math.max(unpack(piece)) > 16) then piece = nil end
+  p.compute = f.compute
+  local c, tiles = tiling(p, target, piece, is_small)
   local parts = math.floor(math.min(2 * target.processors / tiles, p.depth / LEAST_PART))
-  parts = math.max(parts, 1, capabilities(f.origin.device).is_software and math.ceil(p.depth / LONGEST_PART) or 1)
+  parts = math.max(parts, 1, is_software and math.ceil(p.depth / LONGEST_PART) or 1)
   local shape = { parts, unpack(p.out.shape) }
   local out = parts > 1 and f:new(f.compute, shape) or view.copy(p.out)
   out.shape, out.stride = shape, view.broadcast(out, shape)
-  local sizes = { parts = parts, tiles_down = down, rows = shape[3], columns = shape[4], depth = p.depth }
-  sizes.part_stride, sizes.batch_stride, sizes.row_stride = unpack(out.stride)
-  sizes.groups = p.ends and p.ends.shape[1]
-  describe_operands(c, p, out, sizes, is_small)
-  c.real4, c.CUTS_ROWS, c.UNFOLD = VECTORS[f.compute], tostring(p.cuts_rows == true), p.unfold or "true"
-  c.ADDED = (p.bias and "(part == 0 ? bias(column + lane) : 0)" or "0") .. (adds and parts == 1 and " + result(at + lane)" or "")
+  c.ADDED = p.bias and "(part == 0 ? bias(column + lane) : 0)" or "0"
+  if adds and parts == 1 then c.ADDED = c.ADDED .. " + result(at + lane)" end
   shader(f, target, {
     file = "gemm",
     uses = p.ends and "flag",
     reads = { left = p[1][1], right = p[2][1], bias = p.bias, ends = p.ends },
     writes = { result = out },
-    sizes = sizes,
+    sizes = describe(c, p, out, is_small),
     numbers = { scale = p.scale or 1 },
     constants = c,
     blocks = tiles * parts,
-    threads = c.DOWN * c.ACROSS * (c.Half and target.shaders.warp or 1),
+    threads = c.DOWN * c.ACROSS * (piece and target.shaders.warp or 1),
     prepare = p.prepare,
-    operations = 2 * count * p.depth / (p.ends and not p.cuts_rows and sizes.groups or 1),
+    operations = 2 * count * p.depth / (p.ends and shape[2] or 1),
   })
   if parts == 1 then return end
-  local sum = f:reduce("sum", out, 1, 1)
-  sum.shape, sum.stride = p.out.shape, view.row_major(p.out.shape)
+  local sum = f:operand(view.of(f:reduce("sum", out, 1, 1).buffer, p.out.shape))
   f:set(p.out, adds and sum + p.out or sum)
 end
 

@@ -1,0 +1,29 @@
+// A window over volumes; see ops/window.h. Each vector is x, y and z. A thread's pixel is among OWN
+// sides, and taps lead from it to pixels among OTHER sides.
+ivec3 point_of(const Index i, const ivec3 sides) {
+  return ivec3(i % sides.x, i / sides.x % sides.y, i / sides.x / sides.y % sides.z);
+}
+
+// Where a tap leads, or -1.
+Signed follow(const Index pixel, const ivec3 tap) {
+  const ivec3 at = point_of(pixel, OWN), span = at + PADDING - tap * DILATION;
+  const ivec3 to = FROM_PLACE ? ivec3(uvec3(span) / STRIDE) : at * STRIDE - PADDING + tap * DILATION;
+  if (FROM_PLACE && (any(lessThan(span, ivec3(0))) || to * STRIDE != span)) return -1;
+  if (any(greaterThanEqual(uvec3(to), uvec3(OTHER)))) return -1;
+  return Signed(((pixel / OWN.x / OWN.y / OWN.z * OTHER.z + to.z) * OTHER.y + to.y) * OTHER.x + to.x);
+}
+
+// Turns a place in the unfolded matrix into a pixel and a channel, unless it is in the padding.
+bool unfold(inout Index pixel, inout Index column, const Index width) {
+  pixel = Index(follow(pixel, point_of(column / width, WINDOW))), column %= width;
+  return Signed(pixel) >= 0;
+}
+
+// Defines `tap` and `other`. Only each PERIODth tap can lie on a place.
+#define ALONG(d) \
+  for (int d = (point_of(pixel, OWN) + PADDING).d % PERIOD.d; d < WINDOW.d; d += PERIOD.d)
+#define EACH_TAP(statement) \
+  ALONG(z) ALONG(y) ALONG(x) { \
+    const Signed other = follow(pixel, ivec3(x, y, z)), tap = (z * WINDOW.y + y) * WINDOW.x + x; \
+    if (other >= 0) EACH_LANE statement; \
+  }
