@@ -81,7 +81,7 @@ windows.max_pool = each_pixel [[Signed won[N] = {};
   EACH_TAP({
     const real seen = real(first(there));
     const bool wins = !isnan(float(kept[lane])) && (isnan(float(seen)) || seen > kept[lane]);
-    if (wins || won[lane] == 0) kept[lane] = seen, won[lane] = tap + 1;
+    if (wins || won[lane] == 0) (kept[lane] = seen, won[lane] = tap + 1);
   })
   EACH_LANE set_winners(here, won[lane] - 1)]]
 windows.unfold = each_pixel [[EACH_LANE {
