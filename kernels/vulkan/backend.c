@@ -160,6 +160,7 @@ static void describe(Gpu *gpu, const Survey *s, DeviceInfo *info) {
       {s->is2.shaderDenormPreserveFloat32, s->is2.shaderDenormPreserveFloat64}};
   find_matrices(gpu, s, info->shaders.matrices);
   info->dialect = "glsl", info->has_fast_half = info->shaders.matrices[1][0];
+  info->attention_step = (HeadLimits){1U << FLOAT64, 8, 256};
   info->is_software = s->is.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
   uint32_t units = s->amd.shaderEngineCount * s->amd.shaderArraysPerEngineCount *
                    s->amd.computeUnitsPerShaderArray;
