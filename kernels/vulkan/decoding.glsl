@@ -83,13 +83,15 @@ void run(const uint block) {
     const float highest = maximum_across(top[h], THREADS), share = exp(top[h] - highest);
     EACH_OF(i, 8) of_groups[group][i * LANES + column / 8] = share * mixed[h][i / 4][i % 4];
     const float total = add_across(column == 0 ? share * sum[h] : 0, THREADS);  // and a barrier
-    const uint feature = threadIdx.x % LANES * 8 + threadIdx.x / LANES;
-    if (threadIdx.x >= LANES * 8 || feature >= width) continue;
-    float all = 0;
-    EACH_OF(other, GROUPS) all += of_groups[other][threadIdx.x];
-    set_result(((unit + h) * parts + part) * width + feature, total == 0 ? 0 : all / total);
+    const uint feature = column + threadIdx.x / LANES;
+    if (threadIdx.x < LANES * 8 && feature < width) {
+      const Index at = (unit + h) * parts + part;
+      float all = 0;
+      EACH_OF(other, GROUPS) all += of_groups[other][threadIdx.x];
+      set_result(at * width + feature, total == 0 ? 0 : all / total);
 #ifdef logs
-    if (feature == 0) set_logs((unit + h) * parts + part, total == 0 ? -3.4e38 : highest + log(total));
+      if (feature == 0) set_logs(at, total == 0 ? -3.4e38 : highest + log(total));
 #endif
+    }
   }
 }

@@ -52,10 +52,10 @@ Run run_at(uint64_t row, Index column) {
   EACH_OF(i, 2) run.bytes[i] = BITS(at + BYTES - 16, 4 * i, 15)
       | (uvec4(fifths) >> uvec4(0, 4, 8, 12) + 16 * i & 15) * 0x02040810u & 0x10101010u;
 #elif defined(IS_q4_k) || defined(IS_q5_k)
-  const uvec4 head = load16(at);
-  const uvec3 own = head.yzw >> n % 4 * 8;
+  const uvec4 start = load16(at);
+  const uvec3 own = start.yzw >> n % 4 * 8;
   const uvec2 six = n < 4 ? own.xy & 63 : own.xy >> 2 & 48 | uvec2(own.z, own.z >> 4) & 15;
-  const vec2 both = unpackHalf2x16(head.x) * vec2(six);
+  const vec2 both = unpackHalf2x16(start.x) * vec2(six);
   run.scale = both.xx, run.minimum = both.yy;
   EACH_OF(i, 2) run.bytes[i] = BITS(at + n / 2 * 32 + (BYTES - 128 + 16 * i), n % 2 * 4, 15)
       | (BYTES > 144 ? BITS(at + 16 + 16 * i, n, 1) << 4 : uvec4(0));

@@ -53,7 +53,7 @@ local function attention_step(f, s, target)
   job.threads = math.max(job.threads, 2 * target.warp, 8 * lanes)
   local units, turns = batch * heads / together, sizes.window / (job.threads / lanes * AHEAD)
   local wanted = sizes.window > UNPARTED and math.floor(2 * target.processors / units) or 1
-  local parts = math.ceil(math.max(math.min(wanted, turns, 32), turns / MOST_TURNS))
+  local parts = math.ceil(math.max(math.min(wanted, turns, 32), turns / MOST_TURNS, 1))
   sizes.parts, job.blocks, job.uses = parts, units * parts, "add_across maximum_across flag"
   job.numbers = { scale = s.attrs[1], softcap = s.attrs[3] > 0 and s.attrs[3] }
   job.uses = job.uses .. (job.numbers.softcap and " op_tanh" or "")
