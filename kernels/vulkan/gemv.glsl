@@ -65,7 +65,7 @@ void multiply(Index top, Index first, Index begin, Index end) {
       }
     }
     barrier();
-    EACH_OF(k, 256 / K / WARPS) EACH_SUM {
+    for (uint k = 0; k < 256 / K / WARPS; k++) EACH_SUM {
       Matrix(HALF, M, K, gl_MatrixUseA) weights;
       Matrix(HALF, K, N, gl_MatrixUseB) given;
       const uint at = (k * WARPS + gl_SubgroupID) * (K / 8);

@@ -43,7 +43,8 @@ local function shaped(v, shape)
   return same
 end
 
-local EXPAND = [[const Run own = run_at(blocks_data + uint64_t(i / (VALUES / RUN)) * BYTES, i * RUN);
+local EXPAND = [[const uint64_t start = blocks_data + uint64_t(i / (VALUES / RUN)) * BYTES;
+  const Run own = run_at(start, i % (VALUES / RUN) * RUN);
   EACH_OF(p, RUN / 8) {
     Bytes$PACK pack = ZERO_Bytes$PACK;
     EACH_OF(j, 8) PUT$SIZE(pack, int(j), $KIND_bits(pack_of(own, p)[j / 4][j % 4]));
@@ -97,7 +98,7 @@ local function choose(job, target, x, length, matrix)
   local count, runs, set = x.shape[1], x.shape[2] / job.constants.RUN, job.constants
   if matrix then
     set.HALF, set.M, set.N, set.K = x.dtype .. "_t", unpack(matrix)
-    set.VECTORS, set.HEIGHT, job.threads = 16, knob("G_TALL", 32), 8 * target.shaders.warp
+    set.VECTORS, set.HEIGHT, job.threads = 16, knob("G_TALL", 2) * matrix[1], 8 * target.shaders.warp
     return
   end
   local steps = math.ceil(runs / math.min(knob("G_THREADS", 256), target.most_threads))
