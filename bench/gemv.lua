@@ -1,8 +1,10 @@
--- usage: [BATCHES="1 2 8 16"] luajit bench/gemv.lua [0.6b|8b] [TYPE...]
+-- usage: [BATCHES="1 2 8 16"] luajit bench/gemv.lua [--device NAME] [0.6b|8b] [TYPE...]
 -- A decoding step on a GPU, by batch and by the type of the weights: bfloat16, or one of `quantize`.
 -- The models have the sizes of Qwen3-0.6B and Llama-3-8B, and random weights. A step's time is that of
 -- the last half of 256 greedy tokens after 128. Its rate counts the matrices and the cache.
 local neap = require "neap"
+
+local flags = require "neap.tools.cli.flags"
 local quantized = require "neap.ops.quantized"
 
 local PROMPT, NEW, ROUNDS = 128, 256, 3
@@ -50,10 +52,11 @@ local function weight_bytes(model)
   return bytes
 end
 
-local class, config = unpack(MODELS[arg[1] or "0.6b"])
-config.device, config.dtype = "cuda", "bfloat16"
+local args = flags.read("[--device NAME] [<0.6b|8b>] [<type>]...", nil, true)
+local class, config = unpack(MODELS[args[1] or "0.6b"])
+config.device, config.dtype = args.device or "cuda", "bfloat16"
 print(("%-10s%6s%10s%8s"):format("weights", "batch", "ms a step", "GB/s"))
-for type in (arg[2] and table.concat(arg, " ", 2) or "bfloat16 q4_k_m"):gmatch "%S+" do
+for type in (args[2] and table.concat(args, " ", 2) or "bfloat16 q4_k_m"):gmatch "%S+" do
   local model = neap.models[class](config):eval()
   if type ~= "bfloat16" then neap.quantize(model, type) end
   for batch in (os.getenv "BATCHES" or "1 2 8 16"):gmatch "%d+" do
