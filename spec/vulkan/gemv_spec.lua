@@ -30,8 +30,12 @@ end
 
 local function multiplies(weight, rows, dtype)
   local x = (neap.randn(rows, weight:size(2)) / 8):to(dtype)
-  local bias, exact = neap.randn(#weight):to(dtype), neap.is_tensor(weight) and weight or weight:dequantize()
-  assert_near(neap.linear(wide(x), wide(exact), wide(bias)), neap.linear(there(x), there(weight), there(bias)))
+  local bias, exact =
+    neap.randn(#weight):to(dtype), neap.is_tensor(weight) and weight or weight:dequantize()
+  assert_near(
+    neap.linear(wide(x), wide(exact), wide(bias)),
+    neap.linear(there(x), there(weight), there(bias))
+  )
 end
 
 local function stacked(width, ...)
@@ -83,7 +87,8 @@ describe("decoding #vulkan", function()
 
   for name, type in pairs(quantized.types) do
     it("expands " .. name .. " as the CPU does, and multiplies by it", function()
-      local weight = quantized.new { random_part(name, 5, type.values == 1 and 136 or 3 * type.values) }
+      local weight =
+        quantized.new { random_part(name, 5, type.values == 1 and 136 or 3 * type.values) }
       assert.is_true(there(weight):dequantize():to("cpu"):eq(weight:dequantize()):all():item())
       multiplies(weight, 1, "float32")
     end)
@@ -109,13 +114,22 @@ describe("decoding #vulkan", function()
   it("keeps a NaN to its own row", function()
     local x = neap.randn(15, 1280):to "float16"
     x[{ 2, 1280 }] = 0 / 0
-    local counts = neap.linear(there(x), there(stacked(1280, "q6_k", "q4_k"))):to("cpu"):isnan():sum(2)
+    local counts =
+      neap.linear(there(x), there(stacked(1280, "q6_k", "q4_k"))):to("cpu"):isnan():sum(2)
     assert.same({ 72, 72 }, { counts[2]:item(), counts:sum():item() })
   end)
 
   it("joins the parts of a long cache, under a mask and a cap", function()
     finally(claim { processors = 64 })
-    appends { dtype = "bfloat16", batch = 1, width = 128, keys = 1100, lengths = { 300 }, is_masked = 6, softcap = 2 }
+    appends {
+      dtype = "bfloat16",
+      batch = 1,
+      width = 128,
+      keys = 1100,
+      lengths = { 300 },
+      is_masked = 6,
+      softcap = 2,
+    }
   end)
 
   it("reads pages through a window, and reports a bad page or length", function()

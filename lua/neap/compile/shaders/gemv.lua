@@ -64,7 +64,8 @@ local function expand(f, target, blocks, type, out)
     f:set(out, floats)
     return
   end
-  local runs, size = { shape = { unpack(out.shape) }, stride = { unpack(out.stride) } }, dtype.size[out.dtype]
+  local runs, size =
+    { shape = { unpack(out.shape) }, stride = { unpack(out.stride) } }, dtype.size[out.dtype]
   runs.shape[#out.shape], runs.stride[#out.shape] = out.shape[#out.shape] / type.RUN, type.RUN
   shader(f, target, {
     code = EXPAND:gsub("%$(%u+)", { PACK = 8 * size, SIZE = size, KIND = out.dtype }),
@@ -78,7 +79,9 @@ local function expand(f, target, blocks, type, out)
 end
 
 ---@type Template
-function gemv.dequantize(f, s, target) expand(f, target, s.inputs[1], TYPES[s.attrs[1]], s.outputs[1]) end
+function gemv.dequantize(f, s, target)
+  expand(f, target, s.inputs[1], TYPES[s.attrs[1]], s.outputs[1])
+end
 
 ---Rows of a weight that have one type.
 ---@class ShaderPart
@@ -98,7 +101,8 @@ local function choose(job, target, x, length, matrix)
   local count, runs, set = x.shape[1], x.shape[2] / job.constants.RUN, job.constants
   if matrix then
     set.HALF, set.M, set.N, set.K = x.dtype .. "_t", unpack(matrix)
-    set.VECTORS, set.HEIGHT, job.threads = 16, knob("G_TALL", 2) * matrix[1], 8 * target.shaders.warp
+    set.VECTORS, set.HEIGHT, job.threads =
+      16, knob("G_TALL", 2) * matrix[1], 8 * target.shaders.warp
     return
   end
   local steps = math.ceil(runs / math.min(knob("G_THREADS", 256), target.most_threads))
@@ -115,9 +119,13 @@ end
 ---@param factor number
 local function multiply(f, target, x, out, parts, factor)
   local count, depth, length = x.shape[1], x.shape[2], out.shape[2]
-  local matrix = count > knob("G_PLAIN", 2) and target.shaders.warp <= 32 and target.shaders.matrices[x.dtype]
+  local matrix = count > knob("G_PLAIN", 2)
+    and target.shaders.warp <= 32
+    and target.shaders.matrices[x.dtype]
   matrix = matrix and math.max(unpack(matrix)) <= 16 and matrix or nil
-  local wanted = matrix and math.min(knob("G_FILL", 4) * target.processors * 32 / length, depth / 512, 8) or 1
+  local wanted = matrix
+      and math.min(knob("G_FILL", 4) * target.processors * 32 / length, depth / 512, 8)
+    or 1
   local span = math.ceil(depth / math.max(math.floor(wanted), 1) / 256) * 256
   local splits, sum = math.ceil(depth / span), f.origin.accumulates and f:operand(out)
   local result = splits > 1 and f:new("float32", { splits * count, length }) or out
@@ -126,7 +134,8 @@ local function multiply(f, target, x, out, parts, factor)
     local bytes = part.type.WEIGHT and 16 or index.gcd(part.type.BYTES, 16)
     local weight, rows = gemv.aligned(f, part.weight, bytes), part.weight.shape[1]
     local job = { file = "gemv", reads = { x = x, weight = weight, bias = part.bias } }
-    job.writes, job.numbers = { result = view.narrow(result, 2, part.first, rows) }, { factor = factor }
+    job.writes, job.numbers =
+      { result = view.narrow(result, 2, part.first, rows) }, { factor = factor }
     job.constants = { X = x.dtype, ACCUMULATES = sum and splits == 1 }
     for name, value in pairs(part.type) do
       job.constants[name] = value
@@ -166,7 +175,8 @@ end
 ---@param target Target
 ---@return boolean
 function gemv.floats(f, s, target)
-  local b, along, x, out, are_few = view.copy(s.inputs[2]), s.op == "linear" and 2 or 1, matrices_of(s)
+  local b, along, x, out, are_few =
+    view.copy(s.inputs[2]), s.op == "linear" and 2 or 1, matrices_of(s)
   local fits = are_few and TYPES[b.dtype] and #b.shape == 2 and b.stride[along] == 1
   if not (fits and view.is_contiguous(s.inputs[1])) then return false end
   b.shape, b.stride = { out.shape[2], x.shape[2] }, { b.stride[3 - along], 1 }
@@ -190,7 +200,8 @@ local function through_floats(f, target, x, out, part, room)
     local weight, to = view.narrow(room, 1, 0, rows), view.narrow(out, 2, part.first + first, rows)
     local stored, half = view.copy(weight), head / 2
     if head > 1 then
-      stored.shape, stored.stride = { rows / head, half, 2, depth }, { head * depth, depth, half * depth, 1 }
+      stored.shape, stored.stride =
+        { rows / head, half, 2, depth }, { head * depth, depth, half * depth, 1 }
     end
     expand(f, target, view.narrow(part.weight, 1, first, rows), part.type, stored)
     local result = rows == out.shape[2] and out or f:new(out.dtype, to.shape)
@@ -210,7 +221,8 @@ function gemv.quantized_linear(f, s, target)
     local weight, head = s.inputs[i + 2], s.attrs[2 * i]
     parts[i] = { weight = weight, type = TYPES[s.attrs[2 * i - 1]], head = head, first = first }
     parts[i].bias = s.inputs[2] and view.narrow(s.inputs[2], 1, first, weight.shape[1])
-    first, tallest = first + weight.shape[1], math.max(tallest, math.min(weight.shape[1], most), head)
+    first, tallest =
+      first + weight.shape[1], math.max(tallest, math.min(weight.shape[1], most), head)
   end
   if are_few then return multiply(f, target, x, out, parts, 1) end
   local room = f:new(x.dtype, { tallest, x.shape[2] })
