@@ -1,6 +1,7 @@
 -- Matrix products, through kernels/vulkan/gemm.glsl.
 local capabilities = require "neap.base.capabilities"
 local dtype = require "neap.base.dtype"
+local gemv = require "neap.compile.shaders.gemv"
 local shader = require "neap.compile.shaders.shader"
 local view = require "neap.compile.ir.view"
 
@@ -137,7 +138,7 @@ end
 ---@type Template
 function gemm.matmul(f, s, target)
   local out, is_tall = s.outputs[1], #s.inputs[2].shape == 2
-  if view.count(out) == 0 then return end
+  if view.count(out) == 0 or gemv.floats(f, s, target) then return end
   local a, a_stride = stacked(f, s.inputs[1], out, is_tall and 1 or 2)
   local b, b_stride = s.inputs[2], 0
   if not is_tall then b, b_stride = stacked(f, b, out, 2) end
@@ -166,7 +167,7 @@ function gemm.grouped_matmul(f, s, target)
     sizes = { rows = x.shape[1] },
     count = counts.shape[1],
   })
-  f:as("int64"):primitive("cumsum", "scan", ends, sizes, { 1 })
+  f:as("int64"):primitive("cumsum", "scan", ends, sizes, { 1, 0 })
   local cuts_rows = s.op == "grouped_matmul"
   gemm.product(f, target, {
     { x, 0, x.stride[cuts_rows and 1 or 2], x.stride[cuts_rows and 2 or 1], is_deep = cuts_rows },
