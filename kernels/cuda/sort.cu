@@ -117,10 +117,8 @@ __global__ void raise_unless(const char *usable, int64_t rows, int64_t needed, E
 
 Error check_weights(const Launch *launch) {
   int64_t rows = array_count(launch->in[0]);
-  ErrorFlag flag = error_flag_of(launch);
-  flag.op = "multinomial";
   return start(launch, raise_unless, grid_for(rows), launch->in[0]->data, rows,
-               (int64_t)launch->attr[0], flag);
+               (int64_t)launch->attr[0], error_flag_of(launch));
 }
 
 }  // namespace

@@ -11,16 +11,14 @@ uint64_t share_of(uint64_t all, uint64_t at) {
 }
 
 #ifdef drawn
-void run(const uint block) {
-  const Index pair = Index(block) * THREADS + threadIdx.x;
-  if (2 * pair >= total) return;
-  const uvec4 bits = philox(draw_open(key_data, draw_number), pair).word;
+void each(const Index pair) {
+  const uvec4 bits = philox(draw_open(key_data, number), pair).word;
   const u64vec2 words = u64vec2(packUint2x32(bits.yx), packUint2x32(bits.wz));
 #if defined(randn)  // whole numbers keep what is near a zero of the logarithm or the sine exact
   const real unit = 1 / real(1UL << 53), small = real((words.x >> 11) + 1) * unit;
   const real logarithm = small < 0.5 ? op_log(small) : op_log1p(-real(~words.x >> 11) * unit);
   const uint quarters = uint(words.y + (1UL << 61) >> 62);
-  const real angle = real(int64_t(words.y << 2) >> 13) * (unit * TURN);
+  const real angle = real(int64_t(words.y << 2) >> 13) * unit * real(6.283185307179586LF);
   const real radius = second * op_sqrt(-2 * logarithm) * (quarters > 1 ? -1 : 1);
   const real across = radius * op_cos(angle), up = radius * op_sin(angle);
 #define value(i) first + (quarters % 2 == i ? across : quarters % 2 > i ? -up : up)

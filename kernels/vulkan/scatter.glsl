@@ -2,13 +2,13 @@
 // long run of one key goes by leaps: `partials` has the joins of the aligned stretches, of PIECE
 // entries or a power of that, which lie within a run. A thread makes that of `span` entries from
 // those of up to `reach`, or where `span` is 1, joins a whole run to the target.
-void run(const uint block) {
-  const Index item = Index(block) * THREADS + threadIdx.x, column = item % columns;
-  const Index table = item / columns / nodes, first = item / columns % nodes * span;
-  if (table >= tables || keys(0) < 0) return;  // after a bad id, nothing is written
+void each(const Index i) {
+  const Index column = i % columns, table = i / columns / nodes, first = i / columns % nodes * span;
+  if (keys(0) < 0) return;  // after a bad id, nothing is written
   const int64_t key = keys(first);
   if (span == 1 ? first > 0 && keys(first - 1) == key : keys(first + span - 1) != key) return;
 #define column_of(lane) min(column + lane * columns, width - 1)
+#define LATTER(first, then) then
 #define partial_at(at) ((table * (total / PIECE) + at / PIECE) * width + column_of(lane))
   const Index to = (table * rows + Index(key)) * width, past = span == 1 ? total : first + span;
   real sums[N], terms[N];

@@ -110,7 +110,8 @@ describe("shaders #vulkan", function()
   end)
 
   it("write nothing after a bad id", function()
-    local x, ids, source = moved { neap.ones(2, 3), neap.tensor { { 1, 2 }, { 4, 1 } }:to "int64", neap.zeros(2, 2) }
+    local x, ids, source =
+      moved { neap.ones(2, 3), neap.tensor { { 1, 2 }, { 4, 1 } }:to "int64", neap.zeros(2, 2) }
     expect.error(function()
       ops.scatter_(ids, source, x, 2)
       neap.synchronize()
@@ -130,7 +131,11 @@ describe("shaders #vulkan", function()
     } do
       local name, first, second, kind, tolerance = unpack(case)
       for _, number in ipairs { 1, 2 ^ 33 } do
-        agrees(function(a) return ops[name](a, number, first, second, kind, 1001) end, { key }, tolerance)
+        agrees(
+          function(a) return ops[name](a, number, first, second, kind, 1001) end,
+          { key },
+          tolerance
+        )
       end
     end
     local x, keys = neap.randn(301), key:tile { 2 }

@@ -48,6 +48,7 @@ static Error infer_check_weights(Call *call) {
 Op sort_ops[] = {
     {"argsort", "x", "dim descending? count", "out", infer_argsort, NO_GRADIENT},
     {"searchsorted", "sorted values", "right?", "out", infer_searchsorted, NO_GRADIENT},
-    {"check_weights", "usable", "needed", "", infer_check_weights},
+    // It has the user's name, for an error that comes later.
+    {"multinomial", "usable", "needed", "", infer_check_weights, .kernel = "check_weights"},
     {0},
 };

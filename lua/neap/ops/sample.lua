@@ -65,7 +65,7 @@ M.multinomial = define(
     local top = ops.max(weights, true, nil, -1)
     local enough = ops.ge(ops.sum(ops.gt(weights, 0), true, nil, -1), needed)
     local in_range = ops.logical_and(ops.ge(ops.min(weights, true, nil, -1), 0), ops.isfinite(top))
-    ops.check_weights(ops.logical_and(enough, in_range), needed)
+    ops.multinomial(ops.logical_and(enough, in_range), needed) -- only checks
     if needed > 1 then return without_replacement(weights, count) end
     return with_replacement(weights / top, count) -- scaled so that the total is finite
   end

@@ -11,7 +11,7 @@ local FILES = {
   lines = "scan argsort searchsorted true_places",
   maps = "elementwise ramp reduce squares sum_squares norm norm_backward cross_entropy adam clip",
   random = "draw dropout check_weights draw_tokens",
-  scatter = "gather scatter embedding embedding_backward",
+  scatter = "scatter embedding embedding_backward",
   windows = "convolution unfold fold max_pool max_pool_backward avg_pool avg_pool_backward",
 }
 

@@ -1,4 +1,4 @@
--- Scans, sorts and searches. Their operands are contiguous, and work along one dimension.
+-- Scans, sorts and searches. Their operands are contiguous, and they work along one dimension.
 local dtype = require "neap.base.dtype"
 local shader = require "neap.compile.shaders.shader"
 local view = require "neap.compile.ir.view"
@@ -6,116 +6,92 @@ local view = require "neap.compile.ir.view"
 local lines = {}
 
 local JOINS = { cumsum = "op_add", cumprod = "op_mul", running_max = "op_maximum" }
+local TERMS = { recurrence = "Stretch(terms(at), gates(i > 0 ? at + reverses * inner : at))" }
+TERMS.cumprod = "join(Stretch(real(terms(at)), 0), Stretch(1, 0))"
 
 ---@param v View
 ---@param dim integer
----@return integer outer the product of the sizes before it
----@return integer length
----@return integer inner
+---@return table<string, integer> sizes of `v`, as [tables, total, inner]
 function lines.along(v, dim)
-  local length, inner = v.shape[dim] or 1, view.row_major(v.shape)[dim] or 1
-  return view.count(v) / length / inner, length, inner
+  local total, inner = v.shape[dim] or 1, view.row_major(v.shape)[dim] or 1
+  return { tables = view.count(v) / total / inner, total = total, inner = inner }
 end
 
----Totals all chunks of each line but its last, scans those totals, and then scans each chunk.
----@param f Expansion
----@param target Target
----@param reads table<string, View>
----@param writes table<string, View>
----@param dim integer
-local function scan(f, target, reads, writes, dim)
-  local s, type = f.origin, f.compute
-  local tables, total, inner = lines.along(reads.terms or view.narrow(reads.stretches, 4, 0, 1), dim)
-  local group = inner < 8 and total > 16 and assert(target.shaders).warp or 1
-  local span = group * math.min(8 + math.floor(tables * total * inner / 2 ^ 18), 128)
-  local chunks, reverses = math.ceil(total / span), reads.terms and s.attrs[2] ~= 0 and 1 or 0
-  local constants = { GROUP = group, JOIN = JOINS[s.op], RECURS = s.op == "recurrence" }
-  constants.OF, constants.BITS = type .. "_of", type .. "_bits"
-  constants.UNIT = s.op == "cumprod" and type == "float32" and ("%.1f"):format(2 ^ 86)
-  local function pass(count, written)
-    local sizes = { tables = tables, total = total, inner = inner, span = span, chunks = count }
-    sizes.reverses = reverses
-    local form = { file = "scan", uses = JOINS[s.op], constants = constants, sizes = sizes }
-    form.reads, form.writes, form.blocks = reads, written, math.ceil(tables * count * inner * group / 256)
-    shader(f, target, form)
-  end
-  if chunks > 1 then
-    local shape = { tables, chunks - 1, inner, 2 }
-    local totals, before = f:new(type, shape), f:new(type, shape)
-    pass(chunks - 1, { totals = totals })
-    scan(f, target, { stretches = totals }, { sums = before }, 2)
-    reads.before = before
-  end
-  pass(chunks, writes)
-end
-
+-- Totals all the chunks of each line but its last, scans those totals, and then scans each chunk.
 function lines.scan(f, s, target)
-  scan(f, target, { terms = s.inputs[1], gates = s.inputs[2] }, { result = s.outputs[1] }, s.attrs[1])
-end
-
----@param v View
----@return string kind a dtype that holds its keys
----@return table constants
-local function keys_of(v)
-  if dtype.size[v.dtype] == 8 then return "int64", { Key = "int64_t" } end
-  return "int32", { Key = "int" }
-end
-
----@param f Expansion
----@param target Target
----@param x View
----@param out View gets the first places of each line, from 1
----@param dim integer
----@param descends boolean?
----@return View keys of those places; a whole number that ascends is its own key
-function lines.sort(f, target, x, out, dim, descends)
-  local outer, total, inner = lines.along(x, dim)
-  local reads, span, kind, constants = { unsorted = x }, 1, keys_of(x)
-  while span < math.min(total, target.most_threads) do
-    span = 2 * span
+  local function scan(reads, writes, n)
+    local group = n.inner < 8 and n.total > 16 and target.shaders.warp or 1
+    n.span = group * math.min(8 + math.floor(n.tables * n.total * n.inner / 2 ^ 18), 128)
+    n.reverses = reads.terms and s.attrs[2] ~= 0 and 1 or 0
+    local is = { GROUP = group, JOIN = JOINS[s.op], OF = f.compute .. "_of" }
+    is.UNIT = s.op == "cumprod" and f.compute == "float32" and ("%.1f"):format(2 ^ 86)
+    is.TERM = reads.terms and (TERMS[s.op] or "Stretch(real(terms(at)), 0)")
+      or "stretch_at(parts, at)"
+    local form = { file = "scan", uses = JOINS[s.op], constants = is, sizes = n, reads = reads }
+    local function pass(chunks, written)
+      is.BITS, is.TOTALS = f.compute .. "_bits", tostring(written ~= writes)
+      n.chunks, form.writes, form.count = chunks, written, n.tables * chunks * n.inner * group
+      shader(f, target, form)
+    end
+    local shape = { n.tables, math.ceil(n.total / n.span) - 1, n.inner, 2 }
+    if shape[2] > 0 then
+      local totals, before = f:new(f.compute, shape), f:new(f.compute, shape)
+      pass(shape[2], { stretches = totals })
+      scan({ parts = totals }, { stretches = before }, lines.along(view.narrow(totals, 4, 0, 1), 2))
+      reads.before = before
+    end
+    pass(shape[2] + 1, writes)
   end
-  repeat
-    local sorted, threads = reads.unsorted and span or 4 * span, reads.unsorted and target.most_threads or 256
-    local places = sorted >= total and out or f:new(total < 2 ^ 31 and "int32" or "int64", x.shape)
-    local sizes = { lines = outer * inner, total = total, inner = inner, span = span }
-    sizes.padded, sizes.descends = math.ceil(total / span) * span, descends and 1 or 0
-    sizes.kept, sizes.pitch, sizes.items = out.shape[dim], places.shape[dim], sizes.lines * sizes.padded
-    local form = { file = "sort", reads = reads, constants = constants, sizes = sizes, threads = threads }
-    form.writes = { keys = f:new(kind, places.shape), places = places }
-    form.blocks = math.ceil(sizes.items / threads)
-    shader(f, target, form)
-    reads, span = { old_keys = form.writes.keys, old_places = places }, sorted
-  until span >= total
-  return reads.old_keys
+  local x = s.inputs[1]
+  scan({ terms = x, gates = s.inputs[2] }, { result = s.outputs[1] }, lines.along(x, s.attrs[1]))
 end
 
+---@return View keys in their order; whole numbers that ascend are their own
 function lines.argsort(f, s, target)
-  lines.sort(f, target, s.inputs[1], s.outputs[1], s.attrs[1], s.attrs[2] ~= 0)
+  local x, out, dim = s.inputs[1], s.outputs[1], s.attrs[1]
+  local n, is_long = lines.along(x, dim), dtype.size[x.dtype] == 8
+  local is = { Key = is_long and "int64_t" or "int", KEY_AT = "tile[uint(start + at)]" }
+  local form = { file = "sort", reads = { unsorted = x }, constants = is, sizes = n }
+  n.kept, n.descends, form.threads = out.shape[dim], s.attrs[2] ~= 0 and 1 or 0, target.most_threads
+  n.span = math.min(2 ^ select(2, math.frexp(n.total - 1)), form.threads)
+  repeat
+    local sorted = form.reads.unsorted and n.span or 4 * n.span
+    local places = sorted >= n.total and out
+      or f:new(n.total < 2 ^ 31 and "int32" or "int64", x.shape)
+    n.padded, n.pitch =
+      form.reads.unsorted and math.ceil(n.total / n.span) * n.span or n.total, places.shape[dim]
+    form.writes = { keys = f:new(is_long and "int64" or "int32", places.shape), places = places }
+    form.count = math.ceil(n.tables * n.padded * n.inner / form.threads) * form.threads
+    shader(f, target, form)
+    form.reads, n.span = { old_keys = form.writes.keys, old_places = places }, sorted
+    form.threads, is.KEY_AT = 256, "old_keys(start + at * inner)"
+  until n.span >= n.total
+  return form.writes.keys
 end
 
 function lines.searchsorted(f, s, target)
-  local sorted, out = s.inputs[1], s.outputs[1]
-  local count, last = view.count(out), #sorted.shape
-  local per_line = last == 1 and count or out.shape[last]
+  local sorted, out, last = s.inputs[1], s.outputs[1], #s.inputs[1].shape
+  local per_line = last == 1 and view.count(out) or out.shape[last]
+  local key = dtype.size[sorted.dtype] == 8 and "int64_t" or "int"
   shader(f, target, {
     file = "sort",
     reads = { sorted = sorted, values = s.inputs[2] },
     writes = { places = out },
-    sizes = { items = count, per_line = per_line, total = sorted.shape[last], right = s.attrs[1] },
-    constants = select(2, keys_of(sorted)),
-    blocks = math.ceil(count / 256),
+    sizes = { per_line = per_line, total = sorted.shape[last], right = s.attrs[1] },
+    constants = { Key = key, KEY_AT = "key_of(sorted(start * total + at))" },
+    count = view.count(out),
+    code = "set_places(i, search(i / per_line, 0, total, Key(key_of(values(i))), right != 0) + 1);",
   })
 end
 
+-- The nth true place is the first at which the counts reach n.
 function lines.true_places(f, s, target)
-  shader(f, target, {
-    reads = { counts = s.inputs[1] },
-    writes = { places = s.outputs[1] },
-    sizes = { total = view.count(s.outputs[1]) },
-    count = view.count(s.inputs[1]),
-    code = [[const int64_t before = i > 0 ? counts(i - 1) : 0;
-      if (counts(i) > before && uint64_t(before) < total) set_places(before, i + 1);]],
-  })
+  local ranks = f:ramp(s.outputs[1].shape)
+  lines.searchsorted(
+    f,
+    { inputs = { s.inputs[1], ranks }, outputs = s.outputs, attrs = { 1 } },
+    target
+  )
 end
 
 return lines

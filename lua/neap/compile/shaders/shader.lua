@@ -13,7 +13,7 @@ local view = require "neap.compile.ir.view"
 ---one gives nothing, so `#ifdef x` tells. Places count from 0.
 ---@class Shader
 ---@field code string? statements. It may call `op_NAME` for a row of the elementwise table, `add_across` and the like from reduce.glsl, and `flag`.
----@field file string? in kernels/vulkan, which defines `void run(uint block)` in their place
+---@field file string? in kernels/vulkan, for them to call; alone, it defines `run(uint block)`, or with a count, `each(Index i)`
 ---@field uses string? what such a file calls, of those that `code` may
 ---@field reads table<string, View|false>?
 ---@field writes table<string, View|false>? each also gives `set_x(i, value)`
@@ -120,10 +120,10 @@ return function(f, target, shader)
   p.is_wide = largest_place(shader) >= 2 ^ 31 - 2 ^ 20
   define_operands(p, shader, type)
   define_calls(p, shader.uses or code or "", type)
-  if shader.count then code = EACH_PLACE:format(p:size(shader.count)) .. code end
+  if shader.count then code = EACH_PLACE:format(p:size(shader.count)) .. (code or "each(i);") end
   local definitions = p:take() .. "\n" .. (shader.prepare and shader.prepare(p) or "")
-  local run = code and ("void run(const uint block) {\n  %s\n}\n"):format(code)
-    or ('#include "vulkan/%s.glsl"\n'):format(shader.file)
+  local run = (shader.file and ('#include "vulkan/%s.glsl"\n'):format(shader.file) or "")
+    .. (code and ("void run(const uint block) {\n  %s\n}\n"):format(code) or "")
   local section = p:finish("", {}, { blocks = blocks, threads = threads })
   section.code, section.is_whole = glsl.enclose(p, definitions .. "\n" .. run), true
   s.culprit, s.operations, s.bytes = (f.origin.origin or f.origin).op, shader.operations, nil

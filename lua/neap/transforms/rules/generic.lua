@@ -18,7 +18,7 @@ end
 -- These treat the leading dimensions of every input as one batch, and name no dimension.
 for name in
   ([[
-  clone cast transfer check_weights quantize dequantize
+  clone cast transfer multinomial quantize dequantize
   view_as_real view_as_complex as_complex diagonal windows
   fft rfft irfft
   lu lu_factor pivot_order inv cholesky ldl_factor qr geqrf svd svdvals eigh eigvalsh eig eigvals
