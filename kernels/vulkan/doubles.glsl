@@ -13,7 +13,8 @@ Float64 stored_float64(uvec2 bits) { return Float64(packUint2x32(bits)); }
 double float64_from(bool is_negative, uint64_t m, int e) {
   const int top = m >> 32 == 0 ? findMSB(uint(m)) : 32 + findMSB(uint(m >> 32));
   const uint64_t high = m << (63 - top & 63), odd = high >> 11 & 1;
-  const uint64_t size = (uint64_t(top + e + 1022) << 52) + (high >> 11) + ((high & 2047) + odd + 1023 >> 11);
+  const uint64_t rounded = (high >> 11) + ((high & 2047) + odd + 1023 >> 11);
+  const uint64_t size = (uint64_t(top + e + 1022) << 52) + rounded;
   return float64_of(unpackUint2x32((m == 0 ? 0UL : size) | uint64_t(is_negative) << 63));
 }
 
@@ -22,7 +23,7 @@ double to_float64(float x) {
 #ifdef HAS_FLOAT64
   if (e > 0 || m == 0) return double(x);
 #endif
-  return float64_from(int(bits) < 0, e > 0 ? m + 0x800000 : m, e == 255 ? 1001 : max(int(e), 1) - 150);
+  return float64_from(int(bits) < 0, e > 0 ? m + 0x800000 : 2 * m, e == 255 ? 1001 : int(e) - 150);
 }
 
 float to_float32(double x) {

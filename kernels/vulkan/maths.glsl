@@ -4,6 +4,7 @@
 #define TOP_POWER (MANTISSA == 23 ? 127 : 1023)
 #define SIGN_BIT (~(~Word(0) >> 1))
 #define HALF_PI real(1.5707963267948966lf)
+#define HALF_PI_LOW real(MANTISSA == 23 ? -4.371139e-8lf : 6.123233995736766e-17lf)
 #define LN2_HIGH 0.693145751953125  // short, so that its multiples are exact
 #define LN2_LOW real(1.4286068203094173e-6lf)
 #if MANTISSA == 23
@@ -16,14 +17,14 @@ uint64_t bits_of(double x) { return doubleBitsToUint64(x); }
 double real_of(uint64_t bits) { return uint64BitsToDouble(bits); }
 #endif
 #define TWO_TO(n) real_of(Word((n) + TOP_POWER) << MANTISSA)
+#define SMALL_REAL TWO_TO(2 * MANTISSA - TOP_POWER)  // below it, rounding errors may be flushed
 #define IS_FINITE(x) (abs(x) < INFINITY)
 
 real copysign(real x, real y) { return real_of(bits_of(x) & ~SIGN_BIT | bits_of(y) & SIGN_BIT); }
 
 precise real nextafter(real x, real y) {
-  if (isnan(x) || isnan(y)) return x + y;
   const Word from = bits_of(x), to = bits_of(y);
-  if (from == to || (from | to) << 1 == 0) return y;
+  if (isnan(x) || isnan(y) || from == to || (from | to) << 1 == 0) return isnan(x) ? x : y;
   if (from << 1 == 0) return copysign(real_of(Word(1)), y);
   return real_of(from < to && (from ^ to) < SIGN_BIT ? from + 1 : from - 1);
 }
@@ -39,8 +40,7 @@ real mantissa_of(real x, out int e) {
 
 int exponent_of(real x) {
   int e;
-  mantissa_of(x, e);
-  return e;
+  return mantissa_of(x, e), e;
 }
 
 // x 2^n with one rounding, for an x that is not far from 1.
@@ -61,11 +61,11 @@ precise real quotient_of(real x, real y, bool is_refined) {
   const real unit = abs(y) > TWO_TO(100) ? TWO_TO(-32) : abs(y) < TWO_TO(-90) ? TWO_TO(64) : 1.0;
   const real top = x * unit, under = y * unit, q = top / under;
   const real rest = left_over(top, q, under) / under;
-  return is_refined && abs(top) > TWO_TO(2 * MANTISSA - TOP_POWER) && abs(rest) < abs(q) ? q + rest : q;
+  return is_refined && abs(top) > SMALL_REAL && abs(rest) < abs(q) ? q + rest : q;
 }
 
 precise real sqrt_of(real x) {
-  const bool is_tiny = x < TWO_TO(2 * MANTISSA - TOP_POWER);
+  const bool is_tiny = x < SMALL_REAL;
   const real y = is_tiny ? x * TWO_TO(120) : x, root = sqrt(y);
   const real better = root + left_over(y, root, root) / (2 * root);
   return x < 0 ? NAN : (IS_FINITE(better) ? better : y) * (is_tiny ? TWO_TO(-60) : 1.0);
@@ -96,14 +96,16 @@ precise real odd_sum(real z, const int terms) {
 precise real exp_of(real x, real low, int shift) {
   const real near = clamp(x, real(-TOP_POWER), real(TOP_POWER)), n = floor(near * 1.442695 + 0.5);
   const real high = near - n * LN2_HIGH, rest = low - n * LN2_LOW, r = high + rest;
-  return isnan(x) ? x : times_two_to(1 + (high + fma(r * r, taylor_sum(r, 2, 1), rest)), int(n) + shift);
+  const real power = 1 + (high + fma(r * r, taylor_sum(r, 2, 1), rest));
+  return isnan(x) ? x : times_two_to(power, int(n) + shift);
 }
 
-precise real times_power_of_two(real x, real power) {
+precise real times_power_of_two(real x, real y) {
   int e;
-  const real m = mantissa_of(x, e), near = clamp(power, real(-4096), real(4096)), n = floor(near + 0.5);
-  const real size = times_two_to(m * exp_of((near - n) * real(0.6931471805599453lf), 0.0, 0), e + int(n));
-  return isnan(power) ? power : bits_of(x) << 1 == 0 || !IS_FINITE(x) ? x : copysign(size, x);
+  const real near = clamp(y, real(-4096), real(4096)), n = floor(near + 0.5);
+  const real m = mantissa_of(x, e) * exp_of((near - n) * real(0.6931471805599453lf), 0.0, 0);
+  if (bits_of(x) << 1 == 0 || !IS_FINITE(x) || isnan(y)) return isnan(y) ? y : x;
+  return copysign(times_two_to(m, e + int(n)), x);
 }
 
 // The logarithm is the result plus `low`. That of a mantissa is 2 atanh(s).
@@ -111,25 +113,20 @@ precise real log_of(real x, precise out real low) {
   int e;
   real m = mantissa_of(x, e);
   if (m > 1.4142) m *= 0.5, e++;
-  const real f = m - 1, share = 1 / (m + 1), s = f * share, z = s * s;
-  const real rest = left_over(f - 2 * s, s, f) * share, whole = real(e) * LN2_HIGH, high = whole + 2 * s;
+  const real f = m - 1, share = 1 / (m + 1), s = f * share, z = s * s, whole = real(e) * LN2_HIGH;
+  const real rest = left_over(f - 2 * s, s, f) * share, high = whole + 2 * s;
   const real tail = fma(s * z, odd_sum(z, MANTISSA / 5 + 1), fma(rest, z, rest));
   const real small = 2 * tail + (whole - high + 2 * s + real(e) * LN2_LOW), sum = high + small;
   low = high - sum + small;
   return bits_of(x) << 1 == 0 ? -INFINITY : bits_of(x) >= SIGN_BIT ? NAN : IS_FINITE(x) ? sum : x;
 }
 
-// The logarithm over (base + base_low), rounded once so that powers of the base give whole numbers.
+// The logarithm over (base + base_low), rounded once so that a base's powers give whole numbers.
 precise real log_over(real x, real base, real base_low) {
   real low;
   const real high = log_of(x, low), unit = 1 / (base + base_low), q = high * unit;
-  return base == 1 || !IS_FINITE(high) ? high : q + (left_over(high, q, base) + low - q * base_low) * unit;
-}
-
-precise real log1p(real x) {
-  real low;
-  const real sum = 1 + x, high = log_of(sum, low);
-  return sum == 1 ? x : IS_FINITE(high) ? high + (low + (x - (sum - 1)) / sum) : high;
+  const real rest = left_over(high, q, base) + low - q * base_low;
+  return base == 1 || !IS_FINITE(high) ? high : q + rest * unit;
 }
 
 precise real pow_of(real x, real y) {
@@ -153,17 +150,14 @@ precise real fmod(real x, real y) {
   return copysign(times_power_of_two(real(rest), real(least - MANTISSA)), x);
 }
 
-// Payne and Hanek's reduction: x 2/π modulo 4, by long multiplication in digits of 10 bits. They are
-// signed, so nothing cancels in their sum. Gives the angle beyond a whole number of quarter turns.
+// The angle beyond a whole number of quarter turns: x 2/π modulo 4, by long multiplication (Payne
+// and Hanek). Its digits of 10 bits are signed, so nothing cancels in their sum.
 precise real beyond_quarters(real x, out int quarters) {
   const uint two_over_pi[] = {0, 0, 0xa2f9836e, 0x4e441529, 0xfc2757d1, 0xf534ddc0, 0xdb629599,
-#if MANTISSA > 23
     0x3c439041, 0xfe5163ab, 0xdebbc561, 0xb7246e3a, 0x424dd2e0, 0x06492eea, 0x09d1921c, 0xfe1deb1c,
     0xb129a73e, 0xe88235f5, 0x2ebb4484, 0xe99c7026, 0xb45f7e41, 0x3991d639, 0x835339f4, 0x9c845f8b,
     0xbdf9283b, 0x1ff897ff, 0xde05980f, 0xef2f118b, 0x5a0a6d1f, 0x6d367ecf, 0x27cb09b7, 0x4f463f66,
-    0x9e5fea2d, 0x7527bac7, 0xebe5f17b, 0x3d0739f7, 0x8a5292ea, 0x6bfb5fb1, 0x1f8d5d08, 0x56033046,
-#endif
-    0x3c439041, 0};
+    0x9e5fea2d, 0x7527bac7, 0xebe5f17b, 0x3d0739f7, 0x8a5292ea, 0x6bfb5fb1, 0x1f8d5d08, 0x56033046};
   int e;
   const int64_t m = int64_t(mantissa_of(x, e) * TWO_TO(MANTISSA));
   int64_t sum = 0;
@@ -182,12 +176,13 @@ precise real beyond_quarters(real x, out int quarters) {
 // The sine of x plus so many quarter turns, 0 or 1.
 precise real sine_of(real x, int more) {
   const real size = abs(x), n = floor(size * real(0.6366197723675814lf) + 0.5);
-  real r = left_over(size, n, HALF_PI) - n * real(MANTISSA == 23 ? -4.371139e-8lf : 6.123233995736766e-17lf);
+  real r = left_over(size, n, HALF_PI) - n * HALF_PI_LOW;
   int quarters = int(n);
   if (IS_FINITE(x) && (size > TWO_TO(MANTISSA / 2) || abs(r) < size * TWO_TO(2 - MANTISSA)))
     r = beyond_quarters(size, quarters);
   quarters += more + (more == 0 && bits_of(x) >= SIGN_BIT ? 2 : 0);
-  const real z = -r * r, y = (quarters & 1) == 0 ? fma(r * z, taylor_sum(z, 3, 2), r) : fma(z, taylor_sum(z, 2, 2), real(1));
+  const real z = -r * r, sine = fma(r * z, taylor_sum(z, 3, 2), r);
+  const real y = (quarters & 1) == 0 ? sine : 1 + z * taylor_sum(z, 2, 2);
   return !IS_FINITE(x) ? NAN : (quarters & 2) == 0 ? y : -y;
 }
 
@@ -196,19 +191,21 @@ precise real atan2(real y, real x) {
   real t = up == 0 ? 0.0 : up == across ? 1.0 : quotient_of(min(across, up), max(across, up), true);
   const bool is_steep = t > 0.4143;
   t = is_steep ? quotient_of(t - 1, t + 1, true) : t;
-  real angle = fma(-t * t * t, odd_sum(-t * t, MANTISSA * 2 / 5), t) + (is_steep ? HALF_PI / 2 : 0.0);
+  real angle = t - t * t * t * odd_sum(-t * t, MANTISSA * 2 / 5) + (is_steep ? HALF_PI / 2 : 0.0);
   angle = up > across ? HALF_PI - angle : angle;
-  return isnan(x) || isnan(y) ? NAN : copysign(bits_of(x) >= SIGN_BIT ? 2 * HALF_PI - angle : angle, y);
+  angle = bits_of(x) >= SIGN_BIT ? 2 * HALF_PI - angle : angle;
+  return isnan(x) || isnan(y) ? NAN : copysign(angle, y);
 }
 
 // For |x| up to 1/2.
 precise real erf_near(real x) {
   real sum = 0;
-  UNROLL for (int k = MANTISSA / 5 + 2; k > 0; k--) sum = (sum + 1 / real(2 * k + 1)) * (x * x * (-1 / real(k)));
+  UNROLL for (int k = MANTISSA / 5 + 2; k > 0; k--)
+    sum = (sum + 1 / real(2 * k + 1)) * (x * x * (-1 / real(k)));
   return real(1.1283791670955126lf) * x * (1 + sum);
 }
 
-// erfc, for x from 1/2: the trapezoidal rule on its integral, plus the poles' term (Matta and Reichel).
+// erfc, for x from 1/2: the trapezoidal rule on its integral, plus the term of its poles.
 precise real erfc_far(real x) {
   x = x > 28 ? 28.0 : x;
   const real z = x * x, q = real(0.7788007830714049lf), pi = 2 * HALF_PI;
@@ -219,15 +216,6 @@ precise real erfc_far(real x) {
   return sum * x * (1 / pi) * exp_of(-z, left_over(z, x, x), 0) + poles;
 }
 
-#if MANTISSA == 23
-// The fit of kernels/cpu/maths.h, which is within 3e-8.
-precise float normal_cdf_float(float x) {
-  const float c[] = {-2.00676846e-8, 6.38969413e-7, -8.65660815e-6, 6.32405263e-5, -2.34956139e-4,
-                     -9.10154988e-5, 7.0556111e-3,  -0.0525123012,  -0.45919888,   -1.15110645};
-  float p = c[0];
-  UNROLL for (int k = 1; k < 10; k++) p = fma(p, abs(x), c[k]);
-  const float tail = exp2(fma(p, abs(x), -1.0));
-  return x < 0 ? tail : 1 - tail;
-}
-#endif
 #undef Word
+#undef MANTISSA
+#undef real

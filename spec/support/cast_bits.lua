@@ -6,7 +6,7 @@ local FLOATS = { "float64", "float32", "bfloat16", "float16", "float8_e4m3", "fl
 local OTHERS = { "int64", "int32", "int16", "int8", "uint8", "bool" }
 
 local function awkward()
-  local list = { 0, 1 / 0, 0 / 0, 448, 464, 465, 57344, 61440, 65504, 65519.99, 65520, 300.7 }
+  local list = { 1, 0, 1 / 0, 0 / 0, 448, 464, 465, 57344, 61440, 65504, 65519.99, 65520, 300.7 }
   for _, power in ipairs { -1074, -150, -149, -134, -127, -25, -17, -15, -10, 0, 31, 54, 63, 127 } do
     for _, bits in ipairs { 1, 3, 4, 8, 11, 24, 53 } do
       for _, units in ipairs { 0, 1, 3, 1 + 2 ^ -12, 2 ^ bits - 1 } do
@@ -37,6 +37,7 @@ return function(device, sources, skipped)
     if from == "int64" then x = neap.cat({ x, x + 1, x + 3 }, 1) end
     local function casts(of)
       local all = {}
+      of = of[{ { 2, -1 } }] -- so that a thread has one lane, and little code
       for _, list in ipairs { FLOATS, OTHERS } do
         for _, to in ipairs(list) do
           if to ~= from and from .. " " .. to ~= skipped then all[#all + 1] = of:to(to) end

@@ -16,7 +16,7 @@ end
 
 -- Every pair of the special numbers, and then pairs of any size up to 2^top.
 local function operands(kind, special, top)
-  local a, b = {}, {}
+  local a, b = { 0 }, { 0 }
   for _, x in ipairs(special) do
     for _, y in ipairs(special) do
       a[#a + 1], b[#b + 1] = x, y
@@ -34,6 +34,7 @@ end
 local function each_row(names, a, b, visit)
   local function apply(x, y)
     local results = {}
+    x, y = x[{ { 2, -1 } }], y[{ { 2, -1 } }] -- so that a thread has one lane, and little code
     for name in names:gmatch "%S+" do
       results[name] = ops[name](unpack({ x, y, x }, 1, rows[name].inputs))
     end
@@ -57,29 +58,35 @@ describe("shaders' arithmetic #vulkan", function()
   before_each(function() neap.seed(1) end)
 
   for kind, top in pairs { float32 = 124, float64 = 1020 } do
-    it("is within a few units in the last place of " .. kind .. ", with C's special values", function()
-      local gap, tiny = require("neap.base.dtype").spacing(kind)
-      local special = { 0, -1 / math.huge, 1, -1, 1 / 0, -1 / 0, 0 / 0, 0.5, -2.5, 3, -87, 2 ^ top }
-      local a, b = operands(kind, special, top)
-      for _, names in ipairs(FUNCTIONS) do
-        each_row(names, a, b, function(name, got, wanted)
-          got = got:totable()
-          for i, y in ipairs(wanted:totable()) do
-            local x = got[i]
-            local is_same = x ~= x and y ~= y or x == y and 1 / x == 1 / y
-            local is_near = x ~= y and math.abs(x - y) < 20 * gap * math.abs(y) + 2 * tiny
-            if not (is_same or is_near and y - y == 0) then
-              error(("%s of %a and %a is %a, not %a"):format(name, a:item(i), b:item(i), x, y))
+    it(
+      "is within a few units in the last place of " .. kind .. ", with C's special values",
+      function()
+        local gap, tiny = require("neap.base.dtype").spacing(kind)
+        local special =
+          { 0, -1 / math.huge, 1, -1, 1 / 0, -1 / 0, 0 / 0, 0.5, -2.5, 3, -87, 2 ^ top }
+        local a, b = operands(kind, special, top)
+        for _, names in ipairs(FUNCTIONS) do
+          each_row(names, a, b, function(name, got, wanted)
+            got = got:totable()
+            for i, y in ipairs(wanted:totable()) do
+              local x = got[i]
+              local is_same = x ~= x and y ~= y or x == y and 1 / x == 1 / y
+              local is_near = x ~= y and math.abs(x - y) < 20 * gap * math.abs(y) + 2 * tiny
+              if not (is_same or is_near and y - y == 0) then
+                error(
+                  ("%s of %a and %a is %a, not %a"):format(name, a:item(i + 1), b:item(i + 1), x, y)
+                )
+              end
             end
-          end
-        end)
+          end)
+        end
       end
-    end)
+    )
   end
 
   it("reduces the angle that is nearest to a multiple of a quarter turn", function()
     local x = neap.tensor({ 6381956970095103 * 2 ^ 797 }, { dtype = "float64", device = DEVICE })
-    expect.close({ math.cos(x:item()) }, x:cos(), 1e-15)
+    expect.close({ -4.687165924254628e-19 }, x:cos(), 1e-15)
   end)
 
   it("has the activations and their gradients, also where few bits matter", function()
@@ -107,9 +114,15 @@ describe("shaders' arithmetic #vulkan", function()
     expect.error(function() neap.remainder(7, x):totable() end, "zero")
   end)
 
-  it("casts to the CPU's bits", function()
-    cast_bits(DEVICE, { "float64", "float32", "bfloat16", "float16", "float8_e4m3", "int64", "int8" })
-  end)
+  it(
+    "casts to the CPU's bits",
+    function()
+      cast_bits(
+        DEVICE,
+        { "float64", "float32", "bfloat16", "float16", "float8_e4m3", "int64", "int8" }
+      )
+    end
+  )
 
   it("finds the first extreme, where NaN wins, and multiplies", function()
     local x = neap.randint(1, 9, { 3, 70, 11 }):to "float32"

@@ -176,6 +176,9 @@ return function(p, target)
   local turns = math.ceil(across / packs / math.max(target.most_threads / resident, BLOCK))
   local group =
     math.max(rows.group_of(math.ceil(across / packs / turns), false, target.warp), BLOCK)
+  if target.tweak then
+    packs, group = target.tweak(packs, group)
+  end
   local passes = 0
   if room > 0 then p:put "extern __shared__ uint4 stash[];" end
   rows.print(p, "is_live", function(is_needed, finish)
@@ -183,11 +186,12 @@ return function(p, target)
     if passes == 3 and stash.is_whole then
       prefetch_next_row(p, stash, resident * target.processors)
     end
-    p:put(
-      "%s for (Index first = thread; first < %d; first += GROUP * PACKS) {",
-      p.dialect.rolled,
-      across
-    )
+    local loop = "%s for (Index first = thread; first < %d; first += GROUP * PACKS) {"
+    if room == 0 and passes % 2 == 0 and not target.forward then
+      loop =
+        "%s for (Signed first = Signed(thread) + (%d - 1) / (GROUP * PACKS) * (GROUP * PACKS); first >= 0; first -= GROUP * PACKS) {"
+    end
+    p:put(loop, p.dialect.rolled, across)
     p:put("%s", rows.packs(k, p.lanes, group, packs, "first"))
     print_in_two_forms(p, is_needed, function()
       print_with_stash(p, stash, is_needed)
