@@ -41,7 +41,8 @@ end
 
 local function train(name, dtype, device)
   local list = parameters(dtype, device)
-  local opt = optim[name](list, { weight_decay = 0.1, betas = { 0.8, 0.95 } })
+  -- The decay's product is exact: where it cancels a gradient, a fused sum would take another step.
+  local opt = optim[name](list, { weight_decay = 0.125, betas = { 0.8, 0.95 } })
   for step = 1, 3 do
     opt.lr = 0.1 * step
     give_gradients(list)
