@@ -12,7 +12,7 @@ CUDA_LIBDIR = $(firstword $(wildcard $(CUDA_ROOT)/lib64) $(CUDA_ROOT)/lib)
 NVCCFLAGS ?= -O2 -Xfatbin=-compress-all
 
 CUDA_OBJECTS := $(patsubst %.cu,$(BUILD)/obj/%.o,$(wildcard kernels/cuda/*.cu))
-CUDA_SHARES := $(patsubst %,$(BUILD)/obj/src/core/%.o,array backend dtype error)
+CUDA_SHARES := $(patsubst %,$(BUILD)/obj/src/core/%.o,array backend compiling dtype error)
 
 # Holds the compiler, its flags and its targets, so that a change of any compiles the kernels again.
 $(BUILD)/obj/cuda-targets: FORCE

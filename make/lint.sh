@@ -52,6 +52,9 @@ check_c() {
     if mpi=$(mpicc --showme:compile 2>/dev/null); then
       echo "kernels/mpi/collective.c -- -std=c11 $INCLUDES $mpi"
     fi
+    if vulkan=$(pkg-config --cflags vulkan shaderc 2>/dev/null); then
+      find kernels/vulkan -name '*.c' | sed "s|\$| -- -std=c11 $INCLUDES $vulkan -DHEADERS\\\\(X\\\\)=|"
+    fi
     find kernels/cpu/*/ -name '*.c' |
       sed "s|\$| -- -std=c11 $INCLUDES -DREAL=float -DBUILD=float_plain -DISA=plain|"
   } | xargs -L 1 -P "$(nproc)" clang-tidy --quiet --extra-arg=-fno-caret-diagnostics

@@ -11,7 +11,7 @@ ifdef IS_SANITIZED
 FRAMES :=
 FLAGS_avx2 += -O0 -g0 -fno-sanitize=all
 FLAGS_avx512 += -O0 -g0 -fno-sanitize=all
-$(BUILD)/neap/core.so: $(BUILD)/obj/spec/sanitize/scarcity.o
+$(BUILD)/neap/core.so $(BUILD)/neap/vulkan.so: $(BUILD)/obj/spec/sanitize/scarcity.o
 endif
 
 sanitized:
@@ -27,7 +27,7 @@ UNDER_SANITIZERS = NEAP_BUILD=$(SANITIZED) NEAP_ISA=plain \
 UNSANITIZED := hub steady chat jinja float8 lua plan state coverage
 SANITIZED_SPECS = $(filter-out $(patsubst %,\%/%_spec.lua,$(UNSANITIZED)),$(wildcard \
 	$(patsubst %,spec/%/*_spec.lua,autograd compile data host image io linalg nn ops optim property sparse tokenizer) \
-	$(patsubst %,spec/%_spec.lua,detect_nan errors models/models scope seed tensor)))
+	$(patsubst %,spec/%_spec.lua,detect_nan errors models/models scope seed tensor vulkan/plugin)))
 
 sanitize: sanitized
 	@$(UNDER_SANITIZERS) luajit spec/sanitize/allocations.lua

@@ -31,6 +31,9 @@ is_met() {
     libonnx-testdata) test -d /usr/share/libonnx-testdata ;;
     duckdb) test -f "$DUCKDB/lib/libduckdb.so" || luajit -e 'require("ffi").load "libduckdb.so"' ;;
     mpi) command -v mpirun && CC=${MPICC:-mpicc} compiles mpi.h ;;
+    vulkan) pkg-config --exists vulkan shaderc ;;
+    lavapipe) ls /usr/share/vulkan/icd.d/lvp_icd*.json ;;
+    vulkan-validationlayers) test -f /usr/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json ;;
     python3-venv) python3 -c 'import ensurepip' ;;
     libedit | libcairo) luajit -e "require('ffi').load '$1.so.2'" ;;
     busted) luajit -e 'require "busted.runner"' ;;
@@ -56,6 +59,8 @@ packages_for() {
     libturbojpeg | libspng | libsoxr) echo "${1}0" ;;
     libsndfile | libprotobuf-c) echo "${1}1" ;;
     mpi) echo openmpi-bin libopenmpi-dev ;;
+    vulkan) echo pkg-config libvulkan-dev libshaderc-dev ;;
+    lavapipe) echo mesa-vulkan-drivers ;;
     busted) echo lua-busted ;;
     aarch64-linux-gnu-gcc) echo gcc-aarch64-linux-gnu libc6-dev-arm64-cross ;;
     ip) echo iproute2 ;;

@@ -43,7 +43,8 @@ $(BUILD)/fortunes.txt: make/fortunes.sh
 	@sh $< >$@
 
 test:
-	@$(SETUP) $(BUILD_NEEDS) busted $(TEST_NEEDS) $(if $(filter 0,$(MPI)),,mpi)
+	@$(SETUP) $(BUILD_NEEDS) busted $(TEST_NEEDS) $(if $(filter 0,$(MPI)),,mpi) \
+		$(if $(filter 0,$(VULKAN)),,vulkan lavapipe vulkan-validationlayers)
 	@$(SUBMAKE) for-this-machine
 	@luajit make/specs.lua $(SPECS)
 

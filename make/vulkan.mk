@@ -17,7 +17,7 @@ VULKAN_OBJECTS := $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard kernels/vulkan/*.c)
 
 core: $(if $(WITH_VULKAN),$(BUILD)/neap/vulkan.so)
 
-$(VULKAN_OBJECTS): COMPILE += $(VULKAN_CFLAGS)
+$(VULKAN_OBJECTS): COMPILE += $(VULKAN_CFLAGS) -Wno-unused-parameter
 $(BUILD)/obj/kernels/vulkan/shaders.o: COMPILE += '-DHEADERS(X)=$(SHADER_LIST)'
 $(BUILD)/obj/kernels/vulkan/shaders.o: $(SHADER_HEADERS) make/vulkan.mk
 

@@ -13,6 +13,7 @@ description = {
     12.8 or later is found: CUDA=0 leaves it out, and CUDA_ARCH="80 90" names the cards.
     MPI, for data-parallel training, is built if mpicc is found: MPI=0 leaves it out.
     NVCC and MPICC name those two compilers.
+    Vulkan, for other GPUs, is built if pkg-config finds it and shaderc: VULKAN=0 leaves it out.
     The tokenizer opens Oniguruma and utf8proc when it needs them, .npz files libzip, and downloads
     libcurl and libcrypto. The server opens libmicrohttpd.
     The prompt opens libedit for line editing, and plots open cairo to save PNG.
@@ -42,6 +43,7 @@ build = {
     MPI = "$(MPI)",
     MPICC = "$(MPICC)",
     NVCC = "$(NVCC)",
+    VULKAN = "$(VULKAN)",
   },
   install_variables = { LUADIR = "$(LUADIR)", LIBDIR = "$(LIBDIR)", BINDIR = "$(BINDIR)" },
   copy_directories = { "examples" },

@@ -1,23 +1,22 @@
 // Compiles CUDA source with NVRTC, which is opened on first use, and keeps the results on disk.
 #include <dlfcn.h>
 #include <nvrtc.h>
-#include <unistd.h>
 
-#include <atomic>
 #include <deque>
-#include <filesystem>
-#include <fstream>
-#include <future>
 #include <map>
+#include <memory>
 #include <mutex>
-#include <sstream>
-#include <thread>
+#include <string>
 #include <vector>
 
 #include "core/digest.h"
 #include "core/element.h"
 #include "cuda/jit.cuh"
 #include "ops/variants.h"
+
+extern "C" {
+#include "core/compiling.h"
+}
 
 // The headers that a kernel may include lie in the library as text. make/cuda.mk lists them too.
 #define HEADERS(X)                                                  \
@@ -114,44 +113,21 @@ Error translate(const std::string &source, int capability, std::string &code) {
   return result ? fail("the source does not compile:\n%s", code.c_str()) : nullptr;
 }
 
-std::string digest(const std::string &text) {
-  uint64_t hash = digest_of(text.data(), text.size());
-  char digits[17];
-  snprintf(digits, sizeof digits, "%016llx", (unsigned long long)hash);
-  return digits;
-}
-
-// Empty if there is nowhere to keep kernels.
-std::filesystem::path cache_folder() {
-  auto variable = [](const char *name) { return std::filesystem::path(getenv(name) ?: ""); };
-  if (!variable("NEAP_CACHE").empty()) return variable("NEAP_CACHE") / "kernels";
-  if (!variable("XDG_CACHE_HOME").empty()) return variable("XDG_CACHE_HOME") / "neap/kernels";
-  return variable("HOME").empty() ? "" : variable("HOME") / ".cache/neap/kernels";
-}
-
 std::string key_of(int capability, const std::string &source) {
   return "sm_" + std::to_string(capability) + "\n" + source;
 }
 
-// A file holds all that its code was made from, then the code's digest, then the code. One that
-// does not match is made again, and a cache that cannot be written is done without.
 Error cached_code(const std::string &source, int capability, std::string &code) {
   std::string recipe = std::to_string(CUDART_VERSION) + " " + key_of(capability, source);
-  for (const char *text : TEXTS) recipe += digest(text);
-  std::filesystem::path folder = cache_folder(), path = folder / digest(recipe);
-  if (folder.empty()) return translate(source, capability, code);
-  std::ostringstream stored;
-  stored << std::ifstream(path, std::ios::binary).rdbuf();
-  std::string whole = stored.str();
-  code = whole.substr(smaller(recipe.size() + digest("").size(), whole.size()));
-  if (whole == recipe + digest(code) + code) return nullptr;
-
+  for (const char *text : TEXTS) recipe += " " + std::to_string(digest_of(text, strlen(text)));
+  size_t size = 0;
+  std::unique_ptr<char, void (*)(void *)> found(compiled_find(recipe.c_str(), &size), free);
+  if (found) {
+    code.assign(found.get(), size);
+    return nullptr;
+  }
   TRY(translate(source, capability, code));
-  std::error_code ignored;
-  std::filesystem::create_directories(folder, ignored);
-  std::string draft = path.string() + "." + std::to_string(gettid());
-  std::ofstream(draft, std::ios::binary) << recipe << digest(code) << code;
-  std::filesystem::rename(draft, path, ignored);
+  compiled_keep(recipe.c_str(), code.data(), code.size());
   return nullptr;
 }
 
@@ -273,23 +249,19 @@ Error start_template(const Launch *launch, int code, int entry, dim3 blocks, dim
 extern "C" __attribute__((visibility("default"))) Error neap_precompile(
     int capability, int count, const char *const *sources) try {
   std::lock_guard<std::mutex> guard(lock);
-  std::vector<std::string> codes(count), errors(count);
-  std::atomic<int> next{0};
-  auto work = [&] {
-    for (int i; (i = next++) < count;) {
+  std::vector<std::string> codes(count);
+  auto work = [&](int i) -> Error {
+    try {
       std::string key = key_of(capability, sources[i]);
-      if (libraries.count(key) || waiting.count(key)) continue;
-      errors[i] = cached_code(sources[i], capability, codes[i]) ?: "";
+      if (libraries.count(key) || waiting.count(key)) return nullptr;
+      return cached_code(sources[i], capability, codes[i]);
+    } catch (const std::exception &problem) {
+      return fail("%s", problem.what());
     }
   };
-  std::vector<std::future<void>> workers;
-  for (int i = 1; i < smaller(count, std::thread::hardware_concurrency()); i++) {
-    workers.push_back(std::async(std::launch::async, work));
-  }
-  work();
-  for (auto &worker : workers) worker.get();
+  TRY(compile_side_by_side(
+      count, [](void *each, int i) { return (*(decltype(work) *)each)(i); }, &work));
   for (int i = 0; i < count; i++) {
-    if (!errors[i].empty()) return fail("%s", errors[i].c_str());
     if (!codes[i].empty()) waiting[key_of(capability, sources[i])] = std::move(codes[i]);
   }
   return nullptr;

@@ -4,49 +4,32 @@
 #include "vulkan/gpu.h"
 
 typedef struct Dispatch {
-  VkPipeline pipeline;
-  uint32_t blocks[3], size;  // of its arguments
-  size_t at;                 // where those lie among a recording's
-  int level;                 // it waits only for dispatches of lower ones
+  VkPipeline pipeline;                // NULL for a step that launches nothing
+  uint32_t blocks[3], size, is_long;  // of its arguments, which are too long to push
+  int at, level;  // where those lie among a graph's; it waits only for dispatches of lower levels
 } Dispatch;
-
-static _Thread_local struct Recording {
-  Gpu *gpu;
-  Dispatch *dispatches;
-  char *arguments;
-  int *ends;  // for each step, the level at which those that follow it may start
-  size_t count, size, steps;
-  bool has_long_arguments;
-} recording;
 
 typedef struct Graph {
   Device device;
-  VkCommandBuffer commands;
-  void *arguments;
+  Dispatch *steps;
+  char *arguments, *copy;  // on the host, and on the device if any are long
+  int count, size, has_long;
+  VkCommandBuffer list;
   uint64_t batch;  // of its last run
 } Graph;
 
-#define GROW(list, count)                                          \
-  do {                                                             \
-    void *grown = reallocarray(list, (count) + 1, sizeof *(list)); \
-    if (!grown) return OUT_OF_HOST_MEMORY;                         \
-    (list) = grown;                                                \
-  } while (0)
+static _Thread_local Graph *recording;
 
 // Lays the arguments out as the fields of a struct would be.
 static Error pack(const Gpu *gpu, const Launch *launch, char *bytes, uint32_t *size) {
   for (int at = LAUNCH_PARAMETERS; at < launch->attrs; at += 2) {
     int kind = (int)launch->attr[at];
     double value = launch->attr[at + 1];
-    uint64_t words[3] = {kind <= WRITTEN_TENSOR ? (uintptr_t)launch->in[(int)value]->data
-                                                : (uint64_t)double_to_integer(value)};
-    if (kind == FLOAT32_NUMBER) words[0] = float_bits((float)value);
+    uint64_t words[] = {gpu->local.address + RAISED_AT, gpu->shared.address, (size_t)launch->name};
+    if (kind <= WRITTEN_TENSOR) *words = (uintptr_t)launch->in[(int)value]->data;
+    if (kind == INT32_NUMBER || kind == INT64_NUMBER) *words = double_to_integer(value);
+    if (kind == FLOAT32_NUMBER) *words = float_bits((float)value);
     if (kind == FLOAT64_NUMBER) memcpy(words, &value, sizeof value);
-    if (kind == ERROR_FLAG) {
-      words[0] = gpu->local.address + offsetof(Local, raised);
-      words[1] = gpu->shared.address + offsetof(Staging, report),
-      words[2] = (uintptr_t)launch->name;
-    }
     uint32_t word = kind == INT32_NUMBER || kind == FLOAT32_NUMBER ? 4 : 8;
     uint32_t start = round_up(*size, word), length = kind == ERROR_FLAG ? sizeof words : word;
     if ((*size = start + length) > MOST_PARAMETER_BYTES) return "the kernel has too many arguments";
@@ -55,122 +38,100 @@ static Error pack(const Gpu *gpu, const Launch *launch, char *bytes, uint32_t *s
   return NULL;
 }
 
-static bool is_long(const Gpu *gpu, const Dispatch *d) {
-  return (int)d->size > gpu->info->shaders.pushed_bytes;
+// `copy` is where the device has long arguments.
+static void dispatch(Gpu *gpu, VkCommandBuffer list, Dispatch d, const void *bytes, uint64_t copy) {
+  if (d.is_long) bytes = &copy, d.size = sizeof copy;
+  vkCmdBindPipeline(list, VK_PIPELINE_BIND_POINT_COMPUTE, d.pipeline);
+  if (d.size) vkCmdPushConstants(list, gpu->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, d.size, bytes);
+  vkCmdDispatch(list, d.blocks[0], d.blocks[1], d.blocks[2]);
 }
 
-// `copy` is where the device has the arguments, if they are too long to push.
-static void dispatch(const Gpu *gpu, VkCommandBuffer commands, const Dispatch *d,
-                     const void *arguments, uint64_t copy) {
-  uint32_t size = is_long(gpu, d) ? sizeof copy : d->size;
-  vkCmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, d->pipeline);
-  if (size)
-    vkCmdPushConstants(commands, gpu->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, size,
-                       is_long(gpu, d) ? &copy : arguments);
-  vkCmdDispatch(commands, d->blocks[0], d->blocks[1], d->blocks[2]);
-}
-
-static Error note(Dispatch d, const char *arguments) {
-  struct Recording *r = &recording;
-  GROW(r->dispatches, r->count);
-  GROW(r->arguments, r->size + d.size + 16);
-  d.at = r->size, d.level = r->ends[r->steps]++;
-  memcpy(r->arguments + d.at, arguments, d.size);
-  r->dispatches[r->count++] = d, r->size += round_up(d.size + 1, 16);
-  r->has_long_arguments |= is_long(r->gpu, &d);
+static Error note(Graph *graph, Dispatch d, const char *arguments) {
+  Dispatch *step = graph->count ? &graph->steps[graph->count - 1] : NULL;
+  if (!step || step->pipeline) return "each step of a graph is one launch";
+  d.at = graph->size, d.level = step->level;
+  char *all = realloc(graph->arguments, graph->size += (int)round_up(d.size + 1, 16));
+  if (!all) return OUT_OF_HOST_MEMORY;
+  memcpy(all + d.at, arguments, d.size);
+  *step = d, graph->arguments = all, graph->has_long |= (int)d.is_long;
   return NULL;
 }
 
 Error launch_generated(const Launch *launch) {
   Gpu *gpu = gpu_of(launch->device);
-  const double *blocks = launch->attr + LAUNCH_BLOCKS, number = launch->attr[LAUNCH_FUNCTION];
   char arguments[ARGUMENT_BYTES];
   Dispatch d = {0};
   for (int i = 0; i < 3; i++) {
-    uint32_t most = gpu->limits.maxComputeWorkGroupCount[i];
-    if (blocks[i] > most)
-      return fail("needs %.0f blocks on axis %d, and the device allows %u", blocks[i], i + 1, most);
-    if (!(d.blocks[i] = (uint32_t)blocks[i])) return NULL;
+    double blocks = launch->attr[LAUNCH_BLOCKS + i], most = gpu->limits.maxComputeWorkGroupCount[i];
+    if (blocks > most) return fail("needs %.0f blocks, and the device allows %.0f", blocks, most);
+    if (!(d.blocks[i] = (uint32_t)blocks)) return NULL;
   }
   TRY(pack(gpu, launch, arguments, &d.size));
+  d.is_long = d.size > gpu->limits.maxPushConstantsSize;
   HOLD(lock);
-  if (!(number >= 0 && number < gpu->pipeline_count)) return "the device has no such shader";
-  d.pipeline = gpu->pipelines[(int)number];
-  if (recording.gpu == gpu) return note(d, arguments);
+  if (!(d.pipeline = pipeline_of(gpu, launch->attr[LAUNCH_FUNCTION]))) return "there is no shader";
+  if (recording && recording->device == launch->device) return note(recording, d, arguments);
   TRY(open_batch(gpu, launch->stream));
-  size_t at = offsetof(Local, arguments) + (size_t)(gpu->turn ^= is_long(gpu, &d)) * ARGUMENT_BYTES;
-  if (is_long(gpu, &d)) vkCmdUpdateBuffer(gpu->batch, gpu->local.handle, at, d.size, arguments);
+  int at = (gpu->turn ^= (int)d.is_long) * ARGUMENT_BYTES;
+  if (d.is_long) vkCmdUpdateBuffer(gpu->batch, gpu->local.handle, at, d.size, arguments);
   barrier(gpu->batch, true);
-  dispatch(gpu, gpu->batch, &d, arguments, gpu->local.address + at);
+  dispatch(gpu, gpu->batch, d, arguments, gpu->local.address + at);
   return pace(gpu, false);
 }
 
-// Launches before the first step have `ends[0]`, and step n has `ends[n + 1]`.
 static Error begin(Device device, int stream) {
-  (void)stream;
-  int *ends = calloc(1, sizeof *ends);
-  if (ends) recording = (struct Recording){gpu_of(device), .ends = ends};
-  return ends ? NULL : OUT_OF_HOST_MEMORY;
+  if ((recording = malloc(sizeof *recording))) *recording = (Graph){device};
+  return recording ? NULL : OUT_OF_HOST_MEMORY;
 }
 
 static Error step(Device device, int stream, int count, const int *follows) {
-  (void)device, (void)stream;
-  GROW(recording.ends, recording.steps + 1);
-  int *ends = recording.ends, level = ends[0];
-  for (int i = 0; i < count; i++) level = (int)larger(level, ends[follows[i] + 1]);
-  ends[++recording.steps] = level;
+  Dispatch *steps = reallocarray(recording->steps, recording->count + 1, sizeof *steps), d = {0};
+  if (!steps) return OUT_OF_HOST_MEMORY;
+  for (int i = 0; i < count; i++) d.level = (int)larger(d.level, steps[follows[i]].level + 1);
+  steps[recording->count++] = d, recording->steps = steps;
   return NULL;
 }
 
 static int by_level(const void *first, const void *second) {
   const Dispatch *a = first, *b = second;
-  return a->level - b->level ?: (a->at > b->at) - (a->at < b->at);
+  return a->level - b->level ?: a->at - b->at;
 }
 
 // One barrier parts each level from the next, and the dispatches of a level may overlap.
-static Error build(Graph *graph, int stream, const struct Recording *r) {
-  Gpu *gpu = r->gpu;
-  if (r->has_long_arguments) {
-    if (!(graph->arguments = allocate(graph->device, r->size)))
-      return refusal(graph->device, r->size) ?: result_message(VK_ERROR_OUT_OF_DEVICE_MEMORY);
-    TRY(upload(graph->device, stream, graph->arguments, r->arguments, r->size));
+static Error build(Gpu *gpu, Graph *g, int stream) {
+  if (g->has_long && !(g->copy = allocate(g->device, g->size))) {
+    return refusal(g->device, g->size) ?: result_message(VK_ERROR_OUT_OF_DEVICE_MEMORY);
   }
-  if (r->count) qsort(r->dispatches, r->count, sizeof(Dispatch), by_level);
+  if (g->copy) TRY(upload(g->device, stream, g->copy, g->arguments, g->size));
+  if (g->count) qsort(g->steps, g->count, sizeof(Dispatch), by_level);
   HOLD(lock);
-  VkCommandBufferAllocateInfo info = {TYPE(COMMAND_BUFFER_ALLOCATE_INFO), 0, gpu->pool,
-                                      .commandBufferCount = 1};
-  VK(vkAllocateCommandBuffers(gpu->device, &info, &graph->commands));
-  TRY(begin_commands(gpu, graph->commands, VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT));
-  for (size_t i = 0; i < r->count; i++) {
-    const Dispatch *d = &r->dispatches[i];
-    if (i == 0 || d->level != d[-1].level) barrier(graph->commands, i == 0);
-    dispatch(gpu, graph->commands, d, r->arguments + d->at, (uintptr_t)graph->arguments + d->at);
+  VkCommandBufferAllocateInfo one = {INFO(COMMAND_BUFFER_ALLOCATE), 0, gpu->pool, 0, 1};
+  VkFlags usage = VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT;
+  VK(vkAllocateCommandBuffers(gpu->device, &one, &g->list));
+  VK(vkBeginCommandBuffer(g->list,
+                          &(VkCommandBufferBeginInfo){INFO(COMMAND_BUFFER_BEGIN), 0, usage}));
+  for (int i = 0; i < g->count; i++) {
+    Dispatch d = g->steps[i];
+    if (i == 0 || d.level != g->steps[i - 1].level) barrier(g->list, i == 0);
+    if (d.pipeline) dispatch(gpu, g->list, d, g->arguments + d.at, (uintptr_t)g->copy + d.at);
   }
-  return end_commands(gpu, graph->commands);
+  return end_commands(gpu, g->list);
 }
 
-static Error free_commands(Gpu *gpu, const Graph *graph) {
-  HOLD(lock);
-  TRY(wait_for(gpu, gpu->done, graph->batch));
-  vkFreeCommandBuffers(gpu->device, gpu->pool, 1, &graph->commands);
-  return NULL;
-}
-
-static void forget(void *forgotten) {
-  Graph *graph = forgotten;
-  if (graph->commands) free_commands(gpu_of(graph->device), graph);
-  if (graph->arguments) release(graph->device, graph->arguments);
-  free(graph);
+static void forget(void *graph) {
+  Graph *g = graph;
+  Gpu *gpu = gpu_of(g->device);
+  if (g->copy) release(g->device, g->copy);
+  TAKE(lock);
+  if (lock && !wait_for(gpu, gpu->done, g->batch))
+    vkFreeCommandBuffers(gpu->device, gpu->pool, 1, &g->list);
+  free(g->steps), free(g->arguments), free(g);
 }
 
 static Error end(Device device, int stream, void **out) {
-  Graph *graph = calloc(1, sizeof *graph);
-  if (graph) graph->device = device;
-  Error error = graph ? build(graph, stream, &recording) : OUT_OF_HOST_MEMORY;
-  free(recording.dispatches), free(recording.arguments), free(recording.ends);
-  recording = (struct Recording){0};
-  if (error && graph) forget(graph);
-  *out = error ? NULL : graph;
+  Error error = build(gpu_of(device), recording, stream);
+  if (error) forget(recording);
+  *out = error ? NULL : recording, recording = NULL;
   return error;
 }
 
@@ -179,7 +140,7 @@ static Error run(Device device, int stream, void *graph) {
   HOLD(lock);
   TRY(open_batch(gpu, stream));
   ((Graph *)graph)->batch = gpu->last[stream], gpu->follows_event = false;
-  return submit(gpu, ((Graph *)graph)->commands);
+  return submit(gpu, ((Graph *)graph)->list);
 }
 
 const Graphs graphs = {begin, step, end, run, forget};

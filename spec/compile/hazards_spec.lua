@@ -1,4 +1,7 @@
 -- Plans for sm_90 whose launches share memory, run in the most contrary order that they allow.
+local capabilities = require "neap.base.capabilities"
+local core = require "neap.core"
+local expect = require "spec.support.expect"
 local interpret = require "spec.support.interpret"
 local neap = require "neap"
 
@@ -32,5 +35,54 @@ describe("a kernel that writes over its input", function()
       end
       return unpack(neap.gradients(neap.linear(neap.stack(states), a):square():mean(), { a, b }))
     end, neap.randn(4, 300, 64))
+  end)
+end)
+
+describe("a plan larger than one allocation", function()
+  it("lies in several, and gives the same results and gradients", function()
+    local cpu, ops = capabilities "cpu", core.ops
+    local whole, empty, PIECE = cpu.largest_allocation, ops.empty, 64 * 1024
+    finally(function()
+      cpu.largest_allocation, ops.empty = whole, empty
+    end)
+    local layers = {}
+    for i, width in ipairs { 64, 96, 50, 80, 64, 72 } do
+      layers[2 * i - 1] = neap.nn.Linear(i > 1 and layers[2 * i - 3].weight:size(1) or 64, width)
+      layers[2 * i] = neap.tanh
+    end
+    local model = neap.nn.Sequential(layers)
+    local function step(x)
+      for _, parameter in ipairs(model:parameters()) do
+        parameter.grad = nil
+      end
+      local loss = model(x):square():mean()
+      loss:backward()
+      return loss
+    end
+    local function outcome(fn, x)
+      local parts = { fn(x):reshape(1) }
+      for i, parameter in ipairs(model:parameters()) do
+        parts[i + 1] = parameter.grad:flatten()
+      end
+      return neap.cat(parts, 1)
+    end
+    local function hold_twice(compiled)
+      for _ = 1, 2 do
+        local x = neap.randn(90, 64)
+        expect.close(outcome(step, x), outcome(compiled, x))
+      end
+    end
+    cpu.largest_allocation = PIECE
+    hold_twice(interpret(step, 2))
+    local total = 0
+    function ops.empty(dtype, device, bytes, ...)
+      if dtype == "uint8" then
+        assert(bytes <= PIECE, "an arena is too large")
+        total = total + bytes
+      end
+      return empty(dtype, device, bytes, ...)
+    end
+    hold_twice(neap.compile(step))
+    assert.is_true(total > 2 * PIECE)
   end)
 end)

@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -89,13 +90,17 @@ Error compile_side_by_side(int count, Error (*compile)(void *context, int i), vo
   Crew crew = {count, compile, context};
   pthread_t threads[MOST_THREADS];
   cpu_set_t allowed;
-  int others = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) - 1 : 0;
+  int processors = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
   int started = 0;
-  while (started < others && started < count - 1 && started < MOST_THREADS &&
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);  // signals belong to the host's threads
+  while (started < processors && started < count && started < MOST_THREADS &&
          pthread_create(&threads[started], NULL, work, &crew) == 0) {
     started++;
   }
-  work(&crew);
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  if (started == 0) work(&crew);
   while (started > 0) pthread_join(threads[--started], NULL);
   return crew.has_failed ? fail("%s", crew.message) : NULL;
 }

@@ -92,7 +92,8 @@ static int capabilities(lua_State *L) {
   lua_pushstring(L, info->dialect);
   lua_setfield(L, -2, "dialect");
   set_boolean(L, "is_software", info->is_software);
-  set_number(L, "largest_allocation", (double)(info->largest_allocation ?: info->memory));
+  size_t largest = info->largest_allocation;
+  set_number(L, "largest_allocation", largest ? (double)largest : 0x1p53);
   if (info->shaders.warp) set_shaders(L, &info->shaders);
   set_boolean(L, "has_fast_half", info->has_fast_half);
   set_boolean(L, "needs_cudnn", info->needs_cudnn);

@@ -113,11 +113,11 @@ static int matmul_mode(lua_State *L) {
   return 1;
 }
 
-// The strings of a list, in memory on the stack that has `spare` more bytes for each.
-static const char **check_texts(lua_State *L, int index, size_t spare) {
+// The strings of a list, in memory on the stack.
+static const char **check_texts(lua_State *L, int index) {
   luaL_checktype(L, index, LUA_TTABLE);
   size_t count = lua_objlen(L, index);
-  const char **texts = lua_newuserdata(L, count * (sizeof *texts + spare));
+  const char **texts = lua_newuserdata(L, count * sizeof *texts);
   for (size_t i = 0; i < count; i++) {
     lua_rawgeti(L, index, (int)i + 1);
     luaL_checktype(L, -1, LUA_TSTRING);
@@ -127,10 +127,28 @@ static const char **check_texts(lua_State *L, int index, size_t spare) {
   return texts;
 }
 
-static int push_numbers(lua_State *L, int count, const int *functions) {
+// Each source has as many kernels as there are names.
+typedef struct Sources {
+  Device device;
+  int count, kernels;
+  const char *const *texts, *const *names;
+  int *functions;
+} Sources;
+
+static Error compile_one(void *context, int i) {
+  const Sources *all = context;
+  int *functions = all->functions + (ptrdiff_t)i * all->kernels;
+  return device_backend(all->device)
+      ->compile(all->device, all->texts[i], all->kernels, all->names, functions);
+}
+
+static int push_compiled(lua_State *L, State *state, const char *name, Sources *all) {
+  int count = all->count * all->kernels;
+  all->functions = lua_newuserdata(L, (size_t)count * sizeof(int));
+  check(L, state, name, compile_side_by_side(all->count, compile_one, all));
   lua_createtable(L, count, 0);
   for (int i = 0; i < count; i++) {
-    lua_pushinteger(L, functions[i]);
+    lua_pushinteger(L, all->functions[i]);
     lua_rawseti(L, -2, i + 1);
   }
   return 1;
@@ -140,41 +158,25 @@ static int push_numbers(lua_State *L, int count, const int *functions) {
 static int compile(lua_State *L) {
   State *state = enter(L);
   Device device = check_gpu(L, state, 1, "kernel");
-  const char *source = luaL_checkstring(L, 2);
-  const char **names = check_texts(L, 3, sizeof(int));
-  int count = (int)lua_objlen(L, 3), *functions = (int *)(names + count);
-  check(L, state, "kernel",
-        device_backend(device)->compile(device, source, count, names, functions));
-  return push_numbers(L, count, functions);
-}
-
-typedef struct Sources {
-  Device device;
-  const char **texts;
-  int *functions;
-} Sources;
-
-static Error compile_main(void *context, int i) {
-  const Sources *all = context;
-  return device_backend(all->device)
-      ->compile(all->device, all->texts[i], 1, &(const char *){"main"}, &all->functions[i]);
+  const char *source = luaL_checkstring(L, 2), **names = check_texts(L, 3);
+  Sources all = {device, 1, (int)lua_objlen(L, 3), &source, names};
+  return push_compiled(L, state, "kernel", &all);
 }
 
 // compile_shaders(device, sources) compiles them side by side, and gives a number for each.
 static int compile_shaders(lua_State *L) {
   State *state = enter(L);
-  Sources all = {check_gpu(L, state, 1, "compile"), check_texts(L, 2, sizeof(int))};
-  int count = (int)lua_objlen(L, 2);
-  all.functions = (int *)(all.texts + count);
-  check(L, state, "compile", compile_side_by_side(count, compile_main, &all));
-  return push_numbers(L, count, all.functions);
+  Device device = check_gpu(L, state, 1, "compile");
+  const char *name = "main", **sources = check_texts(L, 2);
+  Sources all = {device, (int)lua_objlen(L, 2), 1, sources, &name};
+  return push_compiled(L, state, "compile", &all);
 }
 
 // precompile(capability, sources) compiles CUDA sources side by side, with or without a GPU.
 static int precompile(lua_State *L) {
   State *state = enter(L);
   int capability = (int)luaL_checkinteger(L, 1);
-  const char **sources = check_texts(L, 2, 0);
+  const char **sources = check_texts(L, 2);
   check(L, state, "compile", cuda_precompile(capability, (int)lua_objlen(L, 2), sources));
   return 0;
 }

@@ -28,7 +28,7 @@ local core = require "neap.core"
 ---@field dialect "cuda"|"glsl"|nil of the source from which it compiles kernels
 ---@field shaders ShaderLimits? if that is GLSL
 ---@field is_software boolean a CPU stands in for the GPU
----@field largest_allocation integer bytes
+---@field largest_allocation integer bytes; 2^53 where only its memory bounds one
 ---@field has_fast_half boolean a GEMM is no slower in bfloat16 than in float32
 ---@field needs_cudnn boolean for fast convolutions, other than depthwise ones
 ---@field attention HeadLimits

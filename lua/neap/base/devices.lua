@@ -5,9 +5,16 @@ local define = require "neap.base.define"
 ---@class neap.devices
 local M = {}
 
----"cuda" if there is a GPU, and otherwise "cpu".
+---"cuda" if there is such a GPU, then the first real one that Vulkan can use, and otherwise "cpu".
 ---@return string
-function M.best_device() return core.gpus() > 0 and "cuda" or "cpu" end
+function M.best_device()
+  if core.gpus() > 0 then return "cuda" end
+  for i = 1, core.gpus("vulkan", true) do
+    local is_usable, name = pcall(core.describe, "vulkan:" .. i)
+    if is_usable then return name end
+  end
+  return "cpu"
+end
 
 ---The GPU's model, or for the CPU, its threads and vector instructions.
 ---@type fun(device: string?): string

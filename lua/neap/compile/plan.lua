@@ -1,4 +1,5 @@
 -- Turns launches into programs, with a slot for each piece of memory that they use.
+local capabilities = require "neap.base.capabilities"
 local core = require "neap.core"
 local dtype = require "neap.base.dtype"
 local lines_text = require "neap.compile.ir.lines"
@@ -17,8 +18,10 @@ local view = require "neap.compile.ir.view"
 ---@field factors table<Buffer, View> see `defer.scales`
 
 ---A device's memory: one slot that holds the gradients, and one for everything that does not last.
+---A device has several where one allocation cannot be so large.
 ---@class Arena
 ---@field device string
+---@field number integer among the device's
 ---@field lasting_slot integer
 ---@field lasting integer bytes
 ---@field scratch_slot integer
@@ -118,12 +121,33 @@ local function add_slot(plan, tensor)
 end
 
 ---@param plan Plan
+---@param device string
+---@param lives Life[]
+local function add_arenas(plan, device, lives)
+  local piece = capabilities(device).largest_allocation
+  local lasting, before = memory.place(lives, piece), #plan.arenas
+  for _, life in ipairs(lives) do
+    local part = life.place < lasting and "lasting" or "scratch"
+    local place = life.place - (part == "scratch" and lasting or 0)
+    local number = math.floor(place / piece) + 1
+    for new = #plan.arenas - before + 1, number do
+      local arena = { device = device, number = new, lasting = 0, scratch = 0 }
+      arena.lasting_slot, arena.scratch_slot = add_slot(plan), add_slot(plan)
+      table.insert(plan.arenas, arena)
+    end
+    local arena, buffer = plan.arenas[before + number], life.buffer
+    buffer.slot, buffer.place = arena[part .. "_slot"], place % piece
+    arena[part] = math.max(arena[part], buffer.place + life.bytes)
+  end
+end
+
+---@param plan Plan
 ---@param buffers Buffer[]
 ---@param steps Step[]
 ---@param graph Step[]
 local function place_buffers(plan, buffers, steps, graph)
   local uses, used = step.uses(steps)
-  local lives_on, life_of, guests, seen = {}, {}, {}, {}
+  local devices, lives_on, life_of, guests, seen = {}, {}, {}, {}, {}
   for _, list in ipairs { used, buffers } do
     for _, buffer in ipairs(list) do
       if view.is_outer(buffer) then
@@ -132,8 +156,7 @@ local function place_buffers(plan, buffers, steps, graph)
         guests[#guests + 1] = buffer
       elseif not seen[buffer] then
         if not lives_on[buffer.device] then
-          lives_on[buffer.device] = {}
-          table.insert(plan.arenas, { device = buffer.device })
+          lives_on[buffer.device], devices[#devices + 1] = {}, buffer.device
         end
         life_of[buffer] = memory.life(buffer, uses[buffer] or {})
         table.insert(lives_on[buffer.device], life_of[buffer])
@@ -146,14 +169,8 @@ local function place_buffers(plan, buffers, steps, graph)
   end
   local graph_lives = graph[1] and lives_on[graph[1].device] or {}
   memory.lengthen(graph_lives, #steps)
-  for _, arena in ipairs(plan.arenas) do
-    arena.lasting, arena.scratch = memory.place(lives_on[arena.device])
-    arena.lasting_slot, arena.scratch_slot = add_slot(plan), add_slot(plan)
-    for _, life in ipairs(lives_on[arena.device]) do
-      local is_low = life.place < arena.lasting
-      life.buffer.slot = is_low and arena.lasting_slot or arena.scratch_slot
-      life.buffer.place = life.place - (is_low and 0 or arena.lasting)
-    end
+  for _, device in ipairs(devices) do
+    add_arenas(plan, device, lives_on[device])
   end
   for _, guest in ipairs(guests) do
     guest.slot, guest.place = guest.host.slot, guest.host.place

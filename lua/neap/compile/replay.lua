@@ -131,8 +131,9 @@ end
 return function(trace, plan)
   local scratch = {}
   for _, arena in ipairs(plan.arenas) do
-    scratch[arena] = shared_scratch[arena.device] or { bytes = 0 }
-    shared_scratch[arena.device] = scratch[arena]
+    local key = arena.device .. " " .. arena.number
+    scratch[arena] = shared_scratch[key] or { bytes = 0 }
+    shared_scratch[key] = scratch[arena]
   end
   trace.steps = {}
   return setmetatable({ trace = trace, plan = plan, scratch = scratch, versions = {} }, Replay)

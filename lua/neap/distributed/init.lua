@@ -2,6 +2,7 @@
 local check = require "neap.base.check"
 local core = require "neap.core"
 local define = require "neap.base.define"
+local devices = require "neap.base.devices"
 
 ---@class neap.distributed
 local M = {}
@@ -17,10 +18,11 @@ M.rank = define("rank", "", {}, function() return job().rank end)
 ---@type fun(): integer
 M.size = define("size", "", {}, function() return job().size end)
 
----This rank's GPU, or "cpu" if there is none.
+---This rank's GPU, or "cpu" if there is none. Only CUDA's serve several ranks.
 ---@type fun(): string
 M.device = define("device", "", {}, function()
   local place, count = job().local_rank, core.gpus()
+  if count == 0 and job().size == 1 then return devices.best_device() end
   return count > 0 and core.describe("cuda:" .. (place - 1) % count + 1) or "cpu"
 end)
 

@@ -1,4 +1,5 @@
 -- What a device can do at best, as measured.
+local capabilities = require "neap.base.capabilities"
 local core = require "neap.core"
 
 local ops = core.ops
@@ -31,6 +32,7 @@ return function(device, dtype)
   local key, mark = device .. (dtype or ""), core.mark()
   if not ceilings[key] then
     local side = device == "cpu" and (dtype and 768 or 4096) or (dtype and 4096 or 8192)
+    if capabilities(device).is_software then side = dtype and 256 or 1024 end
     local x = ops.sin(ops.ramp(0, 1, "float32", device, side, side)):to(dtype or "float32")
     local function work() core.free(dtype and ops.linear(x, x, nil, 1) or ops.clone(x)) end
     ceilings[key] = best_rate(work, dtype and "operations" or "bytes")

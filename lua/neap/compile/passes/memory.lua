@@ -151,11 +151,22 @@ function memory.lengthen(lives, count)
   end
 end
 
+---The first place from `place` on at which a buffer lies within one piece of memory.
+---@param place integer
+---@param bytes integer
+---@param start integer of the first piece
+---@param piece integer bytes
+---@return integer
+local function in_one_piece(place, bytes, start, piece)
+  local used = (place - start) % piece
+  return used > 0 and used + bytes > piece and place + piece - used or place
+end
+
 ---Places buffers above `top`, each in memory that one of its size has left.
 ---@param lives Life[]
 ---@param top integer
----@return integer top
-local function recycle(lives, top)
+---@param fit fun(place: integer, bytes: integer): integer
+local function recycle(lives, top, fit)
   local events, free = {}, {}
   for i, life in ipairs(lives) do
     events[2 * i - 1] = { life = life, time = life.first, number = i }
@@ -171,22 +182,22 @@ local function recycle(lives, top)
     if event.time > life.last then
       table.insert(free[life.bytes], life.place)
     else
-      life.place = table.remove(free[life.bytes]) or top
+      life.place = table.remove(free[life.bytes]) or fit(top, life.bytes)
       top = math.max(top, life.place + life.bytes)
     end
   end
-  return top
 end
 
 ---Places the largest buffers first, each as low as it can go.
 ---@param lives Life[]
+---@param piece integer no buffer crosses a multiple of these bytes, from 0 or from `lasting`
 ---@return integer lasting the bytes that hold gradients
----@return integer scratch the bytes past those
-function memory.place(lives)
+function memory.place(lives, piece)
   local placed, rest, lasting, top = {}, {}, 0, 0
   for i, life in ipairs(lives) do
     if life.buffer.is_gradient then
-      placed[#placed + 1], life.place, lasting = life, lasting, lasting + life.bytes
+      placed[#placed + 1], life.place = life, in_one_piece(lasting, life.bytes, 0, piece)
+      lasting = life.place + life.bytes
     else
       rest[#rest + 1], life.place = life, i
     end
@@ -199,13 +210,17 @@ function memory.place(lives)
   for i = #rest, MOST_PACKED + 1, -1 do
     small[#small + 1], rest[i] = rest[i], nil
   end
+  local function fit(place, bytes)
+    local low = in_one_piece(place, bytes, 0, piece)
+    if low + bytes <= lasting then return low end
+    return in_one_piece(math.max(place, lasting), bytes, lasting, piece)
+  end
   for _, life in ipairs(rest) do
-    local place = life.bytes > lasting and lasting or 0
+    local place = fit(0, life.bytes)
     for _, other in ipairs(placed) do
       if other.place >= place + life.bytes then break end
       if other.first <= life.last and life.first <= other.last then
-        place = math.max(place, other.place + other.bytes)
-        if place < lasting and place + life.bytes > lasting then place = lasting end
+        place = fit(math.max(place, other.place + other.bytes), life.bytes)
       end
     end
     local at = #placed + 1
@@ -215,7 +230,8 @@ function memory.place(lives)
     table.insert(placed, at, life)
     life.place, top = place, math.max(top, place + life.bytes)
   end
-  return lasting, recycle(small, math.max(top, lasting)) - lasting
+  recycle(small, math.max(top, lasting), fit)
+  return lasting
 end
 
 ---Notes that `new` is now in its memory, and gives those that were last there.

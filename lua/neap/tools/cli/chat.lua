@@ -29,7 +29,7 @@ line that ends in \ goes on. /undo forgets the last exchange, /clear all of them
   --repetition-penalty X  above 1, makes tokens that have come less likely
   --seed N                by default, the time
   --stats                 counts each turn's tokens, on standard error
-  --device NAME           cpu or cuda; by default a GPU if there is one
+  --device NAME           cpu, cuda or vulkan; by default a GPU if there is one
   --dtype NAME            float32, bfloat16 or float16]]
 
 local SIGINT = 2

@@ -1,4 +1,5 @@
 -- `neap doctor`: what this copy of neap can use, and whether it works.
+local capabilities = require "neap.base.capabilities"
 local core = require "neap.core"
 local libraries = require "neap.base.libraries"
 local neap = require "neap"
@@ -29,6 +30,40 @@ local function self_test(device)
   assert(last < first / 1000, ("the loss went from %g to %g"):format(first, last))
 end
 
+---@param device string
+---@return string
+local function describe_vulkan(device)
+  local can, _, model, _, bytes = capabilities(device), core.describe(device)
+  local shaders = assert(can.shaders)
+  local parts = {
+    model,
+    can.is_software and "software" or "a GPU",
+    ("%.0f GiB in pieces of up to %.1f"):format(bytes / 2 ^ 30, can.largest_allocation / 2 ^ 30),
+    ("subgroups of %d"):format(shaders.warp),
+    ("%d KiB shared"):format(shaders.shared_bytes / 1024),
+  }
+  local function note(has, what) table.insert(parts, (has and "" or "no ") .. what) end
+  note(shaders.has_float64, "float64")
+  note(shaders.has_float16, "float16 arithmetic")
+  note(shaders.has_dot, "integer dot products")
+  for _, dtype in ipairs { "float16", "bfloat16" } do
+    local shape = shaders.matrices[dtype]
+    note(shape, dtype .. " matrices" .. (shape and " of " .. table.concat(shape, "x") or ""))
+  end
+  return table.concat(parts, ", ")
+end
+
+---@param devices string[] gets those that neap can use
+local function list_vulkan(devices)
+  local count, reason = core.gpus "vulkan"
+  if count == 0 then say("vulkan", "absent: %s", reason) end
+  for i = 1, count do
+    local ok, text = pcall(describe_vulkan, "vulkan:" .. i)
+    say("vulkan:" .. i, "%s", ok and text or "unusable: " .. (text:match "device: (.*)" or text))
+    devices[#devices + 1] = ok and "vulkan:" .. i or nil
+  end
+end
+
 ---@return boolean ok whether every device passed
 return function()
   say("neap", "%s, in %s", neap.version, system.root:sub(2, -2))
@@ -42,6 +77,7 @@ return function()
     local text = ok and ("%s, sm_%d, %.0f GiB"):format(model, capability, bytes / 2 ^ 30)
     say(devices[i + 1], "%s", text or problem)
   end
+  list_vulkan(devices)
   for _, row in ipairs(libraries.ALL) do
     local library, state = libraries.find(row[1])
     say(row[1], library and "%s" or "absent: %s", state)

@@ -23,7 +23,7 @@ Prints a model's perplexity and bits per byte on texts, and its accuracy on reco
   --limit N         reads only the first N records
   --first-answer N  the number of the first choice, where answers are numbers (0)
   --precision NAME  float32 or bfloat16
-  --device NAME     cpu or cuda; by default a GPU if there is one
+  --device NAME     cpu, cuda or vulkan; by default a GPU if there is one
   --json            prints one JSON object]]
 
 local LINES = {

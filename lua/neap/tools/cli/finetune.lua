@@ -55,7 +55,7 @@ and stops, and the same command goes on from there. The records decide what is l
   --validate-steps N    between validations
   --log FOLDER          for TensorBoard
   --seed N              (1)
-  --device NAME         cpu or cuda; by default a GPU if there is one
+  --device NAME         cpu, cuda or vulkan; by default a GPU if there is one
   --shard               under mpirun or srun, shares the optimizer's state among the ranks
   --shard-weights       shares the weights and gradients too, for a model that no one card holds
   --replicas N          with that, keeps N copies of the model, such as one on each machine (1)

@@ -25,7 +25,7 @@ Continues the prompt, or answers it if the model chats or is a T5.
   --top-p X        draws from the fewest whose chances add up to this
   --format NAME    bare leaves out the template's own system message, and plain all of it
   --seed N         by default, the time
-  --device NAME    cpu or cuda; by default a GPU if there is one
+  --device NAME    cpu, cuda or vulkan; by default a GPU if there is one
   --dtype NAME     float32, bfloat16 or float16]]
 
 ---@param given table the flags

@@ -28,7 +28,7 @@ inputs.HELP = [[
   --batch N           inputs that are read before any is answered (256, or 1 at a terminal)
   --max-length N      tokens past which a text is cut (the model's own)
   --quantize TYPE     such as q8_0
-  --device NAME       cpu or cuda; by default a GPU if there is one
+  --device NAME       cpu, cuda or vulkan; by default a GPU if there is one
   --dtype NAME        float32, bfloat16 or float16]]
 
 ---@param given table the flags

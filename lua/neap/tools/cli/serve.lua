@@ -34,7 +34,7 @@ On SIGTERM or Ctrl-C it finishes the requests that it has, and exits.
   --drain-seconds X  how long requests may go on after SIGTERM (30)
   --quiet            logs no requests
   --quantize TYPE    such as q8_0
-  --device NAME      cpu or cuda; by default a GPU if there is one
+  --device NAME      cpu, cuda or vulkan; by default a GPU if there is one
   --dtype NAME       float32, bfloat16 or float16]]
 
 ---@param line string

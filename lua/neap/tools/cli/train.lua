@@ -37,7 +37,7 @@ Both take:
   --steps N           the length of the run
   --log FOLDER        for TensorBoard
   --seed N            (1)
-  --device NAME       cpu or cuda; by default a GPU if there is one
+  --device NAME       cpu, cuda or vulkan; by default a GPU if there is one
   --precision NAME    float32, bfloat16, or float8, which is faster for a wide model on Hopper
   --shard             under mpirun or srun, shares the optimizers' state among the ranks
   --shard-weights     shares the weights and gradients too, for a model that no one card holds

@@ -19,7 +19,7 @@ there are several.
   --language NAME  such as fr or french; by default it is detected
   --task NAME      transcribe, or translate into English
   --timestamps     prints a line for each segment as it is heard, with its times in seconds
-  --device NAME    cpu or cuda; by default a GPU if there is one
+  --device NAME    cpu, cuda or vulkan; by default a GPU if there is one
   --dtype NAME     float32, bfloat16 or float16]]
 
 ---@param lead string
