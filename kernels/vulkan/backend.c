@@ -158,7 +158,9 @@ static void describe(Gpu *gpu, const Survey *s, DeviceInfo *info) {
   gpu->info = info, gpu->limits = s->is.properties.limits;
   describe_shaders(gpu, s, &info->shaders);
   info->dialect = "glsl", info->has_fast_half = info->shaders.matrices[1][0];
+  info->attention_step = (HeadLimits){1U << FLOAT64, 8, 256};
   info->is_software = s->is.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
+  info->attention = (HeadLimits){1U << FLOAT64, 16, 256}, info->head_alignment = 16;
   uint32_t arrays = s->amd.shaderEngineCount * s->amd.shaderArraysPerEngineCount;
   uint32_t guess = s->is.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU ? 32 : 8;
   info->processors = (int)(s->nvidia.shaderSMCount ?: arrays * s->amd.computeUnitsPerShaderArray ?: guess);
@@ -212,8 +214,8 @@ static Error open_device(Device device, DeviceInfo *info) {
 }
 
 static const Kernel *find(const char *name, DType compute) {
-  static const Kernel kernels[] = {{"generated", launch_generated}, {0}};
-  return kernel_find(kernels, name);
+  static const Kernel generated = {"generated", launch_generated}, planned = {"planned"};
+  return strcmp(name, generated.name) == 0 ? &generated : &planned;  // see Context.generate
 }
 
 static void note_fork(void) { is_forked = true; }

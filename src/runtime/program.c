@@ -29,6 +29,8 @@ void program_free(Program *program) {
 Error program_add(Program *program, Op *op, const Launch *launch, int follows, Step **out) {
   const Kernel *kernel = NULL;
   TRY(find_kernel(op, launch->device, launch->compute, &kernel));
+  if (!kernel->run)
+    return fail("%s has no kernel of its own on %s", op->name, device_name(launch->device));
   size_t operands = (size_t)launch->inputs + (size_t)launch->outputs;
   Step *step =
       calloc(1, sizeof *step + (operands + 1) * (sizeof(Array) + sizeof(Place) + sizeof(void *)) +
@@ -73,6 +75,17 @@ static Error run_step(Step *step, Context *context) {
   Error error = run_kernel(context, step->kernel, &step->launch);
   if (context->profile) profile_label_last(context->profile, &step->label);
   return error ? fail("%s: %s", step->culprit ?: step->label.name, error) : NULL;
+}
+
+static Error run_steps(Program *program, Context *context) {
+  for (int s = 0; s < program->count; s++) TRY(run_step(program->steps[s], context));
+  return NULL;
+}
+
+Error program_launch(Program *program, Context *context, char *const *slots) {
+  for (int i = 0; i < program->slot_count; i++) program->slots[i].data = slots[i];
+  for (int s = 0; s < program->count; s++) aim(program->steps[s], program->slots);
+  return run_steps(program, context);
 }
 
 // No host code runs between the beginning and the end, so no finalizer can.
@@ -139,6 +152,5 @@ Error program_run(Program *program, Context *context, Tensor *const *tensors) {
     const Graphs *graphs = device_backend(program->device)->graphs;
     return graphs->run(program->device, context->heap.stream, program->graph);
   }
-  for (int s = 0; s < program->count; s++) TRY(run_step(program->steps[s], context));
-  return NULL;
+  return run_steps(program, context);
 }

@@ -22,6 +22,7 @@ local step = {}
 ---@field lines string[] of the user's code that it comes from
 ---@field origin Step? the library op whose formula it is a part of
 ---@field is_a_check boolean? nothing reads its output, but it may raise an error
+---@field has_safe_divisor boolean? an earlier step has looked for zeros in it
 ---@field body Kernel? of a generated kernel
 ---@field ops string[]? the names of what a generated kernel does
 ---@field alone Step? an op's own kernel that does the same
@@ -34,7 +35,7 @@ local step = {}
 ---@field hole Hole? of attention
 ---@field decoding DecodingHole? of a step over a cache
 ---@field passed Buffer[]? which pass between the parts of such a step, and have no memory
----@field source string? CUDA
+---@field source string? in its device's dialect
 ---@field entries string[]? its functions, if it is not a generated kernel
 ---@field handle_at integer? then the attribute for the number of the first
 ---@field bytes number?

@@ -1,0 +1,97 @@
+-- Scans, sorts and searches. Their operands are contiguous, and they work along one dimension.
+local dtype = require "neap.base.dtype"
+local shader = require "neap.compile.shaders.shader"
+local view = require "neap.compile.ir.view"
+
+local lines = {}
+
+local JOINS = { cumsum = "op_add", cumprod = "op_mul", running_max = "op_maximum" }
+local TERMS = { recurrence = "Stretch(terms(at), gates(i > 0 ? at + reverses * inner : at))" }
+TERMS.cumprod = "join(Stretch(real(terms(at)), 0), Stretch(1, 0))"
+
+---@param v View
+---@param dim integer
+---@return table<string, integer> sizes of `v`, as [tables, total, inner]
+function lines.along(v, dim)
+  local total, inner = v.shape[dim] or 1, view.row_major(v.shape)[dim] or 1
+  return { tables = view.count(v) / total / inner, total = total, inner = inner }
+end
+
+-- Totals all the chunks of each line but its last, scans those totals, and then scans each chunk.
+function lines.scan(f, s, target)
+  local function scan(reads, writes, n)
+    local group = n.inner < 8 and n.total > 16 and target.shaders.warp or 1
+    n.span = group * math.min(8 + math.floor(n.tables * n.total * n.inner / 2 ^ 18), 128)
+    n.reverses = reads.terms and s.attrs[2] ~= 0 and 1 or 0
+    local is = { GROUP = group, JOIN = JOINS[s.op], OF = f.compute .. "_of" }
+    is.UNIT = s.op == "cumprod" and f.compute == "float32" and ("%.1f"):format(2 ^ 86)
+    is.TERM = reads.terms and (TERMS[s.op] or "Stretch(real(terms(at)), 0)")
+      or "stretch_at(parts, at)"
+    local form = { file = "scan", uses = JOINS[s.op], constants = is, sizes = n, reads = reads }
+    local function pass(chunks, written)
+      is.BITS, is.TOTALS = f.compute .. "_bits", tostring(written ~= writes)
+      n.chunks, form.writes, form.count = chunks, written, n.tables * chunks * n.inner * group
+      shader(f, target, form)
+    end
+    local shape = { n.tables, math.ceil(n.total / n.span) - 1, n.inner, 2 }
+    if shape[2] > 0 then
+      local totals, before = f:new(f.compute, shape), f:new(f.compute, shape)
+      pass(shape[2], { stretches = totals })
+      scan({ parts = totals }, { stretches = before }, lines.along(view.narrow(totals, 4, 0, 1), 2))
+      reads.before = before
+    end
+    pass(shape[2] + 1, writes)
+  end
+  local x = s.inputs[1]
+  scan({ terms = x, gates = s.inputs[2] }, { result = s.outputs[1] }, lines.along(x, s.attrs[1]))
+end
+
+---@return View keys in their order; whole numbers that ascend are their own
+function lines.argsort(f, s, target)
+  local x, out, dim = s.inputs[1], s.outputs[1], s.attrs[1]
+  local n, is_long = lines.along(x, dim), dtype.size[x.dtype] == 8
+  local is = { Key = is_long and "int64_t" or "int", KEY_AT = "tile[uint(start + at)]" }
+  local form = { file = "sort", reads = { unsorted = x }, constants = is, sizes = n }
+  n.kept, n.descends, form.threads = out.shape[dim], s.attrs[2] ~= 0 and 1 or 0, target.most_threads
+  n.span = math.min(2 ^ select(2, math.frexp(n.total - 1)), form.threads)
+  repeat
+    local sorted = form.reads.unsorted and n.span or 4 * n.span
+    local places = sorted >= n.total and out
+      or f:new(n.total < 2 ^ 31 and "int32" or "int64", x.shape)
+    n.padded, n.pitch =
+      form.reads.unsorted and math.ceil(n.total / n.span) * n.span or n.total, places.shape[dim]
+    form.writes = { keys = f:new(is_long and "int64" or "int32", places.shape), places = places }
+    form.count = math.ceil(n.tables * n.padded * n.inner / form.threads) * form.threads
+    shader(f, target, form)
+    form.reads, n.span = { old_keys = form.writes.keys, old_places = places }, sorted
+    form.threads, is.KEY_AT = 256, "old_keys(start + at * inner)"
+  until n.span >= n.total
+  return form.writes.keys
+end
+
+function lines.searchsorted(f, s, target)
+  local sorted, out, last = s.inputs[1], s.outputs[1], #s.inputs[1].shape
+  local per_line = last == 1 and view.count(out) or out.shape[last]
+  local key = dtype.size[sorted.dtype] == 8 and "int64_t" or "int"
+  shader(f, target, {
+    file = "sort",
+    reads = { sorted = sorted, values = s.inputs[2] },
+    writes = { places = out },
+    sizes = { per_line = per_line, total = sorted.shape[last], right = s.attrs[1] },
+    constants = { Key = key, KEY_AT = "key_of(sorted(start * total + at))" },
+    count = view.count(out),
+    code = "set_places(i, search(i / per_line, 0, total, Key(key_of(values(i))), right != 0) + 1);",
+  })
+end
+
+-- The nth true place is the first at which the counts reach n.
+function lines.true_places(f, s, target)
+  local ranks = f:ramp(s.outputs[1].shape)
+  lines.searchsorted(
+    f,
+    { inputs = { s.inputs[1], ranks }, outputs = s.outputs, attrs = { 1 } },
+    target
+  )
+end
+
+return lines
