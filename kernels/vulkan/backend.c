@@ -69,7 +69,7 @@ static bool offers(const Gpu *gpu, const char *name) {
   (s->part.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_##type, s->part.pNext = s->head.pNext, \
    s->head.pNext = &s->part)
 #define EXTEND(name, part, type) \
-  if (offers(gpu, name)) s->extensions[s->extended++] = name, CHAIN(has, part, type)
+  if (offers(gpu, name)) s->extensions[s->extended++] = (name), CHAIN(has, part, type)
 
 static void survey(const Gpu *gpu, Survey *s) {
   CHAIN(is, is1, VULKAN_1_1_PROPERTIES), CHAIN(has, has1, VULKAN_1_1_FEATURES);
@@ -171,8 +171,8 @@ static void describe(Gpu *gpu, const Survey *s, DeviceInfo *info) {
   if (largest > s->is1.maxMemoryAllocationSize) largest = s->is1.maxMemoryAllocationSize;
   if (largest > s->is3.maxBufferSize) largest = s->is3.maxBufferSize;
   info->largest_allocation = largest >> 21 << 21;  // the allocator asks for multiples of 2 MiB
-  info->least_allocation =
-      smaller(info->memory / gpu->limits.maxMemoryAllocationCount, largest / 2);
+  size_t share = info->memory / gpu->limits.maxMemoryAllocationCount;
+  info->least_allocation = share < largest / 2 ? share : largest / 2;
 }
 
 // Prefers a family that does not draw, so as not to hold up the desktop. Gives its queues, up to 2.

@@ -47,8 +47,8 @@ typedef struct Gpu {
   VkCommandBuffer batches[BATCHES + 1], batch;   // the last is for downloads; the open one, or NULL
   uint64_t submitted, reads, last[MAX_STREAMS];  // the batch that ends each stream's work
   double submitted_at;
-  int stream, turn, follows_event, shader_count;
-  size_t staged, allocations, allocated;
+  int stream, staged, turn, follows_event, shader_count;
+  size_t allocations, allocated;
   void *buffers;  // a tree
   struct Shader *shaders;
   struct Event *spare_events;
@@ -62,8 +62,8 @@ Error checked(Gpu *gpu, VkResult result);  // notes a failure, and gives the fir
 // Holds one of `gpu`'s locks to the end of the block. It is NULL if the device has failed.
 pthread_mutex_t *take_lock(Gpu *gpu, pthread_mutex_t *lock);
 void let_go(pthread_mutex_t **lock);
-#define TAKE(name) \
-  __attribute__((cleanup(let_go))) pthread_mutex_t *name = take_lock(gpu, &gpu->name)
+#define LOCKED __attribute__((cleanup(let_go))) pthread_mutex_t *
+#define TAKE(name) LOCKED name = take_lock(gpu, &gpu->name)
 #define HOLD(name) \
   TAKE(name);      \
   if (!(name)) return checked(gpu, VK_SUCCESS)

@@ -74,7 +74,7 @@ void *allocate(Device device, size_t bytes) {
   bool is_made = buffer && !make_buffer(gpu, bytes, VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, buffer);
   if (is_made && tsearch(buffer, &gpu->buffers, by_address)) {
     gpu->allocations++, gpu->allocated += bytes;
-    return (void *)buffer->address;
+    return (void *)buffer->address;  // NOLINT(performance-no-int-to-ptr)
   }
   if (is_made) destroy(gpu, buffer);
   free(buffer);
@@ -105,13 +105,13 @@ Error upload(Device device, int stream, void *to, const void *from, size_t bytes
     HOLD(lock);
     Buffer *buffer = NULL;
     TRY(locate(gpu, to, bytes, &buffer) ?: open_batch(gpu, stream));
-    part = smaller(STAGED_BYTES - gpu->staged, bytes - done);
+    part = smaller(STAGED_BYTES - gpu->staged, (int64_t)(bytes - done));
     size_t at = offsetof(Staging, uploads) + gpu->submitted % BATCHES * STAGED_BYTES + gpu->staged;
     memcpy((char *)gpu->staging + at, (const char *)from + done, part);
     barrier(gpu->batch, true);
     VkBufferCopy copy = {at, (uintptr_t)to + done - buffer->address, part};
     vkCmdCopyBuffer(gpu->batch, gpu->shared.handle, buffer->handle, 1, &copy);
-    gpu->staged += round_up(part, 64);
+    gpu->staged += (int)round_up((int64_t)part, 64);
     TRY(gpu->staged == STAGED_BYTES ? submit(gpu, NULL) : pace(gpu, false));
   }
   return NULL;
@@ -130,7 +130,7 @@ Error download(Device device, int stream, void *to, const void *from, size_t byt
   Gpu *gpu = gpu_of(device);
   for (size_t done = 0; done < bytes; done += READ_BYTES) {
     HOLD(reading);
-    size_t part = smaller(READ_BYTES, bytes - done);
+    size_t part = smaller(READ_BYTES, (int64_t)(bytes - done));
     TRY(start_download(gpu, stream, (const char *)from + done, part));
     TRY(wait_for(gpu, gpu->read, gpu->reads));
     memcpy((char *)to + done, gpu->staging->download, part);

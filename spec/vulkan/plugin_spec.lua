@@ -220,7 +220,8 @@ describe("the Vulkan plug-in #vulkan", function()
   describe("under a mock", function()
     local library = os.tmpname()
     lazy_setup(function()
-      local line = 'cc -D_GNU_SOURCE -shared -fPIC spec/vulkan/mock.c -o "$1" -Wl,--no-as-needed '
+      local line =
+        'unset LD_PRELOAD; cc -D_GNU_SOURCE -shared -fPIC spec/vulkan/mock.c -o "$1" -Wl,--no-as-needed '
       assert.same(
         { "", 0 },
         { process.shell(line .. "$(pkg-config --cflags --libs vulkan)", library) }
