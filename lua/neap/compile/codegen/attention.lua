@@ -1,8 +1,6 @@
 -- The instance of attention's template that a step needs; see kernels/device/scores.cuh.
 local dtype = require "neap.base.dtype"
 local fused = require "neap.ops.fused_attention"
-local index = require "neap.compile.ir.index"
-local kernel = require "neap.compile.ir.kernel"
 local launch = require "neap.cuda.launch"
 local printer = require "neap.compile.codegen.printer"
 
@@ -39,19 +37,9 @@ local function use(is_used) return is_used and "ALWAYS" or "NEVER" end
 ---@return string source
 ---@return LaunchArgument[]
 local function mask_of(s)
-  local hole, axes, k = s.hole, {}, kernel.new(1, 1)
-  if not hole then return "using Mask = NoMask;\n", {} end
-  for name, size in pairs(hole.sizes) do
-    axes[name] = index.axis(name, size, index.ROW) -- so that no value has lanes
-  end
-  k:include(hole.body, axes)
-  local p = printer.new(hole, k, 1)
-  p:print(function() return true end)
-  local section = p:finish(
-    "  $BODY\n  return $VALUE;\n",
-    { BODY = p:take(), VALUE = p:text(k.stores[1].value) },
-    {}
-  )
+  if not s.hole then return "using Mask = NoMask;\n", {} end
+  local p, body, value = printer.of_hole(s.hole)
+  local section = p:finish("  $BODY\n  return $VALUE;\n", { BODY = body, VALUE = value }, {})
   local hides = s.attrs[fused.MASKING] == fused.HIDING_MASK
   return MASK:format(use(hides), use(not hides), section.fields, section.code), section.arguments
 end

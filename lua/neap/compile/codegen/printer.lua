@@ -118,6 +118,27 @@ function printer.new(s, k, lanes, target)
   return self
 end
 
+---Prints attention's mask, for one batch, head, query and key.
+---@param hole Hole
+---@param host Printer? of the kernel that the code goes into, if they share their arguments
+---@return Printer
+---@return string statements
+---@return string value
+function printer.of_hole(hole, host)
+  local axes, k = {}, kernel.new(1, 1)
+  for name, size in pairs(hole.sizes) do
+    axes[name] = index.axis(name, size, index.ROW) -- so that no value has lanes
+  end
+  k:include(hole.body, axes)
+  local p = printer.new(hole, k, 1, host and host.target)
+  if host then
+    host.is_wide = host.is_wide or p.is_wide
+    p.arguments, p.needs, p.is_wide = host.arguments, host.needs, host.is_wide
+  end
+  p:print(function() return true end)
+  return p, p:take(), p:text(k.stores[1].value)
+end
+
 ---@param kind string of a LaunchArgument
 ---@param value any
 ---@param key any? those with the same one are the same
