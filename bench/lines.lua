@@ -37,7 +37,8 @@ local function time(name, fn, ...)
       io.write(("%9.0f"):format(best * 1e6))
     end
   end
-  io.write("\n"):flush()
+  print()
+  io.flush()
   collectgarbage()
 end
 

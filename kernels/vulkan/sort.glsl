@@ -4,7 +4,9 @@
 // As `order_key` in ops/lines.h: -0 equals 0, and NaN comes last.
 #define FLOAT_KEY(bits, largest) isnan(x) ? largest : bits < 0 ? -(bits & largest) : bits
 int key_of(float x) { return FLOAT_KEY(floatBitsToInt(x), 0x7fffffff); }
+#ifdef HAS_FLOAT64
 int64_t key_of(double x) { return FLOAT_KEY(doubleBitsToInt64(x), 0x7fffffffffffffffL); }
+#endif
 int64_t key_of(int64_t x) { return x; }
 
 shared Key tile[THREADS];

@@ -21,7 +21,7 @@ void each(const Index i) {
     if (at == 0) outcome = !is_bad ? order(i) : top < 0 ? -1 : -2;
   } else if (phase == 1) {
     const float gap = float(logits(id) - top) / heat, top_k = narrowed(setting(1));
-    set_weights(i, gap < -28 || top_k >= 1 && at + 1 > top_k ? 0 : exp(gap) * most);
+    set_weights(i, gap < -28 || top_k >= 1 && float(at + 1) > top_k ? 0 : exp(gap) * most);
   } else if (phase == 2) {
     const bool is_likely = own >= share_of(uint64_t(most), setting(3));
     set_weights(id, int64_t(at == 0 || is_likely && before < share_of(all, setting(2)) ? own : 0));

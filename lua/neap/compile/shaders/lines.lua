@@ -49,22 +49,24 @@ end
 ---@return View keys in their order; whole numbers that ascend are their own
 function lines.argsort(f, s, target)
   local x, out, dim = s.inputs[1], s.outputs[1], s.attrs[1]
-  local n, is_long = lines.along(x, dim), dtype.size[x.dtype] == 8
-  local is = { Key = is_long and "int64_t" or "int", KEY_AT = "tile[uint(start + at)]" }
+  local n, kind = lines.along(x, dim), dtype.size[x.dtype] == 8 and "int64" or "int32"
+  local is = { Key = kind == "int64" and "int64_t" or "int", KEY_AT = "tile[uint(start + at)]" }
   local form = { file = "sort", reads = { unsorted = x }, constants = is, sizes = n }
-  n.kept, n.descends, form.threads = out.shape[dim], s.attrs[2] ~= 0 and 1 or 0, target.most_threads
-  n.span = math.min(2 ^ select(2, math.frexp(n.total - 1)), form.threads)
+  n.kept, n.descends = out.shape[dim], s.attrs[2] ~= 0 and 1 or 0
+  n.span = math.min(2 ^ select(2, math.frexp(n.total - 1)), target.most_threads)
+  n.padded, form.threads = math.ceil(n.total / n.span) * n.span, target.most_threads
+  local sorted, spare = n.span, nil -- two lists take turns
   repeat
-    local sorted = form.reads.unsorted and n.span or 4 * n.span
-    local places = sorted >= n.total and out
+    local to = spare or { keys = f:new(kind, sorted < n.total and x.shape or out.shape) }
+    to.places = sorted >= n.total and out
+      or to.places
       or f:new(n.total < 2 ^ 31 and "int32" or "int64", x.shape)
-    n.padded, n.pitch =
-      form.reads.unsorted and math.ceil(n.total / n.span) * n.span or n.total, places.shape[dim]
-    form.writes = { keys = f:new(is_long and "int64" or "int32", places.shape), places = places }
+    spare, form.writes, n.pitch = form.writes, to, to.places.shape[dim]
     form.count = math.ceil(n.tables * n.padded * n.inner / form.threads) * form.threads
     shader(f, target, form)
-    form.reads, n.span = { old_keys = form.writes.keys, old_places = places }, sorted
-    form.threads, is.KEY_AT = 256, "old_keys(start + at * inner)"
+    form.reads, form.threads = { old_keys = to.keys, old_places = to.places }, 256
+    n.padded, n.span, sorted, is.KEY_AT =
+      n.total, sorted, 4 * sorted, "old_keys(start + at * inner)"
   until n.span >= n.total
   return form.writes.keys
 end
