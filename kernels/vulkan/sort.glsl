@@ -1,13 +1,10 @@
 // Binary searches, and a stable sort by them: runs are merged in fours, where each entry finds its
 // place by searching the other three. Only the first `kept` entries of a run go on.
 
-// As `order_key` in ops/lines.h: -0 equals 0, and NaN comes last.
-#define FLOAT_KEY(bits, largest) isnan(x) ? largest : bits < 0 ? -(bits & largest) : bits
-int key_of(float x) { return FLOAT_KEY(floatBitsToInt(x), 0x7fffffff); }
-#ifdef HAS_FLOAT64
-int64_t key_of(double x) { return FLOAT_KEY(doubleBitsToInt64(x), 0x7fffffffffffffffL); }
-#endif
-int64_t key_of(int64_t x) { return x; }
+// As `order_key` in ops/lines.h: -0 equals 0, and NaN comes last. A float64 comes as its bits.
+#define FLOAT_KEY(bits, all, inf) (bits & all) > inf ? all : bits < 0 ? -(bits & all) : bits
+int key_of(float x) { return FLOAT_KEY(floatBitsToInt(x), 0x7fffffff, 0x7f800000); }
+int64_t key_of(int64_t x) { return !IS_BITS ? x : FLOAT_KEY(x, int64_t(~0UL >> 1), 0x7ffL << 52); }
 
 shared Key tile[THREADS];
 

@@ -77,6 +77,14 @@ describe("shaders #vulkan", function()
     end
   end)
 
+  it("sort float64 in full on a device that lacks it", function()
+    local shaders, x = target.of(DEVICE).shaders, neap.randn(61, { dtype = "float64" }) * 1e-12 - 1
+    local had = shaders.has_float64
+    finally(function() shaders.has_float64 = had end)
+    shaders.has_float64, x[7], x[9] = false, 0 / 0, math.huge
+    agrees(function(a) return ops.argsort(a, 1, false, 61) end, { x }, 0)
+  end)
+
   it("search sorted lines, and find where a mask is true", function()
     local sorted, values = (neap.randn(3, 41):round():sort(2)), neap.randn(3, 100):round()
     for _, right in ipairs { false, true } do

@@ -46,13 +46,22 @@ function lines.scan(f, s, target)
   scan({ terms = x, gates = s.inputs[2] }, { result = s.outputs[1] }, lines.along(x, s.attrs[1]))
 end
 
+---@param v View
+---@return View comparable in which a float64 is its bits, since the device may lack that type
+---@return table constants for kernels/vulkan/sort.glsl
+local function keyed(v)
+  local own, key = view.copy(v), dtype.size[v.dtype] == 8 and "int64_t" or "int"
+  own.dtype = v.dtype == "float64" and "int64" or v.dtype
+  return own, { Key = key, IS_BITS = tostring(own.dtype ~= v.dtype) }
+end
+
 ---@return View keys in their order; whole numbers that ascend are their own
 function lines.argsort(f, s, target)
-  local x, out, dim = s.inputs[1], s.outputs[1], s.attrs[1]
+  local out, dim, x, is = s.outputs[1], s.attrs[1], keyed(s.inputs[1])
   local n, kind = lines.along(x, dim), dtype.size[x.dtype] == 8 and "int64" or "int32"
-  local is = { Key = kind == "int64" and "int64_t" or "int", KEY_AT = "tile[uint(start + at)]" }
   local form = { file = "sort", reads = { unsorted = x }, constants = is, sizes = n }
   n.kept, n.descends = out.shape[dim], s.attrs[2] ~= 0 and 1 or 0
+  is.KEY_AT = "tile[uint(start + at)]"
   n.span = math.min(2 ^ select(2, math.frexp(n.total - 1)), target.most_threads)
   n.padded, form.threads = math.ceil(n.total / n.span) * n.span, target.most_threads
   local sorted, spare = n.span, nil -- two lists take turns
@@ -72,15 +81,15 @@ function lines.argsort(f, s, target)
 end
 
 function lines.searchsorted(f, s, target)
-  local sorted, out, last = s.inputs[1], s.outputs[1], #s.inputs[1].shape
+  local out, last, sorted, is = s.outputs[1], #s.inputs[1].shape, keyed(s.inputs[1])
   local per_line = last == 1 and view.count(out) or out.shape[last]
-  local key = dtype.size[sorted.dtype] == 8 and "int64_t" or "int"
+  is.KEY_AT = "key_of(sorted(start * total + at))"
   shader(f, target, {
     file = "sort",
-    reads = { sorted = sorted, values = s.inputs[2] },
+    reads = { sorted = sorted, values = keyed(s.inputs[2]) },
     writes = { places = out },
     sizes = { per_line = per_line, total = sorted.shape[last], right = s.attrs[1] },
-    constants = { Key = key, KEY_AT = "key_of(sorted(start * total + at))" },
+    constants = is,
     count = view.count(out),
     code = "set_places(i, search(i / per_line, 0, total, Key(key_of(values(i))), right != 0) + 1);",
   })
