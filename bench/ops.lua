@@ -2,7 +2,7 @@
 --
 --   luajit bench/ops.lua [memory] [matmul] [epilogue] [attention] [dispatch] [--device NAME]
 --
--- Each figure is the median of 20 runs timed with CUDA events, or with --device of 5 batches of 10
+-- Each figure is the median of 20 runs timed with CUDA events, or with --device of 5 batches of 20
 -- timed by the host, on random data larger than the L2
 -- cache. Bytes count each input read once and each output written once. Causal attention counts
 -- 2 B H T T D operations forward, and 3.5 times that with backward. Each op's result is first
@@ -23,11 +23,11 @@ local function seconds_by_host(once)
   for batch = 0, 5 do
     neap.synchronize()
     local begin = neap.clock()
-    for _ = 1, 10 do
+    for _ = 1, 20 do
       neap.scope(once)
     end
     neap.synchronize()
-    times[batch] = (neap.clock() - begin) / 10
+    times[batch] = (neap.clock() - begin) / 20
   end
   table.sort(times)
   return times[3]

@@ -97,7 +97,7 @@ precise real exp_of(real x, real low, int shift) {
   const real near = clamp(x, real(-TOP_POWER), real(TOP_POWER)), n = floor(near * 1.442695 + 0.5);
   const real high = near - n * LN2_HIGH, rest = low - n * LN2_LOW, r = high + rest;
   const real power = 1 + (high + fma(r * r, taylor_sum(r, 2, 1), rest));
-  return isnan(x) ? x : times_two_to(power, int(n) + shift);
+  return mix(times_two_to(power, int(n) + shift), x, isnan(x));
 }
 
 precise real times_power_of_two(real x, real y) {

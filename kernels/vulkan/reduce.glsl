@@ -27,10 +27,11 @@ uint next_of_warp = 0;  // the two take turns, so one barrier serves each reduct
     const uint turn = next_of_warp ^= 1, first = threadIdx.x / group * (group / WARP); \
     if (gl_SubgroupInvocationID == 0) of_warp[turn][gl_SubgroupID] = uvec2(type##_bits(x)); \
     barrier(); \
+    const uint lanes = group > 8 * WARP ? WARP : 1; \
     x = identity; \
-    for (uint warp = gl_SubgroupInvocationID; warp < group / WARP; warp += WARP) \
+    for (uint warp = gl_SubgroupInvocationID % lanes; warp < group / WARP; warp += lanes) \
       x = join(x, type##_read(of_warp[turn][first + warp])); \
-    JOIN_LANES(type, join, x, WARP) \
+    JOIN_LANES(type, join, x, lanes) \
     return x; \
   }
 

@@ -122,14 +122,11 @@ int64_t whole(int64_t x) { return x; }
 int64_t whole(uint x) { return int64_t(x); }
 int64_t whole(int x) { return int64_t(x); }
 
-#ifdef HAS_BFLOAT16
-uint bfloat16_encode(float x) { return uint(bfloat16BitsToUintEXT(bfloat16_t(x))); }
-#else
+// A device's own conversion may truncate, as NVIDIA's does.
 uint bfloat16_encode(float x) {
   const uint bits = floatBitsToUint(x);
-  return isnan(x) ? 0x7fc0 : bits + 0x7fff + (bits >> 16 & 1) >> 16;
+  return mix(bits + 0x7fff + (bits >> 16 & 1), 0x7fc00000u, isnan(x)) >> 16;
 }
-#endif
 
 // Mesa 22 compares a plain int64_t(x) as if x had no sign.
 int64_t widened(int x) { return packInt2x32(ivec2(x, x >> 31)); }

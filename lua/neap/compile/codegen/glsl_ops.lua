@@ -16,7 +16,8 @@ int64.common_multiple: a == 0 ? 0UL : uint64_t(abs(a)) / common_divisor(a, b) * 
 fabs: abs(a);  isnan: isnan(a);  isinf: isinf(a);  isfinite: !isnan(a) && !isinf(a);
 float32.ne: a != b || (floatBitsToUint(a) ^ floatBitsToUint(b)) << 1 != 0;
 float64.ne: a != b || (bits_of(a) ^ bits_of(b)) << 1 != 0;  eq: $ne(a, b) == 0;
-greatest: isnan(a) ? a : a > b ? a : b;  least: isnan(a) ? a : a < b ? a : b;
+greatest: mix(mix(b, a, a > b), a, isnan(a));  least: mix(mix(b, a, a < b), a, isnan(a));
+fmax: max(a, b);
 trunc: a < 0 ? ceil(a) : floor(a);  float32.rint: roundEven(a);
 rint: abs(a) < 1L << 52 ? copysign(abs(a) + real(1L << 52) - real(1L << 52), a) : a;
 div: quotient_of(a, b, true);  rough.div: quotient_of(a, b, false);  reciprocal: $div(1.0, a);
@@ -28,7 +29,7 @@ differ: a != 0 && (a < 0) != (b < 0);
 exponent: a == 0 || $isfinite(a) == 0 ? 0 : exponent_of(a) + 1;
 exponential: exp_of(a, 0.0, 0);  rough.exponential: exp2(a * 1.442695041);
 exp2: times_power_of_two(1.0, a);  pow: pow_of(a, b);
-expm1: abs(a) < 0.5 ? a * fma(a, taylor_sum(a, 2, 1), 1.0) : $exp(a) - 1;
+expm1: mix($exp(a) - 1, a * fma(a, taylor_sum(a, 2, 1), 1.0), abs(a) < 0.5);
 log: log_over(a, 1.0, 0.0);  log2: log_over(a, 0.693145751953125, 0.0000014286068203094173);
 log10: log_over(a, 2.30255126953125, 0.000033823462795684016);
 log1p: 1 + a == 1 ? a : $log(1 + a) + (a > -1 && a < 1e18 ? (a - (1 + a - 1)) / (1 + a) : 0.0);
@@ -38,7 +39,7 @@ other_side: $sqrt((1 - a) * (1 + a));
 sinh: abs(a) < 1 ? a * fma(a * a, taylor_sum(a * a, 3, 2), 1.0)
   : copysign($plus_over(exp_of(abs(a), 0.0, -1), -0.25), a);
 cosh: $plus_over(exp_of(abs(a), 0.0, -1), 0.25);  plus_over: a + b / a;
-tanh: copysign($over_two_more($expm1(-2 * abs(a))), a);  over_two_more: $div(a, a + 2);
+tanh: copysign($over_two_more($expm1(-2 * abs(a))), a);  over_two_more: a / (a + 2);
 rough.tanh: abs(a) < 0.06 ? a * (1 - a * a * 0.33333333) : 1 - 2 / (1 + $exp(2 * a));
 asinh: copysign(abs(a) > 1e9 ? $log_twice(abs(a)) : $log1p(abs(a) + a * a / (1 + hypot(a, 1.0))), a);
 acosh: a < 1 ? NAN : a > 1e9 ? $log_twice(a) : $log1p(a - 1 + $sqrt((a - 1) * (a + 1)));
@@ -64,7 +65,7 @@ for name, formula in TEXT:gmatch "([%w_.]+): ([^;]+);" do
   FORMULAS[name] = formula
 end
 
-local GLSL_HAS = " real int abs floor ceil roundEven isnan isinf fma exp2 sqrt inversesqrt "
+local GLSL_HAS = " real int abs floor ceil roundEven isnan isinf fma max mix exp2 sqrt inversesqrt "
 local MATHS = '#define real %s\n#define MANTISSA %d\n#include "vulkan/maths.glsl"'
 local LIBRARIES = { float32 = MATHS:format("float", 23), float64 = MATHS:format("double", 52) }
 LIBRARIES.int64 = '#include "vulkan/wholes.glsl"'

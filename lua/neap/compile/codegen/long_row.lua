@@ -9,6 +9,10 @@ local stores = require "neap.compile.codegen.stores"
 local has_lanes = printer.has_lanes
 
 local BLOCK = 256
+local FORTH = "%s for (Index first = thread; first < %d; first += GROUP * PACKS) {"
+-- With no stash, a pass starts where the last one ended, which the cache still has.
+local BACK = [[%s for (Signed first = Signed(thread) + (%d - 1) / (GROUP * PACKS) * (GROUP * PACKS);
+    first >= 0; first -= GROUP * PACKS) {]]
 local STASH_BYTES = { [80] = 160 * 1024, [90] = 224 * 1024, [100] = 224 * 1024 }
 
 ---The last value that is no larger than a load, among those that are made from it alone, one from
@@ -176,9 +180,6 @@ return function(p, target)
   local turns = math.ceil(across / packs / math.max(target.most_threads / resident, BLOCK))
   local group =
     math.max(rows.group_of(math.ceil(across / packs / turns), false, target.warp), BLOCK)
-  if target.tweak then
-    packs, group = target.tweak(packs, group)
-  end
   local passes = 0
   if room > 0 then p:put "extern __shared__ uint4 stash[];" end
   rows.print(p, "is_live", function(is_needed, finish)
@@ -186,12 +187,7 @@ return function(p, target)
     if passes == 3 and stash.is_whole then
       prefetch_next_row(p, stash, resident * target.processors)
     end
-    local loop = "%s for (Index first = thread; first < %d; first += GROUP * PACKS) {"
-    if room == 0 and passes % 2 == 0 and not target.forward then
-      loop =
-        "%s for (Signed first = Signed(thread) + (%d - 1) / (GROUP * PACKS) * (GROUP * PACKS); first >= 0; first -= GROUP * PACKS) {"
-    end
-    p:put(loop, p.dialect.rolled, across)
+    p:put(room == 0 and passes % 2 == 0 and BACK or FORTH, p.dialect.rolled, across)
     p:put("%s", rows.packs(k, p.lanes, group, packs, "first"))
     print_in_two_forms(p, is_needed, function()
       print_with_stash(p, stash, is_needed)

@@ -48,6 +48,7 @@ local kernel = {}
 
 ---What a reduction of nothing gives, by the op that joins two values.
 kernel.IDENTITY = { add = 0, mul = 1, maximum = -math.huge, minimum = math.huge }
+kernel.IDENTITY.fmax = -math.huge -- only in GLSL: a maximum that may lose NaN
 
 ---The ops that take about one instruction.
 kernel.IS_CHEAP = {}

@@ -44,6 +44,7 @@ local IS_CHEAP = kernel.IS_CHEAP
 local COPIES = { clone = "copy", cast = "copy", full = "copy" }
 local DIVIDES = { floor_divide = true, remainder = true, fmod = true }
 local JOINS = { sum = "add", mean = "add", max = "maximum", min = "minimum" }
+local SUMS_POWERS = { softmax = true, cross_entropy = true } -- so NaN spreads without their maximum
 
 ---@class Lowering
 ---@field nodes Node[]
@@ -443,6 +444,9 @@ end
 function LOWER.reduce(lowering, s)
   local x, out, op = s.inputs[1], view.copy(s.outputs[1]), JOINS[s.op]
   if s.op == "prod" and not lowering.target.has_own_kernels then op = "mul" end
+  if s.op == "max" and lowering.target.dialect == "glsl" and s.origin then
+    op = SUMS_POWERS[s.origin.kernel] and "fmax" or op
+  end
   if not op or not view.is_contiguous(out) then return end
   out.shape = { unpack(x.shape) }
   for i = 3, #s.attrs do
