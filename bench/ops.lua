@@ -3,10 +3,10 @@
 --   luajit bench/ops.lua [memory] [matmul] [epilogue] [attention] [dispatch] [--device NAME]
 --
 -- Each figure is the median of 20 runs timed with CUDA events, or with --device of 5 batches of 20
--- timed by the host, on random data larger than the L2
--- cache. Bytes count each input read once and each output written once. Causal attention counts
--- 2 B H T T D operations forward, and 3.5 times that with backward. Each op's result is first
--- compared, on a sample, with float64 arithmetic on the CPU.
+-- timed by the host, on random data larger than the L2 cache. Bytes count each input read once and
+-- each output written once. Causal attention counts 2 B H T T D operations forward, and 3.5 times
+-- that with backward. Each op's result is first compared, on a sample, with float64 arithmetic on
+-- the CPU.
 local neap = require "neap"
 local flags = require "neap.tools.cli.flags"
 

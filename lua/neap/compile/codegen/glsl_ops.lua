@@ -1,9 +1,9 @@
 -- The rows of src/ops/elementwise.h as GLSL functions. A shader defines only those that it calls.
 local rows = select(2, require("neap.core").elementwise_rows())
 
--- The rows whose C is not GLSL, and what rows call of math.h and of src/ops/scalar.h, in a, b and c.
--- A prefix says where each holds, and `rough` is where only some bits matter. `$name` is one of these
--- or a row, and other calls are to GLSL or to a file of LIBRARIES. lavapipe's `trunc` and `roundEven`
+-- The rows whose C is not GLSL, and what rows call of math.h and src/ops/scalar.h. One with no
+-- prefix is for floats, and `rough` is for when only some bits matter. `$name` is one of these or a
+-- row, and other calls are to GLSL or to a file of LIBRARIES. lavapipe's `trunc` and `roundEven`
 -- are wrong for doubles. A subnormal is not equal to 0, even on a device that flushes it.
 -- `normal_tail` is the fit in kernels/cpu/maths.h.
 local TEXT = [[
@@ -41,9 +41,9 @@ sinh: abs(a) < 1 ? a * fma(a * a, taylor_sum(a * a, 3, 2), 1.0)
 cosh: $plus_over(exp_of(abs(a), 0.0, -1), 0.25);  plus_over: a + b / a;
 tanh: copysign($over_two_more($expm1(-2 * abs(a))), a);  over_two_more: a / (a + 2);
 rough.tanh: abs(a) < 0.06 ? a * (1 - a * a * 0.33333333) : 1 - 2 / (1 + $exp(2 * a));
-asinh: copysign(abs(a) > 1e9 ? $log_twice(abs(a)) : $log1p(abs(a) + a * a / (1 + hypot(a, 1.0))), a);
+asinh: copysign($unsigned_asinh(abs(a)), a);  log_twice: $log(a) + 0.6931471805599453;
+unsigned_asinh: a > 1e9 ? $log_twice(a) : $log1p(a + a * a / (1 + hypot(a, 1.0)));
 acosh: a < 1 ? NAN : a > 1e9 ? $log_twice(a) : $log1p(a - 1 + $sqrt((a - 1) * (a + 1)));
-log_twice: $log(a) + 0.6931471805599453;
 atanh: copysign(0.5 * $log1p($div(2 * abs(a), 1 - abs(a))), a);
 erf: abs(a) < 0.5 ? erf_near(a) : copysign(1 - erfc_far(abs(a)), a);
 erfc: abs(a) < 0.5 ? 1 - erf_near(a) : a < 0 ? 2 - erfc_far(-a) : erfc_far(a);
