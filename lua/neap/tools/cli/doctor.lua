@@ -60,7 +60,7 @@ local function list_vulkan(devices)
   for i = 1, count do
     local ok, text = pcall(describe_vulkan, "vulkan:" .. i)
     say("vulkan:" .. i, "%s", ok and text or "unusable: " .. (text:match "device: (.*)" or text))
-    devices[#devices + 1] = ok and "vulkan:" .. i or nil
+    if ok then devices[#devices + 1] = "vulkan:" .. i end
   end
 end
 
