@@ -61,9 +61,10 @@ void begin(int first) {
 
 void multiply(uint query, uint key, out mat2x4 products[2]) {
   EACH_STRIP TIMES(kind, PRODUCTS) STEPS(n, 16, N) {
+    sum = Sum(0);
     STEPS(d, WIDTH, K) {
       coopMatLoad(right, IN_STAGE((OWNS_KEYS ? query : key) % STAGED + n, d, COLUMN_MAJOR));
-      sum = coopMatMulAdd(held[kind][m / M][d / K], right, d > 0 ? sum : Sum(0));
+      sum = coopMatMulAdd(held[kind][m / M][d / K], right, sum);
     }
     coopMatStore(sum, tile, IN_TILE(kind, n));
   }
