@@ -104,7 +104,7 @@ describe("a product in shaders #vulkan", function()
     if not target.of(DEVICE).shaders.matrices.float16 then return pending "the device has none" end
     local shapes = gemm.SHAPES.matrices
     finally(function() gemm.SHAPES.matrices = shapes end)
-    if capabilities(DEVICE).is_software then gemm.SHAPES.matrices = { { 2, 2, 1, 1, 8 } } end
+    if capabilities(DEVICE).is_software then gemm.SHAPES.matrices = { { 2, 2, 1, 1, 16 } } end
     local real = claiming(capabilities(DEVICE), { is_software = false }, turned)
     agrees(turned, { whole("float16", 40, 136), whole("float16", 67, 40) }, real)
   end)
