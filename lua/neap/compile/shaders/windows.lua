@@ -67,7 +67,7 @@ end
 
 local windows = {
   fold = each_pixel "EACH_TAP(kept[lane] += first((other * taps + tap) * channels + channel))",
-  avg_pool = each_pixel "EACH_TAP(kept[lane] += first(there)) EACH_LANE kept[lane] /= taps",
+  avg_pool = each_pixel "EACH_TAP(kept[lane] += first(there)) EACH_LANE kept[lane] /= real(taps)",
   max_pool_backward = each_pixel "EACH_TAP(if (second(there) == tap) kept[lane] += first(there))",
 }
 windows.avg_pool_backward = windows.avg_pool
