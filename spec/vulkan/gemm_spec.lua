@@ -61,7 +61,7 @@ describe("a product in shaders #vulkan", function()
 
   it("is exact past the edges of its tiles, with and without packs", function()
     agrees(neap.matmul, { whole("float32", 260, 20), whole("float32", 20, 388) })
-    agrees(turned, { whole("bfloat16", 40, 136), whole("bfloat16", 72, 40) })
+    agrees(turned, { whole("bfloat16", 40, 136) * 37, whole("bfloat16", 72, 40) })
     agrees(neap.matmul, { whole("int32", 67, 65), whole("int32", 65, 69) })
   end)
 
@@ -130,5 +130,12 @@ describe("a window in shaders #vulkan", function()
       local function slide(x) return neap[name](x, { 3, 4 }, options) end
       agrees(with_gradients(slide), { whole("float32", 2, 3, 9, 10) })
     end
+  end)
+
+  it("refuses a window whose loop a software device would cut short", function()
+    local function pool(x) return x:avg_pool1d(70000) end
+    local x = whole("float32", 1, 1, 70000)
+    if not capabilities(DEVICE).is_software then return agrees(pool, { x }) end
+    assert.error_matches(function() pool(x:to(DEVICE)) end, "70000 taps is too large")
   end)
 end)
