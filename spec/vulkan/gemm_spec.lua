@@ -26,18 +26,6 @@ local function agrees(fn, operands, on_device)
   end
 end
 
-local function with_gradients(fn)
-  return function(x, weight, ...)
-    local leaves = { x:detach(), weight and weight:detach() }
-    for _, leaf in ipairs(leaves) do
-      leaf.requires_grad = true
-    end
-    local y = fn(leaves[1], leaves[2], ...)
-    local upstream = (neap.arange(1, y:numel()) % 3):view(y.shape):to(y.device, y.dtype)
-    return { y:detach(), unpack(neap.gradients((y * upstream):sum(), leaves)) }
-  end
-end
-
 -- Plans `fn` while some fields of a table are changed.
 local function claiming(facts, changes, fn)
   return function(...)
@@ -91,7 +79,8 @@ describe("a product in shaders #vulkan", function()
   it("takes groups that are empty or cross tiles, and refuses bad counts", function()
     local x, weights = whole("float32", 75, 6), whole("float32", 5, 6, 35)
     local function counts(...) return neap.tensor({ ... }, { dtype = "int64" }) end
-    agrees(with_gradients(neap.grouped_matmul), { x, weights, counts(0, 33, 0, 41, 1) })
+    agrees(ops.grouped_matmul, { x, weights, counts(0, 33, 0, 41, 1) })
+    agrees(ops.grouped_outer, { x, whole("float32", 75, 35), counts(0, 33, 0, 41, 1) })
     local function try(...)
       local sizes = counts(...):to(DEVICE)
       return function() x:to(DEVICE):grouped_matmul(weights:to(DEVICE), sizes):to "cpu" end
@@ -115,26 +104,32 @@ describe("a window in shaders #vulkan", function()
   before_each(function() neap.seed(1) end)
 
   it("convolves, in groups and depthwise", function()
-    local options = { stride = { 1, 2, 3 }, padding = { 1, 0, 2 }, dilation = { 1, 2, 1 } }
-    local function convolve(x, weight) return neap.conv3d(x, weight, options) end
     for groups, outputs in pairs { [2] = 10, [6] = 6 } do
-      options.groups = groups
-      local weight = whole("float32", outputs, 6 / groups, 2, 3, 4)
-      agrees(with_gradients(convolve), { whole("float32", 3, 6, 4, 9, 11), weight })
+      local window = { 4, 9, 41, 2, 3, 4, 1, 2, 3, 1, 0, 2, 1, 2, 1, groups }
+      local function all_three(x, weight)
+        local y = ops.convolve(x, weight, window)
+        return { y, ops.convolve_input(y, weight, window), ops.convolve_weight(y, x, window) }
+      end
+      local weight = whole("float32", outputs, 2, 3, 4, 6 / groups)
+      agrees(all_three, { whole("float32", 2, 4, 9, 41, 6), weight })
     end
   end)
 
-  it("pools and unfolds", function()
-    local options = { stride = 2, padding = 1 }
-    for _, name in ipairs { "max_pool2d", "avg_pool2d", "im2col" } do
-      local function slide(x) return neap[name](x, { 3, 4 }, options) end
-      agrees(with_gradients(slide), { whole("float32", 2, 3, 9, 10) })
+  it("pools, unfolds and folds", function()
+    local window = { 1, 9, 10, 1, 3, 4, 1, 2, 2, 0, 1, 1, 1, 1, 1 }
+    local function all(x)
+      local top, taps = ops.max_pool(x, window)
+      local seen, back = ops.unfold(x, window), ops.max_pool_backward(top, taps, window)
+      local mean, spread = ops.avg_pool(x, window), ops.avg_pool_backward(top, window)
+      return { top, taps, back, mean, spread, seen, ops.fold(seen, window) }
     end
+    agrees(all, { whole("float32", 2, 1, 9, 10, 3) })
   end)
 
   it("refuses a window whose loop a software device would cut short", function()
-    local function pool(x) return x:avg_pool1d(70000) end
-    local x = whole("float32", 1, 1, 70000)
+    local window = { 1, 1, 70000, 1, 1, 70000, 1, 1, 1, 0, 0, 0, 1, 1, 1 }
+    local function pool(x) return ops.avg_pool(x, window) end
+    local x = whole("float32", 1, 1, 1, 70000, 1)
     if not capabilities(DEVICE).is_software then return agrees(pool, { x }) end
     assert.error_matches(function() pool(x:to(DEVICE)) end, "70000 taps is too large")
   end)

@@ -9,6 +9,8 @@ local view = require "neap.compile.ir.view"
 ---@class ShaderProduct: Shader, { [integer]: any[] }
 ---@field out View [batch, rows, columns], with each row's elements side by side
 ---@field depth integer
+---@field constants table<string, any>
+---@field sizes table<string, integer>
 ---@field groups integer? of the rows, which `reads.starts` then cuts in place of the depth
 
 local gemm = {}
