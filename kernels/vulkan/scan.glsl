@@ -5,6 +5,7 @@
 struct Stretch { real value, gate; };
 #define stretch_at(tensor, at) Stretch(tensor(2 * (at)), tensor(2 * (at) + 1))
 #define set_stretch(at, x) set_stretches(2 * at, x.value), set_stretches(2 * at + 1, x.gate)
+#define term(at) Stretch(real(terms(at)), 0)
 #define shuffle(x, lane) OF(subgroupShuffle(BITS(x), lane))
 #define of_lane(x, lane) Stretch(shuffle(x.value, lane), shuffle(x.gate, lane))
 #define toward(count, spent) (count > spent ? UNIT : count < -spent ? 1 / UNIT : 1)
@@ -39,10 +40,10 @@ void each(const Index thread) {
     }
     if (done > (TOTALS ? chunk * span : 0)) own = join(carry, own);
     carry = GROUP > 1 ? of_lane(own, GROUP - 1) : own;
-#ifdef result
-#ifdef UNIT
+#if defined(result) && defined(UNIT)
     UNROLL for (int n = 0; n < 3; n++) own.value = op_mul(own.value, toward(own.gate, n));
 #endif
+#ifdef result
     if (i == done + lane) set_result(at, own.value);
 #else
     if (TOTALS ? (i + 1) % span == 0 : i == done + lane) set_stretch((TOTALS ? item : at), own);

@@ -25,8 +25,6 @@ void each(const Index i) {
   } else if (phase == 2) {
     const bool is_likely = own >= share_of(uint64_t(most), setting(3));
     set_weights(id, int64_t(at == 0 || is_likely && before < share_of(all, setting(2)) ? own : 0));
-  } else if (min(share_of(all, setting(4)), all - 1) - before < own) {
-    outcome = at + 1;
-  }
+  } else if (min(share_of(all, setting(4)), all - 1) - before < own) outcome = at + 1;
   if (outcome != 0) set_ids(row, max(outcome, 1)), set_outcomes(row, outcome);
 }

@@ -41,6 +41,13 @@ describe("shaders #vulkan", function()
   if core.gpus(DEVICE) == 0 then return pending "needs a Vulkan device" end
   before_each(function() neap.seed(1) end)
 
+  local function lack_float64()
+    local shaders = target.of(DEVICE).shaders
+    local had = shaders.has_float64
+    finally(function() shaders.has_float64 = had end)
+    shaders.has_float64 = false
+  end
+
   it("scan lines of any length, both ways", function()
     for _, shape in ipairs { { 3, 1, 2 }, { 2, 67, 9 }, { 2, 9001, 1 } } do
       local x, gates = neap.randn(shape), neap.rand(shape)
@@ -55,7 +62,8 @@ describe("shaders #vulkan", function()
     agrees(function(a) return ops.running_max(a, 1) end, { x }, 0)
   end)
 
-  it("keep a product whose parts overflow", function()
+  it("keep a product whose parts overflow float32", function()
+    lack_float64()
     local x = neap.tensor { { 0, 0, 0, 0 }, { 1e-30, 1e-30, 1, 1 } }:repeat_interleave(5, 2)
     x[{ 1, { 2, -1 } }], x[{ 2, { 3, 10 } }], x[{ 2, { 13, 15 } }] = 1e30, 1, 1e25
     agrees(function(a) return ops.cumprod(a, 2) end, { x })
@@ -78,10 +86,9 @@ describe("shaders #vulkan", function()
   end)
 
   it("sort float64 in full on a device that lacks it", function()
-    local shaders, x = target.of(DEVICE).shaders, neap.randn(61, { dtype = "float64" }) * 1e-12 - 1
-    local had = shaders.has_float64
-    finally(function() shaders.has_float64 = had end)
-    shaders.has_float64, x[7], x[9] = false, 0 / 0, math.huge
+    lack_float64()
+    local x = neap.randn(61, { dtype = "float64" }) * 1e-12 - 1
+    x[7], x[9] = 0 / 0, math.huge
     agrees(function(a) return ops.argsort(a, 1, false, 61) end, { x }, 0)
   end)
 
@@ -97,10 +104,10 @@ describe("shaders #vulkan", function()
   end)
 
   it("sum the rows of common and rare ids", function()
-    for _, case in ipairs { { 9, 5, 3 }, { 600, 7, 131 }, { 9000, 3, 2 }, { 700, 5000, 2 } } do
+    for _, case in ipairs { { 9, 5, 3 }, { 600, 7, 132 }, { 9000, 3, 2 }, { 700, 5000, 2 } } do
       local count, rows, width = unpack(case)
-      local function sums(ids, x) return ops.embedding_backward(ids, x:narrow(2, 2, width), rows) end
-      agrees(sums, { skewed(count, rows), neap.randn(count, width + 2) }, nil, count == 9000)
+      local function sums(ids, x) return ops.embedding_backward(ids, x:narrow(2, 5, width), rows) end
+      agrees(sums, { skewed(count, rows), neap.randn(count, width + 4) }, nil, count == 9000)
     end
     local function added(ids, x, to) return ops.embedding_backward(ids, x, 7) + to * 2 end
     agrees(added, { skewed(40, 7), neap.randn(40, 3), neap.randn(7, 3) }, nil, true)
@@ -112,6 +119,10 @@ describe("shaders #vulkan", function()
       for _, ids in ipairs { skewed(150, 5), skewed({ 2, 150, 3 }, 5) } do
         agrees(function(a, b, c) return ops[name](a, b, c, 2) end, { ids, source, x })
       end
+    end
+    for _, name in ipairs { "scatter", "scatter_add" } do
+      local rows, to = neap.randn(2, 70, 16):to "bfloat16", neap.randn(2, 5, 16):to "bfloat16"
+      agrees(function(a, b, c) return ops[name](a, b, c, 2) end, { skewed(70, 5), rows, to })
     end
     local none = { neap.zeros(0, { dtype = "int64" }), neap.zeros(2, 0, 3), x }
     agrees(function(a, b, c) return ops.scatter(a, b, c, 2) end, none, 0)

@@ -7,7 +7,7 @@ local lines = {}
 
 local JOINS = { cumsum = "op_add", cumprod = "op_mul", running_max = "op_maximum" }
 local TERMS = { recurrence = "Stretch(terms(at), gates(i > 0 ? at + reverses * inner : at))" }
-TERMS.cumprod = "join(Stretch(real(terms(at)), 0), Stretch(1, 0))"
+TERMS.cumprod = "join(term(at), Stretch(1, 0))"
 
 ---@param v View
 ---@param dim integer
@@ -19,14 +19,15 @@ end
 
 -- Totals all the chunks of each line but its last, scans those totals, and then scans each chunk.
 function lines.scan(f, s, target)
+  -- Every factor of a product adds a rounding error, however they are grouped.
+  if TERMS[s.op] and f.compute == "float32" then f = f:as(dtype.widest(s.device)) end
   local function scan(reads, writes, n)
     local group = n.inner < 8 and n.total > 16 and target.shaders.warp or 1
     n.span = group * math.min(8 + math.floor(n.tables * n.total * n.inner / 2 ^ 18), 128)
     n.reverses = reads.terms and s.attrs[2] ~= 0 and 1 or 0
     local is = { GROUP = group, JOIN = JOINS[s.op], OF = f.compute .. "_of" }
     is.UNIT = s.op == "cumprod" and f.compute == "float32" and ("%.1f"):format(2 ^ 86)
-    is.TERM = reads.terms and (TERMS[s.op] or "Stretch(real(terms(at)), 0)")
-      or "stretch_at(parts, at)"
+    is.TERM = reads.parts and "stretch_at(parts, at)" or TERMS[s.op] or "term(at)"
     local form = { file = "scan", uses = JOINS[s.op], constants = is, sizes = n, reads = reads }
     local function pass(chunks, written)
       is.BITS, is.TOTALS = f.compute .. "_bits", tostring(written ~= writes)
@@ -64,18 +65,16 @@ function lines.argsort(f, s, target)
   is.KEY_AT = "tile[uint(start + at)]"
   n.span = math.min(2 ^ select(2, math.frexp(n.total - 1)), target.most_threads)
   n.padded, form.threads = math.ceil(n.total / n.span) * n.span, target.most_threads
-  local sorted, spare = n.span, nil -- two lists take turns
-  repeat
+  local sorted, place, spare = n.span, n.total < 2 ^ 31 and "int32" or "int64", nil
+  repeat -- two lists take turns
     local to = spare or { keys = f:new(kind, sorted < n.total and x.shape or out.shape) }
-    to.places = sorted >= n.total and out
-      or to.places
-      or f:new(n.total < 2 ^ 31 and "int32" or "int64", x.shape)
+    to.places = sorted >= n.total and out or to.places or f:new(place, x.shape)
     spare, form.writes, n.pitch = form.writes, to, to.places.shape[dim]
     form.count = math.ceil(n.tables * n.padded * n.inner / form.threads) * form.threads
     shader(f, target, form)
     form.reads, form.threads = { old_keys = to.keys, old_places = to.places }, 256
-    n.padded, n.span, sorted, is.KEY_AT =
-      n.total, sorted, 4 * sorted, "old_keys(start + at * inner)"
+    n.padded, n.span, is.KEY_AT = n.total, sorted, "old_keys(start + at * inner)"
+    sorted = 4 * sorted
   until n.span >= n.total
   return form.writes.keys
 end
@@ -97,12 +96,8 @@ end
 
 -- The nth true place is the first at which the counts reach n.
 function lines.true_places(f, s, target)
-  local ranks = f:ramp(s.outputs[1].shape)
-  lines.searchsorted(
-    f,
-    { inputs = { s.inputs[1], ranks }, outputs = s.outputs, attrs = { 1 } },
-    target
-  )
+  local inputs = { s.inputs[1], f:ramp(s.outputs[1].shape) }
+  lines.searchsorted(f, { inputs = inputs, outputs = s.outputs, attrs = { 1 } }, target)
 end
 
 return lines

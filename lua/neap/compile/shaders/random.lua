@@ -47,19 +47,16 @@ function random.draw_tokens(f, s, target)
   local logits, settings, whole = s.inputs[1], s.inputs[2], f:as "int64"
   local order = f:new("int64", settings and logits.shape or s.outputs[1].shape)
   local n = { vocab = logits.shape[2], ranked = order.shape[2], samples = settings and 1 or 0 }
-  if settings then
-    whole:primitive("argsort", "argsort", order, logits, { 2, 1, n.vocab })
-  else
-    f:primitive("argmax", "reduce", order, logits, { 1, 0, 2 })
-  end
+  if settings then whole:primitive("argsort", "argsort", order, logits, { 2, 1, n.vocab }) end
+  if not settings then f:primitive("argmax", "reduce", order, logits, { 1, 0, 2 }) end
   local reads = { logits = logits, order = order, settings = settings or order, sums = order }
   local form = { file = "tokens", reads = reads, sizes = n, count = view.count(order) }
   for phase = settings and 1 or 3, 3 do
     local weights = f:new("int64", order.shape)
     n.phase, form.writes = phase, { weights = weights, ids = s.outputs[1], outcomes = s.outputs[2] }
     shader(f, target, form)
-    reads.sums = phase < 3
-      and whole:primitive("cumsum", "scan", f:new("int64", order.shape), weights, { 2, 0 })
+    reads.sums = f:new("int64", order.shape)
+    if phase < 3 then whole:primitive("cumsum", "scan", reads.sums, weights, { 2, 0 }) end
   end
 end
 
