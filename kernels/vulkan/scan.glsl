@@ -1,6 +1,5 @@
 // A row group, which is a subgroup or one thread, takes `span` elements of a line. It goes on from
 // the total `before` them, or finds their own.
-
 // What a stretch of a line does to the result before it. In a product, `gate` is a power of UNIT.
 struct Stretch { real value, gate; };
 #define stretch_at(tensor, at) Stretch(tensor(2 * (at)), tensor(2 * (at) + 1))

@@ -12,9 +12,10 @@ void each(const Index i) {
   const Index key = Index(keys(first)), to = (table * rows + key) * width + column;
 #ifdef JOIN
   if (span == 1 ? first > 0 && keys(first - 1) == key : keys(first + span - 1) != key) return;
+  const Index past = span > 1 ? first + span : total;
   real sums[N], terms[N];
   if (span == 1) READ(sums, target_data, to)
-  for (Index at = first, leap; at < (span > 1 ? first + span : total) && keys(at) == key; at += leap) {
+  for (Index at = first, leap; at < past && keys(at) == key; at += leap) {
     for (leap = 1; leap < reach && (at & leap * PIECE - 1) == 0; leap *= PIECE)
       if (total - at < leap * PIECE || keys(at + leap * PIECE - 1) != key) break;
     if (leap > 1) EACH_LANE terms[lane] = partials(partial_at(at));

@@ -17,9 +17,9 @@ function lines.along(v, dim)
   return { tables = view.count(v) / total / inner, total = total, inner = inner }
 end
 
--- Totals all the chunks of each line but its last, scans those totals, and then scans each chunk.
+-- Totals each line's chunks but the last, scans those totals, and then scans each chunk. A product
+-- is taken in the widest type, since no grouping keeps its rounding errors from adding up.
 function lines.scan(f, s, target)
-  -- Every factor of a product adds a rounding error, however they are grouped.
   if TERMS[s.op] and f.compute == "float32" then f = f:as(dtype.widest(s.device)) end
   local function scan(reads, writes, n)
     local group = n.inner < 8 and n.total > 16 and target.shaders.warp or 1
