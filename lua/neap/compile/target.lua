@@ -12,6 +12,7 @@ local view = require "neap.compile.ir.view"
 ---@field most_threads integer of a block
 ---@field most_blocks integer along one axis of a launch
 ---@field has_own_kernels boolean for the ops; if not, each is lowered or has a template
+---@field least_special integer elements of a pointwise kernel whose code is made for its layout
 ---@field has_float8 boolean in generated kernels
 ---@field has_error_flag boolean a bad id is reported later, and the kernel goes on
 ---@field launch_price integer the bytes that could move in the time of a launch
@@ -103,6 +104,7 @@ function target.gpu(capability, processors)
       most_threads = 1024,
       most_blocks = 2 ^ 31 - 1,
       has_own_kernels = true,
+      least_special = 0,
       has_float8 = capability >= FIRST_WITH_FLOAT8,
     }
   return gpus[key]
@@ -120,6 +122,7 @@ function target.glsl(shaders, processors)
     most_threads = math.min(2 ^ math.floor(math.log(shaders.most_threads, 2)), 1024),
     most_blocks = shaders.most_blocks,
     has_own_kernels = false,
+    least_special = 1024,
     has_float8 = true,
   }
 end

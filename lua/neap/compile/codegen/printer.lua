@@ -8,6 +8,7 @@ local kernel = require "neap.compile.ir.kernel"
 
 local SIZES = { tiled = 128, error_flag = 24, int32 = 4, float32 = 4 } -- the rest are 8
 local PACK = 4 -- a bit of `varies`
+local GENERAL_TERMS = 3
 
 ---How a thread's lanes of a value lie in memory: side by side and aligned, in one place, or anyhow.
 ---@alias Spacing "packed"|"same"|"apart"
@@ -45,6 +46,7 @@ local PACK = 4 -- a bit of `varies`
 ---@field lanes integer N
 ---@field is_wide boolean an Index has 64 bits
 ---@field takes_sizes boolean those of the columns are arguments too, and not only those of the rows
+---@field is_general boolean? so is all of every index
 ---@field arguments (LaunchArgument|{ name: string })[]
 ---@field lines string[] printed since the last `take`
 ---@field is_printed table<Value, boolean>
@@ -205,11 +207,31 @@ function Printer:atom(atom, lane)
   )
 end
 
+---The same text for every index of a few terms, whatever their sizes.
+---@param at Index over rows alone
+---@param origin integer
+---@return string
+function Printer:general_sum(at, origin)
+  local terms = { self:size(at.constant - origin) }
+  for i = 1, math.max(#at.terms, GENERAL_TERMS) do
+    local term = at.terms[i] or { factor = 0, atom = {} }
+    local of = term.atom.of
+    terms[i + 1] = ("(%s) / %s %% %s * %s"):format(
+      (not of or of.key == self.kernel.row.key) and "row" or self:general_sum(of, 0),
+      self:size(term.atom.divisor or 1),
+      self:size(term.atom.modulus or (term.atom.high or 0) + 1),
+      self:size(term.factor)
+    )
+  end
+  return table.concat(terms, " + ")
+end
+
 ---@param at Index over rows, packs and lanes
 ---@param origin integer
 ---@param lane string
 ---@return string
 function Printer:sum(at, origin, lane)
+  if self.is_general then return self:general_sum(at, origin) end
   local terms, largest = {}, self.dialect.largest_literal
   for i, term in ipairs(at.terms) do
     local atom, factor = term.atom, literal(term.factor)

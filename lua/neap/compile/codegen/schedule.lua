@@ -115,6 +115,24 @@ local function pointwise(s, target)
   return p:finish(POINTWISE, holes, { blocks = math.ceil(items / BLOCK / packs), threads = BLOCK })
 end
 
+---A thread has one element, and the code serves every shape and layout. That is slow, but a small
+---kernel takes less time to run than another would to compile.
+---@param s Step
+---@param target Target
+---@return Section
+local function general(s, target)
+  local p = printer.new(s, s.body:reshaped(1), 1, target)
+  local holes = { PACKS = 1, ACROSS = 1, VALID = 1 }
+  holes.PLACE = ("const Index row = item, pack = 0;\n  if (row >= %s) return;"):format(
+    p:size(p.kernel.rows)
+  )
+  p.is_general = true
+  p:print(always)
+  stores.print(p, "true")
+  holes.BODY = p:take()
+  return p:finish(POINTWISE, holes, { blocks = math.ceil(p.kernel.rows / BLOCK), threads = BLOCK })
+end
+
 ---@param p Printer
 local function load_all(p)
   for _, v in ipairs(p.values) do
@@ -221,5 +239,7 @@ end
 ---@return Section
 return function(s, target)
   if s.body.span then return column(s, target) end
-  return s.body:works_by_row() and row(s, target) or pointwise(s, target)
+  if s.body:works_by_row() then return row(s, target) end
+  local is_small = s.body.rows * s.body.columns < target.least_special
+  return (is_small and general or pointwise)(s, target)
 end
