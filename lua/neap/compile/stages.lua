@@ -132,12 +132,12 @@ local function run(steps, chosen)
     dialect_of[s.kernel] = dialect_of[s.kernel] or target_of_device(s.device).dialect
   end
   if casts[1] and dialect_of.matmul or dialect_of.scaled_linear then steps = share_input(steps) end
-  if dialect_of.matmul == "cuda" or dialect_of.quantized_linear == "cuda" then
+  if dialect_of.matmul == "cuda" or dialect_of.quantized_linear == "cuda" or dialect_of.odds then
     steps = require "neap.compile.passes.templates"(steps, target_of)
   end
   steps = decoding(steps, target_of)
   memory.reuse(steps, chosen and chosen.least_reused or LEAST_REUSED)
-  if is_on_gpu.matmul and not (X and X.no_list) then steps = require "neap.compile.passes.postpone"(steps, target_of) end
+  if dialect_of.matmul == "cuda" and not (X and X.no_list) then steps = require "neap.compile.passes.postpone"(steps, target_of) end
   steps = bundle(steps, target_of_device)
   steps = shown("print", print_kernels(steps, target_of_device))
   return { steps = steps, casts = casts, factors = factors, target_of = target_of_device }
