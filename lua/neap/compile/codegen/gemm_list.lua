@@ -8,6 +8,7 @@ local view = require "neap.compile.ir.view"
 local gemm_list = {}
 
 local TILE, WARPS, SHARED_BYTES = gemm.TILE, 16, 4 * 49152 + 1024 + 64 -- of a pair of blocks; of one
+local MEMBER_BYTES = 2 * 128 + 3 * 8 + 5 * 4 -- of the arguments
 local SHALLOWEST = 2048 -- with less, storing a tile would take too much of its time
 
 ---@class DeepGemm
@@ -132,7 +133,7 @@ function gemm_list.step(list, target)
     parts[#parts + 1] = g.squares
   end
   local s, section = generated.standing_for(parts), gemm.grid("gemm_list", false, target)
-  section.arguments = {}
+  section.arguments, section.bytes = {}, #list * MEMBER_BYTES
   for field = 1, #each[1] do
     for _, arguments in ipairs(each) do
       local v = type(arguments[field].value) == "table" and arguments[field].value or nil
