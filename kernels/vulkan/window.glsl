@@ -19,9 +19,8 @@ bool unfold(inout Index pixel, inout Index column, const Index width) {
   return Signed(pixel) >= 0;
 }
 
-#define channel (i % width + lane * width)
-#define here (pixel * channels + channel)
-#define there (other * channels + channel)
+#define here (pixel * channels + lead + lane)
+#define there (other * channels + lead + lane)
 #define PERIOD(d) (FROM_PLACE && DILATION.d == 1 ? STRIDE.d : 1)  // of the taps that lie on a place
 #define ALONG(d) \
   for (int d = (point_of(pixel, OWN) + PADDING).d % PERIOD(d); d < WINDOW.d; d += PERIOD(d))

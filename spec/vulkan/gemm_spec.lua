@@ -126,6 +126,12 @@ describe("a window in shaders #vulkan", function()
     agrees(all, { whole("float32", 2, 1, 9, 10, 3) })
   end)
 
+  it("moves the channels of a large volume in packs", function()
+    local window = { 1, 65, 64, 1, 3, 2, 1, 2, 2, 0, 1, 0, 1, 1, 1 }
+    local function pool(x) return { ops.max_pool(x, window) } end
+    agrees(pool, { whole("bfloat16", 1, 1, 65, 64, 72) })
+  end)
+
   it("refuses a window whose loop a software device would cut short", function()
     local window = { 1, 1, 70000, 1, 1, 70000, 1, 1, 1, 0, 0, 0, 1, 1, 1 }
     local function pool(x) return ops.avg_pool(x, window) end

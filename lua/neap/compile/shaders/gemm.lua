@@ -64,11 +64,9 @@ function gemm.product(f, target, p)
   choose_tiles(f, target, p, is_small)
   local sizes, shape = p.sizes, { p.parts, unpack(p.out.shape) }
   local out = p.parts > 1 and f:new(f.compute, shape) or p.out
-  local function has_packs(v, lanes, ...)
-    for _, n in ipairs { v.offset, ... } do
-      if n % lanes ~= 0 then return false end
-    end
-    return not (is_small or v.buffer.is_misaligned)
+  local function has_packs(v, lanes, length, batch, row)
+    local rest = v.offset % lanes + length % lanes + batch % lanes + row % lanes
+    return rest == 0 and not (is_small or v.buffer.is_misaligned)
   end
   for i, x in ipairs(p) do
     deep[i] = is_small or x[4] == 1

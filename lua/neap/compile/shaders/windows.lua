@@ -1,72 +1,76 @@
 -- Convolutions and pools; src/ops/window.h has their shapes.
 local capabilities = require "neap.base.capabilities"
 local check = require "neap.base.check"
+local dtype = require "neap.base.dtype"
 local gemm = require "neap.compile.shaders.gemm"
+local index = require "neap.compile.ir.index"
 local shader = require "neap.compile.shaders.shader"
 local view = require "neap.compile.ir.view"
 
 local LARGE, BAND = 2 ^ 18, 128 -- elements that earn a source of their own, and stops in one sum
 
----What defines kernels/vulkan/window.glsl for a step whose taps lead from `own` to `other`.
+---Defines kernels/vulkan/window.glsl for a step whose taps lead from `own` to `other`.
+---@param p Printer
 ---@param s Step
 ---@param own View
 ---@param other View
----@return fun(p: Printer): string
-local function window(s, own, other)
-  return function(p)
-    local function text(n) return view.count(own) > LARGE and n or p:argument("int32", n) end
-    local function define(name, list, z)
-      p:put(
-        "#define %s ivec3(%s, %s, %s)",
-        name,
-        text(list[z + 2]),
-        text(list[z + 1]),
-        text(list[z])
-      )
-    end
-    for i, name in ipairs { "WINDOW", "STRIDE", "PADDING", "DILATION" } do
-      define(name, s.attrs, 3 * i + 1)
-    end
-    define("OWN", own.shape, 2)
-    define("OTHER", other.shape, 2)
-    local from_place = s.op == "fold" or s.op == "convolve_input" or s.op:sub(-8) == "backward"
-    return ('%s\n#define FROM_PLACE %s\n#include "vulkan/window.glsl"\n'):format(
-      p:take(),
-      from_place
-    )
+---@return string
+local function window(p, s, own, other)
+  local function text(n) return view.count(own) > LARGE and n or p:argument("int32", n) end
+  local function define(name, z, y, x)
+    p:put("#define %s ivec3(%s, %s, %s)", name, text(x), text(y), text(z))
   end
+  for i, name in ipairs { "WINDOW", "STRIDE", "PADDING", "DILATION" } do
+    define(name, unpack(s.attrs, 3 * i + 1))
+  end
+  define("OWN", unpack(own.shape, 2))
+  define("OTHER", unpack(other.shape, 2))
+  local from_place = s.op == "fold" or s.op == "convolve_input" or s.op:sub(-8) == "backward"
+  p:put('#define FROM_PLACE %s\n#include "vulkan/window.glsl"\n', from_place)
+  return p:take()
 end
 
-local EACH_PIXEL = [[const Index width = channels / N, pixel = i / width;
-  real kept[N] = {};
-  %s;
-  EACH_LANE set_result(here, kept[lane]);]]
+-- A tensor whose N lanes move together. The driver makes one load of those that the lanes repeat.
+local IN_PACKS = [[Bytes$B $X_pack = {};
+#define $X(i) $K_of(LANE$S(load$B($X_pack_at(i)), lane))
+#define $X_pack_at(i) $X_all_data + uint64_t((i) - lane) * $S
+#define set_$X(i, value) { PUT$S($X_pack, lane, $K_bits(value)); \
+  if (lane == N - 1) store$B($X_pack_at(i), $X_pack); }]]
 
 ---A template in which each thread makes N channels of a pixel.
 ---@param code string fills `kept`
 ---@return fun(f: Expansion, s: Step, target: Target, bands: View?)
 local function each_pixel(code)
+  code = "real kept[N] = {};\n  " .. code .. ";\n  EACH_LANE set_result(here, kept[lane]);"
   return function(f, s, target, bands)
     local x, out, z, y, w = s.inputs[1], bands or s.outputs[1], unpack(s.attrs, 4, 6)
     if (z + 1) * (y + 1) * (w + 1) > 65535 and capabilities(s.device).is_software then
       check.fail(s.op, "a window of %d taps is too large for a software device", z * y * w)
     end
     local channels = out.shape[#out.shape]
-    local lanes = view.count(x) > LARGE and channels % 4 == 0 and 4 or 1
+    local lanes = view.count(x) > LARGE and index.gcd(math.min(channels, x.shape[5]), 8) or 1
+    local function prepare(p)
+      for i, name in ipairs { "first", "second", "result", "winners" } do
+        local kind = (({ x, s.inputs[2], out, s.outputs[2] })[i] or x).dtype
+        local holes = { X = name, K = kind, S = dtype.size[kind], B = lanes * dtype.size[kind] }
+        p:put("%s", IN_PACKS:gsub("%$(%u)", holes))
+      end
+      return window(p, s, bands and x or out, bands and s.inputs[2] or x)
+    end
     shader(f, target, {
-      code = EACH_PIXEL:format(code),
-      reads = { first = x, second = s.inputs[2] },
-      writes = { result = out, winners = s.outputs[2] },
+      code = "const Index pixel = i / (channels / N), lead = i * N % channels;\n  " .. code,
+      reads = { first_all = x, second_all = s.inputs[2] },
+      writes = { result_all = out, winners_all = s.outputs[2] },
       sizes = { channels = channels, taps = z * y * w, elements = view.count(x) },
       constants = { N = lanes, BAND = BAND },
       count = view.count(out) / lanes,
-      prepare = bands and window(s, x, s.inputs[2]) or window(s, out, x),
+      prepare = prepare,
     })
   end
 end
 
 local windows = {
-  fold = each_pixel "EACH_TAP(kept[lane] += first((other * taps + tap) * channels + channel))",
+  fold = each_pixel "EACH_TAP(kept[lane] += first((other * taps + tap) * channels + lead + lane))",
   avg_pool = each_pixel "EACH_TAP(kept[lane] += first(there)) EACH_LANE kept[lane] /= real(taps)",
   max_pool_backward = each_pixel "EACH_TAP(if (second(there) == tap) kept[lane] += first(there))",
 }
@@ -78,15 +82,14 @@ windows.max_pool = each_pixel [[Signed won[N] = {};
     if (wins || won[lane] == 0) (kept[lane] = seen, won[lane] = tap + 1);
   })
   EACH_LANE set_winners(here, won[lane] - 1)]]
-windows.unfold = each_pixel [[EACH_LANE {
-    Index at = pixel, column = channel, seen = channels / taps;
-    if (unfold(at, column, seen)) kept[lane] = real(first(at * seen + column));
-  }]]
-local weigh = each_pixel "EACH_TAP(kept[lane] += first(there) * second(tap * channels + channel))"
+windows.unfold = each_pixel [[Index at = pixel, column = lead, seen = channels / taps;
+  if (unfold(at, column, seen)) EACH_LANE kept[lane] = real(first(at * seen + column + lane))]]
+local weigh =
+  each_pixel "EACH_TAP(kept[lane] += first(there) * second(tap * channels + lead + lane))"
 local correlate = each_pixel [[const Index top = pixel / taps * BAND;
   for (Index stop = top; stop < min(top + BAND, elements / channels); stop++) {
     const Signed other = follow(stop, point_of(pixel % taps, WINDOW));
-    if (other >= 0) EACH_LANE kept[lane] += first(stop * channels + channel) * second(there);
+    if (other >= 0) EACH_LANE kept[lane] += first(stop * channels + lead + lane) * second(there);
   }]]
 
 ---Unless it is depthwise, each group has a product, of which one operand is unfolded as it loads.
@@ -96,7 +99,8 @@ function windows.convolution(f, s, target)
   local taps, is_weight = s.attrs[4] * s.attrs[5] * s.attrs[6], s.op == "convolve_weight"
   local own, other = is_weight and x or out, is_weight and y or x
   local made, seen = own.shape[5] / groups, other.shape[5] / groups
-  local pixels, p = view.count(own) / own.shape[5], { prepare = window(s, own, other) }
+  local pixels = view.count(own) / own.shape[5]
+  local p = { prepare = function(printer) return window(printer, s, own, other) end }
   if made * seen == 1 then
     if not is_weight then return weigh(f, s, target) end
     local bands = f:new(f.compute, { math.ceil(pixels / BAND), taps, groups })
