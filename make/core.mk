@@ -15,8 +15,11 @@ IS_X86 := $(filter x86_64%,$(MACHINE))
 LIBMVEC := $(if $(IS_X86),$(shell echo 'void _ZGVdN8v_erff(); int main() { _ZGVdN8v_erff(); }' \
 	| $(CC) -x c - -lmvec -o /dev/null 2>/dev/null && echo -lmvec))
 
-# Kernels are compiled once for each build, which is a compute type and an instruction set.
-KERNEL_BUILDS := float_plain double_plain int64_plain $(if $(IS_X86),float_avx2 double_avx2 float_avx512)
+# Kernels are compiled once for each build, which is a compute type and an instruction set. Checks
+# that would not run those for AVX leave them out, with WITHOUT_AVX=1.
+WITH_AVX := $(if $(WITHOUT_AVX),,$(IS_X86))
+$(BUILD)/obj/kernels/cpu/backend.o: COMPILE += $(if $(WITHOUT_AVX),-DWITHOUT_AVX)
+KERNEL_BUILDS := float_plain double_plain int64_plain $(if $(WITH_AVX),float_avx2 double_avx2 float_avx512)
 KERNEL_FLAGS := -O3 -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=fast -fwrapv \
 	$(if $(LIBMVEC),-DHAVE_LIBMVEC)
 FLAGS_float := -DREAL=float
@@ -35,10 +38,10 @@ $(BUILD)/obj/$1/%.o: %.c
 endef
 $(foreach build,$(KERNEL_BUILDS),$(eval $(call kernel_build,$(build),kernels/cpu/number/*.c \
 	$(if $(filter int64%,$(build)),,kernels/cpu/real/*.c))))
-$(if $(IS_X86),$(eval $(call kernel_build,double_avx512,kernels/cpu/real/fft*.c)))
+$(if $(WITH_AVX),$(eval $(call kernel_build,double_avx512,kernels/cpu/real/fft*.c)))
 
 # The quantised kernels have builds of their own: an instruction set, and the float build under it.
-QUANTIZED_BUILDS := plain_plain $(if $(IS_X86),avx2_avx2 vnni_avx512) $(if $(filter aarch64%,$(MACHINE)),neon_plain)
+QUANTIZED_BUILDS := plain_plain $(if $(WITH_AVX),avx2_avx2 vnni_avx512) $(if $(filter aarch64%,$(MACHINE)),neon_plain)
 QUANTIZED_avx2 := -mf16c
 QUANTIZED_vnni := -mf16c -mavx512vnni
 QUANTIZED_neon := -march=armv8.2-a+dotprod

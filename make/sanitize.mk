@@ -6,17 +6,15 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED := $(BUILD)/sanitized
 WRAPPED := malloc calloc realloc aligned_alloc
 
-# Each kernel's source is checked in its portable build. The vector builds are linked and not run.
+# Each kernel's source is checked in its portable build.
 ifdef IS_SANITIZED
 FRAMES :=
-FLAGS_avx2 += -O0 -g0 -fno-sanitize=all
-FLAGS_avx512 += -O0 -g0 -fno-sanitize=all
 $(BUILD)/neap/core.so $(BUILD)/neap/vulkan.so: $(BUILD)/obj/spec/sanitize/scarcity.o
 endif
 
 sanitized:
 	@$(SETUP) $(BUILD_NEEDS) busted oniguruma utf8proc libzip libturbojpeg libspng libsndfile libsoxr libprotobuf-c
-	@$(SUBMAKE) core IS_SANITIZED=1 BUILD=$(SANITIZED) CFLAGS='-Og -g1 $(SANITIZERS)' \
+	@$(SUBMAKE) core IS_SANITIZED=1 WITHOUT_AVX=1 BUILD=$(SANITIZED) CFLAGS='-Og -g1 $(SANITIZERS)' \
 		LDFLAGS='$(SANITIZERS) $(WRAPPED:%=-Wl,--wrap=%)' KERNEL_FLAGS='-fopenmp-simd -fwrapv'
 
 UNDER_SANITIZERS = NEAP_BUILD=$(SANITIZED) NEAP_ISA=plain \

@@ -12,8 +12,8 @@ cat docs/reference/*.md | head -c 20000 >"$scratch/text"
 cuda=${CUDA:-} arch=${CUDA_ARCH:-}
 unset CUDA CUDA_ARCH LUA_PATH LUA_CPATH MAKELEVEL NEAP_BUILD
 
-# These builds only have to work, so they leave out the optimiser.
-export MAKEFLAGS='KERNEL_FLAGS=-fopenmp-simd'
+# These builds only have to work, so they leave out the optimiser and the vector kernels.
+export MAKEFLAGS='KERNEL_FLAGS=-fopenmp-simd WITHOUT_AVX=1'
 
 cd "$scratch"
 git -C neap init -q

@@ -55,7 +55,7 @@
 BUILD(REAL_FAMILIES, float_plain)
 BUILD(REAL_FAMILIES, double_plain)
 BUILD(NUMBER_FAMILIES, int64_plain)
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(WITHOUT_AVX)
 BUILD(REAL_FAMILIES, float_avx2)
 BUILD(REAL_FAMILIES, double_avx2)
 BUILD(REAL_FAMILIES, float_avx512)
@@ -79,7 +79,7 @@ static const Kernel *wider_doubles;  // the few float64 kernels that are built f
 static const char *choose_builds(void) {
   const char *chosen = "plain", *limit = getenv("NEAP_ISA");
   if (limit && strcmp(limit, "plain") == 0) return chosen;
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(WITHOUT_AVX)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return chosen;
   CHOOSE(FLOAT32, float_avx2);
   CHOOSE(FLOAT64, double_avx2);
