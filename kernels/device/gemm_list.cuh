@@ -1,6 +1,7 @@
-// A list of deep GEMMs in one launch, as weights' gradients are: both operands have their depth down
-// the rows, and the results are float32. Each has too few tiles to fill the card evenly, and together
-// they do. A GEMM may also sum the columns of its first operand, and the squares of its result.
+// A list of deep GEMMs in one launch, as weights' gradients are: both operands have their depth
+// down the rows, and the results are float32. Each has too few tiles to fill the card evenly, and
+// together they do. A GEMM may also sum the columns of its first operand, and the squares of its
+// result.
 #pragma once
 
 #include "device/slices.cuh"
@@ -64,7 +65,8 @@ struct GemmList {
     UNROLL for (int half = 0; half < 2; half++) {
       int row = at.top + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
       int width = columns[at.which], room = row < rows[at.which] ? width - at.left - column : 0;
-      visit(sums + 2 * half, (char *)(out[at.which] + (int64_t)row * width + at.left + column), room);
+      visit(sums + 2 * half, (char *)(out[at.which] + (int64_t)row * width + at.left + column),
+            room);
     }
   }
 
@@ -107,7 +109,8 @@ struct GemmList {
     const int sharers = min((columns[at.which] + SPAN - 1) / SPAN, bands[at.which]);
     float sums[N] = {};
 #pragma unroll 1
-    for (int slice = 0, due = mine < sharers ? mine : -1; slice < Ring::COUNT; slice++, ring.next()) {
+    for (int slice = 0, due = mine < sharers ? mine : -1; slice < Ring::COUNT;
+         slice++, ring.next()) {
       ring.filled(ring.stage).await(ring.round);
       if (slice != due) {
         ring.give_back();

@@ -37,7 +37,8 @@ struct Odds<Gemm<bfloat16, ROWS, WIDTH, 1, DEPTH, 0, false>> {
     Pack logits[PACKS];
     EACH_PACK {
       logits[p] = gemm.read_chunk(down, p * GROUP + thread);
-      if (!is_inside(p)) UNROLL for (uint32_t &word : logits[p].words.at) word = NO_CHANCE * 0x10001;
+      if (!is_inside(p))
+        UNROLL for (uint32_t &word : logits[p].words.at) word = NO_CHANCE * 0x10001;
     }
     float parts[PACKS];
     char *to = odds + 2 * ((int64_t)row * WIDTH + left + thread * N);

@@ -1,6 +1,7 @@
-// How the GEMM templates multiply on Hopper. A block stays on its SM and makes tiles of 128 x 256. One
-// thread has TMA fill a ring of stages with slices of the operands, and two warpgroups multiply them.
-// Blocks work in pairs, one above the other, and each fetches half of the slice that they share.
+// How the GEMM templates multiply on Hopper. A block stays on its SM and makes tiles of 128 x 256.
+// One thread has TMA fill a ring of stages with slices of the operands, and two warpgroups multiply
+// them. Blocks work in pairs, one above the other, and each fetches half of the slice that they
+// share.
 #pragma once
 
 #include "device/barrier.cuh"
@@ -26,8 +27,8 @@
   "%120,%121,%122,%123,%124,%125,%126,%127", "%129, %130, p, 1, 1, %131, %132", SUMS_64(0), SUMS_64(64))
 // clang-format on
 
-// An operand that IS_DOWN is stored as [DEPTH, rows or columns]. Every thread that works on the stages
-// has a copy, and goes through all of them.
+// An operand that IS_DOWN is stored as [DEPTH, rows or columns]. Every thread that works on the
+// stages has a copy, and goes through all of them.
 template <Type T, int DEPTH, int STAGES, int A_IS_DOWN, int B_IS_DOWN, bool IN_HALVES = false>
 struct Slices {
   static constexpr int HEIGHT = 128, BOX = 64, BOX_BYTES = 2 * BOX * BOX, MULTIPLIERS = 256;

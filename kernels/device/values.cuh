@@ -6,9 +6,6 @@ typedef long long int64_t;
 typedef unsigned long long uint64_t;
 typedef unsigned uint32_t;
 
-#ifndef X_STORE
-#define X_STORE ""
-#endif
 #define INLINE __device__ __forceinline__
 #define ANYWHERE static INLINE
 #define UNROLL _Pragma("unroll")
@@ -211,7 +208,7 @@ struct Stored {
   template <typename Index>
   INLINE void store(char *data, Index at, bool is_wanted) const {
 #define STORE(kind, source, ...)                                                          \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global." X_STORE kind " [%1], " source \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global." kind " [%1], " source \
                ";}" ::"r"((int)is_wanted),                                                \
                "l"(data + (int64_t)at * SIZE + 4 * i), __VA_ARGS__)
     UNROLL for (int i = 0; i < (BYTES + 3) / 4; i += 4) {

@@ -1,6 +1,7 @@
 -- Weights' gradients, put off until they can share a launch.
 local gpu = require "spec.support.gpu"
 local interpret = require "spec.support.interpret"
+local memory = require "neap.compile.passes.memory"
 local neap = require "neap"
 
 -- A step of layers with these widths. The `ballast` at its start leaves room in memory for the rest.
@@ -49,26 +50,54 @@ local function lists_in(steps)
   return table.concat(names, "; ")
 end
 
+local function check_nothing_beside(steps)
+  memory.link(steps, {})
+  local behind = {}
+  for at, s in ipairs(steps) do
+    behind[at] = {}
+    for _, earlier in ipairs(s.follows) do
+      for each = 1, earlier do
+        behind[at][each] = behind[at][each] or behind[earlier][each] or each == earlier
+      end
+    end
+    for earlier = 1, at - 1 do
+      assert.is_true(behind[at][earlier] or lists_in { s, steps[earlier] } == "")
+    end
+  end
+end
+
 describe("a GPU's plan for weights' gradients", function()
   local function lists_of(...)
     local names
     local function compile(step)
-      return interpret(step, 4, function(steps) names = lists_in(steps) end)
+      return interpret(step, 4, function(steps)
+        names = lists_in(steps)
+        check_nothing_beside(steps)
+      end)
     end
     check(compile, "cpu", 2048, ...)
     return names
   end
 
-  it("makes several in one launch, with the biases' and their norm", function()
-    assert.equal("matmul+sum+sum_squares, 2 of depth", lists_of({ 256, 256, 256 }, { ballast = 16384 }))
-  end)
+  it(
+    "makes several in one launch, with the biases' and their norm",
+    function()
+      assert.equal(
+        "matmul+sum+sum_squares, 2 of depth",
+        lists_of({ 256, 256, 256 }, { ballast = 16384 })
+      )
+    end
+  )
 
   it("keeps those that add to one gradient apart", function()
     local names = lists_of({ 256, 248, 256 }, { ballast = 16384, passes = 2 })
     assert.matches("^[^;]*2 of depth;[^;]*2 of depth$", names)
   end)
 
-  it("takes no more memory for it", function() assert.equal("", lists_of({ 256, 256, 256 }, {})) end)
+  it(
+    "takes no more memory for it",
+    function() assert.equal("", lists_of({ 256, 256, 256 }, {})) end
+  )
 end)
 
 describe("#cuda weights' gradients in one launch", function()

@@ -137,7 +137,9 @@ local function run(steps, chosen)
   end
   steps = decoding(steps, target_of)
   memory.reuse(steps, chosen and chosen.least_reused or LEAST_REUSED)
-  if dialect_of.matmul == "cuda" and not (X and X.no_list) then steps = require "neap.compile.passes.postpone"(steps, target_of) end
+  if dialect_of.matmul == "cuda" then
+    steps = require "neap.compile.passes.postpone"(steps, target_of)
+  end
   steps = bundle(steps, target_of_device)
   steps = shown("print", print_kernels(steps, target_of_device))
   return { steps = steps, casts = casts, factors = factors, target_of = target_of_device }

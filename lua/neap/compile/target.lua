@@ -60,7 +60,7 @@ function Target:bands(segments, span, width)
   if self.dialect then -- whole waves of blocks, and no fewer than a GEMM's epilogue would leave
     local waves =
       math.min(math.max(2, math.ceil((segments * span + 256) / 128 / self.processors)), 8)
-    if width < 256 and not (X and X.old) then waves = 2 end -- too narrow for one
+    if width < 256 then waves = 2 end -- too narrow for an epilogue
     wanted = math.min(waves * self.processors / segments, span / 4)
   end
   return math.max(math.floor(wanted), 1)

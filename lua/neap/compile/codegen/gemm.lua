@@ -10,7 +10,6 @@ local stores = require "neap.compile.codegen.stores"
 local view = require "neap.compile.ir.view"
 
 local gemm = {}
-X = X or {}
 
 local START = [[
   using Template = Gemm<$TYPE, $ROWS, $WIDTH, $PARTS, $DEPTH, $DOWN, $IS_HEAVY>;
@@ -34,8 +33,7 @@ local FINISH = [[
   });
 ]]
 
-gemm.TILE = 256
-local TILE, SHARED_BYTES = gemm.TILE, 3 * 49152 + 65536 + 1024 + 64 -- of a pair of blocks; of one
+local TILE, SHARED_BYTES = 256, 3 * 49152 + 65536 + 1024 + 64 -- of a pair of blocks; of one
 local DEEPEST = 4096 -- past this, the pass that is saved counts for little
 
 ---A matrix that TMA can read.
@@ -219,7 +217,6 @@ function gemm.section(g, s, k, target)
   local holes = holes_of(p, g)
   holes.WIDTH, holes.PARTS = k.columns, parts
   local is_heavy = HEAVY * work_of(k) > g.depth * parts
-  if X.light then is_heavy = false end
   holes.IS_HEAVY = tostring(is_heavy)
   holes.DOWN, holes.BANDS = g.is_down and 1 or 0, k.bands or 0
   for _, v in ipairs(p.values) do
@@ -272,6 +269,6 @@ function gemm.odds(odds, target)
   return s
 end
 
-gemm.matrix, gemm.grid = matrix, grid
+gemm.TILE, gemm.matrix, gemm.grid = TILE, matrix, grid
 
 return gemm

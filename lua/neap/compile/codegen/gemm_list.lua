@@ -33,7 +33,9 @@ function gemm_list.of(s, target)
     return
   end
   local rows, depth, columns = a.shape[1], a.shape[2], b.shape[2]
-  if not (dtype.is_half[a.dtype] and a.dtype == b.dtype and a.stride[1] == 1 and b.stride[2] == 1) then
+  if
+    not (dtype.is_half[a.dtype] and a.dtype == b.dtype and a.stride[1] == 1 and b.stride[2] == 1)
+  then
     return
   end
   if depth < SHALLOWEST or rows % 8 + columns % 8 + out.offset % 4 > 0 then return end
@@ -145,6 +147,7 @@ function gemm_list.step(list, target)
   section.fields = ("GemmList<%s> list;"):format(table.concat(form, ", "))
   section.code, section.shared = "  a.list.run();\n", SHARED_BYTES
   s.section, s.parts, s.operations = section, parts, operations
+  s.takes_the_gpu = true -- tiles that start apart would not share their operands in the cache
   s.name = ("%s, %d of depth %d"):format(s.name:sub(1, 32), #list, list[1].depth)
   return s
 end

@@ -8,6 +8,7 @@ local schedule = require "neap.compile.codegen.schedule"
 local launches = {}
 
 local MOST_BYTES, MOST_BODIES = 32000, 8 -- of one launch
+local CROWDED = 2 ^ 24 -- bytes that a launch moves
 
 ---Sections with the same code.
 ---@alias Family Section[]
@@ -81,7 +82,7 @@ function launches.print(s, target)
   if s.section then return { launches.assemble(s, { { s.section } }, target) } end
   local batches, open, steps = {}, {}, {}
   for _, part in ipairs(s.parts or { s }) do
-    local section = schedule(part, target)
+    local section = schedule(part, target, s.bytes > CROWDED)
     local code = section.fields .. section.code
     local key = (part.body.span or section.shared) and code
       or section.threads .. " " .. (section.least_resident or 1)

@@ -158,13 +158,14 @@ end
 ---A row group holds its row in registers. It is as small as they allow, so that it seldom waits.
 ---@param s Step
 ---@param target Target
+---@param is_crowded boolean?
 ---@return Section
-local function row(s, target)
+local function row(s, target, is_crowded)
   local k = assert(s.body)
   local p, largest = printer.new(s, k, lanes_for(k), target), target.most_threads
   local across, is_small = math.ceil(k.columns / p.lanes), k.rows * k.columns < SMALL
-  for _, each in ipairs(not (X and X.old) and rows.streams_of(k) or {}) do -- rows that share sectors should share a block
-    is_small = is_small and index.stride_in_run(each.index, "row") ~= 1
+  for _, each in ipairs(is_crowded and rows.streams_of(k) or {}) do
+    is_small = is_small and index.stride_in_run(each.index, "row") ~= 1 -- such rows share sectors
   end
   local most =
     math.max(math.min(math.floor(80 / (#rows.streams_of(k) + 1) / p.lanes), 32 / p.lanes, 8), 1)
@@ -212,7 +213,8 @@ local function column(s, target)
   local by_row = k:works_by_row()
   -- With reductions too, a thread needs many registers: it gets short packs, or few neighbours.
   local is_narrow = by_row and k.columns <= 1024
-  local is_short = is_narrow and k.columns <= 128 and k.rows * k.columns >= SMALL and not (X and X.old) -- indices would take most of its time
+  -- Over many short rows, short packs would leave it little but indices to compute.
+  local is_short = by_row and k.columns <= 128 and k.rows * k.columns >= SMALL
   local p = printer.new(s, k, math.min(lanes_for(k), is_narrow and not is_short and 4 or 8), target)
   local across = math.ceil(k.columns / p.lanes)
   local packs = by_row and math.ceil(across / target.most_threads) or 1
@@ -240,10 +242,11 @@ end
 
 ---@param s Step
 ---@param target Target
+---@param is_crowded boolean? others in its launch keep the GPU busy
 ---@return Section
-return function(s, target)
+return function(s, target, is_crowded)
   if s.body.span then return column(s, target) end
-  if s.body:works_by_row() then return row(s, target) end
+  if s.body:works_by_row() then return row(s, target, is_crowded) end
   local is_small = s.body.rows * s.body.columns < target.least_special
   return (is_small and general or pointwise)(s, target)
 end

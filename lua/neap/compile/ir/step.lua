@@ -41,6 +41,7 @@ local step = {}
 ---@field bytes number?
 ---@field operations number?
 ---@field workspace View?
+---@field takes_the_gpu boolean? its blocks must start together, so nothing runs beside it
 ---@field follows integer[]? the places of the earlier steps that it waits for
 
 ---@class Use

@@ -294,12 +294,27 @@ local function wait_for_memory(needs, steps, lives)
   end
 end
 
+---Orders a step that `takes_the_gpu` after all that come before it, and before all the rest.
+---@param needs integer[][]
+---@param steps Step[]
+local function wait_for_gpu(needs, steps)
+  local last = nil
+  for at, s in ipairs(steps) do
+    needs[at][#needs[at] + 1] = last
+    for earlier = (last or 0) + 1, s.takes_the_gpu and at - 1 or 0 do
+      table.insert(needs[at], earlier)
+    end
+    last = s.takes_the_gpu and at or last
+  end
+end
+
 ---Sets `follows` in each of `steps`, leaving out most of what other links imply.
 ---@param steps Step[]
 ---@param lives Life[]
 function memory.link(steps, lives)
   local needs, behind = step.dependencies(steps), {} -- a bit for every step that each waits for
   wait_for_memory(needs, steps, lives)
+  wait_for_gpu(needs, steps)
   for at, s in ipairs(steps) do
     local words, lowest = {}, math.max(bit.rshift(at, 5) - WINDOW, 0)
     s.follows, behind[at] = {}, words

@@ -68,11 +68,15 @@ local function head_of(steps, uses, loss, target)
   if backward.op ~= "cross_entropy_backward" or stats[2].step ~= backward then return end
   local gemm = require "neap.compile.codegen.gemm"
   local g, gradient = gemm.of(maker, target), uses[backward.outputs[1].buffer]
-  if not g or g.is_down or g.columns % 8 ~= 0 or g.columns < LEAST_WIDENING * g.depth then return end
+  if not g or g.is_down or g.columns % 8 ~= 0 or g.columns < LEAST_WIDENING * g.depth then
+    return
+  end
   for _, use in ipairs { logits[1], logits[2], logits[3], gradient[1] } do
     if not has_rows(use.view, g.columns) then return end
   end
-  if not (simplify.is_written_once(gradient) and step.can_wait(steps, logits[1].at, logits[2].at)) then
+  if
+    not (simplify.is_written_once(gradient) and step.can_wait(steps, logits[1].at, logits[2].at))
+  then
     return
   end
   local users = {}
@@ -119,7 +123,8 @@ function Head:add_gemms(f, own, targets)
   local bands = f:as("int64"):set(f:new("int32", { math.ceil(g.rows / self.tile) + 1 }), 0)
   self.odds = f:new(g.a.dtype, { g.rows, g.columns })
   for _, from in ipairs { own, raised } do
-    local s = step.elementwise("linear", f.compute, self.odds, g.a, g.b, 0, from, targets, raised, bands)
+    local s =
+      step.elementwise("linear", f.compute, self.odds, g.a, g.b, 0, from, targets, raised, bands)
     s.kernel, s.attrs, s.accumulates = "odds", { 1 }, from == raised
     s.inputs[3], s.outputs[2] = bias and view.copy(bias), view.copy(sums)
     s.inputs[6].is_written, s.inputs[7].is_written = true, true
@@ -134,7 +139,8 @@ function Head:add_loss(f)
   local given, out = self:per_row(self.loss.inputs[2]), self.loss.outputs[1]
   local function counted() -- made for each reader, as one of them sums all the rows
     local is_counted = f:new("bool", given.shape)
-    return ignore % 1 == 0 and whole:into(is_counted, "ne", given, ignore) or whole:set(is_counted, 1)
+    return ignore % 1 == 0 and whole:into(is_counted, "ne", given, ignore)
+      or whole:set(is_counted, 1)
   end
   self.weight = reduction == MEAN_LOSS and 1 / f:op("maximum", f:total(counted()), 1) or 1
   self.is_counted = f:operand(counted())
@@ -198,7 +204,7 @@ return function(steps, target_of)
   local uses, result, replace = step.uses_on_demand(steps), {}, {}
   for _, s in ipairs(steps) do
     local is_plain = s.op == "cross_entropy" and s.inputs[1].dtype == "bfloat16" and s.attrs[3] == 0
-    local target = is_plain and not (X and X.no_odds) and target_of(s)
+    local target = is_plain and target_of(s)
     local head = target and target.capability and head_of(steps, uses, s, target)
     if head and target_of(head.product.step) and target_of(head.backward) then
       replace[s] = function() head:add_loss(formula(result, s)) end

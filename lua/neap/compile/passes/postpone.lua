@@ -155,7 +155,8 @@ end
 function Postponing:add_list(first, last, result)
   local later, list, waits = {}, self:list_from(first, last)
   for _, g in ipairs(list) do
-    self.gone[g.step], self.gone[g.fold or g.step], self.gone[g.squares or g.step] = true, true, true
+    self.gone[g.step], self.gone[g.fold or g.step], self.gone[g.squares or g.step] =
+      true, true, true
   end
   for at = first, list[#list].at do
     local s = self.steps[at]
@@ -170,7 +171,8 @@ end
 ---@param target_of fun(s: Step): Target?
 ---@return Step[]
 return function(steps, target_of)
-  local self, device = setmetatable({ steps = steps, gemms = {}, lives = {}, gone = {} }, Postponing), nil
+  local self, device =
+    setmetatable({ steps = steps, gemms = {}, lives = {}, gone = {} }, Postponing), nil
   for at, s in ipairs(steps) do
     -- A collective should have its gradient soon, and SMs to run on.
     if step.IS_COLLECTIVE[s.op] then return steps end
