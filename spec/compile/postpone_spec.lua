@@ -63,6 +63,7 @@ local function check_nothing_beside(steps)
     for earlier = 1, at - 1 do
       assert.is_true(behind[at][earlier] or lists_in { s, steps[earlier] } == "")
     end
+    s.follows = nil
   end
 end
 

@@ -26,14 +26,14 @@ local Postponing = {}
 Postponing.__index = Postponing
 
 function Postponing:measure_memory()
-  local lives, buffers = {}, nil
-  self.uses, buffers = step.uses(self.steps)
+  local lives, uses, buffers = {}, step.uses(self.steps)
+  self.uses = uses
   for _, buffer in ipairs(buffers) do
     if buffer.host and self.lives[buffer.host] then
-      memory.extend(self.lives[buffer.host], self.uses[buffer])
+      memory.extend(self.lives[buffer.host], uses[buffer])
     elseif not view.is_outer(buffer) then
-      lives[#lives + 1] = memory.life(buffer, { unpack(self.uses[buffer], 1, 1) })
-      memory.extend(lives[#lives], self.uses[buffer])
+      lives[#lives + 1] = memory.life(buffer, { uses[buffer][1] }) -- a list of its own, as guests add to it
+      memory.extend(lives[#lives], uses[buffer])
       self.lives[buffer] = lives[#lives]
     end
   end
