@@ -171,7 +171,7 @@ end
 ---@param target Target
 ---@return Section
 return function(p, target)
-  local k, room = p.kernel, target.capability and (STASH_BYTES[target.capability] or 60 * 1024) or 0
+  local k, room = p.kernel, target.capability and (STASH_BYTES[target.capability] or (60 * 1024)) or 0
   local stash, across = stash_for(p, room), math.ceil(k.columns / p.lanes)
   local resident = (stash.bytes > room / 2 or k.rows < 2 * target.processors) and 1 or 2
   local packs =

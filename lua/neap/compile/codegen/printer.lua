@@ -37,7 +37,7 @@ local GENERAL_TERMS = 3
 ---@field source fun(launch: Assembly, target: Target): string
 
 ---@class Printer
----@field target Target
+---@field target Target always given with GLSL
 ---@field dialect Dialect
 ---@field needs table<string|integer, any> the definitions that must come before its code, in order
 ---@field kernel Kernel
@@ -103,7 +103,8 @@ end
 ---@return Printer
 function printer.new(s, k, lanes, target)
   local self = setmetatable({ kernel = k, step = s, lanes = lanes, values = k:live() }, Printer)
-  self.target, self.dialect, self.needs = target, printer.dialect(target), {}
+  self.dialect, self.needs = printer.dialect(target), {}
+  self.target = target --[[@as Target]]
   self.arguments, self.lines, self.is_printed, self.raw, self.named = {}, {}, {}, {}, {}
   self.is_stashed, self.is_rare, self.places, self.axes =
     {}, {}, generated.inputs_by_buffer(s), lane_axes(k, lanes)

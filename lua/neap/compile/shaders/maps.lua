@@ -35,7 +35,10 @@ local OF_NOTHING = { sum = 0, mean = 0 / 0, prod = 1 }
 
 function maps.reduce(f, s)
   local x, out = s.inputs[1], s.outputs[1]
-  if view.count(x) == 0 then return f:set(out, OF_NOTHING[s.op]) end
+  if view.count(x) == 0 then
+    f:set(out, OF_NOTHING[s.op])
+    return
+  end
   local kept, line, whole = { unpack(x.shape) }, {}, f:as "int64"
   for i = 3, #s.attrs do
     kept[s.attrs[i]] = 1
