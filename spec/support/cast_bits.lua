@@ -18,7 +18,7 @@ local function awkward()
   return neap.cat({ x, -x }, 1)
 end
 
--- Which NaN does not matter in a float that the device computes in.
+-- Any NaN will do for another: NVIDIA drops its sign in widening a float16.
 local function assert_same(from, got, wanted)
   local size = require("neap.base.dtype").size[wanted.dtype]
   local a, b = ffi.cast("char *", got:data_ptr()), ffi.cast("char *", wanted:data_ptr())
@@ -26,7 +26,7 @@ local function assert_same(from, got, wanted)
     if ffi.string(a + i * size, size) ~= ffi.string(b + i * size, size) then
       local x, y = got:item(i + 1), wanted:item(i + 1)
       local text = "%s to %s gave %s for %s, at %d"
-      assert(x ~= x and y ~= y and size > 2, text:format(from, wanted.dtype, x, y, i + 1))
+      assert(x ~= x and y ~= y, text:format(from, wanted.dtype, x, y, i + 1))
     end
   end
 end

@@ -171,11 +171,15 @@ end
 ---@param target Target
 ---@return Section
 return function(p, target)
-  local k, room = p.kernel, target.capability and (STASH_BYTES[target.capability] or (60 * 1024)) or 0
+  local k, room =
+    p.kernel, target.capability and (STASH_BYTES[target.capability] or (60 * 1024)) or 0
   local stash, across = stash_for(p, room), math.ceil(k.columns / p.lanes)
   local resident = (stash.bytes > room / 2 or k.rows < 2 * target.processors) and 1 or 2
   local packs =
     math.max(math.min(math.floor(64 / p.lanes / #rows.streams_of(k)), 32 / p.lanes, 8), 1)
+  if room == 0 and k.columns > 2 ^ 16 then -- fewer rows at once, for the cache to hold them
+    resident, packs = 1, math.ceil(packs / 2)
+  end
   if #p.values > 40 then packs = math.ceil(packs / 2) end -- or its registers would spill
   local turns = math.ceil(across / packs / math.max(target.most_threads / resident, BLOCK))
   local group =

@@ -54,6 +54,12 @@ local POINTWISE = [[
   $BODY
 ]]
 
+-- Four such warps lie one below another, so that a block also reads whole lines of the cache.
+local TALL = 64
+local TALL_PLACE = [[const Index line = %s, row = line * 64 + item / 32 %% 4 * 16 + item %% 16;
+  const Index pack = item / 128 * 2 + item / 16 %% 2 - line * %s;
+  if (row >= %s || pack >= across) return;]]
+
 local SEVERAL_ROWS = [[
 UNROLL for (int down = 0; down < %d; down++) {
     const Index row = line * %d + down;
@@ -93,6 +99,9 @@ local function pointwise(s, target)
   local turns = not is_transposed and k.rows >= SPREAD_ROWS and k:spreads() and SPREAD_ROWS or 1
   if k.rows == 1 then
     holes.PLACE = "const Index pack = item;\n  if (pack >= across) return;"
+  elseif is_transposed and target.dialect == "glsl" and k.rows >= 4 * TALL then
+    height, across = TALL, across + across % 2
+    holes.PLACE = TALL_PLACE:format(p:divided("item / 64", across), p:size(across), p:size(k.rows))
   elseif turns > 1 then
     holes.PLACE = ("const Index line = %s, pack = item - line * across;"):format(
       p:divided("item", across)
@@ -163,8 +172,9 @@ local function row(s, target)
   local k = assert(s.body)
   local p, largest = printer.new(s, k, lanes_for(k), target), target.most_threads
   local across, is_small = math.ceil(k.columns / p.lanes), k.rows * k.columns < SMALL
+  local room = target.dialect == "glsl" and 96 or 80 -- there, each reduction has a barrier
   local most =
-    math.max(math.min(math.floor(80 / (#rows.streams_of(k) + 1) / p.lanes), 32 / p.lanes, 8), 1)
+    math.max(math.min(math.floor(room / (#rows.streams_of(k) + 1) / p.lanes), 32 / p.lanes, 8), 1)
   local held = held_for_rounding(p)
   if held then
     most = math.max(most, math.min(math.ceil(across / (largest / 2)), math.floor(MOST_HELD / held)))
