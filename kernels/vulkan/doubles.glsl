@@ -1,6 +1,4 @@
 // Conversions of float64 by its bits, since a device may flush subnormals, or only store the type.
-#ifndef DOUBLES
-#define DOUBLES
 #ifndef HAS_FLOAT64
 struct Float64 { uint64_t bits; };
 Float64 stored_float64(uvec2 bits) { return Float64(packUint2x32(bits)); }
@@ -34,7 +32,9 @@ float to_float32(double x) {
   return uintBitsToFloat(size | uint(bits >> 63) << 31);
 }
 
-#ifndef HAS_FLOAT64
+#ifdef HAS_FLOAT64
+WHOLE(double)
+#else
 double to_float64(double x) { return x; }
 double to_float64(int64_t x) { return float64_from(x < 0, uint64_t(abs(x)), 0); }
 #define Float64(x) to_float64(x)
@@ -44,5 +44,4 @@ int64_t whole(double x) {
   const int64_t size = e < 0 ? 0L : int64_t((x.bits << 11 | 1UL << 63) >> (63 - e & 63));
   return e > 62 ? whole(to_float32(x)) : x.bits >> 63 == 0 ? size : -size;
 }
-#endif
 #endif

@@ -115,9 +115,6 @@ uint narrow_encode(float x, int e, int m) {
     return isnan(x) ? 0 : x >= end ? int64_t(~0UL >> 1) : int64_t(max(x, -end)); \
   }
 WHOLE(float)
-#ifdef HAS_FLOAT64
-WHOLE(double)
-#endif
 int64_t whole(int64_t x) { return x; }
 int64_t whole(uint x) { return int64_t(x); }
 int64_t whole(int x) { return int64_t(x); }
@@ -157,9 +154,7 @@ int64_t widened(int x) { return packInt2x32(ivec2(x, x >> 31)); }
 #define uint8_bits(x) uint(whole(x))
 #define bool_bits(x) uint((x) != 0)
 
-#ifndef HAS_FLOAT64
 #include "vulkan/doubles.glsl"
-#endif
 
 uint high_product(uint a, uint b) {
   uint high, low;

@@ -59,7 +59,6 @@ function glsl.apply(p, op, type, bits) return ops(p, op, type, glsl.real(p, type
 function glsl.cast(p, v)
   local text, types = p:text(v[1]), v[1].type .. " " .. v.type
   if types == "float64 float32" or types == "float32 float64" then
-    p:need '#include "vulkan/doubles.glsl"'
     text = ("to_%s(%s)"):format(v.type, text)
   end
   return ("%s_of(%s_bits(%s))"):format(v.dtype, v.dtype, text)

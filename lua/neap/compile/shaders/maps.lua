@@ -31,12 +31,10 @@ function maps.ramp(f, s, target)
   })
 end
 
-local OF_NOTHING = { sum = 0, mean = 0 / 0, prod = 1 }
-
 function maps.reduce(f, s)
   local x, out = s.inputs[1], s.outputs[1]
   if view.count(x) == 0 then
-    f:set(out, OF_NOTHING[s.op])
+    f:set(out, ({ sum = 0, mean = 0 / 0, prod = 1 })[s.op])
     return
   end
   local kept, line, whole = { unpack(x.shape) }, {}, f:as "int64"
