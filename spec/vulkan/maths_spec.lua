@@ -132,8 +132,7 @@ describe("shaders' arithmetic #vulkan", function()
     agrees(function(a) return a:prod(1) end, 1 + neap.randn(300, 5) * 0.01)
   end)
 
-  it("transposes in tall tiles, and goes back and forth over a long row", function()
-    agrees(function(a) return a:t():contiguous() end, neap.randn(36, 301), 0)
+  it("goes back and forth over a long row", function()
     agrees(function(a) return a:softmax(-1) end, neap.randn(1, 20004):expand(9, 20004))
   end)
 

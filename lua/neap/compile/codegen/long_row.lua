@@ -177,8 +177,8 @@ return function(p, target)
   local resident = (stash.bytes > room / 2 or k.rows < 2 * target.processors) and 1 or 2
   local packs =
     math.max(math.min(math.floor(64 / p.lanes / #rows.streams_of(k)), 32 / p.lanes, 8), 1)
-  if room == 0 and k.columns > 2 ^ 16 then -- fewer rows at once, for the cache to hold them
-    resident, packs = 1, math.ceil(packs / 2)
+  if room == 0 and k.columns > 2 ^ 16 and #rows.streams_of(k) == 2 then
+    resident, packs = 1, math.min(2 * packs, 8) -- fewer rows at once, for the cache to hold them
   end
   if #p.values > 40 then packs = math.ceil(packs / 2) end -- or its registers would spill
   local turns = math.ceil(across / packs / math.max(target.most_threads / resident, BLOCK))

@@ -54,12 +54,6 @@ local POINTWISE = [[
   $BODY
 ]]
 
--- Four such warps lie one below another, so that a block also reads whole lines of the cache.
-local TALL = 64
-local TALL_PLACE = [[const Index line = %s, row = line * 64 + item / 32 %% 4 * 16 + item %% 16;
-  const Index pack = item / 128 * 2 + item / 16 %% 2 - line * %s;
-  if (row >= %s || pack >= across) return;]]
-
 local SEVERAL_ROWS = [[
 UNROLL for (int down = 0; down < %d; down++) {
     const Index row = line * %d + down;
@@ -99,9 +93,6 @@ local function pointwise(s, target)
   local turns = not is_transposed and k.rows >= SPREAD_ROWS and k:spreads() and SPREAD_ROWS or 1
   if k.rows == 1 then
     holes.PLACE = "const Index pack = item;\n  if (pack >= across) return;"
-  elseif is_transposed and target.dialect == "glsl" and k.rows >= 4 * TALL then
-    height, across = TALL, across + across % 2
-    holes.PLACE = TALL_PLACE:format(p:divided("item / 64", across), p:size(across), p:size(k.rows))
   elseif turns > 1 then
     holes.PLACE = ("const Index line = %s, pack = item - line * across;"):format(
       p:divided("item", across)
