@@ -41,6 +41,8 @@ local function claiming(facts, changes, fn)
   end
 end
 
+local function as_on_a_gpu(fn) return claiming(capabilities(DEVICE), { is_software = false }, fn) end
+
 local function turned(a, b) return a:t():matmul(b:t()) end
 
 describe("a product in shaders #vulkan", function()
@@ -48,8 +50,10 @@ describe("a product in shaders #vulkan", function()
   before_each(function() neap.seed(1) end)
 
   it("is exact past the edges of its tiles, with and without packs", function()
-    agrees(neap.matmul, { whole("float32", 260, 20), whole("float32", 20, 388) })
-    agrees(turned, { whole("bfloat16", 40, 136) * 37, whole("bfloat16", 72, 40) })
+    local x, y = whole("float32", 260, 20), whole("float32", 20, 388)
+    agrees(neap.matmul, { x, y }, as_on_a_gpu(neap.matmul))
+    x, y = whole("bfloat16", 40, 136) * 37, whole("bfloat16", 72, 40)
+    agrees(turned, { x, y }, as_on_a_gpu(turned))
     agrees(neap.matmul, { whole("int32", 67, 65), whole("int32", 65, 69) })
   end)
 
@@ -94,8 +98,7 @@ describe("a product in shaders #vulkan", function()
     local shapes = gemm.SHAPES.matrices
     finally(function() gemm.SHAPES.matrices = shapes end)
     if capabilities(DEVICE).is_software then gemm.SHAPES.matrices = { { 2, 2, 1, 1, 16 } } end
-    local real = claiming(capabilities(DEVICE), { is_software = false }, turned)
-    agrees(turned, { whole("float16", 40, 136), whole("float16", 67, 40) }, real)
+    agrees(turned, { whole("float16", 40, 136), whole("float16", 67, 40) }, as_on_a_gpu(turned))
   end)
 end)
 

@@ -28,10 +28,11 @@ local VECTORS = { float32 = "vec4", float64 = "dvec4", int64 = "i64vec4" }
 ---@param f Expansion
 ---@param target Target
 ---@param p ShaderProduct|table
----@param is_small boolean
-local function choose_tiles(f, target, p, is_small)
+---@return boolean is_generic one rolled source serves every layout, as compiling costs the most
+local function choose_tiles(f, target, p)
   local c, limits, tiles, batch, m, n = p.constants, assert(target.shaders), 0, unpack(p.out.shape)
-  local is_software = capabilities(f.origin.device).is_software -- whose matrices are slow
+  local is_software = capabilities(f.origin.device).is_software
+  local is_small = batch * m * n * p.depth <= SMALL
   local piece = not (is_small or is_software) and limits.matrices[c.KIND]
   local least = math.max(8, limits.warp / 4) -- so that each thread has a pack
   piece = piece and math.min(unpack(piece)) >= least and math.max(unpack(piece)) <= 16 and piece
@@ -45,12 +46,13 @@ local function choose_tiles(f, target, p, is_small)
     p.sizes =
       { tiles_down = math.ceil(m / high) + (p.groups or 0), tiles_across = math.ceil(n / wide) }
     tiles = batch * p.sizes.tiles_down * p.sizes.tiles_across
-    local fills = not is_small and tiles * math.max(p.depth / LEAST_PART, 1) >= target.processors
-    if fills and c.STAGES > 0 and 2 * m > high and 2 * n > wide then break end
+    local fills = is_software or tiles * math.max(p.depth / LEAST_PART, 1) >= target.processors
+    if fills and not is_small and c.STAGES > 0 and 2 * m > high and 2 * n > wide then break end
   end
   local parts = math.floor(math.min(2 * target.processors / tiles, p.depth / LEAST_PART))
   p.parts = math.max(parts, 1, is_software and math.ceil(p.depth / LONGEST_PART) or 1)
   p.blocks, p.threads = tiles * p.parts, c.DOWN * c.ACROSS * (piece and limits.warp or 1)
+  return is_small or is_software
 end
 
 ---@param f Expansion
@@ -59,17 +61,16 @@ end
 function gemm.product(f, target, p)
   local c, count, deep, packed = p.constants or {}, view.count(p.out), {}, {}
   if count == 0 then return end
-  local is_small, adds = count * p.depth <= SMALL, f.origin.accumulates
   p.file, p.constants, c.KIND, p.reads = "gemm", c, p[1][1].dtype, p.reads or {}
-  choose_tiles(f, target, p, is_small)
+  local is_generic, adds = choose_tiles(f, target, p), f.origin.accumulates
   local sizes, shape = p.sizes, { p.parts, unpack(p.out.shape) }
   local out = p.parts > 1 and f:new(f.compute, shape) or p.out
   local function has_packs(v, lanes, length, batch, row)
     local rest = v.offset % lanes + length % lanes + batch % lanes + row % lanes
-    return rest == 0 and not (is_small or v.buffer.is_misaligned)
+    return rest == 0 and not (is_generic or v.buffer.is_misaligned)
   end
   for i, x in ipairs(p) do
-    deep[i] = is_small or x[4] == 1
+    deep[i] = is_generic or x[4] == 1
     local inner, length = deep[i] and 4 or 3, deep[i] and p.depth or shape[i + 2]
     packed[i] = x[inner] == 1 and has_packs(x[1], c.LANES, length, x[2], x[7 - inner])
     sizes["batch" .. i], sizes["line" .. i], sizes["depth" .. i] = unpack(x, 2)
@@ -79,7 +80,7 @@ function gemm.product(f, target, p)
   packed[3] = has_packs(out, 4, shape[4], sizes.batch_stride, sizes.row_stride)
   c.IS_DEEP, c.CUTS_ROWS = ("bvec2(%s, %s)"):format(unpack(deep)), tostring(p.groups ~= nil)
   c.IS_PACKED, c.IS_PADDING = ("bvec3(%s, %s, %s)"):format(unpack(packed)), c.IS_PADDING or "false"
-  c.RESULT, c.LOOP, c.real4 = out.dtype, is_small and "ROLLED" or "UNROLL", VECTORS[f.compute]
+  c.RESULT, c.LOOP, c.real4 = out.dtype, is_generic and "ROLLED" or "UNROLL", VECTORS[f.compute]
   c.SIZE, c.RESULT_SIZE, sizes.groups = dtype.size[c.KIND], dtype.size[out.dtype], p.groups or 0
   c.PACK_BYTES, c.RESULT_BYTES = c.LANES * c.SIZE, 4 * c.RESULT_SIZE
   c.ADDED = p.reads.bias and "(part == 0 ? bias(column + lane) : 0)" or "0"
