@@ -167,8 +167,9 @@ local function row(s, target, is_crowded)
   for _, each in ipairs(is_crowded and rows.streams_of(k) or {}) do
     is_small = is_small and index.stride_in_run(each.index, "row") ~= 1 -- such rows share sectors
   end
+  local room = target.dialect == "glsl" and 96 or 80 -- there, each reduction has a barrier
   local most =
-    math.max(math.min(math.floor(80 / (#rows.streams_of(k) + 1) / p.lanes), 32 / p.lanes, 8), 1)
+    math.max(math.min(math.floor(room / (#rows.streams_of(k) + 1) / p.lanes), 32 / p.lanes, 8), 1)
   local held = held_for_rounding(p)
   if held then
     most = math.max(most, math.min(math.ceil(across / (largest / 2)), math.floor(MOST_HELD / held)))
