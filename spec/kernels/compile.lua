@@ -47,6 +47,16 @@ neap.scope(function()
   print(("modern in float8: %d kernels for sm_90"):format(#sources))
 end)
 
+neap.scope(function()
+  local head, x = neap.nn.Linear(64, 4104), neap.zeros(2400, 64)
+  local targets = neap.ones(2400, { dtype = "int64" })
+  local function step() neap.cross_entropy(neap.autocast("bfloat16", head, x), targets):backward() end
+  local sources = sources_of(neap.explain(step, {}, { target = "sm_90" }))
+  assert(table.concat(sources):find "odds", "the loss is not in its GEMM")
+  precompile(90, sources)
+  print(("cross-entropy: %d kernels for sm_90"):format(#sources))
+end)
+
 -- Attention's template, in each kind of form.
 local function attend(x, slope)
   local at = neap.arange(1, x:size(3))

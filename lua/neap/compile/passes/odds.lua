@@ -178,7 +178,7 @@ end
 ---@param f Expansion
 ---@param use Use
 function Head:add_user(f, use)
-  local s, side, rows = use.step, side_for(use, self.product), self.product.rows
+  local s, side, rows = use.step, assert(side_for(use, self.product)), self.product.rows
   use.view.buffer = self.odds.buffer
   if side == 0 then
     local out = s.outputs[1]
