@@ -24,6 +24,7 @@
   X(values, "kernels", "device/values.cuh")                         \
   X(reduce, "kernels", "device/reduce.cuh")                         \
   X(gemm, "kernels", "device/gemm.cuh")                             \
+  X(thin_gemm, "kernels", "device/thin_gemm.cuh")                   \
   X(gemv, "kernels", "device/gemv.cuh")                             \
   X(gemv_sums, "kernels", "device/gemv_sums.cuh")                   \
   X(weights, "kernels", "device/weights.cuh")                       \

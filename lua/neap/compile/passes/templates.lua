@@ -6,6 +6,7 @@ local generated = require "neap.compile.ir.generated"
 local index = require "neap.compile.ir.index"
 local kernel = require "neap.compile.ir.kernel"
 local step = require "neap.compile.ir.step"
+local thin_gemm = require "neap.compile.codegen.thin_gemm"
 local view = require "neap.compile.ir.view"
 
 ---Steps are known by their first places, and some have since moved to another's.
@@ -16,6 +17,8 @@ local view = require "neap.compile.ir.view"
 ---@field needed_by integer[][]
 ---@field place integer[]
 ---@field joined table<integer, Step|false> what runs at a place now
+---@field last_write table<Buffer, integer> before the step in hand
+---@field thin_at table<integer, { at: integer, b: View }> the thin GEMM that runs at a place now
 local Joining = {}
 Joining.__index = Joining
 
@@ -104,16 +107,18 @@ local function writes_an_input(s, k)
   return false
 end
 
+---Joins a GEMM and the first reader of its result that `fit` makes an epilogue of.
 ---@param at integer
 ---@param g Gemm
----@param target Target
-function Joining:add_epilogue(at, g, target)
+---@param fit fun(g: Gemm, k: Kernel, reader: integer): Kernel?
+---@return Step? joined with no section yet
+---@return Kernel epilogue which also stores the result, if others need that
+function Joining:add_epilogue(at, g, fit)
   local out = g.step.outputs[1]
-  if not view.covers(out) then return end
-  for _, use in ipairs(self.uses[out.buffer]) do
+  for _, use in ipairs(view.covers(out) and self.uses[out.buffer] or {}) do
     local body = use.at > at and use.step.body
     local place = body and not writes_an_input(g.step, body) and self:meeting_place(at, use.at)
-    local k = body and place and gemm.epilogue(g, body)
+    local k = body and place and fit(g, body, use.at)
     if k and place then
       local whole, is_inside =
         kernel.new(k.rows, k.columns), self:is_only_for(out.buffer, at, use.at)
@@ -124,10 +129,39 @@ function Joining:add_epilogue(at, g, target)
         whole:store { buffer = out.buffer, dtype = out.dtype, index = where, value = value }
       end
       local s = joined_step(g.step, whole, { g.step, use.step }, is_inside and out.buffer or nil)
-      s.section = gemm.section(g, s, whole, target)
-      return self:replace(s, at, use.at, place)
+      self:replace(s, at, use.at, place)
+      return s, whole
     end
   end
+end
+
+---Whether a thin GEMM's matrix has its values before the step can start: no earlier step writes it,
+---or the step follows another such GEMM that has waited for the last write.
+---@param at integer
+---@param b View
+---@return boolean
+function Joining:is_settled(at, b)
+  local written = self.last_write[b.buffer]
+  for _, need in ipairs(written and self.needs[at] or {}) do
+    local earlier = self.thin_at[self.place[need]]
+    if earlier and written < earlier.at and view.are_same(earlier.b, b) then return true end
+  end
+  return not written
+end
+
+---@param at integer
+---@param g ThinGemm
+function Joining:add_thin_gemm(at, g)
+  -- Of several GEMMs that a kernel reads, the last is the one that the next step waits for.
+  local s, k = self:add_epilogue(at, g, function(_, body, reader)
+    for _, need in ipairs(self.needs[reader]) do
+      if need > at and self.steps[need].kernel == "matmul" then return end
+    end
+    return thin_gemm.epilogue(g, body)
+  end)
+  if not s then return end
+  s.section = thin_gemm.section(g, s, k, self:is_settled(at, g.b))
+  self.thin_at[self.place[at]] = { at = at, b = g.b }
 end
 
 ---@param at integer
@@ -208,6 +242,7 @@ end
 return function(steps, target_of)
   local self = setmetatable({ steps = steps, needed_by = {}, place = {}, joined = {} }, Joining)
   self.uses, self.needs = step.uses(steps), step.dependencies(steps)
+  self.last_write, self.thin_at = {}, {}
   local is_written, result = {}, {}
   for at, s in ipairs(steps) do
     self.place[at], self.needed_by[at] = at, {}
@@ -231,9 +266,17 @@ return function(steps, target_of)
   end
   for at, s in ipairs(steps) do
     local target = s.kernel == "matmul" and not few_rows[at] and target_of(s)
+    local thin = target and thin_gemm.of(s, target)
     local large = target and gemm.of(s, target)
     if few_rows[at] then self:add_gemv(at, few_rows[at], is_fixed) end
-    if target and large then self:add_epilogue(at, large, target) end
+    if thin then self:add_thin_gemm(at, thin) end
+    if target and large then
+      local joined, k = self:add_epilogue(at, large, gemm.epilogue)
+      if joined then joined.section = gemm.section(large, joined, k, target) end
+    end
+    step.each_view(s, function(v, _, writes)
+      if writes then self.last_write[v.buffer] = at end
+    end)
   end
   for at, s in ipairs(steps) do
     result[#result + 1] = self.joined[at] == nil and s or self.joined[at] or nil
