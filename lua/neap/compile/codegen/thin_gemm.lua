@@ -109,7 +109,7 @@ end
 function thin.epilogue(g, k)
   local out, width = g.step.outputs[1], k.rows * k.columns / g.rows
   local shape = width % 1 == 0 and not k:works_by_row() and shape_of(g, width)
-  if not shape or g.columns % width > 0 then return end
+  if not shape or g.columns % width > (g.step.padding or 0) then return end
   if k.span and (k.span ~= g.rows or k.rows ~= g.rows or k.bands < math.ceil(g.rows / 8)) then
     return
   end

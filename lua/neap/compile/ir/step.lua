@@ -18,6 +18,7 @@ local step = {}
 ---@field matmul integer?
 ---@field accumulates boolean?
 ---@field complex integer? a bit for each input, then each output, that is the real view of a complex one
+---@field padding integer? a GEMM's last columns, which nothing reads; see passes/pad.lua
 ---@field epilogue_end integer? see passes/epilogue.lua
 ---@field lines string[] of the user's code that it comes from
 ---@field origin Step? the library op whose formula it is a part of

@@ -77,6 +77,7 @@ function Padding:widen(use, width, padded)
   v.shape = { unpack(v.shape) }
   v.shape[dim] = padded
   if use.writes then
+    s.padding = padded - width
     self:grow(s.inputs[2], 3 - summed_dim(s), padded)
     if s.inputs[3] then self:grow(s.inputs[3], 1, padded) end
   elseif dim == 1 then
@@ -99,15 +100,34 @@ function Padding:pad(buffer, uses, width)
   self.counts[buffer] = 0 -- so that it never grows again
 end
 
+---Adds the steps that clear padding: one for all the GEMMs of a weight that does not change.
+---@param steps Step[]
+---@return Step[]
+function Padding:with_zeros(steps)
+  local result, cleared = {}, {}
+  local function forget(v, _, writes)
+    if writes then cleared[v.buffer] = nil end
+  end
+  for _, s in ipairs(steps) do
+    for _, added in ipairs(self.zeros[s] or {}) do
+      if not (cleared[added.buffer] and view.are_same(cleared[added.buffer], added)) then
+        result[#result + 1] = step.elementwise("full", "float32", added, 0)
+        result[#result].lines, cleared[added.buffer] = s.lines, added
+      end
+    end
+    result[#result + 1] = s
+    if next(cleared) then step.each_view(s, forget) end
+  end
+  return result
+end
+
 ---@param steps Step[]
 ---@param casts Step[] whose outputs the plan allocates; see `defer.casts`
 ---@param target_of fun(s: Step): Target?
 ---@return Step[]
 return function(steps, casts, target_of)
-  local self, uses, result =
-    setmetatable({ is_carried = {}, counts = {}, zeros = {} }, Padding),
-    step.uses_on_demand(steps),
-    {}
+  local self = setmetatable({ is_carried = {}, counts = {}, zeros = {} }, Padding)
+  local uses = step.uses_on_demand(steps)
   for _, cast in ipairs(casts) do
     self.is_carried[cast.outputs[1].buffer] = true
   end
@@ -129,12 +149,5 @@ return function(steps, casts, target_of)
       if fits then self:pad(v.buffer, uses[v.buffer], width) end
     end
   end
-  for _, s in ipairs(steps) do
-    for _, added in ipairs(self.zeros[s] or {}) do
-      result[#result + 1] = step.elementwise("full", "float32", added, 0)
-      result[#result].lines = s.lines
-    end
-    result[#result + 1] = s
-  end
-  return result
+  return self:with_zeros(steps)
 end

@@ -123,7 +123,7 @@ function Joining:add_epilogue(at, g, fit)
       local whole, is_inside =
         kernel.new(k.rows, k.columns), self:is_only_for(out.buffer, at, use.at)
       whole:include(k, {})
-      for first = 0, is_inside and -1 or g.columns - 1, k.columns do
+      for first = 0, is_inside and -1 or g.columns - k.columns, k.columns do
         local where = index.add(index.scale(k.row, g.columns), index.shift(k.column, first))
         local value = whole:load(out.buffer, out.dtype, where)
         whole:store { buffer = out.buffer, dtype = out.dtype, index = where, value = value }
