@@ -211,7 +211,9 @@ struct ThinGemm {
     STAMP(5);
     send<HAS_BIAS>(sums);
     __syncthreads();
+#if SOON != 1
     delivered().await(0);
+#endif
     STAMP(6);
   }
 

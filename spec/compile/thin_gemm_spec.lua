@@ -111,6 +111,57 @@ describe("a thin GEMM's plan, run on the CPU,", function()
   end
 end)
 
+describe("a plan", function()
+  local function draw(...) return neap.randn({ ... }, { dtype = "bfloat16" }) end
+  local function layer(x, weight) return neap.linear(x, weight):tanh() end
+  local function early_reads(fn, ...)
+    local all = {}
+    for i, source in ipairs(thin_sources(fn, { ... })) do
+      all[i] = source:match "gemm.start%(.-, (%a+)%);" == "true"
+    end
+    return all
+  end
+
+  it("has a thin GEMM only on Hopper, for 17 to 128 rows, and if the weight fits", function()
+    for rows, count in pairs { [16] = 0, [17] = 1, [128] = 1, [129] = 0 } do
+      assert.equal(count, #thin_sources(layer, { draw(rows, 256), draw(256, 256) }))
+    end
+    assert.same({}, thin_sources(layer, { draw(64, 256), draw(256, 256) }, "sm_80"))
+    assert.same({}, thin_sources(layer, { draw(64, 8192), draw(8, 8192) }))
+  end)
+
+  it("has one launch for each step of an LSTM or a GRU, each way", function()
+    for class, width in pairs { LSTM = 64, GRU = 56 } do
+      local model = neap.nn[class](8, width)
+      local function launches(length)
+        local function run(x) neap.autocast("bfloat16", model, x):sum():backward() end
+        return #neap.explain(run, { neap.randn(length, 20, 8) }, { target = "sm_90" })
+      end
+      assert.equal(2 * 4, launches(14) - launches(10))
+    end
+  end)
+
+  it("reads a weight early only if nothing can still be writing it", function()
+    local x, weight = draw(32, 64), draw(2, 64, 64)
+    local function chain(h, first, second) return layer(layer(layer(h, first), first), second) end
+    assert.same({ true, true, true }, early_reads(chain, x, weight[1], weight[2]))
+    local function after_writes(h, both)
+      both[1]:mul_(2)
+      both[2]:mul_(3)
+      return chain(h, both[1], both[2])
+    end
+    assert.same({ false, true, false }, early_reads(after_writes, x, weight))
+  end)
+
+  it("joins a cell to the last of its GEMMs", function()
+    local function cell(x, h, first, second)
+      return (neap.linear(x, first) + neap.linear(h, second)):tanh()
+    end
+    local inputs = { draw(32, 40), draw(32, 64), draw(64, 40), draw(64, 64) }
+    assert.truthy(thin_sources(cell, inputs)[1]:find "ThinGemm<bfloat16, 32, 64,")
+  end)
+end)
+
 describe("a thin GEMM #cuda", function()
   if not gpu.device then return pending(gpu.absent) end
   for _, case in ipairs {

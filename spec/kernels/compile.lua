@@ -80,6 +80,16 @@ for capability, kind in pairs { [75] = "float16", [80] = "float16", [90] = "bflo
   print(("GEMV: %d kernels for sm_%d"):format(#sources, capability))
 end
 
+-- The thin GEMM, with rows of every alignment and with the folds of a bias's gradient.
+for rows, width in pairs { [17] = 333, [50] = 650, [128] = 1020 } do
+  local cell, x = neap.nn.GRU(8, width), neap.zeros(3, rows, 8)
+  local function run() neap.autocast("float16", cell, x):sum():backward() end
+  local sources = sources_of(neap.explain(run, {}, { target = "sm_90" }))
+  assert(table.concat(sources):find "ThinGemm<", "a GRU has no thin GEMM")
+  precompile(90, sources)
+  print(("GRU of %d: %d kernels for sm_90"):format(width, #sources))
+end
+
 -- A decoding step's template, with the most heads that a block takes.
 for capability, width in pairs { [75] = 128, [80] = 256, [90] = 64 } do
   local config = { vocab = 8, layers = 1, width = 8, heads = 8, kv_heads = 1, head_dim = width }

@@ -89,7 +89,7 @@ local function shape_of(g, width)
   local span = PANEL / row_code.group_of(parts)
   local clusters, split = math.ceil(width / span), MOST_SPLIT
   local tune = thin.tune
-  while split > 1 and (clusters * split > g.target.processors or (tune.least or 2) * split > panels) do
+  while split > 1 and (clusters * split > g.target.processors or (tune.least or 4) * split > panels) do
     split = split / 2
   end
   if tune.over then
@@ -166,7 +166,7 @@ end
 function thin.section(g, s, k, is_settled)
   local p, shape = printer.new(s, k, LANES), assert(shape_of(g, k.columns))
   local height, share = g.rows > 64 and 128 or 64, math.ceil(g.rows / 8 / shape.split) * 8
-  local stages = math.min(shape.panels, height > 64 and (thin.tune.stages or 4) or 99)
+  local stages = math.min(shape.panels, height > 64 and (thin.tune.stages or 4) or thin.tune.stages or 99)
   local holes = { TYPE = g.a.dtype, ROWS = g.rows, DEPTH = g.depth, WIDTH = k.columns }
   holes.PARTS, holes.SPAN, holes.SPLIT, holes.STAGES = shape.parts, shape.span, shape.split, stages
   holes.IS_DOWN, holes.IS_SETTLED, holes.BANDS = g.is_down, is_settled and not thin.tune.late, k.bands or 0
@@ -174,14 +174,33 @@ function thin.section(g, s, k, is_settled)
   holes.PACKS_OF_THREAD = row_code.packs(k, LANES, shape.span / LANES, 1, "left / N + thread")
   holes.START_FOLDS, holes.FINISH_FOLDS = stores.folds(p, "to", "left", "WholeBlock")
   holes.RESTART_FOLDS = holes.START_FOLDS:gsub("%w+ fold%d+%[PACKS%]%[N%]; ", "")
+  local pins = ""
+  if thin.tune.SOON then
+    local needs, early, late = {}, {}, {}
+    for _, v in ipairs(p.values) do
+      needs[v] = v.buffer == g.step.outputs[1].buffer
+      for _, operand in ipairs(v) do needs[v] = needs[v] or needs[operand] end
+      for _, operand in ipairs(needs[v] and v or {}) do
+        if not needs[operand] and operand.type == "float32" and printer.has_lanes(operand) then
+          pins = pins .. ('EACH asm volatile("" : "+f"(%s));\n'):format(p:text(operand))
+        end
+      end
+      table.insert(needs[v] and late or early, v)
+    end
+    p.values = table.move(late, 1, #late, #early + 1, early)
+  end
   local loop = row_code.loop(p, holes, 128)
+  if thin.tune.SOON then
+    holes.BODY = holes.BODY:gsub("[^\n]*gemm.result", pins .. (thin.tune.SOON == 1 and "gemm.delivered().await(0);\n%0" or "if (top == first && k == 0) gemm.run<false>();\n%0"), 1)
+    if thin.tune.SOON == 2 then holes.READY = "" end
+  end
   holes.AHEAD = math.min(holes.AHEAD, math.ceil(share * shape.span / LANES / THREADS))
   return p:finish(START .. loop .. FINISH, holes, {
     header = "thin_gemm",
     attributes = shape.split > 1 and ("__cluster_dims__(%d, 1, 1) "):format(shape.split) or nil,
     blocks = shape.clusters * shape.split,
     threads = THREADS,
-    shared = PANEL * (2 * stages * height + 4 * shape.split * share) + 8 * (shape.panels + 1),
+    shared = math.max(PANEL * (2 * stages * height + 4 * shape.split * share) + 8 * (shape.panels + 1), (thin.tune.room or 0) * 1024),
     least_resident = 2,
   })
 end
