@@ -1,8 +1,8 @@
-// The thin GEMM template: a half-precision GEMM of up to 128 rows on Hopper, whose result goes on to
-// a generated epilogue, as in one step of a recurrent layer. Such a step is all latency.
+// The thin GEMM template: a half-precision GEMM of up to 128 rows on Hopper, whose result goes on
+// to a generated epilogue, as in one step of a recurrent layer. Such a step is all latency.
 //
-// A block is one group of four warps. It starts while the kernel before it still runs, and takes its
-// piece of b into registers: 64 columns, by one of SPLIT slices of the depth. That is the left
+// A block is one group of four warps. It starts while the kernel before it still runs, and takes
+// its piece of b into registers: 64 columns, by one of SPLIT slices of the depth. That is the left
 // operand of its products, and leaves its shared memory free for the slice of a. The blocks of a
 // cluster have the same columns. Each finishes a share of the rows, and is sent the others' sums.
 #pragma once
@@ -11,12 +11,10 @@
 #include "device/mma.cuh"
 #include "device/reduce.cuh"
 
-#ifndef ADMIT
-#define ADMIT 1
-#endif
-#ifndef STAMP
-#define STAMP(i)
-#endif
+// Elements of a matrix from a place on. Past `count` of them come zeros.
+struct Stretch {
+  int row, column, count;
+};
 
 // A matrix whose rows, and parts, start at multiples of RUN elements.
 template <int RUN>
@@ -24,38 +22,47 @@ struct Matrix {
   const char *data;
   int64_t stride;
 
-  // Elements from a place on. Past `count` of them come zeros.
-  struct Stretch {
-    int row, column, count;
-  };
+  INLINE const char *at(Stretch stretch) const {
+    return data + (stretch.count > 0 ? 2 * (stretch.row * stride + stretch.column) : 0);
+  }
 
   // Starts to fill ROWS rows of a panel, each place with what find(row, column) gives.
   template <int ROWS, typename Find>
   INLINE void copy_to(Tile panel, Find find) const {
-    constexpr int ACROSS = PANEL / RUN;
+    constexpr int ACROSS = PANEL / RUN, DOWN = GROUP / ACROSS, BATCH = 16;
+    int row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * RUN;
+    if constexpr (RUN == 1) {  // no copy in the background is so short
+#pragma unroll 1
+      for (int top = row; top < ROWS; top += BATCH * DOWN) {
+        uint16_t values[BATCH];
+        UNROLL for (int i = 0; i < BATCH; i++) {
+          Stretch stretch = find(top + i * DOWN, column);
+          values[i] = stretch.count > 0 ? *(const uint16_t *)at(stretch) : 0;
+        }
+        UNROLL for (int i = 0; i < BATCH; i++) {
+          shared_at<uint16_t>(panel.at(top + i * DOWN, column)) = values[i];
+        }
+      }
+    } else {
 #pragma unroll 8
-    for (int top = 0; top < ROWS; top += GROUP / ACROSS) {
-      int row = top + threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * RUN;
-      Stretch stretch = find(row, column);
-      int bytes = 2 * max(0, min(RUN, stretch.count));
-      const char *from = data + (bytes ? 2 * (stretch.row * stride + stretch.column) : 0);
-      uint32_t to = panel.at(row, column);
-      if constexpr (RUN == 1) {
-        shared_at<uint16_t>(to) = bytes ? __ldcg((const uint16_t *)from) : 0;
-      } else if constexpr (RUN == 8) {
-        copy_chunk(to, from, bytes);
-      } else {
-        PTX("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(2 * RUN),
-            "r"(bytes)
-            : "memory");
+      for (int top = 0; top < ROWS; top += DOWN) {
+        Stretch stretch = find(top + row, column);
+        uint32_t to = panel.at(top + row, column), bytes = 2 * max(0, min(RUN, stretch.count));
+        if constexpr (RUN == 8) {
+          copy_chunk(to, at(stretch), bytes);
+        } else {
+          PTX("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(at(stretch)),
+              "n"(2 * RUN), "r"(bytes)
+              : "memory");
+        }
       }
     }
   }
 };
 
 // The result has PARTS runs of WIDTH columns, and a cluster has the same SPAN columns of each run.
-// With B_IS_DOWN, b is stored as [DEPTH, columns], and otherwise as [columns, DEPTH]. A is a Matrix,
-// or a TensorMap. codegen/thin_gemm.lua counts the shared memory.
+// With B_IS_DOWN, b is stored as [DEPTH, columns], and otherwise as [columns, DEPTH]. A is a
+// Matrix, or a TensorMap. codegen/thin_gemm.lua counts the shared memory.
 template <Type T, int ROWS, int DEPTH, int WIDTH, int PARTS, int SPAN, int SPLIT, int STAGES,
           bool B_IS_DOWN, typename A>
 struct ThinGemm {
@@ -67,7 +74,7 @@ struct ThinGemm {
   static constexpr bool HAS_TMA = IS<A, TensorMap>;
 
   const A &a;
-  bool fetches;
+  bool fetches;  // this thread
   Halves<PANEL> weights[PANELS];
   Stored<T, 1> bias[2] = {};
 
@@ -86,16 +93,26 @@ struct ThinGemm {
     return {shared_start() + panel % STAGES * STAGE_BYTES, STAGE_BYTES};
   }
 
+  // What a panel of the block's piece of b has, as b is stored.
+  static INLINE Stretch weights_at(int panel, int y, int x) {
+    int k = first_term(panel) + (B_IS_DOWN ? y : x);
+    if (B_IS_DOWN) return {k, column_of(x), k < DEPTH ? rest_of_run(x) : 0};
+    return {column_of(y), k, rest_of_run(y) > 0 ? DEPTH - k : 0};
+  }
+
   template <typename B>
-  INLINE void take_weights(const B &b) {
+  INLINE void take_weights(const B &b, bool is_settled) {
+    if (!is_settled) {
+      for (int i = threadIdx.x; i < PANELS * PANEL * 4; i += GROUP) {
+        prefetch(b.at(weights_at(i / 4 / PANEL, i / 4 % PANEL, i % 4 * 16)));
+      }
+      await_earlier();
+    }
     Tile tile = {shared_start(), PANEL * ROW_BYTES};
 #pragma unroll 1
     for (int panel = 0; panel < PANELS; panel++) {
-      b.template copy_to<PANEL>(tile.from_panel(panel), [&](int y, int x) -> typename B::Stretch {
-        int k = first_term(panel) + (B_IS_DOWN ? y : x);
-        if (B_IS_DOWN) return {k, column_of(x), k < DEPTH ? rest_of_run(x) : 0};
-        return {column_of(y), k, rest_of_run(y) > 0 ? DEPTH - k : 0};
-      });
+      b.template copy_to<PANEL>(tile.from_panel(panel),
+                                [&](int y, int x) { return weights_at(panel, y, x); });
     }
     commit_copies();
     await_copies();
@@ -118,7 +135,7 @@ struct ThinGemm {
             : "memory");
       }
     } else {
-      a.template copy_to<ROWS>(stage(panel), [&](int y, int x) -> typename A::Stretch {
+      a.template copy_to<ROWS>(stage(panel), [&](int y, int x) -> Stretch {
         int k = first_term(panel) + x;
         return {y, k, y < ROWS ? DEPTH - k : 0};
       });
@@ -129,8 +146,6 @@ struct ThinGemm {
   // then, so it may read at once whatever this one does. With `is_settled`, so may this one read b.
   template <typename B>
   INLINE void start(const B &b, bool is_settled) {
-    STAMP(0);
-    if (ADMIT == 0) admit_next();
     if (threadIdx.x == 0) {
       UNROLL for (int panel = 0; panel <= PANELS; panel++) filled(panel).init(1);
       delivered().expect((SPLIT - 1) * max(0, min(SHARE, OCTETS - rank() * SHARE)) * OCTET_BYTES);
@@ -140,13 +155,10 @@ struct ThinGemm {
     __syncwarp();
     if (SPLIT > 1) PTX("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
     fetches = !HAS_TMA || __shfl_sync(~0U, threadIdx.x / WARP, 0) == 0 && is_elected();
-    if (!is_settled) await_earlier();
-    take_weights(b);
+    take_weights(b, is_settled);
     if (SPLIT > 1) PTX("barrier.cluster.wait.aligned;" ::: "memory");
-    STAMP(1);
     await_earlier();
-    STAMP(2);
-    if (ADMIT == 1) admit_next();
+    admit_next();
     if (!fetches) return;
     UNROLL for (int panel = 0; panel < STAGES; panel++) {
       fetch(panel);
@@ -164,7 +176,8 @@ struct ThinGemm {
   // Where a thread's four sums for an octet of rows go. The shuffle is for `result`'s banks.
   static INLINE uint32_t place_of(int sender, int octet, int thread) {
     int shuffle = thread / 32 % 2 * 2 + thread / 64 + thread / 16 % 2 * 4;
-    return shared_start() + INBOX + (sender * SHARE + octet) * OCTET_BYTES + (thread ^ shuffle) * 16;
+    return shared_start() + INBOX + (sender * SHARE + octet) * OCTET_BYTES +
+           (thread ^ shuffle) * 16;
   }
 
   template <bool HAS_BIAS>
@@ -194,12 +207,10 @@ struct ThinGemm {
     __syncwarp();
     UNROLL for (int panel = 0; panel < PANELS; panel++) {
       if (HAS_TMA) filled(panel).await(0);
-      if (!HAS_TMA) panel == 0 ? await_copies<STAGES - 1>() : await_copies<(STAGES > 1) * (STAGES - 2)>();
-      if (panel == 0) STAMP(3);
-      if (panel == PANELS - 1) STAMP(4);
-      if (ADMIT == 2 && panel == 0 || ADMIT == 3 && panel == PANELS - 1) admit_next();
+      if (!HAS_TMA && panel == 0) await_copies<STAGES - 1>();
+      if (!HAS_TMA && panel > 0) await_copies<(STAGES > 1 ? STAGES - 2 : 0)>();
       multiply<(DType)T, K_ACROSS>(sums, weights[panel], stage(panel), true);
-      if (panel > 0 && panel - 1 + STAGES < PANELS) {
+      if (panel > 0 && panel - 1 + STAGES < PANELS) {  // the panel before gives up its stage
         finish<1>();
         __syncthreads();
         if (fetches) fetch(panel - 1 + STAGES);
@@ -208,19 +219,16 @@ struct ThinGemm {
       if (!HAS_TMA && panel > 0) commit_copies();
     }
     finish(sums);
-    STAMP(5);
     send<HAS_BIAS>(sums);
     __syncthreads();
-#if SOON != 1
     delivered().await(0);
-#endif
-    STAMP(6);
   }
 
   // An element of one of the block's rows. `column` counts from `left()`.
   static INLINE float result(int row, int part, int column) {
     uint32_t y = row - first_row(rank()), x = part * SPAN + column;
-    uint32_t at = place_of(0, y / 8, x / 16 * WARP + x % 8 * 4 + y % 8 / 2) + x / 8 % 2 * 8 + y % 2 * 4;
+    uint32_t at =
+        place_of(0, y / 8, x / 16 * WARP + x % 8 * 4 + y % 8 / 2) + x / 8 % 2 * 8 + y % 2 * 4;
     float sum = shared_at<float>(at);
     UNROLL for (int i = 1; i < SPLIT; i++) sum += shared_at<float>(at + i * SHARE * OCTET_BYTES);
     return cast<T>(sum);

@@ -96,6 +96,27 @@ local function check(case, device, compile)
   end
 end
 
+-- Each operand is a part of a wider one, and the epilogue draws, looks up and broadcasts both ways.
+local function check_epilogue(device, compile)
+  local function run(x, weight, rows, ids, scale)
+    local y = neap.linear(x:narrow(2, 4, 600), weight:narrow(2, 1, 600))
+    local z = neap.dropout(y * scale, 0.25) + neap.embedding(ids, rows) * rows[1]
+    return z
+  end
+  local on, compiled = { dtype = "bfloat16", device = device }, compile(run)
+  local inputs = { neap.randn({ 45, 610 }, on), neap.randn({ 202, 608 }, on) / 25 }
+  inputs[3], inputs[5] = neap.randn({ 9, 202 }, on), neap.randn({ 45, 1 }, on)
+  inputs[4] = neap.randint(1, 9, { 45 }, { device = device })
+  assert.equal(1, #thin_sources(run, inputs))
+  for call = 1, 3 do
+    neap.seed(call)
+    local wanted = run(unpack(inputs))
+    neap.seed(call)
+    local got = compiled(unpack(inputs))
+    expect.close(wanted, got, 0.05)
+  end
+end
+
 local function name_of(case) return ("%s of %d x %d"):format(unpack(case)) end
 
 local SMALL = {
@@ -109,6 +130,8 @@ describe("a thin GEMM's plan, run on the CPU,", function()
   for _, case in ipairs(SMALL) do
     it("gives the eager values for " .. name_of(case), function() check(case, "cpu", interpret) end)
   end
+
+  it("takes any pointwise epilogue", function() check_epilogue("cpu", interpret) end)
 end)
 
 describe("a plan", function()
@@ -180,4 +203,6 @@ describe("a thin GEMM #cuda", function()
       function() check(case, gpu.device, neap.compile) end
     )
   end
+
+  it("takes any pointwise epilogue", function() check_epilogue(gpu.device, neap.compile) end)
 end)

@@ -7,7 +7,6 @@ local defer = require "neap.compile.passes.defer"
 local epilogue = require "neap.compile.passes.epilogue"
 local expand = require "neap.compile.passes.expand"
 local group = require "neap.compile.passes.group"
-local hoist = require "neap.compile.passes.hoist"
 local layout = require "neap.compile.passes.layout"
 local lower = require "neap.compile.passes.lower"
 local masks = require "neap.compile.passes.masks"
@@ -120,7 +119,7 @@ local function run(steps, chosen)
   steps = expand(pruned, target_of)
   if #steps > #pruned then simplify.rename(steps) end
   steps = layout(simplify.share_casts(steps), target_of)
-  steps = hoist(stack(defer.accumulate(simplify.skip_copies(steps))))
+  steps = stack(defer.accumulate(simplify.skip_copies(steps)))
   local factors = defer.scales(steps)
   local rest, casts = defer.casts(simplify.prune(steps), target_of)
   steps = epilogue(masks(pad(concatenate(rest, casts), casts, target_of), target_of), target_of)

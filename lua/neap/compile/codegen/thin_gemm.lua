@@ -8,8 +8,6 @@ local view = require "neap.compile.ir.view"
 
 local thin = {}
 
-thin.tune = {}
-
 local START = [[
   using Template = ThinGemm<$TYPE, $ROWS, $DEPTH, $WIDTH, $PARTS, $SPAN, $SPLIT, $STAGES, $IS_DOWN, $A_TYPE>;
   constexpr int PACKS = 1, GROUP = $SPAN / N, GROUPS = 128 / GROUP, AHEAD = $AHEAD;
@@ -30,15 +28,17 @@ local FINISH = [[
   $FINISH_FOLDS
   $RESTART_FOLDS
   }
-  STAMP(7);
 ]]
 
 local FEWEST_ROWS, MOST_ROWS = 17, 128
 local LANES, THREADS, PANEL = 4, 128, 64
 local MOST_PARTS, MOST_SPLIT = 8, 8 -- the latter is the largest portable cluster
-local MOST_PANELS = 8 -- that a block's registers hold
+local MOST_PANELS = { [64] = 10, [128] = 8 } -- that a block's registers hold, by its height
+local MOST_STAGES = { [64] = 10, [128] = 4 } -- that leave an SM room for the next step's block
+local MOST_PASSES, MOST_BLOCKS = 8, 1.25 -- over the epilogue; for each SM
 
 ---@class ThinGemm: Gemm
+---@field height integer the rows of a block's products
 ---@field target Target
 
 ---How blocks share the work.
@@ -48,6 +48,8 @@ local MOST_PANELS = 8 -- that a block's registers hold
 ---@field clusters integer
 ---@field split integer the blocks of a cluster
 ---@field panels integer of depth, for each block
+---@field share integer the rows that a block finishes
+---@field passes integer that its threads take over those
 
 ---@param v View
 ---@param rows integer
@@ -65,7 +67,6 @@ end
 ---@param target Target
 ---@return ThinGemm?
 function thin.of(s, target)
-  if thin.tune.off then return end
   local a, b, out = s.inputs[1], s.inputs[2], s.outputs[1]
   if target.capability ~= 90 or not dtype.is_half[out.dtype] or out.dtype ~= a.dtype then return end
   if s.accumulates or s.attrs[1] ~= 1 or #b.shape ~= 2 then return end
@@ -74,31 +75,49 @@ function thin.of(s, target)
   if #rows ~= 1 or a.stride[#a.shape] ~= 1 or b.stride[across] ~= 1 then return end
   local g = { step = s, target = target, is_down = (across == 2) == (s.op == "matmul") }
   g.rows, g.depth, g.columns = rows[1].size, a.shape[#a.shape], out.shape[#out.shape]
-  g.a = matrix(a, g.rows, g.depth, rows[1].stride)
+  g.height, g.a = g.rows > 64 and 128 or 64, matrix(a, g.rows, g.depth, rows[1].stride)
   g.b = matrix(b, b.shape[3 - across], b.shape[across], b.stride[3 - across])
   return g.rows >= FEWEST_ROWS and g.rows <= MOST_ROWS and g or nil
 end
 
----The shape with the most blocks, if each can have an SM.
+---@param v View a matrix
+---@param apart integer? its parts, within a row
+---@return integer elements at whose multiples its rows and parts start, up to 8
+local function run_of(v, apart)
+  return index.gcd(index.gcd(v.offset, v.stride[1]), index.gcd(apart or 0, 8))
+end
+
 ---@param g ThinGemm
 ---@param width integer of the epilogue
+---@param split integer
+---@return ThinShape
+local function shape_with(g, width, split)
+  local parts = math.floor(g.columns / width)
+  local shape = { parts = parts, span = PANEL / row_code.group_of(parts), split = split }
+  shape.clusters, shape.panels = math.ceil(width / shape.span), math.ceil(g.depth / PANEL / split)
+  shape.share = math.ceil(g.rows / 8 / split) * 8
+  shape.passes = math.ceil(shape.share * shape.span / LANES / THREADS)
+  return shape
+end
+
+---Splitting costs an exchange of sums, which pays if a block has much to fetch or to finish.
+---@param g ThinGemm
+---@param width integer
 ---@return ThinShape?
 local function shape_of(g, width)
-  local parts, panels = math.floor(g.columns / width), math.ceil(g.depth / PANEL)
-  if parts < 1 or parts > MOST_PARTS then return end
-  local span = PANEL / row_code.group_of(parts)
-  local clusters, split = math.ceil(width / span), MOST_SPLIT
-  local tune = thin.tune
-  while split > 1 and (clusters * split > g.target.processors or (tune.least or 4) * split > panels) do
-    split = split / 2
+  if width > g.columns or g.columns >= (MOST_PARTS + 1) * width then return end
+  local shape, processors = shape_with(g, width, 1), g.target.processors
+  local enough = math.min(run_of(g.a), run_of(g.b)) < 8 and 1 or 6 -- panels
+  while shape.split < MOST_SPLIT do
+    local pays = shape.panels > enough or shape.passes > 2
+    local has_room = 2 * shape.clusters * shape.split <= processors
+    if not (pays and has_room or shape.panels > MOST_PANELS[g.height]) then break end
+    shape = shape_with(g, width, 2 * shape.split)
   end
-  if tune.over then
-    while split < 8 and panels / split > (tune.most or MOST_PANELS) do split = split * 2 end
-  end
-  split = tune[g.is_down and "down" or "across"] or split
-  local own = math.ceil(panels / split)
-  if own > (tune.most or MOST_PANELS) or clusters * split > g.target.processors and not tune.over then return end
-  return { parts = parts, span = span, clusters = clusters, split = split, panels = own }
+  local fits = shape.panels <= MOST_PANELS[g.height]
+    and shape.passes <= MOST_PASSES
+    and shape.clusters * shape.split <= MOST_BLOCKS * processors
+  return fits and shape or nil
 end
 
 ---A kernel over the GEMM's rows, if it can be its epilogue: it must read the result as runs of
@@ -128,11 +147,11 @@ end
 
 ---@param p Printer
 ---@param v View a matrix
----@param apart integer the places in a row at which its parts start
+---@param apart integer? its parts, within a row
 ---@return string type
 ---@return string value
 local function print_matrix(p, v, apart)
-  local type = ("Matrix<%d>"):format(index.gcd(index.gcd(v.offset, v.stride[1]), index.gcd(apart, 8)))
+  local type = ("Matrix<%d>"):format(run_of(v, apart))
   return type, ("%s{%s, %d}"):format(type, p:argument("read", v), v.stride[1])
 end
 
@@ -142,10 +161,10 @@ end
 ---@param holes table<string, any>
 local function print_operands(g, p, shape, holes)
   local a, bias = g.a, g.step.inputs[3]
-  if a.offset % 8 + a.stride[1] % 8 == 0 and a.stride[1] >= g.depth and not thin.tune.no_tma then
+  if run_of(a) == 8 and a.stride[1] >= g.depth then
     holes.A_TYPE, holes.A = "TensorMap", p:argument("tiled", a)
   else
-    holes.A_TYPE, holes.A = print_matrix(p, a, 0)
+    holes.A_TYPE, holes.A = print_matrix(p, a)
   end
   local has_parts_in_rows = g.is_down and shape.parts > 1
   holes.B = select(2, print_matrix(p, g.b, has_parts_in_rows and p.kernel.columns or 0))
@@ -153,7 +172,9 @@ local function print_operands(g, p, shape, holes)
   holes.READY = ("gemm.run<%s>();"):format(bias and "true" or "false")
   for _, v in ipairs(p.values) do
     if v.buffer == g.step.outputs[1].buffer then
-      p.raw[v] = ("gemm.result(row, %d, thread * N + lane)"):format(v.index.constant / p.kernel.columns)
+      p.raw[v] = ("gemm.result(row, %d, thread * N + lane)"):format(
+        v.index.constant / p.kernel.columns
+      )
     end
   end
 end
@@ -165,42 +186,23 @@ end
 ---@return Section
 function thin.section(g, s, k, is_settled)
   local p, shape = printer.new(s, k, LANES), assert(shape_of(g, k.columns))
-  local height, share = g.rows > 64 and 128 or 64, math.ceil(g.rows / 8 / shape.split) * 8
-  local stages = math.min(shape.panels, height > 64 and (thin.tune.stages or 4) or thin.tune.stages or 99)
+  local stages = math.min(shape.panels, MOST_STAGES[g.height])
   local holes = { TYPE = g.a.dtype, ROWS = g.rows, DEPTH = g.depth, WIDTH = k.columns }
   holes.PARTS, holes.SPAN, holes.SPLIT, holes.STAGES = shape.parts, shape.span, shape.split, stages
-  holes.IS_DOWN, holes.IS_SETTLED, holes.BANDS = g.is_down, is_settled and not thin.tune.late, k.bands or 0
+  holes.IS_DOWN, holes.IS_SETTLED, holes.BANDS = g.is_down, is_settled, k.bands or 0
   print_operands(g, p, shape, holes)
   holes.PACKS_OF_THREAD = row_code.packs(k, LANES, shape.span / LANES, 1, "left / N + thread")
   holes.START_FOLDS, holes.FINISH_FOLDS = stores.folds(p, "to", "left", "WholeBlock")
   holes.RESTART_FOLDS = holes.START_FOLDS:gsub("%w+ fold%d+%[PACKS%]%[N%]; ", "")
-  local pins = ""
-  if thin.tune.SOON then
-    local needs, early, late = {}, {}, {}
-    for _, v in ipairs(p.values) do
-      needs[v] = v.buffer == g.step.outputs[1].buffer
-      for _, operand in ipairs(v) do needs[v] = needs[v] or needs[operand] end
-      for _, operand in ipairs(needs[v] and v or {}) do
-        if not needs[operand] and operand.type == "float32" and printer.has_lanes(operand) then
-          pins = pins .. ('EACH asm volatile("" : "+f"(%s));\n'):format(p:text(operand))
-        end
-      end
-      table.insert(needs[v] and late or early, v)
-    end
-    p.values = table.move(late, 1, #late, #early + 1, early)
-  end
   local loop = row_code.loop(p, holes, 128)
-  if thin.tune.SOON then
-    holes.BODY = holes.BODY:gsub("[^\n]*gemm.result", pins .. (thin.tune.SOON == 1 and "gemm.delivered().await(0);\n%0" or "if (top == first && k == 0) gemm.run<false>();\n%0"), 1)
-    if thin.tune.SOON == 2 then holes.READY = "" end
-  end
-  holes.AHEAD = math.min(holes.AHEAD, math.ceil(share * shape.span / LANES / THREADS))
+  holes.AHEAD = math.min(holes.AHEAD, shape.passes)
   return p:finish(START .. loop .. FINISH, holes, {
     header = "thin_gemm",
     attributes = shape.split > 1 and ("__cluster_dims__(%d, 1, 1) "):format(shape.split) or nil,
     blocks = shape.clusters * shape.split,
     threads = THREADS,
-    shared = math.max(PANEL * (2 * stages * height + 4 * shape.split * share) + 8 * (shape.panels + 1), (thin.tune.room or 0) * 1024),
+    shared = PANEL * (2 * stages * g.height + 4 * shape.split * shape.share)
+      + 8 * (shape.panels + 1),
     least_resident = 2,
   })
 end
