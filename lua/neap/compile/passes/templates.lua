@@ -110,9 +110,9 @@ end
 ---Joins a GEMM and the first reader of its result that `fit` makes an epilogue of.
 ---@param at integer
 ---@param g Gemm
----@param fit fun(g: Gemm, k: Kernel, reader: integer): Kernel?
+---@param fit fun(g: any, k: Kernel, reader: integer): Kernel?
 ---@return Step? joined with no section yet
----@return Kernel epilogue which also stores the result, if others need that
+---@return Kernel? epilogue which also stores the result, if others need that
 function Joining:add_epilogue(at, g, fit)
   local out = g.step.outputs[1]
   for _, use in ipairs(view.covers(out) and self.uses[out.buffer] or {}) do
@@ -159,7 +159,7 @@ function Joining:add_thin_gemm(at, g)
     end
     return thin_gemm.epilogue(g, body)
   end)
-  if not s then return end
+  if not (s and k) then return end
   s.section = thin_gemm.section(g, s, k, self:is_settled(at, g.b))
   self.thin_at[self.place[at]] = { at = at, b = g.b }
 end
@@ -272,7 +272,7 @@ return function(steps, target_of)
     if thin then self:add_thin_gemm(at, thin) end
     if target and large then
       local joined, k = self:add_epilogue(at, large, gemm.epilogue)
-      if joined then joined.section = gemm.section(large, joined, k, target) end
+      if joined and k then joined.section = gemm.section(large, joined, k, target) end
     end
     step.each_view(s, function(v, _, writes)
       if writes then self.last_write[v.buffer] = at end
