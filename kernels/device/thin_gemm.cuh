@@ -101,13 +101,7 @@ struct ThinGemm {
   }
 
   template <typename B>
-  INLINE void take_weights(const B &b, bool is_settled) {
-    if (!is_settled) {
-      for (int i = threadIdx.x; i < PANELS * PANEL * 4; i += GROUP) {
-        prefetch(b.at(weights_at(i / 4 / PANEL, i / 4 % PANEL, i % 4 * 16)));
-      }
-      await_earlier();
-    }
+  INLINE void take_weights(const B &b) {
     Tile tile = {shared_start(), PANEL * ROW_BYTES};
 #pragma unroll 1
     for (int panel = 0; panel < PANELS; panel++) {
@@ -155,7 +149,8 @@ struct ThinGemm {
     __syncwarp();
     if (SPLIT > 1) PTX("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
     fetches = !HAS_TMA || __shfl_sync(~0U, threadIdx.x / WARP, 0) == 0 && is_elected();
-    take_weights(b, is_settled);
+    if (!is_settled) await_earlier();
+    take_weights(b);
     if (SPLIT > 1) PTX("barrier.cluster.wait.aligned;" ::: "memory");
     await_earlier();
     admit_next();

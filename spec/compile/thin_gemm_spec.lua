@@ -176,6 +176,12 @@ describe("a plan", function()
     assert.same({ false, true, false }, early_reads(after_writes, x, weight))
   end)
 
+  it("leaves a large weight that is made for one GEMM to the library", function()
+    local function scaled(x, weight) return layer(x, weight * 2) end
+    assert.same({ false }, early_reads(scaled, draw(32, 64), draw(64, 64)))
+    assert.same({}, early_reads(scaled, draw(32, 1024), draw(1032, 1024)))
+  end)
+
   it("joins a cell to the last of its GEMMs", function()
     local function cell(x, h, first, second)
       return (neap.linear(x, first) + neap.linear(h, second)):tanh()

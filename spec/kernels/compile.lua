@@ -80,14 +80,16 @@ for capability, kind in pairs { [75] = "float16", [80] = "float16", [90] = "bflo
   print(("GEMV: %d kernels for sm_%d"):format(#sources, capability))
 end
 
--- The thin GEMM, with rows of every alignment and with the folds of a bias's gradient.
-for rows, width in pairs { [17] = 333, [50] = 650, [128] = 1020 } do
-  local cell, x = neap.nn.GRU(8, width), neap.zeros(3, rows, 8)
+-- The thin GEMM, with rows that are not aligned and with the folds of a bias's gradient.
+for rows, width in pairs { [17] = 33, [128] = 650 } do
+  local cell, x, sources = neap.nn.GRU(8, width), neap.zeros(2, rows, 8), {}
   local function run() neap.autocast("float16", cell, x):sum():backward() end
-  local sources = sources_of(neap.explain(run, {}, { target = "sm_90" }))
-  assert(table.concat(sources):find "ThinGemm<", "a GRU has no thin GEMM")
+  for _, source in ipairs(sources_of(neap.explain(run, {}, { target = "sm_90" }))) do
+    sources[#sources + 1] = source:find "ThinGemm<" and source or nil
+  end
+  assert(sources[1], "a GRU has no thin GEMM")
   precompile(90, sources)
-  print(("GRU of %d: %d kernels for sm_90"):format(width, #sources))
+  print(("GRU of %d: %d thin GEMMs for sm_90"):format(width, #sources))
 end
 
 -- A decoding step's template, with the most heads that a block takes.

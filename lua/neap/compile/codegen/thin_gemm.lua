@@ -35,7 +35,9 @@ local LANES, THREADS, PANEL = 4, 128, 64
 local MOST_PARTS, MOST_SPLIT = 8, 8 -- the latter is the largest portable cluster
 local MOST_PANELS = { [64] = 10, [128] = 8 } -- that a block's registers hold, by its height
 local MOST_STAGES = { [64] = 10, [128] = 4 } -- that leave an SM room for the next step's block
-local MOST_PASSES, MOST_BLOCKS = 8, 1.25 -- over the epilogue; for each SM
+local MOST_BLOCKS = { [64] = 1.25, [128] = 1 } -- for each SM
+local MOST_PASSES = 8 -- over the epilogue
+local FULL_ENOUGH = 0.75 -- of the height, for TMA, which is slow to fill the rest with zeros
 
 ---@class ThinGemm: Gemm
 ---@field height integer the rows of a block's products
@@ -116,7 +118,7 @@ local function shape_of(g, width)
   end
   local fits = shape.panels <= MOST_PANELS[g.height]
     and shape.passes <= MOST_PASSES
-    and shape.clusters * shape.split <= MOST_BLOCKS * processors
+    and shape.clusters * shape.split <= MOST_BLOCKS[g.height] * processors
   return fits and shape or nil
 end
 
@@ -161,7 +163,7 @@ end
 ---@param holes table<string, any>
 local function print_operands(g, p, shape, holes)
   local a, bias = g.a, g.step.inputs[3]
-  if run_of(a) == 8 and a.stride[1] >= g.depth then
+  if run_of(a) == 8 and a.stride[1] >= g.depth and g.rows >= FULL_ENOUGH * g.height then
     holes.A_TYPE, holes.A = "TensorMap", p:argument("tiled", a)
   else
     holes.A_TYPE, holes.A = print_matrix(p, a)

@@ -9,6 +9,9 @@ local step = require "neap.compile.ir.step"
 local thin_gemm = require "neap.compile.codegen.thin_gemm"
 local view = require "neap.compile.ir.view"
 
+-- cuBLASLt is faster with a large weight that can neither be read early nor be found in the cache.
+local LARGEST_LATE, FEW_USES = 2 ^ 20, 4
+
 ---Steps are known by their first places, and some have since moved to another's.
 ---@class Joining
 ---@field steps Step[]
@@ -152,6 +155,8 @@ end
 ---@param at integer
 ---@param g ThinGemm
 function Joining:add_thin_gemm(at, g)
+  local is_settled, recurs = self:is_settled(at, g.b), #self.uses[g.b.buffer] > FEW_USES
+  if not (is_settled or recurs) and view.count(g.b) > LARGEST_LATE then return end
   -- Of several GEMMs that a kernel reads, the last is the one that the next step waits for.
   local s, k = self:add_epilogue(at, g, function(_, body, reader)
     for _, need in ipairs(self.needs[reader]) do
@@ -160,7 +165,7 @@ function Joining:add_thin_gemm(at, g)
     return thin_gemm.epilogue(g, body)
   end)
   if not (s and k) then return end
-  s.section = thin_gemm.section(g, s, k, self:is_settled(at, g.b))
+  s.section = thin_gemm.section(g, s, k, is_settled)
   self.thin_at[self.place[at]] = { at = at, b = g.b }
 end
 
