@@ -5,6 +5,7 @@
 set -eu
 
 DUCKDB=${HOME:-}/.local/share/neap/duckdb
+SHADERC=${HOME:-}/.local/share/neap/shaderc
 
 compiles() { printf '#include <%s>\n' "$1" | ${CC:-cc} -E -isystem "${LUA_INCDIR:-.}" -x c -; }
 
@@ -32,6 +33,7 @@ is_met() {
     duckdb) test -f "$DUCKDB/lib/libduckdb.so" || luajit -e 'require("ffi").load "libduckdb.so"' ;;
     mpi) command -v mpirun && CC=${MPICC:-mpicc} compiles mpi.h ;;
     vulkan) pkg-config --exists vulkan shaderc ;;
+    shaderc) test -f "$SHADERC/lib/libshaderc.so.1" ;;
     lavapipe) ls /usr/share/vulkan/icd.d/lvp_icd*.json ;;
     vulkan-validationlayers) test -f /usr/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json ;;
     python3-venv) python3 -c 'import ensurepip' ;;
@@ -76,21 +78,29 @@ quit() {
   exit 1
 }
 
-# Debian has no DuckDB. Builds after 1.3 do not load beside Debian 12's C++ library, which CUDA uses.
-install_duckdb() {
+# usage: from_conda FOLDER WHAT_IS_LOST PACKAGE...
+from_conda() {
+  folder=$1 loss=$2 && shift 2
   if command -v micromamba >/dev/null; then
-    echo "neap: installing DuckDB into $DUCKDB"
-    micromamba create -q -y -p "$DUCKDB" -c conda-forge libduckdb=1.3 || quit "could not install DuckDB"
+    echo "neap: installing $* into $folder"
+    micromamba create -q -y -p "$folder" -c conda-forge "$@" || quit "could not install $*"
   else
-    echo "neap: with no libduckdb, and no micromamba to install it, Parquet is not tested" >&2
+    echo "neap: with no micromamba to install $*, $loss" >&2
   fi
+}
+
+# Debian has no DuckDB. Builds after 1.3 do not load beside Debian 12's C++ library, which CUDA uses.
+install_duckdb() { from_conda "$DUCKDB" "Parquet is not tested" libduckdb=1.3; }
+
+install_shaderc() {
+  from_conda "$SHADERC" "Vulkan may lack matrix units" shaderc=2026.3 libvulkan-headers=1.4
 }
 
 find_missing() {
   missing='' packages=''
   for need; do
-    if [ "$need" = duckdb ] && $installs; then
-      is_met duckdb || install_duckdb
+    if { [ "$need" = duckdb ] || [ "$need" = shaderc ]; } && $installs; then
+      is_met "$need" || "install_$need"
       continue
     fi
     is_met "$need" || missing="$missing $need" packages="$packages $(packages_for "$need")"

@@ -44,7 +44,7 @@ $(BUILD)/fortunes.txt: make/fortunes.sh
 
 test:
 	@$(SETUP) $(BUILD_NEEDS) busted $(TEST_NEEDS) $(if $(filter 0,$(MPI)),,mpi) \
-		$(if $(filter 0,$(VULKAN)),,vulkan lavapipe vulkan-validationlayers)
+		$(if $(filter 0,$(VULKAN)),,vulkan shaderc lavapipe vulkan-validationlayers)
 	@$(SUBMAKE) for-this-machine
 	@luajit make/specs.lua $(SPECS)
 
@@ -146,3 +146,4 @@ install: all
 	@install bin/neap "$(DESTDIR)$(BINDIR)"
 	@rm -f $(patsubst %,"$(DESTDIR)$(LIBDIR)/neap/%.so",cuda mpi vulkan)
 	@install $(BUILD)/neap/*.so "$(DESTDIR)$(LIBDIR)/neap"
+	@$(if $(and $(WITH_VULKAN),$(SHADERC)),cp -R $(BUILD)/neap/shaderc "$(DESTDIR)$(LIBDIR)/neap")

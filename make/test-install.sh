@@ -45,7 +45,8 @@ rocks binary install neap-scm-1.*.rock || show_log
 try binary "from a binary rock"
 binary/bin/neap train --data text --out model --depth 1 --batch 2 --steps 3 | grep '^step 3: validation loss [0-9]'
 
-# This nvcc is too old, and this mpicc does not work.
+# This nvcc is too old, this mpicc does not work, and shaderc is the system's.
+export SHADERC=
 make -s -C neap rock >log 2>&1 || show_log
 printf '#!/bin/sh\necho "Cuda compilation tools, release 12.4, V12.4.131"\n' >old-nvcc
 chmod +x old-nvcc
