@@ -6,17 +6,15 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED := $(BUILD)/sanitized
 WRAPPED := malloc calloc realloc aligned_alloc
 
-# Each kernel's source is checked in its portable build. The vector builds are linked and not run.
+# Each kernel's source is checked in its portable build.
 ifdef IS_SANITIZED
 FRAMES :=
-FLAGS_avx2 += -O0 -g0 -fno-sanitize=all
-FLAGS_avx512 += -O0 -g0 -fno-sanitize=all
-$(BUILD)/neap/core.so: $(BUILD)/obj/spec/sanitize/scarcity.o
+$(BUILD)/neap/core.so $(BUILD)/neap/vulkan.so: $(BUILD)/obj/spec/sanitize/scarcity.o
 endif
 
 sanitized:
 	@$(SETUP) $(BUILD_NEEDS) busted oniguruma utf8proc libzip libturbojpeg libspng libsndfile libsoxr libprotobuf-c
-	@$(SUBMAKE) core IS_SANITIZED=1 BUILD=$(SANITIZED) CFLAGS='-Og -g1 $(SANITIZERS)' \
+	@$(SUBMAKE) core IS_SANITIZED=1 WITHOUT_AVX=1 BUILD=$(SANITIZED) CFLAGS='-Og -g1 $(SANITIZERS)' \
 		LDFLAGS='$(SANITIZERS) $(WRAPPED:%=-Wl,--wrap=%)' KERNEL_FLAGS='-fopenmp-simd -fwrapv'
 
 UNDER_SANITIZERS = NEAP_BUILD=$(SANITIZED) NEAP_ISA=plain \
@@ -27,7 +25,7 @@ UNDER_SANITIZERS = NEAP_BUILD=$(SANITIZED) NEAP_ISA=plain \
 UNSANITIZED := hub steady chat jinja float8 lua plan state coverage
 SANITIZED_SPECS = $(filter-out $(patsubst %,\%/%_spec.lua,$(UNSANITIZED)),$(wildcard \
 	$(patsubst %,spec/%/*_spec.lua,autograd compile data host image io linalg nn ops optim property sparse tokenizer) \
-	$(patsubst %,spec/%_spec.lua,detect_nan errors models/models scope seed tensor)))
+	$(patsubst %,spec/%_spec.lua,detect_nan errors models/models scope seed tensor vulkan/plugin)))
 
 sanitize: sanitized
 	@$(UNDER_SANITIZERS) luajit spec/sanitize/allocations.lua

@@ -43,7 +43,8 @@ $(BUILD)/fortunes.txt: make/fortunes.sh
 	@sh $< >$@
 
 test:
-	@$(SETUP) $(BUILD_NEEDS) busted $(TEST_NEEDS) $(if $(filter 0,$(MPI)),,mpi)
+	@$(SETUP) $(BUILD_NEEDS) busted $(TEST_NEEDS) $(if $(filter 0,$(MPI)),,mpi) \
+		$(if $(filter 0,$(VULKAN)),,vulkan shaderc lavapipe vulkan-validationlayers)
 	@$(SUBMAKE) for-this-machine
 	@luajit make/specs.lua $(SPECS)
 
@@ -143,5 +144,6 @@ install: all
 	@cp -R lua/neap "$(DESTDIR)$(LUADIR)"
 	@cp -R docs examples "$(DESTDIR)$(LUADIR)/neap"
 	@install bin/neap "$(DESTDIR)$(BINDIR)"
-	@rm -f "$(DESTDIR)$(LIBDIR)/neap/cuda.so" "$(DESTDIR)$(LIBDIR)/neap/mpi.so"
+	@rm -f $(patsubst %,"$(DESTDIR)$(LIBDIR)/neap/%.so",cuda mpi vulkan)
 	@install $(BUILD)/neap/*.so "$(DESTDIR)$(LIBDIR)/neap"
+	@$(if $(and $(WITH_VULKAN),$(SHADERC)),cp -R $(BUILD)/neap/shaderc "$(DESTDIR)$(LIBDIR)/neap")

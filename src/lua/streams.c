@@ -1,4 +1,5 @@
 // A GPU's streams and events, how it multiplies matrices, and kernels compiled at run time.
+#include "core/compiling.h"
 #include "core/device.h"
 #include "lua/binding.h"
 
@@ -68,6 +69,11 @@ static int await(lua_State *L) {
   State *state = enter(L);
   Device device = check_gpu(L, state, 1, "wait");
   const Event *event = luaL_checkudata(L, 3, EVENT);
+  if (events_of(device) != events_of(event->device)) {
+    raise_error(L, state, "wait",
+                fail("a stream on %s cannot wait for an event on %s", device_name(device),
+                     device_name(event->device)));
+  }
   check(L, state, "wait", events_of(device)->await(device, check_stream(L, 2), event->handle));
   return 0;
 }
@@ -107,11 +113,11 @@ static int matmul_mode(lua_State *L) {
   return 1;
 }
 
-// The strings of a list, in memory on the stack that has `spare` more bytes for each.
-static const char **check_texts(lua_State *L, int index, size_t spare) {
+// The strings of a list, in memory on the stack.
+static const char **check_texts(lua_State *L, int index) {
   luaL_checktype(L, index, LUA_TTABLE);
   size_t count = lua_objlen(L, index);
-  const char **texts = lua_newuserdata(L, count * (sizeof *texts + spare));
+  const char **texts = lua_newuserdata(L, count * sizeof *texts);
   for (size_t i = 0; i < count; i++) {
     lua_rawgeti(L, index, (int)i + 1);
     luaL_checktype(L, -1, LUA_TSTRING);
@@ -121,36 +127,70 @@ static const char **check_texts(lua_State *L, int index, size_t spare) {
   return texts;
 }
 
+// Each source has as many kernels as there are names.
+typedef struct Sources {
+  Device device;
+  int count, kernels;
+  const char *const *texts, *const *names;
+  int *functions;
+} Sources;
+
+static Error compile_one(void *context, int i) {
+  const Sources *all = context;
+  int *functions = all->functions + (ptrdiff_t)i * all->kernels;
+  return device_backend(all->device)
+      ->compile(all->device, all->texts[i], all->kernels, all->names, functions);
+}
+
+static int push_compiled(lua_State *L, State *state, const char *name, Sources *all) {
+  int count = all->count * all->kernels;
+  all->functions = lua_newuserdata(L, (size_t)count * sizeof(int));
+  check(L, state, name, compile_side_by_side(all->count, compile_one, all));
+  lua_createtable(L, count, 0);
+  for (int i = 0; i < count; i++) {
+    lua_pushinteger(L, all->functions[i]);
+    lua_rawseti(L, -2, i + 1);
+  }
+  return 1;
+}
+
 // compile(device, source, names) gives a number for each of the named kernels.
 static int compile(lua_State *L) {
   State *state = enter(L);
   Device device = check_gpu(L, state, 1, "kernel");
-  const char *source = luaL_checkstring(L, 2);
-  const char **names = check_texts(L, 3, sizeof(int));
-  int count = (int)lua_objlen(L, 3), *functions = (int *)(names + count);
-  check(L, state, "kernel",
-        device_backend(device)->compile(device, source, count, names, functions));
-  lua_createtable(L, count, 0);
-  for (int i = 0; i < count; i++) {
-    lua_pushinteger(L, functions[i]);
-    lua_rawseti(L, -2, i + 1);
-  }
-  return 1;
+  const char *source = luaL_checkstring(L, 2), **names = check_texts(L, 3);
+  Sources all = {device, 1, (int)lua_objlen(L, 3), &source, names};
+  return push_compiled(L, state, "kernel", &all);
+}
+
+// compile_shaders(device, sources) compiles them side by side, and gives a number for each.
+static int compile_shaders(lua_State *L) {
+  State *state = enter(L);
+  Device device = check_gpu(L, state, 1, "compile");
+  const char *name = "main", **sources = check_texts(L, 2);
+  Sources all = {device, (int)lua_objlen(L, 2), 1, sources, &name};
+  return push_compiled(L, state, "compile", &all);
 }
 
 // precompile(capability, sources) compiles CUDA sources side by side, with or without a GPU.
 static int precompile(lua_State *L) {
   State *state = enter(L);
   int capability = (int)luaL_checkinteger(L, 1);
-  const char **sources = check_texts(L, 2, 0);
+  const char **sources = check_texts(L, 2);
   check(L, state, "compile", cuda_precompile(capability, (int)lua_objlen(L, 2), sources));
   return 0;
 }
 
 const luaL_Reg stream_functions[] = {
-    {"use_stream", use_stream},   {"drain", drain},
-    {"record", record},           {"await", await},
-    {"reached", reached},         {"elapsed", elapsed},
-    {"matmul_mode", matmul_mode}, {"compile", compile},
-    {"precompile", precompile},   {NULL, NULL},
+    {"use_stream", use_stream},
+    {"drain", drain},
+    {"record", record},
+    {"await", await},
+    {"reached", reached},
+    {"elapsed", elapsed},
+    {"matmul_mode", matmul_mode},
+    {"compile", compile},
+    {"precompile", precompile},
+    {"compile_shaders", compile_shaders},
+    {NULL, NULL},
 };
