@@ -32,7 +32,7 @@ struct Rows { uint64_t start; Index stride; uint count; } queries[2], keys[2];  
 #define EACH_STRIP if (WARP == TEAM || lane < WARP) STEPS(m, 16, M)
 #define IN_TILE(kind, n) (OWNS_KEYS ? AT(kind, n, m) : AT(kind, m, n)), PITCH / 2, int(OWNS_KEYS)
 #define IN_STAGE(row, d, order) staged, (kind * STAGED + (row)) * CHUNKS + (d) / 8, CHUNKS, order
-const int CHUNKS = WIDTH / 8 + 1, ROW_MAJOR = 0, COLUMN_MAJOR = 1;  // padded, against bank conflicts
+const int CHUNKS = WIDTH / 8 + 1, ROW_MAJOR = 0, COLUMN_MAJOR = 1;  // one more, for the banks
 shared uvec4 staged[2 * STAGED * CHUNKS];
 shared vec2 tile[TEAMS * 16 * PITCH];
 shared Pair weights[TEAMS * 16 * PITCH];
@@ -138,7 +138,6 @@ void add_weighted(uint first) {
 // For each of a thread's queries, a weight is exp(score - top - rest). `along` is the product of
 // the output with its gradient.
 vec2 top = vec2(-3.4028235e38), rest = vec2(0), along, total = vec2(0);
-Draw draw;
 
 // In FORWARD, `top` moves only when a weight would pass exp(5), which is seldom.
 void move_top(mat2x4 scores) {
@@ -182,7 +181,7 @@ void meet(int query, int key, bool is_changed) {
   bvec4 drops[2] = {bvec4(false), bvec4(false)};
 #ifdef generator
   const uint64_t strip = (b * H + h) * ((T + 15) / 16) + query / 16u;
-  const uvec4 bits = philox(draw, (strip * ((S + 15) / 16) + key / 16u) * 32 + lane).word;
+  const uvec4 bits = philox(DRAW, (strip * ((S + 15) / 16) + key / 16u) * 32 + lane).word;
   TIMES(r, 2) TIMES(c, 4) drops[r][c] = (bits[r + c / 2 * 2] >> c % 2 * 16 & 0xffff) < threshold;
 #endif
   TIMES(r, 2) {
@@ -233,9 +232,6 @@ void run(const uint block) {
   b = block / blocks / (uint(H) / turns), h = owner * turns;
   keys = Rows[](ROWS(k, h / sharers, uint(S)), ROWS(v, h / sharers, uint(S)));
   queries = Rows[](ROWS(q, h, uint(T)), ROWS(g, h, uint(T)));
-#ifdef generator
-  draw = DRAW;
-#endif
   if (!OWNS_KEYS) read_notes(mine);
   begin(first);
   ROLLED for (uint turn = 0; turn < turns; turn++) {
