@@ -69,9 +69,14 @@ describe("attention in shaders #vulkan", function()
   end)
 
   it("gives a bias its gradient, and keeps to documents", function()
-    everywhere("bfloat16", 16, { 2, 2, 1, 70, 200 }, function(_, j, bias)
-      return { mask = bias, documents = (j - 1):floor_divide(128), causal = true }
-    end)
+    everywhere(
+      "bfloat16",
+      16,
+      { 2, 2, 1, 70, 200 },
+      function(_, j, bias)
+        return { mask = bias, documents = (j - 1):floor_divide(128), causal = true }
+      end
+    )
   end)
 
   it("computes a mask and caps scores, on a device with few blocks", function()
