@@ -57,9 +57,6 @@ const uvec2 ZERO_Bytes8 = uvec2(0);
 const uvec4 ZERO_Bytes16 = uvec4(0), ZERO_Bytes32[2] = {uvec4(0), uvec4(0)};
 const uvec4 ZERO_Bytes64[4] = {uvec4(0), uvec4(0), uvec4(0), uvec4(0)};
 
-// Lavapipe's time goes by the components that move, so they are as wide as can be.
-uvec4 to_words(u64vec2 x) { return uvec4(unpackUint2x32(x.x), unpackUint2x32(x.y)); }
-u64vec2 to_longs(uvec4 x) { return u64vec2(packUint2x32(x.xy), packUint2x32(x.zw)); }
 #define ACCESS(bytes, Stored, from, to) \
   POINTER(bytes) To##bytes { Stored value; }; \
   Bytes##bytes load##bytes(uint64_t at) { return from(To##bytes(at).value); } \
@@ -67,8 +64,15 @@ u64vec2 to_longs(uvec4 x) { return u64vec2(packUint2x32(x.xy), packUint2x32(x.zw
 ACCESS(1, uint8_t, uint, uint8_t)
 ACCESS(2, uint16_t, uint, uint16_t)
 ACCESS(4, uint, uint, uint)
+#if WARP < 32  // Lavapipe's time goes by the components that move. A GPU is slower with wide ones.
+uvec4 to_words(u64vec2 x) { return uvec4(unpackUint2x32(x.x), unpackUint2x32(x.y)); }
+u64vec2 to_longs(uvec4 x) { return u64vec2(packUint2x32(x.xy), packUint2x32(x.zw)); }
 ACCESS(8, uint64_t, unpackUint2x32, packUint2x32)
 ACCESS(16, u64vec2, to_words, to_longs)
+#else
+ACCESS(8, uvec2, uvec2, uvec2)
+ACCESS(16, uvec4, uvec4, uvec4)
+#endif
 
 Bytes32 load32(uint64_t at) { return Bytes32(load16(at), load16(at + 16)); }
 Bytes64 load64(uint64_t at) { return Bytes64(load16(at), load16(at + 16), load16(at + 32), load16(at + 48)); }

@@ -38,15 +38,15 @@ local function add_masked(f, s, target, own)
   sizes.T, sizes.S, sizes.low = queries, keys, math.max(keys - reach, 0)
   sizes.high = keys + (s.attrs[fused.CAUSAL] ~= 0 and 0 or math.min(reach, queries))
   for name, dims in pairs(STRIDED) do
-    local v = own.reads[name] or own.writes[name]
+    local v = (own.reads[name] or own.writes[name]) --[[@as View]]
     for d = 1, v and dims or 0 do
       sizes[name .. "_" .. d] = view.broadcast(v, v.shape)[d]
     end
   end
   function own.prepare(p)
-    local statements, x = "", own.reads.mask and "STORED" or "0"
+    local _, statements, x = p, "", own.reads.mask and "STORED" or "0"
     if s.hole then
-      statements, x = select(2, printer.of_hole(s.hole, p))
+      _, statements, x = printer.of_hole(s.hole, p)
     end
     if s.attrs[fused.MASKING] == fused.HIDING_MASK then x = x .. " != 0 ? 0 : -INFINITY" end
     local shows = own.reads.documents and "DOCUMENT(query + S - T) == DOCUMENT(key)" or "true"
@@ -98,7 +98,7 @@ end
 ---@param s Step
 ---@param target Target
 ---@param pass "FORWARD"|"BY_QUERY"|"BY_KEY"
----@param writes table<string, View?> y and z get the sums for SCORES and VALUES, if it has them
+---@param writes table<string, View|false> y and z get the sums for SCORES and VALUES, if it has them
 ---@param alongs View? in backward
 local function add_pass(f, s, target, pass, writes, alongs)
   local q, k, v, generator, mask, documents, squares, _, lse, upstream = unpack(s.inputs)
@@ -124,7 +124,7 @@ local function add_pass(f, s, target, pass, writes, alongs)
     reads = reads,
     writes = writes,
     sizes = { H = q.shape[2], sharers = sharers, threshold = math.floor(p * 65536 + 0.5) },
-    numbers = { scale = scale, softcap = cap > 0 and cap, gain = gain },
+    numbers = { scale = scale, softcap = cap > 0 and cap or nil, gain = gain },
     blocks = own[1] * own[2] * math.ceil(own[3] / 16 / constants.TEAMS),
     threads = TEAM * constants.TEAMS,
   })
