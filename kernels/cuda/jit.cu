@@ -26,6 +26,7 @@ extern "C" {
   X(gemm_list, "kernels", "device/gemm_list.cuh")                   \
   X(gemm, "kernels", "device/gemm.cuh")                             \
   X(odds, "kernels", "device/odds.cuh")                             \
+  X(thin_gemm, "kernels", "device/thin_gemm.cuh")                   \
   X(gemv, "kernels", "device/gemv.cuh")                             \
   X(gemv_sums, "kernels", "device/gemv_sums.cuh")                   \
   X(weights, "kernels", "device/weights.cuh")                       \
