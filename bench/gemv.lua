@@ -52,7 +52,7 @@ local function weight_bytes(model)
   return bytes
 end
 
-local args = flags.read("[--device NAME] [<0.6b|8b>] [<type>]...", nil, true)
+local args = flags.read("[--device NAME] [<model>] [<type>]...", nil, true)
 local class, config = unpack(MODELS[args[1] or "0.6b"])
 config.device, config.dtype = args.device or "cuda", "bfloat16"
 print(("%-10s%6s%10s%8s"):format("weights", "batch", "ms a step", "GB/s"))

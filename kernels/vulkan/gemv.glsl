@@ -18,7 +18,7 @@ void multiply(Index top, Index first, Index begin, Index end) {
     EACH_OF(r, HEIGHT) runs[r] = run_at(row_of(r), column);
     EACH_OF(p, PACKS) EACH_OF(n, VECTORS) {
       const mat2x4 given = floats_at(X, x_at(n, column) + 8 * p * SIZE(X));
-      EACH_OF(r, HEIGHT) sums[n][r] = add_products(sums[n][r], pack_of(runs[r], p), given);
+      EACH_OF(r, HEIGHT) sums[n][r] = add_pack(sums[n][r], runs[r], p, given);
     }
   }
   EACH_OF(n, VECTORS) EACH_OF(r, HEIGHT) {
@@ -38,12 +38,18 @@ shared uvec4 tile[(HEIGHT + VECTORS) * PITCH];
 #define sum_of(warp, n, r) uintBitsToFloat(tile[sums_at(warp, n, r)][(r) % 4])
 #define EACH_SUM EACH_OF(i, HEIGHT / M) EACH_OF(j, VECTORS / N)
 
+// The sum rounds away all but a bfloat16's bits. That keeps a NaN, and needs no slow conversion.
 uvec2 halves(vec4 x) {
-#ifdef HAS_BFLOAT16
-  const u16vec4 bits = bfloat16BitsToUintEXT(bf16vec4(x));
-  if (X == bfloat16) return uvec2(pack32(bits.xy), pack32(bits.zw));
+  if (X == float16) return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw));
+#if !defined(IS_bf16) && P == 0
+  precise vec4 rounded = fma(x, vec4(-65536), fma(x, vec4(65536), x));
+  x = rounded;
 #endif
-  return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw));
+#if P == 2
+  const u16vec4 bits = bfloat16BitsToUintEXT(bf16vec4(x));
+  return uvec2(pack32(bits.xy), pack32(bits.zw));
+#endif
+  return floatBitsToUint(x.xz) >> 16 | floatBitsToUint(x.yw) & 0xffff0000u;
 }
 
 void multiply(Index top, Index first, Index begin, Index end) {
@@ -61,8 +67,8 @@ void multiply(Index top, Index first, Index begin, Index end) {
       EACH_OF(p, PACKS) {
         const mat2x4 values = pack_of(own, p);
         tile[r * PITCH + p * RUNS + at] = uvec4(halves(values[0]), halves(values[1]));
-        if (left + at * RUN >= end) tile[r * PITCH + p * RUNS + at] = uvec4(0);
       }
+      if (left + at * RUN >= end) EACH_OF(p, PACKS) tile[r * PITCH + p * RUNS + at] = uvec4(0);
     }
     barrier();
     for (uint k = 0; k < 256 / K / WARPS; k++) EACH_SUM {

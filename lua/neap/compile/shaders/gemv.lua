@@ -17,6 +17,7 @@ local TYPES = {}
 for name, type in pairs(core.weight_types()) do
   local facts = { ["IS_" .. name] = 1, VALUES = type.values, BYTES = type.bytes }
   facts.RUN, facts.WEIGHT = FLOATS[name] and 8 or 32, FLOATS[name]
+  facts.D = 0
   TYPES[type.id], TYPES[FLOATS[name] or name] = facts, facts
 end
 
@@ -102,7 +103,7 @@ local function choose(job, target, x, length, matrix)
   if matrix then
     set.HALF, set.M, set.N, set.K = x.dtype .. "_t", unpack(matrix)
     set.VECTORS, set.HEIGHT, job.threads =
-      16, knob("G_TALL", 2) * matrix[1], 8 * target.shaders.warp
+      16, knob("G_TALL", 2) * matrix[1], knob('G_WARPS', 8) * target.shaders.warp
     return
   end
   local steps = math.ceil(runs / math.min(knob("G_THREADS", 256), target.most_threads))
@@ -145,6 +146,7 @@ local function multiply(f, target, x, out, parts, factor)
     job.sizes = { count = count, depth = depth, rows = rows, pitch = length, head = part.head }
     job.sizes.stride, job.sizes.span = weight.stride[1] * dtype.size[weight.dtype], span
     job.constants.groups, job.constants.splits = groups, splits
+    job.constants.D, job.constants.P = knob('G_D', 0), knob('G_P', 0)
     job.blocks = groups * splits * math.ceil(rows / job.constants.HEIGHT)
     job.operations = 2 * count * rows * depth
     shader(f, target, job)
