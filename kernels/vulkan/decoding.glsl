@@ -85,12 +85,11 @@ void run(const uint block) {
     const float total = add_across(column == 0 ? share * sum[h] : 0, THREADS);  // and a barrier
     const uint feature = column + threadIdx.x / LANES;
     if (threadIdx.x < LANES * 8 && feature < width) {
-      const Index at = (unit + h) * parts + part;
       float all = 0;
       EACH_OF(other, GROUPS) all += of_groups[other][threadIdx.x];
-      set_result(at * width + feature, total == 0 ? 0 : all / total);
+      set_result(((unit + h) * width + feature) * parts + part, total == 0 ? 0 : all / total);
 #ifdef logs
-      if (feature == 0) set_logs(at, total == 0 ? -3.4e38 : highest + log(total));
+      if (feature == 0) set_logs((unit + h) * parts + part, highest + log(max(total, 1)));
 #endif
     }
   }

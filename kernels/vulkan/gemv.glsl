@@ -4,7 +4,7 @@
 
 const uint WARPS = THREADS / WARP, PACKS = RUN / 8;
 #define row_of(r) (weight_data + uint64_t(min(top + (r), rows - 1)) * stride)
-#define x_at(n, column) (x_data + (uint64_t(min(first + (n), count - 1)) * depth + column) * SIZE(X))
+#define x_at(n, at) (x_data + uint64_t(min(first + (n), count - 1) * depth + at) * SIZE(X))
 
 #ifndef HALF
 shared float of_warps[WARPS][VECTORS][HEIGHT];
@@ -101,13 +101,6 @@ void run(const uint block) {
     const Index within = head > 0 ? (top + r) % head : 0;
     const Index place = top + r - within + within % 2 * (head / 2) + within / 2;
     const Index at = (split * count + first + n) * pitch + place;
-    sum *= factor;
-#ifdef bias
-    if (split == 0) sum += bias(place);
-#endif
-#ifdef ACCUMULATES
-    sum += result(at);
-#endif
-    set_result(at, sum);
+    set_result(at, sum * factor + (split == 0 ? ADDED : 0));
   }
 }

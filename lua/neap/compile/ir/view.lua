@@ -102,6 +102,17 @@ function view.copy(v)
   }
 end
 
+---Another shape, which starts where `v` does.
+---@param v View
+---@param shape integer[]
+---@param stride integer[]? contiguous, by default
+---@return View
+function view.shaped(v, shape, stride)
+  local other = view.copy(v)
+  other.shape, other.stride = shape, stride or view.row_major(shape)
+  return other
+end
+
 ---@param v View
 ---@param dim integer
 ---@param first integer from 0

@@ -9,14 +9,6 @@ local function knob(name, default) return tonumber(os.getenv(name)) or default e
 local INPUTS = { "q", "k", "v", "lengths", "mask", "pages", "new_k", "new_v" }
 local PAGE_KEYS, AHEAD, MOST_TURNS, UNPARTED = 32, knob("A_AHEAD", 4), 128, knob("A_UNPARTED", 1024)
 
-local JOIN = [[const Index first = i / width * parts;
-  float top = -INFINITY, total = 0, all = 0;
-  for (Index at = first; at < first + parts; at++) top = max(top, logs(at));
-  for (Index at = first; at < first + parts; at++) {
-    total += exp(logs(at) - top), all += exp(logs(at) - top) * means(at * width + i % width);
-  }
-  set_result(i, all / total);]]
-
 ---@param f Expansion
 ---@param s Step
 ---@return Shader with its inputs, and their strides as `name_dimension`
@@ -28,7 +20,7 @@ local function with_inputs(f, s)
     if v and v.is_written and used ~= v then check.fail(s.op, "the cache must be aligned") end
     job[v and v.is_written and "writes" or "reads"][name] = used
     for d, stride in ipairs(used and view.broadcast(used, used.shape) or {}) do
-      job.sizes[name .. "_" .. d] = (d <= 2 or d == (is_head and 3 or 4)) and stride
+      job.sizes[name .. "_" .. d] = d ~= (is_head and 4 or 3) and stride
     end
   end
   return job
@@ -60,17 +52,14 @@ local function attention_step(f, s, target)
   job.uses = job.uses .. (job.numbers.softcap and " op_tanh" or "")
   job.constants = { X = out.dtype, HEADS = together, LANES = lanes, AHEAD = AHEAD }
   job.constants.APPENDS = tostring(s.op == "attention_append")
-  job.writes.result = parts == 1 and out or f:new("float32", { batch * heads, parts, width })
-  job.writes.logs = parts > 1 and f:new("float32", { batch * heads, parts })
+  local shape = { batch * heads, width, parts }
+  job.writes.result = parts == 1 and out or f:new("float32", shape)
+  job.writes.logs = parts > 1 and view.shaped(f:new("float32", { shape[1], parts }), shape, { parts, 0, 1 })
   shader(f, target, job)
   if parts == 1 then return end
-  shader(f, target, {
-    code = JOIN,
-    count = view.count(out),
-    reads = { means = job.writes.result, logs = job.writes.logs },
-    writes = { result = out },
-    sizes = { width = width, parts = parts },
-  })
+  local shares = f:op("exp", f:operand(job.writes.logs) - f:reduce("max", job.writes.logs))
+  local mean = f:reduce("sum", shares * job.writes.result) / f:reduce("sum", shares)
+  f:set(view.shaped(out, mean.shape), mean)
 end
 
 return { attention_step = attention_step }
