@@ -1,4 +1,5 @@
 -- The shaders of quantised weights, the GEMV and a decoding step, against the CPU in float64.
+local capabilities = require "neap.base.capabilities"
 local core = require "neap.core"
 local neap = require "neap"
 local quantized = require "neap.ops.quantized"
@@ -89,7 +90,7 @@ describe("decoding #vulkan", function()
     it("expands " .. name .. " as the CPU does, and multiplies by it", function()
       local weight =
         quantized.new { random_part(name, 5, type.values == 1 and 136 or 3 * type.values) }
-      assert.is_true(there(weight):dequantize():to("cpu"):eq(weight:dequantize()):all():item())
+      assert.is_true(there(weight):dequantize():to("cpu"):to_bytes() == weight:dequantize():to_bytes())
       multiplies(weight, 1, "float32")
     end)
   end
@@ -109,6 +110,14 @@ describe("decoding #vulkan", function()
     multiplies(quantized.new { random_part("q4_1", 37, 8224) }, 1, "float32")
     multiplies(neap.randn(35, 2056):to "float16", 3, "float16")
     appends { dtype = "float32", batch = 2, width = 24, keys = 70, lengths = { 67 }, is_masked = 1 }
+  end)
+
+  it("multiplies with cooperative matrices, where the device has them", function()
+    local can = capabilities(there(neap.ones(1)).device)
+    local was = can.is_software
+    finally(function() can.is_software = was end)
+    can.is_software = false
+    multiplies(quantized.new { random_part("q5_0", 41, 1312) }, 9, "float16")
   end)
 
   it("keeps a NaN to its own row", function()

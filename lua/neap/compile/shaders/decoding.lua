@@ -42,7 +42,7 @@ local function attention_step(f, s, target)
     if sizes.sharers % n == 0 and batch * heads / n >= target.processors * 0.9 then together = n end
   end
   job.threads =
-    math.min(together > 1 and 256 or knob("A_THREADS", 512), target.most_threads, 32 * lanes)
+    math.min(together > 1 and 256 or knob("A_THREADS", 512), target.most_threads, 64 * lanes)
   job.threads = math.max(job.threads, 2 * target.warp, 8 * lanes)
   local units, turns = batch * heads / together, sizes.window / (job.threads / lanes * AHEAD)
   local wanted = sizes.window > UNPARTED and math.floor(2 * target.processors / units) or 1

@@ -21,7 +21,7 @@ local function facts_of(key)
   local type, floats = TYPES[key], FLOATS[TYPES[key].name]
   local c = { VALUES = type.values, BYTES = type.bytes, RUN = floats and 8 or 32, WEIGHT = floats }
   c["IS_" .. type.name] = 1
-  c.D, c.P = knob("G_D", 0), knob("G_P", 0)
+  c.STAGED, c.FENCE, c.IDLE = knob("G_STAGE", 1), knob("G_FENCE", 0), knob("G_IDLE", 0)
   return c
 end
 
@@ -40,7 +40,7 @@ local EXPAND = [[const uint RUNS = VALUES / RUN;
   const Run own = run_at(blocks_data + uint64_t(i / RUNS) * BYTES, i % RUNS * RUN);
   EACH_OF(p, RUN / 8) {
     Bytes$PACK pack = ZERO_Bytes$PACK;
-    EACH_OF(j, 8) PUT$SIZE(pack, int(j), $KIND_bits(pack_of(own, p)[j / 4][j % 4]));
+    EACH_OF(j, 8) PUT$SIZE(pack, int(j), $KIND_bits(pack_of(own, p, 1)[j / 4][j % 4]));
     store$PACK(result_data + uint64_t(i * RUN + 8 * p) * $SIZE, pack);
   }]]
 
@@ -73,7 +73,7 @@ local function multiply(f, target, x, out, parts, factor)
   local count, depth, length = x.shape[1], x.shape[2], out.shape[2]
   local m, n, k = unpack(target.shaders.matrices[x.dtype] or { 32, 32, 32 })
   local tiles = count > knob("G_PLAIN", 2) and 16 % m + 16 % n + 16 % k + k % 8 == 0 and target.warp == 32
-  tiles = tiles and not capabilities(f.origin.device).is_software
+  tiles = tiles and target.shaders.shared_bytes >= 2304 * m and not capabilities(f.origin.device).is_software
   local wanted = tiles and math.min(knob("G_FILL", 4) * 32 * target.processors / length, depth / knob("G_SPAN", 512), 8) or 1
   local span = math.ceil(depth / math.max(math.floor(wanted), 1) / 256) * 256
   local splits, sum = math.ceil(depth / span), f.origin.accumulates and f:operand(out)
@@ -92,10 +92,11 @@ local function multiply(f, target, x, out, parts, factor)
       c.HALF, c.M, c.N, c.K, c.VECTORS, c.HEIGHT = x.dtype .. "_t", m, n, k, 16, knob("G_TALL", 2) * m
       job.threads = knob("G_WARPS", 8) * target.shaders.warp
     else
-      local steps = math.ceil(depth / c.RUN / (length >= knob("G_LONG", 32) * target.processors and knob("G_NARROW", 64) or knob("G_THREADS", 256)))
+      local steps = math.ceil(depth / c.RUN / (length >= knob("G_LONG", 32) * target.processors and knob("G_NARROW", 64) or knob("G_THREADS", 128)))
       job.threads = math.ceil(depth / c.RUN / steps / target.warp) * target.warp
       c.VECTORS, c.HEIGHT = count > 2 and 4 or count, length >= knob("G_SHORT", 8) * target.processors and knob("G_HEIGHT", 4) or 1
     end
+    c.COLUMNS = tiles and 256 or job.threads * c.RUN
     c.X, c.groups, c.splits = x.dtype, math.ceil(count / c.VECTORS), splits
     job.blocks, job.operations = c.groups * splits * math.ceil(rows / c.HEIGHT), 2 * count * rows * depth
     shader(f, target, job)
@@ -145,7 +146,7 @@ local function through_floats(f, target, x, out, part, room)
     local product = { { x, 0, depth, 1 }, { weight, 0, depth, 1 }, depth = depth }
     local to = view.narrow(out, 2, part.first + first, rows)
     product.out = view.shaped(to, { 1, x.shape[1], rows }, { 0, out.shape[2], 1 })
-    product.bias = part.bias and view.narrow(part.bias, 1, first, rows) or nil
+    product.reads = { bias = part.bias and view.narrow(part.bias, 1, first, rows) }
     require("neap.compile.shaders.gemm").product(f, target, product)
   end
 end
