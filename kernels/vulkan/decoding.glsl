@@ -1,9 +1,8 @@
 // Attention of one query a head to a cache; see ops/attention.c. A block has HEADS queries that
 // share their keys, and one part of those. LANES threads take a key, with eight features each.
-#define RUN 0
 #include "vulkan/weights.glsl"
 
-const uint GROUPS = THREADS / LANES, PAGE_KEYS = 32;
+const uint GROUPS = THREADS / LANES, AHEAD = 4, PAGE_KEYS = 32;
 shared float of_groups[GROUPS][LANES * 8];
 #define row_of(x, b, h) (x##_data + (uint64_t(b) * x##_1 + uint64_t(h) * x##_2) * SIZE(X))
 
@@ -41,14 +40,14 @@ void run(const uint block) {
       const int place = place_of(b, min(j, used - 1));
       is_seen[i] = j < used && place >= 0;
 #ifdef mask
-      if (mask(b * mask_1 + head * mask_2 + min(j, used - 1) * mask_4) == 0) is_seen[i] = false;
+      is_seen[i] = is_seen[i] && mask(b * mask_1 + head * mask_2 + j * mask_4) != 0;
 #endif
       const uint64_t bytes = uint64_t(max(place, 0)) * SIZE(X);
       u64vec2 at = u64vec2(keys + bytes * k_3, values + bytes * v_3);
 #ifdef new_k
       if (j + 1 >= used) at = u64vec2(row_of(new_k, b, own), row_of(new_v, b, own)) + skip;
 #endif
-      key[i] = floats_at(X, at.x), value[i] = floats_at(X, at.y);
+      key[i] = floats_at(X, at.x), value[i] = floats_at(X, is_seen[i] ? at.y : query);  // not a NaN
     }
     EACH_OF(h, HEADS) {
       float scores[AHEAD], before = top[h];
@@ -58,13 +57,11 @@ void run(const uint block) {
 #ifdef softcap
         scores[i] = softcap * op_tanh(scores[i] / softcap);
 #endif
-        if (is_seen[i]) top[h] = max(top[h], scores[i]);
+        scores[i] = is_seen[i] ? scores[i] : -INFINITY, top[h] = max(top[h], scores[i]);
       }
       mixed[h] *= exp(before - top[h]), sum[h] *= exp(before - top[h]);
-      EACH_OF(i, AHEAD) if (is_seen[i]) {  // or else its value may be NaN
-        const float share = exp(scores[i] - top[h]);
-        mixed[h] += share * value[i], sum[h] += share;
-      }
+      EACH_OF(i, AHEAD) scores[i] = exp(scores[i] - top[h]), mixed[h] += scores[i] * value[i];
+      EACH_OF(i, AHEAD) sum[h] += scores[i];
     }
   }
 #ifdef pages

@@ -5,9 +5,10 @@
 shared uvec2 of_warp[2][THREADS / WARP], of_thread[THREADS];
 uint next_of_warp = 0;  // the two take turns, so one barrier serves each reduction
 
+// NVIDIA's compiler unrolls only a loop that counts.
 #define JOIN_LANES(type, join, x, lanes) \
-  UNROLL for (uint apart = 1; apart < lanes && apart < WARP; apart *= 2) \
-    x = join(x, type##_shuffle(x, apart));
+  UNROLL for (uint i = 0; i < 7; i++) \
+    if (1 << i < min(lanes, WARP)) x = join(x, type##_shuffle(x, 1 << i));
 
 #define float32_shuffle(x, apart) subgroupShuffleXor(x, apart)
 #define float64_shuffle(x, apart) float64_of(subgroupShuffleXor(float64_bits(x), apart))

@@ -7,58 +7,44 @@ local view = require "neap.compile.ir.view"
 
 local function knob(name, default) return tonumber(os.getenv(name)) or default end
 local INPUTS = { "q", "k", "v", "lengths", "mask", "pages", "new_k", "new_v" }
-local PAGE_KEYS, AHEAD, MOST_TURNS, UNPARTED = 32, knob("A_AHEAD", 4), 128, knob("A_UNPARTED", 1024)
+local PAGE_KEYS, AHEAD, MOST_TURNS, UNPARTED = 32, 4, 128, knob("A_UNPARTED", 512)
 
----@param f Expansion
----@param s Step
----@return Shader with its inputs, and their strides as `name_dimension`
-local function with_inputs(f, s)
-  local job = { file = "decoding", reads = {}, writes = {}, sizes = {} }
-  for i, name in ipairs(INPUTS) do
+---@type Template
+local function attention_step(f, s, target)
+  local out, k, pages, batch, heads, _, width = s.outputs[1], s.inputs[2], s.inputs[6], unpack(s.outputs[1].shape)
+  if s.compute ~= "float32" or width % 8 > 0 or width > 256 or width ~= k.shape[4] then
+    check.fail(s.op, "heads must have one width, a multiple of 8 up to 256, and not be float64")
+  end
+  local n = { heads = heads, sharers = heads / k.shape[2], width = width, lengths_1 = 0 }
+  local job = { file = "decoding", reads = {}, writes = {}, sizes = n }
+  for i, name in ipairs(INPUTS) do -- each has its strides as `name_dimension`
     local v, is_head = s.inputs[i], i <= 3 or i >= 7
     local used = v and is_head and gemv.aligned(f, v, 16) or v
     if v and v.is_written and used ~= v then check.fail(s.op, "the cache must be aligned") end
     job[v and v.is_written and "writes" or "reads"][name] = used
     for d, stride in ipairs(used and view.broadcast(used, used.shape) or {}) do
-      job.sizes[name .. "_" .. d] = d ~= (is_head and 4 or 3) and stride
+      n[name .. "_" .. d] = d ~= (is_head and 4 or 3) and stride
     end
   end
-  return job
-end
-
----@type Template
-local function attention_step(f, s, target)
-  local out, k, mask, pages = s.outputs[1], s.inputs[2], s.inputs[5], s.inputs[6]
-  local batch, heads, _, width = unpack(out.shape)
-  if s.compute ~= "float32" or width % 8 > 0 or width > 256 or width ~= k.shape[4] then
-    check.fail(s.op, "heads must have one width, a multiple of 8 up to 256, and not be float64")
-  end
-  local job, most = with_inputs(f, s), pages and pages.shape[2] * PAGE_KEYS or k.shape[3]
-  local sizes, lanes, together = job.sizes, rows.group_of(width / 8, true), 1
-  sizes.heads, sizes.sharers, sizes.width, sizes.most_keys = heads, heads / k.shape[2], width, most
-  sizes.window = s.attrs[2] > 0 and math.min(math.floor(s.attrs[2]), most) or most
-  sizes.lengths_1, sizes.page_count = sizes.lengths_1 or 0, math.floor(k.shape[3] / PAGE_KEYS)
-  for n = 2, mask and sizes.mask_2 > 0 and 1 or knob("A_HEADS", 4) do
-    if sizes.sharers % n == 0 and batch * heads / n >= target.processors * 0.9 then together = n end
-  end
-  job.threads =
-    math.min(together > 1 and 256 or knob("A_THREADS", 512), target.most_threads, 64 * lanes)
-  job.threads = math.max(job.threads, 2 * target.warp, 8 * lanes)
-  local units, turns = batch * heads / together, sizes.window / (job.threads / lanes * AHEAD)
-  local wanted = sizes.window > UNPARTED and math.floor(2 * target.processors / units) or 1
-  local parts = math.ceil(math.max(math.min(wanted, turns, 32), turns / MOST_TURNS, 1))
-  sizes.parts, job.blocks, job.uses = parts, units * parts, "add_across maximum_across flag"
+  n.most_keys, n.page_count = pages and pages.shape[2] * PAGE_KEYS or k.shape[3], math.floor(k.shape[3] / PAGE_KEYS)
+  n.window = math.min(s.attrs[2] > 0 and math.floor(s.attrs[2]) or math.huge, n.most_keys)
+  local can_pair = n.sharers % 2 + (n.mask_2 or 0) == 0 and batch * heads >= knob("A_PAIR", 1.5) * target.processors
+  local c = { X = out.dtype, HEADS = can_pair and 2 or 1, LANES = rows.group_of(width / 8, true) }
+  job.threads = math.min(math.max(32 * c.LANES, 2 * target.warp), can_pair and 256 or 512, target.most_threads)
+  local units, turns = batch * heads / c.HEADS, n.window / (job.threads / c.LANES * AHEAD)
+  local wanted = n.window > UNPARTED and math.floor(2 * target.processors / units) or 1
+  n.parts = math.ceil(math.max(math.min(wanted, turns, 32), turns / MOST_TURNS, 1))
+  job.blocks, job.constants, c.APPENDS = units * n.parts, c, tostring(s.op ~= "attention_step")
   job.numbers = { scale = s.attrs[1], softcap = s.attrs[3] > 0 and s.attrs[3] }
-  job.uses = job.uses .. (job.numbers.softcap and " op_tanh" or "")
-  job.constants = { X = out.dtype, HEADS = together, LANES = lanes, AHEAD = AHEAD }
-  job.constants.APPENDS = tostring(s.op == "attention_append")
-  local shape = { batch * heads, width, parts }
-  job.writes.result = parts == 1 and out or f:new("float32", shape)
-  job.writes.logs = parts > 1 and view.shaped(f:new("float32", { shape[1], parts }), shape, { parts, 0, 1 })
+  job.uses = "add_across maximum_across flag" .. (job.numbers.softcap and " op_tanh" or "")
+  job.writes.result = out
+  if n.parts == 1 then return shader(f, target, job) end
+  local means, logs = f:new("float32", { batch * heads, width, n.parts }), f:new("float32", { batch * heads, 1, n.parts })
+  job.writes.result, job.writes.logs = means, logs
   shader(f, target, job)
-  if parts == 1 then return end
-  local shares = f:op("exp", f:operand(job.writes.logs) - f:reduce("max", job.writes.logs))
-  local mean = f:reduce("sum", shares * job.writes.result) / f:reduce("sum", shares)
+  logs = f:operand(view.shaped(logs, means.shape, view.broadcast(logs, means.shape)))
+  local shares = f:op("exp", logs - f:reduce("max", logs))
+  local mean = f:reduce("sum", shares * means) / f:reduce("sum", shares)
   f:set(view.shaped(out, mean.shape), mean)
 end
 

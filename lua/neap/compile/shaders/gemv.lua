@@ -12,17 +12,8 @@ local function knob(name, default) return tonumber(os.getenv(name)) or default e
 local MOST_VECTORS, DEEPEST, MOST_EXPANDED = 16, 2 ^ 17, 2 ^ 25
 local FLOATS, TYPES = { f32 = "float32", f16 = "float16", bf16 = "bfloat16" }, {}
 for name, type in pairs(core.weight_types()) do
-  type.name, TYPES[type.id], TYPES[FLOATS[name] or name] = name, type, type
-end
-
----@param key integer|string a type's number, or a dtype
----@return table<string, any> constants for weights.glsl
-local function facts_of(key)
-  local type, floats = TYPES[key], FLOATS[TYPES[key].name]
-  local c = { VALUES = type.values, BYTES = type.bytes, RUN = floats and 8 or 32, WEIGHT = floats }
-  c["IS_" .. type.name] = 1
-  c.STAGED, c.FENCE, c.IDLE = knob("G_STAGE", 1), knob("G_FENCE", 0), knob("G_IDLE", 0)
-  return c
+  local c = { VALUES = type.values, BYTES = type.bytes, WEIGHT = FLOATS[name], ["IS_" .. name] = 1 }
+  c.RUN, TYPES[type.id], TYPES[c.WEIGHT or name] = c.WEIGHT and 8 or 32, c, c
 end
 
 ---A view whose rows start at multiples of so many bytes, or else a contiguous copy.
@@ -35,7 +26,6 @@ function gemv.aligned(f, v, bytes)
   return common * dtype.size[v.dtype] % bytes == 0 and v or f:cast(v, v.dtype)
 end
 
-local INCLUDE = '#include "vulkan/weights.glsl"\n'
 local EXPAND = [[const uint RUNS = VALUES / RUN;
   const Run own = run_at(blocks_data + uint64_t(i / RUNS) * BYTES, i % RUNS * RUN);
   EACH_OF(p, RUN / 8) {
@@ -46,7 +36,7 @@ local EXPAND = [[const uint RUNS = VALUES / RUN;
 
 ---@type Template
 function gemv.dequantize(f, s, target)
-  local c, out = facts_of(s.attrs[1]), s.outputs[1]
+  local c, out = TYPES[s.attrs[1]], s.outputs[1]
   local blocks, size = gemv.aligned(f, s.inputs[1], index.gcd(c.BYTES, 16)), dtype.size[out.dtype]
   if c.WEIGHT then
     local floats = view.shaped(blocks, out.shape)
@@ -54,61 +44,59 @@ function gemv.dequantize(f, s, target)
     return f:set(out, floats)
   end
   local job = { reads = { blocks = blocks }, writes = { result = out }, constants = c }
+  function job.prepare() return '#include "vulkan/weights.glsl"\n' end
   job.code = EXPAND:gsub("%$(%u+)", { PACK = 8 * size, SIZE = size, KIND = out.dtype })
-  job.count, job.prepare = view.count(out) / c.RUN, function() return INCLUDE end
+  job.count = view.count(out) / c.RUN
   shader(f, target, job)
 end
 
----Rows of a weight that have one type.
----@class ShaderPart
----@field weight View [rows, a row as it is stored]
----@field type integer|string
----@field head integer 0, or the rows of a head whose halves are interleaved
----@field bias View|false|nil
----@field first integer of its columns in the result, from 0
+---Rows of a weight, with one type. `first` is their place in the result, from 0.
+---@alias ShaderPart { weight: View, type: integer|string, head: integer, first: integer, bias: View? }
 
 ---With cooperative matrices, a short weight is also split along its depth, to fill the device.
 ---@type fun(f: Expansion, target: Target, x: View, out: View, parts: ShaderPart[], factor: number)
 local function multiply(f, target, x, out, parts, factor)
-  local count, depth, length = x.shape[1], x.shape[2], out.shape[2]
+  local length, count, depth = out.shape[2] / target.processors, unpack(x.shape) -- for each SM
   local m, n, k = unpack(target.shaders.matrices[x.dtype] or { 32, 32, 32 })
-  local tiles = count > knob("G_PLAIN", 2) and 16 % m + 16 % n + 16 % k + k % 8 == 0 and target.warp == 32
-  tiles = tiles and target.shaders.shared_bytes >= 2304 * m and not capabilities(f.origin.device).is_software
-  local wanted = tiles and math.min(knob("G_FILL", 4) * 32 * target.processors / length, depth / knob("G_SPAN", 512), 8) or 1
-  local span = math.ceil(depth / math.max(math.floor(wanted), 1) / 256) * 256
-  local splits, sum = math.ceil(depth / span), f.origin.accumulates and f:operand(out)
-  local result = splits > 1 and f:new("float32", { splits * count, length }) or out
+  local tiles = count > knob("G_PLAIN", 3) and 16 % m + 16 % n + 16 % k + k % 8 + target.warp == 32
+  tiles = tiles and target.shaders.warp >= 8 and not capabilities(f.origin.device).is_software
+  local splits = tiles and math.floor(math.min(knob("G_FILL", 128) / length, depth / knob("G_SPAN", 1024), 8)) or 1
+  splits = math.max(splits, 1)
+  local span, sum = math.ceil(depth / splits / 256) * 256, f.origin.accumulates and f:operand(out)
+  local result = splits > 1 and f:new("float32", { splits * count, out.shape[2] }) or out
   x = gemv.aligned(f, x, 16)
   for _, part in ipairs(parts) do
-    local c, rows = facts_of(part.type), part.weight.shape[1]
+    local c, rows = { X = x.dtype, splits = splits }, part.weight.shape[1]
+    for name, value in pairs(TYPES[part.type]) do
+      c[name] = value
+    end
     local weight = gemv.aligned(f, part.weight, c.WEIGHT and 16 or index.gcd(c.BYTES, 16))
     local job = { file = "gemv", constants = c, numbers = { factor = factor } }
     job.reads = { x = x, weight = weight, bias = part.bias }
     job.writes = { result = view.narrow(result, 2, part.first, rows) }
-    job.sizes = { count = count, depth = depth, rows = rows, pitch = length, head = part.head }
-    job.sizes.stride, job.sizes.span = weight.stride[1] * dtype.size[weight.dtype], span
-    c.ADDED = (part.bias and "bias(place)" or "0") .. (sum and splits == 1 and " + result(at)" or "")
+    job.sizes = { count = count, depth = depth, rows = rows, span = span, head = part.head }
+    job.sizes.stride, job.sizes.pitch = weight.stride[1] * dtype.size[weight.dtype], out.shape[2]
+    c.ADDED = (part.bias and "bias(place)" or "0") .. (sum and splits == 1 and "+ result(at)" or "")
     if tiles then
-      c.HALF, c.M, c.N, c.K, c.VECTORS, c.HEIGHT = x.dtype .. "_t", m, n, k, 16, knob("G_TALL", 2) * m
-      job.threads = knob("G_WARPS", 8) * target.shaders.warp
+      c.HALF, c.M, c.N, c.K, c.VECTORS = x.dtype .. "_t", m, n, k, 16
+      c.HEIGHT, job.threads = length * splits >= knob("G_TALL", 64) and 32 or 16, 4 * target.shaders.warp
     else
-      local steps = math.ceil(depth / c.RUN / (length >= knob("G_LONG", 32) * target.processors and knob("G_NARROW", 64) or knob("G_THREADS", 128)))
+      local steps = math.ceil(depth / c.RUN / (length >= knob("G_LONG", 24) and knob("G_NARROW", 64) or knob("G_THREADS", 128)))
       job.threads = math.ceil(depth / c.RUN / steps / target.warp) * target.warp
-      c.VECTORS, c.HEIGHT = count > 2 and 4 or count, length >= knob("G_SHORT", 8) * target.processors and knob("G_HEIGHT", 4) or 1
+      c.VECTORS, c.HEIGHT = math.min(count, 4), length >= 8 and knob("G_HEIGHT", 4) or 1
     end
-    c.COLUMNS = tiles and 256 or job.threads * c.RUN
-    c.X, c.groups, c.splits = x.dtype, math.ceil(count / c.VECTORS), splits
-    job.blocks, job.operations = c.groups * splits * math.ceil(rows / c.HEIGHT), 2 * count * rows * depth
+    c.groups, job.operations = math.ceil(count / c.VECTORS), 2 * count * rows * depth
+    job.blocks = c.groups * splits * math.ceil(rows / c.HEIGHT)
     shader(f, target, job)
   end
-  for i = 0, splits > 1 and splits - 1 or -1 do
-    local partial = f:operand(view.narrow(result, 1, i * count, count))
+  for i = 1, splits > 1 and splits or 0 do
+    local partial = f:operand(view.narrow(result, 1, (i - 1) * count, count))
     sum = sum and sum + partial or partial
+    if i == splits then f:set(out, sum) end
   end
-  if splits > 1 then f:set(out, sum) end
 end
 
----A step's first input and its result as matrices, and whether the GEMV takes so many rows.
+---A step's first input and its result as matrices, and whether the GEMV takes them.
 ---@type fun(s: Step): View, View, boolean
 local function matrices_of(s)
   local x, out = s.inputs[1], s.outputs[1]
@@ -136,12 +124,10 @@ local function through_floats(f, target, x, out, part, room)
   local head, depth, all, bytes = math.max(part.head, 1), x.shape[2], unpack(part.weight.shape)
   local most = room.shape[1] - room.shape[1] % head
   for first = 0, all - 1, most do
-    local rows = math.min(most, all - first)
+    local rows, strides = math.min(most, all - first), { head * bytes, bytes, 2 * bytes, 1 }
     local blocks, weight = view.narrow(part.weight, 1, first, rows), view.narrow(room, 1, 0, rows)
-    if head > 1 then
-      local strides = { head * bytes, bytes, 2 * bytes, 1 }
-      blocks = f:cast(view.shaped(blocks, { rows / head, 2, head / 2, bytes }, strides), "uint8")
-    end
+    local halves = head > 1 and view.shaped(blocks, { rows / head, 2, head / 2, bytes }, strides)
+    blocks = halves and f:cast(halves, "uint8") or blocks
     f:primitive("dequantize", "dequantize", weight, blocks, { part.type })
     local product = { { x, 0, depth, 1 }, { weight, 0, depth, 1 }, depth = depth }
     local to = view.narrow(out, 2, part.first + first, rows)
