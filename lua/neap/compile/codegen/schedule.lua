@@ -163,8 +163,9 @@ local function row(s, target)
   local k = assert(s.body)
   local p, largest = printer.new(s, k, lanes_for(k), target), target.most_threads
   local across, is_small = math.ceil(k.columns / p.lanes), k.rows * k.columns < SMALL
+  local room = target.dialect == "glsl" and 96 or 80 -- there, each reduction has a barrier
   local most =
-    math.max(math.min(math.floor(80 / (#rows.streams_of(k) + 1) / p.lanes), 32 / p.lanes, 8), 1)
+    math.max(math.min(math.floor(room / (#rows.streams_of(k) + 1) / p.lanes), 32 / p.lanes, 8), 1)
   local held = held_for_rounding(p)
   if held then
     most = math.max(most, math.min(math.ceil(across / (largest / 2)), math.floor(MOST_HELD / held)))
