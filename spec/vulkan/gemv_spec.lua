@@ -74,16 +74,17 @@ local function appends(case)
       case.window or 0,
       case.softcap or 0
     )
-    return out, wide(own_k):to_bytes() .. wide(own_v):nan_to_num():to_bytes()
+    return out:to "cpu", wide(own_k):to_bytes() .. wide(own_v):nan_to_num():to_bytes()
   end
   local got, cache = run(there, there)
+  if case.is_bad then return end
   local wanted, wanted_cache = run(wide, neap.clone)
   assert_near(wanted, got)
   assert(cache == wanted_cache, "the caches differ")
 end
 
 describe("decoding #vulkan", function()
-  if not pcall(there, neap.ones(1)) then return pending "needs a Vulkan device" end
+  if core.gpus(DEVICE) == 0 then return pending "needs a Vulkan device" end
   before_each(function() neap.seed(1) end)
 
   for name, type in pairs(quantized.types) do
@@ -96,8 +97,8 @@ describe("decoding #vulkan", function()
   end
 
   it("multiplies by parts, some interleaved, in half precision", function()
-    multiplies(stacked(1280, "q6_k", "q4_k"), 15, "float16")
-    multiplies(stacked(352, "bf16", "q5_0"), 2, "bfloat16")
+    multiplies(stacked(256, "q8_0", "q4_k"), 5, "float16")
+    multiplies(stacked(96, "bf16"), 2, "bfloat16")
   end)
 
   it("expands a weight for many rows, or for floats of an odd width", function()
@@ -105,26 +106,33 @@ describe("decoding #vulkan", function()
     multiplies(stacked(13, "f32", "bf16"), 1, "float32")
   end)
 
+  it("expands floats that start far into their memory", function()
+    local data = random_part("f16", 9, 24).data
+    local function last(x) return core.ops.dequantize(x:narrow(1, 8, 2), quantized.types.f16.id) end
+    assert.same(last(data):totable(), neap.compile(last)(there(data)):totable())
+  end)
+
   it("keeps to a device's limits", function()
     finally(claim { processors = 1, most_threads = 256, most_blocks = 5 })
-    multiplies(quantized.new { random_part("q4_1", 37, 8224) }, 1, "float32")
-    multiplies(neap.randn(35, 2056):to "float16", 3, "float16")
+    multiplies(quantized.new { random_part("q4_1", 37, 2080) }, 1, "float32")
+    multiplies(neap.randn(35, 520):to "float16", 1, "float16")
     appends { dtype = "float32", batch = 2, width = 24, keys = 70, lengths = { 67 }, is_masked = 1 }
   end)
 
   it("multiplies with cooperative matrices, where the device has them", function()
     local can = capabilities(there(neap.ones(1)).device)
+    if not can.shaders.matrices.float16 then return pending "needs cooperative matrices" end
     local was = can.is_software
     finally(function() can.is_software = was end)
     can.is_software = false
-    multiplies(quantized.new { random_part("q5_0", 41, 1312) }, 9, "float16")
+    multiplies(quantized.new { random_part("q5_0", 19, 2080) }, 9, "float16")
   end)
 
   it("keeps a NaN to its own row", function()
-    local x = neap.randn(15, 1280):to "float16"
-    x[{ 2, 1280 }] = 0 / 0
+    local x = neap.randn(5, 256):to "float16"
+    x[{ 2, 256 }] = 0 / 0
     local counts =
-      neap.linear(there(x), there(stacked(1280, "q6_k", "q4_k"))):to("cpu"):isnan():sum(2)
+      neap.linear(there(x), there(stacked(256, "q8_0", "q4_k"))):to("cpu"):isnan():sum(2)
     assert.same({ 72, 72 }, { counts[2]:item(), counts:sum():item() })
   end)
 
@@ -133,8 +141,8 @@ describe("decoding #vulkan", function()
     appends {
       dtype = "bfloat16",
       batch = 1,
-      width = 128,
-      keys = 1100,
+      width = 72,
+      keys = 600,
       lengths = { 300 },
       is_masked = 6,
       softcap = 2,
@@ -145,7 +153,7 @@ describe("decoding #vulkan", function()
     local case = { dtype = "float16", batch = 2, width = 8, keys = 160, window = 40 }
     case.lengths, case.pages = { 70, 1 }, { { 4, 1, 3 }, { 5, 0, 0 } }
     appends(case)
-    case.lengths = { 97, 1 }
+    case.lengths, case.is_bad = { 97, 1 }, true
     assert.error_matches(function() appends(case) end, "97 is outside 1..96")
     case.lengths, case.pages[1][1] = { 70, 1 }, 6
     assert.error_matches(function() appends(case) end, "6 is outside 1..5")

@@ -73,7 +73,8 @@ function lone(s, chosen)
     step.each_view(launch, function(v)
       local home = homes[v.buffer]
       if home then
-        v.buffer, v.offset = home.buffer, home.offset + v.offset
+        local skipped = home.offset * dtype.size[v.buffer.dtype] / dtype.size[v.dtype]
+        v.buffer, v.offset = home.buffer, skipped + v.offset
       end
     end)
   end
