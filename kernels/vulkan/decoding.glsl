@@ -47,7 +47,8 @@ void run(const uint block) {
 #ifdef new_k
       if (j + 1 >= used) at = u64vec2(row_of(new_k, b, own), row_of(new_v, b, own)) + skip;
 #endif
-      key[i] = floats_at(X, at.x), value[i] = floats_at(X, is_seen[i] ? at.y : query);  // not a NaN
+      key[i] = floats_at(X, at.x);
+      value[i] = floats_at(X, is_seen[i] ? at.y : query);  // a hidden one may be NaN
     }
     EACH_OF(h, HEADS) {
       float scores[AHEAD], before = top[h];

@@ -59,7 +59,8 @@ Run run_at(uint64_t row, Index column) {
       | (BYTES > 144 ? bits_at(at + 16 + 16 * i, n, 1) << 4 : uvec4(0));
 #elif defined(IS_q6_k)
   const int pair = int(load2(at + 2 * n + 192));
-  run.scale = float16_of(load2(at + 208)) * vec2(ivec2(pair << 24, pair << 16) >> 24), run.zero = 32;
+  run.zero = 32;
+  run.scale = float16_of(load2(at + 208)) * vec2(ivec2(pair << 24, pair << 16) >> 24);
   EACH_OF(i, 2) run.bytes[i] = bits_at(at + (n / 4 * 64 + n % 2 * 32) + 16 * i, n % 4 / 2 * 4, 15)
       | bits_at(at + n / 4 * 32 + (128 + 16 * i), n % 4 * 2, 3) << 4;
 #else

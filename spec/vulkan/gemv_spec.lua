@@ -91,7 +91,9 @@ describe("decoding #vulkan", function()
     it("expands " .. name .. " as the CPU does, and multiplies by it", function()
       local weight =
         quantized.new { random_part(name, 5, type.values == 1 and 136 or 3 * type.values) }
-      assert.is_true(there(weight):dequantize():to("cpu"):to_bytes() == weight:dequantize():to_bytes())
+      assert.is_true(
+        there(weight):dequantize():to("cpu"):to_bytes() == weight:dequantize():to_bytes()
+      )
       multiplies(weight, 1, "float32")
     end)
   end

@@ -5,13 +5,13 @@ local rows = require "neap.compile.codegen.rows"
 local shader = require "neap.compile.shaders.shader"
 local view = require "neap.compile.ir.view"
 
-local function knob(name, default) return tonumber(os.getenv(name)) or default end
 local INPUTS = { "q", "k", "v", "lengths", "mask", "pages", "new_k", "new_v" }
-local PAGE_KEYS, AHEAD, MOST_TURNS, UNPARTED = 32, 4, 128, knob("A_UNPARTED", 512)
+local PAGE_KEYS, AHEAD, MOST_TURNS, UNPARTED = 32, 4, 128, 512
 
 ---@type Template
 local function attention_step(f, s, target)
-  local out, k, pages, batch, heads, _, width = s.outputs[1], s.inputs[2], s.inputs[6], unpack(s.outputs[1].shape)
+  local out, k, pages = s.outputs[1], s.inputs[2], s.inputs[6]
+  local batch, heads, _, width = unpack(out.shape)
   if s.compute ~= "float32" or width % 8 > 0 or width > 256 or width ~= k.shape[4] then
     check.fail(s.op, "heads must have one width, a multiple of 8 up to 256, and not be float64")
   end
@@ -26,11 +26,13 @@ local function attention_step(f, s, target)
       n[name .. "_" .. d] = d ~= (is_head and 4 or 3) and stride
     end
   end
-  n.most_keys, n.page_count = pages and pages.shape[2] * PAGE_KEYS or k.shape[3], math.floor(k.shape[3] / PAGE_KEYS)
+  n.most_keys = pages and pages.shape[2] * PAGE_KEYS or k.shape[3]
+  n.page_count = math.floor(k.shape[3] / PAGE_KEYS)
   n.window = math.min(s.attrs[2] > 0 and math.floor(s.attrs[2]) or math.huge, n.most_keys)
-  local can_pair = n.sharers % 2 + (n.mask_2 or 0) == 0 and batch * heads >= knob("A_PAIR", 1.5) * target.processors
+  local can_pair = n.sharers % 2 + (n.mask_2 or 0) == 0 and batch * heads >= 3 * target.processors
   local c = { X = out.dtype, HEADS = can_pair and 2 or 1, LANES = rows.group_of(width / 8, true) }
-  job.threads = math.min(math.max(32 * c.LANES, 2 * target.warp), can_pair and 256 or 512, target.most_threads)
+  local most_threads = math.min(can_pair and 256 or 512, target.most_threads)
+  job.threads = math.min(math.max(32 * c.LANES, 2 * target.warp), most_threads)
   local units, turns = batch * heads / c.HEADS, n.window / (job.threads / c.LANES * AHEAD)
   local wanted = n.window > UNPARTED and math.floor(2 * target.processors / units) or 1
   n.parts = math.ceil(math.max(math.min(wanted, turns, 32), turns / MOST_TURNS, 1))
@@ -39,7 +41,8 @@ local function attention_step(f, s, target)
   job.uses = "add_across maximum_across flag" .. (job.numbers.softcap and " op_tanh" or "")
   job.writes.result = out
   if n.parts == 1 then return shader(f, target, job) end
-  local means, logs = f:new("float32", { batch * heads, width, n.parts }), f:new("float32", { batch * heads, 1, n.parts })
+  local means = f:new("float32", { batch * heads, width, n.parts })
+  local logs = f:new("float32", { batch * heads, 1, n.parts }) -- of each part's sum of weights
   job.writes.result, job.writes.logs = means, logs
   shader(f, target, job)
   logs = f:operand(view.shaped(logs, means.shape, view.broadcast(logs, means.shape)))

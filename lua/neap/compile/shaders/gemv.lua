@@ -8,12 +8,12 @@ local view = require "neap.compile.ir.view"
 
 local gemv = {}
 
-local function knob(name, default) return tonumber(os.getenv(name)) or default end
 local MOST_VECTORS, DEEPEST, MOST_EXPANDED = 16, 2 ^ 17, 2 ^ 25
 local FLOATS, TYPES = { f32 = "float32", f16 = "float16", bf16 = "bfloat16" }, {}
 for name, type in pairs(core.weight_types()) do
   local c = { VALUES = type.values, BYTES = type.bytes, WEIGHT = FLOATS[name], ["IS_" .. name] = 1 }
-  c.RUN, TYPES[type.id], TYPES[c.WEIGHT or name] = c.WEIGHT and 8 or 32, c, c
+  c.RUN = c.WEIGHT and 8 or 32
+  TYPES[type.id], TYPES[c.WEIGHT or name] = c, c
 end
 
 ---A view whose rows start at multiples of so many bytes, or else a contiguous copy.
@@ -41,7 +41,8 @@ function gemv.dequantize(f, s, target)
   if c.WEIGHT then
     local floats = view.shaped(blocks, out.shape)
     floats.dtype, floats.offset = c.WEIGHT, blocks.offset / c.BYTES
-    return f:set(out, floats)
+    f:set(out, floats)
+    return
   end
   local job = { reads = { blocks = blocks }, writes = { result = out }, constants = c }
   function job.prepare() return '#include "vulkan/weights.glsl"\n' end
@@ -51,17 +52,16 @@ function gemv.dequantize(f, s, target)
 end
 
 ---Rows of a weight, with one type. `first` is their place in the result, from 0.
----@alias ShaderPart { weight: View, type: integer|string, head: integer, first: integer, bias: View? }
+---@alias ShaderPart { weight: View, type: any, head: integer, first: integer, bias: View? }
 
----With cooperative matrices, a short weight is also split along its depth, to fill the device.
+---With matrices, a short weight is also split along its depth. The sizes were tuned on an H200.
 ---@type fun(f: Expansion, target: Target, x: View, out: View, parts: ShaderPart[], factor: number)
 local function multiply(f, target, x, out, parts, factor)
-  local length, count, depth = out.shape[2] / target.processors, unpack(x.shape) -- for each SM
+  local length, count, depth = out.shape[2] / target.processors, unpack(x.shape) -- rows for each SM
   local m, n, k = unpack(target.shaders.matrices[x.dtype] or { 32, 32, 32 })
-  local tiles = count > knob("G_PLAIN", 3) and 16 % m + 16 % n + 16 % k + k % 8 + target.warp == 32
+  local tiles = count > 3 and 16 % m + 16 % n + 16 % k + k % 8 + target.warp == 32
   tiles = tiles and target.shaders.warp >= 8 and not capabilities(f.origin.device).is_software
-  local splits = tiles and math.floor(math.min(knob("G_FILL", 128) / length, depth / knob("G_SPAN", 1024), 8)) or 1
-  splits = math.max(splits, 1)
+  local splits = tiles and math.max(math.floor(math.min(128 / length, depth / 1024, 8)), 1) or 1
   local span, sum = math.ceil(depth / splits / 256) * 256, f.origin.accumulates and f:operand(out)
   local result = splits > 1 and f:new("float32", { splits * count, out.shape[2] }) or out
   x = gemv.aligned(f, x, 16)
@@ -79,11 +79,11 @@ local function multiply(f, target, x, out, parts, factor)
     c.ADDED = (part.bias and "bias(place)" or "0") .. (sum and splits == 1 and "+ result(at)" or "")
     if tiles then
       c.HALF, c.M, c.N, c.K, c.VECTORS = x.dtype .. "_t", m, n, k, 16
-      c.HEIGHT, job.threads = length * splits >= knob("G_TALL", 64) and 32 or 16, 4 * target.shaders.warp
+      c.HEIGHT, job.threads = length * splits >= 64 and 32 or 16, 4 * target.shaders.warp
     else
-      local steps = math.ceil(depth / c.RUN / (length >= knob("G_LONG", 24) and knob("G_NARROW", 64) or knob("G_THREADS", 128)))
+      local steps = math.ceil(depth / c.RUN / (length >= 24 and 64 or 128))
       job.threads = math.ceil(depth / c.RUN / steps / target.warp) * target.warp
-      c.VECTORS, c.HEIGHT = math.min(count, 4), length >= 8 and knob("G_HEIGHT", 4) or 1
+      c.VECTORS, c.HEIGHT = math.min(count, 4), length >= 8 and 4 or 1
     end
     c.groups, job.operations = math.ceil(count / c.VECTORS), 2 * count * rows * depth
     job.blocks = c.groups * splits * math.ceil(rows / c.HEIGHT)
