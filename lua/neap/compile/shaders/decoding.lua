@@ -15,8 +15,9 @@ local function attention_step(f, s, target)
   if s.compute ~= "float32" or width % 8 > 0 or width > 256 or width ~= k.shape[4] then
     check.fail(s.op, "heads must have one width, a multiple of 8 up to 256, and not be float64")
   end
+  ---@type table<string, any>
   local n = { heads = heads, sharers = heads / k.shape[2], width = width, lengths_1 = 0 }
-  local job = { file = "decoding", reads = {}, writes = {}, sizes = n }
+  local job = { file = "decoding", reads = {}, writes = {}, sizes = n } ---@type table
   for i, name in ipairs(INPUTS) do -- each has its strides as `name_dimension`
     local v, is_head = s.inputs[i], i <= 3 or i >= 7
     local used = v and is_head and gemv.aligned(f, v, 16) or v
