@@ -71,7 +71,8 @@ time("index_copy 8192 x 2048", function(a, i) return a:index_copy(1, i, a) end, 
 time("bincount 2^20 in 64", function(i) return neap.bincount(i, 64) end, skewed(2 ^ 20, 64))
 for _, name in ipairs { "rand", "randn" } do
   for _, count in ipairs { 16, 2 ^ 24 } do
-    local function draw(a) return neap[name](count, { device = a.device }) end
+    local make = neap[name] --[[@as fun(...): Tensor]]
+    local function draw(a) return make(count, { device = a.device }) end
     time(("%s %d"):format(name, count), draw, randn(1))
   end
 end

@@ -27,7 +27,8 @@ print(("%-16s%14s%14s"):format("layer", "forward, us", "both, us"))
 for _, case in ipairs(arg[1] and arg or USUAL) do
   local class, batch, width = case:match "^(%a+):(%d+):(%d+)$"
   local on = { device = "cuda", dtype = "bfloat16" }
-  local layer = neap.nn[class](8, tonumber(width), on)
+  local layer_of = neap.nn[class] --[[@as fun(...): Module]]
+  local layer = layer_of(8, tonumber(width), on)
   local function forward(x) return layer(x):square():sum() end
   local function both(x) return neap.gradients(forward(x), layer:parameters())[1] end
   local micros = {}

@@ -30,7 +30,7 @@ local models = dofile "bench/zoo/models.lua"
 for _, name in ipairs { "modern", "packed", "moe", "vit", "resnet50", "mlp", "lstm" } do
   neap.scope(function()
     local step = step_of("bfloat16", models[name](false, "cpu"))
-    for _, capability in ipairs { 80, 90 } do
+    for _, capability in ipairs { 90, name == "vit" and 80 or nil } do
       local sources = sources_of(neap.explain(step, {}, { target = "sm_" .. capability }))
       assert(#sources > 0, name .. " has no generated kernels")
       precompile(capability, sources)

@@ -21,8 +21,7 @@ layout(buffer_reference, scalar) buffer Report { int64_t value, limit; uint64_t 
 -- With `is_long`, the fields lie in memory.
 function shaders.source(fields, body, is_long)
   local pushed = is_long
-      and "layout(buffer_reference, scalar) buffer Fields { %s };\n"
-        .. "layout(push_constant) uniform Pushed { Fields a; };"
+      and "layout(buffer_reference, scalar) buffer Fields { %s };\n" .. "layout(push_constant) uniform Pushed { Fields a; };"
     or "layout(push_constant, scalar) uniform Pushed { %s } a;"
   return ("%s%s\nvoid main() { %s }\n"):format(PRELUDE, pushed:format(fields), body)
 end

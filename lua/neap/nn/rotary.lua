@@ -117,7 +117,8 @@ function rotary.angles(layer, positions, like, reach)
   if switch and check.is_tensor(reach) then
     rates = neap.gt(reach, switch):where(rotary.rates(layer, like.device, true), rates)
   end
-  local steps = type(positions) == "number" and ops.ramp(0, 1, rates.dtype, like.device, positions, 1)
+  local steps = type(positions) == "number"
+      and ops.ramp(0, 1, rates.dtype, like.device, positions, 1)
     or neap.reshape(positions --[[@as Tensor]], -1, 1):to(rates.dtype) - 1
   local angles = steps * rates
   local gain = layer.rope_scaling and layer.rope_scaling.attention_factor

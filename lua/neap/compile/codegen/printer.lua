@@ -218,7 +218,7 @@ function Printer:general_sum(at, origin)
     local term = at.terms[i] or { factor = 0, atom = {} }
     local of = term.atom.of
     terms[i + 1] = ("(%s) / %s %% %s * %s"):format(
-      (not of or of.key == self.kernel.row.key) and "row" or self:general_sum(of, 0),
+      of and of.key ~= self.kernel.row.key and self:general_sum(of, 0) or "row",
       self:size(term.atom.divisor or 1),
       self:size(term.atom.modulus or (term.atom.high or 0) + 1),
       self:size(term.factor)

@@ -7,7 +7,7 @@ local printer = require "neap.compile.codegen.printer"
 local shader = require "neap.compile.shaders.shader"
 local view = require "neap.compile.ir.view"
 
-local templates = {} ---@type table<string, Template>
+local templates = {} ---@type table<string, ShaderTemplate>
 
 local TEAM, TEAM_BYTES = 32, 4608 -- its threads, and its shared memory with matrices
 
@@ -124,7 +124,7 @@ local function add_pass(f, s, target, pass, writes, alongs)
     reads = reads,
     writes = writes,
     sizes = { H = q.shape[2], sharers = sharers, threshold = math.floor(p * 65536 + 0.5) },
-    numbers = { scale = scale, softcap = cap > 0 and cap or nil, gain = gain },
+    numbers = { scale = scale, softcap = cap > 0 and cap, gain = gain },
     blocks = own[1] * own[2] * math.ceil(own[3] / 16 / constants.TEAMS),
     threads = TEAM * constants.TEAMS,
   })

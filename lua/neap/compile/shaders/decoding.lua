@@ -8,7 +8,7 @@ local view = require "neap.compile.ir.view"
 local INPUTS = { "q", "k", "v", "lengths", "mask", "pages", "new_k", "new_v" }
 local PAGE_KEYS, AHEAD, MOST_TURNS, UNPARTED = 32, 4, 128, 512
 
----@type Template
+---@type ShaderTemplate
 local function attention_step(f, s, target)
   local out, k, pages = s.outputs[1], s.inputs[2], s.inputs[6]
   local batch, heads, _, width = unpack(out.shape)

@@ -119,7 +119,7 @@ local function operand(f, v, turn)
   )
 end
 
----@type Template
+---@type ShaderTemplate
 function gemm.matmul(f, s, target)
   local out, x, y, bias = s.outputs[1], unpack(s.inputs)
   if view.count(out) == 0 or gemv.floats(f, s, target) then return end
@@ -140,7 +140,7 @@ local FIND_STARTS = [[const int64_t count = counts(max(i, 1) - 1), start = i > 0
   if (i == groups && start != rows) raise(flag, BAD_TOTAL, start, rows);
   set_starts(i, i == groups ? rows : clamp(start, 0L, int64_t(rows)));]]
 
----@type Template
+---@type ShaderTemplate
 function gemm.grouped_matmul(f, s, target)
   local out, x, y, counts = s.outputs[1], unpack(s.inputs)
   local groups, rows, width = counts.shape[1], unpack(x.shape)

@@ -34,7 +34,7 @@ local EXPAND = [[const uint RUNS = VALUES / RUN;
     store$PACK(result_data + uint64_t(i * RUN + 8 * p) * $SIZE, pack);
   }]]
 
----@type Template
+---@type ShaderTemplate
 function gemv.dequantize(f, s, target)
   local c, out = TYPES[s.attrs[1]], s.outputs[1]
   local blocks, size = gemv.aligned(f, s.inputs[1], index.gcd(c.BYTES, 16)), dtype.size[out.dtype]
@@ -137,7 +137,7 @@ local function through_floats(f, target, x, out, part, room)
   end
 end
 
----@type Template
+---@type ShaderTemplate
 function gemv.quantized_linear(f, s, target)
   local parts, first, tallest, x, out, fits = {}, 0, 1, matrices_of(s)
   local most = math.ceil(MOST_EXPANDED / x.shape[2] / 256) * 256

@@ -3,7 +3,7 @@ local check = require "neap.base.check"
 local formula = require "neap.compile.ir.formula"
 local view = require "neap.compile.ir.view"
 
----The kernels in each file of this folder. A file gives a table of Templates, by kernel.
+---The kernels in each file of this folder. A file gives a table of ShaderTemplates, by kernel.
 local FILES = {
   attention = "attention attention_backward attention_squares",
   decoding = "attention_step",
@@ -17,7 +17,7 @@ local FILES = {
 }
 
 ---Adds the steps that do its work to `f`: shaders, or ops that have some.
----@alias Template fun(f: Expansion, s: Step, target: Target)
+---@alias ShaderTemplate fun(f: Expansion, s: Step, target: Target)
 
 ---@param s Step
 ---@param target Target
@@ -35,5 +35,9 @@ return function(s, target)
       return steps
     end
   end
-  check.fail(s.op, "there is no kernel for it on %s; move its tensors to another device", s.device)
+  return check.fail(
+    s.op,
+    "there is no kernel for it on %s; move its tensors to another device",
+    s.device
+  )
 end

@@ -4,7 +4,7 @@ local expand = require "neap.compile.passes.expand"
 local shader = require "neap.compile.shaders.shader"
 local view = require "neap.compile.ir.view"
 
-local maps = {} ---@type table<string, Template>
+local maps = {} ---@type table<string, ShaderTemplate>
 
 function maps.elementwise(f, s, target) -- a division of integers
   local divisor = s.inputs[2] or f:set(f:new("int64", {}), s.numbers[2])

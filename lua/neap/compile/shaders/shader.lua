@@ -19,7 +19,7 @@ local view = require "neap.compile.ir.view"
 ---@field writes table<string, View|false>? each also gives `set_x(i, value)`
 ---@field walks table<string, { shape: integer[], stride: integer[] }>? functions from a place in row-major order to one in memory
 ---@field sizes table<string, integer>? arguments, each an Index
----@field numbers table<string, number>? arguments, each a real
+---@field numbers table<string, number|false>? arguments, each a real
 ---@field constants table<string, string|integer|boolean>? macros; a false one is not defined
 ---@field real string? the type that it computes in; the step's, by default
 ---@field count integer? of the values of `i` that `code` runs for, in place of the two below

@@ -93,7 +93,7 @@ local correlate = each_pixel [[const Index top = pixel / taps * BAND;
   }]]
 
 ---Unless it is depthwise, each group has a product, of which one operand is unfolded as it loads.
----@type Template
+---@type ShaderTemplate
 function windows.convolution(f, s, target)
   local x, y, out, groups = s.inputs[1], s.inputs[2], s.outputs[1], s.attrs[16]
   local taps, is_weight = s.attrs[4] * s.attrs[5] * s.attrs[6], s.op == "convolve_weight"

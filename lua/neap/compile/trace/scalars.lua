@@ -69,7 +69,8 @@ local function elementwise(graph, scalar, name, op)
     end
     kind = kind or "float32"
     for i = op == in_place[name] and 2 or 1, like and given.n or 0 do
-      local chosen = varies(given[i]) and dtype_for(graph, name, kind, given[i], assert(like).device)
+      local chosen = varies(given[i])
+        and dtype_for(graph, name, kind, given[i], assert(like).device)
       if chosen then
         given[i], has_input = scalar(given[i], chosen, assert(like).device), true
       end
