@@ -169,6 +169,10 @@ local function literal(n) return ("%d%s"):format(n, n < 2 ^ 31 and "" or "L") en
 ---@return string
 function Printer:size(n, key) return self:argument(self.is_wide and "int64" or "int32", n, key) end
 
+---@param n integer a size that goes with the length of a row
+---@return string
+function Printer:width(n) return self.takes_sizes and self:size(n) or literal(n) end
+
 ---@param text string
 ---@param divisor integer
 ---@return string

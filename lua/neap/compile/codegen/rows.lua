@@ -112,10 +112,12 @@ end
 ---@param group integer
 ---@param count integer
 ---@param first string
+---@param p Printer? which may take the sizes as arguments
 ---@return string
-function rows.packs(k, lanes, group, count, first)
-  local across = math.ceil(k.columns / lanes)
+function rows.packs(k, lanes, group, count, first, p)
+  local function text(n) return p and p:width(n) or n end
   local fits = k.columns % (group * count * lanes) == 0
+  local last = fits or text(math.ceil(k.columns / lanes) - 1)
   return ([[Index packs[PACKS];
   int valid[PACKS];
   EACH_PACK {
@@ -123,12 +125,12 @@ function rows.packs(k, lanes, group, count, first)
     packs[p] = %s, valid[p] = %s;
   }]]):format(
     first,
-    fits and "pack" or ("min(pack, Index(%d))"):format(across - 1),
+    fits and "pack" or ("min(pack, Index(%s))"):format(last),
     fits and "N"
-      or ("pack < %d ? N : pack == %d ? %d : 0"):format(
-        math.floor(k.columns / lanes),
-        across - 1,
-        k.columns % lanes
+      or ("pack < %s ? N : pack == %s ? int(%s) : 0"):format(
+        text(math.floor(k.columns / lanes)),
+        last,
+        text(k.columns % lanes)
       )
   )
 end

@@ -155,6 +155,14 @@ local function held_for_rounding(p)
   return math.max(loaded, stored) * p.lanes
 end
 
+---Where eager calls are printed too, a loop over a growing row would make a kernel for each length.
+---@param k Kernel
+---@param target Target
+---@return boolean
+local function serves_many_widths(k, target)
+  return not target.has_own_kernels and k.rows * k.columns < SMALL
+end
+
 ---A row group holds its row in registers. It is as small as they allow, so that it seldom waits.
 ---@param s Step
 ---@param target Target
@@ -186,7 +194,8 @@ local function row(s, target, is_crowded)
       group, packs, best = threads, count, filled
     end
   end
-  p:put("%s", rows.packs(k, p.lanes, group, packs, "thread"))
+  p.takes_sizes = serves_many_widths(k, target)
+  p:put("%s", rows.packs(k, p.lanes, group, packs, "thread", p))
   load_all(p)
   rows.print(p, "is_live")
   local section = rows.finish(p, group, packs, {})
@@ -230,7 +239,8 @@ local function column(s, target)
   local holes = { PACKS = packs, GROUP = group, GROUPS = groups, TILES = tiles, READY = "" }
   holes.SPAN, holes.BANDS = p:size(k.span), p:size(k.bands)
   holes.ROW_AT = p.dialect.row_at:format(("(band / %s + 1) * past - 1 - (i)"):format(holes.BANDS))
-  holes.PACKS_OF_THREAD = rows.packs(k, p.lanes, group, packs, "left + thread")
+  p.takes_sizes = serves_many_widths(k, target)
+  holes.PACKS_OF_THREAD = rows.packs(k, p.lanes, group, packs, "left + thread", p)
   holes.START_FOLDS, holes.FINISH_FOLDS =
     stores.folds(p, "band", "(left + p * GROUP) * N", "WholeBlock")
   local skeleton = BAND .. rows.loop(p, holes, by_row and 32 or 64) .. "  $FINISH_FOLDS\n"

@@ -74,7 +74,7 @@ function stores.folds(p, band, column, wait)
   local start, finish = {}, {}
   for n, store in ipairs(p.kernel.stores) do
     if store.fold then
-      local name, type = "fold" .. n, store.value.type
+      local name, type, stride = "fold" .. n, store.value.type, p:width(store.stride)
       start[#start + 1] = ("%s %s[PACKS][N]; EACH %s[p][lane] = %s;"):format(
         p.dialect.types[type],
         name,
@@ -86,8 +86,8 @@ function stores.folds(p, band, column, wait)
         op = store.fold,
         type = type,
         pointer = p:pointer(store.buffer),
-        place = ("%s * %d + %d + %s"):format(band, store.stride, store.index.constant, column),
-        count = ("%d - int(%s)"):format(p.kernel.columns, column),
+        place = ("%s * %s + %d + %s"):format(band, stride, store.index.constant, column),
+        count = ("int(%s) - int(%s)"):format(p:width(p.kernel.columns), column),
         wait = wait,
       })
     end
