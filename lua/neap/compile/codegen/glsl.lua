@@ -49,7 +49,10 @@ glsl.row_loop = [[
 function glsl.real(p, type)
   if type == "float64" and not p.target.shaders.has_float64 then
     local name = p.step.ops and p.step.ops[1] or p.step.op
-    check.fail(name, "the device lacks float64; use float32, or move its tensors to another device")
+    check.fail(
+      name,
+      "the device lacks float64, which this needs; move its tensors to another device"
+    )
   end
   return TYPES[type]
 end
