@@ -149,6 +149,11 @@ describe("shaders' arithmetic #vulkan", function()
     assert.spy(compile).called(0)
   end)
 
+  it("names the primitive that it lacks", function()
+    local x = neap.ones(2, 2):to(DEVICE)
+    expect.error(function() neap.linalg.inv(x) end, "linalg.inv: there is no kernel for lu on")
+  end)
+
   it("takes empty operands", function()
     agrees(function(a) return neap.stack { a:sum(1), a:prod(1), a:mean(1) } end, neap.zeros(0, 3))
     agrees(function(a)

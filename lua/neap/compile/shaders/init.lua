@@ -35,9 +35,6 @@ return function(s, target)
       return steps
     end
   end
-  return check.fail(
-    s.op,
-    "there is no kernel for it on %s; move its tensors to another device",
-    s.device
-  )
+  local format = "there is no kernel for %s on %s; move its tensors to another device"
+  return check.fail(s.op, format, s.op, s.device) -- the first gives way to the user's function
 end
