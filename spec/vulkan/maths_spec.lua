@@ -154,6 +154,12 @@ describe("shaders' arithmetic #vulkan", function()
     expect.error(function() neap.linalg.inv(x) end, "linalg.inv: there is no kernel for lu on")
   end)
 
+  it("keeps NaN and infinity beside a plain 0", function()
+    local x = neap.tensor { 0, -2, math.huge, 0 / 0 }
+    agrees(function(a) return a * 0 end, x)
+    agrees(neap.compile(function(a) return a / (neap.ones_like(a) - 1) end), x)
+  end)
+
   it("takes empty operands", function()
     agrees(function(a) return neap.stack { a:sum(1), a:prod(1), a:mean(1) } end, neap.zeros(0, 3))
     agrees(function(a)

@@ -10,6 +10,7 @@ TYPES.read, TYPES.written, TYPES.error_flag = "uint64_t", "uint64_t", "ErrorFlag
 local glsl = {
   types = TYPES,
   largest_literal = 1, -- eager calls would make a shader for each small shape
+  hides_constants = true, -- lavapipe would make 0 of x * 0, whatever x is, and anything of x / 0
   rolled = "ROLLED",
   barrier = "barrier();",
   is_clear = "is_clear(%s)",

@@ -17,6 +17,7 @@ local GENERAL_TERMS = 3
 ---@class Dialect
 ---@field types table<string, string> by a value's type or an argument's kind
 ---@field largest_literal integer a larger size is an argument
+---@field hides_constants boolean? 0, 1 and -1 are arguments too
 ---@field rolled string comes before a loop that must not be unrolled
 ---@field barrier string
 ---@field is_clear string a format, for the error flag
@@ -354,7 +355,10 @@ end
 ---@type table<ValueKind, fun(p: Printer, v: Value): string>
 local EXPRESSIONS = {}
 
-function EXPRESSIONS.constant(p, v) return p:constant(v.constant, v.type) end
+function EXPRESSIONS.constant(p, v)
+  local is_hidden = p.dialect.hides_constants and math.abs(v.constant) <= 1
+  return is_hidden and p:argument(v.type, v.constant) or p:constant(v.constant, v.type)
+end
 
 function EXPRESSIONS.index(p, v) return ("Signed(%s)"):format(p:place(v, "lane")) end
 
