@@ -168,6 +168,7 @@ struct Gemv {
   INLINE void await(const Cursor &at) const { filled(at.stage).await(at.turn); }
 
   INLINE void give_back(const Cursor &at) {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // or TMA could overtake the loads
     __syncwarp();
     if (threadIdx.x % WARP == 0) emptied(at.stage).arrive();
   }
