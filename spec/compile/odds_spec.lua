@@ -81,6 +81,16 @@ local function specs(device, compile, rows, classes, depth)
     end
   end)
 
+  it("keeps an ignored row's NaN out of the gradients of the input and the bias", function()
+    local head = head_of(device, rows, classes, depth)
+    head.x[{ 1, 1 }] = 0 / 0
+    local options = { reduction = "mean", has_bias = true }
+    local found, wanted = compile(slopes)(head, options), slopes(head, options)
+    for _, i in ipairs { 1, 2, 4 } do
+      assert.near(0, error_of(found[i], wanted[i]:to "float64"), 0.01, i)
+    end
+  end)
+
   it("names a bad target", function()
     local head = head_of(device, rows, classes, depth)
     head.targets[{ 1, 2 }] = classes + 1

@@ -171,7 +171,7 @@ function Head:add_backward(f)
   if is_each then self.is_counted = f:op("logical_and", self.is_counted, g) end
   self.factor = f:op("where", self.is_counted, g / self.total, 0)
   local gradient = view.of(self.backward.outputs[1].buffer, self.odds.shape)
-  f:into(gradient, "mul", self.odds, self.factor)
+  f:into(gradient, "where", self.is_counted, f:op("mul", self.odds, self.factor), 0)
 end
 
 ---Has a GEMM take the odds in place of the gradient.
