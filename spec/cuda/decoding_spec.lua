@@ -129,6 +129,19 @@ describe("decoding #cuda", function()
     end)
   end
 
+  it("refills no stage of a large matrix while it is being read", function()
+    local on = { dtype = "bfloat16", device = gpu.device }
+    local weight = neap.randn({ 8192, 4096 }, on)
+    local project = neap.compile(function(x) return neap.linear(x:rms_norm(), weight) * 2 end)
+    for _, rows in ipairs { 1, 8 } do
+      local x = neap.randn({ rows, 4096 }, on)
+      local first = project(x)
+      for _ = 1, 500 do
+        assert.is_true(neap.equal(project(x), first))
+      end
+    end
+  end)
+
   it("sees what earlier steps wrote to a product's matrix and its vector", function()
     local start, state = there(neap.randn(512, 512) / 23), there(neap.randn(512))
     compare("float32", function()
