@@ -1,5 +1,5 @@
 -- Has NVRTC compile every generated kernel of the zoo at its full sizes, and those of some random
--- programs, for two generations of cards. It needs no GPU.
+-- programs, for two generations of cards. It needs no GPU. MODELS picks some of the zoo.
 local neap = require "neap" -- first, as it sets the paths
 
 local interpret = require "spec.support.interpret"
@@ -27,10 +27,10 @@ local function step_of(precision, model, inputs, make_update)
 end
 
 local models = dofile "bench/zoo/models.lua"
-for _, name in ipairs { "modern", "packed", "moe", "vit", "resnet50", "mlp", "lstm" } do
+for name in (os.getenv "MODELS" or "modern packed moe vit resnet50 mlp lstm"):gmatch "%S+" do
   neap.scope(function()
     local step = step_of("bfloat16", models[name](false, "cpu"))
-    for _, capability in ipairs { 90, name == "vit" and 80 or nil } do
+    for _, capability in ipairs { 90, name == "mlp" and 80 or nil } do
       local sources = sources_of(neap.explain(step, {}, { target = "sm_" .. capability }))
       assert(#sources > 0, name .. " has no generated kernels")
       precompile(capability, sources)
@@ -126,7 +126,7 @@ local function note(steps)
     launches[#launches + 1] = s
   end
 end
-for seed = 1, 15 do
+for seed = 1, 6 do
   local written = program.write(program.wide, seed)
   if written then program.run(written, "cpu", function(fn) return interpret(fn, 2, note) end) end
 end

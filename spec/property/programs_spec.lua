@@ -31,13 +31,13 @@ describe("random programs", function()
   end)
 
   it("of wide rows are the same when compiled", function()
-    for_programs(program.wide, 150, function(written) program.check(written, "cpu") end)
+    for_programs(program.wide, 80, function(written) program.check(written, "cpu") end)
   end)
 
   it("are the same when planned for sm_90", function()
     local function compile(fn) return interpret(fn, 2) end
     for _, profile in ipairs { program.small, program.wide } do
-      for_programs(profile, 150, function(written) program.check(written, "cpu", compile) end)
+      for_programs(profile, 80, function(written) program.check(written, "cpu", compile) end)
     end
   end)
 

@@ -38,7 +38,7 @@ function Bytes.open(caller, path)
   local handle = zlib.neap_gzopen(path, "rbe")
   if handle == nil then check.fail(caller, "%s: %s", path, system.explain(ffi.errno())) end
   zlib.neap_gzbuffer(handle, 2 ^ 16)
-  handle = ffi.gc(handle, zlib.neap_gzclose)
+  handle = ffi.gc(assert(handle), zlib.neap_gzclose)
   return setmetatable({ caller = caller, path = path, offset = 0, handle = handle }, Bytes)
 end
 
