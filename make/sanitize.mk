@@ -22,10 +22,10 @@ UNDER_SANITIZERS = NEAP_BUILD=$(SANITIZED) NEAP_ISA=plain \
 
 # Left out are the specs that measure memory, start servers or compilers, or mostly run Lua.
 # So is Parquet: the sanitizer cannot follow the exceptions of a C++ library that is opened later.
-# SLOW_SPECS names more, for CI.
-UNSANITIZED := hub steady chat jinja float8 lua plan state coverage odds postpone thin_gemm $(SLOW_SPECS)
+UNSANITIZED := hub steady chat jinja float8 lua plan state coverage odds postpone thin_gemm
+SANITIZED_FOLDERS := autograd compile data host image io linalg nn ops optim property sparse tokenizer
 SANITIZED_SPECS = $(filter-out $(patsubst %,\%/%_spec.lua,$(UNSANITIZED)),$(wildcard \
-	$(patsubst %,spec/%/*_spec.lua,autograd compile data host image io linalg nn ops optim property sparse tokenizer) \
+	$(patsubst %,spec/%/*_spec.lua,$(SANITIZED_FOLDERS)) \
 	$(patsubst %,spec/%_spec.lua,detect_nan errors models/models scope seed tensor vulkan/plugin)))
 
 sanitize: sanitized
